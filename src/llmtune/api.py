@@ -1,0 +1,28 @@
+"""The Python entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from llmtune.callbacks import Callback
+from llmtune.result import TrainResult
+
+if TYPE_CHECKING:
+    from transformers import TrainerCallback
+
+
+def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: Any) -> TrainResult:
+    """Run one stage and save it in `output_dir`.
+
+    `settings` are the command line's flags. `model_name_or_path` (or `model`), `tokenizer`, `dataset` and
+    `eval_dataset` also take objects in memory. A mistake in any of them raises `UsageError`.
+    """
+    # Imported late, so that `import llmtune` and `llmtune --help` do not wait for torch.
+    from llmtune.config.parse import parse_settings
+    from llmtune.engine import terminal, workflow
+    from llmtune.stages import find_stage
+
+    with terminal.showing_notices():
+        config = parse_settings(settings)
+        return workflow.run(find_stage(config.stage), config, callbacks)

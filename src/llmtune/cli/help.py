@@ -1,0 +1,43 @@
+"""The text of `llmtune --help`, made from the options' own descriptions."""
+
+import textwrap
+
+from pydantic.fields import FieldInfo
+
+from llmtune.config.options import GROUPS
+
+_USAGE = """\
+usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR [flags]
+       llmtune check [the same arguments] [--dump FILE]
+
+The first form trains. `check` prepares the data and shows what would be trained, without loading weights;
+--dump writes each sequence's ids and labels as JSON Lines.
+
+A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
+alone means true, and the value null restores a default."""
+
+_TRAINER = """\
+Training:
+  The flags of transformers.TrainingArguments, such as --learning_rate, --num_train_epochs, --max_steps,
+  --per_device_train_batch_size, --gradient_accumulation_steps, --warmup_steps, --bf16, --fp16,
+  --activation_checkpointing, --eval_steps, --eval_on_start, --load_best_model_at_end, --save_steps,
+  --resume_from_checkpoint, --report_to and --seed. One that would have no effect is refused."""
+
+
+def help_text() -> str:
+    sections = [_USAGE]
+    for group in GROUPS:
+        scope = f" (--{group.only_with[0]} {', '.join(group.only_with[1])})" if group.only_with else ""
+        entries = (_entry(name, field) for name, field in group.model_fields.items())
+        sections.append("\n".join([f"{group.__doc__}{scope}:", *entries]))
+    return "\n\n".join([*sections, _TRAINER])
+
+
+def _entry(name: str, field: FieldInfo) -> str:
+    text = field.description or ""
+    if field.is_required():
+        text += " Required."
+    elif field.default not in (None, False, [], {}):
+        default = ",".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+        text += f" Default: {default}."
+    return textwrap.fill(text, 110, initial_indent=f"  --{name:26}", subsequent_indent=" " * 30)

@@ -1,0 +1,1 @@
+"""Settings: their names, types, older spellings and files."""

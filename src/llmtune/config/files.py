@@ -1,0 +1,59 @@
+"""Settings as YAML or JSON files, including the `llmtune.yaml` that a run saves."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llmtune.errors import UsageError
+
+MANIFEST = "llmtune.yaml"
+FORMAT_VERSION = 1
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    settings = _read(path)
+    version = settings.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this llmtune reads version {FORMAT_VERSION}. "
+            "Upgrade llmtune."
+        )
+    return settings
+
+
+def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
+    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
+    path.write_text(text, encoding="utf-8")
+
+
+def is_run(folder: Path) -> bool:
+    """Whether llmtune wrote this folder. A user's own llmtune.yaml has no format version."""
+    return (folder / MANIFEST).is_file() and "format_version" in _read(folder / MANIFEST)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            settings = json.load(file) if path.suffix == ".json" else yaml.load(file, _StrictLoader)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot parse {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path} must hold settings, one `key: value` to a line.")
+    return settings

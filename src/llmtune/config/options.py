@@ -1,0 +1,181 @@
+"""llmtune's own options. Each docstring is the option's help text."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+
+
+def comma_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _source(value: Any) -> Any:
+    """A name or path becomes text; an object in memory stays as it is."""
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _sources(value: Any) -> list[Any]:
+    if isinstance(value, str) and not os.path.exists(value):  # noqa: PTH110 (Path raises on a long list)
+        value = comma_list(value)
+    if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value):
+        return [_source(item) for item in value]
+    return [_source(value)]
+
+
+def _named_sources(value: Any) -> dict[str, Any]:
+    """The name is "" for a lone set that was given none, whose metrics are then plain `eval_loss`."""
+    if type(value) is dict:
+        return {str(name): _source(source) for name, source in value.items()}
+    sources = _sources(value)
+    named = {}
+    for source in sources:
+        if isinstance(source, str) and "=" in source and not Path(source).exists():
+            name, source = source.split("=", 1)
+        else:
+            name = Path(source).stem if len(sources) > 1 else ""
+        if name in named:
+            raise ValueError(f"two sets are called {name!r}; name them, as in first=FILE,second=FILE")
+        named[name] = _source(source)
+    return named
+
+
+Names = Annotated[list[str], BeforeValidator(comma_list)]
+Source = Annotated[Any, BeforeValidator(_source)]
+Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
+
+
+class Options(BaseModel):
+    """A group of options. `only_with` names the setting, and its values, under which the group has effect."""
+
+    model_config = ConfigDict(
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        extra="forbid",
+    )
+    only_with: ClassVar[tuple[str, tuple[str, ...]] | None] = None
+
+
+class RunOptions(Options):
+    """Run"""
+
+    stage: str = "sft"
+    """pt (pretraining on text) or sft (supervised fine-tuning on chats)."""
+    output_dir: Location | None = None
+    """Where the run is saved."""
+    overwrite_output_dir: bool = False
+    """Replace the run that the output directory holds."""
+    max_tokens_per_row: PositiveInt | None = None
+    """Tokens in one forward pass. It decides memory, never the result. Default: chosen for the hardware."""
+    packing: bool = True
+    """Lay sequences into packed rows. With false they are padded."""
+    logging_dir: Location | None = None
+    """Where TensorBoard's files go. Default: runs/ in the output directory."""
+    wandb_tags: Names = []
+    """Tags of the Weights & Biases run, which also takes --project and --run_name."""
+
+
+class ModelOptions(Options):
+    """Model"""
+
+    model_name_or_path: Source
+    """A Hub name, a model folder, a run or a checkpoint."""
+    model_revision: str | None = None
+    """A branch, tag or commit of a Hub model."""
+    tokenizer_name_or_path: Source = None
+    """The tokenizer, if it is not the model's."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    cache_dir: Location | None = None
+    """Where downloads and tokenized data are kept. Default: Hugging Face's cache."""
+    finetuning_type: Literal["lora", "full"] = "lora"
+    """lora trains an adapter; full trains every weight."""
+    pure_bf16: bool = False
+    """Keep trained weights and optimizer state in bf16 too, rather than in fp32."""
+    disable_dropout: bool = True
+    """Switch off the model's own dropout, so that batching cannot change the result."""
+    moe_aux_loss_coef: Annotated[float, Field(ge=0)] | None = None
+    """Weight of a mixture-of-experts model's router loss. Default: the model's own."""
+
+
+class LoraOptions(Options):
+    """LoRA"""
+
+    only_with = ("finetuning_type", ("lora",))
+
+    lora_rank: PositiveInt = 8
+    """Rank of the update."""
+    lora_alpha: PositiveFloat | None = None
+    """The update is scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input."""
+    lora_target: Annotated[Names, Field(min_length=1)] = ["all"]
+    """Names of the modules to adapt. all means every linear layer but the output head."""
+    adapter_name_or_path: Location | None = None
+    """An adapter for this model, to train further instead of starting a new one."""
+
+
+class DataOptions(Options):
+    """Data"""
+
+    dataset: Annotated[list[Any], BeforeValidator(_sources), Field(min_length=1)]
+    """Files, folders or Hub names, separated by commas."""
+    eval_dataset: Annotated[dict[str, Any], BeforeValidator(_named_sources)] = {}
+    """Evaluation sets, separated by commas. NAME=FILE names one."""
+    val_size: Annotated[float, Field(ge=0)] = 0
+    """Training examples to hold out for evaluation: a share below 1, or a number."""
+    max_samples: PositiveInt | None = None
+    """Read only the first rows of each training set."""
+    cutoff_len: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in the longest sequence. Default: 2048, or the model's length if that is less."""
+    overwrite_cache: bool = False
+    """Tokenize again, even if the cache has this data."""
+
+
+class ChatOptions(Options):
+    """Chats"""
+
+    only_with = ("stage", ("sft",))
+
+    template: Location | None = None
+    """A built-in chat template's name, or a Jinja file. Default: the model's own."""
+
+
+class SftOptions(Options):
+    """Supervised fine-tuning"""
+
+    only_with = ("stage", ("sft",))
+
+    train_on_prompt: bool = False
+    """Put loss on the whole chat, not only on the answers."""
+
+
+class PtOptions(Options):
+    """Pretraining"""
+
+    only_with = ("stage", ("pt",))
+
+    text_column: str | None = None
+    """The column that holds a document. Default: text, or the only column."""
+    add_eos_token: bool = True
+    """Put the end token after each document."""
+    train_from_scratch: bool = False
+    """Start from random weights, built from the model's config. Implies full tuning."""
+
+
+class Config(RunOptions, ModelOptions, LoraOptions, DataOptions, ChatOptions, SftOptions, PtOptions):
+    """Every setting of a run."""
+
+    trainer: dict[str, Any] = {}
+    """The `transformers.TrainingArguments` that the user gave."""
+
+    def uses(self, group: type[Options]) -> bool:
+        return group.only_with is None or getattr(self, group.only_with[0]) in group.only_with[1]
+
+
+GROUPS = tuple(group for group in Config.__bases__ if issubclass(group, Options))

@@ -1,0 +1,82 @@
+"""Flags that transformers has dropped or renamed, and other tools' names for ours."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from llmtune.config.values import convert
+from llmtune.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+# Short forms for objects in memory, which have no name or path.
+ALIASES = {"model": "model_name_or_path", "tokenizer": "tokenizer_name_or_path"}
+
+RENAMED = {
+    "block_size": "cutoff_len",
+    "checkpoint_dir": "adapter_name_or_path",
+    "dataset_name": "dataset",
+    "dataset_text_field": "text_column",
+    "evaluation_strategy": "eval_strategy",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "include_tokens_per_second": "include_num_input_tokens_seen",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_target",
+    "max_length": "cutoff_len",
+    "max_seq_length": "cutoff_len",
+    "max_train_samples": "max_samples",
+    "no_cuda": "use_cpu",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "router_aux_loss_coef": "moe_aux_loss_coef",
+    "tokenizer_name": "tokenizer_name_or_path",
+    "torchdynamo": "torch_compile_backend",
+    "train_file": "dataset",
+    "train_on_inputs": "train_on_prompt",
+    "validation_file": "eval_dataset",
+    "wandb_project": "project",
+    "xpu_backend": "ddp_backend",
+}
+
+# The value of these changes too.
+CONVERTED = {"warmup_ratio": "warmup_steps", "group_by_length": "train_sampling_strategy"}
+
+OLD_NAMES = {*RENAMED, *CONVERTED, "save_safetensors"}
+
+
+def current_name(name: str) -> str:
+    name = name.replace("-", "_")
+    return (ALIASES | RENAMED | CONVERTED).get(name, name)
+
+
+def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The same settings under today's names. Each translation is announced."""
+    translated: dict[str, Any] = {}
+    spelt_as: dict[str, str] = {}
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        for new_name, new_value in _translate_one(name, value).items():
+            if new_name in translated:
+                raise UsageError(f"--{spelt_as[new_name]} and --{name} are one setting. Give only one.")
+            if name in OLD_NAMES:
+                logger.info("Reading --%s as --%s.", name, new_name)
+            translated[new_name], spelt_as[new_name] = new_value, name
+    return translated
+
+
+def _translate_one(name: str, value: Any) -> dict[str, Any]:
+    if name == "warmup_ratio":
+        ratio = convert(name, value, float | None) or 0.0
+        if not 0 <= ratio <= 1:
+            raise UsageError(f"--warmup_ratio must be between 0 and 1, not {value}.")
+        # warmup_steps takes a value below 1 as a share, but 1 itself as one step.
+        return {CONVERTED[name]: min(ratio, math.nextafter(1, 0))} if ratio else {}
+    if name == "group_by_length":
+        return {CONVERTED[name]: name} if convert(name, value, bool | None) else {}
+    if name == "save_safetensors":
+        if convert(name, value, bool | None) is False:
+            raise UsageError("--save_safetensors false is not supported: weights are always safetensors.")
+        return {}
+    return {current_name(name): value}

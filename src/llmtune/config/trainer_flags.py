@@ -1,0 +1,108 @@
+"""The flags of `transformers.TrainingArguments`: their types, and those that would have no effect here."""
+
+import dataclasses
+import enum
+import functools
+import typing
+from typing import Any
+
+from llmtune.config.options import comma_list
+from llmtune.config.values import convert
+from llmtune.errors import UsageError, did_you_mean
+
+SECRETS = {"hub_token"}
+
+_NO_LOGITS = "evaluation sums its metrics as it goes, and keeps no logits"
+_NO_COLUMNS = "llmtune builds its own batches from the rows"
+_NO_UPLOAD = "llmtune does not upload; use `hf upload` on the run directory"
+_NO_SHARDING = "llmtune does not shard models yet; several processes run under DDP"
+
+# Flag -> (the values that describe what llmtune does anyway, why any other is refused).
+_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "accelerator_config": ((), _NO_COLUMNS),
+    "auto_find_batch_size": ((False,), "memory depends on --max_tokens_per_row, not on the batch size"),
+    "average_tokens_across_devices": ((True,), "the loss is always averaged over all processes"),
+    "batch_eval_metrics": ((False,), _NO_LOGITS),
+    "bf16_full_eval": ((False,), "evaluation uses the precision of training"),
+    "deepspeed": ((), _NO_SHARDING),
+    "do_predict": ((False,), "a training run makes no predictions"),
+    "do_train": ((True,), "a stage always trains; `llmtune check` is the dry run"),
+    "eval_accumulation_steps": ((), _NO_LOGITS),
+    "eval_do_concat_batches": ((True,), _NO_LOGITS),
+    "eval_use_gather_object": ((False,), _NO_LOGITS),
+    "fp16_full_eval": ((False,), "evaluation uses the precision of training"),
+    "fsdp": (("",), _NO_SHARDING),
+    "fsdp_config": ((), _NO_SHARDING),
+    "hub_always_push": ((False,), _NO_UPLOAD),
+    "hub_model_id": ((), _NO_UPLOAD),
+    "hub_private_repo": ((), _NO_UPLOAD),
+    "hub_revision": ((), _NO_UPLOAD),
+    "hub_strategy": ((), _NO_UPLOAD),
+    "include_for_metrics": (([],), _NO_LOGITS),
+    "label_names": ((), _NO_COLUMNS),
+    "label_smoothing_factor": ((0,), "the output head computes only the labels' log-probabilities"),
+    "length_column_name": (("length",), _NO_COLUMNS),
+    "liger_kernel_config": ((), "Liger kernels are not wired to packed rows"),
+    "parallelism_config": ((), _NO_SHARDING),
+    "prediction_loss_only": ((False,), _NO_LOGITS),
+    "push_to_hub": ((False,), _NO_UPLOAD),
+    "remove_unused_columns": ((False, True), _NO_COLUMNS),
+    "use_cache": ((False,), "training has no use for a key-value cache"),
+    "use_liger_kernel": ((False,), "Liger kernels are not wired to packed rows"),
+}
+
+_CHOICES = {
+    "include_num_input_tokens_seen": ["no", "all", "non_padding"],
+    "log_level": ["passive", "debug", "info", "warning", "error", "critical"],
+    "log_level_replica": ["passive", "debug", "info", "warning", "error", "critical"],
+    "train_sampling_strategy": ["random", "sequential", "group_by_length"],
+}
+_SWITCH_WORDS = {"true": "all", "false": "no"}
+_POSITIVE = {
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+    "per_device_eval_batch_size",
+    "per_device_train_batch_size",
+}
+_NOT_NEGATIVE = {"eval_steps", "learning_rate", "logging_steps", "save_steps", "seed", "weight_decay"}
+
+
+@functools.cache
+def flag_types() -> dict[str, Any]:
+    from transformers import TrainingArguments  # imports torch, which `--help` must not
+
+    return {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
+
+
+def parse_trainer_flag(name: str, value: Any) -> Any:
+    annotation = flag_types()[name]
+    if name in ("report_to", "label_names", "include_for_metrics"):
+        value = comma_list(value)
+    if name == "include_num_input_tokens_seen":
+        value = _SWITCH_WORDS.get(str(value).lower(), value)
+    if name == "resume_from_checkpoint" and str(value).lower() in _SWITCH_WORDS:
+        return str(value).lower() == "true"
+
+    if choices := _choices(name, annotation):
+        # YAML reads a bare `no` as false.
+        value = "no" if value is False else getattr(value, "value", value)
+        if value not in choices:
+            hint = did_you_mean(str(value), choices) or f" Choose from: {', '.join(choices)}."
+            raise UsageError(f"--{name} cannot be {value!r}.{hint}")
+    else:
+        value = convert(name, value, annotation)
+
+    if name in _FIXED and value not in _FIXED[name][0]:
+        raise UsageError(f"--{name} is not supported: {_FIXED[name][1]}.")
+    if (name in _POSITIVE and value <= 0) or (name in _NOT_NEGATIVE and value < 0):
+        raise UsageError(f"--{name} must be positive, not {value}.")
+    if name == "max_steps" and value == 0:
+        raise UsageError("--max_steps must be positive, or -1 to go by --num_train_epochs.")
+    return value
+
+
+def _choices(name: str, annotation: Any) -> list[str]:
+    for member in typing.get_args(annotation):
+        if isinstance(member, enum.EnumType):
+            return [choice.value for choice in member]  # type: ignore[var-annotated]
+    return _CHOICES.get(name, [])

@@ -1,0 +1,1 @@
+"""Sources -> layouts -> chat rendering -> sequences -> packed rows."""

@@ -1,0 +1,134 @@
+"""Renders chats with the tokenizer's template, and finds each answer in the result.
+
+An answer is what the template adds to the prompt that a server would send. Nothing is searched for in the
+user's text, so templates need no markers and a message that quotes one moves no label.
+"""
+
+import functools
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AddedToken, PreTrainedTokenizerBase
+
+from llmtune.data.layouts import Chat
+from llmtune.data.messages import Message
+from llmtune.data.sequences import shared_length
+from llmtune.data.tokens import encode_continuation
+from llmtune.errors import UsageError, first_line
+
+# Stand-ins that show how a template treats a message.
+MARK = "Zq7mark"
+QUESTION: Message = {"role": "user", "content": "Hello"}
+ANSWER: Message = {"role": "assistant", "content": MARK}
+TOOL = {
+    "type": "function",
+    "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}},
+}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}],
+}
+RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": "call00001", "content": "Seen"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: list[int]  # exactly what a server sends
+    answer: list[int]  # what the model must produce, up to and with its end token
+    trailer: list[int]  # what the template writes after the end token
+
+
+class ChatRenderer:
+    """`model_stops` are the tokens that the model stops on before training."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, model_stops: Collection[int]) -> None:
+        self.tokenizer = tokenizer
+        self._model_stops = model_stops
+        self.sample = self.text(Chat([QUESTION, ANSWER]))
+        if MARK not in self.sample:
+            raise UsageError("The chat template does not write the assistant's answer. Check --template.")
+        self.end_id, self._trailer = self._find_end(self.sample.rpartition(MARK)[2])
+        self.stops = {self.end_id, *model_stops}
+
+    def text(self, chat: Chat, open_answer: bool = False) -> str:
+        return self._apply(chat, open_answer, tokenize=False)
+
+    def ids(self, chat: Chat, open_answer: bool = False) -> list[int]:
+        return self._apply(chat, open_answer, return_dict=False, tokenizer_kwargs={"verbose": False})
+
+    def turn(self, chat: Chat, index: int) -> Turn:
+        """Message `index` as the last of its chat, which is how it stands while it is generated."""
+        before = Chat(chat.messages[:index], chat.tools)
+        message = self._without_end_token(chat.messages[index])
+        through = Chat([*before.messages, message], chat.tools)
+        prompt, whole = self.ids(before, open_answer=True), self.ids(through)
+        if whole[: len(prompt)] == prompt:
+            answer = whole[len(prompt) :]
+        else:
+            answer = encode_continuation(self.tokenizer, self._answer_text(before, through))
+
+        trailer = self._trailer if self._trailer and answer[-len(self._trailer) :] == self._trailer else []
+        answer = answer[: len(answer) - len(trailer)]
+        if answer and answer[-1] in self.stops:
+            return Turn(prompt, answer, trailer)
+        return Turn(prompt, [*answer, self._call_end_id if "tool_calls" in message else self.end_id], [])
+
+    def control_ids(self) -> list[int]:
+        """The special tokens that the template itself writes."""
+        written = {*self.ids(Chat([QUESTION, ANSWER, QUESTION]), open_answer=True), self.end_id}
+        return sorted(written & self.tokenizer.added_tokens_decoder.keys())
+
+    def _apply(self, chat: Chat, open_answer: bool, **options: Any) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat.messages, tools=chat.tools, add_generation_prompt=open_answer, **options
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UsageError(f"the chat template failed: {first_line(error)}") from None
+
+    def _answer_text(self, before: Chat, through: Chat) -> str:
+        prompt, whole = self.text(before, open_answer=True), self.text(through)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]  # only the tokens merged across the boundary
+        # The template writes the context differently once it is answered. Of two other answers that start
+        # differently, at least one departs from the real one just where that starts.
+        others = (Chat([*before.messages, {**ANSWER, "content": text}], before.tools) for text in "AB")
+        return whole[min(shared_length(whole, self.text(other)) for other in others) :]
+
+    def _without_end_token(self, message: Message) -> Message:
+        for token in (self.tokenizer.decode([self.end_id]), self.tokenizer.eos_token):
+            if token and message["content"].rstrip().endswith(token):
+                return {**message, "content": message["content"].rstrip().removesuffix(token)}
+        return message
+
+    def _find_end(self, closing: str) -> tuple[int, list[int]]:
+        """The token that ends an answer and the ids after it, from the text that follows an answer."""
+        ids = encode_continuation(self.tokenizer, closing)
+        for candidates in (self._model_stops, self.tokenizer.added_tokens_decoder):
+            for index, token in enumerate(ids):
+                if token in candidates and self.tokenizer.decode([token]).strip():
+                    return token, ids[index + 1 :]
+        if marker := re.match(r"\s*(<[^<>\s]+>)", closing):
+            # Generation stops on one token, and this vocabulary would spell the marker in several.
+            self.tokenizer.add_tokens([AddedToken(marker[1], special=True, normalized=False)])
+            trailer = encode_continuation(self.tokenizer, closing[marker.end() :])
+            return self.tokenizer.convert_tokens_to_ids(marker[1]), trailer
+
+        # Some templates (GLM's) close no turn: the model stops by opening the next one.
+        following = self.text(Chat([QUESTION, ANSWER, QUESTION])).rpartition(MARK)[2]
+        for token in encode_continuation(self.tokenizer, following)[len(ids) : len(ids) + 1]:
+            if token in self._model_stops:
+                return token, []
+        if self.tokenizer.eos_token_id is None:
+            raise UsageError("Neither the chat template nor the tokenizer has a token that ends an answer.")
+        return self.tokenizer.eos_token_id, []
+
+    @functools.cached_property
+    def _call_end_id(self) -> int:
+        """The end of a tool call that the template leaves open: the result's first token, if that stops."""
+        called = self.ids(Chat([QUESTION, CALL], [TOOL]))
+        following = self.ids(Chat([QUESTION, CALL, RESULT], [TOOL]))[len(called) : len(called) + 1]
+        return next((token for token in following if token in self.stops), self.end_id)

@@ -1,0 +1,113 @@
+"""The input of one forward pass: a packed row, or a padded batch behind the same interface."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmtune.data.sequences import TokenSequence, shared_length
+
+# Sharing fewer tokens than this saves less than the extra segment costs.
+MIN_SHARED = 8
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """Segment i of a row attends to its keys, with a causal mask aligned at their end.
+
+    Its keys are its ancestors' tokens and then its own. This is the contract of variable-length flash kernels.
+    """
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_bounds: Tensor  # [segments + 1], the running sums of the lengths, int32
+    key_bounds: Tensor
+    key_index: Tensor | None  # [sum(key_lengths)] places in the row; None if nothing is shared
+    masks: dict[Any, Tensor] = field(default_factory=dict, init=False)  # built by one layer, used by all
+
+    def to(self, device: torch.device) -> "AttentionPlan":
+        return _moved(self, device)
+
+
+@dataclass(frozen=True)
+class Row:
+    """`positions` index the flattened tokens: sequence by sequence, the places that predict `targets`."""
+
+    input_ids: Tensor  # [1, tokens] packed; [sequences, longest] padded
+    positions: Tensor  # [targets]
+    targets: Tensor  # [targets]
+    position_ids: Tensor | None = None  # packed only
+    plan: AttentionPlan | None = None  # packed only
+    attention_mask: Tensor | None = None  # padded only
+
+    def to(self, device: torch.device) -> "Row":
+        return _moved(self, device)
+
+
+def packed_row(sequences: Sequence[TokenSequence]) -> Row:
+    """Lays the sequences out as a forest, in which a shared prefix is one segment."""
+    tokens: list[int] = []
+    position_ids: list[int] = []
+    places: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens are in the row
+    query_lengths, keys = [], []
+
+    pending = [(0, sorted(range(len(sequences)), key=lambda index: sequences[index].ids))]
+    while pending:
+        start, members = pending.pop()  # in order, and all with the same first `start` tokens
+        openings = {index: sequences[index].ids[start : start + MIN_SHARED] for index in members}
+        for _, alike in itertools.groupby(members, key=openings.get):
+            branch = list(alike)
+            first, last = sequences[branch[0]].ids, sequences[branch[-1]].ids
+            end = len(first) if first is last else shared_length(first, last)
+            for index in branch:
+                places[index] += range(len(tokens), len(tokens) + end - start)
+            tokens += first[start:end]
+            position_ids += range(start, end)
+            query_lengths.append(end - start)
+            keys.append(places[branch[0]].copy())
+            if longer := [index for index in branch if len(sequences[index].ids) > end]:
+                pending.append((end, longer))
+
+    key_lengths = [len(segment) for segment in keys]
+    plan = AttentionPlan(
+        query_lengths,
+        key_lengths,
+        _bounds(query_lengths),
+        _bounds(key_lengths),
+        None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys))),
+    )
+    positions, targets = _targets(sequences, places)
+    return Row(torch.tensor([tokens]), positions, targets, torch.tensor([position_ids]), plan)
+
+
+def padded_row(sequences: Sequence[TokenSequence]) -> Row:
+    """Pads on the right, where no causal layer of any kind can carry padding into a real token."""
+    lengths = [len(sequence.ids) for sequence in sequences]
+    width = max(lengths)
+    input_ids = torch.tensor([sequence.ids + [0] * (width - len(sequence.ids)) for sequence in sequences])
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+    places = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
+    return Row(input_ids, *_targets(sequences, places), attention_mask=mask.long())
+
+
+def _targets(sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    positions: list[int] = []
+    targets: list[int] = []
+    for sequence, place in zip(sequences, places, strict=True):
+        positions += itertools.compress(place, sequence.trained[1:])
+        targets += itertools.compress(sequence.ids[1:], sequence.trained[1:])
+    return torch.tensor(positions, dtype=torch.long), torch.tensor(targets, dtype=torch.long)
+
+
+def _bounds(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+def _moved(holder: Any, device: torch.device) -> Any:
+    movable = {
+        name: value for name, value in vars(holder).items() if isinstance(value, Tensor | AttentionPlan)
+    }
+    return replace(holder, **{name: value.to(device) for name, value in movable.items()})

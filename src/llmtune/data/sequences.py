@@ -1,0 +1,69 @@
+"""What every stage makes of its rows: examples of token sequences with marked targets."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from llmtune.data.files import Record
+from llmtune.data.report import Report
+from llmtune.errors import UsageError
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """`trained[i]` says that `ids[i]` is a target, predicted from `ids[:i]`. The first token never is."""
+
+    ids: list[int]
+    trained: list[bool]
+
+    @property
+    def labels(self) -> list[int]:
+        return [token if trained else -100 for token, trained in zip(self.ids, self.trained, strict=True)]
+
+    def cut(self, length: int) -> "TokenSequence":
+        return TokenSequence(self.ids[:length], self.trained[:length])
+
+
+@dataclass(frozen=True)
+class Example:
+    """One unit of a batch. `row` is the data row that it came from, or starts in, counted from 0."""
+
+    row: int
+    sequences: list[TokenSequence]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
+
+    @property
+    def targets(self) -> int:
+        return sum(sum(sequence.trained) for sequence in self.sequences)
+
+
+class Encoder(Protocol):
+    """How a stage's rows become examples."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """Everything that decides the examples, apart from the rows and the tokenizer. It keys the cache."""
+
+    def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
+        """Whatever is cut, dropped or changed on the way is noted in `report`."""
+
+
+@contextmanager
+def blaming(record: Record) -> Iterator[None]:
+    """Puts the file and line in front of an error about a row."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{record.where}: {error}") from None
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the common prefix."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))

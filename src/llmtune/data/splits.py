@@ -1,0 +1,77 @@
+"""The training and evaluation sets of a run."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import datasets
+from transformers import PreTrainedTokenizerBase
+
+from llmtune.config.options import Config
+from llmtune.data.cache import Cache
+from llmtune.data.report import Report
+from llmtune.data.sequences import Encoder
+from llmtune.data.sources import EVAL_SPLITS, TRAIN_SPLITS, open_source
+from llmtune.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+HELD_OUT = "val"
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: datasets.Dataset
+    evaluation: dict[str, datasets.Dataset]
+    train_reports: list[Report]
+    eval_reports: list[Report]
+
+    @property
+    def longest(self) -> int:
+        return max(report.longest for report in self.train_reports + self.eval_reports)
+
+
+def eval_set_names(config: Config) -> list[str]:
+    """The held-out examples come first. A lone set without a name is called ""."""
+    if not config.val_size:
+        return list(config.eval_dataset)
+    if HELD_OUT in config.eval_dataset:
+        raise UsageError(f"--val_size makes a set called {HELD_OUT}. Give the --eval_dataset another name.")
+    return [HELD_OUT, *(name or "set" for name in config.eval_dataset)] if config.eval_dataset else [""]
+
+
+def prepare_splits(config: Config, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int) -> Splits:
+    access = config.cache_dir, config.trainer.get("hub_token")
+    # Every source is opened first, so that a wrong name is not reported after a long tokenization.
+    train_sources = [open_source(spec, TRAIN_SPLITS, *access) for spec in config.dataset]
+    eval_sources = [open_source(spec, EVAL_SPLITS, *access) for spec in config.eval_dataset.values()]
+    cache = Cache(encoder, tokenizer, config.cache_dir, config.overwrite_cache)
+    training = [cache.load(source, config.max_samples) for source in train_sources]
+    evaluation = [cache.load(source) for source in eval_sources]
+    for _, report in training + evaluation:
+        for warning in report.warnings():
+            logger.warning("%s", warning)
+
+    train = datasets.concatenate_datasets([examples for examples, _ in training])
+    eval_sets = [examples for examples, _ in evaluation]
+    if config.val_size:
+        train, held_out = _hold_out(train, config.val_size, seed)
+        eval_sets.insert(0, held_out)
+    return Splits(
+        train,
+        dict(zip(eval_set_names(config), eval_sets, strict=True)),
+        [report for _, report in training],
+        [report for _, report in evaluation],
+    )
+
+
+def _hold_out(
+    examples: datasets.Dataset, size: float, seed: int
+) -> tuple[datasets.Dataset, datasets.Dataset]:
+    count = int(size) if size >= 1 else math.ceil(round(size * len(examples), 6))
+    if count >= len(examples):
+        raise UsageError(
+            f"--val_size {size:g} would hold out {count} of {len(examples)} examples and leave none to train on."
+        )
+    parts = examples.train_test_split(test_size=max(count, 1), seed=seed, keep_in_memory=True)
+    return parts["train"], parts["test"]

@@ -1,0 +1,22 @@
+"""Tokenizing text that is only a part of a sequence."""
+
+from transformers import PreTrainedTokenizerBase
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Ids of text that follows other text, without the space that SentencePiece puts before a start."""
+    for anchor in ("\n", "0"):
+        anchor_ids, ids = encode(tokenizer, anchor), encode(tokenizer, anchor + text)
+        if ids[: len(anchor_ids)] == anchor_ids:
+            return ids[len(anchor_ids) :]
+    return encode(tokenizer, text)
+
+
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before any text: a BOS token, say, or nothing."""
+    with_specials = tokenizer.encode("a")
+    return with_specials[: with_specials.index(encode(tokenizer, "a")[0])]

@@ -1,0 +1,1 @@
+"""The workflow and the trainer that every stage shares."""

@@ -1,0 +1,116 @@
+"""Builds the `TrainingArguments`, with llmtune's defaults under the user's flags."""
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+from transformers.trainer_utils import get_last_checkpoint
+
+from llmtune.config.options import Config
+from llmtune.data.splits import eval_set_names
+from llmtune.engine.stage import Stage
+from llmtune.errors import UsageError, did_you_mean
+from llmtune.models.precision import Precision, runs_on_cpu
+
+logger = logging.getLogger(__name__)
+
+_NEED_EVAL_DATA = (
+    "do_eval",
+    "eval_on_start",
+    "eval_steps",
+    "load_best_model_at_end",
+    "metric_for_best_model",
+)
+
+
+def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
+    """The Trainer's flags for this run, as they are saved with it."""
+    flags = {"learning_rate": stage.learning_rate(config), "logging_nan_inf_filter": False, **config.trainer}
+    flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
+    _resolve_evaluation(flags, eval_set_names(config), stage)
+    _check_trackers(flags.get("report_to", []))
+    if flags.get("activation_checkpointing_kwargs"):
+        flags.setdefault("activation_checkpointing", True)
+    return flags
+
+
+def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
+    """This also joins the process group, under a launcher."""
+    fixed = {"output_dir": config.output_dir, "remove_unused_columns": False, "use_cpu": runs_on_cpu(config)}
+    try:
+        args = TrainingArguments(**flags | fixed)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if args.n_gpu > 1:
+        logger.warning("Using one of %d GPUs. To use all, launch with torchrun -m llmtune.", args.n_gpu)
+        args._n_gpu = 1  # DataParallel would cut a packed row apart
+    return args
+
+
+def find_checkpoint(config: Config) -> str | None:
+    asked, folder = config.trainer.get("resume_from_checkpoint"), Path(config.output_dir or "")
+    if not asked:
+        return None
+    checkpoint = (folder.is_dir() and get_last_checkpoint(folder)) if asked is True else asked
+    if not checkpoint:
+        raise UsageError(f"--resume_from_checkpoint found no checkpoint in {config.output_dir}.")
+    # The Trainer would go on without the optimizer's state, and end somewhere else.
+    for name in ("trainer_state.json", "optimizer.pt"):
+        if not Path(checkpoint, name).is_file():
+            raise UsageError(f"--resume_from_checkpoint cannot use {checkpoint}: it has no {name}.")
+    return checkpoint
+
+
+def metric_prefix(set_name: str) -> str:
+    return f"eval_{set_name}" if set_name else "eval"
+
+
+def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], stage: type[Stage]) -> None:
+    if flags.get("save_strategy") == "best":
+        flags.setdefault("metric_for_best_model", "loss")
+    if not set_names:
+        asked = [name for name in _NEED_EVAL_DATA if flags.get(name)]
+        if asked := asked + ["eval_strategy"] * (flags.get("eval_strategy", "no") != "no"):
+            raise UsageError(f"--{asked[0]} needs data to evaluate on. Add --val_size or --eval_dataset.")
+        return
+    if flags.get("do_eval") is False:
+        raise UsageError("--do_eval false would leave the evaluation data unused. Remove one of them.")
+
+    picks_best = flags.get("load_best_model_at_end")
+    by_steps = "eval_steps" in flags or (picks_best and "save_steps" in flags)
+    flags.setdefault("eval_strategy", "steps" if by_steps else "epoch")
+    if "eval_steps" in flags and flags["eval_strategy"] != "steps":
+        raise UsageError(f"--eval_steps has no effect with --eval_strategy {flags['eval_strategy']}.")
+    if picks_best:  # only a model that was saved when it was evaluated can be the best
+        flags.setdefault("save_strategy", flags["eval_strategy"])
+        if flags["save_strategy"] == "no":
+            raise UsageError("--load_best_model_at_end needs a --save_strategy and an --eval_strategy.")
+        if by_steps:
+            flags.setdefault("save_steps", flags.setdefault("eval_steps", flags.get("save_steps")))
+
+    follows_metric = flags.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    if picks_best or follows_metric or "metric_for_best_model" in flags:
+        metric = flags.get("metric_for_best_model", "loss").removeprefix("eval_")
+        metric = (
+            f"{metric_prefix(set_names[0])}_{metric}" if metric in stage.metric_names else f"eval_{metric}"
+        )
+        known = [f"{metric_prefix(name)}_{each}" for name in set_names for each in stage.metric_names]
+        if metric not in known:
+            raise UsageError(f"--metric_for_best_model must be one of: {', '.join(known)}.")
+        flags["metric_for_best_model"] = metric
+        flags.setdefault("greater_is_better", not metric.endswith(("loss", "perplexity")))
+
+
+def _check_trackers(names: list[str]) -> None:
+    if names in (["none"], ["all"]):
+        return
+    for name in names:
+        if name not in INTEGRATION_TO_CALLBACK:
+            hint = did_you_mean(name, INTEGRATION_TO_CALLBACK)
+            raise UsageError(f"--report_to {name} is not one of: {', '.join(INTEGRATION_TO_CALLBACK)}.{hint}")
+        if importlib.util.find_spec(name.replace("azure_ml", "azureml")) is None:
+            raise UsageError(f"--report_to {name} needs its package: pip install {name}")

@@ -1,0 +1,59 @@
+"""Chooses how many tokens go through the model at once, and whether activations are recomputed."""
+
+import logging
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from llmtune.models.precision import Precision
+
+logger = logging.getLogger(__name__)
+
+# Beyond these, longer rows only take more memory: the matrix products already run at full speed.
+_CPU_TOKENS, _GPU_TOKENS = 512, 16384
+# The estimate below is rough, and allocators fragment.
+_USABLE_SHARE = 0.6
+
+
+def plan_memory(
+    model: nn.Module, device: torch.device, precision: Precision, longest: int, checkpointing: bool | None
+) -> tuple[int, bool]:
+    """The token budget, and whether to checkpoint activations, which the user may have decided."""
+    config = model.config.get_text_config()  # type: ignore[union-attr, operator]
+    # Each trained weight will get a gradient and Adam's two moments.
+    state = 3 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    weights = sum(weight.nbytes for weight in model.parameters())
+    room = _USABLE_SHARE * max(_device_memory(device) - weights - state, 0)
+
+    if checkpointing is None:
+        too_long = longest * _bytes_per_token(config, precision, False) > room
+        if checkpointing := too_long and bool(model.supports_gradient_checkpointing):
+            logger.info("Activation checkpointing is on, so that a sequence of %d tokens fits.", longest)
+    fits = int(room / _bytes_per_token(config, precision, checkpointing))
+    # Sequences share a prefix only within a row, so a row should hold more than the longest one.
+    wanted = max(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, longest * 3 // 2)
+    return max(min(wanted, fits), longest), checkpointing
+
+
+def _bytes_per_token(config: PreTrainedConfig, precision: Precision, checkpointing: bool) -> int:
+    """What a transformer keeps for the backward pass."""
+    hidden, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 32)
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * hidden
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
+    layer = (12 * hidden + 5 * inner) * precision.compute.itemsize + 8 * hidden  # norms work in fp32
+    return layers * hidden * 4 + 2 * layer if checkpointing else layers * layer
+
+
+def _device_memory(device: torch.device) -> int:
+    """All of it rather than what is free, so that one command always makes the same rows."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    total = psutil.virtual_memory().total
+    return min(total, int(allowed)) if allowed.isdigit() else total

@@ -1,0 +1,19 @@
+"""The one error that blames the input rather than the program."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in a flag, file or row. The message names it and gives the remedy."""
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence to append to an error, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.65)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

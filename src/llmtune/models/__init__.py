@@ -1,0 +1,1 @@
+"""Loading a model, choosing what is trained, and scoring rows with it."""

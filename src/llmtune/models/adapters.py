@@ -1,0 +1,90 @@
+"""Puts a new LoRA adapter on a model."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llmtune.config.options import LoraOptions
+from llmtune.errors import UsageError, did_you_mean, first_line
+
+
+def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int]) -> PeftModel:
+    """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
+    targets = (
+        _linear_layers(model) if options.lora_target in (["all"], ["all-linear"]) else options.lora_target
+    )
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha or 2 * options.lora_rank,
+        lora_dropout=options.lora_dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in _matching(model, targets)),
+        trainable_token_indices=_token_rows(model, token_ids),
+    )
+    try:
+        return get_peft_model(model, lora)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
+
+
+def _matching(model: PreTrainedModel, targets: Sequence[str]) -> list[nn.Module]:
+    """peft is content if any one target matches; a misspelt one would go untrained."""
+    modules = dict(model.named_modules())
+    found = []
+    for target in targets:
+        matches = [module for name, module in modules.items() if f".{name}".endswith(f".{target}")]
+        if not matches:
+            linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+            known = sorted({name.rpartition(".")[2] for name in linear})
+            raise UsageError(
+                f"--lora_target {target} names no module of this model.{did_you_mean(target, known)} "
+                f"Its linear layers are: {', '.join(known)}."
+            )
+        found += matches
+    return found
+
+
+def _linear_layers(model: PreTrainedModel) -> list[str]:
+    """The linear layers that text passes through, found by passing some.
+
+    That leaves out vision towers, and layers whose weight is read without calling them, where an adapter
+    would do nothing. Layers and experts are numbered, so one that is called stands for its kind.
+    """
+    head = model.get_output_embeddings()
+    kinds = {
+        module: (name, re.sub(r"\d+", "N", name))
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and not _is_mamba_output(model, name)
+    }
+    called = set()
+    hooks = [
+        module.register_forward_pre_hook(lambda layer, _: called.add(kinds[layer][1])) for module in kinds
+    ]
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return [name for name, kind in kinds.values() if kind in called]
+
+
+def _is_mamba_output(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's fused CUDA kernel reads this weight directly, so peft refuses it on any device."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and type(model.get_submodule(parent)).__name__.endswith("Mixer")
+
+
+def _token_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> list[int] | dict[str, list[int]] | None:
+    if not token_ids:
+        return None
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embedding.weight is head.weight:
+        return list(token_ids)  # peft ties the head's rows to the embedding's
+    return {name: list(token_ids) for name, module in model.named_modules() if module in (embedding, head)}

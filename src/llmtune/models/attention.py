@@ -1,0 +1,79 @@
+"""The attention function for packed rows, registered with transformers' `AttentionInterface`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from llmtune.data.rows import AttentionPlan
+from llmtune.models.kernels import Kernel, Variant
+
+NAME = "llmtune_packed"
+
+
+class CannotPack(Exception):
+    """The model needs something that packed rows do not give it. The message says what."""
+
+
+@dataclass
+class Packing:
+    """Travels to every attention layer as a keyword, and records what the layers asked for."""
+
+    plan: AttentionPlan
+    kernels: Sequence[Kernel]  # best first
+    used: dict[str, set[str]] = field(default_factory=dict)  # kernel -> features
+
+
+@torch.compiler.disable  # the segments differ from row to row
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, dim]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packing: Packing | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if packing is None:
+        raise CannotPack("its layers do not pass keywords on to their attention")
+    others.pop("position_ids", None)
+    unknown = [name for name, item in {"mask": attention_mask, **others}.items() if isinstance(item, Tensor)]
+    if unknown:
+        raise CannotPack(f"its attention takes a {unknown[0]} of its own")
+
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    variant = Variant(scale, sliding_window or None, softcap, s_aux, dropout)
+    kernel = next(kernel for kernel in packing.kernels if variant.features <= kernel.features)
+    packing.used.setdefault(kernel.name, set()).update(variant.features)
+
+    # Under autocast, RoPE and norms leave the query and key in fp32.
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+    if (index := packing.plan.key_index) is not None:
+        key, value = key.index_select(0, index), value.index_select(0, index)
+    return kernel.run(query, key, value, packing.plan, variant)[None], None
+
+
+AttentionInterface.register(NAME, packed_attention)
+
+
+@contextmanager
+def packed_attention_on(model: PreTrainedModel) -> Iterator[None]:
+    """Outside this block the model is stock, so that `generate` and padding masks work as ever."""
+    stock = model.config._attn_implementation
+    model.set_attn_implementation(NAME)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(stock)

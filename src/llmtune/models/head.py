@@ -1,0 +1,45 @@
+"""The output head at chosen positions, a slice of the vocabulary at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from trl.kernels import ChunkedLogProbFunction
+
+# On a CPU a slice of logits should stay in cache; a GPU wants fewer, larger products.
+_CPU_SLICE, _GPU_SLICE = 2048, 16384
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    """What the model does to its logits after the head. The probe checks this against the model's own."""
+
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, head: nn.Module, config: PreTrainedConfig) -> "ChunkedHead | None":
+        """None for a head with an adapter on it, whose `weight` is not all that it computes."""
+        if isinstance(head, BaseTunerLayer):
+            return None
+        config = config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """From hidden [targets, size]: each target's log-probability, and whether it is the likeliest."""
+        width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
+        bias = getattr(getattr(head, "original_module", head), "bias", None)
+        logprobs, _, _, _, is_top, _ = ChunkedLogProbFunction.apply(
+            hidden, head.weight, bias, targets, 1.0, width, self.softcap, self.scale, ("is_top1",)
+        )
+        return logprobs, is_top
+
+
+def from_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same two results from whole logits [targets, vocabulary]."""
+    logprobs = torch.log_softmax(logits.float(), dim=-1).gather(1, targets[:, None]).squeeze(1)
+    return logprobs, logits.argmax(-1) == targets

@@ -1,0 +1,152 @@
+"""The kernels that compute attention over a row's plan, and the table that chooses among them.
+
+Each takes query [tokens, heads, dim] and the gathered key and value [keys, key heads, dim].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from transformers.utils import is_flash_attn_2_available
+
+from llmtune.data.rows import AttentionPlan
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How one layer's attention departs from the plain kind."""
+
+    scale: float
+    window: int | None = None  # a query sees this many keys, its own among them
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads] logits that take weight but add no value
+    dropout: float = 0.0
+
+    @property
+    def features(self) -> set[str]:
+        return {name for name in ("window", "softcap", "sinks") if getattr(self, name) is not None} | (
+            {"dropout"} if self.dropout else set()
+        )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    run: Callable[[Tensor, Tensor, Tensor, AttentionPlan, Variant], Tensor]
+    features: set[str]
+
+
+def _flash_attn(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        *_flash_bounds(plan),
+        dropout_p=variant.dropout,
+        softmax_scale=variant.scale,
+        causal=True,
+        window_size=(variant.window - 1, 0) if variant.window else (-1, -1),
+        softcap=variant.softcap or 0.0,
+    )
+
+
+def _torch_flash(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+    output = varlen_attn(
+        query,
+        key,
+        value,
+        *_flash_bounds(plan),
+        scale=variant.scale,
+        window_size=(variant.window - 1 if variant.window else -1, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _flash_bounds(plan: AttentionPlan) -> tuple[Tensor, Tensor, int, int]:
+    return plan.query_bounds, plan.key_bounds, max(plan.query_lengths), max(plan.key_lengths)
+
+
+def _by_segment(
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionPlan, Variant], Tensor],
+) -> Callable[..., Tensor]:
+    """`attend` takes one segment, as [1, heads, tokens, dim]."""
+
+    def run(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+        # One split has one backward step; slices would each allocate a gradient as large as the row.
+        parts = query.split(plan.query_lengths), key.split(plan.key_lengths), value.split(plan.key_lengths)
+        outputs = []
+        for segment in zip(*parts, strict=True):
+            q, k, v = (part[None].transpose(1, 2) for part in segment)
+            outputs.append(attend(q, k, v, plan, variant).squeeze(0).transpose(0, 1))
+        return torch.cat(outputs)
+
+    return run
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+    queries, keys = query.shape[2], key.shape[2]
+    # `is_causal` aligns the mask top-left, which is right only for a segment without ancestors.
+    is_causal = queries == keys and (variant.window is None or keys <= variant.window)
+    if query.device.type != "cpu":  # there, grouped heads would rule out the memory-efficient kernel
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    return scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=None if is_causal else _mask(query, keys, plan, variant.window),
+        dropout_p=variant.dropout,
+        is_causal=is_causal,
+        scale=variant.scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+    keys = key.shape[2]
+    logits = query @ _repeat_heads(key, query).mT * variant.scale  # [1, heads, queries, keys]
+    if variant.softcap is not None:
+        logits = torch.tanh(logits / variant.softcap) * variant.softcap
+    logits = logits.float() + _mask(query, keys, plan, variant.window)
+    if variant.sinks is not None:
+        logits = torch.cat(
+            [logits, variant.sinks.float()[:, None, None].expand(*logits.shape[:3], 1)], dim=-1
+        )
+    weights = dropout(logits.softmax(-1)[..., :keys].to(value.dtype), variant.dropout)
+    return weights @ _repeat_heads(value, query)
+
+
+def _repeat_heads(states: Tensor, query: Tensor) -> Tensor:
+    return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+
+
+def _mask(query: Tensor, keys: int, plan: AttentionPlan, window: int | None) -> Tensor:
+    """Additive and cached, so that all layers keep one copy for the backward pass."""
+    queries = query.shape[2]
+    kind = (queries, keys, window, query.dtype, query.device)
+    if kind not in plan.masks:
+        places = torch.arange(keys, device=query.device)
+        distance = places[keys - queries :, None] - places
+        hidden = (distance < 0) | (distance >= (window or keys))
+        plan.masks[kind] = query.new_zeros(queries, keys).masked_fill_(hidden, float("-inf"))
+    return plan.masks[kind]
+
+
+FLASH_ATTN = Kernel("flash-attn", _flash_attn, {"window", "softcap", "dropout"})
+TORCH_FLASH = Kernel("torch's variable-length flash kernel", _torch_flash, {"window"})
+SDPA = Kernel("SDPA by segment", _by_segment(_sdpa), {"window", "dropout"})
+PLAIN = Kernel("plain attention by segment", _by_segment(_plain), {"window", "softcap", "sinks", "dropout"})
+PORTABLE = (SDPA, PLAIN)
+
+
+def flash_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, ...]:
+    """Those that run here, best first."""
+    if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
+        return ()
+    return (FLASH_ATTN, TORCH_FLASH) if is_flash_attn_2_available() else (TORCH_FLASH,)

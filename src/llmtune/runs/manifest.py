@@ -1,0 +1,49 @@
+"""The resolved settings that a run saves, which run again from any directory."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmtune.config.options import GROUPS, Config
+from llmtune.config.trainer_flags import SECRETS
+from llmtune.data.templates import built_in_names
+from llmtune.models.source import ModelSource
+
+# These say what to do with one directory once; they are no part of the recipe.
+_ONE_TIME = {"overwrite_output_dir", "overwrite_cache", "resume_from_checkpoint", "local_rank"}
+
+
+def resolved_settings(config: Config, source: ModelSource, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """`chosen` is what the run decided where the user did not. Objects in memory are left out."""
+    groups = [group for group in GROUPS if config.uses(group)]
+    settings = {name: getattr(config, name) for group in groups for name in group.model_fields} | dict(chosen)
+
+    if config.adapter_name_or_path or hasattr(source.in_memory, "peft_config"):
+        settings = {name: value for name, value in settings.items() if not name.startswith("lora_")}
+    elif "lora_alpha" in settings:
+        settings["lora_alpha"] = config.lora_alpha or 2 * config.lora_rank
+    given = source.adapter if source.adapter and not config.adapter_name_or_path else source.base
+    if given and source.in_memory is None:
+        settings["model_revision"] = given.revision
+
+    for name in ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "template"):
+        if name != "template" or config.template not in built_in_names():
+            settings[name] = _lasting(settings.get(name))
+    for name in ("output_dir", "cache_dir", "logging_dir"):
+        settings[name] = settings[name] and str(Path(settings[name]).resolve())
+    training = [_lasting(spec) for spec in config.dataset]
+    evaluation = {name: _lasting(spec) for name, spec in config.eval_dataset.items()}
+    settings["dataset"] = training if all(training) else None
+    settings["eval_dataset"] = evaluation if all(evaluation.values()) else None
+    left_out = _ONE_TIME | SECRETS
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in left_out and value not in (None, [], {})
+    }
+
+
+def _lasting(spec: Any) -> str | None:
+    if not isinstance(spec, str):
+        return None
+    return str(Path(spec).resolve()) if Path(spec).exists() else spec

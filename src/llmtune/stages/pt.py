@@ -1,0 +1,26 @@
+"""Pretraining: next-token loss on all of a text."""
+
+from llmtune.config.options import Config
+from llmtune.data.documents import DocumentEncoder
+from llmtune.engine.next_token import NextTokenStage
+from llmtune.errors import UsageError
+from llmtune.models.source import ModelSource
+
+
+class Pretraining(NextTokenStage):
+    next_flags = "--stage sft --dataset CHATS --output_dir DIR"
+
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        super().__init__(config, source)
+        tokenizer = source.tokenizer
+        if config.add_eos_token and tokenizer.eos_token_id is None:
+            raise UsageError(
+                "The tokenizer has no end token to join documents with. Use --add_eos_token false."
+            )
+        self.encoder = DocumentEncoder(tokenizer, self.cutoff_len, config.text_column, config.add_eos_token)
+        joint = tokenizer.eos_token if config.add_eos_token else "nothing"
+        self.facts["blocks"] = f"{self.cutoff_len:,} tokens, with {joint} between documents"
+
+    @classmethod
+    def learning_rate(cls, config: Config) -> float:
+        return 5e-4 if config.train_from_scratch else super().learning_rate(config)
