@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 from llmtune.config.options import GROUPS
 
 _USAGE = """\
-usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR [flags]
+usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR ...
        llmtune check [the same arguments] [--dump FILE]
 
 The first form trains. `check` prepares the data and shows what would be trained, without loading weights;

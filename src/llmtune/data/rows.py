@@ -18,7 +18,7 @@ MIN_SHARED = 8
 class AttentionPlan:
     """Segment i of a row attends to its keys, with a causal mask aligned at their end.
 
-    Its keys are its ancestors' tokens and then its own. This is the contract of variable-length flash kernels.
+    Its keys are its ancestors' tokens and then its own. Variable-length flash kernels take the same.
     """
 
     query_lengths: list[int]

@@ -70,8 +70,6 @@ def _hold_out(
 ) -> tuple[datasets.Dataset, datasets.Dataset]:
     count = int(size) if size >= 1 else math.ceil(round(size * len(examples), 6))
     if count >= len(examples):
-        raise UsageError(
-            f"--val_size {size:g} would hold out {count} of {len(examples)} examples and leave none to train on."
-        )
+        raise UsageError(f"--val_size {size:g} would leave none of the {len(examples)} examples to train on.")
     parts = examples.train_test_split(test_size=max(count, 1), seed=seed, keep_in_memory=True)
     return parts["train"], parts["test"]

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune.models.precision import Precision
 
@@ -19,19 +18,20 @@ _USABLE_SHARE = 0.6
 
 
 def plan_memory(
-    model: nn.Module, device: torch.device, precision: Precision, longest: int, checkpointing: bool | None
+    model: PreTrainedModel, device: torch.device, precision: Precision, longest: int, asked: bool | None
 ) -> tuple[int, bool]:
-    """The token budget, and whether to checkpoint activations, which the user may have decided."""
-    config = model.config.get_text_config()  # type: ignore[union-attr, operator]
+    """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
+    config = model.config.get_text_config()
     # Each trained weight will get a gradient and Adam's two moments.
     state = 3 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     weights = sum(weight.nbytes for weight in model.parameters())
     room = _USABLE_SHARE * max(_device_memory(device) - weights - state, 0)
 
-    if checkpointing is None:
-        too_long = longest * _bytes_per_token(config, precision, False) > room
-        if checkpointing := too_long and bool(model.supports_gradient_checkpointing):
-            logger.info("Activation checkpointing is on, so that a sequence of %d tokens fits.", longest)
+    checkpointing = bool(asked)
+    too_long = longest * _bytes_per_token(config, precision, False) > room
+    if asked is None and too_long and model.supports_gradient_checkpointing:
+        checkpointing = True
+        logger.info("Activation checkpointing is on, so that a sequence of %d tokens fits.", longest)
     fits = int(room / _bytes_per_token(config, precision, checkpointing))
     # Sequences share a prefix only within a row, so a row should hold more than the longest one.
     wanted = max(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, longest * 3 // 2)

@@ -16,7 +16,7 @@ class Events(TrainerCallback):
         for callback in callbacks:
             if not isinstance(callback, Callback | TrainerCallback):
                 raise UsageError(
-                    f"A callback must be an instance of llmtune.Callback or TrainerCallback, not {callback!r}."
+                    f"A callback must be an llmtune.Callback or a TrainerCallback object, not {callback!r}."
                 )
         self._callbacks = [callback for callback in callbacks if isinstance(callback, Callback)]
         self.trainer_callbacks = [self, *(each for each in callbacks if not isinstance(each, Callback))]

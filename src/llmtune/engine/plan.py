@@ -73,12 +73,5 @@ def make_plan(stage_type: type[Stage], config: Config, events: Events) -> Plan:
     stage = stage_type(config, source)
     events.status("preparing data")
     seed = args.seed if args.data_seed is None else args.data_seed
-    return Plan(
-        config,
-        precision,
-        flags,
-        args,
-        source,
-        stage,
-        prepare_splits(config, stage.encoder, source.tokenizer, seed),
-    )
+    data = prepare_splits(config, stage.encoder, source.tokenizer, seed)
+    return Plan(config, precision, flags, args, source, stage, data)

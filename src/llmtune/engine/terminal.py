@@ -116,8 +116,7 @@ class ProgressDisplay(TrainerCallback):
             self._bar.update(self._task, description=status)
             if self._bar.disable:
                 pace = (time.monotonic() - self._began) / (state.global_step - self._first_step)
-                say(
-                    f"{step}  {status}  {timedelta(seconds=round(pace * (state.max_steps - state.global_step)))} left"
-                )
+                left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
+                say(f"{step}  {status}  {left} left")
         elif "train_runtime" not in logs:
             self._bar.console.print(printable(f"{step}  {figures(logs)}"), soft_wrap=True)

@@ -12,7 +12,7 @@ import torch
 from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
-from transformers import Trainer
+from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput
 
 from llmtune.data.cache import to_examples
@@ -30,6 +30,8 @@ class StageTrainer(Trainer):
 
     So no example is repeated to even out a last batch, and the step's units are known without communication.
     """
+
+    control: TrainerControl
 
     def __init__(
         self, scorer: Scorer, stage: Stage, budget: int, directory: RunDirectory, **kwargs: Any
@@ -91,7 +93,7 @@ class StageTrainer(Trainer):
         super().log(logs, start_time)
 
     def evaluate(self, ignore_keys: list[str] | None = None) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, examples in self.eval_dataset.items():
             metrics |= super().evaluate(examples, metric_key_prefix=metric_prefix(name))
         return metrics
@@ -159,11 +161,8 @@ class StageTrainer(Trainer):
         scores = model(self.scorer.lay_out(examples).to(self.args.device))
         loss: Loss = self.stage.loss(scores, examples)
         units = sum(map(self.stage.units, examples))
-        for name, tally in {
-            "units": loss.total.new_tensor(units),
-            "loss": loss.total,
-            **loss.tallies,
-        }.items():
+        tallies = {"units": loss.total.new_tensor(units), "loss": loss.total, **loss.tallies}
+        for name, tally in tallies.items():
             sums[name] += tally.detach().float() * counts  # type: ignore[assignment]
         return loss.total if scores.router_loss is None else loss.total + scores.router_loss * units
 
