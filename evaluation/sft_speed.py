@@ -27,7 +27,8 @@ CONTENDERS = {
     "trl, padding-free, micro-batch 2": {"per_device_train_batch_size": 2, "padding_free": True},
     "trl, padding-free, micro-batch 4": {"per_device_train_batch_size": 4, "padding_free": True},
     "trl, padding-free, batch 8": {"per_device_train_batch_size": 8, "padding_free": True},
-    "trl, batch 8": {"per_device_train_batch_size": 8},
+    # trl checkpoints by default. Without that, a padded batch of 8 takes more than 14 GB.
+    "trl, defaults (batch 8)": {"per_device_train_batch_size": 8, "activation_checkpointing": True},
 }
 
 
@@ -58,11 +59,10 @@ def run_trl(setting: dict, scratch: Path, bf16: bool) -> dict[str, float]:
     config = trl.SFTConfig(
         output_dir=scratch / "trl",
         gradient_accumulation_steps=EXAMPLES_PER_STEP // setting["per_device_train_batch_size"],
-        activation_checkpointing=False,
         max_length=None,
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
-        **SHARED | setting,
+        **SHARED | {"activation_checkpointing": False} | setting,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.bfloat16 if bf16 else torch.float32

@@ -1,5 +1,6 @@
 """The one trainer. It divides a stage's summed loss by its count over the whole step and all ranks."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from llmtune.data.packing import share_of_rank
 from llmtune.data.sequences import Example
 from llmtune.engine.arguments import metric_prefix
 from llmtune.engine.stage import Loss, Stage
+from llmtune.errors import UsageError
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import restore_weights
 from llmtune.runs.directory import RunDirectory
@@ -79,6 +81,7 @@ class StageTrainer(Trainer):
                     loss = weight * self._row_loss(model, examples, self._sums, counts=bool(inputs["own"]))
                     self.accelerator.backward(loss)
                 step_loss += loss.detach()
+        self._require_finite(self.accelerator.reduce(step_loss, "mean").item())
         every = self.args.torch_empty_cache_steps
         if every and self.state.global_step % every == 0 and self.args.device.type != "cpu":
             torch.accelerator.empty_cache()
@@ -165,6 +168,15 @@ class StageTrainer(Trainer):
         for name, tally in tallies.items():
             sums[name] += tally.detach().float() * counts  # type: ignore[assignment]
         return loss.total if scores.router_loss is None else loss.total + scores.router_loss * units
+
+    def _require_finite(self, loss: float) -> None:
+        """Going on would replace good checkpoints with ruined weights."""
+        if not math.isfinite(loss):
+            remedy = "use --bf16 or --fp16 false" if self.args.fp16 else "check the model's weights"
+            raise UsageError(
+                f"The loss is {loss} at step {self.state.global_step + 1}, so the run stops without saving. "
+                f"Lower --learning_rate, or {remedy}."
+            )
 
     def _metrics(self, sums: Counter[str]) -> dict[str, float]:
         totals = self.accelerator.reduce(torch.stack(list(sums.values())), "sum")  # type: ignore[arg-type]

@@ -1,11 +1,11 @@
-"""Puts a new LoRA adapter on a model."""
+"""Puts a new LoRA adapter on a model, and tells its weights from the base's."""
 
 import re
 from collections.abc import Sequence
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -31,6 +31,16 @@ def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[i
         return get_peft_model(model, lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
+
+
+def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
+    """The weights under any adapter, by the names that they have without one."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    return {
+        re.sub(r"\.(token_adapter|base_layer|original_module)", "", key): tensor
+        for key, tensor in base.state_dict().items()
+        if not re.search(r"\.(lora_|trainable_tokens_|modules_to_save)", key)
+    }
 
 
 def _matching(model: PreTrainedModel, targets: Sequence[str]) -> list[nn.Module]:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from peft import PeftConfig, PeftModel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
+    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -23,6 +25,7 @@ from llmtune.config.files import MANIFEST, is_run, read_settings
 from llmtune.config.options import Config
 from llmtune.config.parse import refuse_lora_shape
 from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.models.adapters import base_weights
 
 logger = logging.getLogger(__name__)
 
@@ -170,10 +173,24 @@ def _open_in_memory(model: Any, config: Config) -> ModelSource:
         refuse_lora_shape(config, "the model in memory has its adapter")
         if config.finetuning_type != "lora" or model.active_peft_config.peft_type != "LORA":
             raise UsageError("A PEFT model in memory must have a LoRA adapter, which is what is trained.")
-    base = locate(model.name_or_path, None, config) if model.name_or_path else None
-    return ModelSource(
-        base, model.config, _open_tokenizer(base, config), copy.deepcopy(model.generation_config), None, model
-    )
+    origin = None
+    if model.name_or_path:
+        with suppress(UsageError):  # the model no longer needs its files
+            origin = locate(model.name_or_path, None, config)
+    tokenizer = _open_tokenizer(origin, config)
+    if origin and config.finetuning_type == "lora" and not _is_unchanged(model, origin, config):
+        origin = None  # so the run keeps a copy, for its adapter to load on
+    return ModelSource(origin, model.config, tokenizer, copy.deepcopy(model.generation_config), None, model)
+
+
+def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, config: Config) -> bool:
+    """Whether the weights are still those at `origin`. Loaded as stored, those are only mapped from disk."""
+    try:
+        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, config).state_dict()
+    except UsageError:
+        return False
+    live = base_weights(model)
+    return stored.keys() == live.keys() and all(live[key].equal(stored[key].to(live[key])) for key in live)
 
 
 def _open_tokenizer(default: Location | None, config: Config) -> PreTrainedTokenizerBase:

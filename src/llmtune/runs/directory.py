@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune.config.files import MANIFEST, is_run, write_settings
 from llmtune.errors import UsageError
+from llmtune.models.adapters import base_weights
 from llmtune.models.source import KEPT_BASE, Location, ModelSource
 from llmtune.models.weights import save_weights
 
@@ -96,7 +97,7 @@ class RunDirectory:
             for file in _find(folder, (*_MODEL, "*.py")):
                 _link_or_copy(file, kept / file.name)
         else:
-            _save_without_adapter(model, kept)
+            model.get_base_model().save_pretrained(kept, state_dict=base_weights(model))
 
     def save_model(
         self, folder: Path, model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase
@@ -119,15 +120,3 @@ def _link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:
         shutil.copy(source, target)
-
-
-def _save_without_adapter(model: PeftModel, folder: Path) -> None:
-    base, weights = model.get_base_model(), {}
-    for key, tensor in base.state_dict().items():
-        if not any(
-            part.startswith(("lora_", "trainable_tokens_", "modules_to_save")) for part in key.split(".")
-        ):
-            for wrapper in (".token_adapter", ".base_layer", ".original_module"):
-                key = key.replace(wrapper, "")
-            weights[key] = tensor
-    base.save_pretrained(folder, state_dict=weights)
