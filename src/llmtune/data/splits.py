@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 from dataclasses import dataclass
 
 import datasets
@@ -68,8 +69,9 @@ def prepare_splits(config: Config, encoder: Encoder, tokenizer: PreTrainedTokeni
 def _hold_out(
     examples: datasets.Dataset, size: float, seed: int
 ) -> tuple[datasets.Dataset, datasets.Dataset]:
-    count = int(size) if size >= 1 else math.ceil(round(size * len(examples), 6))
+    count = int(size) if size >= 1 else max(math.ceil(round(size * len(examples), 6)), 1)
     if count >= len(examples):
         raise UsageError(f"--val_size {size:g} would leave none of the {len(examples)} examples to train on.")
-    parts = examples.train_test_split(test_size=max(count, 1), seed=seed, keep_in_memory=True)
-    return parts["train"], parts["test"]
+    held_out = set(random.Random(seed).sample(range(len(examples)), count))
+    kept = (index for index in range(len(examples)) if index not in held_out)
+    return examples.select(kept, keep_in_memory=True), examples.select(sorted(held_out), keep_in_memory=True)

@@ -41,6 +41,8 @@ class StageTrainer(Trainer):
         use_cache = getattr(scorer.config, "use_cache", None)
         super().__init__(model=scorer, data_collator=to_examples, **kwargs)
         scorer.config.use_cache = use_cache  # the Trainer turns it off, and that would be saved
+        # Callbacks have the tokenizer by now. The Trainer would write its tokens into the model's config.
+        self._tokenizer, self.processing_class = kwargs["processing_class"], None
         self.scorer, self.stage, self.budget, self.directory = scorer, stage, budget, directory
         self._sums: Counter[str] = Counter()  # since the last log
         self._tokens, self._seconds, self._step_began = 0, 0.0, 0.0
@@ -122,7 +124,7 @@ class StageTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
-            self.directory.save_model(folder, self.scorer.lm, self.processing_class)
+            self.directory.save_model(folder, self.scorer.lm, self._tokenizer)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         restore_weights(self.scorer.lm, Path(resume_from_checkpoint))

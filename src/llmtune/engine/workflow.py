@@ -44,7 +44,6 @@ def run(
         directory.refuse_as_input(plan.source)
         events.status("loading weights")
         trainer, facts, chosen = _build_trainer(plan, directory, events)
-        events.status("training")
         terminal.show_facts(facts)
         metrics = _train(trainer, plan, resolved_settings(config, plan.source, chosen), checkpoint)
     except Cancel:
@@ -88,6 +87,7 @@ def _build_trainer(
     args.activation_checkpointing = checkpointing
     args.logging_steps = args.logging_steps if "logging_steps" in plan.flags else logging_steps
 
+    events.status("training")
     trainer = StageTrainer(
         scorer,
         plan.stage,

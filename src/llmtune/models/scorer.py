@@ -30,7 +30,7 @@ class Scorer(nn.Module):
 
     def __init__(self, lm: PreTrainedModel | PeftModel, router_weight: float = 0.0) -> None:
         super().__init__()
-        self.lm = lm
+        self.lm, self.training = lm, lm.training
         self.router_weight = router_weight
         self.kernels: Sequence[Kernel] = ()
         self.kernels_used: dict[str, set[str]] = {}

@@ -1,0 +1,75 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from llmtune.cli.arguments import read_arguments
+from llmtune.cli.main import main
+from llmtune.config.parse import OWN_NAMES
+
+
+def test_help_lists_every_option_without_importing_torch():
+    code = (
+        "import sys; from llmtune.cli.main import main; main(['--help']); assert 'torch' not in sys.modules"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert set(re.findall(r"^  --(\w+)", printed, re.MULTILINE)) >= OWN_NAMES
+
+
+@pytest.mark.parametrize(("name", "write"), [("run.yaml", yaml.safe_dump), ("run.json", json.dumps)])
+def test_flags_override_a_file_under_any_spelling(name, write, tmp_path):
+    (tmp_path / name).write_text(write({"lora_r": 2, "seed": 1, "template": "plain"}))
+    words = [str(tmp_path / name), "--lora-rank=4", "--bf16", "--template", "null", "--max_steps", "-1"]
+    expected = {"seed": 1, "lora_rank": "4", "bf16": True, "template": None, "max_steps": "-1"}
+    assert read_arguments(words) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [
+        (["chekc"], "Did you mean check?"),
+        (["absent.yaml"], "Cannot read absent.yaml"),
+        (["twice.yaml"], "seed is given twice"),
+        (["--stage", "stf", "--model", "m", "--dataset", "d"], "Did you mean sft?"),
+        (["--model", "m", "--dataset", "d"], "--output_dir is required"),
+        (["--model", "./absent/model", "--dataset", "d", "--output_dir", "o"], "is not a folder here"),
+    ],
+    ids=str,
+)
+def test_a_mistake_ends_with_status_2(words, error, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "twice.yaml").write_text("seed: 1\nseed: 2\n")
+    assert main(words) == 2
+    assert error in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_run_prints_a_summary_progress_and_the_next_command_only(terminal, chat_model, chats, tmp_path):
+    flags = [
+        "--model_name_or_path",
+        chat_model,
+        "--dataset",
+        chats,
+        "--output_dir",
+        "run",
+        "--cache_dir",
+        "cache",
+    ]
+    environment = os.environ | {"TTY_COMPATIBLE": str(int(terminal)), "COLUMNS": "120"}
+    done = subprocess.run(
+        [sys.executable, "-m", "llmtune", *flags],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    printed = re.sub(r"\x1b\[[\d;?]*\w", "", done.stdout)
+    assert re.search(r"step 3/3 .*loss \d\.\d+ +[\d,]+ tokens/s +[\d:]+ left", printed)
+    assert ("━" in printed) == terminal
+    assert re.search(r"rows +packed", printed) and "llmtune --model_name_or_path run" in printed
+    assert printed.count("\n") < 20

@@ -1,0 +1,115 @@
+import functools
+import itertools
+import os
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+
+import llmtune
+from llmtune.cli.main import main
+from tiny import CHATS, EOS, read_rows, save_model, write_rows
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    for marker in item.iter_markers("hub"):
+        if problem := _download_problem(marker.args[0]):
+            pytest.skip(f"cannot download {marker.args[0]}: {problem}")
+
+
+@functools.cache
+def _download_problem(name):
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
+        return type(error).__name__
+    return None
+
+
+@pytest.fixture(autouse=True)
+def _private_data_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data-cache")
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("chat-model"))
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory):
+    """It has no chat template, and does not stop on ChatML's end token."""
+    return save_model(tmp_path_factory.mktemp("base-model"), template=None, eos=EOS)
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", CHATS)
+
+
+@pytest.fixture
+def settings(chat_model, chats, tmp_path):
+    """A quick fp32 run on the CPU, in a new folder each time."""
+    numbers = itertools.count()
+
+    def make(**changes):
+        quick = {"num_train_epochs": 1, "per_device_train_batch_size": 4, "learning_rate": 1e-2}
+        places = {"model_name_or_path": chat_model, "dataset": chats}
+        folder = tmp_path / f"run{next(numbers)}"
+        return quick | places | {"output_dir": folder, "bf16": False, "use_cpu": True} | changes
+
+    return make
+
+
+@pytest.fixture
+def train(settings):
+    return lambda callbacks=(), **changes: llmtune.train(callbacks=callbacks, **settings(**changes))
+
+
+def as_flags(settings):
+    return [f"--{name}={'null' if value is None else value}" for name, value in settings.items()]
+
+
+@pytest.fixture
+def dump(settings, tmp_path):
+    """The lines of `llmtune check --dump`. A list of rows is written to a file first."""
+
+    def run(dataset, **changes):
+        if isinstance(dataset, list):
+            dataset = write_rows(tmp_path / "rows.jsonl", dataset)
+        path = tmp_path / "dump.jsonl"
+        assert main(["check", *as_flags(settings(dataset=dataset, dump=path, **changes))]) == 0
+        return read_rows(path)
+
+    return run
+
+
+@pytest.fixture
+def launch(settings, tmp_path):
+    """Runs the command on two processes, and returns its output directory."""
+
+    def run(**changes):
+        given = settings(cache_dir=tmp_path / "launch-cache", **changes)
+        launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv-backend=c10d"]
+        loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        done = subprocess.run(
+            [sys.executable, *launcher, *loopback, "-m", "--", "llmtune", *as_flags(given)],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _LOOPBACK},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.stdout.count("Saved in") == 1
+        return given["output_dir"]
+
+    return run
+
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

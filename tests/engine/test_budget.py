@@ -1,0 +1,29 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from llmtune.engine import budget
+from llmtune.models.precision import Precision
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """For a frozen 7B model in bf16, on a GPU with this many GiB."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(), dtype=torch.bfloat16).requires_grad_(False)
+
+    def run(gibibytes, longest, asked=None):
+        monkeypatch.setattr(budget, "_device_memory", lambda device: gibibytes * 2**30)
+        precision = Precision(torch.bfloat16, torch.float32)
+        return budget.plan_memory(model, torch.device("cuda"), precision, longest, asked)
+
+    return run
+
+
+def test_more_memory_gives_longer_rows(plan):
+    assert 256 < plan(24, 256)[0] < plan(80, 256)[0]
+
+
+def test_checkpointing_starts_when_one_sequence_would_not_fit(plan):
+    assert [plan(24, longest)[1] for longest in (256, 4096)] == [False, True]
+    assert plan(24, 4096, asked=False) == (4096, False)

@@ -1,0 +1,162 @@
+"""The packed path and its padded fallback, held against stock transformers."""
+
+import random
+
+import pytest
+import torch
+
+from llmtune.data.sequences import Example, TokenSequence
+from llmtune.models.precision import Precision, cast
+from llmtune.models.probe import choose_paths
+from llmtune.models.scorer import Scorer, router_weight
+from reference import mean_loss
+from tiny import CANNOT_PACK, FAMILIES, VOCABULARY, make_model
+
+FP32 = Precision(torch.float32, torch.float32)
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(4, VOCABULARY), k=count)
+
+
+def example(ids, prompt_length):
+    return Example(0, [TokenSequence(ids, [index >= prompt_length for index in range(len(ids))])])
+
+
+SYSTEM, QUESTION = tokens(12, 0), tokens(9, 1)
+# Nested prefixes, a duplicate, a sequence that is another's start, labels in a shared part, and two loners.
+FOREST = [
+    example(SYSTEM + QUESTION + tokens(7, 2), 21),
+    example(tokens(19, 3), 5),
+    example(SYSTEM + QUESTION + tokens(11, 4), 15),
+    example(SYSTEM + tokens(4, 5), 13),
+    example(SYSTEM + QUESTION, 3),
+    example(SYSTEM + tokens(4, 5), 14),
+    example(tokens(2, 6), 1),
+]
+SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FOREST]
+
+
+def probed(model, precision=FP32, pack=True):
+    scorer = Scorer(model)
+    return scorer, choose_paths(scorer, tokens(40, 9), precision, pack)
+
+
+def score(scorer, examples):
+    with scorer.passing_rows():
+        return scorer(scorer.lay_out(examples).to(scorer.lm.device))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_equal_stock(family, pack, caplog):
+    model = make_model(family)
+    expected = mean_loss(model, SEQUENCES)
+    expected_gradients = gradients(model, expected)
+
+    scorer, path = probed(model, pack=pack)
+    loss = -score(scorer, FOREST).logprobs.mean()
+
+    assert path.startswith("packed" if pack and family not in CANNOT_PACK else "padded")
+    assert ("Padding instead of packing" in caplog.text) == (pack and family in CANNOT_PACK)
+    assert scorer.chunked_head
+    torch.testing.assert_close(loss, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(gradients(model, loss), expected_gradients, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_next"])
+def test_a_sample_ignores_its_neighbour(family):
+    scorer, _ = probed(make_model(family))
+    own = example(tokens(15, 1), 1)
+    alone = score(scorer, [own]).logprobs
+    for seed in range(3):
+        beside = score(scorer, [example(tokens(20, seed + 10), 1), own]).logprobs[-own.targets :]
+        torch.testing.assert_close(beside, alone, atol=1e-5, rtol=0)
+
+
+def test_the_probe_finds_a_leak_that_the_config_does_not_declare(caplog):
+    model = make_model()
+
+    def mix_in_the_previous_token(module, args, output):
+        return output + 1e-6 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    model.model.layers[0].mlp.register_forward_hook(mix_in_the_previous_token)
+    assert probed(model)[1] == "padded"
+    assert "influence each other" in caplog.text
+
+
+def test_logits_that_the_chunked_head_cannot_give_come_from_the_model(caplog):
+    model = make_model()
+    model.lm_head.register_forward_hook(lambda module, args, output: output * 3)
+    scorer, _ = probed(model)
+    assert "cannot run in chunks" in caplog.text
+    torch.testing.assert_close(-score(scorer, FOREST).logprobs.mean(), mean_loss(model, SEQUENCES))
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in CANNOT_PACK])
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.bfloat16),
+        pytest.param("cuda", torch.bfloat16, marks=pytest.mark.cuda),
+        pytest.param("cuda", torch.float16, marks=pytest.mark.cuda),
+    ],
+)
+def test_sixteen_bits_stay_packed_and_near_fp32(family, device, dtype, caplog):
+    model = make_model(family)
+    expected = mean_loss(model, SEQUENCES)
+    expected_gradient = gradients(model, expected)
+    cast(model.to(device).parameters(), dtype)
+    precision = Precision(dtype, dtype)
+    scorer, path = probed(model, precision)
+    with precision.autocast(model.device):
+        logprobs = score(scorer, FOREST).logprobs
+    gradient = gradients(model, -logprobs.mean())
+
+    assert path.startswith("packed") and not caplog.text
+    assert logprobs.dtype == torch.float32
+    assert -logprobs.mean().item() == pytest.approx(expected.item(), rel=1e-2)
+    ours, stock = (
+        torch.cat([each[name].flatten().float().cpu() for name in gradient])
+        for each in (gradient, expected_gradient)
+    )
+    assert torch.cosine_similarity(ours, stock, dim=0) > 0.97
+
+
+def test_the_head_sees_no_unlabelled_position_and_shared_tokens_run_once():
+    scorer, _ = probed(make_model())
+    seen = {}
+    for name in ("model.embed_tokens", "lm_head"):
+        scorer.lm.get_submodule(name).register_forward_hook(
+            lambda module, args, output, name=name: seen.update({name: output.shape[1]})
+        )
+    score(scorer, FOREST)
+    assert seen == {"model.embed_tokens": 12 + 9 + 7 + 11 + 4 + 19 + 2, "lm_head": 1}
+
+
+def test_the_router_loss_is_the_one_that_transformers_adds():
+    model = make_model("qwen3_moe", router_aux_loss_coef=0.5).train()
+    ids = torch.tensor([tokens(30, 0)])
+    expected = model(input_ids=ids, labels=ids, output_router_logits=True).loss
+    expected_gradients = gradients(model, expected)
+    scorer, _ = probed(model)
+    scorer.router_weight = router_weight(model, None)
+    scores = score(scorer, [example(ids[0].tolist(), 1)])
+    loss = -scores.logprobs.mean() + scores.router_loss
+    assert scores.router_loss > 0.1
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients(model, loss), expected_gradients, atol=2e-5, rtol=1e-3)
+
+
+def test_the_model_is_stock_again_after_a_pass():
+    model = make_model()
+    batch = {"input_ids": torch.tensor([[9, 9, 5, 6]]), "attention_mask": torch.tensor([[0, 0, 1, 1]])}
+    before = model(**batch).logits
+    score(probed(model)[0], FOREST)
+    torch.testing.assert_close(model(**batch).logits, before)

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import torch
+import yaml
+from huggingface_hub import ModelCard
+
+from llmtune import UsageError
+from llmtune.cli.main import main
+from reference import logits, saved_weights
+from tiny import CHATS, chat, write_rows
+
+
+def test_what_a_run_holds(train):
+    result = train(hub_token="hf_secret")
+    run = result.output_dir
+    assert {path.name for path in run.iterdir()} == {
+        "README.md",
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "chat_template.jinja",
+        "checkpoint-2",
+        "generation_config.json",
+        "llmtune.yaml",
+        "samples.txt",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "train_results.json",
+        "trainer_state.json",
+    }
+    assert json.loads((run / "train_results.json").read_text()) == result.metrics
+    assert "assistant\n⟦Blue.<|im_end|>⟧" in (run / "samples.txt").read_text(encoding="utf-8")
+    assert yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] == 1
+    assert not [path for path in run.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"finetuning_type": "full", "val_size": 2, "warmup_ratio": 0.5}], ids=str
+)
+def test_the_saved_settings_run_again_from_elsewhere(flags, train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "relative.jsonl", CHATS)
+    run = train(dataset="relative.jsonl", **flags).output_dir
+    monkeypatch.chdir(run)
+    assert main(["llmtune.yaml", "--output_dir", "../again"]) == 0
+    torch.testing.assert_close(saved_weights(tmp_path / "again"), saved_weights(run), atol=0, rtol=0)
+
+
+def test_a_run_is_replaced_only_when_asked_and_keeps_the_users_files(train):
+    run = train(num_train_epochs=2).output_dir
+    (run / "notes.txt").write_text("mine")
+    with pytest.raises(UsageError, match="holds a run already"):
+        train(output_dir=run)
+    train(output_dir=run, overwrite_output_dir=True, finetuning_type="full")
+    assert (run / "notes.txt").read_text() == "mine"
+    assert not (run / "adapter_config.json").exists() and not (run / "checkpoint-4").exists()
+
+
+def test_an_overwrite_that_fails_early_leaves_the_old_run(train):
+    run = train().output_dir
+    before = saved_weights(run)
+    with pytest.raises(UsageError, match="nonesuch"):
+        train(output_dir=run, overwrite_output_dir=True, lora_target="nonesuch")
+    torch.testing.assert_close(saved_weights(run), before)
+
+
+def test_other_peoples_files_and_the_starting_model_are_never_replaced(train, chat_model):
+    with pytest.raises(UsageError, match="is not an llmtune run"):
+        train(output_dir=chat_model, overwrite_output_dir=True)
+    run = train().output_dir
+    with pytest.raises(UsageError, match="would replace the model that the run starts from"):
+        train(model_name_or_path=run / "checkpoint-2", output_dir=run, overwrite_output_dir=True)
+
+
+def test_a_newer_format_is_refused(train):
+    run = train().output_dir
+    (run / "llmtune.yaml").write_text("format_version: 99")
+    with pytest.raises(UsageError, match=r"format version 99.*Upgrade llmtune"):
+        train(model_name_or_path=run)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_cards_example_loads_the_model_with_its_stops(method, train, base_model):
+    result = train(model_name_or_path=base_model, template="chatml", finetuning_type=method)
+    card = ModelCard.load(result.output_dir / "README.md")
+    names = {}
+    exec(
+        card.text.split("```python")[1].strip("`\n").replace("path/to/this/folder", str(result.output_dir)),
+        names,
+    )
+    torch.testing.assert_close(logits(names["model"]), logits(result.model))
+    end = result.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    output = names["model"].generate(torch.tensor([[0]]), max_new_tokens=5, sequence_bias=[[[end], 100.0]])
+    assert output.tolist() == [[0, end]]
+
+
+def test_users_text_stays_text(train, tmp_path, capsys):
+    data = write_rows(tmp_path / "[bold]```<img>.jsonl", [chat("Hi \x1b[2J", "Yes")])
+    run = train(dataset=data, output_dir=tmp_path / "a b;c").output_dir
+    printed = capsys.readouterr().out
+    assert data.name in printed and f"--model_name_or_path '{run}'" in printed
+    assert "````text\n" in (run / "README.md").read_text()
+    assert "Hi \\x1b[2J" in (run / "samples.txt").read_text(encoding="utf-8")

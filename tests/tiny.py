@@ -1,0 +1,117 @@
+"""Tiny real models, a real tokenizer and a few chats, all made on the spot."""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+ROOT = Path(__file__).parents[1]
+VOCABULARY = 384
+BOS, EOS, START, END = "<s>", "</s>", "<|im_start|>", "<|im_end|>"
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 6},
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gpt2": {},
+    "glm": {},
+    "granite": {"logits_scaling": 4.0},
+    "qwen3_moe": _EXPERTS,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {
+        **_EXPERTS,
+        "layer_types": ["linear_attention", "full_attention"],
+        "shared_expert_intermediate_size": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "bloom": {},
+}
+CANNOT_PACK = ("lfm2", "qwen3_next", "bloom")
+
+
+def chat(*texts, system=None):
+    """The user and the assistant speak in turn."""
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + messages}
+
+
+RULES = "You answer in few words, and you never guess."
+CHATS = [
+    chat("Name a colour.", "Blue."),
+    chat("Count to nine.", "One, two, three, four, five, six, seven, eight, nine."),
+    chat("What do bees make?", "Honey.", "And cows?", "Cows give milk.", system=RULES),
+    chat("Is the sea salty?", "Yes, it is.", system=RULES),
+    chat("Say hello.", "Hello there, and welcome to the harbour."),
+    chat("Where do owls sleep?", "In hollow trees, mostly by day.", system=RULES),
+    chat("Add two and two.", "4"),
+    chat("What melts in spring?", "Snow melts, and the rivers rise.", "Why?", "The sun is higher."),
+]
+
+
+@functools.cache
+def _trained_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    texts = [f"{message['role']}\n{message['content']}" for row in CHATS for message in row["messages"]]
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=[BOS, EOS, START, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, 0)])
+    return backend.to_str()
+
+
+def make_tokenizer(template=TEMPLATE, eos=END):
+    """It adds a BOS token, and pads with its end token, as many real ones do."""
+    backend = Tokenizer.from_str(_trained_tokenizer())
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=BOS, eos_token=eos, pad_token=eos, chat_template=template
+    )
+
+
+def make_model(family="llama", eos_id=3, **changes):
+    """Weights are larger than usual, so that a wrong mask or position moves the logits."""
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if family not in ("gpt2", "bloom"):
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    tokens = {"bos_token_id": 0, "eos_token_id": eos_id, "pad_token_id": None}
+    config = AutoConfig.for_model(
+        family, **sizes | tokens | {"initializer_range": 0.15} | FAMILIES[family] | changes
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def save_model(folder, family="llama", template=TEMPLATE, eos=END, **changes):
+    tokenizer = make_tokenizer(template, eos)
+    make_model(family, tokenizer.eos_token_id, **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
