@@ -21,14 +21,13 @@ EXAMPLES_PER_STEP, RANK = 8, 8
 # Neither side writes checkpoints, so that the time is that of training alone.
 SHARED = {"num_train_epochs": 1, "learning_rate": 2e-4, "save_strategy": "no"}
 
+# trl runs without checkpointing, which is faster. A padded batch of 8 then takes over 14 GB, so is left out.
 CONTENDERS = {
     "llmtune, defaults": None,
     "trl, micro-batch 1": {"per_device_train_batch_size": 1},
     "trl, padding-free, micro-batch 2": {"per_device_train_batch_size": 2, "padding_free": True},
     "trl, padding-free, micro-batch 4": {"per_device_train_batch_size": 4, "padding_free": True},
     "trl, padding-free, batch 8": {"per_device_train_batch_size": 8, "padding_free": True},
-    # trl checkpoints by default. Without that, a padded batch of 8 takes more than 14 GB.
-    "trl, defaults (batch 8)": {"per_device_train_batch_size": 8, "activation_checkpointing": True},
 }
 
 
@@ -62,7 +61,8 @@ def run_trl(setting: dict, scratch: Path, bf16: bool) -> dict[str, float]:
         max_length=None,
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
-        **SHARED | {"activation_checkpointing": False} | setting,
+        activation_checkpointing=False,
+        **SHARED | setting,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.bfloat16 if bf16 else torch.float32

@@ -40,8 +40,9 @@ FAMILIES = {
         "linear_num_value_heads": 4,
     },
     "bloom": {},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 48},
 }
-CANNOT_PACK = ("lfm2", "qwen3_next", "bloom")
+CANNOT_PACK = ("lfm2", "qwen3_next", "bloom", "llama4_text")
 
 
 def chat(*texts, system=None):

@@ -43,6 +43,12 @@ def test_every_format_gives_the_same_rows(name, tmp_path):
     assert read(tmp_path / name) == ROWS
 
 
+@pytest.mark.parametrize("text", ['a, b\nx, "y, z"\n', "sep=;\na;b\nx;y, z\n"])
+def test_a_tables_style_is_not_its_text(text, tmp_path):
+    (tmp_path / "table.csv").write_text(text)
+    assert read(tmp_path / "table.csv") == [{"a": "x", "b": "y, z"}]
+
+
 def test_a_folder_is_read_in_order_and_strays_are_named(tmp_path, caplog):
     write_rows(tmp_path / "b.jsonl", ROWS[1:])
     write_rows(tmp_path / "a.jsonl", ROWS[:1])

@@ -96,9 +96,14 @@ def _read_table(path: Path) -> Iterator[Record]:
         heading = next((line for line in file if line.strip()), "")
         file.seek(0)
         delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=heading.count)
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        # A space after each separator is the file's style, not its text, if the header has one too.
+        reader = csv.reader(
+            file, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in heading
+        )
         rows = (cells for cells in reader if any(cell.strip() for cell in cells))
         try:
+            if heading.strip("\r\n") == f"sep={delimiter}":  # Excel's hint
+                next(rows)
             header = next(rows, [])
             names = [name for name in header if name.strip()]
             if len(set(names)) < len(names):

@@ -73,5 +73,5 @@ def _hold_out(
     if count >= len(examples):
         raise UsageError(f"--val_size {size:g} would leave none of the {len(examples)} examples to train on.")
     held_out = set(random.Random(seed).sample(range(len(examples)), count))
-    kept = (index for index in range(len(examples)) if index not in held_out)
+    kept = [index for index in range(len(examples)) if index not in held_out]
     return examples.select(kept, keep_in_memory=True), examples.select(sorted(held_out), keep_in_memory=True)

@@ -73,9 +73,12 @@ def _linear_layers(model: PreTrainedModel) -> list[str]:
         if isinstance(module, nn.Linear | Conv1D) and module is not head and not _is_mamba_output(model, name)
     }
     called = set()
-    hooks = [
-        module.register_forward_pre_hook(lambda layer, _: called.add(kinds[layer][1])) for module in kinds
-    ]
+
+    def note_call(layer: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):  # a router may subclass Linear, and return more
+            called.add(kinds[layer][1])
+
+    hooks = [module.register_forward_hook(note_call) for module in kinds]
     try:
         with torch.no_grad():
             model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -94,6 +95,14 @@ def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float
     """The weight of a mixture of experts' balancing loss, which transformers drops unless it is asked for."""
     config = lm.config.get_text_config()
     own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+    if own is not None:
+        with torch.no_grad():  # some models declare a weight, but compute no such loss
+            ids = torch.arange(4, device=lm.device)[None]
+            if (
+                getattr(lm(input_ids=ids, use_cache=False, output_router_logits=True), "aux_loss", None)
+                is None
+            ):
+                own = None
     if own is None and asked:
         raise UsageError("--moe_aux_loss_coef has no effect: this model has no router loss.")
     return (own or 0.0) if asked is None else asked
