@@ -10,9 +10,18 @@ import torch
 
 import llmtune
 from llmtune.cli.main import main
-from tiny import CHATS, EOS, read_rows, save_model, write_rows
+from tiny import CHATS, EOS, PAIRS, read_rows, save_model, write_rows
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+QUICK = {
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": 4,
+    "learning_rate": 1e-2,
+    "bf16": False,
+    "use_cpu": True,
+}
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def pytest_runtest_setup(item):
@@ -53,16 +62,46 @@ def chats(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", CHATS)
 
 
+@pytest.fixture(scope="session")
+def sft_run(chat_model, chats, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sft")
+    flags = {"dataset": chats, "output_dir": folder / "run", "cache_dir": folder, **QUICK}
+    return llmtune.train(model=chat_model, **flags).output_dir
+
+
+@pytest.fixture(scope="session")
+def rm_run(sft_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rm")
+    flags = {
+        "dataset": PAIRS,
+        "output_dir": folder / "run",
+        "cache_dir": folder,
+        **QUICK,
+        "num_train_epochs": 3,
+    }
+    return llmtune.train(stage="rm", model=sft_run, **flags).output_dir
+
+
+@pytest.fixture
+def ppo(train, sft_run, rm_run):
+    """Two rollouts of four prompts, each feeding four steps."""
+    sizes = {"max_new_tokens": 6, "per_device_train_batch_size": 2, "ppo_buffer_size": 2, "logging_steps": 1}
+    models = {"model_name_or_path": sft_run, "reward_model": rm_run}
+    flags = {"stage": "ppo", "learning_rate": 1e-3, **sizes, **models}
+    return lambda callbacks=(), run=None, **changes: (
+        run(**flags | changes) if run else train(callbacks, **flags | changes)
+    )
+
+
 @pytest.fixture
 def settings(chat_model, chats, tmp_path):
     """A quick fp32 run on the CPU, in a new folder each time."""
     numbers = itertools.count()
 
     def make(**changes):
-        quick = {"num_train_epochs": 1, "per_device_train_batch_size": 4, "learning_rate": 1e-2}
         places = {"model_name_or_path": chat_model, "dataset": chats}
         folder = tmp_path / f"run{next(numbers)}"
-        return quick | places | {"output_dir": folder, "bf16": False, "use_cpu": True} | changes
+        return QUICK | places | {"output_dir": folder} | changes
 
     return make
 
@@ -110,6 +149,3 @@ def launch(settings, tmp_path):
         return given["output_dir"]
 
     return run
-
-
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -3,7 +3,7 @@
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = torch.tensor([[0, 2, 50, 61, 72, 300, 310, 3, 2, 90, 91, 1, 320]])
 
@@ -18,9 +18,9 @@ def mean_loss(model, sequences):
     return total / sum(counts)
 
 
-def load_plain(run):
+def load_plain(run, **options):
     is_adapter = (run / "adapter_config.json").exists()
-    return (AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM).from_pretrained(run)
+    return (AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM).from_pretrained(run, **options)
 
 
 @torch.no_grad()
@@ -36,3 +36,15 @@ def saved_weights(run):
 
 def curve(history, name="loss"):
     return [entry[name] for entry in history if name in entry]
+
+
+@torch.no_grad()
+def plain_scores(run, chats, **options):
+    """A reward run's score for each list of messages, one at a time."""
+    # In training mode, which is the same here, bitsandbytes uses no CPU kernel that needs larger layers.
+    model, tokenizer = load_plain(run, **options).train(bool(options)), AutoTokenizer.from_pretrained(run)
+    head = load_file(run / "value_head.safetensors")["weight"][0]
+    inputs = (tokenizer.apply_chat_template(messages, return_tensors="pt") for messages in chats)
+    return torch.stack(
+        [model(**ids, output_hidden_states=True).hidden_states[-1][0, -1] @ head for ids in inputs]
+    )

@@ -1,13 +1,21 @@
-import pytest
+import yaml
 
 from llmtune.cli.main import main
 from reference import saved_weights
 from tiny import ROOT
 
+STAGES = ["pt", "sft", "rm", "ppo"]
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
-def test_an_example_runs_on_a_tiny_model(example, chat_model, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    flags = [f"--model_name_or_path={chat_model}", f"--output_dir={tmp_path / 'run'}", "--max_steps=2"]
-    assert main([str(example), *flags]) == 0
-    assert saved_weights(tmp_path / "run")
+
+def test_every_example_runs_on_a_tiny_model_and_they_chain(chat_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    examples = {path: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("examples/*.yaml"))}
+    assert {settings["stage"] for settings in examples.values()} == set(STAGES)
+    for path, settings in sorted(examples.items(), key=lambda item: STAGES.index(item[1]["stage"])):
+        is_chained = settings["model_name_or_path"].startswith("runs/")
+        assert (
+            main([str(path), "--max_steps=2", *[f"--model_name_or_path={chat_model}"] * (not is_chained)])
+            == 0
+        )
+        assert saved_weights(tmp_path / settings["output_dir"])

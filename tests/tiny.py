@@ -62,6 +62,14 @@ CHATS = [
     chat("Add two and two.", "4"),
     chat("What melts in spring?", "Snow melts, and the rivers rise.", "Why?", "The sun is higher."),
 ]
+PAIRS = [
+    {
+        "prompt": row["messages"][:-1],
+        "chosen": row["messages"][-1]["content"],
+        "rejected": f"Go away{'!' * index}",
+    }
+    for index, row in enumerate(CHATS)
+]
 
 
 @functools.cache

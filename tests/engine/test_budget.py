@@ -3,7 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from llmtune.engine import budget
+from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision
+from llmtune.models.scorer import Scorer
 
 
 @pytest.fixture
@@ -15,7 +17,9 @@ def plan(monkeypatch):
     def run(gibibytes, longest, asked=None):
         monkeypatch.setattr(budget, "_device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
-        return budget.plan_memory(model, torch.device("cuda"), precision, longest, asked)
+        return budget.plan_memory(
+            Scorer(model, Placement(torch.device("cuda"), precision)), [], longest, asked
+        )
 
     return run
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from llmtune.data.sequences import Example, TokenSequence
+from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision, cast
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer, router_weight
@@ -38,13 +39,13 @@ SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FORES
 
 
 def probed(model, precision=FP32, pack=True):
-    scorer = Scorer(model)
-    return scorer, choose_paths(scorer, tokens(40, 9), precision, pack)
+    scorer = Scorer(model, Placement(model.device, precision))
+    return scorer, choose_paths(scorer, tokens(40, 9), pack)
 
 
 def score(scorer, examples):
     with scorer.passing_rows():
-        return scorer(scorer.lay_out(examples).to(scorer.lm.device))
+        return scorer(scorer.lay_out(examples))
 
 
 def gradients(model, loss):

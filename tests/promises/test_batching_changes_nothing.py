@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reference import curve, mean_loss, saved_weights
-from tiny import CHATS, chat, save_model
+from tiny import CHATS, PAIRS, chat, read_rows, save_model, write_rows
 
 # A step of plain SGD shows the gradient itself, where Adam would hide its scale.
 SGD = {"finetuning_type": "full", "optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1}
@@ -53,7 +53,34 @@ def test_two_ranks_equal_one_when_nothing_divides_evenly(train, launch):
     """The last step has one example, so one rank is idle; three are held out."""
     flags = {"val_size": 3, "num_train_epochs": 2, "max_tokens_per_row": 60, "optim": "sgd"}
     alone, together = train(**flags), launch(**flags, per_device_train_batch_size=2)
-    history = json.loads((together / "trainer_state.json").read_text())["log_history"]
-    for name in ("loss", "grad_norm", "eval_loss", "eval_token_accuracy"):
-        assert curve(history, name) == pytest.approx(curve(alone.history, name), abs=1e-4)
-    torch.testing.assert_close(saved_weights(together), saved_weights(alone.output_dir))
+    assert_same_run(together, alone.output_dir, ("loss", "grad_norm", "eval_loss", "eval_token_accuracy"))
+
+
+def assert_same_run(one, other, figures):
+    histories = [json.loads((run / "trainer_state.json").read_text())["log_history"] for run in (one, other)]
+    for name in figures:
+        assert curve(histories[0], name) == pytest.approx(curve(histories[1], name), abs=1e-4) != []
+    torch.testing.assert_close(saved_weights(one), saved_weights(other))
+
+
+def test_a_reward_model_is_the_same_however_it_is_divided(train, launch, tmp_path):
+    flags = {"stage": "rm", "dataset": write_rows(tmp_path / "pairs.jsonl", PAIRS), "val_size": 3, **SGD}
+    whole, figures = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
+    assert_same_run(train(**flags, packing=False, max_tokens_per_row=1).output_dir, whole, figures)
+    assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, figures)
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
+    """Its answers, and so the statistics that it whitens by, do not depend on the ranks either."""
+    flags = {"critic": critic, "val_size": 3, "optim": "sgd", "learning_rate": 0.05, "ppo_target": 1}
+    whole = ppo(**flags).output_dir
+    small = {"generation_batch_size": 1, "max_tokens_per_row": 1, "activation_checkpointing": True}
+    for run in (
+        ppo(**flags, **small).output_dir,
+        ppo(**flags, packing=False).output_dir,
+        ppo(run=launch, **flags, per_device_train_batch_size=1),
+    ):
+        assert_same_run(run, whole, ("loss", "grad_norm", "reward", "kl", "eval_reward"))
+        answers = [[line["answer"] for line in read_rows(each / "rollouts.jsonl")] for each in (run, whole)]
+        assert answers[0] == answers[1]

@@ -6,15 +6,18 @@ from transformers import TrainerCallback
 
 from llmtune import Callback, Cancel, UsageError
 from reference import curve, saved_weights
-from tiny import CHATS
+from tiny import CHATS, PAIRS, read_rows
 
 THREE_EPOCHS = {"num_train_epochs": 3, "per_device_train_batch_size": 3}
 TEXT = [{"text": message["content"]} for row in CHATS for message in row["messages"]]
 
 
 class Crash(TrainerCallback):
+    def __init__(self, step=5):
+        self.step = step
+
     def on_step_end(self, args, state, control, **_):
-        if state.global_step == 5:
+        if state.global_step == self.step:
             raise ConnectionAbortedError
 
 
@@ -39,6 +42,7 @@ def assert_same_run(resumed, unbroken):
         {"lora_dropout": 0.3},
         {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1, "max_samples": 5},
         {"stage": "pt", "dataset": TEXT, "cutoff_len": 32},
+        {"stage": "rm", "dataset": PAIRS},
         "on an adapter",
     ],
     ids=lambda flags: ",".join(flags) if isinstance(flags, dict) else flags,
@@ -51,6 +55,36 @@ def test_after_a_crash_inside_the_second_epoch(flags, train, tmp_path):
         train([Crash()], output_dir=tmp_path / "broken", **flags)
     resumed = train(output_dir=tmp_path / "broken", resume_from_checkpoint=True, **flags)
     assert_same_run(resumed, train(**flags))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"save_steps": 4},
+        {"save_steps": 3, "critic": "separate"},
+        {"save_steps": 3, "ppo_buffer_size": 3, "ppo_epochs": 1, "ppo_max_drift": 1e-4},
+        {
+            "save_steps": 5,
+            "finetuning_type": "full",
+            "reward_function": lambda completions: list(map(len, completions)),
+        },
+    ],
+    ids=["between rollouts", "inside a rollout", "with early stops", "with running statistics"],
+)
+def test_ppo_keeps_its_policy_critic_kl_coefficient_and_samples(flags, ppo, tmp_path):
+    flags = {"ppo_target": 1.0, "num_train_epochs": 2, **flags}
+    with pytest.raises(ConnectionAbortedError):
+        ppo([Crash(step=6)], output_dir=tmp_path / "broken", **flags)
+    resumed, unbroken = (
+        ppo(output_dir=tmp_path / "broken", resume_from_checkpoint=True, **flags),
+        ppo(**flags),
+    )
+    assert_same_run(resumed, unbroken)
+    assert len(set(curve(unbroken.history, "kl_coef"))) > 2
+    assert curve(resumed.history, "kl_coef") == curve(unbroken.history, "kl_coef")
+    assert read_rows(resumed.output_dir / "rollouts.jsonl") == read_rows(
+        unbroken.output_dir / "rollouts.jsonl"
+    )
 
 
 def test_after_a_cancel(train):

@@ -68,7 +68,7 @@ def test_other_peoples_files_and_the_starting_model_are_never_replaced(train, ch
     with pytest.raises(UsageError, match="is not an llmtune run"):
         train(output_dir=chat_model, overwrite_output_dir=True)
     run = train().output_dir
-    with pytest.raises(UsageError, match="would replace the model that the run starts from"):
+    with pytest.raises(UsageError, match="would replace a model that the run reads"):
         train(model_name_or_path=run / "checkpoint-2", output_dir=run, overwrite_output_dir=True)
 
 

@@ -40,4 +40,4 @@ def _entry(name: str, field: FieldInfo) -> str:
     elif field.default not in (None, False, [], {}):
         default = ",".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
         text += f" Default: {default}."
-    return textwrap.fill(text, 110, initial_indent=f"  --{name:26}", subsequent_indent=" " * 30)
+    return textwrap.fill(text, 110, initial_indent=f"  --{name:25} ", subsequent_indent=" " * 30)

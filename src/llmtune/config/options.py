@@ -1,10 +1,19 @@
 """llmtune's own options. Each docstring is the option's help text."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
 
 
 def comma_list(value: Any) -> Any:
@@ -46,6 +55,8 @@ def _named_sources(value: Any) -> dict[str, Any]:
 Names = Annotated[list[str], BeforeValidator(comma_list)]
 Source = Annotated[Any, BeforeValidator(_source)]
 Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Bits = Annotated[Literal[4, 8], BeforeValidator(int)]
 
 
 class Options(BaseModel):
@@ -65,7 +76,7 @@ class RunOptions(Options):
     """Run"""
 
     stage: str = "sft"
-    """pt (pretraining on text) or sft (supervised fine-tuning on chats)."""
+    """pt (pretraining on text), sft (supervised fine-tuning on chats), rm (a reward model) or ppo."""
     output_dir: Location | None = None
     """Where the run is saved."""
     overwrite_output_dir: bool = False
@@ -99,7 +110,7 @@ class ModelOptions(Options):
     """Keep trained weights and optimizer state in bf16 too, rather than in fp32."""
     disable_dropout: bool = True
     """Switch off the model's own dropout, so that batching cannot change the result."""
-    moe_aux_loss_coef: Annotated[float, Field(ge=0)] | None = None
+    moe_aux_loss_coef: NonNegativeFloat | None = None
     """Weight of a mixture-of-experts model's router loss. Default: the model's own."""
 
 
@@ -127,7 +138,7 @@ class DataOptions(Options):
     """Files, folders or Hub names, separated by commas."""
     eval_dataset: Annotated[dict[str, Any], BeforeValidator(_named_sources)] = {}
     """Evaluation sets, separated by commas. NAME=FILE names one."""
-    val_size: Annotated[float, Field(ge=0)] = 0
+    val_size: NonNegativeFloat = 0
     """Training examples to hold out for evaluation: a share below 1, or a number."""
     max_samples: PositiveInt | None = None
     """Read only the first rows of each training set."""
@@ -140,7 +151,7 @@ class DataOptions(Options):
 class ChatOptions(Options):
     """Chats"""
 
-    only_with = ("stage", ("sft",))
+    only_with = ("stage", ("sft", "rm", "ppo"))
 
     template: Location | None = None
     """A built-in chat template's name, or a Jinja file. Default: the model's own."""
@@ -168,7 +179,95 @@ class PtOptions(Options):
     """Start from random weights, built from the model's config. Implies full tuning."""
 
 
-class Config(RunOptions, ModelOptions, LoraOptions, DataOptions, ChatOptions, SftOptions, PtOptions):
+class RmOptions(Options):
+    """Reward modelling"""
+
+    only_with = ("stage", ("rm",))
+
+    center_rewards_coefficient: NonNegativeFloat = 0.0
+    """Weight of a loss that keeps the mean of a pair's scores near zero."""
+
+
+class RolloutOptions(Options):
+    """Rollouts"""
+
+    only_with = ("stage", ("ppo",))
+
+    reward_model: Location | None = None
+    """A run of --stage rm, or any sequence-classification model."""
+    reward_label: str | None = None
+    """The class to reward, by name or number, if that model has several."""
+    reward_model_quantization_bit: Bits | None = None
+    """Load the reward model in 4 or 8 bits."""
+    reward_model_device: str | None = None
+    """Another device for the reward model, such as cpu or cuda:1."""
+    reward_function: Location | Callable[..., Any] | None = None
+    """FILE.py:NAME, a function of prompts, completions and other columns. It adds to any reward model."""
+    ref_model: Location | None = None
+    """The model that KL is measured against. Default: the policy as it starts."""
+    ref_model_quantization_bit: Bits | None = None
+    """Load the reference in 4 or 8 bits."""
+    ref_model_device: str | None = None
+    """Another device for the reference."""
+    max_new_tokens: PositiveInt = 128
+    """Tokens in the longest answer."""
+    temperature: PositiveFloat = 1.0
+    """Of sampling, and of every probability in the loss."""
+    generation_batch_size: PositiveInt = 32
+    """Answers that a process generates at once. It decides memory and speed, never the answers."""
+
+
+class PpoOptions(Options):
+    """PPO"""
+
+    only_with = ("stage", ("ppo",))
+
+    ppo_buffer_size: PositiveInt = 4
+    """Mini-batches in a rollout. Each has the usual batch size, and is one step."""
+    ppo_epochs: PositiveInt = 2
+    """Passes over each rollout."""
+    ppo_kl_coef: NonNegativeFloat = 0.1
+    """The price of a nat of KL to the reference, in standard deviations of the score."""
+    ppo_target: PositiveFloat | None = None
+    """Adapt that price, to hold an answer's KL near this many nats."""
+    ppo_max_kl: PositiveFloat | None = None
+    """End the run, and save it, once a rollout's mean KL is above this."""
+    ppo_max_drift: PositiveFloat = 0.1
+    """Give up a rollout for a new one once the policy is this far from it, in nats a token."""
+    ppo_score_norm: bool = True
+    """Bring scores to mean 0 and standard deviation 1."""
+    ppo_score_clip: NonNegativeFloat = 5.0
+    """Then clip them to plus or minus this; 0 clips nothing."""
+    missing_eos_penalty: NonNegativeFloat | None = None
+    """Then take this from an answer that never ended. Default: 1, or 0 under the plain template."""
+    ppo_gamma: Share = 1.0
+    """Discount for each token."""
+    ppo_lambda: Share = 0.95
+    """The lambda of generalised advantage estimation."""
+    ppo_clip: PositiveFloat = 0.2
+    """Clip range of the probability ratio."""
+    ppo_value_clip: PositiveFloat = 0.2
+    """Clip range of a value's change."""
+    ppo_value_coef: NonNegativeFloat = 0.1
+    """Weight of the value loss."""
+    critic: Literal["shared", "separate"] = "shared"
+    """shared is a value head on the policy; separate, its own adapter or model from the reward model."""
+    critic_learning_rate: PositiveFloat | None = None
+    """Default: 3e-4 for a value head, and the policy's rate for a separate critic."""
+
+
+class Config(
+    RunOptions,
+    ModelOptions,
+    LoraOptions,
+    DataOptions,
+    ChatOptions,
+    SftOptions,
+    PtOptions,
+    RmOptions,
+    RolloutOptions,
+    PpoOptions,
+):
     """Every setting of a run."""
 
     trainer: dict[str, Any] = {}

@@ -50,6 +50,9 @@ def _refuse_options_without_effect(config: Config) -> None:
                 f"--{given[0]} has no effect with --{setting} {getattr(config, setting)}. "
                 f"Remove it, or use --{setting} {' or '.join(values)}."
             )
+    for name in ("reward_label", "reward_model_quantization_bit", "reward_model_device"):
+        if name in config.model_fields_set and not config.reward_model:
+            raise UsageError(f"--{name} has no effect without --reward_model.")
     trackers = config.trainer.get("report_to", [])
     for name, tracker in (("wandb_tags", "wandb"), ("logging_dir", "tensorboard")):
         if getattr(config, name) and not {tracker, "all"} & set(trackers):

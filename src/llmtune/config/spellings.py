@@ -16,32 +16,43 @@ ALIASES = {"model": "model_name_or_path", "tokenizer": "tokenizer_name_or_path"}
 RENAMED = {
     "block_size": "cutoff_len",
     "checkpoint_dir": "adapter_name_or_path",
+    "cliprange": "ppo_clip",
+    "cliprange_value": "ppo_value_clip",
     "dataset_name": "dataset",
     "dataset_text_field": "text_column",
     "evaluation_strategy": "eval_strategy",
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
     "include_tokens_per_second": "include_num_input_tokens_seen",
+    "init_kl_coef": "ppo_kl_coef",
+    "kl_coef": "ppo_kl_coef",
     "lora_r": "lora_rank",
     "lora_target_modules": "lora_target",
     "max_length": "cutoff_len",
     "max_seq_length": "cutoff_len",
     "max_train_samples": "max_samples",
     "no_cuda": "use_cpu",
+    "num_ppo_epochs": "ppo_epochs",
     "per_gpu_eval_batch_size": "per_device_eval_batch_size",
     "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "response_length": "max_new_tokens",
+    "reward_model_path": "reward_model",
     "router_aux_loss_coef": "moe_aux_loss_coef",
     "tokenizer_name": "tokenizer_name_or_path",
     "torchdynamo": "torch_compile_backend",
     "train_file": "dataset",
     "train_on_inputs": "train_on_prompt",
     "validation_file": "eval_dataset",
+    "vf_coef": "ppo_value_coef",
     "wandb_project": "project",
     "xpu_backend": "ddp_backend",
 }
 
 # The value of these changes too.
 CONVERTED = {"warmup_ratio": "warmup_steps", "group_by_length": "train_sampling_strategy"}
+
+# Each would make answers come from another distribution than the one that scores them.
+_NEUTRAL_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "do_sample": True}
 
 OLD_NAMES = {*RENAMED, *CONVERTED, "save_safetensors"}
 
@@ -78,5 +89,12 @@ def _translate_one(name: str, value: Any) -> dict[str, Any]:
     if name == "save_safetensors":
         if convert(name, value, bool | None) is False:
             raise UsageError("--save_safetensors false is not supported: weights are always safetensors.")
+        return {}
+    if name in _NEUTRAL_SAMPLING:
+        if convert(name, value, type(_NEUTRAL_SAMPLING[name]) | None) not in (None, _NEUTRAL_SAMPLING[name]):
+            raise UsageError(
+                f"--{name} {value} is not supported: training samples from the distribution that it scores. "
+                "Only --temperature can shape it."
+            )
         return {}
     return {current_name(name): value}

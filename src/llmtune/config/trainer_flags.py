@@ -24,6 +24,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "average_tokens_across_devices": ((True,), "the loss is always averaged over all processes"),
     "batch_eval_metrics": ((False,), _NO_LOGITS),
     "bf16_full_eval": ((False,), "evaluation uses the precision of training"),
+    "dataloader_in_order": ((True,), "every process must read the same steps in the same order"),
     "deepspeed": ((), _NO_SHARDING),
     "do_predict": ((False,), "a training run makes no predictions"),
     "do_train": ((True,), "a stage always trains; `llmtune check` is the dry run"),

@@ -26,13 +26,17 @@ SCHEMA = pyarrow.schema(
         "length": pyarrow.int64(),
         "ids": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "trained": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
+        "extras": pyarrow.large_string(),
     }
 )
 _EXAMPLES_PER_WRITE = 256
 
 
 def to_examples(rows: Sequence[Mapping[str, Any]]) -> list[Example]:
-    return [Example(row["row"], list(map(TokenSequence, row["ids"], row["trained"]))) for row in rows]
+    return [
+        Example(row["row"], list(map(TokenSequence, row["ids"], row["trained"])), json.loads(row["extras"]))
+        for row in rows
+    ]
 
 
 class Cache:
@@ -68,7 +72,7 @@ class Cache:
         report = Report(name=source.name)
 
         def counted() -> Iterator[Record]:
-            for record in itertools.islice(source.records(), max_rows):
+            for record in itertools.islice(source.records(self._encoder.by_line), max_rows):
                 report.rows += 1
                 yield record
 
@@ -93,6 +97,7 @@ def _tally(example: Example, report: Report) -> dict[str, Any]:
         "length": example.tokens,
         "ids": [sequence.ids for sequence in example.sequences],
         "trained": [sequence.trained for sequence in example.sequences],
+        "extras": json.dumps(example.extras, default=str),
     }
 
 

@@ -8,13 +8,13 @@ from llmtune.data.files import Record
 from llmtune.data.layouts import Chat, read_chat
 from llmtune.data.rendering import ChatRenderer, Turn
 from llmtune.data.report import Report
-from llmtune.data.sequences import Example, TokenSequence, blaming, shared_length
+from llmtune.data.sequences import Encoder, Example, TokenSequence, blaming, shared_length
 from llmtune.data.template_support import TemplateSupport
 from llmtune.errors import UsageError
 
 
 @dataclass(frozen=True)
-class ChatEncoder:
+class ChatEncoder(Encoder):
     renderer: ChatRenderer
     cutoff_len: int
     train_on_prompt: bool = False
@@ -24,9 +24,7 @@ class ChatEncoder:
         return {
             "cutoff_len": self.cutoff_len,
             "train_on_prompt": self.train_on_prompt,
-            "end": self.renderer.end_id,
-            "stops": sorted(self.renderer.stops),
-            "sample": self.renderer.sample,  # some templates print today's date
+            **self.renderer.settings,
         }
 
     def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from llmtune.data.files import Record
 from llmtune.data.messages import as_text
 from llmtune.data.report import Report
-from llmtune.data.sequences import Example, TokenSequence, blaming
+from llmtune.data.sequences import Encoder, Example, TokenSequence, blaming
 from llmtune.data.tokens import encode, encode_continuation, opening_ids
 from llmtune.errors import UsageError
 
@@ -20,7 +20,7 @@ _LINE_START = re.compile(r"(?<=\S\n)(?=\w)")
 
 
 @dataclass(frozen=True)
-class DocumentEncoder:
+class DocumentEncoder(Encoder):
     tokenizer: PreTrainedTokenizerBase
     block_length: int
     column: str | None

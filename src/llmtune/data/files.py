@@ -21,7 +21,8 @@ from llmtune.errors import UsageError, first_line
 @dataclass(frozen=True)
 class Record:
     where: str  # such as "chats.jsonl, line 7"
-    fields: dict[str, Any]
+    fields: dict[str, Any]  # under lower-case names, without nulls
+    original: dict[str, Any]
 
 
 def make_record(where: str, row: Any) -> Record:
@@ -30,7 +31,7 @@ def make_record(where: str, row: Any) -> Record:
     fields = {str(name).strip().lower(): value for name, value in row.items() if value is not None}
     if len(fields) < sum(value is not None for value in row.values()):
         raise UsageError(f"{where}: two fields differ only in case or spaces: {', '.join(map(str, row))}.")
-    return Record(where, fields)
+    return Record(where, fields, row)
 
 
 def without_nulls(value: Any) -> Any:
@@ -42,8 +43,10 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def read_file(path: Path) -> Iterator[Record]:
+def read_file(path: Path, by_line: bool) -> Iterator[Record]:
+    """A text file is one row, or with `by_line` a row for each line."""
     reader = READERS.get(path.suffix.lower())
+    reader = _read_lines if by_line and reader is _read_text else reader
     if reader is None:
         raise UsageError(f"{path}: unknown kind of file. The name must end in one of {', '.join(READERS)}.")
     try:
@@ -62,7 +65,14 @@ def _open_text(path: Path) -> TextIO:
 
 def _read_text(path: Path) -> Iterator[Record]:
     with _open_text(path) as file:
-        yield Record(str(path), {"text": file.read()})
+        yield make_record(str(path), {"text": file.read()})
+
+
+def _read_lines(path: Path) -> Iterator[Record]:
+    with _open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield make_record(f"{path}, line {number}", {"text": line.removesuffix("\n")})
 
 
 def _read_json(path: Path) -> Iterator[Record]:

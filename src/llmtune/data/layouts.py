@@ -9,7 +9,7 @@ from llmtune.data.messages import Message, as_list, as_text, read_messages
 from llmtune.errors import UsageError
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-PROMPT_COLUMNS = ("instruction", "prompt", "question")
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "query")
 CONTEXT_COLUMNS = ("input", "context")
 ANSWER_COLUMNS = ("output", "completion", "response", "answer")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
@@ -23,23 +23,41 @@ class Chat:
 
 def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
     """The row's chat, and the columns that it was made of."""
-    if media := [name for name in MEDIA_COLUMNS if fields.get(name)]:
-        raise UsageError(f"the field {media[0]!r} holds media, and llmtune trains on text only.")
-    prompt, answer = _first_of(PROMPT_COLUMNS, fields), _first_of(ANSWER_COLUMNS, fields)
-    if whole := _first_of(CHAT_COLUMNS, fields):
-        messages, columns = read_messages(fields[whole], whole), [whole]
-    elif prompt and answer:
-        messages, columns = _read_prompt(fields, prompt)
-        messages += _read_turns(fields[answer], answer, "assistant")
-        columns.append(answer)
-    elif prompt:
-        raise UsageError(f"there is {prompt!r} but no answer in one of: {', '.join(ANSWER_COLUMNS)}.")
-    else:
+    if not (found := read_context(fields)):
         raise UsageError(
             f"no known layout has the columns {', '.join(fields) or '(none)'}. A row needs messages, "
             "conversations, instruction and output, or prompt and completion. For plain text use --stage pt."
         )
+    chat, columns = found
+    if columns[0] in CHAT_COLUMNS:
+        return found
+    if not (answer := _first_of(ANSWER_COLUMNS, fields)):
+        raise UsageError(f"there is {columns[0]!r} but no answer in one of: {', '.join(ANSWER_COLUMNS)}.")
+    return Chat(chat.messages + read_turns(fields[answer], answer, "assistant"), chat.tools), [
+        *columns,
+        answer,
+    ]
 
+
+def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
+    """As `read_chat`, but without any answer that has a column of its own. None if there is no prompt."""
+    if whole := _first_of(CHAT_COLUMNS, fields):
+        messages, columns = read_messages(fields[whole], whole), [whole]
+    elif prompt := _first_of(PROMPT_COLUMNS, fields):
+        messages, columns = _read_prompt(fields, prompt)
+    elif fields.get("input"):
+        messages, columns = read_turns(fields["input"], "input", "user"), ["input"]
+    else:
+        return None
+    chat, used = complete_chat(messages, fields)
+    return chat, columns + used
+
+
+def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
+    """Adds the row's system message and tools."""
+    if media := [name for name in MEDIA_COLUMNS if fields.get(name)]:
+        raise UsageError(f"the field {media[0]!r} holds media, and llmtune trains on text only.")
+    columns = []
     if "system" in fields:
         columns.append("system")
         if system := as_text(fields["system"], "system"):
@@ -57,7 +75,7 @@ def _first_of(names: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
 
 
 def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message], list[str]]:
-    messages, columns = _read_turns(fields[column], column, "user"), [column]
+    messages, columns = read_turns(fields[column], column, "user"), [column]
     if context := _first_of(CONTEXT_COLUMNS, fields):
         columns.append(context)
         parts = (messages[-1]["content"], as_text(fields[context], context))
@@ -68,7 +86,7 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
     return messages, columns
 
 
-def _read_turns(value: Any, column: str, role: str) -> list[Message]:
+def read_turns(value: Any, column: str, role: str) -> list[Message]:
     """A prompt or an answer is text, a message, or a list of messages."""
     if isinstance(value, list | dict):
         return read_messages(value if isinstance(value, list) else [value], column)

@@ -70,11 +70,23 @@ class ChatRenderer:
         else:
             answer = encode_continuation(self.tokenizer, self._answer_text(before, through))
 
-        trailer = self._trailer if self._trailer and answer[-len(self._trailer) :] == self._trailer else []
-        answer = answer[: len(answer) - len(trailer)]
-        if answer and answer[-1] in self.stops:
-            return Turn(prompt, answer, trailer)
-        return Turn(prompt, [*answer, self._call_end_id if "tool_calls" in message else self.end_id], [])
+        return Turn(prompt, *self._split_end(answer, message))
+
+    def ended(self, chat: Chat) -> list[int]:
+        """A whole chat that closes with an answer, with an end token even if the template writes none."""
+        message = self._without_end_token(chat.messages[-1])
+        ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
+        return ids + trailer
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an answer only continues the prompt's text."""
+        return QUESTION["content"] + MARK in self.sample
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For the cache's key. Some templates print today's date, which the sample shows."""
+        return {"end": self.end_id, "stops": sorted(self.stops), "sample": self.sample}
 
     def control_ids(self) -> list[int]:
         """The special tokens that the template itself writes."""
@@ -88,6 +100,14 @@ class ChatRenderer:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UsageError(f"the chat template failed: {first_line(error)}") from None
+
+    def _split_end(self, ids: list[int], message: Message) -> tuple[list[int], list[int]]:
+        """The ids up to and with the message's end token, and those after it."""
+        trailer = self._trailer if self._trailer and ids[-len(self._trailer) :] == self._trailer else []
+        ids = ids[: len(ids) - len(trailer)]
+        if ids and ids[-1] in self.stops:
+            return ids, trailer
+        return [*ids, self._call_end_id if "tool_calls" in message else self.end_id], []
 
     def _answer_text(self, before: Chat, through: Chat) -> str:
         prompt, whole = self.text(before, open_answer=True), self.text(through)

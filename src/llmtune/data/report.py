@@ -40,9 +40,10 @@ class Report(BaseModel):
 
     def summary(self) -> str:
         unused = f" (unused: {', '.join(self.unused_columns)})" if self.unused_columns else ""
+        trained = f", {self.targets:,} trained" if self.targets else ""
         return (
             f"{self.name}: {self.examples:,} examples from {self.rows:,} rows of {', '.join(self.columns)}"
-            f"{unused}; {self.tokens:,} tokens, {self.targets:,} trained"
+            f"{unused}; {self.tokens:,} tokens{trained}"
         )
 
     def warnings(self) -> Iterator[str]:

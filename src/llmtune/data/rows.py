@@ -39,6 +39,7 @@ class Row:
     input_ids: Tensor  # [1, tokens] packed; [sequences, longest] padded
     positions: Tensor  # [targets]
     targets: Tensor  # [targets]
+    ends: Tensor  # [sequences], the place of each one's last token
     position_ids: Tensor | None = None  # packed only
     plan: AttentionPlan | None = None  # packed only
     attention_mask: Tensor | None = None  # padded only
@@ -79,8 +80,7 @@ def packed_row(sequences: Sequence[TokenSequence]) -> Row:
         _bounds(key_lengths),
         None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys))),
     )
-    positions, targets = _targets(sequences, places)
-    return Row(torch.tensor([tokens]), positions, targets, torch.tensor([position_ids]), plan)
+    return Row(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
 
 
 def padded_row(sequences: Sequence[TokenSequence]) -> Row:
@@ -90,16 +90,19 @@ def padded_row(sequences: Sequence[TokenSequence]) -> Row:
     input_ids = torch.tensor([sequence.ids + [0] * (width - len(sequence.ids)) for sequence in sequences])
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     places = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
-    return Row(input_ids, *_targets(sequences, places), attention_mask=mask.long())
+    return Row(input_ids, *_marks(sequences, places), attention_mask=mask.long())
 
 
-def _targets(sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+def _marks(
+    sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]]
+) -> tuple[Tensor, Tensor, Tensor]:
     positions: list[int] = []
     targets: list[int] = []
     for sequence, place in zip(sequences, places, strict=True):
         positions += itertools.compress(place, sequence.trained[1:])
         targets += itertools.compress(sequence.ids[1:], sequence.trained[1:])
-    return torch.tensor(positions, dtype=torch.long), torch.tensor(targets, dtype=torch.long)
+    ends = torch.tensor([place[-1] for place in places])
+    return torch.tensor(positions, dtype=torch.long), torch.tensor(targets, dtype=torch.long), ends
 
 
 def _bounds(lengths: list[int]) -> Tensor:

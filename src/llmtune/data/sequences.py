@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 from llmtune.data.files import Record
 from llmtune.data.report import Report
@@ -16,6 +16,10 @@ class TokenSequence:
 
     ids: list[int]
     trained: list[bool]
+
+    @classmethod
+    def unlabelled(cls, ids: list[int]) -> "TokenSequence":
+        return cls(ids, [False] * len(ids))
 
     @property
     def labels(self) -> list[int]:
@@ -31,6 +35,7 @@ class Example:
 
     row: int
     sequences: list[TokenSequence]
+    extras: dict[str, Any] = field(default_factory=dict)  # whatever else the stage needs, as JSON
 
     @property
     def tokens(self) -> int:
@@ -43,6 +48,8 @@ class Example:
 
 class Encoder(Protocol):
     """How a stage's rows become examples."""
+
+    by_line: ClassVar[bool] = False  # whether each line of a text file is a row
 
     @property
     def settings(self) -> Mapping[str, Any]:

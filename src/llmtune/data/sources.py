@@ -24,7 +24,7 @@ class Source(Protocol):
     @property
     def name(self) -> str: ...
 
-    def records(self) -> Iterator[Record]: ...
+    def records(self, by_line: bool = False) -> Iterator[Record]: ...
 
     def fingerprint(self) -> str:
         """Changes whenever the records do."""
@@ -35,9 +35,9 @@ class Files:
     name: str
     paths: list[Path]
 
-    def records(self) -> Iterator[Record]:
+    def records(self, by_line: bool = False) -> Iterator[Record]:
         for path in self.paths:
-            yield from read_file(path)
+            yield from read_file(path, by_line)
 
     def fingerprint(self) -> str:
         digests = []
@@ -55,7 +55,7 @@ class Rows:
     name: str
     rows: Sequence[Any] | datasets.Dataset
 
-    def records(self) -> Iterator[Record]:
+    def records(self, by_line: bool = False) -> Iterator[Record]:
         from_arrow = isinstance(self.rows, datasets.Dataset)
         for number, row in enumerate(self.rows, 1):
             yield make_record(f"{self.name}, row {number}", without_nulls(row) if from_arrow else row)

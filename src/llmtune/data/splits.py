@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from dataclasses import dataclass
+from typing import Any
 
 import datasets
 from transformers import PreTrainedTokenizerBase
@@ -39,6 +40,12 @@ def eval_set_names(config: Config) -> list[str]:
     if HELD_OUT in config.eval_dataset:
         raise UsageError(f"--val_size makes a set called {HELD_OUT}. Give the --eval_dataset another name.")
     return [HELD_OUT, *(name or "set" for name in config.eval_dataset)] if config.eval_dataset else [""]
+
+
+def first_row(config: Config, by_line: bool = False) -> dict[str, Any]:
+    """A look at the training data, for choices that must be made before it is tokenized."""
+    source = open_source(config.dataset[0], TRAIN_SPLITS, config.cache_dir, config.trainer.get("hub_token"))
+    return next((record.fields for record in source.records(by_line)), {})
 
 
 def prepare_splits(config: Config, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int) -> Splits:

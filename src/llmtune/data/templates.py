@@ -1,13 +1,14 @@
 """Chooses the chat template and puts it on the tokenizer, which is saved with the run."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.data.layouts import CHAT_COLUMNS, PROMPT_COLUMNS
 from llmtune.data.tokens import opening_ids
 from llmtune.errors import UsageError, did_you_mean
-
-FALLBACK = "default"
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the folder inside the package; a checkout has it at the top.
@@ -18,16 +19,19 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.jinja"))
 
 
-def install_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> str:
-    """Returns the choice in words."""
-    if choice is None and tokenizer.chat_template:
+def install_template(
+    tokenizer: PreTrainedTokenizerBase, choice: str | None, first_row: Mapping[str, Any] | None = None
+) -> str:
+    """Returns the choice in words. With `first_row`, data that is no chat gets no markup."""
+    name, reason = (choice, "") if choice else _default(bool(tokenizer.chat_template), first_row or {})
+    if name is None:
         return "the model's own"
-    name, names = choice or FALLBACK, built_in_names()
+    names = built_in_names()
     if name in names:
         # Servers add no special tokens to a rendered chat, so the template must write the model's BOS.
         opening = tokenizer.decode(opening_ids(tokenizer))
         tokenizer.chat_template = opening + (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-        return name if choice else f"{name}, because the model has none of its own"
+        return name + reason
     try:
         tokenizer.chat_template = Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
@@ -36,3 +40,14 @@ def install_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> 
             f"{did_you_mean(name, names)} Without the flag, the model's own template is used."
         ) from None
     return name
+
+
+def _default(has_own: bool, row: Mapping[str, Any]) -> tuple[str | None, str]:
+    has_prompt = any(name in row for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, "input"))
+    if not has_prompt and isinstance(row.get("chosen"), str):
+        return "plain", ", because the pairs are bare texts"
+    if has_own:
+        return None, ""
+    lists = (value for name in ("prompt", "chosen") if isinstance(value := row.get(name), list | dict))
+    is_chat = any(lists) or any(name in row for name in (*CHAT_COLUMNS, "instruction", "question", "system"))
+    return "plain" if row and not is_chat else "default", ", because the model has none of its own"

@@ -29,7 +29,7 @@ _NEED_EVAL_DATA = (
 
 def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
     """The Trainer's flags for this run, as they are saved with it."""
-    flags = {"learning_rate": stage.learning_rate(config), "logging_nan_inf_filter": False, **config.trainer}
+    flags = {**stage.defaults(config), "logging_nan_inf_filter": False, **config.trainer}
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
     _resolve_evaluation(flags, eval_set_names(config), stage)
     _check_trackers(flags.get("report_to", []))
@@ -45,6 +45,9 @@ def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
         args = TrainingArguments(**flags | fixed)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    # The trainer takes a whole step at once, so that packing and sharing reach across all of it.
+    args.per_device_train_batch_size *= args.gradient_accumulation_steps
+    args.gradient_accumulation_steps = 1
     if args.n_gpu > 1:
         logger.warning("Using one of %d GPUs. To use all, launch with torchrun -m llmtune.", args.n_gpu)
         args._n_gpu = 1  # DataParallel would cut a packed row apart
@@ -71,7 +74,7 @@ def metric_prefix(set_name: str) -> str:
 
 def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], stage: type[Stage]) -> None:
     if flags.get("save_strategy") == "best":
-        flags.setdefault("metric_for_best_model", "loss")
+        flags.setdefault("metric_for_best_model", stage.metric_names[0])
     if not set_names:
         asked = [name for name in _NEED_EVAL_DATA if flags.get(name)]
         if asked := asked + ["eval_strategy"] * (flags.get("eval_strategy", "no") != "no"):
@@ -94,7 +97,7 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], stage: type
 
     follows_metric = flags.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
     if picks_best or follows_metric or "metric_for_best_model" in flags:
-        metric = flags.get("metric_for_best_model", "loss").removeprefix("eval_")
+        metric = flags.get("metric_for_best_model", stage.metric_names[0]).removeprefix("eval_")
         metric = (
             f"{metric_prefix(set_names[0])}_{metric}" if metric in stage.metric_names else f"eval_{metric}"
         )
@@ -102,7 +105,7 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], stage: type
         if metric not in known:
             raise UsageError(f"--metric_for_best_model must be one of: {', '.join(known)}.")
         flags["metric_for_best_model"] = metric
-        flags.setdefault("greater_is_better", not metric.endswith(("loss", "perplexity")))
+        flags.setdefault("greater_is_better", not metric.endswith(("loss", "perplexity", "kl")))
 
 
 def _check_trackers(names: list[str]) -> None:

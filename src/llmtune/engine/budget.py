@@ -1,13 +1,16 @@
 """Chooses how many tokens go through the model at once, and whether activations are recomputed."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedConfig
 
 from llmtune.models.precision import Precision
+from llmtune.models.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -18,14 +21,19 @@ _USABLE_SHARE = 0.6
 
 
 def plan_memory(
-    model: PreTrainedModel, device: torch.device, precision: Precision, longest: int, asked: bool | None
+    scorer: Scorer, frozen: Sequence[nn.Module], longest: int, asked: bool | None
 ) -> tuple[int, bool]:
     """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
-    config = model.config.get_text_config()
+    model, config = scorer.lm, scorer.config.get_text_config()
+    device, precision = scorer.placement.device, scorer.placement.precision
+    held = {
+        weight for module in (scorer, *frozen) for weight in module.parameters()
+    }  # a shared one counts once
     # Each trained weight will get a gradient and Adam's two moments.
-    state = 3 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    weights = sum(weight.nbytes for weight in model.parameters())
-    room = _USABLE_SHARE * max(_device_memory(device) - weights - state, 0)
+    taken = sum(
+        weight.nbytes * (1 + 3 * weight.requires_grad) for weight in held if weight.device == model.device
+    )
+    room = _USABLE_SHARE * max(_device_memory(device) - taken, 0) / (2 if scorer.critic else 1)
 
     checkpointing = bool(asked)
     too_long = longest * _bytes_per_token(config, precision, False) > room

@@ -30,17 +30,14 @@ class Plan:
 
     @property
     def step_size(self) -> int:
-        args = self.args
-        return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return self.args.per_device_train_batch_size * self.args.world_size
 
     @property
     def steps(self) -> int:
         args = self.args
-        batches = len(self.data.train) / (args.per_device_train_batch_size * args.world_size)
-        batches = math.floor(batches) if args.dataloader_drop_last else math.ceil(batches)
-        if not batches:
+        per_epoch = self.stage.pace.steps(len(self.data.train), self.step_size, args.dataloader_drop_last)
+        if not per_epoch:
             raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
-        per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
         return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
 
     def facts(self) -> dict[str, str]:
@@ -54,10 +51,13 @@ class Plan:
         evaluation = [f"{held_out:,} of those examples, held out"] * bool(held_out)
         if evaluation := evaluation + [report.summary() for report in self.data.eval_reports]:
             facts["evaluation"] = "\n".join(evaluation)
-        rate = self.args.learning_rate
-        return facts | {
-            "schedule": f"{self.steps:,} steps of {self.step_size} examples, learning rate {rate:g}"
-        }
+        schedule = (
+            f"{self.steps:,} steps of {self.step_size} examples, learning rate {self.args.learning_rate:g}"
+        )
+        if self.stage.generated_tokens:
+            pace = self.stage.pace
+            schedule += f"; a rollout of {pace.batches * self.step_size} feeds {pace.steps_per_draw} steps"
+        return facts | {"schedule": schedule}
 
     def samples(self) -> str:
         first = self.data.train.select(range(min(samples.SHOWN, len(self.data.train))))

@@ -1,15 +1,22 @@
 """The contract between a stage and the trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
+import datasets
+from torch import Tensor, nn
+from transformers import TrainerState
 
 from llmtune.config.options import Config
+from llmtune.data.rendering import ChatRenderer
 from llmtune.data.sequences import Encoder, Example
+from llmtune.data.templates import install_template
+from llmtune.engine.runtime import Runtime
+from llmtune.engine.steps import Pace
 from llmtune.models.loader import TemplateTokens
-from llmtune.models.scorer import Scores
+from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
 
 
@@ -24,33 +31,106 @@ class Stage(ABC):
     """What differs between stages: how rows become examples, and what their loss is.
 
     A stage is built before any weights are loaded, so its constructor is the place to refuse bad settings.
+    It must set `encoder` and define the abstract methods. The other hooks suit a stage that learns from a
+    fixed data set as they are.
     """
 
-    metric_names: ClassVar[tuple[str, ...]]  # the keys of `metrics`, for --metric_for_best_model
-    next_flags: ClassVar[str]  # of the command that usually follows
+    metric_names: ClassVar[tuple[str, ...]]  # what `evaluate` gives; the first picks the best model
+    headline: ClassVar[tuple[str, ...]] = ("loss",)  # what the progress bar shows
 
     encoder: Encoder
+    runtime: Runtime  # set before training
     template_tokens: TemplateTokens | None = None
+    pace = Pace()
+    generated_tokens = 0  # the most that a sequence grows by before it is trained
+    stop_reason: str | None = None  # ends the run after this step
 
     def __init__(self, config: Config, source: ModelSource) -> None:
+        self.config, self.source = config, source
         self.cutoff_len = source.cutoff_len(config.cutoff_len)
+        self.sources = [source]  # every model that the run reads, and so must not replace
         self.facts: dict[str, str] = {}  # choices to show in the summary and the model card
 
     @classmethod
-    def learning_rate(cls, config: Config) -> float:
-        return 2e-4 if config.finetuning_type == "lora" else 2e-5
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        """Of the Trainer's flags."""
+        return {"learning_rate": 2e-4 if config.finetuning_type == "lora" else 2e-5}
+
+    def use_template(self, first_row: Mapping[str, Any] | None = None) -> ChatRenderer:
+        tokenizer = self.source.tokenizer
+        template = install_template(tokenizer, self.config.template, first_row)
+        renderer = ChatRenderer(tokenizer, self.source.stops)
+        self.template_tokens = TemplateTokens(renderer.end_id, renderer.control_ids())
+        self.facts["template"] = f"{template}; answers end in {tokenizer.decode([renderer.end_id])}"
+        return renderer
+
+    @abstractmethod
+    def units(self, example: Example) -> int:
+        """What the loss is a mean over: this example's tokens, say, or its pairs."""
+
+    @abstractmethod
+    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss: ...
+
+    @abstractmethod
+    def next_command(self, run: str) -> list[str]:
+        """The arguments of the command that usually follows."""
 
     def divide(self, example: Example) -> list[Example]:
         """The parts that may go into different rows. A loss that compares sequences keeps them together."""
         return [example]
 
-    @abstractmethod
-    def units(self, example: Example) -> int:
-        """What the loss is a mean over: this example's tokens, say, or its one pair."""
-
-    @abstractmethod
-    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss: ...
-
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """What to report, given the means of the loss and of each tally."""
         return dict(means)
+
+    def equip(self, scorer: Scorer) -> list[nn.Module]:
+        """Adds to the scorer whatever else is trained. Loads and returns any frozen models."""
+        return []
+
+    def learning_rates(self) -> dict[nn.Module, float]:
+        """The modules that have a rate of their own."""
+        return {}
+
+    def step_examples(self, drawn: list[Example], step_of_draw: int, state: TrainerState) -> list[Example]:
+        """What this step trains on, the same on every rank. An online stage generates it from `drawn`."""
+        return drawn
+
+    def after_step(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Sees the step's means over all ranks, and returns any further figures to log."""
+        return {}
+
+    def evaluate(self, batches: Iterable[list[Example]], state: TrainerState) -> dict[str, float]:
+        def tally(own: list[Example]) -> list[dict[str, Tensor]]:
+            scores = self.runtime.scorer.infer(own, self.runtime.budget)
+            return [
+                self.tally(self.loss(each, [example]), [example])
+                for each, example in zip(scores, own, strict=True)
+            ]
+
+        sums: dict[str, float] = defaultdict(float)
+        for batch in batches:
+            for tallies in self.runtime.spread(tally, [part for each in batch for part in self.divide(each)]):
+                for name, value in tallies.items():
+                    sums[name] += value.item()
+        return self.metrics(means_of(sums))
+
+    def tally(self, loss: Loss, examples: Sequence[Example]) -> dict[str, Tensor]:
+        units = loss.total.new_tensor(sum(map(self.units, examples)))
+        return {"units": units, "loss": loss.total, **loss.tallies}
+
+    def finish(
+        self, train: datasets.Dataset, state: TrainerState, metrics: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Runs on the final weights before they are saved, and returns any further results."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold, as JSON, besides weights and optimizer."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (most stages have no state)
+        """Takes back what `state` gave."""
+
+
+def means_of(sums: Mapping[str, float]) -> dict[str, float]:
+    return {name: total / sums["units"] for name, total in sums.items() if name != "units"}

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -69,7 +69,8 @@ def showing_notices() -> Iterator[None]:
 class ProgressDisplay(TrainerCallback):
     """A bar on a terminal, and a line for each log anywhere else."""
 
-    def __init__(self, plain: bool) -> None:
+    def __init__(self, headline: Sequence[str], plain: bool) -> None:
+        self._headline = headline
         console = _console()
         self._bar = Progress(
             TextColumn("step"),
@@ -112,7 +113,8 @@ class ProgressDisplay(TrainerCallback):
     ) -> None:
         step = f"step {state.global_step}/{state.max_steps}"
         if "loss" in logs:
-            status = f"loss {logs['loss']:.4f}  {logs['tokens_per_second']:,.0f} tokens/s"
+            status = "".join(f"{name} {logs[name]:.4f}  " for name in self._headline)
+            status += f"{logs['tokens_per_second']:,.0f} tokens/s"
             self._bar.update(self._task, description=status)
             if self._bar.disable:
                 pace = (time.monotonic() - self._began) / (state.global_step - self._first_step)

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,18 @@ import datasets
 import torch
 from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput
 
 from llmtune.data.cache import to_examples
-from llmtune.data.packing import share_of_rank
 from llmtune.data.sequences import Example
 from llmtune.engine.arguments import metric_prefix
-from llmtune.engine.stage import Loss, Stage
+from llmtune.engine.stage import Stage, means_of
+from llmtune.engine.steps import StepSampler
 from llmtune.errors import UsageError
-from llmtune.models.scorer import Scorer
 from llmtune.models.weights import restore_weights
-from llmtune.runs.directory import RunDirectory
+from llmtune.runs.directory import RunDirectory, read_stage_state
 
 
 class StageTrainer(Trainer):
@@ -35,66 +34,76 @@ class StageTrainer(Trainer):
 
     control: TrainerControl
 
-    def __init__(
-        self, scorer: Scorer, stage: Stage, budget: int, directory: RunDirectory, **kwargs: Any
-    ) -> None:
-        use_cache = getattr(scorer.config, "use_cache", None)
-        super().__init__(model=scorer, data_collator=to_examples, **kwargs)
-        scorer.config.use_cache = use_cache  # the Trainer turns it off, and that would be saved
-        # Callbacks have the tokenizer by now. The Trainer would write its tokens into the model's config.
-        self._tokenizer, self.processing_class = kwargs["processing_class"], None
-        self.scorer, self.stage, self.budget, self.directory = scorer, stage, budget, directory
-        self._sums: Counter[str] = Counter()  # since the last log
+    def __init__(self, stage: Stage, directory: RunDirectory, **kwargs: Any) -> None:
+        self.stage, self.scorer, self.directory = stage, stage.runtime.scorer, directory
+        use_cache = getattr(self.scorer.config, "use_cache", None)
+        tokenizer = stage.source.tokenizer
+        super().__init__(self.scorer, stage.runtime.args, to_examples, processing_class=tokenizer, **kwargs)
+        # The Trainer would leave its marks in the saved config: no cache, and the tokenizer's tokens.
+        self.scorer.config.use_cache, self.processing_class = use_cache, None
+        self._step_size = self.args.per_device_train_batch_size * self.args.world_size
+        self._sums: dict[str, float] = defaultdict(float)  # since the last log
         self._tokens, self._seconds, self._step_began = 0, 0.0, 0.0
 
     def get_train_dataloader(self) -> DataLoader:
-        size, drop_last = self.args.per_device_train_batch_size, self.args.dataloader_drop_last
-        return self._loader(self.train_dataset, size, self._get_train_sampler(), drop_last)
+        order, drop_last = self._get_train_sampler(), self.args.dataloader_drop_last
+        steps = StepSampler(order, self._step_size, self.stage.pace, drop_last)
+        self._steps_per_epoch = len(steps)
+        return self._loader(self.train_dataset, steps)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(model)
+        for module, rate in self.stage.learning_rates().items():
+            own = set(module.parameters())
+            for group in list(optimizer.param_groups):
+                if moved := [weight for weight in group["params"] if weight in own]:
+                    group["params"] = [weight for weight in group["params"] if weight not in own]
+                    optimizer.add_param_group(group | {"params": moved, "lr": rate})
+        return optimizer
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, Any]], int]:
-        """The last micro-batch gets the whole step, so that packing and sharing reach across accumulation."""
         self._step_began = time.perf_counter()
-        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-        examples = [example for batch in batches for example in batch]
+        step_of_draw = self.state.global_step % self._steps_per_epoch % self.stage.pace.steps_per_draw
+        examples = self.stage.step_examples(next(epoch_iterator), step_of_draw, self.state)
         self._tokens += sum(example.tokens for example in examples)
-        own = self._own_share(examples)
+        own = [
+            part for example in self.stage.runtime.own_share(examples) for part in self.stage.divide(example)
+        ]
         # The Trainer counts tokens and operations from these two.
         counted = torch.ones(sum(example.tokens for example in own), dtype=torch.bool)
         step = {"own": own, "stand_in": examples[0], "input_ids": counted, "attention_mask": counted}
-        idle = {"input_ids": counted[:0]}
-        return [idle] * (len(batches) - 1) + [step], sum(map(self.stage.units, examples))
+        return [step], sum(map(self.stage.units, examples))
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: int) -> Tensor:
-        step_loss = torch.zeros((), device=self.args.device)
-        if "own" not in inputs:
-            return step_loss
         model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes
-            self.optimizer.train()
+        self._set_optimizer_mode("train")
         # A rank without examples still has to join the gradient exchange.
-        groups = self.scorer.group(inputs["own"], self.budget) or [self.stage.divide(inputs["stand_in"])[:1]]
+        counts = bool(inputs["own"])
+        own = inputs["own"] or self.stage.divide(inputs["stand_in"])[:1]
+        groups = self.scorer.group(own, self.stage.runtime.budget)
         # DDP averages the ranks' gradients, and we want their sum.
-        weight = self.args.world_size / num_items_in_batch if inputs["own"] else 0.0
+        weight = counts * self.args.world_size / num_items_in_batch
+        step_loss, sums = torch.zeros((), device=self.args.device), {}  # tensors avoid a host sync a row
         with self.scorer.passing_rows():
             for examples in groups:
                 with nullcontext() if examples is groups[-1] else self.accelerator.no_sync(model):
-                    loss = weight * self._row_loss(model, examples, self._sums, counts=bool(inputs["own"]))
+                    scores = model(self.scorer.lay_out(examples).to(self.args.device))
+                    tallies = self.stage.tally(self.stage.loss(scores, examples), examples)
+                    loss = weight * (tallies["loss"] + tallies["units"] * scores.router_loss)
                     self.accelerator.backward(loss)
                 step_loss += loss.detach()
-        self._require_finite(self.accelerator.reduce(step_loss, "mean").item())
-        every = self.args.torch_empty_cache_steps
-        if every and self.state.global_step % every == 0 and self.args.device.type != "cpu":
-            torch.accelerator.empty_cache()
-        self._seconds += time.perf_counter() - self._step_began
+                sums = {name: sums.get(name, 0) + tally.detach() * counts for name, tally in tallies.items()}
+        self._end_step(sums)
         return step_loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             # The Trainer's own `loss` stays: it is the mean over steps, with any router loss.
-            logs = self._metrics(self._sums) | logs | {"tokens_per_second": self._tokens / self._seconds}
-            self._sums, self._tokens, self._seconds = Counter(), 0, 0.0
+            speed = {"tokens_per_second": self._tokens / self._seconds}
+            logs = self.stage.metrics(means_of(self._sums)) | logs | speed
+            self._sums, self._tokens, self._seconds = defaultdict(float), 0, 0.0
         super().log(logs, start_time)
 
     def evaluate(self, ignore_keys: list[str] | None = None) -> dict[str, float]:
@@ -104,50 +113,46 @@ class StageTrainer(Trainer):
         return metrics
 
     def get_eval_dataloader(self, eval_dataset: datasets.Dataset) -> DataLoader:
-        return self._loader(eval_dataset, self.args.per_device_eval_batch_size, None, drop_last=False)
+        size = self.args.per_device_eval_batch_size * self.args.world_size
+        return self._loader(
+            eval_dataset, BatchSampler(SequentialSampler(eval_dataset), size, drop_last=False)
+        )
 
-    @torch.no_grad()
     def evaluation_loop(self, dataloader: DataLoader, metric_key_prefix: str, **_: Any) -> EvalLoopOutput:
-        self.scorer.eval()
-        if callable(getattr(self.optimizer, "eval", None)):
-            self.optimizer.eval()
-        sums: Counter[str] = Counter()
-        for batch in dataloader:
-            own = self._own_share(batch)
-            with self.scorer.passing_rows():
-                for examples in self.scorer.group(own, self.budget) or [self.stage.divide(batch[0])[:1]]:
-                    self._row_loss(self.scorer, examples, sums, counts=bool(own))
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self._metrics(sums).items()}
+        def batches() -> Iterator[list[Example]]:
+            for batch in dataloader:
+                yield batch
+                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+
+        self._set_optimizer_mode("eval")
+        figures = self.stage.evaluate(batches(), self.state)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         return EvalLoopOutput(None, None, metrics, num_samples=self.num_examples(dataloader))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
-            self.directory.save_model(folder, self.scorer.lm, self._tokenizer)
+            self.directory.save_model(folder, self.scorer, self.stage.source.tokenizer, self.stage.state())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        restore_weights(self.scorer.lm, Path(resume_from_checkpoint))
+        restore_weights(self.scorer, Path(resume_from_checkpoint))
+        if self.stage.state():
+            self.stage.restore(read_stage_state(Path(resume_from_checkpoint)))
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()
-        restore_weights(self.scorer.lm, Path(self.state.best_model_checkpoint))
+        restore_weights(self.scorer, Path(self.state.best_model_checkpoint))
 
-    def _loader(
-        self, dataset: datasets.Dataset, size: int, sampler: Sampler | None, drop_last: bool
-    ) -> DataLoader:
+    def _loader(self, dataset: datasets.Dataset, batches: BatchSampler) -> DataLoader:
         args = self.args
         loader = DataLoader(
             dataset,
-            batch_size=size * args.world_size,
-            sampler=sampler,
-            drop_last=drop_last,
+            batch_sampler=batches,
             collate_fn=self.data_collator,
             num_workers=args.dataloader_num_workers,
             persistent_workers=args.dataloader_persistent_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context,
-            in_order=args.dataloader_in_order,
         )
         # As for one process: nothing is sharded, but each epoch's order follows from the seed.
         seed = args.seed if args.data_seed is None else args.data_seed
@@ -155,33 +160,25 @@ class StageTrainer(Trainer):
             loader, num_processes=1, process_index=0, use_seedable_sampler=True, data_seed=seed
         )
 
-    def _own_share(self, examples: Sequence[Example]) -> list[Example]:
-        own = share_of_rank(examples, self.args.process_index, self.args.world_size)
-        return [part for example in own for part in self.stage.divide(example)]
+    def _set_optimizer_mode(self, mode: str) -> None:
+        if callable(switch := getattr(self.optimizer, mode, None)):  # schedule-free optimizers have modes
+            switch()
 
-    def _row_loss(
-        self, model: nn.Module, examples: list[Example], sums: Counter[str], counts: bool
-    ) -> Tensor:
-        """The row's summed loss. Its figures are added to `sums` as tensors, which avoids a host sync."""
-        scores = model(self.scorer.lay_out(examples).to(self.args.device))
-        loss: Loss = self.stage.loss(scores, examples)
-        units = sum(map(self.stage.units, examples))
-        tallies = {"units": loss.total.new_tensor(units), "loss": loss.total, **loss.tallies}
-        for name, tally in tallies.items():
-            sums[name] += tally.detach().float() * counts  # type: ignore[assignment]
-        return loss.total if scores.router_loss is None else loss.total + scores.router_loss * units
-
-    def _require_finite(self, loss: float) -> None:
-        """Going on would replace good checkpoints with ruined weights."""
-        if not math.isfinite(loss):
+    def _end_step(self, own_sums: dict[str, Tensor]) -> None:
+        totals = self.accelerator.reduce(torch.stack([each.float() for each in own_sums.values()]), "sum")
+        sums = dict(zip(own_sums, totals.tolist(), strict=True))
+        if not math.isfinite(sums["loss"]):  # going on would replace good checkpoints with ruined weights
             remedy = "use --bf16 or --fp16 false" if self.args.fp16 else "check the model's weights"
             raise UsageError(
-                f"The loss is {loss} at step {self.state.global_step + 1}, so the run stops without saving. "
-                f"Lower --learning_rate, or {remedy}."
+                f"The loss is {sums['loss']} at step {self.state.global_step + 1}, so the run stops without "
+                f"saving. Lower --learning_rate, or {remedy}."
             )
-
-    def _metrics(self, sums: Counter[str]) -> dict[str, float]:
-        totals = self.accelerator.reduce(torch.stack(list(sums.values())), "sum")  # type: ignore[arg-type]
-        means = dict(zip(sums, totals.tolist(), strict=True))
-        units = means.pop("units")
-        return self.stage.metrics({name: total / units for name, total in means.items()})
+        further = self.stage.after_step(means_of(sums))
+        for name, total in (sums | {name: mean * sums["units"] for name, mean in further.items()}).items():
+            self._sums[name] += total
+        if self.stage.stop_reason:
+            self.control.should_training_stop = self.control.should_log = True
+        every = self.args.torch_empty_cache_steps
+        if every and self.state.global_step % every == 0 and self.args.device.type != "cpu":
+            torch.accelerator.empty_cache()
+        self._seconds += time.perf_counter() - self._step_began

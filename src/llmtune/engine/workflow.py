@@ -1,6 +1,7 @@
 """A run from start to end, the same for every stage."""
 
 import json
+import logging
 import shlex
 from collections.abc import Sequence
 from contextlib import closing
@@ -16,17 +17,21 @@ from llmtune.engine.arguments import find_checkpoint
 from llmtune.engine.budget import plan_memory
 from llmtune.engine.events import Events
 from llmtune.engine.plan import Plan, make_plan
+from llmtune.engine.runtime import Runtime
 from llmtune.engine.stage import Stage
 from llmtune.engine.trackers import tracking
 from llmtune.engine.trainer import StageTrainer
 from llmtune.errors import UsageError
 from llmtune.models.loader import load_model
+from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer, router_weight
 from llmtune.result import TrainResult
 from llmtune.runs.card import write_card
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import resolved_settings
+
+logger = logging.getLogger(__name__)
 
 _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
 
@@ -41,7 +46,8 @@ def run(
     events = Events(callbacks)
     try:
         plan = make_plan(stage_type, config, events)
-        directory.refuse_as_input(plan.source)
+        for source in plan.stage.sources:
+            directory.refuse_as_input(source)
         events.status("loading weights")
         trainer, facts, chosen = _build_trainer(plan, directory, events)
         terminal.show_facts(facts)
@@ -51,10 +57,13 @@ def run(
         return TrainResult(directory.path, cancelled=True)
 
     _save(trainer, plan, facts, metrics)
+    if plan.stage.stop_reason:
+        logger.warning("The run ended at step %d: %s.", trainer.state.global_step, plan.stage.stop_reason)
     terminal.say(f"{'Cancelled' if events.cancelled else 'Done'}: {terminal.figures(metrics)}")
-    saved = shlex.quote(config.output_dir)
-    terminal.say(f"Saved in {saved}. To train on from it:")
-    terminal.say(f"  llmtune --model_name_or_path {saved} {plan.stage.next_flags}", "bold")
+    terminal.say(f"Saved in {shlex.quote(config.output_dir)}. To train on:")
+    terminal.say(
+        f"  llmtune {shlex.join(plan.stage.next_command(config.output_dir))} --output_dir DIR", "bold"
+    )
     state, model = trainer.state, trainer.scorer.lm.eval()
     return TrainResult(
         directory.path,
@@ -71,39 +80,47 @@ def _build_trainer(
     plan: Plan, directory: RunDirectory, events: Events
 ) -> tuple[StageTrainer, dict[str, str], dict[str, Any]]:
     """The trainer, the summary to show, and the settings that were chosen on the way."""
-    config, args, facts = plan.config, plan.args, plan.facts()
+    config, args, stage = plan.config, plan.args, plan.stage
     set_seed(args.seed)  # new weights are random
-    model = load_model(plan.source, config, plan.precision, args.device, plan.stage.template_tokens)
-    counts = ParameterCounts(model.num_parameters(only_trainable=True), model.num_parameters())
+    placement = Placement(args.device, plan.precision)
+    model = load_model(plan.source, config, placement, stage.template_tokens)
+    scorer = Scorer(model, placement, router_weight(model, config.moe_aux_loss_coef))
+    path = choose_paths(scorer, plan.data.train[0]["ids"][0], config.packing)
+    frozen = stage.equip(scorer)
+    sizes = [(weight.numel(), weight.requires_grad) for weight in scorer.parameters()]
+    counts = ParameterCounts(sum(size for size, trained in sizes if trained), sum(size for size, _ in sizes))
     events.parameters(counts)
 
-    scorer = Scorer(model, router_weight(model, config.moe_aux_loss_coef))
-    path = choose_paths(scorer, plan.data.train[0]["ids"][0], plan.precision, config.packing)
-    asked = plan.flags.get("activation_checkpointing")
-    budget, checkpointing = plan_memory(model, args.device, plan.precision, plan.data.longest, asked)
+    longest, asked = plan.data.longest + stage.generated_tokens, plan.flags.get("activation_checkpointing")
+    budget, checkpointing = plan_memory(scorer, frozen, longest, asked)
     budget = config.max_tokens_per_row or budget
-    logging_steps = min(max(plan.steps // _LOGS_WANTED, 1), _MOST_STEPS_BETWEEN_LOGS)
-    chosen = {"logging_steps": logging_steps, **plan.flags, "activation_checkpointing": checkpointing}
+    chosen = {"logging_steps": _logging_steps(plan), **plan.flags, "activation_checkpointing": checkpointing}
     args.activation_checkpointing = checkpointing
-    args.logging_steps = args.logging_steps if "logging_steps" in plan.flags else logging_steps
+    args.logging_steps = args.logging_steps if "logging_steps" in plan.flags else chosen["logging_steps"]
+    stage.runtime = Runtime(scorer, budget, args)
 
     events.status("training")
-    trainer = StageTrainer(
-        scorer,
-        plan.stage,
-        budget,
-        directory,
-        args=args,
-        train_dataset=plan.data.train,
-        eval_dataset=plan.data.evaluation or None,
-        processing_class=plan.source.tokenizer,
-        callbacks=events.trainer_callbacks,
-    )
+    data = {"train_dataset": plan.data.train, "eval_dataset": plan.data.evaluation or None}
+    trainer = StageTrainer(stage, directory, callbacks=events.trainer_callbacks, **data)
     method = f"LoRA rank {model.active_peft_config.r}" if isinstance(model, PeftModel) else "full"
+    facts = plan.facts()
     facts["tuning"] = f"{method}; {counts.trainable:,} of {counts.total:,} parameters"
     facts["hardware"] = f"{args.world_size} x {args.device.type}, {plan.precision}"
-    facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
-    return trainer, facts, chosen | {"max_tokens_per_row": budget, "cutoff_len": plan.stage.cutoff_len}
+    facts["rows"] = (
+        f"{path if scorer.kernels else 'padded'}; up to {budget:,} tokens"
+        + "; activation checkpointing" * checkpointing
+    )
+    return trainer, facts, chosen | {"max_tokens_per_row": budget, "cutoff_len": stage.cutoff_len}
+
+
+def _logging_steps(plan: Plan) -> int:
+    """Whole draws, where the run has any, so that each log of an online stage has a new rollout."""
+    steps, draw = (
+        min(max(plan.steps // _LOGS_WANTED, 1), _MOST_STEPS_BETWEEN_LOGS),
+        plan.stage.pace.steps_per_draw,
+    )
+    draw = min(draw, plan.steps)
+    return max(steps // draw, 1) * draw
 
 
 def _train(
@@ -116,13 +133,14 @@ def _train(
         (directory.path / "samples.txt").write_text(plan.samples(), encoding="utf-8")
     directory.settle_base(trainer.scorer.lm, plan.source, writes)
 
-    display = terminal.ProgressDisplay(plain=plan.flags.get("disable_tqdm", False))
+    display = terminal.ProgressDisplay(plan.stage.headline, plain=plan.flags.get("disable_tqdm", False))
     for printer in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(printer)
     trainer.add_callback(display)
     with tracking(trainer, plan.config, settings), closing(display):
         metrics = trainer.train(checkpoint).metrics
-        return metrics | _final_evaluation(trainer)
+        metrics |= _final_evaluation(trainer)
+    return metrics | plan.stage.finish(plan.data.train, trainer.state, metrics)
 
 
 def _final_evaluation(trainer: StageTrainer) -> dict[str, float]:

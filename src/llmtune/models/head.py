@@ -29,17 +29,23 @@ class ChunkedHead:
         divisor = getattr(config, "logits_scaling", None) or 1.0
         return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
 
-    def __call__(self, head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """From hidden [targets, size]: each target's log-probability, and whether it is the likeliest."""
+    def __call__(
+        self, head: nn.Module, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From hidden [targets, size]: log-probabilities, whether each is the highest, and any entropies."""
         width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
         bias = getattr(getattr(head, "original_module", head), "bias", None)
-        logprobs, _, _, _, is_top, _ = ChunkedLogProbFunction.apply(
-            hidden, head.weight, bias, targets, 1.0, width, self.softcap, self.scale, ("is_top1",)
+        outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
+        logprobs, entropies, _, _, is_top, _ = ChunkedLogProbFunction.apply(
+            hidden, head.weight, bias, targets, temperature, width, self.softcap, self.scale, outputs
         )
-        return logprobs, is_top
+        return logprobs, is_top, entropies if entropy else logprobs.new_zeros(0)
 
 
-def from_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The same two results from whole logits [targets, vocabulary]."""
-    logprobs = torch.log_softmax(logits.float(), dim=-1).gather(1, targets[:, None]).squeeze(1)
-    return logprobs, logits.argmax(-1) == targets
+def from_logits(
+    logits: Tensor, targets: Tensor, temperature: float = 1.0, entropy: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same results from whole logits [targets, vocabulary]."""
+    logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
+    entropies = torch.special.entr(logprobs.exp()).sum(-1) if entropy else logprobs.new_zeros(0)
+    return logprobs.gather(1, targets[:, None]).squeeze(1), logits.argmax(-1) == targets, entropies

@@ -1,8 +1,9 @@
 """The one loader: weights, precision, vocabulary and the tuning method."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
@@ -14,7 +15,8 @@ from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
 from llmtune.models import stacking
 from llmtune.models.adapters import add_lora
-from llmtune.models.precision import Precision, cast
+from llmtune.models.placement import Placement, avoid_repacking
+from llmtune.models.precision import cast
 from llmtune.models.source import Location, ModelSource, from_pretrained, hub_access
 from llmtune.models.vocabulary import fit_vocabulary, generation_config, seed_end_token
 
@@ -32,16 +34,17 @@ class TemplateTokens:
 def load_model(
     source: ModelSource,
     config: Config,
-    precision: Precision,
-    device: torch.device,
+    placement: Placement,
     tokens: TemplateTokens | None = None,
 ) -> PreTrainedModel | PeftModel:
     """The model on its device, with `requires_grad` on just the weights to train."""
-    is_lora = config.finetuning_type == "lora"
-    model = _load_base(source, config, precision.compute if is_lora else precision.master).to(device)
+    is_lora, precision = config.finetuning_type == "lora", placement.precision
+    model = _load_base(source, config, precision.compute if is_lora else precision.master).to(
+        placement.device
+    )
     model.generation_config = generation_config(source, [tokens.end] if tokens else [])
-    if config.disable_dropout:
-        _disable_dropout(model)
+    if config.disable_dropout and switch_off_dropout(model, keep_adapters=True):
+        logger.info("The model's own dropout is off. --disable_dropout false keeps it.")
     grown = fit_vocabulary(model, source.tokenizer)
 
     def new_tokens() -> list[int]:
@@ -55,7 +58,7 @@ def load_model(
         model = _continue_adapter(model, source, config, tokens)
     elif not is_lora:
         if source.adapter:
-            model = _load_adapter(model, source.adapter, config).merge_and_unload()
+            model = load_adapter(model, source.adapter, config).merge_and_unload()
         new_tokens()
         model.requires_grad_(True)
     elif source.adapter:
@@ -84,26 +87,34 @@ def _load_base(source: ModelSource, config: Config, dtype: torch.dtype) -> PreTr
             source.config, dtype=dtype, trust_remote_code=config.trust_remote_code
         )
     assert source.base is not None
+    return load_pretrained(source.base, config, dtype=dtype)
+
+
+def load_pretrained(
+    at: Location,
+    config: Config,
+    /,
+    kind: Any = AutoModelForCausalLM,
+    supplied: Collection[str] = (),
+    **options: Any,
+) -> PreTrainedModel:
+    """No weight may be missing from the files, but those that an adapter has `supplied`."""
     try:
         model, loading = from_pretrained(
-            AutoModelForCausalLM.from_pretrained,
-            "weights",
-            source.base,
-            config,
-            dtype=dtype,
-            output_loading_info=True,
+            kind.from_pretrained, "weights", at, config, output_loading_info=True, **options
         )
     except SafetensorError as error:
-        raise UsageError(f"The weights of {source.base.name} are damaged: {first_line(error)}") from None
-    if missing := sorted(loading["missing_keys"]):
+        raise UsageError(f"The weights of {at.name} are damaged: {first_line(error)}") from None
+    if missing := sorted(set(loading["missing_keys"]).difference(supplied)):
         raise UsageError(
-            f"{source.base.name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
-            "which would be random. Is it a whole causal language model?"
+            f"{at.name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
+            f"which would be random. Is it a whole {type(model).__name__}?"
         )
+    avoid_repacking(model)
     return model
 
 
-def _load_adapter(model: PreTrainedModel, at: Location, config: Config, trainable: bool = False) -> PeftModel:
+def load_adapter(model: PreTrainedModel, at: Location, config: Config, trainable: bool = False) -> PeftModel:
     try:
         return PeftModel.from_pretrained(
             model, at.name, revision=at.revision, is_trainable=trainable, **hub_access(config)
@@ -116,7 +127,7 @@ def _continue_adapter(
     model: PreTrainedModel | PeftModel, source: ModelSource, config: Config, tokens: TemplateTokens | None
 ) -> PeftModel:
     if source.adapter:
-        model = _load_adapter(model, source.adapter, config, trainable=True)
+        model = load_adapter(model, source.adapter, config, trainable=True)
     if model.active_peft_config.peft_type != "LORA":
         raise UsageError(
             f"Only LoRA adapters can be trained, not {model.active_peft_config.peft_type.value}."
@@ -131,10 +142,11 @@ def _continue_adapter(
     return model
 
 
-def _disable_dropout(model: nn.Module) -> None:
+def switch_off_dropout(model: nn.Module, keep_adapters: bool = False) -> bool:
+    """Returns whether there was any."""
     found = False
     for path, module in model.named_modules():
-        if "lora_dropout" in path:
+        if keep_adapters and "lora_dropout" in path:
             continue
         # Attention keeps its rate as a plain number.
         names = (
@@ -144,5 +156,4 @@ def _disable_dropout(model: nn.Module) -> None:
             if isinstance(rate := getattr(module, name), float) and rate > 0:
                 setattr(module, name, 0.0)
                 found = True
-    if found:
-        logger.info("The model's own dropout is off. --disable_dropout false keeps it.")
+    return found

@@ -14,7 +14,6 @@ from llmtune.errors import UsageError, first_line
 from llmtune.models.attention import CannotPack
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import PORTABLE, flash_kernels
-from llmtune.models.precision import Precision
 from llmtune.models.scorer import Scorer
 
 logger = logging.getLogger(__name__)
@@ -24,12 +23,12 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def choose_paths(scorer: Scorer, ids: Sequence[int], precision: Precision, pack: bool) -> str:
+def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
     """Sets the scorer's head and kernels, and returns the choice in words. `ids` are any real tokens."""
-    device, was_training = scorer.lm.device, scorer.training
+    device, precision, was_training = scorer.placement.device, scorer.placement.precision, scorer.training
     scorer.eval()
     try:
-        with precision.autocast(device):
+        with scorer.autocast():
             probe = _Probe(scorer, ids, TOLERANCE[precision.compute])
             probe.choose_head()
             if not pack:
@@ -116,7 +115,7 @@ class _Probe:
 
     def _score(self, examples: list[Example]) -> Tensor:
         with self.scorer.passing_rows():
-            return self.scorer(self.scorer.lay_out(examples).to(self.device)).logprobs
+            return self.scorer(self.scorer.lay_out(examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
         if logprobs.shape != self.expected.shape:

@@ -1,7 +1,7 @@
-"""The one model wrapper: log-probabilities at a row's target positions."""
+"""The one model wrapper: log-probabilities and values at a row's target positions."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,23 +16,43 @@ from llmtune.errors import UsageError
 from llmtune.models.attention import Packing, packed_attention_on
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import Kernel
+from llmtune.models.placement import Placement
+from llmtune.models.value_head import ValueHead
 
 
 class Scores(NamedTuple):
-    """One entry for each target, sequence by sequence in the order of the row's examples."""
+    """Sequence by sequence, in the order of the row's examples. What was not asked for is empty."""
 
     logprobs: Tensor  # [targets], fp32
     is_top: Tensor  # [targets], whether the target is the model's likeliest token
-    router_loss: Tensor | None  # a mixture of experts' weighted balancing loss, while training
+    entropy: Tensor  # [targets]
+    values: Tensor  # [targets], the value head where each target is predicted
+    end_values: Tensor  # [sequences], the value head at each last token: a reward model's score
+    router_loss: Tensor | float = 0.0  # a mixture of experts' weighted balancing loss, while training
+
+    def by_example(self, examples: Sequence[Example]) -> list["Scores"]:
+        """On the CPU, and each with storage of its own, to be kept or sent to other ranks."""
+        targets, sequences = [each.targets for each in examples], [len(each.sequences) for each in examples]
+        columns = [
+            tensor.cpu().split(sizes) if len(tensor) else [tensor.cpu()] * len(examples)
+            for tensor, sizes in zip(self[:5], [targets] * 4 + [sequences], strict=True)
+        ]
+        return [Scores(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
 
 
 class Scorer(nn.Module):
     """Starts on padded batches and the model's own logits. The probe turns on the faster paths that pass."""
 
-    def __init__(self, lm: PreTrainedModel | PeftModel, router_weight: float = 0.0) -> None:
+    def __init__(
+        self, lm: PreTrainedModel | PeftModel, placement: Placement, router_weight: float = 0.0
+    ) -> None:
         super().__init__()
         self.lm, self.training = lm, lm.training
-        self.router_weight = router_weight
+        self.placement, self.router_weight = placement, router_weight
+        self.value_head: ValueHead | None = None
+        self.critic: Scorer | None = None  # gives the values instead
+        self.values_only = False
+        self.temperature = 1.0
         self.kernels: Sequence[Kernel] = ()
         self.kernels_used: dict[str, set[str]] = {}
         self.chunked_head: ChunkedHead | None = None
@@ -45,24 +65,47 @@ class Scorer(nn.Module):
         except AttributeError:
             return getattr(super().__getattr__("lm"), name)
 
+    def activation_checkpointing_enable(self, **options: Any) -> None:
+        for scorer in filter(None, (self, self.critic)):
+            scorer.lm.activation_checkpointing_enable(**options)
+
+    def autocast(self) -> torch.autocast:
+        return self.placement.precision.autocast(self.placement.device)
+
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         return (group_for_packing if self.kernels else group_for_padding)(examples, budget)
 
     def lay_out(self, examples: Sequence[Example]) -> Row:
         sequences = [sequence for example in examples for sequence in example.sequences]
-        return (packed_row if self.kernels else padded_row)(sequences)
+        return (packed_row if self.kernels else padded_row)(sequences).to(self.placement.device)
 
     @contextmanager
     def passing_rows(self) -> Iterator[None]:
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
-        with packed_attention_on(self.lm) if self.kernels else nullcontext():
+        with ExitStack() as stack:
+            if self.kernels:
+                stack.enter_context(packed_attention_on(self.lm))
+            if self.critic:
+                stack.enter_context(self.critic.passing_rows())
             self._in_pass = True
             try:
                 yield
             finally:
                 self._in_pass = False
 
-    def forward(self, row: Row) -> Scores:
+    @torch.no_grad()
+    def infer(self, examples: Sequence[Example], budget: int, entropy: bool = False) -> list[Scores]:
+        """Each example's scores, in evaluation mode."""
+        self.eval()
+        found: dict[int, Scores] = {}
+        with self.passing_rows(), self.autocast():
+            for group in self.group(examples, budget):
+                found.update(
+                    zip(map(id, group), self(self.lay_out(group), entropy).by_example(group), strict=True)
+                )
+        return [found[id(example)] for example in examples]
+
+    def forward(self, row: Row, entropy: bool = False) -> Scores:
         assert self._in_pass, "outside passing_rows(), packed sequences would see each other"
         inputs: dict[str, Any] = {"input_ids": row.input_ids, "use_cache": False}
         if row.plan is None:
@@ -77,18 +120,30 @@ class Scorer(nn.Module):
         caught = []
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-            hidden = args[0].flatten(0, 1).index_select(0, row.positions)  # [targets, size]
-            caught.append(hidden)
-            return (hidden[None, :1].detach() if self.chunked_head else hidden[None],)
+            states = args[0].flatten(0, 1)
+            caught.extend([states.index_select(0, row.positions), states.index_select(0, row.ends)])
+            return (states[None, :1].detach() if self.chunked_head or self.values_only else caught[0][None],)
 
         head = self.lm.get_output_embeddings()
         with head.register_forward_pre_hook(narrow):
             output = self.lm(**inputs)
-        if self.chunked_head:
-            logprobs, is_top = self.chunked_head(head, caught[0], row.targets)
-        else:
-            logprobs, is_top = from_logits(output.logits[0], row.targets)
-        return Scores(logprobs, is_top, self.router_weight * output.aux_loss if balance else None)
+        hidden, last_hidden = caught  # [targets, size], [sequences, size]
+
+        logprobs = is_top = entropies = values = end_values = hidden.new_zeros(0, dtype=torch.float32)
+        if self.critic:
+            values = self.critic(row).values
+        elif self.value_head:
+            values, end_values = self.value_head(hidden), self.value_head(last_hidden)
+        if self.chunked_head and not self.values_only:
+            logprobs, is_top, entropies = self.chunked_head(
+                head, hidden, row.targets, self.temperature, entropy
+            )
+        elif not self.values_only:
+            logprobs, is_top, entropies = from_logits(
+                output.logits[0], row.targets, self.temperature, entropy
+            )
+        router_loss = self.router_weight * output.aux_loss if balance else 0.0
+        return Scores(logprobs, is_top, entropies, values, end_values, router_loss)
 
 
 def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float:
@@ -97,12 +152,10 @@ def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float
     own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
     if own is not None:
         with torch.no_grad():  # some models declare a weight, but compute no such loss
-            ids = torch.arange(4, device=lm.device)[None]
-            if (
-                getattr(lm(input_ids=ids, use_cache=False, output_router_logits=True), "aux_loss", None)
-                is None
-            ):
-                own = None
+            output = lm(
+                input_ids=torch.arange(4, device=lm.device)[None], use_cache=False, output_router_logits=True
+            )
+        own = None if getattr(output, "aux_loss", None) is None else own
     if own is None and asked:
         raise UsageError("--moe_aux_loss_coef has no effect: this model has no router loss.")
     return (own or 0.0) if asked is None else asked

@@ -49,6 +49,17 @@ class ModelSource:
     generation: GenerationConfig
     adapter: Location | None = None  # trained on `base` before this run
     in_memory: PreTrainedModel | PeftModel | None = None
+    stage: str | None = None  # that made it, if it is a run
+
+    @property
+    def location(self) -> Location | None:
+        """Of the weights that were trained last."""
+        return self.adapter or self.base
+
+    @property
+    def positions(self) -> int | None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        return limit if limit > 0 else None
 
     @property
     def stops(self) -> list[int]:
@@ -57,13 +68,15 @@ class ModelSource:
         tokens = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
+    def reads_ids_of(self, other: "ModelSource") -> bool:
+        return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
+
     def cutoff_len(self, asked: int | None) -> int:
-        text_config = self.config.get_text_config()
-        limit = getattr(text_config, "max_position_embeddings", None) or 0
+        limit = self.positions
         if asked is None:
-            return min(DEFAULT_CUTOFF, limit) if limit > 0 else DEFAULT_CUTOFF
-        if 0 < limit < asked:
-            if not getattr(text_config, "rope_parameters", None):
+            return min(DEFAULT_CUTOFF, limit or DEFAULT_CUTOFF)
+        if limit and limit < asked:
+            if not getattr(self.config.get_text_config(), "rope_parameters", None):
                 raise UsageError(
                     f"--cutoff_len {asked} is more than the model's {limit} positions. Lower it."
                 )
@@ -75,7 +88,9 @@ def hub_access(config: Config) -> dict[str, Any]:
     return {"cache_dir": config.cache_dir, "token": config.trainer.get("hub_token")}
 
 
-def from_pretrained(load: Callable[..., Any], what: str, at: Location, config: Config, **options: Any) -> Any:
+def from_pretrained(
+    load: Callable[..., Any], what: str, at: Location, config: Config, /, **options: Any
+) -> Any:
     """Calls one of transformers' `from_pretrained`s, and words its failure for the user."""
     options |= {"revision": at.revision, "trust_remote_code": config.trust_remote_code, **hub_access(config)}
     try:
@@ -88,14 +103,14 @@ def from_pretrained(load: Callable[..., Any], what: str, at: Location, config: C
         raise UsageError(f"Cannot load the {what} of {at.name}: {first_line(error)}") from None
 
 
-def open_model(config: Config) -> ModelSource:
+def open_model(config: Config, causal: bool = True) -> ModelSource:
     given = config.model_name_or_path
     if not isinstance(given, str):
         return _open_in_memory(given, config)
 
     model = base = newest = locate(given, config.model_revision, config)
     adapter = None
-    if _find_file(model, "adapter_config.json", config):
+    if find_file(model, "adapter_config.json", config):
         if config.adapter_name_or_path:
             raise UsageError(
                 f"{given} is an adapter already. Give its base as the model, or drop one of them."
@@ -103,21 +118,30 @@ def open_model(config: Config) -> ModelSource:
         adapter, base = model, _base_of(model, config)
     elif config.adapter_name_or_path:
         adapter = newest = locate(config.adapter_name_or_path, None, config)
-        if not _find_file(adapter, "adapter_config.json", config):
+        if not find_file(adapter, "adapter_config.json", config):
             raise UsageError(f"--adapter_name_or_path {config.adapter_name_or_path} holds no adapter.")
         if (trained_on := _base_of(adapter, config).name) != base.name:
             logger.warning("The adapter was trained on %s, and now goes on %s.", trained_on, base.name)
 
     def newest_with(file: str) -> Location:
-        return newest if _find_file(newest, file, config) else base
+        return newest if find_file(newest, file, config) else base
 
     model_config = from_pretrained(AutoConfig.from_pretrained, "config", base, config)
-    _require_causal(model_config, given)
+    if causal:
+        _require_causal(model_config, given)
     generation = GenerationConfig.from_model_config(model_config)
-    if file := _find_file(newest_with("generation_config.json"), "generation_config.json", config):
+    if file := find_file(newest_with("generation_config.json"), "generation_config.json", config):
         generation = GenerationConfig.from_pretrained(file.parent)
     tokenizer = _open_tokenizer(newest_with("tokenizer_config.json"), config)
-    return ModelSource(base, model_config, tokenizer, generation, adapter)
+    manifest = find_file(newest, MANIFEST, config)
+    stage = read_settings(manifest).get("stage") if manifest and is_run(manifest.parent) else None
+    return ModelSource(base, model_config, tokenizer, generation, adapter, stage=stage)
+
+
+def open_other(name: str, config: Config, causal: bool = True) -> ModelSource:
+    """A model beside the trained one, to which the flags that pick that one's parts do not apply."""
+    parts = dict.fromkeys(("model_revision", "tokenizer_name_or_path", "adapter_name_or_path"))
+    return open_model(config.model_copy(update={"model_name_or_path": name, **parts}), causal)
 
 
 def locate(name: str, revision: str | None, config: Config) -> Location:
@@ -131,7 +155,7 @@ def locate(name: str, revision: str | None, config: Config) -> Location:
     reason = "it has no config.json"
     try:
         for file_name in ("config.json", "adapter_config.json"):
-            if file := _find_file(Location(name, revision), file_name, config):
+            if file := find_file(Location(name, revision), file_name, config):
                 return Location(name, file.parent.name)  # the cache names a snapshot by its commit
     except (OSError, ValueError) as error:
         reason = first_line(error)
@@ -139,7 +163,7 @@ def locate(name: str, revision: str | None, config: Config) -> Location:
     raise UsageError(f"The model {name} is not a folder here, and the Hub does not give it: {reason}{hint}")
 
 
-def _find_file(at: Location, name: str, config: Config) -> Path | None:
+def find_file(at: Location, name: str, config: Config) -> Path | None:
     if Path(at.name).exists():
         return Path(at.name, name) if Path(at.name, name).is_file() else None
     options = {"revision": at.revision, "_raise_exceptions_for_missing_entries": False, **hub_access(config)}

@@ -7,15 +7,22 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
-from transformers import PreTrainedModel
 
 from llmtune.errors import UsageError
-from llmtune.models import stacking
+from llmtune.models import stacking, value_head
+from llmtune.models.scorer import Scorer
 from llmtune.models.source import Location
 
+CRITIC = "critic.safetensors"
 
-def save_weights(model: PreTrainedModel | PeftModel, folder: Path, base: Location | None) -> None:
+
+def save_weights(scorer: Scorer, folder: Path, base: Location | None) -> None:
     """`base` is where an adapter's base is to be found."""
+    if scorer.value_head:
+        scorer.value_head.save(folder)
+    if scorer.critic:
+        save_file(_trained(scorer.critic), folder / CRITIC)
+    model = scorer.lm
     if not isinstance(model, PeftModel):
         model.save_pretrained(folder)
         return
@@ -30,9 +37,16 @@ def save_weights(model: PreTrainedModel | PeftModel, folder: Path, base: Locatio
     model.generation_config.save_pretrained(folder)
 
 
-def restore_weights(model: PreTrainedModel | PeftModel, folder: Path) -> None:
+def restore_weights(scorer: Scorer, folder: Path) -> None:
     """Puts what `save_weights` wrote back into the live model."""
+    model = scorer.lm
+    if scorer.value_head:
+        scorer.value_head.load(folder / value_head.FILE)
     try:
+        if scorer.critic:
+            saved = load_file(folder / CRITIC)
+            for name, weight in _trained(scorer.critic).items():
+                weight.copy_(saved[name])
         if isinstance(model, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
             if stacking.EARLIER in model.peft_config:
@@ -49,3 +63,7 @@ def restore_weights(model: PreTrainedModel | PeftModel, folder: Path) -> None:
 
 def _adapter_weights(model: PeftModel) -> dict[str, torch.Tensor]:
     return get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+
+
+def _trained(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: weight.detach() for name, weight in module.named_parameters() if weight.requires_grad}

@@ -8,15 +8,25 @@ import yaml
 
 from llmtune.models.source import Location
 
-_USAGE = """\
-from {library} import {loader}
-from transformers import AutoTokenizer, GenerationConfig
+_IMPORTS = {
+    "peft": "from peft import AutoPeftModelForCausalLM\n"
+    "from transformers import AutoTokenizer, GenerationConfig",
+    "transformers": "from transformers import AutoModelForCausalLM, AutoTokenizer",
+}
+_OPEN = 'run = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(run)'
+_LOAD = {
+    # peft takes the stop tokens from the base, which may lack the one that was trained.
+    "peft": "model = AutoPeftModelForCausalLM.from_pretrained(run)\n"
+    "model.base_model.generation_config = GenerationConfig.from_pretrained(run)",
+    "transformers": "model = AutoModelForCausalLM.from_pretrained(run)",
+}
+_SCORE = """
+from safetensors.torch import load_file
 
-run = "path/to/this/folder"
-tokenizer = AutoTokenizer.from_pretrained(run)
-model = {loader}.from_pretrained(run)"""
-# peft takes the stop tokens from the base, which may lack the one that was trained.
-_ADAPTER_STOPS = "\nmodel.base_model.generation_config = GenerationConfig.from_pretrained(run)"
+head = load_file(f"{run}/value_head.safetensors")["weight"][0]
+chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day."}]
+inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")
+score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
 
 
 def write_card(
@@ -28,15 +38,11 @@ def write_card(
     metrics: Mapping[str, float],
 ) -> None:
     library = "peft" if is_adapter else "transformers"
-    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["llmtune", stage]}
+    task = "text-classification" if stage == "rm" else "text-generation"
+    metadata = {"library_name": library, "pipeline_tag": task, "tags": ["llmtune", stage]}
     if base and base.revision:  # the Hub rejects a card whose base is a local path
         metadata["base_model"] = base.name
-    if is_adapter:
-        usage = _USAGE.format(library=library, loader="AutoPeftModelForCausalLM") + _ADAPTER_STOPS
-    else:
-        usage = _USAGE.format(library=library, loader="AutoModelForCausalLM").replace(
-            ", GenerationConfig", ""
-        )
+    usage = "\n".join([_IMPORTS[library], "", _OPEN, _LOAD[library], *[_SCORE] * (stage == "rm")])
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {'A LoRA adapter' if is_adapter else 'A model'} from llmtune's {stage} stage",

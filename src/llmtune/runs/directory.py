@@ -1,5 +1,6 @@
 """The run directory: what is llmtune's in it, and when that may be replaced."""
 
+import json
 import logging
 import os
 import shutil
@@ -12,18 +13,25 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune.config.files import MANIFEST, is_run, write_settings
 from llmtune.errors import UsageError
+from llmtune.models import value_head
 from llmtune.models.adapters import base_weights
+from llmtune.models.scorer import Scorer
 from llmtune.models.source import KEPT_BASE, Location, ModelSource
-from llmtune.models.weights import save_weights
+from llmtune.models.weights import CRITIC, save_weights
 
 logger = logging.getLogger(__name__)
 
+ROLLOUTS = "rollouts.jsonl"
+_STAGE_STATE = "stage_state.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 _MODEL = (*_WEIGHTS, "model.safetensors.index.json", "config.json", "generation_config.json")
 _CHECKPOINTS = "checkpoint-[0-9]*"
 _WRITTEN = (
     *_MODEL,
     "adapter_config.json",
+    value_head.FILE,
+    CRITIC,
+    ROLLOUTS,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -67,7 +75,7 @@ class RunDirectory:
                 top = Path(location.name).relative_to(self.path).parts[:1]
                 if not top or self.path / top[0] in _find(self.path, _WRITTEN):
                     raise UsageError(
-                        f"--output_dir would replace the model that the run starts from, {location.name}. "
+                        f"--output_dir would replace a model that the run reads, {location.name}. "
                         "Choose another."
                     )
 
@@ -100,14 +108,23 @@ class RunDirectory:
             model.get_base_model().save_pretrained(kept, state_dict=base_weights(model))
 
     def save_model(
-        self, folder: Path, model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase
+        self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, stage_state: Mapping[str, Any]
     ) -> None:
         """`folder` is the run itself or one of its checkpoints. Either is a model to start another from."""
         folder.mkdir(parents=True, exist_ok=True)
-        save_weights(model, folder, self._base)
+        save_weights(scorer, folder, self._base)
         tokenizer.save_pretrained(folder)
         if folder.resolve() != self.path:
             shutil.copy(self.path / MANIFEST, folder)
+            if stage_state:
+                (folder / _STAGE_STATE).write_text(json.dumps(stage_state), encoding="utf-8")
+
+
+def read_stage_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        return json.loads((checkpoint / _STAGE_STATE).read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--resume_from_checkpoint cannot use {checkpoint}: {error}") from None
 
 
 def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -26,9 +26,20 @@ def resolved_settings(config: Config, source: ModelSource, chosen: Mapping[str, 
     if given and source.in_memory is None:
         settings["model_revision"] = given.revision
 
-    for name in ("model_name_or_path", "tokenizer_name_or_path", "adapter_name_or_path", "template"):
+    for name in (
+        "model_name_or_path",
+        "tokenizer_name_or_path",
+        "adapter_name_or_path",
+        "template",
+        "reward_model",
+        "ref_model",
+    ):
         if name != "template" or config.template not in built_in_names():
             settings[name] = _lasting(settings.get(name))
+    settings["reward_function"] = None
+    if isinstance(config.reward_function, str):
+        file, _, function = config.reward_function.rpartition(":")
+        settings["reward_function"] = f"{_lasting(file)}:{function}"
     for name in ("output_dir", "cache_dir", "logging_dir"):
         settings[name] = settings[name] and str(Path(settings[name]).resolve())
     training = [_lasting(spec) for spec in config.dataset]

@@ -18,13 +18,15 @@ def printable(text: str) -> str:
 
 
 def describe(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> str:
-    return printable("\n\n".join(["Loss falls on the text in ⟦ ⟧.", *_sections(examples, tokenizer)]) + "\n")
+    key = ["Loss falls on the text in ⟦ ⟧."] * any(example.targets for example in examples)
+    return printable("\n\n".join([*key, *_sections(examples, tokenizer)]) + "\n")
 
 
 def _sections(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
     for example in examples:
         for sequence in example.sequences:
-            text = f"--- row {example.row}: {len(sequence.ids)} tokens, {sum(sequence.trained)} trained\n"
+            text = f"--- row {example.row}: {len(sequence.ids)} tokens"
+            text += f", {sum(sequence.trained)} trained\n" if example.targets else "\n"
             pairs = zip(sequence.ids, sequence.trained, strict=True)
             for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
                 part = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)

@@ -2,12 +2,16 @@
 
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError, did_you_mean
+from llmtune.stages.ppo import ProximalPolicyOptimisation
 from llmtune.stages.pt import Pretraining
+from llmtune.stages.rm import RewardModelling
 from llmtune.stages.sft import SupervisedFineTuning
 
 STAGES: dict[str, type[Stage]] = {
     "pt": Pretraining,
     "sft": SupervisedFineTuning,
+    "rm": RewardModelling,
+    "ppo": ProximalPolicyOptimisation,
 }
 
 

@@ -1,5 +1,7 @@
 """Pretraining: next-token loss on all of a text."""
 
+from typing import Any
+
 from llmtune.config.options import Config
 from llmtune.data.documents import DocumentEncoder
 from llmtune.engine.next_token import NextTokenStage
@@ -8,8 +10,6 @@ from llmtune.models.source import ModelSource
 
 
 class Pretraining(NextTokenStage):
-    next_flags = "--stage sft --dataset CHATS --output_dir DIR"
-
     def __init__(self, config: Config, source: ModelSource) -> None:
         super().__init__(config, source)
         tokenizer = source.tokenizer
@@ -22,5 +22,8 @@ class Pretraining(NextTokenStage):
         self.facts["blocks"] = f"{self.cutoff_len:,} tokens, with {joint} between documents"
 
     @classmethod
-    def learning_rate(cls, config: Config) -> float:
-        return 5e-4 if config.train_from_scratch else super().learning_rate(config)
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return {"learning_rate": 5e-4} if config.train_from_scratch else super().defaults(config)
+
+    def next_command(self, run: str) -> list[str]:
+        return ["--stage", "sft", "--model_name_or_path", run, "--dataset", "CHATS"]

@@ -1,0 +1,75 @@
+"""Prompts for a model to answer, taken from any chat or preference row, or from bare text."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmtune.data.files import Record
+from llmtune.data.layouts import Chat, complete_chat, read_context, read_turns
+from llmtune.data.preferences import read_ranking
+from llmtune.data.rendering import ChatRenderer
+from llmtune.data.report import Report
+from llmtune.data.sequences import Encoder, Example, TokenSequence, blaming, shared_length
+from llmtune.data.template_support import TemplateSupport
+from llmtune.errors import UsageError
+
+
+@dataclass(frozen=True)
+class PromptEncoder(Encoder):
+    """An example's extras are what rewards need: `messages`, `tools`, `is_text` and the row's `columns`."""
+
+    by_line = True
+
+    renderer: ChatRenderer
+    limit: int
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"limit": self.limit, **self.renderer.settings}
+
+    def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
+        support = TemplateSupport(self.renderer)
+        for row, record in enumerate(records):
+            with blaming(record):
+                chat, columns = read_prompt(record.fields)
+                support.check(chat)
+                ids = self.renderer.ids(chat, open_answer=True)
+            report.note_columns(columns, record)
+            if not ids or not any(message["content"].strip() for message in chat.messages):
+                report.note("were dropped: the prompt is empty", record)
+            elif len(ids) > self.limit:
+                report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
+            else:
+                is_text = not isinstance(record.fields[columns[0]], list | dict)
+                extras = {**vars(chat), "is_text": is_text, "columns": record.original}
+                yield Example(row, [TokenSequence.unlabelled(ids)], extras)
+
+
+def read_prompt(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
+    """The chat up to its last answer, and the columns that it was made of."""
+    chat, columns = read_context(fields) or _read_unnamed(fields)
+    messages = list(chat.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise UsageError("there is no prompt before the assistant's messages.")
+    return Chat(messages, chat.tools), columns
+
+
+def _read_unnamed(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
+    if "chosen" in fields and "rejected" in fields:
+        ranking = read_ranking(fields)
+        if not ranking.is_bare:
+            return ranking.chats[0], ranking.columns
+        chosen, rejected = (chat.messages[-1]["content"] for chat in ranking.chats)
+        whole_words = re.sub(r"\s*\S*\Z", "", chosen[: shared_length(chosen, rejected)])
+        return Chat([{"role": "user", "content": whole_words}]), ranking.columns
+    column = next(iter(fields)) if len(fields) == 1 else "text"
+    if column not in fields:
+        raise UsageError(
+            f"none of the columns {', '.join(fields) or '(none)'} is known as a prompt. "
+            "A row needs prompt, text, instruction, question, messages or conversations."
+        )
+    chat, used = complete_chat(read_turns(fields[column], column, "user"), fields)
+    return chat, [column, *used]

@@ -1,0 +1,36 @@
+"""What a stage can use once the weights are loaded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from accelerate.utils import gather_object
+from transformers import TrainingArguments
+
+from llmtune.data.packing import share_of_rank
+from llmtune.data.sequences import Example
+from llmtune.models.scorer import Scorer
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    scorer: Scorer
+    budget: int  # tokens in a row
+    args: TrainingArguments
+
+    def own_share(self, examples: Sequence[Example]) -> list[Example]:
+        return share_of_rank(examples, self.args.process_index, self.args.world_size)
+
+    def spread(
+        self, work: Callable[[list[Example]], list[Result]], examples: Sequence[Example]
+    ) -> list[Result]:
+        """Each rank works on its share, and every rank gets all the results, in the examples' order."""
+        places = {id(example): place for place, example in enumerate(examples)}
+        own = self.own_share(examples)
+        results = work(own) if own else []
+        found = dict(
+            gather_object([(places[id(each)], result) for each, result in zip(own, results, strict=True)])
+        )
+        return [found[place] for place in range(len(examples))]

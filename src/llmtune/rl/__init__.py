@@ -1,0 +1,1 @@
+"""Reinforcement learning: sampling answers, rewarding them, and the arithmetic on the results."""

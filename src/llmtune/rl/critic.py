@@ -1,0 +1,50 @@
+"""Gives the policy a critic: a value head on its own hidden states, or a model of its own."""
+
+import logging
+
+from peft import PeftModel
+
+from llmtune.config.options import Config
+from llmtune.models.adapters import add_lora
+from llmtune.models.companions import frozen_copy
+from llmtune.models.precision import cast
+from llmtune.models.scorer import Scorer
+from llmtune.models.source import ModelSource
+from llmtune.models.value_head import ValueHead, starting_value_head
+from llmtune.rl.reward_model import RewardModel
+from llmtune.rl.rewards import Reward
+
+logger = logging.getLogger(__name__)
+
+
+def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Reward) -> str:
+    """Returns what it is, in words."""
+    if config.critic == "shared":
+        policy.value_head = starting_value_head(policy.lm, source, config)
+        return "a value head on the policy"
+
+    if isinstance(reward, RewardModel) and reward.source.reads_ids_of(source):
+        critic, origin = reward.build(policy.placement, policy, source)[0], "the reward model"
+        assert critic.value_head is not None
+        if config.ppo_score_norm and critic.value_head.spread:  # it is to predict normalised scores
+            critic.value_head.weight.data /= critic.value_head.spread.std or 1.0
+        policy.kernels = policy.kernels if critic.kernels else ()  # the two take the same rows
+        critic.kernels = critic.kernels if policy.kernels else ()
+    else:
+        logger.warning("The critic starts from the policy: %s is no rm run with its vocabulary.", reward.name)
+        critic, origin = Scorer(frozen_copy(policy.lm), policy.placement), "the policy"
+        critic.kernels, critic.value_head, critic.values_only = policy.kernels, ValueHead(policy.lm), True
+
+    if config.finetuning_type == "full":
+        critic.lm = critic.lm.merge_and_unload() if isinstance(critic.lm, PeftModel) else critic.lm
+        critic.lm.requires_grad_(True)
+    elif isinstance(critic.lm, PeftModel):
+        critic.lm.set_requires_grad(critic.lm.active_adapter, True)
+    else:
+        critic.lm = add_lora(critic.lm, config, token_ids=[])
+    cast(
+        (weight for weight in critic.lm.parameters() if weight.requires_grad),
+        policy.placement.precision.master,
+    )
+    policy.critic = critic
+    return f"its own {'adapter' if isinstance(critic.lm, PeftModel) else 'model'}, started from {origin}"

@@ -1,0 +1,146 @@
+"""What stages have in common that learn from the policy's own answers."""
+
+import dataclasses
+import logging
+import math
+import random
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import TrainerState
+
+from llmtune.config.options import Config
+from llmtune.data.prompts import PromptEncoder
+from llmtune.data.sequences import Example, TokenSequence
+from llmtune.data.splits import first_row
+from llmtune.engine.stage import Stage
+from llmtune.errors import UsageError
+from llmtune.models.loader import switch_off_dropout
+from llmtune.models.scorer import Scorer
+from llmtune.models.source import ModelSource
+from llmtune.rl import journal
+from llmtune.rl.rollouts import Answer, Rollouts, summarise
+
+logger = logging.getLogger(__name__)
+
+
+class OnlineStage(Stage):
+    """A rollout answers one draw of prompts, and feeds the steps that `pace` gives that draw."""
+
+    metric_names = ("reward", "kl", "entropy", "answer_length", "stop_rate")
+    headline = ("reward", "kl")
+
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        super().__init__(config, source)
+        _refuse_noise(config)
+        if source.stage == "rm":
+            raise UsageError(
+                "The model is a reward model. Give it as --reward_model, and the policy as the model."
+            )
+        self.generated_tokens = config.max_new_tokens
+        room = source.positions - config.max_new_tokens if source.positions else self.cutoff_len
+        if room < 1:
+            raise UsageError(
+                f"--max_new_tokens leaves no room for a prompt in the model's {source.positions}."
+            )
+        self.renderer = self.use_template(first_row(config, by_line=True))
+        self.encoder = PromptEncoder(self.renderer, min(self.cutoff_len, room))
+        self.rollouts = Rollouts(config, source, self.renderer)
+        self.sources += self.rollouts.sources
+        self._examples: list[Example] = []  # of the rollout in use
+        self._figures: dict[str, float] = {}
+        self._step = 0
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return {"num_train_epochs": 1, "per_device_eval_batch_size": config.generation_batch_size}
+
+    @abstractmethod
+    def learn_from(self, answers: Sequence[Answer]) -> tuple[list[Example], dict[str, float]]:
+        """A rollout's examples, with what the loss needs in their extras, and its figures."""
+
+    @abstractmethod
+    def is_spent(self, means: Mapping[str, float]) -> bool:
+        """Whether the last step found the policy too far from the rollout to go on learning from it."""
+
+    def equip(self, scorer: Scorer) -> list[nn.Module]:
+        if switch_off_dropout(scorer):
+            logger.info("The adapter's dropout is off, so that answers are scored as they were sampled.")
+        return self.rollouts.load(scorer, self.facts)
+
+    def units(self, example: Example) -> int:
+        return example.targets
+
+    def step_examples(self, drawn: list[Example], step_of_draw: int, state: TrainerState) -> list[Example]:
+        args, self._step = self.runtime.args, state.global_step + 1
+        if step_of_draw == 0 or not self._examples:
+            seeds = random.Random(f"{args.seed} rollout {state.global_step}")
+            answers = self._roll_out(drawn, seeds, state)
+            self._record(answers, state, "train")
+            self._examples, self._figures = self.learn_from(answers)
+        batches = math.ceil(len(self._examples) / (args.per_device_train_batch_size * args.world_size))
+        order = list(self._examples)
+        random.Random(f"{args.seed} pass {state.global_step - step_of_draw % batches}").shuffle(order)
+        return order[step_of_draw % batches :: batches]
+
+    def after_step(self, means: Mapping[str, float]) -> dict[str, float]:
+        if spent := self.is_spent(means):
+            self._examples = []  # the draw's remaining steps get new answers
+        return self._figures | {"early_stop_rate": spent}
+
+    def evaluate(self, batches: Iterable[list[Example]], state: TrainerState) -> dict[str, float]:
+        """Every evaluation samples with the same noise, so that only the policy differs."""
+        seeds = random.Random(f"{self.runtime.args.seed} evaluation")
+        answers = [answer for batch in batches for answer in self._roll_out(batch, seeds, state)]
+        self._record(answers, state, "eval")
+        return summarise(answers)
+
+    def state(self) -> dict[str, Any]:
+        examples = [dataclasses.asdict(example) for example in self._examples]
+        return {"step": self._step, "figures": self._figures, "rollout": examples}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._step, self._figures = state["step"], state["figures"]
+        self._examples = [
+            Example(saved["row"], [TokenSequence(**each) for each in saved["sequences"]], saved["extras"])
+            for saved in state["rollout"]
+        ]
+        if self.runtime.args.should_save:
+            journal.rewind(Path(self.runtime.args.output_dir), self._step)
+
+    def next_command(self, run: str) -> list[str]:
+        reward = "--reward_model" if self.config.reward_model else "--reward_function"
+        given = self.config.reward_model or self.rollouts.rewards[0].name
+        return [
+            "--stage",
+            self.config.stage,
+            "--model_name_or_path",
+            run,
+            reward,
+            given,
+            "--dataset",
+            "MORE_PROMPTS",
+        ]
+
+    def _roll_out(self, prompts: list[Example], seeds: random.Random, state: TrainerState) -> list[Answer]:
+        return self.rollouts.collect(prompts, [seeds.getrandbits(63) for _ in prompts], self.runtime, state)
+
+    def _record(self, answers: list[Answer], state: TrainerState, split: str) -> None:
+        if self.runtime.args.should_save:
+            journal.record(Path(self.runtime.args.output_dir), answers, state.global_step, split)
+
+
+def _refuse_noise(config: Config) -> None:
+    noise = {
+        "--lora_dropout": config.lora_dropout,
+        "--disable_dropout false": not config.disable_dropout,
+        "--neftune_noise_alpha": config.trainer.get("neftune_noise_alpha"),
+    }
+    for flag, is_on in noise.items():
+        if is_on:
+            raise UsageError(
+                f"{flag} cannot go with --stage {config.stage}: answers must be scored as they were sampled."
+            )

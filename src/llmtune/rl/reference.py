@@ -1,0 +1,47 @@
+"""The frozen policy that KL is measured against."""
+
+from collections.abc import Sequence
+
+from llmtune.config.options import Config
+from llmtune.errors import UsageError
+from llmtune.models.companions import frozen_copy, load_frozen
+from llmtune.models.placement import check_placement
+from llmtune.models.probe import choose_paths
+from llmtune.models.scorer import Scorer
+from llmtune.models.source import ModelSource, open_other
+
+
+class Reference:
+    """By default the policy as it starts, with any earlier adapter: not the base under it."""
+
+    model: Scorer
+
+    def __init__(self, config: Config, policy_source: ModelSource) -> None:
+        check_placement("ref_model", config.ref_model_device, config.ref_model_quantization_bit)
+        self._config, self.source = config, policy_source
+        if config.ref_model:
+            self.source = open_other(config.ref_model, config)
+            if not self.source.reads_ids_of(policy_source):
+                raise UsageError(f"--ref_model {config.ref_model} has another vocabulary than the policy.")
+        elif config.ref_model_quantization_bit and policy_source.in_memory is not None:
+            raise UsageError("A model in memory cannot be quantized as its own reference. Add --ref_model.")
+
+    def load(self, policy: Scorer, probe_ids: Sequence[int]) -> str:
+        """Returns what it is, in words."""
+        config = self._config
+        placement = policy.placement.changed(config.ref_model_device, config.ref_model_quantization_bit)
+        is_copy = not config.ref_model and placement == policy.placement
+        if not is_copy and self.source.in_memory is not None:
+            raise UsageError(
+                "A model in memory cannot be its own reference on another device. Add --ref_model."
+            )
+        lm = frozen_copy(policy.lm) if is_copy else load_frozen(self.source, config, placement)
+        self.model = Scorer(lm, placement)
+        if is_copy:
+            self.model.kernels, self.model.chunked_head = policy.kernels, policy.chunked_head
+        else:
+            choose_paths(self.model, probe_ids, config.packing)
+        self.model.temperature = policy.temperature
+        if is_copy and config.finetuning_type == "lora":
+            return "the starting policy, on the same weights"
+        return f"{config.ref_model or 'the starting policy'}, a separate model {placement}"

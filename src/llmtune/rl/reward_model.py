@@ -1,0 +1,60 @@
+"""A run of the rm stage as the reward. It reads each answer as text, under its own template."""
+
+import logging
+from collections.abc import Sequence
+
+from transformers import TrainerState
+
+from llmtune.config.options import Config
+from llmtune.data.rendering import ChatRenderer
+from llmtune.data.sequences import Example, TokenSequence
+from llmtune.models.companions import can_share, load_frozen
+from llmtune.models.placement import Placement
+from llmtune.models.probe import choose_paths
+from llmtune.models.scorer import Scorer
+from llmtune.models.source import ModelSource
+from llmtune.models.value_head import ValueHead, find_value_head
+from llmtune.rl.rewards import Completion
+
+logger = logging.getLogger(__name__)
+
+
+class RewardModel:
+    model: Scorer
+
+    def __init__(self, name: str, source: ModelSource, config: Config) -> None:
+        self._head_file = find_value_head(source, config)
+        self.name, self.source, self._config = name, source, config
+        self._renderer = ChatRenderer(source.tokenizer, source.stops)
+        self._has_cut = False
+
+    def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:
+        """Returns where it is, in words."""
+        self.model, shared = self.build(placement, policy, policy_source)
+        self.model.requires_grad_(False)
+        return "on the policy's weights" if shared else f"a separate model {placement}"
+
+    def build(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> tuple[Scorer, bool]:
+        """A new instance, and whether it shares the policy's base."""
+        source, config = self.source, self._config
+        shared = placement == policy.placement and can_share(source, policy.lm, policy_source, config)
+        lm = load_frozen(source, config, placement, policy.lm if shared else None)
+        scorer = Scorer(lm, placement)
+        choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), config.packing)
+        scorer.value_head, scorer.values_only = ValueHead(lm), True
+        scorer.value_head.load(self._head_file)
+        return scorer, shared
+
+    def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
+        examples = [
+            Example(each.prompt.row, [TokenSequence.unlabelled(self._fit(self._renderer.ended(each.chat)))])
+            for each in completions
+        ]
+        return [scores.end_values.item() for scores in self.model.infer(examples, budget)]
+
+    def _fit(self, ids: list[int]) -> list[int]:
+        limit = self.source.positions or len(ids)
+        if len(ids) > limit and not self._has_cut:
+            self._has_cut = True
+            logger.warning("%s reads %d tokens, so it sees only the end of longer chats.", self.name, limit)
+        return ids[-limit:]

@@ -1,0 +1,32 @@
+"""What every source of rewards is given, and must answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from transformers import TrainerState
+
+from llmtune.data.layouts import Chat
+from llmtune.data.sequences import Example
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: Example  # as `PromptEncoder` made it
+    ids: list[int]
+    text: str  # without special tokens
+    stopped: bool
+    notes: dict[str, Any] = field(default_factory=dict)  # a reward's own, kept with the sample
+    figures: dict[str, float] = field(default_factory=dict)  # a reward's own, for the log
+
+    @property
+    def chat(self) -> Chat:
+        answer = {"role": "assistant", "content": self.text}
+        return Chat([*self.prompt.extras["messages"], answer], self.prompt.extras["tools"])
+
+
+class Reward(Protocol):
+    name: str  # as the user gave it
+
+    def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
+        """A score for each. `budget` is the tokens that a model should take at once."""

@@ -1,0 +1,106 @@
+"""PPO: sample answers, reward them, and take a few clipped steps towards the better ones."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmtune.config.options import Config
+from llmtune.data.sequences import Example
+from llmtune.engine.stage import Loss
+from llmtune.engine.steps import Pace
+from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.source import ModelSource
+from llmtune.models.value_head import Spread
+from llmtune.rl import arithmetic
+from llmtune.rl.critic import add_critic
+from llmtune.rl.online import OnlineStage
+from llmtune.rl.rollouts import Answer, summarise
+from llmtune.rl.scaling import RunningSpread, normalise
+
+
+class ProximalPolicyOptimisation(OnlineStage):
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        super().__init__(config, source)
+        self.pace = Pace(config.ppo_buffer_size, config.ppo_epochs)
+        self.kl_coef = config.ppo_kl_coef
+        self.seen_scores = RunningSpread()
+        # Text that is only continued has no natural end.
+        penalty = config.missing_eos_penalty
+        self.unfinished_penalty = float(not self.renderer.is_plain) if penalty is None else penalty
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return super().defaults(config) | {
+            "learning_rate": 3e-4 if config.finetuning_type == "lora" else 5e-6
+        }
+
+    def equip(self, scorer: Scorer) -> list[nn.Module]:
+        frozen = super().equip(scorer)
+        self.facts["critic"] = add_critic(scorer, self.source, self.config, self.rollouts.rewards[0])
+        return frozen
+
+    def learning_rates(self) -> dict[nn.Module, float]:
+        scorer, rate = self.runtime.scorer, self.config.critic_learning_rate
+        if scorer.critic:
+            return {scorer.critic: rate} if rate else {}
+        assert scorer.value_head is not None
+        return {scorer.value_head: rate or 3e-4}
+
+    def learn_from(self, answers: Sequence[Answer]) -> tuple[list[Example], dict[str, float]]:
+        config, figures = self.config, summarise(answers)
+        spread = Spread(0.0, 1.0)
+        if config.ppo_score_norm:
+            spread = self.rollouts.known_spread or self.seen_scores.add([answer.score for answer in answers])
+
+        values, advantages = [answer.policy.values for answer in answers], []
+        for answer in answers:
+            score = normalise(answer.score, spread, config.ppo_score_clip)
+            score -= 0.0 if answer.completion.stopped else self.unfinished_penalty
+            rewards = arithmetic.token_rewards(answer.log_ratio, score, self.kl_coef)
+            advantages.append(
+                arithmetic.advantages(rewards, answer.policy.values, config.ppo_gamma, config.ppo_lambda)
+            )
+        returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
+
+        examples = []
+        for answer, advantage, gain in zip(answers, arithmetic.whiten(advantages), returns, strict=True):
+            kept = torch.stack([answer.policy.logprobs, answer.policy.values, advantage, gain], dim=1)
+            examples.append(
+                Example(answer.completion.prompt.row, [answer.sequence], {"per_token": kept.tolist()})
+            )
+
+        figures["explained_variance"] = arithmetic.explained_variance(torch.cat(values), torch.cat(returns))
+        figures["kl_coef"] = self.kl_coef
+        if config.ppo_target:
+            self.kl_coef = arithmetic.adapt_kl_coef(self.kl_coef, figures["kl"], config.ppo_target)
+        if config.ppo_max_kl and figures["kl"] > config.ppo_max_kl:
+            self.stop_reason = f"the KL of {figures['kl']:.3g} is over --ppo_max_kl {config.ppo_max_kl:g}"
+        return examples, figures
+
+    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
+        config = self.config
+        kept = scores.logprobs.new_tensor([token for each in examples for token in each.extras["per_token"]])
+        old_logprobs, old_values, advantages, returns = kept.unbind(1)  # each [answer tokens]
+        log_ratio = scores.logprobs - old_logprobs
+        policy, clipped = arithmetic.policy_loss(log_ratio, advantages, config.ppo_clip)
+        value = arithmetic.value_loss(scores.values, old_values, returns, config.ppo_value_clip)
+        tallies = {
+            "policy_loss": policy,
+            "value_loss": value,
+            "clip_fraction": clipped,
+            "drift": arithmetic.drift(log_ratio),
+        }
+        total = policy + config.ppo_value_coef * value
+        return Loss(total.sum(), {name: values.sum() for name, values in tallies.items()})
+
+    def is_spent(self, means: Mapping[str, float]) -> bool:
+        return means["drift"] > self.config.ppo_max_drift
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"kl_coef": self.kl_coef, "seen_scores": vars(self.seen_scores)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self.kl_coef, self.seen_scores = state["kl_coef"], RunningSpread(**state["seen_scores"])

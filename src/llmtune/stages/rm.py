@@ -1,0 +1,101 @@
+"""Reward modelling: a score at the end of each answer, which should be higher for the better one."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import datasets
+import torch
+from torch import nn
+from torch.nn.functional import logsigmoid
+from transformers import TrainerState
+
+from llmtune.config.options import Config
+from llmtune.data.cache import to_examples
+from llmtune.data.pairs import PairEncoder
+from llmtune.data.sequences import Example
+from llmtune.data.splits import first_row
+from llmtune.engine.stage import Loss, Stage
+from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.source import ModelSource
+from llmtune.models.value_head import Spread, find_value_head, starting_value_head
+
+_ROWS_FOR_SPREAD = 128
+
+
+class RewardModelling(Stage):
+    metric_names = ("loss", "accuracy", "margin")
+    headline = ("loss", "accuracy")
+
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        super().__init__(config, source)
+        if source.stage == "rm":
+            find_value_head(source, config)
+        self.encoder = PairEncoder(self.use_template(first_row(config)), self.cutoff_len)
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return super().defaults(config) | {
+            "num_train_epochs": 1
+        }  # a second one mostly learns the pairs by heart
+
+    def equip(self, scorer: Scorer) -> list[nn.Module]:
+        scorer.value_head = starting_value_head(scorer.lm, self.source, self.config)
+        scorer.value_head.spread, scorer.values_only = None, True
+        return []
+
+    def units(self, example: Example) -> int:
+        return len(example.extras["pairs"])
+
+    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
+        pairs, margins, first = [], [], 0
+        for example in examples:
+            pairs += [(first + better, first + worse) for better, worse in example.extras["pairs"]]
+            margins += [example.extras["margin"]] * self.units(example)
+            first += len(example.sequences)
+        rewards = scores.end_values[torch.tensor(pairs)]  # [pairs, 2]
+        chosen, rejected = rewards.unbind(1)
+        losses = -logsigmoid(chosen - rejected - rewards.new_tensor(margins))
+        losses = losses + self.config.center_rewards_coefficient * (chosen + rejected) ** 2
+        tallies = {
+            "accuracy": chosen > rejected,
+            "margin": chosen - rejected,
+            "score_mean": rewards.mean(1),
+            "score_square": rewards.square().mean(1),
+        }
+        return Loss(losses.sum(), {name: values.sum() for name, values in tallies.items()})
+
+    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        figures = dict(means)
+        variance = figures.pop("score_square") - figures["score_mean"] ** 2
+        return figures | {"score_std": math.sqrt(max(variance, 0))}
+
+    def finish(
+        self, train: datasets.Dataset, state: TrainerState, metrics: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Stores the spread of the scores: on the first held-out set, or else on some training pairs."""
+        if not any(name.endswith("score_std") for name in metrics):
+            rows = random.Random(0).sample(range(len(train)), min(len(train), _ROWS_FOR_SPREAD))
+            metrics = self.evaluate([to_examples([train[row] for row in rows])], state)
+        spread = {
+            figure: next(value for name, value in metrics.items() if name.endswith(figure))
+            for figure in ("score_mean", "score_std")
+        }
+        assert self.runtime.scorer.value_head is not None
+        self.runtime.scorer.value_head.spread = Spread(*spread.values())
+        return spread
+
+    def next_command(self, run: str) -> list[str]:
+        start = self.config.model_name_or_path
+        policy = start if isinstance(start, str) and self.source.stage != "rm" else "MODEL"
+        return [
+            "--stage",
+            "ppo",
+            "--model_name_or_path",
+            policy,
+            "--reward_model",
+            run,
+            "--dataset",
+            "PROMPTS",
+        ]

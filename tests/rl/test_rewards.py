@@ -1,0 +1,172 @@
+"""Each kind of reward, checked on the answers that a run keeps."""
+
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForSequenceClassification,
+    BertConfig,
+    BertTokenizer,
+    TrainerState,
+)
+
+from llmtune import UsageError
+from reference import curve, plain_scores
+from tiny import PAIRS, chat, make_model, make_tokenizer, read_rows
+
+QUESTIONS = [{"prompt": text} for text in ("Hi", "Name a colour.", "Why is the sea so very salty?", "Count.")]
+
+
+def kept(result):
+    lines = read_rows(result.output_dir / "rollouts.jsonl")
+    assert len(lines) == 4
+    return [chat(line["prompt"], line["answer"])["messages"] for line in lines], [
+        line["reward"] for line in lines
+    ]
+
+
+@pytest.mark.parametrize(
+    ("policy_flags", "reward_flags", "where"),
+    [
+        ({}, {}, "on the policy's weights"),
+        ({"template": "chatml"}, {}, "on the policy's weights"),
+        ({"finetuning_type": "full"}, {}, "on the policy's weights"),
+        ({}, {"finetuning_type": "full"}, "a separate model"),
+        ({"template": "chatml"}, {"template": "default", "model_name_or_path": "base"}, "a separate model"),
+        ({"finetuning_type": "full"}, {"model_name_or_path": "base"}, "a separate model"),
+    ],
+    ids=str,
+)
+def test_an_rm_run_gives_its_own_scores(policy_flags, reward_flags, where, ppo, train, base_model, capsys):
+    policy = train(model_name_or_path=base_model, **policy_flags).output_dir
+    start = base_model if "model_name_or_path" in reward_flags else policy
+    reward = train(stage="rm", dataset=PAIRS, **reward_flags | {"model_name_or_path": start}).output_dir
+    chats, rewards = kept(ppo(model_name_or_path=policy, reward_model=reward, dataset=QUESTIONS))
+    assert f"{reward}, {where}" in capsys.readouterr().out
+    assert rewards == pytest.approx(plain_scores(reward, chats).tolist(), abs=1e-4)
+
+
+def test_a_reward_model_without_its_head_is_refused(ppo, rm_run, sft_run, tmp_path):
+    broken = shutil.copytree(rm_run, tmp_path / "broken")
+    (broken / "value_head.safetensors").unlink()
+    with pytest.raises(UsageError, match=r"has lost its head, value_head\.safetensors"):
+        ppo(reward_model=broken)
+    for other in (sft_run, ppo().output_dir):
+        with pytest.raises(UsageError, match="has no reward head"):
+            ppo(reward_model=other)
+
+
+@pytest.fixture
+def bert(tmp_path):
+    letters = [prefix + letter for prefix in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz.?"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    labels = dict(enumerate(["BAD", "DULL", "GOOD"]))
+    config = BertConfig(
+        vocab_size=len(words), id2label=labels, initializer_range=0.5, max_position_embeddings=24, **sizes
+    )
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "bert")
+    return model, tokenizer, tmp_path / "bert"
+
+
+@pytest.mark.parametrize("label", ["good", 2])
+def test_a_classifier_with_another_tokenizer_gives_log_odds(label, ppo, bert, caplog):
+    model, tokenizer, folder = bert
+    chats, rewards = kept(ppo(reward_model=folder, reward_label=label, dataset=QUESTIONS))
+    tokenizer.truncation_side = "left"
+    for (question, answer), reward in zip(chats, rewards, strict=True):
+        text = f"{question['content']}\n\n{answer['content']}"
+        inputs = tokenizer(text, truncation=True, max_length=24, return_tensors="pt")
+        assert reward == pytest.approx(model(**inputs).logits.softmax(1)[0, 2].logit().item(), abs=1e-4)
+    assert "sees only the end" in caplog.text
+
+
+@pytest.mark.parametrize("label", [None, "great"])
+def test_a_classifiers_label_is_never_guessed(label, ppo, bert):
+    with pytest.raises(UsageError, match="has: BAD, DULL, GOOD"):
+        ppo(reward_model=bert[2], reward_label=label)
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_decoder_classifier_reads_its_chat_template(is_adapter, ppo, chat_model, tmp_path):
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(chat_model, num_labels=1),
+        make_tokenizer(),
+    )
+    if is_adapter:
+        model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "reward")
+    chats, rewards = kept(ppo(reward_model=tmp_path / "reward", dataset=QUESTIONS))
+    expected = [
+        model(**tokenizer.apply_chat_template(each, return_tensors="pt")).logits.item() for each in chats
+    ]
+    assert rewards == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_classifier_without_its_head_is_refused(ppo, tmp_path):
+    model = make_model(num_labels=1)
+    model.save_pretrained(tmp_path / "reward")
+    model.config.architectures = ["LlamaForSequenceClassification"]
+    for part in (model.config, make_tokenizer()):
+        part.save_pretrained(tmp_path / "reward")
+    with pytest.raises(UsageError, match=r"such as score\.weight"):
+        ppo(reward_model=tmp_path / "reward")
+
+
+@pytest.mark.parametrize("as_messages", [False, True])
+def test_a_function_is_called_as_trl_calls_it(as_messages, ppo):
+    calls = []
+
+    def reward(prompts, completions, completion_ids, Answer, trainer_state, log_metric, log_extra, **others):
+        calls.append((prompts, completions, completion_ids, Answer, trainer_state, others))
+        log_metric("sum", sum(Answer))
+        log_extra("wanted", Answer)
+        return torch.tensor(Answer)
+
+    wrap = (
+        (lambda role, text: [{"role": role, "content": text}]) if as_messages else (lambda role, text: text)
+    )
+    rows = [{"prompt": wrap("user", "?" * number), "Answer": number} for number in (1, 2, 3, 4)]
+    result = ppo(reward_model=None, reward_function=reward, dataset=rows)
+    ((prompts, completions, ids, numbers, state, others),) = calls
+    assert prompts == [wrap("user", "?" * number) for number in numbers]
+    assert completions == [
+        wrap("assistant", text) for text in result.tokenizer.decode(ids, skip_special_tokens=True)
+    ]
+    assert isinstance(state, TrainerState) and not others
+    assert (curve(result.history, "reward")[0], curve(result.history, "sum")[0]) == (2.5, 10)
+    assert all(line["wanted"] == line["reward"] for line in read_rows(result.output_dir / "rollouts.jsonl"))
+
+
+def test_a_function_from_a_file_adds_to_a_reward_model(ppo, tmp_path):
+    (tmp_path / "own.py").write_text("async def ten(completions):\n    return [10] * len(completions)\n")
+    alone, both = (ppo(reward_function=function).history for function in (None, f"{tmp_path}/own.py:ten"))
+    assert curve(both, "reward")[0] == pytest.approx(curve(alone, "reward")[0] + 10)
+
+
+@pytest.mark.parametrize(
+    ("body", "name", "error"),
+    [
+        (
+            "[float('nan')] * len(completions)",
+            "reward",
+            "is nan, not a finite number, for the answer .* to row",
+        ),
+        ("[None] * len(completions)", "reward", "not a finite number"),
+        ("[1.0]", "reward", "returned 1 rewards for 4 completions"),
+        ("1.0", "reward", "must return a list of numbers"),
+        ("1 / 0", "reward", r"ZeroDivisionError: division by zero \(.*own\.py, line 2\)"),
+        ("(", "reward", "cannot import .*SyntaxError"),
+        ("[]", "rewrad", "has no function rewrad. Did you mean reward"),
+    ],
+)
+def test_a_bad_function_stops_the_run_with_its_cause(body, name, error, ppo, tmp_path):
+    (tmp_path / "own.py").write_text(f"def reward(completions, **_):\n    return {body}\n")
+    with pytest.raises(UsageError, match=error):
+        ppo(reward_model=None, reward_function=f"{tmp_path}/own.py:{name}")
