@@ -138,7 +138,7 @@ def test_the_head_sees_no_unlabelled_position_and_shared_tokens_run_once():
             lambda module, args, output, name=name: seen.update({name: output.shape[1]})
         )
     score(scorer, FOREST)
-    assert seen == {"model.embed_tokens": 12 + 9 + 7 + 11 + 4 + 19 + 2, "lm_head": 1}
+    assert seen == {"model.embed_tokens": 12 + 9 + 7 + 11 + 4 + 19 + 2, "lm_head": 0}
 
 
 def test_the_router_loss_is_the_one_that_transformers_adds():

@@ -55,6 +55,7 @@ def _named_sources(value: Any) -> dict[str, Any]:
 Names = Annotated[list[str], BeforeValidator(comma_list)]
 Source = Annotated[Any, BeforeValidator(_source)]
 Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
+Scope = tuple[str, tuple[str, ...]] | None
 Share = Annotated[float, Field(ge=0, le=1)]
 Bits = Annotated[Literal[4, 8], BeforeValidator(int)]
 
@@ -69,7 +70,7 @@ class Options(BaseModel):
         allow_inf_nan=False,
         extra="forbid",
     )
-    only_with: ClassVar[tuple[str, tuple[str, ...]] | None] = None
+    only_with: ClassVar[Scope] = None
 
 
 class RunOptions(Options):
@@ -117,7 +118,7 @@ class ModelOptions(Options):
 class LoraOptions(Options):
     """LoRA"""
 
-    only_with = ("finetuning_type", ("lora",))
+    only_with: ClassVar[Scope] = ("finetuning_type", ("lora",))
 
     lora_rank: PositiveInt = 8
     """Rank of the update."""
@@ -151,7 +152,7 @@ class DataOptions(Options):
 class ChatOptions(Options):
     """Chats"""
 
-    only_with = ("stage", ("sft", "rm", "ppo"))
+    only_with: ClassVar[Scope] = ("stage", ("sft", "rm", "ppo"))
 
     template: Location | None = None
     """A built-in chat template's name, or a Jinja file. Default: the model's own."""
@@ -160,7 +161,7 @@ class ChatOptions(Options):
 class SftOptions(Options):
     """Supervised fine-tuning"""
 
-    only_with = ("stage", ("sft",))
+    only_with: ClassVar[Scope] = ("stage", ("sft",))
 
     train_on_prompt: bool = False
     """Put loss on the whole chat, not only on the answers."""
@@ -169,7 +170,7 @@ class SftOptions(Options):
 class PtOptions(Options):
     """Pretraining"""
 
-    only_with = ("stage", ("pt",))
+    only_with: ClassVar[Scope] = ("stage", ("pt",))
 
     text_column: str | None = None
     """The column that holds a document. Default: text, or the only column."""
@@ -182,7 +183,7 @@ class PtOptions(Options):
 class RmOptions(Options):
     """Reward modelling"""
 
-    only_with = ("stage", ("rm",))
+    only_with: ClassVar[Scope] = ("stage", ("rm",))
 
     center_rewards_coefficient: NonNegativeFloat = 0.0
     """Weight of a loss that keeps the mean of a pair's scores near zero."""
@@ -191,7 +192,7 @@ class RmOptions(Options):
 class RolloutOptions(Options):
     """Rollouts"""
 
-    only_with = ("stage", ("ppo",))
+    only_with: ClassVar[Scope] = ("stage", ("ppo",))
 
     reward_model: Location | None = None
     """A run of --stage rm, or any sequence-classification model."""
@@ -220,7 +221,7 @@ class RolloutOptions(Options):
 class PpoOptions(Options):
     """PPO"""
 
-    only_with = ("stage", ("ppo",))
+    only_with: ClassVar[Scope] = ("stage", ("ppo",))
 
     ppo_buffer_size: PositiveInt = 4
     """Mini-batches in a rollout. Each has the usual batch size, and is one step."""

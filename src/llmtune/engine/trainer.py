@@ -85,7 +85,8 @@ class StageTrainer(Trainer):
         groups = self.scorer.group(own, self.stage.runtime.budget)
         # DDP averages the ranks' gradients, and we want their sum.
         weight = counts * self.args.world_size / num_items_in_batch
-        step_loss, sums = torch.zeros((), device=self.args.device), {}  # tensors avoid a host sync a row
+        step_loss = torch.zeros((), device=self.args.device)
+        sums: dict[str, Tensor] = {}  # kept on the device, which avoids a host sync for each row
         with self.scorer.passing_rows():
             for examples in groups:
                 with nullcontext() if examples is groups[-1] else self.accelerator.no_sync(model):

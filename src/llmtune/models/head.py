@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from trl.kernels import ChunkedLogProbFunction
 
+from llmtune.models.frozen_head import FrozenHeadLogProbs
+
 # On a CPU a slice of logits should stay in cache; a GPU wants fewer, larger products.
 _CPU_SLICE, _GPU_SLICE = 2048, 16384
 
@@ -35,6 +37,17 @@ class ChunkedHead:
         """From hidden [targets, size]: log-probabilities, whether each is the highest, and any entropies."""
         width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
         bias = getattr(getattr(head, "original_module", head), "bias", None)
+        is_frozen = not head.weight.requires_grad and not getattr(bias, "requires_grad", False)
+        # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
+        if (
+            is_frozen
+            and hidden.requires_grad
+            and hidden.device.type == "cpu"
+            and not (self.softcap or entropy)
+        ):
+            scale = self.scale / temperature
+            logprobs, is_top = FrozenHeadLogProbs.apply(hidden, head.weight, bias, targets, scale, width)
+            return logprobs, is_top, logprobs.new_zeros(0)
         outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
         logprobs, entropies, _, _, is_top, _ = ChunkedLogProbFunction.apply(
             hidden, head.weight, bias, targets, temperature, width, self.softcap, self.scale, outputs

@@ -122,7 +122,7 @@ class Scorer(nn.Module):
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
             states = args[0].flatten(0, 1)
             caught.extend([states.index_select(0, row.positions), states.index_select(0, row.ends)])
-            return (states[None, :1].detach() if self.chunked_head or self.values_only else caught[0][None],)
+            return (caught[0][: 0 if self.chunked_head or self.values_only else None][None],)
 
         head = self.lm.get_output_embeddings()
         with head.register_forward_pre_hook(narrow):

@@ -54,8 +54,10 @@ class TransformersSampler:
             pad_token_id=pad,
             use_cache=True,
         )
+        # Given a slice of the prompts' states, torch may copy a frozen head's weight once for each prompt.
+        dense = model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous())
         try:
-            with self.policy.autocast():
+            with dense, self.policy.autocast():
                 output = model.generate(
                     ids, attention_mask=mask.to(ids), logits_processor=LogitsProcessorList([noise])
                 )
