@@ -22,7 +22,7 @@ from commands import curve, distinct_bigrams, llmtune, print_table, results, sam
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT, NEW_TOKENS = 100, 48
-PPO = {"max_steps": 240, "learning_rate": 3e-4}
+PPO_STEPS = 160  # 20 rollouts
 # A crude check that owes nothing to the reward model.
 COURTESY = re.compile(
     r"\b(please|thank|kindly|happy to|glad|would|could|might|perhaps|certainly)", re.IGNORECASE
@@ -78,7 +78,8 @@ def main() -> None:
             output_dir=out / "ppo",
             max_new_tokens=NEW_TOKENS,
             eval_on_start=True,
-            **data | PPO,
+            max_steps=PPO_STEPS,
+            **data,
         ),
     }
 

@@ -22,7 +22,7 @@ from commands import curve, distinct_bigrams, llmtune, print_table, results, sam
 MODEL = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPT_TOKENS, NEW_TOKENS = 4, 16
-PPO = {"max_steps": 800, "ppo_target": 7}
+PPO_STEPS = 640  # 80 rollouts
 
 
 def read_sentences(path: Path) -> list[tuple[str, bool]]:
@@ -116,7 +116,8 @@ def main() -> None:
         dataset=write_rows(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings))),
         output_dir=out / "ppo",
         max_new_tokens=NEW_TOKENS,
-        **shared | PPO,
+        max_steps=PPO_STEPS,
+        **shared,
     )
 
     print_table(judge(out / "ppo", dev_openings, tokenizer))

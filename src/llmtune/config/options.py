@@ -227,7 +227,7 @@ class PpoOptions(Options):
     """Mini-batches in a rollout. Each has the usual batch size, and is one step."""
     ppo_epochs: PositiveInt = 2
     """Passes over each rollout."""
-    ppo_kl_coef: NonNegativeFloat = 0.1
+    ppo_kl_coef: NonNegativeFloat = 0.06
     """The price of a nat of KL to the reference, in standard deviations of the score."""
     ppo_target: PositiveFloat | None = None
     """Adapt that price, to hold an answer's KL near this many nats."""

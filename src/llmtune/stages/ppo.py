@@ -33,7 +33,7 @@ class ProximalPolicyOptimisation(OnlineStage):
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         return super().defaults(config) | {
-            "learning_rate": 3e-4 if config.finetuning_type == "lora" else 5e-6
+            "learning_rate": 5e-4 if config.finetuning_type == "lora" else 5e-6
         }
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:
