@@ -133,7 +133,7 @@ def dump(settings, tmp_path):
 def launch(settings, tmp_path):
     """Runs the command on two processes, and returns its output directory."""
 
-    def run(**changes):
+    def run(error=None, **changes):
         given = settings(cache_dir=tmp_path / "launch-cache", **changes)
         launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv-backend=c10d"]
         loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -144,8 +144,8 @@ def launch(settings, tmp_path):
             text=True,
             timeout=300,
         )
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert done.stdout.count("Saved in") == 1
+        assert bool(done.returncode) == bool(error), done.stdout + done.stderr
+        assert (done.stderr.count(error) if error else done.stdout.count("Saved in")) == 1
         return given["output_dir"]
 
     return run

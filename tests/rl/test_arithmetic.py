@@ -85,6 +85,6 @@ def test_the_running_spread_is_that_of_all_scores():
     assert running.add(scores[2:]) == pytest.approx((statistics.fmean(scores), statistics.pstdev(scores)))
 
 
-def test_scores_are_normalised_and_then_clipped():
-    assert [normalise(score, Spread(1, 2), clip=3) for score in (-9, 2, 9)] == [-3, 0.5, 3]
-    assert normalise(9, Spread(9, 0), clip=0) == 0
+def test_scores_are_normalised_even_if_all_are_equal():
+    assert normalise([-9, 2], Spread(1, 2)) == [-5, 0.5]
+    assert normalise([9, 9], Spread(9, 0)) == [0, 0]

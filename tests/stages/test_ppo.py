@@ -211,6 +211,19 @@ def test_stored_statistics_normalise_a_reward_models_scores(ppo, rm_run):
     assert result.history[0]["value_loss"] == pytest.approx(expected.item(), rel=1e-4)
 
 
+@pytest.mark.parametrize(("clip", "loss", "share"), [(None, 50, 0), (2, 2, 1)])
+def test_raw_scores_are_clipped_only_when_asked(clip, loss, share, ppo):
+    flags = {
+        "reward_model": None,
+        "reward_function": lambda completions: [10] * len(completions),
+        "max_steps": 1,
+    }
+    log = ppo(
+        ppo_score_norm=False, ppo_score_clip=clip, max_new_tokens=1, missing_eos_penalty=0, **flags
+    ).history[0]
+    assert (log["value_loss"], log["clipped_scores"]) == pytest.approx((loss, share))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("use_cpu", [True, pytest.param(False, marks=pytest.mark.cuda)])
 def test_the_reference_and_the_reward_model_can_be_quantized(bits, use_cpu, ppo, rm_run):

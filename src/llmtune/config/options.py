@@ -237,8 +237,8 @@ class PpoOptions(Options):
     """Give up a rollout for a new one once the policy is this far from it, in nats a token."""
     ppo_score_norm: bool = True
     """Bring scores to mean 0 and standard deviation 1."""
-    ppo_score_clip: NonNegativeFloat = 5.0
-    """Then clip them to plus or minus this; 0 clips nothing."""
+    ppo_score_clip: NonNegativeFloat | None = None
+    """Then clip them to plus or minus this; 0 clips nothing. Default: 5 if they are normalised."""
     missing_eos_penalty: NonNegativeFloat | None = None
     """Then take this from an answer that never ended. Default: 1, or 0 under the plain template."""
     ppo_gamma: Share = 1.0

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from llmtune.data.packing import share_of_rank
 from llmtune.data.sequences import Example
+from llmtune.errors import UsageError
 from llmtune.models.scorer import Scorer
 
 Result = TypeVar("Result")
@@ -29,8 +30,15 @@ class Runtime:
         """Each rank works on its share, and every rank gets all the results, in the examples' order."""
         places = {id(example): place for place, example in enumerate(examples)}
         own = self.own_share(examples)
-        results = work(own) if own else []
-        found = dict(
-            gather_object([(places[id(each)], result) for each, result in zip(own, results, strict=True)])
-        )
-        return [found[place] for place in range(len(examples))]
+        found: list[tuple[int, Result] | UsageError]
+        try:
+            results = work(own) if own else []
+            found = [(places[id(example)], result) for example, result in zip(own, results, strict=True)]
+        except UsageError as error:
+            found = [error]  # the other ranks would wait for this one, and only the first prints
+        by_place = {}
+        for item in gather_object(found):
+            if isinstance(item, UsageError):
+                raise item
+            by_place[item[0]] = item[1]
+        return [by_place[place] for place in range(len(examples))]

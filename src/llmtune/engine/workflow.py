@@ -61,9 +61,8 @@ def run(
         logger.warning("The run ended at step %d: %s.", trainer.state.global_step, plan.stage.stop_reason)
     terminal.say(f"{'Cancelled' if events.cancelled else 'Done'}: {terminal.figures(metrics)}")
     terminal.say(f"Saved in {shlex.quote(config.output_dir)}. To train on:")
-    terminal.say(
-        f"  llmtune {shlex.join(plan.stage.next_command(config.output_dir))} --output_dir DIR", "bold"
-    )
+    following = ["llmtune", *plan.stage.next_command(config.output_dir), "--output_dir", "DIR"]
+    terminal.say(f"  {shlex.join(following)}", "bold")
     state, model = trainer.state, trainer.scorer.lm.eval()
     return TrainResult(
         directory.path,
@@ -106,20 +105,15 @@ def _build_trainer(
     facts = plan.facts()
     facts["tuning"] = f"{method}; {counts.trainable:,} of {counts.total:,} parameters"
     facts["hardware"] = f"{args.world_size} x {args.device.type}, {plan.precision}"
-    facts["rows"] = (
-        f"{path if scorer.kernels else 'padded'}; up to {budget:,} tokens"
-        + "; activation checkpointing" * checkpointing
-    )
+    path = path if scorer.kernels else "padded"  # a critic that cannot pack pads both
+    facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
     return trainer, facts, chosen | {"max_tokens_per_row": budget, "cutoff_len": stage.cutoff_len}
 
 
 def _logging_steps(plan: Plan) -> int:
     """Whole draws, where the run has any, so that each log of an online stage has a new rollout."""
-    steps, draw = (
-        min(max(plan.steps // _LOGS_WANTED, 1), _MOST_STEPS_BETWEEN_LOGS),
-        plan.stage.pace.steps_per_draw,
-    )
-    draw = min(draw, plan.steps)
+    steps = min(plan.steps // _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS)
+    draw = min(plan.stage.pace.steps_per_draw, plan.steps)
     return max(steps // draw, 1) * draw
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import datasets
 from torch import nn
 from transformers import TrainerState
 
@@ -97,6 +98,11 @@ class OnlineStage(Stage):
         answers = [answer for batch in batches for answer in self._roll_out(batch, seeds, state)]
         self._record(answers, state, "eval")
         return summarise(answers)
+
+    def finish(
+        self, train: datasets.Dataset, state: TrainerState, metrics: Mapping[str, float]
+    ) -> dict[str, float]:
+        return {f"last_{name}": self._figures[name] for name in self.headline}
 
     def state(self) -> dict[str, Any]:
         examples = [dataclasses.asdict(example) for example in self._examples]

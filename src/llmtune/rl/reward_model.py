@@ -40,7 +40,8 @@ class RewardModel:
         shared = placement == policy.placement and can_share(source, policy.lm, policy_source, config)
         lm = load_frozen(source, config, placement, policy.lm if shared else None)
         scorer = Scorer(lm, placement)
-        choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), config.packing)
+        pack = bool(policy.kernels) if shared else config.packing  # its fallback has been announced
+        choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), pack)
         scorer.value_head, scorer.values_only = ValueHead(lm), True
         scorer.value_head.load(self._head_file)
         return scorer, shared

@@ -24,6 +24,5 @@ class RunningSpread:
         return Spread(self.mean, math.sqrt(self.squares / self.count))
 
 
-def normalise(score: float, spread: Spread, clip: float | None) -> float:
-    scaled = (score - spread.mean) / (spread.std or 1.0)
-    return min(max(scaled, -clip), clip) if clip else scaled
+def normalise(scores: Sequence[float], spread: Spread) -> list[float]:
+    return [(score - spread.mean) / (spread.std or 1.0) for score in scores]

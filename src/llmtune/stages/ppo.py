@@ -1,5 +1,6 @@
 """PPO: sample answers, reward them, and take a few clipped steps towards the better ones."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from llmtune.engine.stage import Loss
 from llmtune.engine.steps import Pace
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
-from llmtune.models.value_head import Spread
 from llmtune.rl import arithmetic
 from llmtune.rl.critic import add_critic
 from llmtune.rl.online import OnlineStage
@@ -27,14 +27,14 @@ class ProximalPolicyOptimisation(OnlineStage):
         self.kl_coef = config.ppo_kl_coef
         self.seen_scores = RunningSpread()
         # Text that is only continued has no natural end.
-        penalty = config.missing_eos_penalty
+        penalty, clip = config.missing_eos_penalty, config.ppo_score_clip
         self.unfinished_penalty = float(not self.renderer.is_plain) if penalty is None else penalty
+        self.score_clip = (5.0 * config.ppo_score_norm if clip is None else clip) or math.inf
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return super().defaults(config) | {
-            "learning_rate": 5e-4 if config.finetuning_type == "lora" else 5e-6
-        }
+        rate = 5e-4 if config.finetuning_type == "lora" else 5e-6
+        return super().defaults(config) | {"learning_rate": rate}
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:
         frozen = super().equip(scorer)
@@ -50,27 +50,26 @@ class ProximalPolicyOptimisation(OnlineStage):
 
     def learn_from(self, answers: Sequence[Answer]) -> tuple[list[Example], dict[str, float]]:
         config, figures = self.config, summarise(answers)
-        spread = Spread(0.0, 1.0)
+        scores = [answer.score for answer in answers]
         if config.ppo_score_norm:
-            spread = self.rollouts.known_spread or self.seen_scores.add([answer.score for answer in answers])
+            scores = normalise(scores, self.rollouts.known_spread or self.seen_scores.add(scores))
 
         values, advantages = [answer.policy.values for answer in answers], []
-        for answer in answers:
-            score = normalise(answer.score, spread, config.ppo_score_clip)
-            score -= 0.0 if answer.completion.stopped else self.unfinished_penalty
-            rewards = arithmetic.token_rewards(answer.log_ratio, score, self.kl_coef)
-            advantages.append(
-                arithmetic.advantages(rewards, answer.policy.values, config.ppo_gamma, config.ppo_lambda)
-            )
+        for answer, score, value in zip(answers, scores, values, strict=True):
+            clipped = min(max(score, -self.score_clip), self.score_clip)
+            earned = clipped if answer.completion.stopped else clipped - self.unfinished_penalty
+            rewards = arithmetic.token_rewards(answer.log_ratio, earned, self.kl_coef)
+            advantages.append(arithmetic.advantages(rewards, value, config.ppo_gamma, config.ppo_lambda))
         returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
 
         examples = []
         for answer, advantage, gain in zip(answers, arithmetic.whiten(advantages), returns, strict=True):
-            kept = torch.stack([answer.policy.logprobs, answer.policy.values, advantage, gain], dim=1)
-            examples.append(
-                Example(answer.completion.prompt.row, [answer.sequence], {"per_token": kept.tolist()})
-            )
+            kept = torch.stack(
+                [answer.policy.logprobs, answer.policy.values, advantage, gain], dim=1
+            ).tolist()
+            examples.append(Example(answer.completion.prompt.row, [answer.sequence], {"per_token": kept}))
 
+        figures["clipped_scores"] = sum(abs(score) > self.score_clip for score in scores) / len(scores)
         figures["explained_variance"] = arithmetic.explained_variance(torch.cat(values), torch.cat(returns))
         figures["kl_coef"] = self.kl_coef
         if config.ppo_target:
@@ -103,4 +102,6 @@ class ProximalPolicyOptimisation(OnlineStage):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
-        self.kl_coef, self.seen_scores = state["kl_coef"], RunningSpread(**state["seen_scores"])
+        self.seen_scores = RunningSpread(**state["seen_scores"])
+        if self.config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
+            self.kl_coef = state["kl_coef"]
