@@ -47,13 +47,15 @@ def sample(
         do_sample=True, top_k=0, max_new_tokens=max_new_tokens, eos_token_id=stop, pad_token_id=stop
     )
     answers = []
-    for start in range(0, len(prompts), batch):
-        rows = prompts[start : start + batch]
-        width = max(map(len, rows))
-        ids = torch.tensor([[stop] * (width - len(row)) + row for row in rows])
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
-        output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
-        answers += output[:, width:].tolist()
+    # Given a slice of the prompts' states, torch may copy the head's weight once for each prompt.
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous()):
+        for start in range(0, len(prompts), batch):
+            rows = prompts[start : start + batch]
+            width = max(map(len, rows))
+            ids = torch.tensor([[stop] * (width - len(row)) + row for row in rows])
+            mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+            output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+            answers += output[:, width:].tolist()
     return [answer[: answer.index(stop) + 1] if stop in answer else answer for answer in answers]
 
 

@@ -173,7 +173,7 @@ def test_a_bad_function_stops_the_run_with_its_cause(body, name, error, ppo, tmp
 
 
 def test_a_failure_on_another_rank_is_reported_too(ppo, launch, tmp_path):
-    code = "import os\ndef reward(completions):\n    return [1 / (1 - int(os.environ['RANK']))] * len(completions)"
+    code = "import os\nreward = lambda completions: [1 / (1 - int(os.environ['RANK']))] * len(completions)"
     (tmp_path / "own.py").write_text(code)
     run = ppo(run=launch, reward_function=f"{tmp_path}/own.py:reward", error="failed: ZeroDivisionError")
     assert not list(run.glob("*.safetensors"))

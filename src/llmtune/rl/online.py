@@ -120,16 +120,8 @@ class OnlineStage(Stage):
     def next_command(self, run: str) -> list[str]:
         reward = "--reward_model" if self.config.reward_model else "--reward_function"
         given = self.config.reward_model or self.rollouts.rewards[0].name
-        return [
-            "--stage",
-            self.config.stage,
-            "--model_name_or_path",
-            run,
-            reward,
-            given,
-            "--dataset",
-            "MORE_PROMPTS",
-        ]
+        models = ["--model_name_or_path", run, reward, given]
+        return ["--stage", self.config.stage, *models, "--dataset", "MORE_PROMPTS"]
 
     def _roll_out(self, prompts: list[Example], seeds: random.Random, state: TrainerState) -> list[Answer]:
         return self.rollouts.collect(prompts, [seeds.getrandbits(63) for _ in prompts], self.runtime, state)

@@ -36,9 +36,8 @@ class RewardModelling(Stage):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return super().defaults(config) | {
-            "num_train_epochs": 1
-        }  # a second one mostly learns the pairs by heart
+        # A second epoch mostly learns the pairs by heart.
+        return super().defaults(config) | {"num_train_epochs": 1}
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:
         scorer.value_head = starting_value_head(scorer.lm, self.source, self.config)
@@ -89,13 +88,5 @@ class RewardModelling(Stage):
     def next_command(self, run: str) -> list[str]:
         start = self.config.model_name_or_path
         policy = start if isinstance(start, str) and self.source.stage != "rm" else "MODEL"
-        return [
-            "--stage",
-            "ppo",
-            "--model_name_or_path",
-            policy,
-            "--reward_model",
-            run,
-            "--dataset",
-            "PROMPTS",
-        ]
+        models = ["--model_name_or_path", policy, "--reward_model", run]
+        return ["--stage", "ppo", *models, "--dataset", "PROMPTS"]
