@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cuda lint
+.PHONY: install demo test test-matrix test-cuda lint
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --quiet
+
+test-matrix: install
+	$(BIN)/pytest --quiet -m matrix
 
 test-cuda: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA GPU here.'"

@@ -1,8 +1,6 @@
 import functools
 import itertools
 import os
-import subprocess
-import sys
 
 import huggingface_hub
 import pytest
@@ -10,6 +8,7 @@ import torch
 
 import llmtune
 from llmtune.cli.main import main
+from processes import TORCHRUN, as_flags, finish, start
 from tiny import CHATS, EOS, PAIRS, read_rows, save_model, write_rows
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -21,7 +20,6 @@ QUICK = {
     "bf16": False,
     "use_cpu": True,
 }
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def pytest_runtest_setup(item):
@@ -111,10 +109,6 @@ def train(settings):
     return lambda callbacks=(), **changes: llmtune.train(callbacks=callbacks, **settings(**changes))
 
 
-def as_flags(settings):
-    return [f"--{name}={'null' if value is None else value}" for name, value in settings.items()]
-
-
 @pytest.fixture
 def dump(settings, tmp_path):
     """The lines of `llmtune check --dump`. A list of rows is written to a file first."""
@@ -133,19 +127,11 @@ def dump(settings, tmp_path):
 def launch(settings, tmp_path):
     """Runs the command on two processes, and returns its output directory."""
 
-    def run(error=None, **changes):
+    def run(error=None, launcher=TORCHRUN, **changes):
         given = settings(cache_dir=tmp_path / "launch-cache", **changes)
-        launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv-backend=c10d"]
-        loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        done = subprocess.run(
-            [sys.executable, *launcher, *loopback, "-m", "--", "llmtune", *as_flags(given)],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _LOOPBACK},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
+        done = finish(start(*launcher, "llmtune", *as_flags(given)))
         assert bool(done.returncode) == bool(error), done.stdout + done.stderr
-        assert (done.stderr.count(error) if error else done.stdout.count("Saved in")) == 1
+        assert (done.stderr.count(error) if error else done.stdout.count("Saved in")) == 1, done.stderr
         return given["output_dir"]
 
     return run

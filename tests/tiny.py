@@ -6,7 +6,12 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 ROOT = Path(__file__).parents[1]
 VOCABULARY = 384
@@ -113,6 +118,13 @@ def make_model(family="llama", eos_id=3, **changes):
 def save_model(folder, family="llama", template=TEMPLATE, eos=END, **changes):
     tokenizer = make_tokenizer(template, eos)
     make_model(family, tokenizer.eos_token_id, **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_classifier(folder):
+    tokenizer, config = make_tokenizer(), make_model(pad_token_id=3).config
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -1,11 +1,17 @@
 """The one error that blames the input rather than the program."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+from llmtune.secrecy import redact
 
 
 class UsageError(ValueError):
     """A mistake in a flag, file or row. The message names it and gives the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
@@ -17,3 +23,9 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether this only says that another process of the job has ended."""
+    signs = r"gloo.*(closed by peer|reset by peer|Broken pipe)|remote process exited"
+    return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))

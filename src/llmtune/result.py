@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainResult:
-    """A run that was cancelled before training has no steps, metrics, model or tokenizer."""
+    """A run that was cancelled before training has no steps, metrics, model or tokenizer.
+
+    Under ZeRO-3 and FSDP there is no model either, because no process holds all of it.
+    """
 
     output_dir: Path
     cancelled: bool = False

@@ -18,7 +18,7 @@ def plan(monkeypatch):
         monkeypatch.setattr(budget, "_device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
         return budget.plan_memory(
-            Scorer(model, Placement(torch.device("cuda"), precision)), [], longest, asked
+            Scorer(model, Placement(torch.device("cuda"), precision)), [], longest, asked, budget.Shares()
         )
 
     return run

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from llmtune import UsageError
-from reference import curve, load_plain, logits
+from reference import curve, load_plain, logits, saved_weights
+from tiny import CHATS, chat, make_model, make_tokenizer
 
 
 def test_neftune_adds_noise_in_training_only(train):
@@ -17,8 +18,40 @@ def test_a_compiled_model_gives_the_same_curve(train):
     torch.testing.assert_close(logits(load_plain(compiled.output_dir)), logits(compiled.model))
 
 
-def test_a_loss_that_is_not_finite_ends_the_run_before_it_is_saved(train, tmp_path):
-    flags = {"finetuning_type": "full", "learning_rate": 1e30, "num_train_epochs": 3, "logging_steps": 100}
-    with pytest.raises(UsageError, match="The loss is nan at step"):
-        train(output_dir=tmp_path / "run", **flags)
-    assert not list((tmp_path / "run").rglob("*.safetensors"))
+@pytest.fixture
+def poisoned():
+    """A model in which the hidden states of the token for "~" go through this function."""
+
+    def make(poison):
+        model, tokenizer = make_model(), make_tokenizer()
+
+        def hook(_, inputs, output):
+            is_poisoned = (inputs[0] == tokenizer.convert_tokens_to_ids("~"))[..., None]
+            return poison(output, is_poisoned) if is_poisoned.any() else output
+
+        model.get_input_embeddings().register_forward_hook(hook)
+        rows = [*CHATS[:5], chat("Sign here.", "~"), *CHATS[5:7]]
+        flags = {"train_sampling_strategy": "sequential", "finetuning_type": "full", "save_steps": 1}
+        return {"model_name_or_path": model, "tokenizer": tokenizer, "dataset": rows, **flags}
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("poison", "message"),
+    [
+        (
+            lambda states, at: states.masked_fill(at, torch.nan),
+            "loss is not finite at step 2, on data rows 6 ",
+        ),
+        (lambda states, at: states + (states * 0).sqrt(), "gradient is not finite at step 2, .* 5, 6, 7, 8 "),
+    ],
+    ids=["loss", "gradient"],
+)
+def test_what_is_not_finite_names_its_rows_and_keeps_the_checkpoint(
+    poison, message, train, poisoned, tmp_path
+):
+    with pytest.raises(UsageError, match=message):
+        train(output_dir=tmp_path / "run", save_total_limit=1, **poisoned(poison))
+    assert [path.parent.name for path in (tmp_path / "run").rglob("*.safetensors")] == ["checkpoint-1"]
+    assert all(each.isfinite().all() for each in saved_weights(tmp_path / "run" / "checkpoint-1").values())

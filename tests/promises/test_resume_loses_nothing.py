@@ -1,24 +1,20 @@
 """Promise 4: a run that is stopped and resumed ends on the weights of an unbroken one."""
 
+import json
+import random
+import signal
+
 import pytest
 import torch
-from transformers import TrainerCallback
 
-from llmtune import Callback, Cancel, UsageError
+from llmtune import Callback, Cancel
+from mishaps import AtStep, Crash
+from processes import run_jobs, seen_by_worker
 from reference import curve, saved_weights
 from tiny import CHATS, PAIRS, read_rows
 
 THREE_EPOCHS = {"num_train_epochs": 3, "per_device_train_batch_size": 3}
 TEXT = [{"text": message["content"]} for row in CHATS for message in row["messages"]]
-
-
-class Crash(TrainerCallback):
-    def __init__(self, step=5):
-        self.step = step
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == self.step:
-            raise ConnectionAbortedError
 
 
 class CancelAtStep4(Callback):
@@ -53,7 +49,7 @@ def test_after_a_crash_inside_the_second_epoch(flags, train, tmp_path):
     flags = THREE_EPOCHS | {"save_steps": 2} | flags
     with pytest.raises(ConnectionAbortedError):
         train([Crash()], output_dir=tmp_path / "broken", **flags)
-    resumed = train(output_dir=tmp_path / "broken", resume_from_checkpoint=True, **flags)
+    resumed = train(output_dir=tmp_path / "broken", **flags)
     assert_same_run(resumed, train(**flags))
 
 
@@ -76,7 +72,7 @@ def test_ppo_keeps_its_policy_critic_kl_coefficient_and_samples(flags, ppo, tmp_
     with pytest.raises(ConnectionAbortedError):
         ppo([Crash(step=6)], output_dir=tmp_path / "broken", **flags)
     resumed, unbroken = (
-        ppo(output_dir=tmp_path / "broken", resume_from_checkpoint=True, **flags),
+        ppo(output_dir=tmp_path / "broken", **flags),
         ppo(**flags),
     )
     assert_same_run(resumed, unbroken)
@@ -90,12 +86,89 @@ def test_ppo_keeps_its_policy_critic_kl_coefficient_and_samples(flags, ppo, tmp_
 def test_after_a_cancel(train):
     cancelled = train([CancelAtStep4()], **THREE_EPOCHS)
     assert (cancelled.cancelled, cancelled.steps) == (True, 4)
-    resumed = train(output_dir=cancelled.output_dir, resume_from_checkpoint=True, **THREE_EPOCHS)
+    resumed = train(output_dir=cancelled.output_dir, **THREE_EPOCHS)
     assert_same_run(resumed, train(**THREE_EPOCHS))
 
 
-def test_a_checkpoint_without_its_optimizer_is_refused(train):
-    run = train().output_dir
-    (run / "checkpoint-2" / "optimizer.pt").unlink()
-    with pytest.raises(UsageError, match=r"it has no optimizer\.pt"):
-        train(output_dir=run, resume_from_checkpoint=True)
+@pytest.mark.parametrize("stage", ["pt", "sft", "rm", "ppo"])
+def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(stage, settings, rm_run, tmp_path):
+    flags = {
+        "pt": {"dataset": TEXT, "cutoff_len": 32, "max_samples": 9, "finetuning_type": "full"},
+        "sft": {"lora_dropout": 0.3},
+        "rm": {"dataset": PAIRS},
+        "ppo": {
+            "reward_model": rm_run,
+            "max_new_tokens": 6,
+            "ppo_epochs": 1,
+            "ppo_target": 1,
+            "critic": "separate",
+        },
+    }[stage]
+    flags = THREE_EPOCHS | {
+        "stage": stage,
+        "save_steps": 2,
+        "save_total_limit": 1,
+        "cache_dir": tmp_path,
+        **flags,
+    }
+    broken, unbroken = settings(**flags), settings(**flags)
+    run = broken["output_dir"]
+    # The worker has one thread, and so must what it is compared with.
+    for jobs in (
+        [unbroken, broken | {"mishaps": {"kill_at": 5}}],
+        [broken | {"mishaps": {"kill_saving": 6}}],
+    ):
+        assert run_jobs(jobs, tmp_path, ranks=1).returncode == -signal.SIGKILL
+        assert [path.name for path in run.glob("checkpoint-*")] == ["checkpoint-4"]
+    done = run_jobs([broken], tmp_path, ranks=1)
+    assert "Resuming from" in done.stdout and seen_by_worker(broken)["steps"][0] == 5
+    histories = [
+        json.loads((each / "trainer_state.json").read_text()) for each in (run, unbroken["output_dir"])
+    ]
+    assert 1 < histories[0]["log_history"][4]["epoch"] < 2
+    for name in ("loss", "train_loss", "kl_coef", "reward"):
+        assert curve(histories[0]["log_history"], name) == curve(histories[1]["log_history"], name)
+    torch.testing.assert_close(saved_weights(run), saved_weights(unbroken["output_dir"]), atol=0, rtol=0)
+    assert not list(run.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+@pytest.mark.parametrize("step", [3, 4], ids=["between epochs", "inside one"])
+def test_a_signal_saves_after_the_step_and_says_how_to_go_on(number, ending, step, train, tmp_path, capsys):
+    flags = THREE_EPOCHS | {"lora_dropout": 0.3, "val_size": 1, "eval_on_start": True, "save_strategy": "no"}
+    handler = signal.getsignal(number)
+    with pytest.raises(ending):
+        train([AtStep(step, lambda: signal.raise_signal(number))], output_dir=tmp_path / "run", **flags)
+    assert "Run the same command again" in capsys.readouterr().out and signal.getsignal(number) == handler
+    assert (tmp_path / "run" / f"checkpoint-{step}").is_dir()
+    resumed, unbroken = train(output_dir=tmp_path / "run", **flags), train(**flags)
+    assert_same_run(resumed, unbroken)
+    assert curve(resumed.history, "eval_loss") == curve(unbroken.history, "eval_loss")
+
+
+def test_a_second_ctrl_c_stops_at_once(train, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train([AtStep(1, lambda: signal.raise_signal(signal.SIGINT))] * 2, output_dir=tmp_path / "run")
+    assert not list((tmp_path / "run").glob("checkpoint-*"))
+
+
+def test_after_the_last_step_but_before_the_last_save(train):
+    flags = THREE_EPOCHS | {"max_steps": 4, "val_size": 1, "eval_steps": 2, "load_best_model_at_end": True}
+    broken, unbroken = train(**flags), train(**flags)
+    for name in ("train_results.json", "adapter_model.safetensors"):
+        (broken.output_dir / name).unlink()
+    resumed = train(output_dir=broken.output_dir, **flags)
+    assert_same_run(resumed, unbroken)
+    assert (resumed.steps, resumed.metrics["train_loss"]) == (4, unbroken.metrics["train_loss"])
+
+
+def test_a_reward_that_draws_random_numbers_draws_the_same(ppo, tmp_path):
+    def noisy(completions):
+        return [random.random() for _ in completions]
+
+    flags = {"reward_model": None, "reward_function": noisy, "save_steps": 4}
+    with pytest.raises(ConnectionAbortedError):
+        ppo([Crash()], output_dir=tmp_path / "run", **flags)
+    assert_same_run(ppo(output_dir=tmp_path / "run", **flags), ppo(**flags))

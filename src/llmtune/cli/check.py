@@ -13,6 +13,7 @@ def run(settings: dict[str, Any]) -> None:
     from llmtune.data.cache import to_examples
     from llmtune.engine import terminal
     from llmtune.engine.events import Events
+    from llmtune.engine.launch import launch
     from llmtune.engine.plan import make_plan
     from llmtune.stages import find_stage
 
@@ -21,7 +22,8 @@ def run(settings: dict[str, Any]) -> None:
         raise UsageError("--dump takes one file name.")
     with terminal.showing_notices():
         config = parse_settings(settings)
-        plan = make_plan(find_stage(config.stage), config, Events([]))
+        stage = find_stage(config.stage)
+        plan = make_plan(stage, launch(stage, config, dry=True), Events([]))
     terminal.say(plan.samples())
     terminal.show_facts(plan.facts())
     if dump is None:
@@ -31,9 +33,10 @@ def run(settings: dict[str, Any]) -> None:
         raise UsageError(f"--dump {dump} would overwrite the data. Choose another file.")
     try:
         with Path(dump).open("w", encoding="utf-8") as file:
-            for row in plan.data.train:
-                for sequence in to_examples([row])[0].sequences:
-                    line = {"row": row["row"], "input_ids": sequence.ids, "labels": sequence.labels}
+            cached = (example for row in plan.data.train for example in to_examples([row]))
+            for example in plan.data.stream.first_pass() if plan.data.stream else cached:
+                for sequence in example.sequences:
+                    line = {"row": example.row, "input_ids": sequence.ids, "labels": sequence.labels}
                     print(json.dumps(line), file=file)
     except OSError as error:
         raise UsageError(f"Cannot write --dump {dump}: {error.strerror}.") from None

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -9,7 +10,9 @@ from llmtune import api
 from llmtune.cli import check
 from llmtune.cli.arguments import read_arguments
 from llmtune.cli.help import help_text
-from llmtune.errors import UsageError
+from llmtune.errors import UsageError, is_lost_peer
+
+_SECONDS_FOR_FIRST_PROCESS = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,10 +30,22 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise UsageError("There is no option --callbacks. They are given to llmtune.train in Python.")
             api.train(**settings)
     except UsageError as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"llmtune: error: {error}", file=sys.stderr)
+        _report(error)
         return 2
+    except RuntimeError as error:
+        if not is_lost_peer(error):
+            raise
+        print("llmtune: another process of the job has ended; its error has the cause.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
-        print("llmtune: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _report(error: UsageError) -> None:
+    """If the first process has this error too, it exits, and the launcher ends this one while it waits."""
+    source = "llmtune"
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_SECONDS_FOR_FIRST_PROCESS)
+        source += f" (rank {os.environ.get('RANK')})"
+    print(f"{source}: error: {error}", file=sys.stderr, flush=True)

@@ -12,6 +12,10 @@ from llmtune.errors import UsageError
 MANIFEST = "llmtune.yaml"
 FORMAT_VERSION = 1
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the folder inside the package; a checkout has it at the top.
+TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1] / "templates"
+
 
 class _StrictLoader(yaml.SafeLoader):
     """PyYAML keeps the last of two equal keys without a word."""
@@ -26,7 +30,7 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    settings = _read(path)
+    settings = read_mapping(path)
     version = settings.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise UsageError(
@@ -36,17 +40,16 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
-    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
-    path.write_text(text, encoding="utf-8")
+def as_manifest(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
 
 
 def is_run(folder: Path) -> bool:
     """Whether llmtune wrote this folder. A user's own llmtune.yaml has no format version."""
-    return (folder / MANIFEST).is_file() and "format_version" in _read(folder / MANIFEST)
+    return (folder / MANIFEST).is_file() and "format_version" in read_mapping(folder / MANIFEST)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             settings = json.load(file) if path.suffix == ".json" else yaml.load(file, _StrictLoader)

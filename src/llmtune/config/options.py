@@ -130,6 +130,8 @@ class LoraOptions(Options):
     """Names of the modules to adapt. all means every linear layer but the output head."""
     adapter_name_or_path: Location | None = None
     """An adapter for this model, to train further instead of starting a new one."""
+    device_map: Literal["auto"] | None = None
+    """auto spreads the model's layers over all the GPUs, in one process."""
 
 
 class DataOptions(Options):
@@ -147,6 +149,10 @@ class DataOptions(Options):
     """Tokens in the longest sequence. Default: 2048, or the model's length if that is less."""
     overwrite_cache: bool = False
     """Tokenize again, even if the cache has this data."""
+    streaming: bool = False
+    """Read and tokenize the training data as it is needed. It takes --max_steps."""
+    buffer_size: PositiveInt = 16384
+    """Rows that --streaming shuffles together."""
 
 
 class ChatOptions(Options):
@@ -216,6 +222,8 @@ class RolloutOptions(Options):
     """Of sampling, and of every probability in the loss."""
     generation_batch_size: PositiveInt = 32
     """Answers that a process generates at once. It decides memory and speed, never the answers."""
+    ds3_gather_for_generation: bool = True
+    """Under ZeRO-3, gather the policy once for a rollout. With false it comes a layer at a time, slowly."""
 
 
 class PpoOptions(Options):

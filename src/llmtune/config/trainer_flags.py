@@ -15,25 +15,21 @@ SECRETS = {"hub_token"}
 _NO_LOGITS = "evaluation sums its metrics as it goes, and keeps no logits"
 _NO_COLUMNS = "llmtune builds its own batches from the rows"
 _NO_UPLOAD = "llmtune does not upload; use `hf upload` on the run directory"
-_NO_SHARDING = "llmtune does not shard models yet; several processes run under DDP"
 
 # Flag -> (the values that describe what llmtune does anyway, why any other is refused).
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "accelerator_config": ((), _NO_COLUMNS),
-    "auto_find_batch_size": ((False,), "memory depends on --max_tokens_per_row, not on the batch size"),
     "average_tokens_across_devices": ((True,), "the loss is always averaged over all processes"),
     "batch_eval_metrics": ((False,), _NO_LOGITS),
     "bf16_full_eval": ((False,), "evaluation uses the precision of training"),
     "dataloader_in_order": ((True,), "every process must read the same steps in the same order"),
-    "deepspeed": ((), _NO_SHARDING),
     "do_predict": ((False,), "a training run makes no predictions"),
     "do_train": ((True,), "a stage always trains; `llmtune check` is the dry run"),
+    "enable_jit_checkpoint": ((True,), "a run always saves on SIGTERM"),
     "eval_accumulation_steps": ((), _NO_LOGITS),
     "eval_do_concat_batches": ((True,), _NO_LOGITS),
     "eval_use_gather_object": ((False,), _NO_LOGITS),
     "fp16_full_eval": ((False,), "evaluation uses the precision of training"),
-    "fsdp": (("",), _NO_SHARDING),
-    "fsdp_config": ((), _NO_SHARDING),
     "hub_always_push": ((False,), _NO_UPLOAD),
     "hub_model_id": ((), _NO_UPLOAD),
     "hub_private_repo": ((), _NO_UPLOAD),
@@ -44,7 +40,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "label_smoothing_factor": ((0,), "the output head computes only the labels' log-probabilities"),
     "length_column_name": (("length",), _NO_COLUMNS),
     "liger_kernel_config": ((), "Liger kernels are not wired to packed rows"),
-    "parallelism_config": ((), _NO_SHARDING),
+    "parallelism_config": ((), "a packed row cannot be divided among processes; use --deepspeed or --fsdp"),
     "prediction_loss_only": ((False,), _NO_LOGITS),
     "push_to_hub": ((False,), _NO_UPLOAD),
     "remove_unused_columns": ((False, True), _NO_COLUMNS),
@@ -81,7 +77,7 @@ def parse_trainer_flag(name: str, value: Any) -> Any:
         value = comma_list(value)
     if name == "include_num_input_tokens_seen":
         value = _SWITCH_WORDS.get(str(value).lower(), value)
-    if name == "resume_from_checkpoint" and str(value).lower() in _SWITCH_WORDS:
+    if name in ("resume_from_checkpoint", "fsdp") and str(value).lower() in _SWITCH_WORDS:
         return str(value).lower() == "true"
 
     if choices := _choices(name, annotation):

@@ -3,8 +3,7 @@
 import hashlib
 import itertools
 import json
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ import datasets
 import pyarrow
 import transformers
 from datasets.fingerprint import Hasher
+from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.data.files import Record
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder, Example, TokenSequence
+from llmtune.data.sequences import Encoder, Example, TokenSequence, counted, digest
 from llmtune.data.sources import Source
 from llmtune.errors import UsageError
 
@@ -39,11 +38,17 @@ def to_examples(rows: Sequence[Mapping[str, Any]]) -> list[Example]:
     ]
 
 
+def to_dataset(examples: Sequence[Example]) -> datasets.Dataset:
+    return datasets.Dataset(pyarrow.Table.from_batches([_to_batch(examples)]))
+
+
 class Cache:
+    """What was made before the Unix time `stale_before` is made again."""
+
     def __init__(
-        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, folder: str | None, refresh: bool
+        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, folder: str | None, stale_before: float
     ) -> None:
-        self._encoder, self._refresh = encoder, refresh
+        self._encoder, self._stale_before = encoder, stale_before
         self._folder = Path(folder or datasets.config.HF_DATASETS_CACHE) / "llmtune"
         self._recipe = [type(encoder).__name__, encoder.settings, _describe(tokenizer), _code_version()]
 
@@ -51,54 +56,51 @@ class Cache:
         """The source's examples, mapped from disk; they are made first if the cache lacks them."""
         ingredients = json.dumps([*self._recipe, source.name, source.fingerprint(), max_rows])
         table = self._folder / f"{hashlib.sha256(ingredients.encode()).hexdigest()[:32]}.arrow"
-        account = table.with_suffix(".json")
-        if self._refresh or not (table.is_file() and account.is_file()):
-            # Renamed only when whole, so that a killed or concurrent run never reads half a file.
-            scratch = self._folder / f"{uuid.uuid4().hex}.partial"
+        if not self._has(table):
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                report = self._write(source, max_rows, scratch)
-                scratch.replace(table)
-                scratch.write_text(report.model_dump_json(), encoding="utf-8")
-                scratch.replace(account)
+                # The first process to come tokenizes. The others wait here, where no time limit runs.
+                with FileLock(table.with_suffix(".lock")):
+                    if not self._has(table):
+                        self._make(source, max_rows, table)
             except OSError as error:
                 raise UsageError(f"Cannot write the data cache: {error}. Set --cache_dir.") from None
-            finally:
-                if scratch.exists():
-                    scratch.unlink()
-        return datasets.Dataset.from_file(str(table)), Report.model_validate_json(account.read_bytes())
+        report = Report.model_validate_json(table.with_suffix(".json").read_bytes())
+        return datasets.Dataset.from_file(str(table)), report
 
-    def _write(self, source: Source, max_rows: int | None, path: Path) -> Report:
+    def _has(self, table: Path) -> bool:
+        account = table.with_suffix(".json")
+        return table.is_file() and account.is_file() and account.stat().st_mtime >= self._stale_before
+
+    def _make(self, source: Source, max_rows: int | None, table: Path) -> None:
+        scratch = table.with_suffix(".partial")  # renamed when whole, so that no run reads half a file
         report = Report(name=source.name)
-
-        def counted() -> Iterator[Record]:
-            for record in itertools.islice(source.records(self._encoder.by_line), max_rows):
-                report.rows += 1
-                yield record
-
-        examples = self._encoder.encode(counted(), report)
-        with pyarrow.ipc.new_stream(str(path), SCHEMA) as writer:
-            while batch := list(itertools.islice(examples, _EXAMPLES_PER_WRITE)):
-                rows = [_tally(example, report) for example in batch]
-                writer.write_batch(pyarrow.RecordBatch.from_pylist(rows, SCHEMA))
-        if not report.examples:
-            reason = f"Nothing is left of {source.name}." if report.rows else f"{source.name} has no rows."
-            raise UsageError("\n".join([reason, *report.warnings()]))
-        return report
+        records = itertools.islice(source.records(self._encoder.by_line), max_rows)
+        examples = counted(self._encoder, records, report)
+        try:
+            with pyarrow.ipc.new_stream(str(scratch), SCHEMA) as writer:
+                while batch := list(itertools.islice(examples, _EXAMPLES_PER_WRITE)):
+                    writer.write_batch(_to_batch(batch))
+                    report.digest = digest(batch, report.digest)
+            report.require_examples()
+            scratch.replace(table)
+            scratch.write_text(report.model_dump_json(), encoding="utf-8")
+            scratch.replace(table.with_suffix(".json"))
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
-def _tally(example: Example, report: Report) -> dict[str, Any]:
-    report.examples += 1
-    report.tokens += example.tokens
-    report.targets += example.targets
-    report.longest = max(report.longest, *(len(sequence.ids) for sequence in example.sequences))
-    return {
-        "row": example.row,
-        "length": example.tokens,
-        "ids": [sequence.ids for sequence in example.sequences],
-        "trained": [sequence.trained for sequence in example.sequences],
-        "extras": json.dumps(example.extras, default=str),
-    }
+def _to_batch(examples: Sequence[Example]) -> pyarrow.RecordBatch:
+    rows = [
+        {
+            "row": example.row,
+            "length": example.tokens,
+            "ids": [sequence.ids for sequence in example.sequences],
+            "trained": [sequence.trained for sequence in example.sequences],
+            "extras": json.dumps(example.extras, default=str),
+        }
+        for example in examples
+    ]
+    return pyarrow.RecordBatch.from_pylist(rows, SCHEMA)
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:

@@ -55,13 +55,13 @@ class DocumentEncoder(Encoder):
             if not text:
                 report.note("were dropped: they have no text", record)
                 continue
-            first, *rest = _split_at_lines(text)
-            ids = encode(self.tokenizer, first)
-            yield row, ids if ids[: len(opening)] == opening else opening + ids
-            for piece in rest:
-                ids = encode_continuation(self.tokenizer, piece)
-                yield row, ids
-            if self.add_eos_token and ids[-1:] != [eos]:
+            for place, piece in enumerate(_split_at_lines(text)):
+                if place or not record.opens:
+                    yield row, (ids := encode_continuation(self.tokenizer, piece))
+                else:
+                    ids = encode(self.tokenizer, piece)
+                    yield row, ids if ids[: len(opening)] == opening else opening + ids
+            if self.add_eos_token and record.closes and ids[-1:] != [eos]:
                 yield row, [eos]
 
     def _text(self, record: Record, report: Report) -> str:

@@ -6,8 +6,10 @@ mixed types, turns `007` into 7, and gives every tool schema the other schemas' 
 
 import codecs
 import csv
+import itertools
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,12 +19,16 @@ import pyarrow.parquet
 
 from llmtune.errors import UsageError, first_line
 
+_PIECE_CHARACTERS = 100_000
+
 
 @dataclass(frozen=True)
 class Record:
     where: str  # such as "chats.jsonl, line 7"
     fields: dict[str, Any]  # under lower-case names, without nulls
     original: dict[str, Any]
+    opens: bool = True  # a streamed text file comes in pieces, of which only the first does
+    closes: bool = True
 
 
 def make_record(where: str, row: Any) -> Record:
@@ -43,10 +49,11 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def read_file(path: Path, by_line: bool) -> Iterator[Record]:
+def read_file(path: Path, by_line: bool, streaming: bool = False) -> Iterator[Record]:
     """A text file is one row, or with `by_line` a row for each line."""
     reader = READERS.get(path.suffix.lower())
-    reader = _read_lines if by_line and reader is _read_text else reader
+    if reader is _read_text and (by_line or streaming):
+        reader = _read_lines if by_line else _read_text_in_pieces
     if reader is None:
         raise UsageError(f"{path}: unknown kind of file. The name must end in one of {', '.join(READERS)}.")
     try:
@@ -66,6 +73,23 @@ def _open_text(path: Path) -> TextIO:
 def _read_text(path: Path) -> Iterator[Record]:
     with _open_text(path) as file:
         yield make_record(str(path), {"text": file.read()})
+
+
+def _read_text_in_pieces(path: Path) -> Iterator[Record]:
+    with _open_text(path) as file:
+        pieces = iter(lambda: file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS), "")
+        for number, (text, following) in enumerate(itertools.pairwise(itertools.chain(pieces, [""])), 1):
+            fields = {"text": text}
+            yield Record(f"{path}, piece {number}", fields, fields, opens=number == 1, closes=not following)
+
+
+def is_read_whole(path: Path) -> bool:
+    """Whether it is a JSON array, which has no rows until it has been parsed to its end."""
+    if READERS.get(path.suffix.lower()) is not _read_json:
+        return False
+    with suppress(OSError, UnicodeError), _open_text(path) as file:
+        return file.read(4096).lstrip().startswith("[")
+    return False  # reading it will give the error
 
 
 def _read_lines(path: Path) -> Iterator[Record]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel
 
 from llmtune.data.files import Record
+from llmtune.errors import UsageError
 
 PLACES_KEPT = 3
 
@@ -21,6 +22,7 @@ class Report(BaseModel):
     tokens: int = 0
     targets: int = 0
     longest: int = 0
+    digest: str = ""  # of the examples
     columns: list[str] = []
     unused_columns: list[str] = []
     notes: dict[str, Note] = {}
@@ -37,6 +39,23 @@ class Report(BaseModel):
             seen = self.columns if name in used else self.unused_columns
             if name not in seen:
                 seen.append(name)
+
+    def absorb(self, later: "Report") -> list[str]:
+        """Adds the account of further rows, and returns the warnings that are of a new kind."""
+        for name in ("rows", "examples", "tokens", "targets"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.columns = list(dict.fromkeys(self.columns + later.columns))
+        self.unused_columns = list(dict.fromkeys(self.unused_columns + later.unused_columns))
+        known = len(self.notes)
+        for what, note in later.notes.items():
+            own = self.notes.setdefault(what, Note())
+            own.rows, own.places = own.rows + note.rows, (own.places + note.places)[:PLACES_KEPT]
+        return list(self.warnings())[known:]
+
+    def require_examples(self) -> None:
+        if not self.examples:
+            reason = f"Nothing is left of {self.name}." if self.rows else f"{self.name} has no rows."
+            raise UsageError("\n".join([reason, *self.warnings()]))
 
     def summary(self) -> str:
         unused = f" (unused: {', '.join(self.unused_columns)})" if self.unused_columns else ""

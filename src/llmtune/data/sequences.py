@@ -1,5 +1,8 @@
 """What every stage makes of its rows: examples of token sequences with marked targets."""
 
+import hashlib
+import json
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,6 +60,32 @@ class Encoder(Protocol):
 
     def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
         """Whatever is cut, dropped or changed on the way is noted in `report`."""
+
+
+def counted(encoder: Encoder, records: Iterable[Record], report: Report) -> Iterator[Example]:
+    """The records' examples, with both counted in the report."""
+
+    def counted_records() -> Iterator[Record]:
+        for record in records:
+            report.rows += 1
+            yield record
+
+    for example in encoder.encode(counted_records(), report):
+        report.examples += 1
+        report.tokens += example.tokens
+        report.targets += example.targets
+        report.longest = max(report.longest, *(len(sequence.ids) for sequence in example.sequences))
+        yield example
+
+
+def digest(examples: Iterable[Example], earlier: str = "") -> str:
+    """Of all that is trained on, going on from the digest of the `earlier` examples."""
+    for example in examples:
+        content = hashlib.sha256((earlier + json.dumps(example.extras, default=str)).encode())
+        for sequence in example.sequences:
+            content.update(array("i", sequence.ids).tobytes() + bytes(sequence.trained))
+        earlier = content.hexdigest()
+    return earlier
 
 
 @contextmanager

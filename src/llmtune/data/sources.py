@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,10 +34,11 @@ class Source(Protocol):
 class Files:
     name: str
     paths: list[Path]
+    streaming: bool = False
 
     def records(self, by_line: bool = False) -> Iterator[Record]:
         for path in self.paths:
-            yield from read_file(path, by_line)
+            yield from read_file(path, by_line, self.streaming)
 
     def fingerprint(self) -> str:
         digests = []
@@ -53,10 +54,10 @@ class Files:
 @dataclass(frozen=True)
 class Rows:
     name: str
-    rows: Sequence[Any] | datasets.Dataset
+    rows: Iterable[Any]
 
     def records(self, by_line: bool = False) -> Iterator[Record]:
-        from_arrow = isinstance(self.rows, datasets.Dataset)
+        from_arrow = isinstance(self.rows, datasets.Dataset | datasets.IterableDataset)
         for number, row in enumerate(self.rows, 1):
             yield make_record(f"{self.name}, row {number}", without_nulls(row) if from_arrow else row)
 
@@ -64,26 +65,28 @@ class Rows:
         return Hasher.hash(getattr(self.rows, "_fingerprint", self.rows))
 
 
-def open_source(spec: Any, splits: Sequence[str], cache_dir: str | None, token: str | None) -> Source:
+def open_source(
+    spec: Any, splits: Sequence[str], cache_dir: str | None, token: str | None, streaming: bool = False
+) -> Source:
     """Of a data set that has splits, the first of `splits` that it has is taken."""
-    if isinstance(spec, datasets.Dataset | list | tuple):
+    if isinstance(spec, datasets.IterableDataset | datasets.IterableDatasetDict) and not streaming:
+        raise UsageError("An iterable data set can only be trained on, and needs --streaming.")
+    if isinstance(spec, datasets.Dataset | datasets.IterableDataset | list | tuple):
         return Rows("data in memory", spec)
-    if isinstance(spec, datasets.DatasetDict):
+    if isinstance(spec, datasets.DatasetDict | datasets.IterableDatasetDict):
         return _pick_split("data in memory", spec, splits)
     if not isinstance(spec, str):
         raise UsageError(
             f"A data set must be a name, a list of dicts or a datasets.Dataset, not {type(spec).__name__}."
         )
     path = Path(spec)
-    if path.is_file():
-        return Files(spec, [path])
-    if path.is_dir():
-        return Files(spec, _files_under(path))
+    if path.is_file() or path.is_dir():
+        return Files(spec, _files_under(path) if path.is_dir() else [path], streaming)
     if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
         siblings = map(str, path.parent.glob("*"))
         raise UsageError(f"There is no data file {spec}.{did_you_mean(spec, siblings)}")
     try:
-        loaded = datasets.load_dataset(spec, cache_dir=cache_dir, token=token)
+        loaded = datasets.load_dataset(spec, cache_dir=cache_dir, token=token, streaming=streaming)
     except Exception as error:  # datasets and its HTTP client share no base class
         raise UsageError(
             f"{spec} is not a file or folder, and loading it from the Hub failed: {first_line(error)}"

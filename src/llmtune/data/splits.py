@@ -1,19 +1,24 @@
 """The training and evaluation sets of a run."""
 
+import itertools
 import logging
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 from transformers import PreTrainedTokenizerBase
 
+from llmtune import ranks
 from llmtune.config.options import Config
-from llmtune.data.cache import Cache
+from llmtune.data.cache import Cache, to_dataset
+from llmtune.data.files import is_read_whole
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder
-from llmtune.data.sources import EVAL_SPLITS, TRAIN_SPLITS, open_source
+from llmtune.data.sequences import Encoder, counted, digest
+from llmtune.data.sources import EVAL_SPLITS, TRAIN_SPLITS, Files, Source, open_source
+from llmtune.data.stream import Stream
 from llmtune.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +32,8 @@ class Splits:
     evaluation: dict[str, datasets.Dataset]
     train_reports: list[Report]
     eval_reports: list[Report]
+    digests: list[str]  # of the training examples
+    stream: Stream | None = None  # then `train` is only the start of it
 
     @property
     def longest(self) -> int:
@@ -44,33 +51,62 @@ def eval_set_names(config: Config) -> list[str]:
 
 def first_row(config: Config, by_line: bool = False) -> dict[str, Any]:
     """A look at the training data, for choices that must be made before it is tokenized."""
-    source = open_source(config.dataset[0], TRAIN_SPLITS, config.cache_dir, config.trainer.get("hub_token"))
+    source = _open(config.dataset[0], TRAIN_SPLITS, config, config.streaming)
     return next((record.fields for record in source.records(by_line)), {})
 
 
-def prepare_splits(config: Config, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int) -> Splits:
-    access = config.cache_dir, config.trainer.get("hub_token")
+def prepare_splits(
+    config: Config, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int, began: float
+) -> Splits:
+    """`began` is when the job did, as a Unix time."""
     # Every source is opened first, so that a wrong name is not reported after a long tokenization.
-    train_sources = [open_source(spec, TRAIN_SPLITS, *access) for spec in config.dataset]
-    eval_sources = [open_source(spec, EVAL_SPLITS, *access) for spec in config.eval_dataset.values()]
-    cache = Cache(encoder, tokenizer, config.cache_dir, config.overwrite_cache)
-    training = [cache.load(source, config.max_samples) for source in train_sources]
+    train_sources = [_open(spec, TRAIN_SPLITS, config, config.streaming) for spec in config.dataset]
+    eval_sources = [_open(spec, EVAL_SPLITS, config) for spec in config.eval_dataset.values()]
+    cache = Cache(encoder, tokenizer, config.cache_dir, stale_before=began * config.overwrite_cache)
+    training = [cache.load(source, config.max_samples) for source in train_sources if not config.streaming]
     evaluation = [cache.load(source) for source in eval_sources]
+    ranks.wait_without_limit()
     for _, report in training + evaluation:
         for warning in report.warnings():
             logger.warning("%s", warning)
 
-    train = datasets.concatenate_datasets([examples for examples, _ in training])
-    eval_sets = [examples for examples, _ in evaluation]
-    if config.val_size:
-        train, held_out = _hold_out(train, config.val_size, seed)
-        eval_sets.insert(0, held_out)
-    return Splits(
-        train,
-        dict(zip(eval_set_names(config), eval_sets, strict=True)),
-        [report for _, report in training],
-        [report for _, report in evaluation],
-    )
+    stream, held_out = None, None
+    if config.streaming:
+        stream, held_out = _start_stream(train_sources, encoder, config, seed)
+        train, reports, digests = to_dataset(stream.window), stream.reports, [digest(stream.window)]
+    else:
+        train = datasets.concatenate_datasets([examples for examples, _ in training])
+        reports, digests = [report for _, report in training], [report.digest for _, report in training]
+        if config.val_size:
+            train, held_out = _hold_out(train, config.val_size, seed)
+    eval_sets = [held_out] * bool(config.val_size) + [examples for examples, _ in evaluation]
+    named = dict(zip(eval_set_names(config), eval_sets, strict=True))
+    return Splits(train, named, reports, [report for _, report in evaluation], digests, stream)
+
+
+def _open(spec: Any, splits: Sequence[str], config: Config, streaming: bool = False) -> Source:
+    return open_source(spec, splits, config.cache_dir, config.trainer.get("hub_token"), streaming)
+
+
+def _start_stream(
+    sources: list[Source], encoder: Encoder, config: Config, seed: int
+) -> tuple[Stream, datasets.Dataset | None]:
+    """The held-out rows are the first, since a random choice would need all of the data."""
+    for path in (path for source in sources if isinstance(source, Files) for path in source.paths):
+        if is_read_whole(path):
+            logger.warning("%s is one JSON array, so it is read into memory whole. JSON Lines is not.", path)
+    rows, held_out = int(config.val_size), None
+    if rows:
+        report = Report(name=f"The held-out start of {sources[0].name}")
+        records = itertools.islice(sources[0].records(encoder.by_line), rows)
+        held_out = to_dataset(list(counted(encoder, records, report)))
+        report.require_examples()
+        for warning in report.warnings():
+            logger.warning("%s", warning)
+    in_order = config.trainer.get("train_sampling_strategy") == "sequential"
+    return Stream(
+        sources, encoder, config.buffer_size, None if in_order else seed, rows, config.max_samples
+    ), held_out
 
 
 def _hold_out(

@@ -6,17 +6,14 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.config.files import TEMPLATES
 from llmtune.data.layouts import CHAT_COLUMNS, PROMPT_COLUMNS
 from llmtune.data.tokens import opening_ids
 from llmtune.errors import UsageError, did_you_mean
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the folder inside the package; a checkout has it at the top.
-FOLDER = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1] / "templates"
-
 
 def built_in_names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.jinja"))
+    return sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 
 
 def install_template(
@@ -30,7 +27,7 @@ def install_template(
     if name in names:
         # Servers add no special tokens to a rendered chat, so the template must write the model's BOS.
         opening = tokenizer.decode(opening_ids(tokenizer))
-        tokenizer.chat_template = opening + (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+        tokenizer.chat_template = opening + (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
         return name + reason
     try:
         tokenizer.chat_template = Path(name).read_text(encoding="utf-8-sig")

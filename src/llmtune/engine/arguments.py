@@ -2,15 +2,14 @@
 
 import importlib.util
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
-from transformers.trainer_utils import get_last_checkpoint
 
 from llmtune.config.options import Config
+from llmtune.config.trainer_flags import SECRETS
 from llmtune.data.splits import eval_set_names
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError, did_you_mean
@@ -18,6 +17,8 @@ from llmtune.models.precision import Precision, runs_on_cpu
 
 logger = logging.getLogger(__name__)
 
+# llmtune acts on these itself.
+_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", *SECRETS}
 _NEED_EVAL_DATA = (
     "do_eval",
     "eval_on_start",
@@ -40,32 +41,26 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
 
 def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
     """This also joins the process group, under a launcher."""
-    fixed = {"output_dir": config.output_dir, "remove_unused_columns": False, "use_cpu": runs_on_cpu(config)}
-    try:
-        args = TrainingArguments(**flags | fixed)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    own = {name: value for name, value in flags.items() if name not in _NOT_FOR_THE_TRAINER}
     # The trainer takes a whole step at once, so that packing and sharing reach across all of it.
-    args.per_device_train_batch_size *= args.gradient_accumulation_steps
-    args.gradient_accumulation_steps = 1
+    own |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
+    own |= {"output_dir": config.output_dir, "remove_unused_columns": False, "use_cpu": runs_on_cpu(config)}
+    try:
+        args = TrainingArguments(**own)
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from None
     if args.n_gpu > 1:
-        logger.warning("Using one of %d GPUs. To use all, launch with torchrun -m llmtune.", args.n_gpu)
+        if not config.device_map:
+            logger.warning(
+                "Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", args.n_gpu
+            )
         args._n_gpu = 1  # DataParallel would cut a packed row apart
     return args
 
 
-def find_checkpoint(config: Config) -> str | None:
-    asked, folder = config.trainer.get("resume_from_checkpoint"), Path(config.output_dir or "")
-    if not asked:
-        return None
-    checkpoint = (folder.is_dir() and get_last_checkpoint(folder)) if asked is True else asked
-    if not checkpoint:
-        raise UsageError(f"--resume_from_checkpoint found no checkpoint in {config.output_dir}.")
-    # The Trainer would go on without the optimizer's state, and end somewhere else.
-    for name in ("trainer_state.json", "optimizer.pt"):
-        if not Path(checkpoint, name).is_file():
-            raise UsageError(f"--resume_from_checkpoint cannot use {checkpoint}: it has no {name}.")
-    return checkpoint
+def examples_per_process(flags: dict[str, Any]) -> int:
+    size = flags.get("per_device_train_batch_size", TrainingArguments.per_device_train_batch_size)
+    return size * flags.get("gradient_accumulation_steps", 1)
 
 
 def metric_prefix(set_name: str) -> str:

@@ -1,8 +1,10 @@
 """Chooses how many tokens go through the model at once, and whether activations are recomputed."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -11,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from llmtune.models.precision import Precision
 from llmtune.models.scorer import Scorer
+from llmtune.models.sharding import size_of
 
 logger = logging.getLogger(__name__)
 
@@ -20,18 +23,26 @@ _CPU_TOKENS, _GPU_TOKENS = 512, 16384
 _USABLE_SHARE = 0.6
 
 
+class Shares(NamedTuple):
+    """What a device holds of each, as a multiple of what one process alone would."""
+
+    weights: float = 1
+    gradients: float = 1
+    optimizer: float = 1
+
+
 def plan_memory(
-    scorer: Scorer, frozen: Sequence[nn.Module], longest: int, asked: bool | None
+    scorer: Scorer, frozen: Sequence[nn.Module], longest: int, asked: bool | None, shares: Shares
 ) -> tuple[int, bool]:
     """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
     model, config = scorer.lm, scorer.config.get_text_config()
     device, precision = scorer.placement.device, scorer.placement.precision
-    held = {
-        weight for module in (scorer, *frozen) for weight in module.parameters()
-    }  # a shared one counts once
-    # Each trained weight will get a gradient and Adam's two moments.
+    held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
+    training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
     taken = sum(
-        weight.nbytes * (1 + 3 * weight.requires_grad) for weight in held if weight.device == model.device
+        size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
+        for weight in held
+        if weight.device == model.device
     )
     room = _USABLE_SHARE * max(_device_memory(device) - taken, 0) / (2 if scorer.critic else 1)
 
@@ -64,4 +75,5 @@ def _device_memory(device: torch.device) -> int:
     limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
     allowed = limit.read_text().strip() if limit.exists() else ""
     total = psutil.virtual_memory().total
-    return min(total, int(allowed)) if allowed.isdigit() else total
+    total = min(total, int(allowed)) if allowed.isdigit() else total
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

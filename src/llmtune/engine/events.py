@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from accelerate import PartialState
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from llmtune import ranks
 from llmtune.callbacks import Callback, Cancel, ParameterCounts, Status
 from llmtune.errors import UsageError
 
@@ -55,8 +54,4 @@ class Events(TrainerCallback):
                 call(callback)
             except Cancel:
                 cancelled = True
-        if self._callbacks and torch.distributed.is_initialized():
-            vote = torch.tensor(int(cancelled), device=PartialState().device)
-            torch.distributed.all_reduce(vote)
-            return bool(vote)
-        return cancelled
+        return bool(ranks.highest(int(cancelled))) if self._callbacks else False

@@ -2,31 +2,41 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import TrainingArguments
 
 from llmtune.config.options import Config
 from llmtune.data.cache import to_examples
 from llmtune.data.splits import Splits, prepare_splits
-from llmtune.engine.arguments import build_arguments, resolve_flags
 from llmtune.engine.events import Events
+from llmtune.engine.launch import Launch
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
-from llmtune.models.precision import Precision, choose_precision
 from llmtune.models.source import ModelSource, open_model
 from llmtune.runs import samples
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
-    precision: Precision
-    flags: dict[str, Any]
-    args: TrainingArguments
+    launch: Launch
     source: ModelSource
     stage: Stage
     data: Splits
+
+    @property
+    def config(self) -> Config:
+        return self.launch.config
+
+    @property
+    def args(self) -> TrainingArguments:
+        return self.launch.args
+
+    @property
+    def longest(self) -> int:
+        """Tokens in the longest sequence that can be trained on."""
+        return (
+            self.stage.cutoff_len if self.data.stream else self.data.longest
+        ) + self.stage.generated_tokens
 
     @property
     def step_size(self) -> int:
@@ -36,7 +46,7 @@ class Plan:
     def steps(self) -> int:
         args = self.args
         per_epoch = self.stage.pace.steps(len(self.data.train), self.step_size, args.dataloader_drop_last)
-        if not per_epoch:
+        if not per_epoch and not self.data.stream:
             raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
         return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
 
@@ -47,8 +57,10 @@ class Plan:
             **self.stage.facts,
         }
         facts["data"] = "\n".join(report.summary() for report in self.data.train_reports)
+        if self.data.stream:
+            facts["data"] = f"streamed; so far:\n{facts['data']}"
         held_out = len(next(iter(self.data.evaluation.values()))) if self.config.val_size else 0
-        evaluation = [f"{held_out:,} of those examples, held out"] * bool(held_out)
+        evaluation = [f"{held_out:,} examples of that data, held out"] * bool(held_out)
         if evaluation := evaluation + [report.summary() for report in self.data.eval_reports]:
             facts["evaluation"] = "\n".join(evaluation)
         schedule = (
@@ -64,14 +76,16 @@ class Plan:
         return samples.describe(to_examples(first.to_list()), self.source.tokenizer)
 
 
-def make_plan(stage_type: type[Stage], config: Config, events: Events) -> Plan:
-    precision = choose_precision(config)
-    flags = resolve_flags(config, stage_type, precision)
-    args = build_arguments(config, flags)
+def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> Plan:
+    config, args = launch.config, launch.args
     events.status("loading")
     source = open_model(config)
     stage = stage_type(config, source)
+    for flag, each in stage.sources.items():
+        if launch.zero.get("stage") == 3 and getattr(each.config, "quantization_config", None):
+            raise UsageError(f"--{flag} is quantized, and ZeRO-3 cannot shard quantized weights. Use zero2.")
     events.status("preparing data")
     seed = args.seed if args.data_seed is None else args.data_seed
-    data = prepare_splits(config, stage.encoder, source.tokenizer, seed)
-    return Plan(config, precision, flags, args, source, stage, data)
+    return Plan(
+        launch, source, stage, prepare_splits(config, stage.encoder, source.tokenizer, seed, launch.began)
+    )

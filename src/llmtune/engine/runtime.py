@@ -4,20 +4,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from accelerate.utils import gather_object
+from torch import nn
 from transformers import TrainingArguments
 
+from llmtune import ranks
 from llmtune.data.packing import share_of_rank
 from llmtune.data.sequences import Example
-from llmtune.errors import UsageError
+from llmtune.engine import memory
 from llmtune.models.scorer import Scorer
+from llmtune.models.sharding import runnable
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     scorer: Scorer
+    frozen: Sequence[nn.Module]  # the other models that the stage runs
     budget: int  # tokens in a row
     args: TrainingArguments
 
@@ -27,18 +30,15 @@ class Runtime:
     def spread(
         self, work: Callable[[list[Example]], list[Result]], examples: Sequence[Example]
     ) -> list[Result]:
-        """Each rank works on its share, and every rank gets all the results, in the examples' order."""
+        """Each rank runs the models on its share, and gets all the results, in the examples' order."""
         places = {id(example): place for place, example in enumerate(examples)}
-        own = self.own_share(examples)
-        found: list[tuple[int, Result] | UsageError]
-        try:
-            results = work(own) if own else []
-            found = [(places[id(example)], result) for example, result in zip(own, results, strict=True)]
-        except UsageError as error:
-            found = [error]  # the other ranks would wait for this one, and only the first prints
-        by_place = {}
-        for item in gather_object(found):
-            if isinstance(item, UsageError):
-                raise item
-            by_place[item[0]] = item[1]
+        # FSDP needs the same calls on every rank.
+        own = list(examples) if self.args.fsdp else self.own_share(examples)
+
+        def work_on_share() -> dict[int, Result]:
+            with runnable(self.scorer, *self.frozen), memory.advising(memory.for_rows(self.budget)):
+                results = work(own) if own else []
+            return {places[id(example)]: result for example, result in zip(own, results, strict=True)}
+
+        by_place = {place: each for share in ranks.gather(work_on_share) for place, each in share.items()}
         return [by_place[place] for place in range(len(examples))]

@@ -48,7 +48,7 @@ class Stage(ABC):
     def __init__(self, config: Config, source: ModelSource) -> None:
         self.config, self.source = config, source
         self.cutoff_len = source.cutoff_len(config.cutoff_len)
-        self.sources = [source]  # every model that the run reads, and so must not replace
+        self.sources = {"model_name_or_path": source}  # every model that the run reads, by its flag
         self.facts: dict[str, str] = {}  # choices to show in the summary and the model card
 
     @classmethod

@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.utils import logging as transformers_logging
 
 from llmtune.runs.samples import printable
+from llmtune.secrecy import redact
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
 
@@ -23,7 +24,7 @@ def _console() -> Console:
 
 
 def say(text: str, style: str | None = None) -> None:
-    _console().print(printable(text), style=style, soft_wrap=True)
+    _console().print(printable(redact(text)), style=style, soft_wrap=True)
 
 
 def show_facts(facts: Mapping[str, str]) -> None:

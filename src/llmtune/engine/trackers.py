@@ -1,6 +1,7 @@
 """Gives TensorBoard and Weights & Biases the settings that the Trainer only takes from the environment."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +12,13 @@ from transformers.integrations import TensorBoardCallback
 
 from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
+from llmtune.secrecy import redact
 
 
 @contextmanager
 def tracking(trainer: Trainer, config: Config, settings: Mapping[str, Any]) -> Iterator[None]:
     args = trainer.args
+    sys.argv[:] = map(redact, sys.argv)  # trackers record the command line
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, TensorBoardCallback) and config.logging_dir:
             callback.logging_dir = config.logging_dir

@@ -3,30 +3,35 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import datasets
 import torch
 from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
-from transformers import Trainer, TrainerControl
+from transformers import TrainerControl
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import EvalLoopOutput
 
+from llmtune import ranks
 from llmtune.data.cache import to_examples
 from llmtune.data.sequences import Example
+from llmtune.engine import zero
 from llmtune.engine.arguments import metric_prefix
-from llmtune.engine.stage import Stage, means_of
+from llmtune.engine.gradient import Gradient, Pass
+from llmtune.engine.plan import Plan
+from llmtune.engine.saving import SavingTrainer
+from llmtune.engine.signals import Signals, Stopped
+from llmtune.engine.stage import means_of
 from llmtune.engine.steps import StepSampler
 from llmtune.errors import UsageError
-from llmtune.models.weights import restore_weights
-from llmtune.runs.directory import RunDirectory, read_stage_state
+
+_ROWS_NAMED = 32
 
 
-class StageTrainer(Trainer):
+class StageTrainer(SavingTrainer):
     """Every rank reads each whole step and takes its share of it.
 
     So no example is repeated to even out a last batch, and the step's units are known without communication.
@@ -34,24 +39,37 @@ class StageTrainer(Trainer):
 
     control: TrainerControl
 
-    def __init__(self, stage: Stage, directory: RunDirectory, **kwargs: Any) -> None:
-        self.stage, self.scorer, self.directory = stage, stage.runtime.scorer, directory
-        use_cache = getattr(self.scorer.config, "use_cache", None)
-        tokenizer = stage.source.tokenizer
-        super().__init__(self.scorer, stage.runtime.args, to_examples, processing_class=tokenizer, **kwargs)
+    def __init__(self, plan: Plan, callbacks: list[Any]) -> None:
+        self.stage, self.stream, self.signals = plan.stage, plan.data.stream, Signals()
+        runtime, args = plan.stage.runtime, plan.args
+        model = zero.model_for_engine(runtime.scorer, runtime.frozen) if args.deepspeed else runtime.scorer
+        use_cache = getattr(model.config, "use_cache", None)
+        data = plan.data.train, plan.data.evaluation or None
+        super().__init__(model, args, to_examples, *data, plan.source.tokenizer, callbacks=callbacks)
         # The Trainer would leave its marks in the saved config: no cache, and the tokenizer's tokens.
-        self.scorer.config.use_cache, self.processing_class = use_cache, None
-        self._step_size = self.args.per_device_train_batch_size * self.args.world_size
+        model.config.use_cache, self.processing_class = use_cache, None
+        unset_hf_deepspeed_config()
+        if (self.is_deepspeed_enabled, self.is_fsdp_enabled) != (bool(args.deepspeed), bool(args.fsdp)):
+            raise UsageError("accelerate did not start the engine that was asked for. Check its settings.")
+        may_lower_budget = bool(plan.launch.flags.get("auto_find_batch_size"))
+        self._gradient = Gradient(self.stage, model, self.accelerator, may_lower_budget)
+        self._step_size = plan.step_size
+        self._step_rows: list[int] = []
         self._sums: dict[str, float] = defaultdict(float)  # since the last log
-        self._tokens, self._seconds, self._step_began = 0, 0.0, 0.0
+        self._tokens, self._seconds = 0, 0.0
 
     def get_train_dataloader(self) -> DataLoader:
+        if self.stream:  # it only counts the steps
+            self._steps_per_epoch = self.args.max_steps
+            return DataLoader(range(self.args.max_steps), generator=torch.Generator())  # type: ignore[arg-type]
         order, drop_last = self._get_train_sampler(), self.args.dataloader_drop_last
         steps = StepSampler(order, self._step_size, self.stage.pace, drop_last)
         self._steps_per_epoch = len(steps)
         return self._loader(self.train_dataset, steps)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is not None:  # under DeepSpeed the Trainer asks twice
+            return self.optimizer
         optimizer = super().create_optimizer(model)
         for module, rate in self.stage.learning_rates().items():
             own = set(module.parameters())
@@ -63,41 +81,36 @@ class StageTrainer(Trainer):
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[list[Example]], num_batches: int, device: torch.device
-    ) -> tuple[list[dict[str, Any]], int]:
-        self._step_began = time.perf_counter()
-        step_of_draw = self.state.global_step % self._steps_per_epoch % self.stage.pace.steps_per_draw
-        examples = self.stage.step_examples(next(epoch_iterator), step_of_draw, self.state)
-        self._tokens += sum(example.tokens for example in examples)
-        own = [
-            part for example in self.stage.runtime.own_share(examples) for part in self.stage.divide(example)
-        ]
-        # The Trainer counts tokens and operations from these two.
-        counted = torch.ones(sum(example.tokens for example in own), dtype=torch.bool)
-        step = {"own": own, "stand_in": examples[0], "input_ids": counted, "attention_mask": counted}
-        return [step], sum(map(self.stage.units, examples))
+    ) -> tuple[list[dict[str, Any]], None]:
+        """The last step has now been logged and evaluated, so a run can stop here and lose nothing."""
+        if number := self.signals.received_by_any_rank():
+            self.save_checkpoint(with_optimizer=True)
+            raise Stopped(number)
+        drawn, pace = next(epoch_iterator), self.stage.pace
+        if self.stream:
+            size = self._step_size * pace.batches
+            try:
+                drawn = self.stream.take(self.state.global_step // pace.steps_per_draw * size, size)
+            except UsageError:  # a bad row, which may be hours into the run
+                self.save_checkpoint(with_optimizer=True)
+                raise
+        return [{"drawn": drawn}], None
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: int) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: None) -> Tensor:
+        began = time.perf_counter()
+        step_of_draw = self.state.global_step % self._steps_per_epoch % self.stage.pace.steps_per_draw
+        examples = self.stage.step_examples(inputs["drawn"], step_of_draw, self.state)
+        self._step_rows = [example.row for example in examples]
         model.train()
         self._set_optimizer_mode("train")
-        # A rank without examples still has to join the gradient exchange.
-        counts = bool(inputs["own"])
-        own = inputs["own"] or self.stage.divide(inputs["stand_in"])[:1]
-        groups = self.scorer.group(own, self.stage.runtime.budget)
-        # DDP averages the ranks' gradients, and we want their sum.
-        weight = counts * self.args.world_size / num_items_in_batch
-        step_loss = torch.zeros((), device=self.args.device)
-        sums: dict[str, Tensor] = {}  # kept on the device, which avoids a host sync for each row
-        with self.scorer.passing_rows():
-            for examples in groups:
-                with nullcontext() if examples is groups[-1] else self.accelerator.no_sync(model):
-                    scores = model(self.scorer.lay_out(examples).to(self.args.device))
-                    tallies = self.stage.tally(self.stage.loss(scores, examples), examples)
-                    loss = weight * (tallies["loss"] + tallies["units"] * scores.router_loss)
-                    self.accelerator.backward(loss)
-                step_loss += loss.detach()
-                sums = {name: sums.get(name, 0) + tally.detach() * counts for name, tally in tallies.items()}
-        self._end_step(sums)
-        return step_loss
+        passes = self._gradient.accumulate(model, examples)
+        self._end_step(passes)
+        # The Trainer counts tokens and operations from these two.
+        own_tokens = sum(example.tokens for example in self.stage.runtime.own_share(examples))
+        inputs["input_ids"] = inputs["attention_mask"] = torch.ones(own_tokens, dtype=torch.bool)
+        self._tokens += sum(example.tokens for example in examples)
+        self._seconds += time.perf_counter() - began
+        return torch.stack([each.loss for each in passes]).sum()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -105,6 +118,8 @@ class StageTrainer(Trainer):
             speed = {"tokens_per_second": self._tokens / self._seconds}
             logs = self.stage.metrics(means_of(self._sums)) | logs | speed
             self._sums, self._tokens, self._seconds = defaultdict(float), 0, 0.0
+        if "train_loss" in logs:  # the Trainer's leaves out the steps before a resume
+            logs["train_loss"] = self.loss_total / self.state.global_step
         super().log(logs, start_time)
 
     def evaluate(self, ignore_keys: list[str] | None = None) -> dict[str, float]:
@@ -130,19 +145,13 @@ class StageTrainer(Trainer):
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         return EvalLoopOutput(None, None, metrics, num_samples=self.num_examples(dataloader))
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
-            self.directory.save_model(folder, self.scorer, self.stage.source.tokenizer, self.stage.state())
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        restore_weights(self.scorer, Path(resume_from_checkpoint))
-        if self.stage.state():
-            self.stage.restore(read_stage_state(Path(resume_from_checkpoint)))
-
-    def _load_best_model(self) -> None:
-        self.accelerator.wait_for_everyone()
-        restore_weights(self.scorer, Path(self.state.best_model_checkpoint))
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
+        norm = super()._get_grad_norm(model, grad_norm)
+        # fp16 skips a step that overflows and lowers its scale. DeepSpeed may skip one, or give -1.
+        was_skipped = self.is_deepspeed_enabled and self.accelerator.optimizer_step_was_skipped
+        if not self.args.fp16 and (was_skipped or (norm is not None and not 0 <= norm < math.inf)):
+            self._stop_not_finite("gradient", self._step_rows)
+        return norm
 
     def _loader(self, dataset: datasets.Dataset, batches: BatchSampler) -> DataLoader:
         args = self.args
@@ -154,6 +163,7 @@ class StageTrainer(Trainer):
             persistent_workers=args.dataloader_persistent_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context,
+            generator=torch.Generator(),  # or each epoch would draw on the one that dropout resumes from
         )
         # As for one process: nothing is sharded, but each epoch's order follows from the seed.
         seed = args.seed if args.data_seed is None else args.data_seed
@@ -165,15 +175,17 @@ class StageTrainer(Trainer):
         if callable(switch := getattr(self.optimizer, mode, None)):  # schedule-free optimizers have modes
             switch()
 
-    def _end_step(self, own_sums: dict[str, Tensor]) -> None:
-        totals = self.accelerator.reduce(torch.stack([each.float() for each in own_sums.values()]), "sum")
-        sums = dict(zip(own_sums, totals.tolist(), strict=True))
-        if not math.isfinite(sums["loss"]):  # going on would replace good checkpoints with ruined weights
-            remedy = "use --bf16 or --fp16 false" if self.args.fp16 else "check the model's weights"
-            raise UsageError(
-                f"The loss is {sums['loss']} at step {self.state.global_step + 1}, so the run stops without "
-                f"saving. Lower --learning_rate, or {remedy}."
-            )
+    def _end_step(self, passes: list[Pass]) -> None:
+        names = list(passes[0].tallies)
+        own = sum(
+            torch.stack([each.loss, *(each.tallies[name].float() for name in names)]) for each in passes
+        )
+        loss, *totals = self.accelerator.reduce(own, "sum").tolist()
+        self.loss_total += loss / self.args.world_size
+        sums = dict(zip(names, totals, strict=True))
+        if not math.isfinite(loss):
+            found = ranks.gather(lambda: self._gradient.rows_not_finite(passes))
+            self._stop_not_finite("loss", [row for rows in found for row in rows] or self._step_rows)
         further = self.stage.after_step(means_of(sums))
         for name, total in (sums | {name: mean * sums["units"] for name, mean in further.items()}).items():
             self._sums[name] += total
@@ -182,4 +194,14 @@ class StageTrainer(Trainer):
         every = self.args.torch_empty_cache_steps
         if every and self.state.global_step % every == 0 and self.args.device.type != "cpu":
             torch.accelerator.empty_cache()
-        self._seconds += time.perf_counter() - self._step_began
+
+    def _stop_not_finite(self, what: str, rows: Iterable[int]) -> NoReturn:
+        """Going on would replace good checkpoints with ruined weights."""
+        numbers = [str(row + 1) for row in sorted(set(rows))]
+        named = ", ".join(numbers[:_ROWS_NAMED] + ["..."] * (len(numbers) > _ROWS_NAMED))
+        remedy = "use --bf16 or --fp16 false" if self.args.fp16 else "check the model's weights"
+        raise UsageError(
+            f"The {what} is not finite at step {self.state.global_step + 1}, on data rows {named} (counted "
+            f"from 1). The run stops, and its checkpoints stay as they are. Check those rows, lower "
+            f"--learning_rate, or {remedy}."
+        )

@@ -1,138 +1,101 @@
 """A run from start to end, the same for every stage."""
 
-import json
 import logging
 import shlex
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback, set_seed
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
-from llmtune.callbacks import Callback, Cancel, ParameterCounts
+from llmtune import ranks
+from llmtune.callbacks import Callback, Cancel
 from llmtune.config.options import Config
-from llmtune.engine import terminal
-from llmtune.engine.arguments import find_checkpoint
-from llmtune.engine.budget import plan_memory
+from llmtune.engine import memory, terminal
+from llmtune.engine.assembly import Assembly, assemble
 from llmtune.engine.events import Events
+from llmtune.engine.launch import engine_switches_restored, launch
 from llmtune.engine.plan import Plan, make_plan
-from llmtune.engine.runtime import Runtime
+from llmtune.engine.resume import choose_checkpoint, identify
+from llmtune.engine.signals import Stopped
 from llmtune.engine.stage import Stage
 from llmtune.engine.trackers import tracking
 from llmtune.engine.trainer import StageTrainer
 from llmtune.errors import UsageError
-from llmtune.models.loader import load_model
-from llmtune.models.placement import Placement
-from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer, router_weight
 from llmtune.result import TrainResult
+from llmtune.runs import atomic, lock
 from llmtune.runs.card import write_card
+from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import resolved_settings
 
 logger = logging.getLogger(__name__)
 
-_LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
-
 
 def run(
     stage_type: type[Stage], config: Config, callbacks: Sequence[Callback | TrainerCallback]
 ) -> TrainResult:
-    if config.output_dir is None:
+    if (output_dir := config.output_dir) is None:
         raise UsageError("--output_dir is required.")
-    checkpoint = find_checkpoint(config)
-    directory = RunDirectory(config.output_dir, config.overwrite_output_dir, checkpoint)
-    events = Events(callbacks)
-    try:
-        plan = make_plan(stage_type, config, events)
-        for source in plan.stage.sources:
-            directory.refuse_as_input(source)
-        events.status("loading weights")
-        trainer, facts, chosen = _build_trainer(plan, directory, events)
-        terminal.show_facts(facts)
-        metrics = _train(trainer, plan, resolved_settings(config, plan.source, chosen), checkpoint)
-    except Cancel:
-        terminal.say("Cancelled before the first step.")
-        return TrainResult(directory.path, cancelled=True)
+    events, path = Events(callbacks), Path(output_dir).resolve()
+    with engine_switches_restored(), ExitStack() as stack:
+        job = launch(stage_type, config)
+        ranks.gather(lambda: stack.enter_context(lock.holding(path)) if job.args.should_save else None)
+        directory = RunDirectory(output_dir, config.overwrite_output_dir, job.args.should_save)
+        try:
+            plan = make_plan(stage_type, job, events)
+            for source in plan.stage.sources.values():
+                directory.refuse_as_input(source)
+            identity = identify(plan)
+            checkpoint = choose_checkpoint(plan, directory, identity)
+            events.status("loading weights")
+            stack.enter_context(memory.advising(memory.FOR_WEIGHTS))
+            assembly = assemble(plan, checkpoint, events)
+            terminal.show_facts(assembly.facts)
+            stack.enter_context(assembly.trainer.signals.held_back())
+            metrics = _train(assembly, plan, directory, identity, checkpoint)
+        except Cancel:
+            terminal.say("Cancelled before the first step.")
+            return TrainResult(path, cancelled=True)
+        except Stopped as stop:
+            step = assembly.trainer.state.global_step
+            terminal.say(f"{stop.signal.name} stopped the run after step {step}, and no step is lost.")
+            terminal.say("Run the same command again to continue.", "bold")
+            ranks.wait()  # a launcher kills the others as soon as one exits
+            raise stop.as_exit() from None
+        _save(assembly, plan, directory, metrics, is_finished=not events.cancelled)
 
-    _save(trainer, plan, facts, metrics)
-    if plan.stage.stop_reason:
-        logger.warning("The run ended at step %d: %s.", trainer.state.global_step, plan.stage.stop_reason)
-    terminal.say(f"{'Cancelled' if events.cancelled else 'Done'}: {terminal.figures(metrics)}")
-    terminal.say(f"Saved in {shlex.quote(config.output_dir)}. To train on:")
-    following = ["llmtune", *plan.stage.next_command(config.output_dir), "--output_dir", "DIR"]
-    terminal.say(f"  {shlex.join(following)}", "bold")
-    state, model = trainer.state, trainer.scorer.lm.eval()
+    _conclude(plan, assembly.trainer, metrics, events.cancelled)
+    state, is_whole = assembly.trainer.state, not (job.placement.zero3 or job.args.fsdp)
+    model = plan.stage.runtime.scorer.lm.eval() if is_whole else None
     return TrainResult(
-        directory.path,
-        events.cancelled,
-        state.global_step,
-        metrics,
-        state.log_history,
-        model,
-        plan.source.tokenizer,
+        path, events.cancelled, state.global_step, metrics, state.log_history, model, plan.source.tokenizer
     )
 
 
-def _build_trainer(
-    plan: Plan, directory: RunDirectory, events: Events
-) -> tuple[StageTrainer, dict[str, str], dict[str, Any]]:
-    """The trainer, the summary to show, and the settings that were chosen on the way."""
-    config, args, stage = plan.config, plan.args, plan.stage
-    set_seed(args.seed)  # new weights are random
-    placement = Placement(args.device, plan.precision)
-    model = load_model(plan.source, config, placement, stage.template_tokens)
-    scorer = Scorer(model, placement, router_weight(model, config.moe_aux_loss_coef))
-    path = choose_paths(scorer, plan.data.train[0]["ids"][0], config.packing)
-    frozen = stage.equip(scorer)
-    sizes = [(weight.numel(), weight.requires_grad) for weight in scorer.parameters()]
-    counts = ParameterCounts(sum(size for size, trained in sizes if trained), sum(size for size, _ in sizes))
-    events.parameters(counts)
-
-    longest, asked = plan.data.longest + stage.generated_tokens, plan.flags.get("activation_checkpointing")
-    budget, checkpointing = plan_memory(scorer, frozen, longest, asked)
-    budget = config.max_tokens_per_row or budget
-    chosen = {"logging_steps": _logging_steps(plan), **plan.flags, "activation_checkpointing": checkpointing}
-    args.activation_checkpointing = checkpointing
-    args.logging_steps = args.logging_steps if "logging_steps" in plan.flags else chosen["logging_steps"]
-    stage.runtime = Runtime(scorer, budget, args)
-
-    events.status("training")
-    data = {"train_dataset": plan.data.train, "eval_dataset": plan.data.evaluation or None}
-    trainer = StageTrainer(stage, directory, callbacks=events.trainer_callbacks, **data)
-    method = f"LoRA rank {model.active_peft_config.r}" if isinstance(model, PeftModel) else "full"
-    facts = plan.facts()
-    facts["tuning"] = f"{method}; {counts.trainable:,} of {counts.total:,} parameters"
-    facts["hardware"] = f"{args.world_size} x {args.device.type}, {plan.precision}"
-    path = path if scorer.kernels else "padded"  # a critic that cannot pack pads both
-    facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
-    return trainer, facts, chosen | {"max_tokens_per_row": budget, "cutoff_len": stage.cutoff_len}
-
-
-def _logging_steps(plan: Plan) -> int:
-    """Whole draws, where the run has any, so that each log of an online stage has a new rollout."""
-    steps = min(plan.steps // _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS)
-    draw = min(plan.stage.pace.steps_per_draw, plan.steps)
-    return max(steps // draw, 1) * draw
-
-
 def _train(
-    trainer: StageTrainer, plan: Plan, settings: dict[str, Any], checkpoint: str | None
+    assembly: Assembly,
+    plan: Plan,
+    directory: RunDirectory,
+    identity: dict[str, Any],
+    start: Checkpoint | None,
 ) -> dict[str, float]:
-    directory, writes = trainer.directory, plan.args.should_save
-    trainer.accelerator.wait_for_everyone()  # every rank has checked the directory before one changes it
-    if writes:
-        directory.begin(settings)
-        (directory.path / "samples.txt").write_text(plan.samples(), encoding="utf-8")
-    directory.settle_base(trainer.scorer.lm, plan.source, writes)
+    trainer, settings = assembly.trainer, resolved_settings(plan.config, plan.source, assembly.chosen)
+    with atomic.saving(directory.path):
+        directory.begin(settings, plan.samples(), continues=bool(start and start.is_in(directory.path)))
+        directory.settle_base(plan.stage.runtime.scorer.lm, plan.source)
+    ranks.wait()
 
-    display = terminal.ProgressDisplay(plan.stage.headline, plain=plan.flags.get("disable_tqdm", False))
+    display = terminal.ProgressDisplay(
+        plan.stage.headline, plain=plan.launch.flags.get("disable_tqdm", False)
+    )
     for printer in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(printer)
     trainer.add_callback(display)
     with tracking(trainer, plan.config, settings), closing(display):
-        metrics = trainer.train(checkpoint).metrics
+        metrics = trainer.run(directory, identity, start)
         metrics |= _final_evaluation(trainer)
     return metrics | plan.stage.finish(plan.data.train, trainer.state, metrics)
 
@@ -149,12 +112,29 @@ def _final_evaluation(trainer: StageTrainer) -> dict[str, float]:
     return logged or {name: value for name, value in trainer.evaluate().items() if name != "epoch"}
 
 
-def _save(trainer: StageTrainer, plan: Plan, facts: dict[str, str], metrics: dict[str, float]) -> None:
-    trainer.save_model()
-    if plan.args.should_save:
-        folder, is_adapter = trainer.directory.path, isinstance(trainer.scorer.lm, PeftModel)
-        trainer.state.save_to_json(folder / "trainer_state.json")
-        (folder / "train_results.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
-        base = None if plan.config.train_from_scratch else plan.source.base
-        write_card(folder, plan.config.stage, base, is_adapter, facts, metrics)
-    trainer.accelerator.wait_for_everyone()
+def _save(
+    assembly: Assembly, plan: Plan, directory: RunDirectory, metrics: dict[str, float], is_finished: bool
+) -> None:
+    ranks.wait()
+    with atomic.saving(directory.path):
+        staged = directory.path / atomic.SCRATCH / "final"
+        assembly.trainer.save_model(str(staged))
+        if directory.writes:
+            assembly.trainer.state.save_to_json(staged / "trainer_state.json")
+            base = None if plan.config.train_from_scratch else plan.source.base
+            is_adapter = isinstance(plan.stage.runtime.scorer.lm, PeftModel)
+            write_card(staged, plan.config.stage, base, is_adapter, assembly.facts, metrics)
+            directory.publish(staged, metrics if is_finished else None)
+    ranks.wait()
+
+
+def _conclude(plan: Plan, trainer: StageTrainer, metrics: dict[str, float], cancelled: bool) -> None:
+    for report in plan.data.train_reports if plan.data.stream else []:
+        for warning in report.warnings():
+            logger.warning("In all, %s", warning)
+    if plan.stage.stop_reason:
+        logger.warning("The run ended at step %d: %s.", trainer.state.global_step, plan.stage.stop_reason)
+    terminal.say(f"{'Cancelled' if cancelled else 'Done'}: {terminal.figures(metrics)}")
+    terminal.say(f"Saved in {shlex.quote(plan.args.output_dir)}. To train on:")
+    following = ["llmtune", *plan.stage.next_command(plan.args.output_dir), "--output_dir", "DIR"]
+    terminal.say(f"  {shlex.join(following)}", "bold")

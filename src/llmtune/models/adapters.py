@@ -1,16 +1,19 @@
 """Puts a new LoRA adapter on a model, and tells its weights from the base's."""
 
 import re
+import warnings
 from collections.abc import Sequence
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.config.options import LoraOptions
 from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.models.sharding import gathered, is_sharded, runnable
 
 
 def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int]) -> PeftModel:
@@ -31,6 +34,16 @@ def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[i
         return get_peft_model(model, lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
+
+
+def merged(model: PeftModel) -> PreTrainedModel:
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer) and any(map(is_sharded, layer.parameters())):
+            with gathered(layer.parameters(), to_change=True):
+                layer.merge()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return model.merge_and_unload()
 
 
 def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
@@ -80,7 +93,7 @@ def _linear_layers(model: PreTrainedModel) -> list[str]:
 
     hooks = [module.register_forward_hook(note_call) for module in kinds]
     try:
-        with torch.no_grad():
+        with torch.no_grad(), runnable(model):
             model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
     finally:
         for hook in hooks:

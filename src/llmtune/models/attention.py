@@ -26,6 +26,13 @@ class Packing:
     plan: AttentionPlan
     kernels: Sequence[Kernel]  # best first
     used: dict[str, set[str]] = field(default_factory=dict)  # kernel -> features
+    _copies: dict[torch.device, AttentionPlan] = field(default_factory=dict, init=False)
+
+    def plan_on(self, device: torch.device) -> AttentionPlan:
+        """A model's layers may be on several devices."""
+        if device not in self._copies:
+            self._copies[device] = self.plan.to(device)
+        return self._copies[device]
 
 
 @torch.compiler.disable  # the segments differ from row to row
@@ -60,9 +67,10 @@ def packed_attention(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    if (index := packing.plan.key_index) is not None:
+    plan = packing.plan_on(query.device)
+    if (index := plan.key_index) is not None:
         key, value = key.index_select(0, index), value.index_select(0, index)
-    return kernel.run(query, key, value, packing.plan, variant)[None], None
+    return kernel.run(query, key, value, plan, variant)[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)

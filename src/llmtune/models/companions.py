@@ -4,7 +4,6 @@ Each is a module tree of its own that holds the same tensors for the weights tha
 policy. So memory is shared, and there is no active adapter to switch or to forget to switch back.
 """
 
-import copy
 import filecmp
 from pathlib import Path
 
@@ -14,14 +13,15 @@ from transformers import PreTrainedModel
 from llmtune.config.options import Config
 from llmtune.models.loader import load_adapter, load_pretrained, switch_off_dropout
 from llmtune.models.placement import Placement
+from llmtune.models.sharding import copy_tree
 from llmtune.models.source import Location, ModelSource, hub_access
 from llmtune.models.vocabulary import fit_vocabulary
 
 
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
     """The model as it is now. Only the weights that training will change are copied."""
-    shared = {id(weight): weight for weight in lm.parameters() if not weight.requires_grad}
-    return copy.deepcopy(lm, shared).requires_grad_(False).eval()
+    shared = [weight for weight in lm.parameters() if not weight.requires_grad]
+    return copy_tree(lm, keep=shared).requires_grad_(False).eval()
 
 
 def can_share(
@@ -47,7 +47,7 @@ def load_frozen(
     """With `sharing`, the base is not loaded but taken from under that model's adapter."""
     if sharing is None:
         assert source.base is not None
-        model = load_pretrained(source.base, config, **placement.loading_options())
+        model = load_pretrained(source.base, config, placement)
         fit_vocabulary(model, source.tokenizer)
     else:
         model = frozen_copy(sharing).unload()

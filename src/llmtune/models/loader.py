@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
-from llmtune.models import stacking
-from llmtune.models.adapters import add_lora
-from llmtune.models.placement import Placement, avoid_repacking
+from llmtune.models import sharding, stacking
+from llmtune.models.adapters import add_lora, merged
+from llmtune.models.placement import Placement
 from llmtune.models.precision import cast
 from llmtune.models.source import Location, ModelSource, from_pretrained, hub_access
 from llmtune.models.vocabulary import fit_vocabulary, generation_config, seed_end_token
@@ -39,9 +39,7 @@ def load_model(
 ) -> PreTrainedModel | PeftModel:
     """The model on its device, with `requires_grad` on just the weights to train."""
     is_lora, precision = config.finetuning_type == "lora", placement.precision
-    model = _load_base(source, config, precision.compute if is_lora else precision.master).to(
-        placement.device
-    )
+    model = _load_base(source, config, placement, precision.compute if is_lora else precision.master)
     model.generation_config = generation_config(source, [tokens.end] if tokens else [])
     if config.disable_dropout and switch_off_dropout(model, keep_adapters=True):
         logger.info("The model's own dropout is off. --disable_dropout false keeps it.")
@@ -58,7 +56,7 @@ def load_model(
         model = _continue_adapter(model, source, config, tokens)
     elif not is_lora:
         if source.adapter:
-            model = load_adapter(model, source.adapter, config).merge_and_unload()
+            model = merged(load_adapter(model, source.adapter, config))
         new_tokens()
         model.requires_grad_(True)
     elif source.adapter:
@@ -75,34 +73,40 @@ def load_model(
     return model
 
 
-def _load_base(source: ModelSource, config: Config, dtype: torch.dtype) -> PreTrainedModel | PeftModel:
+def _load_base(
+    source: ModelSource, config: Config, placement: Placement, dtype: torch.dtype
+) -> PreTrainedModel | PeftModel:
     if source.in_memory is not None:
         if dtype == torch.float32:  # the user's own weights are widened, but never rounded
             cast(source.in_memory.parameters(), dtype)
-        return source.in_memory
-    if config.train_from_scratch:
-        if source.adapter:
-            raise UsageError("--train_from_scratch needs a model's config, and this is an adapter.")
-        return AutoModelForCausalLM.from_config(
+        return source.in_memory.to(placement.device)
+    if not config.train_from_scratch:
+        assert source.base is not None
+        return load_pretrained(source.base, config, placement, dtype=dtype)
+    if source.adapter:
+        raise UsageError("--train_from_scratch needs a model's config, and this is an adapter.")
+    with sharding.while_loading(placement.zero3):
+        model = AutoModelForCausalLM.from_config(
             source.config, dtype=dtype, trust_remote_code=config.trust_remote_code
         )
-    assert source.base is not None
-    return load_pretrained(source.base, config, dtype=dtype)
+    placement.settle(model)
+    return model.to(placement.device)
 
 
 def load_pretrained(
     at: Location,
     config: Config,
+    placement: Placement,
     /,
     kind: Any = AutoModelForCausalLM,
     supplied: Collection[str] = (),
     **options: Any,
 ) -> PreTrainedModel:
     """No weight may be missing from the files, but those that an adapter has `supplied`."""
+    options = {"output_loading_info": True, **placement.loading_options(), **options}
     try:
-        model, loading = from_pretrained(
-            kind.from_pretrained, "weights", at, config, output_loading_info=True, **options
-        )
+        with sharding.while_loading(placement.zero3):
+            model, loading = from_pretrained(kind.from_pretrained, "weights", at, config, **options)
     except SafetensorError as error:
         raise UsageError(f"The weights of {at.name} are damaged: {first_line(error)}") from None
     if missing := sorted(set(loading["missing_keys"]).difference(supplied)):
@@ -110,7 +114,7 @@ def load_pretrained(
             f"{at.name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
             f"which would be random. Is it a whole {type(model).__name__}?"
         )
-    avoid_repacking(model)
+    placement.settle(model)
     return model
 
 

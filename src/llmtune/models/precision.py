@@ -50,11 +50,13 @@ def choose_precision(config: Config) -> Precision:
         raise UsageError("--fp16 needs a GPU. On a CPU use --bf16, or neither.")
     if config.pure_bf16:
         return Precision(torch.bfloat16, torch.bfloat16)
+    compute = torch.float32
     if bf16 or (bf16 is None and not fp16 and has_fast_bf16(on_cpu)):
-        return Precision(torch.bfloat16, torch.float32)
-    if fp16 or (bf16 is None and fp16 is None and not on_cpu):
-        return Precision(torch.float16, torch.float32)
-    return Precision(torch.float32, torch.float32)
+        compute = torch.bfloat16
+    elif fp16 or (bf16 is None and fp16 is None and not on_cpu):
+        compute = torch.float16
+    # DeepSpeed keeps the master weights itself, outside the model.
+    return Precision(compute, compute if config.trainer.get("deepspeed") else torch.float32)
 
 
 def cast(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:

@@ -15,6 +15,7 @@ from llmtune.models.attention import CannotPack
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import PORTABLE, flash_kernels
 from llmtune.models.scorer import Scorer
+from llmtune.models.sharding import gathering_in_backward, runnable
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
     device, precision, was_training = scorer.placement.device, scorer.placement.precision, scorer.training
     scorer.eval()
     try:
-        with scorer.autocast():
+        with runnable(scorer), gathering_in_backward(), scorer.autocast():
             probe = _Probe(scorer, ids, TOLERANCE[precision.compute])
             probe.choose_head()
             if not pack:

@@ -17,6 +17,7 @@ from llmtune.models.attention import Packing, packed_attention_on
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import Kernel
 from llmtune.models.placement import Placement
+from llmtune.models.sharding import runnable
 from llmtune.models.value_head import ValueHead
 
 
@@ -98,7 +99,7 @@ class Scorer(nn.Module):
         """Each example's scores, in evaluation mode."""
         self.eval()
         found: dict[int, Scores] = {}
-        with self.passing_rows(), self.autocast():
+        with self.passing_rows():
             for group in self.group(examples, budget):
                 found.update(
                     zip(map(id, group), self(self.lay_out(group), entropy).by_example(group), strict=True)
@@ -107,6 +108,10 @@ class Scorer(nn.Module):
 
     def forward(self, row: Row, entropy: bool = False) -> Scores:
         assert self._in_pass, "outside passing_rows(), packed sequences would see each other"
+        with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
+            return self._score(row, entropy)
+
+    def _score(self, row: Row, entropy: bool) -> Scores:
         inputs: dict[str, Any] = {"input_ids": row.input_ids, "use_cache": False}
         if row.plan is None:
             inputs["attention_mask"] = row.attention_mask
@@ -120,7 +125,7 @@ class Scorer(nn.Module):
         caught = []
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-            states = args[0].flatten(0, 1)
+            states = args[0].flatten(0, 1).to(row.positions.device)
             caught.extend([states.index_select(0, row.positions), states.index_select(0, row.ends)])
             return (caught[0][: 0 if self.chunked_head or self.values_only else None][None],)
 
@@ -151,7 +156,7 @@ def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float
     config = lm.config.get_text_config()
     own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
     if own is not None:
-        with torch.no_grad():  # some models declare a weight, but compute no such loss
+        with torch.no_grad(), runnable(lm):  # some models declare a weight, but compute no such loss
             output = lm(
                 input_ids=torch.arange(4, device=lm.device)[None], use_cache=False, output_router_logits=True
             )

@@ -190,7 +190,7 @@ def _base_of(adapter: Location, config: Config) -> Location:
 def _open_in_memory(model: Any, config: Config) -> ModelSource:
     if not isinstance(model, PreTrainedModel | PeftModel) or model.get_output_embeddings() is None:
         raise UsageError(f"The model must be a name or a causal language model, not {type(model).__name__}.")
-    for name in ("model_revision", "adapter_name_or_path", "train_from_scratch"):
+    for name in ("model_revision", "adapter_name_or_path", "train_from_scratch", "device_map"):
         if getattr(config, name):
             raise UsageError(f"--{name} has no effect on a model in memory.")
     if isinstance(model, PeftModel):

@@ -36,7 +36,7 @@ class ValueHead(nn.Module):
     def save(self, folder: Path) -> None:
         spread = self.spread._asdict() if self.spread else {}
         metadata = {name: repr(value) for name, value in spread.items()}
-        save_file({"weight": self.weight.detach()}, folder / FILE, metadata)
+        save_file({"weight": self.weight.detach().float()}, folder / FILE, metadata)
 
     @torch.no_grad()
     def load(self, path: Path) -> None:

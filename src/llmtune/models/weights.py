@@ -16,6 +16,11 @@ from llmtune.models.source import Location
 CRITIC = "critic.safetensors"
 
 
+def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
+    """An earlier adapter is frozen, but is saved as part of the new one."""
+    return [weight for name, weight in scorer.named_parameters() if weight.requires_grad or ".lora_" in name]
+
+
 def save_weights(scorer: Scorer, folder: Path, base: Location | None) -> None:
     """`base` is where an adapter's base is to be found."""
     if scorer.value_head:

@@ -45,12 +45,10 @@ class Classifier:
     def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:
         assert self.source.base is not None
         self._placement = placement
-        options = {
-            "supplied": self._adapter_weights,
-            "config": self._model_config,
-            **placement.loading_options(),
-        }
-        model = load_pretrained(self.source.base, self._config, AutoModelForSequenceClassification, **options)
+        options = {"kind": AutoModelForSequenceClassification, "supplied": self._adapter_weights}
+        model = load_pretrained(
+            self.source.base, self._config, placement, config=self._model_config, **options
+        )
         if self.source.adapter:
             model = load_adapter(model, self.source.adapter, self._config)
         self.model = model.requires_grad_(False).eval()

@@ -5,7 +5,7 @@ import logging
 from peft import PeftModel
 
 from llmtune.config.options import Config
-from llmtune.models.adapters import add_lora
+from llmtune.models.adapters import add_lora, merged
 from llmtune.models.companions import frozen_copy
 from llmtune.models.precision import cast
 from llmtune.models.scorer import Scorer
@@ -36,7 +36,7 @@ def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Rewa
         critic.kernels, critic.value_head, critic.values_only = policy.kernels, ValueHead(policy.lm), True
 
     if config.finetuning_type == "full":
-        critic.lm = critic.lm.merge_and_unload() if isinstance(critic.lm, PeftModel) else critic.lm
+        critic.lm = merged(critic.lm) if isinstance(critic.lm, PeftModel) else critic.lm
         critic.lm.requires_grad_(True)
     elif isinstance(critic.lm, PeftModel):
         critic.lm.set_requires_grad(critic.lm.active_adapter, True)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmtune.rl.rollouts import Answer
+from llmtune.runs import atomic
 from llmtune.runs.directory import ROLLOUTS
 
 KEPT = 4
 
 
 def record(run: Path, answers: Sequence[Answer], step: int, split: str) -> None:
-    with (run / ROLLOUTS).open("a", encoding="utf-8", errors="backslashreplace") as file:
+    with atomic.saving(run), (run / ROLLOUTS).open("a", encoding="utf-8", errors="backslashreplace") as file:
         for answer in answers[:KEPT]:
             completion = answer.completion
             entry = {
@@ -36,4 +37,5 @@ def rewind(run: Path, step: int) -> None:
 
     if (path := run / ROLLOUTS).exists():
         lines = path.read_bytes().split(b"\n")[:-1]  # a kill may have cut the last one short
-        path.write_bytes(b"".join(line + b"\n" for line in lines if is_earlier(line)))
+        with atomic.saving(run):
+            atomic.write(path, b"".join(line + b"\n" for line in lines if is_earlier(line)))

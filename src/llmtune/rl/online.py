@@ -50,7 +50,7 @@ class OnlineStage(Stage):
         self.renderer = self.use_template(first_row(config, by_line=True))
         self.encoder = PromptEncoder(self.renderer, min(self.cutoff_len, room))
         self.rollouts = Rollouts(config, source, self.renderer)
-        self.sources += self.rollouts.sources
+        self.sources |= self.rollouts.sources
         self._examples: list[Example] = []  # of the rollout in use
         self._figures: dict[str, float] = {}
         self._step = 0

@@ -12,10 +12,12 @@ from transformers import TrainerState
 from llmtune.config.options import Config
 from llmtune.data.rendering import ChatRenderer
 from llmtune.data.sequences import Example, TokenSequence, shared_length
+from llmtune.engine import memory
 from llmtune.engine.runtime import Runtime
 from llmtune.errors import UsageError
 from llmtune.models.placement import check_placement
 from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.sharding import gathered
 from llmtune.models.source import ModelSource, open_other
 from llmtune.models.value_head import Spread
 from llmtune.rl.classifier import Classifier
@@ -52,7 +54,9 @@ class Rollouts:
         self.rewards: list[Reward] = [each for each in (self._reward_model, function) if each is not None]
         if not self.rewards:
             raise UsageError(f"--stage {config.stage} needs --reward_model or --reward_function.")
-        self.sources = [each.source for each in (self._reference, self._reward_model) if each]
+        self.sources = {"ref_model": self._reference.source} if config.ref_model else {}
+        if self._reward_model:
+            self.sources["reward_model"] = self._reward_model.source
 
     @property
     def known_spread(self) -> Spread | None:
@@ -82,9 +86,12 @@ class Rollouts:
     ) -> list[Answer]:
         """Every rank gets every answer, so that any statistic of them is one over all ranks."""
         seed_of = {id(prompt): seed for prompt, seed in zip(prompts, seeds, strict=True)}
-        answers = runtime.spread(
-            lambda own: self._answer(own, [seed_of[id(prompt)] for prompt in own], runtime, state), prompts
-        )
+        policy = runtime.scorer.lm.parameters() if self._config.ds3_gather_for_generation else []
+        remedy = "Add --ds3_gather_for_generation false, so that the policy need not fit on one device."
+        with memory.advising(remedy), gathered(policy):
+            answers = runtime.spread(
+                lambda own: self._answer(own, [seed_of[id(each)] for each in own], runtime, state), prompts
+            )
         for answer in answers:
             for reward, score in zip(self.rewards, answer.rewards, strict=True):
                 if not math.isfinite(score):
@@ -98,8 +105,11 @@ class Rollouts:
         self, prompts: list[Example], seeds: list[int], runtime: Runtime, state: TrainerState
     ) -> list[Answer]:
         starts = [prompt.sequences[0].ids for prompt in prompts]
+        size = self._config.generation_batch_size
+        with memory.advising(f"Lower --generation_batch_size from {size}, or --max_new_tokens."):
+            sampled = self._sampler.sample(starts, seeds)
         completions, examples = [], []
-        for prompt, start, ids in zip(prompts, starts, self._sampler.sample(starts, seeds), strict=True):
+        for prompt, start, ids in zip(prompts, starts, sampled, strict=True):
             stopped = ids[-1] in self._renderer.stops
             completions.append(Completion(prompt, ids, self._text(start, ids[: len(ids) - stopped]), stopped))
             sequence = TokenSequence(start + ids, [False] * len(start) + [True] * len(ids))

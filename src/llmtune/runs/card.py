@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from llmtune.models.source import Location
+from llmtune.secrecy import redact
 
 _IMPORTS = {
     "peft": "from peft import AutoPeftModelForCausalLM\n"
@@ -59,6 +60,6 @@ def write_card(
 
 def _verbatim(lines: Mapping[str, str]) -> str:
     """A fence longer than any run of backticks inside keeps users' names from acting as markup."""
-    text = "\n".join(f"{name}: {value}" for name, value in lines.items())
+    text = redact("\n".join(f"{name}: {value}" for name, value in lines.items()))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}text\n{text}\n{fence}"

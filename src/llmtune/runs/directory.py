@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,22 +10,24 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from llmtune.config.files import MANIFEST, is_run, write_settings
+from llmtune.config.files import MANIFEST, as_manifest, is_run
 from llmtune.errors import UsageError
 from llmtune.models import value_head
 from llmtune.models.adapters import base_weights
 from llmtune.models.scorer import Scorer
+from llmtune.models.sharding import whole_on_host
 from llmtune.models.source import KEPT_BASE, Location, ModelSource
-from llmtune.models.weights import CRITIC, save_weights
+from llmtune.models.weights import CRITIC, save_weights, saved_parameters
+from llmtune.runs import atomic, checkpoints
 
 logger = logging.getLogger(__name__)
 
 ROLLOUTS = "rollouts.jsonl"
-_STAGE_STATE = "stage_state.json"
+_RESULTS = "train_results.json"  # written last, so it marks a run as finished
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 _MODEL = (*_WEIGHTS, "model.safetensors.index.json", "config.json", "generation_config.json")
-_CHECKPOINTS = "checkpoint-[0-9]*"
 _WRITTEN = (
+    _RESULTS,
     *_MODEL,
     "adapter_config.json",
     value_head.FILE,
@@ -37,37 +38,44 @@ _WRITTEN = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "additional_chat_templates",
-    _CHECKPOINTS,
+    checkpoints.PATTERN,
     KEPT_BASE,
     "README.md",
     "samples.txt",
     "trainer_state.json",
-    "train_results.json",
     "runs/*/events.out.tfevents.*",
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )
 
 
 class RunDirectory:
-    def __init__(self, path: str, overwrite: bool, checkpoint: str | None) -> None:
-        self.path = Path(path).resolve()
-        self._resume = checkpoint is not None and Path(checkpoint).resolve().parent == self.path
-        self._base: Location | None = None
+    """Every rank has one, and those that `write` hold its lock."""
 
-        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UsageError(f"Cannot save to --output_dir {path}: {nearest} is not a writable folder.")
-        if not is_run(self.path):
-            if foreign := _find(self.path, _WRITTEN):
-                raise UsageError(
-                    f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
-                    "Choose another --output_dir."
-                )
-        elif _find(self.path, (*_WEIGHTS, _CHECKPOINTS)) and not (overwrite or self._resume):
+    def __init__(self, path: str, overwrite: bool, writes: bool) -> None:
+        self.path, self.writes, self._overwrite = Path(path).resolve(), writes, overwrite
+        self.is_finished = (self.path / _RESULTS).exists()
+        self._base: Location | None = None
+        if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
             raise UsageError(
-                f"{path} holds a run already. Choose another --output_dir, continue it with "
-                "--resume_from_checkpoint, or replace it with --overwrite_output_dir."
+                f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
+                "Choose another --output_dir."
             )
+        if self.is_finished and not overwrite:
+            raise UsageError(
+                f"{path} holds a run already, which is finished and is left as it is. Choose another "
+                "--output_dir, or replace it with --overwrite_output_dir."
+            )
+
+    def refuse_to_start_over(self) -> None:
+        """Unless that was asked for, or nothing of the run that is here would be lost."""
+        if self._overwrite or not is_run(self.path):
+            return
+        if _find(self.path, _WEIGHTS) or checkpoints.whole_checkpoints(self.path):
+            raise UsageError(
+                f"{self.path} holds a run already, which this command does not continue. Choose another "
+                "--output_dir, or replace it with --overwrite_output_dir."
+            )
+        logger.info("The unfinished run in %s has no whole checkpoint, so it starts again.", self.path)
 
     def refuse_as_input(self, source: ModelSource) -> None:
         for location in (source.base, source.adapter):
@@ -79,15 +87,19 @@ class RunDirectory:
                         "Choose another."
                     )
 
-    def begin(self, settings: Mapping[str, Any]) -> None:
+    def begin(self, settings: Mapping[str, Any], samples: str, continues: bool) -> None:
         """Call when nothing but training is left to fail, because this removes the run that was here."""
-        if not self._resume:
-            for path in _find(self.path, _WRITTEN):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_settings(self.path / MANIFEST, settings)
+        if not self.writes:
+            return
+        # A damaged checkpoint may still hold weights that are worth having.
+        spared = [] if self._overwrite else _find(self.path, [checkpoints.PATTERN])
+        for path in _find(self.path, [_RESULTS] if continues else _WRITTEN):
+            if path not in spared:
+                atomic.remove(path)
+        atomic.write(self.path / MANIFEST, as_manifest(settings))
+        atomic.write(self.path / "samples.txt", samples)
 
-    def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, writes: bool) -> None:
+    def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource) -> None:
         """Decides where an adapter's base is found. One that could change or vanish is kept in the run."""
         self._base = source.base
         if not isinstance(model, PeftModel):
@@ -98,33 +110,33 @@ class RunDirectory:
         kept = self.path / KEPT_BASE
         self._base = Location(str(kept))
         logger.info("The adapter's base is kept in %s, because it has no lasting place of its own.", kept)
-        if not writes or kept.exists():
+        if not self.writes or kept.exists():
             return
-        kept.mkdir()
+        staged = atomic.staging(self.path, KEPT_BASE)
+        staged.mkdir()
         if folder and source.in_memory is None:
             for file in _find(folder, (*_MODEL, "*.py")):
-                _link_or_copy(file, kept / file.name)
+                _link_or_copy(file, staged / file.name)
         else:
-            model.get_base_model().save_pretrained(kept, state_dict=base_weights(model))
+            model.get_base_model().save_pretrained(staged, state_dict=base_weights(model))
+        atomic.publish(staged, kept)
 
-    def save_model(
-        self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, stage_state: Mapping[str, Any]
-    ) -> None:
-        """`folder` is the run itself or one of its checkpoints. Either is a model to start another from."""
-        folder.mkdir(parents=True, exist_ok=True)
-        save_weights(scorer, folder, self._base)
-        tokenizer.save_pretrained(folder)
-        if folder.resolve() != self.path:
-            shutil.copy(self.path / MANIFEST, folder)
-            if stage_state:
-                (folder / _STAGE_STATE).write_text(json.dumps(stage_state), encoding="utf-8")
+    def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
+        """A model to start another run from. Every rank must call this, since the weights may be sharded."""
+        with whole_on_host(scorer, saved_parameters(scorer), self.writes):
+            if self.writes:
+                folder.mkdir(parents=True, exist_ok=True)
+                save_weights(scorer, folder, self._base)
+                tokenizer.save_pretrained(folder)
+                if folder.resolve() != self.path:
+                    shutil.copy(self.path / MANIFEST, folder)
 
-
-def read_stage_state(checkpoint: Path) -> dict[str, Any]:
-    try:
-        return json.loads((checkpoint / _STAGE_STATE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"--resume_from_checkpoint cannot use {checkpoint}: {error}") from None
+    def publish(self, staged: Path, results: Mapping[str, float] | None) -> None:
+        """Moves in the final files. Without `results` the run stays unfinished."""
+        for path in sorted(staged.iterdir()):
+            atomic.publish(path, self.path / path.name)
+        if results is not None:
+            atomic.write(self.path / _RESULTS, json.dumps(results, indent=2) + "\n")
 
 
 def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:
@@ -132,7 +144,7 @@ def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """A hard link costs no space, and outlives the overwriting of a run, which unlinks before it writes."""
+    """A hard link costs no space, and outlives the overwriting of a run, which never writes into a file."""
     try:
         target.hardlink_to(source)
     except OSError:

@@ -36,6 +36,8 @@ def resolved_settings(config: Config, source: ModelSource, chosen: Mapping[str, 
     ):
         if name != "template" or config.template not in built_in_names():
             settings[name] = _lasting(settings.get(name))
+    if isinstance(deepspeed := settings.get("deepspeed"), str):
+        settings["deepspeed"] = _lasting(deepspeed) if Path(deepspeed).is_file() else deepspeed
     settings["reward_function"] = None
     if isinstance(config.reward_function, str):
         file, _, function = config.reward_function.rpartition(":")
@@ -47,6 +49,9 @@ def resolved_settings(config: Config, source: ModelSource, chosen: Mapping[str, 
     settings["dataset"] = training if all(training) else None
     settings["eval_dataset"] = evaluation if all(evaluation.values()) else None
     left_out = _ONE_TIME | SECRETS
+    # These are refused where they have no effect, so they are saved only where they were given.
+    left_out |= {"buffer_size", "ds3_gather_for_generation"} - config.model_fields_set
+    left_out |= {"num_train_epochs"} if config.streaming else set()
     return {
         name: value
         for name, value in settings.items()

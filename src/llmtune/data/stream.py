@@ -1,0 +1,156 @@
+"""Examples from data of any size, made as they are needed and with no end."""
+
+import itertools
+import json
+import logging
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llmtune import ranks
+from llmtune.data.files import Record
+from llmtune.data.report import Report
+from llmtune.data.sequences import Encoder, Example, counted, digest
+from llmtune.data.sources import Source
+from llmtune.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+# A chunk is what one rank tokenizes at a time. Its size is fixed, so that no example depends on the ranks.
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 250_000
+_MOST_CHUNKS = 64  # in a window, which bounds its memory when the rows are long documents
+
+
+class Position(NamedTuple):
+    passes: int
+    rows: list[int]  # read from each source in this pass
+    examples: int  # made in all passes
+
+
+class Window(NamedTuple):
+    """Rows that are shuffled together."""
+
+    start: Position
+    examples: list[Example]
+
+    @property
+    def end(self) -> int:
+        return self.start.examples + len(self.examples)
+
+
+class _Chunk(NamedTuple):
+    source: int
+    first_row: int
+    records: list[Record]
+
+
+@dataclass
+class Stream:
+    """Ranks divide the tokenizing, and each gets every example. A window draws evenly on the sources."""
+
+    sources: Sequence[Source]
+    encoder: Encoder
+    window_rows: int
+    seed: int | None  # None keeps the order
+    held_out: int  # rows at the start of the first source
+    max_rows: int | None
+
+    def __post_init__(self) -> None:
+        self.reports = [Report(name=source.name) for source in self.sources]  # of the first pass
+        self._start = Position(0, [self.held_out] + [0] * (len(self.sources) - 1), 0)
+        self._seek(self._start)
+
+    @property
+    def window(self) -> list[Example]:
+        return self._open[0].examples
+
+    def take(self, first: int, count: int) -> list[Example]:
+        """`first` counts from the start of the stream, and never goes down."""
+        while self._open[-1].end < first + count:
+            self._open.append(next(self._coming))
+        while self._open[0].end <= first:
+            self._open.popleft()
+        skipped = first - self._open[0].start.examples
+        examples = itertools.chain.from_iterable(window.examples for window in self._open)
+        return list(itertools.islice(examples, skipped, skipped + count))
+
+    def first_pass(self) -> Iterator[Example]:
+        windows = itertools.chain(self._open, self._coming)
+        for window in itertools.takewhile(lambda window: not window.start.passes, windows):
+            yield from window.examples
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self._open[0].start, "digest": digest(self.window)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Earlier rows are read again to pass them, but not tokenized."""
+        if (position := Position(*state["position"])) != self._open[0].start:
+            self._seek(position)
+        if digest(self.window) != state["digest"]:
+            raise UsageError("Cannot resume: --dataset no longer has the rows that the run had reached.")
+
+    def _seek(self, position: Position) -> None:
+        self._coming = self._windows(position)
+        self._open = deque([next(self._coming)])
+
+    def _windows(self, at: Position) -> Iterator[Window]:
+        while True:
+            readers = [self._chunks(source, row) for source, row in enumerate(at.rows)]
+            while chunks := [chunk for reader in readers for chunk in self._share_of_window(reader)]:
+                if examples := self._encode(chunks, is_first_pass=not at.passes):
+                    if self.seed is not None:
+                        random.Random(f"{self.seed} {at.examples}").shuffle(examples)
+                    yield Window(at, examples)
+                ends = {chunk.source: chunk.first_row + len(chunk.records) for chunk in chunks}
+                rows = [ends.get(source, row) for source, row in enumerate(at.rows)]
+                at = Position(at.passes, rows, at.examples + len(examples))
+            if not at.examples:
+                self.reports[0].require_examples()
+            if at.rows == self._start.rows:
+                raise UsageError("--dataset has no rows when it is read a second time.")
+            at = Position(at.passes + 1, self._start.rows, at.examples)
+
+    def _chunks(self, source: int, row: int) -> Iterator[_Chunk]:
+        records = itertools.islice(self.sources[source].records(self.encoder.by_line), row, self.max_rows)
+        most_rows = min(_CHUNK_ROWS, self.window_rows)
+        chunk, characters = _Chunk(source, row, []), 0
+        for record in records:
+            chunk.records.append(record)
+            characters += len(str(record.fields))
+            if len(chunk.records) == most_rows or characters >= _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, characters = _Chunk(source, chunk.first_row + len(chunk.records), []), 0
+        if chunk.records:
+            yield chunk
+
+    def _share_of_window(self, reader: Iterator[_Chunk]) -> Iterator[_Chunk]:
+        rows, sources = 0, len(self.sources)
+        for chunk in itertools.islice(reader, max(_MOST_CHUNKS // sources, 1)):
+            yield chunk
+            if (rows := rows + len(chunk.records)) * sources >= self.window_rows:
+                return
+
+    def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[Example]:
+        def encode(chunk: _Chunk) -> tuple[list[Example], Report]:
+            report = Report(name=self.sources[chunk.source].name)
+            return [
+                # Through JSON, as in the cache, so that a stage gets the same types from either.
+                Example(
+                    chunk.first_row + each.row,
+                    each.sequences,
+                    json.loads(json.dumps(each.extras, default=str)),
+                )
+                for each in counted(self.encoder, chunk.records, report)
+            ], report
+
+        shares = ranks.gather(lambda: list(map(encode, chunks[ranks.index() :: ranks.count()])))
+        examples = []
+        for place, chunk in enumerate(chunks):
+            made, report = shares[place % len(shares)][place // len(shares)]
+            examples += made
+            if is_first_pass:
+                for warning in self.reports[chunk.source].absorb(report):
+                    logger.warning("So far, %s", warning)
+        return examples

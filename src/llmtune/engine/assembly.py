@@ -1,0 +1,67 @@
+"""The second half of a run's start: loads the weights, and builds the trainer around them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from peft import PeftModel
+from transformers import set_seed
+
+from llmtune.callbacks import ParameterCounts
+from llmtune.engine.budget import plan_memory
+from llmtune.engine.events import Events
+from llmtune.engine.plan import Plan
+from llmtune.engine.runtime import Runtime
+from llmtune.engine.trainer import StageTrainer
+from llmtune.models.loader import load_model
+from llmtune.models.probe import choose_paths
+from llmtune.models.scorer import Scorer, router_weight
+from llmtune.models.sharding import size_of
+from llmtune.runs.checkpoints import Checkpoint
+
+_LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
+
+
+@dataclass(frozen=True)
+class Assembly:
+    trainer: StageTrainer
+    facts: dict[str, str]  # the summary to show
+    chosen: dict[str, Any]  # the settings that were decided on the way
+
+
+def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assembly:
+    config, args, stage, flags = plan.config, plan.args, plan.stage, plan.launch.flags
+    set_seed(args.seed)  # new weights are random
+    model = load_model(plan.source, config, plan.launch.placement, stage.template_tokens)
+    scorer = Scorer(model, plan.launch.placement, router_weight(model, config.moe_aux_loss_coef))
+    path = choose_paths(scorer, plan.data.train[0]["ids"][0], config.packing)
+    frozen = stage.equip(scorer)
+    sizes = [(size_of(weight), weight.requires_grad) for weight in scorer.parameters()]
+    counts = ParameterCounts(sum(size for size, trained in sizes if trained), sum(size for size, _ in sizes))
+    events.parameters(counts)
+
+    asked = flags.get("activation_checkpointing")
+    budget, checkpointing = plan_memory(scorer, frozen, plan.longest, asked, plan.launch.shares)
+    budget = config.max_tokens_per_row or budget
+    if checkpoint and flags.get("auto_find_batch_size"):
+        budget = min(budget, checkpoint.progress["budget"])
+    chosen = {"logging_steps": _logging_steps(plan), **flags, "activation_checkpointing": checkpointing}
+    args.activation_checkpointing = checkpointing
+    args.logging_steps = args.logging_steps if "logging_steps" in flags else chosen["logging_steps"]
+    stage.runtime = Runtime(scorer, frozen, budget, args)
+
+    events.status("training")
+    method = f"LoRA rank {model.active_peft_config.r}" if isinstance(model, PeftModel) else "full"
+    facts = plan.facts()
+    facts["tuning"] = f"{method}; {counts.trainable:,} of {counts.total:,} parameters"
+    facts["hardware"] = str(plan.launch)
+    path = path if scorer.kernels else "padded"  # a critic that cannot pack pads both
+    facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
+    chosen |= {"max_tokens_per_row": budget, "cutoff_len": stage.cutoff_len}
+    return Assembly(StageTrainer(plan, events.trainer_callbacks), facts, chosen)
+
+
+def _logging_steps(plan: Plan) -> int:
+    """Whole draws, where the run has any, so that each log of an online stage has a new rollout."""
+    steps = min(plan.steps // _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS)
+    draw = min(plan.stage.pace.steps_per_draw, plan.steps)
+    return max(steps // draw, 1) * draw

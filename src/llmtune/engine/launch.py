@@ -1,0 +1,158 @@
+"""How the job is spread over processes and devices. It is settled before anything is read."""
+
+import os
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from accelerate.utils import parse_flag_from_env, patch_environment
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from llmtune.config.options import Config
+from llmtune.engine.arguments import build_arguments, resolve_flags
+from llmtune.engine.budget import Shares
+from llmtune.engine.deepspeed_config import with_deepspeed
+from llmtune.engine.stage import Stage
+from llmtune.errors import UsageError
+from llmtune.models.placement import Placement
+from llmtune.models.precision import choose_precision, runs_on_cpu
+
+_TORCHRUN = "torchrun --nproc_per_node N -m llmtune ..."
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: Config
+    flags: dict[str, Any]  # the Trainer's, as they are saved with the run
+    args: TrainingArguments
+    placement: Placement
+    began: float  # before any rank went on, as a Unix time
+
+    @property
+    def zero(self) -> dict[str, Any]:
+        return self.config.trainer.get("deepspeed", {}).get("zero_optimization", {})
+
+    @property
+    def sharding(self) -> str | None:
+        """The engine, if it divides the optimizer's state among the processes."""
+        if self.zero:
+            return f"DeepSpeed ZeRO-{self.zero['stage']}"
+        return "FSDP" if self.config.trainer.get("fsdp") else None
+
+    def offloads(self, part: str) -> bool:
+        return (self.zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
+
+    @property
+    def shares(self) -> Shares:
+        part, stage = 1 / self.args.world_size, 3 if self.args.fsdp else self.zero.get("stage", 0)
+        # Beside 16-bit weights, DeepSpeed has master weights and both moments in fp32.
+        state = 3 if self.zero and self.placement.precision.compute != torch.float32 else 1
+        return Shares(
+            weights=0 if self.offloads("param") else part if stage >= 3 else 1,
+            gradients=part if stage >= 2 else 1,
+            optimizer=0 if self.offloads("optimizer") else state * (part if stage >= 1 else 1),
+        )
+
+    def __str__(self) -> str:
+        args, precision = self.args, self.placement.precision
+        engine = self.sharding or ("DDP" if args.world_size > 1 else "")
+        engine += "".join(f", {part} offload" for part in ("optimizer", "param") if self.offloads(part))
+        master = " with fp32 master weights" if self.zero and precision.compute != torch.float32 else ""
+        return f"{args.world_size} x {args.device.type}, {precision}{master}" + f"; {engine}" * bool(engine)
+
+
+def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
+    """Joins the other processes. A `dry` launch checks the same settings, but starts no engine."""
+    began, given = time.time(), config.trainer.get("deepspeed")
+    config = with_deepspeed(_with_launcher_flags(config))
+    _refuse_combinations(config)
+    precision = choose_precision(config)
+    flags = resolve_flags(config, stage, precision)
+    if not dry:
+        _join(config)
+    engines = ("deepspeed", "fsdp", "fsdp_config") if dry else ()
+    args = build_arguments(config, {name: value for name, value in flags.items() if name not in engines})
+    unset_hf_deepspeed_config()  # the loader says which models are sharded
+    zero3 = (
+        args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
+    )
+    placement = Placement(args.device, precision, zero3=zero3, over_devices=bool(config.device_map))
+    return Launch(
+        config, flags | ({"deepspeed": given} if isinstance(given, str) else {}), args, placement, began
+    )
+
+
+def engine_switches_restored() -> AbstractContextManager[None]:
+    """accelerate leaves these on in the environment, where they would reach a program's next run."""
+    switches = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
+    return patch_environment(**{name: os.environ.get(name, "false") for name in switches})
+
+
+def _with_launcher_flags(config: Config) -> Config:
+    """`accelerate launch` passes its own in the environment."""
+    flags, mixed = dict(config.trainer), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if mixed != "no" and (mixed not in ("bf16", "fp16") or not flags.setdefault(mixed, True)):
+        raise UsageError(
+            f"accelerate's mixed_precision {mixed} cannot be used here. Launch with it set to no."
+        )
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        flags.setdefault("fsdp", True)
+    return config.model_copy(update={"trainer": flags})
+
+
+def _refuse_combinations(config: Config) -> None:
+    flags = config.trainer
+    engines = [name for name in ("deepspeed", "fsdp") if flags.get(name)]
+    zero3 = flags.get("deepspeed", {}).get("zero_optimization", {}).get("stage") == 3
+    if len(spreads := engines + ["device_map"] * bool(config.device_map)) > 1:
+        raise UsageError(f"--{spreads[0]} and --{spreads[1]} exclude each other. Give one.")
+    if config.device_map and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UsageError("--device_map spreads one process over the GPUs. Run it without a launcher.")
+    if flags.get("fsdp_config") and not flags.get("fsdp"):
+        raise UsageError("--fsdp_config has no effect without --fsdp.")
+    if flags.get("fsdp") and config.stage == "ppo":
+        raise UsageError("--fsdp cannot go with --stage ppo, which generates. Use --deepspeed zero3.")
+    if "ds3_gather_for_generation" in config.model_fields_set and not zero3:
+        raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3.")
+    for name in ("reward_model_quantization_bit", "ref_model_quantization_bit"):
+        if zero3 and getattr(config, name):
+            raise UsageError(
+                f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use zero2."
+            )
+    if engines and config.pure_bf16:
+        raise UsageError(f"--pure_bf16 cannot go with --{engines[0]}, which keeps fp32 weights. Use --bf16.")
+    if engines and flags.get("auto_find_batch_size"):
+        raise UsageError(
+            f"--auto_find_batch_size cannot go with --{engines[0]}, where one process cannot repeat a step. "
+            "Set --max_tokens_per_row."
+        )
+    if engines and flags.get("save_only_model") and flags.get("load_best_model_at_end"):
+        raise UsageError(f"Under --{engines[0]}, --load_best_model_at_end cannot go with --save_only_model.")
+
+
+def _join(config: Config) -> None:
+    """`TrainingArguments` does this for GPUs. On CPUs it would leave out DeepSpeed and the time limit."""
+    flags, on_cpu, is_launched = config.trainer, runs_on_cpu(config), "LOCAL_RANK" in os.environ
+    if flags.get("fsdp") and on_cpu:
+        raise UsageError(
+            "--fsdp needs GPUs: on CPUs accelerate would run DDP instead. Use --deepspeed zero3."
+        )
+    for engine in ("deepspeed", "fsdp"):
+        if flags.get(engine) and not is_launched:
+            raise UsageError(f"--{engine} needs a launcher, even for one process: {_TORCHRUN}")
+    if not (on_cpu and is_launched):
+        return
+    if not torch.distributed.is_initialized():
+        timeout = timedelta(seconds=flags.get("ddp_timeout", TrainingArguments.ddp_timeout))
+        torch.distributed.init_process_group(flags.get("ddp_backend") or "gloo", timeout=timeout)
+    if flags.get("deepspeed"):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        import deepspeed
+
+        # It would compile this shortcut for gloo at every first launch, and fail without a compiler.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False, verbose=False)

@@ -1,0 +1,65 @@
+"""What the processes of one job tell each other. With one process, each of these is trivial."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from llmtune.errors import UsageError
+
+Result = TypeVar("Result")
+
+
+def count() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def index() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def highest(number: int) -> int:
+    if count() == 1:
+        return number
+    device = "cpu" if "gloo" in distributed.get_backend() else torch.accelerator.current_accelerator()
+    numbers = torch.tensor(number, device=device)
+    distributed.all_reduce(numbers, distributed.ReduceOp.MAX)
+    return int(numbers)
+
+
+def lowest(number: int) -> int:
+    return -highest(-number)
+
+
+def gather(work: Callable[[], Result]) -> list[Result]:
+    """Every rank's result, on every rank. A `UsageError` on one is raised on all."""
+    if count() == 1:
+        return [work()]
+    results: list[Any] = [None] * count()
+    try:
+        distributed.all_gather_object(results, work())
+    except UsageError as error:
+        distributed.all_gather_object(results, error)
+    for result in results:
+        if isinstance(result, UsageError):
+            raise result
+    return results
+
+
+def wait() -> None:
+    highest(0)
+
+
+def wait_without_limit() -> None:
+    """Counts arrivals in the rendezvous store, because a collective gives up after `--ddp_timeout`."""
+    if count() == 1:
+        return
+    store = distributed.distributed_c10d._get_default_store()
+    key = f"llmtune/arrivals/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    everyone = math.ceil(store.add(key, 1) / count()) * count()
+    while store.add(key, 0) < everyone:
+        time.sleep(0.02)

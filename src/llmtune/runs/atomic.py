@@ -1,0 +1,66 @@
+"""Changes to files that a kill or a full disk cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from llmtune.errors import UsageError, first_line, is_lost_peer
+
+# Inside a run, so that a rename never crosses file systems. What a kill leaves here is of no use.
+SCRATCH = ".partial"
+
+
+@contextmanager
+def saving(run: Path) -> Iterator[None]:
+    """Words a failure to write for the user, and gives back the space that the attempt took."""
+    try:
+        yield
+    except Exception as error:  # torch, safetensors and tokenizers each have their own for a full disk
+        if isinstance(error, UsageError) or is_lost_peer(error):
+            raise
+        free = shutil.disk_usage(run).free / 1e9
+        shutil.rmtree(run / SCRATCH, ignore_errors=True)
+        raise UsageError(
+            f"Cannot write to {run}, whose disk has {free:.1f} GB free: {first_line(error)}\n"
+            "Earlier checkpoints are intact. Make room, and run the same command again."
+        ) from error
+
+
+def staging(run: Path, name: str) -> Path:
+    """Where to write what will be published as `name`."""
+    (run / SCRATCH).mkdir(parents=True, exist_ok=True)
+    return run / SCRATCH / name
+
+
+def publish(staged: Path, target: Path) -> None:
+    """The data is on the disk before the name is, so that this holds through a power cut too."""
+    for path in (*staged.rglob("*"), staged):
+        _flush(path)
+    if target.is_dir():
+        remove(target)
+    staged.replace(target)
+    _flush(target.parent)
+
+
+def write(target: Path, content: str | bytes) -> None:
+    staged = staging(target.parent, target.name)
+    staged.write_bytes(content.encode() if isinstance(content, str) else content)
+    publish(staged, target)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.replace(staging(path.parent, f"{path.name}.removed")))
+    else:
+        path.unlink()
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":  # Windows flushes neither folders nor files that are open for reading
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,39 @@
+"""Keeps a second run out of a directory."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from llmtune.errors import UsageError
+from llmtune.runs.atomic import SCRATCH
+
+_FILE = ".llmtune.lock"
+
+
+@contextmanager
+def holding(run: Path) -> Iterator[None]:
+    """The lock is the operating system's, and so ends with its process. Unused new folders are removed."""
+    new_folders = [folder for folder in (run, *run.parents) if not folder.exists()]
+    lock = FileLock(run / _FILE, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(
+            f"Another run is writing to {run}. Stop it, or choose another --output_dir."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"Cannot save to --output_dir {run}: {error.strerror}.") from None
+    try:
+        shutil.rmtree(run / SCRATCH, ignore_errors=True)
+        yield
+    finally:
+        shutil.rmtree(run / SCRATCH, ignore_errors=True)
+        with suppress(OSError):
+            (run / _FILE).unlink()
+        lock.release()
+        with suppress(OSError):
+            for folder in new_folders:
+                folder.rmdir()

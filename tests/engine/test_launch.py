@@ -1,0 +1,128 @@
+"""What is refused before anything loads, and the three launchers."""
+
+import json
+import socket
+import sys
+
+import pytest
+import torch
+import yaml
+
+from llmtune import UsageError
+from llmtune.cli.main import main
+from processes import as_flags, finish, start
+from reference import curve, saved_weights
+from tiny import save_model
+
+PPO = {"stage": "ppo", "reward_model": "any"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"deepspeed": "zero4"}, "neither a JSON file nor one of: zero1, zero2, zero2-offload, zero3"),
+        ({"deepspeed": "zero2"}, "needs a launcher"),
+        ({"deepspeed": "zero3", **PPO, "ref_model_quantization_bit": 4}, "cannot shard quantized"),
+        ({"deepspeed": "zero3", **PPO, "reward_model_quantization_bit": 8}, "cannot shard quantized"),
+        ({"deepspeed": "zero2", **PPO, "ds3_gather_for_generation": False}, "no effect without ZeRO-3"),
+        ({"deepspeed": "zero2", "fsdp": True}, "--deepspeed and --fsdp exclude each other"),
+        ({"deepspeed": "zero2", "device_map": "auto"}, "--deepspeed and --device_map exclude each other"),
+        ({"deepspeed": "zero2", "pure_bf16": True, "bf16": None}, "--pure_bf16 cannot go with --deepspeed"),
+        ({"deepspeed": "zero2", "auto_find_batch_size": True}, "--auto_find_batch_size cannot go"),
+        ({"deepspeed": "zero2", "optim": "adafactor"}, "needs whole weights"),
+        (
+            {"deepspeed": {"bf16": {"enabled": True}}},
+            "--bf16 is False, and bf16.enabled in --deepspeed is True",
+        ),
+        ({"deepspeed": {"train_batch_size": 64}}, "is 64, and the flags give 4"),
+        ({"deepspeed": {"optimizer": {"type": "Adam"}}, "optim": "sgd"}, "--optim has no effect"),
+        ({"deepspeed": {"scheduler": {"type": "WarmupLR"}}, **PPO}, "the policy's learning rate"),
+        ({"deepspeed": {"zero_force_ds_cpu_optimizer": True}, "optim": "sgd"}, "would replace --optim sgd"),
+        ({"deepspeed": {"comet": {"api_key": "k"}}}, "section comet"),
+        ({"deepspeed": {"zero_optimization": {"stage": 2, "ofload_optimizer": {}}}}, "ofload_optimizer"),
+        ({"deepspeed": {"zero_optimization": 3}}, "zero_optimization"),
+        ({"fsdp": "full_shard"}, "--fsdp needs GPUs"),
+        ({"fsdp": True, **PPO}, "--fsdp cannot go with --stage ppo"),
+        ({"fsdp_config": {"version": 2}}, "no effect without --fsdp"),
+        ({"device_map": "auto", "finetuning_type": "full"}, "--device_map has no effect"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_combination_is_refused(flags, message, train):
+    with pytest.raises(UsageError, match=message):
+        train(model_name_or_path="never/looked-for", **flags)
+
+
+def test_a_quantized_model_is_refused_under_zero3(settings, tmp_path, capsys):
+    model = save_model(tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
+    assert main(["check", *as_flags(settings(model_name_or_path=model, deepspeed="zero3"))]) == 2
+    assert "--model_name_or_path is quantized" in capsys.readouterr().err
+
+
+def test_without_deepspeed_the_error_says_how_to_install_it(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    with pytest.raises(UsageError, match="pip install deepspeed"):
+        train(deepspeed="zero2")
+
+
+@pytest.mark.parametrize("name", ["torchrun", "deepspeed", "accelerate"])
+def test_a_launcher_runs_zero3_and_one_rank_prints(name, settings, train, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    # The JSON's own batch size and clipping hold where no flag says otherwise.
+    own = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.01}
+    (tmp_path / "own.json").write_text(json.dumps(own))
+    launcher, deepspeed = {
+        "torchrun": (
+            f"torch.distributed.run --nproc_per_node 2 --master_port {port} -m",
+            tmp_path / "own.json",
+        ),
+        "deepspeed": (
+            f"deepspeed.launcher.runner --num_accelerators 2 --master_addr 127.0.0.1 --master_port {port} --module",
+            tmp_path / "own.json",
+        ),
+        "accelerate": (
+            f"accelerate.commands.launch --num_processes 2 --main_process_port {port} --use_deepspeed "
+            f"--deepspeed_config_file {tmp_path / 'own.json'} -m",
+            None,
+        ),
+    }[name]
+    flags = settings(deepspeed=deepspeed, per_device_train_batch_size=None, optim="sgd", cache_dir=tmp_path)
+    done = finish(start("-m", *launcher.split(), "llmtune", *as_flags(flags)))
+    assert done.returncode == 0, done.stderr
+    assert [done.stdout.count(text) for text in ("DeepSpeed ZeRO-3", "step 1/2", "Saved in")] == [1, 1, 1]
+    run, alone = flags["output_dir"], train(optim="sgd", max_grad_norm=0.01)
+    assert len(list(run.glob("checkpoint-2/global_step2/zero_pp_rank_*_optim_states.pt"))) == 2
+    assert yaml.safe_load((run / "llmtune.yaml").read_text())["max_grad_norm"] == 0.01
+    torch.testing.assert_close(saved_weights(run), saved_weights(alone.output_dir), atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+)  # it needs two GPUs to spread over
+@pytest.mark.parametrize("stage", ["sft", "ppo"])
+def test_a_device_map_keeps_the_curve(stage, device, train, ppo):
+    run, flags = {"sft": train, "ppo": ppo}[stage], {"use_cpu": device == "cpu", "fp16": False}
+    spread = run(device_map="auto", **flags)
+    assert curve(spread.history) == pytest.approx(curve(run(**flags).history), abs=1e-3)
+    assert len({weight.device for weight in spread.model.parameters()}) > (
+        device == "cuda" and torch.cuda.device_count() > 1
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "engine", [{"fsdp": True}, {"deepspeed": "zero2-offload"}, {"deepspeed": "zero3"}], ids=str
+)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_sharding_on_gpus_keeps_the_weights(engine, method, settings, train):
+    processes = min(torch.cuda.device_count(), 2)
+    flags = {"use_cpu": False, "fp16": False, "finetuning_type": method, "optim": "sgd", "val_size": 2}
+    given = settings(per_device_train_batch_size=4 // processes, **flags, **engine)
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", "-m", "--"]
+    done = finish(start(*launcher, "llmtune", *as_flags(given)))
+    assert done.returncode == 0, done.stderr
+    weights = saved_weights(given["output_dir"]), saved_weights(train(**flags).output_dir)
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)

@@ -1,0 +1,189 @@
+"""Promises 2 to 4 on two ranks, under DDP and every ZeRO stage. One process is the reference."""
+
+import json
+
+import pytest
+import torch
+
+import llmtune
+from processes import run_jobs, seen_by_worker
+from reference import curve, load_plain, saved_weights
+from tiny import CHATS, EOS, PAIRS, make_tokenizer, read_rows, save_classifier, save_model, write_rows
+
+ENGINES = {
+    "ddp": None,
+    "zero1": "zero1",
+    "zero1-offload": {"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "cpu"}}},
+    "zero2": "zero2",
+    "zero2-offload": "zero2-offload",
+    # The preset would keep all of a tiny model's weights gathered. This also leaves gathering for saves unset.
+    "zero3": {
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+        }
+    },
+    "zero3-offload": "zero3-offload",
+}
+# Seven examples make steps of 4 and 3, in rows that ranks have unequal numbers of, and three are held out.
+COMMON = {
+    "num_train_epochs": 2,
+    "val_size": 3,
+    "max_tokens_per_row": 40,
+    "logging_steps": 1,
+    "learning_rate": 1e-3,
+    "adam_epsilon": 1e-4,  # or Adam would blow up the rounding of a gradient that is almost zero
+    "bf16": False,
+    "use_cpu": True,
+}
+PPO = {"stage": "ppo", "max_new_tokens": 6, "ppo_buffer_size": 1, "ppo_target": 1}
+FULL = {"finetuning_type": "full"}
+STAGES = {
+    "pt": {"stage": "pt", "dataset": "@text", "cutoff_len": 32},
+    "sft": {},
+    "rm": {"stage": "rm", "dataset": "@pairs", "model_name_or_path": "@sft"},
+    "ppo": {**PPO, "model_name_or_path": "@sft", "reward_model": "@rm"},
+}
+CASES = {
+    **{f"{name}-lora": flags for name, flags in STAGES.items()},
+    **{f"{name}-full": flags | FULL for name, flags in STAGES.items()},
+    "ppo-separate-critic": STAGES["ppo"] | {"critic": "separate"},
+    "ppo-full-separate-critic": STAGES["ppo"] | FULL | {"critic": "separate"},
+    "ppo-classifier": {**PPO, "reward_model": "@classifier", "reward_label": 1, "ref_model": "@sft"},
+    "new-tokens-tied": {"model_name_or_path": "@tied", "template": "chatml"},
+    "grown-vocabulary": {"tokenizer_name_or_path": "@larger", **FULL},
+    "experts": {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0, **FULL},
+    "padded": {"model_name_or_path": "@hybrid"},
+    "checkpointing": {"activation_checkpointing": True},
+    "best": {
+        "load_best_model_at_end": True,
+        "greater_is_better": True,
+        "metric_for_best_model": "loss",
+        **FULL,
+    },
+    "streaming": {"streaming": True, "buffer_size": 3, "max_steps": 4, "num_train_epochs": None},
+}
+ZERO3_CASES = {
+    "ppo-by-layer": STAGES["ppo"] | {"ds3_gather_for_generation": False, "generation_batch_size": 1}
+}
+RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic")
+COVERING = {
+    "ddp": ["streaming"],
+    "zero1": ["pt-lora", "rm-full"],
+    "zero2": ["sft-lora", "ppo-lora"],
+    "zero2-offload": ["pt-full"],
+    "zero3": [
+        "sft-lora",
+        "pt-full",
+        "rm-lora",
+        "ppo-lora",
+        "ppo-full-separate-critic",
+        "ppo-by-layer",
+        "new-tokens-tied",
+    ],
+    "zero3-offload": ["sft-full"],
+}
+
+
+def pairs(cases):
+    return [
+        pytest.param(engine, case, marks=[] if case in COVERING.get(engine, []) else [pytest.mark.matrix])
+        for engine in ENGINES
+        for case in cases
+        if case not in ZERO3_CASES or engine == "zero3"
+    ]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, chat_model, sft_run, rm_run):
+    folder = tmp_path_factory.mktemp("engines")
+    larger = make_tokenizer()
+    larger.add_tokens(["colour", "harbour"])
+    larger.save_pretrained(folder / "larger")
+    made = {
+        "@sft": sft_run,
+        "@rm": rm_run,
+        "@chats": write_rows(folder / "chats.jsonl", CHATS + CHATS[:2]),
+        "@pairs": write_rows(folder / "pairs.jsonl", PAIRS + PAIRS[:2]),
+        "@text": write_rows(folder / "text.jsonl", [{"text": str(row)} for row in CHATS[:3]]),
+        "@tied": save_model(folder / "tied", template=None, eos=EOS, tie_word_embeddings=True),
+        "@experts": save_model(folder / "experts", "qwen3_moe"),
+        "@hybrid": save_model(folder / "hybrid", "lfm2"),
+        "@classifier": save_classifier(folder / "classifier"),
+        "@larger": folder / "larger",
+    }
+
+    def make(engine, case, variant="whole"):
+        flags = COMMON | {"model_name_or_path": chat_model, "dataset": "@chats"} | (CASES | ZERO3_CASES)[case]
+        flags = {name: made.get(str(value), value) for name, value in flags.items()}
+        flags |= {"output_dir": folder / f"{engine}-{case}-{variant}", "cache_dir": folder / "cache"}
+        if engine == "alone":
+            return flags | {"per_device_train_batch_size": 4, "ds3_gather_for_generation": None}
+        return flags | {"per_device_train_batch_size": 2, "deepspeed": ENGINES[engine], "save_steps": 3}
+
+    return make
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _launched(job, request, tmp_path_factory):
+    """One launch runs what all the selected tests of this file look at."""
+    jobs = {}
+    for item in request.session.items:
+        if item.module is request.module:
+            engine, case = item.callspec.params["engine"], item.callspec.params["case"]
+            jobs[engine, case] = [job(engine, case)]
+            if "resumed" in item.name:
+                broken = job(engine, case, "broken")
+                jobs[engine, case, "broken"] = [broken | {"mishaps": {"crash_at": 4}}, broken]
+    done = run_jobs([each for group in jobs.values() for each in group], tmp_path_factory.mktemp("launch"))
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
+
+
+def history(flags):
+    return json.loads((flags["output_dir"] / "trainer_state.json").read_text())["log_history"]
+
+
+def assert_engine(engine, seen):
+    assert "error" not in seen
+    assert seen["wrappers"] == ["DistributedDataParallel" if engine == "ddp" else "DeepSpeedEngine"]
+    assert seen["optimizer"].endswith("Stage3") == seen["sharded_on_loading"] == engine.startswith("zero3")
+    assert seen["offloads"] == engine.endswith("offload")
+    if engine.startswith(("zero1", "zero2")):
+        assert seen["divides_gradients"] == engine.startswith("zero2")
+
+
+@pytest.mark.parametrize(("engine", "case"), pairs(CASES | ZERO3_CASES))
+def test_two_ranks_equal_one_process(engine, case, job):
+    together, alone = job(engine, case), job("alone", case)
+    assert_engine(engine, seen_by_worker(together))
+    if case == "best":
+        alone["save_steps"] = 3
+    if not alone["output_dir"].exists():
+        llmtune.train(**alone)
+    for name in (
+        "loss",
+        "grad_norm",
+        *(("reward", "kl", "eval_reward") if "ppo" in case else ("eval_loss",)),
+    ):
+        assert curve(history(together), name) == pytest.approx(curve(history(alone), name), abs=1e-4) != []
+    weights = [saved_weights(each["output_dir"]) for each in (together, alone)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+    assert all(weight.any() for weight in weights[0].values())
+    load_plain(together["output_dir"])
+    if "ppo" in case:
+        answers = [read_rows(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
+        assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
+    if engine == "zero3" and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):
+        assert seen_by_worker(together)["most_gathered"] == (1 if case == "ppo-lora" else 0.5)
+
+
+@pytest.mark.parametrize(("engine", "case"), pairs(RESUMED))
+def test_a_resumed_run_equals_an_unbroken_one(engine, case, job):
+    resumed, unbroken = job(engine, case, "broken"), job(engine, case)
+    assert_engine(engine, seen_by_worker(resumed))
+    assert seen_by_worker(resumed)["steps"][0] == 4
+    for name in ("loss", "grad_norm", "learning_rate", "reward", "kl_coef"):
+        assert curve(history(resumed), name) == curve(history(unbroken), name)
+    weights = [saved_weights(each["output_dir"]) for each in (resumed, unbroken)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -1,0 +1,68 @@
+"""Trains each job in a JSON file, causes the mishap that it names, and notes what really ran."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from transformers import TrainerCallback
+
+import llmtune
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Watch(TrainerCallback):
+    def __init__(self, mishaps):
+        self.mishaps, self.is_training = mishaps, False
+        self.seen = {"wrappers": [], "sharded_on_loading": False, "steps": [], "most_gathered": 0.0}
+
+    def on_train_begin(self, args, state, control, model, optimizer, **_):
+        self.is_training, self.model, inner = True, model, optimizer.optimizer
+        self.seen["optimizer"] = type(inner).__name__
+        self.seen["divides_gradients"] = getattr(inner, "partition_gradients", None)
+        self.seen["offloads"] = bool(
+            getattr(inner, "cpu_offload", getattr(inner, "offload_optimizer", False))
+        )
+
+    def on_step_end(self, args, state, control, **_):
+        step, mishaps = state.global_step, self.mishaps
+        self.seen["steps"].append(step)
+        if step == mishaps.get("crash_at"):
+            raise ConnectionAbortedError
+        if step == mishaps.get("kill_at"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == mishaps.get("terminate_last_rank_at") and args.world_size == RANK + 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def before_module(self, module, inputs):
+        name, limit = type(module).__name__, self.mishaps.get("tokens_that_fit", [None] * 2)[RANK]
+        if name in ("DistributedDataParallel", "DeepSpeedEngine") and name not in self.seen["wrappers"]:
+            self.seen["wrappers"].append(name)
+        if name.endswith("MLP") and not self.is_training:
+            self.seen["sharded_on_loading"] |= any(hasattr(each, "ds_id") for each in module.parameters())
+        elif name.endswith("MLP") and not torch.is_grad_enabled():
+            layers = [each for name, each in self.model.lm.named_parameters() if ".layers." in name]
+            share = sum(each.numel() > 0 for each in layers) / len(layers)
+            self.seen["most_gathered"] = max(self.seen["most_gathered"], share)
+        elif name.endswith("MLP") and limit and inputs[0].shape[1] > limit:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    def save(self, content, path, *others, save=torch.save, **options):
+        save(content, path, *others, **options)
+        if str(path).endswith(f"checkpoint-{self.mishaps.get('kill_saving')}/optimizer.pt"):
+            os.truncate(path, Path(path).stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+for job in json.loads(Path(sys.argv[1]).read_text()):
+    watch = Watch(job.pop("mishaps", {}))
+    torch.save = watch.save
+    with torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module):
+        try:
+            llmtune.train(callbacks=[watch], **job)
+        except (llmtune.UsageError, ConnectionAbortedError, SystemExit) as error:
+            watch.seen["error"] = f"{type(error).__name__}: {error}"
+    Path(f"{job['output_dir']}.rank{RANK}.json").write_text(json.dumps(watch.seen))
