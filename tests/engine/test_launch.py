@@ -80,7 +80,8 @@ def test_a_launcher_runs_zero3_and_one_rank_prints(name, settings, train, tmp_pa
             tmp_path / "own.json",
         ),
         "deepspeed": (
-            f"deepspeed.launcher.runner --num_accelerators 2 --master_addr 127.0.0.1 --master_port {port} --module",
+            f"deepspeed.launcher.runner --num_accelerators 2 --master_addr 127.0.0.1 "
+            f"--master_port {port} --module",
             tmp_path / "own.json",
         ),
         "accelerate": (

@@ -29,9 +29,9 @@ def fits():
 
 def test_the_error_names_the_setting_to_lower(fits, train, ppo):
     fits(tokens=100, answers=2)
-    with pytest.raises(UsageError, match="Out of memory. Lower --max_tokens_per_row from 512"):
+    with pytest.raises(UsageError, match=r"Out of memory\. Lower --max_tokens_per_row from 512"):
         train(**FLAGS)
-    with pytest.raises(UsageError, match="Out of memory. Lower --generation_batch_size from 32"):
+    with pytest.raises(UsageError, match=r"Out of memory\. Lower --generation_batch_size from 32"):
         ppo()
     fits(tokens=10)
     with pytest.raises(UsageError, match="One example is too much: lower --cutoff_len"):

@@ -121,7 +121,7 @@ def test_the_jsons_own_optimizer_and_scheduler_resume(jobs):
 
 
 def test_an_error_on_one_rank_ends_the_job_with_that_error(ppo, launch, tmp_path):
-    """It is outside any exchange of errors: only rank 1 fails to import the reward, and rank 0 waits for it."""
+    """Only rank 1 fails to import the reward, while rank 0 goes on to wait for it."""
     (tmp_path / "own.py").write_text(
         "import os\nassert os.environ['RANK'] == '0', 'no licence'\nreward = len"
     )
@@ -132,7 +132,7 @@ def test_one_rank_prepares_the_data_and_may_take_longer_than_the_time_limit(laun
     (tmp_path / "sitecustomize.py").write_text(SLOW_TOKENIZING)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        launch(ddp_timeout=5, overwrite_cache=True)
+        launch(ddp_timeout=10, overwrite_cache=True)
     assert (tmp_path / "preparations").read_text() == "."
 
 
@@ -142,7 +142,7 @@ import pathlib, time, pyarrow
 def slowly(*arguments, new_stream=pyarrow.ipc.new_stream):
     with pathlib.Path(__file__).with_name("preparations").open("a") as file:
         file.write(".")
-    time.sleep(7)
+    time.sleep(12)
     return new_stream(*arguments)
 pyarrow.ipc.new_stream = slowly
 """

@@ -7,6 +7,7 @@ import torch
 
 from llmtune import UsageError
 from mishaps import AtStep, Crash
+from processes import as_flags, finish, start
 from reference import curve, saved_weights
 from tiny import CHATS, save_model, write_rows
 
@@ -133,11 +134,8 @@ def test_pruning_keeps_the_best_and_the_newest(train):
     assert names(result.output_dir) == ["checkpoint-2", "checkpoint-8"]
 
 
-def test_two_runs_cannot_write_to_one_directory(again):
-    def intrude():
-        with pytest.raises(UsageError, match="Another run is writing"):
-            again(overwrite_output_dir=True)
-        refusals.append(1)
-
-    refusals = []
-    assert again([AtStep(6, intrude)]).steps == 8 and refusals
+def test_two_runs_cannot_write_to_one_directory(again, settings, tmp_path):
+    flags = as_flags(settings(output_dir=tmp_path / "run", overwrite_output_dir=True))
+    intruders = []
+    assert again([AtStep(6, lambda: intruders.append(finish(start("-m", "llmtune", *flags))))]).steps == 8
+    assert intruders[0].returncode == 2 and "Another run is writing" in intruders[0].stderr

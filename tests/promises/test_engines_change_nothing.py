@@ -16,7 +16,7 @@ ENGINES = {
     "zero1-offload": {"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "cpu"}}},
     "zero2": "zero2",
     "zero2-offload": "zero2-offload",
-    # The preset would keep all of a tiny model's weights gathered. This also leaves gathering for saves unset.
+    # The preset would keep a tiny model's weights gathered. Gathering for saves is left unset.
     "zero3": {
         "zero_optimization": {
             "stage": 3,

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
+from pydantic import ValidationError
 
 from llmtune.config.files import TEMPLATES, read_mapping
 from llmtune.config.options import Config
 from llmtune.engine.arguments import examples_per_process
 from llmtune.errors import UsageError, did_you_mean
+from llmtune.models.precision import runs_on_cpu
 
 _SAME_SETTING = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -46,9 +48,12 @@ def with_deepspeed(config: Config) -> Config:
         return config
     if importlib.util.find_spec("deepspeed") is None:
         raise UsageError("--deepspeed needs its package: pip install deepspeed")
+    if runs_on_cpu(config):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # read on import; it would take any GPU that is here
     settings = _read(given) if given else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`
     settings.pop("steps_per_print", None)
     _refuse_conflicts(settings, config)
+    _check_zero_section(settings.setdefault("zero_optimization", {}))
     flags = dict(config.trainer)
     for key, flag in _SAME_SETTING.items():
         *sections, name = key.split(".")
@@ -69,7 +74,7 @@ def with_deepspeed(config: Config) -> Config:
             f'train_batch_size in --deepspeed is {size}, and the flags give {step}. Make it "auto".'
         )
     settings["train_batch_size"] = "auto"
-    settings.setdefault("zero_optimization", {}).setdefault("stage", 0)
+    settings["zero_optimization"].setdefault("stage", 0)
     # Otherwise accelerate swaps any optimizer for DeepSpeed's Adam, which also needs a compiler.
     settings.setdefault("zero_force_ds_cpu_optimizer", False)
     return config.model_copy(update={"trainer": flags | {"deepspeed": settings}})
@@ -86,6 +91,20 @@ def _read(given: str | dict[str, Any]) -> dict[str, Any]:
             f"{did_you_mean(given, presets())}"
         )
     return read_mapping(Path(given))
+
+
+def _check_zero_section(section: Any) -> None:
+    """DeepSpeed would check it only once the weights are loaded."""
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    if not isinstance(section, dict):
+        raise UsageError('zero_optimization in --deepspeed must be an object, such as {"stage": 2}.')
+    try:
+        DeepSpeedZeroConfig(**section)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, ("zero_optimization", *problem["loc"])))
+        raise UsageError(f"{key} in --deepspeed is wrong: {problem['msg']}.") from None
 
 
 def _refuse_conflicts(settings: dict[str, Any], config: Config) -> None:

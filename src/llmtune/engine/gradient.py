@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, clear_device_cache
+from accelerate.utils import DistributedType
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
 from llmtune import ranks

@@ -150,7 +150,6 @@ def _join(config: Config) -> None:
         timeout = timedelta(seconds=flags.get("ddp_timeout", TrainingArguments.ddp_timeout))
         torch.distributed.init_process_group(flags.get("ddp_backend") or "gloo", timeout=timeout)
     if flags.get("deepspeed"):
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
         import deepspeed
 
         # It would compile this shortcut for gloo at every first launch, and fail without a compiler.
