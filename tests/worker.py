@@ -1,6 +1,7 @@
 """Trains each job in a JSON file, causes the mishap that it names, and notes what really ran."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ import torch
 from transformers import TrainerCallback
 
 import llmtune
+import llmtune.engine.workflow
+import llmtune.stages
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -57,7 +60,7 @@ class Watch(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-for job in json.loads(Path(sys.argv[1]).read_text()):
+def train(job):
     watch = Watch(job.pop("mishaps", {}))
     torch.save = watch.save
     with torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module):
@@ -66,3 +69,17 @@ for job in json.loads(Path(sys.argv[1]).read_text()):
         except (llmtune.UsageError, ConnectionAbortedError, SystemExit) as error:
             watch.seen["error"] = f"{type(error).__name__}: {error}"
     Path(f"{job['output_dir']}.rank{RANK}.json").write_text(json.dumps(watch.seen))
+
+
+def train_in_a_fork(job):
+    """It can be killed, and does not have to import everything again."""
+    child = multiprocessing.get_context("fork").Process(target=train, args=[job])
+    child.start()
+    child.join()
+    left = [path.name for path in Path(job["output_dir"]).glob("checkpoint-*")]
+    with Path(f"{job['output_dir']}.exits").open("a") as file:
+        print(json.dumps([child.exitcode, left]), file=file)
+
+
+for job in json.loads(Path(sys.argv[1]).read_text()):
+    (train if "RANK" in os.environ else train_in_a_fork)(job)

@@ -90,10 +90,9 @@ def test_after_a_cancel(train):
     assert_same_run(resumed, train(**THREE_EPOCHS))
 
 
-@pytest.mark.parametrize("stage", ["pt", "sft", "rm", "ppo"])
-def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(stage, settings, rm_run, tmp_path):
-    flags = {
-        "pt": {"dataset": TEXT, "cutoff_len": 32, "max_samples": 9, "finetuning_type": "full"},
+def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(settings, rm_run, tmp_path):
+    stages = {
+        "pt": {"dataset": TEXT, "cutoff_len": 32, "finetuning_type": "full"},
         "sft": {"lora_dropout": 0.3},
         "rm": {"dataset": PAIRS},
         "ppo": {
@@ -103,33 +102,30 @@ def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(stage
             "ppo_target": 1,
             "critic": "separate",
         },
-    }[stage]
-    flags = THREE_EPOCHS | {
-        "stage": stage,
+    }
+    shared = THREE_EPOCHS | {
         "save_steps": 2,
         "save_total_limit": 1,
+        "logging_steps": 1,
         "cache_dir": tmp_path,
-        **flags,
     }
-    broken, unbroken = settings(**flags), settings(**flags)
-    run = broken["output_dir"]
+    runs = [[settings(stage=stage, **shared, **flags) for _ in range(2)] for stage, flags in stages.items()]
+    mishaps = ({"kill_at": 5}, {"kill_saving": 6}, {})
     # The worker has one thread, and so must what it is compared with.
-    for jobs in (
-        [unbroken, broken | {"mishaps": {"kill_at": 5}}],
-        [broken | {"mishaps": {"kill_saving": 6}}],
-    ):
-        assert run_jobs(jobs, tmp_path, ranks=1).returncode == -signal.SIGKILL
-        assert [path.name for path in run.glob("checkpoint-*")] == ["checkpoint-4"]
-    done = run_jobs([broken], tmp_path, ranks=1)
-    assert "Resuming from" in done.stdout and seen_by_worker(broken)["steps"][0] == 5
-    histories = [
-        json.loads((each / "trainer_state.json").read_text()) for each in (run, unbroken["output_dir"])
-    ]
-    assert 1 < histories[0]["log_history"][4]["epoch"] < 2
-    for name in ("loss", "train_loss", "kl_coef", "reward"):
-        assert curve(histories[0]["log_history"], name) == curve(histories[1]["log_history"], name)
-    torch.testing.assert_close(saved_weights(run), saved_weights(unbroken["output_dir"]), atol=0, rtol=0)
-    assert not list(run.glob(".*"))
+    jobs = [broken | {"mishaps": mishap} for broken, _ in runs for mishap in mishaps]
+    done = run_jobs(jobs + [unbroken for _, unbroken in runs], tmp_path, ranks=1)
+    assert done.stdout.count("Resuming from") == 2 * len(stages), done.stderr
+    for broken, unbroken in runs:
+        exits = read_rows(broken["output_dir"].with_suffix(".exits"))
+        assert exits[:2] == [[-signal.SIGKILL, ["checkpoint-4"]]] * 2
+        assert seen_by_worker(broken)["steps"][0] == 5
+        folders = broken["output_dir"], unbroken["output_dir"]
+        logs = [json.loads((folder / "trainer_state.json").read_text())["log_history"] for folder in folders]
+        assert 1 < logs[0][4]["epoch"] < 2
+        for name in ("loss", "train_loss", "kl_coef", "reward"):
+            assert curve(logs[0], name) == curve(logs[1], name)
+        torch.testing.assert_close(*map(saved_weights, folders), atol=0, rtol=0)
+        assert not list(folders[0].glob(".*"))
 
 
 @pytest.mark.parametrize(
