@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 
@@ -7,8 +8,10 @@ import pytest
 import torch
 
 import llmtune
+import llmtune.engine.workflow
 from llmtune.cli.main import main
 from processes import TORCHRUN, as_flags, finish, start
+from reference import curve
 from tiny import CHATS, EOS, PAIRS, read_rows, save_model, write_rows
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -20,6 +23,10 @@ QUICK = {
     "bf16": False,
     "use_cpu": True,
 }
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run collects garbage, and would spend half its time on the libraries' own objects
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +49,7 @@ def _download_problem(name):
 @pytest.fixture(autouse=True)
 def _private_data_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data-cache")
+    monkeypatch.setattr("llmtune.models.families.conversion.HF_HOME", tmp_path / "model-cache")
 
 
 @pytest.fixture(scope="session")
@@ -107,6 +115,32 @@ def settings(chat_model, chats, tmp_path):
 @pytest.fixture
 def train(settings):
     return lambda callbacks=(), **changes: llmtune.train(callbacks=callbacks, **settings(**changes))
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Exports a run or a model into a new folder."""
+    folders = (tmp_path / f"export{number}" for number in itertools.count())
+    return lambda run, **flags: llmtune.export(
+        **{"model": getattr(run, "output_dir", run), "export_dir": next(folders)} | flags
+    )
+
+
+@pytest.fixture
+def chain(train, ppo):
+    """Runs pt, sft, rm and ppo, each from the one before. Only pt gets the `first` flags."""
+
+    def run(first, **every):
+        text = [{"text": str(row)} for row in CHATS[:2]]
+        pt = train(**{"stage": "pt", "dataset": text, "cutoff_len": 48} | every | first)
+        sft = train(model_name_or_path=pt.output_dir, **every)
+        rm = train(stage="rm", model_name_or_path=sft.output_dir, dataset=PAIRS, **every)
+        tuned = ppo(model_name_or_path=sft.output_dir, reward_model=rm.output_dir, max_steps=2, **every)
+        assert tuned.history[0]["kl"] == 0 and tuned.history[0]["drift"] < 1e-6
+        assert all(curve(each.history, "grad_norm")[-1] > 0 for each in (pt, sft, rm, tuned))
+        return pt, sft, rm, tuned
+
+    return run
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import torch
 from peft import AutoPeftModelForCausalLM
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -28,6 +29,10 @@ def logits(model):
     return model.eval()(input_ids=PROMPT.to(model.device)).logits.float().cpu()
 
 
+def assert_same(model, other, atol=1e-4):
+    torch.testing.assert_close(logits(model), logits(other), atol=atol, rtol=0)
+
+
 def saved_weights(run):
     files = sorted(run.glob("*.safetensors"))
     assert files, f"{run} holds no weights"
@@ -48,3 +53,10 @@ def plain_scores(run, chats, **options):
     return torch.stack(
         [model(**ids, output_hidden_states=True).hidden_states[-1][0, -1] @ head for ids in inputs]
     )
+
+
+def adapted(model):
+    """The kinds of layer that have a LoRA."""
+    return {
+        name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, LoraLayer)
+    }

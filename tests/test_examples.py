@@ -1,5 +1,6 @@
 import yaml
 
+from legacy import save_chatglm
 from llmtune.cli.main import main
 from reference import saved_weights
 from tiny import ROOT
@@ -10,12 +11,11 @@ STAGES = ["pt", "sft", "rm", "ppo"]
 def test_every_example_runs_on_a_tiny_model_and_they_chain(chat_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    save_chatglm(tmp_path / "chatglm3", version=3)
     examples = {path: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("examples/*.yaml"))}
     assert {settings["stage"] for settings in examples.values()} == set(STAGES)
     for path, settings in sorted(examples.items(), key=lambda item: STAGES.index(item[1]["stage"])):
         is_chained = settings["model_name_or_path"].startswith("runs/")
-        assert (
-            main([str(path), "--max_steps=2", *[f"--model_name_or_path={chat_model}"] * (not is_chained)])
-            == 0
-        )
+        tiny = f"--model_name_or_path={tmp_path / 'chatglm3' if 'chatglm' in path.name else chat_model}"
+        assert main([str(path), "--max_steps=2", *[tiny] * (not is_chained)]) == 0
         assert saved_weights(tmp_path / settings["output_dir"])

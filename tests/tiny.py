@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
 )
@@ -31,6 +32,7 @@ FAMILIES = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gpt2": {},
     "glm": {},
+    "glm4": {},
     "granite": {"logits_scaling": 4.0},
     "qwen3_moe": _EXPERTS,
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
@@ -119,6 +121,27 @@ def save_model(folder, family="llama", template=TEMPLATE, eos=END, **changes):
     tokenizer = make_tokenizer(template, eos)
     make_model(family, tokenizer.eos_token_id, **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_multimodal(folder, family):
+    text = make_model().config.to_diff_dict()
+    text = {
+        name: text[name] for name in text if name.endswith(("size", "heads", "layers", "dim", "range", "_id"))
+    }
+    vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+    if family == "gemma3":
+        vision |= {"num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 8}
+        text |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+    else:
+        vision |= {"depth": 3, "num_heads": 2, "out_hidden_size": 32}
+        hybrid = FAMILIES["qwen3_next"]
+        text |= {name: hybrid[name] for name in hybrid if name.startswith(("linear", "layer"))}
+    options = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, **options)
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     return folder
 
 

@@ -1,5 +1,6 @@
 """Trains each job in a JSON file, causes the mishap that it names, and notes what really ran."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -81,5 +82,6 @@ def train_in_a_fork(job):
         print(json.dumps([child.exitcode, left]), file=file)
 
 
+gc.freeze()  # as in conftest.py
 for job in json.loads(Path(sys.argv[1]).read_text()):
     (train if "RANK" in os.environ else train_in_a_fork)(job)

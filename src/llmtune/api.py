@@ -1,8 +1,9 @@
-"""The Python entry point."""
+"""The Python entry points."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmtune.callbacks import Callback
@@ -26,3 +27,16 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
     with terminal.showing_notices():
         config = parse_settings(settings)
         return workflow.run(find_stage(config.stage), config, callbacks)
+
+
+def export(**settings: Any) -> Path:
+    """Merge a run into a standalone model in `export_dir`, check that against the run, and return its path.
+
+    `settings` are the flags of `llmtune export`. A mistake or a failed check raises `UsageError`.
+    """
+    from llmtune.config.parse import parse_export_settings
+    from llmtune.engine import terminal
+    from llmtune.exporting import workflow
+
+    with terminal.showing_notices():
+        return workflow.run(parse_export_settings(settings))

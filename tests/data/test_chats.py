@@ -104,4 +104,4 @@ def test_parts_that_the_template_would_lose_are_refused(train):
 
 def test_an_unknown_template_gets_a_suggestion(train):
     with pytest.raises(UsageError, match="Did you mean chatml"):
-        train(template="chatlm")
+        train(template="chat_ml")

@@ -93,6 +93,7 @@ def test_a_launcher_runs_zero3_and_one_rank_prints(name, settings, train, tmp_pa
     flags = settings(deepspeed=deepspeed, per_device_train_batch_size=None, optim="sgd", cache_dir=tmp_path)
     done = finish(start("-m", *launcher.split(), "llmtune", *as_flags(flags)))
     assert done.returncode == 0, done.stderr
+    assert "is deprecated" not in done.stderr
     assert [done.stdout.count(text) for text in ("DeepSpeed ZeRO-3", "step 1/2", "Saved in")] == [1, 1, 1]
     run, alone = flags["output_dir"], train(optim="sgd", max_grad_norm=0.01)
     assert len(list(run.glob("checkpoint-2/global_step2/zero_pp_rank_*_optim_states.pt"))) == 2

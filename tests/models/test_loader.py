@@ -3,23 +3,16 @@ import shutil
 
 import pytest
 import torch
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, GenerationConfig, T5Config
+from transformers import AutoTokenizer, BertConfig, GenerationConfig, T5Config
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
 from llmtune.models import precision
-from reference import curve, load_plain, logits
-from tiny import END, EOS, FAMILIES, chat, save_model
+from reference import adapted, assert_same, curve, load_plain, logits
+from tiny import END, EOS, FAMILIES, chat, save_model, save_multimodal
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-
-
-def adapted(model):
-    return {
-        name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, LoraLayer)
-    }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -138,10 +131,64 @@ def test_missing_weights_are_not_made_up(train, chat_model, tmp_path):
 
 def test_a_model_of_another_kind_is_refused(train, tmp_path):
     T5Config().save_pretrained(tmp_path / "t5")
-    with pytest.raises(UsageError, match="t5 model, not a causal language model"):
+    with pytest.raises(UsageError, match="an encoder-decoder t5 model, not a causal language model"):
         train(model_name_or_path=tmp_path / "t5")
 
 
 def test_a_limit_beyond_learned_positions_is_refused(train, tmp_path):
     with pytest.raises(UsageError, match="more than the model's 1024 positions"):
         train(model_name_or_path=save_model(tmp_path / "gpt2", "gpt2"), cutoff_len=2000)
+
+
+def test_an_encoder_is_refused(train, tmp_path):
+    BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path / "bert")
+    with pytest.raises(UsageError, match="an encoder-only bert model"):
+        train(model_name_or_path=tmp_path / "bert")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 1}, r"has no place for, such as model\.layers\.1"),
+        ({"intermediate_size": 40}, r"has the shape \[32, 48\], and its config.json needs \[32, 40\]"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_an_error(change, message, train, chat_model, tmp_path):
+    file = shutil.copytree(chat_model, tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(UsageError, match=message):
+        train(model_name_or_path=file.parent)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("new", [False, True])
+def test_an_adapter_of_another_model_is_an_error(layers, new, train, sft_run, tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=layers)
+    with pytest.raises(UsageError, match="does not fit this model"):
+        train(model_name_or_path=model, adapter_name_or_path=sft_run, create_new_adapter=new)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"lora_target": "q_proj"}, {"finetuning_type": "full"}, {"finetuning_type": "freeze"}],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_multimodal_checkpoint_is_tuned_on_text(family, flags, train, export, tmp_path):
+    result = train(model_name_or_path=save_multimodal(tmp_path / family, family), **flags)
+    trained = [name for name, weight in result.model.named_parameters() if weight.requires_grad]
+    assert trained and not [
+        name for name in trained if "vision" in name or "visual" in name or "multi_modal" in name
+    ]
+    assert_same(load_plain(result.output_dir), result.model)
+    assert_same(load_plain(export(result)), result.model)
+
+
+def test_fused_experts_stay_frozen_unless_they_are_named(train, export, tmp_path, caplog):
+    caplog.set_level("INFO", "llmtune")
+    model = save_model(tmp_path / "model", "qwen3_moe")
+    assert adapted(train(model_name_or_path=model).model) == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    assert "fused experts and their router stay frozen" in caplog.text
+    result = train(model_name_or_path=model, lora_config={"target_parameters": ["experts.down_proj"]})
+    assert "experts" in adapted(result.model)
+    assert_same(load_plain(export(result)), result.model)

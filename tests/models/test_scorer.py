@@ -88,7 +88,7 @@ def test_the_probe_finds_a_leak_that_the_config_does_not_declare(caplog):
         return output + 1e-6 * torch.nn.functional.pad(output, (0, 0, 1, -1))
 
     model.model.layers[0].mlp.register_forward_hook(mix_in_the_previous_token)
-    assert probed(model)[1] == "padded"
+    assert probed(model)[1] == "padded, with the model's eager attention"
     assert "influence each other" in caplog.text
 
 

@@ -55,6 +55,10 @@ CASES = {
     "grown-vocabulary": {"tokenizer_name_or_path": "@larger", **FULL},
     "experts": {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0, **FULL},
     "padded": {"model_name_or_path": "@hybrid"},
+    "freeze": {"finetuning_type": "freeze", "freeze_trainable_layers": 1},
+    "prefix": {"finetuning_type": "prefix", "pre_seq_len": 4},
+    "dora-on-lora": {"model_name_or_path": "@sft", "use_dora": True},
+    "shifted": {"shift_attn": True, "rope_scaling": "linear", "rope_factor": 2},
     "checkpointing": {"activation_checkpointing": True},
     "best": {
         "load_best_model_at_end": True,

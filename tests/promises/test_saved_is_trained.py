@@ -8,15 +8,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from llmtune import UsageError
-from reference import curve, load_plain, logits
+from reference import assert_same, curve, load_plain, logits
 from tiny import make_model, make_tokenizer
 
 FULL = {"finetuning_type": "full"}
 UNCHANGED = {"learning_rate": 0}
-
-
-def assert_same(model, other):
-    torch.testing.assert_close(logits(model), logits(other), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("flags", [{}, FULL, {"template": "chatml"}, {"template": "chatml", **FULL}], ids=str)

@@ -235,7 +235,12 @@ def test_the_reference_and_the_reward_model_can_be_quantized(bits, use_cpu, ppo,
     result = ppo(dataset=[{"prompt": "Hi"}] * 4, use_cpu=use_cpu, **flags)
     lines = read_rows(result.output_dir / "rollouts.jsonl")
     chats = [chat("Hi", line["answer"])["messages"] for line in lines]
-    stock = BitsAndBytesConfig(load_in_4bit=bits == 4, load_in_8bit=bits == 8, bnb_4bit_quant_type="nf4")
+    stock = BitsAndBytesConfig(
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+    )
     rewards = torch.tensor([line["reward"] for line in lines])
     rounded = plain_scores(rm_run, chats, quantization_config=stock, device_map="cpu")
     nearer = 100 if bits == 4 and use_cpu else 2  # int8 rounds its inputs too, so any noise moves it

@@ -4,14 +4,18 @@ import textwrap
 
 from pydantic.fields import FieldInfo
 
+from llmtune.config.export_options import ExportOptions
 from llmtune.config.options import GROUPS
+from llmtune.config.types import Options
 
 _USAGE = """\
 usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR ...
        llmtune check [the same arguments] [--dump FILE]
+       llmtune export --model_name_or_path RUN --export_dir DIR
 
 The first form trains. `check` prepares the data and shows what would be trained, without loading weights;
---dump writes each sequence's ids and labels as JSON Lines.
+--dump writes each sequence's ids and labels as JSON Lines. `export` merges a run into a standalone model, and
+checks it against the run.
 
 A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
 alone means true, and the value null restores a default."""
@@ -28,7 +32,8 @@ Training:
 
 def help_text() -> str:
     sections = [_USAGE]
-    for group in GROUPS:
+    groups: list[type[Options]] = [*GROUPS, ExportOptions]
+    for group in groups:
         scope = f" (--{group.only_with[0]} {', '.join(group.only_with[1])})" if group.only_with else ""
         entries = (_entry(name, field) for name, field in group.model_fields.items())
         sections.append("\n".join([f"{group.__doc__}{scope}:", *entries]))

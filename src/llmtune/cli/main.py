@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(version("llmtune"))
         elif words[0] == "check":
             check.run(read_arguments(words[1:]))
+        elif words[0] == "export":
+            api.export(**read_arguments(words[1:]))
         else:
             settings = read_arguments(words)
             if "callbacks" in settings:

@@ -1,76 +1,22 @@
-"""llmtune's own options. Each docstring is the option's help text."""
+"""The options of a training run. Each docstring is the option's help text."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from llmtune.config.model_options import HubOptions, ModelOptions
+from llmtune.config.types import (
+    Bits,
+    JsonObject,
+    Location,
+    NamedSources,
+    Names,
+    Options,
+    Scope,
+    Share,
+    Sources,
 )
-
-
-def comma_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return value
-
-
-def _source(value: Any) -> Any:
-    """A name or path becomes text; an object in memory stays as it is."""
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
-
-
-def _sources(value: Any) -> list[Any]:
-    if isinstance(value, str) and not os.path.exists(value):  # noqa: PTH110 (Path raises on a long list)
-        value = comma_list(value)
-    if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value):
-        return [_source(item) for item in value]
-    return [_source(value)]
-
-
-def _named_sources(value: Any) -> dict[str, Any]:
-    """The name is "" for a lone set that was given none, whose metrics are then plain `eval_loss`."""
-    if type(value) is dict:
-        return {str(name): _source(source) for name, source in value.items()}
-    sources = _sources(value)
-    named = {}
-    for source in sources:
-        if isinstance(source, str) and "=" in source and not Path(source).exists():
-            name, source = source.split("=", 1)
-        else:
-            name = Path(source).stem if len(sources) > 1 else ""
-        if name in named:
-            raise ValueError(f"two sets are called {name!r}; name them, as in first=FILE,second=FILE")
-        named[name] = _source(source)
-    return named
-
-
-Names = Annotated[list[str], BeforeValidator(comma_list)]
-Source = Annotated[Any, BeforeValidator(_source)]
-Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
-Scope = tuple[str, tuple[str, ...]] | None
-Share = Annotated[float, Field(ge=0, le=1)]
-Bits = Annotated[Literal[4, 8], BeforeValidator(int)]
-
-
-class Options(BaseModel):
-    """A group of options. `only_with` names the setting, and its values, under which the group has effect."""
-
-    model_config = ConfigDict(
-        use_attribute_docstrings=True,
-        protected_namespaces=(),
-        coerce_numbers_to_str=True,
-        allow_inf_nan=False,
-        extra="forbid",
-    )
-    only_with: ClassVar[Scope] = None
 
 
 class RunOptions(Options):
@@ -92,23 +38,23 @@ class RunOptions(Options):
     """Tags of the Weights & Biases run, which also takes --project and --run_name."""
 
 
-class ModelOptions(Options):
-    """Model"""
+class TuningOptions(Options):
+    """Tuning"""
 
-    model_name_or_path: Source
-    """A Hub name, a model folder, a run or a checkpoint."""
-    model_revision: str | None = None
-    """A branch, tag or commit of a Hub model."""
-    tokenizer_name_or_path: Source = None
-    """The tokenizer, if it is not the model's."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with the model."""
-    cache_dir: Location | None = None
-    """Where downloads and tokenized data are kept. Default: Hugging Face's cache."""
-    finetuning_type: Literal["lora", "full"] = "lora"
-    """lora trains an adapter; full trains every weight."""
+    finetuning_type: Literal["lora", "full", "freeze", "prefix"] = "lora"
+    """lora trains an adapter; full, every weight; freeze, a few layers; prefix is P-tuning v2."""
+    create_new_adapter: bool = False
+    """Keep every earlier adapter as it is, and train a new one on top."""
+    new_special_tokens: Names = []
+    """Tokens to add to the vocabulary and train, separated by commas."""
+    shift_attn: bool = False
+    """Train with LongLoRA's shifted sparse attention."""
+    device_map: Literal["auto"] | None = None
+    """auto spreads a LoRA model's layers over all the GPUs, in one process."""
     pure_bf16: bool = False
     """Keep trained weights and optimizer state in bf16 too, rather than in fp32."""
+    upcast_layernorm: bool = False
+    """Keep the weights of frozen norms in fp32."""
     disable_dropout: bool = True
     """Switch off the model's own dropout, so that batching cannot change the result."""
     moe_aux_loss_coef: NonNegativeFloat | None = None
@@ -128,25 +74,53 @@ class LoraOptions(Options):
     """Dropout on the adapter's input."""
     lora_target: Annotated[Names, Field(min_length=1)] = ["all"]
     """Names of the modules to adapt. all means every linear layer but the output head."""
-    adapter_name_or_path: Location | None = None
-    """An adapter for this model, to train further instead of starting a new one."""
-    device_map: Literal["auto"] | None = None
-    """auto spreads the model's layers over all the GPUs, in one process."""
+    additional_target: Names = []
+    """Names of modules to train whole, and save with the adapter."""
+    use_dora: bool = False
+    """Train each weight's magnitude apart from its direction (DoRA)."""
+    use_rslora: bool = False
+    """Scale by alpha over the square root of the rank (rsLoRA)."""
+    lora_config: JsonObject = {}
+    """Any other fields of peft's LoraConfig, as JSON."""
+
+
+class FreezeOptions(Options):
+    """Freezing"""
+
+    only_with: ClassVar[Scope] = ("finetuning_type", ("freeze",))
+
+    freeze_trainable_layers: int = 2
+    """How many of the last layers to train; if negative, of the first."""
+    freeze_trainable_modules: Annotated[Names, Field(min_length=1)] = ["all"]
+    """Names of the modules in those layers to train."""
+    freeze_extra_modules: Names = []
+    """Names of modules to train wherever they are."""
+
+
+class PrefixOptions(Options):
+    """Prefix tuning"""
+
+    only_with: ClassVar[Scope] = ("finetuning_type", ("prefix",))
+
+    pre_seq_len: PositiveInt | None = None
+    """Trained positions before every sequence. Default: 32, or as many as the model's prefix has."""
+    prefix_projection: bool = False
+    """Train the prefix through a small network."""
 
 
 class DataOptions(Options):
     """Data"""
 
-    dataset: Annotated[list[Any], BeforeValidator(_sources), Field(min_length=1)]
+    dataset: Annotated[Sources, Field(min_length=1)]
     """Files, folders or Hub names, separated by commas."""
-    eval_dataset: Annotated[dict[str, Any], BeforeValidator(_named_sources)] = {}
+    eval_dataset: NamedSources = {}
     """Evaluation sets, separated by commas. NAME=FILE names one."""
     val_size: NonNegativeFloat = 0
     """Training examples to hold out for evaluation: a share below 1, or a number."""
     max_samples: PositiveInt | None = None
     """Read only the first rows of each training set."""
-    cutoff_len: Annotated[int, Field(ge=2)] | None = None
-    """Tokens in the longest sequence. Default: 2048, or the model's length if that is less."""
+    split_special_tokens: bool = False
+    """Read special tokens in the data as ordinary text, which a server does not."""
     overwrite_cache: bool = False
     """Tokenize again, even if the cache has this data."""
     streaming: bool = False
@@ -268,7 +242,10 @@ class PpoOptions(Options):
 class Config(
     RunOptions,
     ModelOptions,
+    TuningOptions,
     LoraOptions,
+    FreezeOptions,
+    PrefixOptions,
     DataOptions,
     ChatOptions,
     SftOptions,
@@ -276,11 +253,16 @@ class Config(
     RmOptions,
     RolloutOptions,
     PpoOptions,
+    HubOptions,
 ):
     """Every setting of a run."""
 
     trainer: dict[str, Any] = {}
     """The `transformers.TrainingArguments` that the user gave."""
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self.finetuning_type in ("lora", "prefix")
 
     def uses(self, group: type[Options]) -> bool:
         return group.only_with is None or getattr(self, group.only_with[0]) in group.only_with[1]

@@ -1,47 +1,88 @@
 """From flat settings, however they were given, to a checked `Config`."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from llmtune.config.options import GROUPS, Config, LoraOptions
-from llmtune.config.spellings import OLD_NAMES, translate
-from llmtune.config.trainer_flags import SECRETS, flag_types, parse_trainer_flag
+from llmtune.config.export_options import ExportConfig
+from llmtune.config.options import GROUPS, Config
+from llmtune.config.spellings import OLD_NAMES, current_name, translate
+from llmtune.config.trainer_flags import flag_types, parse_trainer_flag
 from llmtune.config.values import explain
 from llmtune.errors import UsageError, did_you_mean
 from llmtune.secrecy import keep_secret
 
 OWN_NAMES = {name for group in GROUPS for name in group.model_fields}
+Settings = TypeVar("Settings", Config, ExportConfig)
+
+# Each has effect only if the other is on.
+_NEEDS = {
+    "buffer_size": "streaming",
+    "rope_factor": "rope_scaling",
+    **dict.fromkeys(("reward_label", "reward_model_quantization_bit", "reward_model_device"), "reward_model"),
+    **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision"), "push_to_hub"),
+}
+_METHODS = {
+    "create_new_adapter": ("lora",),
+    "device_map": ("lora",),
+    "new_special_tokens": ("lora", "full", "freeze"),
+    "shift_attn": ("lora", "full", "freeze"),
+}
 
 
 def parse_settings(settings: Mapping[str, Any]) -> Config:
-    """A value of None stands for the default, so that a flag can undo a key of a file."""
-    own, trainer = {}, {}
-    for name, value in settings.items():
-        if str(name).replace("-", "_") in SECRETS:
-            keep_secret(value)
-    for name, value in translate(settings).items():
-        if name not in OWN_NAMES and name not in flag_types():
-            hint = did_you_mean(name, [*OWN_NAMES, *flag_types(), *OLD_NAMES], prefix="--")
-            raise UsageError(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
-        if value is None:
-            continue
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if name in OWN_NAMES:
-            own[name] = value
-        else:
-            trainer[name] = parse_trainer_flag(name, value)
-    try:
-        config = Config(**own, trainer=trainer)
-    except ValidationError as error:
-        raise explain(error) from None
+    given = _known(settings, {*OWN_NAMES, *flag_types()})
+    own = {name: value for name, value in given.items() if name in OWN_NAMES}
+    trainer = {name: parse_trainer_flag(name, value) for name, value in given.items() if name not in own}
+    config = _build(Config, own | {"trainer": trainer})
     if config.train_from_scratch and "finetuning_type" not in own:
         config.finetuning_type = "full"
     _refuse_options_without_effect(config)
     _refuse_contradictions(config)
+    return config
+
+
+def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
+    config = _build(ExportConfig, _known(settings, ExportConfig.model_fields))
+    if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
+        raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
+    for name in ("flash_attn", "use_fast_tokenizer"):
+        if getattr(config, name) != ExportConfig.model_fields[name].default:
+            raise UsageError(f"--{name} has no effect on an export: whoever loads it chooses.")
+    return config
+
+
+def _known(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A value of None stands for the default, so that a flag can undo a key of a file."""
+    for name, value in settings.items():
+        if current_name(str(name)) == "hub_token":
+            keep_secret(value)
+    given = translate(settings)
+    for name in given:
+        if name not in names:
+            spellings = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
+            hint = did_you_mean(name, spellings, prefix="--")
+            raise UsageError(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in given.items()
+        if value is not None
+    }
+
+
+def _build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+    try:
+        config = kind(**given)
+    except ValidationError as error:
+        raise explain(error) from None
+    for name, needed in _NEEDS.items():
+        if name in given and not getattr(config, needed):
+            raise UsageError(f"--{name} has no effect without --{needed}.")
+    for name in ("quantization_type", "double_quantization"):
+        if name in given and config.quantization_bit != 4:
+            raise UsageError(f"--{name} has no effect without --quantization_bit 4.")
     return config
 
 
@@ -54,11 +95,12 @@ def _refuse_options_without_effect(config: Config) -> None:
                 f"--{given[0]} has no effect with --{setting} {getattr(config, setting)}. "
                 f"Remove it, or use --{setting} {' or '.join(values)}."
             )
-    for name in ("reward_label", "reward_model_quantization_bit", "reward_model_device"):
-        if name in config.model_fields_set and not config.reward_model:
-            raise UsageError(f"--{name} has no effect without --reward_model.")
-    if "buffer_size" in config.model_fields_set and not config.streaming:
-        raise UsageError("--buffer_size has no effect without --streaming.")
+    for name, methods in _METHODS.items():
+        if getattr(config, name) and config.finetuning_type not in methods:
+            raise UsageError(
+                f"--{name} has no effect with --finetuning_type {config.finetuning_type}. "
+                f"Remove it, or use --finetuning_type {' or '.join(methods)}."
+            )
     trackers = config.trainer.get("report_to", [])
     for name, tracker in (("wandb_tags", "wandb"), ("logging_dir", "tensorboard")):
         if getattr(config, name) and not {tracker, "all"} & set(trackers):
@@ -76,8 +118,12 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError("--pure_bf16 cannot go with --fp16 or --bf16 false.")
     if config.streaming:
         _refuse_for_streaming(config)
-    if config.adapter_name_or_path:
-        refuse_lora_shape(config, "--adapter_name_or_path continues an adapter as it is")
+    if config.shift_attn and not config.packing:
+        raise UsageError("--shift_attn needs packed rows. Remove --packing false.")
+    if config.finetuning_type == "prefix" and config.trainer.get("activation_checkpointing"):
+        raise UsageError(
+            "--activation_checkpointing cannot go with --finetuning_type prefix: it would drop the prefix."
+        )
 
 
 def _refuse_for_streaming(config: Config) -> None:
@@ -91,10 +137,3 @@ def _refuse_for_streaming(config: Config) -> None:
     for name in ("dataloader_num_workers", "ignore_data_skip"):
         if flags.get(name):
             raise UsageError(f"--{name} has no effect with --streaming.")
-
-
-def refuse_lora_shape(config: Config, reason: str) -> None:
-    """For an adapter that exists already, whose rank, scale and targets are settled."""
-    for name in LoraOptions.model_fields:
-        if name.startswith("lora_") and name in config.model_fields_set:
-            raise UsageError(f"--{name} has no effect: {reason}.")

@@ -14,16 +14,22 @@ logger = logging.getLogger(__name__)
 ALIASES = {"model": "model_name_or_path", "tokenizer": "tokenizer_name_or_path"}
 
 RENAMED = {
+    "add_special_tokens": "new_special_tokens",
     "block_size": "cutoff_len",
+    "bnb_4bit_quant_type": "quantization_type",
+    "bnb_4bit_use_double_quant": "double_quantization",
     "checkpoint_dir": "adapter_name_or_path",
     "cliprange": "ppo_clip",
     "cliprange_value": "ppo_value_clip",
     "dataset_name": "dataset",
     "dataset_text_field": "text_column",
     "evaluation_strategy": "eval_strategy",
+    "export_hub_model_id": "hub_model_id",
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "hf_hub_token": "hub_token",
     "include_tokens_per_second": "include_num_input_tokens_seen",
+    "infer_dtype": "export_dtype",
     "init_kl_coef": "ppo_kl_coef",
     "kl_coef": "ppo_kl_coef",
     "lora_r": "lora_rank",
@@ -31,12 +37,17 @@ RENAMED = {
     "max_length": "cutoff_len",
     "max_seq_length": "cutoff_len",
     "max_train_samples": "max_samples",
+    "modules_to_save": "additional_target",
+    "name_module_trainable": "freeze_trainable_modules",
     "no_cuda": "use_cpu",
+    "num_layer_trainable": "freeze_trainable_layers",
     "num_ppo_epochs": "ppo_epochs",
+    "num_virtual_tokens": "pre_seq_len",
     "per_gpu_eval_batch_size": "per_device_eval_batch_size",
     "per_gpu_train_batch_size": "per_device_train_batch_size",
     "response_length": "max_new_tokens",
     "reward_model_path": "reward_model",
+    "rope_scaling_factor": "rope_factor",
     "router_aux_loss_coef": "moe_aux_loss_coef",
     "tokenizer_name": "tokenizer_name_or_path",
     "torchdynamo": "torch_compile_backend",
@@ -49,7 +60,12 @@ RENAMED = {
 }
 
 # The value of these changes too.
-CONVERTED = {"warmup_ratio": "warmup_steps", "group_by_length": "train_sampling_strategy"}
+CONVERTED = {
+    "group_by_length": "train_sampling_strategy",
+    "load_in_4bit": "quantization_bit",
+    "load_in_8bit": "quantization_bit",
+    "warmup_ratio": "warmup_steps",
+}
 
 # Each would make answers come from another distribution than the one that scores them.
 _NEUTRAL_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "do_sample": True}
@@ -86,6 +102,8 @@ def _translate_one(name: str, value: Any) -> dict[str, Any]:
         return {CONVERTED[name]: min(ratio, math.nextafter(1, 0))} if ratio else {}
     if name == "group_by_length":
         return {CONVERTED[name]: name} if convert(name, value, bool | None) else {}
+    if name in ("load_in_4bit", "load_in_8bit"):
+        return {CONVERTED[name]: 4 if "4" in name else 8} if convert(name, value, bool | None) else {}
     if name == "save_safetensors":
         if convert(name, value, bool | None) is False:
             raise UsageError("--save_safetensors false is not supported: weights are always safetensors.")

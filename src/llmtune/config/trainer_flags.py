@@ -6,15 +6,13 @@ import functools
 import typing
 from typing import Any
 
-from llmtune.config.options import comma_list
+from llmtune.config.types import comma_list
 from llmtune.config.values import convert
 from llmtune.errors import UsageError, did_you_mean
 
-SECRETS = {"hub_token"}
-
 _NO_LOGITS = "evaluation sums its metrics as it goes, and keeps no logits"
 _NO_COLUMNS = "llmtune builds its own batches from the rows"
-_NO_UPLOAD = "llmtune does not upload; use `hf upload` on the run directory"
+_ONE_UPLOAD = "a run is uploaded once, when it is finished"
 
 # Flag -> (the values that describe what llmtune does anyway, why any other is refused).
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -30,11 +28,8 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "eval_do_concat_batches": ((True,), _NO_LOGITS),
     "eval_use_gather_object": ((False,), _NO_LOGITS),
     "fp16_full_eval": ((False,), "evaluation uses the precision of training"),
-    "hub_always_push": ((False,), _NO_UPLOAD),
-    "hub_model_id": ((), _NO_UPLOAD),
-    "hub_private_repo": ((), _NO_UPLOAD),
-    "hub_revision": ((), _NO_UPLOAD),
-    "hub_strategy": ((), _NO_UPLOAD),
+    "hub_always_push": ((False,), _ONE_UPLOAD),
+    "hub_strategy": (("end",), _ONE_UPLOAD),
     "include_for_metrics": (([],), _NO_LOGITS),
     "label_names": ((), _NO_COLUMNS),
     "label_smoothing_factor": ((0,), "the output head computes only the labels' log-probabilities"),
@@ -42,7 +37,6 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "liger_kernel_config": ((), "Liger kernels are not wired to packed rows"),
     "parallelism_config": ((), "a packed row cannot be divided among processes; use --deepspeed or --fsdp"),
     "prediction_loss_only": ((False,), _NO_LOGITS),
-    "push_to_hub": ((False,), _NO_UPLOAD),
     "remove_unused_columns": ((False, True), _NO_COLUMNS),
     "use_cache": ((False,), "training has no use for a key-value cache"),
     "use_liger_kernel": ((False,), "Liger kernels are not wired to packed rows"),

@@ -28,7 +28,13 @@ class DocumentEncoder(Encoder):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"block_length": self.block_length, "column": self.column, "eos": self.add_eos_token}
+        split = self.tokenizer.split_special_tokens
+        return {
+            "block_length": self.block_length,
+            "column": self.column,
+            "eos": self.add_eos_token,
+            "split": split,
+        }
 
     def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
         length = self.block_length

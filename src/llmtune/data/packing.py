@@ -21,18 +21,18 @@ def share_of_rank(examples: Sequence[Example], rank: int, world_size: int) -> li
     return share
 
 
-def group_for_packing(examples: Sequence[Example], budget: int) -> list[list[Example]]:
+def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = True) -> list[list[Example]]:
     """An example is never divided; one that exceeds the budget gets a row of its own."""
     groups: list[list[Example]] = []
     used = 0.0
     # Sorting makes neighbours of the examples that start alike.
     for example in sorted(examples, key=lambda example: example.sequences[0].ids):
-        if groups and used + (cost := _cost(example, after=groups[-1][-1].sequences[-1].ids)) <= budget:
+        if groups and used + (cost := _cost(example, groups[-1][-1].sequences[-1].ids, sharing)) <= budget:
             groups[-1].append(example)
             used += cost
         else:
             groups.append([example])
-            used = _cost(example, after=[])
+            used = _cost(example, [], sharing)
     return groups
 
 
@@ -54,12 +54,12 @@ def _width(example: Example) -> int:
     return max(len(sequence.ids) for sequence in example.sequences)
 
 
-def _cost(example: Example, after: list[int]) -> float:
+def _cost(example: Example, after: list[int], sharing: bool) -> float:
     """At least the tokens that the example adds to a row that holds `after`."""
     cost = 0.0
     for sequence in example.sequences:
         # A row may leave the last few tokens of a common prefix unshared.
-        shared = max(shared_length(after, sequence.ids) - (MIN_SHARED - 1), 0)
+        shared = max(shared_length(after, sequence.ids) - (MIN_SHARED - 1), 0) * sharing
         cost += len(sequence.ids) - shared * (1 - GATHERED_KEY_COST)
         after = sequence.ids
     return cost

@@ -15,6 +15,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from llmtune.data.layouts import Chat
 from llmtune.data.messages import Message
 from llmtune.data.sequences import shared_length
+from llmtune.data.splitting import Splitter
 from llmtune.data.tokens import encode_continuation
 from llmtune.errors import UsageError, first_line
 
@@ -44,14 +45,20 @@ class Turn:
 class ChatRenderer:
     """`model_stops` are the tokens that the model stops on before training."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, model_stops: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, model_stops: Collection[int], split_special: bool = False
+    ) -> None:
         self.tokenizer = tokenizer
+        self._splitter: Splitter | None = None
         self._model_stops = model_stops
         self.sample = self.text(Chat([QUESTION, ANSWER]))
         if MARK not in self.sample:
             raise UsageError("The chat template does not write the assistant's answer. Check --template.")
         self.end_id, self._trailer = self._find_end(self.sample.rpartition(MARK)[2])
         self.stops = {self.end_id, *model_stops}
+        if split_special:  # only now, when the tokenizer has its end token
+            self._splitter = Splitter(tokenizer)
+            self.tokenizer = self._splitter.tokenizer
 
     def text(self, chat: Chat, open_answer: bool = False) -> str:
         return self._apply(chat, open_answer, tokenize=False)
@@ -86,7 +93,12 @@ class ChatRenderer:
     @property
     def settings(self) -> dict[str, Any]:
         """For the cache's key. Some templates print today's date, which the sample shows."""
-        return {"end": self.end_id, "stops": sorted(self.stops), "sample": self.sample}
+        return {
+            "end": self.end_id,
+            "stops": sorted(self.stops),
+            "sample": self.sample,
+            "split": bool(self._splitter),
+        }
 
     def control_ids(self) -> list[int]:
         """The special tokens that the template itself writes."""
@@ -94,6 +106,8 @@ class ChatRenderer:
         return sorted(written & self.tokenizer.added_tokens_decoder.keys())
 
     def _apply(self, chat: Chat, open_answer: bool, **options: Any) -> Any:
+        if self._splitter:
+            chat = Chat(self._splitter.defuse(chat.messages), self._splitter.defuse(chat.tools))
         try:
             return self.tokenizer.apply_chat_template(
                 chat.messages, tools=chat.tools, add_generation_prompt=open_answer, **options

@@ -1,6 +1,7 @@
 """The input of one forward pass: a packed row, or a padded batch behind the same interface."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from llmtune.data.sequences import TokenSequence, shared_length
 
 # Sharing fewer tokens than this saves less than the extra segment costs.
 MIN_SHARED = 8
+_GROUPS = 4  # in shifted attention
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Row:
     ends: Tensor  # [sequences], the place of each one's last token
     position_ids: Tensor | None = None  # packed only
     plan: AttentionPlan | None = None  # packed only
+    shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
     attention_mask: Tensor | None = None  # padded only
 
     def to(self, device: torch.device) -> "Row":
@@ -81,6 +84,27 @@ def packed_row(sequences: Sequence[TokenSequence]) -> Row:
         None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys))),
     )
     return Row(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
+
+
+def shifted_row(sequences: Sequence[TokenSequence]) -> Row:
+    """LongLoRA's attention: within quarters of a sequence, which half of the heads offset by an eighth.
+
+    Moving the boundaries, rather than rolling the tokens, keeps the first tokens from seeing the last.
+    """
+    lengths = [len(sequence.ids) for sequence in sequences]
+    places = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+
+    def plan(offset: float) -> AttentionPlan:
+        groups: list[int] = []
+        for length in lengths:
+            size = math.ceil(length / _GROUPS)
+            cuts = sorted({0, *range(int(size * offset), length, size), length})
+            groups += [end - start for start, end in itertools.pairwise(cuts)]
+        return AttentionPlan(groups, groups, _bounds(groups), _bounds(groups), None)
+
+    tokens = torch.tensor([[token for sequence in sequences for token in sequence.ids]])
+    position_ids = torch.cat([torch.arange(length) for length in lengths])[None]
+    return Row(tokens, *_marks(sequences, places), position_ids, plan(0), plan(0.5))
 
 
 def padded_row(sequences: Sequence[TokenSequence]) -> Row:

@@ -85,7 +85,7 @@ def prepare_splits(
 
 
 def _open(spec: Any, splits: Sequence[str], config: Config, streaming: bool = False) -> Source:
-    return open_source(spec, splits, config.cache_dir, config.trainer.get("hub_token"), streaming)
+    return open_source(spec, splits, config.cache_dir, config.hub_token, streaming)
 
 
 def _start_stream(

@@ -16,6 +16,10 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 
 
+def built_in(name: str) -> str:
+    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
 def install_template(
     tokenizer: PreTrainedTokenizerBase, choice: str | None, first_row: Mapping[str, Any] | None = None
 ) -> str:
@@ -26,8 +30,8 @@ def install_template(
     names = built_in_names()
     if name in names:
         # Servers add no special tokens to a rendered chat, so the template must write the model's BOS.
-        opening = tokenizer.decode(opening_ids(tokenizer))
-        tokenizer.chat_template = opening + (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+        opening = "".join(tokenizer.decode([token]) for token in opening_ids(tokenizer))
+        tokenizer.chat_template = opening + built_in(name)
         return name + reason
     try:
         tokenizer.chat_template = Path(name).read_text(encoding="utf-8-sig")

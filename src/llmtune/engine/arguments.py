@@ -9,7 +9,6 @@ from transformers import TrainingArguments
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from llmtune.config.options import Config
-from llmtune.config.trainer_flags import SECRETS
 from llmtune.data.splits import eval_set_names
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError, did_you_mean
@@ -18,7 +17,7 @@ from llmtune.models.precision import Precision, runs_on_cpu
 logger = logging.getLogger(__name__)
 
 # llmtune acts on these itself.
-_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", *SECRETS}
+_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint"}
 _NEED_EVAL_DATA = (
     "do_eval",
     "eval_on_start",

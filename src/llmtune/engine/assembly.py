@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from peft import PeftModel
 from transformers import set_seed
 
 from llmtune.callbacks import ParameterCounts
@@ -12,10 +11,10 @@ from llmtune.engine.events import Events
 from llmtune.engine.plan import Plan
 from llmtune.engine.runtime import Runtime
 from llmtune.engine.trainer import StageTrainer
-from llmtune.models.loader import load_model
+from llmtune.errors import UsageError
+from llmtune.models.modules import count_parameters
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer, router_weight
-from llmtune.models.sharding import size_of
 from llmtune.runs.checkpoints import Checkpoint
 
 _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
@@ -31,15 +30,17 @@ class Assembly:
 def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assembly:
     config, args, stage, flags = plan.config, plan.args, plan.stage, plan.launch.flags
     set_seed(args.seed)  # new weights are random
-    model = load_model(plan.source, config, plan.launch.placement, stage.template_tokens)
+    model = stage.tuning.load(plan.launch.placement, stage.template_tokens)
     scorer = Scorer(model, plan.launch.placement, router_weight(model, config.moe_aux_loss_coef))
     path = choose_paths(scorer, plan.data.train[0]["ids"][0], config.packing)
+    if config.shift_attn and not scorer.kernels:
+        raise UsageError("--shift_attn needs packed rows, which this model cannot take.")
+    scorer.shifts_attention = config.shift_attn
     frozen = stage.equip(scorer)
-    sizes = [(size_of(weight), weight.requires_grad) for weight in scorer.parameters()]
-    counts = ParameterCounts(sum(size for size, trained in sizes if trained), sum(size for size, _ in sizes))
+    counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 
-    asked = flags.get("activation_checkpointing")
+    asked = False if config.finetuning_type == "prefix" else flags.get("activation_checkpointing")
     budget, checkpointing = plan_memory(scorer, frozen, plan.longest, asked, plan.launch.shares)
     budget = config.max_tokens_per_row or budget
     if checkpoint and flags.get("auto_find_batch_size"):
@@ -50,11 +51,11 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
     stage.runtime = Runtime(scorer, frozen, budget, args)
 
     events.status("training")
-    method = f"LoRA rank {model.active_peft_config.r}" if isinstance(model, PeftModel) else "full"
     facts = plan.facts()
-    facts["tuning"] = f"{method}; {counts.trainable:,} of {counts.total:,} parameters"
+    facts["tuning"] = f"{stage.tuning.describe(model)}; {counts.trainable:,} of {counts.total:,} parameters"
     facts["hardware"] = str(plan.launch)
-    path = path if scorer.kernels else "padded"  # a critic that cannot pack pads both
+    path = path if scorer.kernels or "padded" in path else "padded"  # a critic that cannot pack pads both
+    path += ", shifted in training" * config.shift_attn
     facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
     chosen |= {"max_tokens_per_row": budget, "cutoff_len": stage.cutoff_len}
     return Assembly(StageTrainer(plan, events.trainer_callbacks), facts, chosen)

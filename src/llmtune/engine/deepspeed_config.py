@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ def with_deepspeed(config: Config) -> Config:
         return config
     if importlib.util.find_spec("deepspeed") is None:
         raise UsageError("--deepspeed needs its package: pip install deepspeed")
+    # DeepSpeed's own calls raise these at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     if runs_on_cpu(config):
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # read on import; it would take any GPU that is here
     settings = _read(given) if given else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`

@@ -18,6 +18,7 @@ from llmtune.engine.budget import Shares
 from llmtune.engine.deepspeed_config import with_deepspeed
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
+from llmtune.models.kernels import kernel_choices
 from llmtune.models.placement import Placement
 from llmtune.models.precision import choose_precision, runs_on_cpu
 
@@ -80,7 +81,10 @@ def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
     zero3 = (
         args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
     )
-    placement = Placement(args.device, precision, zero3=zero3, over_devices=bool(config.device_map))
+    placement = Placement(
+        args.device, precision, config.flash_attn, zero3, over_devices=bool(config.device_map)
+    )
+    kernel_choices(config.flash_attn, args.device, precision.compute)  # refuses one that is absent
     return Launch(
         config, flags | ({"deepspeed": given} if isinstance(given, str) else {}), args, placement, began
     )
@@ -118,13 +122,17 @@ def _refuse_combinations(config: Config) -> None:
         raise UsageError("--fsdp cannot go with --stage ppo, which generates. Use --deepspeed zero3.")
     if "ds3_gather_for_generation" in config.model_fields_set and not zero3:
         raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3.")
-    for name in ("reward_model_quantization_bit", "ref_model_quantization_bit"):
+    for name in ("quantization_bit", "reward_model_quantization_bit", "ref_model_quantization_bit"):
         if zero3 and getattr(config, name):
             raise UsageError(
                 f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use zero2."
             )
     if engines and config.pure_bf16:
         raise UsageError(f"--pure_bf16 cannot go with --{engines[0]}, which keeps fp32 weights. Use --bf16.")
+    if engines and config.upcast_layernorm:
+        raise UsageError(
+            f"--upcast_layernorm cannot go with --{engines[0]}, which keeps weights in one type."
+        )
     if engines and flags.get("auto_find_batch_size"):
         raise UsageError(
             f"--auto_find_batch_size cannot go with --{engines[0]}, where one process cannot repeat a step. "

@@ -1,5 +1,6 @@
 """The first half of a run: all that can be known, and can fail, before the weights are loaded."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
 from llmtune.models.source import ModelSource, open_model
 from llmtune.runs import samples
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Plan:
         name = self.config.model_name_or_path
         facts = {
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
+            **self.source.facts(),
             **self.stage.facts,
         }
         facts["data"] = "\n".join(report.summary() for report in self.data.train_reports)
@@ -82,8 +86,13 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> Plan:
     source = open_model(config)
     stage = stage_type(config, source)
     for flag, each in stage.sources.items():
-        if launch.zero.get("stage") == 3 and getattr(each.config, "quantization_config", None):
+        if launch.zero.get("stage") == 3 and each.is_quantized:
             raise UsageError(f"--{flag} is quantized, and ZeRO-3 cannot shard quantized weights. Use zero2.")
+    if config.rope_scaling == "dynamic":
+        logger.warning(
+            "Dynamic RoPE scaling follows the longest sequence of a row, so batching changes the result. "
+            "It is meant for inference; linear or yarn suit training."
+        )
     events.status("preparing data")
     seed = args.seed if args.data_seed is None else args.data_seed
     return Plan(

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llmtune import ranks
+from llmtune.config.model_options import HubOptions
 from llmtune.config.options import GROUPS
 from llmtune.engine.plan import Plan
 from llmtune.errors import UsageError
-from llmtune.models.fingerprint import fingerprint
+from llmtune.models.quantization import Quantization
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
 
@@ -21,7 +22,8 @@ _HARMLESS = {
     *("output_dir", "overwrite_output_dir", "logging_dir", "wandb_tags", "cache_dir", "overwrite_cache"),
     *("max_tokens_per_row", "packing", "device_map", "generation_batch_size", "ds3_gather_for_generation"),
     *("model_revision", "tokenizer_name_or_path", "adapter_name_or_path", "trust_remote_code"),
-    *("eval_dataset", "reward_model_device", "ref_model_device"),
+    *("eval_dataset", "reward_model_device", "ref_model_device", "flash_attn", "use_fast_tokenizer"),
+    *("hub_token", *HubOptions.model_fields),
 }
 _TRAINER_FLAGS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
@@ -48,7 +50,9 @@ def identify(plan: Plan) -> dict[str, Any]:
     names = [name for group in GROUPS if config.uses(group) for name in group.model_fields]
     identity = {name: getattr(config, name) for name in names if name not in _HARMLESS}
     identity |= {name: getattr(args, name) for name in _TRAINER_FLAGS}
-    identity |= {flag: fingerprint(source) for flag, source in plan.stage.sources.items()}
+    identity |= {flag: source.fingerprint() for flag, source in plan.stage.sources.items()}
+    quantization = plan.source.quantization  # which may come from the model's run
+    identity |= dict.fromkeys(Quantization.FLAGS) | (quantization.settings() if quantization else {})
     function = config.reward_function  # by name alone, since mending it is a common reason to resume
     identity |= {
         "reward_function": Path(function).name if isinstance(function, str) else function and "in memory",

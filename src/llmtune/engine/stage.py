@@ -15,9 +15,11 @@ from llmtune.data.sequences import Encoder, Example
 from llmtune.data.templates import install_template
 from llmtune.engine.runtime import Runtime
 from llmtune.engine.steps import Pace
-from llmtune.models.loader import TemplateTokens
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
+from llmtune.models.tuning import TemplateTokens, Tuning
+
+_RATES = {"lora": 2e-4, "full": 2e-5, "freeze": 1e-4, "prefix": 1e-2}
 
 
 class Loss(NamedTuple):
@@ -47,19 +49,21 @@ class Stage(ABC):
 
     def __init__(self, config: Config, source: ModelSource) -> None:
         self.config, self.source = config, source
-        self.cutoff_len = source.cutoff_len(config.cutoff_len)
+        self.tuning = Tuning(source, config)
+        self.positions = source.positions and source.positions - self.tuning.prefix_length  # for the text
+        self.cutoff_len = source.cutoff_len(config.cutoff_len, taken=self.tuning.prefix_length)
         self.sources = {"model_name_or_path": source}  # every model that the run reads, by its flag
         self.facts: dict[str, str] = {}  # choices to show in the summary and the model card
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         """Of the Trainer's flags."""
-        return {"learning_rate": 2e-4 if config.finetuning_type == "lora" else 2e-5}
+        return {"learning_rate": _RATES["lora" if config.prefix_projection else config.finetuning_type]}
 
     def use_template(self, first_row: Mapping[str, Any] | None = None) -> ChatRenderer:
         tokenizer = self.source.tokenizer
         template = install_template(tokenizer, self.config.template, first_row)
-        renderer = ChatRenderer(tokenizer, self.source.stops)
+        renderer = ChatRenderer(tokenizer, self.source.stops, self.config.split_special_tokens)
         self.template_tokens = TemplateTokens(renderer.end_id, renderer.control_ids())
         self.facts["template"] = f"{template}; answers end in {tokenizer.decode([renderer.end_id])}"
         return renderer

@@ -18,6 +18,9 @@ from llmtune.secrecy import redact
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
 
+# accelerate imports DeepSpeed for any run, which then warns that it has no GPU.
+logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
+
 
 def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0")

@@ -26,10 +26,11 @@ from llmtune.engine.trainer import StageTrainer
 from llmtune.errors import UsageError
 from llmtune.result import TrainResult
 from llmtune.runs import atomic, lock
-from llmtune.runs.card import write_card
+from llmtune.runs.card import Card, figures, published_base
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import resolved_settings
+from llmtune.runs.upload import Upload
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ def run(
                 directory.refuse_as_input(source)
             identity = identify(plan)
             checkpoint = choose_checkpoint(plan, directory, identity)
+            uploads = config.push_to_hub and ranks.index() == 0
+            upload = Upload(path, config, config.hub_token) if uploads else None
             events.status("loading weights")
             stack.enter_context(memory.advising(memory.FOR_WEIGHTS))
             assembly = assemble(plan, checkpoint, events)
@@ -68,6 +71,8 @@ def run(
         _save(assembly, plan, directory, metrics, is_finished=not events.cancelled)
 
     _conclude(plan, assembly.trainer, metrics, events.cancelled)
+    if upload and not events.cancelled:
+        terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
     state, is_whole = assembly.trainer.state, not (job.placement.zero3 or job.args.fsdp)
     model = plan.stage.runtime.scorer.lm.eval() if is_whole else None
     return TrainResult(
@@ -82,10 +87,11 @@ def _train(
     identity: dict[str, Any],
     start: Checkpoint | None,
 ) -> dict[str, float]:
-    trainer, settings = assembly.trainer, resolved_settings(plan.config, plan.source, assembly.chosen)
+    trainer, tuning = assembly.trainer, plan.stage.tuning
+    settings = resolved_settings(plan.config, plan.source, assembly.chosen, tuning.is_new_adapter)
     with atomic.saving(directory.path):
         directory.begin(settings, plan.samples(), continues=bool(start and start.is_in(directory.path)))
-        directory.settle_base(plan.stage.runtime.scorer.lm, plan.source)
+        directory.settle_base(plan.stage.runtime.scorer.lm, plan.source, plan.config, tuning.changes_base)
     ranks.wait()
 
     display = terminal.ProgressDisplay(
@@ -121,9 +127,10 @@ def _save(
         assembly.trainer.save_model(str(staged))
         if directory.writes:
             assembly.trainer.state.save_to_json(staged / "trainer_state.json")
-            base = None if plan.config.train_from_scratch else plan.source.base
+            base = None if plan.config.train_from_scratch else published_base(plan.source, plan.config)
             is_adapter = isinstance(plan.stage.runtime.scorer.lm, PeftModel)
-            write_card(staged, plan.config.stage, base, is_adapter, assembly.facts, metrics)
+            card = Card(plan.config.stage, base, is_adapter, plan.source.quantization)
+            card.write(staged, {"Training": assembly.facts, "Results": figures(metrics)})
             directory.publish(staged, metrics if is_finished else None)
     ranks.wait()
 

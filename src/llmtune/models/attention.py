@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from llmtune.data.rows import AttentionPlan
-from llmtune.models.kernels import Kernel, Variant
+from llmtune.models.kernels import Kernel, Variant, repeat_heads
 
 NAME = "llmtune_packed"
 
@@ -23,15 +23,15 @@ class CannotPack(Exception):
 class Packing:
     """Travels to every attention layer as a keyword, and records what the layers asked for."""
 
-    plan: AttentionPlan
+    plans: Sequence[AttentionPlan]  # each for an equal share of the heads
     kernels: Sequence[Kernel]  # best first
     used: dict[str, set[str]] = field(default_factory=dict)  # kernel -> features
-    _copies: dict[torch.device, AttentionPlan] = field(default_factory=dict, init=False)
+    _copies: dict[torch.device, list[AttentionPlan]] = field(default_factory=dict, init=False)
 
-    def plan_on(self, device: torch.device) -> AttentionPlan:
+    def plans_on(self, device: torch.device) -> list[AttentionPlan]:
         """A model's layers may be on several devices."""
         if device not in self._copies:
-            self._copies[device] = self.plan.to(device)
+            self._copies[device] = [plan.to(device) for plan in self.plans]
         return self._copies[device]
 
 
@@ -60,17 +60,35 @@ def packed_attention(
 
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     variant = Variant(scale, sliding_window or None, softcap, s_aux, dropout)
-    kernel = next(kernel for kernel in packing.kernels if variant.features <= kernel.features)
+    kernel = next((kernel for kernel in packing.kernels if variant.features <= kernel.features), None)
+    if kernel is None:
+        raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
     packing.used.setdefault(kernel.name, set()).update(variant.features)
 
     # Under autocast, RoPE and norms leave the query and key in fp32.
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    plan = packing.plan_on(query.device)
+    plan, *shifted = packing.plans_on(query.device)
+    if shifted:
+        return _by_halves(kernel, query, key, value, [plan, *shifted], variant)[None], None
     if (index := plan.key_index) is not None:
         key, value = key.index_select(0, index), value.index_select(0, index)
     return kernel.run(query, key, value, plan, variant)[None], None
+
+
+def _by_halves(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, plans: list[AttentionPlan], variant: Variant
+) -> Tensor:
+    if key.shape[1] % 2:  # a key head would serve both halves
+        key, value = repeat_heads(key, query), repeat_heads(value, query)
+    sinks = [None, None] if variant.sinks is None else variant.sinks.tensor_split(2)
+    halves = zip(
+        *(states.tensor_split(2, dim=1) for states in (query, key, value)), plans, sinks, strict=True
+    )
+    return torch.cat(
+        [kernel.run(q, k, v, plan, replace(variant, sinks=own)) for q, k, v, plan, own in halves], dim=1
+    )
 
 
 AttentionInterface.register(NAME, packed_attention)

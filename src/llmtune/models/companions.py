@@ -11,61 +11,62 @@ from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel
 
 from llmtune.config.options import Config
-from llmtune.models.loader import load_adapter, load_pretrained, switch_off_dropout
-from llmtune.models.placement import Placement
+from llmtune.models.adapters import load_all
+from llmtune.models.files import Location
+from llmtune.models.lineage import plan_start
+from llmtune.models.loader import frozen
+from llmtune.models.lora import rewrites_base
+from llmtune.models.prefix import has_prefix
+from llmtune.models.quantization import quantization_states
+from llmtune.models.rope import rope_of
 from llmtune.models.sharding import copy_tree
-from llmtune.models.source import Location, ModelSource, hub_access
-from llmtune.models.vocabulary import fit_vocabulary
+from llmtune.models.source import ModelSource
 
 
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
     """The model as it is now. Only the weights that training will change are copied."""
     shared = [weight for weight in lm.parameters() if not weight.requires_grad]
-    return copy_tree(lm, keep=shared).requires_grad_(False).eval()
+    return copy_tree(lm, keep=[*shared, *quantization_states(lm)]).requires_grad_(False).eval()
 
 
 def can_share(
     source: ModelSource, policy: PreTrainedModel, policy_source: ModelSource, config: Config
 ) -> bool:
     """Whether `source` is an adapter that gives its own outputs on the policy's copy of the base."""
-    if not (isinstance(policy, PeftModel) and source.adapter and source.base and policy_source.base):
+    if not (isinstance(policy, PeftModel) and source.adapters and source.base and policy_source.base):
         return False
-    lora = PeftConfig.from_pretrained(
-        source.adapter.name, revision=source.adapter.revision, **hub_access(config)
-    )
-    # The policy may have written token rows into the base. They are harmless where the adapter has its own.
+    own, other = policy.active_peft_config, source.adapters[-1].config
     return (
-        _token_ids(policy.active_peft_config) <= _token_ids(lora)
+        not plan_start(policy_source.adapters, config).merged
+        and not any(rewrites_base(each) or getattr(each, "bias", "none") != "none" for each in (own, other))
+        # What the policy has changed in the base is harmless where the adapter brings its own.
+        and _replaced(own) <= _replaced(other)
         and len(source.tokenizer) == len(policy_source.tokenizer)
+        and (source.quantization, rope_of(source.config))
+        == (policy_source.quantization, rope_of(policy_source.config))
         and _same_weights(source.base, policy_source.base)
     )
 
 
-def load_frozen(
-    source: ModelSource, config: Config, placement: Placement, sharing: PeftModel | None = None
-) -> PreTrainedModel | PeftModel:
-    """With `sharing`, the base is not loaded but taken from under that model's adapter."""
-    if sharing is None:
-        assert source.base is not None
-        model = load_pretrained(source.base, config, placement)
-        fit_vocabulary(model, source.tokenizer)
-    else:
-        model = frozen_copy(sharing).unload()
-    if source.adapter:
-        model = load_adapter(model, source.adapter, config)
-    switch_off_dropout(model)
-    return model.requires_grad_(False).eval()
+def on_base_of(policy: PeftModel, source: ModelSource) -> PeftModel:
+    """The source's adapter, frozen, on the base from under the policy's."""
+    twin = frozen_copy(policy)
+    return frozen(load_all(twin.get_base_model() if has_prefix(twin) else twin.unload(), source.adapters))
 
 
-def _token_ids(lora: PeftConfig) -> set[int]:
-    indices = getattr(lora, "trainable_token_indices", None) or []
-    return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
+def _replaced(adapter: PeftConfig) -> set[int | str]:
+    """Token rows and whole modules."""
+    rows = getattr(adapter, "trainable_token_indices", None) or []
+    ids = set().union(*rows.values()) if isinstance(rows, dict) else rows
+    return {*ids, *(getattr(adapter, "modules_to_save", None) or ())}
 
 
 def _same_weights(one: Location, other: Location) -> bool:
-    """A run's kept base is another folder with the same files."""
-    names = [file.name for file in Path(one.name).glob("*.safetensors")]
-    if one == other or not names:
+    """A run's kept base is another folder with the same files, often as hard links."""
+    files = [(file, Path(other.name, file.name)) for file in Path(one.name).glob("*.safetensors")]
+    if one == other or not files:
         return one == other
-    _, different, unreadable = filecmp.cmpfiles(one.name, other.name, [*names, "config.json"], shallow=False)
-    return not different and not unreadable
+    return all(
+        twin.is_file() and (file.samefile(twin) or filecmp.cmp(file, twin, shallow=False))
+        for file, twin in files
+    )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from trl.kernels import ChunkedLogProbFunction
@@ -36,7 +37,9 @@ class ChunkedHead:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """From hidden [targets, size]: log-probabilities, whether each is the highest, and any entropies."""
         width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
-        bias = getattr(getattr(head, "original_module", head), "bias", None)
+        bias = getattr(
+            head.original_module if isinstance(head, TrainableTokensWrapper) else head, "bias", None
+        )
         is_frozen = not head.weight.requires_grad and not getattr(bias, "requires_grad", False)
         # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
         if (

@@ -13,6 +13,7 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers.utils import is_flash_attn_2_available
 
 from llmtune.data.rows import AttentionPlan
+from llmtune.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, varian
     # `is_causal` aligns the mask top-left, which is right only for a segment without ancestors.
     is_causal = queries == keys and (variant.window is None or keys <= variant.window)
     if query.device.type != "cpu":  # there, grouped heads would rule out the memory-efficient kernel
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+        key, value = repeat_heads(key, query), repeat_heads(value, query)
     return scaled_dot_product_attention(
         query,
         key,
@@ -110,7 +111,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, varian
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     keys = key.shape[2]
-    logits = query @ _repeat_heads(key, query).mT * variant.scale  # [1, heads, queries, keys]
+    logits = query @ repeat_heads(key, query).mT * variant.scale  # [1, heads, queries, keys]
     if variant.softcap is not None:
         logits = torch.tanh(logits / variant.softcap) * variant.softcap
     logits = logits.float() + _mask(query, keys, plan, variant.window)
@@ -119,10 +120,10 @@ def _plain(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, varia
             [logits, variant.sinks.float()[:, None, None].expand(*logits.shape[:3], 1)], dim=-1
         )
     weights = dropout(logits.softmax(-1)[..., :keys].to(value.dtype), variant.dropout)
-    return weights @ _repeat_heads(value, query)
+    return weights @ repeat_heads(value, query)
 
 
-def _repeat_heads(states: Tensor, query: Tensor) -> Tensor:
+def repeat_heads(states: Tensor, query: Tensor) -> Tensor:
     return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
 
 
@@ -150,3 +151,18 @@ def flash_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, ...
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return ()
     return (FLASH_ATTN, TORCH_FLASH) if is_flash_attn_2_available() else (TORCH_FLASH,)
+
+
+def kernel_choices(asked: str, device: torch.device, dtype: torch.dtype) -> list[tuple[Kernel, ...]]:
+    """The sets that `--flash_attn` allows, in the order to try them."""
+    flash = flash_kernels(device, dtype)
+    if asked == "fa2" and FLASH_ATTN not in flash:
+        needs = "its package: pip install flash-attn --no-build-isolation"
+        if not flash:
+            needs = "a CUDA GPU from Ampere on, bf16 or fp16, and " + needs
+        raise UsageError(
+            f"--flash_attn fa2 needs {needs}\n--flash_attn auto takes the best kernel that is here."
+        )
+    if asked == "auto" and flash:
+        return [flash + PORTABLE, PORTABLE]
+    return [{"fa2": (FLASH_ATTN,), "disabled": (PLAIN,)}.get(asked, PORTABLE)]

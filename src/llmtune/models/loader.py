@@ -1,149 +1,111 @@
-"""The one loader: weights, precision, vocabulary and the tuning method."""
+"""The one loader of a base's weights, for every stage and command."""
 
+import copy
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import pickle
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, load_peft_weights
+from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging as transformers_logging
 
-from llmtune.config.options import Config
+from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
-from llmtune.models import sharding, stacking
-from llmtune.models.adapters import add_lora, merged
+from llmtune.models import sharding
+from llmtune.models.adapters import load_all
+from llmtune.models.files import from_pretrained
 from llmtune.models.placement import Placement
-from llmtune.models.precision import cast
-from llmtune.models.source import Location, ModelSource, from_pretrained, hub_access
-from llmtune.models.vocabulary import fit_vocabulary, generation_config, seed_end_token
+from llmtune.models.quantization import avoid_repacking
+from llmtune.models.remote_code import mend_model
+from llmtune.models.source import ModelSource
+from llmtune.models.vocabulary import fit_vocabulary
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class TemplateTokens:
-    """The special tokens that a stage's sequences rely on."""
-
-    end: int
-    control: Sequence[int]
-
-
-def load_model(
+def load_base(
     source: ModelSource,
-    config: Config,
+    options: ModelOptions,
     placement: Placement,
-    tokens: TemplateTokens | None = None,
-) -> PreTrainedModel | PeftModel:
-    """The model on its device, with `requires_grad` on just the weights to train."""
-    is_lora, precision = config.finetuning_type == "lora", placement.precision
-    model = _load_base(source, config, placement, precision.compute if is_lora else precision.master)
-    model.generation_config = generation_config(source, [tokens.end] if tokens else [])
-    if config.disable_dropout and switch_off_dropout(model, keep_adapters=True):
-        logger.info("The model's own dropout is off. --disable_dropout false keeps it.")
-    grown = fit_vocabulary(model, source.tokenizer)
-
-    def new_tokens() -> list[int]:
-        """Call once the earlier adapter's rows are in place, because those count as trained."""
-        if tokens is None or tokens.end in source.stops:
-            return grown
-        seed_end_token(model, tokens.end, source.tokenizer.eos_token_id, is_new=tokens.end in grown)
-        return sorted({*grown, *tokens.control} - set(source.stops))
-
-    if isinstance(model, PeftModel) or config.adapter_name_or_path:
-        model = _continue_adapter(model, source, config, tokens)
-    elif not is_lora:
-        if source.adapter:
-            model = merged(load_adapter(model, source.adapter, config))
-        new_tokens()
-        model.requires_grad_(True)
-    elif source.adapter:
-        access = {"revision": source.adapter.revision, **hub_access(config)}
-        earlier = PeftConfig.from_pretrained(source.adapter.name, **access)
-        weights = load_peft_weights(source.adapter.name, device="cpu", **access)
-        stacking.require_stackable(earlier, weights, source.adapter.name)
-        inherited = stacking.write_token_rows(model, earlier, weights)
-        model = add_lora(model, config, sorted({*inherited, *new_tokens()}))
-        stacking.attach_earlier(model, earlier, weights)
-    else:
-        model = add_lora(model, config, new_tokens())
-    cast((parameter for parameter in model.parameters() if parameter.requires_grad), precision.master)
-    return model
-
-
-def _load_base(
-    source: ModelSource, config: Config, placement: Placement, dtype: torch.dtype
-) -> PreTrainedModel | PeftModel:
-    if source.in_memory is not None:
-        if dtype == torch.float32:  # the user's own weights are widened, but never rounded
-            cast(source.in_memory.parameters(), dtype)
-        return source.in_memory.to(placement.device)
-    if not config.train_from_scratch:
-        assert source.base is not None
-        return load_pretrained(source.base, config, placement, dtype=dtype)
-    if source.adapter:
-        raise UsageError("--train_from_scratch needs a model's config, and this is an adapter.")
-    with sharding.while_loading(placement.zero3):
-        model = AutoModelForCausalLM.from_config(
-            source.config, dtype=dtype, trust_remote_code=config.trust_remote_code
-        )
-    placement.settle(model)
-    return model.to(placement.device)
-
-
-def load_pretrained(
-    at: Location,
-    config: Config,
-    placement: Placement,
-    /,
+    dtype: torch.dtype | None = None,
     kind: Any = AutoModelForCausalLM,
     supplied: Collection[str] = (),
-    **options: Any,
 ) -> PreTrainedModel:
-    """No weight may be missing from the files, but those that an adapter has `supplied`."""
-    options = {"output_loading_info": True, **placement.loading_options(), **options}
+    """Without its adapters. No weight may be missing from the files, but those that one has `supplied`."""
+    assert source.base is not None and source.origin is not None
+    name, settings = source.origin.name, placement.loading_options(kind is AutoModelForCausalLM)
+    settings |= {"dtype": dtype or placement.precision.compute, "config": copy.deepcopy(source.config)}
+    if source.quantization:
+        settings["quantization_config"] = source.quantization.config(placement.precision.compute)
+    if source.conversion:
+        source.conversion.write_weights()
+    # transformers' own table of the weights that did not load would only repeat the error.
+    report = transformers_logging.get_logger("transformers.modeling_utils")
+    report.addFilter(_is_no_report)
     try:
         with sharding.while_loading(placement.zero3):
-            model, loading = from_pretrained(kind.from_pretrained, "weights", at, config, **options)
-    except SafetensorError as error:
-        raise UsageError(f"The weights of {at.name} are damaged: {first_line(error)}") from None
-    if missing := sorted(set(loading["missing_keys"]).difference(supplied)):
-        raise UsageError(
-            f"{at.name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
-            f"which would be random. Is it a whole {type(model).__name__}?"
-        )
+            settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+            model, loading = from_pretrained(
+                kind.from_pretrained, "weights", source.base, options, **settings
+            )
+    except (SafetensorError, pickle.UnpicklingError) as error:
+        raise UsageError(f"The weights of {name} are damaged: {first_line(error)}") from None
+    finally:
+        report.removeFilter(_is_no_report)
+    _require_whole(model, loading, supplied, name)
+    avoid_repacking(model)
+    mend_model(model)
     placement.settle(model)
     return model
 
 
-def load_adapter(model: PreTrainedModel, at: Location, config: Config, trainable: bool = False) -> PeftModel:
-    try:
-        return PeftModel.from_pretrained(
-            model, at.name, revision=at.revision, is_trainable=trainable, **hub_access(config)
-        )
-    except (ValueError, RuntimeError) as error:
-        raise UsageError(f"The adapter {at.name} does not fit this model: {first_line(error)}") from None
+def load_frozen(
+    source: ModelSource, options: ModelOptions, placement: Placement, dtype: torch.dtype | None = None
+) -> PreTrainedModel | PeftModel:
+    """With its adapters, for inference."""
+    model = load_base(source, options, placement, dtype)
+    fit_vocabulary(model, source.tokenizer)
+    return frozen(load_all(model, source.adapters))
 
 
-def _continue_adapter(
-    model: PreTrainedModel | PeftModel, source: ModelSource, config: Config, tokens: TemplateTokens | None
-) -> PeftModel:
-    if source.adapter:
-        model = load_adapter(model, source.adapter, config, trainable=True)
-    if model.active_peft_config.peft_type != "LORA":
+def frozen(model: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
+    switch_off_dropout(model)
+    return model.requires_grad_(False).eval()
+
+
+def _is_no_report(record: logging.LogRecord) -> bool:
+    return "LOAD REPORT" not in str(record.msg)
+
+
+def _require_whole(
+    model: PreTrainedModel, loading: dict[str, Any], supplied: Collection[str], name: str
+) -> None:
+    if misfits := sorted(loading["mismatched_keys"]):
+        key, stored, needed = misfits[0]
         raise UsageError(
-            f"Only LoRA adapters can be trained, not {model.active_peft_config.peft_type.value}."
+            f"{key} in {name} has the shape {list(stored)}, and its config.json needs {list(needed)}."
         )
-    model.set_requires_grad(model.active_adapter, True)
-    if tokens and tokens.end not in source.stops:
-        logger.warning(
-            "The adapter does not train the template's end token %s, so the model may not learn to stop. "
-            "A new adapter would.",
-            source.tokenizer.decode([tokens.end]),
+    if missing := sorted(set(loading["missing_keys"]).difference(supplied)):
+        raise UsageError(
+            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
+            f"which would be random. Is it a whole {type(model).__name__}?"
         )
-    return model
+    spare = sorted(loading["unexpected_keys"])
+    lists = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    lost = [
+        key for key in spare if key.startswith(lists) and re.search(r"\.weight$|(proj|fc\d?)\.bias$", key)
+    ]
+    if lost and not getattr(
+        model.config, "num_nextn_predict_layers", 0
+    ):  # those layers only speed up decoding
+        raise UsageError(f"{name} has weights that its config.json has no place for, such as {lost[0]}.")
+    if spare:
+        logger.warning("%d weights of %s are not used, such as %s.", len(spare), name, spare[0])
 
 
 def switch_off_dropout(model: nn.Module, keep_adapters: bool = False) -> bool:

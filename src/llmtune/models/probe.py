@@ -13,7 +13,8 @@ from llmtune.data.sequences import Example, TokenSequence
 from llmtune.errors import UsageError, first_line
 from llmtune.models.attention import CannotPack
 from llmtune.models.head import ChunkedHead, from_logits
-from llmtune.models.kernels import PORTABLE, flash_kernels
+from llmtune.models.kernels import kernel_choices
+from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
 from llmtune.models.sharding import gathering_in_backward, runnable
 
@@ -32,21 +33,18 @@ def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
         with runnable(scorer), gathering_in_backward(), scorer.autocast():
             probe = _Probe(scorer, ids, TOLERANCE[precision.compute])
             probe.choose_head()
-            if not pack:
-                return "padded"
-            flash = flash_kernels(device, precision.compute)
-            for kernels in (flash + PORTABLE, PORTABLE) if flash else (PORTABLE,):
+            choices = kernel_choices(scorer.placement.attention, device, precision.compute)
+            for kernels in choices if pack and not has_prefix(scorer.lm) else ():
                 scorer.kernels, scorer.kernels_used = kernels, {}
                 try:
                     probe.check_packing()
                     return f"packed, with {' and '.join(scorer.kernels_used)}"
                 except Exception as error:  # a kernel or a model's own code can fail in any way
-                    instead = (
-                        "Padding instead of packing" if kernels == PORTABLE else "Not using flash kernels"
-                    )
+                    is_last = kernels is choices[-1]
+                    instead = "Padding instead of packing" if is_last else "Not using flash kernels"
                     logger.warning("%s for this model: %s.", instead, first_line(error).rstrip("."))
             scorer.kernels = ()
-            return "padded"
+            return f"padded, with the model's {scorer.config._attn_implementation} attention"
     finally:
         scorer.train(was_training)
 

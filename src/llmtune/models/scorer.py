@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from llmtune.data.packing import group_for_packing, group_for_padding
-from llmtune.data.rows import Row, packed_row, padded_row
+from llmtune.data.rows import Row, packed_row, padded_row, shifted_row
 from llmtune.data.sequences import Example
 from llmtune.errors import UsageError
 from llmtune.models.attention import Packing, packed_attention_on
@@ -44,6 +44,8 @@ class Scores(NamedTuple):
 class Scorer(nn.Module):
     """Starts on padded batches and the model's own logits. The probe turns on the faster paths that pass."""
 
+    is_quantized = False  # or the Trainer, which sees no adapter on this wrapper, would refuse it
+
     def __init__(
         self, lm: PreTrainedModel | PeftModel, placement: Placement, router_weight: float = 0.0
     ) -> None:
@@ -54,6 +56,7 @@ class Scorer(nn.Module):
         self.critic: Scorer | None = None  # gives the values instead
         self.values_only = False
         self.temperature = 1.0
+        self.shifts_attention = False  # in training
         self.kernels: Sequence[Kernel] = ()
         self.kernels_used: dict[str, set[str]] = {}
         self.chunked_head: ChunkedHead | None = None
@@ -74,11 +77,14 @@ class Scorer(nn.Module):
         return self.placement.precision.autocast(self.placement.device)
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
-        return (group_for_packing if self.kernels else group_for_padding)(examples, budget)
+        if not self.kernels:
+            return group_for_padding(examples, budget)
+        return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
 
     def lay_out(self, examples: Sequence[Example]) -> Row:
         sequences = [sequence for example in examples for sequence in example.sequences]
-        return (packed_row if self.kernels else padded_row)(sequences).to(self.placement.device)
+        packed = shifted_row if self.shifts_attention and self.training else packed_row
+        return (packed if self.kernels else padded_row)(sequences).to(self.placement.device)
 
     @contextmanager
     def passing_rows(self) -> Iterator[None]:
@@ -117,7 +123,9 @@ class Scorer(nn.Module):
             inputs["attention_mask"] = row.attention_mask
         else:
             inputs["position_ids"] = row.position_ids
-            inputs["packing"] = Packing(row.plan, self.kernels, self.kernels_used)
+            inputs["packing"] = Packing(
+                [row.plan, *filter(None, [row.shifted_plan])], self.kernels, self.kernels_used
+            )
         if balance := self.training and self.router_weight > 0:
             inputs["output_router_logits"] = True
 

@@ -41,7 +41,7 @@ def while_loading(zero3: Mapping[str, Any] | None) -> Iterator[None]:
 
 def unshard_ends(model: nn.Module) -> None:
     """Makes the embeddings, the head and all else outside the layers whole, for the loader to work on."""
-    inside = {weight for layer in _layers(model) for weight in layer.parameters()}
+    inside = {weight for layer in layers_of(model) for weight in layer.parameters()}
     ends = [weight for weight in model.parameters() if is_sharded(weight) and weight not in inside]
     _substitute(model, {weight: _whole_copy(weight) for weight in ends})
 
@@ -55,9 +55,9 @@ def shard_ends(model: nn.Module) -> None:
         )
 
 
-def copy_tree(model: Module, keep: Iterable[Tensor]) -> Module:
-    """A deep copy that holds the very same tensors for `keep`."""
-    copies = {id(tensor): tensor for tensor in keep}
+def copy_tree(model: Module, keep: Iterable[object]) -> Module:
+    """A deep copy that holds the very same objects for `keep`."""
+    copies: dict[int, Any] = {id(each): each for each in keep}
     for weight in model.parameters():
         if is_sharded(weight) and id(weight) not in copies:
             copies[id(weight)] = _whole_copy(weight)
@@ -82,7 +82,9 @@ def runnable(*models: nn.Module) -> Iterator[None]:
     All ranks gather the lowest-numbered layer that one is waiting for. So a rank that starts a new pass
     catches up with the others, and one that has finished keeps serving them until they have too.
     """
-    layers = [layer for each in models for layer in _layers(each) if any(map(_is_absent, layer.parameters()))]
+    layers = [
+        layer for each in models for layer in layers_of(each) if any(map(_is_absent, layer.parameters()))
+    ]
     inside = {weight for layer in layers for weight in layer.parameters()}
     running = ExitStack()
 
@@ -151,10 +153,10 @@ def _is_absent(weight: Any) -> bool:
     return is_sharded(weight) and weight.ds_status.name == "NOT_AVAILABLE"
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
+def layers_of(model: nn.Module) -> list[nn.Module]:
     if isinstance(model, nn.ModuleList):
         return list(model)
-    return [layer for child in model.children() for layer in _layers(child)]
+    return [layer for child in model.children() for layer in layers_of(child)]
 
 
 def _whole_copy(weight: nn.Parameter) -> nn.Parameter:

@@ -1,44 +1,51 @@
-"""Finds a model and reads all of it but the weights, so that mistakes show before those are loaded."""
+"""Reads all of a model but its weights, so that mistakes show before those are loaded."""
 
 import copy
+import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel
+from huggingface_hub import snapshot_download
+from peft import PeftModel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import cached_file
 
-from llmtune.config.files import MANIFEST, is_run, read_settings
-from llmtune.config.options import Config
-from llmtune.config.parse import refuse_lora_shape
-from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.config.files import is_run
+from llmtune.config.model_options import ModelOptions
+from llmtune.errors import UsageError
+from llmtune.models import families, rope
 from llmtune.models.adapters import base_weights
+from llmtune.models.families.conversion import Conversion
+from llmtune.models.files import (
+    Location,
+    find_file,
+    fingerprint,
+    from_pretrained,
+    hub_access,
+    locate,
+    run_settings,
+)
+from llmtune.models.lineage import Adapter, without_repeats
+from llmtune.models.quantization import Quantization
+from llmtune.models.tokenizer import open_tokenizer, supply_special_tokens
 
 logger = logging.getLogger(__name__)
 
-KEPT_BASE = "base"  # a run's own copy of a base that could otherwise change or vanish
+KEPT_BASE = "base"  # a run's own copy of a base that is changed, or could change or vanish
 DEFAULT_CUTOFF = 2048
-
-
-@dataclass(frozen=True)
-class Location:
-    """An absolute path, or a Hub name with the commit that was found."""
-
-    name: str
-    revision: str | None = None
+_OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
 
 
 @dataclass(frozen=True)
@@ -47,19 +54,34 @@ class ModelSource:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     generation: GenerationConfig
-    adapter: Location | None = None  # trained on `base` before this run
+    adapters: Sequence[Adapter] = ()  # trained on `base` before this run, oldest first
     in_memory: PreTrainedModel | PeftModel | None = None
-    stage: str | None = None  # that made it, if it is a run
+    run: dict[str, Any] = field(default_factory=dict)  # the settings of the run that it is, if any
+    quantization: Quantization | None = None  # to apply as it loads
+    conversion: Conversion | None = None  # that writes `base`
+    is_rescaled: bool = False  # `config` has other RoPE settings than `base`
+
+    @property
+    def origin(self) -> Location | None:
+        """Of the base, as it was published."""
+        return self.conversion.origin if self.conversion else self.base
 
     @property
     def location(self) -> Location | None:
         """Of the weights that were trained last."""
-        return self.adapter or self.base
+        return self.adapters[-1].at if self.adapters else self.origin
+
+    @property
+    def stage(self) -> str | None:
+        return self.run.get("stage")
 
     @property
     def positions(self) -> int | None:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
-        return limit if limit > 0 else None
+        return rope.positions(self.config)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization or getattr(self.config, "quantization_config", None))
 
     @property
     def stops(self) -> list[int]:
@@ -68,175 +90,178 @@ class ModelSource:
         tokens = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
+    @property
+    def in_bits(self) -> str:
+        """To end a description with."""
+        return f", in {self.quantization}" if self.quantization else ""
+
+    def facts(self) -> dict[str, str]:
+        weights = (
+            f"in {self.quantization}" if self.quantization else self.is_quantized and "quantized as stored"
+        )
+        facts = {"rope": rope.describe(self.config), "weights": weights}
+        return {name: text for name, text in facts.items() if text}
+
+    def fingerprint(self) -> str:
+        if self.in_memory is None:
+            return fingerprint(*filter(None, [self.origin]), *(each.at for each in self.adapters))
+        samples = [weight.flatten()[:8].tolist() for weight in base_weights(self.in_memory).values()]
+        return hashlib.sha256(str(samples).encode()).hexdigest()
+
     def reads_ids_of(self, other: "ModelSource") -> bool:
         return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
-    def cutoff_len(self, asked: int | None) -> int:
-        limit = self.positions
+    def cutoff_len(self, asked: int | None, taken: int = 0) -> int:
+        """`taken` positions come before the text."""
+        limit = self.positions and self.positions - taken
+        if limit is not None and limit < 2:
+            raise UsageError(f"--pre_seq_len leaves no room in the model's {self.positions} positions.")
         if asked is None:
             return min(DEFAULT_CUTOFF, limit or DEFAULT_CUTOFF)
         if limit and limit < asked:
-            if not getattr(self.config.get_text_config(), "rope_parameters", None):
+            if not rope.rope_of(self.config):
                 raise UsageError(
                     f"--cutoff_len {asked} is more than the model's {limit} positions. Lower it."
                 )
-            logger.warning("--cutoff_len %d is beyond the %d positions that the model knows.", asked, limit)
+            logger.warning(
+                "--cutoff_len %d is beyond the %d positions that the model knows. See --rope_scaling.",
+                asked,
+                limit,
+            )
         return asked
 
 
-def hub_access(config: Config) -> dict[str, Any]:
-    return {"cache_dir": config.cache_dir, "token": config.trainer.get("hub_token")}
-
-
-def from_pretrained(
-    load: Callable[..., Any], what: str, at: Location, config: Config, /, **options: Any
-) -> Any:
-    """Calls one of transformers' `from_pretrained`s, and words its failure for the user."""
-    options |= {"revision": at.revision, "trust_remote_code": config.trust_remote_code, **hub_access(config)}
-    try:
-        return load(at.name, **options)
-    except (OSError, ValueError, KeyError, ImportError) as error:
-        if "trust_remote_code" in str(error) and not config.trust_remote_code:
-            raise UsageError(
-                f"{at.name} comes with its own code. To run it, add --trust_remote_code."
-            ) from None
-        raise UsageError(f"Cannot load the {what} of {at.name}: {first_line(error)}") from None
-
-
-def open_model(config: Config, causal: bool = True) -> ModelSource:
-    given = config.model_name_or_path
+def open_model(options: ModelOptions, causal: bool = True) -> ModelSource:
+    given = options.model_name_or_path
     if not isinstance(given, str):
-        return _open_in_memory(given, config)
+        return _open_in_memory(given, options)
 
-    model = base = newest = locate(given, config.model_revision, config)
-    adapter = None
-    if find_file(model, "adapter_config.json", config):
-        if config.adapter_name_or_path:
-            raise UsageError(
-                f"{given} is an adapter already. Give its base as the model, or drop one of them."
-            )
-        adapter, base = model, _base_of(model, config)
-    elif config.adapter_name_or_path:
-        adapter = newest = locate(config.adapter_name_or_path, None, config)
-        if not find_file(adapter, "adapter_config.json", config):
-            raise UsageError(f"--adapter_name_or_path {config.adapter_name_or_path} holds no adapter.")
-        if (trained_on := _base_of(adapter, config).name) != base.name:
-            logger.warning("The adapter was trained on %s, and now goes on %s.", trained_on, base.name)
+    published, adapters = _find_parts(given, options)
+    base, conversion = families.native(published, options)
+    newest = adapters[-1].at if adapters else base
 
     def newest_with(file: str) -> Location:
-        return newest if find_file(newest, file, config) else base
+        return next((each.at for each in reversed(adapters) if find_file(each.at, file, options)), base)
 
-    model_config = from_pretrained(AutoConfig.from_pretrained, "config", base, config)
+    if not find_file(base, "config.json", options):
+        raise UsageError(f"{base.name} has no config.json. Is it a model, or a run that has not saved yet?")
+    config = from_pretrained(AutoConfig.from_pretrained, "config", base, options)
     if causal:
-        _require_causal(model_config, given)
-    generation = GenerationConfig.from_model_config(model_config)
-    if file := find_file(newest_with("generation_config.json"), "generation_config.json", config):
+        _require_causal(config, given)
+    generation = GenerationConfig.from_model_config(config)
+    if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
         generation = GenerationConfig.from_pretrained(file.parent)
-    tokenizer = _open_tokenizer(newest_with("tokenizer_config.json"), config)
-    manifest = find_file(newest, MANIFEST, config)
-    stage = read_settings(manifest).get("stage") if manifest and is_run(manifest.parent) else None
-    return ModelSource(base, model_config, tokenizer, generation, adapter, stage=stage)
+    tokenizer = open_tokenizer(newest_with("tokenizer_config.json"), options)
+    if causal:
+        supply_special_tokens(tokenizer, generation, config.get_text_config())
+
+    run = run_settings(newest, options)
+    quantization = Quantization.of(run if options.quantization_bit is None else dict(options))
+    if getattr(config, "quantization_config", None):
+        if options.quantization_bit is not None:
+            raise UsageError(f"--quantization_bit has no effect: {given} is stored quantized. Remove it.")
+        quantization = None
+    is_rescaled = rope.scale(config, options)
+    return ModelSource(
+        base, config, tokenizer, generation, adapters, None, run, quantization, conversion, is_rescaled
+    )
 
 
-def open_other(name: str, config: Config, causal: bool = True) -> ModelSource:
-    """A model beside the trained one, to which the flags that pick that one's parts do not apply."""
-    parts = dict.fromkeys(("model_revision", "tokenizer_name_or_path", "adapter_name_or_path"))
-    return open_model(config.model_copy(update={"model_name_or_path": name, **parts}), causal)
+def open_other(name: str, options: ModelOptions, bits: int | None, causal: bool = True) -> ModelSource:
+    """A model beside the trained one, which shares only the flags that give access."""
+    access = {flag: getattr(options, flag) for flag in ("trust_remote_code", "cache_dir", "hub_token")}
+    details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
+    same = {flag: getattr(options, flag) for flag in details}
+    return open_model(ModelOptions(model_name_or_path=name, quantization_bit=bits, **access, **same), causal)  # type: ignore[arg-type]
 
 
-def locate(name: str, revision: str | None, config: Config) -> Location:
-    path = Path(name)
-    if path.exists():
-        if revision:
-            raise UsageError(f"--model_revision has no effect on the local model {name}.")
-        if is_run(path):
-            read_settings(path / MANIFEST)  # refuses a newer format
-        return Location(str(path.resolve()))
-    reason = "it has no config.json"
-    try:
-        for file_name in ("config.json", "adapter_config.json"):
-            if file := find_file(Location(name, revision), file_name, config):
-                return Location(name, file.parent.name)  # the cache names a snapshot by its commit
-    except (OSError, ValueError) as error:
-        reason = first_line(error)
-    hint = did_you_mean(name, map(str, path.parent.glob("*")))
-    raise UsageError(f"The model {name} is not a folder here, and the Hub does not give it: {reason}{hint}")
+def _find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter]]:
+    """The base, and the adapters that go on it."""
+    base, adapters = locate(name, options.model_revision, options), []
+    if find_file(base, "adapter_config.json", options):
+        adapters.append(Adapter.read(base, options))
+        base = _base_of(adapters[0], options)
+    adapters += [Adapter.read(locate(each, None, options), options) for each in options.adapter_name_or_path]
+    adapters = without_repeats(adapters)
+    for adapter in adapters:
+        trained_on = adapter.config.base_model_name_or_path or ""
+        if Path(trained_on).name == KEPT_BASE and (kept := _kept_base(adapter, options)) and kept != base:
+            if adapter is not adapters[0]:
+                raise UsageError(f"{adapter.at.name} has a base of its own. Give it alone, as the model.")
+            logger.info("%s goes on the base that it keeps, not on %s.", adapter.at.name, name)
+            base = kept
+        elif Path(trained_on).name != KEPT_BASE and base.name not in (
+            trained_on,
+            str(Path(trained_on).resolve()),
+        ):
+            logger.warning(
+                "%s was trained on %s, and now goes on %s.", adapter.at.name, trained_on, base.name
+            )
+    return base, adapters
 
 
-def find_file(at: Location, name: str, config: Config) -> Path | None:
-    if Path(at.name).exists():
-        return Path(at.name, name) if Path(at.name, name).is_file() else None
-    options = {"revision": at.revision, "_raise_exceptions_for_missing_entries": False, **hub_access(config)}
-    found = cached_file(at.name, name, **options)
-    return Path(found) if found else None
-
-
-def _base_of(adapter: Location, config: Config) -> Location:
-    recorded = PeftConfig.from_pretrained(adapter.name, revision=adapter.revision, **hub_access(config))
-    name, folder = recorded.base_model_name_or_path or "", Path(adapter.name)
-    if Path(name).name == KEPT_BASE:
-        # The recorded path is stale once the run has moved. A checkpoint is one level down.
-        for run in (folder, folder.parent):
-            if is_run(run) and (run / KEPT_BASE).is_dir():
-                return Location(str(run / KEPT_BASE))
+def _base_of(adapter: Adapter, options: ModelOptions) -> Location:
+    name = adapter.config.base_model_name_or_path or ""
+    if Path(name).name == KEPT_BASE and (kept := _kept_base(adapter, options)):
+        return kept
     if not name or (Path(name).is_absolute() and not Path(name).exists()):
         raise UsageError(
-            f"The base of {adapter.name}, {name or 'unnamed'}, is gone. "
-            "Set base_model_name_or_path in its adapter_config.json to where that model is now."
+            f"The base of {adapter.at.name}, {name or 'unnamed'}, is gone. Give the base as "
+            "--model_name_or_path, and this as --adapter_name_or_path."
         )
-    return locate(name, None if Path(name).exists() else recorded.revision, config)
+    return locate(name, None if Path(name).exists() else adapter.config.revision, options)
 
 
-def _open_in_memory(model: Any, config: Config) -> ModelSource:
+def _kept_base(adapter: Adapter, options: ModelOptions) -> Location | None:
+    """The recorded path is stale once the run has moved. A checkpoint is one level down."""
+    at, folder = adapter.at, adapter.file.parent
+    if at.revision and run_settings(at, options):
+        snapshot_download(
+            at.name, revision=at.revision, allow_patterns=f"{KEPT_BASE}/*", **hub_access(options)
+        )
+    runs = (run for run in (folder, folder.parent) if is_run(run) and (run / KEPT_BASE).is_dir())
+    return next((Location(str(run / KEPT_BASE)) for run in runs), None)
+
+
+def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
     if not isinstance(model, PreTrainedModel | PeftModel) or model.get_output_embeddings() is None:
         raise UsageError(f"The model must be a name or a causal language model, not {type(model).__name__}.")
-    for name in ("model_revision", "adapter_name_or_path", "train_from_scratch", "device_map"):
-        if getattr(config, name):
+    for name in (*_OF_LOADING, "train_from_scratch", "device_map", "create_new_adapter"):
+        if getattr(options, name, None):
             raise UsageError(f"--{name} has no effect on a model in memory.")
-    if isinstance(model, PeftModel):
-        refuse_lora_shape(config, "the model in memory has its adapter")
-        if config.finetuning_type != "lora" or model.active_peft_config.peft_type != "LORA":
-            raise UsageError("A PEFT model in memory must have a LoRA adapter, which is what is trained.")
     origin = None
     if model.name_or_path:
         with suppress(UsageError):  # the model no longer needs its files
-            origin = locate(model.name_or_path, None, config)
-    tokenizer = _open_tokenizer(origin, config)
-    if origin and config.finetuning_type == "lora" and not _is_unchanged(model, origin, config):
+            origin = locate(model.name_or_path, None, options)
+    tokenizer, generation = open_tokenizer(origin, options), copy.deepcopy(model.generation_config)
+    supply_special_tokens(tokenizer, generation)
+    if origin and getattr(options, "trains_adapter", False) and not _is_unchanged(model, origin, options):
         origin = None  # so the run keeps a copy, for its adapter to load on
-    return ModelSource(origin, model.config, tokenizer, copy.deepcopy(model.generation_config), None, model)
+    return ModelSource(origin, model.config, tokenizer, generation, in_memory=model)
 
 
-def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, config: Config) -> bool:
-    """Whether the weights are still those at `origin`. Loaded as stored, those are only mapped from disk."""
+def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: ModelOptions) -> bool:
+    """Whether it is still the model at `origin`, whose weights are only mapped from disk."""
     try:
-        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, config).state_dict()
+        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, options)
     except UsageError:
         return False
-    live = base_weights(model)
-    return stored.keys() == live.keys() and all(live[key].equal(stored[key].to(live[key])) for key in live)
+    live, weights = base_weights(model), stored.state_dict()
+    return (
+        rope.rope_of(stored.config) == rope.rope_of(model.config)
+        and weights.keys() == live.keys()
+        and all(live[key].equal(weights[key].to(live[key])) for key in live)
+    )
 
 
-def _open_tokenizer(default: Location | None, config: Config) -> PreTrainedTokenizerBase:
-    given = config.tokenizer_name_or_path
-    if isinstance(given, PreTrainedTokenizerBase):
-        return copy.deepcopy(given)  # the run may give it a template
-    if given is not None and not isinstance(given, str):
-        raise UsageError(
-            f"The tokenizer must be a name or a transformers tokenizer, not {type(given).__name__}."
-        )
-    at = Location(given) if given else default
-    if at is None:
-        raise UsageError("The model in memory has no name to find its tokenizer by. Pass tokenizer=... too.")
-    tokenizer = from_pretrained(AutoTokenizer.from_pretrained, "tokenizer", at, config)
-    # From a folder without tokenizer files, transformers builds an empty tokenizer rather than fail.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise UsageError(f"{at.name} has no tokenizer. Name one with --tokenizer_name_or_path.")
-    return tokenizer
-
-
-def _require_causal(model_config: PreTrainedConfig, name: str) -> None:
-    known = type(model_config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(model_config, "auto_map")
-    masked = any(architecture.endswith("ForMaskedLM") for architecture in model_config.architectures or [])
-    if not known or masked or getattr(model_config, "is_encoder_decoder", False):
-        raise UsageError(f"{name} is a {model_config.model_type} model, not a causal language model.")
+def _require_causal(config: PreTrainedConfig, name: str) -> None:
+    kind = type(config)
+    if getattr(config, "is_encoder_decoder", False):
+        what = "an encoder-decoder"
+    elif kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        what = "an encoder-only"
+    elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        what = "a"
+    else:
+        return
+    raise UsageError(f"{name} is {what} {config.model_type} model, not a causal language model.")

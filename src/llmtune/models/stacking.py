@@ -1,12 +1,12 @@
-"""A new LoRA on top of an earlier run's, saved as one adapter.
+"""A LoRA on top of earlier ones, saved as one adapter.
 
-The earlier adapter stays frozen beside the new one. Merging it would round it away in 16-bit weights, and the
-result would need that merged base. LoRAs add, so side by side in rank the two are one adapter for the
-original base, which plain peft loads and which does not depend on the earlier run's files.
+An earlier adapter stays frozen beside the new one. Merging it would round it away in 16-bit weights, and the
+result would need that merged base. LoRAs add, so side by side in rank they are one adapter for the original
+base, which plain peft loads and which does not depend on the earlier run's files.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, set_peft_model_state_dict
@@ -15,21 +15,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from llmtune.errors import UsageError
+from llmtune.models.lora import rewrites_base
 
-NEW, EARLIER = "default", "earlier"
+NEW, EARLIER = "default", "earlier"  # the second is numbered
 _PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
-def require_stackable(lora: PeftConfig, weights: Mapping[str, Tensor], name: str) -> None:
-    plain = isinstance(lora, LoraConfig) and not lora.target_parameters and not lora.alora_invocation_tokens
-    if not plain or not all(key.endswith((_A, _B, _TOKEN_ROWS)) for key in weights):
-        raise UsageError(
-            f"{name} holds more than plain LoRA matrices, so a new adapter cannot be joined to it. Train it "
-            "further with --adapter_name_or_path and its base as the model, or use --finetuning_type full."
-        )
+def is_stackable(lora: PeftConfig, keys: Collection[str]) -> bool:
+    if not isinstance(lora, LoraConfig) or rewrites_base(lora):
+        return False
+    more = lora.target_parameters or lora.alora_invocation_tokens or lora.layer_replication
+    return not more and all(key.endswith((_A, _B, _TOKEN_ROWS)) for key in keys)
+
+
+def is_stacked(model: PeftModel) -> bool:
+    return any(name.startswith(EARLIER) for name in model.peft_config)
 
 
 @torch.no_grad()
@@ -48,33 +50,46 @@ def write_token_rows(model: PreTrainedModel, lora: LoraConfig, weights: Mapping[
     return sorted(written)
 
 
-def attach_earlier(model: PeftModel, lora: LoraConfig, weights: Mapping[str, Tensor]) -> None:
+def attach_earlier(model: PeftModel, lora: LoraConfig, weights: Mapping[str, Tensor]) -> bool:
+    """Returns whether it fits the model."""
+    name = f"{EARLIER}{len(model.peft_config)}"
     frozen = dataclasses.replace(lora, trainable_token_indices=None, lora_dropout=0.0, inference_mode=True)
-    model.add_adapter(EARLIER, frozen)
-    set_peft_model_state_dict(
-        model, {key: weights[key] for key in weights if key.endswith((_A, _B))}, EARLIER
-    )
-    model.base_model.set_adapter([EARLIER, NEW])
-    model.set_requires_grad(EARLIER, False)
+    try:
+        model.add_adapter(name, frozen)
+        loaded = set_peft_model_state_dict(
+            model, {key: weights[key] for key in weights if key.endswith((_A, _B))}, name
+        )
+    except (ValueError, RuntimeError):
+        return False
+    model.base_model.set_adapter(list(model.peft_config))
+    model.set_requires_grad([each for each in model.peft_config if each != NEW], False)
+    return not loaded.unexpected_keys and not any(f".{name}." in key for key in loaded.missing_keys)
 
 
 def join(model: PeftModel, new_weights: Mapping[str, Tensor]) -> tuple[LoraConfig, dict[str, Tensor]]:
     """The new adapter's ranks come first and keep their scale, so that `new_part` restores them exactly."""
     new = model.peft_config[NEW]
-    scale = new.lora_alpha / new.r
+    scale = new.lora_alpha / (new.r**0.5 if new.use_rslora else new.r)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
-    rank = new.r + max(layer.r.get(EARLIER, 0) for layer in layers.values())
+    rank = new.r + max(sum(layer.r.values()) - layer.r.get(NEW, 0) for layer in layers.values())
     weights = dict(new_weights)
     for name, layer in layers.items():
         a = new_weights.get(name + _A, torch.zeros(new.r, layer.in_features)).float().cpu()
         b = new_weights.get(name + _B, torch.zeros(layer.out_features, new.r)).float().cpu()
-        if EARLIER in layer.r:
-            earlier_b = layer.lora_B[EARLIER].weight.detach().float().cpu() * (layer.scaling[EARLIER] / scale)
-            a = torch.cat([a, layer.lora_A[EARLIER].weight.detach().float().cpu()])
+        for earlier in (each for each in layer.r if each != NEW):
+            earlier_b = layer.lora_B[earlier].weight.detach().float().cpu() * (layer.scaling[earlier] / scale)
+            a = torch.cat([a, layer.lora_A[earlier].weight.detach().float().cpu()])
             b = torch.cat([b, earlier_b], dim=1)
         weights[name + _A], weights[name + _B] = pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))
-    targets = {name.removeprefix(_PREFIX) for name in layers}
-    return dataclasses.replace(new, r=rank, lora_alpha=scale * rank, target_modules=targets), weights
+    joined = dataclasses.replace(
+        new,
+        r=rank,
+        lora_alpha=scale * rank,
+        use_rslora=False,
+        target_modules={name.removeprefix(_PREFIX) for name in layers},
+        **dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern")),
+    )
+    return joined, weights
 
 
 def new_part(saved: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,9 +9,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from llmtune.config.model_options import ModelOptions
 from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
-from llmtune.models.source import ModelSource, find_file
+from llmtune.models.files import find_file
+from llmtune.models.source import ModelSource
 
 FILE = "value_head.safetensors"
 
@@ -51,9 +53,9 @@ class ValueHead(nn.Module):
         self.spread = Spread(float(metadata["mean"]), float(metadata["std"])) if "std" in metadata else None
 
 
-def find_value_head(reward_model: ModelSource, config: Config) -> Path:
+def find_value_head(reward_model: ModelSource, options: ModelOptions) -> Path:
     assert reward_model.location is not None
-    if path := find_file(reward_model.location, FILE, config):
+    if path := find_file(reward_model.location, FILE, options):
         return path
     raise UsageError(
         f"The reward model {reward_model.location.name} has lost its head, {FILE}, without which its scores "

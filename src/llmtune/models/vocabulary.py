@@ -22,12 +22,17 @@ def fit_vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -
     size = model.get_input_embeddings().weight.shape[0]
     if len(tokenizer) <= size:
         return []
-    logger.warning("The embeddings grow from %d to %d rows, to hold every token.", size, len(tokenizer))
+    logger.info("The embeddings grow from %d to %d rows, to hold every token.", size, len(tokenizer))
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    with torch.no_grad():
-        for weight in _token_matrices(model):
-            weight[size:] = weight[:size].mean(0)
-    return list(range(size, len(tokenizer)))
+    seed_tokens(model, grown := list(range(size, len(tokenizer))))
+    return grown
+
+
+@torch.no_grad()
+def seed_tokens(model: PreTrainedModel, ids: list[int]) -> None:
+    """A new token starts as the mean of those before it, and so is neither likely nor strange."""
+    for weight in _token_matrices(model) if ids else ():
+        weight[ids] = weight[: min(ids)].mean(0)
 
 
 def seed_end_token(model: PreTrainedModel, end_id: int, eos_id: int | None, is_new: bool) -> None:

@@ -1,6 +1,9 @@
 """Writes a model's trained weights in PEFT's or transformers' format, and reads them back."""
 
+import copy
 import dataclasses
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,19 +13,25 @@ from safetensors.torch import load_file, save_file
 
 from llmtune.errors import UsageError
 from llmtune.models import stacking, value_head
+from llmtune.models.files import Location
+from llmtune.models.lineage import HOLDS, Adapter
+from llmtune.models.lora import rewrites_base
+from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import Location
 
 CRITIC = "critic.safetensors"
+PREFIX_ENCODER = "prefix_encoder.safetensors"  # peft saves only the keys and values that it gives
 
 
 def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
     """An earlier adapter is frozen, but is saved as part of the new one."""
-    return [weight for name, weight in scorer.named_parameters() if weight.requires_grad or ".lora_" in name]
+    whole = set() if isinstance(scorer.lm, PeftModel) else set(scorer.lm.parameters())
+    named = scorer.named_parameters()
+    return [weight for name, weight in named if weight.requires_grad or weight in whole or ".lora_" in name]
 
 
-def save_weights(scorer: Scorer, folder: Path, base: Location | None) -> None:
-    """`base` is where an adapter's base is to be found."""
+def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: Sequence[Adapter]) -> None:
+    """`base` is where an adapter's base is to be found, and `earlier` are the adapters that it began with."""
     if scorer.value_head:
         scorer.value_head.save(folder)
     if scorer.critic:
@@ -33,12 +42,17 @@ def save_weights(scorer: Scorer, folder: Path, base: Location | None) -> None:
         return
     assert base is not None
     lora, weights = model.active_peft_config, _adapter_weights(model)
-    if stacking.EARLIER in model.peft_config:
+    if stacking.is_stacked(model):
         lora, weights = stacking.join(model, weights)
+    if has_prefix(model):
+        save_file(_trained(model), folder / PREFIX_ENCODER)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
+    if rewrites_base(lora) and not any(rewrites_base(each.config) for each in earlier[-1:]):
+        recorded["init_lora_weights"] = True  # the base that the run keeps has been rewritten already
     dataclasses.replace(lora, **recorded).save_pretrained(folder)
-    weights = {key: tensor.contiguous() for key, tensor in weights.items()}
-    save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    weights = {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}  # none tied
+    holds = sorted({digest for each in earlier for digest in (each.digest, *each.holds)})
+    save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", HOLDS: json.dumps(holds)})
     model.generation_config.save_pretrained(folder)
 
 
@@ -49,17 +63,20 @@ def restore_weights(scorer: Scorer, folder: Path) -> None:
         scorer.value_head.load(folder / value_head.FILE)
     try:
         if scorer.critic:
-            saved = load_file(folder / CRITIC)
-            for name, weight in _trained(scorer.critic).items():
-                weight.copy_(saved[name])
-        if isinstance(model, PeftModel):
+            _restore_trained(scorer.critic, folder / CRITIC)
+        if has_prefix(model):
+            _restore_trained(model, folder / PREFIX_ENCODER)
+        elif isinstance(model, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
-            if stacking.EARLIER in model.peft_config:
+            if stacking.is_stacked(model):
                 saved = stacking.new_part(saved, like=_adapter_weights(model))
             set_peft_model_state_dict(model, saved, model.active_adapter)
         else:
             # Only `from_pretrained` undoes the renaming and unfusing that saving does to some models.
-            model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+            saved = type(model).from_pretrained(
+                folder, config=copy.deepcopy(model.config), dtype=scorer.placement.precision.master
+            )
+            model.load_state_dict(saved.state_dict())
     except (OSError, KeyError, ValueError, RuntimeError) as error:
         raise UsageError(
             f"The weights in {folder} do not fit this run's model and settings: {error}"
@@ -72,3 +89,9 @@ def _adapter_weights(model: PeftModel) -> dict[str, torch.Tensor]:
 
 def _trained(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: weight.detach() for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def _restore_trained(module: torch.nn.Module, file: Path) -> None:
+    saved = load_file(file)
+    for name, weight in _trained(module).items():
+        weight.copy_(saved[name])

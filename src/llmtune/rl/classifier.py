@@ -1,19 +1,18 @@
 """Any sequence-classification model as the reward. It reads text, so its tokenizer may be another."""
 
-import copy
 import logging
 from collections.abc import Sequence
 
 import torch
-from peft import load_peft_weights
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, TrainerState
 
 from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
-from llmtune.models.loader import load_adapter, load_pretrained
+from llmtune.models.adapters import load_all
+from llmtune.models.loader import load_base
 from llmtune.models.placement import Placement
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import ModelSource, hub_access
+from llmtune.models.source import ModelSource
 from llmtune.rl.rewards import Completion
 
 logger = logging.getLogger(__name__)
@@ -29,7 +28,6 @@ class Classifier:
     def __init__(self, name: str, source: ModelSource, config: Config, separator: str) -> None:
         """`separator` goes between the messages, if the model has no chat template."""
         self.name, self.source, self._config, self._separator = name, source, config, separator
-        self._model_config = copy.deepcopy(source.config)
         self._adapter_weights = self._read_adapter()
         is_classifier = any("SequenceClassification" in each for each in source.config.architectures or [])
         if not is_classifier and not self._adapter_weights:
@@ -37,22 +35,17 @@ class Classifier:
                 f"--reward_model {name} has no reward head. It must be a run of --stage rm, "
                 "or a sequence-classification model."
             )
-        self._label = _find_label(self._model_config.id2label, config.reward_label, name)
+        self._label = _find_label(self.source.config.id2label, config.reward_label, name)
         self._limit = min(source.positions or _NO_LIMIT, source.tokenizer.model_max_length, _NO_LIMIT)
         self._has_cut = False
         source.tokenizer.truncation_side, source.tokenizer.padding_side = "left", "right"
 
     def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:
-        assert self.source.base is not None
         self._placement = placement
         options = {"kind": AutoModelForSequenceClassification, "supplied": self._adapter_weights}
-        model = load_pretrained(
-            self.source.base, self._config, placement, config=self._model_config, **options
-        )
-        if self.source.adapter:
-            model = load_adapter(model, self.source.adapter, self._config)
+        model = load_all(load_base(self.source, self._config, placement, **options), self.source.adapters)
         self.model = model.requires_grad_(False).eval()
-        return f"a classifier {placement}"
+        return f"a classifier {placement}{self.source.in_bits}"
 
     def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
         rows = [self._encode(completion) for completion in completions]
@@ -95,14 +88,11 @@ class Classifier:
 
     def _read_adapter(self) -> list[str]:
         """The names of the head's weights, if an adapter brings them. Their shape gives the classes."""
-        at = self.source.adapter
-        weights = (
-            load_peft_weights(at.name, "cpu", revision=at.revision, **hub_access(self._config)) if at else {}
-        )
+        weights = self.source.adapters[-1].weights() if self.source.adapters else {}
         whole = {key.removeprefix("base_model.model."): weight for key, weight in weights.items()}
         for head in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
             if head in whole:
-                self._model_config.num_labels = len(whole[head])
+                self.source.config.num_labels = len(whole[head])
                 return list(whole)
         return []
 

@@ -1,15 +1,19 @@
 """Gives the policy a critic: a value head on its own hidden states, or a model of its own."""
 
 import logging
+from dataclasses import replace
 
 from peft import PeftModel
+from transformers import PreTrainedModel
 
 from llmtune.config.options import Config
-from llmtune.models.adapters import add_lora, merged
+from llmtune.models.adapters import merged
 from llmtune.models.companions import frozen_copy
 from llmtune.models.precision import cast
+from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource
+from llmtune.models.tuning import add_method
 from llmtune.models.value_head import ValueHead, starting_value_head
 from llmtune.rl.reward_model import RewardModel
 from llmtune.rl.rewards import Reward
@@ -24,7 +28,8 @@ def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Rewa
         return "a value head on the policy"
 
     if isinstance(reward, RewardModel) and reward.source.reads_ids_of(source):
-        critic, origin = reward.build(policy.placement, policy, source)[0], "the reward model"
+        like_policy = replace(reward.source, quantization=source.quantization)
+        critic, origin = reward.build(like_policy, policy.placement, policy, source)[0], "the reward model"
         assert critic.value_head is not None
         if config.ppo_score_norm and critic.value_head.spread:  # it is to predict normalised scores
             critic.value_head.weight.data /= critic.value_head.spread.std or 1.0
@@ -35,16 +40,26 @@ def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Rewa
         critic, origin = Scorer(frozen_copy(policy.lm), policy.placement), "the policy"
         critic.kernels, critic.value_head, critic.values_only = policy.kernels, ValueHead(policy.lm), True
 
-    if config.finetuning_type == "full":
-        critic.lm = merged(critic.lm) if isinstance(critic.lm, PeftModel) else critic.lm
-        critic.lm.requires_grad_(True)
-    elif isinstance(critic.lm, PeftModel):
-        critic.lm.set_requires_grad(critic.lm.active_adapter, True)
-    else:
-        critic.lm = add_lora(critic.lm, config, token_ids=[])
+    critic.lm = _trainable(critic.lm, source, config)
+    if has_prefix(critic.lm):
+        policy.kernels = critic.kernels = ()
     cast(
         (weight for weight in critic.lm.parameters() if weight.requires_grad),
         policy.placement.precision.master,
     )
     policy.critic = critic
     return f"its own {'adapter' if isinstance(critic.lm, PeftModel) else 'model'}, started from {origin}"
+
+
+def _trainable(
+    lm: PreTrainedModel | PeftModel, source: ModelSource, config: Config
+) -> PreTrainedModel | PeftModel:
+    """By the policy's method, unless it has an adapter that can be trained on."""
+    if has_prefix(lm):
+        lm.active_peft_config.inference_mode = False
+        lm.prompt_encoder.requires_grad_(True)
+    elif isinstance(lm, PeftModel) and config.trains_adapter:
+        lm.set_requires_grad(lm.active_adapter, True)
+    else:
+        lm = add_method(merged(lm) if isinstance(lm, PeftModel) else lm, source, config)
+    return lm

@@ -42,7 +42,7 @@ class OnlineStage(Stage):
                 "The model is a reward model. Give it as --reward_model, and the policy as the model."
             )
         self.generated_tokens = config.max_new_tokens
-        room = source.positions - config.max_new_tokens if source.positions else self.cutoff_len
+        room = self.positions - config.max_new_tokens if self.positions else self.cutoff_len
         if room < 1:
             raise UsageError(
                 f"--max_new_tokens leaves no room for a prompt in the model's {source.positions}."
@@ -135,6 +135,7 @@ def _refuse_noise(config: Config) -> None:
     noise = {
         "--lora_dropout": config.lora_dropout,
         "--disable_dropout false": not config.disable_dropout,
+        "--shift_attn": config.shift_attn,
         "--neftune_noise_alpha": config.trainer.get("neftune_noise_alpha"),
     }
     for flag, is_on in noise.items():

@@ -1,12 +1,15 @@
 """The frozen policy that KL is measured against."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llmtune.config.options import Config
 from llmtune.errors import UsageError
-from llmtune.models.companions import frozen_copy, load_frozen
-from llmtune.models.placement import check_placement
+from llmtune.models.companions import frozen_copy
+from llmtune.models.loader import load_frozen
+from llmtune.models.placement import check_device
 from llmtune.models.probe import choose_paths
+from llmtune.models.quantization import Quantization
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource, open_other
 
@@ -17,20 +20,25 @@ class Reference:
     model: Scorer
 
     def __init__(self, config: Config, policy_source: ModelSource) -> None:
-        check_placement("ref_model", config.ref_model_device, config.ref_model_quantization_bit)
-        self._config, self.source = config, policy_source
+        check_device("ref_model_device", config.ref_model_device)
+        self._config, self.source, bits = config, policy_source, config.ref_model_quantization_bit
         if config.ref_model:
-            self.source = open_other(config.ref_model, config)
+            self.source = open_other(config.ref_model, config, bits)
             if not self.source.reads_ids_of(policy_source):
                 raise UsageError(f"--ref_model {config.ref_model} has another vocabulary than the policy.")
-        elif config.ref_model_quantization_bit and policy_source.in_memory is not None:
-            raise UsageError("A model in memory cannot be quantized as its own reference. Add --ref_model.")
+        elif bits and bits != getattr(policy_source.quantization, "bits", None):
+            if policy_source.in_memory is not None or getattr(
+                policy_source.config, "quantization_config", None
+            ):
+                raise UsageError("This model cannot be quantized as its own reference. Add --ref_model.")
+            self.source = replace(policy_source, quantization=Quantization(bits))
+        self._is_policy = self.source is policy_source
 
     def load(self, policy: Scorer, probe_ids: Sequence[int]) -> str:
         """Returns what it is, in words."""
         config = self._config
-        placement = policy.placement.changed(config.ref_model_device, config.ref_model_quantization_bit)
-        is_copy = not config.ref_model and placement == policy.placement
+        placement = policy.placement.moved(config.ref_model_device)
+        is_copy = self._is_policy and placement == policy.placement
         if not is_copy and self.source.in_memory is not None:
             raise UsageError(
                 "A model in memory cannot be its own reference on another device. Add --ref_model."
@@ -42,6 +50,8 @@ class Reference:
         else:
             choose_paths(self.model, probe_ids, config.packing)
         self.model.temperature = policy.temperature
-        if is_copy and config.finetuning_type == "lora":
+        if is_copy and config.finetuning_type != "full":
             return "the starting policy, on the same weights"
-        return f"{config.ref_model or 'the starting policy'}, a separate model {placement}"
+        return (
+            f"{config.ref_model or 'the starting policy'}, a separate model {placement}{self.source.in_bits}"
+        )

@@ -8,8 +8,10 @@ from transformers import TrainerState
 from llmtune.config.options import Config
 from llmtune.data.rendering import ChatRenderer
 from llmtune.data.sequences import Example, TokenSequence
-from llmtune.models.companions import can_share, load_frozen
+from llmtune.models.companions import can_share, on_base_of
+from llmtune.models.loader import load_frozen
 from llmtune.models.placement import Placement
+from llmtune.models.prefix import has_prefix
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource
@@ -25,20 +27,26 @@ class RewardModel:
     def __init__(self, name: str, source: ModelSource, config: Config) -> None:
         self._head_file = find_value_head(source, config)
         self.name, self.source, self._config = name, source, config
-        self._renderer = ChatRenderer(source.tokenizer, source.stops)
+        self._renderer = ChatRenderer(source.tokenizer, source.stops, config.split_special_tokens)
         self._has_cut = False
 
     def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:
         """Returns where it is, in words."""
-        self.model, shared = self.build(placement, policy, policy_source)
+        self.model, shared = self.build(self.source, placement, policy, policy_source)
         self.model.requires_grad_(False)
-        return "on the policy's weights" if shared else f"a separate model {placement}"
+        if policy_source.quantization and not self.source.is_quantized:
+            logger.info(
+                "%s was not trained quantized. --reward_model_quantization_bit saves memory.", self.name
+            )
+        return "on the policy's weights" if shared else f"a separate model {placement}{self.source.in_bits}"
 
-    def build(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> tuple[Scorer, bool]:
+    def build(
+        self, source: ModelSource, placement: Placement, policy: Scorer, policy_source: ModelSource
+    ) -> tuple[Scorer, bool]:
         """A new instance, and whether it shares the policy's base."""
-        source, config = self.source, self._config
+        config = self._config
         shared = placement == policy.placement and can_share(source, policy.lm, policy_source, config)
-        lm = load_frozen(source, config, placement, policy.lm if shared else None)
+        lm = on_base_of(policy.lm, source) if shared else load_frozen(source, config, placement)
         scorer = Scorer(lm, placement)
         pack = bool(policy.kernels) if shared else config.packing  # its fallback has been announced
         choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), pack)
@@ -54,7 +62,8 @@ class RewardModel:
         return [scores.end_values.item() for scores in self.model.infer(examples, budget)]
 
     def _fit(self, ids: list[int]) -> list[int]:
-        limit = self.source.positions or len(ids)
+        taken = self.model.lm.active_peft_config.num_virtual_tokens if has_prefix(self.model.lm) else 0
+        limit = self.source.positions - taken if self.source.positions else len(ids)
         if len(ids) > limit and not self._has_cut:
             self._has_cut = True
             logger.warning("%s reads %d tokens, so it sees only the end of longer chats.", self.name, limit)

@@ -15,7 +15,7 @@ from llmtune.data.sequences import Example, TokenSequence, shared_length
 from llmtune.engine import memory
 from llmtune.engine.runtime import Runtime
 from llmtune.errors import UsageError
-from llmtune.models.placement import check_placement
+from llmtune.models.placement import check_device
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.sharding import gathered
 from llmtune.models.source import ModelSource, open_other
@@ -75,9 +75,7 @@ class Rollouts:
         facts["reference"] = self._reference.load(policy, renderer.tokenizer.encode(renderer.sample))
         facts["reward"] = " plus ".join(reward.name for reward in reversed(self.rewards))
         if self._reward_model:
-            placement = policy.placement.changed(
-                config.reward_model_device, config.reward_model_quantization_bit
-            )
+            placement = policy.placement.moved(config.reward_model_device)
             facts["reward"] += f", {self._reward_model.load(placement, policy, self._source)}"
         return [each.model for each in (self._reference, self._reward_model) if each]
 
@@ -152,8 +150,8 @@ def summarise(answers: Sequence[Answer]) -> dict[str, float]:
 def _open_reward_model(config: Config, renderer: ChatRenderer) -> RewardModel | Classifier | None:
     if not (name := config.reward_model):
         return None
-    check_placement("reward_model", config.reward_model_device, config.reward_model_quantization_bit)
-    source = open_other(name, config, causal=False)
+    check_device("reward_model_device", config.reward_model_device)
+    source = open_other(name, config, config.reward_model_quantization_bit, causal=False)
     if source.stage != "rm":
         return Classifier(name, source, config, separator="" if renderer.is_plain else "\n\n")
     if config.reward_label is not None:

@@ -58,8 +58,8 @@ class TransformersSampler:
         dense = model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous())
         try:
             with dense, self.policy.autocast():
-                output = model.generate(
-                    ids, attention_mask=mask.to(ids), logits_processor=LogitsProcessorList([noise])
+                output = lm.generate(
+                    input_ids=ids, attention_mask=mask.to(ids), logits_processor=LogitsProcessorList([noise])
                 )
         finally:
             model.generation_config = own

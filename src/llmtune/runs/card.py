@@ -1,65 +1,100 @@
-"""The model card of a run."""
+"""The model card of a run or an export."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from huggingface_hub.repocard import metadata_load
 
-from llmtune.models.source import Location
+from llmtune.config.model_options import ModelOptions
+from llmtune.models.files import find_file
+from llmtune.models.quantization import Quantization
+from llmtune.models.source import ModelSource
 from llmtune.secrecy import redact
 
-_IMPORTS = {
-    "peft": "from peft import AutoPeftModelForCausalLM\n"
-    "from transformers import AutoTokenizer, GenerationConfig",
-    "transformers": "from transformers import AutoModelForCausalLM, AutoTokenizer",
-}
-_OPEN = 'run = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(run)'
-_LOAD = {
-    # peft takes the stop tokens from the base, which may lack the one that was trained.
-    "peft": "model = AutoPeftModelForCausalLM.from_pretrained(run)\n"
-    "model.base_model.generation_config = GenerationConfig.from_pretrained(run)",
-    "transformers": "model = AutoModelForCausalLM.from_pretrained(run)",
-}
-_SCORE = """
-from safetensors.torch import load_file
-
-head = load_file(f"{run}/value_head.safetensors")["weight"][0]
+_CHAT = """
 chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day."}]
-inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")
+inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")"""
+_BY_VALUE_HEAD = """head = load_file(f"{folder}/value_head.safetensors")["weight"][0]
 score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
 
 
-def write_card(
-    folder: Path,
-    stage: str,
-    base: Location | None,
-    is_adapter: bool,
-    facts: Mapping[str, str],
-    metrics: Mapping[str, float],
-) -> None:
-    library = "peft" if is_adapter else "transformers"
-    task = "text-classification" if stage == "rm" else "text-generation"
-    metadata = {"library_name": library, "pipeline_tag": task, "tags": ["llmtune", stage]}
-    if base and base.revision:  # the Hub rejects a card whose base is a local path
-        metadata["base_model"] = base.name
-    usage = "\n".join([_IMPORTS[library], "", _OPEN, _LOAD[library], *[_SCORE] * (stage == "rm")])
-    sections = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {'A LoRA adapter' if is_adapter else 'A model'} from llmtune's {stage} stage",
-        "`llmtune.yaml` holds every setting, and `samples.txt` a few examples as the model saw them.",
-        "## Training",
-        _verbatim({name: text.replace("\n", "; ") for name, text in facts.items()}),
-        "## Results",
-        _verbatim({name: f"{value:.5g}" for name, value in metrics.items()}),
-        "## Use",
-        f"```python\n{usage}\n```",
-    ]
-    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+@dataclass(frozen=True)
+class Card:
+    stage: str | None  # that trained it last
+    base: str | None  # on the Hub, which rejects a card whose base is a local path
+    is_adapter: bool = False
+    quantization: Quantization | None = None  # that it was trained under, and should be loaded with
+    is_export: bool = False
+
+    def write(self, folder: Path, sections: Mapping[str, Mapping[str, str]]) -> None:
+        metadata = {
+            "library_name": "peft" if self.is_adapter else "transformers",
+            "pipeline_tag": "text-classification" if self.stage == "rm" else "text-generation",
+            "tags": ["llmtune", *filter(None, [self.stage])],
+            **({"base_model": self.base} if self.base else {}),
+        }
+        origin = f"from llmtune's {self.stage} stage" if self.stage else "exported by llmtune"
+        parts = [
+            f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+            f"# {'An adapter' if self.is_adapter else 'A model'} {origin}",
+            *["`llmtune.yaml` holds every setting."] * (not self.is_export),
+            *(f"## {title}\n\n{_verbatim(lines)}" for title, lines in sections.items() if lines),
+            f"## Use\n\n```python\n{self._usage()}\n```",
+        ]
+        (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+    def _usage(self) -> str:
+        is_classifier, by_head = (
+            self.stage == "rm" and self.is_export,
+            self.stage == "rm" and not self.is_export,
+        )
+        kind = "AutoModelForSequenceClassification" if is_classifier else "AutoModelForCausalLM"
+        imports, names, options = [], ["AutoTokenizer"], ""
+        if self.quantization:
+            keywords = ", ".join(f"{name}={value!r}" for name, value in self.quantization.keywords().items())
+            names, options = (
+                [*names, "BitsAndBytesConfig"],
+                f", quantization_config=BitsAndBytesConfig({keywords})",
+            )
+        if self.is_adapter:
+            imports, names = ["from peft import AutoPeftModelForCausalLM"], [*names, "GenerationConfig"]
+            load = [
+                f"model = AutoPeftModelForCausalLM.from_pretrained(folder{options})",
+                # peft takes the stop tokens from the base, which may lack the one that was trained.
+                "model.base_model.generation_config = GenerationConfig.from_pretrained(folder)",
+            ]
+        else:
+            names, load = [kind, *names], [f"model = {kind}.from_pretrained(folder)"]
+        return "\n".join(
+            [
+                *imports,
+                *["from safetensors.torch import load_file"] * by_head,
+                f"from transformers import {', '.join(names)}",
+                '\nfolder = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(folder)',
+                *load,
+                *[_CHAT, _BY_VALUE_HEAD] * by_head,
+                *[_CHAT, "score = model(**inputs).logits[0, 0]"] * is_classifier,
+            ]
+        )
+
+
+def published_base(source: ModelSource, options: ModelOptions) -> str | None:
+    """A base that is a run, or is kept in one, passes on the name in that run's card."""
+    if source.origin and source.origin.revision:
+        return source.origin.name
+    card = source.run and source.location and find_file(source.location, "README.md", options)
+    return (metadata_load(card) or {}).get("base_model") if card else None
+
+
+def figures(metrics: Mapping[str, float]) -> dict[str, str]:
+    return {name: f"{value:.5g}" for name, value in metrics.items()}
 
 
 def _verbatim(lines: Mapping[str, str]) -> str:
     """A fence longer than any run of backticks inside keeps users' names from acting as markup."""
-    text = redact("\n".join(f"{name}: {value}" for name, value in lines.items()))
+    text = redact("\n".join(f"{name}: {value}".replace("\n", "; ") for name, value in lines.items()))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}text\n{text}\n{fence}"

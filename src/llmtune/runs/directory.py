@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +11,35 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune.config.files import MANIFEST, as_manifest, is_run
+from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError
 from llmtune.models import value_head
-from llmtune.models.adapters import base_weights
+from llmtune.models.files import Location
+from llmtune.models.lineage import Adapter
 from llmtune.models.scorer import Scorer
 from llmtune.models.sharding import whole_on_host
-from llmtune.models.source import KEPT_BASE, Location, ModelSource
-from llmtune.models.weights import CRITIC, save_weights, saved_parameters
+from llmtune.models.source import KEPT_BASE, ModelSource
+from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
 from llmtune.runs import atomic, checkpoints
+from llmtune.runs.base import settle_base
 
 logger = logging.getLogger(__name__)
 
 ROLLOUTS = "rollouts.jsonl"
 _RESULTS = "train_results.json"  # written last, so it marks a run as finished
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
-_MODEL = (*_WEIGHTS, "model.safetensors.index.json", "config.json", "generation_config.json")
-_WRITTEN = (
+# What an upload sends: no checkpoint, and nothing that quotes the data.
+_SHAREABLE = (
     _RESULTS,
-    *_MODEL,
-    "adapter_config.json",
-    value_head.FILE,
-    CRITIC,
-    ROLLOUTS,
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "additional_chat_templates",
-    checkpoints.PATTERN,
-    KEPT_BASE,
-    "README.md",
-    "samples.txt",
-    "trainer_state.json",
-    "runs/*/events.out.tfevents.*",
+    *_WEIGHTS,
+    *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
+    *(value_head.FILE, KEPT_BASE, "README.md", "trainer_state.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates"),
+)
+_WRITTEN = (
+    *_SHAREABLE,
+    *(CRITIC, PREFIX_ENCODER, ROLLOUTS, checkpoints.PATTERN, "samples.txt", "runs/*/events.out.tfevents.*"),
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )
 
@@ -55,6 +51,7 @@ class RunDirectory:
         self.path, self.writes, self._overwrite = Path(path).resolve(), writes, overwrite
         self.is_finished = (self.path / _RESULTS).exists()
         self._base: Location | None = None
+        self._earlier: Sequence[Adapter] = ()
         if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
             raise UsageError(
                 f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
@@ -78,7 +75,7 @@ class RunDirectory:
         logger.info("The unfinished run in %s has no whole checkpoint, so it starts again.", self.path)
 
     def refuse_as_input(self, source: ModelSource) -> None:
-        for location in (source.base, source.adapter):
+        for location in (source.base, *(adapter.at for adapter in source.adapters)):
             if location and source.in_memory is None and Path(location.name).is_relative_to(self.path):
                 top = Path(location.name).relative_to(self.path).parts[:1]
                 if not top or self.path / top[0] in _find(self.path, _WRITTEN):
@@ -99,53 +96,35 @@ class RunDirectory:
         atomic.write(self.path / MANIFEST, as_manifest(settings))
         atomic.write(self.path / "samples.txt", samples)
 
-    def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource) -> None:
-        """Decides where an adapter's base is found. One that could change or vanish is kept in the run."""
-        self._base = source.base
-        if not isinstance(model, PeftModel):
-            return
-        folder = Path(source.base.name) if source.base else None
-        if folder and not (is_run(folder) or (folder.name == KEPT_BASE and is_run(folder.parent))):
-            return
-        kept = self.path / KEPT_BASE
-        self._base = Location(str(kept))
-        logger.info("The adapter's base is kept in %s, because it has no lasting place of its own.", kept)
-        if not self.writes or kept.exists():
-            return
-        staged = atomic.staging(self.path, KEPT_BASE)
-        staged.mkdir()
-        if folder and source.in_memory is None:
-            for file in _find(folder, (*_MODEL, "*.py")):
-                _link_or_copy(file, staged / file.name)
-        else:
-            model.get_base_model().save_pretrained(staged, state_dict=base_weights(model))
-        atomic.publish(staged, kept)
+    def settle_base(
+        self, model: PreTrainedModel | PeftModel, source: ModelSource, options: ModelOptions, is_changed: bool
+    ) -> None:
+        self._earlier = source.adapters
+        if isinstance(model, PeftModel):
+            self._base = settle_base(self.path, model, source, options, is_changed, self.writes)
 
     def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
         """A model to start another run from. Every rank must call this, since the weights may be sharded."""
         with whole_on_host(scorer, saved_parameters(scorer), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
-                save_weights(scorer, folder, self._base)
+                save_weights(scorer, folder, self._base, self._earlier)
                 tokenizer.save_pretrained(folder)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 
     def publish(self, staged: Path, results: Mapping[str, float] | None) -> None:
         """Moves in the final files. Without `results` the run stays unfinished."""
+        self._published = [path.name for path in staged.iterdir()]
         for path in sorted(staged.iterdir()):
             atomic.publish(path, self.path / path.name)
         if results is not None:
             atomic.write(self.path / _RESULTS, json.dumps(results, indent=2) + "\n")
 
+    def shareable(self) -> list[str]:
+        """Of a run that has been published. A model's own code and tokenizer files have any names."""
+        return sorted({*self._published, *(path.name for path in _find(self.path, _SHAREABLE))} - {CRITIC})
+
 
 def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """A hard link costs no space, and outlives the overwriting of a run, which never writes into a file."""
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        shutil.copy(source, target)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.options import GROUPS, Config
-from llmtune.config.trainer_flags import SECRETS
+from llmtune.config.model_options import HubOptions
+from llmtune.config.options import GROUPS, Config, LoraOptions
 from llmtune.data.templates import built_in_names
 from llmtune.models.source import ModelSource
 
@@ -13,23 +13,27 @@ from llmtune.models.source import ModelSource
 _ONE_TIME = {"overwrite_output_dir", "overwrite_cache", "resume_from_checkpoint", "local_rank"}
 
 
-def resolved_settings(config: Config, source: ModelSource, chosen: Mapping[str, Any]) -> dict[str, Any]:
+def resolved_settings(
+    config: Config, source: ModelSource, chosen: Mapping[str, Any], is_new_adapter: bool
+) -> dict[str, Any]:
     """`chosen` is what the run decided where the user did not. Objects in memory are left out."""
     groups = [group for group in GROUPS if config.uses(group)]
     settings = {name: getattr(config, name) for group in groups for name in group.model_fields} | dict(chosen)
 
-    if config.adapter_name_or_path or hasattr(source.in_memory, "peft_config"):
-        settings = {name: value for name, value in settings.items() if not name.startswith("lora_")}
+    if not is_new_adapter:
+        settings = {name: value for name, value in settings.items() if name not in LoraOptions.model_fields}
     elif "lora_alpha" in settings:
         settings["lora_alpha"] = config.lora_alpha or 2 * config.lora_rank
-    given = source.adapter if source.adapter and not config.adapter_name_or_path else source.base
-    if given and source.in_memory is None:
-        settings["model_revision"] = given.revision
+    if source.quantization:
+        settings |= source.quantization.settings()
+    parts = [*(adapter.at for adapter in source.adapters), source.origin]
+    given = (at for at in parts if at and source.in_memory is None and at.name == config.model_name_or_path)
+    settings["model_revision"] = next((at.revision for at in given), config.model_revision)
+    settings["adapter_name_or_path"] = [_lasting(name) for name in config.adapter_name_or_path]
 
     for name in (
         "model_name_or_path",
         "tokenizer_name_or_path",
-        "adapter_name_or_path",
         "template",
         "reward_model",
         "ref_model",
@@ -48,7 +52,7 @@ def resolved_settings(config: Config, source: ModelSource, chosen: Mapping[str, 
     evaluation = {name: _lasting(spec) for name, spec in config.eval_dataset.items()}
     settings["dataset"] = training if all(training) else None
     settings["eval_dataset"] = evaluation if all(evaluation.values()) else None
-    left_out = _ONE_TIME | SECRETS
+    left_out = {*_ONE_TIME, *HubOptions.model_fields, "hub_token"}
     # These are refused where they have no effect, so they are saved only where they were given.
     left_out |= {"buffer_size", "ds3_gather_for_generation"} - config.model_fields_set
     left_out |= {"num_train_epochs"} if config.streaming else set()

@@ -19,6 +19,8 @@ from llmtune.rl.online import OnlineStage
 from llmtune.rl.rollouts import Answer, summarise
 from llmtune.rl.scaling import RunningSpread, normalise
 
+_RATES = {"lora": 5e-4, "full": 5e-6, "freeze": 2e-5, "prefix": 2e-3}
+
 
 class ProximalPolicyOptimisation(OnlineStage):
     def __init__(self, config: Config, source: ModelSource) -> None:
@@ -33,7 +35,7 @@ class ProximalPolicyOptimisation(OnlineStage):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        rate = 5e-4 if config.finetuning_type == "lora" else 5e-6
+        rate = _RATES["freeze" if config.prefix_projection else config.finetuning_type]
         return super().defaults(config) | {"learning_rate": rate}
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Pretraining: next-token loss on all of a text."""
 
+import copy
 from typing import Any
 
 from llmtune.config.options import Config
@@ -17,6 +18,9 @@ class Pretraining(NextTokenStage):
             raise UsageError(
                 "The tokenizer has no end token to join documents with. Use --add_eos_token false."
             )
+        if config.split_special_tokens:  # on a copy, since the saved tokenizer would keep the switch
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.split_special_tokens = True
         self.encoder = DocumentEncoder(tokenizer, self.cutoff_len, config.text_column, config.add_eos_token)
         joint = tokenizer.eos_token if config.add_eos_token else "nothing"
         self.facts["blocks"] = f"{self.cutoff_len:,} tokens, with {joint} between documents"

@@ -1,0 +1,73 @@
+"""The types that options are declared with."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def comma_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _source(value: Any) -> Any:
+    """A name or path becomes text; an object in memory stays as it is."""
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _sources(value: Any) -> list[Any]:
+    if isinstance(value, str) and not os.path.exists(value):  # noqa: PTH110 (Path raises on a long list)
+        value = comma_list(value)
+    if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value):
+        return [_source(item) for item in value]
+    return [_source(value)]
+
+
+def _named_sources(value: Any) -> dict[str, Any]:
+    """The name is "" for a lone set that was given none, whose metrics are then plain `eval_loss`."""
+    if type(value) is dict:
+        return {str(name): _source(source) for name, source in value.items()}
+    sources = _sources(value)
+    named = {}
+    for source in sources:
+        if isinstance(source, str) and "=" in source and not Path(source).exists():
+            name, source = source.split("=", 1)
+        else:
+            name = Path(source).stem if len(sources) > 1 else ""
+        if name in named:
+            raise ValueError(f"two sets are called {name!r}; name them, as in first=FILE,second=FILE")
+        named[name] = _source(source)
+    return named
+
+
+def _json_object(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(comma_list)]
+Source = Annotated[Any, BeforeValidator(_source)]
+Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
+Sources = Annotated[list[Any], BeforeValidator(_sources)]
+NamedSources = Annotated[dict[str, Any], BeforeValidator(_named_sources)]
+Locations = Annotated[list[Location], BeforeValidator(_sources)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+Scope = tuple[str, tuple[str, ...]] | None
+Share = Annotated[float, Field(ge=0, le=1)]
+Bits = Annotated[Literal[4, 8], BeforeValidator(int)]
+
+
+class Options(BaseModel):
+    """A group of options. `only_with` names the setting, and its values, under which the group has effect."""
+
+    model_config = ConfigDict(
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        extra="forbid",
+    )
+    only_with: ClassVar[Scope] = None

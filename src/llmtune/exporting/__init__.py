@@ -1,0 +1,1 @@
+"""`llmtune export`: a run as a standalone transformers model."""

@@ -1,0 +1,51 @@
+"""The folder of an export, which appears whole or not at all."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from llmtune.config.files import read_mapping
+from llmtune.errors import UsageError, first_line
+from llmtune.runs import atomic
+
+RECORD = "llmtune_export.json"
+
+
+def refuse_to_replace(target: Path, overwrite: bool) -> None:
+    if target.is_file():
+        raise UsageError(f"--export_dir {target} is a file.")
+    present = {path.name for path in target.glob("*")}
+    ours = set(read_mapping(target / RECORD)["files"]) if RECORD in present else set()
+    if foreign := sorted(present - ours):
+        raise UsageError(f"{target} holds {foreign[0]}, which is no export's. Choose another --export_dir.")
+    if present and not overwrite:
+        raise UsageError(
+            f"{target} holds an export. Choose another --export_dir, or add --overwrite_export_dir."
+        )
+
+
+def write_record(folder: Path, difference: str) -> list[str]:
+    files = sorted([RECORD, *(path.name for path in folder.iterdir())])
+    (folder / RECORD).write_text(json.dumps({"files": files, "difference": difference}, indent=2) + "\n")
+    return files
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """A folder that takes the target's place if the block ends well."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=f".{target.name}.", suffix=".partial", dir=target.parent
+        ) as scratch:
+            (new := Path(scratch, "new")).mkdir()
+            yield new
+            if target.exists():
+                target.replace(Path(scratch, "old"))
+            atomic.publish(new, target)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot write {target}: {first_line(error)}") from None

@@ -1,0 +1,59 @@
+"""The model as it was trained, which an export is made from and held against."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from llmtune.config.export_options import ExportConfig
+from llmtune.data.rendering import ChatRenderer
+from llmtune.exporting.comparison import CHATS, outputs, sample_ids
+from llmtune.models.loader import load_frozen
+from llmtune.models.placement import Placement
+from llmtune.models.precision import Precision
+from llmtune.models.source import ModelSource
+from llmtune.models.value_head import ValueHead, find_value_head
+
+
+@dataclass(frozen=True)
+class Trained:
+    source: ModelSource
+    config: ExportConfig
+
+    @property
+    def is_reward(self) -> bool:
+        return self.source.stage == "rm"
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(torch.device(self.config.export_device), Precision(torch.float32, torch.float32))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """To load in. Weights are quantized from the type that the run had, and would round otherwise."""
+        run = self.source.run
+        if not (self.source.quantization and run):
+            return self.source.config.dtype or torch.float32
+        return torch.bfloat16 if run.get("bf16") else torch.float16 if run.get("fp16") else torch.float32
+
+    @cached_property
+    def renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.source.tokenizer, self.source.stops)
+
+    @cached_property
+    def rows(self) -> list[list[int]]:
+        """The samples that models are compared on."""
+        rows = map(self.renderer.ended, CHATS) if self.is_reward else sample_ids(self.source.tokenizer)
+        return [ids[: self.source.positions] for ids in rows]
+
+    def outputs(self) -> Tensor:
+        """With its adapters unmerged, and its weights quantized if they were."""
+        model = load_frozen(self.source, self.config, self.placement, self.dtype)
+        return outputs(model, self.rows, self.value_head(model) if self.is_reward else None)
+
+    def value_head(self, model: PreTrainedModel) -> ValueHead:
+        head = ValueHead(model)
+        head.load(find_value_head(self.source, self.config))
+        return head

@@ -1,0 +1,164 @@
+"""Puts a new LoRA adapter on a model."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llmtune.config.options import LoraOptions
+from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.models.modules import select, text_modules
+from llmtune.models.sharding import runnable
+
+logger = logging.getLogger(__name__)
+
+_HAVE_FLAGS = {
+    "r": "lora_rank",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_target",
+    "modules_to_save": "additional_target",
+    "use_dora": "use_dora",
+    "use_rslora": "use_rslora",
+    "trainable_token_indices": "new_special_tokens",
+    "task_type": "stage",
+}
+_NEED_OTHER_BATCHES = ("alora_invocation_tokens", "arrow_config", "megatron_config")
+_INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
+_PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
+_ENDS = re.compile("embed|wte|lm_head")
+
+
+def settings(options: LoraOptions) -> LoraConfig:
+    """All but what depends on the model."""
+    further, fields = options.lora_config, [field.name for field in dataclasses.fields(LoraConfig)]
+    for name, value in further.items():
+        if name not in fields:
+            raise UsageError(
+                f"--lora_config has {name}, and peft's LoraConfig has not.{did_you_mean(name, fields)}"
+            )
+        if name in _HAVE_FLAGS:
+            raise UsageError(f"--lora_config cannot set {name}. Use --{_HAVE_FLAGS[name]}.")
+        if name in _NEED_OTHER_BATCHES or (name == "init_lora_weights" and value in _INITS_FROM_DATA):
+            raise UsageError(
+                f"{name} {value} in --lora_config needs steps of its own, which llmtune does not take."
+            )
+    try:
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=options.lora_rank,
+            lora_alpha=options.lora_alpha or 2 * options.lora_rank,
+            lora_dropout=options.lora_dropout,
+            use_dora=options.use_dora,
+            use_rslora=options.use_rslora,
+            **further,
+        )
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"--lora_config is wrong: {first_line(error)}") from None
+
+
+def is_plain(options: LoraOptions) -> bool:
+    """Whether the new adapter will only add a product of two matrices to linear layers."""
+    more = options.use_dora or options.additional_target or options.lora_config.keys() - _PICK_LAYERS
+    return not more and not any(map(_ENDS.search, options.lora_target))
+
+
+def rewrites_base(lora: PeftConfig) -> bool:
+    """PiSSA and its kin take their first update out of the base."""
+    return getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
+
+
+def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int]) -> PeftModel:
+    """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
+    lora, is_all = settings(options), options.lora_target in (["all"], ["all-linear"])
+    targets = _linear_layers(model) if is_all else select(model, "lora_target", options.lora_target)
+    whole = select(model, "additional_target", options.additional_target)
+    if any(module in targets.values() for module in whole.values()) and not is_all:
+        raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
+    inside_whole = {part for module in whole.values() for part in module.modules()}
+    if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
+        raise UsageError("--additional_target names a quantized layer, which cannot be trained whole.")
+    targets = {name: module for name, module in targets.items() if module not in inside_whole}
+    if (
+        is_all
+        and not lora.target_parameters
+        and any("experts" in name and each.ndim == 3 for name, each in model.named_parameters())
+    ):
+        logger.info("The fused experts and their router stay frozen. See target_parameters in --lora_config.")
+
+    lora.target_modules = set(_briefly(model, targets))
+    lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
+    _train_ends(lora, model, whole, token_ids)
+    try:
+        return get_peft_model(model, lora)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
+
+
+def _briefly(model: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
+    """peft matches the ends of names, and does not apply `layers_to_transform` to a whole one."""
+    names = [name for name, _ in model.named_modules()]
+    for depth in range(1, 1 + max((name.count(".") for name in modules), default=0)):
+        ends = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
+        if {name for name in names if f".{name}".endswith(tuple(ends))} == modules.keys():
+            return sorted(end[1:] for end in ends)
+    return list(modules)
+
+
+def _train_ends(
+    lora: LoraConfig, model: PreTrainedModel, whole: dict[str, nn.Module], token_ids: Sequence[int]
+) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
+    is_tied = embedding.weight is head.weight
+    if is_tied and ends.keys() & whole.keys():
+        whole, lora.ensure_weight_tying = whole | ends, True
+    lora.modules_to_save = _briefly(model, whole) or None
+    rows: Any = {name: list(token_ids) for name in ends if name not in whole}
+    if token_ids and rows:
+        lora.trainable_token_indices = list(token_ids) if is_tied else rows  # peft ties a list's rows
+
+
+def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The linear layers that text passes through, found by passing some.
+
+    That leaves out layers whose weight is read without calling them, where an adapter would do nothing.
+    Layers and experts are numbered, so one that is called stands for its kind.
+    """
+    head = model.get_output_embeddings()
+    kinds = {
+        module: (name, re.sub(r"\d+", "N", name))
+        for name, module in text_modules(model).items()
+        if _is_linear(module) and module is not head and not _is_mamba_output(model, name)
+    }
+    called = set()
+
+    def note_call(layer: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):  # a router may subclass Linear, and return more
+            called.add(kinds[layer][1])
+
+    hooks = [module.register_forward_hook(note_call) for module in kinds]
+    try:
+        with torch.no_grad(), runnable(model):
+            model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {name: module for module, (name, kind) in kinds.items() if kind in called}
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "qweight")  # GPTQ's and AWQ's
+
+
+def _is_mamba_output(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's fused CUDA kernel reads this weight directly, so peft refuses it on any device."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and type(model.get_submodule(parent)).__name__.endswith("Mixer")

@@ -1,0 +1,60 @@
+"""Finds a model's modules by the names that users give them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmtune.errors import UsageError, did_you_mean
+from llmtune.models import families
+
+
+def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """All of them, but for the towers of a multimodal model, which no text reaches."""
+    named = dict(model.named_modules())
+    if model.config.get_text_config() is model.config:
+        return named
+    inside = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return {name: module for name, module in named.items() if module in inside}
+
+
+def select(model: PreTrainedModel, flag: str, names: Sequence[str]) -> dict[str, nn.Module]:
+    """Each name must match the end of some module's, or a misspelt one would go untrained."""
+    modules = text_modules(model)
+    found: dict[str, nn.Module] = {}
+
+    def ending_in(*ends: str) -> dict[str, nn.Module]:
+        suffixes = tuple(f".{end}" for end in ends)
+        return {name: module for name, module in modules.items() if f".{name}".endswith(suffixes)}
+
+    for name in names:
+        if not (
+            matches := ending_in(name) or ending_in(*families.current_names(model.config.model_type, name))
+        ):
+            weighted = (path for path, module in modules.items() if list(module.parameters(recurse=False)))
+            known = sorted({path.rpartition(".")[2] for path in weighted})
+            raise UsageError(
+                f"--{flag} {name} names no module of this model.{did_you_mean(name, known)} "
+                f"It has: {', '.join(known)}."
+            )
+        found |= matches
+    return found
+
+
+def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
+    lists = [module for module in text_modules(model).values() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise UsageError("This model has no list of layers to choose from.")
+    return max(lists, key=lambda layers: len(list(layers.parameters())))
+
+
+def count_parameters(model: nn.Module) -> tuple[int, int]:
+    """Those that are trained, and all. Sharded and packed weights count as what they stand for."""
+    sizes = {}
+    for weight in model.parameters():
+        packed = getattr(weight, "quant_state", None)
+        sizes[weight] = packed.shape.numel() if packed else getattr(weight, "ds_numel", weight.numel())
+    buffered: list[Any] = [each for each in model.modules() if "qweight" in each._buffers]  # GPTQ's and AWQ's
+    total = sum(sizes.values()) + sum(layer.in_features * layer.out_features for layer in buffered)
+    return sum(size for weight, size in sizes.items() if weight.requires_grad), total

@@ -1,0 +1,136 @@
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from llmtune import UsageError
+from llmtune.cli.main import main
+from reference import assert_same, load_plain, plain_scores, saved_weights
+from tiny import END, EOS, FAMILIES, PAIRS, save_model
+
+CHATS = [[*pair["prompt"], {"role": "assistant", "content": pair["chosen"]}] for pair in PAIRS]
+
+
+def test_the_command_makes_a_standalone_model(train, base_model, chats, tmp_path, capsys):
+    base = shutil.copytree(base_model, tmp_path / "original")
+    first = train(model_name_or_path=base, template="chatml")
+    second, folder = train(model_name_or_path=first.output_dir, hub_token="a-secret-word"), tmp_path / "out"
+    assert main(["export", f"--model_name_or_path={second.output_dir}", f"--export_dir={folder}"]) == 0
+    assert re.search(r"difference +\d.* on average", capsys.readouterr().out)
+    for gone in (base, first.output_dir, second.output_dir):
+        shutil.rmtree(gone)
+    assert_same(load_plain(folder), second.model)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.chat_template == second.tokenizer.chat_template
+    assert tokenizer.convert_ids_to_tokens(GenerationConfig.from_pretrained(folder).eos_token_id) == [
+        END,
+        EOS,
+    ]
+    card = (folder / "README.md").read_text()
+    assert all(text in card for text in (f"base: {base}", str(chats), "learning_rate: 0.01", "train_loss: "))
+    assert "a-secret-word" not in card
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_exports(family, train, export, tmp_path):
+    result = train(model_name_or_path=save_model(tmp_path / family, family))
+    assert_same(load_plain(export(result)), result.model)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_type_and_the_shard_size_can_be_chosen(dtype, export, sft_run):
+    folder = export(sft_run, export_dtype=dtype, export_size=3e-5)
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    assert {weight.dtype for weight in saved_weights(folder).values()} == {getattr(torch, dtype)}
+    assert load_plain(folder).dtype == getattr(torch, dtype)
+    assert_same(load_plain(folder).float(), load_plain(sft_run), atol=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", ["the tuning is lost", "one token is wrong", "the disk is full"])
+def test_a_wrong_export_fails_and_leaves_the_last_one(
+    fault, dtype, export, sft_run, chat_model, tmp_path, monkeypatch
+):
+    folder = export(sft_run, export_dir=tmp_path / "exports/model")
+    before, save = saved_weights(folder), PreTrainedModel.save_pretrained
+
+    def save_wrongly(model, path, **options):
+        if fault == "the tuning is lost":
+            model.load_state_dict(load_plain(chat_model).state_dict())
+        elif fault == "one token is wrong":
+            model.lm_head.weight.data[200] = 0
+        save(model, path, **options)
+        if fault == "the disk is full":
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(PreTrainedModel, "save_pretrained", save_wrongly)
+    with pytest.raises(UsageError, match=r"The export is not kept|No space left"):
+        export(sft_run, export_dir=folder, overwrite_export_dir=True, export_dtype=dtype)
+    assert list(folder.parent.iterdir()) == [folder]
+    torch.testing.assert_close(saved_weights(folder), before)
+
+
+def test_only_an_export_is_replaced_and_only_on_request(export, sft_run, chat_model):
+    folder = export(sft_run, export_size=3e-5)
+    with pytest.raises(UsageError, match="add --overwrite_export_dir"):
+        export(chat_model, export_dir=folder)
+    with pytest.raises(UsageError, match="would replace the model that is exported"):
+        export(folder, export_dir=folder, overwrite_export_dir=True)
+    export(chat_model, export_dir=folder, overwrite_export_dir=True)
+    assert saved_weights(folder).keys() == saved_weights(chat_model).keys()
+    (folder / "notes.txt").touch()
+    for target in (folder, sft_run):
+        with pytest.raises(UsageError, match="which is no export's"):
+            export(chat_model, export_dir=target, overwrite_export_dir=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [("llama", {}), ("gpt2", {}), ("qwen3", {"finetuning_type": "full"})], ids=str
+)
+def test_a_reward_model_becomes_a_classifier(family, flags, train, export, tmp_path):
+    run = train(stage="rm", model_name_or_path=save_model(tmp_path / family, family), dataset=PAIRS, **flags)
+    folder = export(run)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(folder),
+        AutoModelForSequenceClassification.from_pretrained(folder),
+    )
+    assert model.config.pad_token_id == tokenizer.pad_token_id != tokenizer.eos_token_id
+    batch = tokenizer.apply_chat_template(CHATS, padding=True, return_tensors="pt")
+    torch.testing.assert_close(
+        model(**batch).logits[:, 0], plain_scores(run.output_dir, CHATS), atol=1e-4, rtol=0
+    )
+
+
+def test_an_exported_reward_model_gives_ppo_the_runs_rewards(ppo, export, rm_run):
+    first, second = (ppo(reward_model=model, max_steps=1).history[0] for model in (rm_run, export(rm_run)))
+    assert second["reward"] == pytest.approx(first["reward"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sft_run", "rm_run"])
+def test_the_cards_code_runs(name, export, request):
+    folder, found = export(request.getfixturevalue(name)), {}
+    code = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    exec(code.replace("path/to/this/folder", str(folder)), found)
+    assert (
+        type(found["model"]).__name__ == json.loads((folder / "config.json").read_text())["architectures"][0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"export_dri": "x"}, "Did you mean --export_dir"),
+        ({"export_dir": None}, "--export_dir is required"),
+        ({"learning_rate": 1}, "There is no option --learning_rate"),
+        ({"merge_into": "original"}, "--merge_into has no effect"),
+        ({"hub_model_id": "a/b"}, "no effect without --push_to_hub"),
+        ({"export_device": "cuda:99"}, "is not a device here"),
+    ],
+    ids=str,
+)
+def test_a_mistake_is_named(flags, message, export, sft_run):
+    with pytest.raises(UsageError, match=message):
+        export(sft_run, **flags)
