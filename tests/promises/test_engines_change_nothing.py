@@ -58,6 +58,9 @@ CASES = {
     "freeze": {"finetuning_type": "freeze", "freeze_trainable_layers": 1},
     "prefix": {"finetuning_type": "prefix", "pre_seq_len": 4},
     "dora-on-lora": {"model_name_or_path": "@sft", "use_dora": True},
+    "ppo-dora": STAGES["ppo"] | {"model_name_or_path": "@dora", "critic": "separate"},
+    "ppo-prefix": STAGES["ppo"] | {"finetuning_type": "prefix", "pre_seq_len": 4, "prefix_projection": True},
+    "whole-ends": {"model_name_or_path": "@tied", "additional_target": "lm_head,post_attention_layernorm"},
     "shifted": {"shift_attn": True, "rope_scaling": "linear", "rope_factor": 2},
     "checkpointing": {"activation_checkpointing": True},
     "best": {
@@ -117,6 +120,8 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run):
         "@classifier": save_classifier(folder / "classifier"),
         "@larger": folder / "larger",
     }
+    dora = {"dataset": CHATS, "use_dora": True, "output_dir": folder / "dora", "cache_dir": folder}
+    made["@dora"] = llmtune.train(model=chat_model, **COMMON | dora).output_dir
 
     def make(engine, case, variant="whole"):
         flags = COMMON | {"model_name_or_path": chat_model, "dataset": "@chats"} | (CASES | ZERO3_CASES)[case]

@@ -1,6 +1,7 @@
 """`--split_special_tokens`: those in the data are ordinary text, while the template's own stay special.
 
 Each one in the data is broken by a character that the tokenizer drops, but only after it has looked for them.
+transformers' `sanitize_control_tokens` would also spell out the `<think>` of an answer.
 """
 
 import copy

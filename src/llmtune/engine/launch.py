@@ -127,6 +127,9 @@ def _refuse_combinations(config: Config) -> None:
             raise UsageError(
                 f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use zero2."
             )
+    for name in ("target_parameters", "init_lora_weights"):
+        if zero3 and config.lora_config.get(name, True) not in (True, False, "gaussian"):
+            raise UsageError(f"{name} in --lora_config cannot go with ZeRO-3, which shards what it reads.")
     if engines and config.pure_bf16:
         raise UsageError(f"--pure_bf16 cannot go with --{engines[0]}, which keeps fp32 weights. Use --bf16.")
     if engines and config.upcast_layernorm:

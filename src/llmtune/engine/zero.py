@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
@@ -29,6 +30,10 @@ def model_for_engine(scorer: Scorer, frozen: Sequence[nn.Module]) -> Scorer:
     if twin.chunked_head and not twin.values_only:  # it reads these outside their module, in both passes
         for weight in twin.lm.get_output_embeddings().parameters():
             zero.register_external_parameter(twin, weight)
+    for layer in twin.modules():
+        if isinstance(layer, LoraLayer) and any(layer.use_dora.values()):  # it takes their norm itself
+            for weight in layer.parameters():
+                zero.register_external_parameter(layer, weight)
     return twin
 
 

@@ -13,13 +13,13 @@ from transformers import PreTrainedModel
 from llmtune.errors import UsageError, first_line
 from llmtune.models import stacking
 from llmtune.models.lineage import Adapter, Start
-from llmtune.models.sharding import gathered, is_sharded
+from llmtune.models.sharding import gathered, is_sharded, while_adapting
 
 
 def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = False) -> PeftModel:
     """peft would only warn of a weight that is missing, and say nothing of one that has no place."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), while_adapting(model):
             warnings.filterwarnings("error", "Found missing adapter keys")
             adapted = PeftModel.from_pretrained(model, adapter.file.parent, is_trainable=trainable)
         spare = (

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from llmtune.config.options import LoraOptions
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.models.modules import select, text_modules
-from llmtune.models.sharding import runnable
+from llmtune.models.sharding import runnable, while_adapting
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,8 @@ def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[i
     lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
     _train_ends(lora, model, whole, token_ids)
     try:
-        return get_peft_model(model, lora)
+        with while_adapting(model):
+            return get_peft_model(model, lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
 

@@ -5,7 +5,7 @@ Every rank must enter these contexts together.
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -37,6 +37,13 @@ def while_loading(zero3: Mapping[str, Any] | None) -> Iterator[None]:
     finally:
         if switch:
             unset_hf_deepspeed_config()
+
+
+def while_adapting(model: nn.Module) -> AbstractContextManager[None]:
+    """peft gathers the weights that an adapter starts from only while transformers' switch is on."""
+    return while_loading(
+        {"zero_optimization": {"stage": 3}} if any(map(is_sharded, model.parameters())) else None
+    )
 
 
 def unshard_ends(model: nn.Module) -> None:
