@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import signal
 
 import pytest
 import torch
@@ -134,3 +135,35 @@ def test_the_cards_code_runs(name, export, request):
 def test_a_mistake_is_named(flags, message, export, sft_run):
     with pytest.raises(UsageError, match=message):
         export(sft_run, **flags)
+
+
+def test_a_few_layers_trained_in_mixed_precision_keep_their_update(train, export, chat_model):
+    result = train(finetuning_type="freeze", bf16=True, learning_rate=2e-5)
+    assert_same(result.model, load_plain(chat_model), atol=0.1)
+    trained = result.model.model.layers[1].mlp.up_proj.weight
+    for folder in (result.output_dir, export(result)):
+        assert load_plain(folder).model.layers[1].mlp.up_proj.weight.equal(trained)
+
+
+def test_an_update_that_rounding_drowns_is_pointed_out(train, export, chat_model, monkeypatch, caplog):
+    run = train(model_name_or_path=export(chat_model, export_dtype="bfloat16"), learning_rate=5e-5)
+    export(run)
+    assert "--export_dtype float32 would keep it whole" in caplog.text
+    monkeypatch.setattr("llmtune.exporting.merge.merge_all", lambda model, adapters: model)
+    with pytest.raises(UsageError, match="nothing of the tuning is in it"):
+        export(run)
+
+
+def test_a_run_on_an_export_outlives_it(train, export, sft_run, chat_model):
+    folder = export(sft_run)
+    result = train(model_name_or_path=folder)
+    export(chat_model, export_dir=folder, overwrite_export_dir=True)
+    assert_same(load_plain(result.output_dir), result.model)
+
+
+def test_an_interrupted_export_leaves_the_last_one(export, sft_run, chat_model, monkeypatch):
+    folder = export(sft_run)
+    monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        export(chat_model, export_dir=folder, overwrite_export_dir=True)
+    assert_same(load_plain(folder), load_plain(sft_run))

@@ -151,13 +151,15 @@ def test_an_encoder_is_refused(train, tmp_path):
     [
         ({"num_hidden_layers": 1}, r"has no place for, such as model\.layers\.1"),
         ({"intermediate_size": 40}, r"has the shape \[32, 48\], and its config.json needs \[32, 40\]"),
+        ({"hidden_size": 32.0}, "Cannot load the config.*hidden_size"),
     ],
 )
-def test_weights_that_do_not_fit_the_config_are_an_error(change, message, train, chat_model, tmp_path):
+@pytest.mark.parametrize("bits", [None, 4])
+def test_weights_that_do_not_fit_the_config_are_an_error(bits, change, message, train, chat_model, tmp_path):
     file = shutil.copytree(chat_model, tmp_path / "model") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(UsageError, match=message):
-        train(model_name_or_path=file.parent)
+        train(model_name_or_path=file.parent, quantization_bit=bits)
 
 
 @pytest.mark.parametrize("layers", [1, 3])

@@ -134,3 +134,10 @@ def test_norms_can_stay_in_fp32(upcast, train):
     assert {layer.compute_dtype for layer in model.modules() if "compute_dtype" in vars(layer)} == {
         torch.bfloat16
     }
+
+
+def test_repeating_the_bits_keeps_a_runs_kind(train):
+    first = train(quantization_bit=4, quantization_type="fp4")
+    assert_same(
+        train(model_name_or_path=first.output_dir, quantization_bit=4, learning_rate=0).model, first.model
+    )

@@ -213,3 +213,17 @@ def test_tied_embeddings_do_not_undo_a_merge(flag, target, train, export, tmp_pa
 def test_a_mistake_is_named(flags, message, train):
     with pytest.raises(UsageError, match=message):
         train(**flags)
+
+
+def test_adapters_that_do_not_go_together_are_refused(train, sft_run, chat_model, base_model):
+    one, other = (train(model_name_or_path=sft_run, seed=seed).output_dir for seed in (1, 2))
+    with pytest.raises(UsageError, match="would count twice"):
+        train(adapter_name_or_path=[one, other])
+    with pytest.raises(UsageError, match="has tokens that the tokenizer lacks"):
+        train(adapter_name_or_path=[train(new_special_tokens="<a>").output_dir, sft_run])
+    with pytest.raises(UsageError, match="--use_dora has no effect"):
+        train(adapter_name_or_path=sft_run, use_dora=False)
+    scaled = train(rope_scaling="linear", rope_factor=2)
+    assert_same(train(adapter_name_or_path=scaled.output_dir, learning_rate=0).model, scaled.model)
+    with pytest.raises(UsageError, match="has a base of its own"):
+        train(model_name_or_path=base_model, adapter_name_or_path=scaled.output_dir)

@@ -53,7 +53,7 @@ def test_an_export_replaces_an_earlier_upload_and_then_works_offline(hub, train,
     result = train(**PUSH)
     folder = export(result, **PUSH)
     assert hub.files["me/tuned"]["model.safetensors"] == (folder / "model.safetensors").read_bytes()
-    assert "adapter_config.json" not in hub.files["me/tuned"]
+    assert not {"adapter_config.json", "llmtune.yaml"} & hub.files["me/tuned"].keys()
     child = train(model_name_or_path="me/tuned", model_revision="main", learning_rate=0)
     assert COMMIT in (child.output_dir / "adapter_config.json").read_text()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

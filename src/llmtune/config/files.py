@@ -10,6 +10,7 @@ import yaml
 from llmtune.errors import UsageError
 
 MANIFEST = "llmtune.yaml"
+EXPORT_RECORD = "llmtune_export.json"
 FORMAT_VERSION = 1
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -74,7 +74,7 @@ def run(
     if upload and not events.cancelled:
         terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
     state, is_whole = assembly.trainer.state, not (job.placement.zero3 or job.args.fsdp)
-    model = plan.stage.runtime.scorer.lm.eval() if is_whole else None
+    model = plan.stage.runtime.scorer.for_inference() if is_whole else None
     return TrainResult(
         path, events.cancelled, state.global_step, metrics, state.log_history, model, plan.source.tokenizer
     )

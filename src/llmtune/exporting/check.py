@@ -1,5 +1,6 @@
 """Reloads an export with plain transformers, and refuses one that is not the model that was trained."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from llmtune.exporting.trained import Trained
 from llmtune.models.files import Location, from_pretrained
 from llmtune.models.remote_code import mend_tokenizer
 from llmtune.models.rope import rope_of
+
+logger = logging.getLogger(__name__)
 
 # The difference that rounding the weights explains, as a share of the outputs' size.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
@@ -52,4 +55,22 @@ def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) 
         raise UsageError(
             f"The export is not kept: its outputs differ from the run's by {difference}, and rounding "
             f"explains {allowed:.2g}.{remedy}"
+        )
+
+
+def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> None:
+    """A small update is within the tolerance of 16 bits, whether it is there or not."""
+    effect = Difference.between(expected, untuned)
+    if effect.mean < _TOLERANCE[torch.float32] * effect.size:
+        return
+    if Difference.between(untuned, found).mean < effect.mean / 100:
+        raise UsageError(
+            "The export is not kept: nothing of the tuning is in it. Try --export_dtype float32."
+        )
+    if (error := Difference.between(expected, found).mean) > effect.mean / 2:
+        logger.warning(
+            "Rounding moves the outputs by %.2g, and all of the tuning only by %.2g. "
+            "--export_dtype float32 would keep it whole.",
+            error,
+            effect.mean,
         )

@@ -8,18 +8,16 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from llmtune.config.files import read_mapping
+from llmtune.config.files import EXPORT_RECORD, read_mapping
 from llmtune.errors import UsageError, first_line
 from llmtune.runs import atomic
-
-RECORD = "llmtune_export.json"
 
 
 def refuse_to_replace(target: Path, overwrite: bool) -> None:
     if target.is_file():
         raise UsageError(f"--export_dir {target} is a file.")
     present = {path.name for path in target.glob("*")}
-    ours = set(read_mapping(target / RECORD)["files"]) if RECORD in present else set()
+    ours = set(read_mapping(target / EXPORT_RECORD)["files"]) if EXPORT_RECORD in present else set()
     if foreign := sorted(present - ours):
         raise UsageError(f"{target} holds {foreign[0]}, which is no export's. Choose another --export_dir.")
     if present and not overwrite:
@@ -29,8 +27,10 @@ def refuse_to_replace(target: Path, overwrite: bool) -> None:
 
 
 def write_record(folder: Path, difference: str) -> list[str]:
-    files = sorted([RECORD, *(path.name for path in folder.iterdir())])
-    (folder / RECORD).write_text(json.dumps({"files": files, "difference": difference}, indent=2) + "\n")
+    files = sorted([EXPORT_RECORD, *(path.name for path in folder.iterdir())])
+    (folder / EXPORT_RECORD).write_text(
+        json.dumps({"files": files, "difference": difference}, indent=2) + "\n"
+    )
     return files
 
 
@@ -44,8 +44,13 @@ def staged(target: Path) -> Iterator[Path]:
         ) as scratch:
             (new := Path(scratch, "new")).mkdir()
             yield new
-            if target.exists():
-                target.replace(Path(scratch, "old"))
-            atomic.publish(new, target)
+            old = Path(scratch, "old")
+            try:
+                if target.exists():
+                    target.replace(old)
+                atomic.publish(new, target)
+            finally:
+                if old.exists() and not target.exists():
+                    old.replace(target)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write {target}: {first_line(error)}") from None

@@ -1,6 +1,6 @@
 """The model as it was trained, which an export is made from and held against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -48,9 +48,10 @@ class Trained:
         rows = map(self.renderer.ended, CHATS) if self.is_reward else sample_ids(self.source.tokenizer)
         return [ids[: self.source.positions] for ids in rows]
 
-    def outputs(self) -> Tensor:
+    def outputs(self, tuned: bool = True) -> Tensor:
         """With its adapters unmerged, and its weights quantized if they were."""
-        model = load_frozen(self.source, self.config, self.placement, self.dtype)
+        source = self.source if tuned else replace(self.source, adapters=())
+        model = load_frozen(source, self.config, self.placement, self.dtype)
         return outputs(model, self.rows, self.value_head(model) if self.is_reward else None)
 
     def value_head(self, model: PreTrainedModel) -> ValueHead:

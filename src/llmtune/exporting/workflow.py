@@ -10,7 +10,7 @@ from llmtune.config.export_options import ExportConfig
 from llmtune.engine import terminal
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
-from llmtune.exporting.check import reloaded_outputs, require_close
+from llmtune.exporting.check import reloaded_outputs, require_close, require_tuning
 from llmtune.exporting.comparison import Difference
 from llmtune.exporting.merge import save_merged
 from llmtune.exporting.trained import Trained
@@ -68,9 +68,12 @@ def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> 
     dtype = stored if config.export_dtype == "auto" else getattr(torch, config.export_dtype)
     expected = trained.outputs()
     as_quantized = Trained(source, config).outputs() if into_original else None
+    untuned = trained.outputs(tuned=False) if source.adapters else None
     save_merged(trained, dtype, staged)
     found = reloaded_outputs(staged, trained)
     require_close(difference := Difference.between(expected, found), trained, dtype)
+    if untuned is not None:
+        require_tuning(expected, found, untuned)
 
     facts = {"model": config.model_name_or_path, **source.facts(), "type": str(dtype).removeprefix("torch.")}
     if source.is_quantized:

@@ -21,6 +21,7 @@ from llmtune.models.quantization import quantization_states
 from llmtune.models.rope import rope_of
 from llmtune.models.sharding import copy_tree
 from llmtune.models.source import ModelSource
+from llmtune.models.stacking import token_ids
 
 
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
@@ -56,9 +57,7 @@ def on_base_of(policy: PeftModel, source: ModelSource) -> PeftModel:
 
 def _replaced(adapter: PeftConfig) -> set[int | str]:
     """Token rows and whole modules."""
-    rows = getattr(adapter, "trainable_token_indices", None) or []
-    ids = set().union(*rows.values()) if isinstance(rows, dict) else rows
-    return {*ids, *(getattr(adapter, "modules_to_save", None) or ())}
+    return {*token_ids(adapter), *(getattr(adapter, "modules_to_save", None) or ())}
 
 
 def _same_weights(one: Location, other: Location) -> bool:

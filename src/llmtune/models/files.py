@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import is_offline_mode
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+    StrictDataclassError,
+)
 from transformers.utils import cached_file
 
 from llmtune.config.files import MANIFEST, is_run, read_settings
@@ -108,7 +113,15 @@ def from_pretrained(
     others |= {"revision": at.revision, "trust_remote_code": options.trust_remote_code, **hub_access(options)}
     try:
         return load(at.name, **others)
-    except (OSError, ValueError, KeyError, ImportError, AttributeError, TypeError) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        ImportError,
+        AttributeError,
+        TypeError,
+        StrictDataclassError,
+    ) as error:
         if "trust_remote_code" in str(error) and not options.trust_remote_code:
             raise UsageError(
                 f"{at.name} comes with its own code. To run it, add --trust_remote_code."

@@ -62,6 +62,10 @@ class Adapter:
     def is_stackable(self) -> bool:
         return stacking.is_stackable(self.config, self.keys)
 
+    @property
+    def token_ids(self) -> set[int]:
+        return stacking.token_ids(self.config)
+
     def weights(self) -> dict[str, Tensor]:
         return load_peft_weights(str(self.file.parent), "cpu")
 
@@ -78,7 +82,7 @@ class Start:
     def continuing(cls, adapters: Sequence[Adapter]) -> "Start":
         *earlier, last = adapters
         stacks = (
-            all(each.is_stackable and not each.config.trainable_token_indices for each in earlier)
+            all(each.is_stackable and not each.token_ids for each in earlier)
             and last.is_stackable
             and not (last.config.rank_pattern or last.config.alpha_pattern)
         )
@@ -107,6 +111,10 @@ def without_repeats(adapters: Sequence[Adapter]) -> list[Adapter]:
         elif holder := next((later for later in kept if later.digest in adapter.holds), None):
             raise UsageError(
                 f"{adapter.at.name} was trained on {holder.at.name}. Give the oldest adapter first."
+            )
+        elif holder := next((later for later in kept if set(later.holds) & set(adapter.holds)), None):
+            raise UsageError(
+                f"{adapter.at.name} and {holder.at.name} hold one earlier adapter, which would count twice."
             )
         else:
             kept.insert(0, adapter)
@@ -147,8 +155,5 @@ def plan_start(adapters: Sequence[Adapter], config: Config) -> Start:
 
 
 def _shape_flags(config: Config) -> list[str]:
-    return [
-        name
-        for name in (*LoraOptions.model_fields, "new_special_tokens")
-        if name in config.model_fields_set and getattr(config, name)
-    ]
+    given = [name for name in LoraOptions.model_fields if name in config.model_fields_set]
+    return given + ["new_special_tokens"] * bool(config.new_special_tokens)

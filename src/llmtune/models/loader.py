@@ -53,7 +53,9 @@ def load_base(
             model, loading = from_pretrained(
                 kind.from_pretrained, "weights", source.base, options, **settings
             )
-    except (SafetensorError, pickle.UnpicklingError) as error:
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
+            raise
         raise UsageError(f"The weights of {name} are damaged: {first_line(error)}") from None
     finally:
         report.removeFilter(_is_no_report)
@@ -85,7 +87,14 @@ def _is_no_report(record: logging.LogRecord) -> bool:
 def _require_whole(
     model: PreTrainedModel, loading: dict[str, Any], supplied: Collection[str], name: str
 ) -> None:
-    if misfits := sorted(loading["mismatched_keys"]):
+    # transformers does not look at the shapes of what it quantizes.
+    packed = [
+        (path, shape, needed)
+        for path, layer in model.named_modules()
+        if (state := getattr(getattr(layer, "weight", None), "quant_state", None))
+        and (shape := tuple(state.shape)) != (needed := (layer.out_features, layer.in_features))
+    ]
+    if misfits := sorted([*loading["mismatched_keys"], *packed]):
         key, stored, needed = misfits[0]
         raise UsageError(
             f"{key} in {name} has the shape {list(stored)}, and its config.json needs {list(needed)}."

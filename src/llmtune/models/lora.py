@@ -30,7 +30,13 @@ _HAVE_FLAGS = {
     "trainable_token_indices": "new_special_tokens",
     "task_type": "stage",
 }
-_NEED_OTHER_BATCHES = ("alora_invocation_tokens", "arrow_config", "megatron_config")
+_NOT_SUPPORTED = (
+    "inference_mode",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "megatron_config",
+)
 _INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
 _PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
 _ENDS = re.compile("embed|wte|lm_head")
@@ -46,7 +52,7 @@ def settings(options: LoraOptions) -> LoraConfig:
             )
         if name in _HAVE_FLAGS:
             raise UsageError(f"--lora_config cannot set {name}. Use --{_HAVE_FLAGS[name]}.")
-        if name in _NEED_OTHER_BATCHES or (name == "init_lora_weights" and value in _INITS_FROM_DATA):
+        if name in _NOT_SUPPORTED or (name == "init_lora_weights" and value in _INITS_FROM_DATA):
             raise UsageError(
                 f"{name} {value} in --lora_config needs steps of its own, which llmtune does not take."
             )

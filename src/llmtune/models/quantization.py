@@ -37,9 +37,9 @@ class Quantization:
         """From flags, or from those that a run saved."""
         if not (bits := settings.get("quantization_bit")):
             return None
-        return cls(
-            bits, settings.get("quantization_type") or "nf4", settings.get("double_quantization") is not False
-        )
+        if bits == 8:
+            return cls(bits)
+        return cls(bits, settings.get("quantization_type", "nf4"), settings.get("double_quantization", True))
 
     def settings(self) -> dict[str, Any]:
         details = {"quantization_type": self.kind, "double_quantization": self.double}

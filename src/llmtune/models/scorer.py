@@ -76,6 +76,14 @@ class Scorer(nn.Module):
     def autocast(self) -> torch.autocast:
         return self.placement.precision.autocast(self.placement.device)
 
+    def for_inference(self) -> PreTrainedModel | PeftModel:
+        """The model alone. Layers that were trained in fp32 among frozen ones in 16 bits need autocast."""
+        base = self.lm.get_base_model() if isinstance(self.lm, PeftModel) else self.lm
+        weights = (weight for name, weight in base.named_parameters() if "lora_" not in name)
+        if len({weight.dtype for weight in weights if weight.is_floating_point()}) > 1:
+            base.forward = self.autocast()(base.forward)
+        return self.lm.eval()
+
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         if not self.kernels:
             return group_for_padding(examples, budget)

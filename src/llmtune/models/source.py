@@ -24,7 +24,7 @@ from transformers import (
 
 from llmtune.config.files import is_run
 from llmtune.config.model_options import ModelOptions
-from llmtune.errors import UsageError
+from llmtune.errors import UsageError, first_line
 from llmtune.models import families, rope
 from llmtune.models.adapters import base_weights
 from llmtune.models.families.conversion import Conversion
@@ -150,13 +150,22 @@ def open_model(options: ModelOptions, causal: bool = True) -> ModelSource:
         _require_causal(config, given)
     generation = GenerationConfig.from_model_config(config)
     if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
-        generation = GenerationConfig.from_pretrained(file.parent)
+        try:
+            generation = GenerationConfig.from_pretrained(file.parent)
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"Cannot read {file}: {first_line(error)}") from None
     tokenizer = open_tokenizer(newest_with("tokenizer_config.json"), options)
+    for adapter in adapters:
+        if max(adapter.token_ids, default=0) >= len(tokenizer):
+            raise UsageError(
+                f"{adapter.at.name} has tokens that the tokenizer lacks. Give it as --tokenizer_name_or_path."
+            )
     if causal:
         supply_special_tokens(tokenizer, generation, config.get_text_config())
 
     run = run_settings(newest, options)
-    quantization = Quantization.of(run if options.quantization_bit is None else dict(options))
+    asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
+    quantization = Quantization.of(run | asked)
     if getattr(config, "quantization_config", None):
         if options.quantization_bit is not None:
             raise UsageError(f"--quantization_bit has no effect: {given} is stored quantized. Remove it.")
@@ -185,18 +194,17 @@ def _find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapte
     adapters = without_repeats(adapters)
     for adapter in adapters:
         trained_on = adapter.config.base_model_name_or_path or ""
-        if Path(trained_on).name == KEPT_BASE and (kept := _kept_base(adapter, options)) and kept != base:
-            if adapter is not adapters[0]:
+        if Path(trained_on).name != KEPT_BASE:
+            if base.name not in (trained_on, str(Path(trained_on).resolve())):
+                logger.warning(
+                    "%s was trained on %s, and now goes on %s.", adapter.at.name, trained_on, base.name
+                )
+        elif (kept := _kept_base(adapter, options)) and kept != base:
+            began_as = run_settings(adapter.at, options).get("model_name_or_path")
+            if adapter is not adapters[0] or began_as != base.name:
                 raise UsageError(f"{adapter.at.name} has a base of its own. Give it alone, as the model.")
-            logger.info("%s goes on the base that it keeps, not on %s.", adapter.at.name, name)
+            logger.info("%s goes on the form of %s that it keeps.", adapter.at.name, name)
             base = kept
-        elif Path(trained_on).name != KEPT_BASE and base.name not in (
-            trained_on,
-            str(Path(trained_on).resolve()),
-        ):
-            logger.warning(
-                "%s was trained on %s, and now goes on %s.", adapter.at.name, trained_on, base.name
-            )
     return base, adapters
 
 

@@ -30,6 +30,12 @@ def is_stackable(lora: PeftConfig, keys: Collection[str]) -> bool:
     return not more and all(key.endswith((_A, _B, _TOKEN_ROWS)) for key in keys)
 
 
+def token_ids(lora: PeftConfig) -> set[int]:
+    """Of the tokens whose rows it trains."""
+    rows = getattr(lora, "trainable_token_indices", None) or []
+    return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
+
+
 def is_stacked(model: PeftModel) -> bool:
     return any(name.startswith(EARLIER) for name in model.peft_config)
 

@@ -39,6 +39,10 @@ def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: S
     model = scorer.lm
     if not isinstance(model, PeftModel):
         model.save_pretrained(folder)
+        if any(weight.dtype == torch.float32 and weight.requires_grad for weight in model.parameters()):
+            config = copy.deepcopy(model.config)
+            config.dtype = torch.float32  # or the trained layers would load in the frozen ones' type
+            config.save_pretrained(folder)
         return
     assert base is not None
     lora, weights = model.active_peft_config, _adapter_weights(model)

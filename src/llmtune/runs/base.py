@@ -7,7 +7,7 @@ from pathlib import Path
 from peft import PeftModel
 
 from llmtune import ranks
-from llmtune.config.files import is_run
+from llmtune.config.files import EXPORT_RECORD, is_run
 from llmtune.config.model_options import ModelOptions
 from llmtune.models.adapters import base_weights
 from llmtune.models.files import Location, weight_files
@@ -50,6 +50,8 @@ def _reason_to_keep(source: ModelSource, is_changed: bool) -> str | None:
         return "the adapter fits only its converted form"
     if not folder or is_run(folder) or (folder.name == KEPT_BASE and is_run(folder.parent)):
         return "it has no lasting place of its own"
+    if (folder / EXPORT_RECORD).exists():
+        return "an export may be replaced"
     return None
 
 

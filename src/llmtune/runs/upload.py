@@ -6,8 +6,21 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
+from llmtune.config.files import EXPORT_RECORD, MANIFEST
 from llmtune.config.model_options import HubOptions
 from llmtune.errors import UsageError, first_line
+
+# Left behind, these would make loaders take the repository for what it was. Its history keeps them.
+_OF_AN_EARLIER_UPLOAD = [
+    *(
+        "model*.safetensors*",
+        "config.json",
+        "adapter_model.*",
+        "adapter_config.json",
+        "value_head.safetensors",
+    ),
+    *(MANIFEST, EXPORT_RECORD, "base/*", "train_results.json", "trainer_state.json"),
+]
 
 
 class Upload:
@@ -32,13 +45,7 @@ class Upload:
                 folder_path=self._folder,
                 revision=self._branch,
                 allow_patterns=patterns,
-                # Loaders would prefer an earlier upload's weights in some layouts. The history keeps them.
-                delete_patterns=[
-                    "model*.safetensors*",
-                    "adapter_model.*",
-                    "adapter_config.json",
-                    "config.json",
-                ],
+                delete_patterns=_OF_AN_EARLIER_UPLOAD,
                 commit_message="Upload from llmtune",
             )
         return str(self._repository)
