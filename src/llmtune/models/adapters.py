@@ -19,7 +19,7 @@ from llmtune.models.sharding import gathered, is_sharded, while_adapting
 def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = False) -> PeftModel:
     """peft would only warn of a weight that is missing, and say nothing of one that has no place."""
     try:
-        with warnings.catch_warnings(), while_adapting(model):
+        with warnings.catch_warnings(), while_adapting(model, adapter.config):
             warnings.filterwarnings("error", "Found missing adapter keys")
             adapted = PeftModel.from_pretrained(model, adapter.file.parent, is_trainable=trainable)
         spare = (

@@ -103,7 +103,7 @@ def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[i
     lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
     _train_ends(lora, model, whole, token_ids)
     try:
-        with while_adapting(model):
+        with while_adapting(model, lora):
             return get_peft_model(model, lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None

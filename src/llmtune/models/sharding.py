@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftConfig
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
@@ -39,11 +40,10 @@ def while_loading(zero3: Mapping[str, Any] | None) -> Iterator[None]:
             unset_hf_deepspeed_config()
 
 
-def while_adapting(model: nn.Module) -> AbstractContextManager[None]:
-    """peft gathers the weights that an adapter starts from only while transformers' switch is on."""
-    return while_loading(
-        {"zero_optimization": {"stage": 3}} if any(map(is_sharded, model.parameters())) else None
-    )
+def while_adapting(model: nn.Module, adapter: PeftConfig) -> AbstractContextManager[None]:
+    """DoRA starts from the weights, which peft gathers only while transformers' switch is on."""
+    gathers = getattr(adapter, "use_dora", False) and any(map(is_sharded, model.parameters()))
+    return while_loading({"zero_optimization": {"stage": 3}} if gathers else None)
 
 
 def unshard_ends(model: nn.Module) -> None:
