@@ -45,7 +45,7 @@ class Watch(TrainerCallback):
         name, limit = type(module).__name__, self.mishaps.get("tokens_that_fit", [None] * 2)[RANK]
         if name in ("DistributedDataParallel", "DeepSpeedEngine") and name not in self.seen["wrappers"]:
             self.seen["wrappers"].append(name)
-        if name.endswith("MLP") and not self.is_training:
+        if name.endswith(("MLP", "MoeBlock")) and not self.is_training:
             self.seen["sharded_on_loading"] |= any(hasattr(each, "ds_id") for each in module.parameters())
         elif name.endswith("MLP") and not torch.is_grad_enabled():
             layers = [each for name, each in self.model.lm.named_parameters() if ".layers." in name]
