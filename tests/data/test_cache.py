@@ -8,7 +8,7 @@ from tiny import CHATS, TEMPLATE, make_tokenizer, write_rows
 
 @pytest.fixture
 def encodings(monkeypatch):
-    """Grows by one whenever data is tokenized."""
+    """Grows by one for each row that is tokenized."""
     calls, encode = [], ChatEncoder.encode
     monkeypatch.setattr(ChatEncoder, "encode", lambda *args: calls.append(1) or encode(*args))
     return calls
@@ -18,9 +18,9 @@ def test_a_second_run_reads_the_cache_and_repeats_its_warnings(dump, chats, enco
     first = dump(chats, cutoff_len=30)
     caplog.clear()
     assert dump(chats, cutoff_len=30) == first
-    assert len(encodings) == 1 and "rows were" in caplog.text
+    assert len(encodings) == len(CHATS) and "rows were" in caplog.text
     assert dump(chats, cutoff_len=30, overwrite_cache=True) == first
-    assert len(encodings) == 2
+    assert len(encodings) == 2 * len(CHATS)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,11 @@
+import json
+import random
+
 import pytest
 
 from llmtune import UsageError
 from llmtune.data.layouts import read_chat
+from llmtune.data.preferences import read_ranking
 from tiny import chat
 
 ONE_TURN = chat("Sum:\n2 and 2", "4")
@@ -65,3 +69,55 @@ def test_sharegpt_tool_use_reads_as_openai_does():
 def test_bad_rows_name_their_fault(row, error):
     with pytest.raises(UsageError, match=error):
         read_chat(row)
+
+
+def as_transcript(messages):
+    return "".join(
+        f"\n\n{'Human' if each['role'] == 'user' else 'Assistant'}: {each['content']}" for each in messages
+    )
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_chat_reads_the_same_in_every_layout(seed):
+    generator = random.Random(seed)
+    words = ["007", "NA", "null", "é", "\n", " ", "{", '"', "Human", "<|im_end|>", "海"]
+    texts = ["x" + "".join(generator.choices(words, k=5)) for _ in range(2 * generator.randint(1, 4))]
+    messages, (*earlier, question, answer) = chat(*texts)["messages"], texts
+    history = list(zip(earlier[::2], earlier[1::2], strict=True))
+    rows = [
+        {"messages": json.dumps(messages)},
+        {
+            "messages": [
+                {" Role": each["role"].upper(), "Content": [{"type": "text", "text": each["content"]}]}
+                for each in messages
+            ]
+        },
+        {
+            "conversations": [
+                {"from": ("human", "gpt")[place % 2], "value": text} for place, text in enumerate(texts)
+            ]
+        },
+        {"instruction": question, "input": "", "output": answer, "history": history},
+        {"question": question, "answer": answer, "history": messages[:-2]},
+        {"messages": "", "prompt": question, "response": answer, "history": json.dumps(history)},
+        {"prompt": as_transcript(messages[:-1]) + "\n\nAssistant:", "completion": answer},
+    ]
+    assert all(read_chat(row)[0].messages == messages for row in rows)
+    worse = [*messages[:-1], {"role": "assistant", "content": "No."}]
+    pairs = [
+        {"chosen": as_transcript(messages), "rejected": as_transcript(worse)},
+        {
+            "input": {"messages": messages[:-1]},
+            "preferred_output": messages[-1:],
+            "non_preferred_output": worse[-1:],
+        },
+    ]
+    assert all([each.messages for each in read_ranking(row).chats] == [messages, worse] for row in pairs)
+
+
+def test_reasoning_among_typed_parts_goes_into_its_field():
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes"}]
+    answer = read_chat({"prompt": "Hi", "completion": {"role": "assistant", "content": parts}})[0].messages[
+        -1
+    ]
+    assert answer == {"role": "assistant", "content": "Yes", "reasoning_content": "Hm."}

@@ -1,21 +1,30 @@
 import csv
+import gzip
 import json
+import random
 
 import datasets
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 from llmtune import UsageError
-from llmtune.data.sources import EVAL_SPLITS, TRAIN_SPLITS, open_source
+from llmtune.config.parse import parse_settings
+from llmtune.data import json_files
+from llmtune.data.sources import open_source
 from tiny import write_rows
 
 ROWS = [{"prompt": 'Say "007",\nplease.', "completion": "007"}, {"prompt": "Café?", "completion": "NA"}]
 
 
-def read(spec, splits=TRAIN_SPLITS):
-    spec = spec if isinstance(spec, list | datasets.Dataset) else str(spec)
-    return [record.fields for record in open_source(spec, splits, None, None).records()]
+def read(spec, for_training=True, **flags):
+    config = parse_settings({"model": "any", "dataset": spec, **flags})
+    records = list(open_source(config.dataset[0], config, for_training).records())
+    for record in records:
+        if record.problem:
+            raise UsageError(f"{record.where}: {record.problem}")
+    return [record.fields for record in records]
 
 
 def write_table(path, encoding="utf-8", delimiter=","):
@@ -30,6 +39,15 @@ WRITERS = {
     "bom.json": lambda path: path.write_text(json.dumps(ROWS), encoding="utf-8-sig"),
     "lines.json": lambda path: write_rows(path, ROWS),
     "lines.jsonl": lambda path: write_rows(path, ROWS),
+    "lines.data": lambda path: write_rows(path, ROWS),
+    "lines.txt": lambda path: write_rows(path, ROWS),
+    "lines.jsonl.gz": lambda path: path.write_bytes(
+        gzip.compress("\r\n\r\n".join(map(json.dumps, ROWS)).encode())
+    ),
+    "indented.jsonl": lambda path: path.write_text("\n".join(json.dumps(row, indent=1) for row in ROWS)),
+    "unmarked.json": lambda path: path.write_text(json.dumps(ROWS, ensure_ascii=False), encoding="utf-16-le"),
+    "table.arrow": lambda path: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(ROWS), path),
+    "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path),
     "table.csv": write_table,
     "excel.csv": lambda path: write_table(path, "utf-8-sig", ";"),
     "excel.tsv": lambda path: write_table(path, "utf-16", "\t"),
@@ -69,9 +87,11 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
     write_rows(repository / "train.jsonl", ROWS[:1])
     write_rows(repository / "test.jsonl", ROWS[1:])
     load, names = datasets.load_dataset, {"someone/chats": str(repository)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, **options: load(names[name], **options))
+    monkeypatch.setattr(datasets, "load_dataset", lambda path, **options: load(names[path], **options))
     assert read("someone/chats") == ROWS[:1]
-    assert read("someone/chats", EVAL_SPLITS) == ROWS[1:]
+    assert read("someone/chats", for_training=False) == read("someone/chats:default@test") == ROWS[1:]
+    with pytest.raises(UsageError, match="BuilderConfig 'other' not found"):
+        read("someone/chats:other")
 
 
 @pytest.mark.parametrize(
@@ -79,12 +99,21 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
     [
         ("a.jsonl", b'{"a": 1}\n\n{"a": }\n', "a.jsonl, line 3, column 7: not valid JSON"),
         ("a.json", b'[{"a": 1}, 2]', "row 2: a row must be an object"),
-        ("a.jsonl", b'{"a": "caf\xe9"}', "not UTF-8"),
+        ("a.jsonl", b'{"a": "caf\xe9"}', "not UTF-8.*--encoding"),
+        ("a.json", b'[\n{"a": 1},\n{"a": }]', "a.json, line 3: not valid JSON"),
+        ("a.json", b'[{"a": 1}', "must follow a row"),
+        ("a.jsonl", b'{"a": 1, "a": 2}', "the key 'a' is given twice"),
+        ("a.jsonl.gz", gzip.compress(b'{"a": 1}' * 99)[:-9], "Cannot read"),
+        ("a.jsonl", b'{"a": %s}' % (b"[" * 101 + b"]" * 101), "more than 100 deep"),
+        ("a.json", b"[" * 10**6, "more than 100 deep"),
+        ("a.jsonl", b'{"a": "%s"}' % (b"x" * 2**24), "more than 16,777,216 characters"),
+        ("a.json", b'[{"a": "%s"}]' % (b"x" * 2**25), "more than 16,777,216 characters"),
         ("a.csv", b"a,b\n1,2,3\n", "line 2: a cell is under no column name"),
         ("a.csv", b"a,a\n1,2\n", "names a column twice"),
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.xlsx", b"", "unknown kind of file"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_name_the_place(name, content, error, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -96,3 +125,36 @@ def test_a_misspelt_file_gets_a_suggestion(tmp_path):
     write_rows(tmp_path / "chats.jsonl", ROWS)
     with pytest.raises(UsageError, match=r"Did you mean .*chats\.jsonl"):
         read(tmp_path / "chat.jsonl")
+
+
+def test_a_glob_takes_its_matches(tmp_path):
+    for name, rows in {"b.jsonl": ROWS[1:], "a.jsonl": ROWS[:1], "other.json": ROWS}.items():
+        write_rows(tmp_path / name, rows)
+    assert read(tmp_path / "*.jsonl") == ROWS
+
+
+def test_another_encoding_can_be_named(tmp_path):
+    write_table(tmp_path / "table.csv", "cp1252")
+    assert read(tmp_path / "table.csv", encoding="cp1252") == ROWS
+    with pytest.raises(UsageError, match="no such encoding"):
+        read(tmp_path / "table.csv", encoding="klingon")
+
+
+def test_a_title_above_the_header_is_left_out_aloud(dump, tmp_path, caplog):
+    (tmp_path / "table.csv").write_text(
+        "Answers, checked twice;\n;\n Ask ;REPLY\nHi;1.50\n Ask ;REPLY\nHo;null\n"
+    )
+    lines = dump(tmp_path / "table.csv", prompt_column="ask", response_column="Reply")
+    expected = dump([{"prompt": "Hi", "completion": "1.50"}, {"prompt": "Ho", "completion": "null"}])
+    assert [line["input_ids"] for line in lines] == [line["input_ids"] for line in expected]
+    assert "follow a title" in caplog.text and "repeat the header" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_array_read_in_blocks_equals_one_read_whole(seed, tmp_path, monkeypatch):
+    generator = random.Random(seed)
+    monkeypatch.setattr(json_files, "_BLOCK", generator.randint(2, 40))
+    values = ["a]}, [", 'é\\"\n😀', 12345, -1.5e10, True, [], {"x": [None, {"y": "z" * 50}]}]
+    rows = [{name: generator.choice(values) for name in "abc"} for _ in range(generator.randint(1, 9))]
+    (tmp_path / "rows.json").write_text(json.dumps(rows, indent=generator.choice([None, 1, "\t"])))
+    assert read(tmp_path / "rows.json") == rows

@@ -80,10 +80,9 @@ def test_a_bad_row_saves_the_run_which_goes_on_once_it_is_mended(train, tmp_path
     assert curve(train(output_dir=tmp_path / "run", **flags).history) == curve(train(**flags).history)
 
 
-def test_what_is_dropped_or_read_whole_is_announced(train, tmp_path, caplog):
+def test_what_is_dropped_is_announced(train, tmp_path, caplog):
     (tmp_path / "rows.json").write_text(json.dumps([*CHATS, *[chat("word " * 99, "Yes.")] * 4]))
     train(dataset=tmp_path / "rows.json", cutoff_len=100, **STREAM)
-    assert "read into memory whole" in caplog.text
     assert "So far, " in caplog.text and "4 of 12 rows were dropped" in caplog.text
 
 

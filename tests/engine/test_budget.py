@@ -15,7 +15,7 @@ def plan(monkeypatch):
         model = AutoModelForCausalLM.from_config(LlamaConfig(), dtype=torch.bfloat16).requires_grad_(False)
 
     def run(gibibytes, longest, asked=None):
-        monkeypatch.setattr(budget, "_device_memory", lambda device: gibibytes * 2**30)
+        monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
         return budget.plan_memory(
             Scorer(model, Placement(torch.device("cuda"), precision)), [], longest, asked, budget.Shares()

@@ -1,10 +1,24 @@
 """Promise 1: training ids are the ids that a server builds, and the labels are the answers."""
 
+import random
+import re
+from collections import Counter
 from importlib.resources import files
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import pre_tokenizers
+from transformers import AddedToken, AutoTokenizer
 
+from llmtune import UsageError
+from llmtune.config.parse import parse_settings
+from llmtune.data.chats import ChatEncoder
+from llmtune.data.encoding import encode_all
+from llmtune.data.pieces import PieceTokenizer
+from llmtune.data.records import make_record
+from llmtune.data.rendering import ChatRenderer
+from llmtune.data.report import Report
+from llmtune.data.shaping import Shaper
+from llmtune.data.templates import built_in_names, install_template
 from tiny import CHATS, END, EOS, chat, make_tokenizer
 
 PUBLISHED = files("trl") / "chat_templates"
@@ -22,12 +36,12 @@ TOOLS = [
         },
     }
 ]
-CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}
+CALL = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}
 TOOL_ROW = {
     "messages": [
         {"role": "user", "content": "Tide in Brest?"},
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
-        {"role": "tool", "name": "tide", "content": "Ebbing"},
+        {"role": "tool", "name": "tide", "tool_call_id": "call00001", "content": "Ebbing"},
         {"role": "assistant", "content": "It is going out."},
     ],
     "tools": TOOLS,
@@ -104,3 +118,58 @@ def test_whole_chats_equal_apply_chat_template(dump):
 @pytest.mark.hub(SMOL)
 def test_with_a_real_tokenizer(dump):
     assert_served_as_trained(AutoTokenizer.from_pretrained(SMOL), CHATS, dump(CHATS, model_name_or_path=SMOL))
+
+
+def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
+    """Run with -s, this prints the counts that the docs give."""
+    kinds = {
+        "single turn": CHATS[0],
+        "several turns": CHATS[7],
+        "system": CHATS[2],
+        "tools": TOOL_ROW,
+        "reasoning": REASONING_ROW,
+    }
+    published = [
+        str(path) for path in PUBLISHED.iterdir() if path.suffix == ".jinja" and "_training" not in path.name
+    ]
+    names, kept, config = (
+        published + built_in_names(),
+        Counter(),
+        parse_settings({"model": "m", "dataset": "d"}),
+    )
+    for name in names:
+        install_template(tokenizer := make_tokenizer(), name)
+        try:
+            encoder = ChatEncoder(Shaper(ChatRenderer(tokenizer, [tokenizer.eos_token_id]), config), 10**5)
+        except UsageError:
+            assert re.search("llava|smolvlm|idefics", name)  # these take only lists of parts
+            continue
+        for kind, row in kinds.items():
+            try:
+                (example,) = encode_all(encoder, [make_record(name, row)], Report(name=name))
+            except UsageError as error:
+                assert "the chat template" in str(error)
+                continue
+            lines = [{"input_ids": each.ids, "labels": each.labels} for each in example.sequences]
+            assert_served_as_trained(tokenizer, [row], lines)
+            kept[kind] += 1
+    print(len(published), len(names), kept)
+    assert kept["single turn"] == kept["several turns"] >= len(names) - 5
+    assert min(kept.values()) > len(names) / 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tokenizing_by_pieces_changes_no_id(seed):
+    generator, tokenizer = random.Random(seed), make_tokenizer()
+    if seed % 2:  # as SentencePiece does, only the start of a text gets a space
+        steps = [pre_tokenizers.Metaspace("x", "first"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    names = ["<a>", "<a><b>", "b>", "a", "  ", "<c>"]
+    switches = ("lstrip", "rstrip", "single_word", "normalized")
+    tokenizer.add_tokens(
+        [AddedToken(name, **{each: generator.random() < 0.3 for each in switches}) for name in names]
+    )
+    pieces = PieceTokenizer(tokenizer)
+    for _ in range(200):
+        text = "".join(generator.choices([*names, END, " ", "\n", "sea", "é"], k=12))
+        assert pieces.encode(text) == tokenizer.encode(text, add_special_tokens=False)

@@ -10,12 +10,12 @@ from llmtune.config.types import Options
 
 _USAGE = """\
 usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR ...
-       llmtune check [the same arguments] [--dump FILE]
+       llmtune check [the same arguments] [--dump FILE] [--json] [--trial]
        llmtune export --model_name_or_path RUN --export_dir DIR
 
-The first form trains. `check` prepares the data and shows what would be trained, without loading weights;
---dump writes each sequence's ids and labels as JSON Lines. `export` merges a run into a standalone model, and
-checks it against the run.
+The first form trains. `check` prepares the data and shows what would be trained, without loading weights:
+--dump writes each sequence's ids and labels as JSON Lines, --json prints the findings as JSON, and --trial
+measures the largest row on the real model. `export` merges a run into a standalone model, and checks that.
 
 A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
 alone means true, and the value null restores a default."""

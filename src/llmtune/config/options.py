@@ -5,17 +5,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from llmtune.config.data_options import ChatOptions, DataOptions, PairOptions, PtOptions, SftOptions
 from llmtune.config.model_options import HubOptions, ModelOptions
 from llmtune.config.types import (
     Bits,
     JsonObject,
     Location,
-    NamedSources,
     Names,
     Options,
     Scope,
     Share,
-    Sources,
 )
 
 
@@ -34,6 +33,8 @@ class RunOptions(Options):
     """Lay sequences into packed rows. With false they are padded."""
     logging_dir: Location | None = None
     """Where TensorBoard's files go. Default: runs/ in the output directory."""
+    plot_loss: bool = False
+    """Also save the loss curves as training_loss.png."""
     wandb_tags: Names = []
     """Tags of the Weights & Biases run, which also takes --project and --run_name."""
 
@@ -106,58 +107,6 @@ class PrefixOptions(Options):
     """Trained positions before every sequence. Default: 32, or as many as the model's prefix has."""
     prefix_projection: bool = False
     """Train the prefix through a small network."""
-
-
-class DataOptions(Options):
-    """Data"""
-
-    dataset: Annotated[Sources, Field(min_length=1)]
-    """Files, folders or Hub names, separated by commas."""
-    eval_dataset: NamedSources = {}
-    """Evaluation sets, separated by commas. NAME=FILE names one."""
-    val_size: NonNegativeFloat = 0
-    """Training examples to hold out for evaluation: a share below 1, or a number."""
-    max_samples: PositiveInt | None = None
-    """Read only the first rows of each training set."""
-    split_special_tokens: bool = False
-    """Read special tokens in the data as ordinary text, which a server does not."""
-    overwrite_cache: bool = False
-    """Tokenize again, even if the cache has this data."""
-    streaming: bool = False
-    """Read and tokenize the training data as it is needed. It takes --max_steps."""
-    buffer_size: PositiveInt = 16384
-    """Rows that --streaming shuffles together."""
-
-
-class ChatOptions(Options):
-    """Chats"""
-
-    only_with: ClassVar[Scope] = ("stage", ("sft", "rm", "ppo"))
-
-    template: Location | None = None
-    """A built-in chat template's name, or a Jinja file. Default: the model's own."""
-
-
-class SftOptions(Options):
-    """Supervised fine-tuning"""
-
-    only_with: ClassVar[Scope] = ("stage", ("sft",))
-
-    train_on_prompt: bool = False
-    """Put loss on the whole chat, not only on the answers."""
-
-
-class PtOptions(Options):
-    """Pretraining"""
-
-    only_with: ClassVar[Scope] = ("stage", ("pt",))
-
-    text_column: str | None = None
-    """The column that holds a document. Default: text, or the only column."""
-    add_eos_token: bool = True
-    """Put the end token after each document."""
-    train_from_scratch: bool = False
-    """Start from random weights, built from the model's config. Implies full tuning."""
 
 
 class RmOptions(Options):
@@ -250,6 +199,7 @@ class Config(
     ChatOptions,
     SftOptions,
     PtOptions,
+    PairOptions,
     RmOptions,
     RolloutOptions,
     PpoOptions,

@@ -20,6 +20,7 @@ Settings = TypeVar("Settings", Config, ExportConfig)
 # Each has effect only if the other is on.
 _NEEDS = {
     "buffer_size": "streaming",
+    "max_eval_samples": "eval_dataset",
     "rope_factor": "rope_scaling",
     **dict.fromkeys(("reward_label", "reward_model_quantization_bit", "reward_model_device"), "reward_model"),
     **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision"), "push_to_hub"),
@@ -116,6 +117,16 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError(f"--val_size must be a share below 1 or a whole number, not {config.val_size}.")
     if config.pure_bf16 and (config.trainer.get("fp16") or config.trainer.get("bf16") is False):
         raise UsageError("--pure_bf16 cannot go with --fp16 or --bf16 false.")
+    if config.train_on_prompt and config.mask_history:
+        raise UsageError("--train_on_prompt and --mask_history exclude each other. Give one.")
+    if config.stage == "ppo" and config.max_target_length:
+        raise UsageError("--max_target_length has no effect with --stage ppo. Use --max_new_tokens.")
+    if (weights := config.interleave_probs) and (
+        len(weights) != len(config.dataset) or config.mix_strategy == "concat"
+    ):
+        raise UsageError(
+            "--interleave_probs needs a weight for each --dataset, and no --mix_strategy concat."
+        )
     if config.streaming:
         _refuse_for_streaming(config)
     if config.shift_attn and not config.packing:
@@ -134,6 +145,12 @@ def _refuse_for_streaming(config: Config) -> None:
         raise UsageError("--streaming cannot take a share of the data. Give --val_size a number of rows.")
     if flags.get("train_sampling_strategy") == "group_by_length":
         raise UsageError("--train_sampling_strategy group_by_length has no effect with --streaming.")
-    for name in ("dataloader_num_workers", "ignore_data_skip"):
-        if flags.get(name):
+    for name in (
+        "dataloader_num_workers",
+        "ignore_data_skip",
+        "preprocessing_num_workers",
+        "mix_strategy",
+        "interleave_probs",
+    ):
+        if flags.get(name) or getattr(config, name, None):
             raise UsageError(f"--{name} has no effect with --streaming.")

@@ -22,7 +22,9 @@ RENAMED = {
     "cliprange": "ppo_clip",
     "cliprange_value": "ppo_value_clip",
     "dataset_name": "dataset",
+    "dataset_num_proc": "preprocessing_num_workers",
     "dataset_text_field": "text_column",
+    "default_system": "system_prompt",
     "evaluation_strategy": "eval_strategy",
     "export_hub_model_id": "hub_model_id",
     "gradient_checkpointing": "activation_checkpointing",
@@ -61,6 +63,7 @@ RENAMED = {
 
 # The value of these changes too.
 CONVERTED = {
+    "enable_thinking": "chat_template_kwargs",
     "group_by_length": "train_sampling_strategy",
     "load_in_4bit": "quantization_bit",
     "load_in_8bit": "quantization_bit",
@@ -70,7 +73,15 @@ CONVERTED = {
 # Each would make answers come from another distribution than the one that scores them.
 _NEUTRAL_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "do_sample": True}
 
-OLD_NAMES = {*RENAMED, *CONVERTED, "save_safetensors"}
+# What llmtune always does: the values that say so, and why no other is taken.
+_SETTLED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "export_legacy_format": ((False,), "weights are always safetensors"),
+    "quantization_method": (("bnb", "bitsandbytes"), "only bitsandbytes quantizes on loading"),
+    "resize_vocab": ((True,), "the embeddings always grow to hold every token"),
+    "save_safetensors": ((True,), "weights are always safetensors"),
+}
+
+OLD_NAMES = {*RENAMED, *CONVERTED, *_SETTLED}
 
 
 def current_name(name: str) -> str:
@@ -104,9 +115,12 @@ def _translate_one(name: str, value: Any) -> dict[str, Any]:
         return {CONVERTED[name]: name} if convert(name, value, bool | None) else {}
     if name in ("load_in_4bit", "load_in_8bit"):
         return {CONVERTED[name]: 4 if "4" in name else 8} if convert(name, value, bool | None) else {}
-    if name == "save_safetensors":
-        if convert(name, value, bool | None) is False:
-            raise UsageError("--save_safetensors false is not supported: weights are always safetensors.")
+    if name == "enable_thinking":
+        return {} if value is None else {CONVERTED[name]: {name: convert(name, value, bool)}}
+    if name in _SETTLED:
+        taken, reason = _SETTLED[name]
+        if convert(name, value, type(taken[0]) | None) not in (None, *taken):
+            raise UsageError(f"--{name} {str(value).lower()} is not supported: {reason}.")
         return {}
     if name in _NEUTRAL_SAMPLING:
         if convert(name, value, type(_NEUTRAL_SAMPLING[name]) | None) not in (None, _NEUTRAL_SAMPLING[name]):

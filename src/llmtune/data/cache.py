@@ -14,8 +14,10 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.config.options import Config
+from llmtune.data.encoding import Encoder, encode_all
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder, Example, TokenSequence, counted, digest
+from llmtune.data.sequences import Example, TokenSequence, digest
 from llmtune.data.sources import Source
 from llmtune.errors import UsageError
 
@@ -43,25 +45,27 @@ def to_dataset(examples: Sequence[Example]) -> datasets.Dataset:
 
 
 class Cache:
-    """What was made before the Unix time `stale_before` is made again."""
+    """With `--overwrite_cache`, what was made before the Unix time `began` is made again."""
 
     def __init__(
-        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, folder: str | None, stale_before: float
+        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, config: Config, began: float
     ) -> None:
-        self._encoder, self._stale_before = encoder, stale_before
-        self._folder = Path(folder or datasets.config.HF_DATASETS_CACHE) / "llmtune"
+        self._encoder, self._config, self._stale_before = encoder, config, began * config.overwrite_cache
+        self._folder = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE) / "llmtune"
         self._recipe = [type(encoder).__name__, encoder.settings, _describe(tokenizer), _code_version()]
 
-    def load(self, source: Source, max_rows: int | None = None) -> tuple[datasets.Dataset, Report]:
+    def load(self, source: Source) -> tuple[datasets.Dataset, Report]:
         """The source's examples, mapped from disk; they are made first if the cache lacks them."""
-        ingredients = json.dumps([*self._recipe, source.name, source.fingerprint(), max_rows])
+        ingredients = json.dumps(
+            [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows]
+        )
         table = self._folder / f"{hashlib.sha256(ingredients.encode()).hexdigest()[:32]}.arrow"
         if not self._has(table):
             try:
                 # The first process to come tokenizes. The others wait here, where no time limit runs.
                 with FileLock(table.with_suffix(".lock")):
                     if not self._has(table):
-                        self._make(source, max_rows, table)
+                        self._make(source, table)
             except OSError as error:
                 raise UsageError(f"Cannot write the data cache: {error}. Set --cache_dir.") from None
         report = Report.model_validate_json(table.with_suffix(".json").read_bytes())
@@ -71,11 +75,11 @@ class Cache:
         account = table.with_suffix(".json")
         return table.is_file() and account.is_file() and account.stat().st_mtime >= self._stale_before
 
-    def _make(self, source: Source, max_rows: int | None, table: Path) -> None:
+    def _make(self, source: Source, table: Path) -> None:
         scratch = table.with_suffix(".partial")  # renamed when whole, so that no run reads half a file
-        report = Report(name=source.name)
-        records = itertools.islice(source.records(self._encoder.by_line), max_rows)
-        examples = counted(self._encoder, records, report)
+        report = Report(name=source.name, skips_bad_rows=self._config.skip_bad_rows)
+        workers = self._config.preprocessing_num_workers or 1
+        examples = encode_all(self._encoder, source.records(self._encoder.by_line), report, workers)
         try:
             with pyarrow.ipc.new_stream(str(scratch), SCHEMA) as writer:
                 while batch := list(itertools.islice(examples, _EXAMPLES_PER_WRITE)):

@@ -1,42 +1,67 @@
 """Chats as training sequences, with loss on each answer in the context that it is served in."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from llmtune.data.files import Record
+from llmtune.data.encoding import Encoder
 from llmtune.data.layouts import Chat, read_chat
-from llmtune.data.rendering import ChatRenderer, Turn
+from llmtune.data.messages import REASONING_FIELDS, Message
+from llmtune.data.records import Record
+from llmtune.data.rendering import Turn
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder, Example, TokenSequence, blaming, shared_length
-from llmtune.data.template_support import TemplateSupport
+from llmtune.data.sequences import Example, TokenSequence, shared_length
+from llmtune.data.shaping import Shaper
+from llmtune.data.template_support import is_written
 from llmtune.errors import UsageError
+
+# A template that drops earlier reasoning can make a later prompt shorter, but hardly by this much.
+_HOPELESS_PROMPT = 8
 
 
 @dataclass(frozen=True)
 class ChatEncoder(Encoder):
-    renderer: ChatRenderer
+    shaper: Shaper
     cutoff_len: int
     train_on_prompt: bool = False
+    mask_history: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {
-            "cutoff_len": self.cutoff_len,
-            "train_on_prompt": self.train_on_prompt,
-            **self.renderer.settings,
-        }
+        return vars(self) | {"shaper": self.shaper.settings}
 
-    def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
-        support = TemplateSupport(self.renderer)
-        for row, record in enumerate(records):
-            with blaming(record):
-                chat, columns = read_chat(record.fields)
-                support.check(chat)
-                turns = [self.renderer.turn(chat, index) for index in _answers(chat, record, report)]
-            report.note_columns(columns, record)
-            if sequences := self._fit(join_turns(turns, self.train_on_prompt), record, report):
-                yield Example(row, sequences)
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        read, columns = read_chat(record.fields)
+        report.note_columns(columns, record)
+        if not (chat := self.shaper.shape(read, record, report)):
+            return None
+        answers = _answers(chat, record, report)
+        turns = self._turns(chat, answers[-1:] if self.mask_history else answers, record, report)
+        sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
+        return Example(row, sequences) if sequences else None
+
+    def _turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
+        renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
+        for index in answers:
+            turn = renderer.turn(chat, index)
+            new = [each for each in chat.messages[start:index] if each["role"] != "assistant"]
+            new.append(renderer.without_end_token(chat.messages[index]))
+            if not all(is_written(each["content"], turn.text) for each in new):
+                report.note("have text that the chat template changes or leaves out", record)
+            if renderer.opens_reasoning and not _has_reasoning(chat.messages[index]):
+                report.note(
+                    "have no reasoning for the block that the prompt opens; the answer is still trained",
+                    record,
+                )
+            if most and len(turn.answer) > most:
+                report.note_cut(
+                    f"were cut at --max_target_length {most}; a cut answer has no end token", record
+                )
+                turn = replace(turn, answer=turn.answer[:most], trailer=[])
+            turns.append(turn)
+            start = index + 1
+            if len(turn.prompt) > _HOPELESS_PROMPT * self.cutoff_len:
+                break
+        return turns
 
     def _fit(self, sequences: list[TokenSequence], record: Record, report: Report) -> list[TokenSequence]:
         """Keeps each start, so that no answer loses its context and a cut one gets no end token."""
@@ -50,7 +75,7 @@ class ChatEncoder(Encoder):
         if not kept:
             report.note(f"were dropped: the prompt alone fills --cutoff_len {limit}", record)
         elif any(any(sequence.trained[limit:]) for sequence in sequences):
-            report.note(f"were cut at --cutoff_len {limit}; a cut answer has no end token", record)
+            report.note_cut(f"were cut at --cutoff_len {limit}; a cut answer has no end token", record)
         return kept
 
 
@@ -69,6 +94,10 @@ def join_turns(turns: list[Turn], train_on_prompt: bool) -> list[TokenSequence]:
         trained[0] = False
         ids, trailer = turn.prompt + turn.answer, turn.trailer
     return [*sequences, TokenSequence(ids + trailer, trained + [train_on_prompt] * len(trailer))]
+
+
+def _has_reasoning(message: Message) -> bool:
+    return "</think>" in message["content"] or any(map(message.get, REASONING_FIELDS))
 
 
 def _answers(chat: Chat, record: Record, report: Report) -> list[int]:

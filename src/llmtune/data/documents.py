@@ -1,16 +1,19 @@
 """Documents, joined into blocks for pretraining."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.data.files import Record
+from llmtune.data.encoding import Encoder
+from llmtune.data.layouts import refuse_media
 from llmtune.data.messages import as_text
+from llmtune.data.records import Record
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder, Example, TokenSequence, blaming
+from llmtune.data.sequences import Example, TokenSequence
 from llmtune.data.tokens import encode, encode_continuation, opening_ids
 from llmtune.errors import UsageError
 
@@ -23,7 +26,6 @@ _LINE_START = re.compile(r"(?<=\S\n)(?=\w)")
 class DocumentEncoder(Encoder):
     tokenizer: PreTrainedTokenizerBase
     block_length: int
-    column: str | None
     add_eos_token: bool
 
     @property
@@ -31,18 +33,35 @@ class DocumentEncoder(Encoder):
         split = self.tokenizer.split_special_tokens
         return {
             "block_length": self.block_length,
-            "column": self.column,
             "eos": self.add_eos_token,
             "split": split,
         }
 
-    def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
+    @cached_property
+    def _opening(self) -> list[int]:
+        return opening_ids(self.tokenizer)
+
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        """The whole document, for `arrange` to cut up."""
+        if not (text := _text(record, report)):
+            report.note("were dropped: they have no text", record)
+            return None
+        ids: list[int] = []
+        for piece in _split_at_lines(text):
+            ids += (encode_continuation if ids or not record.opens else encode)(self.tokenizer, piece)
+        if record.opens and ids[: len(self._opening)] != self._opening:
+            ids = self._opening + ids
+        if self.add_eos_token and record.closes and ids[-1:] != [self.tokenizer.eos_token_id]:
+            ids.append(self.tokenizer.eos_token_id)
+        return Example(row, [TokenSequence(ids, [])])
+
+    def arrange(self, examples: Iterator[Example]) -> Iterator[Example]:
         length = self.block_length
         ids: list[int] = []
         rows: list[int] = []
-        for row, piece in self._pieces(records, report):
-            ids += piece
-            rows += [row] * len(piece)
+        for document in examples:
+            ids += document.sequences[0].ids
+            rows += [document.row] * document.tokens
             # Two tokens stay behind, because a last block of one would have nothing to predict.
             ready = max(len(ids) - 2, 0) // length * length
             for start in range(0, ready, length):
@@ -54,34 +73,18 @@ class DocumentEncoder(Encoder):
         if len(ids) > 1:
             yield _block(rows[0], ids)
 
-    def _pieces(self, records: Iterable[Record], report: Report) -> Iterator[tuple[int, list[int]]]:
-        opening, eos = opening_ids(self.tokenizer), self.tokenizer.eos_token_id
-        for row, record in enumerate(records):
-            text = self._text(record, report)
-            if not text:
-                report.note("were dropped: they have no text", record)
-                continue
-            for place, piece in enumerate(_split_at_lines(text)):
-                if place or not record.opens:
-                    yield row, (ids := encode_continuation(self.tokenizer, piece))
-                else:
-                    ids = encode(self.tokenizer, piece)
-                    yield row, ids if ids[: len(opening)] == opening else opening + ids
-            if self.add_eos_token and record.closes and ids[-1:] != [eos]:
-                yield row, [eos]
 
-    def _text(self, record: Record, report: Report) -> str:
-        fields = record.fields
-        column = self.column or (next(iter(fields)) if len(fields) == 1 and not report.columns else None)
-        column = (column or next(iter(report.columns), "text")).strip().lower()
-        with blaming(record):
-            if column not in fields:
-                raise UsageError(
-                    f"there is no column {column!r}, only {', '.join(fields) or '(none)'}. "
-                    "Name the one that holds the documents with --text_column."
-                )
-            report.note_columns([column], record)
-            return as_text(fields[column], column)
+def _text(record: Record, report: Report) -> str:
+    refuse_media(record.fields)
+    columns = record.columns
+    column = "text" if "text" in (*columns, *record.names) or len(columns) != 1 else columns[0]
+    if record.names.get(column, column) not in columns:
+        raise UsageError(
+            f"there is no column 'text', only {', '.join(columns) or '(none)'}. "
+            "Name the one that holds the documents with --text_column."
+        )
+    report.note_columns([column], record)
+    return as_text(record.fields.get(column, ""), column)
 
 
 def _split_at_lines(text: str) -> Iterator[str]:

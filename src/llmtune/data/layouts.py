@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmtune.data.messages import Message, as_list, as_text, read_messages
+from llmtune.data.messages import Message, as_list, as_text, read_messages, read_transcript
 from llmtune.errors import UsageError
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "query")
 CONTEXT_COLUMNS = ("input", "context")
 ANSWER_COLUMNS = ("output", "completion", "response", "answer")
-MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path")
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,21 @@ def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
     """The row's chat, and the columns that it was made of."""
     if not (found := read_context(fields)):
         raise UsageError(
-            f"no known layout has the columns {', '.join(fields) or '(none)'}. A row needs messages, "
-            "conversations, instruction and output, or prompt and completion. For plain text use --stage pt."
+            f"no known layout has the columns {', '.join(fields) or '(none)'}.\n"
+            "Name them with --prompt_column and --response_column, and if need be --context_column, "
+            "--history_column and --system_column. Plain text is for --stage pt, with --text_column, "
+            "and pairs are for --stage rm, with --chosen_column and --rejected_column."
         )
     chat, columns = found
-    if columns[0] in CHAT_COLUMNS:
+    answer = _first_of(ANSWER_COLUMNS, fields)
+    is_list, is_answered = columns[0] in CHAT_COLUMNS, chat.messages[-1]["role"] == "assistant"
+    if (is_list and is_answered) or (not answer and (is_list or is_answered)):
         return found
-    if not (answer := _first_of(ANSWER_COLUMNS, fields)):
-        raise UsageError(f"there is {columns[0]!r} but no answer in one of: {', '.join(ANSWER_COLUMNS)}.")
+    if not answer:
+        raise UsageError(
+            f"there is {columns[0]!r} but no answer in one of {', '.join(ANSWER_COLUMNS)}. The columns are "
+            f"{', '.join(fields)}; name the answer's with --response_column."
+        )
     return Chat(chat.messages + read_turns(fields[answer], answer, "assistant"), chat.tools), [
         *columns,
         answer,
@@ -41,11 +48,15 @@ def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
 
 def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     """As `read_chat`, but without any answer that has a column of its own. None if there is no prompt."""
-    if whole := _first_of(CHAT_COLUMNS, fields):
+    if (whole := _first_of(CHAT_COLUMNS, fields)) and (
+        fields[whole] != "" or not _first_of(PROMPT_COLUMNS, fields)
+    ):
         messages, columns = read_messages(fields[whole], whole), [whole]
     elif prompt := _first_of(PROMPT_COLUMNS, fields):
         messages, columns = _read_prompt(fields, prompt)
-    elif fields.get("input"):
+    elif isinstance(request := fields.get("input"), dict) and "messages" in request:  # OpenAI's preferences
+        return complete_chat(read_messages(request["messages"], "input"), {**fields, **request})[0], ["input"]
+    elif fields.get("input") not in (None, ""):
         messages, columns = read_turns(fields["input"], "input", "user"), ["input"]
     else:
         return None
@@ -53,10 +64,14 @@ def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     return chat, columns + used
 
 
+def refuse_media(fields: Mapping[str, Any]) -> None:
+    if media := [name for name in MEDIA_COLUMNS if fields.get(name) not in (None, "", [], "[]")]:
+        raise UsageError(f"the field {media[0]!r} holds media, and llmtune trains on text only.")
+
+
 def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
     """Adds the row's system message and tools."""
-    if media := [name for name in MEDIA_COLUMNS if fields.get(name)]:
-        raise UsageError(f"the field {media[0]!r} holds media, and llmtune trains on text only.")
+    refuse_media(fields)
     columns = []
     if "system" in fields:
         columns.append("system")
@@ -65,13 +80,15 @@ def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[C
                 messages.insert(0, {"role": "system", "content": system})
             elif messages[0]["content"] != system:
                 raise UsageError("the field 'system' differs from the system message. Keep one of them.")
-    if "tools" in fields:
-        columns.append("tools")
-    return Chat(messages, _read_tools(fields.get("tools", [])) or None), columns
+    if not (tools := _first_of(("tools", "functions"), fields)):
+        return Chat(messages), columns
+    return Chat(messages, _read_tools(fields[tools]) or None), [*columns, tools]
 
 
 def _first_of(names: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
-    return next((name for name in names if name in fields), None)
+    """A table has an empty cell for each column that is another row's."""
+    present = [name for name in names if name in fields]
+    return next((name for name in present if fields[name] != ""), next(iter(present), None))
 
 
 def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message], list[str]]:
@@ -90,17 +107,21 @@ def read_turns(value: Any, column: str, role: str) -> list[Message]:
     """A prompt or an answer is text, a message, or a list of messages."""
     if isinstance(value, list | dict):
         return read_messages(value if isinstance(value, list) else [value], column)
-    return [{"role": role, "content": as_text(value, column)}]
+    text = as_text(value, column)
+    may_be_transcript = role == "user" or column in ("chosen", "rejected")
+    return (may_be_transcript and read_transcript(text, column)) or [{"role": role, "content": text}]
 
 
 def _read_history(value: Any) -> list[Message]:
-    messages = []
-    for pair in as_list(value, "history"):
+    items, messages = as_list(value, "history"), []
+    if items and isinstance(items[0], dict):
+        return read_messages(items, "history")
+    for pair in items:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise UsageError("the field 'history' must be a list of [prompt, answer] pairs.")
         for role, text in zip(("user", "assistant"), pair, strict=True):
             messages.append({"role": role, "content": as_text(text, "history")})
-    return messages
+    return read_messages(messages, "history") if messages else []
 
 
 def _read_tools(value: Any) -> list[dict[str, Any]]:
@@ -111,4 +132,9 @@ def _read_tools(value: Any) -> list[dict[str, Any]]:
                 f"the field 'tools' must hold JSON schemas, not {json.dumps(tool, default=str)}."
             )
     # ShareGPT lists bare functions; a server's clients wrap each one.
-    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
+    return [
+        tool
+        if "type" in tool and "name" not in tool
+        else {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
+        for tool in tools
+    ]

@@ -1,8 +1,10 @@
 """Reads OpenAI and ShareGPT messages into the one form that chat templates take."""
 
 import json
+import re
 from typing import Any
 
+from llmtune.data.records import Number, parse_field, plain_name
 from llmtune.errors import UsageError
 
 Message = dict[str, Any]
@@ -15,16 +17,23 @@ ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
     "model": "assistant",
+    "bot": "assistant",
+    "ai": "assistant",
     "function_call": "assistant",
     "tool": "tool",
     "function": "tool",
     "observation": "tool",
+    "ipython": "tool",
 }
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MOST_MESSAGES = 2000
+_MEDIA_FIELDS = ("image", "images", "audio", "video")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def as_text(value: Any, field: str) -> str:
     if isinstance(value, int | float):
-        return json.dumps(value)
+        return value.text if isinstance(value, Number) else json.dumps(value)
     if not isinstance(value, str):
         raise UsageError(f"the field {field!r} must be text, not {type(value).__name__}.")
     try:
@@ -37,31 +46,54 @@ def as_text(value: Any, field: str) -> str:
 def as_list(value: Any, field: str) -> list[Any]:
     """A list, or JSON text of one, which is how a table stores it."""
     if isinstance(value, str):
-        value = _parse_json(value, field) if value.strip() else []
+        value = parse_field(value, field) if value.strip() else []
     if not isinstance(value, list):
         raise UsageError(f"the field {field!r} must be a list, not {type(value).__name__}.")
     return value
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
-    messages = [_read_message(item, f"{field}[{index}]") for index, item in enumerate(as_list(value, field))]
+    items = as_list(value, field)
+    if len(items) > MOST_MESSAGES:
+        raise UsageError(f"the field {field!r} has more than {MOST_MESSAGES:,} messages, which is the limit.")
+    messages = [_read_message(item, f"{field}[{index}]") for index, item in enumerate(items)]
     if not messages:
         raise UsageError(f"the field {field!r} has no messages.")
     return messages
 
 
+def read_transcript(text: str, field: str) -> list[Message] | None:
+    """None unless it has a Human: and an Assistant:. A last one that only asks for the answer goes."""
+    before, *parts = _SPEAKER.split(text)
+    speakers, said = parts[::2], parts[1::2]
+    if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
+        return None
+    turns = [{"role": speaker, "content": content} for speaker, content in zip(speakers, said, strict=True)]
+    is_open = speakers[-1] == "Assistant" and not said[-1].strip() and field not in ("chosen", "rejected")
+    return read_messages(turns[: len(turns) - is_open], field)
+
+
 def _read_message(item: Any, field: str) -> Message:
     if not isinstance(item, dict):
         raise UsageError(f"{field} must be an object with a role and content, not {type(item).__name__}.")
-    message = {key: value for key, value in item.items() if value is not None}
-    speaker = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
+    message = {plain_name(key): value for key, value in item.items() if value is not None}
+    speaker = plain_name(message.pop("role", None) or message.pop("from", "")).replace(" ", "_")
     content = message.pop("content" if "content" in message else "value", None)
     if speaker not in ROLES:
         raise UsageError(f"{field} has the role {speaker!r}. Known roles: {', '.join(ROLES)}.")
 
-    calls = as_list(message.pop("tool_calls", []), f"{field}.tool_calls")
+    if media := [name for name in _MEDIA_FIELDS if message.get(name)]:
+        raise UsageError(f"{field} holds media in {media[0]!r}, and llmtune trains on text only.")
+    if isinstance(content, list) and ROLES[speaker] == "assistant":
+        content = _take_typed_parts(content, message)
+    elif isinstance(content, dict) and ROLES[speaker] == "tool":
+        content = json.dumps(content, ensure_ascii=False)
+    for name in message.keys() & REASONING_FIELDS:
+        message[name] = as_text(message[name], f"{field}.{name}")
+
+    calls = list(as_list(message.pop("tool_calls", []), f"{field}.tool_calls"))
     if speaker == "function_call":
-        called, content = _parse_json(content, field) if isinstance(content, str) else content, None
+        called, content = parse_field(content, field) if isinstance(content, str) else content, None
         calls += called if isinstance(called, list) else [called]
     elif "function_call" in message:
         calls.append(message.pop("function_call"))
@@ -69,9 +101,25 @@ def _read_message(item: Any, field: str) -> Message:
         message["tool_calls"] = [_read_call(call, field) for call in calls]
     elif content is None:
         raise UsageError(f"{field} has no content.")
+    if message.get("weight") in ("0", "1"):
+        message["weight"] = int(message["weight"])
     if message.get("weight", 1) not in (0, 1):
         raise UsageError(f"{field} has the weight {message['weight']!r}; only 0 and 1 are supported.")
     return {"role": ROLES[speaker], "content": _read_content(content, field), **message}
+
+
+def _take_typed_parts(parts: list[Any], message: Message) -> list[Any]:
+    """Moves reasoning among an answer's parts into its field, and returns the others."""
+    others = []
+    for part in parts:
+        if isinstance(part, dict) and (kind := part.get("type")) in ("thinking", "reasoning"):
+            thought = as_text(part.get(kind, part.get("text")), kind)
+            message["reasoning_content"] = (
+                as_text(message.get("reasoning_content", ""), "reasoning_content") + thought
+            )
+        else:
+            others.append(part)
+    return others
 
 
 def _read_content(content: Any, field: str) -> str:
@@ -79,9 +127,9 @@ def _read_content(content: Any, field: str) -> str:
         return "" if content is None else as_text(content, field)
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind != "text":
+        if kind not in ("text", "input_text", "output_text", "str"):
             raise UsageError(f"{field} has a part of type {kind!r}, and llmtune trains on text only.")
-    return "".join(as_text(part.get("text"), field) for part in content)
+    return "".join(as_text(part if isinstance(part, str) else part.get("text"), field) for part in content)
 
 
 def _read_call(call: Any, field: str) -> dict[str, Any]:
@@ -93,12 +141,7 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     # Templates expect an object and would quote text a second time. Servers parse it too.
     if isinstance(arguments, str):
-        arguments = _parse_json(arguments, f"{field}.arguments")
+        arguments = parse_field(arguments, f"{field}.arguments")
+    if not isinstance(arguments, dict) or not isinstance(function["name"], str):
+        raise UsageError(f"{field} has a tool call whose name is not text, or whose arguments are no object.")
     return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _parse_json(text: str, field: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"the field {field!r} is not valid JSON ({error}).") from None

@@ -11,6 +11,7 @@ from llmtune.data.messages import Message, as_list
 from llmtune.errors import UsageError
 
 RANKED_COLUMNS = ("responses", "answers", "completions", "ranked", "output", "response")
+PAIR_COLUMNS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def read_ranking(fields: Mapping[str, Any]) -> Ranking:
         raise UsageError("each side of a pair must end with an assistant's message.")
 
     merits = [-float(place) for place in range(len(chats))]
-    if "scores" in fields and "chosen" not in columns:
+    if "scores" in fields and not any(better in columns for better, _ in PAIR_COLUMNS):
         merits = [_number(score, "scores") for score in as_list(fields["scores"], "scores")]
         columns.append("scores")
         if len(merits) != len(chats):
@@ -52,9 +53,9 @@ def read_ranking(fields: Mapping[str, Any]) -> Ranking:
 
 
 def _read_answers(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[str]]:
-    if "chosen" in fields and "rejected" in fields:
-        columns = ["chosen", "rejected"]
-        return [read_turns(fields[name], name, "assistant") for name in columns], columns
+    for better, worse in PAIR_COLUMNS:
+        if better in fields and worse in fields:
+            return [read_turns(fields[name], name, "assistant") for name in (better, worse)], [better, worse]
     for name in RANKED_COLUMNS:
         value = fields.get(name)
         if isinstance(value, list) or (value is not None and name not in ("output", "response")):
@@ -63,7 +64,8 @@ def _read_answers(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[
             return [read_turns(answer, name, "assistant") for answer in ranked], [name]
     raise UsageError(
         "a preference row needs chosen and rejected, or a list of responses with the best first. "
-        f"This one has: {', '.join(fields) or '(none)'}."
+        f"This one has: {', '.join(fields) or '(none)'}. Name them with --prompt_column, --chosen_column "
+        "and --rejected_column."
     )
 
 

@@ -1,17 +1,17 @@
 """Prompts for a model to answer, taken from any chat or preference row, or from bare text."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmtune.data.files import Record
+from llmtune.data.encoding import Encoder
 from llmtune.data.layouts import Chat, complete_chat, read_context, read_turns
 from llmtune.data.preferences import read_ranking
-from llmtune.data.rendering import ChatRenderer
+from llmtune.data.records import Record
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder, Example, TokenSequence, blaming, shared_length
-from llmtune.data.template_support import TemplateSupport
+from llmtune.data.sequences import Example, TokenSequence, shared_length
+from llmtune.data.shaping import Shaper
 from llmtune.errors import UsageError
 
 
@@ -21,29 +21,28 @@ class PromptEncoder(Encoder):
 
     by_line = True
 
-    renderer: ChatRenderer
+    shaper: Shaper
     limit: int
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"limit": self.limit, **self.renderer.settings}
+        return vars(self) | {"shaper": self.shaper.settings}
 
-    def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
-        support = TemplateSupport(self.renderer)
-        for row, record in enumerate(records):
-            with blaming(record):
-                chat, columns = read_prompt(record.fields)
-                support.check(chat)
-                ids = self.renderer.ids(chat, open_answer=True)
-            report.note_columns(columns, record)
-            if not ids or not any(message["content"].strip() for message in chat.messages):
-                report.note("were dropped: the prompt is empty", record)
-            elif len(ids) > self.limit:
-                report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
-            else:
-                is_text = not isinstance(record.fields[columns[0]], list | dict)
-                extras = {**vars(chat), "is_text": is_text, "columns": record.original}
-                yield Example(row, [TokenSequence.unlabelled(ids)], extras)
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        read, columns = read_prompt(record.fields)
+        report.note_columns(columns, record)
+        if not (chat := self.shaper.shape(read, record, report)):
+            return None
+        ids = self.shaper.renderer.ids(chat, open_answer=True)
+        if not ids or not any(message["content"].strip() for message in read.messages):
+            report.note("were dropped: the prompt is empty", record)
+        elif len(ids) > self.limit:
+            report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
+        else:
+            is_text = not isinstance(record.fields[columns[0]], list | dict)
+            extras = {**vars(chat), "is_text": is_text, "columns": record.original}
+            return Example(row, [TokenSequence.unlabelled(ids)], extras)
+        return None
 
 
 def read_prompt(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
@@ -69,7 +68,7 @@ def _read_unnamed(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
     if column not in fields:
         raise UsageError(
             f"none of the columns {', '.join(fields) or '(none)'} is known as a prompt. "
-            "A row needs prompt, text, instruction, question, messages or conversations."
+            "Name it with --prompt_column."
         )
     chat, used = complete_chat(read_turns(fields[column], column, "user"), fields)
     return chat, [column, *used]

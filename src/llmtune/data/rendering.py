@@ -8,12 +8,14 @@ import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from llmtune.data.layouts import Chat
 from llmtune.data.messages import Message
+from llmtune.data.pieces import PieceTokenizer
 from llmtune.data.sequences import shared_length
 from llmtune.data.splitting import Splitter
 from llmtune.data.tokens import encode_continuation
@@ -33,6 +35,17 @@ CALL: Message = {
     "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}],
 }
 RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": "call00001", "content": "Seen"}
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OPEN_REASONING = re.compile(r"[<\[][|\w:]*(think|thought|reason)[|\w]*[>\]]\s*\Z", re.IGNORECASE)
+
+
+def prints_date(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def _dated(template: str, today: date) -> str:
+    """transformers would read the clock at each call, and takes no function in its place."""
+    return _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
 
 
 @dataclass(frozen=True)
@@ -40,16 +53,26 @@ class Turn:
     prompt: list[int]  # exactly what a server sends
     answer: list[int]  # what the model must produce, up to and with its end token
     trailer: list[int]  # what the template writes after the end token
+    text: str  # the chat through this answer
 
 
 class ChatRenderer:
     """`model_stops` are the tokens that the model stops on before training."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, model_stops: Collection[int], split_special: bool = False
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        model_stops: Collection[int],
+        split_special: bool = False,
+        today: date | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self._splitter: Splitter | None = None
+        self._pieces: PieceTokenizer | None = None
+        self._today = today or date.today()
+        self._templates = [
+            _dated(tokenizer.get_chat_template(tools=tools), self._today) for tools in (None, [TOOL])
+        ]
         self._model_stops = model_stops
         self.sample = self.text(Chat([QUESTION, ANSWER]))
         if MARK not in self.sample:
@@ -59,29 +82,35 @@ class ChatRenderer:
         if split_special:  # only now, when the tokenizer has its end token
             self._splitter = Splitter(tokenizer)
             self.tokenizer = self._splitter.tokenizer
+        if PieceTokenizer.suits(self.tokenizer):
+            self._pieces = PieceTokenizer(self.tokenizer)
+        self._end_texts = list(filter(None, (tokenizer.decode([self.end_id]), tokenizer.eos_token)))
 
     def text(self, chat: Chat, open_answer: bool = False) -> str:
         return self._apply(chat, open_answer, tokenize=False)
 
     def ids(self, chat: Chat, open_answer: bool = False) -> list[int]:
+        if self._pieces:
+            return self._pieces.encode(self.text(chat, open_answer))
         return self._apply(chat, open_answer, return_dict=False, tokenizer_kwargs={"verbose": False})
 
     def turn(self, chat: Chat, index: int) -> Turn:
         """Message `index` as the last of its chat, which is how it stands while it is generated."""
         before = Chat(chat.messages[:index], chat.tools)
-        message = self._without_end_token(chat.messages[index])
+        message = self.without_end_token(chat.messages[index])
         through = Chat([*before.messages, message], chat.tools)
-        prompt, whole = self.ids(before, open_answer=True), self.ids(through)
+        prompt, text = self.ids(before, open_answer=True), self.text(through)
+        whole = self._pieces.encode(text) if self._pieces else self.ids(through)
         if whole[: len(prompt)] == prompt:
             answer = whole[len(prompt) :]
         else:
             answer = encode_continuation(self.tokenizer, self._answer_text(before, through))
 
-        return Turn(prompt, *self._split_end(answer, message))
+        return Turn(prompt, *self._split_end(answer, message), text)
 
     def ended(self, chat: Chat) -> list[int]:
         """A whole chat that closes with an answer, with an end token even if the template writes none."""
-        message = self._without_end_token(chat.messages[-1])
+        message = self.without_end_token(chat.messages[-1])
         ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
         return ids + trailer
 
@@ -90,13 +119,18 @@ class ChatRenderer:
         """Whether an answer only continues the prompt's text."""
         return QUESTION["content"] + MARK in self.sample
 
+    @functools.cached_property
+    def opens_reasoning(self) -> bool:
+        """Whether a server's prompt leaves the model inside a reasoning block."""
+        return bool(_OPEN_REASONING.search(self.text(Chat([QUESTION]), open_answer=True)))
+
     @property
     def settings(self) -> dict[str, Any]:
-        """For the cache's key. Some templates print today's date, which the sample shows."""
+        """For the cache's key."""
         return {
             "end": self.end_id,
             "stops": sorted(self.stops),
-            "sample": self.sample,
+            "today": str(self._today) if prints_date(self.tokenizer) else None,
             "split": bool(self._splitter),
         }
 
@@ -110,7 +144,11 @@ class ChatRenderer:
             chat = Chat(self._splitter.defuse(chat.messages), self._splitter.defuse(chat.tools))
         try:
             return self.tokenizer.apply_chat_template(
-                chat.messages, tools=chat.tools, add_generation_prompt=open_answer, **options
+                chat.messages,
+                tools=chat.tools,
+                add_generation_prompt=open_answer,
+                chat_template=self._templates[bool(chat.tools)],
+                **options,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UsageError(f"the chat template failed: {first_line(error)}") from None
@@ -132,9 +170,9 @@ class ChatRenderer:
         others = (Chat([*before.messages, {**ANSWER, "content": text}], before.tools) for text in "AB")
         return whole[min(shared_length(whole, self.text(other)) for other in others) :]
 
-    def _without_end_token(self, message: Message) -> Message:
-        for token in (self.tokenizer.decode([self.end_id]), self.tokenizer.eos_token):
-            if token and message["content"].rstrip().endswith(token):
+    def without_end_token(self, message: Message) -> Message:
+        for token in self._end_texts:
+            if message["content"].rstrip().endswith(token):
                 return {**message, "content": message["content"].rstrip().removesuffix(token)}
         return message
 

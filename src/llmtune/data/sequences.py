@@ -3,14 +3,9 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
-
-from llmtune.data.files import Record
-from llmtune.data.report import Report
-from llmtune.errors import UsageError
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -49,35 +44,6 @@ class Example:
         return sum(sum(sequence.trained) for sequence in self.sequences)
 
 
-class Encoder(Protocol):
-    """How a stage's rows become examples."""
-
-    by_line: ClassVar[bool] = False  # whether each line of a text file is a row
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        """Everything that decides the examples, apart from the rows and the tokenizer. It keys the cache."""
-
-    def encode(self, records: Iterable[Record], report: Report) -> Iterator[Example]:
-        """Whatever is cut, dropped or changed on the way is noted in `report`."""
-
-
-def counted(encoder: Encoder, records: Iterable[Record], report: Report) -> Iterator[Example]:
-    """The records' examples, with both counted in the report."""
-
-    def counted_records() -> Iterator[Record]:
-        for record in records:
-            report.rows += 1
-            yield record
-
-    for example in encoder.encode(counted_records(), report):
-        report.examples += 1
-        report.tokens += example.tokens
-        report.targets += example.targets
-        report.longest = max(report.longest, *(len(sequence.ids) for sequence in example.sequences))
-        yield example
-
-
 def digest(examples: Iterable[Example], earlier: str = "") -> str:
     """Of all that is trained on, going on from the digest of the `earlier` examples."""
     for example in examples:
@@ -88,18 +54,12 @@ def digest(examples: Iterable[Example], earlier: str = "") -> str:
     return earlier
 
 
-@contextmanager
-def blaming(record: Record) -> Iterator[None]:
-    """Puts the file and line in front of an error about a row."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{record.where}: {error}") from None
-
-
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """The length of the common prefix."""
+    size = min(len(first), len(second))
+    if first[:size] == second[:size]:  # the usual case, at the speed of C
+        return size
     for index, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return index
-    return min(len(first), len(second))
+    return size

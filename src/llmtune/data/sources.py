@@ -1,104 +1,151 @@
-"""Where rows come from: files, folders, the Hub or memory."""
+"""Where rows come from: files, folders, globs, the Hub or memory."""
 
+import glob
 import hashlib
+import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import datasets
 from datasets.fingerprint import Hasher
 
-from llmtune.data.files import READERS, Record, make_record, read_file, without_nulls
+from llmtune.config.options import Config
+from llmtune.data import registry
+from llmtune.data.files import KINDS, Reading, read_file, suffix_of
+from llmtune.data.naming import USUAL_COLUMNS, Naming, named_columns
+from llmtune.data.records import Record, make_record, without_nulls
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
 
-TRAIN_SPLITS = ("train", "train_sft")
-EVAL_SPLITS = ("validation", "test", "test_sft")
+TRAIN_SPLITS = ("train", "train_sft", "train_prefs")
+EVAL_SPLITS = ("validation", "test", "test_sft", "test_prefs")
+_HUB_NAME = re.compile(r"(?P<location>\w[\w.-]*(/[\w.-]+)?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 
 
-class Source(Protocol):
-    @property
-    def name(self) -> str: ...
+@dataclass(frozen=True)
+class Source:
+    name: str
+    paths: Sequence[Path] = ()
+    rows: Iterable[Any] = ()
+    reading: Reading = field(default_factory=Reading)
+    naming: Naming = field(default_factory=Naming)
+    max_rows: int | None = None
 
-    def records(self, by_line: bool = False) -> Iterator[Record]: ...
+    def records(self, by_line: bool = False) -> Iterator[Record]:
+        return map(self.naming.apply, itertools.islice(self._read(by_line), self.max_rows))
 
     def fingerprint(self) -> str:
         """Changes whenever the records do."""
+        rules = [self.reading.encoding, repr(self.naming), self.max_rows]
+        return Hasher.hash(
+            [*rules, list(map(_digest, self.paths)), getattr(self.rows, "_fingerprint", self.rows)]
+        )
 
-
-@dataclass(frozen=True)
-class Files:
-    name: str
-    paths: list[Path]
-    streaming: bool = False
-
-    def records(self, by_line: bool = False) -> Iterator[Record]:
+    def _read(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:
-            yield from read_file(path, by_line, self.streaming)
-
-    def fingerprint(self) -> str:
-        digests = []
-        for path in self.paths:
-            try:
-                with path.open("rb") as file:
-                    digests.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
-            except OSError as error:
-                raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-        return Hasher.hash(digests)
-
-
-@dataclass(frozen=True)
-class Rows:
-    name: str
-    rows: Iterable[Any]
-
-    def records(self, by_line: bool = False) -> Iterator[Record]:
+            yield from read_file(path, by_line, self.reading)
         from_arrow = isinstance(self.rows, datasets.Dataset | datasets.IterableDataset)
         for number, row in enumerate(self.rows, 1):
             yield make_record(f"{self.name}, row {number}", without_nulls(row) if from_arrow else row)
 
-    def fingerprint(self) -> str:
-        return Hasher.hash(getattr(self.rows, "_fingerprint", self.rows))
+
+def open_source(spec: Any, config: Config, for_training: bool = True) -> Source:
+    splits = TRAIN_SPLITS if for_training else EVAL_SPLITS
+    streaming = config.streaming and for_training
+    entry = _find_entry(spec, config) if isinstance(spec, str) else registry.Entry("")
+    source = (
+        _open_named(entry, splits, config, streaming)
+        if entry.location
+        else _open_object(spec, splits, streaming)
+    )
+    naming = replace(entry.naming, columns=named_columns(config) | entry.naming.columns)
+    limits = filter(None, (entry.max_rows, config.max_samples if for_training else config.max_eval_samples))
+    reading = Reading(USUAL_COLUMNS | set(naming.columns.values()), config.encoding, streaming)
+    return replace(source, reading=reading, naming=naming, max_rows=min(limits, default=None))
 
 
-def open_source(
-    spec: Any, splits: Sequence[str], cache_dir: str | None, token: str | None, streaming: bool = False
-) -> Source:
-    """Of a data set that has splits, the first of `splits` that it has is taken."""
-    if isinstance(spec, datasets.IterableDataset | datasets.IterableDatasetDict) and not streaming:
-        raise UsageError("An iterable data set can only be trained on, and needs --streaming.")
-    if isinstance(spec, datasets.Dataset | datasets.IterableDataset | list | tuple):
-        return Rows("data in memory", spec)
-    if isinstance(spec, datasets.DatasetDict | datasets.IterableDatasetDict):
-        return _pick_split("data in memory", spec, splits)
-    if not isinstance(spec, str):
-        raise UsageError(
-            f"A data set must be a name, a list of dicts or a datasets.Dataset, not {type(spec).__name__}."
+def data_folder(config: Config) -> str | None:
+    """LLaMA-Factory's recipes count on its default."""
+    has_default = Path(registry.DEFAULT_FOLDER, registry.FILE).is_file()
+    return config.dataset_dir or (registry.DEFAULT_FOLDER if has_default else None)
+
+
+def is_in_data_folder(spec: str, config: Config) -> bool:
+    if not (folder := data_folder(config)) or Path(spec).is_absolute():
+        return False
+    return spec in registry.registered(folder) or bool(
+        config.dataset_dir and _matches(str(Path(folder, spec)))
+    )
+
+
+def _find_entry(spec: str, config: Config) -> registry.Entry:
+    if config.dataset_dir and not Path(config.dataset_dir).is_dir():
+        raise UsageError(f"--dataset_dir {config.dataset_dir} is not a folder.")
+    if (folder := data_folder(config)) and is_in_data_folder(spec, config):
+        is_registered = spec in registry.registered(folder)
+        return registry.read_entry(spec, folder) if is_registered else registry.Entry(str(Path(folder, spec)))
+    if not _matches(spec) and (name := _HUB_NAME.fullmatch(spec)):
+        return registry.Entry(name["location"], name["subset"], name["split"])
+    return registry.Entry(spec)
+
+
+def _open_named(entry: registry.Entry, splits: Sequence[str], config: Config, streaming: bool) -> Source:
+    name, path = entry.location, Path(entry.location)
+    splits = [entry.split] if entry.split else splits
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():  # from `save_to_disk`
+        return _open_object(datasets.load_from_disk(name), splits, streaming, name)
+    if found := _matches(name):
+        return Source(
+            name, [file for each in found for file in (_files_under(each) if each.is_dir() else [each])]
         )
-    path = Path(spec)
-    if path.is_file() or path.is_dir():
-        return Files(spec, _files_under(path) if path.is_dir() else [path], streaming)
-    if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
-        siblings = map(str, path.parent.glob("*"))
-        raise UsageError(f"There is no data file {spec}.{did_you_mean(spec, siblings)}")
-    try:
-        loaded = datasets.load_dataset(spec, cache_dir=cache_dir, token=token, streaming=streaming)
-    except Exception as error:  # datasets and its HTTP client share no base class
+    if suffix_of(path) in KINDS or not _HUB_NAME.fullmatch(name):
         raise UsageError(
-            f"{spec} is not a file or folder, and loading it from the Hub failed: {first_line(error)}"
+            f"There is no data file {name}.{did_you_mean(name, map(str, path.parent.glob('*')))}"
+        )
+    access = {"cache_dir": config.cache_dir, "token": config.hub_token, "streaming": streaming}
+    try:
+        loaded = datasets.load_dataset(name, name=entry.subset, data_dir=entry.folder, **access)
+    except Exception as error:  # datasets and its HTTP client share no base class
+        known = registry.registered(folder) if (folder := data_folder(config)) else []
+        raise UsageError(
+            f"{name} is not a file or folder, and loading it from the Hub failed: {first_line(error)}"
+            + did_you_mean(name, known)
         ) from None
-    return _pick_split(spec, loaded, splits)
+    return _open_object(loaded, splits, streaming, ":".join(filter(None, (name, entry.subset))))
 
 
-def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Sequence[str]) -> Rows:
+def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = "data in memory") -> Source:
+    """Of a data set that has splits, the first of `splits` that it has is taken."""
+    if isinstance(data, datasets.IterableDataset | datasets.IterableDatasetDict) and not streaming:
+        raise UsageError("An iterable data set can only be trained on, and needs --streaming.")
+    if isinstance(data, datasets.Dataset | datasets.IterableDataset | list | tuple):
+        return Source(name, rows=data)
+    if not isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        raise UsageError(
+            f"A data set must be a name, a list of dicts or a datasets.Dataset, not {type(data).__name__}."
+        )
+    return _pick_split(name, data, splits)
+
+
+def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Sequence[str]) -> Source:
     for split in splits:
         if split in loaded:
-            return Rows(f"{name} ({split})", loaded[split])
-    raise UsageError(f"{name} has no split called {' or '.join(splits)}. It has: {', '.join(loaded)}.")
+            return Source(f"{name} ({split})", rows=loaded[split])
+    raise UsageError(
+        f"{name} has no split called {' or '.join(splits)}. It has: {', '.join(loaded)}. Use NAME@SPLIT."
+    )
+
+
+def _matches(pattern: str) -> list[Path]:
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    return sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (it may be absolute)
 
 
 def _files_under(folder: Path) -> list[Path]:
@@ -106,10 +153,18 @@ def _files_under(folder: Path) -> list[Path]:
     for path in sorted(folder.rglob("*")):
         if not path.is_file() or any(part.startswith(".") for part in path.relative_to(folder).parts):
             continue
-        if path.suffix.lower() in READERS:
+        if suffix_of(path) in KINDS and not _NOT_DATA.fullmatch(path.name):
             paths.append(path)
         else:
-            logger.warning("Skipping %s: unknown kind of file.", path)
+            logger.warning("Skipping %s, which is not a data file by its name.", path)
     if not paths:
-        raise UsageError(f"The folder {folder} holds no file that ends in one of {', '.join(READERS)}.")
+        raise UsageError(f"The folder {folder} holds no file that ends in one of {', '.join(KINDS)}.")
     return paths
+
+
+def _digest(path: Path) -> tuple[str, str]:
+    try:
+        with path.open("rb") as file:
+            return str(path), hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

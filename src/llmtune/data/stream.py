@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llmtune import ranks
-from llmtune.data.files import Record
+from llmtune.data.encoding import Encoder, encode_all
+from llmtune.data.records import Record
 from llmtune.data.report import Report
-from llmtune.data.sequences import Encoder, Example, counted, digest
+from llmtune.data.sequences import Example, digest
 from llmtune.data.sources import Source
 from llmtune.errors import UsageError
 
@@ -55,10 +56,13 @@ class Stream:
     window_rows: int
     seed: int | None  # None keeps the order
     held_out: int  # rows at the start of the first source
-    max_rows: int | None
+    skips_bad_rows: bool
 
     def __post_init__(self) -> None:
-        self.reports = [Report(name=source.name) for source in self.sources]  # of the first pass
+        # Of the first pass.
+        self.reports = [
+            Report(name=source.name, skips_bad_rows=self.skips_bad_rows) for source in self.sources
+        ]
         self._start = Position(0, [self.held_out] + [0] * (len(self.sources) - 1), 0)
         self._seek(self._start)
 
@@ -113,7 +117,7 @@ class Stream:
             at = Position(at.passes + 1, self._start.rows, at.examples)
 
     def _chunks(self, source: int, row: int) -> Iterator[_Chunk]:
-        records = itertools.islice(self.sources[source].records(self.encoder.by_line), row, self.max_rows)
+        records = itertools.islice(self.sources[source].records(self.encoder.by_line), row, None)
         most_rows = min(_CHUNK_ROWS, self.window_rows)
         chunk, characters = _Chunk(source, row, []), 0
         for record in records:
@@ -134,7 +138,7 @@ class Stream:
 
     def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[Example]:
         def encode(chunk: _Chunk) -> tuple[list[Example], Report]:
-            report = Report(name=self.sources[chunk.source].name)
+            report = self.reports[chunk.source].blank()
             return [
                 # Through JSON, as in the cache, so that a stage gets the same types from either.
                 Example(
@@ -142,7 +146,7 @@ class Stream:
                     each.sequences,
                     json.loads(json.dumps(each.extras, default=str)),
                 )
-                for each in counted(self.encoder, chunk.records, report)
+                for each in encode_all(self.encoder, chunk.records, report)
             ], report
 
         shares = ranks.gather(lambda: list(map(encode, chunks[ranks.index() :: ranks.count()])))

@@ -1,54 +1,97 @@
 """Refuses a chat with parts that the template would leave out without a word."""
 
-from collections.abc import Iterator
+import functools
+import re
+from collections.abc import Callable
 
 from llmtune.data.layouts import Chat
-from llmtune.data.rendering import CALL, MARK, QUESTION, RESULT, TOOL, ChatRenderer
+from llmtune.data.messages import REASONING_FIELDS, Message
+from llmtune.data.rendering import MARK, ChatRenderer
 from llmtune.errors import UsageError
 
-_REPLY = {"role": "assistant", "content": "Hi"}
-_MARKED_TOOL = {**TOOL, "function": {"name": MARK, "description": "", "parameters": {"properties": {}}}}
-_MARKED_CALL = {**CALL["tool_calls"][0], "function": {"name": MARK, "arguments": {}}}
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-
-# A chat for each feature, with the mark only where that feature is written.
-_PROBES = {
-    "system messages": Chat([{"role": "system", "content": MARK}, QUESTION]),
-    "developer messages": Chat([{"role": "developer", "content": MARK}, QUESTION]),
-    "tool definitions": Chat([QUESTION], [_MARKED_TOOL]),
-    "tool calls": Chat([QUESTION, {**CALL, "tool_calls": [_MARKED_CALL]}], [TOOL]),
-    "tool results": Chat([QUESTION, CALL, {**RESULT, "content": MARK}], [TOOL]),
-    "<think> blocks": Chat([QUESTION, {**_REPLY, "content": f"<think>\n{MARK}\n</think>\n\nHi"}]),
-    **{f"the field {name}": Chat([QUESTION, {**_REPLY, name: MARK}]) for name in _REASONING_FIELDS},
-}
+_SHAPES_KEPT = 10_000
+_WORD = re.compile(r"\w+")
 
 
 class TemplateSupport:
+    """Renders each shape of chat once, with a mark in place of every text, and looks for the marks."""
+
     def __init__(self, renderer: ChatRenderer) -> None:
         self._renderer = renderer
-        self._supported: set[str] = set()
+        self._supported: set[tuple[object, ...]] = set()
 
     def check(self, chat: Chat) -> None:
-        for feature in _features(chat):
-            if feature not in self._supported and MARK not in self._renderer.text(_PROBES[feature]):
+        shape = (bool(chat.tools), *map(_shape, chat.messages))
+        if shape not in self._supported:
+            if lost := self._find_lost(chat):
                 raise UsageError(
-                    f"the chat template leaves out {feature}, which this row has. "
+                    f"the chat template leaves out {lost}, which this row has. "
                     "Use a template that writes them, such as --template chatml."
                 )
-            self._supported.add(feature)
+            if len(self._supported) < _SHAPES_KEPT:
+                self._supported.add(shape)
+
+    def _find_lost(self, chat: Chat) -> str | None:
+        """A part must be there when it is generated or first answered. Later it may be dropped."""
+        marks: dict[str, str] = {}  # that have not been looked for -> what each stands for
+
+        def mark(what: str, number: object) -> str:
+            marks[text := f"{MARK}{number}x{len(marks)}x"] = what
+            return text
+
+        function = {"description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+        tools = (
+            [{"type": "function", "function": {"name": mark("tool definitions", ""), **function}}]
+            if chat.tools
+            else None
+        )
+        messages: list[Message] = []
+        for index, message in enumerate(chat.messages):
+            messages.append(_marked(message, functools.partial(mark, number=index)))
+            is_answer = message["role"] == "assistant"
+            if (is_answer and index) or index == len(chat.messages) - 1:
+                text = self._renderer.text(Chat(messages, tools), open_answer=not is_answer)
+                if lost := next((what for each, what in marks.items() if each not in text), None):
+                    return lost
+                marks.clear()
+        return None
 
 
-def _features(chat: Chat) -> Iterator[str]:
-    if chat.tools:
-        yield "tool definitions"
-    for message in chat.messages:
-        if message["role"] in ("system", "developer"):
-            yield f"{message['role']} messages"
-        elif message["role"] == "tool":
-            yield "tool results"
-        elif message["role"] == "assistant":
-            if "tool_calls" in message:
-                yield "tool calls"
-            if "</think>" in message["content"]:
-                yield "<think> blocks"
-            yield from (f"the field {name}" for name in _REASONING_FIELDS if message.get(name))
+def is_written(content: str, text: str) -> bool:
+    """Whether the template kept a message's words. It may trim them, and rewrite reasoning's tags."""
+    if content.strip() in text:
+        return True
+    text = text.casefold()
+    return all(word in text or "think" in word for word in _WORD.findall(content.casefold()))
+
+
+def _shape(message: Message) -> tuple[object, ...]:
+    reasoning = tuple(name for name in REASONING_FIELDS if message.get(name))
+    content = message["content"]
+    return (
+        message["role"],
+        bool(content),
+        "</think>" in content,
+        len(message.get("tool_calls", ())),
+        reasoning,
+    )
+
+
+def _marked(message: Message, mark: Callable[[str], str]) -> Message:
+    role, marked = message["role"], dict(message)
+    if message["content"]:
+        beside = " beside a tool call" * ("tool_calls" in message)
+        marked["content"] = mark("tool results" if role == "tool" else f"{role} messages{beside}")
+    if role != "assistant":
+        return marked
+    if "</think>" in message["content"]:
+        marked["content"] = f"<think>\n{mark('<think> blocks')}\n</think>\n\n{marked['content']}"
+    for name in REASONING_FIELDS:
+        if message.get(name):
+            marked[name] = mark(f"the field {name}")
+    if calls := message.get("tool_calls"):
+        what = "several tool calls in one message" if calls[1:] else "tool calls"
+        marked["tool_calls"] = [
+            call | {"function": call["function"] | {"name": mark(what)}} for call in calls
+        ]
+    return marked

@@ -1,5 +1,6 @@
 """Chooses the chat template and puts it on the tokenizer, which is saved with the run."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.files import TEMPLATES
 from llmtune.data.layouts import CHAT_COLUMNS, PROMPT_COLUMNS
+from llmtune.data.messages import read_transcript
 from llmtune.data.tokens import opening_ids
 from llmtune.errors import UsageError, did_you_mean
+
+_GIVEN_BY_THE_CHAT = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 def built_in_names() -> list[str]:
@@ -43,12 +47,38 @@ def install_template(
     return name
 
 
+def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[str, Any]) -> None:
+    """Writes them into the template, so that a server builds the trained prompts with no options."""
+    templates, opening = tokenizer.chat_template, ""
+    for name, value in values.items():
+        if (
+            name in _GIVEN_BY_THE_CHAT
+            or not name.isidentifier()
+            or not re.search(rf"\b{name}\b", str(templates))
+        ):
+            raise UsageError(
+                f"{name} in --chat_template_kwargs has no effect: it is no option of this template."
+            )
+        opening += (
+            f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}{{{{- '' }}}}"
+        )
+    if isinstance(templates, dict):
+        tokenizer.chat_template = {name: opening + text for name, text in templates.items()}
+    else:
+        tokenizer.chat_template = opening + templates
+
+
 def _default(has_own: bool, row: Mapping[str, Any]) -> tuple[str | None, str]:
     has_prompt = any(name in row for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, "input"))
-    if not has_prompt and isinstance(row.get("chosen"), str):
+    texts = [value for name in ("prompt", "chosen") if isinstance(value := row.get(name), str)]
+    if any(read_transcript(text, "chosen") for text in texts):
+        row = {"messages": []}
+    elif not has_prompt and isinstance(row.get("chosen"), str):
         return "plain", ", because the pairs are bare texts"
     if has_own:
         return None, ""
-    lists = (value for name in ("prompt", "chosen") if isinstance(value := row.get(name), list | dict))
+    lists = (
+        value for name in ("prompt", "chosen", "input") if isinstance(value := row.get(name), list | dict)
+    )
     is_chat = any(lists) or any(name in row for name in (*CHAT_COLUMNS, "instruction", "question", "system"))
     return "plain" if row and not is_chat else "default", ", because the model has none of its own"

@@ -28,6 +28,18 @@ class Assembly:
 
 
 def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assembly:
+    args, flags = plan.args, plan.launch.flags
+    facts, checkpointing = equip(plan, checkpoint, events)
+    chosen = {"logging_steps": _logging_steps(plan), **flags, "activation_checkpointing": checkpointing}
+    chosen |= {"max_tokens_per_row": plan.stage.runtime.budget, "cutoff_len": plan.stage.cutoff_len}
+    args.activation_checkpointing = checkpointing
+    args.logging_steps = args.logging_steps if "logging_steps" in flags else chosen["logging_steps"]
+    events.status("training")
+    return Assembly(StageTrainer(plan, events.trainer_callbacks), facts, chosen)
+
+
+def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[dict[str, str], bool]:
+    """Gives the stage its runtime. Returns the summary, and whether to checkpoint activations."""
     config, args, stage, flags = plan.config, plan.args, plan.stage, plan.launch.flags
     set_seed(args.seed)  # new weights are random
     model = stage.tuning.load(plan.launch.placement, stage.template_tokens)
@@ -40,25 +52,21 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
     counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 
-    asked = False if config.finetuning_type == "prefix" else flags.get("activation_checkpointing")
-    budget, checkpointing = plan_memory(scorer, frozen, plan.longest, asked, plan.launch.shares)
+    budget, checkpointing = plan_memory(
+        scorer, frozen, plan.longest, plan.asked_checkpointing, plan.launch.shares
+    )
     budget = config.max_tokens_per_row or budget
     if checkpoint and flags.get("auto_find_batch_size"):
         budget = min(budget, checkpoint.progress["budget"])
-    chosen = {"logging_steps": _logging_steps(plan), **flags, "activation_checkpointing": checkpointing}
-    args.activation_checkpointing = checkpointing
-    args.logging_steps = args.logging_steps if "logging_steps" in flags else chosen["logging_steps"]
     stage.runtime = Runtime(scorer, frozen, budget, args)
 
-    events.status("training")
     facts = plan.facts()
     facts["tuning"] = f"{stage.tuning.describe(model)}; {counts.trainable:,} of {counts.total:,} parameters"
     facts["hardware"] = str(plan.launch)
     path = path if scorer.kernels or "padded" in path else "padded"  # a critic that cannot pack pads both
     path += ", shifted in training" * config.shift_attn
     facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
-    chosen |= {"max_tokens_per_row": budget, "cutoff_len": stage.cutoff_len}
-    return Assembly(StageTrainer(plan, events.trainer_callbacks), facts, chosen)
+    return facts, checkpointing
 
 
 def _logging_steps(plan: Plan) -> int:

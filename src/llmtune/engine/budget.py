@@ -9,8 +9,9 @@ from typing import NamedTuple
 import psutil
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision
 from llmtune.models.scorer import Scorer
 from llmtune.models.sharding import size_of
@@ -35,29 +36,35 @@ def plan_memory(
     scorer: Scorer, frozen: Sequence[nn.Module], longest: int, asked: bool | None, shares: Shares
 ) -> tuple[int, bool]:
     """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
-    model, config = scorer.lm, scorer.config.get_text_config()
-    device, precision = scorer.placement.device, scorer.placement.precision
     held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
     training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
     taken = sum(
         size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
         for weight in held
-        if weight.device == model.device
+        if weight.device == scorer.lm.device
     )
-    room = _USABLE_SHARE * max(_device_memory(device) - taken, 0) / (2 if scorer.critic else 1)
+    return choose(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, asked)
+
+
+def choose(
+    model: PreTrainedModel, placement: Placement, taken: float, models: int, longest: int, asked: bool | None
+) -> tuple[int, bool]:
+    """As `plan_memory`, given the bytes that weights have `taken`, and the `models` that a row passes."""
+    config, device, precision = model.config.get_text_config(), placement.device, placement.precision
+    room = _USABLE_SHARE * max(device_memory(device) - taken, 0) / models
 
     checkpointing = bool(asked)
-    too_long = longest * _bytes_per_token(config, precision, False) > room
+    too_long = longest * bytes_per_token(config, precision, False) > room
     if asked is None and too_long and model.supports_gradient_checkpointing:
         checkpointing = True
         logger.info("Activation checkpointing is on, so that a sequence of %d tokens fits.", longest)
-    fits = int(room / _bytes_per_token(config, precision, checkpointing))
+    fits = int(room / bytes_per_token(config, precision, checkpointing))
     # Sequences share a prefix only within a row, so a row should hold more than the longest one.
     wanted = max(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, longest * 3 // 2)
     return max(min(wanted, fits), longest), checkpointing
 
 
-def _bytes_per_token(config: PreTrainedConfig, precision: Precision, checkpointing: bool) -> int:
+def bytes_per_token(config: PreTrainedConfig, precision: Precision, checkpointing: bool) -> int:
     """What a transformer keeps for the backward pass."""
     hidden, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 32)
     inner = getattr(config, "intermediate_size", None)
@@ -68,7 +75,7 @@ def _bytes_per_token(config: PreTrainedConfig, precision: Precision, checkpointi
     return layers * hidden * 4 + 2 * layer if checkpointing else layers * layer
 
 
-def _device_memory(device: torch.device) -> int:
+def device_memory(device: torch.device) -> int:
     """All of it rather than what is free, so that one command always makes the same rows."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 
 from llmtune.config.options import Config
 from llmtune.data.cache import to_examples
+from llmtune.data.sequences import Example
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.engine.events import Events
 from llmtune.engine.launch import Launch
@@ -15,6 +16,7 @@ from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
 from llmtune.models.source import ModelSource, open_model
 from llmtune.runs import samples
+from llmtune.runs.plot import require_plotting
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,11 @@ class Plan:
         return (
             self.stage.cutoff_len if self.data.stream else self.data.longest
         ) + self.stage.generated_tokens
+
+    @property
+    def asked_checkpointing(self) -> bool | None:
+        is_prefix = self.config.finetuning_type == "prefix"
+        return False if is_prefix else self.launch.flags.get("activation_checkpointing")
 
     @property
     def step_size(self) -> int:
@@ -75,14 +82,15 @@ class Plan:
             schedule += f"; a rollout of {pace.batches * self.step_size} feeds {pace.steps_per_draw} steps"
         return facts | {"schedule": schedule}
 
-    def samples(self) -> str:
-        first = self.data.train.select(range(min(samples.SHOWN, len(self.data.train))))
-        return samples.describe(to_examples(first.to_list()), self.source.tokenizer)
+    def first_examples(self) -> list[Example]:
+        return to_examples(self.data.train.select(range(min(samples.SHOWN, len(self.data.train)))).to_list())
 
 
 def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> Plan:
     config, args = launch.config, launch.args
     events.status("loading")
+    if config.plot_loss:
+        require_plotting()
     source = open_model(config)
     stage = stage_type(config, source)
     for flag, each in stage.sources.items():

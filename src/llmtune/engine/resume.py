@@ -23,6 +23,7 @@ _HARMLESS = {
     *("max_tokens_per_row", "packing", "device_map", "generation_batch_size", "ds3_gather_for_generation"),
     *("model_revision", "tokenizer_name_or_path", "adapter_name_or_path", "trust_remote_code"),
     *("eval_dataset", "reward_model_device", "ref_model_device", "flash_attn", "use_fast_tokenizer"),
+    *("dataset_dir", "preprocessing_num_workers", "skip_bad_rows", "max_eval_samples", "plot_loss"),
     *("hub_token", *HubOptions.model_fields),
 }
 _TRAINER_FLAGS = (

@@ -3,21 +3,28 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import datasets
 from torch import Tensor, nn
 from transformers import TrainerState
 
+from llmtune import ranks
 from llmtune.config.options import Config
-from llmtune.data.rendering import ChatRenderer
-from llmtune.data.sequences import Encoder, Example
-from llmtune.data.templates import install_template
+from llmtune.data.encoding import Encoder
+from llmtune.data.rendering import ChatRenderer, prints_date
+from llmtune.data.sequences import Example
+from llmtune.data.shaping import Shaper
+from llmtune.data.templates import install_template, set_template_defaults
 from llmtune.engine.runtime import Runtime
 from llmtune.engine.steps import Pace
+from llmtune.errors import UsageError
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
 from llmtune.models.tuning import TemplateTokens, Tuning
+from llmtune.runs.directory import unfinished_settings
 
 _RATES = {"lora": 2e-4, "full": 2e-5, "freeze": 1e-4, "prefix": 1e-2}
 
@@ -60,13 +67,21 @@ class Stage(ABC):
         """Of the Trainer's flags."""
         return {"learning_rate": _RATES["lora" if config.prefix_projection else config.finetuning_type]}
 
-    def use_template(self, first_row: Mapping[str, Any] | None = None) -> ChatRenderer:
-        tokenizer = self.source.tokenizer
-        template = install_template(tokenizer, self.config.template, first_row)
-        renderer = ChatRenderer(tokenizer, self.source.stops, self.config.split_special_tokens)
+    def use_template(self, first_row: Mapping[str, Any] | None = None) -> Shaper:
+        config, tokenizer = self.config, self.source.tokenizer
+        template = install_template(tokenizer, config.template, first_row)
+        set_template_defaults(tokenizer, config.chat_template_kwargs)
+        if prints_date(tokenizer):
+            config.template_date = config.template_date or _first_day(config.output_dir)
+            template += f", dated {config.template_date}"
+        elif config.template_date:
+            raise UsageError("--template_date has no effect: the template prints no date.")
+        renderer = ChatRenderer(
+            tokenizer, self.source.stops, config.split_special_tokens, config.template_date
+        )
         self.template_tokens = TemplateTokens(renderer.end_id, renderer.control_ids())
         self.facts["template"] = f"{template}; answers end in {tokenizer.decode([renderer.end_id])}"
-        return renderer
+        return Shaper(renderer, config)
 
     @abstractmethod
     def units(self, example: Example) -> int:
@@ -138,3 +153,9 @@ class Stage(ABC):
 
 def means_of(sums: Mapping[str, float]) -> dict[str, float]:
     return {name: total / sums["units"] for name, total in sums.items() if name != "units"}
+
+
+def _first_day(output_dir: str | None) -> date:
+    """Of the run that is being resumed, if there is one, whose prompts must stay as they were."""
+    began = unfinished_settings(Path(output_dir)).get("template_date") if output_dir else None
+    return ranks.gather(lambda: began or date.today())[0]

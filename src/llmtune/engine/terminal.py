@@ -10,10 +10,18 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from rich.text import Text
+from transformers import (
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.utils import logging as transformers_logging
 
-from llmtune.runs.samples import printable
+from llmtune.data.sequences import Example
+from llmtune.runs.samples import describe, printable, spans
 from llmtune.secrecy import redact
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
@@ -34,6 +42,17 @@ def show_facts(facts: Mapping[str, str]) -> None:
     width = max(map(len, facts)) + 2
     for name, text in facts.items():
         say(name.ljust(width) + text.replace("\n", "\n" + " " * width))
+
+
+def show_samples(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Trained text is in colour on a terminal, and otherwise marked."""
+    console = _console()
+    if not console.is_terminal or console.no_color:
+        say(describe(examples, tokenizer))
+        return
+    key = [("Loss falls on the text in green.\n\n", True)] * any(example.targets for example in examples)
+    parts = ((redact(text), "bold green" * trained) for text, trained in (*key, *spans(examples, tokenizer)))
+    console.print(Text.assemble(*parts), soft_wrap=True)
 
 
 def figures(metrics: Mapping[str, float]) -> str:

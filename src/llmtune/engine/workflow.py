@@ -30,6 +30,8 @@ from llmtune.runs.card import Card, figures, published_base
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import resolved_settings
+from llmtune.runs.plot import plot_loss
+from llmtune.runs.samples import describe
 from llmtune.runs.upload import Upload
 
 logger = logging.getLogger(__name__)
@@ -90,7 +92,8 @@ def _train(
     trainer, tuning = assembly.trainer, plan.stage.tuning
     settings = resolved_settings(plan.config, plan.source, assembly.chosen, tuning.is_new_adapter)
     with atomic.saving(directory.path):
-        directory.begin(settings, plan.samples(), continues=bool(start and start.is_in(directory.path)))
+        samples = describe(plan.first_examples(), plan.source.tokenizer)
+        directory.begin(settings, samples, continues=bool(start and start.is_in(directory.path)))
         directory.settle_base(plan.stage.runtime.scorer.lm, plan.source, plan.config, tuning.changes_base)
     ranks.wait()
 
@@ -127,6 +130,8 @@ def _save(
         assembly.trainer.save_model(str(staged))
         if directory.writes:
             assembly.trainer.state.save_to_json(staged / "trainer_state.json")
+            if plan.config.plot_loss:
+                plot_loss(assembly.trainer.state.log_history, staged)
             base = None if plan.config.train_from_scratch else published_base(plan.source, plan.config)
             is_adapter = isinstance(plan.stage.runtime.scorer.lm, PeftModel)
             card = Card(plan.config.stage, base, is_adapter, plan.source.quantization)

@@ -47,9 +47,7 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
 def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) -> None:
     source, tolerance = trained.source, _TOLERANCE[dtype]
     if source.is_quantized:
-        stored = getattr(source.config, "quantization_config", None) or {}
-        is_int8 = source.quantization.bits == 8 if source.quantization else stored.get("load_in_8bit")
-        tolerance = max(tolerance, _INT8_TOLERANCE if is_int8 else _TOLERANCE[trained.dtype])
+        tolerance = max(tolerance, _INT8_TOLERANCE if source.bits == 8 else _TOLERANCE[trained.dtype])
     if difference.worst > (allowed := tolerance * difference.size):
         remedy = "" if dtype == torch.float32 else " Try --export_dtype float32."
         raise UsageError(

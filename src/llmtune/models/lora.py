@@ -70,6 +70,10 @@ def settings(options: LoraOptions) -> LoraConfig:
         raise UsageError(f"--lora_config is wrong: {first_line(error)}") from None
 
 
+def takes_all(options: LoraOptions) -> bool:
+    return options.lora_target in (["all"], ["all-linear"])
+
+
 def is_plain(options: LoraOptions) -> bool:
     """Whether the new adapter will only add a product of two matrices to linear layers."""
     more = options.use_dora or options.additional_target or options.lora_config.keys() - _PICK_LAYERS
@@ -83,7 +87,7 @@ def rewrites_base(lora: PeftConfig) -> bool:
 
 def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int]) -> PeftModel:
     """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
-    lora, is_all = settings(options), options.lora_target in (["all"], ["all-linear"])
+    lora, is_all = settings(options), takes_all(options)
     targets = _linear_layers(model) if is_all else select(model, "lora_target", options.lora_target)
     whole = select(model, "additional_target", options.additional_target)
     if any(module in targets.values() for module in whole.values()) and not is_all:
@@ -143,7 +147,7 @@ def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     kinds = {
         module: (name, re.sub(r"\d+", "N", name))
         for name, module in text_modules(model).items()
-        if _is_linear(module) and module is not head and not _is_mamba_output(model, name)
+        if is_linear(module) and module is not head and not _is_mamba_output(model, name)
     }
     called = set()
 
@@ -161,7 +165,7 @@ def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: module for module, (name, kind) in kinds.items() if kind in called}
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "qweight")  # GPTQ's and AWQ's
 
 

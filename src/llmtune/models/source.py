@@ -84,6 +84,14 @@ class ModelSource:
         return bool(self.quantization or getattr(self.config, "quantization_config", None))
 
     @property
+    def bits(self) -> int:
+        """Of its quantized weights, or 0."""
+        if self.quantization:
+            return self.quantization.bits
+        stored = self.config.to_dict().get("quantization_config")
+        return stored.get("bits", 8 if stored.get("load_in_8bit") else 4) if stored else 0
+
+    @property
     def stops(self) -> list[int]:
         """The tokens that end generation before any training."""
         declared = self.generation.eos_token_id

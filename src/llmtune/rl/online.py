@@ -47,8 +47,9 @@ class OnlineStage(Stage):
             raise UsageError(
                 f"--max_new_tokens leaves no room for a prompt in the model's {source.positions}."
             )
-        self.renderer = self.use_template(first_row(config, by_line=True))
-        self.encoder = PromptEncoder(self.renderer, min(self.cutoff_len, room))
+        shaper = self.use_template(first_row(config, by_line=True))
+        self.renderer = shaper.renderer
+        self.encoder = PromptEncoder(shaper, min(self.cutoff_len, room))
         self.rollouts = Rollouts(config, source, self.renderer)
         self.sources |= self.rollouts.sources
         self._examples: list[Example] = []  # of the rollout in use

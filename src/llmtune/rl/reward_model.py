@@ -27,7 +27,9 @@ class RewardModel:
     def __init__(self, name: str, source: ModelSource, config: Config) -> None:
         self._head_file = find_value_head(source, config)
         self.name, self.source, self._config = name, source, config
-        self._renderer = ChatRenderer(source.tokenizer, source.stops, config.split_special_tokens)
+        self._renderer = ChatRenderer(
+            source.tokenizer, source.stops, config.split_special_tokens, config.template_date
+        )
         self._has_cut = False
 
     def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:

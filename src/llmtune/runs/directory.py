@@ -10,7 +10,7 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from llmtune.config.files import MANIFEST, as_manifest, is_run
+from llmtune.config.files import MANIFEST, as_manifest, is_run, read_settings
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError
 from llmtune.models import value_head
@@ -22,6 +22,7 @@ from llmtune.models.source import KEPT_BASE, ModelSource
 from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
 from llmtune.runs import atomic, checkpoints
 from llmtune.runs.base import settle_base
+from llmtune.runs.plot import PLOT
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _SHAREABLE = (
     _RESULTS,
     *_WEIGHTS,
     *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
-    *(value_head.FILE, KEPT_BASE, "README.md", "trainer_state.json"),
+    *(value_head.FILE, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates"),
 )
@@ -124,6 +125,11 @@ class RunDirectory:
     def shareable(self) -> list[str]:
         """Of a run that has been published. A model's own code and tokenizer files have any names."""
         return sorted({*self._published, *(path.name for path in _find(self.path, _SHAREABLE))} - {CRITIC})
+
+
+def unfinished_settings(path: Path) -> dict[str, Any]:
+    """Empty unless the folder holds a run that has yet to finish."""
+    return read_settings(path / MANIFEST) if is_run(path) and not (path / _RESULTS).exists() else {}
 
 
 def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:

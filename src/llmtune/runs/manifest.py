@@ -1,11 +1,13 @@
 """The resolved settings that a run saves, which run again from any directory."""
 
+import glob
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from llmtune.config.model_options import HubOptions
 from llmtune.config.options import GROUPS, Config, LoraOptions
+from llmtune.data.sources import data_folder, is_in_data_folder
 from llmtune.data.templates import built_in_names
 from llmtune.models.source import ModelSource
 
@@ -46,10 +48,11 @@ def resolved_settings(
     if isinstance(config.reward_function, str):
         file, _, function = config.reward_function.rpartition(":")
         settings["reward_function"] = f"{_lasting(file)}:{function}"
-    for name in ("output_dir", "cache_dir", "logging_dir"):
+    settings["dataset_dir"] = data_folder(config)
+    for name in ("output_dir", "cache_dir", "logging_dir", "dataset_dir"):
         settings[name] = settings[name] and str(Path(settings[name]).resolve())
-    training = [_lasting(spec) for spec in config.dataset]
-    evaluation = {name: _lasting(spec) for name, spec in config.eval_dataset.items()}
+    training = [_lasting_data(spec, config) for spec in config.dataset]
+    evaluation = {name: _lasting_data(spec, config) for name, spec in config.eval_dataset.items()}
     settings["dataset"] = training if all(training) else None
     settings["eval_dataset"] = evaluation if all(evaluation.values()) else None
     left_out = {*_ONE_TIME, *HubOptions.model_fields, "hub_token"}
@@ -61,6 +64,12 @@ def resolved_settings(
         for name, value in settings.items()
         if name not in left_out and value not in (None, [], {})
     }
+
+
+def _lasting_data(spec: Any, config: Config) -> str | None:
+    if isinstance(spec, str) and is_in_data_folder(spec, config):
+        return spec
+    return str(Path(spec).absolute()) if isinstance(spec, str) and glob.has_magic(spec) else _lasting(spec)
 
 
 def _lasting(spec: Any) -> str | None:

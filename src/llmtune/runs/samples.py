@@ -18,17 +18,18 @@ def printable(text: str) -> str:
 
 
 def describe(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> str:
-    key = ["Loss falls on the text in ⟦ ⟧."] * any(example.targets for example in examples)
-    return printable("\n\n".join([*key, *_sections(examples, tokenizer)]) + "\n")
+    key = "Loss falls on the text in ⟦ ⟧.\n\n" * any(example.targets for example in examples)
+    return key + "".join(f"⟦{text}⟧" if trained else text for text, trained in spans(examples, tokenizer))
 
 
-def _sections(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+def spans(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, bool]]:
+    """Pieces of printable text, and whether each is trained."""
     for example in examples:
         for sequence in example.sequences:
-            text = f"--- row {example.row}: {len(sequence.ids)} tokens"
-            text += f", {sum(sequence.trained)} trained\n" if example.targets else "\n"
+            labels = f", {sum(sequence.trained)} trained" * bool(example.targets)
+            yield f"--- row {example.row}: {len(sequence.ids)} tokens{labels}\n", False
             pairs = zip(sequence.ids, sequence.trained, strict=True)
             for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
-                part = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-                text += f"⟦{part}⟧" if trained else part
-            yield text
+                text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+                yield printable(text), trained
+            yield "\n\n", False

@@ -21,7 +21,7 @@ class Pretraining(NextTokenStage):
         if config.split_special_tokens:  # on a copy, since the saved tokenizer would keep the switch
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.split_special_tokens = True
-        self.encoder = DocumentEncoder(tokenizer, self.cutoff_len, config.text_column, config.add_eos_token)
+        self.encoder = DocumentEncoder(tokenizer, self.cutoff_len, config.add_eos_token)
         joint = tokenizer.eos_token if config.add_eos_token else "nothing"
         self.facts["blocks"] = f"{self.cutoff_len:,} tokens, with {joint} between documents"
 

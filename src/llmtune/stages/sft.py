@@ -9,7 +9,9 @@ from llmtune.models.source import ModelSource
 class SupervisedFineTuning(NextTokenStage):
     def __init__(self, config: Config, source: ModelSource) -> None:
         super().__init__(config, source)
-        self.encoder = ChatEncoder(self.use_template(), self.cutoff_len, config.train_on_prompt)
+        self.encoder = ChatEncoder(
+            self.use_template(), self.cutoff_len, config.train_on_prompt, config.mask_history
+        )
 
     def next_command(self, run: str) -> list[str]:
         return ["--stage", "rm", "--model_name_or_path", run, "--dataset", "PAIRS"]

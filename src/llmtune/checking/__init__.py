@@ -1,0 +1,1 @@
+"""`llmtune check`: what a training command would do, found without loading weights."""

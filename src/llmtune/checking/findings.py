@@ -1,0 +1,105 @@
+"""All that a check finds, as plain data, and the same in words."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from llmtune.checking.forecast import Forecast
+from llmtune.checking.survey import examples_of, survey
+from llmtune.data.report import Report
+from llmtune.engine.plan import Plan
+
+_BAR = 40
+
+
+def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+    tokenizer, tokens = plan.source.tokenizer, plan.stage.template_tokens
+    end = tokens.end if tokens else tokenizer.eos_token_id
+    stops = list(dict.fromkeys([*([end] if tokens else []), *plan.source.stops]))
+    counts = asdict(survey(plan, stops))
+    return {
+        "summary": plan.facts(),
+        "data": list(map(_account, plan.data.train_reports)),
+        "evaluation_data": list(map(_account, plan.data.eval_reports)),
+        **counts,
+        "share_saved_by_sharing": forecast.share_saved,
+        "end_token": {
+            "token": None if end is None else tokenizer.decode([end]),
+            "is_trained": any(_trains(plan, end)),
+            "stops_the_saved_model": end in stops,
+            "is_new_to_the_model": end not in plan.source.stops,
+        },
+        "steps": plan.steps,
+        "tokens_per_row": forecast.tokens_per_row,
+        "largest_row_tokens": forecast.largest_row_tokens,
+        "activation_checkpointing": forecast.checkpointing,
+        "memory": {
+            "estimate_bytes": sum(forecast.memory.values()),
+            "available_bytes": forecast.available,
+            "parts": forecast.memory,
+        },
+    }
+
+
+def in_words(found: dict[str, Any]) -> dict[str, str]:
+    memory, end = found["memory"], found["end_token"]
+    lines = {
+        **found["summary"],
+        "rows": "\n".join(line for each in found["data"] for line in _row_lines(each)),
+    }
+    most = max(found["lengths"].values())
+    lines["lengths"] = "\n".join(
+        f"up to {limit:>7,} {count:>9,} {'#' * -(-_BAR * count // most)}"
+        for limit, count in found["lengths"].items()
+    )
+    lines["tokens"] = (
+        f"{found['tokens']:,}, of which {found['trained_tokens']:,} have a label; "
+        f"sharing prefixes saves {found['share_saved_by_sharing']:.0%}"
+    )
+    lines["duplicates"] = f"{found['duplicates']:,} of {found['examples']:,} examples repeat another"
+    if found["overlap"]:
+        lines["overlap"] = "\n".join(
+            f"{name}: {each['in_training']:,} of {each['examples']:,} examples are also trained on, "
+            f"and {each['prompt_in_training']:,} have a prompt that is"
+            for name, each in found["overlap"].items()
+        )
+    if found["pairs"]:
+        lines["pairs"] = (
+            f"the longer answer wins {found['longer_wins'] / found['pairs']:.0%} of {found['pairs']:,}"
+        )
+    if found["trained_tokens"]:
+        lines["end token"] = (
+            f"{end['token']} is {'' if end['is_trained'] else 'NOT '}trained, and the saved model "
+            f"{'stops' if end['stops_the_saved_model'] else 'does NOT stop'} on it; "
+            f"{found['ended']:,} of {found['sequences']:,} sequences end in a stop token"
+        )
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
+    needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
+    lines["memory"] = (
+        f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
+        f"for rows of up to {found['largest_row_tokens']:,} tokens"
+        + ", with activation checkpointing"
+        * found["activation_checkpointing"]
+    )
+    if measured := found.get("trial"):
+        lines["trial"] = (
+            f"{measured['peak_bytes'] / 1e9:.1f} GB at most; that row took {measured['seconds']:.1f} s"
+        )
+    return lines
+
+
+def _trains(plan: Plan, token: int | None) -> Iterator[bool]:
+    for example in examples_of(plan.data.train):
+        yield any(token in sequence.labels for sequence in example.sequences)
+
+
+def _account(report: Report) -> dict[str, Any]:
+    counts = report.model_dump(exclude={"digest", "skips_bad_rows"})
+    return counts | {"dropped": report.rows - report.kept, "cut": report.cut}
+
+
+def _row_lines(account: dict[str, Any]) -> list[str]:
+    reasons = [f"  {note['rows']:,} {what}" for what, note in account["notes"].items()]
+    reasons += [f"  {account['bad']:,} are bad, and were skipped"] * bool(account["bad"])
+    counts = f"{account['kept']:,} kept, of which {account['cut']:,} cut; {account['dropped']:,} dropped"
+    return [f"{account['name']}: {counts}", *reasons]

@@ -1,0 +1,158 @@
+"""The rows and the memory that a run will have, worked out on a model with no weights."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+
+from llmtune.checking.survey import examples_of, sample_steps
+from llmtune.config.options import Config
+from llmtune.data.packing import group_for_packing, group_for_padding, share_of_rank
+from llmtune.data.rows import packed_row
+from llmtune.data.sequences import Example, TokenSequence
+from llmtune.engine import budget
+from llmtune.engine.plan import Plan
+from llmtune.models import lora
+from llmtune.models.freeze import freeze
+from llmtune.models.modules import select
+from llmtune.models.source import ModelSource
+
+_STEPS_SAMPLED = 500
+# What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
+_PER_ACTIVATION, _FURTHER_BYTES = 1.05, 550_000_000
+
+
+@dataclass(frozen=True)
+class Forecast:
+    tokens_per_row: int
+    checkpointing: bool
+    share_saved: float  # of the tokens, by computing shared prefixes once
+    largest_row: list[Example]
+    largest_row_tokens: int
+    memory: dict[str, int]  # bytes on each device, by what takes them
+    available: int
+
+
+def forecast(plan: Plan) -> Forecast:
+    config, placement, shares = plan.config, plan.launch.placement, plan.launch.shares
+    model = _skeleton(plan.source, config)
+    trained, frozen = _parameters(model, plan)
+    critics = 1 + (config.stage == "ppo" and config.critic == "separate")
+    weights = critics * trained * placement.precision.master.itemsize
+    memory = {
+        "weights": int(shares.weights * (weights + frozen + _companions(plan, trained))),
+        "gradients and optimizer": int(weights * (shares.gradients + 2 * shares.optimizer)),
+    }
+    tokens, checkpointing = budget.choose(
+        model, placement, sum(memory.values()), critics, plan.longest, plan.asked_checkpointing
+    )
+    tokens = config.max_tokens_per_row or tokens
+    saved, largest, size = _rows(plan, tokens)
+    each = budget.bytes_per_token(model.config.get_text_config(), placement.precision, checkpointing)
+    memory["activations"] = int(critics * size * each * _PER_ACTIVATION)
+    memory["program"] = _FURTHER_BYTES + psutil.Process().memory_info().rss * (placement.device.type == "cpu")
+    return Forecast(
+        tokens, checkpointing, saved, largest, size, memory, budget.device_memory(placement.device)
+    )
+
+
+def _skeleton(source: ModelSource, config: Config) -> PreTrainedModel:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(source.config), trust_remote_code=config.trust_remote_code
+        )
+
+
+def _parameters(model: PreTrainedModel, plan: Plan) -> tuple[int, float]:
+    """How many are trained, and the bytes of the others. A misspelt module is refused here too."""
+    config, added = plan.config, 0
+    model.requires_grad_(config.finetuning_type == "full")
+    if config.finetuning_type == "freeze":
+        freeze(model, config, has_new_tokens=False)
+    elif config.finetuning_type == "lora":
+        named = {} if lora.takes_all(config) else select(model, "lora_target", config.lora_target)
+        layers = named.values() or _linear(model)
+        added = config.lora_rank * sum(
+            sum(weight.shape) for each in layers for weight in each.parameters() if weight.ndim > 1
+        )
+        for module in select(model, "additional_target", config.additional_target).values():
+            added += sum(weight.numel() for weight in module.parameters())
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    return trained + added, _frozen_bytes(model, plan.source, plan)
+
+
+def _frozen_bytes(model: PreTrainedModel, source: ModelSource, plan: Plan) -> float:
+    bits = source.bits
+    packed = {layer.weight for layer in _linear(model)} if bits else set()
+    size = plan.launch.placement.precision.compute.itemsize
+    return sum(
+        each.numel() * (bits / 8 if each in packed else size)
+        for each in model.parameters()
+        if not each.requires_grad
+    )
+
+
+def _companions(plan: Plan, trained: int) -> float:
+    """Bytes of the frozen models beside the trained one. An adapter on its base takes next to none."""
+    config = plan.config
+    total: float = trained * plan.launch.placement.precision.master.itemsize * (config.stage == "ppo")
+    for flag, source in plan.stage.sources.items():
+        shares_base = (
+            config.trains_adapter
+            and source.adapters
+            and source.config.model_type == plan.source.config.model_type
+        )
+        if flag != "model_name_or_path" and not shares_base and not getattr(config, f"{flag}_device"):
+            with torch.device("meta"):
+                model = AutoModel.from_config(
+                    copy.deepcopy(source.config), trust_remote_code=config.trust_remote_code
+                )
+            total += _frozen_bytes(model.requires_grad_(False), source, plan)
+    return total
+
+
+def _linear(model: PreTrainedModel) -> list[nn.Module]:
+    return [
+        each for each in model.modules() if lora.is_linear(each) and each is not model.get_output_embeddings()
+    ]
+
+
+def _rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
+    """The share of tokens that sharing saves, and the largest row with its size."""
+    config, stage = plan.config, plan.stage
+    packs = config.packing and config.finetuning_type != "prefix"
+    shares = packs and not config.shift_attn
+
+    def rows_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
+        own = share_of_rank(
+            [_answered(each, stage.generated_tokens) for each in step], 0, plan.args.world_size
+        )
+        parts = [part for example in own for part in stage.divide(example)]
+        for group in group_for_packing(parts, tokens, shares) if packs else group_for_padding(parts, tokens):
+            sequences = [sequence for example in group for sequence in example.sequences]
+            yield packed_row(sequences).input_ids.numel() if shares else _length(sequences, packs), group
+
+    rows = [row for step in sample_steps(plan, _STEPS_SAMPLED) for row in rows_of(step)]
+    saved = 1 - sum(size for size, _ in rows) / sum(example.tokens for _, group in rows for example in group)
+    longest = plan.data.train.select([plan.data.train.with_format("numpy")["length"][:].argmax()])
+    size, largest = max([*rows, *rows_of(list(examples_of(longest)))], key=lambda row: row[0])
+    return max(saved, 0), largest, size
+
+
+def _length(sequences: Sequence[TokenSequence], packed: bool) -> int:
+    lengths = [len(sequence.ids) for sequence in sequences]
+    return sum(lengths) if packed else max(lengths) * len(lengths)
+
+
+def _answered(example: Example, tokens: int) -> Example:
+    """A prompt with the longest answer that it could get."""
+    if not tokens:
+        return example
+    (prompt,) = example.sequences
+    return Example(
+        example.row, [TokenSequence(prompt.ids + prompt.ids[-1:] * tokens, prompt.trained + [True] * tokens)]
+    )

@@ -1,0 +1,94 @@
+"""Counts over the whole training set, in memory that grows by eight bytes an example."""
+
+import hashlib
+import random
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import datasets
+import numpy
+
+from llmtune.data.cache import to_examples
+from llmtune.data.sequences import Example, shared_length
+from llmtune.engine.plan import Plan
+
+_BATCH, _SHORTEST_BUCKET = 1024, 16
+
+
+@dataclass
+class Survey:
+    examples: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    lengths: dict[int, int] = field(default_factory=dict)  # sequences, by the next power of two
+    duplicates: int = 0  # examples that repeat an earlier one
+    ended: int = 0  # sequences whose last trained token stops the saved model
+    pairs: int = 0
+    longer_wins: int = 0
+    overlap: dict[str, dict[str, int]] = field(default_factory=dict)  # by evaluation set
+
+
+def survey(plan: Plan, stops: Sequence[int]) -> Survey:
+    found, lengths, wholes, prompts = Survey(), Counter[int](), array("q"), array("q")
+    for example in examples_of(plan.data.train):
+        found.examples += 1
+        wholes.append(_key(each.ids for each in example.sequences))
+        prompts.append(_prompt_key(example))
+        for sequence in example.sequences:
+            lengths[max(1 << (len(sequence.ids) - 1).bit_length(), _SHORTEST_BUCKET)] += 1
+            if any(sequence.trained):
+                found.ended += sequence.ids[::-1][sequence.trained[::-1].index(True)] in stops
+        found.tokens += example.tokens
+        found.trained_tokens += example.targets
+        for better, worse in example.extras.get("pairs", ()):
+            found.pairs += 1
+            found.longer_wins += len(example.sequences[better].ids) > len(example.sequences[worse].ids)
+    found.sequences, found.lengths = lengths.total(), dict(sorted(lengths.items()))
+    found.duplicates = len(wholes) - len(numpy.unique(wholes))
+    for name, held_out in plan.data.evaluation.items():
+        keys = [
+            (_key(each.ids for each in example.sequences), _prompt_key(example))
+            for example in examples_of(held_out)
+        ]
+        own_wholes, own_prompts = zip(*keys, strict=True)
+        found.overlap[name or "evaluation"] = {
+            "examples": len(keys),
+            "in_training": int(numpy.isin(own_wholes, wholes).sum()),
+            "prompt_in_training": int(numpy.isin(own_prompts, prompts).sum()),
+        }
+    return found
+
+
+def examples_of(data: datasets.Dataset) -> Iterator[Example]:
+    for batch in data.with_format("arrow").iter(_BATCH):
+        yield from to_examples(batch.to_pylist())
+
+
+def sample_steps(plan: Plan, most: int) -> list[list[Example]]:
+    """Of examples drawn as training draws them: all, or enough for `most` steps."""
+    data, size = plan.data.train, plan.step_size
+    count = min(len(data), most * size)
+    is_shuffled = plan.args.train_sampling_strategy != "sequential"
+    order = random.Random(plan.args.seed).sample(range(len(data)), count) if is_shuffled else range(count)
+    drawn = list(examples_of(data.select(order, keep_in_memory=True)))
+    return [drawn[start : start + size] for start in range(0, count, size)]
+
+
+def _key(parts: Iterable[list[int]]) -> int:
+    content = b"|".join(array("i", ids).tobytes() for ids in parts)
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def _prompt_key(example: Example) -> int:
+    """Of what comes before the last answer. Text with no prompt stands for itself."""
+    sequence = example.sequences[-1]
+    end = len(sequence.ids)
+    if example.extras.get("pairs"):
+        end = shared_length(sequence.ids, example.sequences[0].ids)
+    elif any(sequence.trained):
+        backwards = sequence.trained[::-1]
+        end -= backwards.index(False, backwards.index(True))
+    return _key([sequence.ids[: end if end > 1 else None]])

@@ -1,0 +1,52 @@
+"""Loads the models and trains on one row, to measure what the forecast only works out."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from llmtune.data.sequences import Example
+from llmtune.engine import memory
+from llmtune.engine.assembly import equip
+from llmtune.engine.events import Events
+from llmtune.engine.plan import Plan
+from llmtune.errors import UsageError
+
+_PASSES = 2  # the second has the optimizer's state beside it, and no warming up
+
+
+def trial(plan: Plan, row: Sequence[Example]) -> dict[str, float]:
+    if plan.launch.sharding:
+        raise UsageError(
+            f"--trial runs one whole model, so it would not show what {plan.launch.sharding} needs."
+        )
+    with memory.advising(memory.FOR_WEIGHTS):
+        _, checkpointing = equip(plan, None, Events([]))
+    scorer, device = plan.stage.runtime.scorer.train(), plan.args.device
+    if checkpointing:
+        scorer.activation_checkpointing_enable()
+    optimizer = torch.optim.AdamW([weight for weight in scorer.parameters() if weight.requires_grad], lr=0)
+    for _ in range(_PASSES):
+        began = time.perf_counter()
+        with memory.advising(memory.for_rows(plan.stage.runtime.budget)), scorer.passing_rows():
+            scores = scorer(scorer.lay_out(row))
+            # Any loss of these takes the same time and memory.
+            total = scores.logprobs.sum() + scores.values.sum() + scores.end_values.sum()
+            total.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+    return {"peak_bytes": _peak(device), "seconds": time.perf_counter() - began}
+
+
+def _peak(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_reserved()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

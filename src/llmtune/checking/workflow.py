@@ -1,0 +1,73 @@
+"""A check from start to end."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from llmtune.checking.findings import findings, in_words
+from llmtune.checking.forecast import forecast
+from llmtune.checking.survey import examples_of
+from llmtune.checking.trial import trial
+from llmtune.config.options import Config
+from llmtune.data.sources import open_source
+from llmtune.engine import terminal
+from llmtune.engine.events import Events
+from llmtune.engine.launch import launch
+from llmtune.engine.plan import Plan, make_plan
+from llmtune.engine.resume import choose_checkpoint, identify
+from llmtune.engine.stage import Stage
+from llmtune.errors import UsageError
+from llmtune.models.files import weight_files
+from llmtune.runs.directory import RunDirectory
+
+logger = logging.getLogger(__name__)
+
+
+def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> dict[str, Any]:
+    """Prints what it finds, and returns that."""
+    plan = make_plan(stage, launch(stage, config, dry=True), Events([]))
+    expected = forecast(plan)
+    found = findings(plan, expected)
+    if dump:
+        _dump(plan, Path(dump))
+    if with_trial:
+        found["trial"] = trial(plan, expected.largest_row)
+    terminal.show_samples(plan.first_examples(), plan.source.tokenizer)
+    terminal.show_facts(in_words(found))
+    if plan.data.stream:
+        logger.info("The counts are of the first %d examples of the stream.", found["examples"])
+    if found["memory"]["estimate_bytes"] > expected.available:
+        logger.warning("The run may not fit on this machine. --trial would measure it.")
+    _refuse_what_training_would(plan)
+    return found
+
+
+def _refuse_what_training_would(plan: Plan) -> None:
+    config = plan.config
+    for source in plan.stage.sources.values():
+        is_trained_anew = config.train_from_scratch and source is plan.source
+        if source.origin and not source.origin.revision and not is_trained_anew:
+            weight_files(source.origin, config)
+    if config.output_dir:
+        directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
+        for source in plan.stage.sources.values():
+            directory.refuse_as_input(source)
+        choose_checkpoint(plan, directory, identify(plan))
+
+
+def _dump(plan: Plan, path: Path) -> None:
+    config, data = plan.config, plan.data
+    if path.exists():
+        sources = [open_source(spec, config) for spec in config.dataset]
+        sources += [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
+        if any(path.samefile(file) for source in sources for file in source.paths):
+            raise UsageError(f"--dump {path} would overwrite the data. Choose another file.")
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            for example in data.stream.first_pass() if data.stream else examples_of(data.train):
+                for sequence in example.sequences:
+                    line = {"row": example.row, "input_ids": sequence.ids, "labels": sequence.labels}
+                    print(json.dumps(line), file=file)
+    except OSError as error:
+        raise UsageError(f"Cannot write --dump {path}: {error.strerror}.") from None

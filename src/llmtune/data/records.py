@@ -1,0 +1,114 @@
+"""A row as it was read, and the limits on its size."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmtune.errors import UsageError
+
+MOST_CHARACTERS = 16 * 2**20  # in a row; a tokenizer needs about a hundred times that in memory
+MOST_DEPTH = 100
+TOO_LONG = f"the row has more than {MOST_CHARACTERS:,} characters, which is the limit."
+TOO_DEEP = f"the row nests lists and objects more than {MOST_DEPTH} deep, which is the limit."
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str  # such as "chats.jsonl, line 7"
+    fields: dict[str, Any]  # under lower-case names, without nulls
+    original: dict[str, Any]
+    names: dict[str, str] = field(default_factory=dict)  # the column that a renamed field came from
+    problem: str | None = None  # why it could not be read
+    remark: str | None = None  # completes "1 of 10 rows ..."
+    opens: bool = True  # a streamed text file comes in pieces, of which only the first does
+    closes: bool = True
+
+    @property
+    def columns(self) -> list[str]:
+        return [plain_name(name) for name in self.original]
+
+
+class Number(float):
+    """It remembers how it was written, since 1.50 as an answer is not 1.5."""
+
+    text: str
+
+
+def plain_name(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def bad_record(where: str, problem: str) -> Record:
+    return Record(where, {}, {}, problem=problem)
+
+
+def make_record(where: str, row: Any, remark: str | None = None) -> Record:
+    if not isinstance(row, dict):
+        return bad_record(where, f"a row must be an object with named fields, not {type(row).__name__}.")
+    if problem := _beyond_limits(row):
+        return bad_record(where, problem)
+    # pandas writes NaN for an empty cell.
+    given = {name: value for name, value in row.items() if not _is_missing(value)}
+    fields = {plain_name(name): value for name, value in given.items()}
+    if len(fields) < len(given):
+        return bad_record(where, f"two fields differ only in case or spaces: {', '.join(map(str, row))}.")
+    return Record(where, fields, row, remark=remark)
+
+
+def without_nulls(value: Any) -> Any:
+    """Undoes Arrow's filling of every object with the keys that only other rows have."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def parse_field(text: str, field: str) -> Any:
+    """JSON that is stored as text, as a table or an API stores it."""
+    try:
+        value = DECODER.decode(text)
+    except RecursionError:
+        raise UsageError(TOO_DEEP) from None
+    except ValueError as error:
+        raise UsageError(f"the field {field!r} is not valid JSON ({error}).") from None
+    if problem := _beyond_limits(value):
+        raise UsageError(problem)
+    return value
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _beyond_limits(row: Any) -> str | None:
+    level, size = [row], 0
+    for _ in range(MOST_DEPTH + 1):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, dict | list):
+                below += value.values() if isinstance(value, dict) else value
+        if size + len(below) > MOST_CHARACTERS:
+            return TOO_LONG
+        if not (level := below):
+            return None
+    return TOO_DEEP
+
+
+def _number(text: str) -> Number:
+    number = Number(text)
+    number.text = text
+    return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(made := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {next(key for key in made if keys.count(key) > 1)!r} is given twice")
+    return made
+
+
+DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)

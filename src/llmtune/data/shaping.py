@@ -1,0 +1,91 @@
+"""What the chat stages all do to a row's chat before it is tokenized."""
+
+import bisect
+import re
+from typing import Any
+
+from llmtune.config.options import Config
+from llmtune.data.layouts import Chat
+from llmtune.data.messages import Message
+from llmtune.data.records import Record
+from llmtune.data.rendering import ChatRenderer
+from llmtune.data.report import Report
+from llmtune.data.template_support import TemplateSupport
+
+_FLAGS = ("system_prompt", "source_prefix", "max_source_length", "max_target_length")
+
+
+class Shaper:
+    def __init__(self, renderer: ChatRenderer, config: Config) -> None:
+        self.renderer, self._support = renderer, TemplateSupport(renderer)
+        self._system, self._prefix = config.system_prompt, config.source_prefix
+        self._most_source, self.most_target = config.max_source_length, config.max_target_length
+        self.settings: dict[str, Any] = {name: getattr(config, name) for name in _FLAGS} | renderer.settings
+        special = (
+            token.content for token in renderer.tokenizer.added_tokens_decoder.values() if token.special
+        )
+        self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._read_as = "text" if config.split_special_tokens else "that token; see --split_special_tokens"
+
+    def shape(self, chat: Chat, record: Record, report: Report) -> Chat | None:
+        """None if nothing of its prompt fits."""
+        messages = list(chat.messages)
+        if self._system and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self._system})
+        if self._prefix and (users := _places_of("user", messages)):
+            messages[users[0]] = messages[users[0]] | {
+                "content": self._prefix + messages[users[0]]["content"]
+            }
+        chat = Chat(messages, chat.tools)
+        self._support.check(chat)
+        if not self.renderer.is_plain and not all(
+            messages[place]["content"].strip() for place in _places_of("user", messages)
+        ):
+            report.note("have an empty or missing question", record)
+        texts = (
+            self.renderer.without_end_token(each)["content"]
+            if each["role"] == "assistant"
+            else each["content"]
+            for each in messages
+        )
+        if found := next(filter(None, map(self._control.search, texts)), None):
+            report.note(
+                f"have the control token {found[0]} in a message, which is read as {self._read_as}", record
+            )
+        return self._fit_source(chat, record, report) if self._most_source else chat
+
+    def _fit_source(self, chat: Chat, record: Record, report: Report) -> Chat | None:
+        """Drops the oldest exchanges, then the end of the last question. The template's own tokens stay."""
+        limit, messages = self._most_source or 0, chat.messages
+        end = max(
+            [len(messages)] * (messages[-1]["role"] != "assistant") + _places_of("assistant", messages)[-1:]
+        )
+        prompt, answer = messages[:end], messages[end:]
+
+        def is_too_long(candidate: list[Message]) -> bool:
+            return len(self.renderer.ids(Chat(candidate, chat.tools), open_answer=True)) > limit
+
+        if not prompt or not is_too_long(prompt):
+            return chat
+        if users := _places_of("user", prompt):
+            opening, text = prompt[: users[0]], prompt[users[-1]]["content"]
+
+            def cut_to(length: int) -> list[Message]:
+                return [*opening, prompt[users[-1]] | {"content": text[:length]}, *prompt[users[-1] + 1 :]]
+
+            first = bisect.bisect_left(users, True, key=lambda user: not is_too_long(opening + prompt[user:]))
+            length = len(text)
+            if first == len(users):
+                length = bisect.bisect_left(
+                    range(1, length + 1), True, key=lambda size: is_too_long(cut_to(size))
+                )
+            fitted = opening + prompt[users[first] :] if first < len(users) else cut_to(length)
+            if (length or not text) and not is_too_long(fitted):
+                report.note_cut(f"had their prompt cut to --max_source_length {limit}", record)
+                return Chat(fitted + answer, chat.tools)
+        report.note(f"were dropped: no question fits in --max_source_length {limit}", record)
+        return None
+
+
+def _places_of(role: str, messages: list[Message]) -> list[int]:
+    return [place for place, message in enumerate(messages) if message["role"] == role]

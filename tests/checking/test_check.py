@@ -1,0 +1,135 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from llmtune.cli.main import main
+from processes import as_flags
+from tiny import CHATS, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, write_rows
+
+
+@pytest.fixture
+def check(settings, capsys, tmp_path):
+    def run(rows=CHATS, *words, **flags):
+        capsys.readouterr()
+        given = settings(dataset=write_rows(tmp_path / "rows.jsonl", rows), **flags)
+        assert main(["check", *as_flags(given), "--json", *words]) == 0
+        assert not given["output_dir"].exists()
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_counts_are_those_of_the_dump_and_no_weights_load(check, dump, tmp_path, monkeypatch):
+    monkeypatch.delattr(AutoModelForCausalLM.__base__, "from_pretrained")
+    rows = [*CHATS[:2], CHATS[0], chat("word " * 40, "Yes"), chat("Go on.", "word " * 40)]
+    held_out = write_rows(
+        tmp_path / "held.jsonl", [CHATS[0], chat("Count to nine.", "No."), CHATS[4], CHATS[1]]
+    )
+    found = check(rows, cutoff_len=64, eval_dataset=held_out, max_eval_samples=3, num_train_epochs=3)
+    lines = dump(rows, cutoff_len=64)
+    (data,) = found["data"]
+    assert (data["kept"], data["cut"], data["dropped"], len(data["notes"])) == (4, 1, 1, 2)
+    assert found["trained_tokens"] == sum(label != -100 for line in lines for label in line["labels"])
+    assert found["tokens"] == sum(len(line["input_ids"]) for line in lines)
+    assert found["lengths"] == {"32": 2, "64": 2}
+    assert (found["duplicates"], found["ended"], found["steps"]) == (1, 3, 3)
+    assert found["overlap"] == {"evaluation": {"examples": 3, "in_training": 1, "prompt_in_training": 2}}
+
+
+def test_sharing_is_counted_as_the_rows_are_laid(check, dump):
+    rows = [chat(question, "A", system=RULES) for question in "1234"]
+    ids = [line["input_ids"] for line in dump(rows)]
+    shared = next(place for place, tokens in enumerate(zip(*ids, strict=True)) if len(set(tokens)) > 1)
+    assert check(rows)["share_saved_by_sharing"] == pytest.approx(3 * shared / sum(map(len, ids)))
+    assert check(rows, packing=False)["share_saved_by_sharing"] == 0
+
+
+def test_pairs_say_how_often_the_longer_answer_wins(check):
+    rows = [{"prompt": "Q", "chosen": chosen, "rejected": "12"} for chosen in ("1", "123", "1234")]
+    found = check(rows, stage="rm")
+    assert (found["longer_wins"], found["pairs"]) == (2, 3)
+
+
+def test_the_end_token_is_followed_to_the_saved_model(check, base_model):
+    end = check(model_name_or_path=base_model, template="chatml")["end_token"]
+    assert end == {
+        "token": END,
+        "is_trained": True,
+        "stops_the_saved_model": True,
+        "is_new_to_the_model": True,
+    }
+    end = check([{"text": "Fog."}], model_name_or_path=base_model, stage="pt", add_eos_token=False)[
+        "end_token"
+    ]
+    assert (end["token"], end["is_trained"]) == (EOS, False)
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"finetuning_type": "full"}, {"finetuning_type": "freeze", "bf16": True}], ids=str
+)
+def test_the_forecast_has_the_runs_weights_and_budget(flags, check, train):
+    found, result = check(**flags), train(**flags)
+    weights = list(result.model.parameters())
+    assert found["memory"]["parts"]["weights"] == sum(weight.nbytes for weight in weights)
+    assert found["memory"]["parts"]["gradients and optimizer"] == 3 * sum(
+        each.nbytes for each in weights if each.requires_grad
+    )
+    assert (
+        f"max_tokens_per_row: {found['tokens_per_row']}\n" in (result.output_dir / "llmtune.yaml").read_text()
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_gets_a_forecast(family, check, tmp_path):
+    assert (
+        min(check(model_name_or_path=save_model(tmp_path / family, family))["memory"]["parts"].values()) > 0
+    )
+
+
+@pytest.mark.parametrize("stage", ["sft", "rm", "ppo"])
+def test_a_trial_runs_the_largest_row(stage, check, rm_run):
+    passes = []
+    flags = {
+        "stage": stage,
+        "activation_checkpointing": stage == "rm",
+        "reward_model": rm_run if stage == "ppo" else None,
+    }
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            passes.append(inputs[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        found = check(CHATS if stage == "sft" else PAIRS, "--trial", **flags)
+    assert passes[-1] == found["largest_row_tokens"]
+    assert (
+        found["trial"]["peak_bytes"] > found["memory"]["parts"]["weights"] and found["trial"]["seconds"] > 0
+    )
+
+
+def test_what_would_stop_training_stops_the_check(settings, sft_run, chat_model, tmp_path, capsys):
+    (shutil.copytree(chat_model, tmp_path / "empty") / "model.safetensors").unlink()
+    for flags, message in (
+        ({"lora_target": "q_porj"}, "Did you mean q_proj"),
+        ({"finetuning_type": "freeze", "freeze_trainable_layers": 9}, "from 1 to the model's 2"),
+        ({"output_dir": sft_run}, "holds a run already"),
+        ({"model_name_or_path": tmp_path / "empty"}, "has no weights"),
+        ({"resume_from_checkpoint": tmp_path / "none"}, "cannot use"),
+    ):
+        assert main(["check", *as_flags(settings(**flags))]) == 2
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("on_terminal", [False, True])
+def test_trained_text_is_marked_and_data_stays_text(on_terminal, settings, tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(on_terminal)))
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("[red]\x1b[2J", "Yes")])
+    assert main(["check", *as_flags(settings(dataset=rows))]) == 0
+    printed = capsys.readouterr().out
+    assert (f"\x1b[1;32mYes{END}" if on_terminal else f"⟦Yes{END}⟧") in printed
+    assert "[red]\\x1b[2J" in printed
