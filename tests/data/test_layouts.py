@@ -24,6 +24,13 @@ SHAREGPT = [
         ({"instruction": "Sum:", "input": "2 and 2", "output": 4}, ONE_TURN),
         ({"instruction": "Sum:\n2 and 2", "input": "", "output": "4", "system": ""}, ONE_TURN),
         ({"prompt": "Sum:\n2 and 2", "completion": "4"}, ONE_TURN),
+        ({"input": "Sum:", "context": "2 and 2", "output": "4"}, ONE_TURN),
+        ({"prompt": "Q", "input": "a", "context": "b", "output": "A"}, chat("Q\na\nb", "A")),
+        ({"prompt": json.dumps(TWO_TURNS["messages"][:-1]), "completion": "4"}, TWO_TURNS),
+        (
+            {"prompt": "Human: a\n\nAssistant: b\n\nKind?", "output": "No"},
+            chat("Human: a\n\nAssistant: b\n\nKind?", "No"),
+        ),
         ({"prompt": TWO_TURNS["messages"][:-1], "completion": TWO_TURNS["messages"][-1:]}, TWO_TURNS),
         (
             {

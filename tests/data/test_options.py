@@ -5,6 +5,7 @@ from collections import Counter
 from datetime import date
 from importlib.resources import files
 
+import datasets
 import pytest
 import yaml
 from transformers import AutoTokenizer
@@ -256,3 +257,33 @@ def test_a_llama_factory_recipe_runs_with_its_registry(chat_model, dump, tmp_pat
     assert main(["recipe.yaml", "--dataset=pictures", "--overwrite_output_dir"]) == 2
     monkeypatch.chdir("saves")
     assert main(["sft/llmtune.yaml", "--output_dir=again"]) == 0
+
+
+def test_a_null_cell_is_not_filled_from_another_column(dump, train, tmp_path, caplog):
+    table = datasets.Dataset.from_list([{"id": "one", "text": "Fog."}, {"id": "two", "text": None}])
+    table.to_parquet(path := tmp_path / "rows.parquet")
+    assert texts(dump(path, stage="pt")) == [f"<s>Fog.{END}"] and "they have no text" in caplog.text
+    with pytest.raises(UsageError, match="row 2: there is no column 'text'"):
+        train(dataset=[{"text": "Fog."}, {"id": "two"}], stage="pt")
+    rows = datasets.Dataset.from_list(
+        [{"prompt": "Q", "good": good, "output": "Bad"} for good in ("A", None)]
+    )
+    with pytest.raises(UsageError, match="row 2: there is 'prompt' but no answer"):
+        train(dataset=rows, response_column="good")
+
+
+def test_a_registrys_prompt_is_the_document_in_pretraining(dump, tmp_path):
+    write_rows(tmp_path / "web.jsonl", [{"content": "Fog.", "id": 1}])
+    entry = {"file_name": "web.jsonl", "columns": {"prompt": "content"}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"web": entry}))
+    assert texts(dump("web", dataset_dir=tmp_path, stage="pt")) == [f"<s>Fog.{END}"]
+
+
+def test_a_tools_arguments_are_kept_and_looked_at(dump, caplog):
+    def row(city):
+        call = {"role": "assistant", "tool_calls": [{"name": "weather", "parameters": {"city": city}}]}
+        return {"messages": [{"role": "user", "content": "Q"}, call]}
+
+    lines = dump([row(f"Oslo{END}"), row("\ud83d")], template="chatml", skip_bad_rows=True)
+    assert f'"arguments": {{"city": "Oslo{END}"}}' in texts(lines, "labels")[0]
+    assert "have the control token" in caplog.text and "half of a surrogate pair" in caplog.text

@@ -158,3 +158,18 @@ def test_an_array_read_in_blocks_equals_one_read_whole(seed, tmp_path, monkeypat
     rows = [{name: generator.choice(values) for name in "abc"} for _ in range(generator.randint(1, 9))]
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=generator.choice([None, 1, "\t"])))
     assert read(tmp_path / "rows.json") == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "row"),
+    [
+        ("a.csv", 'id,text\n1,"a\n| input | output |\nb"\n', {"id": "1", "text": "a\n| input | output |\nb"}),
+        ("a.csv", ",question,answer\n0,q,a\n", {"question": "q", "answer": "a"}),
+        ("a.tsv", 'question\tanswer\n"Hi" means?\ta\n', {"question": '"Hi" means?', "answer": "a"}),
+        ("a.txt", '{"a": 1} is an object.\n', {"text": '{"a": 1} is an object.\n'}),
+    ],
+    ids=["a table in a cell", "an index", "stray quotes", "prose about JSON"],
+)
+def test_content_is_not_taken_for_structure(name, text, row, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert read(tmp_path / name) == [row]

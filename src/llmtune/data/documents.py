@@ -76,15 +76,13 @@ class DocumentEncoder(Encoder):
 
 def _text(record: Record, report: Report) -> str:
     refuse_media(record.fields)
-    columns = record.columns
-    column = "text" if "text" in (*columns, *record.names) or len(columns) != 1 else columns[0]
-    if record.names.get(column, column) not in columns:
+    if record.names.get("text", "text") not in record.columns:
         raise UsageError(
-            f"there is no column 'text', only {', '.join(columns) or '(none)'}. "
+            f"there is no column 'text', only {', '.join(record.columns) or '(none)'}. "
             "Name the one that holds the documents with --text_column."
         )
-    report.note_columns([column], record)
-    return as_text(record.fields.get(column, ""), column)
+    report.note_columns(["text"], record)
+    return as_text(record.fields.get("text", ""), record.names.get("text", "text"))
 
 
 def _split_at_lines(text: str) -> Iterator[str]:

@@ -18,7 +18,7 @@ import pyarrow
 import pyarrow.parquet
 
 from llmtune.data.json_files import read_json
-from llmtune.data.records import Record, make_record, without_nulls
+from llmtune.data.records import Record, from_arrow, make_record
 from llmtune.data.tables import read_table
 from llmtune.errors import UsageError, first_line
 
@@ -99,8 +99,10 @@ def _find_kind(path: Path, start: bytes, encoding: str) -> str:
     kind, text = KINDS.get(suffix_of(path)), start.decode(encoding, "ignore").lstrip()
     if kind is None:
         kind = next((name for signature, name in _SIGNATURES.items() if start.startswith(signature)), None)
-    is_json = "".join(text[:200].split()).removeprefix("[").startswith('{"')
-    if is_json and kind in (None, "text", "table"):
+    opens_as_json = "".join(text[:200].split()).removeprefix("[").startswith('{"')
+    first_line, is_whole, _ = text.partition("\n")
+    is_prose = kind is not None and is_whole and not first_line.rstrip().endswith(tuple("{}[],"))
+    if opens_as_json and not is_prose and kind in (None, "text", "table"):
         return "json"
     if kind is None:
         raise UsageError(
@@ -135,4 +137,4 @@ def _batches(file: IO[bytes], kind: str, start: bytes) -> Iterable[pyarrow.Recor
 
 def _read_batches(batches: Iterable[pyarrow.RecordBatch], path: Path) -> Iterator[Record]:
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield make_record(f"{path}, row {number}", without_nulls(row))
+        yield from_arrow(f"{path}, row {number}", row)

@@ -1,7 +1,9 @@
 """Recognises a row's layout from its fields, and reads it as a chat."""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ PROMPT_COLUMNS = ("instruction", "prompt", "question", "query")
 CONTEXT_COLUMNS = ("input", "context")
 ANSWER_COLUMNS = ("output", "completion", "response", "answer")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path")
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,11 @@ def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     elif prompt := _first_of(PROMPT_COLUMNS, fields):
         messages, columns = _read_prompt(fields, prompt)
     elif isinstance(request := fields.get("input"), dict) and "messages" in request:  # OpenAI's preferences
-        return complete_chat(read_messages(request["messages"], "input"), {**fields, **request})[0], ["input"]
+        return complete_chat(
+            read_messages(request["messages"], "input"), {**fields, "tools": request.get("tools") or []}
+        )[0], ["input"]
     elif fields.get("input") not in (None, ""):
-        messages, columns = read_turns(fields["input"], "input", "user"), ["input"]
+        messages, columns = _read_prompt(fields, "input")
     else:
         return None
     chat, used = complete_chat(messages, fields)
@@ -93,7 +98,7 @@ def _first_of(names: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
 
 def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message], list[str]]:
     messages, columns = read_turns(fields[column], column, "user"), [column]
-    if context := _first_of(CONTEXT_COLUMNS, fields):
+    for context in (name for name in CONTEXT_COLUMNS if name in fields and name != column):
         columns.append(context)
         parts = (messages[-1]["content"], as_text(fields[context], context))
         messages[-1]["content"] = "\n".join(part for part in parts if part)
@@ -108,6 +113,9 @@ def read_turns(value: Any, column: str, role: str) -> list[Message]:
     if isinstance(value, list | dict):
         return read_messages(value if isinstance(value, list) else [value], column)
     text = as_text(value, column)
+    if _MESSAGES_AS_TEXT.match(text):  # in a table's cell
+        with suppress(UsageError):
+            return read_messages(text, column)
     may_be_transcript = role == "user" or column in ("chosen", "rejected")
     return (may_be_transcript and read_transcript(text, column)) or [{"role": role, "content": text}]
 

@@ -27,6 +27,8 @@ ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MOST_MESSAGES = 2000
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_FIELDS = ("image", "images", "audio", "video")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
@@ -70,6 +72,8 @@ def read_transcript(text: str, field: str) -> list[Message] | None:
         return None
     turns = [{"role": speaker, "content": content} for speaker, content in zip(speakers, said, strict=True)]
     is_open = speakers[-1] == "Assistant" and not said[-1].strip() and field not in ("chosen", "rejected")
+    if speakers[-1] == "Assistant" and not is_open and field not in ("chosen", "rejected"):
+        return None  # a question that quotes a dialogue
     return read_messages(turns[: len(turns) - is_open], field)
 
 
@@ -86,7 +90,7 @@ def _read_message(item: Any, field: str) -> Message:
         raise UsageError(f"{field} holds media in {media[0]!r}, and llmtune trains on text only.")
     if isinstance(content, list) and ROLES[speaker] == "assistant":
         content = _take_typed_parts(content, message)
-    elif isinstance(content, dict) and ROLES[speaker] == "tool":
+    elif ROLES[speaker] == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False)
     for name in message.keys() & REASONING_FIELDS:
         message[name] = as_text(message[name], f"{field}.{name}")
@@ -108,6 +112,13 @@ def _read_message(item: Any, field: str) -> Message:
     return {"role": ROLES[speaker], "content": _read_content(content, field), **message}
 
 
+def _is_data(content: Any) -> bool:
+    """A tool's result as JSON, rather than as typed parts."""
+    if isinstance(content, list):
+        return not any(isinstance(part, dict) and "type" in part for part in content)
+    return isinstance(content, dict)
+
+
 def _take_typed_parts(parts: list[Any], message: Message) -> list[Any]:
     """Moves reasoning among an answer's parts into its field, and returns the others."""
     others = []
@@ -127,7 +138,7 @@ def _read_content(content: Any, field: str) -> str:
         return "" if content is None else as_text(content, field)
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in ("text", "input_text", "output_text", "str"):
+        if kind not in (*_TEXT_PARTS, "str"):
             raise UsageError(f"{field} has a part of type {kind!r}, and llmtune trains on text only.")
     return "".join(as_text(part if isinstance(part, str) else part.get("text"), field) for part in content)
 
@@ -138,7 +149,8 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
     function = call["function"] if isinstance(call, dict) else None
     if not isinstance(function, dict) or "name" not in function:
         raise UsageError(f"{field} has a tool call without a name.")
-    arguments = function.get("arguments") or {}
+    function = dict(function)
+    arguments = function.pop(next((key for key in _ARGUMENTS if key in function), ""), None) or {}
     # Templates expect an object and would quote text a second time. Servers parse it too.
     if isinstance(arguments, str):
         arguments = parse_field(arguments, f"{field}.arguments")

@@ -12,10 +12,9 @@ RIVALS = {
     "prompt": (*CHAT_COLUMNS, *PROMPT_COLUMNS),
     "messages": CHAT_COLUMNS,
     "response": ANSWER_COLUMNS,
-    "context": CONTEXT_COLUMNS,
-    **{name: (name,) for name in ("history", "system", "tools", "text", "chosen", "rejected")},
+    **{name: (name,) for name in ("context", "history", "system", "tools", "text", "chosen", "rejected")},
 }
-USUAL_COLUMNS = frozenset(name for rivals in RIVALS.values() for name in rivals)
+USUAL_COLUMNS = frozenset(name for rivals in RIVALS.values() for name in (*rivals, *CONTEXT_COLUMNS))
 
 
 def named_columns(config: Config) -> dict[str, str]:

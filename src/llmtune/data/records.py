@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,13 +57,17 @@ def make_record(where: str, row: Any, remark: str | None = None) -> Record:
     return Record(where, fields, row, remark=remark)
 
 
-def without_nulls(value: Any) -> Any:
+def from_arrow(where: str, row: dict[str, Any]) -> Record:
     """Undoes Arrow's filling of every object with the keys that only other rows have."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
+    return make_record(where, {name: _without_nulls(value) for name, value in row.items()})
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
 def parse_field(text: str, field: str) -> Any:
@@ -76,6 +81,12 @@ def parse_field(text: str, field: str) -> Any:
     if problem := _beyond_limits(value):
         raise UsageError(problem)
     return value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_missing(value: Any) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 from llmtune.config.options import Config
 from llmtune.data.layouts import Chat
-from llmtune.data.messages import Message
-from llmtune.data.records import Record
+from llmtune.data.messages import Message, as_text
+from llmtune.data.records import Record, texts_in
 from llmtune.data.rendering import ChatRenderer
 from llmtune.data.report import Report
 from llmtune.data.template_support import TemplateSupport
@@ -42,13 +42,13 @@ class Shaper:
             messages[place]["content"].strip() for place in _places_of("user", messages)
         ):
             report.note("have an empty or missing question", record)
-        texts = (
-            self.renderer.without_end_token(each)["content"]
-            if each["role"] == "assistant"
-            else each["content"]
+        said = [
+            self.renderer.without_end_token(each) if each["role"] == "assistant" else each
             for each in messages
-        )
-        if found := next(filter(None, map(self._control.search, texts)), None):
+        ]
+        text = "\n".join(texts_in([said, chat.tools]))
+        as_text(text, "messages")  # a tool's arguments and schemas have not been looked at yet
+        if found := self._control.search(text):
             report.note(
                 f"have the control token {found[0]} in a message, which is read as {self._read_as}", record
             )

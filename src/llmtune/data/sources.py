@@ -17,7 +17,7 @@ from llmtune.config.options import Config
 from llmtune.data import registry
 from llmtune.data.files import KINDS, Reading, read_file, suffix_of
 from llmtune.data.naming import USUAL_COLUMNS, Naming, named_columns
-from llmtune.data.records import Record, make_record, without_nulls
+from llmtune.data.records import Record, from_arrow, make_record
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
@@ -36,9 +36,16 @@ class Source:
     reading: Reading = field(default_factory=Reading)
     naming: Naming = field(default_factory=Naming)
     max_rows: int | None = None
+    is_text: bool = False  # documents, rather than chats
 
     def records(self, by_line: bool = False) -> Iterator[Record]:
-        return map(self.naming.apply, itertools.islice(self._read(by_line), self.max_rows))
+        """Where the first row has but one column, that is the text."""
+        naming, is_first = self.naming, True
+        for record in itertools.islice(self._read(by_line), self.max_rows):
+            if is_first and self.is_text and not naming.columns and len(record.original) == 1:
+                naming = Naming({"text": record.columns[0]})
+            is_first = is_first and not record.original
+            yield naming.apply(record)
 
     def fingerprint(self) -> str:
         """Changes whenever the records do."""
@@ -50,9 +57,11 @@ class Source:
     def _read(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:
             yield from read_file(path, by_line, self.reading)
-        from_arrow = isinstance(self.rows, datasets.Dataset | datasets.IterableDataset)
+        make = (
+            from_arrow if isinstance(self.rows, datasets.Dataset | datasets.IterableDataset) else make_record
+        )
         for number, row in enumerate(self.rows, 1):
-            yield make_record(f"{self.name}, row {number}", without_nulls(row) if from_arrow else row)
+            yield make(f"{self.name}, row {number}", row)
 
 
 def open_source(spec: Any, config: Config, for_training: bool = True) -> Source:
@@ -64,10 +73,15 @@ def open_source(spec: Any, config: Config, for_training: bool = True) -> Source:
         if entry.location
         else _open_object(spec, splits, streaming)
     )
-    naming = replace(entry.naming, columns=named_columns(config) | entry.naming.columns)
+    columns, is_text = dict(entry.naming.columns), config.stage == "pt"
+    if is_text and "prompt" in columns:  # LLaMA-Factory's word for a document
+        columns["text"] = columns.pop("prompt")
+    naming = replace(entry.naming, columns=named_columns(config) | columns)
     limits = filter(None, (entry.max_rows, config.max_samples if for_training else config.max_eval_samples))
     reading = Reading(USUAL_COLUMNS | set(naming.columns.values()), config.encoding, streaming)
-    return replace(source, reading=reading, naming=naming, max_rows=min(limits, default=None))
+    return replace(
+        source, reading=reading, naming=naming, max_rows=min(limits, default=None), is_text=is_text
+    )
 
 
 def data_folder(config: Config) -> str | None:

@@ -1,5 +1,6 @@
 """Rows from CSV and TSV, as spreadsheets save them. Every cell stays text."""
 
+import collections
 import csv
 import itertools
 from collections.abc import Collection, Iterator
@@ -15,8 +16,7 @@ _DELIMITERS = ",;\t|"
 def read_table(file: TextIO, name: str, known: Collection[str]) -> Iterator[Record]:
     """`known` are the column names by which a header is told from a title above it."""
     csv.field_size_limit(MOST_CHARACTERS)
-    lines = iter(lambda: file.readline(MOST_CHARACTERS + 1), "")
-    start = list(itertools.islice(lines, _LINES_SEARCHED))
+    start = list(itertools.islice(_lines(file), _LINES_SEARCHED))
     if not any(map(str.strip, start)):
         return
     place, delimiter = _find_header(start, known, default="\t" if ".tsv" in name.lower() else ",")
@@ -24,9 +24,12 @@ def read_table(file: TextIO, name: str, known: Collection[str]) -> Iterator[Reco
     remark = (
         f"follow a title above the header, which is left out: {titles[0].strip()[:60]!r}" if titles else None
     )
+    if is_unquoted := delimiter == "\t" and _has_stray_quotes(file):
+        remark = remark or "open a file that quotes no cell, so its quotation marks are kept as text"
     # A space after each separator is the file's style, not its text, if the header has one too.
     reader = csv.reader(
-        itertools.chain(start[place:], lines),
+        itertools.islice(_lines(file), place, None),
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
         delimiter=delimiter,
         strict=True,
         skipinitialspace=f"{delimiter} " in start[place],
@@ -43,7 +46,8 @@ def read_table(file: TextIO, name: str, known: Collection[str]) -> Iterator[Reco
             if not any(map(str.strip, cells)):
                 continue
             row = {column: cell for column, cell in zip(header, cells, strict=False) if column.strip()}
-            if sum(map(bool, cells)) > sum(map(bool, row.values())):
+            is_index = not header[0].strip() and cells[0].isdecimal()  # as pandas writes one
+            if sum(map(bool, cells[is_index:])) > sum(map(bool, row.values())):
                 yield bad_record(
                     where,
                     f"a cell is under no column name ({', '.join(names)}). The header must name all, "
@@ -60,15 +64,30 @@ def read_table(file: TextIO, name: str, known: Collection[str]) -> Iterator[Reco
 
 
 def _find_header(lines: list[str], known: Collection[str], default: str) -> tuple[int, str]:
-    """The line and delimiter that give the most known names; of those the first line, and the most cells."""
+    """The first line with a known name, or else with anything, and the delimiter that suits it best."""
     found = []
     for place, line in enumerate(lines):
         if line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep="):
             cells = {each: [plain_name(cell).strip('"') for cell in line.split(each)] for each in _DELIMITERS}
-            ranks = {each: (sum(cell in known for cell in cells[each]), len(cells[each])) for each in cells}
-            delimiter = max(ranks, key=lambda each: (ranks[each], each == default))
-            found.append((ranks[delimiter][0], -place, delimiter))
-            if ranks[delimiter][0] == ranks[delimiter][1]:
-                break
-    _, place, delimiter = max(found, default=(0, 0, default))
-    return -place, delimiter
+            names, _, _, delimiter = max(
+                (sum(cell in known for cell in row), len(row), each == default, each)
+                for each, row in cells.items()
+            )
+            if names:
+                return place, delimiter
+            found.append((place, delimiter))
+    return next(iter(found), (0, default))
+
+
+def _has_stray_quotes(file: TextIO) -> bool:
+    """Many TSV files quote nothing, so that a cell may well open with a quotation mark."""
+    try:
+        collections.deque(csv.reader(_lines(file), delimiter="\t", strict=True), maxlen=0)
+    except csv.Error:
+        return True
+    return False
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    file.seek(0)
+    return iter(lambda: file.readline(MOST_CHARACTERS + 1), "")
