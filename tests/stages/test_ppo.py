@@ -148,7 +148,7 @@ def test_the_reference_is_the_starting_policy_not_its_base(flags, ppo, train, sf
     history = ppo(**flags).history
     assert history[0]["kl"] == pytest.approx(0, abs=1e-5)
     assert history[0]["drift"] == pytest.approx(0, abs=1e-4 if {"bf16", "fp16"} & set(flags) else 1e-9)
-    assert history[0]["clip_fraction"] == 0
+    assert history[0]["clip_fraction"] == 0 and history[0]["answer_length"] <= 6
     assert abs(curve(history, "kl")[-1]) > 1e-3
 
 

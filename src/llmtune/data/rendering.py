@@ -7,11 +7,13 @@ user's text, so templates need no markers and a message that quotes one moves no
 import functools
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from llmtune.data.layouts import Chat
 from llmtune.data.messages import Message
@@ -73,6 +75,7 @@ class ChatRenderer:
         self._templates = [
             _dated(tokenizer.get_chat_template(tools=tools), self._today) for tools in (None, [TOOL])
         ]
+        self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
         self._model_stops = model_stops
         self.sample = self.text(Chat([QUESTION, ANSWER]))
         if MARK not in self.sample:
@@ -87,6 +90,13 @@ class ChatRenderer:
         self._end_texts = list(filter(None, (tokenizer.decode([self.end_id]), tokenizer.eos_token)))
 
     def text(self, chat: Chat, open_answer: bool = False) -> str:
+        is_bare = not chat.tools and all(len(message) == 2 for message in chat.messages)
+        if self._pieces and not self._splitter and is_bare and chat.messages:
+            # With only roles and texts there is nothing for transformers to convert, which is half its time.
+            with suppress(Exception):  # the call below words the error
+                return _compile_jinja_template(self._templates[0]).render(
+                    messages=chat.messages, add_generation_prompt=open_answer, **self._variables
+                )
         return self._apply(chat, open_answer, tokenize=False)
 
     def ids(self, chat: Chat, open_answer: bool = False) -> list[int]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from peft import PeftModel, set_peft_model_state_dict
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -17,21 +17,15 @@ from llmtune.models.sharding import gathered, is_sharded, while_adapting
 
 
 def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = False) -> PeftModel:
-    """peft would only warn of a weight that is missing, and say nothing of one that has no place."""
     try:
-        with warnings.catch_warnings(), while_adapting(model, adapter.config):
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            adapted = PeftModel.from_pretrained(model, adapter.file.parent, is_trainable=trainable)
-        spare = (
-            [] if adapter.is_prefix else set_peft_model_state_dict(adapted, adapter.weights()).unexpected_keys
-        )
-    except (ValueError, RuntimeError, KeyError, UserWarning) as error:
+        with while_adapting(model, adapter.config):
+            return PeftModel.from_pretrained(
+                model, adapter.file.parent, is_trainable=trainable, strict_adapter_check="error"
+            )
+    except (ValueError, RuntimeError, KeyError) as error:
         raise UsageError(
             f"The adapter {adapter.at.name} does not fit this model: {first_line(error)[:300]}"
         ) from None
-    if spare:
-        raise UsageError(f"The adapter {adapter.at.name} does not fit this model, which has no {spare[0]}.")
-    return adapted
 
 
 def stack_under(model: PeftModel, adapters: Sequence[Adapter]) -> None:

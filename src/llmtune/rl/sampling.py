@@ -9,6 +9,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
 
 
@@ -56,9 +57,10 @@ class TransformersSampler:
         )
         # Given a slice of the prompts' states, torch may copy a frozen head's weight once for each prompt.
         dense = model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous())
+        generate = lm.generate if has_prefix(lm) else model.generate  # peft's may bring another config
         try:
             with dense, self.policy.autocast():
-                output = lm.generate(
+                output = generate(
                     input_ids=ids, attention_mask=mask.to(ids), logits_processor=LogitsProcessorList([noise])
                 )
         finally:
