@@ -15,11 +15,19 @@ from transformers import GenerationConfig
 
 def llmtune(**flags: object) -> float:
     """Runs the command, and returns the minutes that it took."""
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    print(f"\n$ llmtune {shlex.join(words)}", flush=True)
     began = time.monotonic()
-    subprocess.run([sys.executable, "-m", "llmtune", *words, "--overwrite_output_dir"], check=True)
+    _run(**flags, overwrite_output_dir=True)
     return (time.monotonic() - began) / 60
+
+
+def evaluate(**flags: object) -> None:
+    _run("eval", **flags)
+
+
+def _run(*command: str, **flags: object) -> None:
+    words = [*command, *(word for name, value in flags.items() for word in (f"--{name}", str(value)))]
+    print(f"\n$ llmtune {shlex.join(words)}", flush=True)
+    subprocess.run([sys.executable, "-m", "llmtune", *words], check=True)
 
 
 def write_rows(path: Path, rows: Iterable[dict]) -> Path:

@@ -73,6 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--no_scaling", action="store_true", help="leave out the run at ten times the rows")
     parser.add_argument("--run", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:
@@ -80,7 +81,9 @@ def main() -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(json.dumps({"seconds": seconds, "peak GB": peak / 1e9}))
         return
-    runs = (("trl", args.rows), ("llmtune", args.rows), ("llmtune", 10 * args.rows))
+    runs = [("trl", args.rows), ("llmtune", args.rows)]
+    if not args.no_scaling:
+        runs.append(("llmtune", 10 * args.rows))
     print_table({f"{tool}, {count:,} chats": measure(tool, args.folder, count) for tool, count in runs})
 
 

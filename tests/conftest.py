@@ -1,6 +1,7 @@
 import functools
 import gc
 import itertools
+import json
 import os
 
 import huggingface_hub
@@ -153,6 +154,45 @@ def dump(settings, tmp_path):
         path = tmp_path / "dump.jsonl"
         assert main(["check", *as_flags(settings(dataset=dataset, dump=path, **changes))]) == 0
         return read_rows(path)
+
+    return run
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in fp32, and returns what it printed. With `error`, it must end with that."""
+
+    def run(name, error=None, **flags):
+        capsys.readouterr()
+        status = main([name, *as_flags({"use_cpu": True, "bf16": False} | flags)])
+        printed = capsys.readouterr()
+        assert status == (2 if error else 0) and (error or "") in printed.err, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def predict(command, tmp_path):
+    """The lines that `llmtune predict` writes for these rows."""
+
+    def run(model, rows, **flags):
+        files = {"dataset": write_rows(tmp_path / "asked.jsonl", rows), "output_file": tmp_path / "out.jsonl"}
+        command("predict", model=model, **files, **flags)
+        return read_rows(files["output_file"])
+
+    return run
+
+
+@pytest.fixture
+def evaluate(command, tmp_path):
+    """The results of `llmtune eval`, with their items. A list of rows is written to a file first."""
+
+    def run(model, task, dataset=None, **flags):
+        if isinstance(dataset, list):
+            dataset = write_rows(tmp_path / "asked.jsonl", dataset)
+        command("eval", model=model, task=task, dataset=dataset, output_file=tmp_path / "out.json", **flags)
+        return json.loads((tmp_path / "out.json").read_bytes())
 
     return run
 

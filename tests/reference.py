@@ -55,6 +55,13 @@ def plain_scores(run, chats, **options):
     )
 
 
+def plain_answer(model, tokenizer, messages, tokens=8, **options):
+    """The text that `generate` gives for one chat."""
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**inputs, **{"max_new_tokens": tokens, "do_sample": False} | options)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
 def adapted(model):
     """The kinds of layer that have a LoRA."""
     return {

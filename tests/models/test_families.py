@@ -65,8 +65,8 @@ def test_chatglm3_gets_the_ids_of_its_own_tokenizer(folder, dump, tmp_path):
 def test_chatglm2_gets_the_ids_of_its_own_tokenizer(folder, dump):
     SAVE["chatglm2"](folder)
     pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
-    first = f"[Round 1]\n\n问：{TEXTS[0]}\n\n答："  # noqa: RUF001
-    second = f"{first}{TEXTS[1]}\n\n[Round 2]\n\n问：{TEXTS[2]}\n\n答："  # noqa: RUF001
+    first = f"[Round 1]\n\n问：{TEXTS[0]}\n\n答："
+    second = f"{first}{TEXTS[1]}\n\n[Round 2]\n\n问：{TEXTS[2]}\n\n答："
     lines = dump([chat(*TEXTS)], model_name_or_path=folder)
     for line, prompt, answer in zip(lines, (first, second), TEXTS[1::2], strict=True):
         assert trained(line) == [*pieces.encode(answer), 2]

@@ -51,6 +51,7 @@ CASES = {
     "ppo-separate-critic": STAGES["ppo"] | {"critic": "separate"},
     "ppo-full-separate-critic": STAGES["ppo"] | FULL | {"critic": "separate"},
     "ppo-classifier": {**PPO, "reward_model": "@classifier", "reward_label": 1, "ref_model": "@sft"},
+    "generated-metrics": {"predict_with_generate": True, "max_new_tokens": 4},
     "new-tokens-tied": {"model_name_or_path": "@tied", "template": "chatml"},
     "grown-vocabulary": {"tokenizer_name_or_path": "@larger", **FULL},
     "experts": {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0, **FULL},

@@ -22,6 +22,7 @@ def test_what_a_run_holds(train):
         "checkpoint-2",
         "generation_config.json",
         "llmtune.yaml",
+        "report.html",
         "samples.txt",
         "tokenizer.json",
         "tokenizer_config.json",

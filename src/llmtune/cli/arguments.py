@@ -11,7 +11,7 @@ from llmtune.config.files import read_settings
 from llmtune.config.spellings import current_name
 from llmtune.errors import UsageError, did_you_mean
 
-COMMANDS = ("check", "export")
+COMMANDS = ("check", "chat", "predict", "eval", "export")
 
 
 def read_arguments(words: Sequence[str]) -> dict[str, Any]:

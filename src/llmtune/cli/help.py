@@ -5,17 +5,22 @@ import textwrap
 from pydantic.fields import FieldInfo
 
 from llmtune.config.export_options import ExportOptions
+from llmtune.config.inference_options import CommandOptions, DecodingOptions
 from llmtune.config.options import GROUPS
 from llmtune.config.types import Options
 
 _USAGE = """\
 usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR ...
        llmtune check [the same arguments] [--dump FILE] [--json] [--trial]
+       llmtune chat --model_name_or_path RUN [--prompt TEXT]
+       llmtune predict --model_name_or_path RUN --dataset DATA --output_file FILE
+       llmtune eval --model_name_or_path RUN --task TASK [--dataset DATA] [--compare MODEL] [--json]
        llmtune export --model_name_or_path RUN --export_dir DIR
 
 The first form trains. `check` prepares the data and shows what would be trained, without loading weights:
 --dump writes each sequence's ids and labels as JSON Lines, --json prints the findings as JSON, and --trial
-measures the largest row on the real model. `export` merges a run into a standalone model, and checks that.
+measures the largest row on the real model. `chat` talks with a model, `predict` answers or scores each row of
+a file, and `eval` measures a model, or two side by side. `export` merges a run into a standalone model.
 
 A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
 alone means true, and the value null restores a default."""
@@ -32,9 +37,12 @@ Training:
 
 def help_text() -> str:
     sections = [_USAGE]
-    groups: list[type[Options]] = [*GROUPS, ExportOptions]
+    groups: list[type[Options]] = [*GROUPS, CommandOptions, DecodingOptions, ExportOptions]
     for group in groups:
-        scope = f" (--{group.only_with[0]} {', '.join(group.only_with[1])})" if group.only_with else ""
+        switch = f", or --{group.also_with}" if group.also_with else ""
+        scope = (
+            f" (--{group.only_with[0]} {', '.join(group.only_with[1])}{switch})" if group.only_with else ""
+        )
         entries = (_entry(name, field) for name, field in group.model_fields.items())
         sections.append("\n".join([f"{group.__doc__}{scope}:", *entries]))
     return "\n\n".join([*sections, _TRAINER])

@@ -3,16 +3,24 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from typing import Any
 
 from llmtune import api
-from llmtune.cli import check
+from llmtune.cli import check, inference
 from llmtune.cli.arguments import read_arguments
 from llmtune.cli.help import help_text
 from llmtune.errors import UsageError, is_lost_peer
 
 _SECONDS_FOR_FIRST_PROCESS = 10
+_COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
+    "check": check.run,
+    "chat": inference.chat,
+    "predict": inference.predict,
+    "eval": inference.evaluate,
+    "export": lambda settings: api.export(**settings),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,10 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(help_text())
         elif words == ["--version"]:
             print(version("llmtune"))
-        elif words[0] == "check":
-            check.run(read_arguments(words[1:]))
-        elif words[0] == "export":
-            api.export(**read_arguments(words[1:]))
+        elif words[0] in _COMMANDS:
+            _COMMANDS[words[0]](read_arguments(words[1:]))
         else:
             settings = read_arguments(words)
             if "callbacks" in settings:

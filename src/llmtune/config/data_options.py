@@ -6,7 +6,16 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from llmtune.config.types import JsonObject, Location, NamedSources, Options, Scope, Sources, comma_list
+from llmtune.config.types import (
+    JsonObject,
+    Location,
+    NamedSources,
+    Options,
+    Pattern,
+    Scope,
+    Sources,
+    comma_list,
+)
 
 
 def _encoding(name: str) -> str:
@@ -96,6 +105,10 @@ class SftOptions(Options):
     """Put loss on the whole chat, not only on the answers."""
     mask_history: bool = False
     """Put loss only on each chat's last answer."""
+    predict_with_generate: bool = False
+    """In evaluation, also answer each chat's last question, for ROUGE, BLEU and exact match."""
+    answer_pattern: Pattern | None = None
+    """A regular expression whose last match is a text's final answer. Default: GSM8K's, or the whole text."""
 
 
 class PtOptions(Options):

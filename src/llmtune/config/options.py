@@ -139,14 +139,22 @@ class RolloutOptions(Options):
     """Load the reference in 4 or 8 bits."""
     ref_model_device: str | None = None
     """Another device for the reference."""
-    max_new_tokens: PositiveInt = 128
-    """Tokens in the longest answer."""
     temperature: PositiveFloat = 1.0
     """Of sampling, and of every probability in the loss."""
+
+
+class GenerationOptions(Options):
+    """Generation"""
+
+    only_with: ClassVar[Scope] = ("stage", ("ppo",))
+    also_with: ClassVar[str | None] = "predict_with_generate"
+
+    max_new_tokens: PositiveInt = 128
+    """Tokens in the longest answer."""
     generation_batch_size: PositiveInt = 32
     """Answers that a process generates at once. It decides memory and speed, never the answers."""
     ds3_gather_for_generation: bool = True
-    """Under ZeRO-3, gather the policy once for a rollout. With false it comes a layer at a time, slowly."""
+    """Under ZeRO-3, gather the model once to generate. With false it comes a layer at a time, slowly."""
 
 
 class PpoOptions(Options):
@@ -202,6 +210,7 @@ class Config(
     PairOptions,
     RmOptions,
     RolloutOptions,
+    GenerationOptions,
     PpoOptions,
     HubOptions,
 ):
@@ -215,6 +224,8 @@ class Config(
         return self.finetuning_type in ("lora", "prefix")
 
     def uses(self, group: type[Options]) -> bool:
+        if group.also_with and getattr(self, group.also_with):
+            return True
         return group.only_with is None or getattr(self, group.only_with[0]) in group.only_with[1]
 
 

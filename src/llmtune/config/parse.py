@@ -10,15 +10,17 @@ from llmtune.config.export_options import ExportConfig
 from llmtune.config.options import GROUPS, Config
 from llmtune.config.spellings import OLD_NAMES, current_name, translate
 from llmtune.config.trainer_flags import flag_types, parse_trainer_flag
+from llmtune.config.types import Options
 from llmtune.config.values import explain
 from llmtune.errors import UsageError, did_you_mean
 from llmtune.secrecy import keep_secret
 
 OWN_NAMES = {name for group in GROUPS for name in group.model_fields}
-Settings = TypeVar("Settings", Config, ExportConfig)
+Settings = TypeVar("Settings", bound=Options)
 
 # Each has effect only if the other is on.
 _NEEDS = {
+    "answer_pattern": "predict_with_generate",
     "buffer_size": "streaming",
     "max_eval_samples": "eval_dataset",
     "rope_factor": "rope_scaling",
@@ -34,10 +36,10 @@ _METHODS = {
 
 
 def parse_settings(settings: Mapping[str, Any]) -> Config:
-    given = _known(settings, {*OWN_NAMES, *flag_types()})
+    given = known_settings(settings, {*OWN_NAMES, *flag_types()})
     own = {name: value for name, value in given.items() if name in OWN_NAMES}
     trainer = {name: parse_trainer_flag(name, value) for name, value in given.items() if name not in own}
-    config = _build(Config, own | {"trainer": trainer})
+    config = build(Config, own | {"trainer": trainer})
     if config.train_from_scratch and "finetuning_type" not in own:
         config.finetuning_type = "full"
     _refuse_options_without_effect(config)
@@ -46,7 +48,7 @@ def parse_settings(settings: Mapping[str, Any]) -> Config:
 
 
 def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
-    config = _build(ExportConfig, _known(settings, ExportConfig.model_fields))
+    config = build(ExportConfig, known_settings(settings, ExportConfig.model_fields))
     if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
         raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
     for name in ("flash_attn", "use_fast_tokenizer"):
@@ -55,12 +57,12 @@ def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
     return config
 
 
-def _known(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """A value of None stands for the default, so that a flag can undo a key of a file."""
     for name, value in settings.items():
         if current_name(str(name)) == "hub_token":
             keep_secret(value)
-    given = translate(settings)
+    given = translate(settings, names)
     for name in given:
         if name not in names:
             spellings = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
@@ -73,16 +75,16 @@ def _known(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any
     }
 
 
-def _build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+def build(kind: type[Settings], given: Mapping[str, Any], needs: Mapping[str, str] = _NEEDS) -> Settings:
     try:
         config = kind(**given)
     except ValidationError as error:
         raise explain(error) from None
-    for name, needed in _NEEDS.items():
+    for name, needed in needs.items():
         if name in given and not getattr(config, needed):
             raise UsageError(f"--{name} has no effect without --{needed}.")
     for name in ("quantization_type", "double_quantization"):
-        if name in given and config.quantization_bit != 4:
+        if name in given and getattr(config, "quantization_bit", None) != 4:
             raise UsageError(f"--{name} has no effect without --quantization_bit 4.")
     return config
 
@@ -92,9 +94,10 @@ def _refuse_options_without_effect(config: Config) -> None:
         given = sorted(config.model_fields_set & group.model_fields.keys())
         if given and group.only_with and not config.uses(group):
             setting, values = group.only_with
+            switch = f", or --{group.also_with}" if group.also_with else ""
             raise UsageError(
                 f"--{given[0]} has no effect with --{setting} {getattr(config, setting)}. "
-                f"Remove it, or use --{setting} {' or '.join(values)}."
+                f"Remove it, or use --{setting} {' or '.join(values)}{switch}."
             )
     for name, methods in _METHODS.items():
         if getattr(config, name) and config.finetuning_type not in methods:
@@ -126,6 +129,10 @@ def _refuse_contradictions(config: Config) -> None:
     ):
         raise UsageError(
             "--interleave_probs needs a weight for each --dataset, and no --mix_strategy concat."
+        )
+    if config.predict_with_generate and not (config.val_size or config.eval_dataset):
+        raise UsageError(
+            "--predict_with_generate needs data to evaluate on. Add --val_size or --eval_dataset."
         )
     if config.streaming:
         _refuse_for_streaming(config)

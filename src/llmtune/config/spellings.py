@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from llmtune.config.values import convert
@@ -89,13 +89,13 @@ def current_name(name: str) -> str:
     return (ALIASES | RENAMED | CONVERTED).get(name, name)
 
 
-def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The same settings under today's names. Each translation is announced."""
+def translate(settings: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """The same settings under today's names, but for those `taken` as they are. Each change is announced."""
     translated: dict[str, Any] = {}
     spelt_as: dict[str, str] = {}
     for key, value in settings.items():
         name = str(key).replace("-", "_")
-        for new_name, new_value in _translate_one(name, value).items():
+        for new_name, new_value in ({name: value} if name in taken else _translate_one(name, value)).items():
             if new_name in translated:
                 raise UsageError(f"--{spelt_as[new_name]} and --{name} are one setting. Give only one.")
             if name in OLD_NAMES:

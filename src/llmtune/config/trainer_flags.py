@@ -21,7 +21,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "batch_eval_metrics": ((False,), _NO_LOGITS),
     "bf16_full_eval": ((False,), "evaluation uses the precision of training"),
     "dataloader_in_order": ((True,), "every process must read the same steps in the same order"),
-    "do_predict": ((False,), "a training run makes no predictions"),
+    "do_predict": ((False,), "`llmtune predict` makes predictions"),
     "do_train": ((True,), "a stage always trains; `llmtune check` is the dry run"),
     "enable_jit_checkpoint": ((True,), "a run always saves on SIGTERM"),
     "eval_accumulation_steps": ((), _NO_LOGITS),

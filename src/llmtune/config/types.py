@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def comma_list(value: Any) -> Any:
@@ -48,6 +49,14 @@ def _json_object(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
+def _pattern(value: str) -> str:
+    try:
+        return re.compile(value).pattern
+    except re.error as error:
+        raise ValueError(f"it is no regular expression ({error})") from None
+
+
+Pattern = Annotated[str, AfterValidator(_pattern)]
 Names = Annotated[list[str], BeforeValidator(comma_list)]
 Source = Annotated[Any, BeforeValidator(_source)]
 Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
@@ -71,3 +80,4 @@ class Options(BaseModel):
         extra="forbid",
     )
     only_with: ClassVar[Scope] = None
+    also_with: ClassVar[str | None] = None  # a switch that gives it effect under any other value

@@ -24,10 +24,7 @@ class ChatEncoder(Encoder):
     cutoff_len: int
     train_on_prompt: bool = False
     mask_history: bool = False
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return vars(self) | {"shaper": self.shaper.settings}
+    keeps_question: bool = False  # in the extras: the last `prompt` that fits, and its `reference` answer
 
     def encode(self, row: int, record: Record, report: Report) -> Example | None:
         read, columns = read_chat(record.fields)
@@ -35,9 +32,18 @@ class ChatEncoder(Encoder):
         if not (chat := self.shaper.shape(read, record, report)):
             return None
         answers = _answers(chat, record, report)
-        turns = self._turns(chat, answers[-1:] if self.mask_history else answers, record, report)
+        answers = answers[-1:] if self.mask_history else answers
+        turns = self._turns(chat, answers, record, report)
         sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
-        return Example(row, sequences) if sequences else None
+        if not sequences:
+            return None
+        return Example(row, sequences, self._question(chat, answers, turns) if self.keeps_question else {})
+
+    def _question(self, chat: Chat, answers: list[int], turns: list[Turn]) -> dict[str, Any]:
+        for index, turn in reversed(list(zip(answers, turns, strict=False))):
+            if len(turn.prompt) < self.cutoff_len:
+                return {"prompt": turn.prompt, "reference": self.shaper.renderer.reference(chat, index)}
+        return {}
 
     def _turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0

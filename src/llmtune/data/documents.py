@@ -94,4 +94,4 @@ def _split_at_lines(text: str) -> Iterator[str]:
 
 
 def _block(row: int, ids: list[int]) -> Example:
-    return Example(row, [TokenSequence(ids, [False] + [True] * (len(ids) - 1))])
+    return Example(row, [TokenSequence.labelled(ids)])

@@ -22,9 +22,9 @@ class Encoder(ABC):
     by_line: ClassVar[bool] = False  # whether each line of a text file is a row
 
     @property
-    @abstractmethod
     def settings(self) -> Mapping[str, Any]:
         """Everything that decides the examples, apart from the rows and the tokenizer. It keys the cache."""
+        return {name: getattr(value, "settings", value) for name, value in vars(self).items()}
 
     @abstractmethod
     def encode(self, row: int, record: Record, report: Report) -> Example | None:

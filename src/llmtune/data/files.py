@@ -9,7 +9,7 @@ import gzip
 import io
 import itertools
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TextIO
@@ -47,6 +47,7 @@ class Reading:
     known: Collection[str] = ()  # column names
     encoding: str | None = None
     streaming: bool = False
+    header: Sequence[str] = ()  # for a table that has none
 
 
 def suffix_of(path: Path) -> str:
@@ -69,7 +70,7 @@ def read_file(path: Path, by_line: bool, reading: Reading) -> Iterator[Record]:
             if kind == "json":
                 yield from read_json(file, str(path))
             elif kind == "table":
-                yield from read_table(file, str(path), reading.known)
+                yield from read_table(file, str(path), reading.known, reading.header)
             else:
                 yield from _read_text(file, path, by_line, reading.streaming)
     except UnicodeError as error:

@@ -1,7 +1,6 @@
 """Preference rows as examples: each distinct answer once, and the pairs that compare them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from llmtune.data.encoding import Encoder
 from llmtune.data.layouts import Chat
@@ -18,10 +17,6 @@ class PairEncoder(Encoder):
 
     shaper: Shaper
     cutoff_len: int
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return vars(self) | {"shaper": self.shaper.settings}
 
     def encode(self, row: int, record: Record, report: Report) -> Example | None:
         ranking, limit = read_ranking(record.fields), self.cutoff_len

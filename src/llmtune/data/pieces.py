@@ -47,7 +47,8 @@ class PieceTokenizer:
         ):
             piece, start = text[start:end], end
             if piece not in self._known:
-                self._known[piece] = self._backend.encode(piece, add_special_tokens=False).ids
+                # Unlike `encode`, this does not work out each token's place in the text.
+                self._known[piece] = self._backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
                 self._characters += len(piece)
             ids += self._known[piece]
         return ids

@@ -23,6 +23,18 @@ class Ranking:
     is_bare: bool  # texts without a prompt, which stand as answers to an empty message
 
 
+def has_pair(fields: Mapping[str, Any]) -> bool:
+    return any(name in fields for pair in PAIR_COLUMNS for name in pair)
+
+
+def has_ranking(fields: Mapping[str, Any]) -> bool:
+    lists = (value for name in RANKED_COLUMNS[-2:] if isinstance(value := fields.get(name), list))
+    has_list = any(
+        value and not isinstance(value[0], dict) for value in lists
+    )  # or it is one answer's messages
+    return has_pair(fields) or has_list or any(name in fields for name in RANKED_COLUMNS[:-2])
+
+
 def read_ranking(fields: Mapping[str, Any]) -> Ranking:
     answers, columns = _read_answers(fields)
     if all(turns[0]["role"] != "assistant" for turns in answers):  # whole conversations

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmtune.data.encoding import Encoder
-from llmtune.data.layouts import Chat, complete_chat, read_context, read_turns
+from llmtune.data.layouts import Chat, complete_chat, read_chat, read_context, read_turns
 from llmtune.data.preferences import read_ranking
 from llmtune.data.records import Record
 from llmtune.data.report import Report
@@ -24,10 +24,6 @@ class PromptEncoder(Encoder):
     shaper: Shaper
     limit: int
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return vars(self) | {"shaper": self.shaper.settings}
-
     def encode(self, row: int, record: Record, report: Report) -> Example | None:
         read, columns = read_prompt(record.fields)
         report.note_columns(columns, record)
@@ -43,6 +39,21 @@ class PromptEncoder(Encoder):
             extras = {**vars(chat), "is_text": is_text, "columns": record.original}
             return Example(row, [TokenSequence.unlabelled(ids)], extras)
         return None
+
+
+@dataclass(frozen=True)
+class QuestionEncoder(PromptEncoder):
+    """Its examples also have the `reference`: the answer that the row gives to the prompt."""
+
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        whole, columns = read_chat(record.fields)
+        asked = len(read_prompt(record.fields)[0].messages)
+        if asked >= len(whole.messages):
+            raise UsageError("the last question has no answer to compare with.")
+        report.note_columns(columns, record)
+        if example := super().encode(row, record, report):
+            example.extras["reference"] = self.shaper.renderer.reference(whole, asked)
+        return example
 
 
 def read_prompt(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:

@@ -20,7 +20,7 @@ from llmtune.data.messages import Message
 from llmtune.data.pieces import PieceTokenizer
 from llmtune.data.sequences import shared_length
 from llmtune.data.splitting import Splitter
-from llmtune.data.tokens import encode_continuation
+from llmtune.data.tokens import decode_continuation, encode_continuation
 from llmtune.errors import UsageError, first_line
 
 # Stand-ins that show how a template treats a message.
@@ -114,7 +114,7 @@ class ChatRenderer:
         if whole[: len(prompt)] == prompt:
             answer = whole[len(prompt) :]
         else:
-            answer = encode_continuation(self.tokenizer, self._answer_text(before, through))
+            answer = encode_continuation(self.tokenizer, self._added_text(before, through))
 
         return Turn(prompt, *self._split_end(answer, message), text)
 
@@ -123,6 +123,20 @@ class ChatRenderer:
         message = self.without_end_token(chat.messages[-1])
         ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
         return ids + trailer
+
+    def answer_text(self, prompt: list[int], answer: list[int]) -> str:
+        """Of generated ids, without the token that stopped them."""
+        return decode_continuation(self.tokenizer, prompt, answer[: len(answer) - self.has_stopped(answer)])
+
+    def reference(self, chat: Chat, index: int) -> str:
+        """Message `index` as the text that a model should generate."""
+        if "tool_calls" not in chat.messages[index]:
+            return self.without_end_token(chat.messages[index])["content"]
+        turn = self.turn(chat, index)
+        return self.answer_text(turn.prompt, turn.answer)
+
+    def has_stopped(self, answer: list[int]) -> bool:
+        return bool(answer) and answer[-1] in self.stops
 
     @property
     def is_plain(self) -> bool:
@@ -171,7 +185,7 @@ class ChatRenderer:
             return ids, trailer
         return [*ids, self._call_end_id if "tool_calls" in message else self.end_id], []
 
-    def _answer_text(self, before: Chat, through: Chat) -> str:
+    def _added_text(self, before: Chat, through: Chat) -> str:
         prompt, whole = self.text(before, open_answer=True), self.text(through)
         if whole.startswith(prompt):
             return whole[len(prompt) :]  # only the tokens merged across the boundary

@@ -19,6 +19,10 @@ class TokenSequence:
     def unlabelled(cls, ids: list[int]) -> "TokenSequence":
         return cls(ids, [False] * len(ids))
 
+    @classmethod
+    def labelled(cls, ids: list[int], start: int = 1) -> "TokenSequence":
+        return cls(ids, [False] * start + [True] * (len(ids) - start))
+
     @property
     def labels(self) -> list[int]:
         return [token if trained else -100 for token, trained in zip(self.ids, self.trained, strict=True)]

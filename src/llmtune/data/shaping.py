@@ -29,14 +29,8 @@ class Shaper:
 
     def shape(self, chat: Chat, record: Record, report: Report) -> Chat | None:
         """None if nothing of its prompt fits."""
-        messages = list(chat.messages)
-        if self._system and messages[0]["role"] not in ("system", "developer"):
-            messages.insert(0, {"role": "system", "content": self._system})
-        if self._prefix and (users := _places_of("user", messages)):
-            messages[users[0]] = messages[users[0]] | {
-                "content": self._prefix + messages[users[0]]["content"]
-            }
-        chat = Chat(messages, chat.tools)
+        chat = instructed(chat, self._system, self._prefix)
+        messages = chat.messages
         self._support.check(chat)
         if not self.renderer.is_plain and not all(
             messages[place]["content"].strip() for place in _places_of("user", messages)
@@ -85,6 +79,15 @@ class Shaper:
                 return Chat(fitted + answer, chat.tools)
         report.note(f"were dropped: no question fits in --max_source_length {limit}", record)
         return None
+
+
+def instructed(chat: Chat, system_prompt: str | None, source_prefix: str | None) -> Chat:
+    messages = list(chat.messages)
+    if system_prompt and messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": system_prompt})
+    if source_prefix and (users := _places_of("user", messages)):
+        messages[users[0]] = messages[users[0]] | {"content": source_prefix + messages[users[0]]["content"]}
+    return Chat(messages, chat.tools)
 
 
 def _places_of(role: str, messages: list[Message]) -> list[int]:

@@ -49,9 +49,9 @@ def eval_set_names(config: Config) -> list[str]:
     return [HELD_OUT, *(name or "set" for name in config.eval_dataset)] if config.eval_dataset else [""]
 
 
-def first_row(config: Config, by_line: bool = False) -> dict[str, Any]:
-    """A look at the training data, for choices that must be made before it is tokenized."""
-    records = open_source(config.dataset[0], config).records(by_line)
+def first_row(config: Config, by_line: bool = False, for_training: bool = True) -> dict[str, Any]:
+    """A look at the data, for choices that must be made before it is tokenized."""
+    records = open_source(config.dataset[0], config, for_training).records(by_line)
     return next((record.fields for record in records if record.fields), {})
 
 
@@ -80,13 +80,13 @@ def prepare_splits(
             sets, held_out = hold_out(sets, config.val_size, seed)
         train = mix(sets, [report.name for report in reports], config, seed)
         digests = [report.digest for report in reports]
-    _require_named_columns(config, [*reports, *(report for _, report in evaluation)])
+    require_named_columns(config, [*reports, *(report for _, report in evaluation)])
     eval_sets = [held_out] * bool(config.val_size) + [examples for examples, _ in evaluation]
     named = dict(zip(eval_set_names(config), eval_sets, strict=True))
     return Splits(train, named, reports, [report for _, report in evaluation], digests, stream)
 
 
-def _require_named_columns(config: Config, reports: Sequence[Report]) -> None:
+def require_named_columns(config: Config, reports: Sequence[Report]) -> None:
     found = list(dict.fromkeys(name for report in reports for name in report.columns + report.unused_columns))
     used = {name for report in reports for name in report.columns}
     for usual, column in named_columns(config).items():

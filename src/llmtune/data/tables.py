@@ -3,7 +3,7 @@
 import collections
 import csv
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TextIO
 
 from llmtune.data.records import MOST_CHARACTERS, TOO_LONG, Record, bad_record, make_record, plain_name
@@ -13,13 +13,24 @@ _LINES_SEARCHED = 20  # for the header
 _DELIMITERS = ",;\t|"
 
 
-def read_table(file: TextIO, name: str, known: Collection[str]) -> Iterator[Record]:
-    """`known` are the column names by which a header is told from a title above it."""
+def read_table(
+    file: TextIO, name: str, known: Collection[str], columns: Sequence[str] = ()
+) -> Iterator[Record]:
+    """`known` names tell a header from a title above it. A table with none of them has these `columns`."""
     csv.field_size_limit(MOST_CHARACTERS)
     start = list(itertools.islice(_lines(file), _LINES_SEARCHED))
     if not any(map(str.strip, start)):
         return
     place, delimiter = _find_header(start, known, default="\t" if ".tsv" in name.lower() else ",")
+    if columns and any(plain_name(cell).strip('"') in known for cell in start[place].split(delimiter)):
+        columns = ()
+    elif columns:
+        fitting = (
+            each
+            for each in _DELIMITERS
+            if len(next(csv.reader(start[place:], delimiter=each))) == len(columns)
+        )
+        delimiter = next(fitting, delimiter)
     titles = [line for line in start[:place] if line.strip(f"{delimiter} \n") and not line.startswith("sep=")]
     remark = (
         f"follow a title above the header, which is left out: {titles[0].strip()[:60]!r}" if titles else None
@@ -32,11 +43,11 @@ def read_table(file: TextIO, name: str, known: Collection[str]) -> Iterator[Reco
         quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
         delimiter=delimiter,
         strict=True,
-        skipinitialspace=f"{delimiter} " in start[place],
+        skipinitialspace=not columns and f"{delimiter} " in start[place],
     )
     line = place + 1
     try:
-        header = next(reader)
+        header = list(columns) or next(reader)
         names = [column for column in header if column.strip()]
         if len(set(names)) < len(names):
             raise UsageError(f"{name}: the header names a column twice: {', '.join(header)}.")

@@ -1,6 +1,10 @@
-"""Tokenizing text that is only a part of a sequence."""
+"""Encoding and decoding text that is only a part of a sequence."""
 
 from transformers import PreTrainedTokenizerBase
+
+from llmtune.data.sequences import shared_length
+
+_TOKENS_OF_CONTEXT = 8
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -20,3 +24,11 @@ def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before any text: a BOS token, say, or nothing."""
     with_specials = tokenizer.encode("a")
     return with_specials[: with_specials.index(encode(tokenizer, "a")[0])]
+
+
+def decode_continuation(tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int]) -> str:
+    """Without special tokens. It is decoded after its context, as SentencePiece drops a space at a start."""
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    context = before[-_TOKENS_OF_CONTEXT:]
+    start, whole = (tokenizer.decode(each, **options) for each in (context, context + ids))
+    return whole[shared_length(start, whole) :]

@@ -31,7 +31,7 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
     """The Trainer's flags for this run, as they are saved with it."""
     flags = {**stage.defaults(config), "logging_nan_inf_filter": False, **config.trainer}
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
-    _resolve_evaluation(flags, eval_set_names(config), stage)
+    _resolve_evaluation(flags, eval_set_names(config), stage.evaluated(config))
     _check_trackers(flags.get("report_to", []))
     if flags.get("activation_checkpointing_kwargs"):
         flags.setdefault("activation_checkpointing", True)
@@ -66,9 +66,9 @@ def metric_prefix(set_name: str) -> str:
     return f"eval_{set_name}" if set_name else "eval"
 
 
-def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], stage: type[Stage]) -> None:
+def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_names: tuple[str, ...]) -> None:
     if flags.get("save_strategy") == "best":
-        flags.setdefault("metric_for_best_model", stage.metric_names[0])
+        flags.setdefault("metric_for_best_model", metric_names[0])
     if not set_names:
         asked = [name for name in _NEED_EVAL_DATA if flags.get(name)]
         if asked := asked + ["eval_strategy"] * (flags.get("eval_strategy", "no") != "no"):
@@ -91,11 +91,9 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], stage: type
 
     follows_metric = flags.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
     if picks_best or follows_metric or "metric_for_best_model" in flags:
-        metric = flags.get("metric_for_best_model", stage.metric_names[0]).removeprefix("eval_")
-        metric = (
-            f"{metric_prefix(set_names[0])}_{metric}" if metric in stage.metric_names else f"eval_{metric}"
-        )
-        known = [f"{metric_prefix(name)}_{each}" for name in set_names for each in stage.metric_names]
+        metric = flags.get("metric_for_best_model", metric_names[0]).removeprefix("eval_")
+        metric = f"{metric_prefix(set_names[0])}_{metric}" if metric in metric_names else f"eval_{metric}"
+        known = [f"{metric_prefix(name)}_{each}" for name in set_names for each in metric_names]
         if metric not in known:
             raise UsageError(f"--metric_for_best_model must be one of: {', '.join(known)}.")
         flags["metric_for_best_model"] = metric

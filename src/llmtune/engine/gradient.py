@@ -27,6 +27,7 @@ class Pass(NamedTuple):
     scores: Scores
     loss: Tensor  # its weighted part of the step's
     tallies: dict[str, Tensor]
+    is_stand_in: bool  # it only kept this rank in step with the others
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Gradient:
             loss = weight * (tallies["loss"] + tallies["units"] * scores.router_loss)
             accelerator.backward(loss)
         counted = {name: tally.detach() * bool(weight) for name, tally in tallies.items()}
-        return Pass(examples, Scores(*(each.detach() for each in scores[:5])), loss.detach(), counted)
+        return Pass(
+            examples, Scores(*(each.detach() for each in scores[:5])), loss.detach(), counted, not weight
+        )
 
     def _retrying(self, own: list[Example], weight: float) -> list[Pass]:
         runtime, budget = self.stage.runtime, self.stage.runtime.budget

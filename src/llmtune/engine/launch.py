@@ -12,7 +12,7 @@ from accelerate.utils import parse_flag_from_env, patch_environment
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from llmtune.config.options import Config
+from llmtune.config.options import Config, GenerationOptions
 from llmtune.engine.arguments import build_arguments, resolve_flags
 from llmtune.engine.budget import Shares
 from llmtune.engine.deepspeed_config import with_deepspeed
@@ -118,8 +118,9 @@ def _refuse_combinations(config: Config) -> None:
         raise UsageError("--device_map spreads one process over the GPUs. Run it without a launcher.")
     if flags.get("fsdp_config") and not flags.get("fsdp"):
         raise UsageError("--fsdp_config has no effect without --fsdp.")
-    if flags.get("fsdp") and config.stage == "ppo":
-        raise UsageError("--fsdp cannot go with --stage ppo, which generates. Use --deepspeed zero3.")
+    if flags.get("fsdp") and config.uses(GenerationOptions):
+        what = "--predict_with_generate" if config.predict_with_generate else f"--stage {config.stage}"
+        raise UsageError(f"--fsdp cannot go with {what}, which generates. Use --deepspeed zero3.")
     if "ds3_gather_for_generation" in config.model_fields_set and not zero3:
         raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3.")
     for name in ("quantization_bit", "reward_model_quantization_bit", "ref_model_quantization_bit"):

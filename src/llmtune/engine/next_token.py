@@ -21,4 +21,8 @@ class NextTokenStage(Stage):
         return Loss(-scores.logprobs.sum(), {"token_accuracy": scores.is_top.sum()})
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        return {**means, "perplexity": math.exp(min(means["loss"], 700))}  # exp overflows beyond that
+        return {**means, "perplexity": perplexity(means["loss"])}
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # exp overflows beyond that

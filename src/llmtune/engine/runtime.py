@@ -1,6 +1,7 @@
 """What a stage can use once the weights are loaded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -8,11 +9,12 @@ from torch import nn
 from transformers import TrainingArguments
 
 from llmtune import ranks
+from llmtune.config.options import GenerationOptions
 from llmtune.data.packing import share_of_rank
 from llmtune.data.sequences import Example
 from llmtune.engine import memory
 from llmtune.models.scorer import Scorer
-from llmtune.models.sharding import runnable
+from llmtune.models.sharding import gathered, runnable
 
 Result = TypeVar("Result")
 
@@ -26,6 +28,14 @@ class Runtime:
 
     def own_share(self, examples: Sequence[Example]) -> list[Example]:
         return share_of_rank(examples, self.args.process_index, self.args.world_size)
+
+    @contextmanager
+    def generating(self, options: GenerationOptions) -> Iterator[None]:
+        """Under ZeRO-3 the model is whole in here, unless that was declined."""
+        weights = self.scorer.lm.parameters() if options.ds3_gather_for_generation else []
+        remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
+        with memory.advising(remedy), gathered(weights):
+            yield
 
     def spread(
         self, work: Callable[[list[Example]], list[Result]], examples: Sequence[Example]

@@ -18,6 +18,7 @@ from llmtune.models.weights import restore_weights
 from llmtune.runs import atomic, checkpoints
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.directory import RunDirectory
+from llmtune.runs.report import Report
 
 
 class SavingTrainer(Trainer):
@@ -26,9 +27,9 @@ class SavingTrainer(Trainer):
     loss_total = 0.0  # over all steps, with those before a resume
 
     def run(
-        self, directory: RunDirectory, identity: dict[str, Any], start: Checkpoint | None
+        self, directory: RunDirectory, report: Report, identity: dict[str, Any], start: Checkpoint | None
     ) -> dict[str, float]:
-        self._directory, self._identity, self._start = directory, identity, start
+        self._directory, self._report, self._identity, self._start = directory, report, identity, start
         self._saved = (start.step if start else 0, True)  # the step, and whether with the optimizer
         if start:
             self.args.eval_on_start = False  # that has been done
@@ -36,6 +37,8 @@ class SavingTrainer(Trainer):
             self.stage.restore(start.progress["stage"])
             if self.stream:
                 self.stream.restore(start.progress["stream"])
+        else:
+            self.write_report()
         return self.train(str(start.path) if start else None).metrics
 
     def save_checkpoint(self, with_optimizer: bool) -> None:
@@ -72,7 +75,13 @@ class SavingTrainer(Trainer):
                 checkpoint.publish(staged)
                 checkpoints.prune(run, self.args.save_total_limit, state.best_global_step)
         self._saved = (state.global_step, with_optimizer)
+        self.write_report()
         ranks.wait()
+
+    def write_report(self, results: dict[str, str] | None = None) -> None:
+        if self.args.should_save:
+            with atomic.saving(self._directory.path):
+                self._report.write(self.state, self.stage.distributions(), results)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)

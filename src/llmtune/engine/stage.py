@@ -67,6 +67,11 @@ class Stage(ABC):
         """Of the Trainer's flags."""
         return {"learning_rate": _RATES["lora" if config.prefix_projection else config.finetuning_type]}
 
+    @classmethod
+    def evaluated(cls, config: Config) -> tuple[str, ...]:
+        """The `metric_names`, for a stage in which they depend on the settings."""
+        return cls.metric_names
+
     def use_template(self, first_row: Mapping[str, Any] | None = None) -> Shaper:
         config, tokenizer = self.config, self.source.tokenizer
         template = install_template(tokenizer, config.template, first_row)
@@ -118,18 +123,21 @@ class Stage(ABC):
         """Sees the step's means over all ranks, and returns any further figures to log."""
         return {}
 
-    def evaluate(self, batches: Iterable[list[Example]], state: TrainerState) -> dict[str, float]:
-        def tally(own: list[Example]) -> list[dict[str, Tensor]]:
-            scores = self.runtime.scorer.infer(own, self.runtime.budget)
-            return [
-                self.tally(self.loss(each, [example]), [example])
-                for each, example in zip(scores, own, strict=True)
-            ]
+    def observe(self, scores: Scores, examples: Sequence[Example], held_out_at: int | None = None) -> None:  # noqa: B027
+        """Sees this rank's rows after each step, and each held-out example at each evaluation."""
 
-        sums: dict[str, float] = defaultdict(float)
+    def distributions(self) -> dict[str, dict[str, list[float]]]:
+        """Histograms for the report: under each title, the values of each kind."""
+        return {}
+
+    def evaluate(self, batches: Iterable[list[Example]], state: TrainerState) -> dict[str, float]:
+        runtime, sums = self.runtime, defaultdict[str, float](float)
         for batch in batches:
-            for tallies in self.runtime.spread(tally, [part for each in batch for part in self.divide(each)]):
-                for name, value in tallies.items():
+            parts = [part for example in batch for part in self.divide(example)]
+            scored = runtime.spread(lambda own: runtime.scorer.infer(own, runtime.budget), parts)
+            for scores, part in zip(scored, parts, strict=True):
+                self.observe(scores, [part], held_out_at=state.global_step)
+                for name, value in self.tally(self.loss(scores, [part]), [part]).items():
                     sums[name] += value.item()
         return self.metrics(means_of(sums))
 

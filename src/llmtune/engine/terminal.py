@@ -3,13 +3,13 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn, track
 from rich.text import Text
 from transformers import (
     PreTrainedTokenizerBase,
@@ -23,6 +23,8 @@ from transformers.utils import logging as transformers_logging
 from llmtune.data.sequences import Example
 from llmtune.runs.samples import describe, printable, spans
 from llmtune.secrecy import redact
+
+Item = TypeVar("Item")
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
 
@@ -53,6 +55,12 @@ def show_samples(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase
     key = [("Loss falls on the text in green.\n\n", True)] * any(example.targets for example in examples)
     parts = ((redact(text), "bold green" * trained) for text, trained in (*key, *spans(examples, tokenizer)))
     console.print(Text.assemble(*parts), soft_wrap=True)
+
+
+def counting(items: Iterable[Item], total: int) -> Iterable[Item]:
+    """With a bar on a terminal."""
+    console = Console(stderr=True)
+    return track(items, "", total, console=console, transient=True) if console.is_terminal else items
 
 
 def figures(metrics: Mapping[str, float]) -> str:

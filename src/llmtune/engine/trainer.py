@@ -186,6 +186,9 @@ class StageTrainer(SavingTrainer):
         if not math.isfinite(loss):
             found = ranks.gather(lambda: self._gradient.rows_not_finite(passes))
             self._stop_not_finite("loss", [row for rows in found for row in rows] or self._step_rows)
+        for each in passes:
+            if not each.is_stand_in:
+                self.stage.observe(each.scores, each.examples)
         further = self.stage.after_step(means_of(sums))
         for name, total in (sums | {name: mean * sums["units"] for name, mean in further.items()}).items():
             self._sums[name] += total

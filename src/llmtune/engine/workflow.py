@@ -14,6 +14,7 @@ from llmtune import ranks
 from llmtune.callbacks import Callback, Cancel
 from llmtune.config.options import Config
 from llmtune.engine import memory, terminal
+from llmtune.engine.arguments import metric_prefix
 from llmtune.engine.assembly import Assembly, assemble
 from llmtune.engine.events import Events
 from llmtune.engine.launch import engine_switches_restored, launch
@@ -31,6 +32,7 @@ from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import resolved_settings
 from llmtune.runs.plot import plot_loss
+from llmtune.runs.report import Report
 from llmtune.runs.samples import describe
 from llmtune.runs.upload import Upload
 
@@ -104,9 +106,16 @@ def _train(
         trainer.remove_callback(printer)
     trainer.add_callback(display)
     with tracking(trainer, plan.config, settings), closing(display):
-        metrics = trainer.run(directory, identity, start)
+        metrics = trainer.run(directory, _report(assembly, plan, directory), identity, start)
         metrics |= _final_evaluation(trainer)
     return metrics | plan.stage.finish(plan.data.train, trainer.state, metrics)
+
+
+def _report(assembly: Assembly, plan: Plan, directory: RunDirectory) -> Report:
+    accounts = plan.data.train_reports + plan.data.eval_reports
+    warnings = [warning for account in accounts for warning in account.warnings()]
+    prefixes = {name: metric_prefix(name) for name in plan.data.evaluation}
+    return Report(directory.path, assembly.facts, warnings, plan.stage.headline, prefixes)
 
 
 def _final_evaluation(trainer: StageTrainer) -> dict[str, float]:
@@ -136,6 +145,7 @@ def _save(
             is_adapter = isinstance(plan.stage.runtime.scorer.lm, PeftModel)
             card = Card(plan.config.stage, base, is_adapter, plan.source.quantization)
             card.write(staged, {"Training": assembly.facts, "Results": figures(metrics)})
+            assembly.trainer.write_report(figures(metrics) if is_finished else None)
             directory.publish(staged, metrics if is_finished else None)
     ranks.wait()
 

@@ -28,6 +28,10 @@ def has_prefix(model: nn.Module) -> bool:
     return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
 
 
+def prefix_length(model: PreTrainedModel | PeftModel) -> int:
+    return model.active_peft_config.num_virtual_tokens if has_prefix(model) else 0
+
+
 def add_prefix(
     model: PreTrainedModel, options: PrefixOptions, ids: Sequence[int], earlier: Adapter | None = None
 ) -> PeftModel:

@@ -56,9 +56,7 @@ class _Probe:
         # Two sequences that share a prefix, and one that shares nothing.
         prefix, other = text[: MIN_SHARED + 2], [1 - min(text[0], 1), *text[:MIN_SHARED:-1]]
         sequences = [text[: 2 * MIN_SHARED], prefix + text[-4:], other]
-        self.examples = [
-            Example(0, [TokenSequence(ids, [False] + [True] * (len(ids) - 1))]) for ids in sequences
-        ]
+        self.examples = [Example(0, [TokenSequence.labelled(ids)]) for ids in sequences]
         self.expected = torch.cat([self._stock(sequence) for sequence in sequences])
 
     @torch.no_grad()

@@ -125,15 +125,15 @@ class Scorer(nn.Module):
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
             return self._score(row, entropy)
 
-    def _score(self, row: Row, entropy: bool) -> Scores:
-        inputs: dict[str, Any] = {"input_ids": row.input_ids, "use_cache": False}
+    def inputs(self, row: Row) -> dict[str, Any]:
+        """The row as the model's keywords."""
         if row.plan is None:
-            inputs["attention_mask"] = row.attention_mask
-        else:
-            inputs["position_ids"] = row.position_ids
-            inputs["packing"] = Packing(
-                [row.plan, *filter(None, [row.shifted_plan])], self.kernels, self.kernels_used
-            )
+            return {"input_ids": row.input_ids, "attention_mask": row.attention_mask}
+        packing = Packing([row.plan, *filter(None, [row.shifted_plan])], self.kernels, self.kernels_used)
+        return {"input_ids": row.input_ids, "position_ids": row.position_ids, "packing": packing}
+
+    def _score(self, row: Row, entropy: bool) -> Scores:
+        inputs = self.inputs(row) | {"use_cache": False}
         if balance := self.training and self.router_weight > 0:
             inputs["output_router_logits"] = True
 

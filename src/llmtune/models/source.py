@@ -80,6 +80,19 @@ class ModelSource:
         return rope.positions(self.config)
 
     @property
+    def text_positions(self) -> int | None:
+        """Those that a trained prefix leaves."""
+        return self.positions and self.positions - self.prefix_length
+
+    @property
+    def prefix_length(self) -> int:
+        return sum(each.config.num_virtual_tokens for each in self.adapters[-1:] if each.is_prefix)
+
+    @property
+    def gives_scores(self) -> bool:
+        return self.stage == "rm" or _is_classifier(self.config, self.adapters)
+
+    @property
     def is_quantized(self) -> bool:
         return bool(self.quantization or getattr(self.config, "quantization_config", None))
 
@@ -139,7 +152,8 @@ class ModelSource:
         return asked
 
 
-def open_model(options: ModelOptions, causal: bool = True) -> ModelSource:
+def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource:
+    """With `causal` None, it must be a language model unless it is a classifier."""
     given = options.model_name_or_path
     if not isinstance(given, str):
         return _open_in_memory(given, options)
@@ -154,6 +168,8 @@ def open_model(options: ModelOptions, causal: bool = True) -> ModelSource:
     if not find_file(base, "config.json", options):
         raise UsageError(f"{base.name} has no config.json. Is it a model, or a run that has not saved yet?")
     config = from_pretrained(AutoConfig.from_pretrained, "config", base, options)
+    if causal is None:
+        causal = not _is_classifier(config, adapters)
     if causal:
         _require_causal(config, given)
     generation = GenerationConfig.from_model_config(config)
@@ -184,7 +200,7 @@ def open_model(options: ModelOptions, causal: bool = True) -> ModelSource:
     )
 
 
-def open_other(name: str, options: ModelOptions, bits: int | None, causal: bool = True) -> ModelSource:
+def open_other(name: str, options: ModelOptions, bits: int | None, causal: bool | None = True) -> ModelSource:
     """A model beside the trained one, which shares only the flags that give access."""
     access = {flag: getattr(options, flag) for flag in ("trust_remote_code", "cache_dir", "hub_token")}
     details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
@@ -268,6 +284,11 @@ def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options:
         and weights.keys() == live.keys()
         and all(live[key].equal(weights[key].to(live[key])) for key in live)
     )
+
+
+def _is_classifier(config: PreTrainedConfig, adapters: Sequence[Adapter]) -> bool:
+    has_head = any("SequenceClassification" in name for name in config.architectures or [])
+    return has_head or any(each.config.task_type == "SEQ_CLS" for each in adapters)
 
 
 def _require_causal(config: PreTrainedConfig, name: str) -> None:

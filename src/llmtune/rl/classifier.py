@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, TrainerState
 
 from llmtune.config.options import Config
+from llmtune.data.layouts import Chat
 from llmtune.errors import UsageError, first_line
 from llmtune.models.adapters import load_all
 from llmtune.models.loader import load_base
@@ -40,7 +41,9 @@ class Classifier:
         self._has_cut = False
         source.tokenizer.truncation_side, source.tokenizer.padding_side = "left", "right"
 
-    def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:
+    def load(
+        self, placement: Placement, policy: Scorer | None = None, policy_source: ModelSource | None = None
+    ) -> str:
         self._placement = placement
         options = {"kind": AutoModelForSequenceClassification, "supplied": self._adapter_weights}
         model = load_all(load_base(self.source, self._config, placement, **options), self.source.adapters)
@@ -48,7 +51,9 @@ class Classifier:
         return f"a classifier {placement}{self.source.in_bits}"
 
     def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
-        rows = [self._encode(completion) for completion in completions]
+        return self.score([self.encode(each.chat) for each in completions], budget)
+
+    def score(self, rows: Sequence[list[int]], budget: int) -> list[float]:
         pad = self.source.tokenizer.pad_token_id
         # A decoder finds each text's end by the config's pad token, so without it there can be no padding.
         can_pad = pad is not None and pad == self.model.config.get_text_config().pad_token_id
@@ -57,9 +62,9 @@ class Classifier:
             score for start in range(0, len(rows), size) for score in self._score(rows[start : start + size])
         ]
 
-    def _encode(self, completion: Completion) -> list[int]:
-        tokenizer, chat = self.source.tokenizer, completion.chat
-        text = self._separator.join(message["content"] for message in chat.messages)
+    def encode(self, chat: Chat) -> list[int]:
+        tokenizer = self.source.tokenizer
+        text = self._separator.join(filter(None, (message["content"] for message in chat.messages)))
         if tokenizer.chat_template:
             try:
                 text = tokenizer.apply_chat_template(chat.messages, tools=chat.tools, tokenize=False)
@@ -76,9 +81,11 @@ class Classifier:
         return tokenizer.encode(text, truncation=True, max_length=self._limit, **options)
 
     @torch.no_grad()
-    def _score(self, rows: list[list[int]]) -> list[float]:
+    def _score(self, rows: Sequence[list[int]]) -> list[float]:
         device = self._placement.device
-        batch = self.source.tokenizer.pad({"input_ids": rows}, padding=len(rows) > 1, return_tensors="pt")
+        batch = self.source.tokenizer.pad(
+            {"input_ids": list(rows)}, padding=len(rows) > 1, return_tensors="pt"
+        )
         with self._placement.precision.autocast(device):
             logits = self.model(**batch.to(device)).logits.float()  # [texts, classes]
         if logits.shape[1] == 1:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from transformers import TrainerState
 
 from llmtune.config.options import Config
+from llmtune.data.layouts import Chat
 from llmtune.data.rendering import ChatRenderer
 from llmtune.data.sequences import Example, TokenSequence
 from llmtune.models.companions import can_share, on_base_of
 from llmtune.models.loader import load_frozen
 from llmtune.models.placement import Placement
-from llmtune.models.prefix import has_prefix
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource
@@ -32,40 +32,54 @@ class RewardModel:
         )
         self._has_cut = False
 
-    def load(self, placement: Placement, policy: Scorer, policy_source: ModelSource) -> str:
+    def load(
+        self, placement: Placement, policy: Scorer | None = None, policy_source: ModelSource | None = None
+    ) -> str:
         """Returns where it is, in words."""
         self.model, shared = self.build(self.source, placement, policy, policy_source)
         self.model.requires_grad_(False)
-        if policy_source.quantization and not self.source.is_quantized:
+        if policy_source and policy_source.quantization and not self.source.is_quantized:
             logger.info(
                 "%s was not trained quantized. --reward_model_quantization_bit saves memory.", self.name
             )
         return "on the policy's weights" if shared else f"a separate model {placement}{self.source.in_bits}"
 
     def build(
-        self, source: ModelSource, placement: Placement, policy: Scorer, policy_source: ModelSource
+        self,
+        source: ModelSource,
+        placement: Placement,
+        policy: Scorer | None,
+        policy_source: ModelSource | None,
     ) -> tuple[Scorer, bool]:
         """A new instance, and whether it shares the policy's base."""
         config = self._config
-        shared = placement == policy.placement and can_share(source, policy.lm, policy_source, config)
-        lm = on_base_of(policy.lm, source) if shared else load_frozen(source, config, placement)
+        shared, pack = False, config.packing
+        if (
+            policy
+            and policy_source
+            and placement == policy.placement
+            and can_share(source, policy.lm, policy_source, config)
+        ):
+            lm, shared = on_base_of(policy.lm, source), True
+            pack = bool(policy.kernels)  # its fallback has been announced
+        else:
+            lm = load_frozen(source, config, placement)
         scorer = Scorer(lm, placement)
-        pack = bool(policy.kernels) if shared else config.packing  # its fallback has been announced
         choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), pack)
         scorer.value_head, scorer.values_only = ValueHead(lm), True
         scorer.value_head.load(self._head_file)
         return scorer, shared
 
     def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
-        examples = [
-            Example(each.prompt.row, [TokenSequence.unlabelled(self._fit(self._renderer.ended(each.chat)))])
-            for each in completions
-        ]
+        return self.score([self.encode(each.chat) for each in completions], budget)
+
+    def score(self, rows: Sequence[list[int]], budget: int) -> list[float]:
+        examples = [Example(0, [TokenSequence.unlabelled(ids)]) for ids in rows]
         return [scores.end_values.item() for scores in self.model.infer(examples, budget)]
 
-    def _fit(self, ids: list[int]) -> list[int]:
-        taken = self.model.lm.active_peft_config.num_virtual_tokens if has_prefix(self.model.lm) else 0
-        limit = self.source.positions - taken if self.source.positions else len(ids)
+    def encode(self, chat: Chat) -> list[int]:
+        ids = self._renderer.ended(chat)
+        limit = self.source.text_positions or len(ids)
         if len(ids) > limit and not self._has_cut:
             self._has_cut = True
             logger.warning("%s reads %d tokens, so it sees only the end of longer chats.", self.name, limit)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from transformers import TrainerState
 
 from llmtune.data.layouts import Chat
+from llmtune.data.rendering import ChatRenderer
 from llmtune.data.sequences import Example
 
 
@@ -18,6 +19,10 @@ class Completion:
     stopped: bool
     notes: dict[str, Any] = field(default_factory=dict)  # a reward's own, kept with the sample
     figures: dict[str, float] = field(default_factory=dict)  # a reward's own, for the log
+
+    @classmethod
+    def of(cls, prompt: Example, ids: list[int], renderer: ChatRenderer) -> "Completion":
+        return cls(prompt, ids, renderer.answer_text(prompt.sequences[0].ids, ids), renderer.has_stopped(ids))
 
     @property
     def chat(self) -> Chat:

@@ -11,16 +11,14 @@ from transformers import TrainerState
 
 from llmtune.config.options import Config
 from llmtune.data.rendering import ChatRenderer
-from llmtune.data.sequences import Example, TokenSequence, shared_length
+from llmtune.data.sequences import Example, TokenSequence
 from llmtune.engine import memory
 from llmtune.engine.runtime import Runtime
 from llmtune.errors import UsageError
-from llmtune.models.placement import check_device
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.models.sharding import gathered
-from llmtune.models.source import ModelSource, open_other
+from llmtune.models.source import ModelSource
 from llmtune.models.value_head import Spread
-from llmtune.rl.classifier import Classifier
+from llmtune.rl.judges import open_reward_model
 from llmtune.rl.reference import Reference
 from llmtune.rl.reward_function import RewardFunction
 from llmtune.rl.reward_model import RewardModel
@@ -49,7 +47,9 @@ class Rollouts:
     def __init__(self, config: Config, source: ModelSource, renderer: ChatRenderer) -> None:
         self._config, self._source, self._renderer = config, source, renderer
         self._reference = Reference(config, source)
-        self._reward_model = _open_reward_model(config, renderer)
+        self._reward_model = (
+            open_reward_model(config.reward_model, config, renderer) if config.reward_model else None
+        )
         function = RewardFunction(config.reward_function) if config.reward_function else None
         self.rewards: list[Reward] = [each for each in (self._reward_model, function) if each is not None]
         if not self.rewards:
@@ -84,9 +84,7 @@ class Rollouts:
     ) -> list[Answer]:
         """Every rank gets every answer, so that any statistic of them is one over all ranks."""
         seed_of = {id(prompt): seed for prompt, seed in zip(prompts, seeds, strict=True)}
-        policy = runtime.scorer.lm.parameters() if self._config.ds3_gather_for_generation else []
-        remedy = "Add --ds3_gather_for_generation false, so that the policy need not fit on one device."
-        with memory.advising(remedy), gathered(policy):
+        with runtime.generating(self._config):
             answers = runtime.spread(
                 lambda own: self._answer(own, [seed_of[id(each)] for each in own], runtime, state), prompts
             )
@@ -105,13 +103,11 @@ class Rollouts:
         starts = [prompt.sequences[0].ids for prompt in prompts]
         size = self._config.generation_batch_size
         with memory.advising(f"Lower --generation_batch_size from {size}, or --max_new_tokens."):
-            sampled = self._sampler.sample(starts, seeds)
+            sampled = self._sampler.sample(starts, seeds, runtime.budget)
         completions, examples = [], []
         for prompt, start, ids in zip(prompts, starts, sampled, strict=True):
-            stopped = ids[-1] in self._renderer.stops
-            completions.append(Completion(prompt, ids, self._text(start, ids[: len(ids) - stopped]), stopped))
-            sequence = TokenSequence(start + ids, [False] * len(start) + [True] * len(ids))
-            examples.append(Example(prompt.row, [sequence]))
+            completions.append(Completion.of(prompt, ids, self._renderer))
+            examples.append(Example(prompt.row, [TokenSequence.labelled(start + ids, len(start))]))
         rewards = zip(*(reward(completions, state, runtime.budget) for reward in self.rewards), strict=True)
         # Scored afresh on packed rows, as in training, so that the first probability ratio is 1.
         own = runtime.scorer.infer(examples, runtime.budget, entropy=True)
@@ -122,12 +118,6 @@ class Rollouts:
                 completions, examples, rewards, own, reference, strict=True
             )
         ]
-
-    def _text(self, prompt: list[int], answer: list[int]) -> str:
-        """Decoded after its prompt, because SentencePiece drops a space at the start."""
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, whole = (self._renderer.tokenizer.decode(ids, **options) for ids in (prompt, prompt + answer))
-        return whole[shared_length(before, whole) :]
 
 
 def summarise(answers: Sequence[Answer]) -> dict[str, float]:
@@ -145,15 +135,3 @@ def summarise(answers: Sequence[Answer]) -> dict[str, float]:
         "answer_length": statistics.fmean(len(completion.ids) for completion in completions),
         "stop_rate": statistics.fmean(completion.stopped for completion in completions),
     }
-
-
-def _open_reward_model(config: Config, renderer: ChatRenderer) -> RewardModel | Classifier | None:
-    if not (name := config.reward_model):
-        return None
-    check_device("reward_model_device", config.reward_model_device)
-    source = open_other(name, config, config.reward_model_quantization_bit, causal=False)
-    if source.stage != "rm":
-        return Classifier(name, source, config, separator="" if renderer.is_plain else "\n\n")
-    if config.reward_label is not None:
-        raise UsageError(f"--reward_label has no effect: {name} is an rm run, which gives one score.")
-    return RewardModel(name, source, config)

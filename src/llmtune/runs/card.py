@@ -85,7 +85,11 @@ def published_base(source: ModelSource, options: ModelOptions) -> str | None:
     """A base that is a run, or is kept in one, passes on the name in that run's card."""
     if source.origin and source.origin.revision:
         return source.origin.name
-    card = source.run and source.location and find_file(source.location, "README.md", options)
+    return base_in_card(source, options) if source.run else None
+
+
+def base_in_card(source: ModelSource, options: ModelOptions) -> str | None:
+    card = source.location and find_file(source.location, "README.md", options)
     return (metadata_load(card) or {}).get("base_model") if card else None
 
 

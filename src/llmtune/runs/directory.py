@@ -26,7 +26,7 @@ from llmtune.runs.plot import PLOT
 
 logger = logging.getLogger(__name__)
 
-ROLLOUTS = "rollouts.jsonl"
+ROLLOUTS, SAMPLES, REPORT = "rollouts.jsonl", "samples.txt", "report.html"
 _RESULTS = "train_results.json"  # written last, so it marks a run as finished
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 # What an upload sends: no checkpoint, and nothing that quotes the data.
@@ -40,7 +40,7 @@ _SHAREABLE = (
 )
 _WRITTEN = (
     *_SHAREABLE,
-    *(CRITIC, PREFIX_ENCODER, ROLLOUTS, checkpoints.PATTERN, "samples.txt", "runs/*/events.out.tfevents.*"),
+    *(CRITIC, PREFIX_ENCODER, ROLLOUTS, checkpoints.PATTERN, SAMPLES, REPORT, "runs/*/events.out.tfevents.*"),
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )
 
@@ -95,7 +95,7 @@ class RunDirectory:
             if path not in spared:
                 atomic.remove(path)
         atomic.write(self.path / MANIFEST, as_manifest(settings))
-        atomic.write(self.path / "samples.txt", samples)
+        atomic.write(self.path / SAMPLES, samples)
 
     def settle_base(
         self, model: PreTrainedModel | PeftModel, source: ModelSource, options: ModelOptions, is_changed: bool

@@ -3,11 +3,9 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import datasets
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 from transformers import TrainerState
 
@@ -16,7 +14,8 @@ from llmtune.data.cache import to_examples
 from llmtune.data.pairs import PairEncoder
 from llmtune.data.sequences import Example
 from llmtune.data.splits import first_row
-from llmtune.engine.stage import Loss, Stage
+from llmtune.engine.pairwise import PairStage, by_pair, margins
+from llmtune.engine.stage import Loss
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
 from llmtune.models.value_head import Spread, find_value_head, starting_value_head
@@ -24,38 +23,25 @@ from llmtune.models.value_head import Spread, find_value_head, starting_value_he
 _ROWS_FOR_SPREAD = 128
 
 
-class RewardModelling(Stage):
-    metric_names = ("loss", "accuracy", "margin")
-    headline = ("loss", "accuracy")
-
+class RewardModelling(PairStage):
     def __init__(self, config: Config, source: ModelSource) -> None:
         super().__init__(config, source)
         if source.stage == "rm":
             find_value_head(source, config)
         self.encoder = PairEncoder(self.use_template(first_row(config)), self.cutoff_len)
 
-    @classmethod
-    def defaults(cls, config: Config) -> dict[str, Any]:
-        # A second epoch mostly learns the pairs by heart.
-        return super().defaults(config) | {"num_train_epochs": 1}
-
     def equip(self, scorer: Scorer) -> list[nn.Module]:
         scorer.value_head = starting_value_head(scorer.lm, self.source, self.config)
         scorer.value_head.spread, scorer.values_only = None, True
         return []
 
-    def units(self, example: Example) -> int:
-        return len(example.extras["pairs"])
+    def rewards(self, scores: Scores, examples: Sequence[Example]) -> Tensor:
+        return by_pair(scores.end_values, examples)
 
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
-        pairs, margins, first = [], [], 0
-        for example in examples:
-            pairs += [(first + better, first + worse) for better, worse in example.extras["pairs"]]
-            margins += [example.extras["margin"]] * self.units(example)
-            first += len(example.sequences)
-        rewards = scores.end_values[torch.tensor(pairs)]  # [pairs, 2]
+        rewards = self.rewards(scores, examples)
         chosen, rejected = rewards.unbind(1)
-        losses = -logsigmoid(chosen - rejected - rewards.new_tensor(margins))
+        losses = -logsigmoid(chosen - rejected - rewards.new_tensor(margins(examples)))
         losses = losses + self.config.center_rewards_coefficient * (chosen + rejected) ** 2
         tallies = {
             "accuracy": chosen > rejected,
@@ -77,6 +63,7 @@ class RewardModelling(Stage):
         if not any(name.endswith("score_std") for name in metrics):
             rows = random.Random(0).sample(range(len(train)), min(len(train), _ROWS_FOR_SPREAD))
             metrics = self.evaluate([to_examples([train[row] for row in rows])], state)
+            self._held_out.clear()  # they were no such pairs
         spread = {
             figure: next(value for name, value in metrics.items() if name.endswith(figure))
             for figure in ("score_mean", "score_std")

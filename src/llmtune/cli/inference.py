@@ -1,0 +1,37 @@
+"""`llmtune chat`, `predict` and `eval`. Their work is imported late, so that `--help` needs no torch."""
+
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from typing import Any
+
+from llmtune.config.requests import parse_request
+from llmtune.config.values import convert
+
+
+def chat(settings: dict[str, Any]) -> None:
+    from llmtune.engine import terminal
+    from llmtune.inference import chat
+
+    answers = sys.stdout
+    with redirect_stdout(sys.stderr), terminal.showing_notices():
+        chat.run(parse_request("chat", settings), answers)
+
+
+def predict(settings: dict[str, Any]) -> None:
+    from llmtune.engine import terminal
+    from llmtune.inference import predict
+
+    with terminal.showing_notices():
+        predict.run(parse_request("predict", settings))
+
+
+def evaluate(settings: dict[str, Any]) -> None:
+    from llmtune.engine import terminal
+    from llmtune.inference import evaluation
+
+    as_json = convert("json", settings.pop("json", False), bool)
+    with redirect_stdout(sys.stderr) if as_json else nullcontext(), terminal.showing_notices():
+        results = evaluation.run(parse_request("eval", settings))
+    if as_json:
+        print(json.dumps(results, indent=2))

@@ -1,0 +1,1 @@
+"""`llmtune chat`, `predict` and `eval`: running a model without training it."""

@@ -1,0 +1,165 @@
+"""A hub model, run, checkpoint or export, opened to be run as it was trained."""
+
+import copy
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+
+from llmtune.config.files import EXPORT_RECORD
+from llmtune.config.inference_options import Request
+from llmtune.config.options import Config
+from llmtune.data.rendering import ChatRenderer, prints_date
+from llmtune.data.shaping import Shaper
+from llmtune.data.templates import install_template, set_template_defaults
+from llmtune.engine import memory
+from llmtune.errors import UsageError
+from llmtune.models.files import find_file
+from llmtune.models.kernels import kernel_choices
+from llmtune.models.loader import load_frozen
+from llmtune.models.placement import Placement
+from llmtune.models.precision import Precision, choose_precision, runs_on_cpu
+from llmtune.models.probe import choose_paths
+from llmtune.models.scorer import Scorer
+from llmtune.models.source import KEPT_BASE, ModelSource, open_model, open_other
+from llmtune.models.vocabulary import generation_config
+from llmtune.runs.card import base_in_card
+
+logger = logging.getLogger(__name__)
+
+BASE = "base"
+_TOKENS_PER_ROW = 8192  # far more than in training, since no activations are kept
+_PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."
+_NO_LIMIT = 10**9
+
+
+class Model:
+    """All but its weights are read at once. `config` has what its run adds to the request's flags."""
+
+    def __init__(self, name: str, source: ModelSource, config: Config) -> None:
+        self.name, self.source, self.config = name, source, config
+        self.budget = config.max_tokens_per_row or _TOKENS_PER_ROW
+        self.placement = _placement(config)
+        self.facts = {"model": name, **source.facts()}
+        self.facts["hardware"] = f"{self.placement.device.type}, {self.placement.precision}"
+
+    @classmethod
+    def open(cls, request: Request) -> "Model":
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UsageError("This command runs in one process. For several GPUs, use --device_map auto.")
+        source = open_model(config := request.shared, causal=None)
+        return cls(config.model_name_or_path, source, _as_trained(config, source))
+
+    def other(self, name: str, request: Request) -> "Model":
+        """A model to compare with. The base gets this one's prompts, so that only the weights differ."""
+        if name == BASE:
+            return self._base()
+        source = open_other(name, request.shared, request.shared.quantization_bit, causal=None)
+        if source.gives_scores != self.source.gives_scores:
+            raise UsageError(f"--compare {name}: only one of the two is a reward model.")
+        return Model(name, source, _as_trained(request.shared, source))
+
+    @property
+    def longest(self) -> int:
+        """Tokens in the longest sequence."""
+        if self.config.cutoff_len:
+            return self.source.cutoff_len(self.config.cutoff_len, self.source.prefix_length)
+        return self.source.text_positions or _NO_LIMIT
+
+    def require_language_model(self, purpose: str) -> None:
+        if self.source.gives_scores:
+            raise UsageError(
+                f"{self.name} is a reward model, and {purpose} needs a language model. "
+                "`llmtune predict` and `llmtune eval --task preference` take reward models."
+            )
+
+    def use_template(self, first_row: Mapping[str, Any] | None = None) -> Shaper:
+        config, tokenizer = self.config, self.source.tokenizer
+        # The data decides only for a model that has no template of its own.
+        template = install_template(
+            tokenizer, config.template, None if tokenizer.chat_template else first_row
+        )
+        set_template_defaults(tokenizer, config.chat_template_kwargs)
+        if config.template_date and not prints_date(tokenizer):
+            raise UsageError("--template_date has no effect: the template prints no date.")
+        renderer = ChatRenderer(
+            tokenizer, self.source.stops, config.split_special_tokens, config.template_date
+        )
+        self.facts["template"] = f"{template}; answers end in {tokenizer.decode([renderer.end_id])}"
+        return Shaper(renderer, config)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around all work with the weights."""
+        clear_device_cache(garbage_collection=True)  # of a model that ran before this one
+        with memory.advising(
+            f"Lower --max_tokens_per_row from {self.budget} or --generation_batch_size, or for the weights "
+            "use --quantization_bit or --device_map auto."
+        ):
+            yield
+
+    def load(self) -> Scorer:
+        lm = load_frozen(self.source, self.config, self.placement)
+        getattr(lm, "get_base_model", lambda: lm)().generation_config = generation_config(self.source, [])
+        scorer = Scorer(lm, self.placement)
+        choose_paths(scorer, self.source.tokenizer.encode(_PROBE_TEXT), self.config.packing)
+        return scorer
+
+    def _base(self) -> "Model":
+        own = source = self.source
+        if own.gives_scores:
+            raise UsageError("--compare base needs a language model: a reward model's base gives no scores.")
+        name, seen = self.name, set()
+        while (earlier := self._started_from(source)) and earlier not in seen:
+            seen.add(name := earlier)
+            source = open_other(name, self.config, None)
+        if source.adapters and source.origin:
+            name = source.origin.name
+        elif not seen:
+            raise UsageError(
+                f"--compare base: {name} has no record of a base. Give that model's name instead."
+            )
+        base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
+        model = Model(name, replace(base, quantization=own.quantization), self.config)
+        model.facts["model"] += f", with the tokenizer and template of {self.name}"
+        return model
+
+    def _started_from(self, source: ModelSource) -> str | None:
+        """None for a published model, or adapters on one. A base that a run keeps may hold earlier tuning."""
+        if source.adapters and source.origin and Path(source.origin.name).name != KEPT_BASE:
+            return None
+        if source.run.get("train_from_scratch"):
+            raise UsageError(f"--compare base: {self.name} was trained from scratch.")
+        if source.run:
+            return source.run.get("model_name_or_path")
+        is_export = source.location and find_file(source.location, EXPORT_RECORD, self.config)
+        return base_in_card(source, self.config) if is_export else None
+
+
+def _as_trained(config: Config, source: ModelSource) -> Config:
+    """A run's prompts had these, though its template does not hold them."""
+    inherited = {
+        name: source.run[name]
+        for name in ("system_prompt", "source_prefix")
+        if source.run.get(name) and getattr(config, name) is None
+    }
+    for name in inherited:
+        logger.info("Using the --%s that the run was trained with. An empty one leaves it out.", name)
+    return config.model_copy(update=inherited)
+
+
+def _placement(config: Config) -> Placement:
+    device = (
+        torch.device("cpu")
+        if runs_on_cpu(config)
+        else torch.device(f"{torch.accelerator.current_accelerator()}:0")
+    )
+    dtype = choose_precision(config).compute
+    kernel_choices(config.flash_attn, device, dtype)  # refuses one that is absent
+    return Placement(device, Precision(dtype, dtype), config.flash_attn, over_devices=bool(config.device_map))

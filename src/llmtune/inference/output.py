@@ -1,0 +1,38 @@
+"""The file that a command writes its results to."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from llmtune.errors import UsageError
+
+
+class Output:
+    """Checked before the work, and replaced only once there is something to write."""
+
+    def __init__(self, name: str, data: Iterable[Path]) -> None:
+        self._path = path = Path(name)
+        if path.exists() and any(map(path.samefile, data)):
+            raise UsageError(f"--output_file {name} would overwrite the data. Choose another file.")
+        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+            raise UsageError(f"--output_file {name} is a folder, or cannot be written.")
+
+    @contextmanager
+    def writing(self) -> Iterator[TextIO]:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
+                yield file
+        except OSError as error:
+            raise UsageError(f"Cannot write --output_file {self._path}: {error.strerror}.") from None
+
+
+def as_line(value: Any) -> str:
+    """Text stays readable, but for the characters that some readers take as the end of a line."""
+    return json.dumps(value, ensure_ascii=False).translate(
+        {end: f"\\u{end:04x}" for end in (0x85, 0x2028, 0x2029)}
+    )

@@ -1,0 +1,1 @@
+"""The tests that `llmtune eval` runs, one to a file."""

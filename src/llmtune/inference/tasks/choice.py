@@ -1,0 +1,86 @@
+"""Few-shot multiple choice: the answer is the letter that the model finds likeliest."""
+
+import logging
+from collections.abc import Iterator
+
+from llmtune.config.inference_options import Request
+from llmtune.data.layouts import Chat
+from llmtune.data.tokens import encode, encode_continuation
+from llmtune.engine import terminal
+from llmtune.errors import UsageError
+from llmtune.inference.model import Model
+from llmtune.inference.tasks.exams import LETTERS, ExamReader, Question, Subject
+from llmtune.inference.tasks.task import Task
+from llmtune.metrics.items import Item
+from llmtune.models import continuations
+
+logger = logging.getLogger(__name__)
+
+_SHOTS = 5
+
+
+class ChoiceTask(Task):
+    """A subject's questions share their solved examples, which a packed row computes once."""
+
+    def __init__(self, request: Request, model: Model) -> None:
+        model.require_language_model(f"--task {request.task[0]}")
+        self._model, self._longest, self._shortened = model, model.longest, 0
+        shots = _SHOTS if request.n_shot is None else request.n_shot
+        self._renderer = model.use_template().renderer if request.apply_chat_template else None
+        reader = ExamReader(request, shots)
+        self._subjects, self.files = reader.read(), reader.files
+        self._encoded = [[self._fit(subject, each) for each in subject.asked] for subject in self._subjects]
+        count = sum(map(len, self._encoded))
+        if self._shortened:
+            logger.warning(
+                "%d of %d questions get fewer solved examples, to fit in %d tokens.",
+                self._shortened,
+                count,
+                self._longest,
+            )
+        form = "a chat" if self._renderer else "plain text"
+        model.facts["data"] = (
+            f"{count:,} questions in {len(self._subjects)} subjects; {shots}-shot, as {form}"
+        )
+
+    def run(self) -> Iterator[Item]:
+        scorer = self._model.load()
+        for subject, encoded in terminal.counting(
+            zip(self._subjects, self._encoded, strict=True), len(self._subjects)
+        ):
+            scored = continuations.continuation_logprobs(scorer, encoded, self._model.budget)
+            for number, (question, logprobs) in enumerate(zip(subject.asked, scored, strict=True)):
+                choice = LETTERS[logprobs.index(max(logprobs))]
+                details = {"choice": choice, "answer": question.answer, "logprobs": logprobs}
+                yield Item(
+                    f"{subject.name} {number}",
+                    {"accuracy": choice == question.answer},
+                    details,
+                    ("", subject.name),
+                )
+
+    def _fit(self, subject: Subject, question: Question) -> continuations.Question:
+        for shots in range(len(subject.solved), -1, -1):
+            context, choices = self._encode(subject.heading, subject.solved[:shots], question)
+            if len(context) + max(map(len, choices)) - 1 <= self._longest:
+                self._shortened += shots < len(subject.solved)
+                return context, choices
+        raise UsageError(
+            f"Question {subject.asked.index(question) + 1} of {subject.name} alone has over "
+            f"{self._longest} tokens. Raise --cutoff_len, or use --rope_scaling."
+        )
+
+    def _encode(self, heading: str, solved: list[Question], question: Question) -> continuations.Question:
+        tokenizer = self._model.source.tokenizer
+        if self._renderer:
+            turns = [
+                ("system", heading),
+                *(turn for each in solved for turn in (("user", each.text), ("assistant", each.answer))),
+            ]
+            chat = Chat([{"role": role, "content": text} for role, text in (*turns, ("user", question.text))])
+            context = self._renderer.ids(chat, open_answer=True)
+            return context, [encode_continuation(tokenizer, letter) for letter in LETTERS]
+        text = "\n\n".join([heading, *(f"{each.text} {each.answer}" for each in solved), question.text])
+        cue = text[text.rindex("\n") :]  # a letter's tokens depend on what comes just before it
+        choices = [encode(tokenizer, f"{cue} {letter}")[len(encode(tokenizer, cue)) :] for letter in LETTERS]
+        return tokenizer.encode(text, verbose=False), choices

@@ -1,0 +1,82 @@
+"""Holds generated answers against reference answers: ROUGE, BLEU and exact match."""
+
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+import regex
+
+NAMES = ("rouge_1", "rouge_2", "rouge_l", "bleu_4", "exact_match", "stop_rate", "answer_length")
+
+_ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
+_ORDERS = range(1, 5)
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # scripts that put no space between words
+_WORD = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]+", regex.VERSION1)
+_HAN = regex.compile(r"\p{Han}")
+_NUMBER = r"-?\$?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+|(?<=\d))"
+_GSM8K = re.compile(rf"####\s*({_NUMBER})")
+
+
+class AnswerMetrics:
+    """`references` decide how BLEU splits words. A `pattern` finds the final answer in a text."""
+
+    def __init__(self, references: Iterable[str], pattern: str | None) -> None:
+        # Imported late, since they take seconds and most runs need neither.
+        from rouge_score.rouge_scorer import RougeScorer
+        from sacrebleu import BLEU
+
+        self._pattern = re.compile(pattern) if pattern else None
+        self._rouge = RougeScorer(list(_ROUGE.values()), tokenizer=_Words())
+        is_chinese = any(map(_HAN.search, references))
+        self._bleu = BLEU(tokenize="zh" if is_chinese else "13a", effective_order=True)
+
+    def tally(self, answer: str, reference: str) -> dict[str, float]:
+        """One answer's part of the sums that `summarise` takes. Reasoning is not compared."""
+        answer, reference = (text.rpartition("</think>")[2].strip() for text in (answer, reference))
+        rouge, bleu = self._rouge.score(reference, answer), self._bleu.sentence_score(answer, [reference])
+        return {
+            **{name: 100 * rouge[own].fmeasure for name, own in _ROUGE.items()},
+            **{f"matched_{order}": bleu.counts[order - 1] for order in _ORDERS},
+            **{f"written_{order}": bleu.totals[order - 1] for order in _ORDERS},
+            "reference_words": bleu.ref_len,
+            "exact_match": self._matches(answer, reference),
+        }
+
+    def _matches(self, answer: str, reference: str) -> bool:
+        is_gsm8k = _GSM8K.fullmatch(reference[reference.rfind("####") :])
+        if not (pattern := self._pattern or (_GSM8K if is_gsm8k else None)):
+            return _plain(answer) == _plain(reference)
+        given, wanted = _last_match(pattern, answer), _last_match(pattern, reference)
+        return given is not None and _plain(given) == _plain(reference if wanted is None else wanted)
+
+
+def summarise(sums: Mapping[str, float]) -> dict[str, float]:
+    """BLEU is over the whole set, and all else is a mean over its `count` answers."""
+    figures = {name: sums[name] / sums["count"] for name in (*NAMES, "reward") if name in sums}
+    if "reference_words" not in sums:
+        return figures
+    from sacrebleu import BLEU
+
+    matched, written = (
+        [int(sums[f"{kind}_{order}"]) for order in _ORDERS] for kind in ("matched", "written")
+    )
+    bleu = BLEU.compute_bleu(matched, written, written[0], int(sums["reference_words"]), smooth_method="exp")
+    return {name: figures[name] for name in _ROUGE} | {"bleu_4": bleu.score} | figures
+
+
+class _Words:
+    """rouge-score's own tokenizer drops all but ASCII, so that any two Chinese texts score 0."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+def _last_match(pattern: re.Pattern[str], text: str) -> str | None:
+    matches = list(pattern.finditer(text))
+    return next((group for group in matches[-1].groups() if group), matches[-1][0]) if matches else None
+
+
+def _plain(answer: str) -> str | Decimal:
+    """Numbers are equal by value, and texts apart from case, spaces and a closing full stop."""
+    text = " ".join(answer.casefold().split()).rstrip(".\u3002")
+    return Decimal(re.sub("[$,]", "", text)) if re.fullmatch(_NUMBER, text) else text

@@ -1,0 +1,134 @@
+"""Answers prompts, for rollouts, evaluation and chat alike."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from llmtune.errors import first_line
+from llmtune.models.decoding import Decoding, Draft, extend
+from llmtune.models.key_cache import KeyCache
+from llmtune.models.prefix import has_prefix, prefix_length
+from llmtune.models.probe import TOLERANCE
+from llmtune.models.rope import positions
+from llmtune.models.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+_PROBE_PROMPTS = ([*range(5, 17)], [7, 6], [*range(5, 15), 4])
+
+
+@dataclass
+class Generator:
+    """Only `decoding` shapes the distribution: the model's own generation settings never apply."""
+
+    scorer: Scorer
+    stops: Collection[int]
+    decoding: Decoding
+    batch_size: int
+
+    @torch.no_grad()
+    def answer(
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        budget: int,
+        on_token: Callable[[int], None] | None = None,
+    ) -> list[list[int]]:
+        """Each answer's ids, up to and with its stop token. `budget` is the tokens to read at once."""
+        device = self.scorer.placement.device
+        drafts = [
+            Draft(prompt, self._room(prompt), self.stops, torch.Generator(device).manual_seed(seed), on_token)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+        waiting = sorted(
+            (draft for draft in drafts if draft.is_open), key=lambda draft: (len(draft.prompt), draft.prompt)
+        )
+        self.scorer.eval()
+        with self.scorer.autocast():
+            for start in range(0, len(waiting), self.batch_size):
+                batch = waiting[start : start + self.batch_size]
+                if self._takes_rows:
+                    self._from_rows(batch, budget)
+                else:  # here a finished answer stays in its batch, and must not run out of positions
+                    for _, alike in itertools.groupby(batch, key=lambda draft: draft.limit):
+                        self._padded(list(alike))
+        return [draft.ids for draft in drafts]
+
+    def _room(self, prompt: list[int]) -> int:
+        most, limit = self.decoding.max_new_tokens, positions(self.scorer.config)
+        return min(most, limit - prefix_length(self.scorer.lm) - len(prompt)) if limit else most
+
+    def _from_rows(self, drafts: list[Draft], budget: int) -> None:
+        cache = KeyCache(self.scorer, [draft.prompt for draft in drafts], budget)
+        while True:
+            tokens = extend(drafts, cache.logits, self.decoding)
+            if not (going := [place for place, draft in enumerate(drafts) if draft.is_open]):
+                return
+            if len(going) < len(drafts):
+                cache.keep(going)
+                drafts, tokens = [drafts[place] for place in going], tokens[going]
+            cache.add(tokens)
+
+    def _padded(self, drafts: list[Draft]) -> None:
+        """transformers' `generate` knows every kind of cache. It is made to take the tokens that we pick."""
+        lm, width = self.scorer.lm, max(len(draft.prompt) for draft in drafts)
+        model = lm.get_base_model() if isinstance(lm, PeftModel) else lm
+        ids = torch.tensor(
+            [[0] * (width - len(each.prompt)) + each.prompt for each in drafts], device=lm.device
+        )
+        mask = torch.tensor([[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in drafts])
+
+        def pick(_: Tensor, logits: Tensor) -> Tensor:
+            going, picked = [place for place, draft in enumerate(drafts) if draft.is_open], logits * 0
+            picked[going, extend([drafts[place] for place in going], logits[going], self.decoding)] = 1
+            return picked.nan_to_num_()
+
+        def are_finished(*_: Tensor) -> Tensor:
+            return torch.tensor([not draft.is_open for draft in drafts], device=ids.device)
+
+        # A config given to `generate` would still be filled up with the model's top-k, penalties and so on.
+        own = model.generation_config
+        model.generation_config = GenerationConfig(max_new_tokens=drafts[0].limit, use_cache=True)
+        generate = lm.generate if has_prefix(lm) else model.generate  # peft's may bring another config
+        # Given a slice of the prompts' states, torch may copy a frozen head's weight once for each prompt.
+        try:
+            with model.get_output_embeddings().register_forward_pre_hook(
+                lambda _, args: args[0].contiguous()
+            ):
+                generate(
+                    input_ids=ids,
+                    attention_mask=mask.to(ids),
+                    logits_processor=LogitsProcessorList([pick]),
+                    stopping_criteria=StoppingCriteriaList([are_finished]),
+                )
+        finally:
+            model.generation_config = own
+
+    @functools.cached_property
+    def _takes_rows(self) -> bool:
+        """Whether decoding from packed rows gives what the model gives by itself."""
+        if not self.scorer.kernels:
+            return False
+        lm, placement = self.scorer.lm, self.scorer.placement
+        whole = (torch.tensor([ids], device=placement.device) for ids in _PROBE_PROMPTS)
+        expected = torch.cat([lm(input_ids=ids, use_cache=False).logits[:, -1] for ids in whole])
+        expected, problem = expected.float().log_softmax(1), "it gave other results"
+        try:
+            cache = KeyCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], budget=64)
+            cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS], device=placement.device))
+            difference = (cache.logits.float().log_softmax(1) - expected).abs().mean()
+            if difference <= TOLERANCE[placement.precision.compute] * expected.abs().mean():
+                return True
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model's own cache can fail in any way
+            problem = first_line(error).rstrip(".")
+        logger.warning("This model generates from padded batches, not from packed rows: %s.", problem)
+        return False

@@ -1,0 +1,90 @@
+import io
+import shutil
+
+import pytest
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+import llmtune
+from llmtune.runs.samples import printable
+from reference import load_plain, plain_answer
+from tiny import CHATS, chat
+
+
+class Keyboard(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(scope="module")
+def talker(chat_model, tmp_path_factory):
+    """It knows a few chats by heart. One has markup, an escape code and a character of three tokens."""
+    rows = [
+        CHATS[2],
+        chat("And cows?", "Who?", system=CHATS[2]["messages"][0]["content"]),
+        chat("Paint.", "[bold]\x1b[2J海"),
+    ]
+    folder = tmp_path_factory.mktemp("talker")
+    flags = {
+        "finetuning_type": "full",
+        "learning_rate": 1e-2,
+        "max_steps": 40,
+        "bf16": False,
+        "use_cpu": True,
+    }
+    return llmtune.train(
+        model=chat_model, dataset=rows, output_dir=folder / "run", cache_dir=folder, **flags
+    ).output_dir
+
+
+def test_a_chat_has_history_until_it_is_cleared(command, talker, monkeypatch):
+    lines = ["What do bees make?", "", "/oops", "And cows?", "/clear", "And cows?", "/exit", "Unread"]
+    monkeypatch.setattr("sys.stdin", Keyboard("\n".join(lines) + "\n"))
+    printed = command("chat", model=talker, system_prompt=CHATS[2]["messages"][0]["content"])
+    assert printed.out.replace(">", "").split() == ["Honey.", "Cows", "give", "milk.", "Who?"]
+
+
+@pytest.mark.parametrize("piped", [True, False])
+def test_one_answer_is_all_that_is_printed_and_is_only_text(piped, command, talker, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Paint.\n"))
+    assert command("chat", model=talker, prompt=None if piped else "Paint.").out == "[bold]\\x1b[2J海\n"
+
+
+def test_an_answer_streams_and_ctrl_c_stops_only_that(command, talker, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", Keyboard("Paint.\n/clear\nPaint.\n"))
+    seen = []
+
+    def interrupt(*_):
+        if "[bold]" not in "".join(seen):
+            seen.append(capsys.readouterr().out)
+            if "[bold]" in "".join(seen):
+                raise KeyboardInterrupt
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(interrupt):
+        rest = command("chat", model=talker).out
+    assert "海" not in "".join(seen) and rest.count("海") == 1
+
+
+def test_old_exchanges_make_room_aloud(command, talker, monkeypatch, caplog):
+    monkeypatch.setattr("sys.stdin", Keyboard("Paint.\n" + "word " * 50 + "\nPaint.\n"))
+    assert command("chat", model=talker, cutoff_len=40).out.count("海") == 2
+    assert "there is room for 39" in caplog.text and "first 1 exchanges are left out" in caplog.text
+
+
+def test_the_models_own_sampling_is_the_default(command, sft_run, tmp_path):
+    run = shutil.copytree(sft_run, tmp_path / "run")
+    GenerationConfig(do_sample=True, temperature=2.0, eos_token_id=3).save_pretrained(run)
+    one, again, other, greedy = (
+        command("chat", model=run, prompt="Hi", max_new_tokens=8, **flags).out
+        for flags in ({"seed": 1}, {"seed": 1}, {"seed": 2}, {"top_k": 1})
+    )
+    assert one == again != other
+    expected = plain_answer(load_plain(sft_run), AutoTokenizer.from_pretrained(run), chat("Hi")["messages"])
+    assert greedy == printable(expected) + "\n"
+
+
+def test_mistakes(command, chat_model, rm_run):
+    command("chat", "is a reward model", model=rm_run, prompt="Hi")
+    command("chat", "The prompt is empty", model=chat_model, prompt=" ")
+    command("chat", "--dataset has no effect", model=chat_model, prompt="Hi", dataset="x")
