@@ -6,6 +6,7 @@ from llmtune.engine import budget
 from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision
 from llmtune.models.scorer import Scorer
+from tiny import chat
 
 
 @pytest.fixture
@@ -31,3 +32,12 @@ def test_more_memory_gives_longer_rows(plan):
 def test_checkpointing_starts_when_one_sequence_would_not_fit(plan):
     assert [plan(24, longest)[1] for longest in (256, 4096)] == [False, True]
     assert plan(24, 4096, asked=False) == (4096, False)
+
+
+def test_a_long_shared_prefix_is_computed_once_a_step(train):
+    rows, sizes = [chat(f"Row {n}?", "Yes.", system="Mind the tide. " * 60) for n in range(8)], []
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: sizes.append(args[0].numel()) if isinstance(module, torch.nn.Embedding) else None
+    ):
+        train(dataset=rows, per_device_train_batch_size=8)
+    assert sum(size > 500 for size in sizes) == 1

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from llmtune import UsageError
-from reference import curve, load_plain, logits, saved_weights
+from reference import curve, saved_weights
 from tiny import CHATS, chat, make_model, make_tokenizer
 
 
@@ -10,12 +10,6 @@ def test_neftune_adds_noise_in_training_only(train):
     plain, noisy = (train(val_size=2, eval_on_start=True, neftune_noise_alpha=alpha) for alpha in (None, 50))
     assert curve(noisy.history)[0] != pytest.approx(curve(plain.history)[0], abs=1e-3)
     assert curve(noisy.history, "eval_loss")[0] == curve(plain.history, "eval_loss")[0]
-
-
-def test_a_compiled_model_gives_the_same_curve(train):
-    compiled = train(torch_compile=True, torch_compile_backend="eager")
-    assert curve(compiled.history) == pytest.approx(curve(train().history), abs=1e-5)
-    torch.testing.assert_close(logits(load_plain(compiled.output_dir)), logits(compiled.model))
 
 
 @pytest.fixture

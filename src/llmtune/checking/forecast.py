@@ -1,8 +1,10 @@
 """The rows and the memory that a run will have, worked out on a model with no weights."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -16,6 +18,7 @@ from llmtune.data.rows import packed_row
 from llmtune.data.sequences import Example, TokenSequence
 from llmtune.engine import budget
 from llmtune.engine.plan import Plan
+from llmtune.engine.stage import Stage
 from llmtune.models import lora
 from llmtune.models.freeze import freeze
 from llmtune.models.modules import select
@@ -39,7 +42,7 @@ class Forecast:
 
 def forecast(plan: Plan) -> Forecast:
     config, placement, shares = plan.config, plan.launch.placement, plan.launch.shares
-    model = _skeleton(plan.source, config)
+    model = _skeleton(AutoModelForCausalLM, plan.source, config)
     trained, frozen = _parameters(model, plan)
     critics = 1 + (config.stage == "ppo" and config.critic == "separate")
     weights = critics * trained * placement.precision.master.itemsize
@@ -48,7 +51,7 @@ def forecast(plan: Plan) -> Forecast:
         "gradients and optimizer": int(weights * (shares.gradients + 2 * shares.optimizer)),
     }
     tokens, checkpointing = budget.choose(
-        model, placement, sum(memory.values()), critics, plan.longest, plan.asked_checkpointing
+        model, placement, sum(memory.values()), critics, plan.longest, plan.asked_checkpointing, plan.shared
     )
     tokens = config.max_tokens_per_row or tokens
     saved, largest, size = _rows(plan, tokens)
@@ -60,11 +63,11 @@ def forecast(plan: Plan) -> Forecast:
     )
 
 
-def _skeleton(source: ModelSource, config: Config) -> PreTrainedModel:
+def _skeleton(kind: Any, source: ModelSource, config: Config) -> PreTrainedModel:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(source.config), trust_remote_code=config.trust_remote_code
-        )
+        model = kind.from_config(copy.deepcopy(source.config), trust_remote_code=config.trust_remote_code)
+    model.is_quantized = source.is_quantized
+    return model
 
 
 def _parameters(model: PreTrainedModel, plan: Plan) -> tuple[int, float]:
@@ -99,19 +102,19 @@ def _frozen_bytes(model: PreTrainedModel, source: ModelSource, plan: Plan) -> fl
 def _companions(plan: Plan, trained: int) -> float:
     """Bytes of the frozen models beside the trained one. An adapter on its base takes next to none."""
     config = plan.config
-    total: float = trained * plan.launch.placement.precision.master.itemsize * (config.stage == "ppo")
+    total: float = trained * plan.launch.placement.precision.master.itemsize * plan.stage.copies_policy
     for flag, source in plan.stage.sources.items():
         shares_base = (
             config.trains_adapter
             and source.adapters
             and source.config.model_type == plan.source.config.model_type
         )
-        if flag != "model_name_or_path" and not shares_base and not getattr(config, f"{flag}_device"):
-            with torch.device("meta"):
-                model = AutoModel.from_config(
-                    copy.deepcopy(source.config), trust_remote_code=config.trust_remote_code
-                )
-            total += _frozen_bytes(model.requires_grad_(False), source, plan)
+        if (
+            flag != "model_name_or_path"
+            and not shares_base
+            and not getattr(config, f"{flag.split()[0]}_device")
+        ):
+            total += _frozen_bytes(_skeleton(AutoModel, source, config).requires_grad_(False), source, plan)
     return total
 
 
@@ -128,10 +131,8 @@ def _rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
     shares = packs and not config.shift_attn
 
     def rows_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
-        own = share_of_rank(
-            [_answered(each, stage.generated_tokens) for each in step], 0, plan.args.world_size
-        )
-        parts = [part for example in own for part in stage.divide(example)]
+        divide = functools.partial(_answered, stage) if stage.generated_tokens else stage.divide
+        parts = [part for example in share_of_rank(step, 0, plan.args.world_size) for part in divide(example)]
         for group in group_for_packing(parts, tokens, shares) if packs else group_for_padding(parts, tokens):
             sequences = [sequence for example in group for sequence in example.sequences]
             yield packed_row(sequences).input_ids.numel() if shares else _length(sequences, packs), group
@@ -148,11 +149,8 @@ def _length(sequences: Sequence[TokenSequence], packed: bool) -> int:
     return sum(lengths) if packed else max(lengths) * len(lengths)
 
 
-def _answered(example: Example, tokens: int) -> Example:
-    """A prompt with the longest answer that it could get."""
-    if not tokens:
-        return example
-    (prompt,) = example.sequences
-    return Example(
-        example.row, [TokenSequence(prompt.ids + prompt.ids[-1:] * tokens, prompt.trained + [True] * tokens)]
-    )
+def _answered(stage: Stage, example: Example) -> list[Example]:
+    """A prompt with each of the longest answers that it could get."""
+    prompt = example.sequences[0].ids
+    answers = ([token] * stage.generated_tokens for token in range(stage.answers_per_prompt))
+    return [Example(example.row, [TokenSequence.labelled(prompt + ids, len(prompt))]) for ids in answers]

@@ -134,7 +134,8 @@ def _bounds(lengths: list[int]) -> Tensor:
 
 
 def _moved(holder: Any, device: torch.device) -> Any:
-    movable = {
-        name: value for name, value in vars(holder).items() if isinstance(value, Tensor | AttentionPlan)
-    }
-    return replace(holder, **{name: value.to(device) for name, value in movable.items()})
+    """It does not wait for a GPU, so that the next row is laid out while that works on this one."""
+    fields, later = vars(holder).items(), device.type == "cuda"
+    tensors = {name: each.to(device, non_blocking=later) for name, each in fields if isinstance(each, Tensor)}
+    plans = {name: each.to(device) for name, each in fields if isinstance(each, AttentionPlan)}
+    return replace(holder, **tensors, **plans)

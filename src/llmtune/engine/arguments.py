@@ -1,5 +1,6 @@
 """Builds the `TrainingArguments`, with llmtune's defaults under the user's flags."""
 
+import functools
 import importlib.util
 import logging
 from typing import Any
@@ -11,13 +12,15 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from llmtune.config.options import Config
 from llmtune.data.splits import eval_set_names
 from llmtune.engine.stage import Stage
-from llmtune.errors import UsageError, did_you_mean
+from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.models.fusing import Compiler
 from llmtune.models.precision import Precision, runs_on_cpu
 
 logger = logging.getLogger(__name__)
 
 # llmtune acts on these itself.
-_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint"}
+_COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
+_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", *_COMPILING}
 _NEED_EVAL_DATA = (
     "do_eval",
     "eval_on_start",
@@ -55,6 +58,23 @@ def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
             )
         args._n_gpu = 1  # DataParallel would cut a packed row apart
     return args
+
+
+def choose_compiler(flags: dict[str, Any]) -> Compiler | None:
+    """The Trainer would compile the whole scorer, and again for each length of row."""
+    asked, backend, mode = map(flags.get, _COMPILING)
+    if not (asked or backend or mode):
+        return None
+    compiler = functools.cache(
+        functools.partial(torch.compile, backend=backend or "inductor", mode=mode, dynamic=True)
+    )
+    try:
+        compiler(torch.nn.Identity.forward)
+    except RuntimeError as error:
+        raise UsageError(
+            f"--torch_compile_backend or --torch_compile_mode is wrong: {first_line(error)}"
+        ) from None
+    return compiler
 
 
 def examples_per_process(flags: dict[str, Any]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import set_seed
 
 from llmtune.callbacks import ParameterCounts
+from llmtune.engine.arguments import choose_compiler
 from llmtune.engine.budget import plan_memory
 from llmtune.engine.events import Events
 from llmtune.engine.plan import Plan
@@ -41,6 +42,7 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
 def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[dict[str, str], bool]:
     """Gives the stage its runtime. Returns the summary, and whether to checkpoint activations."""
     config, args, stage, flags = plan.config, plan.args, plan.stage, plan.launch.flags
+    compiler = choose_compiler(flags)
     set_seed(args.seed)  # new weights are random
     model = stage.tuning.load(plan.launch.placement, stage.template_tokens)
     scorer = Scorer(model, plan.launch.placement, router_weight(model, config.moe_aux_loss_coef))
@@ -49,11 +51,13 @@ def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[di
         raise UsageError("--shift_attn needs packed rows, which this model cannot take.")
     scorer.shifts_attention = config.shift_attn
     frozen = stage.equip(scorer)
+    for trained in filter(None, (scorer, scorer.critic)):
+        trained.compiler = compiler
     counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 
     budget, checkpointing = plan_memory(
-        scorer, frozen, plan.longest, plan.asked_checkpointing, plan.launch.shares
+        scorer, frozen, plan.longest, plan.asked_checkpointing, plan.launch.shares, plan.shared
     )
     budget = config.max_tokens_per_row or budget
     if checkpoint and flags.get("auto_find_batch_size"):

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Beyond these, longer rows only take more memory: the matrix products already run at full speed.
 _CPU_TOKENS, _GPU_TOKENS = 512, 16384
+_QUANTIZED_TOKENS = 2048  # every row pays for unpacking all the weights, twice
 # The estimate below is rough, and allocators fragment.
 _USABLE_SHARE = 0.6
 
@@ -33,7 +34,12 @@ class Shares(NamedTuple):
 
 
 def plan_memory(
-    scorer: Scorer, frozen: Sequence[nn.Module], longest: int, asked: bool | None, shares: Shares
+    scorer: Scorer,
+    frozen: Sequence[nn.Module],
+    longest: int,
+    asked: bool | None,
+    shares: Shares,
+    shared: int = 0,
 ) -> tuple[int, bool]:
     """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
     held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
@@ -43,11 +49,17 @@ def plan_memory(
         for weight in held
         if weight.device == scorer.lm.device
     )
-    return choose(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, asked)
+    return choose(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, asked, shared)
 
 
 def choose(
-    model: PreTrainedModel, placement: Placement, taken: float, models: int, longest: int, asked: bool | None
+    model: PreTrainedModel,
+    placement: Placement,
+    taken: float,
+    models: int,
+    longest: int,
+    asked: bool | None,
+    shared: int,
 ) -> tuple[int, bool]:
     """As `plan_memory`, given the bytes that weights have `taken`, and the `models` that a row passes."""
     config, device, precision = model.config.get_text_config(), placement.device, placement.precision
@@ -59,8 +71,11 @@ def choose(
         checkpointing = True
         logger.info("Activation checkpointing is on, so that a sequence of %d tokens fits.", longest)
     fits = int(room / bytes_per_token(config, precision, checkpointing))
-    # Sequences share a prefix only within a row, so a row should hold more than the longest one.
-    wanted = max(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, longest * 3 // 2)
+    enough = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+    if getattr(model, "is_quantized", False):
+        enough = max(enough, _QUANTIZED_TOKENS)
+    # Sequences share a prefix only within a row, so a long one calls for room to put several under it.
+    wanted = max(enough, longest + 2 * shared)
     return max(min(wanted, fits), longest), checkpointing
 
 

@@ -1,14 +1,16 @@
 """The first half of a run: all that can be known, and can fail, before the weights are loaded."""
 
+import itertools
 import logging
 import math
+import statistics
 from dataclasses import dataclass
 
 from transformers import TrainingArguments
 
 from llmtune.config.options import Config
 from llmtune.data.cache import to_examples
-from llmtune.data.sequences import Example
+from llmtune.data.sequences import Example, shared_length
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.engine.events import Events
 from llmtune.engine.launch import Launch
@@ -19,6 +21,8 @@ from llmtune.runs import samples
 from llmtune.runs.plot import require_plotting
 
 logger = logging.getLogger(__name__)
+
+_EXAMPLES_COMPARED = 16
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,16 @@ class Plan:
     @property
     def longest(self) -> int:
         """Tokens in the longest sequence that can be trained on."""
-        return (
-            self.stage.cutoff_len if self.data.stream else self.data.longest
-        ) + self.stage.generated_tokens
+        longest = self.stage.cutoff_len if self.data.stream else self.data.longest
+        return longest + self.stage.generated_tokens
+
+    @property
+    def shared(self) -> int:
+        """Tokens in the prefix that a sequence typically has in common with another of its step."""
+        data = self.data.train
+        spread = range(0, len(data), math.ceil(len(data) / _EXAMPLES_COMPARED))
+        starts = sorted([data[place]["ids"][0] for place in spread] * self.stage.answers_per_prompt)
+        return statistics.median_high([*itertools.starmap(shared_length, itertools.pairwise(starts))] or [0])
 
     @property
     def asked_checkpointing(self) -> bool | None:

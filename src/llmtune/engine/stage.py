@@ -52,6 +52,8 @@ class Stage(ABC):
     template_tokens: TemplateTokens | None = None
     pace = Pace()
     generated_tokens = 0  # the most that a sequence grows by before it is trained
+    answers_per_prompt = 1
+    copies_policy = False  # as a frozen reference
     stop_reason: str | None = None  # ends the run after this step
 
     def __init__(self, config: Config, source: ModelSource) -> None:
@@ -142,7 +144,7 @@ class Stage(ABC):
         return self.metrics(means_of(sums))
 
     def tally(self, loss: Loss, examples: Sequence[Example]) -> dict[str, Tensor]:
-        units = loss.total.new_tensor(sum(map(self.units, examples)))
+        units = loss.total.new_full((), sum(map(self.units, examples)))  # avoids a host sync
         return {"units": units, "loss": loss.total, **loss.tallies}
 
     def finish(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from llmtune.data.rows import AttentionPlan
+from llmtune.models.fused import compute_type
 from llmtune.models.kernels import Kernel, Variant, repeat_heads
 
 NAME = "llmtune_packed"
@@ -66,8 +67,7 @@ def packed_attention(
     packing.used.setdefault(kernel.name, set()).update(variant.features)
 
     # Under autocast, RoPE and norms leave the query and key in fp32.
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = compute_type(value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     plan, *shifted = packing.plans_on(query.device)
     if shifted:

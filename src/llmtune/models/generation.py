@@ -51,7 +51,7 @@ class Generator:
             (draft for draft in drafts if draft.is_open), key=lambda draft: (len(draft.prompt), draft.prompt)
         )
         self.scorer.eval()
-        with self.scorer.autocast():
+        with self.scorer.autocast(), self.scorer.fast_layers():
             for start in range(0, len(waiting), self.batch_size):
                 batch = waiting[start : start + self.batch_size]
                 if self._takes_rows:

@@ -1,7 +1,7 @@
 """The one model wrapper: log-probabilities and values at a row's target positions."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from llmtune.data.rows import Row, packed_row, padded_row, shifted_row
 from llmtune.data.sequences import Example
 from llmtune.errors import UsageError
 from llmtune.models.attention import Packing, packed_attention_on
+from llmtune.models.fusing import Compiler, compiling, fusing
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import Kernel
 from llmtune.models.placement import Placement
@@ -60,6 +61,10 @@ class Scorer(nn.Module):
         self.kernels: Sequence[Kernel] = ()
         self.kernels_used: dict[str, set[str]] = {}
         self.chunked_head: ChunkedHead | None = None
+        self.fuses = not (
+            placement.zero3 or placement.over_devices
+        )  # those fetch weights as modules are called
+        self.compiler: Compiler | None = None  # for training, instead of fusing by hand
         self._in_pass = False
 
     def __getattr__(self, name: str) -> Any:
@@ -94,12 +99,18 @@ class Scorer(nn.Module):
         packed = shifted_row if self.shifts_attention and self.training else packed_row
         return (packed if self.kernels else padded_row)(sequences).to(self.placement.device)
 
+    def fast_layers(self) -> AbstractContextManager[None]:
+        if self.compiler and self.training:
+            return compiling(self.lm, self.compiler)
+        return fusing(self.lm) if self.fuses else nullcontext()
+
     @contextmanager
     def passing_rows(self) -> Iterator[None]:
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
         with ExitStack() as stack:
             if self.kernels:
                 stack.enter_context(packed_attention_on(self.lm))
+            stack.enter_context(self.fast_layers())
             if self.critic:
                 stack.enter_context(self.critic.passing_rows())
             self._in_pass = True
