@@ -27,7 +27,7 @@ def test_loss_is_that_of_plain_transformers_beside_the_base(evaluate, dump, sft_
 
 def test_loss_on_text_is_what_the_run_logged(evaluate, train, tmp_path):
     (text := tmp_path / "text.txt").write_text(f"Some text: {CHATS}")
-    result = train(stage="pt", dataset=text, eval_dataset=text, cutoff_len=64)
+    result = train(stage="pt", dataset=text, eval_dataset=text, cutoff_len=64, add_eos_token=False)
     logged = {name: result.metrics[f"eval_{name}"] for name in ("loss", "perplexity", "token_accuracy")}
     assert evaluate(result.output_dir, "loss", text)["metrics"] == pytest.approx(logged, rel=1e-5)
 

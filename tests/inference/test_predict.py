@@ -6,7 +6,7 @@ from transformers import (
 )
 
 from reference import load_plain, plain_answer, plain_scores
-from tiny import CHATS, PAIRS, chat, read_rows, save_classifier, write_rows
+from tiny import CHATS, PAIRS, TEMPLATE, chat, read_rows, save_classifier, save_model, write_rows
 
 ASKED = [row["messages"][:-1] for row in CHATS]
 
@@ -121,3 +121,14 @@ def test_a_mistake_leaves_the_earlier_results(
     model = rm_run if flags.get("model") else chat_model
     command("predict", error, **{"dataset": "rows.jsonl", "output_file": earlier} | flags | {"model": model})
     assert read_rows(earlier) == [{"prediction": "kept"}] and read_rows(tmp_path / "rows.jsonl") == CHATS
+
+
+def test_a_template_may_drop_the_reasoning_of_earlier_answers(predict, tmp_path):
+    model = save_model(
+        tmp_path / "model",
+        template=TEMPLATE.replace("message.content", "message.content.split('</think>')[-1]"),
+    )
+    with_it, without = predict(
+        model, [chat("Hi", text, "Why?") for text in ("<think>Hm</think>Yes", "Yes")], max_new_tokens=4
+    )
+    assert with_it["prediction"] == without["prediction"]

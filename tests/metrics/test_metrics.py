@@ -52,6 +52,7 @@ def test_rouge_counts_chinese_by_character_and_keeps_other_scripts():
         ("#### $1,200.00 a day", "#### 1200", None, True),
         ("#### 18.", "#### 18", None, True),
         ("#### 180", "#### 18", None, False),
+        ("#### 1/2", "#### 1", None, False),
         ("#### -18", "#### 18", None, False),
         ("It is 18.", "#### 18", None, False),
         ("Either 3 or 18", "18", r"\d+", True),

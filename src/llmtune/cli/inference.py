@@ -1,5 +1,6 @@
 """`llmtune chat`, `predict` and `eval`. Their work is imported late, so that `--help` needs no torch."""
 
+import io
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -13,7 +14,8 @@ def chat(settings: dict[str, Any]) -> None:
     from llmtune.engine import terminal
     from llmtune.inference import chat
 
-    answers = sys.stdout
+    if isinstance(answers := sys.stdout, io.TextIOWrapper):
+        answers.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     with redirect_stdout(sys.stderr), terminal.showing_notices():
         chat.run(parse_request("chat", settings), answers)
 

@@ -45,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("llmtune: another process of the job has ended; its error has the cause.", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # whoever read the output has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     return 0

@@ -69,6 +69,7 @@ class Request(DecodingOptions, CommandOptions):
 
     shared: SharedConfig
     given: set[str]
+    takes: set[str] = set()  # the options of its command and task
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
         if unused := sorted(self.given.intersection(names)):

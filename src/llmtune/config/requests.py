@@ -67,10 +67,11 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
 
     use = _kind_of_task(request.task) if command == "eval" else command
     where = f"with --task {','.join(request.task)}" if command == "eval" else f"in `llmtune {command}`"
-    request.refuse(names - _LOADING - _TAKES[use], where)
-    if "apply_chat_template" in _TAKES[use] and not request.apply_chat_template:
+    request.takes = _LOADING | _TAKES[use]
+    request.refuse(names - request.takes, where)
+    if "apply_chat_template" in request.takes and not request.apply_chat_template:
         request.refuse(TEMPLATE, "without --apply_chat_template")
-    if "skip_bad_rows" in _TAKES[use] and not request.shared.dataset:
+    if "skip_bad_rows" in request.takes and not request.shared.dataset:
         raise UsageError("--dataset is required.")
     if command == "predict" and not request.output_file:
         raise UsageError("--output_file is required.")

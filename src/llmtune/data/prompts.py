@@ -27,7 +27,7 @@ class PromptEncoder(Encoder):
     def encode(self, row: int, record: Record, report: Report) -> Example | None:
         read, columns = read_prompt(record.fields)
         report.note_columns(columns, record)
-        if not (chat := self.shaper.shape(read, record, report)):
+        if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
             return None
         ids = self.shaper.renderer.ids(chat, open_answer=True)
         if not ids or not any(message["content"].strip() for message in read.messages):

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmtune.config.options import Config
 from llmtune.data.layouts import Chat
-from llmtune.data.messages import Message, as_text
+from llmtune.data.messages import REASONING_FIELDS, Message, as_text
 from llmtune.data.records import Record, texts_in
 from llmtune.data.rendering import ChatRenderer
 from llmtune.data.report import Report
@@ -27,11 +27,11 @@ class Shaper:
         self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._read_as = "text" if config.split_special_tokens else "that token; see --split_special_tokens"
 
-    def shape(self, chat: Chat, record: Record, report: Report) -> Chat | None:
-        """None if nothing of its prompt fits."""
+    def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
+        """None if nothing of its prompt fits. Of a mere prompt, the template may drop earlier reasoning."""
         chat = instructed(chat, self._system, self._prefix)
         messages = chat.messages
-        self._support.check(chat)
+        self._support.check(Chat(list(map(_without_reasoning, messages)), chat.tools) if is_prompt else chat)
         if not self.renderer.is_plain and not all(
             messages[place]["content"].strip() for place in _places_of("user", messages)
         ):
@@ -88,6 +88,11 @@ def instructed(chat: Chat, system_prompt: str | None, source_prefix: str | None)
     if source_prefix and (users := _places_of("user", messages)):
         messages[users[0]] = messages[users[0]] | {"content": source_prefix + messages[users[0]]["content"]}
     return Chat(messages, chat.tools)
+
+
+def _without_reasoning(message: Message) -> Message:
+    kept = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+    return kept | {"content": message["content"].rpartition("</think>")[2]}
 
 
 def _places_of(role: str, messages: list[Message]) -> list[int]:

@@ -37,7 +37,7 @@ class SavingTrainer(Trainer):
             self.stage.restore(start.progress["stage"])
             if self.stream:
                 self.stream.restore(start.progress["stream"])
-        else:
+        if not (start and start.is_in(directory.path)):
             self.write_report()
         return self.train(str(start.path) if start else None).metrics
 

@@ -28,13 +28,16 @@ class Answering:
         if not config.reward_model:
             request.refuse(["reward_label"], "without a reward model")
         self._judge = config.reward_model and open_reward_model(config.reward_model, config, self._renderer)
-        self.rows = Rows(config, kind(shaper, model.longest - 1))
+        self._longest = model.longest
+        self.rows = Rows(config, kind(shaper, self._longest - 1))
         model.facts |= {"data": str(self.rows), "decoding": str(self._decoding)}
 
     def batches(self) -> Iterator[list[tuple[Completion, float | None]]]:
         """In the order of the rows."""
         model, request, scorer = self._model, self._request, self._model.load()
-        generator = Generator(scorer, self._renderer.stops, self._decoding, request.generation_batch_size)
+        generator = Generator(
+            scorer, self._renderer.stops, self._decoding, request.generation_batch_size, self._longest
+        )
         if self._judge:
             self._judge.load(model.placement.moved(model.config.reward_model_device), scorer, model.source)
         seed = DEFAULT_SEED if request.seed is None else request.seed
@@ -49,6 +52,8 @@ class Answering:
                 yield list(zip(made, scores, strict=True))
             else:
                 yield [(each, None) for each in made]
+        if self._judge:
+            del self._judge.model  # a model that is compared needs the room
 
 
 def choose_decoding(request: Request, defaults: GenerationConfig | None = None) -> Decoding:

@@ -50,7 +50,7 @@ class Conversation:
         self._prompt_for(
             [{"role": "user", "content": "Hello"}], 0
         )  # the template may refuse the system prompt
-        self._generator = Generator(model.load(), self._renderer.stops, decoding, batch_size=1)
+        self._generator = Generator(model.load(), self._renderer.stops, decoding, 1, self._longest)
 
     def reply(self, question: str) -> None:
         """What was written before a Ctrl-C stays in the history."""
@@ -59,18 +59,21 @@ class Conversation:
         ids: list[int] = []
         shown = ""
 
-        def show(token: int | None = None) -> None:
+        def show(text: str) -> None:
             nonlocal shown
-            ids.extend([] if token is None else [token])
-            text = self._renderer.answer_text(prompt, ids)
-            text = text if token is None else text.rstrip("\ufffd")  # a character may span tokens
-            print(printable(text[len(shown) :]), end="\n" * (token is None), file=self._out, flush=True)
-            shown = text
+            if text.startswith(shown):  # or an unfinished character has blanked out the bytes before it
+                print(printable(text[len(shown) :]), end="", file=self._out, flush=True)
+                shown = text
+
+        def on_token(token: int) -> None:
+            ids.append(token)
+            show(self._renderer.answer_text(prompt, ids).rstrip("\ufffd"))
 
         try:
-            self._generator.answer([prompt], [self._seeds.getrandbits(63)], self._model.budget, show)
+            self._generator.answer([prompt], [self._seeds.getrandbits(63)], self._model.budget, on_token)
+            show(self._renderer.answer_text(prompt, ids))
         finally:
-            show()
+            print(file=self._out)
             self.history = [*asked, {"role": "assistant", "content": shown}]
         if not self._renderer.has_stopped(ids):
             logger.warning("The answer was cut off after %d tokens. See --max_new_tokens.", len(ids))
@@ -80,7 +83,7 @@ class Conversation:
         limit, report = self._longest, Report(name="chat")
         wanted = limit - min(answer_tokens, limit // 2)
         for first in range(0, len(messages), 2):
-            chat = self._shaper.shape(Chat(messages[first:]), Record("chat", {}, {}), report)
+            chat = self._shaper.shape(Chat(messages[first:]), Record("chat", {}, {}), report, is_prompt=True)
             if chat is None:
                 raise UsageError("No question fits in --max_source_length.")
             if len(ids := self._renderer.ids(chat, open_answer=True)) <= wanted:

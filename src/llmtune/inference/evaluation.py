@@ -9,7 +9,7 @@ from llmtune.config.inference_options import Request
 from llmtune.config.requests import CHOICE_TASKS
 from llmtune.engine import terminal
 from llmtune.errors import UsageError
-from llmtune.inference.model import Model
+from llmtune.inference.model import OF_LABELS, Model
 from llmtune.inference.output import Output
 from llmtune.inference.table import results_table
 from llmtune.inference.tasks.choice import ChoiceTask
@@ -27,7 +27,7 @@ def run(request: Request) -> dict[str, Any]:
     """Prints the table, and returns the results without their items."""
     models = [Model.open(request)]
     if request.compare:
-        models.append(models[0].other(request.compare, request))
+        models.append(models[0].other(request.compare))
     tasks = [_task(request, models[0])]
     for other in models[1:]:
         if isinstance(tasks[0], LossTask):
@@ -86,7 +86,8 @@ def _align_losses(model: Model, other: Model) -> None:
             f"--compare {other.name} has another vocabulary, so its loss for each token cannot be compared. "
             "Use another --task."
         )
-    other.config.cutoff_len = model.config.cutoff_len
+    for name in ("cutoff_len", "add_eos_token", *OF_LABELS):
+        setattr(other.config, name, getattr(model.config, name))
 
 
 def _common(done: Sequence[list[Item]]) -> list[list[Item]]:

@@ -37,13 +37,16 @@ BASE = "base"
 _TOKENS_PER_ROW = 8192  # far more than in training, since no activations are kept
 _PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."
 _NO_LIMIT = 10**9
+_OF_PROMPTS = ("system_prompt", "source_prefix")
+OF_LABELS = ("train_on_prompt", "mask_history", "max_source_length", "max_target_length")
 
 
 class Model:
     """All but its weights are read at once. `config` has what its run adds to the request's flags."""
 
-    def __init__(self, name: str, source: ModelSource, config: Config) -> None:
-        self.name, self.source, self.config = name, source, config
+    def __init__(self, name: str, source: ModelSource, request: Request) -> None:
+        self.name, self.source, self._request = name, source, request
+        self.config = config = _as_trained(request, source)
         self.budget = config.max_tokens_per_row or _TOKENS_PER_ROW
         self.placement = _placement(config)
         self.facts = {"model": name, **source.facts()}
@@ -53,17 +56,16 @@ class Model:
     def open(cls, request: Request) -> "Model":
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UsageError("This command runs in one process. For several GPUs, use --device_map auto.")
-        source = open_model(config := request.shared, causal=None)
-        return cls(config.model_name_or_path, source, _as_trained(config, source))
+        return cls(request.shared.model_name_or_path, open_model(request.shared, causal=None), request)
 
-    def other(self, name: str, request: Request) -> "Model":
+    def other(self, name: str) -> "Model":
         """A model to compare with. The base gets this one's prompts, so that only the weights differ."""
         if name == BASE:
             return self._base()
-        source = open_other(name, request.shared, request.shared.quantization_bit, causal=None)
+        source = open_other(name, self.config, self.config.quantization_bit, causal=None)
         if source.gives_scores != self.source.gives_scores:
             raise UsageError(f"--compare {name}: only one of the two is a reward model.")
-        return Model(name, source, _as_trained(request.shared, source))
+        return Model(name, source, self._request)
 
     @property
     def longest(self) -> int:
@@ -118,7 +120,7 @@ class Model:
         name, seen = self.name, set()
         while (earlier := self._started_from(source)) and earlier not in seen:
             seen.add(name := earlier)
-            source = open_other(name, self.config, None)
+            source = open_other(name, self.config, None, revision=source.run.get("model_revision"))
         if source.adapters and source.origin:
             name = source.origin.name
         elif not seen:
@@ -126,7 +128,7 @@ class Model:
                 f"--compare base: {name} has no record of a base. Give that model's name instead."
             )
         base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
-        model = Model(name, replace(base, quantization=own.quantization), self.config)
+        model = Model(name, replace(base, quantization=own.quantization, run=own.run), self._request)
         model.facts["model"] += f", with the tokenizer and template of {self.name}"
         return model
 
@@ -142,16 +144,19 @@ class Model:
         return base_in_card(source, self.config) if is_export else None
 
 
-def _as_trained(config: Config, source: ModelSource) -> Config:
-    """A run's prompts had these, though its template does not hold them."""
+def _as_trained(request: Request, source: ModelSource) -> Config:
+    """A run's examples were made with these, though its template does not hold them."""
+    names = [*_OF_PROMPTS, *OF_LABELS * (request.task == ["loss"])]
     inherited = {
         name: source.run[name]
-        for name in ("system_prompt", "source_prefix")
-        if source.run.get(name) and getattr(config, name) is None
+        for name in names
+        if name in request.takes - request.given and source.run.get(name)
     }
     for name in inherited:
-        logger.info("Using the --%s that the run was trained with. An empty one leaves it out.", name)
-    return config.model_copy(update=inherited)
+        logger.info("Using the --%s that the run was trained with.", name)
+    return request.shared.model_copy(
+        update=inherited | {"add_eos_token": source.run.get("add_eos_token", True)}
+    )
 
 
 def _placement(config: Config) -> Placement:

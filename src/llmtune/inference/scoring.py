@@ -37,6 +37,7 @@ class Scoring:
             rows = [sequence.ids for example in batch for sequence in example.sequences]
             scores = iter(self._judge.score(rows, self._model.budget))
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]
+        del self._judge.model  # a model that is compared needs the room
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:
         config = self._model.config

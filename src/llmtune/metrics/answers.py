@@ -13,8 +13,9 @@ _ORDERS = range(1, 5)
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # scripts that put no space between words
 _WORD = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]+", regex.VERSION1)
 _HAN = regex.compile(r"\p{Han}")
+_CHINESE_SHARE = 0.05  # of the references; an English set may quote a few characters
 _NUMBER = r"-?\$?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+|(?<=\d))"
-_GSM8K = re.compile(rf"####\s*({_NUMBER})")
+_GSM8K = re.compile(rf"####\s*({_NUMBER})(?![.,/]?\d)")
 
 
 class AnswerMetrics:
@@ -27,7 +28,8 @@ class AnswerMetrics:
 
         self._pattern = re.compile(pattern) if pattern else None
         self._rouge = RougeScorer(list(_ROUGE.values()), tokenizer=_Words())
-        is_chinese = any(map(_HAN.search, references))
+        has_han = [bool(_HAN.search(text)) for text in references]
+        is_chinese = sum(has_han) > _CHINESE_SHARE * len(has_han)
         self._bleu = BLEU(tokenize="zh" if is_chinese else "13a", effective_order=True)
 
     def tally(self, answer: str, reference: str) -> dict[str, float]:

@@ -32,6 +32,7 @@ class Generator:
     stops: Collection[int]
     decoding: Decoding
     batch_size: int
+    longest: int | None = None  # tokens of a prompt and its answer together; by default the model's positions
 
     @torch.no_grad()
     def answer(
@@ -62,8 +63,9 @@ class Generator:
         return [draft.ids for draft in drafts]
 
     def _room(self, prompt: list[int]) -> int:
-        most, limit = self.decoding.max_new_tokens, positions(self.scorer.config)
-        return min(most, limit - prefix_length(self.scorer.lm) - len(prompt)) if limit else most
+        most, own = self.decoding.max_new_tokens, positions(self.scorer.config)
+        limit = self.longest or (own and own - prefix_length(self.scorer.lm))
+        return min(most, limit - len(prompt)) if limit else most
 
     def _from_rows(self, drafts: list[Draft], budget: int) -> None:
         cache = KeyCache(self.scorer, [draft.prompt for draft in drafts], budget)

@@ -55,8 +55,11 @@ class KeyCache:
         """Stores these prompts' keys and values, and returns the logits at their ends."""
         row = packed_row([each.sequences[0] for each in group]).to(self._lengths.device)
         cache, members = DynamicCache(), [each.row for each in group]
-        inputs = self._scorer.inputs(row) | {"use_cache": True, "cache": cache, "logits_to_keep": row.ends}
-        logits = self._scorer.lm(**inputs).logits[0]
+        lm = self._scorer.lm
+        with lm.get_output_embeddings().register_forward_pre_hook(
+            lambda _, args: args[0][:, row.ends.to(args[0].device)]
+        ):
+            logits = lm(**self._scorer.inputs(row), use_cache=True, cache=cache).logits[0]
 
         starts = row.positions.split([each.targets for each in group])
         own = [torch.cat([start, end[None]]) for start, end in zip(starts, row.ends, strict=True)]

@@ -200,12 +200,19 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
     )
 
 
-def open_other(name: str, options: ModelOptions, bits: int | None, causal: bool | None = True) -> ModelSource:
+def open_other(
+    name: str,
+    options: ModelOptions,
+    bits: int | None,
+    causal: bool | None = True,
+    revision: str | None = None,
+) -> ModelSource:
     """A model beside the trained one, which shares only the flags that give access."""
     access = {flag: getattr(options, flag) for flag in ("trust_remote_code", "cache_dir", "hub_token")}
     details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
     same = {flag: getattr(options, flag) for flag in details}
-    return open_model(ModelOptions(model_name_or_path=name, quantization_bit=bits, **access, **same), causal)  # type: ignore[arg-type]
+    own = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
+    return open_model(ModelOptions(**own, **access, **same), causal)
 
 
 def _find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter]]:

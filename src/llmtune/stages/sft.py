@@ -59,4 +59,7 @@ class SupervisedFineTuning(NextTokenStage):
     @functools.cached_property
     def _generator(self) -> Generator:
         greedy = Decoding(self.config.max_new_tokens)
-        return Generator(self.runtime.scorer, self.renderer.stops, greedy, self.config.generation_batch_size)
+        longest = self.positions and max(self.positions, self.cutoff_len)
+        return Generator(
+            self.runtime.scorer, self.renderer.stops, greedy, self.config.generation_batch_size, longest
+        )

@@ -1,11 +1,15 @@
 """Few-shot multiple choice: the answer is the letter that the model finds likeliest."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 
 from llmtune.config.inference_options import Request
 from llmtune.data.layouts import Chat
-from llmtune.data.tokens import encode, encode_continuation
+from llmtune.data.rendering import ANSWER, QUESTION, ChatRenderer
+from llmtune.data.shaping import instructed
+from llmtune.data.template_support import TemplateSupport
+from llmtune.data.tokens import encode
 from llmtune.engine import terminal
 from llmtune.errors import UsageError
 from llmtune.inference.model import Model
@@ -26,7 +30,7 @@ class ChoiceTask(Task):
         model.require_language_model(f"--task {request.task[0]}")
         self._model, self._longest, self._shortened = model, model.longest, 0
         shots = _SHOTS if request.n_shot is None else request.n_shot
-        self._renderer = model.use_template().renderer if request.apply_chat_template else None
+        self._chat_form = _ChatForm(model.use_template().renderer) if request.apply_chat_template else None
         reader = ExamReader(request, shots)
         self._subjects, self.files = reader.read(), reader.files
         self._encoded = [[self._fit(subject, each) for each in subject.asked] for subject in self._subjects]
@@ -38,7 +42,7 @@ class ChoiceTask(Task):
                 count,
                 self._longest,
             )
-        form = "a chat" if self._renderer else "plain text"
+        form = "a chat" if self._chat_form else "plain text"
         model.facts["data"] = (
             f"{count:,} questions in {len(self._subjects)} subjects; {shots}-shot, as {form}"
         )
@@ -72,15 +76,33 @@ class ChoiceTask(Task):
 
     def _encode(self, heading: str, solved: list[Question], question: Question) -> continuations.Question:
         tokenizer = self._model.source.tokenizer
-        if self._renderer:
-            turns = [
-                ("system", heading),
-                *(turn for each in solved for turn in (("user", each.text), ("assistant", each.answer))),
-            ]
-            chat = Chat([{"role": role, "content": text} for role, text in (*turns, ("user", question.text))])
-            context = self._renderer.ids(chat, open_answer=True)
-            return context, [encode_continuation(tokenizer, letter) for letter in LETTERS]
+        if self._chat_form:
+            return self._chat_form.encode(heading, solved, question)
         text = "\n\n".join([heading, *(f"{each.text} {each.answer}" for each in solved), question.text])
         cue = text[text.rindex("\n") :]  # a letter's tokens depend on what comes just before it
         choices = [encode(tokenizer, f"{cue} {letter}")[len(encode(tokenizer, cue)) :] for letter in LETTERS]
         return tokenizer.encode(text, verbose=False), choices
+
+
+class _ChatForm:
+    """The solved examples as earlier exchanges, under the heading as a system message if there can be one."""
+
+    def __init__(self, renderer: ChatRenderer) -> None:
+        self._renderer = renderer
+        # The template decides a letter's tokens: it may put a space first.
+        answered = (Chat([QUESTION, ANSWER | {"content": letter}]) for letter in LETTERS)
+        self._letters = [renderer.turn(chat, 1).answer[:-1] for chat in answered]
+        try:
+            TemplateSupport(renderer).check(Chat([QUESTION | {"role": "system"}, QUESTION]))
+            self._has_system = True
+        except UsageError:
+            self._has_system = False
+
+    def encode(self, heading: str, solved: list[Question], question: Question) -> continuations.Question:
+        texts = [*(text for each in solved for text in (each.text, each.answer)), question.text]
+        roles = itertools.cycle(("user", "assistant"))
+        chat = Chat([{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)])
+        headed = (
+            instructed(chat, heading, None) if self._has_system else instructed(chat, None, f"{heading}\n\n")
+        )
+        return self._renderer.ids(headed, open_answer=True), self._letters

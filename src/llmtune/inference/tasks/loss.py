@@ -29,7 +29,7 @@ class LossTask(Task):
         encoder: Encoder
         if self._is_text(request):
             request.refuse(_OF_CHATS, "on plain text")
-            ends = model.source.run.get("add_eos_token", tokenizer.eos_token_id is not None)
+            ends = config.add_eos_token and tokenizer.eos_token_id is not None
             config, encoder = (
                 config.model_copy(update={"stage": "pt"}),
                 DocumentEncoder(tokenizer, model.longest, ends),
