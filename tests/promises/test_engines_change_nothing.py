@@ -38,12 +38,15 @@ COMMON = {
     "use_cpu": True,
 }
 PPO = {"stage": "ppo", "max_new_tokens": 6, "ppo_buffer_size": 1, "ppo_target": 1}
+GRPO = {"stage": "grpo", "max_new_tokens": 4, "num_generations": 2, "grpo_kl_coef": 0.1, "grpo_epochs": 2}
 FULL = {"finetuning_type": "full"}
 STAGES = {
     "pt": {"stage": "pt", "dataset": "@text", "cutoff_len": 32},
     "sft": {},
     "rm": {"stage": "rm", "dataset": "@pairs", "model_name_or_path": "@sft"},
     "ppo": {**PPO, "model_name_or_path": "@sft", "reward_model": "@rm"},
+    "dpo": {"stage": "dpo", "dataset": "@pairs", "model_name_or_path": "@sft", "pref_ftx": 0.1},
+    "grpo": {**GRPO, "model_name_or_path": "@sft", "reward_model": "@rm"},
 }
 CASES = {
     **{f"{name}-lora": flags for name, flags in STAGES.items()},
@@ -75,10 +78,10 @@ CASES = {
 ZERO3_CASES = {
     "ppo-by-layer": STAGES["ppo"] | {"ds3_gather_for_generation": False, "generation_batch_size": 1}
 }
-RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic")
+RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic", "dpo-lora", "grpo-lora")
 COVERING = {
     "ddp": ["streaming"],
-    "zero1": ["pt-lora", "rm-full"],
+    "zero1": ["pt-lora", "rm-full", "grpo-full"],
     "zero2": ["sft-lora", "ppo-lora"],
     "zero2-offload": ["pt-full"],
     "zero3": [
@@ -88,6 +91,7 @@ COVERING = {
         "ppo-lora",
         "ppo-full-separate-critic",
         "ppo-by-layer",
+        "dpo-full",
         "new-tokens-tied",
     ],
     "zero3-offload": ["sft-full"],
@@ -167,6 +171,7 @@ def assert_engine(engine, seen):
 def test_two_ranks_equal_one_process(engine, case, job):
     together, alone = job(engine, case), job("alone", case)
     assert_engine(engine, seen_by_worker(together))
+    is_online = case.startswith(("ppo", "grpo"))
     if case == "best":
         alone["save_steps"] = 3
     if not alone["output_dir"].exists():
@@ -174,14 +179,14 @@ def test_two_ranks_equal_one_process(engine, case, job):
     for name in (
         "loss",
         "grad_norm",
-        *(("reward", "kl", "eval_reward") if "ppo" in case else ("eval_loss",)),
+        *(("reward", "kl", "eval_reward") if is_online else ("eval_loss",)),
     ):
         assert curve(history(together), name) == pytest.approx(curve(history(alone), name), abs=1e-4) != []
     weights = [saved_weights(each["output_dir"]) for each in (together, alone)]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
     assert all(weight.any() for weight in weights[0].values())
     load_plain(together["output_dir"])
-    if "ppo" in case:
+    if is_online:
         answers = [read_rows(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
     if engine == "zero3" and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):

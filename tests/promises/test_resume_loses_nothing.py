@@ -17,6 +17,10 @@ THREE_EPOCHS = {"num_train_epochs": 3, "per_device_train_batch_size": 3}
 TEXT = [{"text": message["content"]} for row in CHATS for message in row["messages"]]
 
 
+def first_id(completion_ids):
+    return [ids[0] for ids in completion_ids]
+
+
 class CancelAtStep4(Callback):
     def on_log(self, logs):
         if logs["step"] == 4:
@@ -39,6 +43,15 @@ def assert_same_run(resumed, unbroken):
         {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1, "max_samples": 5},
         {"stage": "pt", "dataset": TEXT, "cutoff_len": 32},
         {"stage": "rm", "dataset": PAIRS},
+        {"stage": "dpo", "dataset": PAIRS, "pref_ftx": 0.1},
+        {
+            "stage": "grpo",
+            "reward_function": first_id,
+            "max_new_tokens": 3,
+            "grpo_epochs": 3,
+            "grpo_kl_coef": 0.1,
+            "max_steps": 7,
+        },
         "on an adapter",
     ],
     ids=lambda flags: ",".join(flags) if isinstance(flags, dict) else flags,

@@ -1,13 +1,13 @@
 """All that a check finds, as plain data, and the same in words."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from llmtune.checking.forecast import Forecast
-from llmtune.checking.survey import examples_of, survey
+from llmtune.checking.survey import survey
 from llmtune.data.report import Report
 from llmtune.engine.plan import Plan
+from llmtune.models.vocabulary import saved_stops
 
 _BAR = 40
 
@@ -15,8 +15,9 @@ _BAR = 40
 def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     tokenizer, tokens = plan.source.tokenizer, plan.stage.template_tokens
     end = tokens.end if tokens else tokenizer.eos_token_id
-    stops = list(dict.fromkeys([*([end] if tokens else []), *plan.source.stops]))
-    counts = asdict(survey(plan, stops))
+    stops = saved_stops(plan.source, [tokens.end] if tokens else [])
+    counts = asdict(survey(plan, end, stops))
+    trains_end = counts.pop("trains_end")
     return {
         "summary": plan.facts(),
         "data": list(map(_account, plan.data.train_reports)),
@@ -25,7 +26,7 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "share_saved_by_sharing": forecast.share_saved,
         "end_token": {
             "token": None if end is None else tokenizer.decode([end]),
-            "is_trained": any(_trains(plan, end)),
+            "is_trained": trains_end,
             "stops_the_saved_model": end in stops,
             "is_new_to_the_model": end not in plan.source.stops,
         },
@@ -88,14 +89,9 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
-def _trains(plan: Plan, token: int | None) -> Iterator[bool]:
-    for example in examples_of(plan.data.train):
-        yield any(token in sequence.labels for sequence in example.sequences)
-
-
 def _account(report: Report) -> dict[str, Any]:
     counts = report.model_dump(exclude={"digest", "skips_bad_rows"})
-    return counts | {"dropped": report.rows - report.kept, "cut": report.cut}
+    return counts | {"dropped": report.rows - report.kept}
 
 
 def _row_lines(account: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Counts over the whole training set, in memory that grows by eight bytes an example."""
+"""Counts over the whole training set, in memory that grows by 16 bytes an example."""
 
 import hashlib
 import random
@@ -26,12 +26,13 @@ class Survey:
     lengths: dict[int, int] = field(default_factory=dict)  # sequences, by the next power of two
     duplicates: int = 0  # examples that repeat an earlier one
     ended: int = 0  # sequences whose last trained token stops the saved model
+    trains_end: bool = False
     pairs: int = 0
     longer_wins: int = 0
     overlap: dict[str, dict[str, int]] = field(default_factory=dict)  # by evaluation set
 
 
-def survey(plan: Plan, stops: Sequence[int]) -> Survey:
+def survey(plan: Plan, end: int | None, stops: Sequence[int]) -> Survey:
     found, lengths, wholes, prompts = Survey(), Counter[int](), array("q"), array("q")
     for example in examples_of(plan.data.train):
         found.examples += 1
@@ -41,6 +42,7 @@ def survey(plan: Plan, stops: Sequence[int]) -> Survey:
             lengths[max(1 << (len(sequence.ids) - 1).bit_length(), _SHORTEST_BUCKET)] += 1
             if any(sequence.trained):
                 found.ended += sequence.ids[::-1][sequence.trained[::-1].index(True)] in stops
+            found.trains_end = found.trains_end or end in sequence.labels
         found.tokens += example.tokens
         found.trained_tokens += example.targets
         for better, worse in example.extras.get("pairs", ()):

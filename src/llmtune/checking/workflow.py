@@ -31,6 +31,7 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
     found = findings(plan, expected)
     if dump:
         _dump(plan, Path(dump))
+    _refuse_what_training_would(plan)
     if with_trial:
         found["trial"] = trial(plan, expected.largest_row)
     terminal.show_samples(plan.first_examples(), plan.source.tokenizer)
@@ -39,7 +40,6 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         logger.info("The counts are of the first %d examples of the stream.", found["examples"])
     if found["memory"]["estimate_bytes"] > expected.available:
         logger.warning("The run may not fit on this machine. --trial would measure it.")
-    _refuse_what_training_would(plan)
     return found
 
 
@@ -51,8 +51,6 @@ def _refuse_what_training_would(plan: Plan) -> None:
             weight_files(source.origin, config)
     if config.output_dir:
         directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
-        for source in plan.stage.sources.values():
-            directory.refuse_as_input(source)
         choose_checkpoint(plan, directory, identify(plan))
 
 

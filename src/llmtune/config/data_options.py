@@ -68,7 +68,7 @@ class DataOptions(Options):
 class ChatOptions(Options):
     """Chats"""
 
-    only_with: ClassVar[Scope] = ("stage", ("sft", "rm", "ppo"))
+    only_with: ClassVar[Scope] = ("stage", ("sft", "rm", "dpo", "ppo", "grpo"))
 
     template: Location | None = None
     """A built-in chat template's name, or a Jinja file. Default: the model's own."""
@@ -85,7 +85,7 @@ class ChatOptions(Options):
     system_column: str | None = None
     """The column that holds the system message."""
     response_column: str | None = None
-    """The column that holds the answer, or in rm a ranked list of them."""
+    """The column that holds the answer, or in rm and dpo a ranked list of them."""
     system_prompt: str | None = None
     """The system message of rows that have none."""
     source_prefix: str | None = None
@@ -96,13 +96,20 @@ class ChatOptions(Options):
     """Tokens in the longest answer. A cut one gets no end token."""
 
 
+class LabelOptions(Options):
+    """Labels"""
+
+    only_with: ClassVar[Scope] = ("stage", ("sft", "dpo"))
+
+    train_on_prompt: bool = False
+    """Put the next-token loss on the whole chat, not only on the answers."""
+
+
 class SftOptions(Options):
     """Supervised fine-tuning"""
 
     only_with: ClassVar[Scope] = ("stage", ("sft",))
 
-    train_on_prompt: bool = False
-    """Put loss on the whole chat, not only on the answers."""
     mask_history: bool = False
     """Put loss only on each chat's last answer."""
     predict_with_generate: bool = False
@@ -127,7 +134,7 @@ class PtOptions(Options):
 class PairOptions(Options):
     """Preferences"""
 
-    only_with: ClassVar[Scope] = ("stage", ("rm", "ppo"))
+    only_with: ClassVar[Scope] = ("stage", ("rm", "dpo", "ppo", "grpo"))
 
     chosen_column: str | None = None
     """The column that holds the better answer."""

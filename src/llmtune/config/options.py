@@ -1,20 +1,33 @@
 """The options of a training run. Each docstring is the option's help text."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from llmtune.config.data_options import ChatOptions, DataOptions, PairOptions, PtOptions, SftOptions
+from llmtune.config.data_options import (
+    ChatOptions,
+    DataOptions,
+    LabelOptions,
+    PairOptions,
+    PtOptions,
+    SftOptions,
+)
 from llmtune.config.model_options import HubOptions, ModelOptions
+from llmtune.config.stage_options import (
+    DpoOptions,
+    GenerationOptions,
+    GrpoOptions,
+    PpoOptions,
+    ReferenceOptions,
+    RmOptions,
+    RolloutOptions,
+)
 from llmtune.config.types import (
-    Bits,
     JsonObject,
     Location,
     Names,
     Options,
     Scope,
-    Share,
 )
 
 
@@ -22,7 +35,7 @@ class RunOptions(Options):
     """Run"""
 
     stage: str = "sft"
-    """pt (pretraining on text), sft (supervised fine-tuning on chats), rm (a reward model) or ppo."""
+    """pt (pretraining on text), sft (fine-tuning on chats), rm (a reward model), dpo, ppo or grpo."""
     output_dir: Location | None = None
     """Where the run is saved."""
     overwrite_output_dir: bool = False
@@ -109,93 +122,6 @@ class PrefixOptions(Options):
     """Train the prefix through a small network."""
 
 
-class RmOptions(Options):
-    """Reward modelling"""
-
-    only_with: ClassVar[Scope] = ("stage", ("rm",))
-
-    center_rewards_coefficient: NonNegativeFloat = 0.0
-    """Weight of a loss that keeps the mean of a pair's scores near zero."""
-
-
-class RolloutOptions(Options):
-    """Rollouts"""
-
-    only_with: ClassVar[Scope] = ("stage", ("ppo",))
-
-    reward_model: Location | None = None
-    """A run of --stage rm, or any sequence-classification model."""
-    reward_label: str | None = None
-    """The class to reward, by name or number, if that model has several."""
-    reward_model_quantization_bit: Bits | None = None
-    """Load the reward model in 4 or 8 bits."""
-    reward_model_device: str | None = None
-    """Another device for the reward model, such as cpu or cuda:1."""
-    reward_function: Location | Callable[..., Any] | None = None
-    """FILE.py:NAME, a function of prompts, completions and other columns. It adds to any reward model."""
-    ref_model: Location | None = None
-    """The model that KL is measured against. Default: the policy as it starts."""
-    ref_model_quantization_bit: Bits | None = None
-    """Load the reference in 4 or 8 bits."""
-    ref_model_device: str | None = None
-    """Another device for the reference."""
-    temperature: PositiveFloat = 1.0
-    """Of sampling, and of every probability in the loss."""
-
-
-class GenerationOptions(Options):
-    """Generation"""
-
-    only_with: ClassVar[Scope] = ("stage", ("ppo",))
-    also_with: ClassVar[str | None] = "predict_with_generate"
-
-    max_new_tokens: PositiveInt = 128
-    """Tokens in the longest answer."""
-    generation_batch_size: PositiveInt = 32
-    """Answers that a process generates at once. It decides memory and speed, never the answers."""
-    ds3_gather_for_generation: bool = True
-    """Under ZeRO-3, gather the model once to generate. With false it comes a layer at a time, slowly."""
-
-
-class PpoOptions(Options):
-    """PPO"""
-
-    only_with: ClassVar[Scope] = ("stage", ("ppo",))
-
-    ppo_buffer_size: PositiveInt = 4
-    """Mini-batches in a rollout. Each has the usual batch size, and is one step."""
-    ppo_epochs: PositiveInt = 2
-    """Passes over each rollout."""
-    ppo_kl_coef: NonNegativeFloat = 0.06
-    """The price of a nat of KL to the reference, in standard deviations of the score."""
-    ppo_target: PositiveFloat | None = None
-    """Adapt that price, to hold an answer's KL near this many nats."""
-    ppo_max_kl: PositiveFloat | None = None
-    """End the run, and save it, once a rollout's mean KL is above this."""
-    ppo_max_drift: PositiveFloat = 0.1
-    """Give up a rollout for a new one once the policy is this far from it, in nats a token."""
-    ppo_score_norm: bool = True
-    """Bring scores to mean 0 and standard deviation 1."""
-    ppo_score_clip: NonNegativeFloat | None = None
-    """Then clip them to plus or minus this; 0 clips nothing. Default: 5 if they are normalised."""
-    missing_eos_penalty: NonNegativeFloat | None = None
-    """Then take this from an answer that never ended. Default: 1, or 0 under the plain template."""
-    ppo_gamma: Share = 1.0
-    """Discount for each token."""
-    ppo_lambda: Share = 0.95
-    """The lambda of generalised advantage estimation."""
-    ppo_clip: PositiveFloat = 0.2
-    """Clip range of the probability ratio."""
-    ppo_value_clip: PositiveFloat = 0.2
-    """Clip range of a value's change."""
-    ppo_value_coef: NonNegativeFloat = 0.1
-    """Weight of the value loss."""
-    critic: Literal["shared", "separate"] = "shared"
-    """shared is a value head on the policy; separate, its own adapter or model from the reward model."""
-    critic_learning_rate: PositiveFloat | None = None
-    """Default: 3e-4 for a value head, and the policy's rate for a separate critic."""
-
-
 class Config(
     RunOptions,
     ModelOptions,
@@ -205,13 +131,17 @@ class Config(
     PrefixOptions,
     DataOptions,
     ChatOptions,
+    LabelOptions,
     SftOptions,
     PtOptions,
     PairOptions,
     RmOptions,
+    DpoOptions,
+    ReferenceOptions,
     RolloutOptions,
     GenerationOptions,
     PpoOptions,
+    GrpoOptions,
     HubOptions,
 ):
     """Every setting of a run."""
@@ -222,6 +152,11 @@ class Config(
     @property
     def trains_adapter(self) -> bool:
         return self.finetuning_type in ("lora", "prefix")
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the stage learns from the model's own answers."""
+        return self.uses(RolloutOptions)
 
     def uses(self, group: type[Options]) -> bool:
         if group.also_with and getattr(self, group.also_with):

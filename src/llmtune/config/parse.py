@@ -122,8 +122,10 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError("--pure_bf16 cannot go with --fp16 or --bf16 false.")
     if config.train_on_prompt and config.mask_history:
         raise UsageError("--train_on_prompt and --mask_history exclude each other. Give one.")
-    if config.stage == "ppo" and config.max_target_length:
-        raise UsageError("--max_target_length has no effect with --stage ppo. Use --max_new_tokens.")
+    if config.is_online and config.max_target_length:
+        raise UsageError(
+            f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
+        )
     if (weights := config.interleave_probs) and (
         len(weights) != len(config.dataset) or config.mix_strategy == "concat"
     ):

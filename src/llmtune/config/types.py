@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -45,6 +46,11 @@ def _named_sources(value: Any) -> dict[str, Any]:
     return named
 
 
+def _functions(value: Any) -> Any:
+    values = [value] if callable(value) else comma_list(value)
+    return list(values) if isinstance(values, tuple) else values
+
+
 def _json_object(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
@@ -63,6 +69,7 @@ Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
 Sources = Annotated[list[Any], BeforeValidator(_sources)]
 NamedSources = Annotated[dict[str, Any], BeforeValidator(_named_sources)]
 Locations = Annotated[list[Location], BeforeValidator(_sources)]
+Functions = Annotated[list[Location | Callable[..., Any]], BeforeValidator(_functions)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 Scope = tuple[str, tuple[str, ...]] | None
 Share = Annotated[float, Field(ge=0, le=1)]

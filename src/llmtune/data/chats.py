@@ -33,7 +33,7 @@ class ChatEncoder(Encoder):
             return None
         answers = _answers(chat, record, report)
         answers = answers[-1:] if self.mask_history else answers
-        turns = self._turns(chat, answers, record, report)
+        turns = self.turns(chat, answers, record, report)
         sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
         if not sequences:
             return None
@@ -45,7 +45,7 @@ class ChatEncoder(Encoder):
                 return {"prompt": turn.prompt, "reference": self.shaper.renderer.reference(chat, index)}
         return {}
 
-    def _turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
+    def turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
         for index in answers:
             turn = renderer.turn(chat, index)

@@ -95,7 +95,7 @@ def require_named_columns(config: Config, reports: Sequence[Report]) -> None:
                 f"--{usual}_column {column} names no column. There are: {', '.join(found)}."
                 + did_you_mean(column, found)
             )
-        if column not in used and config.stage != "ppo":  # which takes only the prompt of what it is given
+        if column not in used and not config.is_online:  # which takes only the prompt of what it is given
             raise UsageError(f"--{usual}_column has no effect on rows of {', '.join(sorted(used))}.")
 
 

@@ -12,7 +12,8 @@ from accelerate.utils import parse_flag_from_env, patch_environment
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from llmtune.config.options import Config, GenerationOptions
+from llmtune.config.options import Config
+from llmtune.config.stage_options import GenerationOptions
 from llmtune.engine.arguments import build_arguments, resolve_flags
 from llmtune.engine.budget import Shares
 from llmtune.engine.deepspeed_config import with_deepspeed

@@ -90,7 +90,8 @@ class Plan:
         )
         if self.stage.generated_tokens:
             pace = self.stage.pace
-            schedule += f"; a rollout of {pace.batches * self.step_size} feeds {pace.steps_per_draw} steps"
+            answers = pace.batches * self.step_size * self.stage.answers_per_prompt
+            schedule += f"; a rollout of {answers} answers feeds {pace.steps_per_draw} steps"
         return facts | {"schedule": schedule}
 
     def first_examples(self) -> list[Example]:

@@ -14,6 +14,7 @@ from llmtune.errors import UsageError
 from llmtune.models.quantization import Quantization
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
+from llmtune.runs.manifest import one_or_all
 
 logger = logging.getLogger(__name__)
 
@@ -51,12 +52,15 @@ def identify(plan: Plan) -> dict[str, Any]:
     names = [name for group in GROUPS if config.uses(group) for name in group.model_fields]
     identity = {name: getattr(config, name) for name in names if name not in _HARMLESS}
     identity |= {name: getattr(args, name) for name in _TRAINER_FLAGS}
-    identity |= {flag: source.fingerprint() for flag, source in plan.stage.sources.items()}
+    for flag in ("model_name_or_path", "ref_model", "reward_model"):
+        own = [source for name, source in plan.stage.sources.items() if name.split()[0] == flag]
+        identity[flag] = one_or_all([source.fingerprint() for source in own])
     quantization = plan.source.quantization  # which may come from the model's run
     identity |= dict.fromkeys(Quantization.FLAGS) | (quantization.settings() if quantization else {})
-    function = config.reward_function  # by name alone, since mending it is a common reason to resume
+    # By name alone, since mending one is a common reason to resume.
+    functions = [Path(each).name if isinstance(each, str) else "in memory" for each in config.reward_function]
     identity |= {
-        "reward_function": Path(function).name if isinstance(function, str) else function and "in memory",
+        "reward_function": one_or_all(functions),
         "lora_alpha": config.lora_alpha or 2 * config.lora_rank,
         "cutoff_len": plan.stage.cutoff_len,
         "template": hashlib.sha256(str(plan.source.tokenizer.chat_template).encode()).hexdigest(),
@@ -71,6 +75,8 @@ def identify(plan: Plan) -> dict[str, Any]:
 
 def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Checkpoint | None:
     asked, overwrite = plan.config.trainer.get("resume_from_checkpoint"), plan.config.overwrite_output_dir
+    for source in plan.stage.sources.values():
+        directory.refuse_as_input(source)
     checkpoint = _find(asked, directory)
     if (
         checkpoint

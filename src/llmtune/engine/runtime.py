@@ -9,7 +9,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from llmtune import ranks
-from llmtune.config.options import GenerationOptions
+from llmtune.config.stage_options import GenerationOptions
 from llmtune.data.packing import share_of_rank
 from llmtune.data.sequences import Example
 from llmtune.engine import memory

@@ -26,8 +26,6 @@ from llmtune.models.source import ModelSource
 from llmtune.models.tuning import TemplateTokens, Tuning
 from llmtune.runs.directory import unfinished_settings
 
-_RATES = {"lora": 2e-4, "full": 2e-5, "freeze": 1e-4, "prefix": 1e-2}
-
 
 class Loss(NamedTuple):
     """Sums over a row, never means: only the trainer knows the count over the whole step."""
@@ -45,7 +43,9 @@ class Stage(ABC):
     """
 
     metric_names: ClassVar[tuple[str, ...]]  # what `evaluate` gives; the first picks the best model
-    headline: ClassVar[tuple[str, ...]] = ("loss",)  # what the progress bar shows
+    # The default learning rate of each method; "projected" is a prefix behind a network.
+    rates: ClassVar = {"lora": 2e-4, "full": 2e-5, "freeze": 1e-4, "prefix": 1e-2, "projected": 2e-4}
+    headline: tuple[str, ...] = ("loss",)  # what the progress bar shows
 
     encoder: Encoder
     runtime: Runtime  # set before training
@@ -67,7 +67,9 @@ class Stage(ABC):
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         """Of the Trainer's flags."""
-        return {"learning_rate": _RATES["lora" if config.prefix_projection else config.finetuning_type]}
+        return {
+            "learning_rate": cls.rates["projected" if config.prefix_projection else config.finetuning_type]
+        }
 
     @classmethod
     def evaluated(cls, config: Config) -> tuple[str, ...]:
@@ -89,6 +91,13 @@ class Stage(ABC):
         self.template_tokens = TemplateTokens(renderer.end_id, renderer.control_ids())
         self.facts["template"] = f"{template}; answers end in {tokenizer.decode([renderer.end_id])}"
         return Shaper(renderer, config)
+
+    def require_policy(self) -> None:
+        if self.source.stage == "rm":
+            raise UsageError(
+                f"The model is a reward model, which --stage {self.config.stage} cannot tune. Give the "
+                "policy as the model; ppo and grpo take this one as --reward_model."
+            )
 
     @abstractmethod
     def units(self, example: Example) -> int:
@@ -117,9 +126,13 @@ class Stage(ABC):
         """The modules that have a rate of their own."""
         return {}
 
+    def prepare(self, examples: list[Example]) -> list[Example]:
+        """Adds to a whole batch what the loss needs beside the model's scores: a frozen model's, say."""
+        return examples
+
     def step_examples(self, drawn: list[Example], step_of_draw: int, state: TrainerState) -> list[Example]:
         """What this step trains on, the same on every rank. An online stage generates it from `drawn`."""
-        return drawn
+        return self.prepare(drawn)
 
     def after_step(self, means: Mapping[str, float]) -> dict[str, float]:
         """Sees the step's means over all ranks, and returns any further figures to log."""
@@ -135,7 +148,7 @@ class Stage(ABC):
     def evaluate(self, batches: Iterable[list[Example]], state: TrainerState) -> dict[str, float]:
         runtime, sums = self.runtime, defaultdict[str, float](float)
         for batch in batches:
-            parts = [part for example in batch for part in self.divide(example)]
+            parts = [part for example in self.prepare(batch) for part in self.divide(example)]
             scored = runtime.spread(lambda own: runtime.scorer.infer(own, runtime.budget), parts)
             for scores, part in zip(scored, parts, strict=True):
                 self.observe(scores, [part], held_out_at=state.global_step)

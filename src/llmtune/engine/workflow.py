@@ -51,8 +51,6 @@ def run(
         directory = RunDirectory(output_dir, config.overwrite_output_dir, job.args.should_save)
         try:
             plan = make_plan(stage_type, job, events)
-            for source in plan.stage.sources.values():
-                directory.refuse_as_input(source)
             identity = identify(plan)
             checkpoint = choose_checkpoint(plan, directory, identity)
             uploads = config.push_to_hub and ranks.index() == 0

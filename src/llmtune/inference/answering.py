@@ -9,11 +9,12 @@ from transformers import GenerationConfig
 from llmtune.config.inference_options import Request
 from llmtune.data.prompts import PromptEncoder
 from llmtune.data.splits import first_row
+from llmtune.errors import UsageError
 from llmtune.inference.model import Model
 from llmtune.inference.rows import Rows
 from llmtune.models.decoding import Decoding
 from llmtune.models.generation import Generator
-from llmtune.rl.judges import open_reward_model
+from llmtune.rl.judges import open_reward_models
 from llmtune.rl.rewards import Completion
 
 DEFAULT_SEED = 42
@@ -25,9 +26,11 @@ class Answering:
         self._request, self._model, config = request, model, model.config
         shaper = model.use_template(first_row(config, by_line=True, for_training=False))
         self._renderer, self._decoding = shaper.renderer, choose_decoding(request)
+        if config.reward_model[1:]:
+            raise UsageError("--reward_model takes one model here.")
         if not config.reward_model:
             request.refuse(["reward_label"], "without a reward model")
-        self._judge = config.reward_model and open_reward_model(config.reward_model, config, self._renderer)
+        self._judge = next(iter(open_reward_models(config, self._renderer)), None)
         self._longest = model.longest
         self.rows = Rows(config, kind(shaper, self._longest - 1))
         model.facts |= {"data": str(self.rows), "decoding": str(self._decoding)}

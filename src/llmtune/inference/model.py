@@ -25,7 +25,7 @@ from llmtune.models.kernels import kernel_choices
 from llmtune.models.loader import load_frozen
 from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision, choose_precision, runs_on_cpu
-from llmtune.models.probe import choose_paths
+from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import KEPT_BASE, ModelSource, open_model, open_other
 from llmtune.models.vocabulary import generation_config
@@ -35,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 BASE = "base"
 _TOKENS_PER_ROW = 8192  # far more than in training, since no activations are kept
-_PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."
 _NO_LIMIT = 10**9
 _OF_PROMPTS = ("system_prompt", "source_prefix")
 OF_LABELS = ("train_on_prompt", "mask_history", "max_source_length", "max_target_length")
@@ -110,7 +109,7 @@ class Model:
         lm = load_frozen(self.source, self.config, self.placement)
         getattr(lm, "get_base_model", lambda: lm)().generation_config = generation_config(self.source, [])
         scorer = Scorer(lm, self.placement)
-        choose_paths(scorer, self.source.tokenizer.encode(_PROBE_TEXT), self.config.packing)
+        choose_paths(scorer, self.source.tokenizer.encode(PROBE_TEXT), self.config.packing)
         return scorer
 
     def _base(self) -> "Model":

@@ -13,7 +13,7 @@ from llmtune.data.sequences import Example
 from llmtune.data.shaping import instructed
 from llmtune.inference.model import Model
 from llmtune.inference.rows import Rows
-from llmtune.rl.judges import as_judge
+from llmtune.rl.judges import as_judges
 from llmtune.rl.reward_model import RewardModel
 
 _OF_A_POLICY = {*DECODING, *REWARD, *TEMPLATE, "max_source_length", "cutoff_len"} - {"generation_batch_size"}
@@ -25,7 +25,7 @@ class Scoring:
             _OF_A_POLICY, f"on {model.name}, a reward model, which reads whole chats as it was trained"
         )
         self._model, self._size = model, request.generation_batch_size
-        self._judge = as_judge(model.name, model.source, model.config)
+        self._judge = as_judges([(model.name, model.source)], model.config)[0]
         self._shaper = model.use_template() if isinstance(self._judge, RewardModel) else None
         self.rows = Rows(model.config, CandidateEncoder(self._tokenize, only_pairs))
         model.facts["data"] = str(self.rows)

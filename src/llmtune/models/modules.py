@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune.errors import UsageError, did_you_mean
 from llmtune.models import families
@@ -47,6 +47,14 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     if not lists:
         raise UsageError("This model has no list of layers to choose from.")
     return max(lists, key=lambda layers: len(list(layers.parameters())))
+
+
+def other_layer_types(config: PreTrainedConfig) -> set[str]:
+    """Those that are not ordinary attention, such as convolutions."""
+    return set(getattr(config.get_text_config(), "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:

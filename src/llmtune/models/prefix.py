@@ -12,6 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 from llmtune.config.options import PrefixOptions
 from llmtune.errors import UsageError, first_line
 from llmtune.models.lineage import Adapter
+from llmtune.models.modules import other_layer_types
 from llmtune.models.sharding import runnable
 
 DEFAULT_LENGTH = 32
@@ -60,10 +61,7 @@ def add_prefix(
 
 @torch.no_grad()
 def _read_in(model: PreTrainedModel, ids: Sequence[int], length: int) -> Tensor:
-    if set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-    }:
+    if other_layer_types(model.config):
         raise UsageError("--finetuning_type prefix needs a model whose layers all have attention.")
     inputs = torch.tensor([list(itertools.islice(itertools.cycle(ids), length))], device=model.device)
     cache = DynamicCache()  # with no config, so that no window cuts it

@@ -14,6 +14,7 @@ from llmtune.errors import UsageError, first_line
 from llmtune.models.attention import CannotPack
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import kernel_choices
+from llmtune.models.modules import other_layer_types
 from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
 from llmtune.models.sharding import gathering_in_backward, runnable
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # The mean difference in log-probability that rounding explains, as a share of the mean log-probability.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."  # where there is no data
 
 
 def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
@@ -72,7 +73,7 @@ class _Probe:
 
     def check_packing(self) -> None:
         config = self.scorer.config.get_text_config()
-        if odd := set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
+        if odd := other_layer_types(config):
             raise CannotPack(f"it has {' and '.join(sorted(odd))} layers")
         if not self.scorer.lm._can_set_attn_implementation() or getattr(config, "alibi", False):
             raise CannotPack("its attention cannot be replaced")

@@ -211,7 +211,7 @@ def open_other(
     access = {flag: getattr(options, flag) for flag in ("trust_remote_code", "cache_dir", "hub_token")}
     details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
     same = {flag: getattr(options, flag) for flag in details}
-    own = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
+    own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
     return open_model(ModelOptions(**own, **access, **same), causal)
 
 

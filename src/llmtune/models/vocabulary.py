@@ -44,9 +44,13 @@ def seed_end_token(model: PreTrainedModel, end_id: int, eos_id: int | None, is_n
                 weight[end_id] = weight[eos_id]
 
 
+def saved_stops(source: ModelSource, end_ids: Sequence[int]) -> list[int]:
+    return list(dict.fromkeys([*end_ids, *source.stops]))
+
+
 def generation_config(source: ModelSource, end_ids: Sequence[int]) -> GenerationConfig:
     generation = copy.deepcopy(source.generation)
-    generation.eos_token_id = list(dict.fromkeys([*end_ids, *source.stops])) or None
+    generation.eos_token_id = saved_stops(source, end_ids) or None
     generation._from_model_config = False  # or transformers takes the stops from config.json again
     if generation.pad_token_id is None or generation.pad_token_id < 0:
         pad = source.tokenizer.pad_token_id

@@ -1,4 +1,4 @@
-"""PPO's arithmetic, as pure functions. Each tensor has one entry for each answer token."""
+"""PPO's and GRPO's arithmetic, as pure functions. A tensor has an entry for each answer token."""
 
 from collections.abc import Sequence
 
@@ -28,10 +28,20 @@ def whiten(parts: Sequence[Tensor]) -> list[Tensor]:
     return [(part - mean) / (std + 1e-8) for part in parts]
 
 
-def policy_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+def group_advantages(scores: Tensor, scale: str) -> Tensor:
+    """From scores [prompts, answers]: how far each is above its group's mean."""
+    centred = scores - scores.mean(1, keepdim=True)
+    if scale == "none":
+        return centred
+    return centred / ((scores.std(1, keepdim=True) if scale == "group" else scores.std()) + 1e-4)
+
+
+def policy_loss(
+    log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
+) -> tuple[Tensor, Tensor]:
     """The clipped surrogate, and where the clip took the gradient away."""
     ratio = log_ratio.exp()
-    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + (clip_high or clip))
     return torch.maximum(free, clipped), clipped > free
 
 
@@ -41,7 +51,7 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 
 def drift(log_ratio: Tensor) -> Tensor:
-    """An estimate, never negative, of the KL from the policy that sampled to the one that scores."""
+    """An estimate, never negative, of the KL from the policy that sampled to the one above the ratio."""
     return log_ratio.expm1() - log_ratio
 
 

@@ -36,7 +36,9 @@ class Classifier:
                 f"--reward_model {name} has no reward head. It must be a run of --stage rm, "
                 "or a sequence-classification model."
             )
-        self._label = _find_label(self.source.config.id2label, config.reward_label, name)
+        labels = self.source.config.id2label
+        is_meant = len(labels) > 1 or not config.reward_model[1:]  # the flag may be for another model
+        self._label = _find_label(labels, config.reward_label if is_meant else None, name)
         self._limit = min(source.positions or _NO_LIMIT, source.tokenizer.model_max_length, _NO_LIMIT)
         self._has_cut = False
         source.tokenizer.truncation_side, source.tokenizer.padding_side = "left", "right"

@@ -21,7 +21,7 @@ def record(run: Path, answers: Sequence[Answer], step: int, split: str) -> None:
                 "prompt": completion.prompt.extras["messages"][-1]["content"],
                 "answer": completion.text,
                 "reward": answer.score,
-                "kl": answer.log_ratio.sum().item(),
+                "kl": answer.kl,
                 "stopped": completion.stopped,
             }
             notes = {name: value for name, value in completion.notes.items() if name not in entry}

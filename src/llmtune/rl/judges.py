@@ -1,4 +1,6 @@
-"""Opens a model that gives scores: a run of the rm stage, or any classifier."""
+"""Opens the models that give scores: runs of the rm stage, and classifiers."""
+
+from collections.abc import Sequence
 
 from llmtune.config.options import Config
 from llmtune.data.rendering import ChatRenderer
@@ -11,16 +13,22 @@ from llmtune.rl.reward_model import RewardModel
 Judge = RewardModel | Classifier
 
 
-def open_reward_model(name: str, config: Config, policy: ChatRenderer) -> Judge:
+def open_reward_models(config: Config, policy: ChatRenderer) -> list[Judge]:
     """For the answers of a policy."""
     check_device("reward_model_device", config.reward_model_device)
-    source = open_other(name, config, config.reward_model_quantization_bit, causal=False)
-    return as_judge(name, source, config, separator="" if policy.is_plain else "\n\n")
+    bits = config.reward_model_quantization_bit
+    named = [(name, open_other(name, config, bits, causal=False)) for name in config.reward_model]
+    return as_judges(named, config, separator="" if policy.is_plain else "\n\n")
 
 
-def as_judge(name: str, source: ModelSource, config: Config, separator: str = "\n\n") -> Judge:
-    if source.stage != "rm":
-        return Classifier(name, source, config, separator)
-    if config.reward_label is not None:
-        raise UsageError(f"--reward_label has no effect: {name} is an rm run, which gives one score.")
-    return RewardModel(name, source, config)
+def as_judges(
+    named: Sequence[tuple[str, ModelSource]], config: Config, separator: str = "\n\n"
+) -> list[Judge]:
+    if config.reward_label is not None and all(source.stage == "rm" for _, source in named):
+        raise UsageError(f"--reward_label has no effect: {named[0][0]} is an rm run, which gives one score.")
+    return [
+        RewardModel(name, source, config)
+        if source.stage == "rm"
+        else Classifier(name, source, config, separator)
+        for name, source in named
+    ]

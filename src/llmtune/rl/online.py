@@ -23,6 +23,7 @@ from llmtune.models.loader import switch_off_dropout
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource
 from llmtune.rl import journal
+from llmtune.rl.reference import Reference
 from llmtune.rl.rollouts import Answer, Rollouts, summarise
 
 logger = logging.getLogger(__name__)
@@ -32,15 +33,12 @@ class OnlineStage(Stage):
     """A rollout answers one draw of prompts, and feeds the steps that `pace` gives that draw."""
 
     metric_names = ("reward", "kl", "entropy", "answer_length", "stop_rate")
-    headline = ("reward", "kl")
+    scores_policy = True  # whether a rollout needs the probabilities that its answers were drawn with
 
-    def __init__(self, config: Config, source: ModelSource) -> None:
+    def __init__(self, config: Config, source: ModelSource, no_reference_with: str | None = None) -> None:
         super().__init__(config, source)
         _refuse_noise(config)
-        if source.stage == "rm":
-            raise UsageError(
-                "The model is a reward model. Give it as --reward_model, and the policy as the model."
-            )
+        self.require_policy()
         self.generated_tokens = config.max_new_tokens
         room = self.positions - config.max_new_tokens if self.positions else self.cutoff_len
         if room < 1:
@@ -50,23 +48,27 @@ class OnlineStage(Stage):
         shaper = self.use_template(first_row(config, by_line=True))
         self.renderer = shaper.renderer
         self.encoder = PromptEncoder(shaper, min(self.cutoff_len, room))
-        self.rollouts = Rollouts(config, source, self.renderer)
+        reference = Reference.if_needed(config, source, unless=no_reference_with)
+        self.headline, self.copies_policy = (
+            ("reward", "kl" if reference else "answer_length"),
+            bool(reference),
+        )
+        self.rollouts = Rollouts(config, source, self.renderer, reference)
         self.sources |= self.rollouts.sources
         self._examples: list[Example] = []  # of the rollout in use
-        self._figures: dict[str, float] = {}
+        self.figures: dict[str, float] = {}  # of that rollout
         self._step = 0
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return {"num_train_epochs": 1, "per_device_eval_batch_size": config.generation_batch_size}
+        return super().defaults(config) | {
+            "num_train_epochs": 1,
+            "per_device_eval_batch_size": config.generation_batch_size,
+        }
 
     @abstractmethod
     def learn_from(self, answers: Sequence[Answer]) -> tuple[list[Example], dict[str, float]]:
         """A rollout's examples, with what the loss needs in their extras, and its figures."""
-
-    @abstractmethod
-    def is_spent(self, means: Mapping[str, float]) -> bool:
-        """Whether the last step found the policy too far from the rollout to go on learning from it."""
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:
         if switch_off_dropout(scorer):
@@ -80,37 +82,41 @@ class OnlineStage(Stage):
         args, self._step = self.runtime.args, state.global_step + 1
         if step_of_draw == 0 or not self._examples:
             seeds = random.Random(f"{args.seed} rollout {state.global_step}")
-            answers = self._roll_out(drawn, seeds, state)
+            answers = self._roll_out(drawn, seeds, state, is_training=True)
             self._record(answers, state, "train")
-            self._examples, self._figures = self.learn_from(answers)
+            self._examples, self.figures = self.learn_from(answers)
         batches = math.ceil(len(self._examples) / (args.per_device_train_batch_size * args.world_size))
         order = list(self._examples)
         random.Random(f"{args.seed} pass {state.global_step - step_of_draw % batches}").shuffle(order)
         return order[step_of_draw % batches :: batches]
 
     def after_step(self, means: Mapping[str, float]) -> dict[str, float]:
-        if spent := self.is_spent(means):
-            self._examples = []  # the draw's remaining steps get new answers
-        return self._figures | {"early_stop_rate": spent}
+        return self.figures
+
+    def give_up_rollout(self) -> None:
+        """The draw's remaining steps get new answers."""
+        self._examples = []
 
     def evaluate(self, batches: Iterable[list[Example]], state: TrainerState) -> dict[str, float]:
         """Every evaluation samples with the same noise, so that only the policy differs."""
         seeds = random.Random(f"{self.runtime.args.seed} evaluation")
-        answers = [answer for batch in batches for answer in self._roll_out(batch, seeds, state)]
+        answers = [
+            answer for batch in batches for answer in self._roll_out(batch, seeds, state, is_training=False)
+        ]
         self._record(answers, state, "eval")
         return summarise(answers)
 
     def finish(
         self, train: datasets.Dataset, state: TrainerState, metrics: Mapping[str, float]
     ) -> dict[str, float]:
-        return {f"last_{name}": self._figures[name] for name in self.headline}
+        return {f"last_{name}": self.figures[name] for name in self.headline}
 
     def state(self) -> dict[str, Any]:
         examples = [dataclasses.asdict(example) for example in self._examples]
-        return {"step": self._step, "figures": self._figures, "rollout": examples}
+        return {"step": self._step, "figures": self.figures, "rollout": examples}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._step, self._figures = state["step"], state["figures"]
+        self._step, self.figures = state["step"], state["figures"]
         self._examples = [
             Example(saved["row"], [TokenSequence(**each) for each in saved["sequences"]], saved["extras"])
             for saved in state["rollout"]
@@ -119,13 +125,23 @@ class OnlineStage(Stage):
             journal.rewind(Path(self.runtime.args.output_dir), self._step)
 
     def next_command(self, run: str) -> list[str]:
-        reward = "--reward_model" if self.config.reward_model else "--reward_function"
-        given = self.config.reward_model or self.rollouts.rewards[0].name
-        models = ["--model_name_or_path", run, reward, given]
-        return ["--stage", self.config.stage, *models, "--dataset", "MORE_PROMPTS"]
+        config = self.config
+        rewards = {
+            "--reward_model": config.reward_model,
+            "--reward_function": [each.name for each in self.rollouts.rewards[len(config.reward_model) :]],
+            "--reward_weights": [f"{weight:g}" for weight in config.reward_weights],
+        }
+        flags = [word for flag, values in rewards.items() if values for word in (flag, ",".join(values))]
+        return ["--stage", config.stage, "--model_name_or_path", run, *flags, "--dataset", "MORE_PROMPTS"]
 
-    def _roll_out(self, prompts: list[Example], seeds: random.Random, state: TrainerState) -> list[Answer]:
-        return self.rollouts.collect(prompts, [seeds.getrandbits(63) for _ in prompts], self.runtime, state)
+    def _roll_out(
+        self, prompts: list[Example], seeds: random.Random, state: TrainerState, is_training: bool
+    ) -> list[Answer]:
+        count = self.answers_per_prompt if is_training else 1
+        drawn = [[seeds.getrandbits(63) for _ in range(count)] for _ in prompts]
+        return self.rollouts.collect(
+            prompts, drawn, self.runtime, state, self.scores_policy or not is_training
+        )
 
     def _record(self, answers: list[Answer], state: TrainerState, split: str) -> None:
         if self.runtime.args.should_save:

@@ -1,14 +1,14 @@
 """The frozen policy that KL is measured against."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from llmtune.config.options import Config
+from llmtune.config.stage_options import ReferenceOptions
 from llmtune.errors import UsageError
 from llmtune.models.companions import frozen_copy
 from llmtune.models.loader import load_frozen
 from llmtune.models.placement import check_device
-from llmtune.models.probe import choose_paths
+from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.quantization import Quantization
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource, open_other
@@ -33,8 +33,16 @@ class Reference:
                 raise UsageError("This model cannot be quantized as its own reference. Add --ref_model.")
             self.source = replace(policy_source, quantization=Quantization(bits))
         self._is_policy = self.source is policy_source
+        self.sources = {"ref_model": self.source} if config.ref_model else {}
 
-    def load(self, policy: Scorer, probe_ids: Sequence[int]) -> str:
+    @classmethod
+    def if_needed(cls, config: Config, policy_source: ModelSource, unless: str | None) -> "Reference | None":
+        """`unless` is the setting under which the loss has no use for one."""
+        if unless and (given := [name for name in ReferenceOptions.model_fields if getattr(config, name)]):
+            raise UsageError(f"--{given[0]} has no effect with {unless}, which needs no reference.")
+        return None if unless else cls(config, policy_source)
+
+    def load(self, policy: Scorer) -> str:
         """Returns what it is, in words."""
         config = self._config
         placement = policy.placement.moved(config.ref_model_device)
@@ -48,7 +56,7 @@ class Reference:
         if is_copy:
             self.model.kernels, self.model.chunked_head = policy.kernels, policy.chunked_head
         else:
-            choose_paths(self.model, probe_ids, config.packing)
+            choose_paths(self.model, self.source.tokenizer.encode(PROBE_TEXT), config.packing)
         self.model.temperature = policy.temperature
         if is_copy and config.finetuning_type != "full":
             return "the starting policy, on the same weights"

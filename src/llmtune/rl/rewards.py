@@ -8,7 +8,7 @@ from transformers import TrainerState
 
 from llmtune.data.layouts import Chat
 from llmtune.data.rendering import ChatRenderer
-from llmtune.data.sequences import Example
+from llmtune.data.sequences import Example, TokenSequence
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,12 @@ class Completion:
     @classmethod
     def of(cls, prompt: Example, ids: list[int], renderer: ChatRenderer) -> "Completion":
         return cls(prompt, ids, renderer.answer_text(prompt.sequences[0].ids, ids), renderer.has_stopped(ids))
+
+    @property
+    def sequence(self) -> TokenSequence:
+        """The prompt and then the answer, whose tokens are the targets."""
+        start = self.prompt.sequences[0].ids
+        return TokenSequence.labelled(start + self.ids, len(start))
 
     @property
     def chat(self) -> Chat:

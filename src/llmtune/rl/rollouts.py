@@ -1,6 +1,7 @@
 """A rollout: the policy's answers to some prompts, with their scores and log-probabilities."""
 
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,32 +12,40 @@ from transformers import TrainerState
 
 from llmtune.config.options import Config
 from llmtune.data.rendering import ChatRenderer
-from llmtune.data.sequences import Example, TokenSequence
+from llmtune.data.sequences import Example
 from llmtune.engine import memory
 from llmtune.engine.runtime import Runtime
 from llmtune.errors import UsageError
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
 from llmtune.models.value_head import Spread
-from llmtune.rl.judges import open_reward_model
+from llmtune.rl.judges import open_reward_models
 from llmtune.rl.reference import Reference
 from llmtune.rl.reward_function import RewardFunction
 from llmtune.rl.reward_model import RewardModel
 from llmtune.rl.rewards import Completion, Reward
 from llmtune.rl.sampling import Sampler, TransformersSampler
 
+_NOT_SCORED = Scores(*[torch.zeros(0)] * 5)
+
 
 @dataclass(frozen=True)
 class Answer:
+    """What was not computed is empty."""
+
     completion: Completion
-    sequence: TokenSequence  # the prompt and then the answer, whose tokens are the targets
     rewards: list[float]  # one from each source
+    score: float  # their weighted sum
     policy: Scores  # as it was when it sampled
-    log_ratio: Tensor  # [answer tokens] of the policy's probability to the reference's
+    reference: Tensor  # [answer tokens], the reference's log-probabilities
 
     @property
-    def score(self) -> float:
-        return sum(self.rewards)
+    def log_ratio(self) -> Tensor:
+        return self.policy.logprobs - self.reference
+
+    @property
+    def kl(self) -> float | None:
+        return self.log_ratio.sum().item() if len(self.reference) and len(self.policy.logprobs) else None
 
 
 class Rollouts:
@@ -44,50 +53,63 @@ class Rollouts:
 
     _sampler: Sampler
 
-    def __init__(self, config: Config, source: ModelSource, renderer: ChatRenderer) -> None:
-        self._config, self._source, self._renderer = config, source, renderer
-        self._reference = Reference(config, source)
-        self._reward_model = (
-            open_reward_model(config.reward_model, config, renderer) if config.reward_model else None
-        )
-        function = RewardFunction(config.reward_function) if config.reward_function else None
-        self.rewards: list[Reward] = [each for each in (self._reward_model, function) if each is not None]
+    def __init__(
+        self, config: Config, source: ModelSource, renderer: ChatRenderer, reference: Reference | None
+    ) -> None:
+        self._config, self._source, self._renderer, self._reference = config, source, renderer, reference
+        self._judges = open_reward_models(config, renderer)
+        self.rewards: list[Reward] = [*self._judges, *map(RewardFunction, config.reward_function)]
         if not self.rewards:
             raise UsageError(f"--stage {config.stage} needs --reward_model or --reward_function.")
-        self.sources = {"ref_model": self._reference.source} if config.ref_model else {}
-        if self._reward_model:
-            self.sources["reward_model"] = self._reward_model.source
+        self._weights = config.reward_weights or [1.0] * len(self.rewards)
+        if len(self._weights) != len(self.rewards):
+            names = ", ".join(reward.name for reward in self.rewards)
+            raise UsageError(f"--reward_weights needs one number for each of: {names}.")
+        self.sources = {f"reward_model {judge.name}": judge.source for judge in self._judges}
+        self.sources |= reference.sources if reference else {}
 
     @property
     def known_spread(self) -> Spread | None:
         """Of the scores, if they come from a reward model alone that has it on record."""
-        only, *others = self.rewards
-        head = only.model.value_head if isinstance(only, RewardModel) and not others else None
+        only = self.rewards[0]
+        head = only.model.value_head if isinstance(only, RewardModel) and self._weights == [1] else None
         return head.spread if head else None
 
     def load(self, policy: Scorer, facts: dict[str, str]) -> list[nn.Module]:
         """Loads and returns the frozen models, and says in `facts` what they are."""
-        config, renderer = self._config, self._renderer
+        config, placement = self._config, policy.placement.moved(self._config.reward_model_device)
         policy.temperature = config.temperature
         self._sampler = TransformersSampler(
-            policy, renderer.stops, config.max_new_tokens, config.generation_batch_size
+            policy, self._renderer.stops, config.max_new_tokens, config.generation_batch_size
         )
-        facts["reference"] = self._reference.load(policy, renderer.tokenizer.encode(renderer.sample))
-        facts["reward"] = " plus ".join(reward.name for reward in reversed(self.rewards))
-        if self._reward_model:
-            placement = policy.placement.moved(config.reward_model_device)
-            facts["reward"] += f", {self._reward_model.load(placement, policy, self._source)}"
-        return [each.model for each in (self._reference, self._reward_model) if each]
+        if self._reference:
+            facts["reference"] = self._reference.load(policy)
+        places = [f", {judge.load(placement, policy, self._source)}" for judge in self._judges]
+        places += [""] * len(config.reward_function)
+        facts["reward"] = "\nplus ".join(
+            f"{weight:g} x " * (weight != 1) + reward.name + place
+            for weight, reward, place in zip(self._weights, self.rewards, places, strict=True)
+        )
+        return [each.model for each in (self._reference, *self._judges) if each]
 
     def collect(
-        self, prompts: Sequence[Example], seeds: Sequence[int], runtime: Runtime, state: TrainerState
+        self,
+        prompts: Sequence[Example],
+        seeds: Sequence[list[int]],
+        runtime: Runtime,
+        state: TrainerState,
+        scores_policy: bool,
     ) -> list[Answer]:
-        """Every rank gets every answer, so that any statistic of them is one over all ranks."""
-        seed_of = {id(prompt): seed for prompt, seed in zip(prompts, seeds, strict=True)}
+        """An answer for each seed of each prompt. Every rank gets all, for statistics over all ranks."""
+        seeds_of = {id(prompt): own for prompt, own in zip(prompts, seeds, strict=True)}
+
+        def answer_groups(own: list[Example]) -> list[list[Answer]]:
+            asked = [(prompt, seed) for prompt in own for seed in seeds_of[id(prompt)]]
+            answers = iter(self._score(self._sample(asked, runtime.budget), runtime, state, scores_policy))
+            return [[next(answers) for _ in seeds_of[id(prompt)]] for prompt in own]
+
         with runtime.generating(self._config):
-            answers = runtime.spread(
-                lambda own: self._answer(own, [seed_of[id(each)] for each in own], runtime, state), prompts
-            )
+            answers = [answer for group in runtime.spread(answer_groups, prompts) for answer in group]
         for answer in answers:
             for reward, score in zip(self.rewards, answer.rewards, strict=True):
                 if not math.isfinite(score):
@@ -97,41 +119,48 @@ class Rollouts:
                     )
         return answers
 
-    def _answer(
-        self, prompts: list[Example], seeds: list[int], runtime: Runtime, state: TrainerState
-    ) -> list[Answer]:
-        starts = [prompt.sequences[0].ids for prompt in prompts]
+    def _sample(self, asked: list[tuple[Example, int]], budget: int) -> list[Completion]:
+        prompts, seeds = zip(*asked, strict=True)
         size = self._config.generation_batch_size
         with memory.advising(f"Lower --generation_batch_size from {size}, or --max_new_tokens."):
-            sampled = self._sampler.sample(starts, seeds, runtime.budget)
-        completions, examples = [], []
-        for prompt, start, ids in zip(prompts, starts, sampled, strict=True):
-            completions.append(Completion.of(prompt, ids, self._renderer))
-            examples.append(Example(prompt.row, [TokenSequence.labelled(start + ids, len(start))]))
-        rewards = zip(*(reward(completions, state, runtime.budget) for reward in self.rewards), strict=True)
-        # Scored afresh on packed rows, as in training, so that the first probability ratio is 1.
-        own = runtime.scorer.infer(examples, runtime.budget, entropy=True)
-        reference = self._reference.model.infer(examples, runtime.budget)
+            sampled = self._sampler.sample([prompt.sequences[0].ids for prompt in prompts], seeds, budget)
         return [
-            Answer(completion, example.sequences[0], list(scores), policy, policy.logprobs - frozen.logprobs)
-            for completion, example, scores, policy, frozen in zip(
-                completions, examples, rewards, own, reference, strict=True
-            )
+            Completion.of(prompt, ids, self._renderer) for prompt, ids in zip(prompts, sampled, strict=True)
+        ]
+
+    def _score(
+        self, completions: list[Completion], runtime: Runtime, state: TrainerState, scores_policy: bool
+    ) -> list[Answer]:
+        examples, budget = [Example(each.prompt.row, [each.sequence]) for each in completions], runtime.budget
+        rewards = zip(*(reward(completions, state, budget) for reward in self.rewards), strict=True)
+        unscored = [_NOT_SCORED] * len(examples)
+        # Scored afresh on packed rows, as in training, so that the first probability ratio is 1.
+        own = runtime.scorer.infer(examples, budget, entropy=True) if scores_policy else unscored
+        frozen = self._reference.model.infer(examples, budget) if self._reference else unscored
+        return [
+            Answer(each, list(scores), sum(map(operator.mul, self._weights, scores)), policy, other.logprobs)
+            for each, scores, policy, other in zip(completions, rewards, own, frozen, strict=True)
         ]
 
 
 def summarise(answers: Sequence[Answer]) -> dict[str, float]:
     """The figures of a rollout. Those that a reward function logs come first, so they displace none."""
-    completions = [answer.completion for answer in answers]
-    names = dict.fromkeys(name for completion in completions for name in completion.figures)
-    return {
-        **{
-            name: statistics.fmean(each.figures[name] for each in completions if name in each.figures)
-            for name in names
-        },
-        "reward": statistics.fmean(answer.score for answer in answers),
-        "kl": statistics.fmean(answer.log_ratio.sum().item() for answer in answers),
-        "entropy": torch.cat([answer.policy.entropy for answer in answers]).mean().item(),
-        "answer_length": statistics.fmean(len(completion.ids) for completion in completions),
-        "stop_rate": statistics.fmean(completion.stopped for completion in completions),
-    }
+    logs = []
+    for answer in answers:
+        parts = {
+            f"reward_{number}": score for number, score in enumerate(answer.rewards, 1) if answer.rewards[1:]
+        }
+        completion = answer.completion
+        own = {
+            "reward": answer.score,
+            "kl": answer.kl,
+            "answer_length": len(completion.ids),
+            "stop_rate": completion.stopped,
+        }
+        logs.append(
+            completion.figures | parts | {name: value for name, value in own.items() if value is not None}
+        )
+    names = dict.fromkeys(name for log in logs for name in log)
+    figures = {name: statistics.fmean(log[name] for log in logs if name in log) for name in names}
+    entropy = torch.cat([answer.policy.entropy for answer in answers])
+    return figures | ({"entropy": entropy.mean().item()} if len(entropy) else {})

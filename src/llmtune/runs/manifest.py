@@ -37,17 +37,15 @@ def resolved_settings(
         "model_name_or_path",
         "tokenizer_name_or_path",
         "template",
-        "reward_model",
         "ref_model",
     ):
         if name != "template" or config.template not in built_in_names():
             settings[name] = _lasting(settings.get(name))
     if isinstance(deepspeed := settings.get("deepspeed"), str):
         settings["deepspeed"] = _lasting(deepspeed) if Path(deepspeed).is_file() else deepspeed
-    settings["reward_function"] = None
-    if isinstance(config.reward_function, str):
-        file, _, function = config.reward_function.rpartition(":")
-        settings["reward_function"] = f"{_lasting(file)}:{function}"
+    settings["reward_model"] = one_or_all([_lasting(name) for name in config.reward_model])
+    functions = [_lasting_function(each) for each in config.reward_function]
+    settings["reward_function"] = one_or_all(functions) if all(functions) else None
     settings["dataset_dir"] = data_folder(config)
     for name in ("output_dir", "cache_dir", "logging_dir", "dataset_dir"):
         settings[name] = settings[name] and str(Path(settings[name]).resolve())
@@ -64,6 +62,17 @@ def resolved_settings(
         for name, value in settings.items()
         if name not in left_out and value not in (None, [], {})
     }
+
+
+def one_or_all(values: list[Any]) -> Any:
+    return values if values[1:] else next(iter(values), None)
+
+
+def _lasting_function(given: Any) -> str | None:
+    if not isinstance(given, str):
+        return None
+    file, _, name = given.rpartition(":")
+    return f"{_lasting(file)}:{name}"
 
 
 def _lasting_data(spec: Any, config: Config) -> str | None:

@@ -2,6 +2,8 @@
 
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError, did_you_mean
+from llmtune.stages.dpo import DirectPreferenceOptimisation
+from llmtune.stages.grpo import GroupRelativePolicyOptimisation
 from llmtune.stages.ppo import ProximalPolicyOptimisation
 from llmtune.stages.pt import Pretraining
 from llmtune.stages.rm import RewardModelling
@@ -11,7 +13,9 @@ STAGES: dict[str, type[Stage]] = {
     "pt": Pretraining,
     "sft": SupervisedFineTuning,
     "rm": RewardModelling,
+    "dpo": DirectPreferenceOptimisation,
     "ppo": ProximalPolicyOptimisation,
+    "grpo": GroupRelativePolicyOptimisation,
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -19,10 +19,10 @@ from llmtune.rl.online import OnlineStage
 from llmtune.rl.rollouts import Answer, summarise
 from llmtune.rl.scaling import RunningSpread, normalise
 
-_RATES = {"lora": 5e-4, "full": 5e-6, "freeze": 2e-5, "prefix": 2e-3}
-
 
 class ProximalPolicyOptimisation(OnlineStage):
+    rates: ClassVar = {"lora": 5e-4, "full": 5e-6, "freeze": 2e-5, "prefix": 2e-3, "projected": 2e-5}
+
     def __init__(self, config: Config, source: ModelSource) -> None:
         super().__init__(config, source)
         self.pace = Pace(config.ppo_buffer_size, config.ppo_epochs)
@@ -32,11 +32,6 @@ class ProximalPolicyOptimisation(OnlineStage):
         penalty, clip = config.missing_eos_penalty, config.ppo_score_clip
         self.unfinished_penalty = float(not self.renderer.is_plain) if penalty is None else penalty
         self.score_clip = (5.0 * config.ppo_score_norm if clip is None else clip) or math.inf
-
-    @classmethod
-    def defaults(cls, config: Config) -> dict[str, Any]:
-        rate = _RATES["freeze" if config.prefix_projection else config.finetuning_type]
-        return super().defaults(config) | {"learning_rate": rate}
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:
         frozen = super().equip(scorer)
@@ -69,7 +64,9 @@ class ProximalPolicyOptimisation(OnlineStage):
             kept = torch.stack(
                 [answer.policy.logprobs, answer.policy.values, advantage, gain], dim=1
             ).tolist()
-            examples.append(Example(answer.completion.prompt.row, [answer.sequence], {"per_token": kept}))
+            examples.append(
+                Example(answer.completion.prompt.row, [answer.completion.sequence], {"per_token": kept})
+            )
 
         figures["clipped_scores"] = sum(abs(score) > self.score_clip for score in scores) / len(scores)
         figures["explained_variance"] = arithmetic.explained_variance(torch.cat(values), torch.cat(returns))
@@ -96,8 +93,10 @@ class ProximalPolicyOptimisation(OnlineStage):
         total = policy + config.ppo_value_coef * value
         return Loss(total.sum(), {name: values.sum() for name, values in tallies.items()})
 
-    def is_spent(self, means: Mapping[str, float]) -> bool:
-        return means["drift"] > self.config.ppo_max_drift
+    def after_step(self, means: Mapping[str, float]) -> dict[str, float]:
+        if has_drifted := means["drift"] > self.config.ppo_max_drift:
+            self.give_up_rollout()
+        return self.figures | {"early_stop_rate": has_drifted}
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"kl_coef": self.kl_coef, "seen_scores": vars(self.seen_scores)}
