@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import shutil
@@ -139,3 +140,21 @@ def test_two_runs_cannot_write_to_one_directory(again, settings, tmp_path):
     intruders = []
     assert again([AtStep(6, lambda: intruders.append(finish(start("-m", "llmtune", *flags))))]).steps == 8
     assert intruders[0].returncode == 2 and "Another run is writing" in intruders[0].stderr
+
+
+def test_a_restarted_job_keeps_a_checkpoint_from_before_an_option_existed(train, tmp_path, caplog):
+    flags = {
+        "output_dir": tmp_path / "run",
+        "overwrite_output_dir": True,
+        "num_train_epochs": 3,
+        "save_steps": 2,
+    }
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash()], **flags)
+    for path in (tmp_path / "run").glob("checkpoint-*/checkpoint.json"):
+        record = json.loads(path.read_bytes())
+        del record["identity"]["predict_with_generate"]
+        path.write_text(json.dumps(record))
+    with caplog.at_level("INFO", "llmtune"):
+        train(**flags)
+    assert "Resuming from" in caplog.text

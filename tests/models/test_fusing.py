@@ -111,3 +111,8 @@ def test_compiled_layers_take_rows_of_any_length(train):
         saved_weights(compiled.output_dir), saved_weights(plain.output_dir), atol=1e-4, rtol=0
     )
     torch.testing.assert_close(logits(load_plain(compiled.output_dir)), logits(compiled.model))
+
+
+def test_quantized_layers_without_lora_may_feed_one_with_it(train):
+    flags = {"quantization_bit": 4, "bf16": True, "upcast_layernorm": True, "lora_target": "down_proj"}
+    assert curve(train(**flags).history, "grad_norm")[0] > 0

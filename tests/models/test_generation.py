@@ -72,7 +72,7 @@ def test_a_cache_that_decodes_wrongly_is_left_aloud(caplog):
     made = generator(model := make_model(), Decoding(6))
 
     def ignore_positions(_, args, keywords):
-        return (args, keywords | {"position_ids": None}) if keywords["input_ids"].shape == (3, 1) else None
+        return (args, keywords | {"position_ids": None}) if keywords["input_ids"].shape == (1, 3) else None
 
     with model.model.register_forward_pre_hook(ignore_positions, with_kwargs=True):
         answers = made.answer(PROMPTS, [0] * 5, 64)

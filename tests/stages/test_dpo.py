@@ -121,6 +121,14 @@ def test_labels_are_the_answers_from_where_the_chats_part(dump):
     assert labelled == [f"One{END}Two{END}", f"None{END}"]
 
 
+def test_the_opening_that_bare_texts_share_is_their_prompt(dump):
+    lines = dump([{"chosen": "Snow melts, ~", "rejected": "Snow melts, ^^"}], stage="dpo")
+    labelled = [
+        make_tokenizer().decode([label for label in line["labels"] if label != -100]) for line in lines
+    ]
+    assert labelled == [f"~{END}", f"^^{END}"]
+
+
 def test_dividing_changes_neither_training_nor_evaluation(train):
     flags = {"stage": "dpo", "dataset": PAIRS, "val_size": 3, "pref_ftx": 1, "optim": "sgd"}
     whole = train(**flags)

@@ -108,7 +108,12 @@ def test_loss_and_gradients_equal_trls_on_the_same_samples(ours, theirs, train, 
 @pytest.mark.parametrize("flags", [{}, {"quantization_bit": 4}], ids=str)
 def test_the_reward_rises_and_the_run_exports(flags, train, sft_run, export):
     sizes = {"num_generations": 32, "max_new_tokens": 1, "generation_batch_size": 128, "max_steps": 12}
-    flags = flags | {"reward_function": high_ids, "grpo_kl_coef": 0.01, "dataset": PROMPTS}
+    flags = flags | {
+        "reward_function": high_ids,
+        "grpo_kl_coef": 0.01,
+        "dataset": PROMPTS,
+        "learning_rate": 0.04,
+    }
     result = train(**SMALL | sizes, model_name_or_path=sft_run, **flags)
     rewards, kl = curve(result.history, "reward"), curve(result.history, "kl")
     assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.15
@@ -140,6 +145,14 @@ def test_several_sources_add_by_weight_and_run_again(train, sft_run, rm_run, exp
     assert log["reward"] == pytest.approx(1.5 * log["reward_1"] + 3, abs=1e-3)
     assert main([str(result.output_dir / "llmtune.yaml"), f"--output_dir={tmp_path / 'again'}"]) == 0
     torch.testing.assert_close(saved_weights(tmp_path / "again"), saved_weights(result.output_dir))
+
+
+def test_a_function_may_pass_on_an_answer(train):
+    def every_other(completions):
+        return [None, 4.0] * (len(completions) // 2)
+
+    log = train(**SMALL, reward_function=[length, every_other], max_steps=1).history[0]
+    assert (log["reward_2"], log["reward"]) == (4, log["answer_length"] + 2)
 
 
 def test_check_foresees_a_whole_group(command, chat_model, chats):

@@ -39,7 +39,7 @@ _TAKES = {
     "harness": {*_BENCHMARK, "include_path", "generation_batch_size"},
 }
 _NEEDS = {"rope_factor": "rope_scaling", **dict.fromkeys(REWARD - {"reward_model"}, "reward_model")}
-_SPELLINGS = {
+SPELLINGS = {
     "batch_size": "generation_batch_size",
     "eval_dataset": "dataset",
     "limit": "max_samples",
@@ -53,11 +53,11 @@ _SPELLINGS = {
 
 def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     names = _LOADING.union(*_TAKES.values())
-    given = known_settings(settings, {*names, *_SPELLINGS})
-    for other in sorted(given.keys() & _SPELLINGS.keys()):
-        if _SPELLINGS[other] in given:
-            raise UsageError(f"--{other} and --{_SPELLINGS[other]} are one setting. Give only one.")
-        given[_SPELLINGS[other]] = given.pop(other)
+    given = known_settings(settings, {*names, *SPELLINGS})
+    for other in sorted(given.keys() & SPELLINGS.keys()):
+        if SPELLINGS[other] in given:
+            raise UsageError(f"--{other} and --{SPELLINGS[other]} are one setting. Give only one.")
+        given[SPELLINGS[other]] = given.pop(other)
 
     own = {name: given[name] for name in given.keys() & {*DECODING, *CommandOptions.model_fields}}
     shared = {name: value for name, value in given.items() if name not in own and name not in _SWITCHES}

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 def comma_list(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return value
+    return [value] if type(value) in (int, float) else value
 
 
 def _source(value: Any) -> Any:
@@ -47,7 +47,8 @@ def _named_sources(value: Any) -> dict[str, Any]:
 
 
 def _functions(value: Any) -> Any:
-    values = [value] if callable(value) else comma_list(value)
+    is_one = callable(value) or (isinstance(value, str) and os.path.isfile(value.rpartition(":")[0]))  # noqa: PTH113
+    values = [value] if is_one else comma_list(value)
     return list(values) if isinstance(values, tuple) else values
 
 
@@ -85,6 +86,7 @@ class Options(BaseModel):
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
         extra="forbid",
+        defer_build=True,  # `--help` needs only the fields
     )
     only_with: ClassVar[Scope] = None
     also_with: ClassVar[str | None] = None  # a switch that gives it effect under any other value

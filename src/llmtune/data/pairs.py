@@ -97,4 +97,8 @@ class LabelledPairEncoder(PairEncoder):
                     "so no one sequence holds them all."
                 )
             sequences.append(sequence)
-        return sequences
+        if any(message["content"] for message in chats[0].messages[:-1]):
+            return sequences
+        # Of bare texts, the opening that all share is the prompt.
+        opening = min(shared_length(sequences[0].ids[:-1], each.ids[:-1]) for each in sequences)
+        return [TokenSequence(each.ids, [False] * opening + each.trained[opening:]) for each in sequences]

@@ -30,6 +30,10 @@ class AttentionPlan:
     key_index: Tensor | None  # [sum(key_lengths)] places in the row; None if nothing is shared
     masks: dict[Any, Tensor] = field(default_factory=dict, init=False)  # built by one layer, used by all
 
+    @classmethod
+    def of(cls, queries: list[int], keys: list[int], key_index: Tensor | None = None) -> "AttentionPlan":
+        return cls(queries, keys, _bounds(queries), _bounds(keys), key_index)
+
     def to(self, device: torch.device) -> "AttentionPlan":
         return _moved(self, device)
 
@@ -76,13 +80,8 @@ def packed_row(sequences: Sequence[TokenSequence]) -> Row:
                 pending.append((end, longer))
 
     key_lengths = [len(segment) for segment in keys]
-    plan = AttentionPlan(
-        query_lengths,
-        key_lengths,
-        _bounds(query_lengths),
-        _bounds(key_lengths),
-        None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys))),
-    )
+    key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
+    plan = AttentionPlan.of(query_lengths, key_lengths, key_index)
     return Row(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
 
 
@@ -100,7 +99,7 @@ def shifted_row(sequences: Sequence[TokenSequence]) -> Row:
             size = math.ceil(length / _GROUPS)
             cuts = sorted({0, *range(int(size * offset), length, size), length})
             groups += [end - start for start, end in itertools.pairwise(cuts)]
-        return AttentionPlan(groups, groups, _bounds(groups), _bounds(groups), None)
+        return AttentionPlan.of(groups, groups)
 
     tokens = torch.tensor([[token for sequence in sequences for token in sequence.ids]])
     position_ids = torch.cat([torch.arange(length) for length in lengths])[None]

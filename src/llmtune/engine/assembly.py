@@ -6,7 +6,6 @@ from typing import Any
 from transformers import set_seed
 
 from llmtune.callbacks import ParameterCounts
-from llmtune.engine.arguments import choose_compiler
 from llmtune.engine.budget import plan_memory
 from llmtune.engine.events import Events
 from llmtune.engine.plan import Plan
@@ -42,7 +41,6 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
 def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[dict[str, str], bool]:
     """Gives the stage its runtime. Returns the summary, and whether to checkpoint activations."""
     config, args, stage, flags = plan.config, plan.args, plan.stage, plan.launch.flags
-    compiler = choose_compiler(flags)
     set_seed(args.seed)  # new weights are random
     model = stage.tuning.load(plan.launch.placement, stage.template_tokens)
     scorer = Scorer(model, plan.launch.placement, router_weight(model, config.moe_aux_loss_coef))
@@ -52,7 +50,7 @@ def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[di
     scorer.shifts_attention = config.shift_attn
     frozen = stage.equip(scorer)
     for trained in filter(None, (scorer, scorer.critic)):
-        trained.compiler = compiler
+        trained.compiler = plan.launch.compiler
     counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 

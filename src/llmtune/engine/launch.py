@@ -14,11 +14,12 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from llmtune.config.options import Config
 from llmtune.config.stage_options import GenerationOptions
-from llmtune.engine.arguments import build_arguments, resolve_flags
+from llmtune.engine.arguments import build_arguments, choose_compiler, resolve_flags
 from llmtune.engine.budget import Shares
 from llmtune.engine.deepspeed_config import with_deepspeed
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
+from llmtune.models.fusing import Compiler
 from llmtune.models.kernels import kernel_choices
 from llmtune.models.placement import Placement
 from llmtune.models.precision import choose_precision, runs_on_cpu
@@ -33,6 +34,7 @@ class Launch:
     args: TrainingArguments
     placement: Placement
     began: float  # before any rank went on, as a Unix time
+    compiler: Compiler | None
 
     @property
     def zero(self) -> dict[str, Any]:
@@ -86,9 +88,10 @@ def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
         args.device, precision, config.flash_attn, zero3, over_devices=bool(config.device_map)
     )
     kernel_choices(config.flash_attn, args.device, precision.compute)  # refuses one that is absent
-    return Launch(
-        config, flags | ({"deepspeed": given} if isinstance(given, str) else {}), args, placement, began
-    )
+    if (compiler := choose_compiler(flags)) and config.device_map:
+        raise UsageError("--torch_compile cannot go with --device_map, whose hooks replace the layers' code.")
+    flags |= {"deepspeed": given} if isinstance(given, str) else {}
+    return Launch(config, flags, args, placement, began, compiler)
 
 
 def engine_switches_restored() -> AbstractContextManager[None]:

@@ -82,7 +82,7 @@ def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, A
         checkpoint
         and overwrite
         and not asked
-        and not (checkpoint.overwrote and checkpoint.identity == identity)
+        and not (checkpoint.overwrote and not _changes(checkpoint, identity))
     ):
         checkpoint = None  # this is not the command that made it, run again
     if len(set(ranks.gather(lambda: checkpoint and checkpoint.step))) > 1:
@@ -115,13 +115,17 @@ def _find(asked: str | bool | None, directory: RunDirectory) -> Checkpoint | Non
     return usable[-1] if usable else None
 
 
-def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -> None:
-    # A setting that only one side has is newer than the checkpoint, or belongs to another stage.
-    changes = {
+def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]:
+    """A setting that only one side has is newer than the checkpoint, or belongs to another stage."""
+    return {
         name: _describe(name, was, identity[name])
         for name, was in checkpoint.identity.items()
         if name in identity and identity[name] != was
     }
+
+
+def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -> None:
+    changes = _changes(checkpoint, identity)
     if refused := [text for name, text in changes.items() if not (is_asked and name in _ADJUSTABLE)]:
         remedy = "add --resume_from_checkpoint" if changes.keys() <= _ADJUSTABLE else "put that back"
         raise UsageError(

@@ -1,6 +1,7 @@
 """The one trainer. It divides a stage's summed loss by its count over the whole step and all ranks."""
 
 import math
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -56,6 +57,7 @@ class StageTrainer(SavingTrainer):
         self._step_size = plan.step_size
         self._step_rows: list[int] = []
         self._sums: dict[str, float] = defaultdict(float)  # since the last log
+        self._further: dict[str, list[float]] = defaultdict(list)  # a stage's figures for each of those steps
         self._tokens, self._seconds = 0, 0.0
 
     def get_train_dataloader(self) -> DataLoader:
@@ -116,7 +118,9 @@ class StageTrainer(SavingTrainer):
         if "loss" in logs:
             # The Trainer's own `loss` stays: it is the mean over steps, with any router loss.
             speed = {"tokens_per_second": self._tokens / self._seconds}
-            logs = self.stage.metrics(means_of(self._sums)) | logs | speed
+            further = {name: statistics.fmean(figures) for name, figures in self._further.items()}
+            logs = self.stage.metrics(means_of(self._sums) | further) | logs | speed
+            self._further.clear()
             self._sums, self._tokens, self._seconds = defaultdict(float), 0, 0.0
         if "train_loss" in logs:  # the Trainer's leaves out the steps before a resume
             logs["train_loss"] = self.loss_total / self.state.global_step
@@ -189,8 +193,9 @@ class StageTrainer(SavingTrainer):
         for each in passes:
             if not each.is_stand_in:
                 self.stage.observe(each.scores, each.examples)
-        further = self.stage.after_step(means_of(sums))
-        for name, total in (sums | {name: mean * sums["units"] for name, mean in further.items()}).items():
+        for name, figure in self.stage.after_step(means_of(sums)).items():
+            self._further[name].append(figure)
+        for name, total in sums.items():
             self._sums[name] += total
         if self.stage.stop_reason:
             self.control.should_training_stop = self.control.should_log = True

@@ -17,8 +17,9 @@ def lora_forward(layer: LoraLayer, inputs: Tensor) -> Tensor:
 
 def gated_lora_forward(mlp: Any, inputs: Tensor) -> Tensor:
     """SwiGLU into a layer with LoRA. Of its four wide tensors, two are kept."""
-    gate, value = (part(inputs).flatten(0, -2) for part in (mlp.gate_proj, mlp.up_proj))
-    down, up = _factors(mlp.down_proj, gate.dtype)
+    dtype = compute_type(inputs)  # a quantized layer answers in the type of its input
+    gate, value = (part(inputs).flatten(0, -2).to(dtype) for part in (mlp.gate_proj, mlp.up_proj))
+    down, up = _factors(mlp.down_proj, dtype)
     product, low = _GatedDown.apply(gate, value, down)
     return _add_update(mlp.down_proj, product, low, up).unflatten(0, inputs.shape[:-1])
 

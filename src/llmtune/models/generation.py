@@ -56,7 +56,8 @@ class Generator:
             for start in range(0, len(waiting), self.batch_size):
                 batch = waiting[start : start + self.batch_size]
                 if self._takes_rows:
-                    self._from_rows(batch, budget)
+                    with self.scorer.passing_rows():
+                        self._from_rows(batch, budget)
                 else:  # here a finished answer stays in its batch, and must not run out of positions
                     for _, alike in itertools.groupby(batch, key=lambda draft: draft.limit):
                         self._padded(list(alike))
@@ -68,7 +69,9 @@ class Generator:
         return min(most, limit - len(prompt)) if limit else most
 
     def _from_rows(self, drafts: list[Draft], budget: int) -> None:
-        cache = KeyCache(self.scorer, [draft.prompt for draft in drafts], budget)
+        cache = KeyCache(
+            self.scorer, [draft.prompt for draft in drafts], max(draft.limit for draft in drafts), budget
+        )
         while True:
             tokens = extend(drafts, cache.logits, self.decoding)
             if not (going := [place for place, draft in enumerate(drafts) if draft.is_open]):
@@ -123,8 +126,9 @@ class Generator:
         expected = torch.cat([lm(input_ids=ids, use_cache=False).logits[:, -1] for ids in whole])
         expected, problem = expected.float().log_softmax(1), "it gave other results"
         try:
-            cache = KeyCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], budget=64)
-            cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS], device=placement.device))
+            with self.scorer.passing_rows():
+                cache = KeyCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], new_tokens=1, budget=64)
+                cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS]))
             difference = (cache.logits.float().log_softmax(1) - expected).abs().mean()
             if difference <= TOLERANCE[placement.precision.compute] * expected.abs().mean():
                 return True

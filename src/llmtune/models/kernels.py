@@ -93,6 +93,13 @@ def _by_segment(
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
+    if queries == 1 and keys <= (variant.window or keys):
+        # A lone query sees every key, so the heads that share those can stand in for queries.
+        grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
+        output = scaled_dot_product_attention(
+            grouped, key, value, dropout_p=variant.dropout, scale=variant.scale
+        )
+        return output.reshape(*query.shape[:3], -1)
     # `is_causal` aligns the mask top-left, which is right only for a segment without ancestors.
     is_causal = queries == keys and (variant.window is None or keys <= variant.window)
     if query.device.type != "cpu":  # there, grouped heads would rule out the memory-efficient kernel

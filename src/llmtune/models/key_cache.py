@@ -1,75 +1,82 @@
-"""Reads prompts on packed rows, so that what they share is computed once, and decodes from their keys."""
+"""Generation on packed rows. Prompts are read as a forest, and a later row has a token of each answer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from llmtune.data.packing import group_for_packing
-from llmtune.data.rows import packed_row
+from llmtune.data.rows import AttentionPlan, Row, packed_row
 from llmtune.data.sequences import Example, TokenSequence
+from llmtune.models.fused import compute_type
 from llmtune.models.scorer import Scorer
 
 
 class KeyCache:
-    """It ends up as the left-padded cache that the model's own attention takes."""
+    """Use it within the scorer's `passing_rows`. `logits` are those after each sequence's last token."""
 
-    def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], budget: int) -> None:
-        self._scorer, device = scorer, scorer.placement.device
-        self._lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        self._width = max(map(len, prompts))
-        self._states: list[list[Tensor]] = []  # for each layer, keys and values [prompts, heads, width, dim]
+    def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], new_tokens: int, budget: int) -> None:
+        self._scorer, self._lengths = scorer, list(map(len, prompts))
         # With every token a target, a row says where each one went.
-        examples = [Example(place, [TokenSequence.labelled(ids)]) for place, ids in enumerate(prompts)]
-        with scorer.passing_rows():
-            groups = group_for_packing(examples, budget)
-            logits = torch.cat([self._read(group) for group in groups])
-        self.logits = logits[torch.tensor([each.row for group in groups for each in group]).argsort()]
+        examples = [Example(number, [TokenSequence.labelled(ids)]) for number, ids in enumerate(prompts)]
+        groups = group_for_packing(examples, budget)
+        rows = [packed_row([each.sequences[0] for each in group]) for group in groups]
+        self._store = _Store(sum(row.input_ids.numel() for row in rows) + len(prompts) * new_tokens)
+        self._places = torch.zeros(
+            len(prompts), max(self._lengths) + new_tokens, dtype=torch.long
+        )  # in the store
+        logits = {}
+        for group, row in zip(groups, rows, strict=True):
+            starts, first = row.positions.split([each.targets for each in group]), self._store.used
+            for example, start, end, last in zip(group, starts, row.ends, self._read(row), strict=True):
+                self._places[example.row, : example.tokens] = first + torch.cat([start, end[None]])
+                logits[example.row] = last
+        self.logits = torch.stack([logits[number] for number in range(len(prompts))])
+        self._store.gives_all = True
 
-        self._cache = DynamicCache()  # with no config, so that no window cuts it
-        for layer in range(len(self._states)):
-            self._cache.update(*self._states.pop(0), layer)
-
-    def keep(self, places: list[int]) -> None:
+    def keep(self, numbers: list[int]) -> None:
         """The other sequences leave the batch."""
-        kept = torch.tensor(places)
-        self._cache.batch_select_indices(kept)
-        self._lengths = self._lengths[kept]
+        self._places, self._lengths = self._places[numbers], [self._lengths[number] for number in numbers]
 
     def add(self, tokens: Tensor) -> None:
-        """Reads one more token of each sequence, for the `logits` that follow it."""
-        self._width += 1
-        places = torch.arange(self._width, device=self._lengths.device)
-        self.logits = self._scorer.lm(
-            input_ids=tokens[:, None],
-            position_ids=self._lengths[:, None],
-            attention_mask=(places >= self._width - 1 - self._lengths[:, None]).long(),
-            cache=self._cache,
-            use_cache=True,
-        ).logits[:, -1]
-        self._lengths = self._lengths + 1
+        """Reads one more token of each sequence."""
+        each, positions = torch.arange(len(tokens)), torch.tensor(self._lengths)
+        self._places[each, positions] = self._store.used + each
+        self._lengths = [length + 1 for length in self._lengths]
+        keys = self._places[torch.arange(self._places.shape[1]) <= positions[:, None]]
+        plan = AttentionPlan.of([1] * len(tokens), self._lengths, keys)
+        self.logits = self._read(Row(tokens[None], each[:0], each[:0], each, positions[None], plan))
 
-    def _read(self, group: list[Example]) -> Tensor:
-        """Stores these prompts' keys and values, and returns the logits at their ends."""
-        row = packed_row([each.sequences[0] for each in group]).to(self._lengths.device)
-        cache, members = DynamicCache(), [each.row for each in group]
-        lm = self._scorer.lm
-        with lm.get_output_embeddings().register_forward_pre_hook(
-            lambda _, args: args[0][:, row.ends.to(args[0].device)]
-        ):
-            logits = lm(**self._scorer.inputs(row), use_cache=True, cache=cache).logits[0]
+    def _read(self, row: Row) -> Tensor:
+        lm, row = self._scorer.lm, row.to(self._scorer.placement.device)
 
-        starts = row.positions.split([each.targets for each in group])
-        own = [torch.cat([start, end[None]]) for start, end in zip(starts, row.ends, strict=True)]
-        places = pad_sequence(own, batch_first=True, padding_side="left")  # [group, its longest]
-        if not self._states:
-            self._states = [list(map(self._empty, (layer.keys, layer.values))) for layer in cache.layers]
-        for stored, layer in zip(self._states, cache.layers, strict=True):
-            for whole, states in zip(stored, (layer.keys, layer.values), strict=True):
-                whole[members, :, -places.shape[1] :] = states[0][:, places.to(states.device)].transpose(0, 1)
+        def at_ends(_: object, args: tuple[Tensor, ...]) -> Tensor:
+            return args[0][:, row.ends.to(args[0].device)]
+
+        with lm.get_output_embeddings().register_forward_pre_hook(at_ends):
+            logits = lm(**self._scorer.inputs(row), use_cache=True, cache=self._store).logits[0]
+        self._store.used += row.input_ids.numel()
         return logits
 
-    def _empty(self, like: Tensor) -> Tensor:
-        return like.new_zeros(len(self._lengths), like.shape[1], self._width, like.shape[3])
+
+class _Store(DynamicCache):
+    """Every token's keys and values, in the order that they came. A row's plan picks those that it needs."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.used, self.gives_all = 0, False  # a row of prompts needs only its own
+        self._capacity, self._buffers = capacity, dict[int, list[Tensor]]()
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        new = [states[0].transpose(0, 1) for states in (keys, values)]  # [tokens, heads, dim]
+        if layer not in self._buffers:
+            self._buffers[layer] = [
+                each.new_empty(self._capacity, *each.shape[1:], dtype=compute_type(each)) for each in new
+            ]
+        end = self.used + len(new[0])
+        for buffer, states in zip(self._buffers[layer], new, strict=True):
+            buffer[self.used : end] = states
+        start = 0 if self.gives_all else self.used
+        return tuple(buffer[start:end].transpose(0, 1)[None] for buffer in self._buffers[layer])

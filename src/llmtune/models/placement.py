@@ -35,7 +35,7 @@ class Placement:
         return Placement(place, precision, attention)
 
     def attention_options(self) -> dict[str, Any]:
-        """For generation and padded batches, which use the model's own attention."""
+        """For padded batches, which use the model's own attention."""
         return {} if self.attention == "auto" else {"attn_implementation": _STOCK_ATTENTION[self.attention]}
 
     def loading_options(self, causal: bool) -> dict[str, Any]:

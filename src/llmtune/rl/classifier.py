@@ -37,7 +37,8 @@ class Classifier:
                 "or a sequence-classification model."
             )
         labels = self.source.config.id2label
-        is_meant = len(labels) > 1 or not config.reward_model[1:]  # the flag may be for another model
+        self.has_classes = len(labels) > 1
+        is_meant = self.has_classes or not config.reward_model[1:]  # the flag may be for another model
         self._label = _find_label(labels, config.reward_label if is_meant else None, name)
         self._limit = min(source.positions or _NO_LIMIT, source.tokenizer.model_max_length, _NO_LIMIT)
         self._has_cut = False

@@ -33,6 +33,8 @@ def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Rewa
         assert critic.value_head is not None
         if config.ppo_score_norm and critic.value_head.spread:  # it is to predict normalised scores
             critic.value_head.weight.data /= critic.value_head.spread.std or 1.0
+        if config.reward_weights and config.reward_weights[0] < 0:
+            critic.value_head.weight.data.neg_()
         policy.kernels = policy.kernels if critic.kernels else ()  # the two take the same rows
         critic.kernels = critic.kernels if policy.kernels else ()
     else:

@@ -24,11 +24,15 @@ def open_reward_models(config: Config, policy: ChatRenderer) -> list[Judge]:
 def as_judges(
     named: Sequence[tuple[str, ModelSource]], config: Config, separator: str = "\n\n"
 ) -> list[Judge]:
-    if config.reward_label is not None and all(source.stage == "rm" for _, source in named):
-        raise UsageError(f"--reward_label has no effect: {named[0][0]} is an rm run, which gives one score.")
-    return [
+    judges: list[Judge] = [
         RewardModel(name, source, config)
         if source.stage == "rm"
         else Classifier(name, source, config, separator)
         for name, source in named
     ]
+    has_classes = any(
+        isinstance(each, Classifier) and (each.has_classes or not judges[1:]) for each in judges
+    )
+    if config.reward_label is not None and not has_classes:
+        raise UsageError(f"--reward_label has no effect: {judges[0].name} gives one score.")
+    return judges

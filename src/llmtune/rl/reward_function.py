@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from transformers import TrainerState
@@ -16,12 +17,15 @@ from llmtune.rl.rewards import Completion
 
 
 class RewardFunction:
-    def __init__(self, given: str | Callable[..., Any]) -> None:
-        self._function = _import(given) if isinstance(given, str) else given
+    def __init__(self, given: str | Callable[..., Any], modules: dict[Path, ModuleType]) -> None:
+        """`modules` are the files that have been imported, so that none runs twice."""
+        self._function = _import(given, modules) if isinstance(given, str) else given
         self.name = given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
         self._parameters = inspect.signature(self._function).parameters
 
-    def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
+    def __call__(
+        self, completions: Sequence[Completion], state: TrainerState, budget: int
+    ) -> list[float | None]:
         arguments = _arguments(completions, state)
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in self._parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
@@ -31,7 +35,7 @@ class RewardFunction:
         except Exception as error:  # the user's code can fail in any way
             raise UsageError(f"The reward function {self.name} failed: {_describe(error)}") from error
         try:
-            scores = [float("nan" if score is None else score) for score in result]
+            scores = [None if score is None else float(score) for score in result]
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"The reward function {self.name} must return a list of numbers: {error}."
@@ -70,8 +74,19 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
     }
 
 
-def _import(spec: str) -> Callable[..., Any]:
+def _import(spec: str, modules: dict[Path, ModuleType]) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
+    if (path := Path(file).resolve()) not in modules:
+        modules[path] = _run_file(file, spec)
+    module = modules[path]
+    if not callable(function := getattr(module, name, None)):
+        raise UsageError(
+            f"--reward_function: {file} has no function {name}.{did_you_mean(name, vars(module))}"
+        )
+    return function
+
+
+def _run_file(file: str, spec: str) -> ModuleType:
     found = importlib.util.spec_from_file_location(f"llmtune_reward_{Path(file).stem}", file)
     if not (found and found.loader and Path(file).is_file()):
         raise UsageError(f"--reward_function {spec} must be FILE.py:NAME, with a file that exists.")
@@ -81,11 +96,7 @@ def _import(spec: str) -> Callable[..., Any]:
         found.loader.exec_module(module)
     except Exception as error:
         raise UsageError(f"--reward_function cannot import {file}: {_describe(error)}") from error
-    if not callable(function := getattr(module, name, None)):
-        raise UsageError(
-            f"--reward_function: {file} has no function {name}.{did_you_mean(name, vars(module))}"
-        )
-    return function
+    return module
 
 
 def _describe(error: Exception) -> str:

@@ -39,5 +39,7 @@ class Completion:
 class Reward(Protocol):
     name: str  # as the user gave it
 
-    def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
-        """A score for each. `budget` is the tokens that a model should take at once."""
+    def __call__(
+        self, completions: Sequence[Completion], state: TrainerState, budget: int
+    ) -> Sequence[float | None]:
+        """A score for each, or None where it does not apply. `budget` is the tokens to take at once."""

@@ -1,10 +1,11 @@
 """A rollout: the policy's answers to some prompts, with their scores and log-probabilities."""
 
 import math
-import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ class Answer:
     """What was not computed is empty."""
 
     completion: Completion
-    rewards: list[float]  # one from each source
+    rewards: list[float | None]  # from each source that applies
     score: float  # their weighted sum
     policy: Scores  # as it was when it sampled
     reference: Tensor  # [answer tokens], the reference's log-probabilities
@@ -58,7 +59,9 @@ class Rollouts:
     ) -> None:
         self._config, self._source, self._renderer, self._reference = config, source, renderer, reference
         self._judges = open_reward_models(config, renderer)
-        self.rewards: list[Reward] = [*self._judges, *map(RewardFunction, config.reward_function)]
+        modules: dict[Path, ModuleType] = {}
+        functions = [RewardFunction(each, modules) for each in config.reward_function]
+        self.rewards: list[Reward] = [*self._judges, *functions]
         if not self.rewards:
             raise UsageError(f"--stage {config.stage} needs --reward_model or --reward_function.")
         self._weights = config.reward_weights or [1.0] * len(self.rewards)
@@ -111,8 +114,9 @@ class Rollouts:
         with runtime.generating(self._config):
             answers = [answer for group in runtime.spread(answer_groups, prompts) for answer in group]
         for answer in answers:
-            for reward, score in zip(self.rewards, answer.rewards, strict=True):
-                if not math.isfinite(score):
+            given = [each for each in zip(self.rewards, answer.rewards, strict=True) if each[1] is not None]
+            for reward, score in given or [(self.rewards[0], None)]:
+                if score is None or not math.isfinite(score):
                     raise UsageError(
                         f"The reward from {reward.name} is {score}, not a finite number, for the answer "
                         f"{answer.completion.text!r} to row {answer.completion.prompt.row + 1}."
@@ -138,9 +142,12 @@ class Rollouts:
         own = runtime.scorer.infer(examples, budget, entropy=True) if scores_policy else unscored
         frozen = self._reference.model.infer(examples, budget) if self._reference else unscored
         return [
-            Answer(each, list(scores), sum(map(operator.mul, self._weights, scores)), policy, other.logprobs)
+            Answer(each, list(scores), self._weigh(scores), policy, other.logprobs)
             for each, scores, policy, other in zip(completions, rewards, own, frozen, strict=True)
         ]
+
+    def _weigh(self, scores: Sequence[float | None]) -> float:
+        return sum(weight * (score or 0.0) for weight, score in zip(self._weights, scores, strict=True))
 
 
 def summarise(answers: Sequence[Answer]) -> dict[str, float]:
@@ -158,7 +165,7 @@ def summarise(answers: Sequence[Answer]) -> dict[str, float]:
             "stop_rate": completion.stopped,
         }
         logs.append(
-            completion.figures | parts | {name: value for name, value in own.items() if value is not None}
+            {name: value for name, value in (completion.figures | parts | own).items() if value is not None}
         )
     names = dict.fromkeys(name for log in logs for name in log)
     figures = {name: statistics.fmean(log[name] for log in logs if name in log) for name in names}
