@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-matrix test-cuda lint
+.PHONY: install demo docs test test-matrix test-cuda lint
 
 install: .venv/installed
 
@@ -12,6 +12,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/python examples/demo.py
+
+docs: install
+	$(BIN)/python -m llmtune.cli.reference > docs/options.md
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile

@@ -45,6 +45,7 @@ def main() -> None:
                 sys.exit(f"The {name} run failed.")
             estimate, peak = found["memory"]["estimate_bytes"] / 1e9, usage.ru_maxrss * 1024 / 1e9
             table[name] = {"estimate, GB": estimate, "peak, GB": peak, "ratio": estimate / peak}
+            print(name, table[name], found["memory"]["parts"], file=sys.stderr)
     print_table(table)
 
 

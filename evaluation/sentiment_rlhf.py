@@ -1,4 +1,4 @@
-"""Teaches distilgpt2 to continue film reviews favourably: a reward model, PPO, and an independent judge.
+"""Teaches distilgpt2 to continue film reviews favourably, by PPO, DPO and GRPO, before an independent judge.
 
     python evaluation/sentiment_rlhf.py DATA_FOLDER
 
@@ -9,20 +9,22 @@ clairett/pytorch-sentiment-classification on GitHub, labelled by the Stanford Se
 import argparse
 import random
 import statistics
-import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from commands import curve, distinct_bigrams, llmtune, print_table, results, sample, write_rows
+from commands import distinct_bigrams, llmtune, print_table, results, sample, write_rows
 
 MODEL = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+METHODS = ("ppo", "dpo", "grpo")
 PROMPT_TOKENS, NEW_TOKENS = 4, 16
-PPO_STEPS = 640  # 80 rollouts
+ROLLOUTS, POINTS = 80, 4  # of 32 answers each; and on each method's curve
 
 
 def read_sentences(path: Path) -> list[tuple[str, bool]]:
@@ -52,40 +54,63 @@ def mean_kl(policy: PeftModel, prompts: list[list[int]], answers: list[list[int]
     return total / len(prompts)
 
 
-def judge(run: Path, prompts: list[list[int]], tokenizer) -> dict[str, dict[str, float]]:
-    classify = pipeline("text-classification", JUDGE, device="cpu", batch_size=32)
-    policy = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL), run)
+class Judge:
+    """Measures a policy on the dev prompts with plain libraries, and by the reward that PPO and GRPO had."""
 
-    def positive(rows: list[list[int]]) -> float:
-        verdicts = classify(tokenizer.decode(rows, skip_special_tokens=True))
-        return statistics.fmean(verdict["label"] == "POSITIVE" for verdict in verdicts)
+    def __init__(self, prompts: list[list[int]], tokenizer, reward_run: Path) -> None:
+        self._prompts, self._tokenizer = prompts, tokenizer
+        self._classify = pipeline("text-classification", JUDGE, device="cpu", batch_size=32)
+        self._reward_model = _load(reward_run)
+        self._head = load_file(reward_run / "value_head.safetensors")["weight"][0]
 
-    def measure(is_tuned: bool) -> dict[str, float]:
-        answers = sample(policy, prompts, NEW_TOKENS, tokenizer.eos_token_id)
-        whole = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-        print(*map(repr, tokenizer.decode(whole[:4])), "", sep="\n")
+    def measure(self, run: Path, is_tuned: bool = True) -> dict[str, float]:
+        policy = _load(run)
+        with nullcontext() if is_tuned else policy.disable_adapter():
+            answers = sample(policy, self._prompts, NEW_TOKENS, self._tokenizer.eos_token_id)
+        whole = [prompt + answer for prompt, answer in zip(self._prompts, answers, strict=True)]
+        print(run, *map(repr, self._tokenizer.decode(whole[:4])), "", sep="\n")
         return {
-            "positive, with its prompt": positive(whole),
-            "positive, alone": positive(answers),
-            "KL, nats": mean_kl(policy, prompts, answers) if is_tuned else 0.0,
+            "reward": self._reward(whole),
+            "positive, with its prompt": self._positive(whole),
+            "positive, alone": self._positive(answers),
+            "KL, nats": mean_kl(policy, self._prompts, answers) if is_tuned else 0.0,
             "distinct bigrams": distinct_bigrams(answers),
             "tokens": statistics.fmean(map(len, answers)),
         }
 
-    with policy.disable_adapter():
-        before = measure(is_tuned=False)
-    return {"before": before, "after": measure(is_tuned=True)}
+    def _positive(self, rows: list[list[int]]) -> float:
+        verdicts = self._classify(self._tokenizer.decode(rows, skip_special_tokens=True))
+        return statistics.fmean(verdict["label"] == "POSITIVE" for verdict in verdicts)
+
+    @torch.no_grad()
+    def _reward(self, rows: list[list[int]]) -> float:
+        end = self._tokenizer.eos_token_id
+        ended = [torch.tensor(row + [end] * (row[-1] != end)) for row in rows]
+        scores = []
+        for start in range(0, len(ended), 32):
+            batch = ended[start : start + 32]
+            ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True)
+            states = self._reward_model.get_base_model().base_model(ids).last_hidden_state
+            scores += [
+                (own[len(row) - 1] @ self._head).item() for own, row in zip(states, batch, strict=True)
+            ]
+        return statistics.fmean(scores)
 
 
-def plot(run: Path, path: Path) -> None:
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
-    for axes, (name, title) in zip(
-        figure.subplots(1, 2), {"reward": "reward", "kl": "KL, nats"}.items(), strict=True
-    ):
-        points = curve(run, name)
-        axes.plot(list(points), list(points.values()), linewidth=1)
-        axes.set(title=title, xlabel="step")
-        axes.grid(alpha=0.3)
+def _load(run: Path) -> PeftModel:
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL), run)
+
+
+def plot(curves: dict[str, list[dict[str, float]]], path: Path) -> None:
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for method, points in curves.items():
+        axes.plot(
+            *([point[name] for point in points] for name in ("KL, nats", "reward")), marker="o", label=method
+        )
+    axes.set(xlabel="KL, nats", ylabel="reward")
+    axes.grid(alpha=0.3)
+    axes.legend()
     figure.savefig(path, dpi=100)
 
 
@@ -93,39 +118,51 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/sentiment"))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--rollouts", type=int, default=ROLLOUTS)
+    parser.add_argument("--max_samples", type=int, help="sentences of each file, for a quick trial")
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--fp32", action="store_true", help="even where bf16 is fast")
-    args, began = parser.parse_args(), time.monotonic()
+    args = parser.parse_args()
     out, tokenizer = args.output_dir, AutoTokenizer.from_pretrained(MODEL)
     shared = {"model_name_or_path": MODEL, "seed": args.seed, **({"bf16": False} if args.fp32 else {})}
-    train, dev = (read_sentences(args.folder / "sentiment" / f"sst2_{part}.tsv") for part in ("train", "dev"))
-
-    rm_minutes = llmtune(
-        stage="rm",
-        dataset=write_rows(out / "pairs.jsonl", make_pairs(train)),
-        eval_dataset=write_rows(out / "dev_pairs.jsonl", make_pairs(dev)),
-        output_dir=out / "rm",
-        **shared,
+    train, dev = (
+        read_sentences(args.folder / "sentiment" / f"sst2_{part}.tsv")[: args.max_samples]
+        for part in ("train", "dev")
     )
     openings, dev_openings = (
         [tokenizer.encode(text)[:PROMPT_TOKENS] for text, _ in part] for part in (train, dev)
     )
-    ppo_minutes = llmtune(
-        stage="ppo",
-        reward_model=out / "rm",
-        dataset=write_rows(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings))),
-        output_dir=out / "ppo",
-        max_new_tokens=NEW_TOKENS,
-        max_steps=PPO_STEPS,
-        **shared,
-    )
+    pairs = write_rows(out / "pairs.jsonl", make_pairs(train))
+    prompts = write_rows(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings)))
+    dev_pairs = write_rows(out / "dev_pairs.jsonl", make_pairs(dev))
+    rm_minutes = llmtune(stage="rm", dataset=pairs, eval_dataset=dev_pairs, output_dir=out / "rm", **shared)
 
-    print_table(judge(out / "ppo", dev_openings, tokenizer))
-    plot(out / "ppo", out / "curve.png")
-    print(f"\nReward model: accuracy {results(out / 'rm')['eval_accuracy']:.3f} on dev pairs.")
-    print(
-        f"Minutes: rm {rm_minutes:.1f}, ppo {ppo_minutes:.1f}, in all {(time.monotonic() - began) / 60:.1f}."
-    )
+    online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}
+    settings = {
+        "ppo": online | {"max_steps": 8 * args.rollouts},
+        "dpo": {"dataset": pairs},
+        "grpo": online
+        | {
+            "max_steps": 2 * args.rollouts,
+            "grpo_epochs": 2,
+            "per_device_train_batch_size": 4,
+            "grpo_kl_coef": 0.1,
+        },
+    }
+    judge, table, curves = Judge(dev_openings, tokenizer, out / "rm"), {}, {}
+    table["before"] = judge.measure(out / "rm", is_tuned=False) | {"minutes": 0.0}
+    for method in args.methods:
+        minutes = llmtune(
+            stage=method, output_dir=out / method, save_steps=1 / POINTS, **shared, **settings[method]
+        )
+        saved = sorted((out / method).glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+        curves[method] = [table["before"], *map(judge.measure, saved)]
+        table[method] = curves[method][-1] | {"minutes": minutes}
+    print_table(table)
+    plot(curves, out / "curve.png")
+    accuracy = results(out / "rm")["eval_accuracy"]
+    print(f"\nReward model: accuracy {accuracy:.3f} on dev pairs, in {rm_minutes:.1f} minutes.")
 
 
 if __name__ == "__main__":

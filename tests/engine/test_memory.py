@@ -16,14 +16,18 @@ def fits():
     def allocate_too_much(*_):
         torch.empty(2**60, dtype=torch.uint8)
 
-    def hook(module, inputs, output):
-        if type(module).__name__ == "LlamaMLP":
-            if module.training and output.shape[1] > most.get("tokens", 1e9):
-                output.register_hook(allocate_too_much)
-            if output.shape[0] > most.get("answers", 1e9):
+    def hook(module, inputs, keywords, output):
+        name = type(module).__name__
+        if name == "LlamaMLP" and module.training and output.shape[1] > most.get("tokens", 1e9):
+            output.register_hook(allocate_too_much)
+        if name == "LlamaAttention" and keywords.get("use_cache"):
+            answers = (
+                len(keywords["packing"].plans[0].query_lengths) if "packing" in keywords else len(output[0])
+            )
+            if answers > most.get("answers", 1e9):
                 allocate_too_much()
 
-    with torch.nn.modules.module.register_module_forward_hook(hook):
+    with torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True):
         yield most.update
 
 

@@ -51,6 +51,7 @@ def assert_same_run(resumed, unbroken):
             "grpo_epochs": 3,
             "grpo_kl_coef": 0.1,
             "max_steps": 7,
+            "logging_steps": 1,
         },
         "on an adapter",
     ],

@@ -106,17 +106,17 @@ def test_loss_and_gradients_equal_trls_on_the_same_samples(ours, theirs, train, 
 
 
 @pytest.mark.parametrize("flags", [{}, {"quantization_bit": 4}], ids=str)
-def test_the_reward_rises_and_the_run_exports(flags, train, sft_run, export):
-    sizes = {"num_generations": 32, "max_new_tokens": 1, "generation_batch_size": 128, "max_steps": 12}
-    flags = flags | {
-        "reward_function": high_ids,
-        "grpo_kl_coef": 0.01,
-        "dataset": PROMPTS,
-        "learning_rate": 0.04,
-    }
-    result = train(**SMALL | sizes, model_name_or_path=sft_run, **flags)
+def test_the_reward_rises_and_the_run_exports(flags, train, export, tmp_path):
+    def low_ids(completion_ids):
+        return [statistics.fmean(token < 100 for token in ids) for ids in completion_ids]
+
+    model = AutoModelForCausalLM.from_pretrained(folder := save_model(tmp_path / "model"))
+    model.lm_head.weight.data[:100, :8] += 0.1  # the rewarded tokens are alike, as in a trained model
+    model.save_pretrained(folder)
+    sizes = {"num_generations": 8, "max_new_tokens": 3, "max_steps": 30, "grpo_kl_coef": 0.01}
+    result = train(**SMALL | sizes | flags, model_name_or_path=folder, reward_function=low_ids)
     rewards, kl = curve(result.history, "reward"), curve(result.history, "kl")
-    assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.15
+    assert statistics.fmean(rewards[:3]) < 0.35 and statistics.fmean(rewards[-3:]) > 0.5
     assert kl[0] == pytest.approx(0, abs=1e-6) and kl[-1] > 0.1
     assert_same(load_plain(export(result)), result.model, atol=1e-3)
 

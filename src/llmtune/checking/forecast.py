@@ -21,6 +21,7 @@ from llmtune.engine.plan import Plan
 from llmtune.engine.stage import Stage
 from llmtune.models import lora
 from llmtune.models.freeze import freeze
+from llmtune.models.fusing import is_swiglu
 from llmtune.models.modules import select
 from llmtune.models.source import ModelSource
 
@@ -55,7 +56,16 @@ def forecast(plan: Plan) -> Forecast:
     )
     tokens = config.max_tokens_per_row or tokens
     saved, largest, size = _rows(plan, tokens)
-    each = budget.bytes_per_token(model.config.get_text_config(), placement.precision, checkpointing)
+    is_plain_lora = config.finetuning_type == "lora" and not (config.use_dora or config.lora_dropout)
+    is_fused = (
+        is_plain_lora
+        and lora.takes_all(config)
+        and shares.weights == 1
+        and any(map(is_swiglu, model.modules()))
+    )
+    each = budget.bytes_per_token(
+        model.config.get_text_config(), placement.precision, checkpointing, is_fused
+    )
     memory["activations"] = int(critics * size * each * _PER_ACTIVATION)
     memory["program"] = _FURTHER_BYTES + psutil.Process().memory_info().rss * (placement.device.type == "cpu")
     return Forecast(

@@ -37,22 +37,35 @@ Training:
 
 def help_text() -> str:
     sections = [_USAGE]
-    groups: list[type[Options]] = [*GROUPS, CommandOptions, DecodingOptions, ExportOptions]
-    for group in groups:
-        switch = f", or --{group.also_with}" if group.also_with else ""
-        scope = (
-            f" (--{group.only_with[0]} {', '.join(group.only_with[1])}{switch})" if group.only_with else ""
+    for heading, options in option_groups().items():
+        entries = (
+            textwrap.fill(text, 110, initial_indent=f"  --{name:25} ", subsequent_indent=" " * 30)
+            for name, text in options.items()
         )
-        entries = (_entry(name, field) for name, field in group.model_fields.items())
-        sections.append("\n".join([f"{group.__doc__}{scope}:", *entries]))
+        sections.append("\n".join([f"{heading}:", *entries]))
     return "\n\n".join([*sections, _TRAINER])
 
 
-def _entry(name: str, field: FieldInfo) -> str:
+def option_groups() -> dict[str, dict[str, str]]:
+    """Under each heading, what each option does."""
+    groups: list[type[Options]] = [*GROUPS, CommandOptions, DecodingOptions, ExportOptions]
+    return {
+        _heading(group): {name: _description(field) for name, field in group.model_fields.items()}
+        for group in groups
+    }
+
+
+def _heading(group: type[Options]) -> str:
+    switch = f", or --{group.also_with}" if group.also_with else ""
+    scope = f" (--{group.only_with[0]} {', '.join(group.only_with[1])}{switch})" if group.only_with else ""
+    return f"{group.__doc__}{scope}"
+
+
+def _description(field: FieldInfo) -> str:
     text = field.description or ""
     if field.is_required():
-        text += " Required."
-    elif field.default not in (None, False, [], {}):
-        default = ",".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
-        text += f" Default: {default}."
-    return textwrap.fill(text, 110, initial_indent=f"  --{name:25} ", subsequent_indent=" " * 30)
+        return f"{text} Required."
+    if field.default in (None, False, [], {}):
+        return text
+    default = ",".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+    return f"{text} Default: {default}."

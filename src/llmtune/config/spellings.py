@@ -98,13 +98,14 @@ def current_name(name: str) -> str:
     return (ALIASES | RENAMED | CONVERTED).get(name, name)
 
 
-def translate(settings: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
-    """The same settings under today's names, but for those `taken` as they are. Each change is announced."""
+def translate(settings: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
+    """The same settings under today's names. Each translation is announced."""
     translated: dict[str, Any] = {}
     spelt_as: dict[str, str] = {}
     for key, value in settings.items():
         name = str(key).replace("-", "_")
-        for new_name, new_value in ({name: value} if name in taken else _translate_one(name, value)).items():
+        samples_freely = name in _NEUTRAL_SAMPLING and name in known  # as the commands that do not train do
+        for new_name, new_value in ({name: value} if samples_freely else _translate_one(name, value)).items():
             if new_name in translated:
                 raise UsageError(f"--{spelt_as[new_name]} and --{name} are one setting. Give only one.")
             if name in OLD_NAMES:

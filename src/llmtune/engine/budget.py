@@ -79,14 +79,18 @@ def choose(
     return max(min(wanted, fits), longest), checkpointing
 
 
-def bytes_per_token(config: PreTrainedConfig, precision: Precision, checkpointing: bool) -> int:
-    """What a transformer keeps for the backward pass."""
+def bytes_per_token(
+    config: PreTrainedConfig, precision: Precision, checkpointing: bool, is_fused: bool = False
+) -> int:
+    """What a transformer keeps for the backward pass. The budget does not count on a fused MLP."""
     hidden, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 32)
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * hidden
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-    layer = (12 * hidden + 5 * inner) * precision.compute.itemsize + 8 * hidden  # norms work in fp32
+    layer = (
+        12 * hidden + (2 if is_fused else 5) * inner
+    ) * precision.compute.itemsize + 8 * hidden  # norms work in fp32
     return layers * hidden * 4 + 2 * layer if checkpointing else layers * layer
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
+from peft import PeftModel
 
 from llmtune.config.files import EXPORT_RECORD
 from llmtune.config.inference_options import Request
@@ -107,7 +108,8 @@ class Model:
 
     def load(self) -> Scorer:
         lm = load_frozen(self.source, self.config, self.placement)
-        getattr(lm, "get_base_model", lambda: lm)().generation_config = generation_config(self.source, [])
+        base = lm.get_base_model() if isinstance(lm, PeftModel) else lm
+        base.generation_config = generation_config(self.source, [])  # the harness stops on these
         scorer = Scorer(lm, self.placement)
         choose_paths(scorer, self.source.tokenizer.encode(PROBE_TEXT), self.config.packing)
         return scorer
@@ -153,17 +155,12 @@ def _as_trained(request: Request, source: ModelSource) -> Config:
     }
     for name in inherited:
         logger.info("Using the --%s that the run was trained with.", name)
-    return request.shared.model_copy(
-        update=inherited | {"add_eos_token": source.run.get("add_eos_token", True)}
-    )
+    inherited["add_eos_token"] = source.run.get("add_eos_token", True)
+    return request.shared.model_copy(update=inherited)
 
 
 def _placement(config: Config) -> Placement:
-    device = (
-        torch.device("cpu")
-        if runs_on_cpu(config)
-        else torch.device(f"{torch.accelerator.current_accelerator()}:0")
-    )
+    device = torch.device("cpu" if runs_on_cpu(config) else f"{torch.accelerator.current_accelerator()}:0")
     dtype = choose_precision(config).compute
     kernel_choices(config.flash_attn, device, dtype)  # refuses one that is absent
     return Placement(device, Precision(dtype, dtype), config.flash_attn, over_devices=bool(config.device_map))

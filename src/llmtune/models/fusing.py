@@ -43,15 +43,18 @@ def _fused_forward(module: Any) -> Callable[..., Any] | None:
         return fused.lora_forward
     if _computes_like(module, LlamaRMSNorm) and not module.weight.requires_grad:
         return fused.frozen_norm_forward
-    if _computes_like(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU):
-        return fused.gated_lora_forward if _is_plain_lora(module.down_proj) else None
-    return None
+    return fused.gated_lora_forward if is_swiglu(module) and _is_plain_lora(module.down_proj) else None
+
+
+def is_swiglu(module: Any) -> bool:
+    return _computes_like(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU)
 
 
 def _computes_like(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Most of transformers' models have copies of Llama's modules, which the very same code gives away."""
     own, other = getattr(type(module).forward, "__code__", None), kind.forward.__code__
-    return own is not None and all(
+    is_known = own is not None and other.co_name == "forward"  # a wrapper's code would say nothing
+    return is_known and all(
         getattr(own, part) == getattr(other, part) for part in ("co_code", "co_names", "co_consts")
     )
 

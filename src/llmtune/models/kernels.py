@@ -93,7 +93,7 @@ def _by_segment(
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
-    if queries == 1 and keys <= (variant.window or keys):
+    if queries == 1 and key.shape[1] and keys <= (variant.window or keys):
         # A lone query sees every key, so the heads that share those can stand in for queries.
         grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
         output = scaled_dot_product_attention(

@@ -24,9 +24,8 @@ class KeyCache:
         groups = group_for_packing(examples, budget)
         rows = [packed_row([each.sequences[0] for each in group]) for group in groups]
         self._store = _Store(sum(row.input_ids.numel() for row in rows) + len(prompts) * new_tokens)
-        self._places = torch.zeros(
-            len(prompts), max(self._lengths) + new_tokens, dtype=torch.long
-        )  # in the store
+        # Where each sequence's tokens are in the store.
+        self._places = torch.zeros(len(prompts), max(self._lengths) + new_tokens, dtype=torch.long)
         logits = {}
         for group, row in zip(groups, rows, strict=True):
             starts, first = row.positions.split([each.targets for each in group]), self._store.used

@@ -48,6 +48,19 @@ class Answer:
     def kl(self) -> float | None:
         return self.log_ratio.sum().item() if len(self.reference) and len(self.policy.logprobs) else None
 
+    def figures(self) -> dict[str, float]:
+        """Those that a reward function logs come first, so they displace none."""
+        completion, parts = self.completion, self.rewards if self.rewards[1:] else []
+        known = {
+            **completion.figures,
+            **{f"reward_{number}": score for number, score in enumerate(parts, 1)},
+            "reward": self.score,
+            "kl": self.kl,
+            "answer_length": len(completion.ids),
+            "stop_rate": completion.stopped,
+        }
+        return {name: value for name, value in known.items() if value is not None}
+
 
 class Rollouts:
     """Built before any weights are loaded, so that a wrong reward or reference is refused at once."""
@@ -151,22 +164,8 @@ class Rollouts:
 
 
 def summarise(answers: Sequence[Answer]) -> dict[str, float]:
-    """The figures of a rollout. Those that a reward function logs come first, so they displace none."""
-    logs = []
-    for answer in answers:
-        parts = {
-            f"reward_{number}": score for number, score in enumerate(answer.rewards, 1) if answer.rewards[1:]
-        }
-        completion = answer.completion
-        own = {
-            "reward": answer.score,
-            "kl": answer.kl,
-            "answer_length": len(completion.ids),
-            "stop_rate": completion.stopped,
-        }
-        logs.append(
-            {name: value for name, value in (completion.figures | parts | own).items() if value is not None}
-        )
+    """The figures of a rollout."""
+    logs = [answer.figures() for answer in answers]
     names = dict.fromkeys(name for log in logs for name in log)
     figures = {name: statistics.fmean(log[name] for log in logs if name in log) for name in names}
     entropy = torch.cat([answer.policy.entropy for answer in answers])

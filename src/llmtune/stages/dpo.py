@@ -60,11 +60,8 @@ class DirectPreferenceOptimisation(PairStage):
 
     def rewards(self, scores: Scores, examples: Sequence[Example]) -> Tensor:
         sums = _sums(scores, examples)
-        gains = by_pair(
-            sums - sums.new_tensor([value for each in examples for value in each.extras["reference"]]),
-            examples,
-        )
-        is_mean = self.config.pref_loss != "sigmoid"
+        baselines = sums.new_tensor([value for each in examples for value in each.extras["reference"]])
+        gains, is_mean = by_pair(sums - baselines, examples), self.config.pref_loss != "sigmoid"
         return self.config.pref_beta * (gains / _lengths(examples).to(gains) if is_mean else gains)
 
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
@@ -78,10 +75,8 @@ class DirectPreferenceOptimisation(PairStage):
             losses = preference_losses.sigmoid(
                 rewards, config.dpo_label_smoothing, gamma * (config.pref_loss == "simpo")
             )
-        (chosen, rejected), surprise = (
-            rewards.unbind(1),
-            -by_pair(_sums(scores, examples, with_prompt=True), examples)[:, 0],
-        )
+        chosen, rejected = rewards.unbind(1)
+        surprise = -by_pair(_sums(scores, examples, with_prompt=True), examples)[:, 0]
         tallies = {
             "accuracy": chosen > rejected,
             "margin": chosen - rejected,
@@ -105,15 +100,12 @@ class DirectPreferenceOptimisation(PairStage):
 
     def _refuse_what_has_no_effect(self) -> None:
         config = self.config
-        unused = {
-            "dpo_label_smoothing": config.dpo_label_smoothing and config.pref_loss in ("ipo", "orpo"),
-            "simpo_gamma": config.simpo_gamma is not None and config.pref_loss != "simpo",
-            "train_on_prompt": config.train_on_prompt and not self.sft_weight,
-        }
-        for name in (name for name, is_unused in unused.items() if is_unused):
-            raise UsageError(
-                f"--{name} has no effect with --pref_loss {config.pref_loss} and these settings."
-            )
+        if config.dpo_label_smoothing and config.pref_loss in ("ipo", "orpo"):
+            raise UsageError(f"--dpo_label_smoothing has no effect with --pref_loss {config.pref_loss}.")
+        if config.simpo_gamma is not None and config.pref_loss != "simpo":
+            raise UsageError("--simpo_gamma has no effect without --pref_loss simpo.")
+        if config.train_on_prompt and not self.sft_weight:
+            raise UsageError("--train_on_prompt has no effect without --pref_ftx or --pref_loss orpo.")
         if config.shift_attn and self.reference:
             raise UsageError("--shift_attn cannot go with a reference, which has full attention.")
 

@@ -102,7 +102,6 @@ class _ChatForm:
         texts = [*(text for each in solved for text in (each.text, each.answer)), question.text]
         roles = itertools.cycle(("user", "assistant"))
         chat = Chat([{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)])
-        headed = (
-            instructed(chat, heading, None) if self._has_system else instructed(chat, None, f"{heading}\n\n")
-        )
+        heading += "\n\n"
+        headed = instructed(chat, heading, None) if self._has_system else instructed(chat, None, heading)
         return self._renderer.ids(headed, open_answer=True), self._letters

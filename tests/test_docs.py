@@ -1,0 +1,38 @@
+import re
+import shlex
+
+import pytest
+
+from llmtune.cli.main import main
+from llmtune.cli.reference import reference
+from tiny import ROOT
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples" / "README.md"])
+
+
+def test_the_page_of_options_is_the_codes():
+    assert (ROOT / "docs" / "options.md").read_text(encoding="utf-8") == reference() + "\n", "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_first_commands_run_as_written_on_a_tiny_model(chat_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    text = (ROOT / "docs" / "getting-started.md").read_text(encoding="utf-8")
+    text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(chat_model)).replace("\\\n", " ")
+    commands = [shlex.split(line)[1:] for line in text.splitlines() if line.startswith("llmtune ")]
+    assert len(commands) > 5
+    for words in commands:
+        short = ["--max_steps=1"] * (words[0] == "--stage") + ["--max_new_tokens=2"] * bool(
+            {"ppo", "chat"} & {*words}
+        )
+        assert main([*words, *short]) == 0, capsys.readouterr().err
