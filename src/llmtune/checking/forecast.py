@@ -27,7 +27,7 @@ from llmtune.models.source import ModelSource
 
 _STEPS_SAMPLED = 500
 # What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
-_PER_ACTIVATION, _FURTHER_BYTES = 1.05, 550_000_000
+_PER_ACTIVATION, _FURTHER_BYTES = 1.05, 350_000_000
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""What the runners share, so that one clock times them all."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+from transformers import TrainerCallback
+
+RANK = 8
+
+
+def token_sum(completion_ids: list[list[int]], **_: object) -> list[float]:
+    """A reward that costs nothing, and hardly ever ties."""
+    return [sum(ids) / 1e5 for ids in completion_ids]
+
+
+class Job(TrainerCallback):
+    """The settings on the command line. As a callback, it writes the result."""
+
+    def __init__(self) -> None:
+        vars(self).update(json.loads(sys.argv[1]))
+        self.dtype = torch.bfloat16 if self.flags["bf16"] else torch.float32
+        self.is_full = self.flags.get("finetuning_type") == "full"
+        self.loss = None
+
+    def lines(self) -> list[dict]:
+        """Those of `llmtune check --dump`."""
+        return [json.loads(line) for line in Path(self.ids).read_text().splitlines()]
+
+    def arguments(self, examples: int | None = None) -> dict:
+        """A peer's `TrainingArguments`, for steps of as many examples as llmtune's."""
+        examples = examples or self.flags["per_device_train_batch_size"]
+        size = self.options.get("per_device_train_batch_size", examples)
+        same = {
+            name: self.flags[name] for name in ("bf16", "num_train_epochs", "save_strategy", "learning_rate")
+        }
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": examples // size}
+        quiet = {"output_dir": self.output_dir, "report_to": "none", "logging_steps": 1}
+        return same | sizes | quiet | {"use_cpu": not torch.cuda.is_available()} | self.options
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.began = _now()
+
+    def on_log(self, *_: object, logs: dict, **__: object) -> None:
+        self.loss = logs.get("loss", logs.get("loss/policy_avg", self.loss))
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.ended = _now()
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+        result = {"began": self.began, "ended": self.ended, "loss": self.loss, "gpu_bytes": peak}
+        Path(self.result).write_text(json.dumps(result))
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.time()

@@ -1,0 +1,85 @@
+"""Times llmtune beside trl and LLaMA-Factory, on the same model, ids, labels, type and adapter.
+
+    python evaluation/speed.py DATA_FOLDER [--works sft rm ...]
+
+DATA_FOLDER has bench/sft32.json and bench/pair16.json, the first rows of alpaca_en_demo.json (written by
+GPT-4; CC BY-NC 4.0) and dpo_en_demo.json (Apache-2.0) from hiyouga/LLaMA-Factory on GitHub;
+sft/openai_drone_tools.jsonl from the OpenAI cookbook (MIT); and pretrain/c4_demo.jsonl (C4; ODC-BY).
+
+The peers are installed from PyPI into environments of their own. Every run has its own process, and the
+contenders take turns. All of it takes hours on a CPU, so each result is kept in --work_dir as it comes, and
+the same command goes on from there. Delete results.jsonl to measure afresh. It needs Linux.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmark import environments, inputs, table
+from benchmark.works import WORKS, Contender, Work
+
+RUNNERS = Path(__file__).parent / "benchmark"
+
+
+def run(name: str, work: Work, contender: Contender, args: argparse.Namespace) -> dict:
+    scratch = args.work_dir / name
+    job = inputs.prepare(work, args, scratch) | {"options": contender.options}
+    job |= {"output_dir": str(scratch / "run"), "result": str(scratch / "result.json")}
+    python = environments.python_for(contender.tool, args.work_dir / "environments")
+    command = [python, "-m", f"benchmark.run_{environments.RUNNER[contender.tool]}", json.dumps(job)]
+    with (log := scratch / f"{contender.name}.log").open("w") as output:
+        began = time.time()
+        variables = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(RUNNERS.parent)}
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
+        _, status, usage = os.wait4(process.pid, 0)
+        whole = time.time() - began
+    if status:  # a peer may run out of memory, or lack the method on this hardware
+        print(f"{name}, {contender.name}: failed; see {log}", file=sys.stderr)
+        return {"failed": True}
+    found = json.loads(Path(job["result"]).read_bytes())
+    print(f"{name}, {contender.name}: {found['ended'] - found['began']:.1f} s", file=sys.stderr)
+    return {
+        "training": found["ended"] - found["began"],
+        "whole": whole,
+        "start": found["began"] - began,
+        "peak": (found["gpu_bytes"] or usage.ru_maxrss * 1024) / 1e9,
+        "loss": found["loss"],
+        "operations": job["operations"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--bf16", action="store_true", help="instead of fp32")
+    parser.add_argument("--work_dir", type=Path, help="default: one under build/ for this model and type")
+    args = parser.parse_args()
+    default = Path("build", f"speed-{Path(args.model).name}-{'bf16' if args.bf16 else 'fp32'}")
+    args.work_dir = (args.work_dir or default).resolve()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    (kept := args.work_dir / "results.jsonl").touch()
+    results = [json.loads(line) for line in kept.read_text().splitlines()]
+
+    for name, turn in itertools.product(args.works, range(args.repeats)):
+        for contender in (each for each in WORKS[name].contenders if re.search(args.only, each.name)):
+            key = {"work": name, "contender": contender.name, "turn": turn}
+            if not any(key.items() <= result.items() for result in results):
+                results.append(key | run(name, WORKS[name], contender, args))
+                with kept.open("a") as file:
+                    print(json.dumps(results[-1]), file=file)
+    rate = subprocess.check_output([sys.executable, RUNNERS / "product_rate.py", *["bf16"] * args.bf16])
+    table.show([result for result in results if result["work"] in args.works], float(rate))
+
+
+if __name__ == "__main__":
+    main()
