@@ -7,9 +7,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.config.data_options import ChatOptions
 from llmtune.config.files import TEMPLATES
 from llmtune.data.layouts import CHAT_COLUMNS, PROMPT_COLUMNS
 from llmtune.data.messages import read_transcript
+from llmtune.data.rendering import prints_date
 from llmtune.data.tokens import opening_ids
 from llmtune.errors import UsageError, did_you_mean
 
@@ -22,6 +24,17 @@ def built_in_names() -> list[str]:
 
 def built_in(name: str) -> str:
     return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def apply_template_options(
+    tokenizer: PreTrainedTokenizerBase, options: ChatOptions, first_row: Mapping[str, Any] | None
+) -> str:
+    """Returns the template in words."""
+    template = install_template(tokenizer, options.template, first_row)
+    set_template_defaults(tokenizer, options.chat_template_kwargs)
+    if options.template_date and not prints_date(tokenizer):
+        raise UsageError("--template_date has no effect: the template prints no date.")
+    return template
 
 
 def install_template(

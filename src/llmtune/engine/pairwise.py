@@ -74,7 +74,3 @@ def by_pair(values: Tensor, examples: Sequence[Example]) -> Tensor:
         pairs += [(first + better, first + worse) for better, worse in example.extras["pairs"]]
         first += len(example.sequences)
     return values[torch.tensor(pairs)]
-
-
-def margins(examples: Sequence[Example]) -> list[float]:
-    return [example.extras["margin"] for example in examples for _ in example.extras["pairs"]]

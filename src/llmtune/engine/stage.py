@@ -17,7 +17,7 @@ from llmtune.data.encoding import Encoder
 from llmtune.data.rendering import ChatRenderer, prints_date
 from llmtune.data.sequences import Example
 from llmtune.data.shaping import Shaper
-from llmtune.data.templates import install_template, set_template_defaults
+from llmtune.data.templates import apply_template_options
 from llmtune.engine.runtime import Runtime
 from llmtune.engine.steps import Pace
 from llmtune.errors import UsageError
@@ -78,13 +78,10 @@ class Stage(ABC):
 
     def use_template(self, first_row: Mapping[str, Any] | None = None) -> Shaper:
         config, tokenizer = self.config, self.source.tokenizer
-        template = install_template(tokenizer, config.template, first_row)
-        set_template_defaults(tokenizer, config.chat_template_kwargs)
+        template = apply_template_options(tokenizer, config, first_row)
         if prints_date(tokenizer):
             config.template_date = config.template_date or _first_day(config.output_dir)
             template += f", dated {config.template_date}"
-        elif config.template_date:
-            raise UsageError("--template_date has no effect: the template prints no date.")
         renderer = ChatRenderer(
             tokenizer, self.source.stops, config.split_special_tokens, config.template_date
         )

@@ -16,9 +16,9 @@ from peft import PeftModel
 from llmtune.config.files import EXPORT_RECORD
 from llmtune.config.inference_options import Request
 from llmtune.config.options import Config
-from llmtune.data.rendering import ChatRenderer, prints_date
+from llmtune.data.rendering import ChatRenderer
 from llmtune.data.shaping import Shaper
-from llmtune.data.templates import install_template, set_template_defaults
+from llmtune.data.templates import apply_template_options
 from llmtune.engine import memory
 from llmtune.errors import UsageError
 from llmtune.models.files import find_file
@@ -84,12 +84,7 @@ class Model:
     def use_template(self, first_row: Mapping[str, Any] | None = None) -> Shaper:
         config, tokenizer = self.config, self.source.tokenizer
         # The data decides only for a model that has no template of its own.
-        template = install_template(
-            tokenizer, config.template, None if tokenizer.chat_template else first_row
-        )
-        set_template_defaults(tokenizer, config.chat_template_kwargs)
-        if config.template_date and not prints_date(tokenizer):
-            raise UsageError("--template_date has no effect: the template prints no date.")
+        template = apply_template_options(tokenizer, config, None if tokenizer.chat_template else first_row)
         renderer = ChatRenderer(
             tokenizer, self.source.stops, config.split_special_tokens, config.template_date
         )

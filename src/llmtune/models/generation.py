@@ -52,7 +52,7 @@ class Generator:
             (draft for draft in drafts if draft.is_open), key=lambda draft: (len(draft.prompt), draft.prompt)
         )
         self.scorer.eval()
-        with self.scorer.autocast(), self.scorer.fast_layers():
+        with self.scorer.autocast():
             for start in range(0, len(waiting), self.batch_size):
                 batch = waiting[start : start + self.batch_size]
                 if self._takes_rows:
@@ -60,7 +60,8 @@ class Generator:
                         self._from_rows(batch, budget)
                 else:  # here a finished answer stays in its batch, and must not run out of positions
                     for _, alike in itertools.groupby(batch, key=lambda draft: draft.limit):
-                        self._padded(list(alike))
+                        with self.scorer.fast_layers():
+                            self._padded(list(alike))
         return [draft.ids for draft in drafts]
 
     def _room(self, prompt: list[int]) -> int:

@@ -61,9 +61,8 @@ class Scorer(nn.Module):
         self.kernels: Sequence[Kernel] = ()
         self.kernels_used: dict[str, set[str]] = {}
         self.chunked_head: ChunkedHead | None = None
-        self.fuses = not (
-            placement.zero3 or placement.over_devices
-        )  # those fetch weights as modules are called
+        # These two fetch a module's weights only when it is called.
+        self.fuses = not (placement.zero3 or placement.over_devices)
         self.compiler: Compiler | None = None  # for training, instead of fusing by hand
         self._in_pass = False
 

@@ -14,7 +14,7 @@ from llmtune.data.cache import to_examples
 from llmtune.data.pairs import PairEncoder
 from llmtune.data.sequences import Example
 from llmtune.data.splits import first_row
-from llmtune.engine.pairwise import PairStage, by_pair, margins
+from llmtune.engine.pairwise import PairStage, by_pair
 from llmtune.engine.stage import Loss
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.source import ModelSource
@@ -40,8 +40,9 @@ class RewardModelling(PairStage):
 
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
         rewards = self.rewards(scores, examples)
+        margins = [example.extras["margin"] for example in examples for _ in example.extras["pairs"]]
         chosen, rejected = rewards.unbind(1)
-        losses = -logsigmoid(chosen - rejected - rewards.new_tensor(margins(examples)))
+        losses = -logsigmoid(chosen - rejected - rewards.new_tensor(margins))
         losses = losses + self.config.center_rewards_coefficient * (chosen + rejected) ** 2
         tallies = {
             "accuracy": chosen > rejected,
