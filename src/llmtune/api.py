@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +22,10 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
     `eval_dataset` also take objects in memory. A mistake in any of them raises `UsageError`.
     """
     # Imported late, so that `import llmtune` and `llmtune --help` do not wait for torch.
-    from llmtune.config.parse import parse_settings
-    from llmtune.engine import terminal, workflow
-    from llmtune.stages import find_stage
+    with _collector_paused():
+        from llmtune.config.parse import parse_settings
+        from llmtune.engine import terminal, workflow
+        from llmtune.stages import find_stage
 
     with terminal.showing_notices():
         config = parse_settings(settings)
@@ -40,3 +43,15 @@ def export(**settings: Any) -> Path:
 
     with terminal.showing_notices():
         return workflow.run(parse_export_settings(settings))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch and transformers makes little garbage, and spends a tenth of its time seeking it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -10,6 +10,7 @@ import yaml
 from llmtune.cli.arguments import read_arguments
 from llmtune.cli.main import main
 from llmtune.config.parse import OWN_NAMES
+from llmtune.config.spellings import translate
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -35,6 +36,7 @@ def test_flags_override_a_file_under_any_spelling(name, write, tmp_path):
         (["absent.yaml"], "Cannot read absent.yaml"),
         (["twice.yaml"], "seed is given twice"),
         (["--stage", "stf", "--model", "m", "--dataset", "d"], "Did you mean sft?"),
+        (["--model", "m", "--dataset", "d", "--quantization_bit", "4", "run.yaml"], "--quantization_bit"),
         (["--model", "m", "--dataset", "d"], "--output_dir is required"),
         (["--model", "./absent/model", "--dataset", "d", "--output_dir", "o"], "is not a folder here"),
     ],
@@ -73,3 +75,30 @@ def test_a_run_prints_a_summary_progress_and_the_next_command_only(terminal, cha
     assert ("━" in printed) == terminal
     assert re.search(r"rows +packed", printed) and "llmtune --stage rm --model_name_or_path run" in printed
     assert printed.count("\n") < 20
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "expected"),
+    [
+        ({"quantization_bit": 4}, ["--load_in_8bit=false"], {"quantization_bit": 4}),
+        ({"quantization_bit": 4}, ["--load_in_4bit=false"], {}),
+        (
+            {"chat_template_kwargs": {"effort": "high"}},
+            ["--enable_thinking=false"],
+            {"chat_template_kwargs": {"effort": "high", "enable_thinking": False}},
+        ),
+    ],
+    ids=str,
+)
+def test_a_flag_for_a_part_of_a_setting_leaves_the_rest(stored, flags, expected, tmp_path):
+    (file := tmp_path / "run.json").write_text(json.dumps(stored))
+    assert translate(read_arguments([str(file), *flags])) == expected
+
+
+def test_a_command_takes_its_own_spellings_over_a_file_and_a_launchers_rank(chat_model, chats, tmp_path):
+    stored = {"model": str(chat_model), "dataset": str(chats), "max_samples": 3, "max_new_tokens": 1}
+    (file := tmp_path / "run.json").write_text(json.dumps(stored))
+    assert (
+        main(["--local_rank=0", "predict", str(file), "--limit=2", f"--output_file={tmp_path / 'out'}"]) == 0
+    )
+    assert len((tmp_path / "out").read_text().splitlines()) == 2

@@ -287,3 +287,30 @@ def test_a_tools_arguments_are_kept_and_looked_at(dump, caplog):
     lines = dump([row(f"Oslo{END}"), row("\ud83d")], template="chatml", skip_bad_rows=True)
     assert f'"arguments": {{"city": "Oslo{END}"}}' in texts(lines, "labels")[0]
     assert "have the control token" in caplog.text and "half of a surrogate pair" in caplog.text
+
+
+def test_an_unanswered_message_is_not_the_prompt_that_is_cut(dump):
+    row = chat("Hi", "Yo")
+    row["messages"].append({"role": "user", "content": "word " * 200})
+    assert dump([row], max_source_length=64) == dump([row])
+
+
+def test_a_ranked_list_in_a_table_can_be_named(dump, tmp_path):
+    (file := tmp_path / "a.csv").write_text('prompt,best_first\nHi,"[""Yes"", ""No""]"\n')
+    assert dump(file, stage="rm", response_column="best_first") == dump(
+        [{"prompt": "Hi", "responses": ["Yes", "No"]}], stage="rm"
+    )
+
+
+def test_a_local_folder_has_no_splits(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus").mkdir()
+    write_rows(tmp_path / "corpus" / "train.jsonl", CHATS)
+    with pytest.raises(UsageError, match="has no splits"):
+        train(eval_dataset="corpus@test")
+
+
+def test_a_pattern_may_hold_an_equals_sign(train, tmp_path):
+    (tmp_path / "split=test").mkdir()
+    write_rows(tmp_path / "split=test" / "0.jsonl", CHATS[:2])
+    assert "eval_loss" in train(eval_dataset=f"{tmp_path}/split=test/*.jsonl").metrics

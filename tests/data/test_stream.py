@@ -98,3 +98,9 @@ def test_what_is_dropped_is_announced(train, tmp_path, caplog):
 def test_a_mistake_is_named(flags, message, train):
     with pytest.raises(UsageError, match=message):
         train(**STREAM | flags)
+
+
+def test_an_empty_set_among_others_is_named(train, chats, tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    with pytest.raises(UsageError, match=r"empty\.jsonl has no rows"):
+        train(**STREAM | {"dataset": [chats, tmp_path / "empty.jsonl"]})

@@ -49,6 +49,7 @@ def test_the_best_model_is_the_one_saved(method, train, tmp_path):
     ("flags", "error"),
     [
         ({"eval_on_start": True}, "--eval_on_start needs data to evaluate on"),
+        ({"save_strategy": "best"}, "--save_strategy best needs data to evaluate on"),
         ({"val_size": 8}, "none of the 8 examples"),
         ({"val_size": 2, "metric_for_best_model": "bleu"}, "must be one of: eval_loss"),
         ({"val_size": 2, "eval_steps": 2, "eval_strategy": "epoch"}, "--eval_steps has no effect"),

@@ -167,3 +167,10 @@ def test_an_interrupted_export_leaves_the_last_one(export, sft_run, chat_model, 
     with pytest.raises(KeyboardInterrupt):
         export(chat_model, export_dir=folder, overwrite_export_dir=True)
     assert_same(load_plain(folder), load_plain(sft_run))
+
+
+def test_the_working_folder_is_not_replaced(export, sft_run, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(UsageError, match="Name a folder inside it"):
+        export(sft_run, export_dir=".")

@@ -128,3 +128,11 @@ def test_mistakes(command, chat_model, rm_run, chats, tmp_path):
         "no regular expression": {"task": "generation", "answer_pattern": "("},
     }.items():
         command("eval", error, **{"model": chat_model, "task": "loss", "dataset": chats} | flags)
+
+
+def test_a_flag_for_labels_displaces_the_runs_own(train, evaluate, command, chats):
+    run = train(train_on_prompt=True).output_dir
+    flags = {"model": run, "task": "loss", "dataset": chats, "mask_history": True}
+    found, expected = evaluate(**flags), evaluate(**flags, train_on_prompt=False)
+    assert found == expected != evaluate(run, "loss", chats)
+    command("eval", "exclude each other", **flags, train_on_prompt=True)

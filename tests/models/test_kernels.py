@@ -69,6 +69,12 @@ def test_portable_kernels(kernel, variant):
     assert_matches_the_loop(kernel, variant)
 
 
+@pytest.mark.parametrize("variant", ["plain", "window"])
+def test_queries_in_blocks(variant, monkeypatch):
+    monkeypatch.setattr(kernels, "_CPU_QUERIES", 2)
+    assert_matches_the_loop(SDPA, VARIANTS[variant])
+
+
 @pytest.mark.parametrize(("kernel", "variant"), cases(FLASH_ATTN, TORCH_FLASH))
 def test_flash_calls_keep_the_contract(kernel, variant, monkeypatch):
     """These kernels need a GPU, so the loop takes their place, under their documented arguments."""

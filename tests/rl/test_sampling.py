@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from llmtune.data.sequences import Example, TokenSequence
 from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision
+from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
+from llmtune.models.value_head import ValueHead
 from llmtune.rl.sampling import TransformersSampler
 from tiny import VOCABULARY, make_model
 
@@ -40,3 +43,36 @@ def test_an_answer_does_not_depend_on_its_batch_and_ends_at_a_stop(family):
     assert any(len(answer) < 10 for answer in together)
     for *words, last in together:
         assert not set(words) & set(stops) and (last in stops or len(words) == 9)
+
+
+def probed(family, dtype=torch.float32):
+    model = make_model(family).to(dtype)
+    policy = Scorer(model, Placement(model.device, Precision(dtype, dtype)))
+    choose_paths(policy, range(4, 40), pack=True)
+    policy.temperature, policy.value_head = 0.7, ValueHead(model)
+    policy.value_head.weight.data.normal_()
+    return policy
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family):
+    policy, seeds = probed(family), [1, 2, 3, 4]
+    sampling = TransformersSampler(policy, range(200, 240), 10, 3)
+    answers, scores = sampling.sample_with_scores(PROMPTS, seeds, 64)
+    assert answers == sampling.sample(PROMPTS, seeds) and len(set(map(len, answers))) > 1
+    examples = [
+        Example(0, [TokenSequence.labelled(prompt + answer, len(prompt))])
+        for prompt, answer in zip(PROMPTS, answers, strict=True)
+    ]
+    expected = policy.infer(examples, 64, entropy=True)
+    torch.testing.assert_close(
+        [each[:4] for each in scores], [each[:4] for each in expected], atol=2e-5, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("lfm2", torch.float32)])
+def test_sixteen_bits_and_padded_batches_leave_the_scores_to_a_pass(family, dtype):
+    answers, scores = TransformersSampler(probed(family, dtype), (), 2, 4).sample_with_scores(
+        PROMPTS, range(4), 64
+    )
+    assert list(map(len, answers)) == [2] * 4 and scores is None

@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard
+from transformers import TrainerCallback
 
 from llmtune import UsageError
 from llmtune.cli.main import main
@@ -102,3 +104,50 @@ def test_users_text_stays_text(train, tmp_path, capsys):
     assert data.name in printed and f"--model_name_or_path '{run}'" in printed
     assert "````text\n" in (run / "README.md").read_text()
     assert "Hi \\x1b[2J" in (run / "samples.txt").read_text(encoding="utf-8")
+
+
+def test_what_users_made_of_a_checkpoint_outlives_pruning_and_overwriting(train, tmp_path):
+    run, archive = tmp_path / "run", tmp_path / "archive"
+
+    class Keep(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 1:
+                shutil.copytree(run / "checkpoint-1", run / "checkpoint-1-keep")
+                (run / "checkpoint-1").rename(archive)
+                (run / "checkpoint-1").symlink_to(archive)
+
+    train([Keep()], output_dir=run, max_steps=3, save_steps=1, save_total_limit=1)
+    assert {path.name for path in run.glob("checkpoint*")} == {"checkpoint-1-keep", "checkpoint-3"}
+    train(output_dir=run, overwrite_output_dir=True)
+    assert all(
+        (folder / "adapter_model.safetensors").is_file() for folder in (archive, run / "checkpoint-1-keep")
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"eval_strategy": "steps"},
+        {"eval_strategy": "epoch", "load_best_model_at_end": True, "save_steps": 10},
+    ],
+    ids=str,
+)
+def test_saved_settings_evaluate_as_the_run_did(flags, train, tmp_path):
+    run = train(val_size=2, logging_steps=None, **flags).output_dir
+    assert main([str(run / "llmtune.yaml"), "--output_dir", str(tmp_path / "again")]) == 0
+    first, again = (
+        json.loads((each / "trainer_state.json").read_text())["log_history"]
+        for each in (run, tmp_path / "again")
+    )
+    assert [log["step"] for log in first if "eval_loss" in log] == [
+        log["step"] for log in again if "eval_loss" in log
+    ]
+
+
+@pytest.mark.parametrize("content", [b"", b"not a pickle"])
+def test_a_damaged_adapter_in_torchs_format_is_named(content, train, sft_run, tmp_path):
+    folder = shutil.copytree(sft_run, tmp_path / "adapter")
+    (folder / "adapter_model.safetensors").unlink()
+    (folder / "adapter_model.bin").write_bytes(content)
+    with pytest.raises(UsageError, match="is damaged"):
+        train(model_name_or_path=folder)

@@ -124,3 +124,11 @@ def test_the_cards_example_gives_the_score(rm_run):
     code, names = ModelCard.load(rm_run / "README.md").text.split("```python")[1].strip("`\n"), {}
     exec(code.replace("path/to/this/folder", str(rm_run)), names)
     torch.testing.assert_close(names["score"], plain_scores(rm_run, [names["chat"]])[0])
+
+
+def test_the_cards_example_closes_a_chat_that_the_template_leaves_open(train, export):
+    run, names = train(stage="rm", dataset=PAIRS, template="glm4", learning_rate=1e-2).output_dir, {}
+    for folder in (run, export(run)):
+        code = ModelCard.load(folder / "README.md").text.split("```python")[1].strip("`\n")
+        exec(code.replace("path/to/this/folder", str(folder)), names.setdefault(folder, {}))
+    torch.testing.assert_close(*(each["score"] for each in names.values()), atol=1e-4, rtol=0)

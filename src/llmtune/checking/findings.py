@@ -79,8 +79,7 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
     lines["memory"] = (
         f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
         f"for rows of up to {found['largest_row_tokens']:,} tokens"
-        + ", with activation checkpointing"
-        * found["activation_checkpointing"]
+        + (", with activation checkpointing" if found["activation_checkpointing"] else "")
     )
     if measured := found.get("trial"):
         lines["trial"] = (

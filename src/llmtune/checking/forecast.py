@@ -1,8 +1,6 @@
-"""The rows and the memory that a run will have, worked out on a model with no weights."""
+"""The memory that a run will have, worked out on a model with no weights."""
 
 import copy
-import functools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,21 +9,17 @@ import torch
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 
-from llmtune.checking.survey import examples_of, sample_steps
+from llmtune.checking.rows import foresee_rows
 from llmtune.config.options import Config
-from llmtune.data.packing import group_for_packing, group_for_padding, share_of_rank
-from llmtune.data.rows import packed_row
-from llmtune.data.sequences import Example, TokenSequence
+from llmtune.data.sequences import Example
 from llmtune.engine import budget
 from llmtune.engine.plan import Plan
-from llmtune.engine.stage import Stage
 from llmtune.models import lora
 from llmtune.models.freeze import freeze
 from llmtune.models.fusing import is_swiglu
-from llmtune.models.modules import select
+from llmtune.models.modules import select, text_modules
 from llmtune.models.source import ModelSource
 
-_STEPS_SAMPLED = 500
 # What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
 _PER_ACTIVATION, _FURTHER_BYTES = 1.05, 350_000_000
 
@@ -55,7 +49,7 @@ def forecast(plan: Plan) -> Forecast:
         model, placement, sum(memory.values()), critics, plan.longest, plan.asked_checkpointing, plan.shared
     )
     tokens = config.max_tokens_per_row or tokens
-    saved, largest, size = _rows(plan, tokens)
+    saved, largest, size = foresee_rows(plan, tokens)
     is_plain_lora = config.finetuning_type == "lora" and not (config.use_dora or config.lora_dropout)
     is_fused = (
         is_plain_lora
@@ -83,12 +77,14 @@ def _skeleton(kind: Any, source: ModelSource, config: Config) -> PreTrainedModel
 def _parameters(model: PreTrainedModel, plan: Plan) -> tuple[int, float]:
     """How many are trained, and the bytes of the others. A misspelt module is refused here too."""
     config, added = plan.config, 0
-    model.requires_grad_(config.finetuning_type == "full")
+    model.requires_grad_(False)
+    for module in text_modules(model).values():
+        module.requires_grad_(config.finetuning_type == "full")
     if config.finetuning_type == "freeze":
-        freeze(model, config, has_new_tokens=False)
+        freeze(model, config, has_new_tokens=bool(config.new_special_tokens))
     elif config.finetuning_type == "lora":
         named = {} if lora.takes_all(config) else select(model, "lora_target", config.lora_target)
-        layers = named.values() or _linear(model)
+        layers = named.values() or set(_linear(model)) & set(text_modules(model).values())
         added = config.lora_rank * sum(
             sum(weight.shape) for each in layers for weight in each.parameters() if weight.ndim > 1
         )
@@ -132,35 +128,3 @@ def _linear(model: PreTrainedModel) -> list[nn.Module]:
     return [
         each for each in model.modules() if lora.is_linear(each) and each is not model.get_output_embeddings()
     ]
-
-
-def _rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
-    """The share of tokens that sharing saves, and the largest row with its size."""
-    config, stage = plan.config, plan.stage
-    packs = config.packing and config.finetuning_type != "prefix"
-    shares = packs and not config.shift_attn
-
-    def rows_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
-        divide = functools.partial(_answered, stage) if stage.generated_tokens else stage.divide
-        parts = [part for example in share_of_rank(step, 0, plan.args.world_size) for part in divide(example)]
-        for group in group_for_packing(parts, tokens, shares) if packs else group_for_padding(parts, tokens):
-            sequences = [sequence for example in group for sequence in example.sequences]
-            yield packed_row(sequences).input_ids.numel() if shares else _length(sequences, packs), group
-
-    rows = [row for step in sample_steps(plan, _STEPS_SAMPLED) for row in rows_of(step)]
-    saved = 1 - sum(size for size, _ in rows) / sum(example.tokens for _, group in rows for example in group)
-    longest = plan.data.train.select([plan.data.train.with_format("numpy")["length"][:].argmax()])
-    size, largest = max([*rows, *rows_of(list(examples_of(longest)))], key=lambda row: row[0])
-    return max(saved, 0), largest, size
-
-
-def _length(sequences: Sequence[TokenSequence], packed: bool) -> int:
-    lengths = [len(sequence.ids) for sequence in sequences]
-    return sum(lengths) if packed else max(lengths) * len(lengths)
-
-
-def _answered(stage: Stage, example: Example) -> list[Example]:
-    """A prompt with each of the longest answers that it could get."""
-    prompt = example.sequences[0].ids
-    answers = ([token] * stage.generated_tokens for token in range(stage.answers_per_prompt))
-    return [Example(example.row, [TokenSequence.labelled(prompt + ids, len(prompt))]) for ids in answers]

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
+from llmtune import ranks
 from llmtune.checking.findings import findings, in_words
 from llmtune.checking.forecast import forecast
 from llmtune.checking.survey import examples_of
@@ -17,9 +19,9 @@ from llmtune.engine.launch import launch
 from llmtune.engine.plan import Plan, make_plan
 from llmtune.engine.resume import choose_checkpoint, identify
 from llmtune.engine.stage import Stage
-from llmtune.errors import UsageError
 from llmtune.models.files import weight_files
 from llmtune.runs.directory import RunDirectory
+from llmtune.runs.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
     expected = forecast(plan)
     found = findings(plan, expected)
     if dump:
-        _dump(plan, Path(dump))
+        _dump(plan, dump if ranks.index() == 0 else os.devnull)  # all ranks read a stream together
     _refuse_what_training_would(plan)
     if with_trial:
         found["trial"] = trial(plan, expected.largest_row)
@@ -54,18 +56,14 @@ def _refuse_what_training_would(plan: Plan) -> None:
         choose_checkpoint(plan, directory, identify(plan))
 
 
-def _dump(plan: Plan, path: Path) -> None:
-    config, data = plan.config, plan.data
-    if path.exists():
+def _dump(plan: Plan, name: str) -> None:
+    config, data, read = plan.config, plan.data, list[Path]()
+    if Path(name).exists():
         sources = [open_source(spec, config) for spec in config.dataset]
         sources += [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
-        if any(path.samefile(file) for source in sources for file in source.paths):
-            raise UsageError(f"--dump {path} would overwrite the data. Choose another file.")
-    try:
-        with path.open("w", encoding="utf-8") as file:
-            for example in data.stream.first_pass() if data.stream else examples_of(data.train):
-                for sequence in example.sequences:
-                    line = {"row": example.row, "input_ids": sequence.ids, "labels": sequence.labels}
-                    print(json.dumps(line), file=file)
-    except OSError as error:
-        raise UsageError(f"Cannot write --dump {path}: {error.strerror}.") from None
+        read = [file for source in sources for file in source.paths]
+    with Output(name, read, "--dump").writing() as file:
+        for example in data.stream.first_pass() if data.stream else examples_of(data.train):
+            for sequence in example.sequences:
+                line = {"row": example.row, "input_ids": sequence.ids, "labels": sequence.labels}
+                print(json.dumps(line), file=file)

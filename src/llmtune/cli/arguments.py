@@ -3,19 +3,23 @@
 argparse would need every flag declared, and those of `TrainingArguments` cannot be had without torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from llmtune.config.files import read_settings
 from llmtune.config.spellings import current_name
+from llmtune.config.values import convert
 from llmtune.errors import UsageError, did_you_mean
 
 COMMANDS = ("check", "chat", "predict", "eval", "export")
 
 
-def read_arguments(words: Sequence[str]) -> dict[str, Any]:
-    """An optional settings file, then flags that override it. A flag without a value is true."""
+def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """An optional settings file, then flags that override it. A flag without a value is true.
+
+    `spellings` are a command's further names for its flags.
+    """
     positional: list[str] = []
     given: dict[str, list[str]] = {}
     values = positional
@@ -29,9 +33,29 @@ def read_arguments(words: Sequence[str]) -> dict[str, Any]:
     positional += given.pop("local_rank", [])[1:]
 
     flags = {name: _value(values) for name, values in given.items()}
-    overridden = set(map(current_name, flags))
-    from_file = _read_file(positional)
-    return {name: value for name, value in from_file.items() if current_name(name) not in overridden} | flags
+    return _overriding(_read_file(positional), flags, spellings or {})
+
+
+def _overriding(
+    stored: dict[str, Any], flags: dict[str, Any], spellings: Mapping[str, str]
+) -> dict[str, Any]:
+    def setting(name: str) -> str:
+        return spellings.get(current_name(name), current_name(name))
+
+    # These stand for only a part of a setting, and leave the rest of it to the file.
+    keywords, thinks = stored.get("chat_template_kwargs"), flags.get("enable_thinking")
+    if isinstance(keywords, dict) and thinks is not None and "chat_template_kwargs" not in flags:
+        thinks = convert("enable_thinking", flags.pop("enable_thinking"), bool)
+        flags["chat_template_kwargs"] = keywords | {"enable_thinking": thinks}
+    idle = [
+        name
+        for bits in ("4", "8")
+        if (name := f"load_in_{bits}bit") in flags
+        and not convert(name, flags[name], bool | None)
+        and str(stored.get("quantization_bit")) != bits
+    ]
+    overridden = {setting(name) for name in flags if name not in idle}
+    return {name: value for name, value in stored.items() if setting(name) not in overridden} | flags
 
 
 def _value(values: list[str]) -> Any:

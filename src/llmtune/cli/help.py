@@ -65,7 +65,7 @@ def _description(field: FieldInfo) -> str:
     text = field.description or ""
     if field.is_required():
         return f"{text} Required."
-    if field.default in (None, False, [], {}):
+    if field.default is False or field.default in (None, [], {}):
         return text
     default = ",".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
     return f"{text} Default: {default}."

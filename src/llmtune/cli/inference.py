@@ -1,11 +1,11 @@
 """`llmtune chat`, `predict` and `eval`. Their work is imported late, so that `--help` needs no torch."""
 
 import io
-import json
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from typing import Any
 
+from llmtune.cli.printing import run_and_print
 from llmtune.config.requests import parse_request
 from llmtune.config.values import convert
 
@@ -29,11 +29,7 @@ def predict(settings: dict[str, Any]) -> None:
 
 
 def evaluate(settings: dict[str, Any]) -> None:
-    from llmtune.engine import terminal
     from llmtune.inference import evaluation
 
     as_json = convert("json", settings.pop("json", False), bool)
-    with redirect_stdout(sys.stderr) if as_json else nullcontext(), terminal.showing_notices():
-        results = evaluation.run(parse_request("eval", settings))
-    if as_json:
-        print(json.dumps(results, indent=2))
+    run_and_print(lambda: evaluation.run(parse_request("eval", settings)), as_json)

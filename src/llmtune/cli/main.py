@@ -11,6 +11,7 @@ from llmtune import api
 from llmtune.cli import check, inference
 from llmtune.cli.arguments import read_arguments
 from llmtune.cli.help import help_text
+from llmtune.config.requests import SPELLINGS
 from llmtune.errors import UsageError, is_lost_peer
 
 _SECONDS_FOR_FIRST_PROCESS = 10
@@ -25,13 +26,16 @@ _COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[1:] and words[0].startswith("--local_rank=") and words[1] in _COMMANDS:  # DeepSpeed's launcher
+        del words[0]
     try:
         if not words or {"-h", "--help"} & set(words):
             print(help_text())
         elif words == ["--version"]:
             print(version("llmtune"))
         elif words[0] in _COMMANDS:
-            _COMMANDS[words[0]](read_arguments(words[1:]))
+            spellings = None if words[0] in ("check", "export") else SPELLINGS
+            _COMMANDS[words[0]](read_arguments(words[1:], spellings))
         else:
             settings = read_arguments(words)
             if "callbacks" in settings:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from llmtune.config.types import Location, Locations, Options, Source
+from llmtune.config.types import Location, Locations, Options, Source, whole_number
 
 _SWITCH = {"true": "fa2", "false": "disabled"}
 
@@ -40,7 +40,7 @@ class ModelOptions(Options):
     """Stretch them by this factor instead."""
     flash_attn: Annotated[Literal["auto", "fa2", "sdpa", "disabled"], BeforeValidator(_kernel)] = "auto"
     """The attention kernel: auto, fa2 (or true), sdpa, or disabled (or false) for plain attention."""
-    quantization_bit: Annotated[Literal[0, 4, 8], BeforeValidator(int)] | None = None
+    quantization_bit: Annotated[Literal[0, 4, 8], BeforeValidator(whole_number)] | None = None
     """Keep the frozen weights in 4 or 8 bits; 0 does not. Default: as the model's run did."""
     quantization_type: Literal["nf4", "fp4"] | None = None
     """The 4-bit type: nf4 or fp4. Default: nf4."""

@@ -97,6 +97,10 @@ class LoraOptions(Options):
     lora_config: JsonObject = {}
     """Any other fields of peft's LoraConfig, as JSON."""
 
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or 2 * self.lora_rank
+
 
 class FreezeOptions(Options):
     """Freezing"""

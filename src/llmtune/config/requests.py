@@ -7,6 +7,7 @@ from llmtune.config.data_options import ChatOptions, PairOptions
 from llmtune.config.inference_options import CommandOptions, DecodingOptions, Request, SharedConfig
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.parse import build, known_settings
+from llmtune.config.rules import check_labels
 from llmtune.config.values import convert
 from llmtune.errors import UsageError
 
@@ -71,10 +72,11 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     request.refuse(names - request.takes, where)
     if "apply_chat_template" in request.takes and not request.apply_chat_template:
         request.refuse(TEMPLATE, "without --apply_chat_template")
-    if "skip_bad_rows" in request.takes and not request.shared.dataset:
+    if request.takes >= _READING and not request.shared.dataset:
         raise UsageError("--dataset is required.")
     if command == "predict" and not request.output_file:
         raise UsageError("--output_file is required.")
+    check_labels(request.shared)
     return request
 
 

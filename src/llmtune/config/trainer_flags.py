@@ -85,8 +85,10 @@ def parse_trainer_flag(name: str, value: Any) -> Any:
 
     if name in _FIXED and value not in _FIXED[name][0]:
         raise UsageError(f"--{name} is not supported: {_FIXED[name][1]}.")
-    if (name in _POSITIVE and value <= 0) or (name in _NOT_NEGATIVE and value < 0):
+    if name in _POSITIVE and value <= 0:
         raise UsageError(f"--{name} must be positive, not {value}.")
+    if name in _NOT_NEGATIVE and value < 0:
+        raise UsageError(f"--{name} must be positive or 0, not {value}.")
     if name == "max_steps" and value == 0:
         raise UsageError("--max_steps must be positive, or -1 to go by --num_train_epochs.")
     return value

@@ -1,5 +1,6 @@
 """The types that options are declared with."""
 
+import glob
 import json
 import os
 import re
@@ -14,6 +15,16 @@ def comma_list(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if type(value) in (int, float) else value
+
+
+def whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, str | int | float) else value
+
+
+def files_matching(pattern: str) -> list[Path]:
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    return sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (it may be absolute)
 
 
 def _source(value: Any) -> Any:
@@ -36,7 +47,7 @@ def _named_sources(value: Any) -> dict[str, Any]:
     sources = _sources(value)
     named = {}
     for source in sources:
-        if isinstance(source, str) and "=" in source and not Path(source).exists():
+        if isinstance(source, str) and "=" in source and not files_matching(source):
             name, source = source.split("=", 1)
         else:
             name = Path(source).stem if len(sources) > 1 else ""
@@ -74,7 +85,7 @@ Functions = Annotated[list[Location | Callable[..., Any]], BeforeValidator(_func
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 Scope = tuple[str, tuple[str, ...]] | None
 Share = Annotated[float, Field(ge=0, le=1)]
-Bits = Annotated[Literal[4, 8], BeforeValidator(int)]
+Bits = Annotated[Literal[4, 8], BeforeValidator(whole_number)]
 
 
 class Options(BaseModel):

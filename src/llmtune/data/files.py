@@ -101,8 +101,8 @@ def _find_kind(path: Path, start: bytes, encoding: str) -> str:
     if kind is None:
         kind = next((name for signature, name in _SIGNATURES.items() if start.startswith(signature)), None)
     opens_as_json = "".join(text[:200].split()).removeprefix("[").startswith('{"')
-    first_line, is_whole, _ = text.partition("\n")
-    is_prose = kind is not None and is_whole and not first_line.rstrip().endswith(tuple("{}[],"))
+    line, is_whole, _ = text.partition("\n")
+    is_prose = kind is not None and is_whole and not line.rstrip().endswith(tuple("{}[],"))
     if opens_as_json and not is_prose and kind in (None, "text", "table"):
         return "json"
     if kind is None:

@@ -43,10 +43,8 @@ def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
             f"there is {columns[0]!r} but no answer in one of {', '.join(ANSWER_COLUMNS)}. The columns are "
             f"{', '.join(fields)}; name the answer's with --response_column."
         )
-    return Chat(chat.messages + read_turns(fields[answer], answer, "assistant"), chat.tools), [
-        *columns,
-        answer,
-    ]
+    messages = chat.messages + read_turns(fields[answer], answer, "assistant")
+    return Chat(messages, chat.tools), [*columns, answer]
 
 
 def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
@@ -58,9 +56,9 @@ def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     elif prompt := _first_of(PROMPT_COLUMNS, fields):
         messages, columns = _read_prompt(fields, prompt)
     elif isinstance(request := fields.get("input"), dict) and "messages" in request:  # OpenAI's preferences
-        return complete_chat(
-            read_messages(request["messages"], "input"), {**fields, "tools": request.get("tools") or []}
-        )[0], ["input"]
+        messages = read_messages(request["messages"], "input")
+        chat, used = complete_chat(messages, {**fields, "tools": request.get("tools") or []})
+        return chat, ["input", *(name for name in used if name != "tools")]
     elif fields.get("input") not in (None, ""):
         messages, columns = _read_prompt(fields, "input")
     else:

@@ -30,9 +30,8 @@ def hold_out(
         each.select(numpy.flatnonzero(~mask), keep_in_memory=True)
         for each, mask in zip(sets, masks, strict=True)
     ]
-    return kept, datasets.concatenate_datasets(list(sets)).select(
-        numpy.flatnonzero(is_held), keep_in_memory=True
-    )
+    whole = datasets.concatenate_datasets(list(sets))
+    return kept, whole.select(numpy.flatnonzero(is_held), keep_in_memory=True)
 
 
 def mix(

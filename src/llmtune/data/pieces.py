@@ -1,9 +1,9 @@
 """Tokenizes rendered chats piece by piece, since each turn's prompt repeats all that came before."""
 
-import re
-
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
+
+from llmtune.data.tokens import any_of
 
 _MOST_CHARACTERS = 2**20  # remembered
 
@@ -22,8 +22,7 @@ class PieceTokenizer:
             for token in added
             if token.content[0] in "<[" and not (token.lstrip or token.single_word)
         }
-        longest_first = sorted((token.content for token in added), key=len, reverse=True)
-        self._added = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._added = any_of(token.content for token in added)
         self._known: dict[str, list[int]] = {}
         self._characters = 0
 
@@ -41,10 +40,8 @@ class PieceTokenizer:
             self._known, self._characters = {}, 0
         ids: list[int] = []
         start = 0
-        for end in (
-            *(match.start() for match in self._added.finditer(text) if match[0] in self._cuts),
-            len(text),
-        ):
+        cuts = [match.start() for match in self._added.finditer(text) if match[0] in self._cuts]
+        for end in [*cuts, len(text)]:
             piece, start = text[start:end], end
             if piece not in self._known:
                 # Unlike `encode`, this does not work out each token's place in the text.

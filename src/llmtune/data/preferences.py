@@ -10,7 +10,9 @@ from llmtune.data.layouts import Chat, complete_chat, read_context, read_turns
 from llmtune.data.messages import Message, as_list
 from llmtune.errors import UsageError
 
-RANKED_COLUMNS = ("responses", "answers", "completions", "ranked", "output", "response")
+_ALWAYS_RANKED = ("responses", "answers", "completions", "ranked")
+_RANKED_IF_LIST = ("output", "response")
+RANKED_COLUMNS = (*_ALWAYS_RANKED, *_RANKED_IF_LIST)
 PAIR_COLUMNS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 
 
@@ -28,11 +30,10 @@ def has_pair(fields: Mapping[str, Any]) -> bool:
 
 
 def has_ranking(fields: Mapping[str, Any]) -> bool:
-    lists = (value for name in RANKED_COLUMNS[-2:] if isinstance(value := fields.get(name), list))
-    has_list = any(
-        value and not isinstance(value[0], dict) for value in lists
-    )  # or it is one answer's messages
-    return has_pair(fields) or has_list or any(name in fields for name in RANKED_COLUMNS[:-2])
+    lists = (value for name in _RANKED_IF_LIST if isinstance(value := fields.get(name), list))
+    # A list of objects is one answer's messages.
+    has_list = any(value and not isinstance(value[0], dict) for value in lists)
+    return has_pair(fields) or has_list or any(name in fields for name in _ALWAYS_RANKED)
 
 
 def read_ranking(fields: Mapping[str, Any]) -> Ranking:
@@ -70,7 +71,8 @@ def _read_answers(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[
             return [read_turns(fields[name], name, "assistant") for name in (better, worse)], [better, worse]
     for name in RANKED_COLUMNS:
         value = fields.get(name)
-        if isinstance(value, list) or (value is not None and name not in ("output", "response")):
+        is_list = isinstance(value, list) or str(value).lstrip().startswith("[")  # a table holds it as JSON
+        if is_list or (value is not None and name in _ALWAYS_RANKED):
             if len(ranked := as_list(value, name)) < 2:
                 raise UsageError(f"the field {name!r} must rank at least two answers.")
             return [read_turns(answer, name, "assistant") for answer in ranked], [name]

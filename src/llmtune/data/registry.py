@@ -60,10 +60,8 @@ def read_entry(name: str, folder: str) -> Entry:
     ]
     if unknown:
         raise UsageError(f"{where} has the key {min(unknown)}, which is not supported.")
-    if not (
-        location := entry.get("hf_hub_url")
-        or (entry.get("file_name") and str(Path(folder, entry["file_name"])))
-    ):
+    location = entry.get("hf_hub_url") or (entry.get("file_name") and str(Path(folder, entry["file_name"])))
+    if not location:
         raise UsageError(f"{where} needs file_name or hf_hub_url.")
     if (rows := entry.get("num_samples")) is not None:
         if not isinstance(rows, int) or rows < 1:

@@ -124,6 +124,12 @@ class ChatRenderer:
         ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
         return ids + trailer
 
+    @property
+    def closing(self) -> list[int]:
+        """What `ended` adds to the template's own ids."""
+        chat = Chat([QUESTION, ANSWER])
+        return [] if self.ended(chat) == self.ids(chat) else [self.end_id]
+
     def answer_text(self, prompt: list[int], answer: list[int]) -> str:
         """Of generated ids, without the token that stopped them."""
         return decode_continuation(self.tokenizer, prompt, answer[: len(answer) - self.has_stopped(answer)])

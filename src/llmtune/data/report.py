@@ -72,6 +72,7 @@ class Report(BaseModel):
         """Adds the account of further rows, and returns the warnings that are of a new kind."""
         for name in ("rows", "kept", "cut", "bad", "examples", "tokens", "targets"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.longest = max(self.longest, later.longest)
         self.columns = list(dict.fromkeys(self.columns + later.columns))
         self.unused_columns = list(dict.fromkeys(self.unused_columns + later.unused_columns))
         known, had_bad = len(self.notes), bool(self.bad_rows)

@@ -1,7 +1,7 @@
 """What the chat stages all do to a row's chat before it is tokenized."""
 
 import bisect
-import re
+from collections.abc import Callable
 from typing import Any
 
 from llmtune.config.options import Config
@@ -11,6 +11,7 @@ from llmtune.data.records import Record, texts_in
 from llmtune.data.rendering import ChatRenderer
 from llmtune.data.report import Report
 from llmtune.data.template_support import TemplateSupport
+from llmtune.data.tokens import any_of
 
 _FLAGS = ("system_prompt", "source_prefix", "max_source_length", "max_target_length")
 
@@ -24,7 +25,7 @@ class Shaper:
         special = (
             token.content for token in renderer.tokenizer.added_tokens_decoder.values() if token.special
         )
-        self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._control = any_of(special)
         self._read_as = "text" if config.split_special_tokens else "that token; see --split_special_tokens"
 
     def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
@@ -46,39 +47,40 @@ class Shaper:
             report.note(
                 f"have the control token {found[0]} in a message, which is read as {self._read_as}", record
             )
-        return self._fit_source(chat, record, report) if self._most_source else chat
+        return self._fit_source(chat, record, report, is_prompt) if self._most_source else chat
 
-    def _fit_source(self, chat: Chat, record: Record, report: Report) -> Chat | None:
-        """Drops the oldest exchanges, then the end of the last question. The template's own tokens stay."""
+    def _fit_source(self, chat: Chat, record: Record, report: Report, is_prompt: bool) -> Chat | None:
         limit, messages = self._most_source or 0, chat.messages
-        end = max(
-            [len(messages)] * (messages[-1]["role"] != "assistant") + _places_of("assistant", messages)[-1:]
-        )
-        prompt, answer = messages[:end], messages[end:]
+        answers = [] if is_prompt else _places_of("assistant", messages)
+        end = answers[-1] if answers else len(messages)
 
-        def is_too_long(candidate: list[Message]) -> bool:
-            return len(self.renderer.ids(Chat(candidate, chat.tools), open_answer=True)) > limit
+        def fits(candidate: list[Message]) -> bool:
+            return len(self.renderer.ids(Chat(candidate, chat.tools), open_answer=True)) <= limit
 
-        if not prompt or not is_too_long(prompt):
+        if not end or fits(messages[:end]):
             return chat
-        if users := _places_of("user", prompt):
-            opening, text = prompt[: users[0]], prompt[users[-1]]["content"]
-
-            def cut_to(length: int) -> list[Message]:
-                return [*opening, prompt[users[-1]] | {"content": text[:length]}, *prompt[users[-1] + 1 :]]
-
-            first = bisect.bisect_left(users, True, key=lambda user: not is_too_long(opening + prompt[user:]))
-            length = len(text)
-            if first == len(users):
-                length = bisect.bisect_left(
-                    range(1, length + 1), True, key=lambda size: is_too_long(cut_to(size))
-                )
-            fitted = opening + prompt[users[first] :] if first < len(users) else cut_to(length)
-            if (length or not text) and not is_too_long(fitted):
-                report.note_cut(f"had their prompt cut to --max_source_length {limit}", record)
-                return Chat(fitted + answer, chat.tools)
+        if shorter := _shortened(messages[:end], fits):
+            report.note_cut(f"had their prompt cut to --max_source_length {limit}", record)
+            return Chat(shorter + messages[end:], chat.tools)
         report.note(f"were dropped: no question fits in --max_source_length {limit}", record)
         return None
+
+
+def _shortened(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message] | None:
+    """Drops the oldest exchanges, then the end of the last question. The template's own tokens stay."""
+    if not (users := _places_of("user", prompt)):
+        return None
+    opening, (question, *rest) = prompt[: users[0]], prompt[users[-1] :]
+    first = bisect.bisect_left(users, True, key=lambda user: fits(opening + prompt[user:]))
+    if first < len(users):
+        return opening + prompt[users[first] :]
+
+    def cut_to(length: int) -> list[Message]:
+        return [*opening, question | {"content": question["content"][:length]}, *rest]
+
+    lengths = range(1, len(question["content"]) + 1)
+    length = bisect.bisect_left(lengths, True, key=lambda length: not fits(cut_to(length)))
+    return cut_to(length) if length else None
 
 
 def instructed(chat: Chat, system_prompt: str | None, source_prefix: str | None) -> Chat:

@@ -1,6 +1,5 @@
 """Where rows come from: files, folders, globs, the Hub or memory."""
 
-import glob
 import hashlib
 import itertools
 import logging
@@ -14,6 +13,7 @@ import datasets
 from datasets.fingerprint import Hasher
 
 from llmtune.config.options import Config
+from llmtune.config.types import files_matching
 from llmtune.data import registry
 from llmtune.data.files import KINDS, Reading, read_file, suffix_of
 from llmtune.data.naming import USUAL_COLUMNS, Naming, named_columns
@@ -94,7 +94,7 @@ def is_in_data_folder(spec: str, config: Config) -> bool:
     if not (folder := data_folder(config)) or Path(spec).is_absolute():
         return False
     return spec in registry.registered(folder) or bool(
-        config.dataset_dir and _matches(str(Path(folder, spec)))
+        config.dataset_dir and files_matching(str(Path(folder, spec)))
     )
 
 
@@ -104,7 +104,11 @@ def _find_entry(spec: str, config: Config) -> registry.Entry:
     if (folder := data_folder(config)) and is_in_data_folder(spec, config):
         is_registered = spec in registry.registered(folder)
         return registry.read_entry(spec, folder) if is_registered else registry.Entry(str(Path(folder, spec)))
-    if not _matches(spec) and (name := _HUB_NAME.fullmatch(spec)):
+    if not files_matching(spec) and (name := _HUB_NAME.fullmatch(spec)):
+        if Path(name["location"]).exists() and not _is_saved_set(Path(name["location"])):
+            raise UsageError(
+                f"{spec}: {name['location']} is local, and has no splits or subsets. Name the files to read."
+            )
         return registry.Entry(name["location"], name["subset"], name["split"])
     return registry.Entry(spec)
 
@@ -112,9 +116,9 @@ def _find_entry(spec: str, config: Config) -> registry.Entry:
 def _open_named(entry: registry.Entry, splits: Sequence[str], config: Config, streaming: bool) -> Source:
     name, path = entry.location, Path(entry.location)
     splits = [entry.split] if entry.split else splits
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():  # from `save_to_disk`
+    if _is_saved_set(path):
         return _open_object(datasets.load_from_disk(name), splits, streaming, name)
-    if found := _matches(name):
+    if found := files_matching(name):
         return Source(
             name, [file for each in found for file in (_files_under(each) if each.is_dir() else [each])]
         )
@@ -132,6 +136,11 @@ def _open_named(entry: registry.Entry, splits: Sequence[str], config: Config, st
             + did_you_mean(name, known)
         ) from None
     return _open_object(loaded, splits, streaming, ":".join(filter(None, (name, entry.subset))))
+
+
+def _is_saved_set(path: Path) -> bool:
+    """By `save_to_disk`."""
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
 def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = "data in memory") -> Source:
@@ -154,12 +163,6 @@ def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Seque
     raise UsageError(
         f"{name} has no split called {' or '.join(splits)}. It has: {', '.join(loaded)}. Use NAME@SPLIT."
     )
-
-
-def _matches(pattern: str) -> list[Path]:
-    if Path(pattern).exists():
-        return [Path(pattern)]
-    return sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (it may be absolute)
 
 
 def _files_under(folder: Path) -> list[Path]:

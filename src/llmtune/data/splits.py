@@ -111,7 +111,5 @@ def _start_stream(
         report.require_examples()
         for warning in report.warnings():
             logger.warning("%s", warning)
-    in_order = config.trainer.get("train_sampling_strategy") == "sequential"
-    return Stream(
-        sources, encoder, config.buffer_size, None if in_order else seed, rows, config.skip_bad_rows
-    ), held_out
+    order = None if config.trainer.get("train_sampling_strategy") == "sequential" else seed
+    return Stream(sources, encoder, config.buffer_size, order, rows, config.skip_bad_rows), held_out

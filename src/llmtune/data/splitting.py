@@ -5,12 +5,12 @@ transformers' `sanitize_control_tokens` would also spell out the `<think>` of an
 """
 
 import copy
-import re
 from typing import Any
 
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.data.tokens import any_of
 from llmtune.errors import UsageError
 
 _BREAK = "\ufdd0"  # Unicode sets it aside for such use, and no text has it
@@ -27,7 +27,7 @@ class Splitter:
             raise UsageError(f"--split_special_tokens cannot split this tokenizer's {found.content}.")
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
-        self._special = re.compile("|".join(re.escape(token.content) for token in special) or "(?!)")
+        self._special = any_of(token.content for token in special)
 
     def defuse(self, data: Any) -> Any:
         """Text, or lists and mappings of it."""

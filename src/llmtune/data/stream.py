@@ -65,6 +65,9 @@ class Stream:
         ]
         self._start = Position(0, [self.held_out] + [0] * (len(self.sources) - 1), 0)
         self._seek(self._start)
+        for report in self.reports[bool(self.held_out) :]:  # the first may have been held out whole
+            if not report.rows:
+                report.require_examples()
 
     @property
     def window(self) -> list[Example]:
@@ -139,15 +142,8 @@ class Stream:
     def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[Example]:
         def encode(chunk: _Chunk) -> tuple[list[Example], Report]:
             report = self.reports[chunk.source].blank()
-            return [
-                # Through JSON, as in the cache, so that a stage gets the same types from either.
-                Example(
-                    chunk.first_row + each.row,
-                    each.sequences,
-                    json.loads(json.dumps(each.extras, default=str)),
-                )
-                for each in encode_all(self.encoder, chunk.records, report)
-            ], report
+            made = encode_all(self.encoder, chunk.records, report)
+            return [_as_if_cached(example, chunk.first_row) for example in made], report
 
         shares = ranks.gather(lambda: list(map(encode, chunks[ranks.index() :: ranks.count()])))
         examples = []
@@ -158,3 +154,9 @@ class Stream:
                 for warning in self.reports[chunk.source].absorb(report):
                     logger.warning("So far, %s", warning)
         return examples
+
+
+def _as_if_cached(example: Example, first_row: int) -> Example:
+    """Through JSON, so that a stage gets the same types from a stream as from the cache."""
+    extras = json.loads(json.dumps(example.extras, default=str))
+    return Example(first_row + example.row, example.sequences, extras)

@@ -1,10 +1,18 @@
 """Encoding and decoding text that is only a part of a sequence."""
 
+import re
+from collections.abc import Iterable
+
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.data.sequences import shared_length
 
 _TOKENS_OF_CONTEXT = 8
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Where several start at one place, it matches the longest."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

@@ -28,6 +28,13 @@ _NEED_EVAL_DATA = (
     "load_best_model_at_end",
     "metric_for_best_model",
 )
+# Where a tracker is not named after its module. Any one of them will do.
+_TRACKER_MODULES = {
+    "azure_ml": ["azureml"],
+    "flyte": ["flytekit"],
+    "kubeflow": [],
+    "tensorboard": ["tensorboard", "tensorboardX"],
+}
 
 
 def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
@@ -82,6 +89,10 @@ def examples_per_process(flags: dict[str, Any]) -> int:
     return size * flags.get("gradient_accumulation_steps", 1)
 
 
+def data_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
 def metric_prefix(set_name: str) -> str:
     return f"eval_{set_name}" if set_name else "eval"
 
@@ -90,7 +101,8 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
     if flags.get("save_strategy") == "best":
         flags.setdefault("metric_for_best_model", metric_names[0])
     if not set_names:
-        asked = [name for name in _NEED_EVAL_DATA if flags.get(name)]
+        asked = ["save_strategy best"] * (flags.get("save_strategy") == "best")
+        asked += [name for name in _NEED_EVAL_DATA if flags.get(name)]
         if asked := asked + ["eval_strategy"] * (flags.get("eval_strategy", "no") != "no"):
             raise UsageError(f"--{asked[0]} needs data to evaluate on. Add --val_size or --eval_dataset.")
         return
@@ -106,7 +118,7 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
         flags.setdefault("save_strategy", flags["eval_strategy"])
         if flags["save_strategy"] == "no":
             raise UsageError("--load_best_model_at_end needs a --save_strategy and an --eval_strategy.")
-        if by_steps:
+        if by_steps and flags["eval_strategy"] == "steps":
             flags.setdefault("save_steps", flags.setdefault("eval_steps", flags.get("save_steps")))
 
     follows_metric = flags.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
@@ -127,5 +139,6 @@ def _check_trackers(names: list[str]) -> None:
         if name not in INTEGRATION_TO_CALLBACK:
             hint = did_you_mean(name, INTEGRATION_TO_CALLBACK)
             raise UsageError(f"--report_to {name} is not one of: {', '.join(INTEGRATION_TO_CALLBACK)}.{hint}")
-        if importlib.util.find_spec(name.replace("azure_ml", "azureml")) is None:
-            raise UsageError(f"--report_to {name} needs its package: pip install {name}")
+        modules = _TRACKER_MODULES.get(name, [name])
+        if modules and not any(map(importlib.util.find_spec, modules)):
+            raise UsageError(f"--report_to {name} needs its package: pip install {modules[0]}")

@@ -32,6 +32,8 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
     facts, checkpointing = equip(plan, checkpoint, events)
     chosen = {"logging_steps": _logging_steps(plan), **flags, "activation_checkpointing": checkpointing}
     chosen |= {"max_tokens_per_row": plan.stage.runtime.budget, "cutoff_len": plan.stage.cutoff_len}
+    if args.eval_strategy == "steps":  # left out, it would follow the `logging_steps` that is saved
+        chosen.setdefault("eval_steps", args.eval_steps)
     args.activation_checkpointing = checkpointing
     args.logging_steps = args.logging_steps if "logging_steps" in flags else chosen["logging_steps"]
     events.status("training")

@@ -88,9 +88,8 @@ def bytes_per_token(
     inner = inner if isinstance(inner, int) else 4 * hidden
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-    layer = (
-        12 * hidden + (2 if is_fused else 5) * inner
-    ) * precision.compute.itemsize + 8 * hidden  # norms work in fp32
+    numbers = 12 * hidden + (2 if is_fused else 5) * inner
+    layer = numbers * precision.compute.itemsize + 8 * hidden  # norms work in fp32
     return layers * hidden * 4 + 2 * layer if checkpointing else layers * layer
 
 

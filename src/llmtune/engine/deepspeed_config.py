@@ -64,7 +64,8 @@ def with_deepspeed(config: Config) -> Config:
             continue
         node = settings
         for section in sections:
-            node = node.setdefault(section, {})
+            if not isinstance(node := node.setdefault(section, {}), dict):
+                raise UsageError(f"{section} in --deepspeed must be an object, not {node!r}.")
         if (value := node.get(name, "auto")) != "auto" and flags.setdefault(flag, value) != value:
             raise UsageError(
                 f'--{flag} is {flags[flag]}, and {key} in --deepspeed is {value}. Make that "auto".'

@@ -26,6 +26,10 @@ def for_rows(budget: int) -> str:
     )
 
 
+def for_generation(batch_size: int) -> str:
+    return f"Lower --generation_batch_size from {batch_size}, or --max_new_tokens."
+
+
 @contextmanager
 def advising(remedy: str) -> Iterator[None]:
     try:

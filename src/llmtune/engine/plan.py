@@ -12,6 +12,7 @@ from llmtune.config.options import Config
 from llmtune.data.cache import to_examples
 from llmtune.data.sequences import Example, shared_length
 from llmtune.data.splits import Splits, prepare_splits
+from llmtune.engine.arguments import data_seed
 from llmtune.engine.events import Events
 from llmtune.engine.launch import Launch
 from llmtune.engine.stage import Stage
@@ -114,7 +115,5 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> Plan:
             "It is meant for inference; linear or yarn suit training."
         )
     events.status("preparing data")
-    seed = args.seed if args.data_seed is None else args.data_seed
-    return Plan(
-        launch, source, stage, prepare_splits(config, stage.encoder, source.tokenizer, seed, launch.began)
-    )
+    data = prepare_splits(config, stage.encoder, source.tokenizer, data_seed(args), launch.began)
+    return Plan(launch, source, stage, data)

@@ -29,15 +29,8 @@ _HARMLESS = {
 }
 _TRAINER_FLAGS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
-    *(
-        "optim",
-        "optim_args",
-        "optim_target_modules",
-        "weight_decay",
-        "adam_beta1",
-        "adam_beta2",
-        "adam_epsilon",
-    ),
+    *("optim", "optim_args", "optim_target_modules", "weight_decay"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
     *("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last", "neftune_noise_alpha"),
     *("bf16", "fp16", "max_steps", "num_train_epochs", "metric_for_best_model", "greater_is_better"),
 )
@@ -61,7 +54,7 @@ def identify(plan: Plan) -> dict[str, Any]:
     functions = [Path(each).name if isinstance(each, str) else "in memory" for each in config.reward_function]
     identity |= {
         "reward_function": one_or_all(functions),
-        "lora_alpha": config.lora_alpha or 2 * config.lora_rank,
+        "lora_alpha": config.alpha,
         "cutoff_len": plan.stage.cutoff_len,
         "template": hashlib.sha256(str(plan.source.tokenizer.chat_template).encode()).hexdigest(),
         "dataset": plan.data.digests,

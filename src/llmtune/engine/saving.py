@@ -116,9 +116,8 @@ class SavingTrainer(Trainer):
 
     def _init_training_state(self, max_steps: int, *others: Any) -> tuple[int, int]:
         position = super()._init_training_state(max_steps, *others)
-        self.state.compute_steps(
-            self.args, max_steps
-        )  # or the checkpoint's would beat a changed --save_steps
+        # Or the checkpoint's intervals would beat a changed --save_steps.
+        self.state.compute_steps(self.args, max_steps)
         self.state.is_world_process_zero = self.is_world_process_zero()
         if self._start:
             self._find_best(self._start.path.parent)

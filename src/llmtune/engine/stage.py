@@ -50,6 +50,7 @@ class Stage(ABC):
     encoder: Encoder
     runtime: Runtime  # set before training
     template_tokens: TemplateTokens | None = None
+    closing: Sequence[int] = ()  # the tokens up to a reward model's score, where its template writes none
     pace = Pace()
     generated_tokens = 0  # the most that a sequence grows by before it is trained
     answers_per_prompt = 1

@@ -20,7 +20,7 @@ from llmtune import ranks
 from llmtune.data.cache import to_examples
 from llmtune.data.sequences import Example
 from llmtune.engine import zero
-from llmtune.engine.arguments import metric_prefix
+from llmtune.engine.arguments import data_seed, metric_prefix
 from llmtune.engine.gradient import Gradient, Pass
 from llmtune.engine.plan import Plan
 from llmtune.engine.saving import SavingTrainer
@@ -170,9 +170,8 @@ class StageTrainer(SavingTrainer):
             generator=torch.Generator(),  # or each epoch would draw on the one that dropout resumes from
         )
         # As for one process: nothing is sharded, but each epoch's order follows from the seed.
-        seed = args.seed if args.data_seed is None else args.data_seed
         return prepare_data_loader(
-            loader, num_processes=1, process_index=0, use_seedable_sampler=True, data_seed=seed
+            loader, num_processes=1, process_index=0, use_seedable_sampler=True, data_seed=data_seed(args)
         )
 
     def _set_optimizer_mode(self, mode: str) -> None:

@@ -141,7 +141,9 @@ def _save(
                 plot_loss(assembly.trainer.state.log_history, staged)
             base = None if plan.config.train_from_scratch else published_base(plan.source, plan.config)
             is_adapter = isinstance(plan.stage.runtime.scorer.lm, PeftModel)
-            card = Card(plan.config.stage, base, is_adapter, plan.source.quantization)
+            card = Card(
+                plan.config.stage, base, is_adapter, plan.source.quantization, closing=plan.stage.closing
+            )
             card.write(staged, {"Training": assembly.facts, "Results": figures(metrics)})
             assembly.trainer.write_report(figures(metrics) if is_finished else None)
             directory.publish(staged, metrics if is_finished else None)

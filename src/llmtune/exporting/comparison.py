@@ -36,9 +36,8 @@ class Difference(NamedTuple):
         return cls(by_token.mean().item(), by_token.max().item(), max(expected.abs().mean().item(), 1))
 
     def __str__(self) -> str:
-        return f"{self.mean:.2g} on average" + f", and {self.worst:.2g} for the worst token" * (
-            self.worst > self.mean
-        )
+        worst = f", and {self.worst:.2g} for the worst token" if self.worst > self.mean else ""
+        return f"{self.mean:.2g} on average{worst}"
 
 
 def sample_ids(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:

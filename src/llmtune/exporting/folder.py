@@ -16,6 +16,11 @@ from llmtune.runs import atomic
 def refuse_to_replace(target: Path, overwrite: bool) -> None:
     if target.is_file():
         raise UsageError(f"--export_dir {target} is a file.")
+    if target.is_mount() or target.resolve() == Path.cwd():
+        raise UsageError(
+            f"--export_dir {target} is a mount point or the working folder, which an export cannot take the "
+            "place of. Name a folder inside it."
+        )
     present = {path.name for path in target.glob("*")}
     ours = set(read_mapping(target / EXPORT_RECORD)["files"]) if EXPORT_RECORD in present else set()
     if foreign := sorted(present - ours):

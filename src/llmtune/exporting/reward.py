@@ -22,8 +22,8 @@ def as_classifier(lm: PreTrainedModel, head: ValueHead, renderer: ChatRenderer) 
     tokenizer = renderer.tokenizer
     _choose_pad(tokenizer, renderer)
     fit_vocabulary(lm, tokenizer)
-    if renderer.ended(CHATS[0]) != renderer.ids(CHATS[0]):
-        end = tokenizer.decode([renderer.end_id])
+    if closing := renderer.closing:
+        end = tokenizer.decode(closing)
         logger.info("The template now closes a finished chat with %s, where the score is read.", end)
         tokenizer.chat_template += "{{- '' if add_generation_prompt else " + repr(end) + " -}}"
 

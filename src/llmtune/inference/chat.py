@@ -47,9 +47,8 @@ class Conversation:
         self._shaper, decoding = model.use_template(), choose_decoding(request, model.source.generation)
         model.facts["decoding"] = str(decoding)
         self._renderer, self._longest = self._shaper.renderer, model.longest
-        self._prompt_for(
-            [{"role": "user", "content": "Hello"}], 0
-        )  # the template may refuse the system prompt
+        # The template may refuse the system prompt, which should show before the weights are loaded.
+        self._prompt_for([{"role": "user", "content": "Hello"}], 0)
         self._generator = Generator(model.load(), self._renderer.stops, decoding, 1, self._longest)
 
     def reply(self, question: str) -> None:

@@ -10,7 +10,6 @@ from llmtune.config.requests import CHOICE_TASKS
 from llmtune.engine import terminal
 from llmtune.errors import UsageError
 from llmtune.inference.model import OF_LABELS, Model
-from llmtune.inference.output import Output
 from llmtune.inference.table import results_table
 from llmtune.inference.tasks.choice import ChoiceTask
 from llmtune.inference.tasks.generation import GenerationTask
@@ -19,6 +18,7 @@ from llmtune.inference.tasks.loss import LossTask
 from llmtune.inference.tasks.preference import PreferenceTask
 from llmtune.inference.tasks.task import Task
 from llmtune.metrics.items import CONFIDENCE, Item, intervals
+from llmtune.runs.output import Output
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
-from peft import PeftModel
 
 from llmtune.config.files import EXPORT_RECORD
 from llmtune.config.inference_options import Request
@@ -21,21 +20,23 @@ from llmtune.data.shaping import Shaper
 from llmtune.data.templates import apply_template_options
 from llmtune.engine import memory
 from llmtune.errors import UsageError
+from llmtune.models.bases import KEPT_BASE
 from llmtune.models.files import find_file
 from llmtune.models.kernels import kernel_choices
 from llmtune.models.loader import load_frozen
+from llmtune.models.modules import without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.precision import Precision, choose_precision, runs_on_cpu
 from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import KEPT_BASE, ModelSource, open_model, open_other
+from llmtune.models.source import ModelSource, open_model, open_other
 from llmtune.models.vocabulary import generation_config
 from llmtune.runs.card import base_in_card
 
 logger = logging.getLogger(__name__)
 
 BASE = "base"
-_TOKENS_PER_ROW = 8192  # far more than in training, since no activations are kept
+_TOKENS_PER_ROW = 8192  # no activations are kept, so rows can be long on any device
 _NO_LIMIT = 10**9
 _OF_PROMPTS = ("system_prompt", "source_prefix")
 OF_LABELS = ("train_on_prompt", "mask_history", "max_source_length", "max_target_length")
@@ -103,7 +104,7 @@ class Model:
 
     def load(self) -> Scorer:
         lm = load_frozen(self.source, self.config, self.placement)
-        base = lm.get_base_model() if isinstance(lm, PeftModel) else lm
+        base = without_peft(lm)
         base.generation_config = generation_config(self.source, [])  # the harness stops on these
         scorer = Scorer(lm, self.placement)
         choose_paths(scorer, self.source.tokenizer.encode(PROBE_TEXT), self.config.packing)
@@ -143,10 +144,11 @@ class Model:
 def _as_trained(request: Request, source: ModelSource) -> Config:
     """A run's examples were made with these, though its template does not hold them."""
     names = [*_OF_PROMPTS, *OF_LABELS * (request.task == ["loss"])]
+    given = request.given
+    if request.shared.train_on_prompt or request.shared.mask_history:  # either rules out the other
+        given = given | {"train_on_prompt", "mask_history"}
     inherited = {
-        name: source.run[name]
-        for name in names
-        if name in request.takes - request.given and source.run.get(name)
+        name: source.run[name] for name in names if name in request.takes - given and source.run.get(name)
     }
     for name in inherited:
         logger.info("Using the --%s that the run was trained with.", name)

@@ -10,8 +10,8 @@ from llmtune.config.inference_options import Request
 from llmtune.engine import terminal
 from llmtune.inference.answering import Answering
 from llmtune.inference.model import Model
-from llmtune.inference.output import Output, as_line
 from llmtune.inference.scoring import Scoring
+from llmtune.runs.output import Output, as_line
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,9 @@ def run(request: Request) -> None:
                     print(as_line(line), file=file)
                     written, unfinished = line["row"] + 1, unfinished + (line.get("stopped") is False)
     if unfinished:
-        logger.warning("%d answers were cut off by --max_new_tokens, or by the model's length.", unfinished)
+        logger.warning(
+            "%d answers were cut off by --max_new_tokens, --cutoff_len or the model's length.", unfinished
+        )
     terminal.say(f"Wrote {work.rows.count:,} lines to {shlex.quote(request.output_file)}.")
 
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from llmtune.errors import UsageError, first_line
 from llmtune.models import stacking
 from llmtune.models.lineage import Adapter, Start
+from llmtune.models.modules import without_peft
 from llmtune.models.sharding import gathered, is_sharded, while_adapting
 
 
@@ -82,7 +83,7 @@ def merged(model: PeftModel) -> PreTrainedModel:
 
 def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
     """The weights under any adapter, by the names that they have without one."""
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base = without_peft(model)
     return {
         re.sub(r"\.(token_adapter|base_layer|original_module)", "", key): tensor
         for key, tensor in base.state_dict().items()

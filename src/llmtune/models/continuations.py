@@ -41,15 +41,11 @@ def _score_row(
         read_from += [first + starts.index(tuple(ids[:-1])) for ids in own]
         first += len(starts)
     last_tokens = row.targets.new_tensor([ids[-1] for own in choices for ids in own])
-    positions, targets = (
-        torch.cat([row.positions, row.ends[read_from]]),
-        torch.cat([row.targets, last_tokens]),
-    )
+    positions = torch.cat([row.positions, row.ends[read_from]])
+    row = replace(row, positions=positions, targets=torch.cat([row.targets, last_tokens]))
 
     sizes = [len(start) for own in choices for start in _starts(own)]
-    *earlier, last = scorer(replace(row, positions=positions, targets=targets)).logprobs.split(
-        [*sizes, len(read_from)]
-    )
+    *earlier, last = scorer(row).logprobs.split([*sizes, len(read_from)])
     totals = torch.stack([each.sum() for each in earlier])[read_from] + last
     for example, own in zip(group, totals.split(list(map(len, choices))), strict=True):
         yield example.row, own.tolist()

@@ -33,6 +33,7 @@ class Draft:
     noise: torch.Generator
     on_token: Callable[[int], None] | None = None
     ids: list[int] = field(default_factory=list)
+    scores: list[list[float]] = field(default_factory=list)  # of each token, if they are kept
 
     @property
     def is_open(self) -> bool:

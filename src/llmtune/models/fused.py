@@ -38,18 +38,19 @@ def active_adapters(layer: LoraLayer) -> list[str]:
 
 
 def _factors(layer: LoraLayer, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[rank, in] and [out, rank], with the scale in the second. Several adapters lie side by side in rank."""
+    """[rank, in] and [rank, out], with the scale in the second. Several adapters lie side by side in rank."""
     names = active_adapters(layer)
     downs = [layer.lora_A[name].weight for name in names]
-    ups = [layer.lora_B[name].weight * layer.scaling[name] for name in names]
-    down, up = (torch.cat(downs), torch.cat(ups, dim=1)) if names[1:] else (downs[0], ups[0])
-    return down.to(dtype), up.to(dtype)
+    ups = [layer.lora_B[name].weight.T * layer.scaling[name] for name in names]
+    down, up = (torch.cat(downs), torch.cat(ups)) if names[1:] else (downs[0], ups[0])
+    # With long rows rather than many, the two products of its backward pass take half the time.
+    return down.to(dtype), (up.contiguous() if up.requires_grad else up).to(dtype)
 
 
 def _add_update(layer: LoraLayer, inputs: Tensor, low: Tensor, up: Tensor) -> Tensor:
     output = layer.base_layer(inputs)
     # Other kinds of layer return a view, which cannot be changed in place.
-    return output.addmm_(low, up.T) if type(layer.base_layer) is nn.Linear else output.addmm(low, up.T)
+    return output.addmm_(low, up) if type(layer.base_layer) is nn.Linear else output.addmm(low, up)
 
 
 class _Down(torch.autograd.Function):

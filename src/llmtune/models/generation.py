@@ -7,17 +7,20 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
-from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from llmtune.data.rows import padded_row
+from llmtune.data.sequences import TokenSequence
 from llmtune.errors import first_line
 from llmtune.models.decoding import Decoding, Draft, extend
+from llmtune.models.head import from_logits
 from llmtune.models.key_cache import KeyCache
+from llmtune.models.modules import without_peft
 from llmtune.models.prefix import has_prefix, prefix_length
 from llmtune.models.probe import TOLERANCE
-from llmtune.models.rope import positions
-from llmtune.models.scorer import Scorer
+from llmtune.models.rope import positions, rope_of
+from llmtune.models.scorer import Scorer, Scores
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +37,6 @@ class Generator:
     batch_size: int
     longest: int | None = None  # tokens of a prompt and its answer together; by default the model's positions
 
-    @torch.no_grad()
     def answer(
         self,
         prompts: Sequence[list[int]],
@@ -43,6 +45,25 @@ class Generator:
         on_token: Callable[[int], None] | None = None,
     ) -> list[list[int]]:
         """Each answer's ids, up to and with its stop token. `budget` is the tokens to read at once."""
+        return [draft.ids for draft in self._write(prompts, seeds, budget, on_token)]
+
+    def answer_with_scores(
+        self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int
+    ) -> tuple[list[list[int]], list[Scores] | None]:
+        """With what `Scorer.infer` would find at the answers' tokens, or None where only that can tell."""
+        drafts = self._write(prompts, seeds, budget, keeps_scores=self._scores_like_rows)
+        scores = [self._as_scores(draft) for draft in drafts if draft.scores]
+        return [draft.ids for draft in drafts], scores if len(scores) == len(drafts) else None
+
+    @torch.no_grad()
+    def _write(
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        budget: int,
+        on_token: Callable[[int], None] | None = None,
+        keeps_scores: bool = False,
+    ) -> list[Draft]:
         device = self.scorer.placement.device
         drafts = [
             Draft(prompt, self._room(prompt), self.stops, torch.Generator(device).manual_seed(seed), on_token)
@@ -57,24 +78,26 @@ class Generator:
                 batch = waiting[start : start + self.batch_size]
                 if self._takes_rows:
                     with self.scorer.passing_rows():
-                        self._from_rows(batch, budget)
+                        self._from_rows(batch, budget, keeps_scores)
                 else:  # here a finished answer stays in its batch, and must not run out of positions
                     for _, alike in itertools.groupby(batch, key=lambda draft: draft.limit):
                         with self.scorer.fast_layers():
                             self._padded(list(alike))
-        return [draft.ids for draft in drafts]
+        return drafts
 
     def _room(self, prompt: list[int]) -> int:
         most, own = self.decoding.max_new_tokens, positions(self.scorer.config)
         limit = self.longest or (own and own - prefix_length(self.scorer.lm))
         return min(most, limit - len(prompt)) if limit else most
 
-    def _from_rows(self, drafts: list[Draft], budget: int) -> None:
+    def _from_rows(self, drafts: list[Draft], budget: int, keeps_scores: bool) -> None:
         cache = KeyCache(
             self.scorer, [draft.prompt for draft in drafts], max(draft.limit for draft in drafts), budget
         )
         while True:
             tokens = extend(drafts, cache.logits, self.decoding)
+            if keeps_scores:
+                self._keep_scores(drafts, cache, tokens)
             if not (going := [place for place, draft in enumerate(drafts) if draft.is_open]):
                 return
             if len(going) < len(drafts):
@@ -82,10 +105,22 @@ class Generator:
                 drafts, tokens = [drafts[place] for place in going], tokens[going]
             cache.add(tokens)
 
+    def _keep_scores(self, drafts: list[Draft], cache: KeyCache, tokens: Tensor) -> None:
+        scorer, tokens = self.scorer, tokens.to(cache.logits.device)
+        columns = from_logits(cache.logits, tokens, scorer.temperature, entropy=True)
+        values = scorer.value_head(cache.hidden) if scorer.value_head else torch.zeros(len(drafts))
+        for draft, *own in zip(drafts, *(each.tolist() for each in (*columns, values)), strict=True):
+            draft.scores.append(own)
+
+    def _as_scores(self, draft: Draft) -> Scores:
+        logprobs, is_top, entropy, values = map(torch.tensor, zip(*draft.scores, strict=True))
+        nothing = torch.zeros(0)
+        return Scores(logprobs, is_top, entropy, values if self.scorer.value_head else nothing, nothing)
+
     def _padded(self, drafts: list[Draft]) -> None:
         """transformers' `generate` knows every kind of cache. It is made to take the tokens that we pick."""
         lm, width = self.scorer.lm, max(len(draft.prompt) for draft in drafts)
-        model = lm.get_base_model() if isinstance(lm, PeftModel) else lm
+        model = without_peft(lm)
         ids = torch.tensor(
             [[0] * (width - len(each.prompt)) + each.prompt for each in drafts], device=lm.device
         )
@@ -117,15 +152,27 @@ class Generator:
         finally:
             model.generation_config = own
 
+    @property
+    def _scores_like_rows(self) -> bool:
+        scorer = self.scorer
+        return (
+            # In fewer bits, a token read alone rounds differently from one in a whole row.
+            scorer.placement.precision.compute == torch.float32
+            and not getattr(scorer.lm, "is_quantized", False)
+            # These turn a cached key by the length that its row had then.
+            and rope_of(scorer.config).get("rope_type") not in ("dynamic", "longrope")
+            and not scorer.critic
+        )
+
     @functools.cached_property
     def _takes_rows(self) -> bool:
         """Whether decoding from packed rows gives what the model gives by itself."""
         if not self.scorer.kernels:
             return False
         lm, placement = self.scorer.lm, self.scorer.placement
-        whole = (torch.tensor([ids], device=placement.device) for ids in _PROBE_PROMPTS)
-        expected = torch.cat([lm(input_ids=ids, use_cache=False).logits[:, -1] for ids in whole])
-        expected, problem = expected.float().log_softmax(1), "it gave other results"
+        row = padded_row([TokenSequence.unlabelled(ids) for ids in _PROBE_PROMPTS]).to(placement.device)
+        logits = lm(input_ids=row.input_ids, attention_mask=row.attention_mask, use_cache=False).logits
+        expected, problem = logits.flatten(0, 1)[row.ends].float().log_softmax(1), "it gave other results"
         try:
             with self.scorer.passing_rows():
                 cache = KeyCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], new_tokens=1, budget=64)

@@ -5,6 +5,7 @@ Each takes query [tokens, heads, dim] and the gathered key and value [keys, key 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,10 @@ from transformers.utils import is_flash_attn_2_available
 
 from llmtune.data.rows import AttentionPlan
 from llmtune.errors import UsageError
+
+# torch's CPU kernel computes every key that a mask hides, and with `is_causal` skips them only 512 at a time.
+# So it is given a block of queries with the keys up to its end, unless a segment is long and needs no mask.
+_CPU_QUERIES, _CPU_LONG = 128, 1024
 
 
 @dataclass(frozen=True)
@@ -93,27 +98,28 @@ def _by_segment(
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
+    attend = partial(scaled_dot_product_attention, dropout_p=variant.dropout, scale=variant.scale)
     if queries == 1 and key.shape[1] and keys <= (variant.window or keys):
         # A lone query sees every key, so the heads that share those can stand in for queries.
         grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
-        output = scaled_dot_product_attention(
-            grouped, key, value, dropout_p=variant.dropout, scale=variant.scale
-        )
-        return output.reshape(*query.shape[:3], -1)
+        return attend(grouped, key, value).reshape(*query.shape[:3], -1)
     # `is_causal` aligns the mask top-left, which is right only for a segment without ancestors.
     is_causal = queries == keys and (variant.window is None or keys <= variant.window)
-    if query.device.type != "cpu":  # there, grouped heads would rule out the memory-efficient kernel
+    is_cpu = query.device.type == "cpu"
+    if not is_cpu:  # on a GPU, grouped heads would rule out the memory-efficient kernel
         key, value = repeat_heads(key, query), repeat_heads(value, query)
-    return scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=None if is_causal else _mask(query, keys, plan, variant.window),
-        dropout_p=variant.dropout,
-        is_causal=is_causal,
-        scale=variant.scale,
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
+    attend = partial(attend, enable_gqa=query.shape[1] != key.shape[1])
+    in_blocks = is_cpu and queries > _CPU_QUERIES and not (is_causal and keys > _CPU_LONG)
+    if is_causal and not in_blocks:
+        return attend(query, key, value, is_causal=True)
+    mask = _mask(query, keys, plan, variant.window)
+    if not in_blocks:
+        return attend(query, key, value, mask)
+    outputs, seen = [], keys - queries
+    for block, rows in zip(query.split(_CPU_QUERIES, dim=2), mask.split(_CPU_QUERIES), strict=True):
+        seen += len(rows)
+        outputs.append(attend(block, key[:, :, :seen], value[:, :, :seen], rows[:, :seen]))
+    return torch.cat(outputs, dim=2)
 
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:

@@ -15,7 +15,7 @@ from llmtune.models.scorer import Scorer
 
 
 class KeyCache:
-    """Use it within the scorer's `passing_rows`. `logits` are those after each sequence's last token."""
+    """Use it within the scorer's `passing_rows`. `hidden` and `logits` are of the sequences' last tokens."""
 
     def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], new_tokens: int, budget: int) -> None:
         self._scorer, self._lengths = scorer, list(map(len, prompts))
@@ -26,12 +26,13 @@ class KeyCache:
         self._store = _Store(sum(row.input_ids.numel() for row in rows) + len(prompts) * new_tokens)
         # Where each sequence's tokens are in the store.
         self._places = torch.zeros(len(prompts), max(self._lengths) + new_tokens, dtype=torch.long)
-        logits = {}
+        hidden, logits = {}, {}
         for group, row in zip(groups, rows, strict=True):
             starts, first = row.positions.split([each.targets for each in group]), self._store.used
-            for example, start, end, last in zip(group, starts, row.ends, self._read(row), strict=True):
+            for example, start, end, *last in zip(group, starts, row.ends, *self._read(row), strict=True):
                 self._places[example.row, : example.tokens] = first + torch.cat([start, end[None]])
-                logits[example.row] = last
+                hidden[example.row], logits[example.row] = last
+        self.hidden = torch.stack([hidden[number] for number in range(len(prompts))])
         self.logits = torch.stack([logits[number] for number in range(len(prompts))])
         self._store.gives_all = True
 
@@ -46,18 +47,22 @@ class KeyCache:
         self._lengths = [length + 1 for length in self._lengths]
         keys = self._places[torch.arange(self._places.shape[1]) <= positions[:, None]]
         plan = AttentionPlan.of([1] * len(tokens), self._lengths, keys)
-        self.logits = self._read(Row(tokens[None], each[:0], each[:0], each, positions[None], plan))
+        self.hidden, self.logits = self._read(
+            Row(tokens[None], each[:0], each[:0], each, positions[None], plan)
+        )
 
-    def _read(self, row: Row) -> Tensor:
+    def _read(self, row: Row) -> tuple[Tensor, Tensor]:
         lm, row = self._scorer.lm, row.to(self._scorer.placement.device)
+        hidden = []
 
         def at_ends(_: object, args: tuple[Tensor, ...]) -> Tensor:
-            return args[0][:, row.ends.to(args[0].device)]
+            hidden.append(args[0][:, row.ends.to(args[0].device)])
+            return hidden[0]
 
         with lm.get_output_embeddings().register_forward_pre_hook(at_ends):
             logits = lm(**self._scorer.inputs(row), use_cache=True, cache=self._store).logits[0]
         self._store.used += row.input_ids.numel()
-        return logits
+        return hidden[0][0].to(row.ends.device), logits
 
 
 class _Store(DynamicCache):

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 
 from peft import LoraConfig, PeftConfig, load_peft_weights
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
@@ -35,12 +36,8 @@ class Adapter:
     @classmethod
     def read(cls, at: Location, options: ModelOptions) -> "Adapter":
         need_file(at, "adapter_config.json", options)
-        file = find_file(at, WEIGHTS_NAME, options)
-        file = (
-            find_file(at, SAFETENSORS_WEIGHTS_NAME, options)
-            or file
-            or need_file(at, SAFETENSORS_WEIGHTS_NAME, options)
-        )
+        found = (find_file(at, name, options) for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME))
+        file = next(filter(None, found), None) or need_file(at, SAFETENSORS_WEIGHTS_NAME, options)
         try:
             config = PeftConfig.from_pretrained(at.name, revision=at.revision, **hub_access(options))
             if file.name == WEIGHTS_NAME:
@@ -48,7 +45,15 @@ class Adapter:
             else:
                 with safe_open(file, "pt") as weights:
                     keys, holds = weights.keys(), (weights.metadata() or {}).get(HOLDS, "[]")
-        except (ValueError, KeyError, TypeError, SafetensorError) as error:
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            RuntimeError,
+            EOFError,
+            UnpicklingError,
+            SafetensorError,
+        ) as error:
             raise UsageError(f"The adapter {at.name} is damaged: {first_line(error)}") from None
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()

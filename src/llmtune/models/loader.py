@@ -109,9 +109,8 @@ def _require_whole(
     lost = [
         key for key in spare if key.startswith(lists) and re.search(r"\.weight$|(proj|fc\d?)\.bias$", key)
     ]
-    if lost and not getattr(
-        model.config, "num_nextn_predict_layers", 0
-    ):  # those layers only speed up decoding
+    has_draft_layers = getattr(model.config, "num_nextn_predict_layers", 0)  # they only speed up decoding
+    if lost and not has_draft_layers:
         raise UsageError(f"{name} has weights that its config.json has no place for, such as {lost[0]}.")
     if spare:
         logger.warning("%d weights of %s are not used, such as %s.", len(spare), name, spare[0])

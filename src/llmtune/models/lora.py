@@ -60,7 +60,7 @@ def settings(options: LoraOptions) -> LoraConfig:
         return LoraConfig(
             task_type="CAUSAL_LM",
             r=options.lora_rank,
-            lora_alpha=options.lora_alpha or 2 * options.lora_rank,
+            lora_alpha=options.alpha,
             lora_dropout=options.lora_dropout,
             use_dora=options.use_dora,
             use_rslora=options.use_rslora,

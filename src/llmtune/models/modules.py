@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune.errors import UsageError, did_you_mean
 from llmtune.models import families
+from llmtune.models.sharding import size_of
+
+
+def without_peft(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
+    """The model under peft's wrapper. Any LoRA layers are still in it."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -62,7 +69,7 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
     sizes = {}
     for weight in model.parameters():
         packed = getattr(weight, "quant_state", None)
-        sizes[weight] = packed.shape.numel() if packed else getattr(weight, "ds_numel", weight.numel())
+        sizes[weight] = packed.shape.numel() if packed else size_of(weight)
     buffered: list[Any] = [each for each in model.modules() if "qweight" in each._buffers]  # GPTQ's and AWQ's
     total = sum(sizes.values()) + sum(layer.in_features * layer.out_features for layer in buffered)
     return sum(size for weight, size in sizes.items() if weight.requires_grad), total

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from llmtune.data.rows import MIN_SHARED
+from llmtune.data.rows import MIN_SHARED, padded_row
 from llmtune.data.sequences import Example, TokenSequence
 from llmtune.errors import UsageError, first_line
 from llmtune.models.attention import CannotPack
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 # The mean difference in log-probability that rounding explains, as a share of the mean log-probability.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."  # where there is no data
+_NO_LOGITS = "This model's logits are not finite, or do not come from its output embeddings."
 
 
 def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
@@ -45,6 +46,7 @@ def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
                     instead = "Padding instead of packing" if is_last else "Not using flash kernels"
                     logger.warning("%s for this model: %s.", instead, first_line(error).rstrip("."))
             scorer.kernels = ()
+            probe.check_padding()
             return f"padded, with the model's {scorer.config._attn_implementation} attention"
     finally:
         scorer.train(was_training)
@@ -58,18 +60,22 @@ class _Probe:
         prefix, other = text[: MIN_SHARED + 2], [1 - min(text[0], 1), *text[:MIN_SHARED:-1]]
         sequences = [text[: 2 * MIN_SHARED], prefix + text[-4:], other]
         self.examples = [Example(0, [TokenSequence.labelled(ids)]) for ids in sequences]
-        self.expected = torch.cat([self._stock(sequence) for sequence in sequences])
+        self.row = padded_row([example.sequences[0] for example in self.examples]).to(self.device)
+        self.hidden, self.expected = self._stock()
 
     @torch.no_grad()
     def choose_head(self) -> None:
-        lm = self.scorer.lm
-        for head in (ChunkedHead.of(lm.get_output_embeddings(), lm.config), None):
-            self.scorer.chunked_head = head
-            if self._agrees(torch.cat([self._score([example]) for example in self.examples])):
-                if head is None:
-                    logger.warning("This model's output head cannot run in chunks, so it needs more memory.")
-                return
-        raise UsageError("This model's logits are not finite, or do not come from its output embeddings.")
+        layer = self.scorer.lm.get_output_embeddings()
+        head = ChunkedHead.of(layer, self.scorer.config)
+        if not (head and self._agrees(head(layer, self.hidden, self.row.targets, 1.0, False)[0])):
+            logger.warning("This model's output head cannot run in chunks, so it needs more memory.")
+            head = None
+        self.scorer.chunked_head = head
+
+    @torch.no_grad()
+    def check_padding(self) -> None:
+        if not self._agrees(self._score()):
+            raise UsageError(_NO_LOGITS)
 
     def check_packing(self) -> None:
         config = self.scorer.config.get_text_config()
@@ -85,7 +91,7 @@ class _Probe:
             return embedded[-1].clone()  # some models scale their embeddings in place
 
         with self.scorer.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-            logprobs = self._score(self.examples)
+            logprobs = self._score()
         if not self.scorer.kernels_used:
             raise CannotPack("it has no attention that takes a row's plan")
         if _has_window(config) and not any("window" in used for used in self.scorer.kernels_used.values()):
@@ -96,24 +102,31 @@ class _Probe:
 
     def _check_isolation(self, logprobs: Tensor, embedded: Tensor) -> None:
         """A leak too small to tell from rounding still has a gradient, which is otherwise exactly zero."""
-        row, start = self.scorer.lay_out(self.examples), 0
-        for example in self.examples:
-            own = slice(start, start + example.targets)
-            with self.scorer.passing_rows():
-                (gradient,) = torch.autograd.grad(logprobs[own].sum(), embedded, retain_graph=True)
-            gradient[0, row.positions[own]] = 0
-            if gradient.nan_to_num(0, 0, 0).any():
-                raise CannotPack("packed sequences influence each other")
-            start = own.stop
+        row = self.scorer.lay_out(self.examples)
+        # A causal layer leaks into later tokens, so the sequence at the row's end has all others to fear.
+        last, targets = int(row.ends.argmax()), [example.targets for example in self.examples]
+        with self.scorer.passing_rows():
+            (gradient,) = torch.autograd.grad(logprobs.split(targets)[last].sum(), embedded)
+        gradient[0, row.positions.split(targets)[last]] = 0
+        if gradient.nan_to_num(0, 0, 0).any():
+            raise CannotPack("packed sequences influence each other")
 
     @torch.no_grad()
-    def _stock(self, sequence: list[int]) -> Tensor:
-        ids = torch.tensor([sequence], device=self.device)
-        return from_logits(self.scorer.lm(input_ids=ids, use_cache=False).logits[0, :-1], ids[0, 1:])[0]
+    def _stock(self) -> tuple[Tensor, Tensor]:
+        """The head's input and the log-probabilities at the targets, as the model gives them by itself."""
+        lm, row, caught = self.scorer.lm, self.row, list[Tensor]()
+        with lm.get_output_embeddings().register_forward_pre_hook(lambda _, args: caught.append(args[0])):
+            logits = lm(input_ids=row.input_ids, attention_mask=row.attention_mask, use_cache=False).logits
+        if len(caught) != 1 or caught[0].shape[:-1] != row.input_ids.shape:
+            raise UsageError(_NO_LOGITS)
+        hidden, logits = (each.flatten(0, 1).to(self.device)[row.positions] for each in (caught[0], logits))
+        if not (expected := from_logits(logits, row.targets)[0]).isfinite().all():
+            raise UsageError(_NO_LOGITS)
+        return hidden, expected
 
-    def _score(self, examples: list[Example]) -> Tensor:
+    def _score(self) -> Tensor:
         with self.scorer.passing_rows():
-            return self.scorer(self.scorer.lay_out(examples)).logprobs
+            return self.scorer(self.scorer.lay_out(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
         if logprobs.shape != self.expected.shape:

@@ -17,6 +17,7 @@ from llmtune.models.attention import Packing, packed_attention_on
 from llmtune.models.fusing import Compiler, compiling, fusing
 from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import Kernel
+from llmtune.models.modules import without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.sharding import runnable
 from llmtune.models.value_head import ValueHead
@@ -82,7 +83,7 @@ class Scorer(nn.Module):
 
     def for_inference(self) -> PreTrainedModel | PeftModel:
         """The model alone. Layers that were trained in fp32 among frozen ones in 16 bits need autocast."""
-        base = self.lm.get_base_model() if isinstance(self.lm, PeftModel) else self.lm
+        base = without_peft(self.lm)
         weights = (weight for name, weight in base.named_parameters() if "lora_" not in name)
         if len({weight.dtype for weight in weights if weight.is_floating_point()}) > 1:
             base.forward = self.autocast()(base.forward)

@@ -6,10 +6,8 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from peft import PeftModel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -22,28 +20,26 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from llmtune.config.files import is_run
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
 from llmtune.models import families, rope
 from llmtune.models.adapters import base_weights
+from llmtune.models.bases import find_parts
 from llmtune.models.families.conversion import Conversion
 from llmtune.models.files import (
     Location,
     find_file,
     fingerprint,
     from_pretrained,
-    hub_access,
     locate,
     run_settings,
 )
-from llmtune.models.lineage import Adapter, without_repeats
+from llmtune.models.lineage import Adapter
 from llmtune.models.quantization import Quantization
 from llmtune.models.tokenizer import open_tokenizer, supply_special_tokens
 
 logger = logging.getLogger(__name__)
 
-KEPT_BASE = "base"  # a run's own copy of a base that is changed, or could change or vanish
 DEFAULT_CUTOFF = 2048
 _OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
 
@@ -90,7 +86,7 @@ class ModelSource:
 
     @property
     def gives_scores(self) -> bool:
-        return self.stage == "rm" or _is_classifier(self.config, self.adapters)
+        return self.stage == "rm" or is_classifier(self.config, self.adapters)
 
     @property
     def is_quantized(self) -> bool:
@@ -158,7 +154,7 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
     if not isinstance(given, str):
         return _open_in_memory(given, options)
 
-    published, adapters = _find_parts(given, options)
+    published, adapters = find_parts(given, options)
     base, conversion = families.native(published, options)
     newest = adapters[-1].at if adapters else base
 
@@ -169,7 +165,7 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
         raise UsageError(f"{base.name} has no config.json. Is it a model, or a run that has not saved yet?")
     config = from_pretrained(AutoConfig.from_pretrained, "config", base, options)
     if causal is None:
-        causal = not _is_classifier(config, adapters)
+        causal = not is_classifier(config, adapters)
     if causal:
         _require_causal(config, given)
     generation = GenerationConfig.from_model_config(config)
@@ -196,7 +192,15 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
         quantization = None
     is_rescaled = rope.scale(config, options)
     return ModelSource(
-        base, config, tokenizer, generation, adapters, None, run, quantization, conversion, is_rescaled
+        base,
+        config,
+        tokenizer,
+        generation,
+        adapters,
+        run=run,
+        quantization=quantization,
+        conversion=conversion,
+        is_rescaled=is_rescaled,
     )
 
 
@@ -213,53 +217,6 @@ def open_other(
     same = {flag: getattr(options, flag) for flag in details}
     own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
     return open_model(ModelOptions(**own, **access, **same), causal)
-
-
-def _find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter]]:
-    """The base, and the adapters that go on it."""
-    base, adapters = locate(name, options.model_revision, options), []
-    if find_file(base, "adapter_config.json", options):
-        adapters.append(Adapter.read(base, options))
-        base = _base_of(adapters[0], options)
-    adapters += [Adapter.read(locate(each, None, options), options) for each in options.adapter_name_or_path]
-    adapters = without_repeats(adapters)
-    for adapter in adapters:
-        trained_on = adapter.config.base_model_name_or_path or ""
-        if Path(trained_on).name != KEPT_BASE:
-            if base.name not in (trained_on, str(Path(trained_on).resolve())):
-                logger.warning(
-                    "%s was trained on %s, and now goes on %s.", adapter.at.name, trained_on, base.name
-                )
-        elif (kept := _kept_base(adapter, options)) and kept != base:
-            began_as = run_settings(adapter.at, options).get("model_name_or_path")
-            if adapter is not adapters[0] or began_as != base.name:
-                raise UsageError(f"{adapter.at.name} has a base of its own. Give it alone, as the model.")
-            logger.info("%s goes on the form of %s that it keeps.", adapter.at.name, name)
-            base = kept
-    return base, adapters
-
-
-def _base_of(adapter: Adapter, options: ModelOptions) -> Location:
-    name = adapter.config.base_model_name_or_path or ""
-    if Path(name).name == KEPT_BASE and (kept := _kept_base(adapter, options)):
-        return kept
-    if not name or (Path(name).is_absolute() and not Path(name).exists()):
-        raise UsageError(
-            f"The base of {adapter.at.name}, {name or 'unnamed'}, is gone. Give the base as "
-            "--model_name_or_path, and this as --adapter_name_or_path."
-        )
-    return locate(name, None if Path(name).exists() else adapter.config.revision, options)
-
-
-def _kept_base(adapter: Adapter, options: ModelOptions) -> Location | None:
-    """The recorded path is stale once the run has moved. A checkpoint is one level down."""
-    at, folder = adapter.at, adapter.file.parent
-    if at.revision and run_settings(at, options):
-        snapshot_download(
-            at.name, revision=at.revision, allow_patterns=f"{KEPT_BASE}/*", **hub_access(options)
-        )
-    runs = (run for run in (folder, folder.parent) if is_run(run) and (run / KEPT_BASE).is_dir())
-    return next((Location(str(run / KEPT_BASE)) for run in runs), None)
 
 
 def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
@@ -293,7 +250,7 @@ def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options:
     )
 
 
-def _is_classifier(config: PreTrainedConfig, adapters: Sequence[Adapter]) -> bool:
+def is_classifier(config: PreTrainedConfig, adapters: Sequence[Adapter] = ()) -> bool:
     has_head = any("SequenceClassification" in name for name in config.architectures or [])
     return has_head or any(each.config.task_type == "SEQ_CLS" for each in adapters)
 

@@ -27,8 +27,10 @@ def open_tokenizer(default: Location | None, options: ModelOptions) -> PreTraine
         raise UsageError(
             f"The tokenizer must be a name or a transformers tokenizer, not {type(given).__name__}."
         )
-    elif at := families.native(locate(given, None, options), options)[0] if given else default:
-        tokenizer = _load(at, options)
+    elif given:
+        tokenizer = _load(families.native(locate(given, None, options), options)[0], options)
+    elif default:
+        tokenizer = _load(default, options)
     else:
         raise UsageError("The model in memory has no name to find its tokenizer by. Pass tokenizer=... too.")
     mend_tokenizer(tokenizer)

@@ -13,7 +13,7 @@ from llmtune.models.adapters import load_all
 from llmtune.models.loader import load_base
 from llmtune.models.placement import Placement
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import ModelSource
+from llmtune.models.source import ModelSource, is_classifier
 from llmtune.rl.rewards import Completion
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ class Classifier:
         """`separator` goes between the messages, if the model has no chat template."""
         self.name, self.source, self._config, self._separator = name, source, config, separator
         self._adapter_weights = self._read_adapter()
-        is_classifier = any("SequenceClassification" in each for each in source.config.architectures or [])
-        if not is_classifier and not self._adapter_weights:
+        if not is_classifier(source.config) and not self._adapter_weights:
             raise UsageError(
                 f"--reward_model {name} has no reward head. It must be a run of --stage rm, "
                 "or a sequence-classification model."

@@ -35,16 +35,14 @@ def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Rewa
             critic.value_head.weight.data /= critic.value_head.spread.std or 1.0
         if config.reward_weights and config.reward_weights[0] < 0:
             critic.value_head.weight.data.neg_()
-        policy.kernels = policy.kernels if critic.kernels else ()  # the two take the same rows
-        critic.kernels = critic.kernels if policy.kernels else ()
     else:
         logger.warning("The critic starts from the policy: %s is no rm run with its vocabulary.", reward.name)
         critic, origin = Scorer(frozen_copy(policy.lm), policy.placement), "the policy"
         critic.kernels, critic.value_head, critic.values_only = policy.kernels, ValueHead(policy.lm), True
 
     critic.lm = _trainable(critic.lm, source, config)
-    if has_prefix(critic.lm):
-        policy.kernels = critic.kernels = ()
+    if has_prefix(critic.lm) or not (policy.kernels and critic.kernels):
+        policy.kernels = critic.kernels = ()  # the two take the same rows
     cast(
         (weight for weight in critic.lm.parameters() if weight.requires_grad),
         policy.placement.precision.master,

@@ -43,16 +43,14 @@ class OnlineStage(Stage):
         room = self.positions - config.max_new_tokens if self.positions else self.cutoff_len
         if room < 1:
             raise UsageError(
-                f"--max_new_tokens leaves no room for a prompt in the model's {source.positions}."
+                f"--max_new_tokens leaves no room for a prompt in the model's {source.positions} positions."
             )
         shaper = self.use_template(first_row(config, by_line=True))
         self.renderer = shaper.renderer
         self.encoder = PromptEncoder(shaper, min(self.cutoff_len, room))
         reference = Reference.if_needed(config, source, unless=no_reference_with)
-        self.headline, self.copies_policy = (
-            ("reward", "kl" if reference else "answer_length"),
-            bool(reference),
-        )
+        self.headline = ("reward", "kl" if reference else "answer_length")
+        self.copies_policy = bool(reference)
         self.rollouts = Rollouts(config, source, self.renderer, reference)
         self.sources |= self.rollouts.sources
         self._examples: list[Example] = []  # of the rollout in use

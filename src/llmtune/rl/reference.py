@@ -27,9 +27,8 @@ class Reference:
             if not self.source.reads_ids_of(policy_source):
                 raise UsageError(f"--ref_model {config.ref_model} has another vocabulary than the policy.")
         elif bits and bits != getattr(policy_source.quantization, "bits", None):
-            if policy_source.in_memory is not None or getattr(
-                policy_source.config, "quantization_config", None
-            ):
+            is_stored_quantized = getattr(policy_source.config, "quantization_config", None)
+            if policy_source.in_memory is not None or is_stored_quantized:
                 raise UsageError("This model cannot be quantized as its own reference. Add --ref_model.")
             self.source = replace(policy_source, quantization=Quantization(bits))
         self._is_policy = self.source is policy_source

@@ -12,6 +12,7 @@ from llmtune.data.sequences import Example, TokenSequence
 from llmtune.models.companions import can_share, on_base_of
 from llmtune.models.loader import load_frozen
 from llmtune.models.placement import Placement
+from llmtune.models.prefix import has_prefix
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource
@@ -53,20 +54,18 @@ class RewardModel:
     ) -> tuple[Scorer, bool]:
         """A new instance, and whether it shares the policy's base."""
         config = self._config
-        shared, pack = False, config.packing
         if (
             policy
             and policy_source
             and placement == policy.placement
             and can_share(source, policy.lm, policy_source, config)
         ):
-            lm, shared = on_base_of(policy.lm, source), True
-            pack = bool(policy.kernels)  # its fallback has been announced
+            scorer, shared = Scorer(on_base_of(policy.lm, source), placement), True
+            scorer.kernels = () if has_prefix(scorer.lm) else policy.kernels  # probed on that very base
         else:
-            lm = load_frozen(source, config, placement)
-        scorer = Scorer(lm, placement)
-        choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), pack)
-        scorer.value_head, scorer.values_only = ValueHead(lm), True
+            scorer, shared = Scorer(load_frozen(source, config, placement), placement), False
+            choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), config.packing)
+        scorer.value_head, scorer.values_only = ValueHead(scorer.lm), True
         scorer.value_head.load(self._head_file)
         return scorer, shared
 

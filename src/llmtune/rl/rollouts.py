@@ -35,7 +35,7 @@ class Answer:
     """What was not computed is empty."""
 
     completion: Completion
-    rewards: list[float | None]  # from each source that applies
+    rewards: list[float | None]  # from each source; None where it does not apply
     score: float  # their weighted sum
     policy: Scores  # as it was when it sampled
     reference: Tensor  # [answer tokens], the reference's log-probabilities
@@ -121,7 +121,7 @@ class Rollouts:
 
         def answer_groups(own: list[Example]) -> list[list[Answer]]:
             asked = [(prompt, seed) for prompt in own for seed in seeds_of[id(prompt)]]
-            answers = iter(self._score(self._sample(asked, runtime.budget), runtime, state, scores_policy))
+            answers = iter(self._answer(asked, runtime, state, scores_policy))
             return [[next(answers) for _ in seeds_of[id(prompt)]] for prompt in own]
 
         with runtime.generating(self._config):
@@ -136,28 +136,33 @@ class Rollouts:
                     )
         return answers
 
-    def _sample(self, asked: list[tuple[Example, int]], budget: int) -> list[Completion]:
-        prompts, seeds = zip(*asked, strict=True)
-        size = self._config.generation_batch_size
-        with memory.advising(f"Lower --generation_batch_size from {size}, or --max_new_tokens."):
-            sampled = self._sampler.sample([prompt.sequences[0].ids for prompt in prompts], seeds, budget)
-        return [
-            Completion.of(prompt, ids, self._renderer) for prompt, ids in zip(prompts, sampled, strict=True)
-        ]
-
-    def _score(
-        self, completions: list[Completion], runtime: Runtime, state: TrainerState, scores_policy: bool
+    def _answer(
+        self, asked: list[tuple[Example, int]], runtime: Runtime, state: TrainerState, scores_policy: bool
     ) -> list[Answer]:
+        # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
+        completions, own = self._sample(asked, runtime.budget, scores_policy and state.global_step > 0)
         examples, budget = [Example(each.prompt.row, [each.sequence]) for each in completions], runtime.budget
         rewards = zip(*(reward(completions, state, budget) for reward in self.rewards), strict=True)
         unscored = [_NOT_SCORED] * len(examples)
-        # Scored afresh on packed rows, as in training, so that the first probability ratio is 1.
-        own = runtime.scorer.infer(examples, budget, entropy=True) if scores_policy else unscored
+        if own is None:
+            own = runtime.scorer.infer(examples, budget, entropy=True) if scores_policy else unscored
         frozen = self._reference.model.infer(examples, budget) if self._reference else unscored
         return [
             Answer(each, list(scores), self._weigh(scores), policy, other.logprobs)
             for each, scores, policy, other in zip(completions, rewards, own, frozen, strict=True)
         ]
+
+    def _sample(
+        self, asked: list[tuple[Example, int]], budget: int, with_scores: bool
+    ) -> tuple[list[Completion], list[Scores] | None]:
+        prompts, seeds = zip(*asked, strict=True)
+        starts = [prompt.sequences[0].ids for prompt in prompts]
+        with memory.advising(memory.for_generation(self._config.generation_batch_size)):
+            if with_scores:
+                sampled, scores = self._sampler.sample_with_scores(starts, seeds, budget)
+            else:
+                sampled, scores = self._sampler.sample(starts, seeds, budget), None
+        return [Completion.of(*each, self._renderer) for each in zip(prompts, sampled, strict=True)], scores
 
     def _weigh(self, scores: Sequence[float | None]) -> float:
         return sum(weight * (score or 0.0) for weight, score in zip(self._weights, scores, strict=True))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from llmtune.models.decoding import Decoding
 from llmtune.models.generation import Generator
-from llmtune.models.scorer import Scorer
+from llmtune.models.scorer import Scorer, Scores
 
 
 class Sampler(Protocol):
@@ -16,6 +16,11 @@ class Sampler(Protocol):
         distribution: the loss takes the scorer's probabilities for those that the answer was drawn with.
         """
 
+    def sample_with_scores(
+        self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int
+    ) -> tuple[list[list[int]], list[Scores] | None]:
+        """The same answers, with the scorer's figures for them if sampling has found those on the way."""
+
 
 class TransformersSampler:
     def __init__(self, policy: Scorer, stops: Collection[int], max_new_tokens: int, batch_size: int) -> None:
@@ -25,3 +30,8 @@ class TransformersSampler:
         self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int = 512
     ) -> list[list[int]]:
         return self._generator.answer(prompts, seeds, budget)
+
+    def sample_with_scores(
+        self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int
+    ) -> tuple[list[list[int]], list[Scores] | None]:
+        return self._generator.answer_with_scores(prompts, seeds, budget)

@@ -10,9 +10,10 @@ from llmtune import ranks
 from llmtune.config.files import EXPORT_RECORD, is_run
 from llmtune.config.model_options import ModelOptions
 from llmtune.models.adapters import base_weights
+from llmtune.models.bases import KEPT_BASE
 from llmtune.models.files import Location, weight_files
 from llmtune.models.sharding import whole_on_host
-from llmtune.models.source import KEPT_BASE, ModelSource
+from llmtune.models.source import ModelSource
 from llmtune.runs import atomic
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """The model card of a run or an export."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from llmtune.secrecy import redact
 _CHAT = """
 chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day."}]
 inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")"""
+_CLOSING = 'inputs = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor([%s])], dim=1)}'
 _BY_VALUE_HEAD = """head = load_file(f"{folder}/value_head.safetensors")["weight"][0]
 score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
 
@@ -28,6 +29,7 @@ class Card:
     is_adapter: bool = False
     quantization: Quantization | None = None  # that it was trained under, and should be loaded with
     is_export: bool = False
+    closing: Sequence[int] = ()  # the tokens up to a reward model's score, where its template writes none
 
     def write(self, folder: Path, sections: Mapping[str, Mapping[str, str]]) -> None:
         metadata = {
@@ -47,18 +49,14 @@ class Card:
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
     def _usage(self) -> str:
-        is_classifier, by_head = (
-            self.stage == "rm" and self.is_export,
-            self.stage == "rm" and not self.is_export,
-        )
+        is_classifier = self.stage == "rm" and self.is_export
+        by_head = self.stage == "rm" and not self.is_export
         kind = "AutoModelForSequenceClassification" if is_classifier else "AutoModelForCausalLM"
         imports, names, options = [], ["AutoTokenizer"], ""
         if self.quantization:
             keywords = ", ".join(f"{name}={value!r}" for name, value in self.quantization.keywords().items())
-            names, options = (
-                [*names, "BitsAndBytesConfig"],
-                f", quantization_config=BitsAndBytesConfig({keywords})",
-            )
+            names.append("BitsAndBytesConfig")
+            options = f", quantization_config=BitsAndBytesConfig({keywords})"
         if self.is_adapter:
             imports, names = ["from peft import AutoPeftModelForCausalLM"], [*names, "GenerationConfig"]
             load = [
@@ -68,14 +66,16 @@ class Card:
             ]
         else:
             names, load = [kind, *names], [f"model = {kind}.from_pretrained(folder)"]
+        closing = _CLOSING % list(self.closing) if self.closing else ""
         return "\n".join(
             [
+                *["import torch"] * bool(closing),
                 *imports,
                 *["from safetensors.torch import load_file"] * by_head,
                 f"from transformers import {', '.join(names)}",
                 '\nfolder = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(folder)',
                 *load,
-                *[_CHAT, _BY_VALUE_HEAD] * by_head,
+                *[_CHAT, *filter(None, [closing]), _BY_VALUE_HEAD] * by_head,
                 *[_CHAT, "score = model(**inputs).logits[0, 0]"] * is_classifier,
             ]
         )

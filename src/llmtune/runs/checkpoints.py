@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,11 @@ def folder_name(step: int) -> str:
     return f"checkpoint-{step}"
 
 
+def folders(run: Path) -> list[Path]:
+    """Without what users name after them, such as checkpoint-500-keep."""
+    return [path for path in sorted(run.glob(PATTERN)) if re.fullmatch(r"checkpoint-\d+", path.name)]
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     """llmtune publishes only whole ones, but a copy between machines can still be cut short."""
     try:
@@ -61,9 +67,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
     """Oldest first."""
     found = []
-    for path in sorted(run.glob(PATTERN)):
+    for path in folders(run):
         try:
-            found.append(read_checkpoint(path))
+            found.append(read_checkpoint(path).model_copy(update={"path": path}))  # a link stays a link
         except Incomplete as problem:
             if aloud:
                 logger.warning("Skipping the incomplete %s: %s.", path, problem)

@@ -14,11 +14,12 @@ from llmtune.config.files import MANIFEST, as_manifest, is_run, read_settings
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError
 from llmtune.models import value_head
+from llmtune.models.bases import KEPT_BASE
 from llmtune.models.files import Location
 from llmtune.models.lineage import Adapter
 from llmtune.models.scorer import Scorer
 from llmtune.models.sharding import whole_on_host
-from llmtune.models.source import KEPT_BASE, ModelSource
+from llmtune.models.source import ModelSource
 from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
 from llmtune.runs import atomic, checkpoints
 from llmtune.runs.base import settle_base
@@ -53,6 +54,7 @@ class RunDirectory:
         self.is_finished = (self.path / _RESULTS).exists()
         self._base: Location | None = None
         self._earlier: Sequence[Adapter] = ()
+        self._published: list[str] = []
         if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
             raise UsageError(
                 f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
@@ -90,7 +92,7 @@ class RunDirectory:
         if not self.writes:
             return
         # A damaged checkpoint may still hold weights that are worth having.
-        spared = [] if self._overwrite else _find(self.path, [checkpoints.PATTERN])
+        spared = [] if self._overwrite else checkpoints.folders(self.path)
         for path in _find(self.path, [_RESULTS] if continues else _WRITTEN):
             if path not in spared:
                 atomic.remove(path)
@@ -133,4 +135,8 @@ def unfinished_settings(path: Path) -> dict[str, Any]:
 
 
 def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    found = []
+    for pattern in patterns:
+        is_numbered = pattern == checkpoints.PATTERN
+        found += checkpoints.folders(folder) if is_numbered else sorted(folder.glob(pattern))
+    return found

@@ -25,7 +25,7 @@ def resolved_settings(
     if not is_new_adapter:
         settings = {name: value for name, value in settings.items() if name not in LoraOptions.model_fields}
     elif "lora_alpha" in settings:
-        settings["lora_alpha"] = config.lora_alpha or 2 * config.lora_rank
+        settings["lora_alpha"] = config.alpha
     if source.quantization:
         settings |= source.quantization.settings()
     parts = [*(adapter.at for adapter in source.adapters), source.origin]

@@ -1,6 +1,7 @@
 """The loss curves as a picture."""
 
 import importlib.util
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,9 +21,8 @@ def plot_loss(history: Sequence[Mapping[str, float]], folder: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     names = dict.fromkeys(name for log in history for name in log)
-    for name in (
-        name for name in names if name == "loss" or (name.startswith("eval") and name.endswith("_loss"))
-    ):
+    losses = [name for name in names if re.fullmatch(r"loss|eval.*_loss", name)]
+    for name in losses:
         points = {log["step"]: log[name] for log in history if name in log}
         axes.plot(list(points), list(points.values()), marker=".", label=name.replace("$", r"\$"))
         axes.legend()

@@ -9,17 +9,13 @@ from huggingface_hub import HfApi
 from llmtune.config.files import EXPORT_RECORD, MANIFEST
 from llmtune.config.model_options import HubOptions
 from llmtune.errors import UsageError, first_line
+from llmtune.models import value_head
+from llmtune.models.bases import KEPT_BASE
 
 # Left behind, these would make loaders take the repository for what it was. Its history keeps them.
 _OF_AN_EARLIER_UPLOAD = [
-    *(
-        "model*.safetensors*",
-        "config.json",
-        "adapter_model.*",
-        "adapter_config.json",
-        "value_head.safetensors",
-    ),
-    *(MANIFEST, EXPORT_RECORD, "base/*", "train_results.json", "trainer_state.json"),
+    *("model*.safetensors*", "config.json", "adapter_model.*", "adapter_config.json", value_head.FILE),
+    *(MANIFEST, EXPORT_RECORD, f"{KEPT_BASE}/*", "train_results.json", "trainer_state.json"),
 ]
 
 

@@ -31,7 +31,8 @@ class GroupRelativePolicyOptimisation(OnlineStage):
         self.pace, self.answers_per_prompt = Pace(passes=config.grpo_epochs), config.num_generations
         self.scores_policy = config.grpo_epochs > 1  # a lone step is taken by the very policy that sampled
         if not self.scores_policy and (config.grpo_clip or config.grpo_clip_high):
-            raise UsageError("--grpo_clip has no effect with --grpo_epochs 1, where every ratio is 1.")
+            flag = "--grpo_clip" if config.grpo_clip else "--grpo_clip_high"
+            raise UsageError(f"{flag} has no effect with --grpo_epochs 1, where every ratio is 1.")
 
     @classmethod
     def evaluated(cls, config: Config) -> tuple[str, ...]:
@@ -45,13 +46,11 @@ class GroupRelativePolicyOptimisation(OnlineStage):
         for answer, advantage in zip(answers, advantages, strict=True):
             # The trainer takes the mean over tokens, which these weights turn into the other two.
             length, mean_length = len(answer.completion.ids), figures["answer_length"]
-            divisor = {"dapo": mean_length, "grpo": length, "dr_grpo": config.max_new_tokens}[
-                config.grpo_loss
-            ]
+            divisors = {"dapo": mean_length, "grpo": length, "dr_grpo": config.max_new_tokens}
             kept.append(
                 {
                     "advantage": [advantage] * length,
-                    "weight": [mean_length / divisor] * length,
+                    "weight": [mean_length / divisors[config.grpo_loss]] * length,
                     "sampled": answer.policy.logprobs.tolist(),
                     "reference": answer.reference.tolist(),
                 }

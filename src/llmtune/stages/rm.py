@@ -29,6 +29,7 @@ class RewardModelling(PairStage):
         if source.stage == "rm":
             find_value_head(source, config)
         self.encoder = PairEncoder(self.use_template(first_row(config)), self.cutoff_len)
+        self.closing = self.encoder.shaper.renderer.closing
 
     def equip(self, scorer: Scorer) -> list[nn.Module]:
         scorer.value_head = starting_value_head(scorer.lm, self.source, self.config)

@@ -8,6 +8,7 @@ from transformers import TrainerState
 from llmtune.config.options import Config
 from llmtune.data.chats import ChatEncoder
 from llmtune.data.sequences import Example
+from llmtune.engine import memory
 from llmtune.engine.next_token import NextTokenStage
 from llmtune.metrics import answers
 from llmtune.metrics.items import add_up
@@ -42,7 +43,8 @@ class SupervisedFineTuning(NextTokenStage):
     def _answer(self, questions: list[Example]) -> dict[str, float]:
         def generate(own: list[Example]) -> list[list[int]]:
             prompts = [each.extras["prompt"] for each in own]
-            return self._generator.answer(prompts, [0] * len(own), self.runtime.budget)
+            with memory.advising(memory.for_generation(self.config.generation_batch_size)):
+                return self._generator.answer(prompts, [0] * len(own), self.runtime.budget)
 
         metrics = answers.AnswerMetrics(
             (each.extras["reference"] for each in questions), self.config.answer_pattern

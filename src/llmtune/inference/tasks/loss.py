@@ -30,10 +30,8 @@ class LossTask(Task):
         if self._is_text(request):
             request.refuse(_OF_CHATS, "on plain text")
             ends = config.add_eos_token and tokenizer.eos_token_id is not None
-            config, encoder = (
-                config.model_copy(update={"stage": "pt"}),
-                DocumentEncoder(tokenizer, model.longest, ends),
-            )
+            config = config.model_copy(update={"stage": "pt"})
+            encoder = DocumentEncoder(tokenizer, model.longest, ends)
             model.facts["blocks"] = f"{model.longest:,} tokens"
         else:
             encoder = ChatEncoder(

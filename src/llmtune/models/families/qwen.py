@@ -47,11 +47,8 @@ class Qwen(Family):
 
     def __init__(self, stored: Mapping[str, Any], at: Location, options: ModelOptions) -> None:
         super().__init__({_EARLY_NAMES.get(name, name): value for name, value in stored.items()}, at, options)
-        for key, what in {
-            "visual": "Qwen-VL",
-            "audio": "Qwen-Audio",
-            "quantization_config": "a GPTQ Qwen",
-        }.items():
+        others = {"visual": "Qwen-VL", "audio": "Qwen-Audio", "quantization_config": "a GPTQ Qwen"}
+        for key, what in others.items():
             if stored.get(key):
                 self.refuse(what)
         self.require(rotary_pct=1, no_bias=True, scale_attn_weights=True)

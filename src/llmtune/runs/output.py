@@ -13,13 +13,15 @@ from llmtune.errors import UsageError
 class Output:
     """Checked before the work, and replaced only once there is something to write."""
 
-    def __init__(self, name: str, data: Iterable[Path]) -> None:
+    def __init__(self, name: str, data: Iterable[Path], flag: str = "--output_file") -> None:
         self._path = path = Path(name)
+        self._flag = flag
         if path.exists() and any(map(path.samefile, data)):
-            raise UsageError(f"--output_file {name} would overwrite the data. Choose another file.")
+            raise UsageError(f"{flag} {name} would overwrite the data. Choose another file.")
         nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
-            raise UsageError(f"--output_file {name} is a folder, or cannot be written.")
+        is_wrong_kind = path.is_dir() if path.exists() else not nearest.is_dir()
+        if is_wrong_kind or not os.access(nearest, os.W_OK):
+            raise UsageError(f"{flag} {name} is a folder, or cannot be written.")
 
     @contextmanager
     def writing(self) -> Iterator[TextIO]:
@@ -28,7 +30,7 @@ class Output:
             with self._path.open("w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
                 yield file
         except OSError as error:
-            raise UsageError(f"Cannot write --output_file {self._path}: {error.strerror}.") from None
+            raise UsageError(f"Cannot write {self._flag} {self._path}: {error.strerror}.") from None
 
 
 def as_line(value: Any) -> str:
