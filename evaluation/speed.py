@@ -16,6 +16,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -31,6 +32,7 @@ def run(name: str, work: Work, contender: Contender, args: argparse.Namespace) -
     scratch = args.work_dir / name
     job = inputs.prepare(work, args, scratch) | {"options": contender.options}
     job |= {"output_dir": str(scratch / "run"), "result": str(scratch / "result.json")}
+    shutil.rmtree(job["output_dir"], ignore_errors=True)  # the last contender's
     python = environments.python_for(contender.tool, args.work_dir / "environments")
     command = [python, "-m", f"benchmark.run_{environments.RUNNER[contender.tool]}", json.dumps(job)]
     with (log := scratch / f"{contender.name}.log").open("w") as output:

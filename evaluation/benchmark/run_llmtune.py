@@ -5,7 +5,6 @@ job = Job()
 llmtune.train(
     callbacks=[job],
     output_dir=job.output_dir,
-    overwrite_output_dir=True,
     overwrite_cache=True,
     logging_steps=1,
     **job.flags,

@@ -109,9 +109,10 @@ def _to_batch(examples: Sequence[Example]) -> pyarrow.RecordBatch:
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     if backend := getattr(tokenizer, "backend_tokenizer", None):
-        # Truncation and padding are leftovers of the last call, and ours use neither.
-        rules = {**json.loads(backend.to_str()), "truncation": None, "padding": None}
-        vocabulary = hashlib.sha256(json.dumps(rules).encode()).hexdigest()
+        # These two are leftovers of the last call, and the next one sets its own.
+        backend.no_truncation()
+        backend.no_padding()
+        vocabulary = hashlib.sha256(backend.to_str().encode()).hexdigest()
     else:
         vocabulary = Hasher.hash(tokenizer)
     switches = [
