@@ -23,22 +23,33 @@ import time
 from pathlib import Path
 
 from benchmark import environments, inputs, table
-from benchmark.works import WORKS, Contender, Work
+from benchmark.works import WORKS, Contender
 
 RUNNERS = Path(__file__).parent / "benchmark"
+VARIABLES = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(RUNNERS.parent)}
 
 
-def run(name: str, work: Work, contender: Contender, args: argparse.Namespace) -> dict:
+def new_job(name: str, args: argparse.Namespace, options: dict) -> dict:
     scratch = args.work_dir / name
-    job = inputs.prepare(work, args, scratch) | {"options": contender.options}
-    job |= {"output_dir": str(scratch / "run"), "result": str(scratch / "result.json")}
-    shutil.rmtree(job["output_dir"], ignore_errors=True)  # the last contender's
+    shutil.rmtree(scratch / "run", ignore_errors=True)  # the last contender's
+    own = {"options": options, "output_dir": str(scratch / "run"), "result": str(scratch / "result")}
+    return inputs.prepare(WORKS[name], args, scratch) | own
+
+
+def profile(name: str, args: argparse.Namespace) -> str:
+    job = new_job(name, args, {})
+    command = [sys.executable, "-m", "benchmark.run_profile", json.dumps(job)]
+    subprocess.run(command, stdout=sys.stderr, env=VARIABLES, check=True)
+    return Path(job["result"]).read_text()
+
+
+def run(name: str, contender: Contender, args: argparse.Namespace) -> dict:
+    job = new_job(name, args, contender.options)
     python = environments.python_for(contender.tool, args.work_dir / "environments")
     command = [python, "-m", f"benchmark.run_{environments.RUNNER[contender.tool]}", json.dumps(job)]
-    with (log := scratch / f"{contender.name}.log").open("w") as output:
+    with (log := args.work_dir / name / f"{contender.name}.log").open("w") as output:
         began = time.time()
-        variables = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(RUNNERS.parent)}
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=VARIABLES)
         _, status, usage = os.wait4(process.pid, 0)
         whole = time.time() - began
     if status:  # a peer may run out of memory, or lack the method on this hardware
@@ -62,6 +73,7 @@ def main() -> None:
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="instead, show where llmtune's time goes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--bf16", action="store_true", help="instead of fp32")
     parser.add_argument("--work_dir", type=Path, help="default: one under build/ for this model and type")
@@ -69,6 +81,9 @@ def main() -> None:
     default = Path("build", f"speed-{Path(args.model).name}-{'bf16' if args.bf16 else 'fp32'}")
     args.work_dir = (args.work_dir or default).resolve()
     args.work_dir.mkdir(parents=True, exist_ok=True)
+    if args.profile:
+        print(*(f"{name}: {profile(name, args)}" for name in args.works), sep="\n")
+        return
     (kept := args.work_dir / "results.jsonl").touch()
     results = [json.loads(line) for line in kept.read_text().splitlines()]
 
@@ -76,7 +91,7 @@ def main() -> None:
         for contender in (each for each in WORKS[name].contenders if re.search(args.only, each.name)):
             key = {"work": name, "contender": contender.name, "turn": turn}
             if not any(key.items() <= result.items() for result in results):
-                results.append(key | run(name, WORKS[name], contender, args))
+                results.append(key | run(name, contender, args))
                 with kept.open("a") as file:
                     print(json.dumps(results[-1]), file=file)
     rate = subprocess.check_output([sys.executable, RUNNERS / "product_rate.py", *["bf16"] * args.bf16])

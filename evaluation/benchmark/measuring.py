@@ -41,13 +41,13 @@ class Job(TrainerCallback):
         return same | sizes | quiet | {"use_cpu": not torch.cuda.is_available()} | self.options
 
     def on_train_begin(self, *_: object, **__: object) -> None:
-        self.began = _now()
+        self.began = now()
 
     def on_log(self, *_: object, logs: dict, **__: object) -> None:
         self.loss = logs.get("loss", logs.get("loss/policy_avg", self.loss))
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self.ended = _now()
+        self.ended = now()
 
     def on_train_end(self, *_: object, **__: object) -> None:
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
@@ -55,7 +55,7 @@ class Job(TrainerCallback):
         Path(self.result).write_text(json.dumps(result))
 
 
-def _now() -> float:
+def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.time()

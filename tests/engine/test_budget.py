@@ -1,5 +1,6 @@
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from llmtune.engine import budget
@@ -41,3 +42,17 @@ def test_a_long_shared_prefix_is_computed_once_a_step(train):
     ):
         train(dataset=rows, per_device_train_batch_size=8)
     assert sum(size > 500 for size in sizes) == 1
+
+
+def test_checkpointing_starts_when_a_pair_would_not_fit(train, monkeypatch):
+    monkeypatch.setattr(
+        budget, "bytes_per_token", lambda config, precision, recomputes: 1 if recomputes else 10**9
+    )
+    monkeypatch.setattr(budget, "device_memory", lambda device: 10**12)  # room for 600 tokens
+    long, found = "~" * 400, []
+    for prompt, chosen, rejected in ((long, "Yes.", "No."), ("Well?", "a" + long, "b" + long)):
+        run = train(
+            stage="rm", dataset=[{"prompt": prompt, "chosen": chosen, "rejected": rejected}]
+        ).output_dir
+        found.append(yaml.safe_load((run / "llmtune.yaml").read_text())["activation_checkpointing"])
+    assert found == [False, True]

@@ -82,3 +82,15 @@ def test_a_model_that_cannot_be_had_gets_a_plain_message(flags, message, hub, tr
     hub.files["me/empty"], hub.private["me/empty"] = {}, False
     with pytest.raises(UsageError, match=message):
         train(**flags)
+
+
+def test_an_export_is_compared_with_the_revision_that_was_tuned(
+    hub, train, export, command, chat_model, chats
+):
+    export(chat_model, **PUSH)
+    folder = export(train(model_name_or_path="me/tuned"))
+    flags = {"model": folder, "task": "loss", "dataset": chats, "compare": "base"}
+    command("eval", **flags)
+    record = folder / "llmtune_export.json"
+    record.write_text(record.read_text().replace(COMMIT, "v9"))
+    command("eval", "has no branch, tag or commit v9", **flags)

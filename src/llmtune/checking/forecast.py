@@ -45,8 +45,9 @@ def forecast(plan: Plan) -> Forecast:
         "weights": int(shares.weights * (weights + frozen + _companions(plan, trained))),
         "gradients and optimizer": int(weights * (shares.gradients + 2 * shares.optimizer)),
     }
+    taken, asked = sum(memory.values()), plan.asked_checkpointing
     tokens, checkpointing = budget.choose(
-        model, placement, sum(memory.values()), critics, plan.longest, plan.asked_checkpointing, plan.shared
+        model, placement, taken, critics, plan.longest, asked, plan.shared, plan.undivided
     )
     tokens = config.max_tokens_per_row or tokens
     saved, largest, size = foresee_rows(plan, tokens)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-from llmtune.checking.survey import examples_of, sample_steps
+from llmtune.checking.survey import sample_steps
 from llmtune.data.packing import group_for_packing, group_for_padding, share_of_rank
 from llmtune.data.rows import packed_row
 from llmtune.data.sequences import Example, TokenSequence
@@ -28,8 +28,7 @@ def foresee_rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
 
     rows = [row for step in sample_steps(plan, _STEPS_SAMPLED) for row in rows_of(step)]
     saved = 1 - sum(size for size, _ in rows) / sum(example.tokens for _, group in rows for example in group)
-    longest = plan.data.train.select([plan.data.train.with_format("numpy")["length"][:].argmax()])
-    size, largest = max([*rows, *rows_of(list(examples_of(longest)))], key=lambda row: row[0])
+    size, largest = max([*rows, *rows_of([plan.largest_example()])], key=lambda row: row[0])
     return max(saved, 0), largest, size
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import datasets
 import numpy
 
-from llmtune.data.cache import to_examples
+from llmtune.data.arrow import to_examples
 from llmtune.data.sequences import Example, shared_length
 from llmtune.engine.plan import Plan
 

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +14,14 @@ from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.options import Config
+from llmtune.data.arrow import SCHEMA, to_batch
 from llmtune.data.encoding import Encoder, encode_all
 from llmtune.data.report import Report
-from llmtune.data.sequences import Example, TokenSequence, digest
+from llmtune.data.sequences import digest
 from llmtune.data.sources import Source
 from llmtune.errors import UsageError
 
-SCHEMA = pyarrow.schema(
-    {
-        "row": pyarrow.int64(),
-        "length": pyarrow.int64(),
-        "ids": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
-        "trained": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
-        "extras": pyarrow.large_string(),
-    }
-)
 _EXAMPLES_PER_WRITE = 256
-
-
-def to_examples(rows: Sequence[Mapping[str, Any]]) -> list[Example]:
-    return [
-        Example(row["row"], list(map(TokenSequence, row["ids"], row["trained"])), json.loads(row["extras"]))
-        for row in rows
-    ]
-
-
-def to_dataset(examples: Sequence[Example]) -> datasets.Dataset:
-    return datasets.Dataset(pyarrow.Table.from_batches([_to_batch(examples)]))
 
 
 class Cache:
@@ -83,7 +63,7 @@ class Cache:
         try:
             with pyarrow.ipc.new_stream(str(scratch), SCHEMA) as writer:
                 while batch := list(itertools.islice(examples, _EXAMPLES_PER_WRITE)):
-                    writer.write_batch(_to_batch(batch))
+                    writer.write_batch(to_batch(batch))
                     report.digest = digest(batch, report.digest)
             report.require_examples()
             scratch.replace(table)
@@ -91,20 +71,6 @@ class Cache:
             scratch.replace(table.with_suffix(".json"))
         finally:
             scratch.unlink(missing_ok=True)
-
-
-def _to_batch(examples: Sequence[Example]) -> pyarrow.RecordBatch:
-    rows = [
-        {
-            "row": example.row,
-            "length": example.tokens,
-            "ids": [sequence.ids for sequence in example.sequences],
-            "trained": [sequence.trained for sequence in example.sequences],
-            "extras": json.dumps(example.extras, default=str),
-        }
-        for example in examples
-    ]
-    return pyarrow.RecordBatch.from_pylist(rows, SCHEMA)
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:

@@ -87,10 +87,10 @@ class Report(BaseModel):
             reason = f"Nothing is left of {self.name}." if self.rows else f"{self.name} has no rows."
             raise UsageError("\n".join([reason, *self.warnings()]))
 
-    def summary(self) -> str:
+    def summary(self, labelled: str = "trained") -> str:
         never = [name for name in self.unused_columns if name not in self.columns]
         unused = f" (unused: {', '.join(never)})" if never else ""
-        trained = f", {self.targets:,} trained" if self.targets else ""
+        trained = f", {self.targets:,} {labelled}" if self.targets else ""
         return (
             f"{self.name}: {self.examples:,} examples from {self.rows:,} rows of {', '.join(self.columns)}"
             f"{unused}; {self.tokens:,} tokens{trained}"

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune import ranks
 from llmtune.config.options import Config
-from llmtune.data.cache import Cache, to_dataset
+from llmtune.data.arrow import to_dataset
+from llmtune.data.cache import Cache
 from llmtune.data.encoding import Encoder, encode_all
 from llmtune.data.mixing import hold_out, mix
 from llmtune.data.naming import named_columns

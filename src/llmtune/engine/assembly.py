@@ -57,7 +57,13 @@ def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[di
     events.parameters(counts)
 
     budget, checkpointing = plan_memory(
-        scorer, frozen, plan.longest, plan.asked_checkpointing, plan.launch.shares, plan.shared
+        scorer,
+        frozen,
+        plan.longest,
+        plan.asked_checkpointing,
+        plan.launch.shares,
+        plan.shared,
+        plan.undivided,
     )
     budget = config.max_tokens_per_row or budget
     if checkpoint and flags.get("auto_find_batch_size"):

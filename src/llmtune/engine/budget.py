@@ -40,6 +40,7 @@ def plan_memory(
     asked: bool | None,
     shares: Shares,
     shared: int = 0,
+    undivided: int = 0,
 ) -> tuple[int, bool]:
     """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
     held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
@@ -49,7 +50,8 @@ def plan_memory(
         for weight in held
         if weight.device == scorer.lm.device
     )
-    return choose(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, asked, shared)
+    models = 2 if scorer.critic else 1
+    return choose(scorer.lm, scorer.placement, taken, models, longest, asked, shared, undivided)
 
 
 def choose(
@@ -60,16 +62,17 @@ def choose(
     longest: int,
     asked: bool | None,
     shared: int,
+    undivided: int = 0,
 ) -> tuple[int, bool]:
     """As `plan_memory`, given the bytes that weights have `taken`, and the `models` that a row passes."""
     config, device, precision = model.config.get_text_config(), placement.device, placement.precision
     room = _USABLE_SHARE * max(device_memory(device) - taken, 0) / models
 
-    checkpointing = bool(asked)
-    too_long = longest * bytes_per_token(config, precision, False) > room
+    checkpointing, undivided = bool(asked), max(undivided, longest)
+    too_long = undivided * bytes_per_token(config, precision, False) > room
     if asked is None and too_long and model.supports_gradient_checkpointing:
         checkpointing = True
-        logger.info("Activation checkpointing is on, so that a sequence of %d tokens fits.", longest)
+        logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
     fits = int(room / bytes_per_token(config, precision, checkpointing))
     enough = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
     if getattr(model, "is_quantized", False):

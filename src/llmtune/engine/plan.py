@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from transformers import TrainingArguments
 
 from llmtune.config.options import Config
-from llmtune.data.cache import to_examples
+from llmtune.data.arrow import to_examples
+from llmtune.data.rows import packed_row
 from llmtune.data.sequences import Example, shared_length
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.engine.arguments import data_seed
@@ -46,6 +47,14 @@ class Plan:
         """Tokens in the longest sequence that can be trained on."""
         longest = self.stage.cutoff_len if self.data.stream else self.data.longest
         return longest + self.stage.generated_tokens
+
+    @property
+    def undivided(self) -> int:
+        """Tokens in the most that must go into one row, such as a pair with its prompt once."""
+        if self.stage.generated_tokens:
+            return self.longest
+        parts = self.stage.divide(self.largest_example())
+        return max(self.longest, *(packed_row(part.sequences).input_ids.numel() for part in parts))
 
     @property
     def shared(self) -> int:
@@ -94,6 +103,10 @@ class Plan:
             answers = pace.batches * self.step_size * self.stage.answers_per_prompt
             schedule += f"; a rollout of {answers} answers feeds {pace.steps_per_draw} steps"
         return facts | {"schedule": schedule}
+
+    def largest_example(self) -> Example:
+        data = self.data.train
+        return to_examples([data[int(data.with_format("numpy")["length"][:].argmax())]])[0]
 
     def first_examples(self) -> list[Example]:
         return to_examples(self.data.train.select(range(min(samples.SHOWN, len(self.data.train)))).to_list())

@@ -17,7 +17,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import EvalLoopOutput
 
 from llmtune import ranks
-from llmtune.data.cache import to_examples
+from llmtune.data.arrow import to_examples
 from llmtune.data.sequences import Example
 from llmtune.engine import zero
 from llmtune.engine.arguments import data_seed, metric_prefix

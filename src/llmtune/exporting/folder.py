@@ -31,11 +31,10 @@ def refuse_to_replace(target: Path, overwrite: bool) -> None:
         )
 
 
-def write_record(folder: Path, difference: str) -> list[str]:
+def write_record(folder: Path, difference: str, base_revision: str | None = None) -> list[str]:
     files = sorted([EXPORT_RECORD, *(path.name for path in folder.iterdir())])
-    (folder / EXPORT_RECORD).write_text(
-        json.dumps({"files": files, "difference": difference}, indent=2) + "\n"
-    )
+    record = {"files": files, "difference": difference, "base_revision": base_revision}
+    (folder / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
     return files
 
 

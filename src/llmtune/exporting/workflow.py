@@ -33,7 +33,8 @@ def run(config: ExportConfig) -> Path:
     with folder.staged(target) as staged:
         facts = _save_and_check(source, config, staged)
         _write_card(source, config, facts, staged)
-        files = folder.write_record(staged, facts["difference"])
+        revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
+        files = folder.write_record(staged, facts["difference"], revision)
     terminal.show_facts(facts)
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:

@@ -2,23 +2,19 @@
 
 import random
 from collections.abc import Iterator
-from typing import Any
-
-from transformers import GenerationConfig
 
 from llmtune.config.inference_options import Request
 from llmtune.data.prompts import PromptEncoder
 from llmtune.data.splits import first_row
 from llmtune.errors import UsageError
+from llmtune.inference.decoding import choose_decoding
 from llmtune.inference.model import Model
 from llmtune.inference.rows import Rows
-from llmtune.models.decoding import Decoding
 from llmtune.models.generation import Generator
 from llmtune.rl.judges import open_reward_models
 from llmtune.rl.rewards import Completion
 
 DEFAULT_SEED = 42
-_OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class Answering:
@@ -57,24 +53,3 @@ class Answering:
                 yield [(each, None) for each in made]
         if self._judge:
             del self._judge.model  # a model that is compared needs the room
-
-
-def choose_decoding(request: Request, defaults: GenerationConfig | None = None) -> Decoding:
-    """The flags, over any `defaults` of the model's."""
-    asked = {
-        name: value
-        for name in (*_OF_SAMPLING, "repetition_penalty")
-        if (value := getattr(request, name)) is not None
-    }
-    samples = request.do_sample
-    if request.temperature == 0:
-        request.refuse({*_OF_SAMPLING[1:], *["do_sample"] * bool(samples)}, "with --temperature 0")
-        samples = False
-    elif samples is None:
-        samples = bool(asked.keys() & _OF_SAMPLING or (defaults and defaults.do_sample))
-    elif not samples:
-        request.refuse(_OF_SAMPLING, "with --do_sample false")
-    names = ("repetition_penalty", *_OF_SAMPLING * samples)
-    own = {name: value for name in names if (value := getattr(defaults, name, None)) is not None}
-    chosen: dict[str, Any] = {"temperature": float(samples)} | own | asked
-    return Decoding(request.max_new_tokens, **chosen)

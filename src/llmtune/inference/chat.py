@@ -14,7 +14,7 @@ from llmtune.data.records import Record
 from llmtune.data.report import Report
 from llmtune.engine import terminal
 from llmtune.errors import UsageError
-from llmtune.inference.answering import choose_decoding
+from llmtune.inference.decoding import choose_decoding
 from llmtune.inference.model import Model
 from llmtune.models.generation import Generator
 from llmtune.runs.samples import printable

@@ -6,13 +6,11 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
 
-from llmtune.config.files import EXPORT_RECORD
 from llmtune.config.inference_options import Request
 from llmtune.config.options import Config
 from llmtune.data.rendering import ChatRenderer
@@ -20,8 +18,7 @@ from llmtune.data.shaping import Shaper
 from llmtune.data.templates import apply_template_options
 from llmtune.engine import memory
 from llmtune.errors import UsageError
-from llmtune.models.bases import KEPT_BASE
-from llmtune.models.files import find_file
+from llmtune.inference.base import find_base
 from llmtune.models.kernels import kernel_choices
 from llmtune.models.loader import load_frozen
 from llmtune.models.modules import without_peft
@@ -31,7 +28,6 @@ from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.source import ModelSource, open_model, open_other
 from llmtune.models.vocabulary import generation_config
-from llmtune.runs.card import base_in_card
 
 logger = logging.getLogger(__name__)
 
@@ -111,34 +107,14 @@ class Model:
         return scorer
 
     def _base(self) -> "Model":
-        own = source = self.source
+        own = self.source
         if own.gives_scores:
             raise UsageError("--compare base needs a language model: a reward model's base gives no scores.")
-        name, seen = self.name, set()
-        while (earlier := self._started_from(source)) and earlier not in seen:
-            seen.add(name := earlier)
-            source = open_other(name, self.config, None, revision=source.run.get("model_revision"))
-        if source.adapters and source.origin:
-            name = source.origin.name
-        elif not seen:
-            raise UsageError(
-                f"--compare base: {name} has no record of a base. Give that model's name instead."
-            )
+        name, source = find_base(self.name, own, self.config)
         base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
         model = Model(name, replace(base, quantization=own.quantization, run=own.run), self._request)
         model.facts["model"] += f", with the tokenizer and template of {self.name}"
         return model
-
-    def _started_from(self, source: ModelSource) -> str | None:
-        """None for a published model, or adapters on one. A base that a run keeps may hold earlier tuning."""
-        if source.adapters and source.origin and Path(source.origin.name).name != KEPT_BASE:
-            return None
-        if source.run.get("train_from_scratch"):
-            raise UsageError(f"--compare base: {self.name} was trained from scratch.")
-        if source.run:
-            return source.run.get("model_name_or_path")
-        is_export = source.location and find_file(source.location, EXPORT_RECORD, self.config)
-        return base_in_card(source, self.config) if is_export else None
 
 
 def _as_trained(request: Request, source: ModelSource) -> Config:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -47,7 +46,7 @@ class Rows:
         return iter(lambda: list(itertools.islice(examples, size)), [])
 
     def __str__(self) -> str:
-        return "\n".join(re.sub(" trained$", " with a label", report.summary()) for report in self._reports)
+        return "\n".join(report.summary("with a label") for report in self._reports)
 
     def _encode(self, source: Source, report: Report) -> Iterator[Example]:
         workers = self._config.preprocessing_num_workers or 1

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 from transformers import TrainerState
 
 from llmtune.config.options import Config
-from llmtune.data.cache import to_examples
+from llmtune.data.arrow import to_examples
 from llmtune.data.pairs import PairEncoder
 from llmtune.data.sequences import Example
 from llmtune.data.splits import first_row
