@@ -8,9 +8,8 @@ from benchmark.measuring import RANK, Job
 job = Job()
 flags, adapts_critic = job.flags, job.options.pop("adapts_critic", False)
 tokenizer = transformers.AutoTokenizer.from_pretrained(flags["model_name_or_path"], padding_side="left")
-tokenizer.pad_token = (
-    tokenizer.unk_token
-)  # it masks every pad token, so that may not be one of the template's
+# trl masks every pad token, so that may not be one of the template's.
+tokenizer.pad_token = tokenizer.unk_token
 policy = transformers.AutoModelForCausalLM.from_pretrained(flags["model_name_or_path"], dtype=job.dtype)
 reward, critic = (
     transformers.AutoModelForSequenceClassification.from_pretrained(job.classifier, dtype=job.dtype)

@@ -171,7 +171,7 @@ class Generator:
             return False
         lm, placement = self.scorer.lm, self.scorer.placement
         row = padded_row([TokenSequence.unlabelled(ids) for ids in _PROBE_PROMPTS]).to(placement.device)
-        logits = lm(input_ids=row.input_ids, attention_mask=row.attention_mask, use_cache=False).logits
+        logits = lm(**self.scorer.inputs(row), use_cache=False).logits
         expected, problem = logits.flatten(0, 1)[row.ends].float().log_softmax(1), "it gave other results"
         try:
             with self.scorer.passing_rows():

@@ -116,7 +116,7 @@ class _Probe:
         """The head's input and the log-probabilities at the targets, as the model gives them by itself."""
         lm, row, caught = self.scorer.lm, self.row, list[Tensor]()
         with lm.get_output_embeddings().register_forward_pre_hook(lambda _, args: caught.append(args[0])):
-            logits = lm(input_ids=row.input_ids, attention_mask=row.attention_mask, use_cache=False).logits
+            logits = lm(**self.scorer.inputs(row), use_cache=False).logits
         if len(caught) != 1 or caught[0].shape[:-1] != row.input_ids.shape:
             raise UsageError(_NO_LOGITS)
         hidden, logits = (each.flatten(0, 1).to(self.device)[row.positions] for each in (caught[0], logits))
