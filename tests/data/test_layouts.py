@@ -60,6 +60,17 @@ def test_sharegpt_tool_use_reads_as_openai_does():
     assert read.tools == [{"type": "function", "function": {"name": "look"}}]
 
 
+def test_a_tool_result_is_data_unless_it_has_typed_parts():
+    def read(result):
+        messages = [{"role": "tool", "content": result}, {"role": "assistant", "content": "So."}]
+        return read_chat({"messages": messages})[0].messages[0]["content"]
+
+    assert read([{"type": "trawler", "crew": "four"}]) == '[{"type": "trawler", "crew": "four"}]'
+    assert read([{"type": "text", "text": "A trawler."}]) == "A trawler."
+    with pytest.raises(UsageError, match="text only"):
+        read([{"type": "trawler"}, {"type": "image_url"}])
+
+
 @pytest.mark.parametrize(
     ("row", "error"),
     [

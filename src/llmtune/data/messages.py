@@ -29,6 +29,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MOST_MESSAGES = 2000
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file|document|resource)(_\w+)?")
 _MEDIA_FIELDS = ("image", "images", "audio", "video")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
@@ -113,9 +114,10 @@ def _read_message(item: Any, field: str) -> Message:
 
 
 def _is_data(content: Any) -> bool:
-    """A tool's result as JSON, rather than as typed parts."""
+    """A tool's result as JSON, rather than as typed parts. Its own objects may have a `type` too."""
     if isinstance(content, list):
-        return not any(isinstance(part, dict) and "type" in part for part in content)
+        kinds = (str(part.get("type")) for part in content if isinstance(part, dict))
+        return not any(map(_PART_TYPE.fullmatch, kinds))
     return isinstance(content, dict)
 
 
