@@ -114,6 +114,7 @@ def test_what_would_stop_training_stops_the_check(settings, sft_run, chat_model,
     (shutil.copytree(chat_model, tmp_path / "empty") / "model.safetensors").unlink()
     for flags, message in (
         ({"lora_target": "q_porj"}, "Did you mean q_proj"),
+        ({"lora_target": "q_proj", "additional_target": "q_proj"}, "name the same module"),
         ({"finetuning_type": "freeze", "freeze_trainable_layers": 9}, "from 1 to the model's 2"),
         ({"output_dir": sft_run}, "holds a run already"),
         ({"model_name_or_path": tmp_path / "empty"}, "has no weights"),

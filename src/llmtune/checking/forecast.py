@@ -17,7 +17,7 @@ from llmtune.engine.plan import Plan
 from llmtune.models import lora
 from llmtune.models.freeze import freeze
 from llmtune.models.fusing import is_swiglu
-from llmtune.models.modules import select, text_modules
+from llmtune.models.modules import text_modules
 from llmtune.models.source import ModelSource
 
 # What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
@@ -84,13 +84,12 @@ def _parameters(model: PreTrainedModel, plan: Plan) -> tuple[int, float]:
     if config.finetuning_type == "freeze":
         freeze(model, config, has_new_tokens=bool(config.new_special_tokens))
     elif config.finetuning_type == "lora":
-        named = {} if lora.takes_all(config) else select(model, "lora_target", config.lora_target)
+        named, whole = lora.named_targets(model, config)
         layers = named.values() or set(_linear(model)) & set(text_modules(model).values())
         added = config.lora_rank * sum(
             sum(weight.shape) for each in layers for weight in each.parameters() if weight.ndim > 1
         )
-        for module in select(model, "additional_target", config.additional_target).values():
-            added += sum(weight.numel() for weight in module.parameters())
+        added += sum(weight.numel() for each in whole.values() for weight in each.parameters())
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     return trained + added, _frozen_bytes(model, plan.source, plan)
 

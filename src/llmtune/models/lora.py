@@ -85,13 +85,22 @@ def rewrites_base(lora: PeftConfig) -> bool:
     return getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
 
 
+def named_targets(
+    model: PreTrainedModel, options: LoraOptions
+) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """The modules that are named for an adapter, and those to be trained whole. `all` names none."""
+    adapted = {} if takes_all(options) else select(model, "lora_target", options.lora_target)
+    whole = select(model, "additional_target", options.additional_target)
+    if set(adapted.values()) & set(whole.values()):
+        raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
+    return adapted, whole
+
+
 def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int]) -> PeftModel:
     """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
     lora, is_all = settings(options), takes_all(options)
-    targets = _linear_layers(model) if is_all else select(model, "lora_target", options.lora_target)
-    whole = select(model, "additional_target", options.additional_target)
-    if any(module in targets.values() for module in whole.values()) and not is_all:
-        raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
+    named, whole = named_targets(model, options)
+    targets = _linear_layers(model) if is_all else named
     inside_whole = {part for module in whole.values() for part in module.modules()}
     if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
         raise UsageError("--additional_target names a quantized layer, which cannot be trained whole.")
