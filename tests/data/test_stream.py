@@ -93,6 +93,7 @@ def test_what_is_dropped_is_announced(train, tmp_path, caplog):
         ({"val_size": 0.1}, "a number of rows"),
         ({"streaming": False}, "--buffer_size has no effect"),
         ({"cutoff_len": 3}, "Nothing is left"),
+        ({"val_size": 500}, "--val_size 500 holds out all of"),
     ],
 )
 def test_a_mistake_is_named(flags, message, train):

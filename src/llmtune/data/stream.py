@@ -114,6 +114,8 @@ class Stream:
                 rows = [ends.get(source, row) for source, row in enumerate(at.rows)]
                 at = Position(at.passes, rows, at.examples + len(examples))
             if not at.examples:
+                if self.held_out and not self.reports[0].rows:
+                    raise UsageError(f"--val_size {self.held_out} holds out all of {self.sources[0].name}.")
                 self.reports[0].require_examples()
             if at.rows == self._start.rows:
                 raise UsageError("--dataset has no rows when it is read a second time.")
