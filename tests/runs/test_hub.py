@@ -84,11 +84,13 @@ def test_a_model_that_cannot_be_had_gets_a_plain_message(flags, message, hub, tr
         train(**flags)
 
 
+@pytest.mark.parametrize(("method", "part"), [("lora", ""), ("full", "checkpoint-1")])
 def test_an_export_is_compared_with_the_revision_that_was_tuned(
-    hub, train, export, command, chat_model, chats
+    method, part, hub, train, export, command, chat_model, chats
 ):
     export(chat_model, **PUSH)
-    folder = export(train(model_name_or_path="me/tuned"))
+    run = train(model_name_or_path="me/tuned", finetuning_type=method, save_steps=1)
+    folder = export(run.output_dir / part)
     flags = {"model": folder, "task": "loss", "dataset": chats, "compare": "base"}
     command("eval", **flags)
     record = folder / "llmtune_export.json"

@@ -85,7 +85,11 @@ def published_base(source: ModelSource, options: ModelOptions) -> str | None:
     """A base that is a run, or is kept in one, passes on the name in that run's card."""
     if source.origin and source.origin.revision:
         return source.origin.name
-    return base_in_card(source, options) if source.run else None
+    run = source.run
+    if not run or run.get("train_from_scratch"):
+        return None
+    # A checkpoint has no card. Only a model of the Hub has a revision.
+    return base_in_card(source, options) or (run["model_name_or_path"] if run.get("model_revision") else None)
 
 
 def base_in_card(source: ModelSource, options: ModelOptions) -> str | None:
