@@ -24,7 +24,8 @@ MODEL = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 METHODS = ("ppo", "dpo", "grpo")
 PROMPT_TOKENS, NEW_TOKENS = 4, 16
-ROLLOUTS, POINTS = 80, 4  # of 32 answers each; and on each method's curve
+ROLLOUTS, ANSWERS = 80, 32  # in each
+POINTS = 4  # on each method's curve
 
 
 def read_sentences(path: Path) -> list[tuple[str, bool]]:
@@ -68,8 +69,7 @@ class Judge:
         with nullcontext() if is_tuned else policy.disable_adapter():
             answers = sample(policy, self._prompts, NEW_TOKENS, self._tokenizer.eos_token_id)
         whole = [prompt + answer for prompt, answer in zip(self._prompts, answers, strict=True)]
-        print(run, *map(repr, self._tokenizer.decode(whole[:4])), "", sep="\n")
-        return {
+        figures = {
             "reward": self._reward(whole),
             "positive, with its prompt": self._positive(whole),
             "positive, alone": self._positive(answers),
@@ -77,6 +77,8 @@ class Judge:
             "distinct bigrams": distinct_bigrams(answers),
             "tokens": statistics.fmean(map(len, answers)),
         }
+        print(run, figures, *map(repr, self._tokenizer.decode(whole[:4])), "", sep="\n", flush=True)
+        return figures
 
     def _positive(self, rows: list[list[int]]) -> float:
         verdicts = self._classify(self._tokenizer.decode(rows, skip_special_tokens=True))
@@ -106,7 +108,9 @@ def plot(curves: dict[str, list[dict[str, float]]], path: Path) -> None:
     axes = figure.subplots()
     for method, points in curves.items():
         axes.plot(
-            *([point[name] for point in points] for name in ("KL, nats", "reward")), marker="o", label=method
+            *([point[name] for point in points] for name in ("KL, nats", "reward")),
+            marker="o",
+            label=method.upper(),
         )
     axes.set(xlabel="KL, nats", ylabel="reward")
     axes.grid(alpha=0.3)
@@ -121,6 +125,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--rollouts", type=int, default=ROLLOUTS)
     parser.add_argument("--max_samples", type=int, help="sentences of each file, for a quick trial")
+    parser.add_argument("--dev_prompts", type=int, help="how many the judge takes; by default all")
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--fp32", action="store_true", help="even where bf16 is fast")
     args = parser.parse_args()
@@ -141,7 +146,10 @@ def main() -> None:
     online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}
     settings = {
         "ppo": online | {"max_steps": 8 * args.rollouts},
-        "dpo": {"dataset": pairs},
+        "dpo": {
+            "dataset": pairs,
+            "max_samples": args.rollouts * ANSWERS // 2,
+        },  # as many texts as they sample
         "grpo": online
         | {
             "max_steps": 2 * args.rollouts,
@@ -150,7 +158,7 @@ def main() -> None:
             "grpo_kl_coef": 0.1,
         },
     }
-    judge, table, curves = Judge(dev_openings, tokenizer, out / "rm"), {}, {}
+    judge, table, curves = Judge(dev_openings[: args.dev_prompts], tokenizer, out / "rm"), {}, {}
     table["before"] = judge.measure(out / "rm", is_tuned=False) | {"minutes": 0.0}
     for method in args.methods:
         minutes = llmtune(
