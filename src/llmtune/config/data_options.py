@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from llmtune.config.stage_kinds import ONLINE_STAGES, PAIR_STAGES
 from llmtune.config.types import (
     JsonObject,
     Location,
@@ -68,7 +69,7 @@ class DataOptions(Options):
 class ChatOptions(Options):
     """Chats"""
 
-    only_with: ClassVar[Scope] = ("stage", ("sft", "rm", "dpo", "ppo", "grpo"))
+    only_with: ClassVar[Scope] = ("stage", ("sft", *PAIR_STAGES, *ONLINE_STAGES))
 
     template: Location | None = None
     """A built-in chat template's name, or a Jinja file. Default: the model's own."""
@@ -134,7 +135,7 @@ class PtOptions(Options):
 class PairOptions(Options):
     """Preferences"""
 
-    only_with: ClassVar[Scope] = ("stage", ("rm", "dpo", "ppo", "grpo"))
+    only_with: ClassVar[Scope] = ("stage", (*PAIR_STAGES, *ONLINE_STAGES))
 
     chosen_column: str | None = None
     """The column that holds the better answer."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from llmtune.config.stage_kinds import ONLINE_STAGES
 from llmtune.config.types import Bits, Functions, Location, Locations, Options, Scope, Share, comma_list
 
 
@@ -40,7 +41,7 @@ class DpoOptions(Options):
 class ReferenceOptions(Options):
     """Reference"""
 
-    only_with: ClassVar[Scope] = ("stage", ("dpo", "ppo", "grpo"))
+    only_with: ClassVar[Scope] = ("stage", ("dpo", *ONLINE_STAGES))
 
     ref_model: Location | None = None
     """The model that KL is measured against. Default: the policy as it starts."""
@@ -53,7 +54,7 @@ class ReferenceOptions(Options):
 class RolloutOptions(Options):
     """Rollouts"""
 
-    only_with: ClassVar[Scope] = ("stage", ("ppo", "grpo"))
+    only_with: ClassVar[Scope] = ("stage", ONLINE_STAGES)
 
     reward_model: Locations = []
     """Runs of --stage rm, or any sequence-classification models, separated by commas."""
@@ -74,7 +75,7 @@ class RolloutOptions(Options):
 class GenerationOptions(Options):
     """Generation"""
 
-    only_with: ClassVar[Scope] = ("stage", ("ppo", "grpo"))
+    only_with: ClassVar[Scope] = ("stage", ONLINE_STAGES)
     also_with: ClassVar[str | None] = "predict_with_generate"
 
     max_new_tokens: PositiveInt = 128
