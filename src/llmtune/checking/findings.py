@@ -61,7 +61,7 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
     if found["overlap"]:
         lines["overlap"] = "\n".join(
             f"{name}: {each['in_training']:,} of {each['examples']:,} examples are also trained on, "
-            f"and {each['prompt_in_training']:,} have a prompt that is"
+            f"and {each['prompt_in_training']:,} have a trained example's prompt"
             for name, each in found["overlap"].items()
         )
     if found["pairs"]:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from llmtune.data.records import Record
 from llmtune.errors import UsageError
+from llmtune.plurals import counted
 
 PLACES_KEPT, BAD_ROWS_KEPT, _BAD_ROWS_SHOWN = 3, 1000, 20
 
@@ -92,8 +93,8 @@ class Report(BaseModel):
         unused = f" (unused: {', '.join(never)})" if never else ""
         trained = f", {self.targets:,} {labelled}" if self.targets else ""
         return (
-            f"{self.name}: {self.examples:,} examples from {self.rows:,} rows of {', '.join(self.columns)}"
-            f"{unused}; {self.tokens:,} tokens{trained}"
+            f"{self.name}: {counted(self.examples, 'example')} from {counted(self.rows, 'row')} "
+            f"of {', '.join(self.columns)}{unused}; {self.tokens:,} tokens{trained}"
         )
 
     def warnings(self) -> Iterator[str]:

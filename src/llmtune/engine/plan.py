@@ -19,6 +19,7 @@ from llmtune.engine.launch import Launch
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
 from llmtune.models.source import ModelSource, open_model
+from llmtune.plurals import counted
 from llmtune.runs import samples
 from llmtune.runs.plot import require_plotting
 
@@ -92,16 +93,17 @@ class Plan:
         if self.data.stream:
             facts["data"] = f"streamed; so far:\n{facts['data']}"
         held_out = len(next(iter(self.data.evaluation.values()))) if self.config.val_size else 0
-        evaluation = [f"{held_out:,} examples of that data, held out"] * bool(held_out)
+        evaluation = [f"{counted(held_out, 'example')} of that data, held out"] * bool(held_out)
         if evaluation := evaluation + [report.summary() for report in self.data.eval_reports]:
             facts["evaluation"] = "\n".join(evaluation)
-        schedule = (
-            f"{self.steps:,} steps of {self.step_size} examples, learning rate {self.args.learning_rate:g}"
-        )
+        schedule = f"{counted(self.steps, 'step')} of {counted(self.step_size, 'example')}"
+        schedule += f", learning rate {self.args.learning_rate:g}"
         if self.stage.generated_tokens:
             pace = self.stage.pace
             answers = pace.batches * self.step_size * self.stage.answers_per_prompt
-            schedule += f"; a rollout of {answers} answers feeds {pace.steps_per_draw} steps"
+            schedule += (
+                f"; a rollout of {counted(answers, 'answer')} feeds {counted(pace.steps_per_draw, 'step')}"
+            )
         return facts | {"schedule": schedule}
 
     def largest_example(self) -> Example:

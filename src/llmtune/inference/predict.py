@@ -11,6 +11,7 @@ from llmtune.engine import terminal
 from llmtune.inference.answering import Answering
 from llmtune.inference.model import Model
 from llmtune.inference.scoring import Scoring
+from llmtune.plurals import counted
 from llmtune.runs.output import Output, as_line
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def run(request: Request) -> None:
         logger.warning(
             "%d answers were cut off by --max_new_tokens, --cutoff_len or the model's length.", unfinished
         )
-    terminal.say(f"Wrote {work.rows.count:,} lines to {shlex.quote(request.output_file)}.")
+    terminal.say(f"Wrote {counted(work.rows.count, 'line')} to {shlex.quote(request.output_file)}.")
 
 
 def _answers(work: Answering) -> Iterator[dict[str, Any]]:
