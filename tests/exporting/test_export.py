@@ -163,7 +163,7 @@ def test_a_run_on_an_export_outlives_it(train, export, sft_run, chat_model):
 
 def test_an_interrupted_export_leaves_the_last_one(export, sft_run, chat_model, monkeypatch):
     folder = export(sft_run)
-    monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("os.fsync", lambda _: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         export(chat_model, export_dir=folder, overwrite_export_dir=True)
     assert_same(load_plain(folder), load_plain(sft_run))
