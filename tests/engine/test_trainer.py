@@ -49,3 +49,10 @@ def test_what_is_not_finite_names_its_rows_and_keeps_the_checkpoint(
         train(output_dir=tmp_path / "run", save_total_limit=1, **poisoned(poison))
     assert [path.parent.name for path in (tmp_path / "run").rglob("*.safetensors")] == ["checkpoint-1"]
     assert all(each.isfinite().all() for each in saved_weights(tmp_path / "run" / "checkpoint-1").values())
+
+
+def test_a_run_that_diverges_reports_the_steps_before(train, poisoned, tmp_path):
+    flags = poisoned(lambda states, at: states.masked_fill(at, torch.nan)) | {"save_steps": None}
+    with pytest.raises(UsageError, match="not finite at step 2"):
+        train(output_dir=tmp_path / "run", save_strategy="no", **flags)
+    assert "not finished at step 1" in (tmp_path / "run" / "report.html").read_text()

@@ -204,6 +204,7 @@ class StageTrainer(SavingTrainer):
 
     def _stop_not_finite(self, what: str, rows: Iterable[int]) -> NoReturn:
         """Going on would replace good checkpoints with ruined weights."""
+        self.write_report()  # its curves show what led here
         numbers = [str(row + 1) for row in sorted(set(rows))]
         named = ", ".join(numbers[:_ROWS_NAMED] + ["..."] * (len(numbers) > _ROWS_NAMED))
         remedy = "use --bf16 or --fp16 false" if self.args.fp16 else "check the model's weights"
