@@ -146,10 +146,8 @@ def main() -> None:
     online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}
     settings = {
         "ppo": online | {"max_steps": 8 * args.rollouts},
-        "dpo": {
-            "dataset": pairs,
-            "max_samples": args.rollouts * ANSWERS // 2,
-        },  # as many texts as they sample
+        # As many texts as the others sample, and PPO's rate: at its own, DPO hardly moves in so few steps.
+        "dpo": {"dataset": pairs, "max_samples": args.rollouts * ANSWERS // 2, "learning_rate": 5e-4},
         "grpo": online
         | {
             "max_steps": 2 * args.rollouts,
