@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,7 +29,11 @@ class AttentionPlan:
     query_bounds: Tensor  # [segments + 1], the running sums of the lengths, int32
     key_bounds: Tensor
     key_index: Tensor | None  # [sum(key_lengths)] places in the row; None if nothing is shared
-    masks: dict[Any, Tensor] = field(default_factory=dict, init=False)  # built by one layer, used by all
+
+    @cached_property
+    def masks(self) -> dict[Any, Any]:
+        """Built by one layer and used by all. It is no field, so a copy of the plan starts without them."""
+        return {}
 
     @classmethod
     def of(cls, queries: list[int], keys: list[int], key_index: Tensor | None = None) -> "AttentionPlan":

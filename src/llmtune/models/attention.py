@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,14 +20,22 @@ class CannotPack(Exception):
     """The model needs something that packed rows do not give it. The message says what."""
 
 
-@dataclass
 class Packing:
-    """Travels to every attention layer as a keyword, and records what the layers asked for."""
+    """Travels to every attention layer as a keyword, and records what the layers asked for.
 
-    plans: Sequence[AttentionPlan]  # each for an equal share of the heads
-    kernels: Sequence[Kernel]  # best first
-    used: dict[str, set[str]] = field(default_factory=dict)  # kernel -> features
-    _copies: dict[torch.device, list[AttentionPlan]] = field(default_factory=dict, init=False)
+    It is not a dataclass, because FSDP would hand each layer a copy of one.
+    """
+
+    def __init__(
+        self,
+        plans: Sequence[AttentionPlan],
+        kernels: Sequence[Kernel],
+        used: dict[str, set[str]] | None = None,
+    ) -> None:
+        self.plans = plans  # each for an equal share of the heads
+        self.kernels = kernels  # best first
+        self.used = {} if used is None else used  # kernel -> features
+        self._copies: dict[torch.device, list[AttentionPlan]] = {}
 
     def plans_on(self, device: torch.device) -> list[AttentionPlan]:
         """A model's layers may be on several devices."""
