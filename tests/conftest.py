@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # every run collects garbage, and would spend half its time on the libraries' own objects
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

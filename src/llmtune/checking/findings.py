@@ -8,6 +8,7 @@ from llmtune.checking.survey import survey
 from llmtune.data.report import Report
 from llmtune.engine.plan import Plan
 from llmtune.models.vocabulary import saved_stops
+from llmtune.plurals import counted
 
 _BAR = 40
 
@@ -34,6 +35,7 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "tokens_per_row": forecast.tokens_per_row,
         "largest_row_tokens": forecast.largest_row_tokens,
         "activation_checkpointing": forecast.checkpointing,
+        "checkpointed_layers": forecast.checkpointed_layers,
         "memory": {
             "estimate_bytes": sum(forecast.memory.values()),
             "available_bytes": forecast.available,
@@ -76,10 +78,11 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
         )
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
     needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
+    checkpointed = counted(found["checkpointed_layers"], "layer")
     lines["memory"] = (
         f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
         f"for rows of up to {found['largest_row_tokens']:,} tokens"
-        + (", with activation checkpointing" if found["activation_checkpointing"] else "")
+        + (f", with activation checkpointing in {checkpointed}" if found["activation_checkpointing"] else "")
     )
     if measured := found.get("trial"):
         lines["trial"] = (

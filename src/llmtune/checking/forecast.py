@@ -13,11 +13,13 @@ from llmtune.checking.rows import foresee_rows
 from llmtune.config.options import Config
 from llmtune.data.sequences import Example
 from llmtune.engine import budget
+from llmtune.engine.activations import Paths, paths_of
 from llmtune.engine.plan import Plan
-from llmtune.models import lora
+from llmtune.models import liger, lora
 from llmtune.models.freeze import freeze
-from llmtune.models.fusing import is_swiglu
-from llmtune.models.modules import text_modules
+from llmtune.models.fusing import liger_operators
+from llmtune.models.kernels import kernel_choices
+from llmtune.models.modules import other_layer_types, text_modules
 from llmtune.models.source import ModelSource
 
 # What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
@@ -33,6 +35,7 @@ class Forecast:
     largest_row_tokens: int
     memory: dict[str, int]  # bytes on each device, by what takes them
     available: int
+    checkpointed_layers: int = 0
 
 
 def forecast(plan: Plan) -> Forecast:
@@ -45,27 +48,24 @@ def forecast(plan: Plan) -> Forecast:
         "weights": int(shares.weights * (weights + frozen + _companions(plan, trained))),
         "gradients and optimizer": int(weights * (shares.gradients + 2 * shares.optimizer)),
     }
-    taken, asked = sum(memory.values()), plan.asked_checkpointing
-    tokens, checkpointing = budget.choose(
-        model, placement, taken, critics, plan.longest, asked, plan.shared, plan.undivided
-    )
-    tokens = config.max_tokens_per_row or tokens
+    room = budget.Memory(model, placement, sum(memory.values()), critics, plan.longest, _paths(model, plan))
+    tokens, checkpointed = plan.fit(room)
     saved, largest, size = foresee_rows(plan, tokens)
-    is_plain_lora = config.finetuning_type == "lora" and not (config.use_dora or config.lora_dropout)
-    is_fused = (
-        is_plain_lora
-        and lora.takes_all(config)
-        and shares.weights == 1
-        and any(map(is_swiglu, model.modules()))
-    )
-    each = budget.bytes_per_token(
-        model.config.get_text_config(), placement.precision, checkpointing, is_fused
-    )
+    each = room.per_token(checkpointed, is_cautious=False)
     memory["activations"] = int(critics * size * each * _PER_ACTIVATION)
     memory["program"] = _FURTHER_BYTES + psutil.Process().memory_info().rss * (placement.device.type == "cpu")
-    return Forecast(
-        tokens, checkpointing, saved, largest, size, memory, budget.device_memory(placement.device)
-    )
+    available = budget.device_memory(placement.device)
+    return Forecast(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
+
+
+def _paths(model: PreTrainedModel, plan: Plan) -> Paths:
+    """Foresees the fast paths that the run will take if they pass their start-up comparison."""
+    config, placement = plan.config, plan.launch.placement
+    packs = config.packing and config.finetuning_type != "prefix" and not other_layer_types(model.config)
+    kernels = kernel_choices(placement.attention, placement.device, placement.precision.compute)[0]
+    has_liger = placement.liger and liger.runs_on(placement.device) and liger.NORM in liger_operators(model)
+    is_whole = plan.launch.shares.weights == 1 and not placement.over_devices
+    return paths_of(model, config, kernels if packs else (), has_liger, is_whole)
 
 
 def _skeleton(kind: Any, source: ModelSource, config: Config) -> PreTrainedModel:

@@ -28,6 +28,7 @@ RENAMED = {
     "dpo_beta": "pref_beta",
     "dpo_ftx": "pref_ftx",
     "dpo_loss": "pref_loss",
+    "enable_liger_kernel": "use_liger_kernel",
     "epsilon": "grpo_clip",
     "epsilon_high": "grpo_clip_high",
     "evaluation_strategy": "eval_strategy",

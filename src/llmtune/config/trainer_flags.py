@@ -34,12 +34,11 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "label_names": ((), _NO_COLUMNS),
     "label_smoothing_factor": ((0,), "the output head computes only the labels' log-probabilities"),
     "length_column_name": (("length",), _NO_COLUMNS),
-    "liger_kernel_config": ((), "Liger kernels are not wired to packed rows"),
+    "liger_kernel_config": ((), "llmtune uses each of Liger's operators that passes its start-up comparison"),
     "parallelism_config": ((), "a packed row cannot be divided among processes; use --deepspeed or --fsdp"),
     "prediction_loss_only": ((False,), _NO_LOGITS),
     "remove_unused_columns": ((False, True), _NO_COLUMNS),
     "use_cache": ((False,), "training has no use for a key-value cache"),
-    "use_liger_kernel": ((False,), "Liger kernels are not wired to packed rows"),
 }
 
 _CHOICES = {

@@ -137,9 +137,20 @@ def _bounds(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies through pinned memory, so that the host lays out the next row while a GPU works on this one."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+
+def tensor_like(values: Sequence[Any], other: Tensor) -> Tensor:
+    """Does what `other.new_tensor(values)` does, without waiting for a GPU."""
+    return to_device(torch.tensor(values, dtype=other.dtype), other.device)
+
+
 def _moved(holder: Any, device: torch.device) -> Any:
-    """It does not wait for a GPU, so that the next row is laid out while that works on this one."""
-    fields, later = vars(holder).items(), device.type == "cuda"
-    tensors = {name: each.to(device, non_blocking=later) for name, each in fields if isinstance(each, Tensor)}
+    fields = vars(holder).items()
+    tensors = {name: to_device(each, device) for name, each in fields if isinstance(each, Tensor)}
     plans = {name: each.to(device) for name, each in fields if isinstance(each, AttentionPlan)}
     return replace(holder, **tensors, **plans)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # llmtune acts on these itself.
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
-_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", *_COMPILING}
+_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING}
 _NEED_EVAL_DATA = (
     "do_eval",
     "eval_on_start",

@@ -1,17 +1,20 @@
 """The second half of a run's start: loads the weights, and builds the trainer around them."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from transformers import set_seed
 
 from llmtune.callbacks import ParameterCounts
-from llmtune.engine.budget import plan_memory
+from llmtune.engine.activations import paths_of
+from llmtune.engine.budget import Memory
 from llmtune.engine.events import Events
 from llmtune.engine.plan import Plan
 from llmtune.engine.runtime import Runtime
 from llmtune.engine.trainer import StageTrainer
 from llmtune.errors import UsageError
+from llmtune.models import liger
 from llmtune.models.modules import count_parameters
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer, router_weight
@@ -42,7 +45,7 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
 
 def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[dict[str, str], bool]:
     """Gives the stage its runtime. Returns the summary, and whether to checkpoint activations."""
-    config, args, stage, flags = plan.config, plan.args, plan.stage, plan.launch.flags
+    config, args, stage = plan.config, plan.args, plan.stage
     set_seed(args.seed)  # new weights are random
     model = stage.tuning.load(plan.launch.placement, stage.template_tokens)
     scorer = Scorer(model, plan.launch.placement, router_weight(model, config.moe_aux_loss_coef))
@@ -56,17 +59,13 @@ def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[di
     counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 
-    budget, checkpointing = plan_memory(
-        scorer,
-        frozen,
-        plan.longest,
-        plan.asked_checkpointing,
-        plan.launch.shares,
-        plan.shared,
-        plan.undivided,
-    )
-    budget = config.max_tokens_per_row or budget
-    if checkpoint and flags.get("auto_find_batch_size"):
+    shares = plan.launch.shares
+    has_liger = {liger.NORM, liger.SWIGLU} <= set(scorer.liger)
+    paths = paths_of(model, config, scorer.kernels, has_liger, shares.weights == 1 and scorer.fuses)
+    memory = Memory.of(scorer, frozen, plan.longest, shares, paths)
+    budget, checkpointed = plan.fit(memory)
+    scorer.checkpointed_share = Fraction(checkpointed, memory.layers)
+    if checkpoint and plan.launch.may_lower_budget:
         budget = min(budget, checkpoint.progress["budget"])
     stage.runtime = Runtime(scorer, frozen, budget, args)
 
@@ -75,8 +74,10 @@ def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[di
     facts["hardware"] = str(plan.launch)
     path = path if scorer.kernels or "padded" in path else "padded"  # a critic that cannot pack pads both
     path += ", shifted in training" * config.shift_attn
-    facts["rows"] = f"{path}; up to {budget:,} tokens" + "; activation checkpointing" * checkpointing
-    return facts, checkpointing
+    facts["rows"] = f"{path}; up to {budget:,} tokens"
+    if checkpointed:
+        facts["rows"] += f"; activation checkpointing in {checkpointed} of {memory.layers} layers"
+    return facts, checkpointed > 0
 
 
 def _logging_steps(plan: Plan) -> int:

@@ -1,18 +1,20 @@
-"""Chooses how many tokens go through the model at once, and whether activations are recomputed."""
+"""Chooses how many tokens go through the model at once, and how many layers recompute their activations."""
 
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
+from llmtune.engine import activations
+from llmtune.engine.activations import Paths, bytes_per_token
 from llmtune.models.placement import Placement
-from llmtune.models.precision import Precision
 from llmtune.models.scorer import Scorer
 from llmtune.models.sharding import size_of
 
@@ -20,9 +22,13 @@ logger = logging.getLogger(__name__)
 
 # Beyond these, longer rows only take more memory: the matrix products already run at full speed.
 _CPU_TOKENS, _GPU_TOKENS = 512, 16384
+_GPU_NUMBERS = 2**24  # in a row's hidden states, so a wide model needs fewer tokens
+_FEWEST_GPU_TOKENS = 4096
 _QUANTIZED_TOKENS = 2048  # every row pays for unpacking all the weights, twice
-# The estimate below is rough, and allocators fragment.
-_USABLE_SHARE = 0.6
+_TOKENS_WHEN_SHORT_OF_MEMORY = 2048
+# The general estimate is rough, and allocators fragment. On the lean path it counts the very tensors.
+_USABLE_SHARE, _LEAN_SHARE = 0.6, 0.85
+_GPU_WORKSPACE = 500_000_000  # a slice of logits, an unpacked weight, and cuBLAS
 
 
 class Shares(NamedTuple):
@@ -31,6 +37,82 @@ class Shares(NamedTuple):
     weights: float = 1
     gradients: float = 1
     optimizer: float = 1
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One device's memory, of which the weights have `taken` some bytes. A row passes through `models`."""
+
+    model: PreTrainedModel
+    placement: Placement
+    taken: float
+    models: int
+    longest: int  # tokens in a sequence
+    paths: Paths
+
+    @classmethod
+    def of(
+        cls, scorer: Scorer, frozen: Sequence[nn.Module], longest: int, shares: Shares, paths: Paths
+    ) -> "Memory":
+        held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
+        training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
+        taken = sum(
+            size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
+            for weight in held
+            if weight.device == scorer.lm.device
+        )
+        return cls(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, paths)
+
+    @property
+    def layers(self) -> int:
+        return activations.layer_count(self.model.config.get_text_config())
+
+    def choose(self, asked: bool | None, shared: int, undivided: int) -> tuple[int, bool]:
+        """Returns the token budget, and whether to checkpoint, which the user may have `asked` for."""
+        checkpointing, undivided = bool(asked), max(undivided, self.longest)
+        # Sequences share a prefix only within a row, so a long one calls for room to put several under it.
+        wanted = max(self._enough_tokens(), self.longest + 2 * shared)
+        too_long = undivided * self.per_token(0) > self._room()
+        if asked is None and too_long and self.model.supports_gradient_checkpointing:
+            logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
+            # A longer row would need more layers recomputed.
+            checkpointing, wanted = True, min(wanted, max(undivided, _TOKENS_WHEN_SHORT_OF_MEMORY))
+        fits = int(self._room() / self.per_token(self.layers if checkpointing else 0))
+        return max(min(wanted, fits), self.longest), checkpointing
+
+    def layers_to_checkpoint(self, tokens: int) -> int:
+        """Returns the fewest that make room for a row of that many tokens, or all if none do."""
+        enough = (count for count in range(self.layers) if tokens * self.per_token(count) <= self._room())
+        return next(enough, self.layers)
+
+    def per_token(self, checkpointed: int, is_cautious: bool = True) -> float:
+        """Estimates a token's activations in one model. The budget does not count on a fused MLP alone."""
+        config, precision = self.model.config.get_text_config(), self.placement.precision
+
+        def estimate(checkpointing: bool) -> int:
+            if self.paths.is_lean:
+                return activations.lean_bytes_per_token(config, precision, checkpointing)
+            keys = self.longest if self.paths.is_quadratic else 0
+            weights = activations.attention_weight_bytes(config, precision, checkpointing, keys)
+            if is_cautious:
+                return weights + bytes_per_token(config, precision, checkpointing)
+            return weights + bytes_per_token(config, precision, checkpointing, self.paths.is_fused)
+
+        share = checkpointed / self.layers
+        return (1 - share) * estimate(False) + share * estimate(True)
+
+    def _room(self) -> float:
+        free = device_memory(self.placement.device) - self.taken
+        usable = _LEAN_SHARE * (free - _GPU_WORKSPACE) if self.paths.is_lean else _USABLE_SHARE * free
+        return max(usable, 0) / self.models
+
+    def _enough_tokens(self) -> int:
+        config = self.model.config.get_text_config()
+        if self.placement.device.type == "cpu":
+            return _QUANTIZED_TOKENS if getattr(self.model, "is_quantized", False) else _CPU_TOKENS
+        if activations.experts_per_token(config):  # each sees only a few of a row's tokens
+            return _GPU_TOKENS
+        return min(max(_GPU_NUMBERS // activations.hidden_size(config), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
 
 
 def plan_memory(
@@ -42,16 +124,8 @@ def plan_memory(
     shared: int = 0,
     undivided: int = 0,
 ) -> tuple[int, bool]:
-    """The token budget, and whether to checkpoint activations, which the user may have `asked` for."""
-    held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
-    training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
-    taken = sum(
-        size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
-        for weight in held
-        if weight.device == scorer.lm.device
-    )
-    models = 2 if scorer.critic else 1
-    return choose(scorer.lm, scorer.placement, taken, models, longest, asked, shared, undivided)
+    """Returns what `Memory.choose` does for a loaded model, without counting on any fast path."""
+    return Memory.of(scorer, frozen, longest, shares, Paths()).choose(asked, shared, undivided)
 
 
 def choose(
@@ -64,42 +138,15 @@ def choose(
     shared: int,
     undivided: int = 0,
 ) -> tuple[int, bool]:
-    """As `plan_memory`, given the bytes that weights have `taken`, and the `models` that a row passes."""
-    config, device, precision = model.config.get_text_config(), placement.device, placement.precision
-    room = _USABLE_SHARE * max(device_memory(device) - taken, 0) / models
-
-    checkpointing, undivided = bool(asked), max(undivided, longest)
-    too_long = undivided * bytes_per_token(config, precision, False) > room
-    if asked is None and too_long and model.supports_gradient_checkpointing:
-        checkpointing = True
-        logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
-    fits = int(room / bytes_per_token(config, precision, checkpointing))
-    enough = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
-    if getattr(model, "is_quantized", False):
-        enough = max(enough, _QUANTIZED_TOKENS)
-    # Sequences share a prefix only within a row, so a long one calls for room to put several under it.
-    wanted = max(enough, longest + 2 * shared)
-    return max(min(wanted, fits), longest), checkpointing
-
-
-def bytes_per_token(
-    config: PreTrainedConfig, precision: Precision, checkpointing: bool, is_fused: bool = False
-) -> int:
-    """What a transformer keeps for the backward pass. The budget does not count on a fused MLP."""
-    hidden, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 32)
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    if experts := getattr(config, "num_experts_per_tok", None):
-        inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-    numbers = 12 * hidden + (2 if is_fused else 5) * inner
-    layer = numbers * precision.compute.itemsize + 8 * hidden  # norms work in fp32
-    return layers * hidden * 4 + 2 * layer if checkpointing else layers * layer
+    """Returns the same for a model that may have no weights."""
+    return Memory(model, placement, taken, models, longest, Paths()).choose(asked, shared, undivided)
 
 
 def device_memory(device: torch.device) -> int:
     """All of it rather than what is free, so that one command always makes the same rows."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * torch.cuda.get_per_process_memory_fraction(device))
     limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
     allowed = limit.read_text().strip() if limit.exists() else ""
     total = psutil.virtual_memory().total

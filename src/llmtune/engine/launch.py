@@ -1,5 +1,6 @@
 """How the job is spread over processes and devices. It is settled before anything is read."""
 
+import logging
 import os
 import time
 from contextlib import AbstractContextManager
@@ -19,10 +20,13 @@ from llmtune.engine.combinations import refuse_combinations
 from llmtune.engine.deepspeed_config import with_deepspeed
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
+from llmtune.models import liger
 from llmtune.models.fusing import Compiler
 from llmtune.models.kernels import kernel_choices
 from llmtune.models.placement import Placement
 from llmtune.models.precision import choose_precision, runs_on_cpu
+
+logger = logging.getLogger(__name__)
 
 _TORCHRUN = "torchrun --nproc_per_node N -m llmtune ..."
 
@@ -46,6 +50,12 @@ class Launch:
         if self.zero:
             return f"DeepSpeed ZeRO-{self.zero['stage']}"
         return "FSDP" if self.config.trainer.get("fsdp") else None
+
+    @property
+    def may_lower_budget(self) -> bool:
+        """Whether a step that runs out of memory is tried again. Sharded ranks cannot repeat one alone."""
+        by_default = self.args.device.type == "cuda" and not (self.args.deepspeed or self.args.fsdp)
+        return self.flags.get("auto_find_batch_size", by_default)
 
     def offloads(self, part: str) -> bool:
         return (self.zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
@@ -84,9 +94,12 @@ def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
     zero3 = (
         args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
     )
+    use_liger = flags.get("use_liger_kernel", True)
     placement = Placement(
-        args.device, precision, config.flash_attn, zero3, over_devices=bool(config.device_map)
+        args.device, precision, config.flash_attn, zero3, bool(config.device_map), use_liger
     )
+    if flags.get("use_liger_kernel") and not liger.runs_on(args.device):
+        logger.warning("Liger's kernels need a CUDA GPU, so llmtune's own fused layers run instead.")
     kernel_choices(config.flash_attn, args.device, precision.compute)  # refuses one that is absent
     if (compiler := choose_compiler(flags)) and config.device_map:
         raise UsageError("--torch_compile cannot go with --device_map, whose hooks replace the layers' code.")

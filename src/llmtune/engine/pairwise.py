@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llmtune.config.options import Config
+from llmtune.data.rows import to_device
 from llmtune.data.sequences import Example
 from llmtune.engine.stage import Stage
 from llmtune.models.scorer import Scores
@@ -73,4 +74,4 @@ def by_pair(values: Tensor, examples: Sequence[Example]) -> Tensor:
     for example in examples:
         pairs += [(first + better, first + worse) for better, worse in example.extras["pairs"]]
         first += len(example.sequences)
-    return values[torch.tensor(pairs)]
+    return values[to_device(torch.tensor(pairs), values.device)]

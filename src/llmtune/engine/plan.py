@@ -14,6 +14,7 @@ from llmtune.data.rows import packed_row
 from llmtune.data.sequences import Example, shared_length
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.engine.arguments import data_seed
+from llmtune.engine.budget import Memory
 from llmtune.engine.events import Events
 from llmtune.engine.launch import Launch
 from llmtune.engine.stage import Stage
@@ -69,6 +70,15 @@ class Plan:
     def asked_checkpointing(self) -> bool | None:
         is_prefix = self.config.finetuning_type == "prefix"
         return False if is_prefix else self.launch.flags.get("activation_checkpointing")
+
+    def fit(self, memory: Memory) -> tuple[int, int]:
+        """Returns the token budget, and how many layers recompute their activations."""
+        asked, undivided = self.asked_checkpointing, self.undivided
+        tokens, checkpointing = memory.choose(asked, self.shared, undivided)
+        tokens = self.config.max_tokens_per_row or tokens
+        if checkpointing and not asked:
+            return tokens, memory.layers_to_checkpoint(max(tokens, undivided))
+        return tokens, memory.layers if checkpointing else 0
 
     @property
     def step_size(self) -> int:

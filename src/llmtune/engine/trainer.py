@@ -4,15 +4,15 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import datasets
 import torch
 from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
-from transformers import TrainerControl
+from transformers import TrainerCallback, TrainerControl
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -32,6 +32,22 @@ from llmtune.errors import UsageError
 _ROWS_NAMED = 32
 
 
+class _Step(NamedTuple):
+    """What a step has computed. It stays on the device until the step ends."""
+
+    began: float
+    passes: list[Pass]
+    totals: Tensor  # the loss, then each tally, summed over all ranks
+
+
+class _AfterUpdate(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
+        self._action()
+
+
 class StageTrainer(SavingTrainer):
     """Every rank reads each whole step and takes its share of it.
 
@@ -39,6 +55,7 @@ class StageTrainer(SavingTrainer):
     """
 
     control: TrainerControl
+    _step: _Step
 
     def __init__(self, plan: Plan, callbacks: list[Any]) -> None:
         self.stage, self.stream, self.signals = plan.stage, plan.data.stream, Signals()
@@ -46,14 +63,18 @@ class StageTrainer(SavingTrainer):
         model = zero.model_for_engine(runtime.scorer, runtime.frozen) if args.deepspeed else runtime.scorer
         use_cache = getattr(model.config, "use_cache", None)
         data = plan.data.train, plan.data.evaluation or None
+        callbacks = [_AfterUpdate(self._after_update), *callbacks]
         super().__init__(model, args, to_examples, *data, plan.source.tokenizer, callbacks=callbacks)
         # The Trainer would leave its marks in the saved config: no cache, and the tokenizer's tokens.
         model.config.use_cache, self.processing_class = use_cache, None
         unset_hf_deepspeed_config()
         if (self.is_deepspeed_enabled, self.is_fsdp_enabled) != (bool(args.deepspeed), bool(args.fsdp)):
             raise UsageError("accelerate did not start the engine that was asked for. Check its settings.")
-        may_lower_budget = bool(plan.launch.flags.get("auto_find_batch_size"))
-        self._gradient = Gradient(self.stage, model, self.accelerator, may_lower_budget)
+        may_checkpoint = plan.asked_checkpointing is None and model.supports_gradient_checkpointing
+        self._gradient = Gradient(
+            self.stage, model, self.accelerator, plan.launch.may_lower_budget, may_checkpoint
+        )
+        self._norm: Tensor | float | None = None  # of the step's gradient
         self._step_size = plan.step_size
         self._step_rows: list[int] = []
         self._sums: dict[str, float] = defaultdict(float)  # since the last log
@@ -106,12 +127,14 @@ class StageTrainer(SavingTrainer):
         model.train()
         self._set_optimizer_mode("train")
         passes = self._gradient.accumulate(model, examples)
-        self._end_step(passes)
+        own = (
+            torch.stack([each.loss, *(tally.float() for tally in each.tallies.values())]) for each in passes
+        )
+        self._step = _Step(began, passes, self.accelerator.reduce(sum(own), "sum"))
         # The Trainer counts tokens and operations from these two.
         own_tokens = sum(example.tokens for example in self.stage.runtime.own_share(examples))
         inputs["input_ids"] = inputs["attention_mask"] = torch.ones(own_tokens, dtype=torch.bool)
         self._tokens += sum(example.tokens for example in examples)
-        self._seconds += time.perf_counter() - began
         return torch.stack([each.loss for each in passes]).sum()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -150,12 +173,23 @@ class StageTrainer(SavingTrainer):
         return EvalLoopOutput(None, None, metrics, num_samples=self.num_examples(dataloader))
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
-        norm = super()._get_grad_norm(model, grad_norm)
-        # fp16 skips a step that overflows and lowers its scale. DeepSpeed may skip one, or give -1.
-        was_skipped = self.is_deepspeed_enabled and self.accelerator.optimizer_step_was_skipped
-        if not self.args.fp16 and (was_skipped or (norm is not None and not 0 <= norm < math.inf)):
-            self._stop_not_finite("gradient", self._step_rows)
+        self._norm = norm = super()._get_grad_norm(model, grad_norm)
+        if not self._updates_unread:
+            self._end_step()
+        elif not self.args.fp16:  # whose scaler does the same
+            is_finite = (self._step.totals[0] + norm).isfinite()
+            self.optimizer.optimizer.found_inf = (~is_finite).float()
         return norm
+
+    @property
+    def _updates_unread(self) -> bool:
+        """A fused optimizer can skip a ruinous update on the device, so the host need not wait before it."""
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        return not is_sharded and self.args.optim == "adamw_torch_fused"
+
+    def _after_update(self) -> None:
+        if self._updates_unread:
+            self._end_step()
 
     def _loader(self, dataset: datasets.Dataset, batches: BatchSampler) -> DataLoader:
         args = self.args
@@ -178,17 +212,21 @@ class StageTrainer(SavingTrainer):
         if callable(switch := getattr(self.optimizer, mode, None)):  # schedule-free optimizers have modes
             switch()
 
-    def _end_step(self, passes: list[Pass]) -> None:
-        names = list(passes[0].tallies)
-        own = sum(
-            torch.stack([each.loss, *(each.tallies[name].float() for name in names)]) for each in passes
-        )
-        loss, *totals = self.accelerator.reduce(own, "sum").tolist()
+    def _end_step(self) -> None:
+        """This is the one place where a step waits for the device."""
+        passes, norm = self._step.passes, self._norm
+        loss, *totals = self._step.totals.tolist()
+        self._seconds += time.perf_counter() - self._step.began
         self.loss_total += loss / self.args.world_size
-        sums = dict(zip(names, totals, strict=True))
+        sums = dict(zip(passes[0].tallies, totals, strict=True))
+        self._gradient.share_budget()
         if not math.isfinite(loss):
             found = ranks.gather(lambda: self._gradient.rows_not_finite(passes))
             self._stop_not_finite("loss", [row for rows in found for row in rows] or self._step_rows)
+        # fp16 skips a step that overflows and lowers its scale. DeepSpeed may skip one, or give -1.
+        was_skipped = self.is_deepspeed_enabled and self.accelerator.optimizer_step_was_skipped
+        if not self.args.fp16 and (was_skipped or (norm is not None and not 0 <= norm < math.inf)):
+            self._stop_not_finite("gradient", self._step_rows)
         for each in passes:
             if not each.is_stand_in:
                 self.stage.observe(each.scores, each.examples)

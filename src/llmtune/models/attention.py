@@ -11,7 +11,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from llmtune.data.rows import AttentionPlan
 from llmtune.models.fused import compute_type
-from llmtune.models.kernels import Kernel, Variant, repeat_heads
+from llmtune.models.kernels import Kernel, LayerKind, Variant, best_kernel, repeat_heads
 
 NAME = "llmtune_packed"
 
@@ -30,11 +30,11 @@ class Packing:
         self,
         plans: Sequence[AttentionPlan],
         kernels: Sequence[Kernel],
-        used: dict[str, set[str]] | None = None,
+        used: dict[str, set[LayerKind]] | None = None,
     ) -> None:
         self.plans = plans  # each for an equal share of the heads
         self.kernels = kernels  # best first
-        self.used = {} if used is None else used  # kernel -> features
+        self.used = {} if used is None else used  # kernel -> the kinds of layer that it ran
         self._copies: dict[torch.device, list[AttentionPlan]] = {}
 
     def plans_on(self, device: torch.device) -> list[AttentionPlan]:
@@ -69,10 +69,10 @@ def packed_attention(
 
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     variant = Variant(scale, sliding_window or None, softcap, s_aux, dropout)
-    kernel = next((kernel for kernel in packing.kernels if variant.features <= kernel.features), None)
-    if kernel is None:
+    kind = LayerKind(query.shape[1], key.shape[1], key.shape[3], value.shape[3], frozenset(variant.features))
+    if (kernel := best_kernel(packing.kernels, kind)) is None:
         raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
-    packing.used.setdefault(kernel.name, set()).update(variant.features)
+    packing.used.setdefault(kernel.name, set()).add(kind)
 
     # Under autocast, RoPE and norms leave the query and key in fp32.
     dtype = compute_type(value)

@@ -12,19 +12,20 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from llmtune.data.rows import padded_row
 from llmtune.data.sequences import TokenSequence
-from llmtune.errors import first_line
+from llmtune.models.comparison import TOLERANCE, problem_of
 from llmtune.models.decoding import Decoding, Draft, extend
 from llmtune.models.head import from_logits
 from llmtune.models.key_cache import KeyCache
 from llmtune.models.modules import without_peft
 from llmtune.models.prefix import has_prefix, prefix_length
-from llmtune.models.probe import TOLERANCE
+from llmtune.models.replay import ReplayedCache, may_replay, never_waiting
 from llmtune.models.rope import positions, rope_of
 from llmtune.models.scorer import Scorer, Scores
 
 logger = logging.getLogger(__name__)
 
 _PROBE_PROMPTS = ([*range(5, 17)], [7, 6], [*range(5, 15), 4])
+_TOKENS_WORTH_A_GRAPH = 16
 
 
 @dataclass
@@ -77,8 +78,10 @@ class Generator:
             for start in range(0, len(waiting), self.batch_size):
                 batch = waiting[start : start + self.batch_size]
                 if self._takes_rows:
+                    is_long = max(draft.limit for draft in batch) >= _TOKENS_WORTH_A_GRAPH
+                    kind = ReplayedCache if is_long and self._replays else KeyCache
                     with self.scorer.passing_rows():
-                        self._from_rows(batch, budget, keeps_scores)
+                        self._from_rows(kind, batch, budget, keeps_scores)
                 else:  # here a finished answer stays in its batch, and must not run out of positions
                     for _, alike in itertools.groupby(batch, key=lambda draft: draft.limit):
                         with self.scorer.fast_layers():
@@ -90,8 +93,8 @@ class Generator:
         limit = self.longest or (own and own - prefix_length(self.scorer.lm))
         return min(most, limit - len(prompt)) if limit else most
 
-    def _from_rows(self, drafts: list[Draft], budget: int, keeps_scores: bool) -> None:
-        cache = KeyCache(
+    def _from_rows(self, kind: type[KeyCache], drafts: list[Draft], budget: int, keeps_scores: bool) -> None:
+        cache = kind(
             self.scorer, [draft.prompt for draft in drafts], max(draft.limit for draft in drafts), budget
         )
         while True:
@@ -169,20 +172,43 @@ class Generator:
         """Whether decoding from packed rows gives what the model gives by itself."""
         if not self.scorer.kernels:
             return False
-        lm, placement = self.scorer.lm, self.scorer.placement
-        row = padded_row([TokenSequence.unlabelled(ids) for ids in _PROBE_PROMPTS]).to(placement.device)
-        logits = lm(**self.scorer.inputs(row), use_cache=False).logits
-        expected, problem = logits.flatten(0, 1)[row.ends].float().log_softmax(1), "it gave other results"
-        try:
-            with self.scorer.passing_rows():
-                cache = KeyCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], new_tokens=1, budget=64)
-                cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS]))
-            difference = (cache.logits.float().log_softmax(1) - expected).abs().mean()
-            if difference <= TOLERANCE[placement.precision.compute] * expected.abs().mean():
-                return True
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a model's own cache can fail in any way
-            problem = first_line(error).rstrip(".")
-        logger.warning("This model generates from padded batches, not from packed rows: %s.", problem)
-        return False
+        if problem := problem_of(self._check_rows):
+            logger.warning("This model generates from padded batches, not from packed rows: %s.", problem)
+        return not problem
+
+    @functools.cached_property
+    def _replays(self) -> bool:
+        """Whether the same holds for steps that are replayed as a CUDA graph."""
+        if not may_replay(self.scorer):
+            return False
+        if problem := problem_of(self._check_replay):
+            logger.warning("This model generates without a CUDA graph, which is slower: %s.", problem)
+        return not problem
+
+    def _check_rows(self) -> None:
+        with self.scorer.passing_rows():
+            cache = KeyCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], new_tokens=1, budget=64)
+            cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS]))
+        self._compare(_PROBE_PROMPTS, cache.logits)
+
+    def _check_replay(self) -> None:
+        further = torch.arange(3 * len(_PROBE_PROMPTS)).view(3, -1)
+        with self.scorer.passing_rows():
+            cache = ReplayedCache(self.scorer, _PROBE_PROMPTS, new_tokens=len(further), budget=64)
+            with never_waiting(self.scorer.placement.device):
+                cache.add(further[0])
+            for tokens in further[1:]:
+                cache.add(tokens)
+        self._compare(
+            [ids + own for ids, own in zip(_PROBE_PROMPTS, further.T.tolist(), strict=True)], cache.logits
+        )
+
+    def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:
+        """Raises unless these are the logits that the model by itself gives after each sequence."""
+        placement = self.scorer.placement
+        row = padded_row([TokenSequence.unlabelled(ids) for ids in sequences]).to(placement.device)
+        stock = self.scorer.lm(**self.scorer.inputs(row), use_cache=False).logits
+        expected = stock.flatten(0, 1)[row.ends].float().log_softmax(1)
+        difference = (logits.float().log_softmax(1) - expected).abs().mean()
+        if not difference <= TOLERANCE[placement.precision.compute] * expected.abs().mean():
+            raise ArithmeticError("it gave other results")

@@ -3,22 +3,27 @@
 Each takes query [tokens, heads, dim] and the gathered key and value [keys, key heads, dim].
 """
 
-from collections.abc import Callable
+import inspect
+import math
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from transformers.utils import is_flash_attn_2_available
 
 from llmtune.data.rows import AttentionPlan
 from llmtune.errors import UsageError
+from llmtune.models import flex
 
 # torch's CPU kernel computes every key that a mask hides, and with `is_causal` skips them only 512 at a time.
 # So it is given a block of queries with the keys up to its end, unless a segment is long and needs no mask.
 _CPU_QUERIES, _CPU_LONG = 128, 1024
+_LARGEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,56 @@ class Variant:
         )
 
 
+class LayerKind(NamedTuple):
+    """What decides whether a kernel can compute a layer's attention."""
+
+    heads: int
+    key_heads: int
+    dim: int  # of a query or key head
+    value_dim: int
+    features: frozenset[str]
+
+    def __str__(self) -> str:
+        sizes = f"{self.dim}" if self.dim == self.value_dim else f"{self.dim} and {self.value_dim}"
+        return ", ".join([f"heads of size {sizes}", *sorted(self.features)])
+
+
+Run = Callable[..., Tensor]  # of query, key, value, plan and variant
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    run: Callable[[Tensor, Tensor, Tensor, AttentionPlan, Variant], Tensor]
+    run: Run
     features: set[str]
+    suits: Callable[[Set[str]], bool] = lambda features: True  # which combinations of those
+    largest_head: float = math.inf
+    barred: frozenset[LayerKind] = frozenset()  # where the start-up comparison found it wrong
+
+    def allows(self, features: Set[str]) -> bool:
+        return features <= self.features and self.suits(features)
+
+    def takes(self, kind: LayerKind) -> bool:
+        as_compared = kind._replace(features=kind.features - {"dropout"})
+        fits = max(kind.dim, kind.value_dim) <= self.largest_head
+        return fits and self.allows(kind.features) and as_compared not in self.barred
+
+
+def best_kernel(kernels: Sequence[Kernel], kind: LayerKind) -> Kernel | None:
+    return next((kernel for kernel in kernels if kernel.takes(kind)), None)
+
+
+def _one_head_size(run: Run, multiple: int) -> Run:
+    """Pads all heads with zeros to one size, for a kernel that needs that. DeepSeek's values are smaller."""
+
+    def padded(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+        size = -(-max(query.shape[-1], value.shape[-1]) // multiple) * multiple
+        if size == query.shape[-1] == value.shape[-1]:
+            return run(query, key, value, plan, variant)
+        states = (pad(each, (0, size - each.shape[-1])) for each in (query, key, value))
+        return run(*states, plan, variant)[..., : value.shape[-1]]
+
+    return padded
 
 
 def _flash_attn(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
@@ -62,26 +112,31 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, 
 
 
 def _torch_flash(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
-    output = varlen_attn(
-        query,
-        key,
-        value,
-        *_flash_bounds(plan),
-        scale=variant.scale,
-        window_size=(variant.window - 1 if variant.window else -1, 0),
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
+    options: dict[str, Any] = {
+        "scale": variant.scale,
+        "window_size": (variant.window - 1 if variant.window else -1, 0),
+    }
+    if _has_keyword(varlen_attn, "enable_gqa"):  # torch 2.11 takes grouped heads without being told
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    output = varlen_attn(query, key, value, *_flash_bounds(plan), **options)
     assert isinstance(output, Tensor)
     return output
+
+
+@cache
+def _has_keyword(function: Callable[..., object], name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+    return flex.attend(query, key, value, plan, variant.scale, variant.window, variant.softcap, variant.sinks)
 
 
 def _flash_bounds(plan: AttentionPlan) -> tuple[Tensor, Tensor, int, int]:
     return plan.query_bounds, plan.key_bounds, max(plan.query_lengths), max(plan.key_lengths)
 
 
-def _by_segment(
-    attend: Callable[[Tensor, Tensor, Tensor, AttentionPlan, Variant], Tensor],
-) -> Callable[..., Tensor]:
+def _by_segment(attend: Run) -> Run:
     """`attend` takes one segment, as [1, heads, tokens, dim]."""
 
     def run(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
@@ -152,8 +207,26 @@ def _mask(query: Tensor, keys: int, plan: AttentionPlan, window: int | None) -> 
     return plan.masks[kind]
 
 
-FLASH_ATTN = Kernel("flash-attn", _flash_attn, {"window", "softcap", "dropout"})
-TORCH_FLASH = Kernel("torch's variable-length flash kernel", _torch_flash, {"window"})
+FLASH_ATTN = Kernel(
+    "flash-attn",
+    _one_head_size(_flash_attn, 8),
+    {"window", "softcap", "dropout"},
+    lambda features: not {"softcap", "dropout"} <= features,
+    _LARGEST_FLASH_HEAD,
+)
+TORCH_FLASH = Kernel(
+    "torch's variable-length flash kernel",
+    _one_head_size(_torch_flash, 8),
+    {"window"},
+    largest_head=_LARGEST_FLASH_HEAD,
+)
+# It must be compiled first, which is worth it only where plain attention would be next.
+FLEX = Kernel(
+    "FlexAttention",
+    _one_head_size(_flex, 16),
+    {"window", "softcap", "sinks"},
+    lambda features: "softcap" in features or "sinks" in features,
+)
 SDPA = Kernel("SDPA by segment", _by_segment(_sdpa), {"window", "dropout"})
 PLAIN = Kernel("plain attention by segment", _by_segment(_plain), {"window", "softcap", "sinks", "dropout"})
 PORTABLE = (SDPA, PLAIN)
@@ -176,6 +249,6 @@ def kernel_choices(asked: str, device: torch.device, dtype: torch.dtype) -> list
         raise UsageError(
             f"--flash_attn fa2 needs {needs}\n--flash_attn auto takes the best kernel that is here."
         )
-    if asked == "auto" and flash:
-        return [flash + PORTABLE, PORTABLE]
-    return [{"fa2": (FLASH_ATTN,), "disabled": (PLAIN,)}.get(asked, PORTABLE)]
+    if asked in ("auto", "fa2") and device.type == "cuda":
+        return [(*flash, FLEX, *PORTABLE), PORTABLE]
+    return [(PLAIN,) if asked == "disabled" else PORTABLE]

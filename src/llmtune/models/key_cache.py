@@ -71,6 +71,7 @@ class _Store(DynamicCache):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.used, self.gives_all = 0, False  # a row of prompts needs only its own
+        self.slots: Tensor | None = None  # where new tokens go instead, if that is counted on the device
         self._capacity, self._buffers = capacity, dict[int, list[Tensor]]()
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
@@ -79,6 +80,10 @@ class _Store(DynamicCache):
             self._buffers[layer] = [
                 each.new_empty(self._capacity, *each.shape[1:], dtype=compute_type(each)) for each in new
             ]
+        if self.slots is not None:
+            for buffer, states in zip(self._buffers[layer], new, strict=True):
+                buffer.index_copy_(0, self.slots, states.to(buffer.dtype))
+            return tuple(buffer.transpose(0, 1)[None] for buffer in self._buffers[layer])
         end = self.used + len(new[0])
         for buffer, states in zip(self._buffers[layer], new, strict=True):
             buffer[self.used : end] = states

@@ -22,6 +22,7 @@ class Placement:
     attention: str = "auto"  # as in --flash_attn
     zero3: Mapping[str, Any] | None = None  # DeepSpeed's settings, if they shard the weights
     over_devices: bool = False  # its layers are spread over the GPUs, of which `device` is the first
+    liger: bool = True  # as in --use_liger_kernel
 
     def moved(self, device: str | None) -> "Placement":
         """A model that moves to the CPU leaves behind a type and a kernel that are only fast on the GPU."""
@@ -32,7 +33,7 @@ class Placement:
             attention = "auto" if attention == "fa2" else attention
             if precision.compute != torch.bfloat16 or not has_fast_bf16(on_cpu=True):
                 precision = Precision(torch.float32, torch.float32)
-        return Placement(place, precision, attention)
+        return Placement(place, precision, attention, liger=self.liger)
 
     def attention_options(self) -> dict[str, Any]:
         """For padded batches, which use the model's own attention."""

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,13 @@ from transformers import PreTrainedConfig
 
 from llmtune.data.rows import MIN_SHARED, padded_row
 from llmtune.data.sequences import Example, TokenSequence
-from llmtune.errors import UsageError, first_line
+from llmtune.errors import UsageError
+from llmtune.models import liger
 from llmtune.models.attention import CannotPack
+from llmtune.models.comparison import TOLERANCE, check_liger, problem_of, proven_kernels
+from llmtune.models.fusing import liger_operators
 from llmtune.models.head import ChunkedHead, from_logits
-from llmtune.models.kernels import kernel_choices
+from llmtune.models.kernels import FLASH_ATTN, Kernel, kernel_choices
 from llmtune.models.modules import other_layer_types
 from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
@@ -21,8 +25,6 @@ from llmtune.models.sharding import gathering_in_backward, runnable
 
 logger = logging.getLogger(__name__)
 
-# The mean difference in log-probability that rounding explains, as a share of the mean log-probability.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."  # where there is no data
 _NO_LOGITS = "This model's logits are not finite, or do not come from its output embeddings."
 
@@ -35,19 +37,22 @@ def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
         with runnable(scorer), gathering_in_backward(), scorer.autocast():
             probe = _Probe(scorer, ids, TOLERANCE[precision.compute])
             probe.choose_head()
-            choices = kernel_choices(scorer.placement.attention, device, precision.compute)
-            for kernels in choices if pack and not has_prefix(scorer.lm) else ():
-                scorer.kernels, scorer.kernels_used = kernels, {}
-                try:
-                    probe.check_packing()
-                    return f"packed, with {' and '.join(scorer.kernels_used)}"
-                except Exception as error:  # a kernel or a model's own code can fail in any way
-                    is_last = kernels is choices[-1]
-                    instead = "Padding instead of packing" if is_last else "Not using flash kernels"
-                    logger.warning("%s for this model: %s.", instead, first_line(error).rstrip("."))
-            scorer.kernels = ()
-            probe.check_padding()
-            return f"padded, with the model's {scorer.config._attn_implementation} attention"
+            *faster, portable = kernel_choices(scorer.placement.attention, device, precision.compute)
+            scorer.kernels, scorer.liger = (), ()
+            if (
+                pack
+                and not has_prefix(scorer.lm)
+                and probe.try_kernels(portable, "Padding instead of packing")
+            ):
+                for kernels in faster:
+                    probe.choose_kernels(kernels)
+                path = f"packed, with {' and '.join(scorer.kernels_used)}"
+            else:
+                probe.check_padding()
+                path = f"padded, with the model's {scorer.config._attn_implementation} attention"
+            if scorer.placement.liger and liger.runs_on(device):
+                probe.choose_operators()
+            return f"{path}; Liger's {', '.join(scorer.liger)}" if scorer.liger else path
     finally:
         scorer.train(was_training)
 
@@ -77,6 +82,40 @@ class _Probe:
         if not self._agrees(self._score()):
             raise UsageError(_NO_LOGITS)
 
+    def try_kernels(self, kernels: Sequence[Kernel], instead: str) -> bool:
+        """Gives the scorer these attention kernels, unless the whole model goes wrong with them."""
+        scorer = self.scorer
+        earlier = scorer.kernels, scorer.kernels_used
+        scorer.kernels, scorer.kernels_used = kernels, {}
+        if problem := problem_of(self.check_packing):
+            logger.warning("%s for this model: %s.", instead, problem)
+            scorer.kernels, scorer.kernels_used = earlier
+        return not problem
+
+    def choose_kernels(self, kernels: Sequence[Kernel]) -> None:
+        """Each kind of layer that the last pass saw gets the first of these that is right for it."""
+        scorer, placement = self.scorer, self.scorer.placement
+        kinds = {kind for kinds in scorer.kernels_used.values() for kind in kinds}
+        proven = proven_kernels(kernels, kinds, placement.device, placement.precision.compute)
+        self.try_kernels(proven, "Not using flash kernels")
+        if placement.attention == "fa2" and FLASH_ATTN.name not in scorer.kernels_used:
+            logger.warning("--flash_attn fa2 has no effect: flash-attn takes no layer of this model.")
+
+    def choose_operators(self) -> None:
+        """Turns on Liger's operators one at a time, so that a faulty one costs only itself."""
+        scorer = self.scorer
+        for name in liger_operators(scorer.lm):
+            earlier, scorer.liger = scorer.liger, (*scorer.liger, name)
+            if problem := problem_of(partial(self._check_operator, name)):
+                logger.warning("Not using Liger's %s: %s.", name, problem)
+                scorer.liger = earlier
+
+    @torch.no_grad()
+    def _check_operator(self, name: str) -> None:
+        check_liger(name, self.hidden.shape[-1], self.device, self.scorer.placement.precision.compute)
+        if not self._agrees(self._score()):
+            raise ArithmeticError("the model gave other results with it")
+
     def check_packing(self) -> None:
         config = self.scorer.config.get_text_config()
         if odd := other_layer_types(config):
@@ -94,7 +133,8 @@ class _Probe:
             logprobs = self._score()
         if not self.scorer.kernels_used:
             raise CannotPack("it has no attention that takes a row's plan")
-        if _has_window(config) and not any("window" in used for used in self.scorer.kernels_used.values()):
+        kinds = itertools.chain(*self.scorer.kernels_used.values())
+        if _has_window(config) and not any("window" in kind.features for kind in kinds):
             raise CannotPack("its sliding window is only in its mask")
         if not self._agrees(logprobs):
             raise CannotPack("packed and separate sequences gave different results")

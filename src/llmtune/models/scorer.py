@@ -1,7 +1,9 @@
 """The one model wrapper: log-probabilities and values at a row's target positions."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +18,8 @@ from llmtune.errors import UsageError
 from llmtune.models.attention import Packing, packed_attention_on
 from llmtune.models.fusing import Compiler, compiling, fusing
 from llmtune.models.head import ChunkedHead, from_logits
-from llmtune.models.kernels import Kernel
-from llmtune.models.modules import without_peft
+from llmtune.models.kernels import Kernel, LayerKind
+from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.sharding import runnable
 from llmtune.models.value_head import ValueHead
@@ -60,11 +62,13 @@ class Scorer(nn.Module):
         self.temperature = 1.0
         self.shifts_attention = False  # in training
         self.kernels: Sequence[Kernel] = ()
-        self.kernels_used: dict[str, set[str]] = {}
+        self.kernels_used: dict[str, set[LayerKind]] = {}
+        self.liger: Sequence[str] = ()  # the operators that run as Liger's kernels
         self.chunked_head: ChunkedHead | None = None
         # These two fetch a module's weights only when it is called.
         self.fuses = not (placement.zero3 or placement.over_devices)
         self.compiler: Compiler | None = None  # for training, instead of fusing by hand
+        self.checkpointed_share = Fraction(1)  # of the layers, once activation checkpointing is enabled
         self._in_pass = False
 
     def __getattr__(self, name: str) -> Any:
@@ -77,6 +81,15 @@ class Scorer(nn.Module):
     def activation_checkpointing_enable(self, **options: Any) -> None:
         for scorer in filter(None, (self, self.critic)):
             scorer.lm.activation_checkpointing_enable(**options)
+            if self.checkpointed_share < 1:
+                # The last layers keep their activations, which are freed before any recomputing starts.
+                layers: list[Any] = list(decoder_layers(scorer.lm))
+                for layer in layers[math.ceil(self.checkpointed_share * len(layers)) :]:
+                    layer.gradient_checkpointing = False
+
+    def take_paths_of(self, other: "Scorer") -> None:
+        """A copy of a model computes just as the original does, with no start-up comparison of its own."""
+        self.kernels, self.liger, self.chunked_head = other.kernels, other.liger, other.chunked_head
 
     def autocast(self) -> torch.autocast:
         return self.placement.precision.autocast(self.placement.device)
@@ -102,7 +115,7 @@ class Scorer(nn.Module):
     def fast_layers(self) -> AbstractContextManager[None]:
         if self.compiler and self.training:
             return compiling(self.lm, self.compiler)
-        return fusing(self.lm) if self.fuses else nullcontext()
+        return fusing(self.lm, self.liger, self.fuses)
 
     @contextmanager
     def passing_rows(self) -> Iterator[None]:
@@ -123,12 +136,11 @@ class Scorer(nn.Module):
     def infer(self, examples: Sequence[Example], budget: int, entropy: bool = False) -> list[Scores]:
         """Each example's scores, in evaluation mode."""
         self.eval()
-        found: dict[int, Scores] = {}
-        with self.passing_rows():
-            for group in self.group(examples, budget):
-                found.update(
-                    zip(map(id, group), self(self.lay_out(group), entropy).by_example(group), strict=True)
-                )
+        groups, found = self.group(examples, budget), dict[int, Scores]()
+        with self.passing_rows():  # all rows are under way before the host waits for any
+            scores = [self(self.lay_out(group), entropy) for group in groups]
+        for group, own in zip(groups, scores, strict=True):
+            found.update(zip(map(id, group), own.by_example(group), strict=True))
         return [found[id(example)] for example in examples]
 
     def forward(self, row: Row, entropy: bool = False) -> Scores:

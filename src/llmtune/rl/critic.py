@@ -38,7 +38,8 @@ def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Rewa
     else:
         logger.warning("The critic starts from the policy: %s is no rm run with its vocabulary.", reward.name)
         critic, origin = Scorer(frozen_copy(policy.lm), policy.placement), "the policy"
-        critic.kernels, critic.value_head, critic.values_only = policy.kernels, ValueHead(policy.lm), True
+        critic.take_paths_of(policy)
+        critic.value_head, critic.values_only = ValueHead(policy.lm), True
 
     critic.lm = _trainable(critic.lm, source, config)
     if has_prefix(critic.lm) or not (policy.kernels and critic.kernels):

@@ -53,7 +53,7 @@ class Reference:
         lm = frozen_copy(policy.lm) if is_copy else load_frozen(self.source, config, placement)
         self.model = Scorer(lm, placement)
         if is_copy:
-            self.model.kernels, self.model.chunked_head = policy.kernels, policy.chunked_head
+            self.model.take_paths_of(policy)
         else:
             choose_paths(self.model, self.source.tokenizer.encode(PROBE_TEXT), config.packing)
         self.model.temperature = policy.temperature

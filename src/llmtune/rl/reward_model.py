@@ -61,7 +61,8 @@ class RewardModel:
             and can_share(source, policy.lm, policy_source, config)
         ):
             scorer, shared = Scorer(on_base_of(policy.lm, source), placement), True
-            scorer.kernels = () if has_prefix(scorer.lm) else policy.kernels  # probed on that very base
+            scorer.take_paths_of(policy)  # probed on that very base
+            scorer.kernels = () if has_prefix(scorer.lm) else scorer.kernels
         else:
             scorer, shared = Scorer(load_frozen(source, config, placement), placement), False
             choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), config.packing)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from llmtune.config.options import Config
 from llmtune.data.pairs import LabelledPairEncoder
+from llmtune.data.rows import tensor_like, to_device
 from llmtune.data.sequences import Example
 from llmtune.data.splits import first_row
 from llmtune.engine.pairwise import PairStage, by_pair
@@ -60,9 +61,11 @@ class DirectPreferenceOptimisation(PairStage):
 
     def rewards(self, scores: Scores, examples: Sequence[Example]) -> Tensor:
         sums = _sums(scores, examples)
-        baselines = sums.new_tensor([value for each in examples for value in each.extras["reference"]])
+        baselines = tensor_like([value for each in examples for value in each.extras["reference"]], sums)
         gains, is_mean = by_pair(sums - baselines, examples), self.config.pref_loss != "sigmoid"
-        return self.config.pref_beta * (gains / _lengths(examples).to(gains) if is_mean else gains)
+        return self.config.pref_beta * (
+            gains / to_device(_lengths(examples), gains.device) if is_mean else gains
+        )
 
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
         config, rewards = self.config, self.rewards(scores, examples)
@@ -84,7 +87,7 @@ class DirectPreferenceOptimisation(PairStage):
             "rejected_reward": rejected,
             "preference_loss": losses,
             "sft_loss": surprise,
-            "chosen_tokens": _lengths(examples, with_prompt=True)[:, 0].to(surprise),
+            "chosen_tokens": tensor_like(_lengths(examples, with_prompt=True)[:, 0].tolist(), surprise),
         }
         total = losses + self.sft_weight * examples[0].extras["pairs_per_token"] * surprise
         return Loss(total.sum(), {name: values.sum() for name, values in tallies.items()})

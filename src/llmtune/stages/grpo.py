@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 
 from llmtune.config.options import Config
+from llmtune.data.rows import tensor_like
 from llmtune.data.sequences import Example
 from llmtune.engine.stage import Loss
 from llmtune.engine.steps import Pace
@@ -76,7 +77,7 @@ class GroupRelativePolicyOptimisation(OnlineStage):
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
         config, logprobs = self.config, scores.logprobs
         advantages, weights, sampled, reference = (  # each [answer tokens]
-            logprobs.new_tensor([value for each in examples for value in each.extras[name]])
+            tensor_like([value for each in examples for value in each.extras[name]], logprobs)
             for name in ("advantage", "weight", "sampled", "reference")
         )
         log_ratio = logprobs - (sampled if self.scores_policy else logprobs.detach())

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from llmtune.config.options import Config
+from llmtune.data.rows import tensor_like
 from llmtune.data.sequences import Example
 from llmtune.engine.stage import Loss
 from llmtune.engine.steps import Pace
@@ -79,7 +80,9 @@ class ProximalPolicyOptimisation(OnlineStage):
 
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
         config = self.config
-        kept = scores.logprobs.new_tensor([token for each in examples for token in each.extras["per_token"]])
+        kept = tensor_like(
+            [token for each in examples for token in each.extras["per_token"]], scores.logprobs
+        )
         old_logprobs, old_values, advantages, returns = kept.unbind(1)  # each [answer tokens]
         log_ratio = scores.logprobs - old_logprobs
         policy, clipped = arithmetic.policy_loss(log_ratio, advantages, config.ppo_clip)

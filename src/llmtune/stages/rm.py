@@ -12,6 +12,7 @@ from transformers import TrainerState
 from llmtune.config.options import Config
 from llmtune.data.arrow import to_examples
 from llmtune.data.pairs import PairEncoder
+from llmtune.data.rows import tensor_like
 from llmtune.data.sequences import Example
 from llmtune.data.splits import first_row
 from llmtune.engine.pairwise import PairStage, by_pair
@@ -43,7 +44,7 @@ class RewardModelling(PairStage):
         rewards = self.rewards(scores, examples)
         margins = [example.extras["margin"] for example in examples for _ in example.extras["pairs"]]
         chosen, rejected = rewards.unbind(1)
-        losses = -logsigmoid(chosen - rejected - rewards.new_tensor(margins))
+        losses = -logsigmoid(chosen - rejected - tensor_like(margins, rewards))
         losses = losses + self.config.center_rewards_coefficient * (chosen + rejected) ** 2
         tallies = {
             "accuracy": chosen > rejected,
