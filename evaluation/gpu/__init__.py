@@ -1,0 +1,1 @@
+"""The parts of evaluation/gpu_report.py."""

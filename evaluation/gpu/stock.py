@@ -1,0 +1,86 @@
+"""Each stage's loss in stock transformers and peft, one sequence at a time."""
+
+import statistics
+from collections.abc import Iterator
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from gpu import inputs
+
+BETA, LAMBDA, TEMPERATURE = 0.1, 0.95, 0.2
+
+
+def logprobs(model: PeftModel, prompt: list[int], completion: list[int], temperature: float = 1.0) -> Tensor:
+    """Returns the log-probabilities [completion, vocabulary] with which each of its tokens is predicted."""
+    ids = torch.tensor([prompt + completion[:-1]], device=model.device)
+    logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(completion)).logits[0]
+    return (logits.float() / temperature).log_softmax(-1)
+
+
+def own_logprobs(
+    model: PeftModel, prompt: list[int], completion: list[int], temperature: float = 1.0
+) -> Tensor:
+    return logprobs(model, prompt, completion, temperature)[range(len(completion)), completion]
+
+
+def next_token(model: PeftModel, sequences: list[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
+    """Like the other losses here, it yields parts that add up to the step's loss."""
+    count = sum(len(completion) for _, completion in sequences)
+    return (-own_logprobs(model, *sequence).sum() / count for sequence in sequences)
+
+
+def rm(model: PeftModel, records: list[dict], head: Tensor) -> Iterator[Tensor]:
+    def score(ids: list[int]) -> Tensor:
+        states = model.get_decoder()(input_ids=torch.tensor([ids], device=model.device), use_cache=False)
+        return (states.last_hidden_state[0, -1].float() * head).sum()
+
+    for record in records:
+        chosen, rejected = (score(inputs.prompt_ids(record) + each) for each in inputs.completion_ids(record))
+        yield -logsigmoid(chosen - rejected) / len(records)
+
+
+def dpo(model: PeftModel, records: list[dict]) -> Iterator[Tensor]:
+    """The policy has not moved, so it is its own reference."""
+    for record in records:
+        prompt = inputs.prompt_ids(record)
+        chosen, rejected = (own_logprobs(model, prompt, each).sum() for each in inputs.completion_ids(record))
+        margin = chosen - rejected
+        yield -logsigmoid(BETA * (margin - margin.detach())) / len(records)
+
+
+def policy_gradient(model: PeftModel, rollout: list[dict], advantages: list[list[float]]) -> Iterator[Tensor]:
+    count = sum(map(len, advantages))
+    for each, own in zip(rollout, advantages, strict=True):
+        found = own_logprobs(model, inputs.prompt_ids(each), each["ids"], TEMPERATURE)
+        yield -((found - found.detach()).exp() * found.new_tensor(own)).sum() / count
+
+
+def grpo_advantages(rollout: list[dict]) -> list[list[float]]:
+    groups = [[other["reward"] for other in rollout if other["prompt"] == each["prompt"]] for each in rollout]
+    return [
+        [(each["reward"] - statistics.fmean(group)) / (statistics.stdev(group) + 1e-4)] * len(each["ids"])
+        for each, group in zip(rollout, groups, strict=True)
+    ]
+
+
+def ppo_advantages(rollout: list[dict]) -> list[list[float]]:
+    """The values and the KL are zero, so a token's advantage is the discounted reward, whitened."""
+    raw = [[each["reward"] * LAMBDA**left for left in range(len(each["ids"]))][::-1] for each in rollout]
+    flat = [value for each in raw for value in each]
+    mean, deviation = statistics.fmean(flat), statistics.pstdev(flat)
+    return [[(value - mean) / deviation for value in each] for each in raw]
+
+
+@torch.no_grad()
+def sampling_error(model: PeftModel, rollout: list[dict]) -> float:
+    """Returns how far the tokens' summed log-probability is from its mean under the model, in deviations."""
+    total = variance = 0.0
+    for each in rollout:
+        found = logprobs(model, inputs.prompt_ids(each), each["ids"], TEMPERATURE)
+        centred = found - (found.exp() * found).sum(1, keepdim=True)
+        total += centred[range(len(found)), each["ids"]].sum().item()
+        variance += (found.exp() * centred.square()).sum().item()
+    return abs(total) / variance**0.5
