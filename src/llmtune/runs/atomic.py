@@ -1,24 +1,32 @@
 """Changes to files that a kill or a full disk cannot leave half done."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from llmtune.errors import UsageError, first_line, is_lost_peer
+from llmtune.errors import UsageError, first_line
 
 # Inside a run, so that a rename never crosses file systems. What a kill leaves here is of no use.
 SCRATCH = ".partial"
+# No OSError comes from safetensors and tokenizers, which quote Rust's, or from torch's archive writer.
+_WRITE_FAILED = re.compile(r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error")
 
 
 @contextmanager
 def saving(run: Path) -> Iterator[None]:
-    """Words a failure to write for the user, and gives back the space that the attempt took."""
+    """Words a failure to write for the user, and gives back the space that the attempt took.
+
+    Any other error passes as it is.
+    """
     try:
         yield
-    except Exception as error:  # torch, safetensors and tokenizers each have their own for a full disk
-        if isinstance(error, UsageError) or is_lost_peer(error):
+    except UsageError:
+        raise
+    except Exception as error:
+        if not (isinstance(error, OSError) or _WRITE_FAILED.search(str(error))):
             raise
         free = shutil.disk_usage(run).free / 1e9
         shutil.rmtree(run / SCRATCH, ignore_errors=True)
