@@ -40,10 +40,11 @@ def finish(process, seconds=300):
     return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
-def run_jobs(jobs, folder, ranks=2):
+def run_jobs(jobs, folder, ranks=2, launched=False):
     """Runs `worker.py` on these settings, since a launch costs far more than a tiny run."""
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    launcher = TORCHRUN if ranks == 2 else ["-m"]
+    torchrun = [word.replace("per_node=2", f"per_node={ranks}") for word in TORCHRUN]
+    launcher = torchrun if ranks > 1 or launched else ["-m"]
     return finish(start(*launcher, "worker", folder / "jobs.json"), seconds=120 + 30 * len(jobs))
 
 

@@ -6,16 +6,27 @@ import multiprocessing
 import os
 import signal
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+from torch import distributed
+from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 import llmtune
 import llmtune.engine.workflow
 import llmtune.stages
+from llmtune.engine import launch
 
 RANK = int(os.environ.get("RANK", 0))
+# What FSDP sums gradients with, under its newer and its older name.
+REDUCE = next(
+    name for name in ("reduce_scatter_single", "reduce_scatter_tensor") if hasattr(distributed, name)
+)
 
 
 class Watch(TrainerCallback):
@@ -26,6 +37,8 @@ class Watch(TrainerCallback):
     def on_train_begin(self, args, state, control, model, optimizer, **_):
         self.is_training, self.model, inner = True, model, optimizer.optimizer
         self.seen["optimizer"] = type(inner).__name__
+        weights = [each for each in model.parameters() if each.is_floating_point()]
+        self.seen["dtensors"] = all(isinstance(each, DTensor) for each in weights)
         self.seen["divides_gradients"] = getattr(inner, "partition_gradients", None)
         self.seen["offloads"] = bool(
             getattr(inner, "cpu_offload", getattr(inner, "offload_optimizer", False))
@@ -54,6 +67,10 @@ class Watch(TrainerCallback):
         elif name.endswith("MLP") and limit and inputs[0].shape[1] > limit:
             torch.empty(2**60, dtype=torch.uint8)
 
+    def reduce(self, output, input, reduce=getattr(distributed, REDUCE), **options):  # noqa: B008
+        self.seen["reduced_in"] = sorted({str(input.dtype), *self.seen.get("reduced_in", [])})
+        return reduce(output, input, **options)
+
     def save(self, content, path, *others, save=torch.save, **options):
         save(content, path, *others, **options)
         if str(path).endswith(f"checkpoint-{self.mishaps.get('kill_saving')}/optimizer.pt"):
@@ -61,10 +78,37 @@ class Watch(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@contextmanager
+def fsdp_on_cpus():
+    """FSDP2 runs over gloo, but accelerate chooses it only for GPUs, and so llmtune refuses it on CPUs."""
+    start, join = AcceleratorState.__init__, launch._join
+
+    def start_as_on_gpus(state, *, fsdp_plugin=None, **options):
+        start(state, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin:
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    def join_unrefused(config):
+        join(config.model_copy(update={"trainer": config.trainer | {"fsdp": None}}))
+
+    with (
+        patch.object(AcceleratorState, "__init__", start_as_on_gpus),
+        patch.object(launch, "_join", join_unrefused),
+    ):
+        yield
+
+
 def train(job):
     watch = Watch(job.pop("mishaps", {}))
     torch.save = watch.save
-    with torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module):
+    with (
+        torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
+        patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
+        fsdp_on_cpus() if job.get("fsdp") and job["use_cpu"] else nullcontext(),
+    ):
         try:
             llmtune.train(callbacks=[watch], **job)
         except (llmtune.UsageError, ConnectionAbortedError, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""Promises 2 to 4 on two ranks, under DDP and every ZeRO stage. One process is the reference."""
+"""Promises 2 to 4 on two ranks, under DDP, every ZeRO stage and FSDP. One process is the reference."""
 
 import json
 
@@ -8,6 +8,7 @@ import torch
 import llmtune
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
+from rounding import BF16, assert_same_in_bf16
 from tiny import CHATS, EOS, PAIRS, make_tokenizer, read_rows, save_classifier, save_model, write_rows
 
 ENGINES = {
@@ -25,6 +26,7 @@ ENGINES = {
         }
     },
     "zero3-offload": "zero3-offload",
+    "fsdp": None,
 }
 # Seven examples make steps of 4 and 3, in rows that ranks have unequal numbers of, and three are held out.
 COMMON = {
@@ -78,7 +80,24 @@ CASES = {
 ZERO3_CASES = {
     "ppo-by-layer": STAGES["ppo"] | {"ds3_gather_for_generation": False, "generation_batch_size": 1}
 }
+FSDP_CASES = {
+    "offload": {"fsdp_config": {"cpu_offload": True}, **FULL},
+    "kept-gathered": {"fsdp_config": {"reshard_after_forward": False}, **CASES["best"]},
+    "best-adapter": STAGES["rm"] | CASES["best"] | {"finetuning_type": "lora"},
+    "own-checkpointing": {"fsdp_config": {"fsdp_activation_checkpointing": True}},
+    "tied-full": {"model_name_or_path": "@tied", "template": "chatml", **FULL},
+    "4-bit": {"quantization_bit": 4},
+}
+BF16_CASES = {
+    f"{name}-bf16": CASES[name] | BF16
+    for name in (
+        *(f"{stage}-{method}" for stage in ("pt", "sft", "rm", "dpo") for method in ("lora", "full")),
+        *("new-tokens-tied", "whole-ends", "experts", "padded", "freeze", "prefix", "checkpointing"),
+    )
+}
+EVERY_CASE = CASES | ZERO3_CASES | FSDP_CASES | BF16_CASES
 RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic", "dpo-lora", "grpo-lora")
+FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16")
 COVERING = {
     "ddp": ["streaming"],
     "zero1": ["pt-lora", "rm-full", "grpo-full"],
@@ -95,15 +114,22 @@ COVERING = {
         "new-tokens-tied",
     ],
     "zero3-offload": ["sft-full"],
+    "fsdp": ["rm-full", "new-tokens-tied", "best", "sft-lora-bf16", "sft-full-bf16", "dpo-full-bf16"],
 }
 
 
-def pairs(cases):
+def supports(engine, case):
+    if engine == "fsdp":  # it refuses to generate
+        return "max_new_tokens" not in EVERY_CASE[case]
+    return case in CASES or (engine == "zero3" and case in ZERO3_CASES)
+
+
+def pairs(cases, engines=ENGINES):
     return [
         pytest.param(engine, case, marks=[] if case in COVERING.get(engine, []) else [pytest.mark.matrix])
-        for engine in ENGINES
+        for engine in engines
         for case in cases
-        if case not in ZERO3_CASES or engine == "zero3"
+        if supports(engine, case)
     ]
 
 
@@ -129,12 +155,14 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run):
     made["@dora"] = llmtune.train(model=chat_model, **COMMON | dora).output_dir
 
     def make(engine, case, variant="whole"):
-        flags = COMMON | {"model_name_or_path": chat_model, "dataset": "@chats"} | (CASES | ZERO3_CASES)[case]
+        flags = COMMON | {"model_name_or_path": chat_model, "dataset": "@chats"} | EVERY_CASE[case]
         flags = {name: made.get(str(value), value) for name, value in flags.items()}
         flags |= {"output_dir": folder / f"{engine}-{case}-{variant}", "cache_dir": folder / "cache"}
         if engine == "alone":
-            return flags | {"per_device_train_batch_size": 4, "ds3_gather_for_generation": None}
-        return flags | {"per_device_train_batch_size": 2, "deepspeed": ENGINES[engine], "save_steps": 3}
+            unset = dict.fromkeys(("ds3_gather_for_generation", "fsdp_config"))
+            return flags | {"per_device_train_batch_size": 4} | unset
+        flags |= {"fsdp": True} if engine == "fsdp" else {"deepspeed": ENGINES[engine]}
+        return flags | {"per_device_train_batch_size": 2, "save_steps": 3}
 
     return make
 
@@ -160,6 +188,10 @@ def history(flags):
 
 def assert_engine(engine, seen):
     assert "error" not in seen
+    assert seen["dtensors"] == (engine == "fsdp")
+    if engine == "fsdp":
+        assert seen["wrappers"] == [] and seen["reduced_in"] == ["torch.float32"]
+        return
     assert seen["wrappers"] == ["DistributedDataParallel" if engine == "ddp" else "DeepSpeedEngine"]
     assert seen["optimizer"].endswith("Stage3") == seen["sharded_on_loading"] == engine.startswith("zero3")
     assert seen["offloads"] == engine.endswith("offload")
@@ -167,12 +199,12 @@ def assert_engine(engine, seen):
         assert seen["divides_gradients"] == engine.startswith("zero2")
 
 
-@pytest.mark.parametrize(("engine", "case"), pairs(CASES | ZERO3_CASES))
+@pytest.mark.parametrize(("engine", "case"), pairs(CASES | ZERO3_CASES | FSDP_CASES))
 def test_two_ranks_equal_one_process(engine, case, job):
     together, alone = job(engine, case), job("alone", case)
     assert_engine(engine, seen_by_worker(together))
     is_online = case.startswith(("ppo", "grpo"))
-    if case == "best":
+    if alone.get("load_best_model_at_end"):
         alone["save_steps"] = 3
     if not alone["output_dir"].exists():
         llmtune.train(**alone)
@@ -193,7 +225,17 @@ def test_two_ranks_equal_one_process(engine, case, job):
         assert seen_by_worker(together)["most_gathered"] == (1 if case == "ppo-lora" else 0.5)
 
 
-@pytest.mark.parametrize(("engine", "case"), pairs(RESUMED))
+@pytest.mark.parametrize(("engine", "case"), pairs(BF16_CASES))
+def test_two_ranks_equal_one_process_in_bf16(engine, case, job):
+    together, alone = job(engine, case), job("alone", case)
+    assert_engine(engine, seen_by_worker(together))
+    llmtune.train(**alone)
+    assert_same_in_bf16(together["output_dir"], alone["output_dir"])
+    if case.startswith("dpo"):  # the policy starts as its reference
+        assert curve(history(together), "margin")[0] == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize(("engine", "case"), pairs(RESUMED) + pairs(FSDP_RESUMED, ["fsdp"]))
 def test_a_resumed_run_equals_an_unbroken_one(engine, case, job):
     resumed, unbroken = job(engine, case, "broken"), job(engine, case)
     assert_engine(engine, seen_by_worker(resumed))

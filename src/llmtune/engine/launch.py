@@ -18,6 +18,7 @@ from llmtune.engine.arguments import build_arguments, choose_compiler, resolve_f
 from llmtune.engine.budget import Shares
 from llmtune.engine.combinations import refuse_combinations
 from llmtune.engine.deepspeed_config import with_deepspeed
+from llmtune.engine.fsdp_config import asks_for_offload, with_fsdp
 from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
 from llmtune.models import liger
@@ -84,6 +85,7 @@ def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
     began, given = time.time(), config.trainer.get("deepspeed")
     config = with_deepspeed(_with_launcher_flags(config))
     refuse_combinations(config)
+    config = with_fsdp(config)
     precision = choose_precision(config)
     flags = resolve_flags(config, stage, precision)
     if not dry:
@@ -135,10 +137,13 @@ def _join(config: Config) -> None:
     for engine in ("deepspeed", "fsdp"):
         if flags.get(engine) and not is_launched:
             raise UsageError(f"--{engine} needs a launcher, even for one process: {_TORCHRUN}")
+    timeout = timedelta(seconds=flags.get("ddp_timeout", TrainingArguments.ddp_timeout))
+    if asks_for_offload(flags) and not on_cpu and not torch.distributed.is_initialized():
+        # The shards are then in host memory, which NCCL alone cannot gather or take a norm of.
+        torch.distributed.init_process_group("cpu:gloo,cuda:nccl", timeout=timeout)
     if not (on_cpu and is_launched):
         return
     if not torch.distributed.is_initialized():
-        timeout = timedelta(seconds=flags.get("ddp_timeout", TrainingArguments.ddp_timeout))
         torch.distributed.init_process_group(flags.get("ddp_backend") or "gloo", timeout=timeout)
     if flags.get("deepspeed"):
         import deepspeed

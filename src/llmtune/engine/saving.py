@@ -12,7 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 from llmtune import ranks
 from llmtune.data.stream import Stream
-from llmtune.engine import zero
+from llmtune.engine import fsdp, zero
 from llmtune.engine.stage import Stage
 from llmtune.models.weights import restore_weights
 from llmtune.runs import atomic, checkpoints
@@ -91,12 +91,22 @@ class SavingTrainer(Trainer):
         self.save_checkpoint(with_optimizer=not self.args.save_only_model)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if not self.is_deepspeed_enabled:
+        if self.is_deepspeed_enabled:
+            zero.save_engine(self.model_wrapped, Path(output_dir))
+        elif self.is_fsdp_enabled:
+            fsdp.save_shards(self.model, self.optimizer, Path(output_dir))
+        else:
             super()._save_optimizer_and_scheduler(output_dir)
             return
-        zero.save_engine(self.model_wrapped, Path(output_dir))
         if self.args.should_save and isinstance(self.lr_scheduler, torch.optim.lr_scheduler.LRScheduler):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and self.is_fsdp_enabled:
+            fsdp.load_optimizer(self.optimizer, Path(checkpoint))
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_state(self, folder: Path) -> None:
         stateful: dict[str, list[dict[str, Any]]] = {}
@@ -126,6 +136,9 @@ class SavingTrainer(Trainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, DataLoader]:
+        if self.is_fsdp_enabled:
+            runtime = self.stage.runtime
+            fsdp.shard(runtime.scorer, runtime.frozen, self.accelerator.state.fsdp_plugin)
         if not (resume_from_checkpoint and self.is_deepspeed_enabled):
             return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
@@ -140,7 +153,7 @@ class SavingTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if self.is_fsdp_enabled:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            fsdp.load_weights(self.model, Path(resume_from_checkpoint))
         else:
             restore_weights(self.stage.runtime.scorer, Path(resume_from_checkpoint))
 

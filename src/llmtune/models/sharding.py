@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from peft import PeftConfig
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -138,6 +139,13 @@ def gathering_in_backward() -> torch.autograd.graph.saved_tensors_hooks:
             return weight.data.as_strided(shape, stride, weight.storage_offset() + offset)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP leaves gathered 16-bit copies in the weights' place after a pass that has no backward."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from llmtune.models.bases import KEPT_BASE
 from llmtune.models.files import Location
 from llmtune.models.lineage import Adapter
 from llmtune.models.scorer import Scorer
-from llmtune.models.sharding import whole_on_host
+from llmtune.models.sharding import reshard, whole_on_host
 from llmtune.models.source import ModelSource
 from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
 from llmtune.runs import atomic, checkpoints
@@ -108,6 +108,7 @@ class RunDirectory:
 
     def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
         """A model to start another run from. Every rank must call this, since the weights may be sharded."""
+        reshard(scorer)
         with whole_on_host(scorer, saved_parameters(scorer), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
