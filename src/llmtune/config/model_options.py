@@ -28,6 +28,8 @@ class ModelOptions(Options):
     """With false, SentencePiece itself tokenizes, where the model has such a file."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    use_kernels: bool = False
+    """Let transformers download kernels from the Hub, and run them."""
     cache_dir: Location | None = None
     """Where downloads, converted models and tokenized data are kept. Default: Hugging Face's cache."""
     hub_token: Annotated[str | None, Field(repr=False)] = None

@@ -25,7 +25,7 @@ _HARMLESS = {
     *("model_revision", "tokenizer_name_or_path", "adapter_name_or_path", "trust_remote_code"),
     *("eval_dataset", "reward_model_device", "ref_model_device", "flash_attn", "use_fast_tokenizer"),
     *("dataset_dir", "preprocessing_num_workers", "skip_bad_rows", "max_eval_samples", "plot_loss"),
-    *("hub_token", *HubOptions.model_fields),
+    *("use_kernels", "hub_token", *HubOptions.model_fields),
 }
 _TRAINER_FLAGS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),

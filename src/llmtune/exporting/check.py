@@ -24,7 +24,11 @@ _INT8_TOLERANCE = 5e-2  # an 8-bit layer rounds its inputs too
 def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     source, config, at = trained.source, trained.config, Location(str(folder))
     kind = AutoModelForSequenceClassification if trained.is_reward else AutoModelForCausalLM
-    options = {"device_map": {"": trained.placement.device}, "output_loading_info": True}
+    options = {
+        "device_map": {"": trained.placement.device},
+        "output_loading_info": True,
+        "use_kernels": False,
+    }
     model, loading = from_pretrained(kind.from_pretrained, "export", at, config, **options)
     tokenizer = from_pretrained(AutoTokenizer.from_pretrained, "exported tokenizer", at, config)
     mend_tokenizer(tokenizer)

@@ -122,7 +122,7 @@ def from_pretrained(
         TypeError,
         StrictDataclassError,
     ) as error:
-        if "trust_remote_code" in str(error) and not options.trust_remote_code:
+        if "allow custom code" in str(error) and not options.trust_remote_code:
             raise UsageError(
                 f"{at.name} comes with its own code. To run it, add --trust_remote_code."
             ) from None

@@ -19,6 +19,7 @@ from llmtune.errors import UsageError, first_line
 from llmtune.models import sharding
 from llmtune.models.adapters import load_all
 from llmtune.models.files import from_pretrained
+from llmtune.models.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.placement import Placement
 from llmtune.models.quantization import avoid_repacking
 from llmtune.models.remote_code import mend_model
@@ -40,6 +41,8 @@ def load_base(
     assert source.base is not None and source.origin is not None
     name, settings = source.origin.name, placement.loading_options(kind is AutoModelForCausalLM)
     settings |= {"dtype": dtype or placement.precision.compute, "config": copy.deepcopy(source.config)}
+    if not options.use_kernels:
+        refuse_hub_kernels(source.config, settings.get("attn_implementation"), name)
     if source.quantization:
         settings["quantization_config"] = source.quantization.config(placement.precision.compute)
     if source.conversion:
@@ -49,7 +52,7 @@ def load_base(
     report.addFilter(_is_no_report)
     try:
         with sharding.while_loading(placement.zero3):
-            settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+            settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
             model, loading = from_pretrained(
                 kind.from_pretrained, "weights", source.base, options, **settings
             )
@@ -63,6 +66,8 @@ def load_base(
     avoid_repacking(model)
     mend_model(model)
     placement.settle(model)
+    if options.use_kernels:  # apart from the loading, so that a failure is not blamed on the weights
+        use_hub_kernels(model)
     return model
 
 

@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_CUTOFF = 2048
 _OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
+_OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub_token")
 
 
 @dataclass(frozen=True)
@@ -212,7 +213,7 @@ def open_other(
     revision: str | None = None,
 ) -> ModelSource:
     """A model beside the trained one, which shares only the flags that give access."""
-    access = {flag: getattr(options, flag) for flag in ("trust_remote_code", "cache_dir", "hub_token")}
+    access = {flag: getattr(options, flag) for flag in _OF_ACCESS}
     details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
     same = {flag: getattr(options, flag) for flag in details}
     own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
@@ -239,7 +240,9 @@ def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
 def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: ModelOptions) -> bool:
     """Whether it is still the model at `origin`, whose weights are only mapped from disk."""
     try:
-        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, options)
+        stored = from_pretrained(
+            AutoModelForCausalLM.from_pretrained, "weights", origin, options, use_kernels=False
+        )
     except UsageError:
         return False
     live, weights = base_weights(model), stored.state_dict()

@@ -13,9 +13,10 @@ from llmtune.errors import UsageError
 from llmtune.models import lora, prefix, sharding, stacking
 from llmtune.models.adapters import load_adapter, merge_all, stack_under
 from llmtune.models.freeze import freeze
+from llmtune.models.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.lineage import Adapter, plan_start, refuse_new_shape
 from llmtune.models.loader import load_base, switch_off_dropout
-from llmtune.models.modules import text_modules
+from llmtune.models.modules import text_modules, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.precision import cast
 from llmtune.models.quantization import avoid_repacking, upcast_norms
@@ -119,20 +120,30 @@ class Tuning:
             if dtype == torch.float32:  # the user's own weights are widened, but never rounded
                 cast(model.parameters(), dtype)
             avoid_repacking(model)
-            return model if source.is_quantized else model.to(placement.device)
+            if not source.is_quantized:
+                model.to(placement.device)
+            if config.use_kernels:
+                use_hub_kernels(without_peft(model))
+            return model
         if config.train_from_scratch:
-            with sharding.while_loading(placement.zero3):
-                model = AutoModelForCausalLM.from_config(
-                    source.config,
-                    dtype=dtype,
-                    trust_remote_code=config.trust_remote_code,
-                    **placement.attention_options(),
-                )
-            placement.settle(model)
-            return model.to(placement.device)
+            return self._from_scratch(placement, dtype)
         model = load_base(source, config, placement, dtype)
         if (quantizer := getattr(model, "hf_quantizer", None)) and not quantizer.is_trainable:
             raise UsageError(f"No gradient passes through this model's {model.quantization_method} weights.")
+        return model
+
+    def _from_scratch(self, placement: Placement, dtype: torch.dtype) -> PreTrainedModel:
+        source, config, attention = self._source, self._config, placement.attention_options()
+        if not config.use_kernels:
+            refuse_hub_kernels(source.config, attention.get("attn_implementation"), config.model_name_or_path)
+        with sharding.while_loading(placement.zero3):
+            model = AutoModelForCausalLM.from_config(
+                source.config, dtype=dtype, trust_remote_code=config.trust_remote_code, **attention
+            )
+        placement.settle(model)
+        model.to(placement.device)
+        if config.use_kernels:
+            use_hub_kernels(model)
         return model
 
     def _prepare_tokens(

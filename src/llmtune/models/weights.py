@@ -77,9 +77,8 @@ def restore_weights(scorer: Scorer, folder: Path) -> None:
             set_peft_model_state_dict(model, saved, model.active_adapter)
         else:
             # Only `from_pretrained` undoes the renaming and unfusing that saving does to some models.
-            saved = type(model).from_pretrained(
-                folder, config=copy.deepcopy(model.config), dtype=scorer.placement.precision.master
-            )
+            config, dtype = copy.deepcopy(model.config), scorer.placement.precision.master
+            saved = type(model).from_pretrained(folder, config=config, dtype=dtype, use_kernels=False)
             model.load_state_dict(saved.state_dict())
     except (OSError, KeyError, ValueError, RuntimeError) as error:
         raise UsageError(
