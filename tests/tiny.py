@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
@@ -122,6 +123,32 @@ def save_model(folder, family="llama", template=TEMPLATE, eos=END, **changes):
     make_model(family, tokenizer.eos_token_id, **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def save_mxfp4(folder, plain_folder):
+    """A gpt-oss in the published layout, and the same model with its experts decoded by hand."""
+    model = make_model("gpt_oss", intermediate_size=64).bfloat16()
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values, stored = torch.cat([values, -values]), {}
+    for name, weight in model.state_dict().items():
+        if weight.ndim < 3:
+            stored[name] = weight
+            continue
+        experts, inputs, outputs = weight.shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        exponents = torch.randint(-5, -3, codes.shape[:-1])
+        weight.copy_((values[codes] * 2.0 ** exponents[..., None]).flatten(2).mT)
+        stored[f"{name}_blocks"] = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
+        stored[f"{name}_scales"] = (exponents + 127).byte()
+    model.save_pretrained(plain_folder)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    model.config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    model.config.dtype = None
+    model.config.save_pretrained(folder)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    for each in (folder, plain_folder):
+        make_tokenizer().save_pretrained(each)
+    return folder, plain_folder
 
 
 def save_multimodal(folder, family):

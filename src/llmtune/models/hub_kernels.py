@@ -6,6 +6,7 @@ from transformers.integrations.hub_kernels import is_kernel
 from transformers.utils import is_flash_attn_2_available
 
 from llmtune.errors import UsageError, first_line
+from llmtune.models.quantization import stored_format
 
 # On an accelerator, transformers has no code of its own to compute with weights that are stored like this.
 _FORMATS = ("fp8", "fbgemm_fp8", "nvfp4", "eetq", "metal")
@@ -17,7 +18,7 @@ def refuse_hub_kernels(config: PreTrainedConfig, asked: str | None, name: str) -
     `asked` is the attention implementation that the user chose, if any.
     """
     attention = asked or config._attn_implementation
-    method = (config.to_dict().get("quantization_config") or {}).get("quant_method")
+    method = stored_format(config)
     if is_kernel(attention) or (attention == "flash_attention_2" and not _takes_flash_attn(config)):
         remedy = "--flash_attn auto" if asked else "--flash_attn disabled"
         what = f"attention ({attention})"

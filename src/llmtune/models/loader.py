@@ -11,7 +11,7 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, Mxfp4Config, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from llmtune.config.model_options import ModelOptions
@@ -45,6 +45,13 @@ def load_base(
         refuse_hub_kernels(source.config, settings.get("attn_implementation"), name)
     if source.quantization:
         settings["quantization_config"] = source.quantization.config(placement.precision.compute)
+    elif source.is_mxfp4:
+        if placement.zero3:
+            raise UsageError(
+                f"ZeRO-3 cannot shard {name} while it is dequantized from MXFP4. "
+                "Use zero2, or start from the 16-bit model that `llmtune export` makes of it."
+            )
+        settings["quantization_config"] = Mxfp4Config(dequantize=True)
     if source.conversion:
         source.conversion.write_weights()
     # transformers' own table of the weights that did not load would only repeat the error.

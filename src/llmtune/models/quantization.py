@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_bitsandbytes_available
 
@@ -60,6 +60,11 @@ class Quantization:
 
     def __str__(self) -> str:
         return "8 bits" if self.bits == 8 else f"4 bits ({self.kind}{', double' * self.double})"
+
+
+def stored_format(config: PreTrainedConfig) -> str | None:
+    """Returns the `quant_method` of a checkpoint that is stored quantized."""
+    return (config.to_dict().get("quantization_config") or {}).get("quant_method")
 
 
 def avoid_repacking(model: nn.Module) -> None:

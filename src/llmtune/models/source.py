@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from peft import PeftModel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -15,6 +16,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     GenerationConfig,
+    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -35,7 +37,7 @@ from llmtune.models.files import (
     run_settings,
 )
 from llmtune.models.lineage import Adapter
-from llmtune.models.quantization import Quantization
+from llmtune.models.quantization import Quantization, stored_format
 from llmtune.models.tokenizer import open_tokenizer, supply_special_tokens
 
 logger = logging.getLogger(__name__)
@@ -90,16 +92,28 @@ class ModelSource:
         return self.stage == "rm" or is_classifier(self.config, self.adapters)
 
     @property
+    def is_mxfp4(self) -> bool:
+        """Whether it is dequantized from MXFP4 as it loads, since no gradient passes through that format."""
+        return self.in_memory is None and stored_format(self.config) == "mxfp4"
+
+    @property
+    def stays_as_stored(self) -> bool:
+        """Whether it is stored quantized, and computes in that format."""
+        return bool(getattr(self.config, "quantization_config", None)) and not self.is_mxfp4
+
+    @property
     def is_quantized(self) -> bool:
-        return bool(self.quantization or getattr(self.config, "quantization_config", None))
+        return bool(self.quantization) or self.stays_as_stored
 
     @property
     def bits(self) -> int:
         """Of its quantized weights, or 0."""
         if self.quantization:
             return self.quantization.bits
-        stored = self.config.to_dict().get("quantization_config")
-        return stored.get("bits", 8 if stored.get("load_in_8bit") else 4) if stored else 0
+        if not self.stays_as_stored:
+            return 0
+        stored = self.config.to_dict()["quantization_config"]
+        return stored.get("bits", 8 if stored.get("load_in_8bit") else 4)
 
     @property
     def stops(self) -> list[int]:
@@ -117,6 +131,8 @@ class ModelSource:
         weights = (
             f"in {self.quantization}" if self.quantization else self.is_quantized and "quantized as stored"
         )
+        if self.is_mxfp4:
+            weights = "dequantized from MXFP4"
         facts = {"rope": rope.describe(self.config), "weights": weights}
         return {name: text for name, text in facts.items() if text}
 
@@ -165,6 +181,10 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
     if not find_file(base, "config.json", options):
         raise UsageError(f"{base.name} has no config.json. Is it a model, or a run that has not saved yet?")
     config = from_pretrained(AutoConfig.from_pretrained, "config", base, options)
+    if stored_format(config) == "mxfp4":
+        config.dtype = config.dtype or torch.bfloat16  # which holds every MXFP4 value exactly
+        if getattr(options, "train_from_scratch", False):
+            del config.quantization_config
     if causal is None:
         causal = not is_classifier(config, adapters)
     if causal:
@@ -188,7 +208,7 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
     asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
     quantization = Quantization.of(run | asked)
     if getattr(config, "quantization_config", None):
-        if options.quantization_bit is not None:
+        if options.quantization_bit or (options.quantization_bit == 0 and stored_format(config) != "mxfp4"):
             raise UsageError(f"--quantization_bit has no effect: {given} is stored quantized. Remove it.")
         quantization = None
     is_rescaled = rope.scale(config, options)
@@ -239,10 +259,11 @@ def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
 
 def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: ModelOptions) -> bool:
     """Whether it is still the model at `origin`, whose weights are only mapped from disk."""
+    settings: dict[str, Any] = {"use_kernels": False, "attn_implementation": "eager"}
     try:
-        stored = from_pretrained(
-            AutoModelForCausalLM.from_pretrained, "weights", origin, options, use_kernels=False
-        )
+        if stored_format(from_pretrained(AutoConfig.from_pretrained, "config", origin, options)) == "mxfp4":
+            settings["quantization_config"] = Mxfp4Config(dequantize=True)
+        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, options, **settings)
     except UsageError:
         return False
     live, weights = base_weights(model), stored.state_dict()

@@ -97,9 +97,10 @@ class Tuning:
     def _check(self) -> None:
         source, config = self._source, self._config
         if source.is_quantized and not config.trains_adapter:
+            how = "with --quantization_bit 0, or " if source.quantization else ""
             raise UsageError(
                 f"--finetuning_type {config.finetuning_type} cannot train quantized weights. Use lora, or "
-                "load the model unquantized: with --quantization_bit 0, or as an export."
+                f"load the model unquantized: {how}as an export."
             )
         if source.is_quantized and self._rewrites_base:
             raise UsageError("init_lora_weights in --lora_config would have to rewrite quantized weights.")
