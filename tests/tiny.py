@@ -50,6 +50,24 @@ FAMILIES = {
     "bloom": {},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 48},
 }
+# These have dense layers and shared experts, whose names are those that the fused experts once had.
+_SHARED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_LATENT = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
+WITH_SHARED_EXPERTS = {"glm4_moe": _SHARED, "deepseek_v3": _SHARED | _LATENT | {"num_key_value_heads": 4}}
 CANNOT_PACK = ("lfm2", "qwen3_next", "bloom", "llama4_text")
 
 
@@ -112,7 +130,8 @@ def make_model(family="llama", eos_id=3, **changes):
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     tokens = {"bos_token_id": 0, "eos_token_id": eos_id, "pad_token_id": None}
     config = AutoConfig.for_model(
-        family, **sizes | tokens | {"initializer_range": 0.15} | FAMILIES[family] | changes
+        family,
+        **sizes | tokens | {"initializer_range": 0.15} | (FAMILIES | WITH_SHARED_EXPERTS)[family] | changes,
     )
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()

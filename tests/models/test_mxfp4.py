@@ -4,7 +4,13 @@ import pytest
 import torch
 from transformers import Mxfp4Config
 
+from llmtune import UsageError
 from llmtune.cli.main import main
+from llmtune.config.model_options import ModelOptions
+from llmtune.models.loader import load_base
+from llmtune.models.placement import Placement
+from llmtune.models.precision import Precision
+from llmtune.models.source import open_model
 from mishaps import Crash
 from processes import as_flags
 from reference import assert_same, curve, load_plain
@@ -60,6 +66,30 @@ def test_the_forecast_counts_the_dequantized_weights(gpt_oss, settings, train, c
     assert main(["check", *as_flags(settings(**flags)), "--json"]) == 0
     forecast = json.loads(capsys.readouterr().out)["memory"]["parts"]["weights"]
     assert forecast == pytest.approx(sum(each.nbytes for each in train(**flags).model.parameters()), rel=0.02)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("experts", [True, False])
+def test_it_is_quantized_as_its_dequantized_twin(experts, device, gpt_oss, train, export):
+    flags = {"quantization_bit": 4, "quantize_experts": experts, "use_cpu": device == "cpu", "bf16": True}
+    result, twin = (train(model_name_or_path=each, learning_rate=1e-3, **flags) for each in gpt_oss)
+    assert curve(result.history)[0] == pytest.approx(curve(twin.history)[0], abs=1e-4)
+    assert (
+        result.model.get_base_model().model.layers[0].mlp.experts.down_proj.dtype == torch.uint8
+    ) == experts
+    options = {"export_dtype": "float32", "export_device": device}
+    assert_same(load_plain(export(result, **options)), load_plain(export(twin, **options)), atol=0.05)
+    card = (result.output_dir / "README.md").read_text()
+    assert "Mxfp4Config(dequantize=True)" in card and "BitsAndBytesConfig" not in card
+    with pytest.raises(UsageError, match="cannot be loaded in 8 bits"):
+        train(model_name_or_path=gpt_oss[0], quantization_bit=8)
+
+
+def test_zero_3_is_refused(gpt_oss):
+    options = ModelOptions(model_name_or_path=str(gpt_oss[0]))
+    sharded = Placement(torch.device("cpu"), Precision(torch.float32, torch.float32), zero3={"stage": 3})
+    with pytest.raises(UsageError, match="Use zero2, or start from the 16-bit model"):
+        load_base(open_model(options), options, sharded)
 
 
 def test_a_full_run_resumes(gpt_oss, train, tmp_path):

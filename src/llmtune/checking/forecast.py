@@ -16,10 +16,11 @@ from llmtune.engine import budget
 from llmtune.engine.activations import Paths, paths_of
 from llmtune.engine.plan import Plan
 from llmtune.models import liger, lora
+from llmtune.models.experts import fused_experts
 from llmtune.models.freeze import freeze
 from llmtune.models.fusing import liger_operators
 from llmtune.models.kernels import kernel_choices
-from llmtune.models.modules import other_layer_types, text_modules
+from llmtune.models.modules import decoder_layers, other_layer_types, text_modules
 from llmtune.models.source import ModelSource
 
 # What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
@@ -53,6 +54,10 @@ def forecast(plan: Plan) -> Forecast:
     saved, largest, size = foresee_rows(plan, tokens)
     each = room.per_token(checkpointed, is_cautious=False)
     memory["activations"] = int(critics * size * each * _PER_ACTIVATION)
+    if plan.source.quantization and plan.source.quantization.experts:
+        memory["one layer's dequantized experts"] = (
+            _layer_of_experts(model) * placement.precision.compute.itemsize
+        )
     memory["program"] = _FURTHER_BYTES + psutil.Process().memory_info().rss * (placement.device.type == "cpu")
     available = budget.device_memory(placement.device)
     return Forecast(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
@@ -70,7 +75,11 @@ def _paths(model: PreTrainedModel, plan: Plan) -> Paths:
 
 def _skeleton(kind: Any, source: ModelSource, config: Config) -> PreTrainedModel:
     with torch.device("meta"):
-        model = kind.from_config(copy.deepcopy(source.config), trust_remote_code=config.trust_remote_code)
+        model = kind.from_config(
+            copy.deepcopy(source.config),
+            attn_implementation="eager",
+            trust_remote_code=config.trust_remote_code,
+        )
     model.is_quantized = source.is_quantized
     return model
 
@@ -95,14 +104,21 @@ def _parameters(model: PreTrainedModel, plan: Plan) -> tuple[int, float]:
 
 
 def _frozen_bytes(model: PreTrainedModel, source: ModelSource, plan: Plan) -> float:
-    bits = source.bits
-    packed = {layer.weight for layer in _linear(model)} if bits else set()
+    quantization = source.quantization
+    packed = {layer.weight for layer in _linear(model)} if source.bits else set()
+    if quantization and quantization.experts:
+        packed.update(fused_experts(model).values())
+    packed_size = quantization.bytes_per_weight if quantization else source.bits / 8
     size = plan.launch.placement.precision.compute.itemsize
     return sum(
-        each.numel() * (bits / 8 if each in packed else size)
+        each.numel() * (packed_size if each in packed else size)
         for each in model.parameters()
         if not each.requires_grad
     )
+
+
+def _layer_of_experts(model: PreTrainedModel) -> int:
+    return max(sum(each.numel() for each in fused_experts(layer).values()) for layer in decoder_layers(model))
 
 
 def _companions(plan: Plan, trained: int) -> float:

@@ -48,6 +48,8 @@ class ModelOptions(Options):
     """The 4-bit type: nf4 or fp4. Default: nf4."""
     double_quantization: bool | None = None
     """In 4 bits, quantize the scales too. Default: true."""
+    quantize_experts: bool | None = None
+    """In 4 bits, quantize fused experts too. Default: as the model's 4-bit run did, or else true."""
 
 
 class HubOptions(Options):

@@ -11,6 +11,7 @@ from llmtune.config.model_options import HubOptions
 from llmtune.config.options import GROUPS
 from llmtune.engine.plan import Plan
 from llmtune.errors import UsageError
+from llmtune.models.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.quantization import Quantization
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
@@ -36,6 +37,7 @@ _TRAINER_FLAGS = (
 )
 # These can take effect from the checkpoint on, if the user asks to resume.
 _ADJUSTABLE = {"max_steps", "num_train_epochs", "ppo_kl_coef", "ppo_target", "ppo_max_kl", "ppo_max_drift"}
+_BEFORE_THE_FLAG = {"quantize_experts": False}  # what a checkpoint did that does not record it
 _BY_CONTENT = {"model_name_or_path", "ref_model", "reward_model", "dataset", "eval_dataset", "template"}
 
 
@@ -54,6 +56,7 @@ def identify(plan: Plan) -> dict[str, Any]:
     functions = [Path(each).name if isinstance(each, str) else "in memory" for each in config.reward_function]
     identity |= {
         "reward_function": one_or_all(functions),
+        "quantize_experts": uses_4_bits(config, quantization) and quantizes_experts(config),
         "lora_alpha": config.alpha,
         "cutoff_len": plan.stage.cutoff_len,
         "template": hashlib.sha256(str(plan.source.tokenizer.chat_template).encode()).hexdigest(),
@@ -112,7 +115,7 @@ def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]
     """A setting that only one side has is newer than the checkpoint, or belongs to another stage."""
     return {
         name: _describe(name, was, identity[name])
-        for name, was in checkpoint.identity.items()
+        for name, was in (_BEFORE_THE_FLAG | checkpoint.identity).items()
         if name in identity and identity[name] != was
     }
 

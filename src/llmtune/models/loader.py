@@ -18,6 +18,7 @@ from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
 from llmtune.models import sharding
 from llmtune.models.adapters import load_all
+from llmtune.models.experts import fused_experts, shape_of
 from llmtune.models.files import from_pretrained
 from llmtune.models.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.placement import Placement
@@ -44,7 +45,11 @@ def load_base(
     if not options.use_kernels:
         refuse_hub_kernels(source.config, settings.get("attn_implementation"), name)
     if source.quantization:
-        settings["quantization_config"] = source.quantization.config(placement.precision.compute)
+        settings["quantization_config"] = source.quantization.config(
+            placement.precision.compute, source.is_mxfp4
+        )
+        if source.is_mxfp4:
+            del settings["config"].quantization_config  # or transformers would ignore the other
     elif source.is_mxfp4:
         if placement.zero3:
             raise UsageError(
@@ -106,6 +111,10 @@ def _require_whole(
         if (state := getattr(getattr(layer, "weight", None), "quant_state", None))
         and (shape := tuple(state.shape)) != (needed := (layer.out_features, layer.in_features))
     ]
+    experts = fused_experts(model)
+    for key, needed in getattr(getattr(model, "hf_quantizer", None), "expert_shapes", {}).items():
+        if (shape := shape_of(experts[key])) != needed:
+            packed.append((key, shape, needed))
     if misfits := sorted([*loading["mismatched_keys"], *packed]):
         key, stored, needed = misfits[0]
         raise UsageError(

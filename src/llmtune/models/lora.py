@@ -104,6 +104,8 @@ def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[i
     inside_whole = {part for module in whole.values() for part in module.modules()}
     if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
         raise UsageError("--additional_target names a quantized layer, which cannot be trained whole.")
+    if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
+        raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
     targets = {name: module for name, module in targets.items() if module not in inside_whole}
     if (
         is_all

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,12 +12,16 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_bitsandbytes_available
 
 from llmtune.errors import UsageError
+from llmtune.models.experts import expert_sizes
 
 # peft imports bitsandbytes for any adapter, which then warns of a kernel that `avoid_repacking` never needs.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in record.msg)
 logging.getLogger("transformers.integrations.bitsandbytes").addFilter(
     lambda record: "casted" not in record.msg
 )
+
+_MOST_NUMBERS = 2**31 - 1  # bitsandbytes' kernels count those of a tensor in 32 bits
+_BLOCK, _SCALES_BLOCK = 64, 256  # the weights that share a scale, and the scales that do if quantized too
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Quantization:
     bits: int
     kind: str = "nf4"
     double: bool = True
+    experts: bool | None = None  # whether fused experts are quantized too; None if the model has none
+    from_mxfp4: bool = False  # stock transformers cannot quantize such a model
 
     def __post_init__(self) -> None:
         if not is_bitsandbytes_available():
@@ -40,6 +46,22 @@ class Quantization:
         if bits == 8:
             return cls(bits)
         return cls(bits, settings.get("quantization_type", "nf4"), settings.get("double_quantization", True))
+
+    def fitted(self, config: PreTrainedConfig, experts: bool) -> "Quantization":
+        """Applies it to a model. Its fused `experts` can be quantized only in 4 bits."""
+        sizes, experts = expert_sizes(config), experts and self.bits == 4
+        if experts and max(sizes, default=0) > _MOST_NUMBERS:
+            raise UsageError(
+                f"This model's experts are fused into tensors of {max(sizes):,} numbers, and bitsandbytes "
+                f"quantizes at most {_MOST_NUMBERS:,}. Add --quantize_experts false."
+            )
+        return replace(self, experts=experts if sizes else None, from_mxfp4=stored_format(config) == "mxfp4")
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """In 4 bits this includes the scales. In 8 bits there is only one for each row."""
+        scale = 1 + 4 / _SCALES_BLOCK if self.double else 4
+        return 1 if self.bits == 8 else 0.5 + scale / _BLOCK
 
     def settings(self) -> dict[str, Any]:
         details = {"quantization_type": self.kind, "double_quantization": self.double}
@@ -55,11 +77,20 @@ class Quantization:
             "bnb_4bit_use_double_quant": self.double,
         }
 
-    def config(self, compute: torch.dtype) -> BitsAndBytesConfig:
-        return BitsAndBytesConfig(**self.keywords(), bnb_4bit_compute_dtype=compute)
+    def config(self, compute: torch.dtype, from_mxfp4: bool = False) -> BitsAndBytesConfig:
+        if not (self.experts or from_mxfp4):
+            return BitsAndBytesConfig(**self.keywords(), bnb_4bit_compute_dtype=compute)
+        from llmtune.models.expert_quantizer import ExpertsConfig  # it imports bitsandbytes
+
+        return ExpertsConfig(
+            bool(self.experts), from_mxfp4, **self.keywords(), bnb_4bit_compute_dtype=compute
+        )
 
     def __str__(self) -> str:
-        return "8 bits" if self.bits == 8 else f"4 bits ({self.kind}{', double' * self.double})"
+        bits = "8 bits" if self.bits == 8 else f"4 bits ({self.kind}{', double' * self.double})"
+        if self.experts is None:
+            return bits
+        return f"{bits}, {'including' if self.experts else 'except for'} the fused experts"
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:

@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ from llmtune.errors import UsageError, first_line
 from llmtune.models import families, rope
 from llmtune.models.adapters import base_weights
 from llmtune.models.bases import find_parts
+from llmtune.models.earlier import model_run, quantizes_experts, uses_4_bits
+from llmtune.models.experts import fused_experts
 from llmtune.models.families.conversion import Conversion
 from llmtune.models.files import (
     Location,
@@ -59,6 +61,13 @@ class ModelSource:
     quantization: Quantization | None = None  # to apply as it loads
     conversion: Conversion | None = None  # that writes `base`
     is_rescaled: bool = False  # `config` has other RoPE settings than `base`
+
+    def __post_init__(self) -> None:
+        if self.is_mxfp4 and self.bits == 8:
+            raise UsageError(
+                "A model in MXFP4 cannot be loaded in 8 bits: nearly all of it is fused experts, which "
+                "bitsandbytes quantizes only to 4. Use 4 bits, or none."
+            )
 
     @property
     def origin(self) -> Location | None:
@@ -132,9 +141,21 @@ class ModelSource:
             f"in {self.quantization}" if self.quantization else self.is_quantized and "quantized as stored"
         )
         if self.is_mxfp4:
-            weights = "dequantized from MXFP4"
+            weights = f"dequantized from MXFP4{self.in_bits}"
         facts = {"rope": rope.describe(self.config), "weights": weights}
         return {name: text for name, text in facts.items() if text}
+
+    def quantized(self, quantization: Quantization, options: ModelOptions) -> "ModelSource":
+        """Returns the same model, to be quantized as it loads."""
+        fitted = quantization.fitted(self.config, quantization.bits == 4 and quantizes_experts(options))
+        if fitted.experts:
+            _require_plain_experts(self.adapters, options)
+        elif fitted.experts is False:
+            logger.warning(
+                "The fused experts, which are most of this model, are not quantized. "
+                "That takes 4 bits and --quantize_experts true, in a run that does not train them."
+            )
+        return replace(self, quantization=fitted)
 
     def fingerprint(self) -> str:
         if self.in_memory is None:
@@ -207,22 +228,16 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
     run = run_settings(newest, options)
     asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
     quantization = Quantization.of(run | asked)
-    if getattr(config, "quantization_config", None):
-        if options.quantization_bit or (options.quantization_bit == 0 and stored_format(config) != "mxfp4"):
+    if getattr(config, "quantization_config", None) and stored_format(config) != "mxfp4":
+        if options.quantization_bit is not None:
             raise UsageError(f"--quantization_bit has no effect: {given} is stored quantized. Remove it.")
         quantization = None
+    _refuse_idle_flag(options, quantization)
     is_rescaled = rope.scale(config, options)
-    return ModelSource(
-        base,
-        config,
-        tokenizer,
-        generation,
-        adapters,
-        run=run,
-        quantization=quantization,
-        conversion=conversion,
-        is_rescaled=is_rescaled,
+    source = ModelSource(
+        base, config, tokenizer, generation, adapters, run=run, conversion=conversion, is_rescaled=is_rescaled
     )
+    return source.quantized(quantization, options) if quantization else source
 
 
 def open_other(
@@ -237,7 +252,28 @@ def open_other(
     details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
     same = {flag: getattr(options, flag) for flag in details}
     own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
-    return open_model(ModelOptions(**own, **access, **same), causal)
+    other = ModelOptions(**own, **access, **same)
+    if bits == 4 and model_run(other).get("quantization_bit") != 4:  # a 4-bit run stays as it was trained
+        other.quantize_experts = quantizes_experts(options)
+    return open_model(other, causal)
+
+
+def _refuse_idle_flag(options: ModelOptions, quantization: Quantization | None) -> None:
+    if options.quantize_experts and not uses_4_bits(options, quantization):
+        raise UsageError("--quantize_experts has no effect without --quantization_bit 4.")
+
+
+def _require_plain_experts(adapters: Sequence[Adapter], options: ModelOptions) -> None:
+    """An adapter on the experts reads their weights directly, and so does a kernel from the Hub."""
+    adapting = (each.at.name for each in adapters if any(".experts." in key for key in each.keys))
+    if name := next(adapting, None):
+        raise UsageError(
+            f"{name} adapts the experts, which needs them unquantized. Add --quantize_experts false."
+        )
+    if options.use_kernels:
+        raise UsageError(
+            "--use_kernels cannot go with 4-bit experts. Remove it, or add --quantize_experts false."
+        )
 
 
 def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
@@ -246,6 +282,9 @@ def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
     for name in (*_OF_LOADING, "train_from_scratch", "device_map", "create_new_adapter"):
         if getattr(options, name, None):
             raise UsageError(f"--{name} has no effect on a model in memory.")
+    _refuse_idle_flag(options, None)
+    if any(hasattr(weight, "quant_state") for weight in fused_experts(model).values()):
+        raise UsageError("A model with 4-bit experts cannot be given in memory. Give the folder of its run.")
     origin = None
     if model.name_or_path:
         with suppress(UsageError):  # the model no longer needs its files

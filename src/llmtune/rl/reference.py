@@ -1,7 +1,5 @@
 """The frozen policy that KL is measured against."""
 
-from dataclasses import replace
-
 from llmtune.config.options import Config
 from llmtune.config.stage_options import ReferenceOptions
 from llmtune.errors import UsageError
@@ -27,10 +25,9 @@ class Reference:
             if not self.source.reads_ids_of(policy_source):
                 raise UsageError(f"--ref_model {config.ref_model} has another vocabulary than the policy.")
         elif bits and bits != getattr(policy_source.quantization, "bits", None):
-            is_stored_quantized = getattr(policy_source.config, "quantization_config", None)
-            if policy_source.in_memory is not None or is_stored_quantized:
+            if policy_source.in_memory is not None or policy_source.stays_as_stored:
                 raise UsageError("This model cannot be quantized as its own reference. Add --ref_model.")
-            self.source = replace(policy_source, quantization=Quantization(bits))
+            self.source = policy_source.quantized(Quantization(bits), config)
         self._is_policy = self.source is policy_source
         self.sources = {"ref_model": self.source} if config.ref_model else {}
 

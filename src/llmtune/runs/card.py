@@ -21,6 +21,12 @@ _CLOSING = 'inputs = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor(
 _BY_VALUE_HEAD = """head = load_file(f"{folder}/value_head.safetensors")["weight"][0]
 score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
 
+_UNQUANTIZED = (
+    "This code loads {} unquantized, because transformers cannot quantize this model as the run did. That "
+    "takes more memory, and gives slightly different outputs. llmtune's own commands load the model that was "
+    "trained, and `llmtune export` saves it for other tools."
+)
+
 
 @dataclass(frozen=True)
 class Card:
@@ -46,6 +52,9 @@ class Card:
             *(f"## {title}\n\n{_verbatim(lines)}" for title, lines in sections.items() if lines),
             f"## Use\n\n```python\n{self._usage()}\n```",
         ]
+        if self.quantization and (self.quantization.experts or self.quantization.from_mxfp4):
+            what = "the whole base" if self.quantization.from_mxfp4 else "the fused experts"
+            parts.append(_UNQUANTIZED.format(what))
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
     def _usage(self) -> str:
@@ -53,7 +62,10 @@ class Card:
         by_head = self.stage == "rm" and not self.is_export
         kind = "AutoModelForSequenceClassification" if is_classifier else "AutoModelForCausalLM"
         imports, names, options = [], ["AutoTokenizer"], ""
-        if self.quantization:
+        if self.quantization and self.quantization.from_mxfp4:
+            names.append("Mxfp4Config")
+            options = ", quantization_config=Mxfp4Config(dequantize=True)"
+        elif self.quantization:
             keywords = ", ".join(f"{name}={value!r}" for name, value in self.quantization.keywords().items())
             names.append("BitsAndBytesConfig")
             options = f", quantization_config=BitsAndBytesConfig({keywords})"

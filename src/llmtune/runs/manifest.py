@@ -9,6 +9,7 @@ from llmtune.config.model_options import HubOptions
 from llmtune.config.options import GROUPS, Config, LoraOptions
 from llmtune.data.sources import data_folder, is_in_data_folder
 from llmtune.data.templates import built_in_names
+from llmtune.models.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.source import ModelSource
 
 # These say what to do with one directory once; they are no part of the recipe.
@@ -28,6 +29,8 @@ def resolved_settings(
         settings["lora_alpha"] = config.alpha
     if source.quantization:
         settings |= source.quantization.settings()
+    if uses_4_bits(config, source.quantization):
+        settings["quantize_experts"] = quantizes_experts(config)
     parts = [*(adapter.at for adapter in source.adapters), source.origin]
     given = (at for at in parts if at and source.in_memory is None and at.name == config.model_name_or_path)
     settings["model_revision"] = next((at.revision for at in given), config.model_revision)
