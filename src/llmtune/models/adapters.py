@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from peft import PeftModel
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 
 from llmtune.errors import UsageError, first_line
 from llmtune.models import stacking
+from llmtune.models.experts import fused_experts
 from llmtune.models.lineage import Adapter, Start
 from llmtune.models.modules import without_peft
 from llmtune.models.sharding import gathered, is_sharded, while_adapting
@@ -31,8 +33,24 @@ def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = Fal
 
 def stack_under(model: PeftModel, adapters: Sequence[Adapter]) -> None:
     for adapter in adapters:
-        if not stacking.attach_earlier(model, adapter.config, adapter.weights()):
-            raise UsageError(f"The adapter {adapter.at.name} does not fit this model.")
+        with _targets_as_written(model.get_base_model()):
+            if not stacking.attach_earlier(model, adapter.config, adapter.weights()):
+                raise UsageError(f"The adapter {adapter.at.name} does not fit this model.")
+
+
+@contextmanager
+def _targets_as_written(model: PreTrainedModel) -> Iterator[None]:
+    """In a mixture of experts, peft takes a `down_proj` that has an adapter already for a fused tensor.
+
+    It has no switch for that, but goes by the model's type.
+    """
+    model_type = model.config.model_type
+    if fused_experts(model):
+        model.config.model_type = ""
+    try:
+        yield
+    finally:
+        model.config.model_type = model_type
 
 
 def merge_all(model: PreTrainedModel, adapters: Sequence[Adapter]) -> PreTrainedModel:

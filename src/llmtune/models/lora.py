@@ -3,17 +3,20 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llmtune.config.options import LoraOptions
+from llmtune.config.options import Config, LoraOptions
 from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.models.earlier import resumed_targets
+from llmtune.models.experts import fused_experts
 from llmtune.models.modules import select, text_modules
 from llmtune.models.sharding import runnable, while_adapting
 
@@ -40,6 +43,8 @@ _NOT_SUPPORTED = (
 _INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
 _PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
 _ENDS = re.compile("embed|wte|lm_head")
+# The layers that experts had before they were fused. peft takes these names to mean the fused tensors too.
+_EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 def settings(options: LoraOptions) -> LoraConfig:
@@ -96,7 +101,7 @@ def named_targets(
     return adapted, whole
 
 
-def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int]) -> PeftModel:
+def add_lora(model: PreTrainedModel, options: Config, token_ids: Sequence[int]) -> PeftModel:
     """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
     lora, is_all = settings(options), takes_all(options)
     named, whole = named_targets(model, options)
@@ -107,26 +112,44 @@ def add_lora(model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[i
     if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
         raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
     targets = {name: module for name, module in targets.items() if module not in inside_whole}
-    if (
-        is_all
-        and not lora.target_parameters
-        and any("experts" in name and each.ndim == 3 for name, each in model.named_parameters())
-    ):
-        logger.info("The fused experts and their router stay frozen. See target_parameters in --lora_config.")
-
-    lora.target_modules = set(_briefly(model, targets))
+    # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
+    resumes_with_experts = not options.quantize_experts and _EXPERT_LAYERS & set(resumed_targets(options))
+    lora.target_modules = set(_briefly(model, targets, spare_experts=not resumes_with_experts))
     lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
     _train_ends(lora, model, whole, token_ids)
     try:
         with while_adapting(model, lora):
-            return get_peft_model(model, lora)
+            adapted = get_peft_model(model, lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
+    if resumes_with_experts and lora.target_parameters:
+        logger.warning("The fused experts are adapted, as they are in the run that --output_dir holds.")
+    elif is_all and not lora.target_parameters and fused_experts(model):
+        logger.info("The fused experts and their router stay frozen. See target_parameters in --lora_config.")
+    return adapted
 
 
-def _briefly(model: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
+def sparing_experts(model: PeftModel) -> PeftConfig:
+    """Returns the adapter's config, with targets that will not reach frozen experts when it is loaded.
+
+    peft shortens a long list of targets to the last parts of their names, which would.
+    """
+    lora, base = model.active_peft_config, model.get_base_model()
+    is_shortened = isinstance(lora, LoraConfig) and _EXPERT_LAYERS.intersection(lora.target_modules or ())
+    if not is_shortened or lora.target_parameters or not fused_experts(base):
+        return lora
+    layers = {name: module for name, module in base.named_modules() if isinstance(module, LoraLayer)}
+    return dataclasses.replace(lora, target_modules=set(_briefly(base, layers, spare_experts=True)))
+
+
+def _briefly(
+    model: PreTrainedModel, modules: Mapping[str, nn.Module], spare_experts: bool = False
+) -> list[str]:
     """peft matches the ends of names, and does not apply `layers_to_transform` to a whole one."""
     names = [name for name, _ in model.named_modules()]
+    if spare_experts:
+        owners = {name.rpartition(".")[0] for name in fused_experts(model)}
+        names += [f"{owner}.{layer}" for owner in owners for layer in _EXPERT_LAYERS]
     for depth in range(1, 1 + max((name.count(".") for name in modules), default=0)):
         ends = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
         if {name for name in names if f".{name}".endswith(tuple(ends))} == modules.keys():

@@ -15,7 +15,7 @@ from llmtune.errors import UsageError
 from llmtune.models import stacking, value_head
 from llmtune.models.files import Location
 from llmtune.models.lineage import HOLDS, Adapter
-from llmtune.models.lora import rewrites_base
+from llmtune.models.lora import rewrites_base, sparing_experts
 from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
 
@@ -45,7 +45,7 @@ def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: S
             config.save_pretrained(folder)
         return
     assert base is not None
-    lora, weights = model.active_peft_config, _adapter_weights(model)
+    lora, weights = sparing_experts(model), _adapter_weights(model)
     if stacking.is_stacked(model):
         lora, weights = stacking.join(model, weights)
     if has_prefix(model):
