@@ -44,8 +44,9 @@ def run_all(jobs: list[Job], args: argparse.Namespace, folder: Path) -> Iterator
     """Each job has a process and the GPU to itself. The next one has started, but only imports and waits."""
 
     def start(number: int) -> subprocess.Popen:
-        job, result = jobs[number], str(folder / f"{number}.json")
-        given = {"size": args.size, "folder": str(folder), "result": result, "work": job.part}
+        job, result = jobs[number], folder / f"{number}.json"
+        result.unlink(missing_ok=True)
+        given = {"size": args.size, "folder": str(folder), "result": str(result), "work": job.part}
         older_trl = [args.ppo_peer] if (job.part, job.module) == ("ppo", "run_trl") else []
         paths = [*older_trl, HERE, HERE.parent / "src", *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = os.environ | _OFFLINE | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
@@ -122,6 +123,7 @@ def main() -> int:
     parser.add_argument(
         "--ppo_peer", type=Path, default=Path("build/ppo-peer"), help="holds a trl that has PPO"
     )
+    parser.add_argument("--work_dir", type=Path, help="keeps the models, 20 GB; default: a temporary folder")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}. Choose from: {', '.join(PARTS)}")
@@ -131,8 +133,9 @@ def main() -> int:
         (args.out / f"{part}.log").write_text("")
 
     jobs, reports = [job for part in parts for job in jobs_of(part)], {part: {} for part in parts}
-    with tempfile.TemporaryDirectory(prefix="gpu-report-") as folder:  # it takes 20 GB
-        for job, found in run_all(jobs, args, Path(folder)):
+    with tempfile.TemporaryDirectory(prefix="gpu-report-") as temporary:
+        (folder := (args.work_dir or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
+        for job, found in run_all(jobs, args, folder):
             report = reports[job.part]
             if job.part in WORKS:
                 add_speed(report, job, found, reports["machine"].get("product_rate"))

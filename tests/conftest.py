@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 
+import interpreter  # noqa: F401
 import llmtune
 import llmtune.engine.workflow
 from llmtune.cli.main import main

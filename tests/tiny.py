@@ -131,7 +131,11 @@ def make_model(family="llama", eos_id=3, **changes):
     tokens = {"bos_token_id": 0, "eos_token_id": eos_id, "pad_token_id": None}
     config = AutoConfig.for_model(
         family,
-        **sizes | tokens | {"initializer_range": 0.15} | (FAMILIES | WITH_SHARED_EXPERTS)[family] | changes,
+        **sizes
+        | tokens
+        | {"initializer_range": 0.15}
+        | (FAMILIES | WITH_SHARED_EXPERTS).get(family, {})
+        | changes,
     )
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()

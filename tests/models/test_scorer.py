@@ -1,57 +1,13 @@
 """The packed path and its padded fallback, held against stock transformers."""
 
-import random
-
 import pytest
 import torch
 
-from llmtune.data.sequences import Example, TokenSequence
-from llmtune.models.placement import Placement
+from forest import FOREST, SEQUENCES, example, gradients, probed, score, tokens
 from llmtune.models.precision import Precision, cast
-from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer, router_weight
+from llmtune.models.scorer import router_weight
 from reference import mean_loss
-from tiny import CANNOT_PACK, FAMILIES, VOCABULARY, make_model
-
-FP32 = Precision(torch.float32, torch.float32)
-
-
-def tokens(count, seed):
-    return random.Random(seed).choices(range(4, VOCABULARY), k=count)
-
-
-def example(ids, prompt_length):
-    return Example(0, [TokenSequence(ids, [index >= prompt_length for index in range(len(ids))])])
-
-
-SYSTEM, QUESTION = tokens(12, 0), tokens(9, 1)
-# Nested prefixes, a duplicate, a sequence that is another's start, labels in a shared part, and two loners.
-FOREST = [
-    example(SYSTEM + QUESTION + tokens(7, 2), 21),
-    example(tokens(19, 3), 5),
-    example(SYSTEM + QUESTION + tokens(11, 4), 15),
-    example(SYSTEM + tokens(4, 5), 13),
-    example(SYSTEM + QUESTION, 3),
-    example(SYSTEM + tokens(4, 5), 14),
-    example(tokens(2, 6), 1),
-]
-SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FOREST]
-
-
-def probed(model, precision=FP32, pack=True):
-    scorer = Scorer(model, Placement(model.device, precision))
-    return scorer, choose_paths(scorer, tokens(40, 9), pack)
-
-
-def score(scorer, examples):
-    with scorer.passing_rows():
-        return scorer(scorer.lay_out(examples))
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+from tiny import CANNOT_PACK, FAMILIES, make_model
 
 
 @pytest.mark.parametrize("pack", [True, False])

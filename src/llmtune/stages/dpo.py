@@ -87,7 +87,7 @@ class DirectPreferenceOptimisation(PairStage):
             "rejected_reward": rejected,
             "preference_loss": losses,
             "sft_loss": surprise,
-            "chosen_tokens": tensor_like(_lengths(examples, with_prompt=True)[:, 0].tolist(), surprise),
+            "chosen_tokens": to_device(_lengths(examples, with_prompt=True)[:, 0].float(), surprise.device),
         }
         total = losses + self.sft_weight * examples[0].extras["pairs_per_token"] * surprise
         return Loss(total.sum(), {name: values.sum() for name, values in tallies.items()})

@@ -1,0 +1,103 @@
+"""Runs the CUDA branches on tensors that have a device, a type and a shape, but no values.
+
+That catches a wrong device, type or signature. Reading a value raises, so it also catches a wait for the GPU.
+"""
+
+import copy
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import TrainerCallback
+
+from llmtune.engine.gradient import Gradient
+from llmtune.models.kernels import SDPA, TORCH_FLASH
+from llmtune.models.precision import Precision, cast
+from llmtune.models.replay import ReplayedCache
+from tiny import PAIRS
+
+pytestmark = pytest.mark.skipif(
+    not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch: make test-fake-cuda"
+)
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """The shapes of the tensors that were pinned, which a machine without a GPU cannot really do."""
+    shapes = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: shapes.append(tensor.shape) or tensor)
+    return shapes
+
+
+@contextmanager
+def fake_mode(**options):
+    """Autocast would switch itself off if it saw that there is no GPU."""
+    with (
+        FakeTensorMode(**options),
+        patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
+        patch("torch.cuda.is_bf16_supported", lambda: True),
+    ):
+        yield
+
+
+def on_fake_gpu(scorer, kernel):
+    """Call it under the fake mode, on a copy that was made outside."""
+    for module in scorer.modules():
+        for name, each in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            fake = torch.empty(each.shape, dtype=each.dtype, device=CUDA)
+            is_weight = isinstance(each, torch.nn.Parameter)
+            setattr(module, name, torch.nn.Parameter(fake, each.requires_grad) if is_weight else fake)
+    scorer.placement = replace(
+        scorer.placement, device=CUDA, precision=Precision(torch.bfloat16, torch.float32)
+    )
+    scorer.kernels, scorer.chunked_head = (kernel,), None  # a Triton kernel needs real memory
+    return scorer
+
+
+def in_bf16(scorer):
+    twin = copy.deepcopy(scorer)
+    cast((each for each in twin.parameters() if not each.requires_grad), torch.bfloat16)
+    return twin
+
+
+@pytest.mark.parametrize("kernel", [TORCH_FLASH, SDPA], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("stage", ["sft", "rm", "dpo", "ppo", "grpo"])
+def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatch):
+    seen, real = [], Gradient.accumulate
+
+    def accumulate(gradient, wrapped, examples):
+        parts = [part for example in examples for part in gradient.stage.divide(example)]
+        seen.append((gradient.stage, in_bf16(gradient.scorer), parts))
+        return real(gradient, wrapped, examples)
+
+    monkeypatch.setattr(Gradient, "accumulate", accumulate)
+    online = {
+        "max_new_tokens": 4,
+        "reward_function": lambda completions: list(map(len, map(str, completions))),
+    }
+    flags = {"rm": {"dataset": PAIRS}, "dpo": {"dataset": PAIRS, "pref_loss": "ipo"}, "sft": {}}
+    train(stage=stage, max_steps=1, **flags.get(stage, online))
+    ((objective, scorer, examples),) = seen
+    with fake_mode(), on_fake_gpu(scorer, kernel).passing_rows():
+        sums = objective.tally(objective.loss(scorer(scorer.lay_out(examples)), examples), examples)
+    assert {each.device for each in sums.values()} == {CUDA} and sums["loss"].dtype == torch.float32
+    assert sums["loss"].requires_grad and len(pinned) >= 7
+
+
+def test_a_replayed_step_reads_nothing_on_the_host(train, pinned):
+    class Keep(TrainerCallback):
+        def on_train_end(self, *_, model, **__):
+            self.scorer = in_bf16(model).eval()
+
+    train([keep := Keep()], max_steps=1)
+    with torch.no_grad(), fake_mode(allow_non_fake_inputs=True):
+        scorer = on_fake_gpu(keep.scorer, TORCH_FLASH)
+        with scorer.passing_rows(), scorer.autocast():
+            cache = ReplayedCache(scorer, [[5, 6, 7], [8, 9]], new_tokens=4, budget=64)
+            cache.keep([1])
+            cache.add(torch.zeros(1, dtype=torch.long, device=CUDA))
+    assert (cache.logits.device, cache.logits.dtype, len(cache.logits)) == (CUDA, torch.bfloat16, 1)

@@ -1,0 +1,68 @@
+"""Examples that share prefixes in every way, and a scorer's results on them beside stock transformers'."""
+
+import random
+
+import torch
+
+from llmtune.data.sequences import Example, TokenSequence
+from llmtune.models.placement import Placement
+from llmtune.models.precision import Precision, cast
+from llmtune.models.probe import choose_paths
+from llmtune.models.scorer import Scorer
+from reference import mean_loss
+from tiny import VOCABULARY
+
+FP32 = Precision(torch.float32, torch.float32)
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(4, VOCABULARY), k=count)
+
+
+def example(ids, prompt_length):
+    return Example(0, [TokenSequence(ids, [index >= prompt_length for index in range(len(ids))])])
+
+
+SYSTEM, QUESTION = tokens(12, 0), tokens(9, 1)
+# Nested prefixes, a duplicate, a sequence that is another's start, labels in a shared part, and two loners.
+FOREST = [
+    example(SYSTEM + QUESTION + tokens(7, 2), 21),
+    example(tokens(19, 3), 5),
+    example(SYSTEM + QUESTION + tokens(11, 4), 15),
+    example(SYSTEM + tokens(4, 5), 13),
+    example(SYSTEM + QUESTION, 3),
+    example(SYSTEM + tokens(4, 5), 14),
+    example(tokens(2, 6), 1),
+]
+SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FOREST]
+
+
+def probed(model, precision=FP32, pack=True):
+    scorer = Scorer(model, Placement(model.device, precision))
+    return scorer, choose_paths(scorer, tokens(40, 9), pack)
+
+
+def score(scorer, examples):
+    with scorer.passing_rows():
+        return scorer(scorer.lay_out(examples))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def assert_like_stock(model, device, dtype=None):
+    """Compares gradients with those of the model in fp32, and returns the scorer. A GPU computes in bf16."""
+    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    expected = gradients(model, mean_loss(model, SEQUENCES))
+    cast(model.to(device).parameters(), dtype)
+    scorer, _ = probed(model, Precision(dtype, dtype))
+    with scorer.passing_rows():
+        found = gradients(model, -scorer(scorer.lay_out(FOREST)).logprobs.mean())
+    ours, stock = (
+        torch.cat([each[name].flatten().float().cpu() for name in expected]) for each in (found, expected)
+    )
+    assert (ours - stock).norm() < (1e-4 if dtype == torch.float32 else 0.1) * stock.norm()
+    return scorer
