@@ -15,12 +15,13 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from torch import distributed
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 import llmtune
 import llmtune.engine.workflow
 import llmtune.stages
 from llmtune.engine import launch
+from llmtune.engine.saving import SavingTrainer
 
 RANK = int(os.environ.get("RANK", 0))
 # What FSDP sums gradients with, under its newer and its older name.
@@ -101,12 +102,18 @@ def fsdp_on_cpus():
         yield
 
 
+def saving_as_version_1():
+    """Under FSDP, that format left the weights' shards and the optimizer to the Trainer."""
+    return patch.object(SavingTrainer, "_save_optimizer_and_scheduler", Trainer._save_optimizer_and_scheduler)
+
+
 def train(job):
     watch = Watch(job.pop("mishaps", {}))
     torch.save = watch.save
     with (
         torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
         patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
+        saving_as_version_1() if watch.mishaps.get("saves_as_version_1") else nullcontext(),
         fsdp_on_cpus() if job.get("fsdp") and job["use_cpu"] else nullcontext(),
     ):
         try:

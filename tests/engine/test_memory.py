@@ -56,3 +56,21 @@ def test_a_lowered_budget_leaves_the_gradient_and_is_resumed(fits, train, tmp_pa
     caplog.clear()
     assert curve(train(output_dir=tmp_path / "run", **flags).history) == curve(tight.history)
     assert "goes from" not in caplog.text
+
+
+def test_one_example_that_is_too_much_gets_every_layer_checkpointed(train, caplog):
+    def refuse_to_keep(module, inputs):
+        if (
+            type(module).__name__ == "LlamaDecoderLayer"
+            and module.training
+            and not module.gradient_checkpointing
+        ):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    roomy = train(**FLAGS)
+    with torch.nn.modules.module.register_module_forward_pre_hook(refuse_to_keep):
+        tight = train(auto_find_batch_size=True, **FLAGS)
+        with pytest.raises(UsageError, match="One example is too much"):
+            train(auto_find_batch_size=True, activation_checkpointing=False, **FLAGS)
+    assert caplog.text.count("every layer is now checkpointed") == 1
+    torch.testing.assert_close(saved_weights(tight.output_dir), saved_weights(roomy.output_dir))

@@ -46,7 +46,8 @@ def test_what_is_not_finite_names_its_rows_and_keeps_the_checkpoint(
     poison, message, train, poisoned, tmp_path
 ):
     with pytest.raises(UsageError, match=message):
-        train(output_dir=tmp_path / "run", save_total_limit=1, **poisoned(poison))
+        train(output_dir=tmp_path / "run", save_total_limit=1, **(flags := poisoned(poison)))
+    assert all(each.isfinite().all() for each in flags["model_name_or_path"].parameters())
     assert [path.parent.name for path in (tmp_path / "run").rglob("*.safetensors")] == ["checkpoint-1"]
     assert all(each.isfinite().all() for each in saved_weights(tmp_path / "run" / "checkpoint-1").values())
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from forest import FOREST, SEQUENCES, example, gradients, probed, score, tokens
+from llmtune import UsageError
 from llmtune.models.precision import Precision, cast
 from llmtune.models.scorer import router_weight
-from reference import mean_loss
-from tiny import CANNOT_PACK, FAMILIES, make_model
+from reference import curve, mean_loss
+from tiny import CANNOT_PACK, FAMILIES, make_model, save_model
 
 
 @pytest.mark.parametrize("pack", [True, False])
@@ -117,3 +118,12 @@ def test_the_model_is_stock_again_after_a_pass():
     before = model(**batch).logits
     score(probed(model)[0], FOREST)
     torch.testing.assert_close(model(**batch).logits, before)
+
+
+def test_a_prefix_on_a_mixture_of_experts_trains_without_the_router_loss(train, tmp_path, caplog):
+    flags = {"model_name_or_path": save_model(tmp_path / "experts", "qwen3_moe"), "finetuning_type": "prefix"}
+    assert (
+        curve(train(**flags).history, "grad_norm")[0] > 0 and "without the model's router loss" in caplog.text
+    )
+    with pytest.raises(UsageError, match="--moe_aux_loss_coef cannot go with"):
+        train(moe_aux_loss_coef=0.1, **flags)

@@ -86,6 +86,7 @@ FSDP_CASES = {
     "best-adapter": STAGES["rm"] | CASES["best"] | {"finetuning_type": "lora"},
     "own-checkpointing": {"fsdp_config": {"fsdp_activation_checkpointing": True}},
     "tied-full": {"model_name_or_path": "@tied", "template": "chatml", **FULL},
+    "version-1": FULL,
     "4-bit": {"quantization_bit": 4},
 }
 BF16_CASES = {
@@ -97,7 +98,7 @@ BF16_CASES = {
 }
 EVERY_CASE = CASES | ZERO3_CASES | FSDP_CASES | BF16_CASES
 RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic", "dpo-lora", "grpo-lora")
-FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16")
+FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16", "version-1")
 COVERING = {
     "ddp": ["streaming"],
     "zero1": ["pt-lora", "rm-full", "grpo-full"],
@@ -114,7 +115,15 @@ COVERING = {
         "new-tokens-tied",
     ],
     "zero3-offload": ["sft-full"],
-    "fsdp": ["rm-full", "new-tokens-tied", "best", "sft-lora-bf16", "sft-full-bf16", "dpo-full-bf16"],
+    "fsdp": [
+        "version-1",
+        "rm-full",
+        "new-tokens-tied",
+        "best",
+        "sft-lora-bf16",
+        "sft-full-bf16",
+        "dpo-full-bf16",
+    ],
 }
 
 
@@ -177,7 +186,8 @@ def _launched(job, request, tmp_path_factory):
             jobs[engine, case] = [job(engine, case)]
             if "resumed" in item.name:
                 broken = job(engine, case, "broken")
-                jobs[engine, case, "broken"] = [broken | {"mishaps": {"crash_at": 4}}, broken]
+                mishaps = {"crash_at": 4, "saves_as_version_1": case == "version-1"}
+                jobs[engine, case, "broken"] = [broken | {"mishaps": mishaps}, broken]
     done = run_jobs([each for group in jobs.values() for each in group], tmp_path_factory.mktemp("launch"))
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
 

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from llmtune import ranks
-from llmtune.errors import UsageError
 from llmtune.models.modules import decoder_layers
 from llmtune.models.precision import cast
 from llmtune.models.scorer import Scorer
@@ -54,6 +53,11 @@ def save_shards(model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
     torch.save(saved | {"state": state}, _own_file(folder, "optimizer"))
 
 
+def has_shards(folder: Path) -> bool:
+    """A checkpoint of format version 1 has the Trainer's files instead."""
+    return _own_file(folder, "weights").is_file()
+
+
 def load_weights(model: nn.Module, folder: Path) -> None:
     saved = _read(folder, "weights")
     for name, shard in _trained_shards(model).items():
@@ -91,6 +95,4 @@ def _own_file(folder: Path, part: str) -> Path:
 
 
 def _read(folder: Path, part: str) -> dict[str, Any]:
-    if not (file := _own_file(folder, part)).is_file():
-        raise UsageError(f"{folder} has no {file.name}. To train on from its weights, give it as the model.")
-    return torch.load(file, map_location="cpu", weights_only=True)
+    return torch.load(_own_file(folder, part), map_location="cpu", weights_only=True)

@@ -10,7 +10,7 @@ from llmtune.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
 
-_USED = ("version", "reshard_after_forward", "cpu_offload")
+_USED = ("version", "reshard_after_forward", "cpu_offload", "state_dict_type")
 _REFUSED = {
     "xla": "llmtune does not run on TPUs",
     "cpu_ram_efficient_loading": "every process runs the model before it is sharded",

@@ -102,7 +102,7 @@ class SavingTrainer(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint and self.is_fsdp_enabled:
+        if checkpoint and self.is_fsdp_enabled and fsdp.has_shards(Path(checkpoint)):
             fsdp.load_optimizer(self.optimizer, Path(checkpoint))
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         else:
@@ -152,10 +152,12 @@ class SavingTrainer(Trainer):
             super()._run_epoch(**arguments)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.is_fsdp_enabled:
+        if not self.is_fsdp_enabled:
+            restore_weights(self.stage.runtime.scorer, Path(resume_from_checkpoint))
+        elif fsdp.has_shards(Path(resume_from_checkpoint)):
             fsdp.load_weights(self.model, Path(resume_from_checkpoint))
         else:
-            restore_weights(self.stage.runtime.scorer, Path(resume_from_checkpoint))
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         if self.is_deepspeed_enabled:

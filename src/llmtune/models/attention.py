@@ -21,10 +21,7 @@ class CannotPack(Exception):
 
 
 class Packing:
-    """Travels to every attention layer as a keyword, and records what the layers asked for.
-
-    It is not a dataclass, because FSDP would hand each layer a copy of one.
-    """
+    """Travels to every attention layer as a keyword, and records what the layers asked for."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """The one model wrapper: log-probabilities and values at a row's target positions."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -21,8 +22,11 @@ from llmtune.models.head import ChunkedHead, from_logits
 from llmtune.models.kernels import Kernel, LayerKind
 from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.placement import Placement
+from llmtune.models.prefix import has_prefix
 from llmtune.models.sharding import runnable
 from llmtune.models.value_head import ValueHead
+
+logger = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -194,6 +198,12 @@ def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float
     """The weight of a mixture of experts' balancing loss, which transformers drops unless it is asked for."""
     config = lm.config.get_text_config()
     own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+    if own and has_prefix(lm):  # peft lengthens the mask, which then no longer fits the router's logits
+        if asked:
+            raise UsageError("--moe_aux_loss_coef cannot go with --finetuning_type prefix.")
+        if asked is None:
+            logger.warning("A prefix is trained without the model's router loss.")
+        return 0.0
     if own is not None:
         with torch.no_grad(), runnable(lm):  # some models declare a weight, but compute no such loss
             output = lm(
