@@ -30,9 +30,9 @@ Training:
   The flags of transformers.TrainingArguments, such as --learning_rate, --num_train_epochs, --max_steps,
   --per_device_train_batch_size, --gradient_accumulation_steps, --warmup_steps, --bf16, --fp16,
   --activation_checkpointing, --eval_steps, --eval_on_start, --load_best_model_at_end, --save_steps,
-  --resume_from_checkpoint, --auto_find_batch_size, --report_to and --seed. One that would have no effect is
-  refused. Under a launcher, --deepspeed takes a JSON file or a preset: zero1, zero2, zero3, zero2-offload or
-  zero3-offload."""
+  --resume_from_checkpoint, --auto_find_batch_size, --use_liger_kernel, --report_to and --seed. One that would
+  have no effect is refused. Under a launcher, --deepspeed takes a JSON file or a preset: zero1, zero2, zero3,
+  zero2-offload or zero3-offload."""
 
 
 def help_text() -> str:

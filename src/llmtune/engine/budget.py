@@ -25,7 +25,6 @@ _CPU_TOKENS, _GPU_TOKENS = 512, 16384
 _GPU_NUMBERS = 2**24  # in a row's hidden states, so a wide model needs fewer tokens
 _FEWEST_GPU_TOKENS = 4096
 _QUANTIZED_TOKENS = 2048  # every row pays for unpacking all the weights, twice
-_TOKENS_WHEN_SHORT_OF_MEMORY = 2048
 # The general estimate is rough, and allocators fragment. On the lean path it counts the very tensors.
 _USABLE_SHARE, _LEAN_SHARE = 0.6, 0.85
 _GPU_WORKSPACE = 500_000_000  # a slice of logits, an unpacked weight, and cuBLAS
@@ -75,8 +74,7 @@ class Memory:
         too_long = undivided * self.per_token(0) > self._room()
         if asked is None and too_long and self.model.supports_gradient_checkpointing:
             logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
-            # A longer row would need more layers recomputed.
-            checkpointing, wanted = True, min(wanted, max(undivided, _TOKENS_WHEN_SHORT_OF_MEMORY))
+            checkpointing, wanted = True, undivided  # a longer row would need more layers recomputed
         fits = int(self._room() / self.per_token(self.layers if checkpointing else 0))
         return max(min(wanted, fits), self.longest), checkpointing
 
