@@ -80,7 +80,6 @@ def test_only_gemma_4s_large_heads_leave_the_flash_kernel(flash, caplog):
         ({"softcap", "dropout"}, PLAIN),
         ({"sinks", "window"}, FLEX),
     ],
-    ids=str,
 )
 def test_flash_attn_gets_no_soft_cap_with_dropout(features, kernel):
     kind = LayerKind(4, 2, 64, 64, frozenset(features))
