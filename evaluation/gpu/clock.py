@@ -1,7 +1,9 @@
 """Times llmtune and its peer with one callback, over the same rounds of the same records."""
 
+import statistics
 import time
 from collections import Counter
+from operator import truediv
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -42,19 +44,24 @@ class Clock(TrainerCallback):
             self.profiler.stop()
 
     def result(self) -> dict:
-        seconds = self.ends[self.last] - self.ends[self.first]
-        tokens, operations = self._work()
-        found = {"seconds": seconds, "tokens": tokens, "tokens_per_second": tokens / seconds}
-        found |= {"operations_per_second": operations / seconds, "first_loss": next(iter(self.losses), None)}
+        """Gives the medians over the rounds, since Triton may compile a kernel for a new length in any."""
+        timed = range(self.first, self.last)
+        seconds = [self.ends[number + 1] - self.ends[number] for number in timed]
+        tokens, operations = zip(*(self._work(self.rounds[number]) for number in timed), strict=True)
+        found = {
+            "tokens_per_second": statistics.median(map(truediv, tokens, seconds)),
+            "operations_per_second": statistics.median(map(truediv, operations, seconds)),
+            "first_loss": next(iter(self.losses), None),
+            "rounds": {"tokens": tokens, "seconds": seconds},
+        }
         if HAS_GPU:
             found["peak_bytes"] = torch.cuda.max_memory_allocated()
             found["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()
         return found | ({"profile": self._profile()} if "profiling" in self.ends else {})
 
-    def _work(self) -> tuple[int, int]:
+    def _work(self, timed: list[dict]) -> tuple[int, int]:
         """Counts the tokens, and the operations that the linear layers need with each prompt read once."""
         work, size = self.job.work, self.job.size
-        timed = [record for each in self.rounds[self.first : self.last] for record in each]
         prompts = sum(len(inputs.prompt_ids(record)) for record in timed)
         if work.new_tokens:  # only the generated ones are counted as tokens
             tokens = targets = len(timed) * work.completions * size.scaled(work.new_tokens)

@@ -70,7 +70,7 @@ class Work:
     records: int  # in a round
     peers: list[dict]  # trl's settings. Its fastest is the one that is compared.
     warm_rounds: int = 2
-    timed_rounds: int = 6
+    timed_rounds: int = 5
     bits: int | None = None
     new_tokens: int = 0
     completions: int = 1  # of each prompt
@@ -84,7 +84,7 @@ def _micro_batches(*sizes: int) -> list[dict]:
     return [{"per_device_train_batch_size": size} for size in sizes]
 
 
-_ONLINE = {"model": "small", "new_tokens": 128, "warm_rounds": 1, "timed_rounds": 2}
+_ONLINE = {"model": "small", "new_tokens": 128, "warm_rounds": 1, "timed_rounds": 3}
 WORKS = {
     "sft": Work(
         "sft", "large", 32, _micro_batches(4, 8, 16), targets={"speed": 1.3, "memory": 0.8, "rate": 0.55}

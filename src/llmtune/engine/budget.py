@@ -144,7 +144,7 @@ def device_memory(device: torch.device) -> int:
     """All of it rather than what is free, so that one command always makes the same rows."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-        return int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
     allowed = limit.read_text().strip() if limit.exists() else ""
     total = psutil.virtual_memory().total
