@@ -28,7 +28,7 @@ test-matrix: install
 
 test-cuda:
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA GPU here.'"
-	$(GPU_PYTHON) -m pytest --quiet -m cuda --ignore tests/inference/test_benchmarks.py  # it needs lm-eval
+	$(GPU_PYTHON) -m pytest --quiet -m cuda --ignore tests/evaluation/test_benchmarks.py  # it needs lm-eval
 
 # Fake CUDA tensors need a CUDA build of torch, but no GPU. This is the oldest torch that is supported.
 build/torch-2.11/installed: pyproject.toml constraints.txt
@@ -40,7 +40,7 @@ build/torch-2.11/installed: pyproject.toml constraints.txt
 
 # That torch's Triton has an interpreter that fails with today's numpy, so Liger is left to `make test`.
 test-fake-cuda: build/torch-2.11/installed
-	$(<D)/bin/pytest --quiet -m 'not cuda' -k 'not liger' tests/cuda tests/models/test_kernels.py
+	$(<D)/bin/pytest --quiet -m 'not cuda' -k 'not liger' tests/cuda tests/kernels/test_kernels.py
 
 gpu-report:
 	$(GPU_PYTHON) evaluation/gpu_report.py $(PARTS) --size $(SIZE) --out $(REPORT)

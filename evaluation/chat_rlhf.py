@@ -18,7 +18,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from commands import curve, distinct_bigrams, llmtune, print_table, results, sample, write_rows
+from commands import curve, distinct_bigrams, llmtune, print_table, results, sample, write_records
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT, NEW_TOKENS = 100, 48
@@ -62,8 +62,8 @@ def main() -> None:
     held_out = rows[:HELD_OUT]
     # One file serves all three stages: sft reads `output`, rm the pair, and ppo the prompt.
     data = {
-        "dataset": write_rows(out / "train.jsonl", rows[HELD_OUT:]),
-        "eval_dataset": write_rows(out / "held_out.jsonl", held_out),
+        "dataset": write_records(out / "train.jsonl", rows[HELD_OUT:]),
+        "eval_dataset": write_records(out / "held_out.jsonl", held_out),
         "num_train_epochs": 1,
     }
     minutes = {

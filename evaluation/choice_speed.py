@@ -19,8 +19,8 @@ import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-import llmtune.inference.evaluation  # noqa: F401 (neither side is timed importing)
-from commands import print_table, write_rows
+import llmtune.evaluation.evaluate  # noqa: F401 (neither side is timed importing)
+from commands import print_table, write_records
 from llmtune.cli.main import main as command
 
 MODEL, LETTERS = "HuggingFaceTB/SmolLM2-135M", "ABCD"
@@ -36,7 +36,7 @@ def write_task(exam: Path, subject: str, scratch: Path) -> None:
                 {"question": q, "choices": rest, "answer": LETTERS.index(a)}
                 for q, *rest, a in csv.reader(file)
             ]
-        files[split] = str(write_rows(scratch / f"{subject}_{split}.jsonl", rows))
+        files[split] = str(write_records(scratch / f"{subject}_{split}.jsonl", rows))
     own = Path(lm_eval.__file__).parent / "tasks" / "mmlu" / "default"
     task = yaml.safe_load((own / f"mmlu_{subject}.yaml").read_bytes())
     task = yaml.safe_load((own / task.pop("include")).read_bytes()) | task

@@ -30,7 +30,7 @@ def _run(*command: str, **flags: object) -> None:
     subprocess.run([sys.executable, "-m", "llmtune", *words], check=True)
 
 
-def write_rows(path: Path, rows: Iterable[dict]) -> Path:
+def write_records(path: Path, rows: Iterable[dict]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)

@@ -20,10 +20,10 @@ import datasets
 import trl
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from commands import print_table, write_rows
+from commands import print_table, write_records
 from llmtune.config.parse import parse_settings
 from llmtune.data.splits import prepare_splits
-from llmtune.models.source import open_model
+from llmtune.models.loading.source import open_model
 from llmtune.stages import find_stage
 
 MODEL, CUTOFF = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
@@ -64,7 +64,7 @@ def time_trl(data: Path, scratch: str) -> float:
 
 def measure(tool: str, folder: Path, count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
-        data = write_rows(Path(scratch, "chats.jsonl"), chats(folder, count))
+        data = write_records(Path(scratch, "chats.jsonl"), chats(folder, count))
         command = [sys.executable, __file__, str(data), "--run", tool]
         return json.loads(subprocess.check_output(command).splitlines()[-1])
 

@@ -18,7 +18,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from commands import distinct_bigrams, llmtune, print_table, results, sample, write_rows
+from commands import distinct_bigrams, llmtune, print_table, results, sample, write_records
 
 MODEL = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -138,9 +138,9 @@ def main() -> None:
     openings, dev_openings = (
         [tokenizer.encode(text)[:PROMPT_TOKENS] for text, _ in part] for part in (train, dev)
     )
-    pairs = write_rows(out / "pairs.jsonl", make_pairs(train))
-    prompts = write_rows(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings)))
-    dev_pairs = write_rows(out / "dev_pairs.jsonl", make_pairs(dev))
+    pairs = write_records(out / "pairs.jsonl", make_pairs(train))
+    prompts = write_records(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings)))
+    dev_pairs = write_records(out / "dev_pairs.jsonl", make_pairs(dev))
     rm_minutes = llmtune(stage="rm", dataset=pairs, eval_dataset=dev_pairs, output_dir=out / "rm", **shared)
 
     online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}

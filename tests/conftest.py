@@ -10,11 +10,11 @@ import torch
 
 import interpreter  # noqa: F401
 import llmtune
-import llmtune.engine.workflow
+import llmtune.training.run
 from llmtune.cli.main import main
 from processes import TORCHRUN, as_flags, finish, start
 from reference import curve
-from tiny import CHATS, EOS, PAIRS, read_rows, save_model, write_rows
+from tiny import CHATS, EOS, PAIRS, read_records, save_model, write_records
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -55,7 +55,7 @@ def _download_problem(name):
 @pytest.fixture(autouse=True)
 def _private_data_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data-cache")
-    monkeypatch.setattr("llmtune.models.families.conversion.HF_HOME", tmp_path / "model-cache")
+    monkeypatch.setattr("llmtune.models.loading.families.conversion.HF_HOME", tmp_path / "model-cache")
 
 
 @pytest.fixture(scope="session")
@@ -71,7 +71,7 @@ def base_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
-    return write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", CHATS)
+    return write_records(tmp_path_factory.mktemp("data") / "chats.jsonl", CHATS)
 
 
 @pytest.fixture(scope="session")
@@ -155,10 +155,10 @@ def dump(settings, tmp_path):
 
     def run(dataset, **changes):
         if isinstance(dataset, list):
-            dataset = write_rows(tmp_path / "rows.jsonl", dataset)
+            dataset = write_records(tmp_path / "rows.jsonl", dataset)
         path = tmp_path / "dump.jsonl"
         assert main(["check", *as_flags(settings(dataset=dataset, dump=path, **changes))]) == 0
-        return read_rows(path)
+        return read_records(path)
 
     return run
 
@@ -182,9 +182,9 @@ def predict(command, tmp_path):
     """The lines that `llmtune predict` writes for these rows."""
 
     def run(model, rows, **flags):
-        files = {"dataset": write_rows(tmp_path / "asked.jsonl", rows), "output_file": tmp_path / "out.jsonl"}
+        files = {"dataset": write_records(tmp_path / "asked.jsonl", rows), "output_file": tmp_path / "out.jsonl"}
         command("predict", model=model, **files, **flags)
-        return read_rows(files["output_file"])
+        return read_records(files["output_file"])
 
     return run
 
@@ -195,7 +195,7 @@ def evaluate(command, tmp_path):
 
     def run(model, task, dataset=None, **flags):
         if isinstance(dataset, list):
-            dataset = write_rows(tmp_path / "asked.jsonl", dataset)
+            dataset = write_records(tmp_path / "asked.jsonl", dataset)
         command("eval", model=model, task=task, dataset=dataset, output_file=tmp_path / "out.json", **flags)
         return json.loads((tmp_path / "out.json").read_bytes())
 

@@ -4,9 +4,8 @@ import random
 
 import torch
 
-from llmtune.data.sequences import Example, TokenSequence
-from llmtune.models.placement import Placement
-from llmtune.models.precision import Precision, cast
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.models.placement import Placement, Precision, cast
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from reference import mean_loss
@@ -43,7 +42,7 @@ def probed(model, precision=FP32, pack=True):
 
 
 def score(scorer, examples):
-    with scorer.passing_rows():
+    with scorer.fast_paths():
         return scorer(scorer.lay_out(examples))
 
 
@@ -59,7 +58,7 @@ def assert_like_stock(model, device, dtype=None):
     expected = gradients(model, mean_loss(model, SEQUENCES))
     cast(model.to(device).parameters(), dtype)
     scorer, _ = probed(model, Precision(dtype, dtype))
-    with scorer.passing_rows():
+    with scorer.fast_paths():
         found = gradients(model, -scorer(scorer.lay_out(FOREST)).logprobs.mean())
     ours, stock = (
         torch.cat([each[name].flatten().float().cpu() for name in expected]) for each in (found, expected)

@@ -202,10 +202,10 @@ def save_classifier(folder):
     return folder
 
 
-def write_rows(path, rows):
+def write_records(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
 
 
-def read_rows(path):
+def read_records(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]

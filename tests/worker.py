@@ -18,10 +18,10 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 
 import llmtune
-import llmtune.engine.workflow
 import llmtune.stages
-from llmtune.engine import launch
-from llmtune.engine.saving import SavingTrainer
+import llmtune.training.run
+from llmtune.training import launch
+from llmtune.training.saving import SavingTrainer
 
 RANK = int(os.environ.get("RANK", 0))
 # What FSDP sums gradients with, under its newer and its older name.

@@ -45,7 +45,7 @@ def prepare(work: Work, args: argparse.Namespace, scratch: Path) -> dict:
             "export", model_name_or_path=scratch / "rm", export_dir=scratch / "classifier", export_dtype=dtype
         )
     found = json.loads(
-        _llmtune("check", **flags, max_tokens_per_row=10**6, json=True, dump=scratch / "ids.jsonl")
+        _llmtune("check", **flags, micro_batch_tokens=10**6, json=True, dump=scratch / "ids.jsonl")
     )
     made = {"flags": flags, "ids": str(scratch / "ids.jsonl"), "classifier": str(scratch / "classifier")}
     made["operations"] = _operations(flags, found, *map(int, sizes.read_text().split()))

@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 import llmtune
-import llmtune.engine.workflow
+import llmtune.training.run
 from gpu import inputs, stock
 from gpu.job import DEVICE, HAS_GPU, Job
 from gpu.watch import Watch

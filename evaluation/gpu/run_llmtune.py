@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import llmtune
-import llmtune.engine.workflow
+import llmtune.training.run
 from gpu import inputs
 from gpu.clock import Clock
 from gpu.job import HAS_GPU, Job

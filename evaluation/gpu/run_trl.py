@@ -10,8 +10,8 @@ from gpu import inputs
 from gpu.clock import Clock
 from gpu.job import DEVICE, HAS_GPU, Job
 from gpu.works import RANK
-from llmtune.data.rows import AttentionPlan
-from llmtune.models.kernels import SDPA, TORCH_FLASH, Variant
+from llmtune.data.batches import AttentionPlan
+from llmtune.kernels.attention import SDPA, TORCH_FLASH, Variant
 
 
 def varlen_attention(module, query, key, value, attention_mask, scaling, **others):

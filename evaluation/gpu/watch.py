@@ -9,8 +9,8 @@ import torch
 from transformers import TrainerCallback
 
 from gpu.job import HAS_GPU
-from llmtune.models import liger
-from llmtune.models.kernels import FLASH_ATTN, TORCH_FLASH
+from llmtune.kernels import liger
+from llmtune.kernels.attention import FLASH_ATTN, TORCH_FLASH
 
 # Every fallback is announced by one of these.
 _ANNOUNCERS = ("models.probe", "models.comparison", "models.generation", "engine.gradient")

@@ -24,8 +24,9 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
     # Imported late, so that `import llmtune` and `llmtune --help` do not wait for torch.
     with _collector_paused():
         from llmtune.config.parse import parse_settings
-        from llmtune.engine import terminal, workflow
         from llmtune.stages import find_stage
+        from llmtune.training import run as workflow
+        from llmtune.training import terminal
 
     with terminal.showing_notices():
         config = parse_settings(settings)
@@ -38,8 +39,8 @@ def export(**settings: Any) -> Path:
     `settings` are the flags of `llmtune export`. A mistake or a failed check raises `UsageError`.
     """
     from llmtune.config.parse import parse_export_settings
-    from llmtune.engine import terminal
-    from llmtune.exporting import workflow
+    from llmtune.exporting import export as workflow
+    from llmtune.training import terminal
 
     with terminal.showing_notices():
         return workflow.run(parse_export_settings(settings))

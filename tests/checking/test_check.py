@@ -7,14 +7,14 @@ from transformers import AutoModelForCausalLM
 
 from llmtune.cli.main import main
 from processes import as_flags
-from tiny import CHATS, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, write_rows
+from tiny import CHATS, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, write_records
 
 
 @pytest.fixture
 def check(settings, capsys, tmp_path):
     def run(rows=CHATS, *words, **flags):
         capsys.readouterr()
-        given = settings(dataset=write_rows(tmp_path / "rows.jsonl", rows), **flags)
+        given = settings(dataset=write_records(tmp_path / "rows.jsonl", rows), **flags)
         assert main(["check", *as_flags(given), "--json", *words]) == 0
         assert not given["output_dir"].exists()
         return json.loads(capsys.readouterr().out)
@@ -25,7 +25,7 @@ def check(settings, capsys, tmp_path):
 def test_the_counts_are_those_of_the_dump_and_no_weights_load(check, dump, tmp_path, monkeypatch):
     monkeypatch.delattr(AutoModelForCausalLM.__base__, "from_pretrained")
     rows = [*CHATS[:2], CHATS[0], chat("word " * 40, "Yes"), chat("Go on.", "word " * 40)]
-    held_out = write_rows(
+    held_out = write_records(
         tmp_path / "held.jsonl", [CHATS[0], chat("Count to nine.", "No."), CHATS[4], CHATS[1]]
     )
     found = check(rows, cutoff_len=64, eval_dataset=held_out, max_eval_samples=3, num_train_epochs=3)
@@ -78,7 +78,7 @@ def test_the_forecast_has_the_runs_weights_and_budget(flags, check, train):
         each.nbytes for each in weights if each.requires_grad
     )
     assert (
-        f"max_tokens_per_row: {found['tokens_per_row']}\n" in (result.output_dir / "llmtune.yaml").read_text()
+        f"micro_batch_tokens: {found['tokens_per_row']}\n" in (result.output_dir / "llmtune.yaml").read_text()
     )
 
 
@@ -129,7 +129,7 @@ def test_trained_text_is_marked_and_data_stays_text(on_terminal, settings, tmp_p
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(on_terminal)))
-    rows = write_rows(tmp_path / "rows.jsonl", [chat("[red]\x1b[2J", "Yes")])
+    rows = write_records(tmp_path / "rows.jsonl", [chat("[red]\x1b[2J", "Yes")])
     assert main(["check", *as_flags(settings(dataset=rows))]) == 0
     printed = capsys.readouterr().out
     assert (f"\x1b[1;32mYes{END}" if on_terminal else f"⟦Yes{END}⟧") in printed

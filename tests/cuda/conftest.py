@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from llmtune.models import kernels, liger, probe
+from llmtune.kernels import attention as kernels
+from llmtune.kernels import liger
+from llmtune.models import probe
 
 
 def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from forest import assert_like_stock
-from llmtune.models.kernels import FLASH_ATTN, FLEX, PLAIN, SDPA, TORCH_FLASH, LayerKind, best_kernel
+from llmtune.kernels.attention import FLASH_ATTN, FLEX, PLAIN, SDPA, TORCH_FLASH, LayerKind, best_kernel
 from tiny import make_model
 
 CPU = torch.device("cpu")

@@ -13,10 +13,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import TrainerCallback
 
-from llmtune.engine.gradient import Gradient
-from llmtune.models.kernels import SDPA, TORCH_FLASH
-from llmtune.models.precision import Precision, cast
-from llmtune.models.replay import ReplayedCache
+from llmtune.generation.cuda_graph import ReplayedCache
+from llmtune.kernels.attention import SDPA, TORCH_FLASH
+from llmtune.models.placement import Precision, cast
+from llmtune.training.gradient import Gradient
 from tiny import PAIRS
 
 pytestmark = pytest.mark.skipif(
@@ -82,7 +82,7 @@ def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatc
     flags = {"rm": {"dataset": PAIRS}, "dpo": {"dataset": PAIRS, "pref_loss": "ipo"}, "sft": {}}
     train(stage=stage, max_steps=1, **flags.get(stage, online))
     ((objective, scorer, examples),) = seen
-    with fake_mode(), on_fake_gpu(scorer, kernel).passing_rows():
+    with fake_mode(), on_fake_gpu(scorer, kernel).fast_paths():
         sums = objective.tally(objective.loss(scorer(scorer.lay_out(examples)), examples), examples)
     assert {each.device for each in sums.values()} == {CUDA} and sums["loss"].dtype == torch.float32
     assert sums["loss"].requires_grad and len(pinned) >= 7
@@ -96,7 +96,7 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned):
     train([keep := Keep()], max_steps=1)
     with torch.no_grad(), fake_mode(allow_non_fake_inputs=True):
         scorer = on_fake_gpu(keep.scorer, TORCH_FLASH)
-        with scorer.passing_rows(), scorer.autocast():
+        with scorer.fast_paths(), scorer.autocast():
             cache = ReplayedCache(scorer, [[5, 6, 7], [8, 9]], new_tokens=4, budget=64)
             cache.keep([1])
             cache.add(torch.zeros(1, dtype=torch.long, device=CUDA))

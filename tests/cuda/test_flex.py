@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from llmtune.data.rows import packed_row
-from llmtune.data.sequences import TokenSequence
-from llmtune.models import flex
-from llmtune.models.kernels import FLEX, PLAIN, Variant
+from llmtune.data.batches import pack
+from llmtune.data.examples import TokenSequence
+from llmtune.kernels import flex
+from llmtune.kernels.attention import FLEX, PLAIN, Variant
 
 
 def plan_of(lengths, shared=150):
@@ -17,7 +17,7 @@ def plan_of(lengths, shared=150):
     ids = [
         [0] * shared * (place < 2) + noise.choices(range(1, 99), k=each) for place, each in enumerate(lengths)
     ]
-    return packed_row([TokenSequence.unlabelled(each) for each in ids]).plan
+    return pack([TokenSequence.unlabelled(each) for each in ids]).plan
 
 
 def states_for(plan, heads, dim, device):

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from llmtune.engine import budget
+from llmtune.training import budget
 from reference import curve
 from tiny import chat, save_model
 
@@ -30,7 +30,7 @@ def capped(monkeypatch):
 
 @pytest.mark.parametrize(
     ("records", "length", "notice"),
-    [(16, 500, "--max_tokens_per_row goes from"), (1, 2000, "every layer is now checkpointed")],
+    [(16, 500, "--micro_batch_tokens goes from"), (1, 2000, "every layer is now checkpointed")],
 )
 def test_the_step_is_repeated_with_less(records, length, notice, capped, train, tmp_path, caplog):
     flags = {

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from forest import probed
-from llmtune.models import generation
-from llmtune.models.decoding import Decoding
-from llmtune.models.generation import Generator
-from llmtune.models.precision import Precision, cast
-from llmtune.models.replay import ReplayedCache
+from llmtune.generation import generator as generation
+from llmtune.generation.cuda_graph import ReplayedCache
+from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Decoding
+from llmtune.models.placement import Precision, cast
 from tiny import make_model
 
 SHARED = [0, *range(20, 32)]

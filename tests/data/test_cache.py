@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from llmtune.data.chats import ChatEncoder
-from tiny import CHATS, TEMPLATE, make_tokenizer, write_rows
+from llmtune.data.encoders.chats import ChatEncoder
+from tiny import CHATS, TEMPLATE, make_tokenizer, write_records
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_a_setting_is_part_of_the_key(change, dump, chats):
 
 
 def test_a_files_content_is_part_of_the_key_even_at_equal_size_and_time(dump, tmp_path):
-    path = write_rows(tmp_path / "chats.jsonl", CHATS)
+    path = write_records(tmp_path / "chats.jsonl", CHATS)
     before, stat = dump(path), path.stat()
     path.write_text(path.read_text().replace("Blue", "Pink"))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))

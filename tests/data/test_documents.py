@@ -1,7 +1,7 @@
 import pytest
 
 from llmtune import UsageError
-from llmtune.data import documents
+from llmtune.data.encoders import documents
 from tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from llmtune import UsageError
-from llmtune.data.layouts import read_chat
-from llmtune.data.preferences import read_ranking
+from llmtune.data.formats.layouts import read_chat
+from llmtune.data.formats.preferences import read_ranking
 from tiny import chat
 
 ONE_TURN = chat("Sum:\n2 and 2", "4")

@@ -14,7 +14,7 @@ from llmtune import UsageError
 from llmtune.cli.main import main
 from mishaps import Crash
 from reference import curve
-from tiny import CHATS, END, PAIRS, TEMPLATE, chat, make_tokenizer, write_rows
+from tiny import CHATS, END, PAIRS, TEMPLATE, chat, make_tokenizer, write_records
 
 TOKENIZER = make_tokenizer()
 PUBLISHED = files("trl") / "chat_templates"
@@ -183,7 +183,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(train, dump, tmp
 
     def set_day(day):
         today = type("Day", (date,), {"today": staticmethod(lambda: date(2030, 1, day))})
-        monkeypatch.setattr("llmtune.engine.stage.date", today)
+        monkeypatch.setattr("llmtune.training.stage.date", today)
 
     set_day(11)
     unbroken = train(**flags)
@@ -206,7 +206,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(train, dump, tmp
 )
 def test_sets_are_mixed_by_weight(flags, counts, dump, tmp_path, caplog):
     paths = [
-        write_rows(tmp_path / f"{name}.jsonl", [chat(str(n), name) for n in range(size)])
+        write_records(tmp_path / f"{name}.jsonl", [chat(str(n), name) for n in range(size)])
         for name, size in (("a", 6), ("b", 2))
     ]
     lines = dump(",".join(map(str, paths)), **flags)
@@ -218,8 +218,8 @@ def test_sets_are_mixed_by_weight(flags, counts, dump, tmp_path, caplog):
 def test_a_llama_factory_recipe_runs_with_its_registry(chat_model, dump, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
-    write_rows(tmp_path / "data/a.json", [{"q": "Q", "extra": "D", "r": "A"}] * 3)
-    write_rows(tmp_path / "data/b.json", [{"talk": [{"who": "me", "say": "Q"}, {"who": "you", "say": "B"}]}])
+    write_records(tmp_path / "data/a.json", [{"q": "Q", "extra": "D", "r": "A"}] * 3)
+    write_records(tmp_path / "data/b.json", [{"talk": [{"who": "me", "say": "Q"}, {"who": "you", "say": "B"}]}])
     tags = {"role_tag": "who", "content_tag": "say", "user_tag": "me", "assistant_tag": "you"}
     registry = {
         "first": {
@@ -273,7 +273,7 @@ def test_a_null_cell_is_not_filled_from_another_column(dump, train, tmp_path, ca
 
 
 def test_a_registrys_prompt_is_the_document_in_pretraining(dump, tmp_path):
-    write_rows(tmp_path / "web.jsonl", [{"content": "Fog.", "id": 1}])
+    write_records(tmp_path / "web.jsonl", [{"content": "Fog.", "id": 1}])
     entry = {"file_name": "web.jsonl", "columns": {"prompt": "content"}}
     (tmp_path / "dataset_info.json").write_text(json.dumps({"web": entry}))
     assert texts(dump("web", dataset_dir=tmp_path, stage="pt")) == [f"<s>Fog.{END}"]
@@ -305,12 +305,12 @@ def test_a_ranked_list_in_a_table_can_be_named(dump, tmp_path):
 def test_a_local_folder_has_no_splits(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
-    write_rows(tmp_path / "corpus" / "train.jsonl", CHATS)
+    write_records(tmp_path / "corpus" / "train.jsonl", CHATS)
     with pytest.raises(UsageError, match="has no splits"):
         train(eval_dataset="corpus@test")
 
 
 def test_a_pattern_may_hold_an_equals_sign(train, tmp_path):
     (tmp_path / "split=test").mkdir()
-    write_rows(tmp_path / "split=test" / "0.jsonl", CHATS[:2])
+    write_records(tmp_path / "split=test" / "0.jsonl", CHATS[:2])
     assert "eval_loss" in train(eval_dataset=f"{tmp_path}/split=test/*.jsonl").metrics

@@ -2,9 +2,15 @@ import random
 
 import pytest
 
-from llmtune.data.packing import GATHERED_KEY_COST, group_for_packing, group_for_padding, share_of_rank
-from llmtune.data.rows import packed_row, padded_row
-from llmtune.data.sequences import Example, TokenSequence
+from llmtune.data.batches import (
+    GATHERED_KEY_COST,
+    group_for_packing,
+    group_for_padding,
+    pack,
+    pad,
+    share_of_rank,
+)
+from llmtune.data.examples import Example, TokenSequence
 
 
 def random_examples(seed, count=30):
@@ -26,7 +32,7 @@ def sequences_of(examples):
 @pytest.mark.parametrize("seed", range(10))
 def test_each_target_is_predicted_from_exactly_its_own_start(seed):
     sequences = sequences_of(random_examples(seed))
-    row = packed_row(sequences)
+    row = pack(sequences)
     plan, tokens, seen = row.plan, row.input_ids[0], []
     for keys, queries in zip(plan.key_index.split(plan.key_lengths), plan.query_lengths, strict=True):
         seen += [tokens[keys[:end]].tolist() for end in range(len(keys) - queries + 1, len(keys) + 1)]
@@ -45,11 +51,11 @@ def test_rows_keep_the_budget_and_lose_no_example(seed):
         assert sorted(example.row for group in groups for example in group) == list(range(len(examples)))
         assert len(groups) < len(examples)
     for group in packed:
-        plan = packed_row(sequences_of(group)).plan
+        plan = pack(sequences_of(group)).plan
         gathered = sum(plan.key_lengths) - sum(plan.query_lengths)
         assert len(group) == 1 or sum(plan.query_lengths) + gathered * GATHERED_KEY_COST <= budget
     assert all(
-        len(group) == 1 or padded_row(sequences_of(group)).input_ids.numel() <= budget for group in padded
+        len(group) == 1 or pad(sequences_of(group)).input_ids.numel() <= budget for group in padded
     )
 
 

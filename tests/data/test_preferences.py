@@ -1,8 +1,8 @@
 import pytest
 
 from llmtune import UsageError
-from llmtune.data.preferences import read_ranking
-from llmtune.data.prompts import read_prompt
+from llmtune.data.encoders.prompts import read_prompt
+from llmtune.data.formats.preferences import read_ranking
 from tiny import END, EOS, ROOT, chat, make_tokenizer
 
 TOKENIZER = make_tokenizer()

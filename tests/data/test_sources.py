@@ -11,9 +11,9 @@ import pytest
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
-from llmtune.data import json_files
-from llmtune.data.sources import open_source
-from tiny import write_rows
+from llmtune.data.readers import json_files
+from llmtune.data.readers.sources import open_source
+from tiny import write_records
 
 ROWS = [{"prompt": 'Say "007",\nplease.', "completion": "007"}, {"prompt": "Café?", "completion": "NA"}]
 
@@ -37,10 +37,10 @@ def write_table(path, encoding="utf-8", delimiter=","):
 WRITERS = {
     "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=2)),
     "bom.json": lambda path: path.write_text(json.dumps(ROWS), encoding="utf-8-sig"),
-    "lines.json": lambda path: write_rows(path, ROWS),
-    "lines.jsonl": lambda path: write_rows(path, ROWS),
-    "lines.data": lambda path: write_rows(path, ROWS),
-    "lines.txt": lambda path: write_rows(path, ROWS),
+    "lines.json": lambda path: write_records(path, ROWS),
+    "lines.jsonl": lambda path: write_records(path, ROWS),
+    "lines.data": lambda path: write_records(path, ROWS),
+    "lines.txt": lambda path: write_records(path, ROWS),
     "lines.jsonl.gz": lambda path: path.write_bytes(
         gzip.compress("\r\n\r\n".join(map(json.dumps, ROWS)).encode())
     ),
@@ -68,8 +68,8 @@ def test_a_tables_style_is_not_its_text(text, tmp_path):
 
 
 def test_a_folder_is_read_in_order_and_strays_are_named(tmp_path, caplog):
-    write_rows(tmp_path / "b.jsonl", ROWS[1:])
-    write_rows(tmp_path / "a.jsonl", ROWS[:1])
+    write_records(tmp_path / "b.jsonl", ROWS[1:])
+    write_records(tmp_path / "a.jsonl", ROWS[:1])
     (tmp_path / "c.png").touch()
     assert read(tmp_path) == ROWS
     assert "c.png" in caplog.text
@@ -84,8 +84,8 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
     """A local folder in the Hub's layout stands in for the repository, through the real loader."""
     repository = tmp_path / "repository"
     repository.mkdir()
-    write_rows(repository / "train.jsonl", ROWS[:1])
-    write_rows(repository / "test.jsonl", ROWS[1:])
+    write_records(repository / "train.jsonl", ROWS[:1])
+    write_records(repository / "test.jsonl", ROWS[1:])
     load, names = datasets.load_dataset, {"someone/chats": str(repository)}
     monkeypatch.setattr(datasets, "load_dataset", lambda path, **options: load(names[path], **options))
     assert read("someone/chats") == ROWS[:1]
@@ -122,14 +122,14 @@ def test_bad_files_name_the_place(name, content, error, tmp_path):
 
 
 def test_a_misspelt_file_gets_a_suggestion(tmp_path):
-    write_rows(tmp_path / "chats.jsonl", ROWS)
+    write_records(tmp_path / "chats.jsonl", ROWS)
     with pytest.raises(UsageError, match=r"Did you mean .*chats\.jsonl"):
         read(tmp_path / "chat.jsonl")
 
 
 def test_a_glob_takes_its_matches(tmp_path):
     for name, rows in {"b.jsonl": ROWS[1:], "a.jsonl": ROWS[:1], "other.json": ROWS}.items():
-        write_rows(tmp_path / name, rows)
+        write_records(tmp_path / name, rows)
     assert read(tmp_path / "*.jsonl") == ROWS
 
 

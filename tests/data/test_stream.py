@@ -8,7 +8,7 @@ import torch
 from llmtune import UsageError
 from mishaps import Crash
 from reference import curve, saved_weights
-from tiny import CHATS, PAIRS, chat, make_tokenizer, write_rows
+from tiny import CHATS, PAIRS, chat, make_tokenizer, write_records
 
 STREAM = {"streaming": True, "max_steps": 8, "num_train_epochs": None, "buffer_size": 3}
 
@@ -20,7 +20,7 @@ def test_in_order_it_trains_as_without_streaming(train):
 
 def test_a_pass_has_every_example_once_shuffled_and_draws_on_all_sources(dump, tmp_path):
     parts = [
-        write_rows(tmp_path / f"{name}.jsonl", rows) for name, rows in (("a", CHATS[:6]), ("b", CHATS[6:]))
+        write_records(tmp_path / f"{name}.jsonl", rows) for name, rows in (("a", CHATS[:6]), ("b", CHATS[6:]))
     ]
     both = ",".join(map(str, parts))
     streamed, cached = dump(both, **STREAM), dump(both)
@@ -45,7 +45,7 @@ def test_held_out_rows_are_never_trained_on(dump, chats):
 
 
 def test_a_text_file_comes_in_pieces_and_stays_one_document(dump, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmtune.data.files._PIECE_CHARACTERS", 40)
+    monkeypatch.setattr("llmtune.data.readers.data_files._PIECE_CHARACTERS", 40)
     text = "".join(f"Line {number} of the log.\n" for number in range(30))
     (tmp_path / "log.txt").write_text(text)
     flags = STREAM | {"stage": "pt", "cutoff_len": 512, "train_sampling_strategy": "sequential"}
@@ -69,14 +69,14 @@ def test_it_resumes_in_its_second_pass(stage, train, ppo, tmp_path):
 
 def test_a_bad_row_saves_the_run_which_goes_on_once_it_is_mended(train, tmp_path):
     rows, flags = CHATS * 3, STREAM | {"dataset": tmp_path / "rows.jsonl"}
-    write_rows(flags["dataset"], [*rows[:15], {"messages": 7}, *rows[16:]])
+    write_records(flags["dataset"], [*rows[:15], {"messages": 7}, *rows[16:]])
     with pytest.raises(UsageError, match="line 16"):
         train(output_dir=tmp_path / "run", **flags)
     assert (tmp_path / "run" / "checkpoint-3").is_dir()
-    write_rows(flags["dataset"], rows[:3] + rows[4:])
+    write_records(flags["dataset"], rows[:3] + rows[4:])
     with pytest.raises(UsageError, match="no longer has the rows"):
         train(output_dir=tmp_path / "run", **flags)
-    write_rows(flags["dataset"], rows)
+    write_records(flags["dataset"], rows)
     assert curve(train(output_dir=tmp_path / "run", **flags).history) == curve(train(**flags).history)
 
 

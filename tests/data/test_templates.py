@@ -6,7 +6,7 @@ import pytest
 import trl
 
 from llmtune import UsageError
-from llmtune.data.templates import built_in_names, install_template
+from llmtune.data.chat.templates import built_in_names, install_template
 from tiny import EOS, chat, make_tokenizer
 
 ROW = chat("U1", "A1", "U2", "A2", system="S")

@@ -12,8 +12,8 @@ from transformers import BitsAndBytesConfig
 
 from llmtune import UsageError
 from llmtune.cli.main import main
-from llmtune.models import expert_quantizer
 from llmtune.models.companions import frozen_copy
+from llmtune.models.loading import expert_quantizer
 from llmtune.models.modules import count_parameters
 from mishaps import Crash
 from processes import as_flags
@@ -185,7 +185,7 @@ def test_what_cannot_go_with_4_bit_experts_is_refused(moe, train, monkeypatch):
     ):
         with pytest.raises(UsageError, match=message):
             train(**four | flags)
-    monkeypatch.setattr("llmtune.models.quantization._MOST_NUMBERS", 4000)
+    monkeypatch.setattr("llmtune.models.loading.quantization._MOST_NUMBERS", 4000)
     with pytest.raises(UsageError, match="tensors of 4,096 numbers"):
         train(**four)
 

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from llmtune import UsageError
 from llmtune.config.model_options import ModelOptions
-from llmtune.models import hub_kernels
-from llmtune.models.files import Location, from_pretrained
+from llmtune.models.loading import hub_kernels
+from llmtune.models.loading.locations import Location, from_pretrained
 from mishaps import Crash
 from reference import assert_same, curve, load_plain
 from tiny import CHATS, PAIRS, make_model, save_classifier

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, BertConfig, GenerationConfig, T5Config
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
-from llmtune.models import precision
+from llmtune.models import placement as precision
 from reference import adapted, assert_same, curve, load_plain, logits
 from tiny import END, EOS, FAMILIES, chat, save_model, save_multimodal
 

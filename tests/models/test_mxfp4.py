@@ -7,10 +7,9 @@ from transformers import Mxfp4Config
 from llmtune import UsageError
 from llmtune.cli.main import main
 from llmtune.config.model_options import ModelOptions
-from llmtune.models.loader import load_base
-from llmtune.models.placement import Placement
-from llmtune.models.precision import Precision
-from llmtune.models.source import open_model
+from llmtune.models.loading.loader import load_base
+from llmtune.models.loading.source import open_model
+from llmtune.models.placement import Placement, Precision
 from mishaps import Crash
 from processes import as_flags
 from reference import assert_same, curve, load_plain

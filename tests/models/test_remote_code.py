@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from llmtune import UsageError
 from reference import assert_same, curve, load_plain
-from tiny import read_rows
+from tiny import read_records
 
 CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
@@ -53,7 +53,7 @@ def test_remote_code_needs_trust_and_is_worked_round_and_exported(
 
     result, native = ppo(model_name_or_path=own, trust_remote_code=True), ppo(model_name_or_path=chat_model)
     assert curve(result.history, "reward") == pytest.approx(curve(native.history, "reward"))
-    assert read_rows(result.output_dir / "rollouts.jsonl")
+    assert read_records(result.output_dir / "rollouts.jsonl")
     assert result.tokenizer.pad({"input_ids": [[5], [6, 7]]})["attention_mask"] == [[1, 0], [1, 1]]
 
     exported = export(result, trust_remote_code=True)

@@ -5,7 +5,7 @@ import torch
 
 from forest import FOREST, SEQUENCES, example, gradients, probed, score, tokens
 from llmtune import UsageError
-from llmtune.models.precision import Precision, cast
+from llmtune.models.placement import Precision, cast
 from llmtune.models.scorer import router_weight
 from reference import curve, mean_loss
 from tiny import CANNOT_PACK, FAMILIES, make_model, save_model

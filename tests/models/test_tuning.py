@@ -11,7 +11,7 @@ from llmtune import UsageError
 from llmtune.cli.main import main
 from mishaps import Crash
 from reference import assert_same, curve, load_plain, logits, saved_weights
-from tiny import chat, make_model, read_rows, save_model
+from tiny import chat, make_model, read_records, save_model
 
 PREFIX = {"finetuning_type": "prefix", "pre_seq_len": 4}
 FREEZE = {"finetuning_type": "freeze", "freeze_trainable_layers": 1}
@@ -114,7 +114,7 @@ def test_rollouts_see_the_prefix(train, ppo):
             0, ids["input_ids"].shape[1] :
         ]
         expected.append(start.tokenizer.decode(output, skip_special_tokens=True))
-    assert sorted(line["answer"] for line in read_rows(run / "rollouts.jsonl")) == sorted(expected)
+    assert sorted(line["answer"] for line in read_records(run / "rollouts.jsonl")) == sorted(expected)
 
 
 @pytest.mark.parametrize("flags", [FREEZE, PREFIX, {"use_dora": True}], ids=str)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reference import curve, mean_loss, saved_weights
-from tiny import CHATS, PAIRS, chat, read_rows, save_model, write_rows
+from tiny import CHATS, PAIRS, chat, read_records, save_model, write_records
 
 # A step of plain SGD shows the gradient itself, where Adam would hide its scale.
 SGD = {"finetuning_type": "full", "optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1}
@@ -32,11 +32,11 @@ def test_every_label_weighs_the_same(size, accumulation, ranks, train, launch, d
 @pytest.mark.parametrize(
     "division",
     [
-        {"max_tokens_per_row": 1},
-        {"max_tokens_per_row": 100},
+        {"micro_batch_tokens": 1},
+        {"micro_batch_tokens": 100},
         {"packing": False},
         {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
-        {"activation_checkpointing": True, "max_tokens_per_row": 100},
+        {"activation_checkpointing": True, "micro_batch_tokens": 100},
     ],
     ids=str,
 )
@@ -51,7 +51,7 @@ def test_a_division_keeps_the_trajectory(family, division, train, tmp_path):
 
 def test_two_ranks_equal_one_when_nothing_divides_evenly(train, launch):
     """The last step has one example, so one rank is idle; three are held out."""
-    flags = {"val_size": 3, "num_train_epochs": 2, "max_tokens_per_row": 60, "optim": "sgd"}
+    flags = {"val_size": 3, "num_train_epochs": 2, "micro_batch_tokens": 60, "optim": "sgd"}
     alone, together = train(**flags), launch(**flags, per_device_train_batch_size=2)
     assert_same_run(together, alone.output_dir, ("loss", "grad_norm", "eval_loss", "eval_token_accuracy"))
 
@@ -64,9 +64,9 @@ def assert_same_run(one, other, figures):
 
 
 def test_a_reward_model_is_the_same_however_it_is_divided(train, launch, tmp_path):
-    flags = {"stage": "rm", "dataset": write_rows(tmp_path / "pairs.jsonl", PAIRS), "val_size": 3, **SGD}
+    flags = {"stage": "rm", "dataset": write_records(tmp_path / "pairs.jsonl", PAIRS), "val_size": 3, **SGD}
     whole, figures = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
-    assert_same_run(train(**flags, packing=False, max_tokens_per_row=1).output_dir, whole, figures)
+    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, whole, figures)
     assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, figures)
 
 
@@ -75,12 +75,12 @@ def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
     """Its answers, and so the statistics that it whitens by, do not depend on the ranks either."""
     flags = {"critic": critic, "val_size": 3, "optim": "sgd", "learning_rate": 0.05, "ppo_target": 1}
     whole = ppo(**flags).output_dir
-    small = {"generation_batch_size": 1, "max_tokens_per_row": 1, "activation_checkpointing": True}
+    small = {"generation_batch_size": 1, "micro_batch_tokens": 1, "activation_checkpointing": True}
     for run in (
         ppo(**flags, **small).output_dir,
         ppo(**flags, packing=False).output_dir,
         ppo(run=launch, **flags, per_device_train_batch_size=1),
     ):
         assert_same_run(run, whole, ("loss", "grad_norm", "reward", "kl", "eval_reward"))
-        answers = [[line["answer"] for line in read_rows(each / "rollouts.jsonl")] for each in (run, whole)]
+        answers = [[line["answer"] for line in read_records(each / "rollouts.jsonl")] for each in (run, whole)]
         assert answers[0] == answers[1]

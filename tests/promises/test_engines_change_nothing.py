@@ -9,7 +9,7 @@ import llmtune
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from rounding import BF16, assert_same_in_bf16
-from tiny import CHATS, EOS, PAIRS, make_tokenizer, read_rows, save_classifier, save_model, write_rows
+from tiny import CHATS, EOS, PAIRS, make_tokenizer, read_records, save_classifier, save_model, write_records
 
 ENGINES = {
     "ddp": None,
@@ -32,7 +32,7 @@ ENGINES = {
 COMMON = {
     "num_train_epochs": 2,
     "val_size": 3,
-    "max_tokens_per_row": 40,
+    "micro_batch_tokens": 40,
     "logging_steps": 1,
     "learning_rate": 1e-3,
     "adam_epsilon": 1e-4,  # or Adam would blow up the rounding of a gradient that is almost zero
@@ -151,9 +151,9 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run):
     made = {
         "@sft": sft_run,
         "@rm": rm_run,
-        "@chats": write_rows(folder / "chats.jsonl", CHATS + CHATS[:2]),
-        "@pairs": write_rows(folder / "pairs.jsonl", PAIRS + PAIRS[:2]),
-        "@text": write_rows(folder / "text.jsonl", [{"text": str(row)} for row in CHATS[:3]]),
+        "@chats": write_records(folder / "chats.jsonl", CHATS + CHATS[:2]),
+        "@pairs": write_records(folder / "pairs.jsonl", PAIRS + PAIRS[:2]),
+        "@text": write_records(folder / "text.jsonl", [{"text": str(row)} for row in CHATS[:3]]),
         "@tied": save_model(folder / "tied", template=None, eos=EOS, tie_word_embeddings=True),
         "@experts": save_model(folder / "experts", "qwen3_moe"),
         "@hybrid": save_model(folder / "hybrid", "lfm2"),
@@ -229,7 +229,7 @@ def test_two_ranks_equal_one_process(engine, case, job):
     assert all(weight.any() for weight in weights[0].values())
     load_plain(together["output_dir"])
     if is_online:
-        answers = [read_rows(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
+        answers = [read_records(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
     if engine == "zero3" and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):
         assert seen_by_worker(together)["most_gathered"] == (1 if case == "ppo-lora" else 0.5)

@@ -11,7 +11,7 @@ from llmtune import Callback, Cancel
 from mishaps import AtStep, Crash
 from processes import run_jobs, seen_by_worker
 from reference import curve, saved_weights
-from tiny import CHATS, PAIRS, read_rows
+from tiny import CHATS, PAIRS, read_records
 
 THREE_EPOCHS = {"num_train_epochs": 3, "per_device_train_batch_size": 3}
 TEXT = [{"text": message["content"]} for row in CHATS for message in row["messages"]]
@@ -92,7 +92,7 @@ def test_ppo_keeps_its_policy_critic_kl_coefficient_and_samples(flags, ppo, tmp_
     assert_same_run(resumed, unbroken)
     assert len(set(curve(unbroken.history, "kl_coef"))) > 2
     assert curve(resumed.history, "kl_coef") == curve(unbroken.history, "kl_coef")
-    assert read_rows(resumed.output_dir / "rollouts.jsonl") == read_rows(
+    assert read_records(resumed.output_dir / "rollouts.jsonl") == read_records(
         unbroken.output_dir / "rollouts.jsonl"
     )
 
@@ -130,7 +130,7 @@ def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(setti
     done = run_jobs(jobs + [unbroken for _, unbroken in runs], tmp_path, ranks=1)
     assert done.stdout.count("Resuming from") == 2 * len(stages), done.stderr
     for broken, unbroken in runs:
-        exits = read_rows(broken["output_dir"].with_suffix(".exits"))
+        exits = read_records(broken["output_dir"].with_suffix(".exits"))
         assert exits[:2] == [[-signal.SIGKILL, ["checkpoint-4"]]] * 2
         assert seen_by_worker(broken)["steps"][0] == 5
         folders = broken["output_dir"], unbroken["output_dir"]

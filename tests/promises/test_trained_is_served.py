@@ -11,14 +11,14 @@ from transformers import AddedToken, AutoTokenizer
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
-from llmtune.data.chats import ChatEncoder
-from llmtune.data.encoding import encode_all
-from llmtune.data.pieces import PieceTokenizer
-from llmtune.data.records import make_record
-from llmtune.data.rendering import ChatRenderer
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.shaping import Shaper
+from llmtune.data.chat.templates import built_in_names, install_template
+from llmtune.data.chat.tokenizing import PieceTokenizer
+from llmtune.data.encoders.chats import ChatEncoder
+from llmtune.data.encoders.encoder import encode_all
+from llmtune.data.readers.records import make_record
 from llmtune.data.report import Report
-from llmtune.data.shaping import Shaper
-from llmtune.data.templates import built_in_names, install_template
 from tiny import CHATS, END, EOS, chat, make_tokenizer
 
 PUBLISHED = files("trl") / "chat_templates"

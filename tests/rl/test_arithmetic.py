@@ -6,9 +6,9 @@ import statistics
 import pytest
 import torch
 
-from llmtune.models.value_head import Spread
+from llmtune.models.value_head import MeanStd
 from llmtune.rl import arithmetic
-from llmtune.rl.scaling import RunningSpread, normalise
+from llmtune.rl.arithmetic import RunningMeanStd, normalise
 
 
 def noise(seed, count=9):
@@ -80,11 +80,11 @@ def test_the_kl_coefficient_follows_the_error_within_bounds(kl, factor):
 
 
 def test_the_running_spread_is_that_of_all_scores():
-    scores, running = (noise(0) + 1e6).tolist(), RunningSpread()
+    scores, running = (noise(0) + 1e6).tolist(), RunningMeanStd()
     running.add(scores[:2])
     assert running.add(scores[2:]) == pytest.approx((statistics.fmean(scores), statistics.pstdev(scores)))
 
 
 def test_scores_are_normalised_even_if_all_are_equal():
-    assert normalise([-9, 2], Spread(1, 2)) == [-5, 0.5]
-    assert normalise([9, 9], Spread(9, 0)) == [0, 0]
+    assert normalise([-9, 2], MeanStd(1, 2)) == [-5, 0.5]
+    assert normalise([9, 9], MeanStd(9, 0)) == [0, 0]

@@ -14,13 +14,13 @@ from transformers import (
 
 from llmtune import UsageError
 from reference import curve, plain_scores
-from tiny import PAIRS, chat, make_model, make_tokenizer, read_rows
+from tiny import PAIRS, chat, make_model, make_tokenizer, read_records
 
 QUESTIONS = [{"prompt": text} for text in ("Hi", "Name a colour.", "Why is the sea so very salty?", "Count.")]
 
 
 def kept(result):
-    lines = read_rows(result.output_dir / "rollouts.jsonl")
+    lines = read_records(result.output_dir / "rollouts.jsonl")
     assert len(lines) == 4
     return [chat(line["prompt"], line["answer"])["messages"] for line in lines], [
         line["reward"] for line in lines
@@ -141,7 +141,7 @@ def test_a_function_is_called_as_trl_calls_it(as_messages, ppo):
     ]
     assert isinstance(state, TrainerState) and not others
     assert (curve(result.history, "reward")[0], curve(result.history, "sum")[0]) == (2.5, 10)
-    assert all(line["wanted"] == line["reward"] for line in read_rows(result.output_dir / "rollouts.jsonl"))
+    assert all(line["wanted"] == line["reward"] for line in read_records(result.output_dir / "rollouts.jsonl"))
 
 
 def test_a_function_from_a_file_adds_to_a_reward_model(ppo, tmp_path):

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from llmtune.data.sequences import Example, TokenSequence
-from llmtune.models.placement import Placement
-from llmtune.models.precision import Precision
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.models.placement import Placement, Precision
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.value_head import ValueHead

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from llmtune import UsageError
 from llmtune.cli.main import main
 from reference import logits, saved_weights
-from tiny import CHATS, chat, write_rows
+from tiny import CHATS, chat, write_records
 
 
 def test_what_a_run_holds(train):
@@ -42,7 +42,7 @@ def test_what_a_run_holds(train):
 )
 def test_the_saved_settings_run_again_from_elsewhere(flags, train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "relative.jsonl", CHATS)
+    write_records(tmp_path / "relative.jsonl", CHATS)
     run = train(dataset="relative.jsonl", **flags).output_dir
     monkeypatch.chdir(run)
     assert main(["llmtune.yaml", "--output_dir", "../again"]) == 0
@@ -98,7 +98,7 @@ def test_the_cards_example_loads_the_model_with_its_stops(method, train, base_mo
 
 
 def test_users_text_stays_text(train, tmp_path, capsys):
-    data = write_rows(tmp_path / "[bold]```<img>.jsonl", [chat("Hi \x1b[2J", "Yes")])
+    data = write_records(tmp_path / "[bold]```<img>.jsonl", [chat("Hi \x1b[2J", "Yes")])
     run = train(dataset=data, output_dir=tmp_path / "a b;c").output_dir
     printed = capsys.readouterr().out
     assert data.name in printed and f"--model_name_or_path '{run}'" in printed

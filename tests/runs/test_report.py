@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 from llmtune.runs import charts
 from reference import curve
-from tiny import PAIRS, chat, read_rows, write_rows
+from tiny import PAIRS, chat, read_records, write_records
 
 HOSTILE = '</td><script>alert(1)</script><img src="x">{{ 7*7 }}'
 
@@ -60,11 +60,11 @@ def test_a_reward_run_shows_how_its_scores_are_spread(train):
 
 
 def test_ppo_shows_its_answers_and_all_text_stays_text(ppo, tmp_path):
-    data = write_rows(tmp_path / "<script>.jsonl", [chat(HOSTILE)] * 4)
+    data = write_records(tmp_path / "<script>.jsonl", [chat(HOSTILE)] * 4)
     run = ppo(dataset=data, output_dir=tmp_path / "<img src=y>", eval_dataset={'"><img>': data}).output_dir
     page = Page(run)
     assert list(page.charts)[:2] == ["reward", "kl"]
-    assert page.text.count(HOSTILE) > len(read_rows(run / "rollouts.jsonl")) and "<img src=y>" in page.text
+    assert page.text.count(HOSTILE) > len(read_records(run / "rollouts.jsonl")) and "<img src=y>" in page.text
     assert not page.tags & {"script", "img", "link", "src", "href"}
 
 

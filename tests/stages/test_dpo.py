@@ -41,7 +41,7 @@ def start(tmp_path_factory):
     [
         ({"pref_beta": 0.3}, DPO, {"beta": 0.3}),
         (
-            {"pref_ftx": 0.5, "max_tokens_per_row": 1},
+            {"pref_ftx": 0.5, "micro_batch_tokens": 1},
             DPO,
             {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
         ),
@@ -132,7 +132,7 @@ def test_the_opening_that_bare_texts_share_is_their_prompt(dump):
 def test_dividing_changes_neither_training_nor_evaluation(train):
     flags = {"stage": "dpo", "dataset": PAIRS, "val_size": 3, "pref_ftx": 1, "optim": "sgd"}
     whole = train(**flags)
-    divided = train(**flags, packing=False, max_tokens_per_row=1, per_device_eval_batch_size=1)
+    divided = train(**flags, packing=False, micro_batch_tokens=1, per_device_eval_batch_size=1)
     assert divided.metrics["eval_loss"] == pytest.approx(whole.metrics["eval_loss"], abs=1e-5)
     torch.testing.assert_close(saved_weights(divided.output_dir), saved_weights(whole.output_dir))
 

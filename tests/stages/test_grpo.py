@@ -40,7 +40,7 @@ def terse(tmp_path_factory):
     [
         ({}, {}),
         (
-            {"grpo_loss": "grpo", "grpo_kl_coef": 0.3, "scale_rewards": "batch", "max_tokens_per_row": 1},
+            {"grpo_loss": "grpo", "grpo_kl_coef": 0.3, "scale_rewards": "batch", "micro_batch_tokens": 1},
             {"loss_type": "grpo", "beta": 0.3, "scale_rewards": "batch"},
         ),
         (
@@ -164,7 +164,7 @@ def test_check_foresees_a_whole_group(command, chat_model, chats):
     }
     one, more = (
         json.loads(
-            command("check", **SMALL | flags | {"num_generations": count}, max_tokens_per_row=9999).out
+            command("check", **SMALL | flags | {"num_generations": count}, micro_batch_tokens=9999).out
         )
         for count in (2, 5)
     )

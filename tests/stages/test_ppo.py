@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig, Tr
 from llmtune import UsageError
 from llmtune.cli.main import main
 from reference import curve, load_plain, logits, plain_scores, saved_weights
-from tiny import CHATS, FAMILIES, PAIRS, chat, make_model, make_tokenizer, read_rows, save_model, write_rows
+from tiny import CHATS, FAMILIES, PAIRS, chat, make_model, make_tokenizer, read_records, save_model, write_records
 
 FIGURES = (
     "reward",
@@ -34,7 +34,7 @@ FUNCTION = {"reward_model": None, "reward_function": low_ids}
 
 def test_the_three_commands_chain_at_their_defaults(chat_model, chats, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "pairs.jsonl", PAIRS)
+    write_records(tmp_path / "pairs.jsonl", PAIRS)
     for command in (
         f"--stage sft --model_name_or_path {chat_model} --dataset {chats} --output_dir runs/sft",
         "--stage rm --model_name_or_path runs/sft --dataset pairs.jsonl --output_dir runs/rm",
@@ -156,7 +156,7 @@ def test_the_models_generation_config_stays_out_of_rollouts_and_in_the_run(ppo, 
     plain, greedy = save_model(tmp_path / "plain"), save_model(tmp_path / "greedy")
     GenerationConfig(do_sample=True, top_k=1, repetition_penalty=3.0, eos_token_id=3).save_pretrained(greedy)
     runs = [ppo(model_name_or_path=model, **FUNCTION).output_dir for model in (plain, greedy)]
-    assert read_rows(runs[0] / "rollouts.jsonl") == read_rows(runs[1] / "rollouts.jsonl")
+    assert read_records(runs[0] / "rollouts.jsonl") == read_records(runs[1] / "rollouts.jsonl")
     assert GenerationConfig.from_pretrained(runs[1]).top_k == 1
 
 
@@ -206,7 +206,7 @@ def test_stored_statistics_normalise_a_reward_models_scores(ppo, rm_run):
         "per_device_train_batch_size": 4,
     }
     result, stored = ppo(max_steps=1, **flags), json.loads((rm_run / "train_results.json").read_text())
-    rewards = torch.tensor([line["reward"] for line in read_rows(result.output_dir / "rollouts.jsonl")])
+    rewards = torch.tensor([line["reward"] for line in read_records(result.output_dir / "rollouts.jsonl")])
     expected = ((rewards - stored["score_mean"]) / stored["score_std"]).square().mean() / 2
     assert result.history[0]["value_loss"] == pytest.approx(expected.item(), rel=1e-4)
 
@@ -230,10 +230,10 @@ def test_the_reference_and_the_reward_model_can_be_quantized(bits, use_cpu, ppo,
     flags = {
         "ref_model_quantization_bit": bits,
         "reward_model_quantization_bit": bits,
-        "max_tokens_per_row": 1,
+        "micro_batch_tokens": 1,
     }
     result = ppo(dataset=[{"prompt": "Hi"}] * 4, use_cpu=use_cpu, **flags)
-    lines = read_rows(result.output_dir / "rollouts.jsonl")
+    lines = read_records(result.output_dir / "rollouts.jsonl")
     chats = [chat("Hi", line["answer"])["messages"] for line in lines]
     stock = BitsAndBytesConfig(
         load_in_4bit=bits == 4,
@@ -259,7 +259,7 @@ def test_the_reference_and_the_reward_model_can_stay_on_the_cpu(ppo):
 
 def test_a_policy_that_drifts_too_far_gets_a_new_rollout(ppo):
     for limit, steps in ((100, [0, 4]), (1e-6, [0, 2, 4, 6])):
-        lines = read_rows(ppo(ppo_max_drift=limit).output_dir / "rollouts.jsonl")
+        lines = read_records(ppo(ppo_max_drift=limit).output_dir / "rollouts.jsonl")
         assert sorted({line["step"] for line in lines}) == steps
 
 

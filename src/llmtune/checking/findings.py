@@ -6,9 +6,9 @@ from typing import Any
 from llmtune.checking.forecast import Forecast
 from llmtune.checking.survey import survey
 from llmtune.data.report import Report
-from llmtune.engine.plan import Plan
-from llmtune.models.vocabulary import saved_stops
+from llmtune.models.loading.vocabulary import saved_stops
 from llmtune.plurals import counted
+from llmtune.training.plan import Plan
 
 _BAR = 40
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 import datasets
 import numpy
 
-from llmtune.data.arrow import to_examples
-from llmtune.data.sequences import Example, shared_length
-from llmtune.engine.plan import Plan
+from llmtune.data.examples import Example, shared_length, to_examples
+from llmtune.training.plan import Plan
 
 _BATCH, _SHORTEST_BUCKET = 1024, 16
 
@@ -40,8 +39,8 @@ def survey(plan: Plan, end: int | None, stops: Sequence[int]) -> Survey:
         prompts.append(_prompt_key(example))
         for sequence in example.sequences:
             lengths[max(1 << (len(sequence.ids) - 1).bit_length(), _SHORTEST_BUCKET)] += 1
-            if any(sequence.trained):
-                found.ended += sequence.ids[::-1][sequence.trained[::-1].index(True)] in stops
+            if any(sequence.loss_mask):
+                found.ended += sequence.ids[::-1][sequence.loss_mask[::-1].index(True)] in stops
             found.trains_end = found.trains_end or end in sequence.labels
         found.tokens += example.tokens
         found.trained_tokens += example.targets
@@ -90,7 +89,7 @@ def _prompt_key(example: Example) -> int:
     end = len(sequence.ids)
     if example.extras.get("pairs"):
         end = shared_length(sequence.ids, example.sequences[0].ids)
-    elif any(sequence.trained):
-        backwards = sequence.trained[::-1]
+    elif any(sequence.loss_mask):
+        backwards = sequence.loss_mask[::-1]
         end -= backwards.index(False, backwards.index(True))
     return _key([sequence.ids[: end if end > 1 else None]])

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import psutil
 import torch
 
-from llmtune.data.sequences import Example
-from llmtune.engine import memory
-from llmtune.engine.assembly import equip
-from llmtune.engine.events import Events
-from llmtune.engine.plan import Plan
+from llmtune.data.examples import Example
 from llmtune.errors import UsageError
+from llmtune.training import memory
+from llmtune.training.assembly import equip
+from llmtune.training.events import Events
+from llmtune.training.plan import Plan
 
 _PASSES = 2  # the second has the optimizer's state beside it, and no warming up
 
@@ -30,7 +30,7 @@ def trial(plan: Plan, row: Sequence[Example]) -> dict[str, float]:
     optimizer = torch.optim.AdamW([weight for weight in scorer.parameters() if weight.requires_grad], lr=0)
     for _ in range(_PASSES):
         began = time.perf_counter()
-        with memory.advising(memory.for_rows(plan.stage.runtime.budget)), scorer.passing_rows():
+        with memory.advising(memory.for_rows(plan.stage.runtime.budget)), scorer.fast_paths():
             scores = scorer(scorer.lay_out(row))
             # Any loss of these takes the same time and memory.
             total = scores.logprobs.sum() + scores.values.sum() + scores.end_values.sum()

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.files import read_settings
 from llmtune.config.spellings import current_name
 from llmtune.config.values import convert
+from llmtune.config.yaml_files import read_settings
 from llmtune.errors import UsageError, did_you_mean
 
 COMMANDS = ("check", "chat", "predict", "eval", "export")

@@ -9,7 +9,7 @@ from llmtune.errors import UsageError
 
 def run(settings: dict[str, Any]) -> None:
     # Imported late, so that `llmtune --help` does not wait for torch.
-    from llmtune.checking import workflow
+    from llmtune.checking import check as workflow
     from llmtune.config.parse import parse_settings
     from llmtune.stages import find_stage
 

@@ -11,8 +11,8 @@ from llmtune.config.values import convert
 
 
 def chat(settings: dict[str, Any]) -> None:
-    from llmtune.engine import terminal
-    from llmtune.inference import chat
+    from llmtune.serving import chat
+    from llmtune.training import terminal
 
     if isinstance(answers := sys.stdout, io.TextIOWrapper):
         answers.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
@@ -21,15 +21,15 @@ def chat(settings: dict[str, Any]) -> None:
 
 
 def predict(settings: dict[str, Any]) -> None:
-    from llmtune.engine import terminal
-    from llmtune.inference import predict
+    from llmtune.serving import predict
+    from llmtune.training import terminal
 
     with terminal.showing_notices():
         predict.run(parse_request("predict", settings))
 
 
 def evaluate(settings: dict[str, Any]) -> None:
-    from llmtune.inference import evaluation
+    from llmtune.evaluation import evaluate as evaluation
 
     as_json = convert("json", settings.pop("json", False), bool)
     run_and_print(lambda: evaluation.run(parse_request("eval", settings)), as_json)

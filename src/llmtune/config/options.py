@@ -40,7 +40,7 @@ class RunOptions(Options):
     """Where the run is saved."""
     overwrite_output_dir: bool = False
     """Replace the run that the output directory holds."""
-    max_tokens_per_row: PositiveInt | None = None
+    micro_batch_tokens: PositiveInt | None = None
     """Tokens in one forward pass. It decides memory, never the result. Default: chosen for the hardware."""
     packing: bool = True
     """Lay sequences into packed rows. With false they are padded."""

@@ -22,7 +22,7 @@ COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith("_col
 REWARD = {"reward_model", "reward_model_quantization_bit", "reward_model_device"}
 
 _SWITCHES = {"bf16", "fp16", "use_cpu"}  # which training leaves to the Trainer
-_LOADING = {*ModelOptions.model_fields, *_SWITCHES, "max_tokens_per_row", "packing", "device_map"}
+_LOADING = {*ModelOptions.model_fields, *_SWITCHES, "micro_batch_tokens", "packing", "device_map"}
 _READING = {"dataset", "dataset_dir", "max_samples", "encoding", "skip_bad_rows", "preprocessing_num_workers"}
 _ROWS = {*_READING, *COLUMN_FLAGS, *TEMPLATE, *SHAPING}
 _ANSWERS = {*_ROWS, *DECODING, *REWARD, "reward_label"}

@@ -14,11 +14,10 @@ from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.options import Config
-from llmtune.data.arrow import SCHEMA, to_batch
-from llmtune.data.encoding import Encoder, encode_all
+from llmtune.data.encoders.encoder import Encoder, encode_all
+from llmtune.data.examples import SCHEMA, digest, to_batch
+from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
-from llmtune.data.sequences import digest
-from llmtune.data.sources import Source
 from llmtune.errors import UsageError
 
 _EXAMPLES_PER_WRITE = 256

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, Field
 
-from llmtune.data.records import Record
+from llmtune.data.readers.records import Record
 from llmtune.errors import UsageError
 from llmtune.plurals import counted
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llmtune import ranks
-from llmtune.data.encoding import Encoder, encode_all
-from llmtune.data.records import Record
+from llmtune.data.encoders.encoder import Encoder, encode_all
+from llmtune.data.examples import Example, digest
+from llmtune.data.readers.records import Record
+from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
-from llmtune.data.sequences import Example, digest
-from llmtune.data.sources import Source
+from llmtune.distributed import ranks
 from llmtune.errors import UsageError
 
 logger = logging.getLogger(__name__)

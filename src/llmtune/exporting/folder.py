@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from llmtune.config.files import EXPORT_RECORD, read_mapping
+from llmtune.config.yaml_files import EXPORT_RECORD, read_mapping
 from llmtune.errors import UsageError, first_line
 from llmtune.runs import atomic
 

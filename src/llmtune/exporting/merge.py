@@ -7,12 +7,12 @@ import torch
 
 from llmtune.exporting.reward import as_classifier
 from llmtune.exporting.trained import Trained
-from llmtune.models.adapters import merge_all
-from llmtune.models.files import find_file
-from llmtune.models.loader import load_base
-from llmtune.models.precision import cast
-from llmtune.models.quantization import dequantize
-from llmtune.models.vocabulary import fit_vocabulary, generation_config
+from llmtune.models.loading.adapters import merge_all
+from llmtune.models.loading.loader import load_base
+from llmtune.models.loading.locations import find_file
+from llmtune.models.loading.quantization import dequantize
+from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
+from llmtune.models.placement import cast
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 

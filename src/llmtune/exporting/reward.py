@@ -6,11 +6,11 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
-from llmtune.data.rendering import ChatRenderer
+from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.errors import UsageError
 from llmtune.exporting.comparison import CHATS
+from llmtune.models.loading.vocabulary import fit_vocabulary
 from llmtune.models.value_head import ValueHead
-from llmtune.models.vocabulary import fit_vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from llmtune.config.export_options import ExportConfig
-from llmtune.data.rendering import ChatRenderer
+from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.exporting.comparison import CHATS, outputs, sample_ids
-from llmtune.models.loader import load_frozen
-from llmtune.models.placement import Placement
-from llmtune.models.precision import Precision
-from llmtune.models.source import ModelSource
+from llmtune.models.loading.loader import load_frozen
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.placement import Placement, Precision
 from llmtune.models.value_head import ValueHead, find_value_head
 
 

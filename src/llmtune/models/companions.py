@@ -11,17 +11,17 @@ from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel
 
 from llmtune.config.options import Config
-from llmtune.models.adapters import load_all
-from llmtune.models.files import Location
-from llmtune.models.lineage import plan_start
-from llmtune.models.loader import frozen
-from llmtune.models.lora import rewrites_base
-from llmtune.models.prefix import has_prefix
-from llmtune.models.quantization import quantization_states
-from llmtune.models.rope import rope_of
-from llmtune.models.sharding import copy_tree
-from llmtune.models.source import ModelSource
-from llmtune.models.stacking import token_ids
+from llmtune.distributed.sharding import copy_tree
+from llmtune.models.loading.adapters import load_all
+from llmtune.models.loading.lineage import plan_start
+from llmtune.models.loading.loader import frozen
+from llmtune.models.loading.locations import Location
+from llmtune.models.loading.quantization import quantization_states
+from llmtune.models.loading.rope import rope_of
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.lora import rewrites_base
+from llmtune.models.methods.prefix import has_prefix
+from llmtune.models.methods.stacking import token_ids
 
 
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:

@@ -7,9 +7,9 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError, did_you_mean
-from llmtune.models import families
-from llmtune.models.sharding import size_of
+from llmtune.models.loading import families
 
 
 def without_peft(model: PreTrainedModel | PeftModel) -> PreTrainedModel:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from llmtune.data.rows import MIN_SHARED, padded_row
-from llmtune.data.sequences import Example, TokenSequence
+from llmtune.data.batches import MIN_SHARED, pad
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.distributed.sharding import gathering_in_backward, runnable
 from llmtune.errors import UsageError
-from llmtune.models import liger
-from llmtune.models.attention import CannotPack
-from llmtune.models.comparison import TOLERANCE, check_liger, problem_of, proven_kernels
-from llmtune.models.fusing import liger_operators
-from llmtune.models.head import ChunkedHead, from_logits
-from llmtune.models.kernels import FLASH_ATTN, Kernel, kernel_choices
+from llmtune.kernels import liger
+from llmtune.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
+from llmtune.kernels.comparison import TOLERANCE, check_liger, problem_of, proven_kernels
+from llmtune.kernels.fusing import liger_operators
+from llmtune.kernels.logprobs import ChunkedHead, from_logits
+from llmtune.kernels.packed_attention import CannotPack
+from llmtune.models.methods.prefix import has_prefix
 from llmtune.models.modules import other_layer_types
-from llmtune.models.prefix import has_prefix
 from llmtune.models.scorer import Scorer
-from llmtune.models.sharding import gathering_in_backward, runnable
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class _Probe:
         prefix, other = text[: MIN_SHARED + 2], [1 - min(text[0], 1), *text[:MIN_SHARED:-1]]
         sequences = [text[: 2 * MIN_SHARED], prefix + text[-4:], other]
         self.examples = [Example(0, [TokenSequence.labelled(ids)]) for ids in sequences]
-        self.row = padded_row([example.sequences[0] for example in self.examples]).to(self.device)
+        self.row = pad([example.sequences[0] for example in self.examples]).to(self.device)
         self.hidden, self.expected = self._stock()
 
     @torch.no_grad()
@@ -145,7 +145,7 @@ class _Probe:
         row = self.scorer.lay_out(self.examples)
         # A causal layer leaks into later tokens, so the sequence at the row's end has all others to fear.
         last, targets = int(row.ends.argmax()), [example.targets for example in self.examples]
-        with self.scorer.passing_rows():
+        with self.scorer.fast_paths():
             (gradient,) = torch.autograd.grad(logprobs.split(targets)[last].sum(), embedded)
         gradient[0, row.positions.split(targets)[last]] = 0
         if gradient.nan_to_num(0, 0, 0).any():
@@ -165,7 +165,7 @@ class _Probe:
         return hidden, expected
 
     def _score(self) -> Tensor:
-        with self.scorer.passing_rows():
+        with self.scorer.fast_paths():
             return self.scorer(self.scorer.lay_out(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:

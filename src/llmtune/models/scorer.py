@@ -12,18 +12,24 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from llmtune.data.packing import group_for_packing, group_for_padding
-from llmtune.data.rows import Row, packed_row, padded_row, shifted_row
-from llmtune.data.sequences import Example
+from llmtune.data.batches import (
+    MicroBatch,
+    group_for_packing,
+    group_for_padding,
+    pack,
+    pad,
+    pack_shifted,
+)
+from llmtune.data.examples import Example
+from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
-from llmtune.models.attention import Packing, packed_attention_on
-from llmtune.models.fusing import Compiler, compiling, fusing
-from llmtune.models.head import ChunkedHead, from_logits
-from llmtune.models.kernels import Kernel, LayerKind
+from llmtune.kernels.attention import Kernel, LayerKind
+from llmtune.kernels.fusing import Compiler, compiling, fusing
+from llmtune.kernels.logprobs import ChunkedHead, from_logits
+from llmtune.kernels.packed_attention import Packing, packed_attention_on
+from llmtune.models.methods.prefix import has_prefix
 from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.placement import Placement
-from llmtune.models.prefix import has_prefix
-from llmtune.models.sharding import runnable
 from llmtune.models.value_head import ValueHead
 
 logger = logging.getLogger(__name__)
@@ -111,10 +117,10 @@ class Scorer(nn.Module):
             return group_for_padding(examples, budget)
         return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
 
-    def lay_out(self, examples: Sequence[Example]) -> Row:
+    def lay_out(self, examples: Sequence[Example]) -> MicroBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
-        packed = shifted_row if self.shifts_attention and self.training else packed_row
-        return (packed if self.kernels else padded_row)(sequences).to(self.placement.device)
+        packed = pack_shifted if self.shifts_attention and self.training else pack
+        return (packed if self.kernels else pad)(sequences).to(self.placement.device)
 
     def fast_layers(self) -> AbstractContextManager[None]:
         if self.compiler and self.training:
@@ -122,14 +128,14 @@ class Scorer(nn.Module):
         return fusing(self.lm, self.liger, self.fuses)
 
     @contextmanager
-    def passing_rows(self) -> Iterator[None]:
+    def fast_paths(self) -> Iterator[None]:
         """Must span the backward pass too, in which activation checkpointing runs the layers again."""
         with ExitStack() as stack:
             if self.kernels:
                 stack.enter_context(packed_attention_on(self.lm))
             stack.enter_context(self.fast_layers())
             if self.critic:
-                stack.enter_context(self.critic.passing_rows())
+                stack.enter_context(self.critic.fast_paths())
             self._in_pass = True
             try:
                 yield
@@ -141,25 +147,25 @@ class Scorer(nn.Module):
         """Each example's scores, in evaluation mode."""
         self.eval()
         groups, found = self.group(examples, budget), dict[int, Scores]()
-        with self.passing_rows():  # all rows are under way before the host waits for any
+        with self.fast_paths():  # all rows are under way before the host waits for any
             scores = [self(self.lay_out(group), entropy) for group in groups]
         for group, own in zip(groups, scores, strict=True):
             found.update(zip(map(id, group), own.by_example(group), strict=True))
         return [found[id(example)] for example in examples]
 
-    def forward(self, row: Row, entropy: bool = False) -> Scores:
-        assert self._in_pass, "outside passing_rows(), packed sequences would see each other"
+    def forward(self, row: MicroBatch, entropy: bool = False) -> Scores:
+        assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
             return self._score(row, entropy)
 
-    def inputs(self, row: Row) -> dict[str, Any]:
+    def inputs(self, row: MicroBatch) -> dict[str, Any]:
         """The row as the model's keywords."""
         if row.plan is None:
             return {"input_ids": row.input_ids, "attention_mask": row.attention_mask}
         packing = Packing([row.plan, *filter(None, [row.shifted_plan])], self.kernels, self.kernels_used)
         return {"input_ids": row.input_ids, "position_ids": row.position_ids, "packing": packing}
 
-    def _score(self, row: Row, entropy: bool) -> Scores:
+    def _score(self, row: MicroBatch, entropy: bool) -> Scores:
         inputs = self.inputs(row) | {"use_cache": False}
         if balance := self.training and self.router_weight > 0:
             inputs["output_router_logits"] = True

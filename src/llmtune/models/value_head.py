@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
-from llmtune.models.files import find_file
-from llmtune.models.source import ModelSource
+from llmtune.models.loading.locations import find_file
+from llmtune.models.loading.source import ModelSource
 
 FILE = "value_head.safetensors"
 
 
-class Spread(NamedTuple):
+class MeanStd(NamedTuple):
     mean: float
     std: float
 
@@ -30,7 +30,7 @@ class ValueHead(nn.Module):
         super().__init__()
         size = lm.get_output_embeddings().weight.shape[1]
         self.weight = nn.Parameter(torch.zeros(1, size, device=lm.device))
-        self.spread: Spread | None = None  # of a finished reward model's scores
+        self.spread: MeanStd | None = None  # of a finished reward model's scores
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (hidden.float() * self.weight).sum(-1)  # autocast would round a matrix product
@@ -50,7 +50,7 @@ class ValueHead(nn.Module):
         if weight.shape != self.weight.shape:
             raise UsageError(f"The value head {path} is for a model of another width.")
         self.weight.copy_(weight)
-        self.spread = Spread(float(metadata["mean"]), float(metadata["std"])) if "std" in metadata else None
+        self.spread = MeanStd(float(metadata["mean"]), float(metadata["std"])) if "std" in metadata else None
 
 
 def find_value_head(reward_model: ModelSource, options: ModelOptions) -> Path:

@@ -12,11 +12,12 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
 from llmtune.errors import UsageError
-from llmtune.models import stacking, value_head
-from llmtune.models.files import Location
-from llmtune.models.lineage import HOLDS, Adapter
-from llmtune.models.lora import rewrites_base, sparing_experts
-from llmtune.models.prefix import has_prefix
+from llmtune.models import value_head
+from llmtune.models.loading.lineage import HOLDS, Adapter
+from llmtune.models.loading.locations import Location
+from llmtune.models.methods import stacking
+from llmtune.models.methods.lora import rewrites_base, sparing_experts
+from llmtune.models.methods.prefix import has_prefix
 from llmtune.models.scorer import Scorer
 
 CRITIC = "critic.safetensors"

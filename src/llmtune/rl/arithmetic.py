@@ -1,9 +1,34 @@
 """PPO's and GRPO's arithmetic, as pure functions. A tensor has an entry for each answer token."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from llmtune.models.value_head import MeanStd
+
+
+@dataclass
+class RunningMeanStd:
+    """The mean and standard deviation of every score so far, by Welford's method."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def add(self, scores: Sequence[float]) -> MeanStd:
+        for score in scores:
+            self.count += 1
+            departure = score - self.mean
+            self.mean += departure / self.count
+            self.squares += departure * (score - self.mean)
+        return MeanStd(self.mean, math.sqrt(self.squares / self.count))
+
+
+def normalise(scores: Sequence[float], spread: MeanStd) -> list[float]:
+    return [(score - spread.mean) / (spread.std or 1.0) for score in scores]
 
 
 def token_rewards(log_ratio: Tensor, score: float, kl_coef: float) -> Tensor:

@@ -7,16 +7,16 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from llmtune.config.options import Config
-from llmtune.models.adapters import merged
 from llmtune.models.companions import frozen_copy
-from llmtune.models.precision import cast
-from llmtune.models.prefix import has_prefix
+from llmtune.models.loading.adapters import merged
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.prefix import has_prefix
+from llmtune.models.methods.tuning import add_method
+from llmtune.models.placement import cast
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import ModelSource
-from llmtune.models.tuning import add_method
 from llmtune.models.value_head import ValueHead, starting_value_head
-from llmtune.rl.reward_model import RewardModel
-from llmtune.rl.rewards import Reward
+from llmtune.rl.rewards.base import Reward
+from llmtune.rl.rewards.model import RewardModel
 
 logger = logging.getLogger(__name__)
 

@@ -14,17 +14,17 @@ from torch import nn
 from transformers import TrainerState
 
 from llmtune.config.options import Config
-from llmtune.data.prompts import PromptEncoder
-from llmtune.data.sequences import Example, TokenSequence
+from llmtune.data.encoders.prompts import PromptEncoder
+from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.splits import first_row
-from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError
-from llmtune.models.loader import switch_off_dropout
+from llmtune.models.loading.loader import switch_off_dropout
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import ModelSource
 from llmtune.rl import journal
 from llmtune.rl.reference import Reference
 from llmtune.rl.rollouts import Answer, Rollouts, summarise
+from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class OnlineStage(Stage):
     def _roll_out(
         self, prompts: list[Example], seeds: random.Random, state: TrainerState, is_training: bool
     ) -> list[Answer]:
-        count = self.answers_per_prompt if is_training else 1
+        count = self.completions_per_prompt if is_training else 1
         drawn = [[seeds.getrandbits(63) for _ in range(count)] for _ in prompts]
         return self.rollouts.collect(
             prompts, drawn, self.runtime, state, self.scores_policy or not is_training

@@ -4,12 +4,12 @@ from llmtune.config.options import Config
 from llmtune.config.stage_options import ReferenceOptions
 from llmtune.errors import UsageError
 from llmtune.models.companions import frozen_copy
-from llmtune.models.loader import load_frozen
+from llmtune.models.loading.loader import load_frozen
+from llmtune.models.loading.quantization import Quantization
+from llmtune.models.loading.source import ModelSource, open_other
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
-from llmtune.models.quantization import Quantization
 from llmtune.models.scorer import Scorer
-from llmtune.models.source import ModelSource, open_other
 
 
 class Reference:

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from transformers import TrainerState
 
 from llmtune.config.options import Config
-from llmtune.data.rendering import ChatRenderer
-from llmtune.data.sequences import Example
-from llmtune.engine import memory
-from llmtune.engine.runtime import Runtime
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.examples import Example
 from llmtune.errors import UsageError
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.models.source import ModelSource
-from llmtune.models.value_head import Spread
-from llmtune.rl.judges import open_reward_models
+from llmtune.models.value_head import MeanStd
 from llmtune.rl.reference import Reference
-from llmtune.rl.reward_function import RewardFunction
-from llmtune.rl.reward_model import RewardModel
-from llmtune.rl.rewards import Completion, Reward
+from llmtune.rl.rewards.base import Completion, Reward
+from llmtune.rl.rewards.function import RewardFunction
+from llmtune.rl.rewards.loading import open_reward_models
+from llmtune.rl.rewards.model import RewardModel
 from llmtune.rl.sampling import Sampler, TransformersSampler
+from llmtune.training import memory
+from llmtune.training.runtime import Runtime
 
 _NOT_SCORED = Scores(*[torch.zeros(0)] * 5)
 
@@ -85,7 +85,7 @@ class Rollouts:
         self.sources |= reference.sources if reference else {}
 
     @property
-    def known_spread(self) -> Spread | None:
+    def known_spread(self) -> MeanStd | None:
         """Of the scores, if they come from a reward model alone that has it on record."""
         only = self.rewards[0]
         head = only.model.value_head if isinstance(only, RewardModel) and self._weights == [1] else None

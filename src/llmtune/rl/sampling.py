@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from llmtune.models.decoding import Decoding
-from llmtune.models.generation import Generator
+from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Decoding
 from llmtune.models.scorer import Scorer, Scores
 
 

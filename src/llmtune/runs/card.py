@@ -9,9 +9,9 @@ import yaml
 from huggingface_hub.repocard import metadata_load
 
 from llmtune.config.model_options import ModelOptions
-from llmtune.models.files import find_file
-from llmtune.models.quantization import Quantization
-from llmtune.models.source import ModelSource
+from llmtune.models.loading.locations import find_file
+from llmtune.models.loading.quantization import Quantization
+from llmtune.models.loading.source import ModelSource
 from llmtune.secrecy import redact
 
 _CHAT = """

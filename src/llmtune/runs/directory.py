@@ -10,19 +10,19 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from llmtune.config.files import MANIFEST, as_manifest, is_run, read_settings
 from llmtune.config.model_options import ModelOptions
+from llmtune.config.yaml_files import MANIFEST, as_manifest, is_run, read_settings
+from llmtune.distributed.sharding import reshard, whole_on_host
 from llmtune.errors import UsageError
 from llmtune.models import value_head
-from llmtune.models.bases import KEPT_BASE
-from llmtune.models.files import Location
-from llmtune.models.lineage import Adapter
+from llmtune.models.loading.bases import KEPT_BASE
+from llmtune.models.loading.lineage import Adapter
+from llmtune.models.loading.locations import Location
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer
-from llmtune.models.sharding import reshard, whole_on_host
-from llmtune.models.source import ModelSource
 from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
 from llmtune.runs import atomic, checkpoints
-from llmtune.runs.base import settle_base
+from llmtune.runs.kept_base import settle_base
 from llmtune.runs.plot import PLOT
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from typing import Any
 
 from llmtune.config.model_options import HubOptions
 from llmtune.config.options import GROUPS, Config, LoraOptions
-from llmtune.data.sources import data_folder, is_in_data_folder
-from llmtune.data.templates import built_in_names
-from llmtune.models.earlier import quantizes_experts, uses_4_bits
-from llmtune.models.source import ModelSource
+from llmtune.data.chat.templates import built_in_names
+from llmtune.data.readers.sources import data_folder, is_in_data_folder
+from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
+from llmtune.models.loading.source import ModelSource
 
 # These say what to do with one directory once; they are no part of the recipe.
 _ONE_TIME = {"overwrite_output_dir", "overwrite_cache", "resume_from_checkpoint", "local_rank"}

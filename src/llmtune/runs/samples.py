@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.data.sequences import Example
+from llmtune.data.examples import Example
 
 SHOWN = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -26,9 +26,9 @@ def spans(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> It
     """Pieces of printable text, and whether each is trained."""
     for example in examples:
         for sequence in example.sequences:
-            labels = f", {sum(sequence.trained)} trained" * bool(example.targets)
+            labels = f", {sum(sequence.loss_mask)} trained" * bool(example.targets)
             yield f"--- row {example.row}: {len(sequence.ids)} tokens{labels}\n", False
-            pairs = zip(sequence.ids, sequence.trained, strict=True)
+            pairs = zip(sequence.ids, sequence.loss_mask, strict=True)
             for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
                 text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
                 yield printable(text), trained

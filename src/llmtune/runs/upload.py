@@ -6,11 +6,11 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from llmtune.config.files import EXPORT_RECORD, MANIFEST
 from llmtune.config.model_options import HubOptions
+from llmtune.config.yaml_files import EXPORT_RECORD, MANIFEST
 from llmtune.errors import UsageError, first_line
 from llmtune.models import value_head
-from llmtune.models.bases import KEPT_BASE
+from llmtune.models.loading.bases import KEPT_BASE
 
 # Left behind, these would make loaders take the repository for what it was. Its history keeps them.
 _OF_AN_EARLIER_UPLOAD = [

@@ -1,6 +1,5 @@
 """The dispatcher: a stage's name to its class."""
 
-from llmtune.engine.stage import Stage
 from llmtune.errors import UsageError, did_you_mean
 from llmtune.stages.dpo import DirectPreferenceOptimisation
 from llmtune.stages.grpo import GroupRelativePolicyOptimisation
@@ -8,6 +7,7 @@ from llmtune.stages.ppo import ProximalPolicyOptimisation
 from llmtune.stages.pt import Pretraining
 from llmtune.stages.rm import RewardModelling
 from llmtune.stages.sft import SupervisedFineTuning
+from llmtune.training.stage import Stage
 
 STAGES: dict[str, type[Stage]] = {
     "pt": Pretraining,

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from llmtune.config.options import Config
-from llmtune.data.pairs import LabelledPairEncoder
-from llmtune.data.rows import tensor_like, to_device
-from llmtune.data.sequences import Example
+from llmtune.data.batches import tensor_like, to_device
+from llmtune.data.encoders.pairs import LabelledPairEncoder
+from llmtune.data.examples import Example
 from llmtune.data.splits import first_row
-from llmtune.engine.pairwise import PairStage, by_pair
-from llmtune.engine.stage import Loss
 from llmtune.errors import UsageError
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.models.source import ModelSource
 from llmtune.rl import preference_losses
 from llmtune.rl.reference import Reference
+from llmtune.stages.pairwise import PairStage, by_pair
+from llmtune.training.stage import Loss
 
 _SIMPO_GAMMA = 0.5
 
@@ -115,7 +115,7 @@ class DirectPreferenceOptimisation(PairStage):
 
 def _sums(scores: Scores, examples: Sequence[Example], with_prompt: bool = False) -> Tensor:
     """Each sequence's log-probability, of its answer alone or with any labels that its prompt has."""
-    parts = scores.logprobs.split([sum(each.trained) for example in examples for each in example.sequences])
+    parts = scores.logprobs.split([sum(each.loss_mask) for example in examples for each in example.sequences])
     skipped = (
         0 if with_prompt else count for example in examples for count in example.extras["prompt_labels"]
     )
@@ -125,7 +125,7 @@ def _sums(scores: Scores, examples: Sequence[Example], with_prompt: bool = False
 def _lengths(examples: Sequence[Example], with_prompt: bool = False) -> Tensor:
     """[pairs, 2]: the tokens in those sums."""
     counts = [
-        sum(each.trained) - (0 if with_prompt else skipped)
+        sum(each.loss_mask) - (0 if with_prompt else skipped)
         for example in examples
         for each, skipped in zip(example.sequences, example.extras["prompt_labels"], strict=True)
     ]

@@ -6,16 +6,16 @@ from typing import ClassVar
 import torch
 
 from llmtune.config.options import Config
-from llmtune.data.rows import tensor_like
-from llmtune.data.sequences import Example
-from llmtune.engine.stage import Loss
-from llmtune.engine.steps import Pace
+from llmtune.data.batches import tensor_like
+from llmtune.data.examples import Example
 from llmtune.errors import UsageError
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scores
-from llmtune.models.source import ModelSource
 from llmtune.rl import arithmetic
 from llmtune.rl.online import OnlineStage
 from llmtune.rl.rollouts import Answer, summarise
+from llmtune.training.stage import Loss
+from llmtune.training.steps import RolloutSchedule
 
 _CLIP = 0.2
 
@@ -29,7 +29,7 @@ class GroupRelativePolicyOptimisation(OnlineStage):
         super().__init__(
             config, source, no_reference_with=None if config.grpo_kl_coef else "--grpo_kl_coef 0"
         )
-        self.pace, self.answers_per_prompt = Pace(passes=config.grpo_epochs), config.num_generations
+        self.pace, self.completions_per_prompt = RolloutSchedule(passes=config.grpo_epochs), config.num_generations
         self.scores_policy = config.grpo_epochs > 1  # a lone step is taken by the very policy that sampled
         if not self.scores_policy and (config.grpo_clip or config.grpo_clip_high):
             flag = "--grpo_clip" if config.grpo_clip else "--grpo_clip_high"
@@ -40,7 +40,7 @@ class GroupRelativePolicyOptimisation(OnlineStage):
         return tuple(name for name in cls.metric_names if name != "kl" or config.grpo_kl_coef)
 
     def learn_from(self, answers: Sequence[Answer]) -> tuple[list[Example], dict[str, float]]:
-        config, size, figures = self.config, self.answers_per_prompt, summarise(answers)
+        config, size, figures = self.config, self.completions_per_prompt, summarise(answers)
         scores = torch.tensor([answer.score for answer in answers], dtype=torch.float64).view(-1, size)
         advantages = arithmetic.group_advantages(scores, config.scale_rewards).flatten().tolist()
         kept = []

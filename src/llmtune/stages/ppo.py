@@ -8,17 +8,17 @@ import torch
 from torch import nn
 
 from llmtune.config.options import Config
-from llmtune.data.rows import tensor_like
-from llmtune.data.sequences import Example
-from llmtune.engine.stage import Loss
-from llmtune.engine.steps import Pace
+from llmtune.data.batches import tensor_like
+from llmtune.data.examples import Example
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.models.source import ModelSource
 from llmtune.rl import arithmetic
+from llmtune.rl.arithmetic import RunningMeanStd, normalise
 from llmtune.rl.critic import add_critic
 from llmtune.rl.online import OnlineStage
 from llmtune.rl.rollouts import Answer, summarise
-from llmtune.rl.scaling import RunningSpread, normalise
+from llmtune.training.stage import Loss
+from llmtune.training.steps import RolloutSchedule
 
 
 class ProximalPolicyOptimisation(OnlineStage):
@@ -26,9 +26,9 @@ class ProximalPolicyOptimisation(OnlineStage):
 
     def __init__(self, config: Config, source: ModelSource) -> None:
         super().__init__(config, source)
-        self.pace = Pace(config.ppo_buffer_size, config.ppo_epochs)
+        self.pace = RolloutSchedule(config.ppo_buffer_size, config.ppo_epochs)
         self.kl_coef = config.ppo_kl_coef
-        self.seen_scores = RunningSpread()
+        self.seen_scores = RunningMeanStd()
         # Text that is only continued has no natural end.
         penalty, clip = config.missing_eos_penalty, config.ppo_score_clip
         self.unfinished_penalty = float(not self.renderer.is_plain) if penalty is None else penalty
@@ -106,6 +106,6 @@ class ProximalPolicyOptimisation(OnlineStage):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
-        self.seen_scores = RunningSpread(**state["seen_scores"])
+        self.seen_scores = RunningMeanStd(**state["seen_scores"])
         if self.config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
             self.kl_coef = state["kl_coef"]

@@ -4,10 +4,10 @@ import copy
 from typing import Any
 
 from llmtune.config.options import Config
-from llmtune.data.documents import DocumentEncoder
-from llmtune.engine.next_token import NextTokenStage
+from llmtune.data.encoders.documents import DocumentEncoder
 from llmtune.errors import UsageError
-from llmtune.models.source import ModelSource
+from llmtune.models.loading.source import ModelSource
+from llmtune.stages.next_token import NextTokenStage
 
 
 class Pretraining(NextTokenStage):

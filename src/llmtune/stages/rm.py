@@ -10,16 +10,15 @@ from torch.nn.functional import logsigmoid
 from transformers import TrainerState
 
 from llmtune.config.options import Config
-from llmtune.data.arrow import to_examples
-from llmtune.data.pairs import PairEncoder
-from llmtune.data.rows import tensor_like
-from llmtune.data.sequences import Example
+from llmtune.data.batches import tensor_like
+from llmtune.data.encoders.pairs import PairEncoder
+from llmtune.data.examples import Example, to_examples
 from llmtune.data.splits import first_row
-from llmtune.engine.pairwise import PairStage, by_pair
-from llmtune.engine.stage import Loss
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.models.source import ModelSource
-from llmtune.models.value_head import Spread, find_value_head, starting_value_head
+from llmtune.models.value_head import MeanStd, find_value_head, starting_value_head
+from llmtune.stages.pairwise import PairStage, by_pair
+from llmtune.training.stage import Loss
 
 _ROWS_FOR_SPREAD = 128
 
@@ -72,7 +71,7 @@ class RewardModelling(PairStage):
             for figure in ("score_mean", "score_std")
         }
         assert self.runtime.scorer.value_head is not None
-        self.runtime.scorer.value_head.spread = Spread(*spread.values())
+        self.runtime.scorer.value_head.spread = MeanStd(*spread.values())
         return spread
 
     def next_command(self, run: str) -> list[str]:

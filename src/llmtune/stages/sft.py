@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from transformers import TrainerState
 
 from llmtune.config.options import Config
-from llmtune.data.chats import ChatEncoder
-from llmtune.data.sequences import Example
-from llmtune.engine import memory
-from llmtune.engine.next_token import NextTokenStage
-from llmtune.metrics import answers
-from llmtune.metrics.items import add_up
-from llmtune.models.decoding import Decoding
-from llmtune.models.generation import Generator
-from llmtune.models.source import ModelSource
+from llmtune.data.encoders.chats import ChatEncoder
+from llmtune.data.examples import Example
+from llmtune.evaluation import text_metrics as answers
+from llmtune.evaluation.items import add_up
+from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Decoding
+from llmtune.models.loading.source import ModelSource
+from llmtune.stages.next_token import NextTokenStage
+from llmtune.training import memory
 
 
 class SupervisedFineTuning(NextTokenStage):

@@ -1,0 +1,69 @@
+"""A check from start to end."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from llmtune.checking.findings import findings, in_words
+from llmtune.checking.forecast import forecast
+from llmtune.checking.survey import examples_of
+from llmtune.checking.trial import trial
+from llmtune.config.options import Config
+from llmtune.data.readers.sources import open_source
+from llmtune.distributed import ranks
+from llmtune.models.loading.locations import weight_files
+from llmtune.runs.directory import RunDirectory
+from llmtune.runs.output import Output
+from llmtune.training import terminal
+from llmtune.training.events import Events
+from llmtune.training.launch import launch
+from llmtune.training.plan import Plan, make_plan
+from llmtune.training.resume import choose_checkpoint, identify
+from llmtune.training.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+
+def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> dict[str, Any]:
+    """Prints what it finds, and returns that."""
+    plan = make_plan(stage, launch(stage, config, dry=True), Events([]))
+    expected = forecast(plan)
+    found = findings(plan, expected)
+    if dump:
+        _dump(plan, dump if ranks.index() == 0 else os.devnull)  # all ranks read a stream together
+    _refuse_what_training_would(plan)
+    if with_trial:
+        found["trial"] = trial(plan, expected.largest_row)
+    terminal.show_samples(plan.first_examples(), plan.source.tokenizer)
+    terminal.show_facts(in_words(found))
+    if plan.data.stream:
+        logger.info("The counts are of the first %d examples of the stream.", found["examples"])
+    if found["memory"]["estimate_bytes"] > expected.available:
+        logger.warning("The run may not fit on this machine. --trial would measure it.")
+    return found
+
+
+def _refuse_what_training_would(plan: Plan) -> None:
+    config = plan.config
+    for source in plan.stage.sources.values():
+        is_trained_anew = config.train_from_scratch and source is plan.source
+        if source.origin and not source.origin.revision and not is_trained_anew:
+            weight_files(source.origin, config)
+    if config.output_dir:
+        directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
+        choose_checkpoint(plan, directory, identify(plan))
+
+
+def _dump(plan: Plan, name: str) -> None:
+    config, data, read = plan.config, plan.data, list[Path]()
+    if Path(name).exists():
+        sources = [open_source(spec, config) for spec in config.dataset]
+        sources += [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
+        read = [file for source in sources for file in source.paths]
+    with Output(name, read, "--dump").writing() as file:
+        for example in data.stream.first_pass() if data.stream else examples_of(data.train):
+            for sequence in example.sequences:
+                line = {"row": example.row, "input_ids": sequence.ids, "labels": sequence.labels}
+                print(json.dumps(line), file=file)

@@ -1,0 +1,216 @@
+"""Divides examples into micro-batches, and lays each out as the input of one forward pass."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmtune.data.examples import Example, TokenSequence, shared_length
+
+# Sharing fewer tokens than this saves less than the extra segment costs.
+MIN_SHARED = 8
+_GROUPS = 4  # in shifted attention
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """Segment i of a row attends to its keys, with a causal mask aligned at their end.
+
+    Its keys are its ancestors' tokens and then its own. Variable-length flash kernels take the same.
+    """
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_bounds: Tensor  # [segments + 1], the running sums of the lengths, int32
+    key_bounds: Tensor
+    key_index: Tensor | None  # [sum(key_lengths)] places in the row; None if nothing is shared
+
+    @cached_property
+    def masks(self) -> dict[Any, Any]:
+        """Built by one layer and used by all. It is no field, so a copy of the plan starts without them."""
+        return {}
+
+    @classmethod
+    def of(cls, queries: list[int], keys: list[int], key_index: Tensor | None = None) -> "AttentionPlan":
+        return cls(queries, keys, _bounds(queries), _bounds(keys), key_index)
+
+    def to(self, device: torch.device) -> "AttentionPlan":
+        return _moved(self, device)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`positions` index the flattened tokens: sequence by sequence, the places that predict `targets`."""
+
+    input_ids: Tensor  # [1, tokens] packed; [sequences, longest] padded
+    positions: Tensor  # [targets]
+    targets: Tensor  # [targets]
+    ends: Tensor  # [sequences], the place of each one's last token
+    position_ids: Tensor | None = None  # packed only
+    plan: AttentionPlan | None = None  # packed only
+    shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
+    attention_mask: Tensor | None = None  # padded only
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return _moved(self, device)
+
+
+def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
+    """Lays the sequences out as a forest, in which a shared prefix is one segment."""
+    tokens: list[int] = []
+    position_ids: list[int] = []
+    places: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens are in the row
+    query_lengths, keys = [], []
+
+    pending = [(0, sorted(range(len(sequences)), key=lambda index: sequences[index].ids))]
+    while pending:
+        start, members = pending.pop()  # in order, and all with the same first `start` tokens
+        openings = {index: sequences[index].ids[start : start + MIN_SHARED] for index in members}
+        for _, alike in itertools.groupby(members, key=openings.get):
+            branch = list(alike)
+            first, last = sequences[branch[0]].ids, sequences[branch[-1]].ids
+            end = len(first) if first is last else shared_length(first, last)
+            for index in branch:
+                places[index] += range(len(tokens), len(tokens) + end - start)
+            tokens += first[start:end]
+            position_ids += range(start, end)
+            query_lengths.append(end - start)
+            keys.append(places[branch[0]].copy())
+            if longer := [index for index in branch if len(sequences[index].ids) > end]:
+                pending.append((end, longer))
+
+    key_lengths = [len(segment) for segment in keys]
+    key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
+    plan = AttentionPlan.of(query_lengths, key_lengths, key_index)
+    return MicroBatch(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
+
+
+def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
+    """LongLoRA's attention: within quarters of a sequence, which half of the heads offset by an eighth.
+
+    Moving the boundaries, rather than rolling the tokens, keeps the first tokens from seeing the last.
+    """
+    lengths = [len(sequence.ids) for sequence in sequences]
+    places = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+
+    def plan(offset: float) -> AttentionPlan:
+        groups: list[int] = []
+        for length in lengths:
+            size = math.ceil(length / _GROUPS)
+            cuts = sorted({0, *range(int(size * offset), length, size), length})
+            groups += [end - start for start, end in itertools.pairwise(cuts)]
+        return AttentionPlan.of(groups, groups)
+
+    tokens = torch.tensor([[token for sequence in sequences for token in sequence.ids]])
+    position_ids = torch.cat([torch.arange(length) for length in lengths])[None]
+    return MicroBatch(tokens, *_marks(sequences, places), position_ids, plan(0), plan(0.5))
+
+
+def pad(sequences: Sequence[TokenSequence]) -> MicroBatch:
+    """Pads on the right, where no causal layer of any kind can carry padding into a real token."""
+    lengths = [len(sequence.ids) for sequence in sequences]
+    width = max(lengths)
+    input_ids = torch.tensor([sequence.ids + [0] * (width - len(sequence.ids)) for sequence in sequences])
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+    places = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
+    return MicroBatch(input_ids, *_marks(sequences, places), attention_mask=mask.long())
+
+
+def _marks(
+    sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]]
+) -> tuple[Tensor, Tensor, Tensor]:
+    positions: list[int] = []
+    targets: list[int] = []
+    for sequence, place in zip(sequences, places, strict=True):
+        positions += itertools.compress(place, sequence.loss_mask[1:])
+        targets += itertools.compress(sequence.ids[1:], sequence.loss_mask[1:])
+    ends = torch.tensor([place[-1] for place in places])
+    return torch.tensor(positions, dtype=torch.long), torch.tensor(targets, dtype=torch.long), ends
+
+
+def _bounds(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies through pinned memory, so that the host lays out the next row while a GPU works on this one."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+
+def tensor_like(values: Sequence[Any], other: Tensor) -> Tensor:
+    """Does what `other.new_tensor(values)` does, without waiting for a GPU."""
+    return to_device(torch.tensor(values, dtype=other.dtype), other.device)
+
+
+def _moved(holder: Any, device: torch.device) -> Any:
+    fields = vars(holder).items()
+    tensors = {name: to_device(each, device) for name, each in fields if isinstance(each, Tensor)}
+    plans = {name: each.to(device) for name, each in fields if isinstance(each, AttentionPlan)}
+    return replace(holder, **tensors, **plans)
+
+
+# A shared token is computed once, but its keys and values are gathered again for each segment under it.
+# They take about this share of the memory that a computed token does.
+GATHERED_KEY_COST = 1 / 8
+
+
+def share_of_rank(examples: Sequence[Example], rank: int, world_size: int) -> list[Example]:
+    """Longest first to whoever has least, so that all ranks get about equal tokens."""
+    loads, share = [0] * world_size, []
+    for example in sorted(examples, key=lambda example: -example.tokens):
+        lightest = loads.index(min(loads))
+        loads[lightest] += example.tokens
+        if lightest == rank:
+            share.append(example)
+    return share
+
+
+def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = True) -> list[list[Example]]:
+    """An example is never divided; one that exceeds the budget gets a row of its own."""
+    groups: list[list[Example]] = []
+    used = 0.0
+    # Sorting makes neighbours of the examples that start alike.
+    for example in sorted(examples, key=lambda example: example.sequences[0].ids):
+        if groups and used + (cost := _cost(example, groups[-1][-1].sequences[-1].ids, sharing)) <= budget:
+            groups[-1].append(example)
+            used += cost
+        else:
+            groups.append([example])
+            used = _cost(example, [], sharing)
+    return groups
+
+
+def group_for_padding(examples: Sequence[Example], budget: int) -> list[list[Example]]:
+    """Examples of like length go together, and the budget counts their padding."""
+    groups: list[list[Example]] = []
+    width = height = 0
+    for example in sorted(examples, key=_width, reverse=True):
+        height += len(example.sequences)
+        if groups and width * height <= budget:
+            groups[-1].append(example)
+        else:
+            groups.append([example])
+            width, height = _width(example), len(example.sequences)
+    return groups
+
+
+def _width(example: Example) -> int:
+    return max(len(sequence.ids) for sequence in example.sequences)
+
+
+def _cost(example: Example, after: list[int], sharing: bool) -> float:
+    """At least the tokens that the example adds to a row that holds `after`."""
+    cost = 0.0
+    for sequence in example.sequences:
+        # A row may leave the last few tokens of a common prefix unshared.
+        shared = max(shared_length(after, sequence.ids) - (MIN_SHARED - 1), 0) * sharing
+        cost += len(sequence.ids) - shared * (1 - GATHERED_KEY_COST)
+        after = sequence.ids
+    return cost

@@ -1,0 +1,1 @@
+"""These modules render chats with the model's template, and tokenize them."""

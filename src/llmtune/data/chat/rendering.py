@@ -1,0 +1,234 @@
+"""Renders chats with the tokenizer's template, and finds each answer in the result.
+
+An answer is what the template adds to the prompt that a server would send. Nothing is searched for in the
+user's text, so templates need no markers and a message that quotes one moves no label.
+"""
+
+import functools
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from transformers import AddedToken, PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from llmtune.data.chat.tokenizing import PieceTokenizer, Splitter, decode_continuation, encode_continuation
+from llmtune.data.examples import shared_length
+from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.messages import Message
+from llmtune.errors import UsageError, first_line
+
+# Stand-ins that show how a template treats a message.
+MARK = "Zq7mark"
+QUESTION: Message = {"role": "user", "content": "Hello"}
+ANSWER: Message = {"role": "assistant", "content": MARK}
+TOOL = {
+    "type": "function",
+    "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}},
+}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}],
+}
+RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": "call00001", "content": "Seen"}
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OPEN_REASONING = re.compile(r"[<\[][|\w:]*(think|thought|reason)[|\w]*[>\]]\s*\Z", re.IGNORECASE)
+
+
+def prints_date(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def _dated(template: str, today: date) -> str:
+    """transformers would read the clock at each call, and takes no function in its place."""
+    return _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: list[int]  # exactly what a server sends
+    answer: list[int]  # what the model must produce, up to and with its end token
+    trailer: list[int]  # what the template writes after the end token
+    text: str  # the chat through this answer
+
+
+class ChatRenderer:
+    """`model_stops` are the tokens that the model stops on before training."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        model_stops: Collection[int],
+        split_special: bool = False,
+        today: date | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._splitter: Splitter | None = None
+        self._pieces: PieceTokenizer | None = None
+        self._today = today or date.today()
+        self._templates = [
+            _dated(tokenizer.get_chat_template(tools=tools), self._today) for tools in (None, [TOOL])
+        ]
+        self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
+        self._model_stops = model_stops
+        self.sample = self.text(Chat([QUESTION, ANSWER]))
+        if MARK not in self.sample:
+            raise UsageError("The chat template does not write the assistant's answer. Check --template.")
+        self.end_id, self._trailer = self._find_end(self.sample.rpartition(MARK)[2])
+        self.stops = {self.end_id, *model_stops}
+        if split_special:  # only now, when the tokenizer has its end token
+            self._splitter = Splitter(tokenizer)
+            self.tokenizer = self._splitter.tokenizer
+        if PieceTokenizer.suits(self.tokenizer):
+            self._pieces = PieceTokenizer(self.tokenizer)
+        self._end_texts = list(filter(None, (tokenizer.decode([self.end_id]), tokenizer.eos_token)))
+
+    def text(self, chat: Chat, open_answer: bool = False) -> str:
+        is_bare = not chat.tools and all(len(message) == 2 for message in chat.messages)
+        if self._pieces and not self._splitter and is_bare and chat.messages:
+            # With only roles and texts there is nothing for transformers to convert, which is half its time.
+            with suppress(Exception):  # the call below words the error
+                return _compile_jinja_template(self._templates[0]).render(
+                    messages=chat.messages, add_generation_prompt=open_answer, **self._variables
+                )
+        return self._apply(chat, open_answer, tokenize=False)
+
+    def ids(self, chat: Chat, open_answer: bool = False) -> list[int]:
+        if self._pieces:
+            return self._pieces.encode(self.text(chat, open_answer))
+        return self._apply(chat, open_answer, return_dict=False, tokenizer_kwargs={"verbose": False})
+
+    def turn(self, chat: Chat, index: int) -> Turn:
+        """Message `index` as the last of its chat, which is how it stands while it is generated."""
+        before = Chat(chat.messages[:index], chat.tools)
+        message = self.without_end_token(chat.messages[index])
+        through = Chat([*before.messages, message], chat.tools)
+        prompt, text = self.ids(before, open_answer=True), self.text(through)
+        whole = self._pieces.encode(text) if self._pieces else self.ids(through)
+        if whole[: len(prompt)] == prompt:
+            answer = whole[len(prompt) :]
+        else:
+            answer = encode_continuation(self.tokenizer, self._added_text(before, through))
+
+        return Turn(prompt, *self._split_end(answer, message), text)
+
+    def ended(self, chat: Chat) -> list[int]:
+        """A whole chat that closes with an answer, with an end token even if the template writes none."""
+        message = self.without_end_token(chat.messages[-1])
+        ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
+        return ids + trailer
+
+    @property
+    def closing(self) -> list[int]:
+        """What `ended` adds to the template's own ids."""
+        chat = Chat([QUESTION, ANSWER])
+        return [] if self.ended(chat) == self.ids(chat) else [self.end_id]
+
+    def answer_text(self, prompt: list[int], answer: list[int]) -> str:
+        """Of generated ids, without the token that stopped them."""
+        return decode_continuation(self.tokenizer, prompt, answer[: len(answer) - self.has_stopped(answer)])
+
+    def reference(self, chat: Chat, index: int) -> str:
+        """Message `index` as the text that a model should generate."""
+        if "tool_calls" not in chat.messages[index]:
+            return self.without_end_token(chat.messages[index])["content"]
+        turn = self.turn(chat, index)
+        return self.answer_text(turn.prompt, turn.answer)
+
+    def has_stopped(self, answer: list[int]) -> bool:
+        return bool(answer) and answer[-1] in self.stops
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an answer only continues the prompt's text."""
+        return QUESTION["content"] + MARK in self.sample
+
+    @functools.cached_property
+    def opens_reasoning(self) -> bool:
+        """Whether a server's prompt leaves the model inside a reasoning block."""
+        return bool(_OPEN_REASONING.search(self.text(Chat([QUESTION]), open_answer=True)))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For the cache's key."""
+        return {
+            "end": self.end_id,
+            "stops": sorted(self.stops),
+            "today": str(self._today) if prints_date(self.tokenizer) else None,
+            "split": bool(self._splitter),
+        }
+
+    def control_ids(self) -> list[int]:
+        """The special tokens that the template itself writes."""
+        written = {*self.ids(Chat([QUESTION, ANSWER, QUESTION]), open_answer=True), self.end_id}
+        return sorted(written & self.tokenizer.added_tokens_decoder.keys())
+
+    def _apply(self, chat: Chat, open_answer: bool, **options: Any) -> Any:
+        if self._splitter:
+            chat = Chat(self._splitter.defuse(chat.messages), self._splitter.defuse(chat.tools))
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat.messages,
+                tools=chat.tools,
+                add_generation_prompt=open_answer,
+                chat_template=self._templates[bool(chat.tools)],
+                **options,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UsageError(f"the chat template failed: {first_line(error)}") from None
+
+    def _split_end(self, ids: list[int], message: Message) -> tuple[list[int], list[int]]:
+        """The ids up to and with the message's end token, and those after it."""
+        trailer = self._trailer if self._trailer and ids[-len(self._trailer) :] == self._trailer else []
+        ids = ids[: len(ids) - len(trailer)]
+        if ids and ids[-1] in self.stops:
+            return ids, trailer
+        return [*ids, self._call_end_id if "tool_calls" in message else self.end_id], []
+
+    def _added_text(self, before: Chat, through: Chat) -> str:
+        prompt, whole = self.text(before, open_answer=True), self.text(through)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]  # only the tokens merged across the boundary
+        # The template writes the context differently once it is answered. Of two other answers that start
+        # differently, at least one departs from the real one just where that starts.
+        others = (Chat([*before.messages, {**ANSWER, "content": text}], before.tools) for text in "AB")
+        return whole[min(shared_length(whole, self.text(other)) for other in others) :]
+
+    def without_end_token(self, message: Message) -> Message:
+        for token in self._end_texts:
+            if message["content"].rstrip().endswith(token):
+                return {**message, "content": message["content"].rstrip().removesuffix(token)}
+        return message
+
+    def _find_end(self, closing: str) -> tuple[int, list[int]]:
+        """The token that ends an answer and the ids after it, from the text that follows an answer."""
+        ids = encode_continuation(self.tokenizer, closing)
+        for candidates in (self._model_stops, self.tokenizer.added_tokens_decoder):
+            for index, token in enumerate(ids):
+                if token in candidates and self.tokenizer.decode([token]).strip():
+                    return token, ids[index + 1 :]
+        if marker := re.match(r"\s*(<[^<>\s]+>)", closing):
+            # Generation stops on one token, and this vocabulary would spell the marker in several.
+            self.tokenizer.add_tokens([AddedToken(marker[1], special=True, normalized=False)])
+            trailer = encode_continuation(self.tokenizer, closing[marker.end() :])
+            return self.tokenizer.convert_tokens_to_ids(marker[1]), trailer
+
+        # Some templates (GLM's) close no turn: the model stops by opening the next one.
+        following = self.text(Chat([QUESTION, ANSWER, QUESTION])).rpartition(MARK)[2]
+        for token in encode_continuation(self.tokenizer, following)[len(ids) : len(ids) + 1]:
+            if token in self._model_stops:
+                return token, []
+        if self.tokenizer.eos_token_id is None:
+            raise UsageError("Neither the chat template nor the tokenizer has a token that ends an answer.")
+        return self.tokenizer.eos_token_id, []
+
+    @functools.cached_property
+    def _call_end_id(self) -> int:
+        """The end of a tool call that the template leaves open: the result's first token, if that stops."""
+        called = self.ids(Chat([QUESTION, CALL], [TOOL]))
+        following = self.ids(Chat([QUESTION, CALL, RESULT], [TOOL]))[len(called) : len(called) + 1]
+        return next((token for token in following if token in self.stops), self.end_id)

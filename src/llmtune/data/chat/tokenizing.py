@@ -1,0 +1,117 @@
+"""Turns rendered chats into token ids, and parts of sequences back into text."""
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Tokenizer, normalizers
+from transformers import PreTrainedTokenizerBase
+
+from llmtune.data.examples import shared_length
+from llmtune.errors import UsageError
+
+_TOKENS_OF_CONTEXT = 8
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Where several start at one place, it matches the longest."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Ids of text that follows other text, without the space that SentencePiece puts before a start."""
+    for anchor in ("\n", "0"):
+        anchor_ids, ids = encode(tokenizer, anchor), encode(tokenizer, anchor + text)
+        if ids[: len(anchor_ids)] == anchor_ids:
+            return ids[len(anchor_ids) :]
+    return encode(tokenizer, text)
+
+
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before any text: a BOS token, say, or nothing."""
+    with_specials = tokenizer.encode("a")
+    return with_specials[: with_specials.index(encode(tokenizer, "a")[0])]
+
+
+def decode_continuation(tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int]) -> str:
+    """Without special tokens. It is decoded after its context, as SentencePiece drops a space at a start."""
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    context = before[-_TOKENS_OF_CONTEXT:]
+    start, whole = (tokenizer.decode(each, **options) for each in (context, context + ids))
+    return whole[shared_length(start, whole) :]
+
+
+_MOST_CHARACTERS = 2**20  # remembered
+
+
+class PieceTokenizer:
+    """A tokenizer cuts text at its added tokens before all else, so the ids of such pieces simply add up."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = [token for token in self._backend.get_added_tokens_decoder().values() if not token.normalized]
+        # At any other, the token or its neighbour could depend on what stands across the cut.
+        self._cuts = {
+            token.content
+            for token in added
+            if token.content[0] in "<[" and not (token.lstrip or token.single_word)
+        }
+        self._added = any_of(token.content for token in added)
+        self._known: dict[str, list[int]] = {}
+        self._characters = 0
+
+    @staticmethod
+    def suits(tokenizer: PreTrainedTokenizerBase) -> bool:
+        """Not one with a way of its own to treat special tokens or text."""
+        is_own = not type(tokenizer).__module__.startswith("transformers.")
+        return tokenizer.is_fast and not (
+            is_own or tokenizer.split_special_tokens or tokenizer.sanitize_control_tokens
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """Each piece opens with its added token, so that only the first is treated as a start."""
+        if self._characters > _MOST_CHARACTERS:
+            self._known, self._characters = {}, 0
+        ids: list[int] = []
+        start = 0
+        cuts = [match.start() for match in self._added.finditer(text) if match[0] in self._cuts]
+        for end in [*cuts, len(text)]:
+            piece, start = text[start:end], end
+            if piece not in self._known:
+                # Unlike `encode`, this does not work out each token's place in the text.
+                self._known[piece] = self._backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+                self._characters += len(piece)
+            ids += self._known[piece]
+        return ids
+
+
+_BREAK = "\ufdd0"  # Unicode sets it aside for such use, and no text has it
+
+
+class Splitter:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if not tokenizer.is_fast:
+            raise UsageError("--split_special_tokens needs a fast tokenizer.")
+        self.tokenizer = copy.deepcopy(tokenizer)
+        backend = self.tokenizer.backend_tokenizer
+        special = [token for token in backend.get_added_tokens_decoder().values() if token.special]
+        if found := next((token for token in special if token.normalized or len(token.content) < 2), None):
+            raise UsageError(f"--split_special_tokens cannot split this tokenizer's {found.content}.")
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        self._special = any_of(token.content for token in special)
+
+    def defuse(self, data: Any) -> Any:
+        """Text, or lists and mappings of it."""
+        if isinstance(data, str):
+            return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], data)
+        if isinstance(data, dict):
+            return {self.defuse(key): self.defuse(value) for key, value in data.items()}
+        return [self.defuse(each) for each in data] if isinstance(data, list) else data

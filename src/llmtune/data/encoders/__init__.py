@@ -1,0 +1,1 @@
+"""An encoder turns records into the examples of one kind of stage."""

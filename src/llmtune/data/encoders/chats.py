@@ -1,0 +1,123 @@
+"""Chats as training sequences, with loss on each answer in the context that it is served in."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llmtune.data.chat.rendering import Turn
+from llmtune.data.chat.shaping import Shaper, is_written
+from llmtune.data.encoders.encoder import Encoder
+from llmtune.data.examples import Example, TokenSequence, shared_length
+from llmtune.data.formats.layouts import Chat, read_chat
+from llmtune.data.formats.messages import REASONING_FIELDS, Message
+from llmtune.data.readers.records import Record
+from llmtune.data.report import Report
+from llmtune.errors import UsageError
+
+# A template that drops earlier reasoning can make a later prompt shorter, but hardly by this much.
+_HOPELESS_PROMPT = 8
+
+
+@dataclass(frozen=True)
+class ChatEncoder(Encoder):
+    shaper: Shaper
+    cutoff_len: int
+    train_on_prompt: bool = False
+    mask_history: bool = False
+    keeps_question: bool = False  # in the extras: the last `prompt` that fits, and its `reference` answer
+
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        read, columns = read_chat(record.fields)
+        report.note_columns(columns, record)
+        if not (chat := self.shaper.shape(read, record, report)):
+            return None
+        answers = _answers(chat, record, report)
+        answers = answers[-1:] if self.mask_history else answers
+        turns = self.turns(chat, answers, record, report)
+        sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
+        if not sequences:
+            return None
+        return Example(row, sequences, self._question(chat, answers, turns) if self.keeps_question else {})
+
+    def _question(self, chat: Chat, answers: list[int], turns: list[Turn]) -> dict[str, Any]:
+        for index, turn in reversed(list(zip(answers, turns, strict=False))):
+            if len(turn.prompt) < self.cutoff_len:
+                return {"prompt": turn.prompt, "reference": self.shaper.renderer.reference(chat, index)}
+        return {}
+
+    def turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
+        renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
+        for index in answers:
+            turn = renderer.turn(chat, index)
+            new = [each for each in chat.messages[start:index] if each["role"] != "assistant"]
+            new.append(renderer.without_end_token(chat.messages[index]))
+            if not all(is_written(each["content"], turn.text) for each in new):
+                report.note("have text that the chat template changes or leaves out", record)
+            if renderer.opens_reasoning and not _has_reasoning(chat.messages[index]):
+                report.note(
+                    "have no reasoning for the block that the prompt opens; the answer is still trained",
+                    record,
+                )
+            if most and len(turn.answer) > most:
+                report.note_cut(
+                    f"were cut at --max_target_length {most}; a cut answer has no end token", record
+                )
+                turn = replace(turn, answer=turn.answer[:most], trailer=[])
+            turns.append(turn)
+            start = index + 1
+            if len(turn.prompt) > _HOPELESS_PROMPT * self.cutoff_len:
+                break
+        return turns
+
+    def _fit(self, sequences: list[TokenSequence], record: Record, report: Report) -> list[TokenSequence]:
+        """Keeps each start, so that no answer loses its context and a cut one gets no end token."""
+        limit, kept = self.cutoff_len, []
+        for sequence in sequences:
+            if len(sequence.ids) <= limit:
+                kept.append(sequence)
+            elif any(sequence.loss_mask[:limit]):
+                untrained_tail = sequence.loss_mask[:limit][::-1].index(True)
+                kept.append(sequence.cut(limit - untrained_tail))
+        if not kept:
+            report.note(f"were dropped: the prompt alone fills --cutoff_len {limit}", record)
+        elif any(any(sequence.loss_mask[limit:]) for sequence in sequences):
+            report.note_cut(f"were cut at --cutoff_len {limit}; a cut answer has no end token", record)
+        return kept
+
+
+def join_turns(turns: list[Turn], train_on_prompt: bool) -> list[TokenSequence]:
+    """One sequence while each prompt continues the last answer; a new one where the template rewrote it."""
+    sequences = []
+    ids: list[int] = []
+    trained: list[bool] = []
+    trailer: list[int] = []
+    for turn in turns:
+        shared = shared_length(ids, turn.prompt)
+        if shared < len(ids):
+            sequences.append(TokenSequence(ids + trailer, trained + [train_on_prompt] * len(trailer)))
+            trained = [False] * shared  # the sequence before has trained these
+        trained += [train_on_prompt] * (len(turn.prompt) - shared) + [True] * len(turn.answer)
+        trained[0] = False
+        ids, trailer = turn.prompt + turn.answer, turn.trailer
+    return [*sequences, TokenSequence(ids + trailer, trained + [train_on_prompt] * len(trailer))]
+
+
+def _has_reasoning(message: Message) -> bool:
+    return "</think>" in message["content"] or any(map(message.get, REASONING_FIELDS))
+
+
+def _answers(chat: Chat, record: Record, report: Report) -> list[int]:
+    """The indices of the messages to train."""
+    messages = chat.messages
+    spoken = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    answers = [index for index in spoken if index > 0 and messages[index].get("weight", 1)]
+    if not answers:
+        raise UsageError("no assistant message follows a prompt, so there is nothing to train on.")
+    if spoken[0] == 0:
+        report.note("open with an assistant message, which has no prompt and is not trained", record)
+    if spoken[-1] < len(messages) - 1:
+        report.note("end with messages that nothing answers, which are left out", record)
+    if any(
+        not messages[index]["content"].strip() and "tool_calls" not in messages[index] for index in answers
+    ):
+        report.note("have an empty answer, which teaches the model to say nothing", record)
+    return answers

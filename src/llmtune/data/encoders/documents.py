@@ -1,0 +1,97 @@
+"""Documents, joined into blocks for pretraining."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from llmtune.data.chat.tokenizing import encode, encode_continuation, opening_ids
+from llmtune.data.encoders.encoder import Encoder
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.data.formats.layouts import refuse_media
+from llmtune.data.formats.messages import as_text
+from llmtune.data.readers.records import Record
+from llmtune.data.report import Report
+from llmtune.errors import UsageError
+
+# A tokenizer needs about a hundred times a text's size in memory, so a long document goes in pieces.
+PIECE_CHARACTERS = 200_000
+_LINE_START = re.compile(r"(?<=\S\n)(?=\w)")
+
+
+@dataclass(frozen=True)
+class DocumentEncoder(Encoder):
+    tokenizer: PreTrainedTokenizerBase
+    block_length: int
+    add_eos_token: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        split = self.tokenizer.split_special_tokens
+        return {
+            "block_length": self.block_length,
+            "eos": self.add_eos_token,
+            "split": split,
+        }
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        return opening_ids(self.tokenizer)
+
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        """The whole document, for `arrange` to cut up."""
+        if not (text := _text(record, report)):
+            report.note("were dropped: they have no text", record)
+            return None
+        ids: list[int] = []
+        for piece in _split_at_lines(text):
+            ids += (encode_continuation if ids or not record.opens else encode)(self.tokenizer, piece)
+        if record.opens and ids[: len(self._opening)] != self._opening:
+            ids = self._opening + ids
+        if self.add_eos_token and record.closes and ids[-1:] != [self.tokenizer.eos_token_id]:
+            ids.append(self.tokenizer.eos_token_id)
+        return Example(row, [TokenSequence(ids, [])])
+
+    def arrange(self, examples: Iterator[Example]) -> Iterator[Example]:
+        length = self.block_length
+        ids: list[int] = []
+        rows: list[int] = []
+        for document in examples:
+            ids += document.sequences[0].ids
+            rows += [document.row] * document.tokens
+            # Two tokens stay behind, because a last block of one would have nothing to predict.
+            ready = max(len(ids) - 2, 0) // length * length
+            for start in range(0, ready, length):
+                yield _block(rows[start], ids[start : start + length])
+            del ids[:ready], rows[:ready]
+        if len(ids) > length:
+            yield _block(rows[0], ids[: max(length - 1, 2)])
+            ids, rows = ids[-2:], rows[-2:]
+        if len(ids) > 1:
+            yield _block(rows[0], ids)
+
+
+def _text(record: Record, report: Report) -> str:
+    refuse_media(record.fields)
+    if record.names.get("text", "text") not in record.columns:
+        raise UsageError(
+            f"there is no column 'text', only {', '.join(record.columns) or '(none)'}. "
+            "Name the one that holds the documents with --text_column."
+        )
+    report.note_columns(["text"], record)
+    return as_text(record.fields.get("text", ""), record.names.get("text", "text"))
+
+
+def _split_at_lines(text: str) -> Iterator[str]:
+    start = 0
+    while boundary := _LINE_START.search(text, start + PIECE_CHARACTERS):
+        yield text[start : boundary.start()]
+        start = boundary.start()
+    yield text[start:]
+
+
+def _block(row: int, ids: list[int]) -> Example:
+    return Example(row, [TokenSequence.labelled(ids)])

@@ -1,0 +1,104 @@
+"""Preference rows as examples: each distinct answer once, and the pairs that compare them."""
+
+from dataclasses import dataclass, replace
+
+from llmtune.data.chat.shaping import Shaper
+from llmtune.data.encoders.chats import ChatEncoder, join_turns
+from llmtune.data.encoders.encoder import Encoder
+from llmtune.data.examples import Example, TokenSequence, shared_length
+from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.preferences import Ranking, read_ranking
+from llmtune.data.readers.records import Record
+from llmtune.data.report import Report
+from llmtune.errors import UsageError
+
+
+@dataclass(frozen=True)
+class PairEncoder(Encoder):
+    """An example's extras are `pairs`, of the indices of a better and a worse sequence, and `margin`."""
+
+    shaper: Shaper
+    cutoff_len: int
+
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        ranking, limit = self._read(record), self.cutoff_len
+        report.note_columns(ranking.columns, record)
+        chats = [chat for each in ranking.chats if (chat := self.shaper.shape(each, record, report))]
+        if len(chats) < len(ranking.chats):
+            return None
+        whole = self._sequences(chats, record, report)
+        cut = [sequence.cut(limit) for sequence in whole]
+        different = [(a, b) for a, b in ranking.pairs if whole[a].ids != whole[b].ids]
+        pairs = [(cut[a], cut[b]) for a, b in different if cut[a].ids != cut[b].ids]
+        if not ranking.pairs:
+            report.note("were dropped: all their answers have one score", record)
+        if len(different) < len(ranking.pairs):
+            report.note("have a pair of identical answers, which was dropped", record)
+        if len(pairs) < len(different):
+            report.note(f"have a pair that is identical up to --cutoff_len {limit}, and was dropped", record)
+        if not pairs:
+            return None
+        if cut != whole:
+            report.note_cut(f"were cut at --cutoff_len {limit}, and are scored there", record)
+
+        distinct = list({tuple(sequence.ids): sequence for pair in pairs for sequence in pair}.values())
+        ids = [sequence.ids for sequence in distinct]
+        indices = [[ids.index(sequence.ids) for sequence in pair] for pair in pairs]
+        return Example(row, distinct, {"pairs": indices, "margin": ranking.margin})
+
+    def _read(self, record: Record) -> Ranking:
+        return read_ranking(record.fields)
+
+    def _sequences(self, chats: list[Chat], record: Record, report: Report) -> list[TokenSequence]:
+        return [TokenSequence.unlabelled(self._ids(chat, record, report)) for chat in chats]
+
+    def _ids(self, chat: Chat, record: Record, report: Report) -> list[int]:
+        renderer, most = self.shaper.renderer, self.shaper.most_target
+        if most and len((turn := renderer.turn(chat, len(chat.messages) - 1)).answer) > most:
+            report.note_cut(f"were cut at --max_target_length {most}, and are scored there", record)
+            return turn.prompt + turn.answer[:most]
+        return renderer.ended(chat)
+
+
+@dataclass(frozen=True)
+class LabelledPairEncoder(PairEncoder):
+    """Labels the answers from where the chats part. `prompt_labels` counts any labels before those."""
+
+    train_on_prompt: bool
+
+    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+        if not (example := super().encode(row, record, report)):
+            return None
+        if not all(any(sequence.loss_mask) for sequence in example.sequences):
+            report.note(f"were dropped: a prompt alone fills --cutoff_len {self.cutoff_len}", record)
+            return None
+        counts = [(each.loss_mask.index(True) - 1) * self.train_on_prompt for each in example.sequences]
+        sequences = [
+            TokenSequence(each.ids, [False, *[True] * count, *each.loss_mask[count + 1 :]])
+            for each, count in zip(example.sequences, counts, strict=True)
+        ]
+        return Example(row, sequences, {"pairs": example.extras["pairs"], "prompt_labels": counts})
+
+    def _read(self, record: Record) -> Ranking:
+        """A margin is on a reward model's scale, so it is reported as unused."""
+        ranking = read_ranking(record.fields)
+        return replace(ranking, columns=[name for name in ranking.columns if name != "margin"])
+
+    def _sequences(self, chats: list[Chat], record: Record, report: Report) -> list[TokenSequence]:
+        common = min(shared_length(chats[0].messages[:-1], chat.messages[:-1]) for chat in chats)
+        sequences, encoder = [], ChatEncoder(self.shaper, self.cutoff_len)
+        for chat in chats:
+            spoken = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+            turns = encoder.turns(chat, [place for place in spoken if place >= common], record, report)
+            sequence, *others = join_turns(turns, train_on_prompt=False)
+            if others:
+                raise UsageError(
+                    "the chats part before their last answer, and the template rewrites earlier answers, "
+                    "so no one sequence holds them all."
+                )
+            sequences.append(sequence)
+        if any(message["content"] for message in chats[0].messages[:-1]):
+            return sequences
+        # Of bare texts, the opening that all share is the prompt.
+        opening = min(shared_length(sequences[0].ids[:-1], each.ids[:-1]) for each in sequences)
+        return [TokenSequence(each.ids, [False] * opening + each.loss_mask[opening:]) for each in sequences]

@@ -1,0 +1,54 @@
+"""Gives the columns that the user has named the names that layouts are recognised by."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmtune.config.options import Config
+from llmtune.data.formats.layouts import ANSWER_COLUMNS, CHAT_COLUMNS, CONTEXT_COLUMNS, PROMPT_COLUMNS
+from llmtune.data.readers.records import Record, plain_name
+
+# A usual name, and the fields that could otherwise be taken in its place.
+RIVALS = {
+    "prompt": (*CHAT_COLUMNS, *PROMPT_COLUMNS),
+    "messages": CHAT_COLUMNS,
+    "response": ANSWER_COLUMNS,
+    **{name: (name,) for name in ("context", "history", "system", "tools", "text", "chosen", "rejected")},
+}
+USUAL_COLUMNS = frozenset(name for rivals in RIVALS.values() for name in (*rivals, *CONTEXT_COLUMNS))
+
+
+def named_columns(config: Config) -> dict[str, str]:
+    """Usual name -> the user's, from the flags that end in `_column`."""
+    given = {name: getattr(config, f"{name}_column", None) for name in RIVALS}
+    return {name: plain_name(column) for name, column in given.items() if column}
+
+
+@dataclass(frozen=True)
+class Naming:
+    columns: dict[str, str] = field(default_factory=dict)
+    message_keys: dict[str, str] = field(default_factory=dict)  # the user's -> role or content
+    roles: dict[str, str] = field(default_factory=dict)  # the user's -> the usual
+
+    def apply(self, record: Record) -> Record:
+        """A row that lacks a named column is left to be recognised, as the rows of another file may be."""
+        if not (self.columns or self.message_keys or self.roles):
+            return record
+        present = record.columns
+        names = {usual: own for usual, own in self.columns.items() if own in present}
+        hidden = {*names.values(), *(rival for usual in names for rival in RIVALS[usual])}
+        fields = {name: value for name, value in record.fields.items() if name not in hidden}
+        fields |= {usual: record.fields[own] for usual, own in names.items() if own in record.fields}
+        for name in (*CHAT_COLUMNS, "chosen", "rejected"):
+            if name in fields and (self.message_keys or self.roles):
+                fields[name] = self._retag(fields[name])
+        return replace(record, fields=fields, names=names)
+
+    def _retag(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._retag(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        message = {self.message_keys.get(key, key): item for key, item in value.items()}
+        for key in message.keys() & {"role", "from"}:
+            message[key] = self.roles.get(str(message[key]), message[key])
+        return message

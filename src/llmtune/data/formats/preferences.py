@@ -1,0 +1,92 @@
+"""Reads a row of preference data as whole chats, and which of them is better than which."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmtune.data.formats.layouts import Chat, complete_chat, read_context, read_turns
+from llmtune.data.formats.messages import Message, as_list
+from llmtune.errors import UsageError
+
+_ALWAYS_RANKED = ("responses", "answers", "completions", "ranked")
+_RANKED_IF_LIST = ("output", "response")
+RANKED_COLUMNS = (*_ALWAYS_RANKED, *_RANKED_IF_LIST)
+PAIR_COLUMNS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    chats: list[Chat]
+    pairs: list[tuple[int, int]]  # indices of a better and a worse chat
+    margin: float
+    columns: list[str]
+    is_bare: bool  # texts without a prompt, which stand as answers to an empty message
+
+
+def has_pair(fields: Mapping[str, Any]) -> bool:
+    return any(name in fields for pair in PAIR_COLUMNS for name in pair)
+
+
+def has_ranking(fields: Mapping[str, Any]) -> bool:
+    lists = (value for name in _RANKED_IF_LIST if isinstance(value := fields.get(name), list))
+    # A list of objects is one answer's messages.
+    has_list = any(value and not isinstance(value[0], dict) for value in lists)
+    return has_pair(fields) or has_list or any(name in fields for name in _ALWAYS_RANKED)
+
+
+def read_ranking(fields: Mapping[str, Any]) -> Ranking:
+    answers, columns = _read_answers(fields)
+    if all(turns[0]["role"] != "assistant" for turns in answers):  # whole conversations
+        completed = [complete_chat(turns, fields) for turns in answers]
+        chats, is_bare = [chat for chat, _ in completed], False
+        columns += completed[0][1]
+    else:
+        found = read_context(fields)
+        context, used = found or complete_chat([{"role": "user", "content": ""}], fields)
+        if context.messages[-1]["role"] == "assistant":
+            raise UsageError(f"{used[0]!r} ends with an answer, so it cannot be the prompt of others.")
+        if any(turns[0]["role"] != "assistant" for turns in answers):
+            raise UsageError("one side is a whole conversation, and another only an answer.")
+        chats, is_bare = [Chat(context.messages + turns, context.tools) for turns in answers], not found
+        columns = used + columns
+    if any(chat.messages[-1]["role"] != "assistant" for chat in chats):
+        raise UsageError("each side of a pair must end with an assistant's message.")
+
+    merits = [-float(place) for place in range(len(chats))]
+    if "scores" in fields and not any(better in columns for better, _ in PAIR_COLUMNS):
+        merits = [_number(score, "scores") for score in as_list(fields["scores"], "scores")]
+        columns.append("scores")
+        if len(merits) != len(chats):
+            raise UsageError(f"there are {len(chats)} answers but {len(merits)} scores.")
+    pairs = [(a, b) for a, b in itertools.permutations(range(len(chats)), 2) if merits[a] > merits[b]]
+    margin = _number(fields.get("margin") or 0, "margin")
+    return Ranking(chats, pairs, margin, columns + ["margin"] * ("margin" in fields), is_bare)
+
+
+def _read_answers(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[str]]:
+    for better, worse in PAIR_COLUMNS:
+        if better in fields and worse in fields:
+            return [read_turns(fields[name], name, "assistant") for name in (better, worse)], [better, worse]
+    for name in RANKED_COLUMNS:
+        value = fields.get(name)
+        is_list = isinstance(value, list) or str(value).lstrip().startswith("[")  # a table holds it as JSON
+        if is_list or (value is not None and name in _ALWAYS_RANKED):
+            if len(ranked := as_list(value, name)) < 2:
+                raise UsageError(f"the field {name!r} must rank at least two answers.")
+            return [read_turns(answer, name, "assistant") for answer in ranked], [name]
+    raise UsageError(
+        "a preference row needs chosen and rejected, or a list of responses with the best first. "
+        f"This one has: {', '.join(fields) or '(none)'}. Name them with --prompt_column, --chosen_column "
+        "and --rejected_column."
+    )
+
+
+def _number(value: Any, field: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"the field {field!r} must hold finite numbers, not {value!r}.")

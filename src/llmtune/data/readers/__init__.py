@@ -1,0 +1,1 @@
+"""Readers turn files, Hub data sets and objects in memory into records."""

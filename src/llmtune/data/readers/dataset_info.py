@@ -1,0 +1,75 @@
+"""Reads the dataset_info.json in which LLaMA-Factory names its data sets."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llmtune.config.yaml_files import read_mapping
+from llmtune.data.formats.columns import Naming
+from llmtune.data.readers.records import plain_name
+from llmtune.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+FILE, DEFAULT_FOLDER = "dataset_info.json", "data"
+_COLUMNS = {"query": "context"} | {
+    name: name
+    for name in ("prompt", "response", "history", "messages", "system", "tools", "chosen", "rejected")
+}
+_KEY_TAGS = {"role_tag": "role", "content_tag": "content"}
+_ROLE_TAGS = {
+    "user_tag": "user",
+    "assistant_tag": "assistant",
+    "observation_tag": "tool",
+    "function_tag": "function_call",
+    "system_tag": "system",
+}
+_READ = {"file_name", "hf_hub_url", "subset", "split", "folder", "num_samples", "columns", "tags"}
+# The rows show their own layout, and the others are mirrors of what `file_name` or `hf_hub_url` has.
+_NOT_NEEDED = {"formatting", "ranking", "file_sha1", "ms_hub_url", "om_hub_url"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    location: str
+    subset: str | None = None
+    split: str | None = None
+    folder: str | None = None
+    max_rows: int | None = None
+    naming: Naming = field(default_factory=Naming)
+
+
+def registered(folder: str) -> dict[str, Any]:
+    return read_mapping(Path(folder, FILE)) if Path(folder, FILE).is_file() else {}
+
+
+def read_entry(name: str, folder: str) -> Entry:
+    entry, where = registered(folder)[name], f"{name} in {Path(folder, FILE)}"
+    if not isinstance(entry, dict) or not all(
+        isinstance(entry.get(key, {}), dict) for key in ("columns", "tags")
+    ):
+        raise UsageError(f"{where} must be an object, as must its columns and tags.")
+    columns, tags = (
+        {key: value for key, value in entry.get(part, {}).items() if value} for part in ("columns", "tags")
+    )
+    unknown = [
+        *(entry.keys() - _READ - _NOT_NEEDED),
+        *(f"columns.{key}" for key in columns.keys() - _COLUMNS.keys()),
+        *(f"tags.{key}" for key in tags.keys() - _KEY_TAGS.keys() - _ROLE_TAGS.keys()),
+    ]
+    if unknown:
+        raise UsageError(f"{where} has the key {min(unknown)}, which is not supported.")
+    location = entry.get("hf_hub_url") or (entry.get("file_name") and str(Path(folder, entry["file_name"])))
+    if not location:
+        raise UsageError(f"{where} needs file_name or hf_hub_url.")
+    if (rows := entry.get("num_samples")) is not None:
+        if not isinstance(rows, int) or rows < 1:
+            raise UsageError(f"num_samples of {where} must be a positive number.")
+        logger.info("num_samples takes the first %d rows of %s.", rows, name)
+    naming = Naming(
+        {_COLUMNS[key]: plain_name(column) for key, column in columns.items()},
+        {tags[key]: usual for key, usual in _KEY_TAGS.items() if key in tags},
+        {tags[key]: usual for key, usual in _ROLE_TAGS.items() if key in tags},
+    )
+    return Entry(location, entry.get("subset"), entry.get("split"), entry.get("folder"), rows, naming)

@@ -1,0 +1,187 @@
+"""Where rows come from: files, folders, globs, the Hub or memory."""
+
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets.fingerprint import Hasher
+
+from llmtune.config.options import Config
+from llmtune.config.types import files_matching
+from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
+from llmtune.data.readers import dataset_info as registry
+from llmtune.data.readers.data_files import KINDS, Reading, read_file, suffix_of
+from llmtune.data.readers.records import Record, from_arrow, make_record
+from llmtune.errors import UsageError, did_you_mean, first_line
+
+logger = logging.getLogger(__name__)
+
+TRAIN_SPLITS = ("train", "train_sft", "train_prefs")
+EVAL_SPLITS = ("validation", "test", "test_sft", "test_prefs")
+_HUB_NAME = re.compile(r"(?P<location>\w[\w.-]*(/[\w.-]+)?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    paths: Sequence[Path] = ()
+    rows: Iterable[Any] = ()
+    reading: Reading = field(default_factory=Reading)
+    naming: Naming = field(default_factory=Naming)
+    max_rows: int | None = None
+    is_text: bool = False  # documents, rather than chats
+
+    def records(self, by_line: bool = False) -> Iterator[Record]:
+        """Where the first row has but one column, that is the text."""
+        naming, is_first = self.naming, True
+        for record in itertools.islice(self._read(by_line), self.max_rows):
+            if is_first and self.is_text and not naming.columns and len(record.original) == 1:
+                naming = Naming({"text": record.columns[0]})
+            is_first = is_first and not record.original
+            yield naming.apply(record)
+
+    def fingerprint(self) -> str:
+        """Changes whenever the records do."""
+        rules = [self.reading.encoding, repr(self.naming), self.max_rows]
+        return Hasher.hash(
+            [*rules, list(map(_digest, self.paths)), getattr(self.rows, "_fingerprint", self.rows)]
+        )
+
+    def _read(self, by_line: bool) -> Iterator[Record]:
+        for path in self.paths:
+            yield from read_file(path, by_line, self.reading)
+        make = (
+            from_arrow if isinstance(self.rows, datasets.Dataset | datasets.IterableDataset) else make_record
+        )
+        for number, row in enumerate(self.rows, 1):
+            yield make(f"{self.name}, row {number}", row)
+
+
+def open_source(spec: Any, config: Config, for_training: bool = True) -> Source:
+    splits = TRAIN_SPLITS if for_training else EVAL_SPLITS
+    streaming = config.streaming and for_training
+    entry = _find_entry(spec, config) if isinstance(spec, str) else registry.Entry("")
+    source = (
+        _open_named(entry, splits, config, streaming)
+        if entry.location
+        else _open_object(spec, splits, streaming)
+    )
+    columns, is_text = dict(entry.naming.columns), config.stage == "pt"
+    if is_text and "prompt" in columns:  # LLaMA-Factory's word for a document
+        columns["text"] = columns.pop("prompt")
+    naming = replace(entry.naming, columns=named_columns(config) | columns)
+    limits = filter(None, (entry.max_rows, config.max_samples if for_training else config.max_eval_samples))
+    reading = Reading(USUAL_COLUMNS | set(naming.columns.values()), config.encoding, streaming)
+    return replace(
+        source, reading=reading, naming=naming, max_rows=min(limits, default=None), is_text=is_text
+    )
+
+
+def data_folder(config: Config) -> str | None:
+    """LLaMA-Factory's recipes count on its default."""
+    has_default = Path(registry.DEFAULT_FOLDER, registry.FILE).is_file()
+    return config.dataset_dir or (registry.DEFAULT_FOLDER if has_default else None)
+
+
+def is_in_data_folder(spec: str, config: Config) -> bool:
+    if not (folder := data_folder(config)) or Path(spec).is_absolute():
+        return False
+    return spec in registry.registered(folder) or bool(
+        config.dataset_dir and files_matching(str(Path(folder, spec)))
+    )
+
+
+def _find_entry(spec: str, config: Config) -> registry.Entry:
+    if config.dataset_dir and not Path(config.dataset_dir).is_dir():
+        raise UsageError(f"--dataset_dir {config.dataset_dir} is not a folder.")
+    if (folder := data_folder(config)) and is_in_data_folder(spec, config):
+        is_registered = spec in registry.registered(folder)
+        return registry.read_entry(spec, folder) if is_registered else registry.Entry(str(Path(folder, spec)))
+    if not files_matching(spec) and (name := _HUB_NAME.fullmatch(spec)):
+        if Path(name["location"]).exists() and not _is_saved_set(Path(name["location"])):
+            raise UsageError(
+                f"{spec}: {name['location']} is local, and has no splits or subsets. Name the files to read."
+            )
+        return registry.Entry(name["location"], name["subset"], name["split"])
+    return registry.Entry(spec)
+
+
+def _open_named(entry: registry.Entry, splits: Sequence[str], config: Config, streaming: bool) -> Source:
+    name, path = entry.location, Path(entry.location)
+    splits = [entry.split] if entry.split else splits
+    if _is_saved_set(path):
+        return _open_object(datasets.load_from_disk(name), splits, streaming, name)
+    if found := files_matching(name):
+        return Source(
+            name, [file for each in found for file in (_files_under(each) if each.is_dir() else [each])]
+        )
+    if suffix_of(path) in KINDS or not _HUB_NAME.fullmatch(name):
+        raise UsageError(
+            f"There is no data file {name}.{did_you_mean(name, map(str, path.parent.glob('*')))}"
+        )
+    access = {"cache_dir": config.cache_dir, "token": config.hub_token, "streaming": streaming}
+    try:
+        loaded = datasets.load_dataset(name, name=entry.subset, data_dir=entry.folder, **access)
+    except Exception as error:  # datasets and its HTTP client share no base class
+        known = registry.registered(folder) if (folder := data_folder(config)) else []
+        raise UsageError(
+            f"{name} is not a file or folder, and loading it from the Hub failed: {first_line(error)}"
+            + did_you_mean(name, known)
+        ) from None
+    return _open_object(loaded, splits, streaming, ":".join(filter(None, (name, entry.subset))))
+
+
+def _is_saved_set(path: Path) -> bool:
+    """By `save_to_disk`."""
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = "data in memory") -> Source:
+    """Of a data set that has splits, the first of `splits` that it has is taken."""
+    if isinstance(data, datasets.IterableDataset | datasets.IterableDatasetDict) and not streaming:
+        raise UsageError("An iterable data set can only be trained on, and needs --streaming.")
+    if isinstance(data, datasets.Dataset | datasets.IterableDataset | list | tuple):
+        return Source(name, rows=data)
+    if not isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        raise UsageError(
+            f"A data set must be a name, a list of dicts or a datasets.Dataset, not {type(data).__name__}."
+        )
+    return _pick_split(name, data, splits)
+
+
+def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Sequence[str]) -> Source:
+    for split in splits:
+        if split in loaded:
+            return Source(f"{name} ({split})", rows=loaded[split])
+    raise UsageError(
+        f"{name} has no split called {' or '.join(splits)}. It has: {', '.join(loaded)}. Use NAME@SPLIT."
+    )
+
+
+def _files_under(folder: Path) -> list[Path]:
+    paths = []
+    for path in sorted(folder.rglob("*")):
+        if not path.is_file() or any(part.startswith(".") for part in path.relative_to(folder).parts):
+            continue
+        if suffix_of(path) in KINDS and not _NOT_DATA.fullmatch(path.name):
+            paths.append(path)
+        else:
+            logger.warning("Skipping %s, which is not a data file by its name.", path)
+    if not paths:
+        raise UsageError(f"The folder {folder} holds no file that ends in one of {', '.join(KINDS)}.")
+    return paths
+
+
+def _digest(path: Path) -> tuple[str, str]:
+    try:
+        with path.open("rb") as file:
+            return str(path), hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""These modules spread a run over processes, with DDP, DeepSpeed ZeRO or FSDP."""

@@ -1,0 +1,130 @@
+"""Reads `--deepspeed`, and makes the JSON and the flags say one thing."""
+
+import copy
+import importlib.util
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
+from pydantic import ValidationError
+
+from llmtune.config.options import Config
+from llmtune.config.yaml_files import TEMPLATES, read_mapping
+from llmtune.errors import UsageError, did_you_mean
+from llmtune.models.placement import runs_on_cpu
+from llmtune.training.arguments import examples_per_process
+
+_SAME_SETTING = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "bf16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+}
+_SECTION_REPLACES = {"optimizer": "optim", "scheduler": "lr_scheduler_type"}
+_REFUSED_SECTIONS = {
+    "comet": "use --report_to comet_ml, which keeps its key out of checkpoints",
+    "tensor_parallel": "only data parallelism is",
+    "torch_autocast": "use --bf16 or --fp16",
+    "amp": "use --bf16 or --fp16",
+}
+# ZeRO hands an optimizer flat slices of the weights, which changes what these compute.
+_NEEDS_WHOLE_WEIGHTS = re.compile("adafactor|galore|apollo|lomo|muon|schedule_free|stable_adamw")
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in TEMPLATES.glob("zero*.json"))
+
+
+def with_deepspeed(config: Config) -> Config:
+    """Its `deepspeed` flag is then the JSON itself, and what only the JSON said is in the flags too."""
+    given = config.trainer.get("deepspeed")
+    if not given and not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        return config
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UsageError("--deepspeed needs its package: pip install deepspeed")
+    # DeepSpeed's own calls raise these at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    if runs_on_cpu(config):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # read on import; it would take any GPU that is here
+    settings = _read(given) if given else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`
+    settings.pop("steps_per_print", None)
+    _refuse_conflicts(settings, config)
+    _check_zero_section(settings.setdefault("zero_optimization", {}))
+    flags = dict(config.trainer)
+    for key, flag in _SAME_SETTING.items():
+        *sections, name = key.split(".")
+        if sections[:1] == ["optimizer"] and "optimizer" not in settings:
+            continue
+        node = settings
+        for section in sections:
+            if not isinstance(node := node.setdefault(section, {}), dict):
+                raise UsageError(f"{section} in --deepspeed must be an object, not {node!r}.")
+        if (value := node.get(name, "auto")) != "auto" and flags.setdefault(flag, value) != value:
+            raise UsageError(
+                f'--{flag} is {flags[flag]}, and {key} in --deepspeed is {value}. Make that "auto".'
+            )
+        node[name] = "auto"  # left out, it would take DeepSpeed's default rather than the flag
+
+    step = examples_per_process(flags) * int(os.environ.get("WORLD_SIZE", 1))
+    if (size := settings.get("train_batch_size", "auto")) not in ("auto", step):
+        raise UsageError(
+            f'train_batch_size in --deepspeed is {size}, and the flags give {step}. Make it "auto".'
+        )
+    settings["train_batch_size"] = "auto"
+    settings["zero_optimization"].setdefault("stage", 0)
+    # Otherwise accelerate swaps any optimizer for DeepSpeed's Adam, which also needs a compiler.
+    settings.setdefault("zero_force_ds_cpu_optimizer", False)
+    return config.model_copy(update={"trainer": flags | {"deepspeed": settings}})
+
+
+def _read(given: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(given, dict):
+        return copy.deepcopy(given)
+    if given in presets():
+        return read_mapping(TEMPLATES / f"{given}.json")
+    if not Path(given).is_file():
+        raise UsageError(
+            f"--deepspeed {given} is neither a JSON file nor one of: {', '.join(presets())}."
+            f"{did_you_mean(given, presets())}"
+        )
+    return read_mapping(Path(given))
+
+
+def _check_zero_section(section: Any) -> None:
+    """DeepSpeed would check it only once the weights are loaded."""
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    if not isinstance(section, dict):
+        raise UsageError('zero_optimization in --deepspeed must be an object, such as {"stage": 2}.')
+    try:
+        DeepSpeedZeroConfig(**section)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, ("zero_optimization", *problem["loc"])))
+        raise UsageError(f"{key} in --deepspeed is wrong: {problem['msg']}.") from None
+
+
+def _refuse_conflicts(settings: dict[str, Any], config: Config) -> None:
+    for section, remedy in _REFUSED_SECTIONS.items():
+        if isinstance(values := settings.pop(section, None), dict) and values.get("enabled", True) is True:
+            raise UsageError(f"The section {section} in --deepspeed is not supported: {remedy}.")
+    for section, flag in _SECTION_REPLACES.items():
+        if section in settings and flag in config.trainer:
+            raise UsageError(f"--{flag} has no effect with the section {section} in --deepspeed. Remove one.")
+        if section in settings and config.stage == "ppo":
+            raise UsageError(
+                f"The section {section} in --deepspeed would give the critic the policy's learning rate. "
+                f"Remove it, and use --{flag}."
+            )
+    optimizer = config.trainer.get("optim", "adamw_torch")
+    if _NEEDS_WHOLE_WEIGHTS.search(optimizer):
+        raise UsageError(f"--optim {optimizer} needs whole weights, which --deepspeed does not give it.")
+    if settings.get("zero_force_ds_cpu_optimizer") and not optimizer.startswith("adamw_torch"):
+        raise UsageError(f"zero_force_ds_cpu_optimizer in --deepspeed would replace --optim {optimizer}.")

@@ -1,0 +1,187 @@
+"""Makes weights that ZeRO-3 has sharded usable outside DeepSpeed's engine. Whole ones are left as they are.
+
+Every rank must enter these contexts together.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from peft import PeftConfig
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from llmtune.distributed import ranks
+from llmtune.errors import UsageError
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def is_sharded(weight: Tensor) -> bool:
+    return hasattr(weight, "ds_id")
+
+
+def size_of(weight: Tensor) -> int:
+    return getattr(weight, "ds_numel", weight.numel())
+
+
+@contextmanager
+def while_loading(zero3: Mapping[str, Any] | None) -> Iterator[None]:
+    """Has transformers shard what it loads in here, and not, say, a model that a reward function loads."""
+    switch = HfDeepSpeedConfig(dict(zero3)) if zero3 else None  # on for as long as it is referred to
+    try:
+        yield
+    finally:
+        if switch:
+            unset_hf_deepspeed_config()
+
+
+def while_adapting(model: nn.Module, adapter: PeftConfig) -> AbstractContextManager[None]:
+    """DoRA starts from the weights, which peft gathers only while transformers' switch is on."""
+    gathers = getattr(adapter, "use_dora", False) and any(map(is_sharded, model.parameters()))
+    return while_loading({"zero_optimization": {"stage": 3}} if gathers else None)
+
+
+def unshard_ends(model: nn.Module) -> None:
+    """Makes the embeddings, the head and all else outside the layers whole, for the loader to work on."""
+    inside = {weight for layer in layers_of(model) for weight in layer.parameters()}
+    ends = [weight for weight in model.parameters() if is_sharded(weight) and weight not in inside]
+    _substitute(model, {weight: _whole_copy(weight) for weight in ends})
+
+
+def shard_ends(model: nn.Module) -> None:
+    """Undoes that, for a model that no engine will take."""
+    sharded: Any = next(filter(is_sharded, model.parameters()), None)
+    if sharded is not None:
+        sharded.convert_to_zero_parameters(
+            [each for each in model.parameters() if each.dtype == sharded.dtype]
+        )
+
+
+def copy_tree(model: Module, keep: Iterable[object]) -> Module:
+    """A deep copy that holds the very same objects for `keep`."""
+    copies: dict[int, Any] = {id(each): each for each in keep}
+    for weight in model.parameters():
+        if is_sharded(weight) and id(weight) not in copies:
+            copies[id(weight)] = _whole_copy(weight)
+            weight.convert_to_zero_parameters([copies[id(weight)]])  # type: ignore[attr-defined]
+    return copy.deepcopy(model, copies)
+
+
+@contextmanager
+def gathered(weights: Iterable[Tensor], to_change: bool = False) -> Iterator[None]:
+    with ExitStack() as stack:
+        if absent := list(filter(_is_absent, weights)):
+            from deepspeed import zero
+
+            stack.enter_context(zero.GatheredParameters(absent, modifier_rank=0 if to_change else None))
+        yield
+
+
+@contextmanager
+def runnable(*models: nn.Module) -> Iterator[None]:
+    """Gathers each layer while it runs. Ranks may make any calls, and any number of them.
+
+    All ranks gather the lowest-numbered layer that one is waiting for. So a rank that starts a new pass
+    catches up with the others, and one that has finished keeps serving them until they have too.
+    """
+    layers = [
+        layer for each in models for layer in layers_of(each) if any(map(_is_absent, layer.parameters()))
+    ]
+    inside = {weight for layer in layers for weight in layer.parameters()}
+    running = ExitStack()
+
+    def wait_for_turn(number: int) -> None:
+        while (asked := ranks.lowest(number)) != number:
+            with gathered(layers[asked].parameters()):
+                pass
+
+    def serve_until_all_finish() -> None:
+        if layers:
+            wait_for_turn(len(layers))
+
+    def fetch(number: int, layer: nn.Module, _: object) -> None:
+        wait_for_turn(number)
+        running.enter_context(gathered(layer.parameters()))
+
+    ends = (weight for model in models for weight in model.parameters() if weight not in inside)
+    with gathered(ends), ExitStack() as hooks:
+        for number, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_pre_hook(partial(fetch, number)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: running.close(), always_call=True))
+        try:
+            yield
+        except UsageError:  # it goes to the other ranks, once they have been served
+            serve_until_all_finish()
+            raise
+        serve_until_all_finish()
+
+
+def gathering_in_backward() -> torch.autograd.graph.saved_tensors_hooks:
+    """For a backward pass through `runnable` layers, which must be the same on every rank."""
+
+    def pack(tensor: Tensor) -> Any:
+        weight = tensor if tensor._base is None else tensor._base
+        if not is_sharded(weight):
+            return tensor.detach()
+        return weight, tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()
+
+    def unpack(packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        weight, shape, stride, offset = packed
+        with gathered([weight]):
+            return weight.data.as_strided(shape, stride, weight.storage_offset() + offset)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP leaves gathered 16-bit copies in the weights' place after a pass that has no backward."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+@contextmanager
+def whole_on_host(model: nn.Module, weights: Iterable[nn.Parameter], writes: bool) -> Iterator[None]:
+    """For saving, under FSDP too. They come one at a time, so a device never holds more than that."""
+    copies = {}
+    for weight in weights:
+        if is_sharded(weight) or isinstance(weight, DTensor):
+            whole = _whole_copy(weight)
+            if writes:
+                copies[weight] = nn.Parameter(whole.cpu(), weight.requires_grad)
+    _substitute(model, copies)
+    try:
+        yield
+    finally:
+        _substitute(model, {whole: weight for weight, whole in copies.items()})
+
+
+def _is_absent(weight: Any) -> bool:
+    return is_sharded(weight) and weight.ds_status.name == "NOT_AVAILABLE"
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    if isinstance(model, nn.ModuleList):
+        return list(model)
+    return [layer for child in model.children() for layer in layers_of(child)]
+
+
+def _whole_copy(weight: nn.Parameter) -> nn.Parameter:
+    with gathered([weight]):
+        data = weight.detach().full_tensor() if isinstance(weight, DTensor) else weight.data.clone()  # type: ignore[attr-defined]
+    return nn.Parameter(data, weight.requires_grad)
+
+
+def _substitute(model: nn.Module, replacements: Mapping[nn.Parameter, nn.Parameter]) -> None:
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if weight in replacements:
+                setattr(module, name, replacements[weight])

@@ -1,1 +1,0 @@
-"""The workflow and the trainer that every stage shares."""

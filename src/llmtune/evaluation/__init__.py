@@ -1,0 +1,1 @@
+"""`llmtune eval` measures a model, or compares two."""

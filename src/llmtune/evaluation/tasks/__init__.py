@@ -1,0 +1,1 @@
+"""Each task of `llmtune eval` has a module here."""

@@ -1,0 +1,51 @@
+"""The log-probability of each of several continuations of a context."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.models.scorer import Scorer
+
+Question = tuple[list[int], list[list[int]]]  # a context, and its continuations
+
+
+@torch.no_grad()
+def continuation_logprobs(scorer: Scorer, questions: Sequence[Question], budget: int) -> list[list[float]]:
+    """A continuation's last token is never read. So those of one token all come from the context's pass."""
+    examples = [
+        Example(
+            place, [TokenSequence.labelled(context + list(start), len(context)) for start in _starts(choices)]
+        )
+        for place, (context, choices) in enumerate(questions)
+    ]
+    found: dict[int, list[float]] = {}
+    with scorer.eval().fast_paths():
+        for group in scorer.group(examples, budget):
+            found.update(_score_row(scorer, group, questions))
+    return [found[place] for place in range(len(questions))]
+
+
+def _starts(choices: list[list[int]]) -> list[tuple[int, ...]]:
+    return list(dict.fromkeys(tuple(ids[:-1]) for ids in choices))
+
+
+def _score_row(
+    scorer: Scorer, group: list[Example], questions: Sequence[Question]
+) -> Iterator[tuple[int, list[float]]]:
+    row, choices = scorer.lay_out(group), [questions[example.row][1] for example in group]
+    read_from, first = [], 0  # for each choice, the sequence that holds all but its last token
+    for own in choices:
+        starts = _starts(own)
+        read_from += [first + starts.index(tuple(ids[:-1])) for ids in own]
+        first += len(starts)
+    last_tokens = row.targets.new_tensor([ids[-1] for own in choices for ids in own])
+    positions = torch.cat([row.positions, row.ends[read_from]])
+    row = replace(row, positions=positions, targets=torch.cat([row.targets, last_tokens]))
+
+    sizes = [len(start) for own in choices for start in _starts(own)]
+    *earlier, last = scorer(row).logprobs.split([*sizes, len(read_from)])
+    totals = torch.stack([each.sum() for each in earlier])[read_from] + last
+    for example, own in zip(group, totals.split(list(map(len, choices))), strict=True):
+        yield example.row, own.tolist()

@@ -1,0 +1,31 @@
+"""How often a reward model prefers the better answer."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from llmtune.config.inference_options import Request
+from llmtune.evaluation.items import Item
+from llmtune.evaluation.tasks.task import Task
+from llmtune.serving.model import Model
+from llmtune.serving.scoring import Scoring
+
+
+class PreferenceTask(Task):
+    """An item is a row, since the pairs of one ranked list are not independent."""
+
+    def __init__(self, request: Request, model: Model) -> None:
+        self._work = Scoring(request, model, only_pairs=True)
+        self.files = self._work.rows.files
+
+    def run(self) -> Iterator[Item]:
+        for example, scores in itertools.chain.from_iterable(self._work.batches()):
+            margins = [scores[better] - scores[worse] for better, worse in example.extras["pairs"]]
+            tallies = {
+                "pairs": len(margins),
+                "accuracy": sum(each > 0 for each in margins),
+                "margin": sum(margins),
+            }
+            yield Item(f"row {example.row}", tallies, {"scores": scores})
+
+    def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {name: sums[name] / sums["pairs"] for name in ("accuracy", "margin")}

@@ -1,0 +1,103 @@
+"""An export from start to end. Each step loads its own model, so that one is in memory at a time."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from llmtune.config.export_options import ExportConfig
+from llmtune.errors import UsageError
+from llmtune.exporting import folder
+from llmtune.exporting.comparison import Difference
+from llmtune.exporting.merge import save_merged
+from llmtune.exporting.trained import Trained
+from llmtune.exporting.verification import reloaded_outputs, require_close, require_tuning
+from llmtune.models.loading.lineage import Start
+from llmtune.models.loading.locations import read_json
+from llmtune.models.loading.source import ModelSource, open_model
+from llmtune.models.placement import check_device
+from llmtune.models.value_head import find_value_head
+from llmtune.runs.card import Card, figures, published_base
+from llmtune.runs.upload import Upload
+from llmtune.training import terminal
+
+_OF_ONE_MACHINE = {"output_dir", "cache_dir", "logging_dir"}
+
+
+def run(config: ExportConfig) -> Path:
+    target = Path(config.export_dir).resolve()
+    folder.refuse_to_replace(target, config.overwrite_export_dir)
+    source = _open(config, target)
+    upload = Upload(target, config, config.hub_token) if config.push_to_hub else None
+    with folder.staged(target) as staged:
+        facts = _save_and_check(source, config, staged)
+        _write_card(source, config, facts, staged)
+        revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
+        files = folder.write_record(staged, facts["difference"], revision)
+    terminal.show_facts(facts)
+    terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
+    if upload:
+        terminal.say(f"Uploaded to {upload.send(files)}")
+    elif source.stage != "rm":
+        terminal.say(f"To serve it:\n  {shlex.join(['transformers', 'serve', config.export_dir])}", "bold")
+    return target
+
+
+def _open(config: ExportConfig, target: Path) -> ModelSource:
+    if not isinstance(config.model_name_or_path, str):
+        raise UsageError("An export takes the name of a run or a model, not a model in memory.")
+    check_device("export_device", config.export_device)
+    source = open_model(config)
+    Start(merged=source.adapters).refuse_to_merge(into_quantized=False)
+    if source.origin and Path(source.origin.name).is_relative_to(target):
+        raise UsageError("--export_dir would replace the model that is exported. Choose another.")
+    if config.merge_into and not source.quantization:
+        raise UsageError("--merge_into has no effect: the run did not quantize its base.")
+    if config.quantization_bit and not source.adapters:
+        raise UsageError("--quantization_bit says what an adapter was trained on. No export is quantized.")
+    if source.stage == "rm":
+        find_value_head(source, config)
+    return source
+
+
+def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> dict[str, str]:
+    """Returns what was done and found, in words."""
+    into_original = config.merge_into == "original"
+    trained = Trained(replace(source, quantization=None) if into_original else source, config)
+    stored = source.config.dtype or torch.float32
+    dtype = stored if config.export_dtype == "auto" else getattr(torch, config.export_dtype)
+    expected = trained.outputs()
+    as_quantized = Trained(source, config).outputs() if into_original else None
+    untuned = trained.outputs(tuned=False) if source.adapters else None
+    save_merged(trained, dtype, staged)
+    found = reloaded_outputs(staged, trained)
+    require_close(difference := Difference.between(expected, found), trained, dtype)
+    if untuned is not None:
+        require_tuning(expected, found, untuned)
+
+    facts = {"model": config.model_name_or_path, **source.facts(), "type": str(dtype).removeprefix("torch.")}
+    if source.is_quantized:
+        facts["weights"] = (
+            f"trained {facts['weights']}; merged into the {config.merge_into or 'dequantized'} ones"
+        )
+    what = "scores" if trained.is_reward else "log-probabilities"
+    facts["difference"] = f"{difference}, between the reloaded export's {what} and the run's"
+    if as_quantized is not None:
+        facts["difference"] += (
+            f" on the original weights\n{Difference.between(as_quantized, found)}, on the quantized ones"
+        )
+    return facts
+
+
+def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str], staged: Path) -> None:
+    assert source.origin is not None and source.location is not None
+    base = " at ".join(filter(None, (source.origin.name, source.origin.revision)))
+    sections = {
+        "Export": {"base": base, **facts},
+        "Results": figures(read_json(source.location, "train_results.json", config)),
+        "Data and settings": {
+            name: str(value) for name, value in source.run.items() if name not in _OF_ONE_MACHINE
+        },
+    }
+    Card(source.stage, published_base(source, config), is_export=True).write(staged, sections)

@@ -1,0 +1,78 @@
+"""Reloads an export with plain transformers, and refuses one that is not the model that was trained."""
+
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from llmtune.errors import UsageError
+from llmtune.exporting.comparison import CHATS, Difference, outputs, sample_ids
+from llmtune.exporting.trained import Trained
+from llmtune.models.loading.locations import Location, from_pretrained
+from llmtune.models.loading.remote_code import mend_tokenizer
+from llmtune.models.loading.rope import rope_of
+
+logger = logging.getLogger(__name__)
+
+# The difference that rounding the weights explains, as a share of the outputs' size.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+_INT8_TOLERANCE = 5e-2  # an 8-bit layer rounds its inputs too
+
+
+def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
+    source, config, at = trained.source, trained.config, Location(str(folder))
+    kind = AutoModelForSequenceClassification if trained.is_reward else AutoModelForCausalLM
+    options = {
+        "device_map": {"": trained.placement.device},
+        "output_loading_info": True,
+        "use_kernels": False,
+    }
+    model, loading = from_pretrained(kind.from_pretrained, "export", at, config, **options)
+    tokenizer = from_pretrained(AutoTokenizer.from_pretrained, "exported tokenizer", at, config)
+    mend_tokenizer(tokenizer)
+    same = {
+        "weights": not loading["missing_keys"],
+        "RoPE settings": rope_of(model.config) == rope_of(source.config),
+        "tokens": sample_ids(tokenizer) == sample_ids(source.tokenizer),
+        "chat template": tokenizer.chat_template == source.tokenizer.chat_template,
+    }
+    if trained.is_reward:
+        served = tokenizer.apply_chat_template([chat.messages for chat in CHATS], return_dict=False)
+        same["chat template"] &= [ids[: source.positions] for ids in served] == trained.rows
+    elif model.can_generate():
+        same["stop tokens"] = model.generation_config.eos_token_id == (source.stops or None)
+    if changed := [name for name, is_same in same.items() if not is_same]:
+        raise UsageError(f"The export is not kept: reloaded, it differs from the run in its {changed[0]}.")
+    return outputs(model, trained.rows, scores=trained.is_reward)
+
+
+def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) -> None:
+    source, tolerance = trained.source, _TOLERANCE[dtype]
+    if source.is_quantized:
+        tolerance = max(tolerance, _INT8_TOLERANCE if source.bits == 8 else _TOLERANCE[trained.dtype])
+    if difference.worst > (allowed := tolerance * difference.size):
+        remedy = "" if dtype == torch.float32 else " Try --export_dtype float32."
+        raise UsageError(
+            f"The export is not kept: its outputs differ from the run's by {difference}, and rounding "
+            f"explains {allowed:.2g}.{remedy}"
+        )
+
+
+def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> None:
+    """A small update is within the tolerance of 16 bits, whether it is there or not."""
+    effect = Difference.between(expected, untuned)
+    if effect.mean < _TOLERANCE[torch.float32] * effect.size:
+        return
+    if Difference.between(untuned, found).mean < effect.mean / 100:
+        raise UsageError(
+            "The export is not kept: nothing of the tuning is in it. Try --export_dtype float32."
+        )
+    if (error := Difference.between(expected, found).mean) > effect.mean / 2:
+        logger.warning(
+            "Rounding moves the outputs by %.2g, and all of the tuning only by %.2g. "
+            "--export_dtype float32 would keep it whole.",
+            error,
+            effect.mean,
+        )

@@ -1,0 +1,1 @@
+"""One generator serves rollouts, evaluation and chat."""

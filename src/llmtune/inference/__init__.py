@@ -1,1 +1,0 @@
-"""`llmtune chat`, `predict` and `eval`: running a model without training it."""

@@ -1,1 +1,0 @@
-"""The tests that `llmtune eval` runs, one to a file."""

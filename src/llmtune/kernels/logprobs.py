@@ -1,0 +1,109 @@
+"""Computes the targets' log-probabilities from hidden states, a slice of the vocabulary at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedConfig
+from trl.kernels import ChunkedLogProbFunction
+
+
+class FrozenHeadLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scale: float,
+        width: int,
+    ) -> tuple[Tensor, Tensor]:
+        """From hidden [targets, size]: each target's log-probability, and whether it is the highest."""
+        own = hidden.new_zeros(len(targets), dtype=torch.float32)  # the target's logit
+        # The other tokens are summed apart from the target, or rounding would drown a sure one's gradient.
+        top = torch.full_like(own, torch.finfo(own.dtype).min)
+        mass, rows = torch.zeros_like(own), torch.zeros_like(hidden, dtype=torch.float32)  # relative to top
+        for start in range(0, len(weight), width):
+            part = slice(start, start + width)
+            logits = linear(hidden, weight[part], None if bias is None else bias[part]).float()
+            if scale != 1:
+                logits *= scale
+            (here,) = torch.where(targets // width == start // width)
+            own[here] = logits[here, targets[here] - start]
+            logits[here, targets[here] - start] = float("-inf")
+
+            earlier_top, top = top, torch.maximum(top, logits.amax(1))
+            shares, decay = logits.sub_(top[:, None]).exp_(), (earlier_top - top).exp_()
+            mass = mass * decay + shares.sum(1)
+            rows.mul_(decay[:, None]).add_(shares @ weight[part])
+
+        others_log_odds = top + mass.log() - own
+        slope = scale * others_log_odds.sigmoid()[:, None] * (weight[targets] - rows / mass[:, None])
+        ctx.save_for_backward(slope)
+        return torch.nn.functional.logsigmoid(-others_log_odds), own > top
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (slope,) = ctx.saved_tensors
+        return gradient[:, None] * slope, None, None, None, None, None
+
+
+# On a CPU a slice of logits should stay in cache; a GPU wants fewer, larger products.
+_CPU_SLICE, _GPU_SLICE = 2048, 16384
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    """What the model does to its logits after the head. The probe checks this against the model's own."""
+
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, head: nn.Module, config: PreTrainedConfig) -> "ChunkedHead | None":
+        """None for a head with an adapter on it, whose `weight` is not all that it computes."""
+        if isinstance(head, BaseTunerLayer):
+            return None
+        config = config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(
+        self, head: nn.Module, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From hidden [targets, size]: log-probabilities, whether each is the highest, and any entropies."""
+        width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
+        bias = getattr(
+            head.original_module if isinstance(head, TrainableTokensWrapper) else head, "bias", None
+        )
+        is_frozen = not head.weight.requires_grad and not getattr(bias, "requires_grad", False)
+        # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
+        if (
+            is_frozen
+            and hidden.requires_grad
+            and hidden.device.type == "cpu"
+            and not (self.softcap or entropy)
+        ):
+            scale = self.scale / temperature
+            logprobs, is_top = FrozenHeadLogProbs.apply(hidden, head.weight, bias, targets, scale, width)
+            return logprobs, is_top, logprobs.new_zeros(0)
+        outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
+        logprobs, entropies, _, _, is_top, _ = ChunkedLogProbFunction.apply(
+            hidden, head.weight, bias, targets, temperature, width, self.softcap, self.scale, outputs
+        )
+        return logprobs, is_top, entropies if entropy else logprobs.new_zeros(0)
+
+
+def from_logits(
+    logits: Tensor, targets: Tensor, temperature: float = 1.0, entropy: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same results from whole logits [targets, vocabulary]."""
+    logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
+    entropies = torch.special.entr(logprobs.exp()).sum(-1) if entropy else logprobs.new_zeros(0)
+    return logprobs.gather(1, targets[:, None]).squeeze(1), logits.argmax(-1) == targets, entropies

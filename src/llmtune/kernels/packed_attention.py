@@ -1,0 +1,110 @@
+"""The attention function for packed rows, registered with transformers' `AttentionInterface`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from llmtune.data.batches import AttentionPlan
+from llmtune.kernels.attention import Kernel, LayerKind, Variant, best_kernel, repeat_heads
+from llmtune.kernels.fused import compute_type
+
+NAME = "llmtune_packed"
+
+
+class CannotPack(Exception):
+    """The model needs something that packed rows do not give it. The message says what."""
+
+
+class Packing:
+    """Travels to every attention layer as a keyword, and records what the layers asked for."""
+
+    def __init__(
+        self,
+        plans: Sequence[AttentionPlan],
+        kernels: Sequence[Kernel],
+        used: dict[str, set[LayerKind]] | None = None,
+    ) -> None:
+        self.plans = plans  # each for an equal share of the heads
+        self.kernels = kernels  # best first
+        self.used = {} if used is None else used  # kernel -> the kinds of layer that it ran
+        self._copies: dict[torch.device, list[AttentionPlan]] = {}
+
+    def plans_on(self, device: torch.device) -> list[AttentionPlan]:
+        """A model's layers may be on several devices."""
+        if device not in self._copies:
+            self._copies[device] = [plan.to(device) for plan in self.plans]
+        return self._copies[device]
+
+
+@torch.compiler.disable  # the segments differ from row to row
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, dim]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packing: Packing | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if packing is None:
+        raise CannotPack("its layers do not pass keywords on to their attention")
+    others.pop("position_ids", None)
+    unknown = [name for name, item in {"mask": attention_mask, **others}.items() if isinstance(item, Tensor)]
+    if unknown:
+        raise CannotPack(f"its attention takes a {unknown[0]} of its own")
+
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    variant = Variant(scale, sliding_window or None, softcap, s_aux, dropout)
+    kind = LayerKind(query.shape[1], key.shape[1], key.shape[3], value.shape[3], frozenset(variant.features))
+    if (kernel := best_kernel(packing.kernels, kind)) is None:
+        raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
+    packing.used.setdefault(kernel.name, set()).add(kind)
+
+    # Under autocast, RoPE and norms leave the query and key in fp32.
+    dtype = compute_type(value)
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+    plan, *shifted = packing.plans_on(query.device)
+    if shifted:
+        return _by_halves(kernel, query, key, value, [plan, *shifted], variant)[None], None
+    if (index := plan.key_index) is not None:
+        key, value = key.index_select(0, index), value.index_select(0, index)
+    return kernel.run(query, key, value, plan, variant)[None], None
+
+
+def _by_halves(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, plans: list[AttentionPlan], variant: Variant
+) -> Tensor:
+    if key.shape[1] % 2:  # a key head would serve both halves
+        key, value = repeat_heads(key, query), repeat_heads(value, query)
+    sinks = [None, None] if variant.sinks is None else variant.sinks.tensor_split(2)
+    halves = zip(
+        *(states.tensor_split(2, dim=1) for states in (query, key, value)), plans, sinks, strict=True
+    )
+    return torch.cat(
+        [kernel.run(q, k, v, plan, replace(variant, sinks=own)) for q, k, v, plan, own in halves], dim=1
+    )
+
+
+AttentionInterface.register(NAME, packed_attention)
+
+
+@contextmanager
+def packed_attention_on(model: PreTrainedModel) -> Iterator[None]:
+    """Outside this block the model is stock, so that `generate` and padding masks work as ever."""
+    stock = model.config._attn_implementation
+    model.set_attn_implementation(NAME)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(stock)

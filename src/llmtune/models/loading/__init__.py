@@ -1,0 +1,1 @@
+"""The one loader has a module for each of its concerns."""

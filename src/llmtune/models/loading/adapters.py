@@ -1,0 +1,121 @@
+"""Loads and merges adapters, and tells their weights from the base's."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from llmtune.distributed.sharding import gathered, is_sharded, while_adapting
+from llmtune.errors import UsageError, first_line
+from llmtune.models.experts import fused_experts
+from llmtune.models.loading.lineage import Adapter, Start
+from llmtune.models.methods import stacking
+from llmtune.models.modules import without_peft
+
+
+def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = False) -> PeftModel:
+    try:
+        with while_adapting(model, adapter.config):
+            return PeftModel.from_pretrained(
+                model, adapter.file.parent, is_trainable=trainable, strict_adapter_check="error"
+            )
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise UsageError(
+            f"The adapter {adapter.at.name} does not fit this model: {first_line(error)[:300]}"
+        ) from None
+
+
+def stack_under(model: PeftModel, adapters: Sequence[Adapter]) -> None:
+    for adapter in adapters:
+        with _targets_as_written(model.get_base_model()):
+            if not stacking.attach_earlier(model, adapter.config, adapter.weights()):
+                raise UsageError(f"The adapter {adapter.at.name} does not fit this model.")
+
+
+@contextmanager
+def _targets_as_written(model: PreTrainedModel) -> Iterator[None]:
+    """In a mixture of experts, peft takes a `down_proj` that has an adapter already for a fused tensor.
+
+    It has no switch for that, but goes by the model's type.
+    """
+    model_type = model.config.model_type
+    if fused_experts(model):
+        model.config.model_type = ""
+    try:
+        yield
+    finally:
+        model.config.model_type = model_type
+
+
+def merge_all(model: PreTrainedModel, adapters: Sequence[Adapter]) -> PreTrainedModel:
+    for adapter in adapters:
+        model = merged(load_adapter(model, adapter))
+    return model
+
+
+def load_all(model: PreTrainedModel, adapters: Sequence[Adapter]) -> PreTrainedModel | PeftModel:
+    """Frozen, and unmerged as far as can be."""
+    if not adapters:
+        return model
+    start = Start.continuing(adapters)
+    start.refuse_to_merge(into_quantized=getattr(model, "is_quantized", False))
+    adapted = load_adapter(merge_all(model, start.merged), adapters[-1])
+    stack_under(adapted, start.stacked)
+    return adapted
+
+
+def merged(model: PeftModel) -> PreTrainedModel:
+    base, head = model.get_base_model(), _innermost(model.get_output_embeddings())
+    is_tied = head is not None and head.weight is _innermost(model.get_input_embeddings()).weight
+    is_untied = is_tied and (
+        head is not base.get_output_embeddings() or _is_wrapped(base.get_input_embeddings())
+    )
+    if is_untied:  # or what is merged into one end would change the other
+        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer) and any(map(is_sharded, layer.parameters())):
+            with gathered(layer.parameters(), to_change=True):
+                layer.merge()
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "All adapters are already merged|Input and output|Model with `tie_word"
+        )
+        try:
+            model.merge_and_unload()
+        except (ValueError, NotImplementedError) as error:
+            raise UsageError(f"peft cannot merge this adapter: {first_line(error)}") from None
+    if is_untied:
+        embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+        stays_tied = embedding.weight.equal(head.weight.to(embedding.weight))
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = stays_tied
+        if stays_tied:
+            head.weight = embedding.weight
+    return base
+
+
+def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
+    """The weights under any adapter, by the names that they have without one."""
+    base = without_peft(model)
+    return {
+        re.sub(r"\.(token_adapter|base_layer|original_module)", "", key): tensor
+        for key, tensor in base.state_dict().items()
+        if not re.search(r"\.(lora_|trainable_tokens_|modules_to_save)", key)
+    }
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return _innermost(module) is not module
+
+
+def _innermost(module: nn.Module) -> Any:
+    """The base's own layer, under whatever peft has put round it."""
+    for name in ("token_adapter", "original_module", "base_layer"):
+        if inner := module._modules.get(name):
+            return _innermost(inner)
+    return module

@@ -1,0 +1,37 @@
+"""Checkpoints whose own code no longer runs, and which are a native architecture under other names.
+
+A family is one module here, with a `Family` subclass.
+"""
+
+import importlib
+import pkgutil
+
+from llmtune.config.model_options import ModelOptions
+from llmtune.models.loading.families.conversion import Conversion, Family
+from llmtune.models.loading.locations import Location, read_json
+
+for module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{module.name}")
+
+
+def native(at: Location, options: ModelOptions) -> tuple[Location, Conversion | None]:
+    """Where transformers can load the model from, and what writes its weights there, if it needs that."""
+    stored = read_json(at, "config.json", options)
+    for family in Family.__subclasses__():
+        if stored.get("model_type") == family.model_type:
+            conversion = Conversion(family(stored, at, options))
+            return Location(str(conversion.folder)), conversion
+    return at, None
+
+
+def current_names(model_type: str, module: str) -> list[str]:
+    """What a module of an original checkpoint is called in its native architecture."""
+    families = (family for family in Family.__subclasses__() if family.native_type == model_type)
+    parts = [
+        part
+        for family in families
+        for old, new in family.layer_modules.items()
+        if f".{old}".endswith(f".{module}")
+        for part in new
+    ]
+    return list(dict.fromkeys(parts))

@@ -1,0 +1,154 @@
+"""The one loader of a base's weights, for every stage and command."""
+
+import copy
+import logging
+import pickle
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoModelForCausalLM, Mxfp4Config, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from llmtune.config.model_options import ModelOptions
+from llmtune.distributed import sharding
+from llmtune.errors import UsageError, first_line
+from llmtune.models.experts import fused_experts, shape_of
+from llmtune.models.loading.adapters import load_all
+from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
+from llmtune.models.loading.locations import from_pretrained
+from llmtune.models.loading.quantization import avoid_repacking
+from llmtune.models.loading.remote_code import mend_model
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.vocabulary import fit_vocabulary
+from llmtune.models.placement import Placement
+
+logger = logging.getLogger(__name__)
+
+
+def load_base(
+    source: ModelSource,
+    options: ModelOptions,
+    placement: Placement,
+    dtype: torch.dtype | None = None,
+    kind: Any = AutoModelForCausalLM,
+    supplied: Collection[str] = (),
+) -> PreTrainedModel:
+    """Without its adapters. No weight may be missing from the files, but those that one has `supplied`."""
+    assert source.base is not None and source.origin is not None
+    name, settings = source.origin.name, placement.loading_options(kind is AutoModelForCausalLM)
+    settings |= {"dtype": dtype or placement.precision.compute, "config": copy.deepcopy(source.config)}
+    if not options.use_kernels:
+        refuse_hub_kernels(source.config, settings.get("attn_implementation"), name)
+    if source.quantization:
+        settings["quantization_config"] = source.quantization.config(
+            placement.precision.compute, source.is_mxfp4
+        )
+        if source.is_mxfp4:
+            del settings["config"].quantization_config  # or transformers would ignore the other
+    elif source.is_mxfp4:
+        if placement.zero3:
+            raise UsageError(
+                f"ZeRO-3 cannot shard {name} while it is dequantized from MXFP4. "
+                "Use zero2, or start from the 16-bit model that `llmtune export` makes of it."
+            )
+        settings["quantization_config"] = Mxfp4Config(dequantize=True)
+    if source.conversion:
+        source.conversion.write_weights()
+    # transformers' own table of the weights that did not load would only repeat the error.
+    report = transformers_logging.get_logger("transformers.modeling_utils")
+    report.addFilter(_is_no_report)
+    try:
+        with sharding.while_loading(placement.zero3):
+            settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+            model, loading = from_pretrained(
+                kind.from_pretrained, "weights", source.base, options, **settings
+            )
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
+            raise
+        raise UsageError(f"The weights of {name} are damaged: {first_line(error)}") from None
+    finally:
+        report.removeFilter(_is_no_report)
+    _require_whole(model, loading, supplied, name)
+    avoid_repacking(model)
+    mend_model(model)
+    placement.settle(model)
+    if options.use_kernels:  # apart from the loading, so that a failure is not blamed on the weights
+        use_hub_kernels(model)
+    return model
+
+
+def load_frozen(
+    source: ModelSource, options: ModelOptions, placement: Placement, dtype: torch.dtype | None = None
+) -> PreTrainedModel | PeftModel:
+    """With its adapters, for inference."""
+    model = load_base(source, options, placement, dtype)
+    fit_vocabulary(model, source.tokenizer)
+    return frozen(load_all(model, source.adapters))
+
+
+def frozen(model: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
+    switch_off_dropout(model)
+    return model.requires_grad_(False).eval()
+
+
+def _is_no_report(record: logging.LogRecord) -> bool:
+    return "LOAD REPORT" not in str(record.msg)
+
+
+def _require_whole(
+    model: PreTrainedModel, loading: dict[str, Any], supplied: Collection[str], name: str
+) -> None:
+    # transformers does not look at the shapes of what it quantizes.
+    packed = [
+        (path, shape, needed)
+        for path, layer in model.named_modules()
+        if (state := getattr(getattr(layer, "weight", None), "quant_state", None))
+        and (shape := tuple(state.shape)) != (needed := (layer.out_features, layer.in_features))
+    ]
+    experts = fused_experts(model)
+    for key, needed in getattr(getattr(model, "hf_quantizer", None), "expert_shapes", {}).items():
+        if (shape := shape_of(experts[key])) != needed:
+            packed.append((key, shape, needed))
+    if misfits := sorted([*loading["mismatched_keys"], *packed]):
+        key, stored, needed = misfits[0]
+        raise UsageError(
+            f"{key} in {name} has the shape {list(stored)}, and its config.json needs {list(needed)}."
+        )
+    if missing := sorted(set(loading["missing_keys"]).difference(supplied)):
+        raise UsageError(
+            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
+            f"which would be random. Is it a whole {type(model).__name__}?"
+        )
+    spare = sorted(loading["unexpected_keys"])
+    lists = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    lost = [
+        key for key in spare if key.startswith(lists) and re.search(r"\.weight$|(proj|fc\d?)\.bias$", key)
+    ]
+    has_draft_layers = getattr(model.config, "num_nextn_predict_layers", 0)  # they only speed up decoding
+    if lost and not has_draft_layers:
+        raise UsageError(f"{name} has weights that its config.json has no place for, such as {lost[0]}.")
+    if spare:
+        logger.warning("%d weights of %s are not used, such as %s.", len(spare), name, spare[0])
+
+
+def switch_off_dropout(model: nn.Module, keep_adapters: bool = False) -> bool:
+    """Returns whether there was any."""
+    found = False
+    for path, module in model.named_modules():
+        if keep_adapters and "lora_dropout" in path:
+            continue
+        # Attention keeps its rate as a plain number.
+        names = (
+            ["p"] if isinstance(module, nn.Dropout) else [name for name in vars(module) if "dropout" in name]
+        )
+        for name in names:
+            if isinstance(rate := getattr(module, name), float) and rate > 0:
+                setattr(module, name, 0.0)
+                found = True
+    return found

@@ -1,0 +1,150 @@
+"""Finds a model's files, on disk or on the Hub."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import is_offline_mode
+from huggingface_hub.errors import (
+    GatedRepoError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+    StrictDataclassError,
+)
+from transformers.utils import cached_file
+
+from llmtune.config.model_options import ModelOptions
+from llmtune.config.yaml_files import MANIFEST, is_run, read_settings
+from llmtune.errors import UsageError, did_you_mean, first_line
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
+_SAMPLED = ("config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+# Training changes nearly every number in a tensor, so evenly spaced samples show it.
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute path, or a Hub name with the commit that was found."""
+
+    name: str
+    revision: str | None = None
+
+
+def hub_access(options: ModelOptions) -> dict[str, Any]:
+    return {"cache_dir": options.cache_dir, "token": options.hub_token}
+
+
+def locate(name: str, revision: str | None, options: ModelOptions) -> Location:
+    path = Path(name)
+    if path.exists():
+        if revision:
+            raise UsageError(f"--model_revision has no effect on the local model {name}.")
+        if is_run(path):
+            read_settings(path / MANIFEST)  # refuses a newer format
+        return Location(str(path.resolve()))
+    reason = "the Hub has no model of that name, or cannot be reached"
+    if is_offline_mode():
+        reason = "it is not in the cache, and HF_HUB_OFFLINE forbids downloads"
+    try:
+        for file_name in ("config.json", "adapter_config.json", "tokenizer_config.json"):
+            if file := find_file(Location(name, revision), file_name, options):
+                return Location(name, file.parent.name)  # the cache names a snapshot by its commit
+    except (OSError, ValueError) as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            raise UsageError(f"{name} is gated. Accept its terms on the Hub, then {_LOG_IN}.") from None
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            raise UsageError(f"{name} has no branch, tag or commit {revision}.") from None
+        reason = f"the Hub does not give it: {first_line(error).rstrip('.')}"
+        if isinstance(error.__cause__, RepositoryNotFoundError):
+            reason = f"the Hub has no model of that name. If it is private, {_LOG_IN}"
+    hint = did_you_mean(name, map(str, path.parent.glob("*")))
+    raise UsageError(f"The model {name} is not a folder here, and {reason}.{hint}")
+
+
+def find_file(at: Location, name: str, options: ModelOptions) -> Path | None:
+    if Path(at.name).exists():
+        return Path(at.name, name) if Path(at.name, name).is_file() else None
+    lenient = {"revision": at.revision, "_raise_exceptions_for_missing_entries": False}
+    found = cached_file(at.name, name, **lenient, **hub_access(options))
+    return Path(found) if found else None
+
+
+def need_file(at: Location, name: str, options: ModelOptions) -> Path:
+    if path := find_file(at, name, options):
+        return path
+    raise UsageError(f"{at.name} lacks the file {name}.")
+
+
+def read_json(at: Location, name: str, options: ModelOptions) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    path = find_file(at, name, options)
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise UsageError(f"Cannot parse {path}: {error}") from None
+
+
+def run_settings(at: Location, options: ModelOptions) -> dict[str, Any]:
+    """Empty if it is not a run."""
+    manifest = find_file(at, MANIFEST, options)
+    return read_settings(manifest) if manifest and is_run(manifest.parent) else {}
+
+
+def weight_files(at: Location, options: ModelOptions) -> list[Path]:
+    """With their index, if they have one."""
+    for name in _WEIGHTS:
+        if whole := find_file(at, name, options):
+            return [whole]
+        if shards := read_json(at, f"{name}.index.json", options).get("weight_map"):
+            names = [*sorted(set(shards.values())), f"{name}.index.json"]
+            return [need_file(at, each, options) for each in names]
+    raise UsageError(f"{at.name} has no weights: neither {' nor '.join(_WEIGHTS)}.")
+
+
+def from_pretrained(
+    load: Callable[..., Any], what: str, at: Location, options: ModelOptions, /, **others: Any
+) -> Any:
+    """Calls one of transformers' `from_pretrained`s, and words its failure for the user."""
+    others |= {"revision": at.revision, "trust_remote_code": options.trust_remote_code, **hub_access(options)}
+    try:
+        return load(at.name, **others)
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        ImportError,
+        AttributeError,
+        TypeError,
+        StrictDataclassError,
+    ) as error:
+        if "allow custom code" in str(error) and not options.trust_remote_code:
+            raise UsageError(
+                f"{at.name} comes with its own code. To run it, add --trust_remote_code."
+            ) from None
+        raise UsageError(f"Cannot load the {what} of {at.name}: {first_line(error)}") from error
+
+
+def fingerprint(*locations: Location) -> str:
+    """Tells models apart without reading all of them."""
+    digest = hashlib.sha256()
+    for location in locations:
+        for sample in _samples(location):
+            digest.update(sample)
+    return digest.hexdigest()
+
+
+def _samples(location: Location) -> Iterator[bytes]:
+    if location.revision:
+        yield location.revision.encode()
+        return
+    for path in (path for pattern in _SAMPLED for path in sorted(Path(location.name).glob(pattern))):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(start)
+                yield file.read(_SAMPLE_BYTES)

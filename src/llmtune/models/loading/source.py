@@ -1,0 +1,331 @@
+"""Reads all of a model but its weights, so that mistakes show before those are loaded."""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    Mxfp4Config,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from llmtune.config.model_options import ModelOptions
+from llmtune.errors import UsageError, first_line
+from llmtune.models.experts import fused_experts
+from llmtune.models.loading import families, rope
+from llmtune.models.loading.adapters import base_weights
+from llmtune.models.loading.bases import find_parts
+from llmtune.models.loading.earlier import model_run, quantizes_experts, uses_4_bits
+from llmtune.models.loading.families.conversion import Conversion
+from llmtune.models.loading.lineage import Adapter
+from llmtune.models.loading.locations import (
+    Location,
+    find_file,
+    fingerprint,
+    from_pretrained,
+    locate,
+    run_settings,
+)
+from llmtune.models.loading.quantization import Quantization, stored_format
+from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_tokens
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CUTOFF = 2048
+_OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
+_OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub_token")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    base: Location | None  # None for a model that exists only in memory
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    generation: GenerationConfig
+    adapters: Sequence[Adapter] = ()  # trained on `base` before this run, oldest first
+    in_memory: PreTrainedModel | PeftModel | None = None
+    run: dict[str, Any] = field(default_factory=dict)  # the settings of the run that it is, if any
+    quantization: Quantization | None = None  # to apply as it loads
+    conversion: Conversion | None = None  # that writes `base`
+    is_rescaled: bool = False  # `config` has other RoPE settings than `base`
+
+    def __post_init__(self) -> None:
+        if self.is_mxfp4 and self.bits == 8:
+            raise UsageError(
+                "A model in MXFP4 cannot be loaded in 8 bits: nearly all of it is fused experts, which "
+                "bitsandbytes quantizes only to 4. Use 4 bits, or none."
+            )
+
+    @property
+    def origin(self) -> Location | None:
+        """Of the base, as it was published."""
+        return self.conversion.origin if self.conversion else self.base
+
+    @property
+    def location(self) -> Location | None:
+        """Of the weights that were trained last."""
+        return self.adapters[-1].at if self.adapters else self.origin
+
+    @property
+    def stage(self) -> str | None:
+        return self.run.get("stage")
+
+    @property
+    def positions(self) -> int | None:
+        return rope.positions(self.config)
+
+    @property
+    def text_positions(self) -> int | None:
+        """Those that a trained prefix leaves."""
+        return self.positions and self.positions - self.prefix_length
+
+    @property
+    def prefix_length(self) -> int:
+        return sum(each.config.num_virtual_tokens for each in self.adapters[-1:] if each.is_prefix)
+
+    @property
+    def gives_scores(self) -> bool:
+        return self.stage == "rm" or is_classifier(self.config, self.adapters)
+
+    @property
+    def is_mxfp4(self) -> bool:
+        """Whether it is dequantized from MXFP4 as it loads, since no gradient passes through that format."""
+        return self.in_memory is None and stored_format(self.config) == "mxfp4"
+
+    @property
+    def stays_as_stored(self) -> bool:
+        """Whether it is stored quantized, and computes in that format."""
+        return bool(getattr(self.config, "quantization_config", None)) and not self.is_mxfp4
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization) or self.stays_as_stored
+
+    @property
+    def bits(self) -> int:
+        """Of its quantized weights, or 0."""
+        if self.quantization:
+            return self.quantization.bits
+        if not self.stays_as_stored:
+            return 0
+        stored = self.config.to_dict()["quantization_config"]
+        return stored.get("bits", 8 if stored.get("load_in_8bit") else 4)
+
+    @property
+    def stops(self) -> list[int]:
+        """The tokens that end generation before any training."""
+        declared = self.generation.eos_token_id
+        tokens = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
+        return [token for token in dict.fromkeys(tokens) if token is not None]
+
+    @property
+    def in_bits(self) -> str:
+        """To end a description with."""
+        return f", in {self.quantization}" if self.quantization else ""
+
+    def facts(self) -> dict[str, str]:
+        weights = (
+            f"in {self.quantization}" if self.quantization else self.is_quantized and "quantized as stored"
+        )
+        if self.is_mxfp4:
+            weights = f"dequantized from MXFP4{self.in_bits}"
+        facts = {"rope": rope.describe(self.config), "weights": weights}
+        return {name: text for name, text in facts.items() if text}
+
+    def quantized(self, quantization: Quantization, options: ModelOptions) -> "ModelSource":
+        """Returns the same model, to be quantized as it loads."""
+        fitted = quantization.fitted(self.config, quantization.bits == 4 and quantizes_experts(options))
+        if fitted.experts:
+            _require_plain_experts(self.adapters, options)
+        elif fitted.experts is False:
+            logger.warning(
+                "The fused experts, which are most of this model, are not quantized. "
+                "That takes 4 bits and --quantize_experts true, in a run that does not train them."
+            )
+        return replace(self, quantization=fitted)
+
+    def fingerprint(self) -> str:
+        if self.in_memory is None:
+            return fingerprint(*filter(None, [self.origin]), *(each.at for each in self.adapters))
+        samples = [weight.flatten()[:8].tolist() for weight in base_weights(self.in_memory).values()]
+        return hashlib.sha256(str(samples).encode()).hexdigest()
+
+    def reads_ids_of(self, other: "ModelSource") -> bool:
+        return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
+
+    def cutoff_len(self, asked: int | None, taken: int = 0) -> int:
+        """`taken` positions come before the text."""
+        limit = self.positions and self.positions - taken
+        if limit is not None and limit < 2:
+            raise UsageError(f"--pre_seq_len leaves no room in the model's {self.positions} positions.")
+        if asked is None:
+            return min(DEFAULT_CUTOFF, limit or DEFAULT_CUTOFF)
+        if limit and limit < asked:
+            if not rope.rope_of(self.config):
+                raise UsageError(
+                    f"--cutoff_len {asked} is more than the model's {limit} positions. Lower it."
+                )
+            logger.warning(
+                "--cutoff_len %d is beyond the %d positions that the model knows. See --rope_scaling.",
+                asked,
+                limit,
+            )
+        return asked
+
+
+def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource:
+    """With `causal` None, it must be a language model unless it is a classifier."""
+    given = options.model_name_or_path
+    if not isinstance(given, str):
+        return _open_in_memory(given, options)
+
+    published, adapters = find_parts(given, options)
+    base, conversion = families.native(published, options)
+    newest = adapters[-1].at if adapters else base
+
+    def newest_with(file: str) -> Location:
+        return next((each.at for each in reversed(adapters) if find_file(each.at, file, options)), base)
+
+    if not find_file(base, "config.json", options):
+        raise UsageError(f"{base.name} has no config.json. Is it a model, or a run that has not saved yet?")
+    config = from_pretrained(AutoConfig.from_pretrained, "config", base, options)
+    if stored_format(config) == "mxfp4":
+        config.dtype = config.dtype or torch.bfloat16  # which holds every MXFP4 value exactly
+        if getattr(options, "train_from_scratch", False):
+            del config.quantization_config
+    if causal is None:
+        causal = not is_classifier(config, adapters)
+    if causal:
+        _require_causal(config, given)
+    generation = GenerationConfig.from_model_config(config)
+    if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
+        try:
+            generation = GenerationConfig.from_pretrained(file.parent)
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"Cannot read {file}: {first_line(error)}") from None
+    tokenizer = open_tokenizer(newest_with("tokenizer_config.json"), options)
+    for adapter in adapters:
+        if max(adapter.token_ids, default=0) >= len(tokenizer):
+            raise UsageError(
+                f"{adapter.at.name} has tokens that the tokenizer lacks. Give it as --tokenizer_name_or_path."
+            )
+    if causal:
+        supply_special_tokens(tokenizer, generation, config.get_text_config())
+
+    run = run_settings(newest, options)
+    asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
+    quantization = Quantization.of(run | asked)
+    if getattr(config, "quantization_config", None) and stored_format(config) != "mxfp4":
+        if options.quantization_bit is not None:
+            raise UsageError(f"--quantization_bit has no effect: {given} is stored quantized. Remove it.")
+        quantization = None
+    _refuse_idle_flag(options, quantization)
+    is_rescaled = rope.scale(config, options)
+    source = ModelSource(
+        base, config, tokenizer, generation, adapters, run=run, conversion=conversion, is_rescaled=is_rescaled
+    )
+    return source.quantized(quantization, options) if quantization else source
+
+
+def open_other(
+    name: str,
+    options: ModelOptions,
+    bits: int | None,
+    causal: bool | None = True,
+    revision: str | None = None,
+) -> ModelSource:
+    """A model beside the trained one, which shares only the flags that give access."""
+    access = {flag: getattr(options, flag) for flag in _OF_ACCESS}
+    details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
+    same = {flag: getattr(options, flag) for flag in details}
+    own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
+    other = ModelOptions(**own, **access, **same)
+    if bits == 4 and model_run(other).get("quantization_bit") != 4:  # a 4-bit run stays as it was trained
+        other.quantize_experts = quantizes_experts(options)
+    return open_model(other, causal)
+
+
+def _refuse_idle_flag(options: ModelOptions, quantization: Quantization | None) -> None:
+    if options.quantize_experts and not uses_4_bits(options, quantization):
+        raise UsageError("--quantize_experts has no effect without --quantization_bit 4.")
+
+
+def _require_plain_experts(adapters: Sequence[Adapter], options: ModelOptions) -> None:
+    """An adapter on the experts reads their weights directly, and so does a kernel from the Hub."""
+    adapting = (each.at.name for each in adapters if any(".experts." in key for key in each.keys))
+    if name := next(adapting, None):
+        raise UsageError(
+            f"{name} adapts the experts, which needs them unquantized. Add --quantize_experts false."
+        )
+    if options.use_kernels:
+        raise UsageError(
+            "--use_kernels cannot go with 4-bit experts. Remove it, or add --quantize_experts false."
+        )
+
+
+def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
+    if not isinstance(model, PreTrainedModel | PeftModel) or model.get_output_embeddings() is None:
+        raise UsageError(f"The model must be a name or a causal language model, not {type(model).__name__}.")
+    for name in (*_OF_LOADING, "train_from_scratch", "device_map", "create_new_adapter"):
+        if getattr(options, name, None):
+            raise UsageError(f"--{name} has no effect on a model in memory.")
+    _refuse_idle_flag(options, None)
+    if any(hasattr(weight, "quant_state") for weight in fused_experts(model).values()):
+        raise UsageError("A model with 4-bit experts cannot be given in memory. Give the folder of its run.")
+    origin = None
+    if model.name_or_path:
+        with suppress(UsageError):  # the model no longer needs its files
+            origin = locate(model.name_or_path, None, options)
+    tokenizer, generation = open_tokenizer(origin, options), copy.deepcopy(model.generation_config)
+    supply_special_tokens(tokenizer, generation)
+    if origin and getattr(options, "trains_adapter", False) and not _is_unchanged(model, origin, options):
+        origin = None  # so the run keeps a copy, for its adapter to load on
+    return ModelSource(origin, model.config, tokenizer, generation, in_memory=model)
+
+
+def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: ModelOptions) -> bool:
+    """Whether it is still the model at `origin`, whose weights are only mapped from disk."""
+    settings: dict[str, Any] = {"use_kernels": False, "attn_implementation": "eager"}
+    try:
+        if stored_format(from_pretrained(AutoConfig.from_pretrained, "config", origin, options)) == "mxfp4":
+            settings["quantization_config"] = Mxfp4Config(dequantize=True)
+        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, options, **settings)
+    except UsageError:
+        return False
+    live, weights = base_weights(model), stored.state_dict()
+    return (
+        rope.rope_of(stored.config) == rope.rope_of(model.config)
+        and weights.keys() == live.keys()
+        and all(live[key].equal(weights[key].to(live[key])) for key in live)
+    )
+
+
+def is_classifier(config: PreTrainedConfig, adapters: Sequence[Adapter] = ()) -> bool:
+    has_head = any("SequenceClassification" in name for name in config.architectures or [])
+    return has_head or any(each.config.task_type == "SEQ_CLS" for each in adapters)
+
+
+def _require_causal(config: PreTrainedConfig, name: str) -> None:
+    kind = type(config)
+    if getattr(config, "is_encoder_decoder", False):
+        what = "an encoder-decoder"
+    elif kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        what = "an encoder-only"
+    elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        what = "a"
+    else:
+        return
+    raise UsageError(f"{name} is {what} {config.model_type} model, not a causal language model.")

@@ -1,0 +1,79 @@
+"""Makes sure that the model can learn, and stops on, the token that ends its answers."""
+
+import copy
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from llmtune.models.loading.source import ModelSource
+
+logger = logging.getLogger(__name__)
+
+# Tokens that never occurred in training all got the same updates, so their rows end up almost equal.
+_SAME_ROW_COSINE = 0.999
+_ROWS_AT_ONCE = 8192
+
+
+def fit_vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Grows the embeddings to hold every token, and returns the new ids."""
+    size = model.get_input_embeddings().weight.shape[0]
+    if len(tokenizer) <= size:
+        return []
+    logger.info("The embeddings grow from %d to %d rows, to hold every token.", size, len(tokenizer))
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    seed_tokens(model, grown := list(range(size, len(tokenizer))))
+    return grown
+
+
+@torch.no_grad()
+def seed_tokens(model: PreTrainedModel, ids: list[int]) -> None:
+    """A new token starts as the mean of those before it, and so is neither likely nor strange."""
+    for weight in _token_matrices(model) if ids else ():
+        weight[ids] = weight[: min(ids)].mean(0)
+
+
+def seed_end_token(model: PreTrainedModel, end_id: int, eos_id: int | None, is_new: bool) -> None:
+    """An end token that was never trained starts as a copy of the one that was, and so works at once."""
+    head = model.get_output_embeddings().weight
+    if eos_id is not None and (is_new or _never_trained(head, end_id)):
+        with torch.no_grad():
+            for weight in _token_matrices(model):
+                weight[end_id] = weight[eos_id]
+
+
+def saved_stops(source: ModelSource, end_ids: Sequence[int]) -> list[int]:
+    return list(dict.fromkeys([*end_ids, *source.stops]))
+
+
+def generation_config(source: ModelSource, end_ids: Sequence[int]) -> GenerationConfig:
+    generation = copy.deepcopy(source.generation)
+    generation.eos_token_id = saved_stops(source, end_ids) or None
+    generation._from_model_config = False  # or transformers takes the stops from config.json again
+    if generation.pad_token_id is None or generation.pad_token_id < 0:
+        pad = source.tokenizer.pad_token_id
+        generation.pad_token_id = source.tokenizer.eos_token_id if pad is None else pad
+    if not generation.do_sample:
+        # transformers loads a config that has sampling settings without sampling, but refuses to save it.
+        for name in ("temperature", "top_p", "top_k", "min_p", "typical_p"):
+            if getattr(generation, name) is not None:
+                logger.info("Leaving %s out of generation_config.json: it does not sample.", name)
+                setattr(generation, name, None)
+    return generation
+
+
+def _token_matrices(model: PreTrainedModel) -> list[Tensor]:
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    return [embedding] if embedding is head else [embedding, head]
+
+
+@torch.no_grad()
+def _never_trained(weight: Tensor, token: int) -> bool:
+    row = weight[token].float()
+    chunks = weight.split(_ROWS_AT_ONCE)
+    twins = sum(
+        (torch.cosine_similarity(chunk.float(), row[None]) > _SAME_ROW_COSINE).sum() for chunk in chunks
+    )
+    return bool(twins > 1 or row.norm() < 1e-3 * chunks[0].float().norm(dim=1).median())

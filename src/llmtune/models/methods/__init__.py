@@ -1,0 +1,1 @@
+"""A tuning method decides which weights are trained."""

@@ -1,0 +1,209 @@
+"""Puts a new LoRA adapter on a model."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llmtune.config.options import Config, LoraOptions
+from llmtune.distributed.sharding import runnable, while_adapting
+from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.models.experts import fused_experts
+from llmtune.models.loading.earlier import resumed_targets
+from llmtune.models.modules import select, text_modules
+
+logger = logging.getLogger(__name__)
+
+_HAVE_FLAGS = {
+    "r": "lora_rank",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_target",
+    "modules_to_save": "additional_target",
+    "use_dora": "use_dora",
+    "use_rslora": "use_rslora",
+    "trainable_token_indices": "new_special_tokens",
+    "task_type": "stage",
+}
+_NOT_SUPPORTED = (
+    "inference_mode",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "megatron_config",
+)
+_INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
+_PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
+_ENDS = re.compile("embed|wte|lm_head")
+# The layers that experts had before they were fused. peft takes these names to mean the fused tensors too.
+_EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+
+
+def settings(options: LoraOptions) -> LoraConfig:
+    """All but what depends on the model."""
+    further, fields = options.lora_config, [field.name for field in dataclasses.fields(LoraConfig)]
+    for name, value in further.items():
+        if name not in fields:
+            raise UsageError(
+                f"--lora_config has {name}, and peft's LoraConfig has not.{did_you_mean(name, fields)}"
+            )
+        if name in _HAVE_FLAGS:
+            raise UsageError(f"--lora_config cannot set {name}. Use --{_HAVE_FLAGS[name]}.")
+        if name in _NOT_SUPPORTED or (name == "init_lora_weights" and value in _INITS_FROM_DATA):
+            raise UsageError(
+                f"{name} {value} in --lora_config needs steps of its own, which llmtune does not take."
+            )
+    try:
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=options.lora_rank,
+            lora_alpha=options.alpha,
+            lora_dropout=options.lora_dropout,
+            use_dora=options.use_dora,
+            use_rslora=options.use_rslora,
+            **further,
+        )
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"--lora_config is wrong: {first_line(error)}") from None
+
+
+def takes_all(options: LoraOptions) -> bool:
+    return options.lora_target in (["all"], ["all-linear"])
+
+
+def is_plain(options: LoraOptions) -> bool:
+    """Whether the new adapter will only add a product of two matrices to linear layers."""
+    more = options.use_dora or options.additional_target or options.lora_config.keys() - _PICK_LAYERS
+    return not more and not any(map(_ENDS.search, options.lora_target))
+
+
+def rewrites_base(lora: PeftConfig) -> bool:
+    """PiSSA and its kin take their first update out of the base."""
+    return getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
+
+
+def named_targets(
+    model: PreTrainedModel, options: LoraOptions
+) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """The modules that are named for an adapter, and those to be trained whole. `all` names none."""
+    adapted = {} if takes_all(options) else select(model, "lora_target", options.lora_target)
+    whole = select(model, "additional_target", options.additional_target)
+    if set(adapted.values()) & set(whole.values()):
+        raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
+    return adapted, whole
+
+
+def add_lora(model: PreTrainedModel, options: Config, token_ids: Sequence[int]) -> PeftModel:
+    """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
+    lora, is_all = settings(options), takes_all(options)
+    named, whole = named_targets(model, options)
+    targets = _linear_layers(model) if is_all else named
+    inside_whole = {part for module in whole.values() for part in module.modules()}
+    if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
+        raise UsageError("--additional_target names a quantized layer, which cannot be trained whole.")
+    if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
+        raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
+    targets = {name: module for name, module in targets.items() if module not in inside_whole}
+    # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
+    resumes_with_experts = not options.quantize_experts and _EXPERT_LAYERS & set(resumed_targets(options))
+    lora.target_modules = set(_briefly(model, targets, spare_experts=not resumes_with_experts))
+    lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
+    _train_ends(lora, model, whole, token_ids)
+    try:
+        with while_adapting(model, lora):
+            adapted = get_peft_model(model, lora)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
+    if resumes_with_experts and lora.target_parameters:
+        logger.warning("The fused experts are adapted, as they are in the run that --output_dir holds.")
+    elif is_all and not lora.target_parameters and fused_experts(model):
+        logger.info("The fused experts and their router stay frozen. See target_parameters in --lora_config.")
+    return adapted
+
+
+def sparing_experts(model: PeftModel) -> PeftConfig:
+    """Returns the adapter's config, with targets that will not reach frozen experts when it is loaded.
+
+    peft shortens a long list of targets to the last parts of their names, which would.
+    """
+    lora, base = model.active_peft_config, model.get_base_model()
+    is_shortened = isinstance(lora, LoraConfig) and _EXPERT_LAYERS.intersection(lora.target_modules or ())
+    if not is_shortened or lora.target_parameters or not fused_experts(base):
+        return lora
+    layers = {name: module for name, module in base.named_modules() if isinstance(module, LoraLayer)}
+    return dataclasses.replace(lora, target_modules=set(_briefly(base, layers, spare_experts=True)))
+
+
+def _briefly(
+    model: PreTrainedModel, modules: Mapping[str, nn.Module], spare_experts: bool = False
+) -> list[str]:
+    """peft matches the ends of names, and does not apply `layers_to_transform` to a whole one."""
+    names = [name for name, _ in model.named_modules()]
+    if spare_experts:
+        owners = {name.rpartition(".")[0] for name in fused_experts(model)}
+        names += [f"{owner}.{layer}" for owner in owners for layer in _EXPERT_LAYERS]
+    for depth in range(1, 1 + max((name.count(".") for name in modules), default=0)):
+        ends = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
+        if {name for name in names if f".{name}".endswith(tuple(ends))} == modules.keys():
+            return sorted(end[1:] for end in ends)
+    return list(modules)
+
+
+def _train_ends(
+    lora: LoraConfig, model: PreTrainedModel, whole: dict[str, nn.Module], token_ids: Sequence[int]
+) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
+    is_tied = embedding.weight is head.weight
+    if is_tied and ends.keys() & whole.keys():
+        whole, lora.ensure_weight_tying = whole | ends, True
+    lora.modules_to_save = _briefly(model, whole) or None
+    rows: Any = {name: list(token_ids) for name in ends if name not in whole}
+    if token_ids and rows:
+        lora.trainable_token_indices = list(token_ids) if is_tied else rows  # peft ties a list's rows
+
+
+def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The linear layers that text passes through, found by passing some.
+
+    That leaves out layers whose weight is read without calling them, where an adapter would do nothing.
+    Layers and experts are numbered, so one that is called stands for its kind.
+    """
+    head = model.get_output_embeddings()
+    kinds = {
+        module: (name, re.sub(r"\d+", "N", name))
+        for name, module in text_modules(model).items()
+        if is_linear(module) and module is not head and not _is_mamba_output(model, name)
+    }
+    called = set()
+
+    def note_call(layer: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):  # a router may subclass Linear, and return more
+            called.add(kinds[layer][1])
+
+    hooks = [module.register_forward_hook(note_call) for module in kinds]
+    try:
+        with torch.no_grad(), runnable(model):
+            model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {name: module for module, (name, kind) in kinds.items() if kind in called}
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "qweight")  # GPTQ's and AWQ's
+
+
+def _is_mamba_output(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's fused CUDA kernel reads this weight directly, so peft refuses it on any device."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and type(model.get_submodule(parent)).__name__.endswith("Mixer")

@@ -1,0 +1,31 @@
+"""From the flags of sampling to a `Decoding`."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+from llmtune.config.inference_options import Request
+from llmtune.generation.sampling import Decoding
+
+_OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+def choose_decoding(request: Request, defaults: GenerationConfig | None = None) -> Decoding:
+    """The flags, over any `defaults` of the model's."""
+    asked = {
+        name: value
+        for name in (*_OF_SAMPLING, "repetition_penalty")
+        if (value := getattr(request, name)) is not None
+    }
+    samples = request.do_sample
+    if request.temperature == 0:
+        request.refuse({*_OF_SAMPLING[1:], *["do_sample"] * bool(samples)}, "with --temperature 0")
+        samples = False
+    elif samples is None:
+        samples = bool(asked.keys() & _OF_SAMPLING or (defaults and defaults.do_sample))
+    elif not samples:
+        request.refuse(_OF_SAMPLING, "with --do_sample false")
+    names = ("repetition_penalty", *_OF_SAMPLING * samples)
+    own = {name: value for name in names if (value := getattr(defaults, name, None)) is not None}
+    chosen: dict[str, Any] = {"temperature": float(samples)} | own | asked
+    return Decoding(request.max_new_tokens, **chosen)

@@ -1,0 +1,53 @@
+"""The rows that a command runs on. All are checked before any weights are loaded, and none is held."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+from llmtune.config.options import Config
+from llmtune.data.encoders.encoder import Encoder, encode_all
+from llmtune.data.examples import Example
+from llmtune.data.readers.sources import Source, open_source
+from llmtune.data.report import Report
+from llmtune.data.splits import require_named_columns
+from llmtune.training import terminal
+
+logger = logging.getLogger(__name__)
+
+
+class Rows:
+    def __init__(self, config: Config, encoder: Encoder) -> None:
+        self._config, self._encoder = config, encoder
+        self._sources = [open_source(spec, config, for_training=False) for spec in config.dataset]
+        self._reports = [
+            Report(name=each.name, skips_bad_rows=config.skip_bad_rows) for each in self._sources
+        ]
+        for source, report in zip(self._sources, self._reports, strict=True):
+            for _ in self._encode(source, report):
+                pass
+            report.require_examples()
+            for warning in report.warnings():
+                logger.warning("%s", warning)
+        require_named_columns(config, self._reports)
+        self.count = sum(report.rows for report in self._reports)  # with those that gave no example
+        self.files = [path for source in self._sources for path in source.paths]
+
+    def __iter__(self) -> Iterator[Example]:
+        """Each one's `row` counts on from one data set to the next."""
+        first = 0
+        for source, report in zip(self._sources, self._reports, strict=True):
+            for example in self._encode(source, report.blank()):
+                yield replace(example, row=first + example.row)
+            first += report.rows
+
+    def batches(self, size: int) -> Iterator[list[Example]]:
+        examples = iter(terminal.counting(self, sum(report.examples for report in self._reports)))
+        return iter(lambda: list(itertools.islice(examples, size)), [])
+
+    def __str__(self) -> str:
+        return "\n".join(report.summary("with a label") for report in self._reports)
+
+    def _encode(self, source: Source, report: Report) -> Iterator[Example]:
+        workers = self._config.preprocessing_num_workers or 1
+        return encode_all(self._encoder, source.records(self._encoder.by_line), report, workers)

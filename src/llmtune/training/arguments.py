@@ -1,0 +1,144 @@
+"""Builds the `TrainingArguments`, with llmtune's defaults under the user's flags."""
+
+import functools
+import importlib.util
+import logging
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+
+from llmtune.config.options import Config
+from llmtune.data.splits import eval_set_names
+from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.kernels.fusing import Compiler
+from llmtune.models.placement import Precision, runs_on_cpu
+from llmtune.training.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+# llmtune acts on these itself.
+_COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
+_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING}
+_NEED_EVAL_DATA = (
+    "do_eval",
+    "eval_on_start",
+    "eval_steps",
+    "load_best_model_at_end",
+    "metric_for_best_model",
+)
+# Where a tracker is not named after its module. Any one of them will do.
+_TRACKER_MODULES = {
+    "azure_ml": ["azureml"],
+    "flyte": ["flytekit"],
+    "kubeflow": [],
+    "tensorboard": ["tensorboard", "tensorboardX"],
+}
+
+
+def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
+    """The Trainer's flags for this run, as they are saved with it."""
+    flags = {**stage.defaults(config), "logging_nan_inf_filter": False, **config.trainer}
+    flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
+    _resolve_evaluation(flags, eval_set_names(config), stage.evaluated(config))
+    _check_trackers(flags.get("report_to", []))
+    if flags.get("activation_checkpointing_kwargs"):
+        flags.setdefault("activation_checkpointing", True)
+    return flags
+
+
+def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
+    """This also joins the process group, under a launcher."""
+    own = {name: value for name, value in flags.items() if name not in _NOT_FOR_THE_TRAINER}
+    # The trainer takes a whole step at once, so that packing and sharing reach across all of it.
+    own |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
+    own |= {"output_dir": config.output_dir, "remove_unused_columns": False, "use_cpu": runs_on_cpu(config)}
+    try:
+        args = TrainingArguments(**own)
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from None
+    if args.n_gpu > 1:
+        if not config.device_map:
+            logger.warning(
+                "Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", args.n_gpu
+            )
+        args._n_gpu = 1  # DataParallel would cut a packed row apart
+    return args
+
+
+def choose_compiler(flags: dict[str, Any]) -> Compiler | None:
+    """The Trainer would compile the whole scorer, and again for each length of row."""
+    asked, backend, mode = map(flags.get, _COMPILING)
+    if not (asked or backend or mode):
+        return None
+    compiler = functools.cache(
+        functools.partial(torch.compile, backend=backend or "inductor", mode=mode, dynamic=True)
+    )
+    try:
+        compiler(torch.nn.Identity.forward)
+    except RuntimeError as error:
+        raise UsageError(
+            f"--torch_compile_backend or --torch_compile_mode is wrong: {first_line(error)}"
+        ) from None
+    return compiler
+
+
+def examples_per_process(flags: dict[str, Any]) -> int:
+    size = flags.get("per_device_train_batch_size", TrainingArguments.per_device_train_batch_size)
+    return size * flags.get("gradient_accumulation_steps", 1)
+
+
+def data_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def metric_prefix(set_name: str) -> str:
+    return f"eval_{set_name}" if set_name else "eval"
+
+
+def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_names: tuple[str, ...]) -> None:
+    if flags.get("save_strategy") == "best":
+        flags.setdefault("metric_for_best_model", metric_names[0])
+    if not set_names:
+        asked = ["save_strategy best"] * (flags.get("save_strategy") == "best")
+        asked += [name for name in _NEED_EVAL_DATA if flags.get(name)]
+        if asked := asked + ["eval_strategy"] * (flags.get("eval_strategy", "no") != "no"):
+            raise UsageError(f"--{asked[0]} needs data to evaluate on. Add --val_size or --eval_dataset.")
+        return
+    if flags.get("do_eval") is False:
+        raise UsageError("--do_eval false would leave the evaluation data unused. Remove one of them.")
+
+    picks_best = flags.get("load_best_model_at_end")
+    by_steps = "eval_steps" in flags or (picks_best and "save_steps" in flags)
+    flags.setdefault("eval_strategy", "steps" if by_steps else "epoch")
+    if "eval_steps" in flags and flags["eval_strategy"] != "steps":
+        raise UsageError(f"--eval_steps has no effect with --eval_strategy {flags['eval_strategy']}.")
+    if picks_best:  # only a model that was saved when it was evaluated can be the best
+        flags.setdefault("save_strategy", flags["eval_strategy"])
+        if flags["save_strategy"] == "no":
+            raise UsageError("--load_best_model_at_end needs a --save_strategy and an --eval_strategy.")
+        if by_steps and flags["eval_strategy"] == "steps":
+            flags.setdefault("save_steps", flags.setdefault("eval_steps", flags.get("save_steps")))
+
+    follows_metric = flags.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    if picks_best or follows_metric or "metric_for_best_model" in flags:
+        metric = flags.get("metric_for_best_model", metric_names[0]).removeprefix("eval_")
+        metric = f"{metric_prefix(set_names[0])}_{metric}" if metric in metric_names else f"eval_{metric}"
+        known = [f"{metric_prefix(name)}_{each}" for name in set_names for each in metric_names]
+        if metric not in known:
+            raise UsageError(f"--metric_for_best_model must be one of: {', '.join(known)}.")
+        flags["metric_for_best_model"] = metric
+        flags.setdefault("greater_is_better", not metric.endswith(("loss", "perplexity", "kl")))
+
+
+def _check_trackers(names: list[str]) -> None:
+    if names in (["none"], ["all"]):
+        return
+    for name in names:
+        if name not in INTEGRATION_TO_CALLBACK:
+            hint = did_you_mean(name, INTEGRATION_TO_CALLBACK)
+            raise UsageError(f"--report_to {name} is not one of: {', '.join(INTEGRATION_TO_CALLBACK)}.{hint}")
+        modules = _TRACKER_MODULES.get(name, [name])
+        if modules and not any(map(importlib.util.find_spec, modules)):
+            raise UsageError(f"--report_to {name} needs its package: pip install {modules[0]}")

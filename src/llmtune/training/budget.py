@@ -1,0 +1,152 @@
+"""Chooses how many tokens go through the model at once, and how many layers recompute their activations."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmtune.distributed.sharding import size_of
+from llmtune.models.placement import Placement
+from llmtune.models.scorer import Scorer
+from llmtune.training import activations
+from llmtune.training.activations import Paths, bytes_per_token
+
+logger = logging.getLogger(__name__)
+
+# Beyond these, longer rows only take more memory: the matrix products already run at full speed.
+_CPU_TOKENS, _GPU_TOKENS = 512, 16384
+_GPU_NUMBERS = 2**24  # in a row's hidden states, so a wide model needs fewer tokens
+_FEWEST_GPU_TOKENS = 4096
+_QUANTIZED_TOKENS = 2048  # every row pays for unpacking all the weights, twice
+# The general estimate is rough, and allocators fragment. On the lean path it counts the very tensors.
+_USABLE_SHARE, _LEAN_SHARE = 0.6, 0.85
+_GPU_WORKSPACE = 500_000_000  # a slice of logits, an unpacked weight, and cuBLAS
+
+
+class Shares(NamedTuple):
+    """What a device holds of each, as a multiple of what one process alone would."""
+
+    weights: float = 1
+    gradients: float = 1
+    optimizer: float = 1
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One device's memory, of which the weights have `taken` some bytes. A row passes through `models`."""
+
+    model: PreTrainedModel
+    placement: Placement
+    taken: float
+    models: int
+    longest: int  # tokens in a sequence
+    paths: Paths
+
+    @classmethod
+    def of(
+        cls, scorer: Scorer, frozen: Sequence[nn.Module], longest: int, shares: Shares, paths: Paths
+    ) -> "Memory":
+        held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
+        training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
+        taken = sum(
+            size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
+            for weight in held
+            if weight.device == scorer.lm.device
+        )
+        return cls(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, paths)
+
+    @property
+    def layers(self) -> int:
+        return activations.layer_count(self.model.config.get_text_config())
+
+    def choose(self, asked: bool | None, shared: int, undivided: int) -> tuple[int, bool]:
+        """Returns the token budget, and whether to checkpoint, which the user may have `asked` for."""
+        checkpointing, undivided = bool(asked), max(undivided, self.longest)
+        # Sequences share a prefix only within a row, so a long one calls for room to put several under it.
+        wanted = max(self._enough_tokens(), self.longest + 2 * shared)
+        too_long = undivided * self.per_token(0) > self._room()
+        if asked is None and too_long and self.model.supports_gradient_checkpointing:
+            logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
+            checkpointing, wanted = True, undivided  # a longer row would need more layers recomputed
+        fits = int(self._room() / self.per_token(self.layers if checkpointing else 0))
+        return max(min(wanted, fits), self.longest), checkpointing
+
+    def layers_to_checkpoint(self, tokens: int) -> int:
+        """Returns the fewest that make room for a row of that many tokens, or all if none do."""
+        enough = (count for count in range(self.layers) if tokens * self.per_token(count) <= self._room())
+        return next(enough, self.layers)
+
+    def per_token(self, checkpointed: int, is_cautious: bool = True) -> float:
+        """Estimates a token's activations in one model. The budget does not count on a fused MLP alone."""
+        config, precision = self.model.config.get_text_config(), self.placement.precision
+
+        def estimate(checkpointing: bool) -> int:
+            if self.paths.is_lean:
+                return activations.lean_bytes_per_token(config, precision, checkpointing)
+            keys = self.longest if self.paths.is_quadratic else 0
+            weights = activations.attention_weight_bytes(config, precision, checkpointing, keys)
+            if is_cautious:
+                return weights + bytes_per_token(config, precision, checkpointing)
+            return weights + bytes_per_token(config, precision, checkpointing, self.paths.is_fused)
+
+        share = checkpointed / self.layers
+        return (1 - share) * estimate(False) + share * estimate(True)
+
+    def _room(self) -> float:
+        free = device_memory(self.placement.device) - self.taken
+        usable = _LEAN_SHARE * (free - _GPU_WORKSPACE) if self.paths.is_lean else _USABLE_SHARE * free
+        return max(usable, 0) / self.models
+
+    def _enough_tokens(self) -> int:
+        config = self.model.config.get_text_config()
+        if self.placement.device.type == "cpu":
+            return _QUANTIZED_TOKENS if getattr(self.model, "is_quantized", False) else _CPU_TOKENS
+        if activations.experts_per_token(config):  # each sees only a few of a row's tokens
+            return _GPU_TOKENS
+        return min(max(_GPU_NUMBERS // activations.hidden_size(config), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
+
+
+def plan_memory(
+    scorer: Scorer,
+    frozen: Sequence[nn.Module],
+    longest: int,
+    asked: bool | None,
+    shares: Shares,
+    shared: int = 0,
+    undivided: int = 0,
+) -> tuple[int, bool]:
+    """Returns what `Memory.choose` does for a loaded model, without counting on any fast path."""
+    return Memory.of(scorer, frozen, longest, shares, Paths()).choose(asked, shared, undivided)
+
+
+def choose(
+    model: PreTrainedModel,
+    placement: Placement,
+    taken: float,
+    models: int,
+    longest: int,
+    asked: bool | None,
+    shared: int,
+    undivided: int = 0,
+) -> tuple[int, bool]:
+    """Returns the same for a model that may have no weights."""
+    return Memory(model, placement, taken, models, longest, Paths()).choose(asked, shared, undivided)
+
+
+def device_memory(device: torch.device) -> int:
+    """All of it rather than what is free, so that one command always makes the same rows."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    total = psutil.virtual_memory().total
+    total = min(total, int(allowed)) if allowed.isdigit() else total
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

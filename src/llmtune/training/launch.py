@@ -1,0 +1,152 @@
+"""How the job is spread over processes and devices. It is settled before anything is read."""
+
+import logging
+import os
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from accelerate.utils import parse_flag_from_env, patch_environment
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from llmtune.config.options import Config
+from llmtune.distributed.combinations import refuse_combinations
+from llmtune.distributed.deepspeed_config import with_deepspeed
+from llmtune.distributed.fsdp_config import asks_for_offload, with_fsdp
+from llmtune.errors import UsageError
+from llmtune.kernels import liger
+from llmtune.kernels.attention import kernel_choices
+from llmtune.kernels.fusing import Compiler
+from llmtune.models.placement import Placement, choose_precision, runs_on_cpu
+from llmtune.training.arguments import build_arguments, choose_compiler, resolve_flags
+from llmtune.training.budget import Shares
+from llmtune.training.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+_TORCHRUN = "torchrun --nproc_per_node N -m llmtune ..."
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: Config
+    flags: dict[str, Any]  # the Trainer's, as they are saved with the run
+    args: TrainingArguments
+    placement: Placement
+    began: float  # before any rank went on, as a Unix time
+    compiler: Compiler | None
+
+    @property
+    def zero(self) -> dict[str, Any]:
+        return self.config.trainer.get("deepspeed", {}).get("zero_optimization", {})
+
+    @property
+    def sharding(self) -> str | None:
+        """The engine, if it divides the optimizer's state among the processes."""
+        if self.zero:
+            return f"DeepSpeed ZeRO-{self.zero['stage']}"
+        return "FSDP" if self.config.trainer.get("fsdp") else None
+
+    @property
+    def may_lower_budget(self) -> bool:
+        """Whether a step that runs out of memory is tried again. Sharded ranks cannot repeat one alone."""
+        by_default = self.args.device.type == "cuda" and not (self.args.deepspeed or self.args.fsdp)
+        return self.flags.get("auto_find_batch_size", by_default)
+
+    def offloads(self, part: str) -> bool:
+        return (self.zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
+
+    @property
+    def shares(self) -> Shares:
+        part, stage = 1 / self.args.world_size, 3 if self.args.fsdp else self.zero.get("stage", 0)
+        # Beside 16-bit weights, DeepSpeed has master weights and both moments in fp32.
+        state = 3 if self.zero and self.placement.precision.compute != torch.float32 else 1
+        return Shares(
+            weights=0 if self.offloads("param") else part if stage >= 3 else 1,
+            gradients=part if stage >= 2 else 1,
+            optimizer=0 if self.offloads("optimizer") else state * (part if stage >= 1 else 1),
+        )
+
+    def __str__(self) -> str:
+        args, precision = self.args, self.placement.precision
+        engine = self.sharding or ("DDP" if args.world_size > 1 else "")
+        engine += "".join(f", {part} offload" for part in ("optimizer", "param") if self.offloads(part))
+        master = " with fp32 master weights" if self.zero and precision.compute != torch.float32 else ""
+        return f"{args.world_size} x {args.device.type}, {precision}{master}" + f"; {engine}" * bool(engine)
+
+
+def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
+    """Joins the other processes. A `dry` launch checks the same settings, but starts no engine."""
+    began, given = time.time(), config.trainer.get("deepspeed")
+    config = with_deepspeed(_with_launcher_flags(config))
+    refuse_combinations(config)
+    config = with_fsdp(config)
+    precision = choose_precision(config)
+    flags = resolve_flags(config, stage, precision)
+    if not dry:
+        _join(config)
+    engines = ("deepspeed", "fsdp", "fsdp_config") if dry else ()
+    args = build_arguments(config, {name: value for name, value in flags.items() if name not in engines})
+    unset_hf_deepspeed_config()  # the loader says which models are sharded
+    zero3 = (
+        args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
+    )
+    use_liger = flags.get("use_liger_kernel", True)
+    placement = Placement(
+        args.device, precision, config.flash_attn, zero3, bool(config.device_map), use_liger
+    )
+    if flags.get("use_liger_kernel") and not liger.runs_on(args.device):
+        logger.warning("Liger's kernels need a CUDA GPU, so llmtune's own fused layers run instead.")
+    kernel_choices(config.flash_attn, args.device, precision.compute)  # refuses one that is absent
+    if (compiler := choose_compiler(flags)) and config.device_map:
+        raise UsageError("--torch_compile cannot go with --device_map, whose hooks replace the layers' code.")
+    flags |= {"deepspeed": given} if isinstance(given, str) else {}
+    return Launch(config, flags, args, placement, began, compiler)
+
+
+def engine_switches_restored() -> AbstractContextManager[None]:
+    """accelerate leaves these on in the environment, where they would reach a program's next run."""
+    switches = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
+    return patch_environment(**{name: os.environ.get(name, "false") for name in switches})
+
+
+def _with_launcher_flags(config: Config) -> Config:
+    """`accelerate launch` passes its own in the environment."""
+    flags, mixed = dict(config.trainer), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if mixed != "no" and (mixed not in ("bf16", "fp16") or not flags.setdefault(mixed, True)):
+        raise UsageError(
+            f"accelerate's mixed_precision {mixed} cannot be used here. Launch with it set to no."
+        )
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        flags.setdefault("fsdp", True)
+    return config.model_copy(update={"trainer": flags})
+
+
+def _join(config: Config) -> None:
+    """`TrainingArguments` does this for GPUs. On CPUs it would leave out DeepSpeed and the time limit."""
+    flags, on_cpu, is_launched = config.trainer, runs_on_cpu(config), "LOCAL_RANK" in os.environ
+    if flags.get("fsdp") and on_cpu:
+        raise UsageError(
+            "--fsdp needs GPUs: on CPUs accelerate would run DDP instead. Use --deepspeed zero3."
+        )
+    for engine in ("deepspeed", "fsdp"):
+        if flags.get(engine) and not is_launched:
+            raise UsageError(f"--{engine} needs a launcher, even for one process: {_TORCHRUN}")
+    timeout = timedelta(seconds=flags.get("ddp_timeout", TrainingArguments.ddp_timeout))
+    if asks_for_offload(flags) and not on_cpu and not torch.distributed.is_initialized():
+        # The shards are then in host memory, which NCCL alone cannot gather or take a norm of.
+        torch.distributed.init_process_group("cpu:gloo,cuda:nccl", timeout=timeout)
+    if not (on_cpu and is_launched):
+        return
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(flags.get("ddp_backend") or "gloo", timeout=timeout)
+    if flags.get("deepspeed"):
+        import deepspeed
+
+        # It would compile this shortcut for gloo at every first launch, and fail without a compiler.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False, verbose=False)

@@ -1,0 +1,155 @@
+"""What a run prints: notices, a summary, and progress. Users' text is never read as markup."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn, track
+from rich.text import Text
+from transformers import (
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.utils import logging as transformers_logging
+
+from llmtune.data.examples import Example
+from llmtune.runs.samples import describe, printable, spans
+from llmtune.secrecy import redact
+
+Item = TypeVar("Item")
+
+_TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
+
+# accelerate imports DeepSpeed for any run, which then warns that it has no GPU.
+logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0")
+
+
+def say(text: str, style: str | None = None) -> None:
+    _console().print(printable(redact(text)), style=style, soft_wrap=True)
+
+
+def show_facts(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts)) + 2
+    for name, text in facts.items():
+        say(name.ljust(width) + text.replace("\n", "\n" + " " * width))
+
+
+def show_samples(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Trained text is in colour on a terminal, and otherwise marked."""
+    console = _console()
+    if not console.is_terminal or console.no_color:
+        say(describe(examples, tokenizer))
+        return
+    key = [("Loss falls on the text in green.\n\n", True)] * any(example.targets for example in examples)
+    parts = ((redact(text), "bold green" * trained) for text, trained in (*key, *spans(examples, tokenizer)))
+    console.print(Text.assemble(*parts), soft_wrap=True)
+
+
+def counting(items: Iterable[Item], total: int) -> Iterable[Item]:
+    """With a bar on a terminal."""
+    console = Console(stderr=True)
+    return track(items, "", total, console=console, transient=True) if console.is_terminal else items
+
+
+def figures(metrics: Mapping[str, float]) -> str:
+    shown = {
+        name: value for name, value in metrics.items() if not name.endswith((*_TIMINGS, "epoch", "flos"))
+    }
+    return "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"Warning: {record.getMessage()}", "yellow")
+        else:
+            say(record.getMessage(), "dim")
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    """Prints llmtune's log, unless the program has set up logging itself, and hides transformers' bars."""
+    logger, handler = logging.getLogger("llmtune"), _Notices()
+    level = logger.level
+    if not logger.hasHandlers():
+        logger.addHandler(handler)
+        logger.setLevel(level or logging.INFO)
+    hook = transformers_logging.set_tqdm_hook(
+        lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class ProgressDisplay(TrainerCallback):
+    """A bar on a terminal, and a line for each log anywhere else."""
+
+    def __init__(self, headline: Sequence[str], plain: bool) -> None:
+        self._headline = headline
+        console = _console()
+        self._bar = Progress(
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=console,
+            disable=plain or not console.is_terminal,
+            refresh_per_second=2,
+            speed_estimate_period=3600,  # a step can outlast the default of 30 seconds
+        )
+        self._task = self._bar.add_task("")
+        self._began, self._first_step = 0.0, 0
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._began, self._first_step = time.monotonic(), state.global_step
+        self._bar.reset(self._task, total=state.max_steps, completed=state.global_step)
+        self._bar.start()
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._bar.update(self._task, completed=state.global_step)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **_: Any,
+    ) -> None:
+        step = f"step {state.global_step}/{state.max_steps}"
+        if "loss" in logs:
+            status = "".join(f"{name} {logs[name]:.4f}  " for name in self._headline)
+            status += f"{logs['tokens_per_second']:,.0f} tokens/s"
+            self._bar.update(self._task, description=status)
+            if self._bar.disable:
+                pace = (time.monotonic() - self._began) / (state.global_step - self._first_step)
+                left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
+                say(f"{step}  {status}  {left} left")
+        elif "train_runtime" not in logs:
+            self._bar.console.print(printable(f"{step}  {figures(logs)}"), soft_wrap=True)

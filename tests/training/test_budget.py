@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+import yaml
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+
+from forest import example, probed, score, tokens
+from llmtune.config.parse import parse_settings
+from llmtune.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
+from llmtune.models.placement import Placement, Precision
+from llmtune.models.scorer import Scorer
+from llmtune.training import budget
+from llmtune.training.activations import paths_of
+from reference import curve
+from tiny import chat, make_model, save_model
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """For a frozen 7B model in bf16, on a GPU with this many GiB."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(), dtype=torch.bfloat16).requires_grad_(False)
+
+    def run(gibibytes, longest, asked=None):
+        monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
+        precision = Precision(torch.bfloat16, torch.float32)
+        return budget.plan_memory(
+            Scorer(model, Placement(torch.device("cuda"), precision)), [], longest, asked, budget.Shares()
+        )
+
+    return run
+
+
+def test_more_memory_gives_longer_rows(plan):
+    assert 256 < plan(24, 256)[0] < plan(80, 256)[0]
+
+
+def test_checkpointing_starts_when_one_sequence_would_not_fit(plan):
+    assert [plan(24, longest)[1] for longest in (256, 4096)] == [False, True]
+    assert plan(24, 4096, asked=False) == (4096, False)
+
+
+def test_a_long_shared_prefix_is_computed_once_a_step(train):
+    rows, sizes = [chat(f"MicroBatch {n}?", "Yes.", system="Mind the tide. " * 60) for n in range(8)], []
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: sizes.append(args[0].numel()) if isinstance(module, torch.nn.Embedding) else None
+    ):
+        train(dataset=rows, per_device_train_batch_size=8)
+    assert sum(size > 500 for size in sizes) == 1
+
+
+def test_checkpointing_starts_when_a_pair_would_not_fit(train, monkeypatch):
+    monkeypatch.setattr(
+        budget, "bytes_per_token", lambda config, precision, recomputes: 1 if recomputes else 10**9
+    )
+    monkeypatch.setattr(budget, "device_memory", lambda device: 10**12)  # room for 600 tokens
+    long, found = "~" * 400, []
+    for prompt, chosen, rejected in ((long, "Yes.", "No."), ("Well?", "a" + long, "b" + long)):
+        run = train(
+            stage="rm", dataset=[{"prompt": prompt, "chosen": chosen, "rejected": rejected}]
+        ).output_dir
+        found.append(yaml.safe_load((run / "llmtune.yaml").read_text())["activation_checkpointing"])
+    assert found == [False, True]
+
+
+def test_only_the_layers_that_memory_demands_are_checkpointed(train, command, monkeypatch, chats, tmp_path):
+    flags = {"model_name_or_path": save_model(tmp_path / "deep", num_hidden_layers=8), "dataset": chats}
+    roomy, counts = train(**flags), []
+    for room in (3e6, 2.4e6):
+        monkeypatch.setattr(budget, "device_memory", lambda device, room=room: int(room))
+        tight = train(**flags)
+        layers = [each.gradient_checkpointing for each in tight.model.get_decoder().layers]
+        assert layers == sorted(layers, reverse=True)
+        assert curve(tight.history, "grad_norm") == pytest.approx(curve(roomy.history, "grad_norm"), rel=1e-4)
+        assert json.loads(command("check", json=True, **flags).out)["checkpointed_layers"] == sum(layers)
+        counts.append(sum(layers))
+    assert 0 < counts[0] < counts[1] < 8
+
+
+def memory_of(model, kernels, longest, device="cuda", dtype=torch.bfloat16):
+    config = parse_settings({"model": "any", "dataset": "any"})
+    paths = paths_of(model, config, kernels, has_liger=False, is_whole=True)
+    return budget.Memory(
+        model, Placement(torch.device(device), Precision(dtype, dtype)), 0, 1, longest, paths
+    )
+
+
+def test_plain_attention_is_counted_for_gpt_oss_unless_a_kernel_takes_its_sinks():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", num_hidden_layers=24))
+    plain, flexible = (memory_of(model, (*fast, *PORTABLE), 2048) for fast in ([TORCH_FLASH], [FLEX]))
+    assert 2048 * (plain.per_token(0) - flexible.per_token(0)) == pytest.approx(51.5e9, rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_the_estimate_covers_what_plain_attention_really_keeps(family):
+    model, kept = make_model(family), {}
+    scorer, _ = probed(model)
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        score(scorer, [example(tokens(600, 0), 599)])
+    estimate = 600 * memory_of(model, scorer.kernels, 600, "cpu", torch.float32).per_token(0)
+    assert sum(kept.values()) < estimate < 3 * sum(kept.values())

@@ -1,0 +1,148 @@
+"""What can go wrong between two ranks. One launch runs the cases that both ranks survive."""
+
+import json
+
+import pytest
+import torch
+
+import llmtune
+from llmtune import UsageError
+from processes import run_jobs, seen_by_worker
+from reference import curve, load_plain, saved_weights
+from tiny import CHATS, write_records
+
+FLAGS = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 0.1}
+ZERO3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+OWN_OPTIMIZER = {
+    "zero_optimization": {"stage": 2},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "torch_adam": True}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto"}},
+}
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory, chat_model, chats, sft_run, rm_run):
+    folder = tmp_path_factory.mktemp("ranks")
+    shared = {"model_name_or_path": chat_model, "dataset": chats, "bf16": False, "use_cpu": True, **FLAGS}
+    ppo = {"stage": "ppo", "model_name_or_path": sft_run, "reward_model": rm_run, "max_new_tokens": 4}
+    own = {"deepspeed": OWN_OPTIMIZER, "optim": None, "save_steps": 2}
+    diverging = {"finetuning_type": "full", "learning_rate": 1e30, "save_steps": 1}
+    cases = {
+        "alone": {"per_device_train_batch_size": 4},
+        "terminated": {"mishaps": {"terminate_last_rank_at": 3}},
+        "terminated-zero2": {"mishaps": {"terminate_last_rank_at": 3}, "deepspeed": "zero2"},
+        "short-of-memory": {"mishaps": {"tokens_that_fit": [None, 70]}, "auto_find_batch_size": True},
+        "diverged-zero2": {"deepspeed": "zero2", **diverging},
+        "diverged-zero3": {"deepspeed": ZERO3, **diverging},
+        "bf16-zero2": {"deepspeed": "zero2", "bf16": True},
+        "bf16-zero3": {"deepspeed": ZERO3, "bf16": True, "finetuning_type": "full"},
+        "bf16-ppo": {"deepspeed": ZERO3, "bf16": True, "logging_steps": 1, "num_train_epochs": 1, **ppo},
+        "from-scratch": {
+            "deepspeed": ZERO3,
+            "stage": "pt",
+            "train_from_scratch": True,
+            "dataset": write_records(folder / "text.jsonl", [{"text": str(CHATS[0])}]),
+        },
+        "own-optimizer": own,
+        "own-optimizer-crashed": own | {"mishaps": {"crash_at": 3}},
+        "own-optimizer-resumed": own | {"output_dir": folder / "own-optimizer-crashed"},
+    }
+    made = {
+        name: shared | {"output_dir": folder / name, "cache_dir": folder} | each
+        for name, each in cases.items()
+    }
+    llmtune.train(**made["alone"])
+    done = run_jobs(list(made.values())[1:], folder)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
+    return made
+
+
+def history(job):
+    return json.loads((job["output_dir"] / "trainer_state.json").read_text())["log_history"]
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(saved_weights(one["output_dir"]), saved_weights(other["output_dir"]))
+
+
+def test_a_signal_to_one_rank_saves_all_and_one_process_can_go_on(jobs):
+    job = {name: value for name, value in jobs["terminated"].items() if name != "mishaps"}
+    assert [seen_by_worker(job, rank)["error"] for rank in (0, 1)] == ["SystemExit: 143"] * 2
+    with pytest.raises(UsageError, match="A step had 4 examples, and now has 2"):
+        llmtune.train(**job)
+    llmtune.train(**job, gradient_accumulation_steps=2)
+    assert_same_weights(job, jobs["alone"])
+
+
+def test_a_sharded_optimizer_needs_the_same_processes(jobs):
+    with pytest.raises(UsageError, match="saved as DeepSpeed ZeRO-2 on 2 processes"):
+        llmtune.train(**jobs["alone"] | {"output_dir": jobs["terminated-zero2"]["output_dir"]})
+
+
+def test_one_rank_can_lower_the_budget_for_all(jobs):
+    job = jobs["short-of-memory"]
+    assert (
+        json.loads((job["output_dir"] / "checkpoint-6/checkpoint.json").read_text())["progress"]["budget"]
+        < 70
+    )
+    assert_same_weights(job, jobs["alone"])
+
+
+@pytest.mark.parametrize("name", ["diverged-zero2", "diverged-zero3"])
+def test_divergence_stops_both_ranks(name, jobs):
+    assert all("is not finite at step" in seen_by_worker(jobs[name], rank)["error"] for rank in (0, 1))
+    for checkpoint in jobs[name]["output_dir"].glob("checkpoint-*"):
+        assert all(weight.isfinite().all() for weight in saved_weights(checkpoint).values())
+
+
+def test_bf16_stays_packed_and_near_fp32(jobs):
+    for name in ("bf16-zero2", "bf16-zero3", "bf16-ppo"):
+        assert "rows: packed" in (jobs[name]["output_dir"] / "README.md").read_text()
+    losses = curve(history(jobs["alone"]))
+    assert curve(history(jobs["bf16-zero2"])) == pytest.approx(losses, abs=0.03)
+    assert curve(history(jobs["bf16-zero3"]))[0] == pytest.approx(losses[0], abs=0.03)
+    first = history(jobs["bf16-ppo"])[0]
+    assert first["kl"] == 0 and first["drift"] < 1e-3
+
+
+def test_a_model_from_scratch_is_sharded_and_random(jobs):
+    assert seen_by_worker(jobs["from-scratch"])["sharded_on_loading"]
+    spreads = [
+        weight.std()
+        for weight in load_plain(jobs["from-scratch"]["output_dir"]).parameters()
+        if weight.ndim > 1
+    ]
+    assert min(spreads) > 0.13 and max(spreads) < 0.17
+
+
+def test_the_jsons_own_optimizer_and_scheduler_resume(jobs):
+    assert seen_by_worker(jobs["own-optimizer-resumed"])["steps"] == [3, 4, 5, 6]
+    assert_same_weights(jobs["own-optimizer-resumed"], jobs["own-optimizer"])
+
+
+def test_an_error_on_one_rank_ends_the_job_with_that_error(ppo, launch, tmp_path):
+    """Only rank 1 fails to import the reward, while rank 0 goes on to wait for it."""
+    (tmp_path / "own.py").write_text(
+        "import os\nassert os.environ['RANK'] == '0', 'no licence'\nreward = len"
+    )
+    ppo(run=launch, reward_function=f"{tmp_path}/own.py:reward", error="no licence")
+
+
+def test_one_rank_prepares_the_data_and_may_take_longer_than_the_time_limit(launch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_TOKENIZING)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+        launch(ddp_timeout=10, overwrite_cache=True)
+    assert (tmp_path / "preparations").read_text() == "."
+
+
+# Opening the table is the first thing that the preparing process does.
+SLOW_TOKENIZING = """
+import pathlib, time, pyarrow
+def slowly(*arguments, new_stream=pyarrow.ipc.new_stream):
+    with pathlib.Path(__file__).with_name("preparations").open("a") as file:
+        file.write(".")
+    time.sleep(12)
+    return new_stream(*arguments)
+pyarrow.ipc.new_stream = slowly
+"""
