@@ -182,7 +182,10 @@ def predict(command, tmp_path):
     """The lines that `llmtune predict` writes for these rows."""
 
     def run(model, rows, **flags):
-        files = {"dataset": write_records(tmp_path / "asked.jsonl", rows), "output_file": tmp_path / "out.jsonl"}
+        files = {
+            "dataset": write_records(tmp_path / "asked.jsonl", rows),
+            "output_file": tmp_path / "out.jsonl",
+        }
         command("predict", model=model, **files, **flags)
         return read_records(files["output_file"])
 

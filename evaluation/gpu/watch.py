@@ -13,7 +13,7 @@ from llmtune.kernels import liger
 from llmtune.kernels.attention import FLASH_ATTN, TORCH_FLASH
 
 # Every fallback is announced by one of these.
-_ANNOUNCERS = ("models.probe", "models.comparison", "models.generation", "engine.gradient")
+_ANNOUNCERS = ("models.probe", "kernels.comparison", "generation.generator", "training.gradient")
 
 
 class Watch(TrainerCallback, logging.Handler):

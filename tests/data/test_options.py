@@ -219,7 +219,9 @@ def test_a_llama_factory_recipe_runs_with_its_registry(chat_model, dump, tmp_pat
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     write_records(tmp_path / "data/a.json", [{"q": "Q", "extra": "D", "r": "A"}] * 3)
-    write_records(tmp_path / "data/b.json", [{"talk": [{"who": "me", "say": "Q"}, {"who": "you", "say": "B"}]}])
+    write_records(
+        tmp_path / "data/b.json", [{"talk": [{"who": "me", "say": "Q"}, {"who": "you", "say": "B"}]}]
+    )
     tags = {"role_tag": "who", "content_tag": "say", "user_tag": "me", "assistant_tag": "you"}
     registry = {
         "first": {

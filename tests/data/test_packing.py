@@ -54,9 +54,7 @@ def test_rows_keep_the_budget_and_lose_no_example(seed):
         plan = pack(sequences_of(group)).plan
         gathered = sum(plan.key_lengths) - sum(plan.query_lengths)
         assert len(group) == 1 or sum(plan.query_lengths) + gathered * GATHERED_KEY_COST <= budget
-    assert all(
-        len(group) == 1 or pad(sequences_of(group)).input_ids.numel() <= budget for group in padded
-    )
+    assert all(len(group) == 1 or pad(sequences_of(group)).input_ids.numel() <= budget for group in padded)
 
 
 def test_ranks_get_each_example_once_and_about_equal_tokens():

@@ -82,5 +82,7 @@ def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
         ppo(run=launch, **flags, per_device_train_batch_size=1),
     ):
         assert_same_run(run, whole, ("loss", "grad_norm", "reward", "kl", "eval_reward"))
-        answers = [[line["answer"] for line in read_records(each / "rollouts.jsonl")] for each in (run, whole)]
+        answers = [
+            [line["answer"] for line in read_records(each / "rollouts.jsonl")] for each in (run, whole)
+        ]
         assert answers[0] == answers[1]

@@ -141,7 +141,9 @@ def test_a_function_is_called_as_trl_calls_it(as_messages, ppo):
     ]
     assert isinstance(state, TrainerState) and not others
     assert (curve(result.history, "reward")[0], curve(result.history, "sum")[0]) == (2.5, 10)
-    assert all(line["wanted"] == line["reward"] for line in read_records(result.output_dir / "rollouts.jsonl"))
+    assert all(
+        line["wanted"] == line["reward"] for line in read_records(result.output_dir / "rollouts.jsonl")
+    )
 
 
 def test_a_function_from_a_file_adds_to_a_reward_model(ppo, tmp_path):

@@ -116,11 +116,16 @@ def test_a_mistake_leaves_the_earlier_results(
     flags, error, command, chat_model, rm_run, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    write_records(tmp_path / "rows.jsonl", CHATS), write_records(tmp_path / "bad.jsonl", [*CHATS, {"messages": 3}])
+    (
+        write_records(tmp_path / "rows.jsonl", CHATS),
+        write_records(tmp_path / "bad.jsonl", [*CHATS, {"messages": 3}]),
+    )
     earlier = write_records(tmp_path / "out.jsonl", [{"prediction": "kept"}])
     model = rm_run if flags.get("model") else chat_model
     command("predict", error, **{"dataset": "rows.jsonl", "output_file": earlier} | flags | {"model": model})
-    assert read_records(earlier) == [{"prediction": "kept"}] and read_records(tmp_path / "rows.jsonl") == CHATS
+    assert (
+        read_records(earlier) == [{"prediction": "kept"}] and read_records(tmp_path / "rows.jsonl") == CHATS
+    )
 
 
 def test_a_template_may_drop_the_reasoning_of_earlier_answers(predict, tmp_path):

@@ -10,7 +10,17 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig, Tr
 from llmtune import UsageError
 from llmtune.cli.main import main
 from reference import curve, load_plain, logits, plain_scores, saved_weights
-from tiny import CHATS, FAMILIES, PAIRS, chat, make_model, make_tokenizer, read_records, save_model, write_records
+from tiny import (
+    CHATS,
+    FAMILIES,
+    PAIRS,
+    chat,
+    make_model,
+    make_tokenizer,
+    read_records,
+    save_model,
+    write_records,
+)
 
 FIGURES = (
     "reward",

@@ -42,7 +42,7 @@ def test_checkpointing_starts_when_one_sequence_would_not_fit(plan):
 
 
 def test_a_long_shared_prefix_is_computed_once_a_step(train):
-    rows, sizes = [chat(f"MicroBatch {n}?", "Yes.", system="Mind the tide. " * 60) for n in range(8)], []
+    rows, sizes = [chat(f"Row {n}?", "Yes.", system="Mind the tide. " * 60) for n in range(8)], []
     with torch.nn.modules.module.register_module_forward_pre_hook(
         lambda module, args: sizes.append(args[0].numel()) if isinstance(module, torch.nn.Embedding) else None
     ):

@@ -8,7 +8,9 @@ from tiny import CHATS, chat, save_model, write_records
 
 def test_named_sets_get_stock_loss_and_accuracy_from_the_start(train, dump, chat_model, tmp_path):
     sets = {"early": CHATS[:3], "late": CHATS[3:]}
-    names = ",".join(f"{name}={write_records(tmp_path / f'{name}.jsonl', rows)}" for name, rows in sets.items())
+    names = ",".join(
+        f"{name}={write_records(tmp_path / f'{name}.jsonl', rows)}" for name, rows in sets.items()
+    )
     result = train(eval_dataset=names, eval_on_start=True, per_device_eval_batch_size=2, num_train_epochs=8)
     tuned = load_plain(result.output_dir)
     for name, rows in sets.items():

@@ -46,6 +46,7 @@ RENAMED = {
     "max_completion_length": "max_new_tokens",
     "max_length": "cutoff_len",
     "max_seq_length": "cutoff_len",
+    "max_tokens_per_row": "micro_batch_tokens",
     "max_train_samples": "max_samples",
     "modules_to_save": "additional_target",
     "name_module_trainable": "freeze_trainable_modules",

@@ -88,5 +88,5 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
 
 def _code_version() -> list[str]:
     """A fix in the code that makes examples must not be hidden by examples made before it."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return [hashlib.sha256(code).hexdigest(), transformers.__version__]

@@ -25,6 +25,8 @@ from llmtune.errors import UsageError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
+HELD_OUT = "val"
+
 
 def hold_out(
     sets: Sequence[datasets.Dataset], size: float, seed: int
@@ -70,11 +72,6 @@ def mix(
     return joined.select(
         numpy.concatenate(indices)[numpy.concatenate(times).argsort(kind="stable")], keep_in_memory=True
     )
-
-
-logger = logging.getLogger(__name__)
-
-HELD_OUT = "val"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ from llmtune.runs.output import Output
 from llmtune.serving.model import OF_LABELS, Model
 from llmtune.training import terminal
 
+logger = logging.getLogger(__name__)
+
 
 def results_table(results: Mapping[str, Any]) -> str:
     rows = [[f"{results['task']}, {results['count']:,} items", results["model"]]]
@@ -33,9 +35,6 @@ def results_table(results: Mapping[str, Any]) -> str:
     return "\n".join(
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows
     )
-
-
-logger = logging.getLogger(__name__)
 
 
 def run(request: Request) -> dict[str, Any]:

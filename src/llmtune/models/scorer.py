@@ -17,8 +17,8 @@ from llmtune.data.batches import (
     group_for_packing,
     group_for_padding,
     pack,
-    pad,
     pack_shifted,
+    pad,
 )
 from llmtune.data.examples import Example
 from llmtune.distributed.sharding import runnable

@@ -29,7 +29,10 @@ class GroupRelativePolicyOptimisation(OnlineStage):
         super().__init__(
             config, source, no_reference_with=None if config.grpo_kl_coef else "--grpo_kl_coef 0"
         )
-        self.pace, self.completions_per_prompt = RolloutSchedule(passes=config.grpo_epochs), config.num_generations
+        self.pace, self.completions_per_prompt = (
+            RolloutSchedule(passes=config.grpo_epochs),
+            config.num_generations,
+        )
         self.scores_policy = config.grpo_epochs > 1  # a lone step is taken by the very policy that sampled
         if not self.scores_policy and (config.grpo_clip or config.grpo_clip_high):
             flag = "--grpo_clip" if config.grpo_clip else "--grpo_clip_high"
