@@ -1,18 +1,18 @@
-"""Opens a data file of any kind, compression and encoding.
+"""This module reads a data file of any supported kind, compression and encoding.
 
 JSON and CSV go through the standard library, because Arrow would force one type on each column: it rejects
 mixed types, turns `007` into 7, and gives every tool schema the other schemas' keys.
 """
 
-import codecs
 import gzip
 import io
 import itertools
+import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TextIO
+from typing import TextIO
 
 import pyarrow
 import pyarrow.parquet
@@ -30,21 +30,16 @@ KINDS = {
     ".arrow": "arrow",
 }
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
-_MARKS = {  # UTF-32's starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _START_BYTES, _PIECE_CHARACTERS = 4096, 100_000
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How files are read."""
+    """These settings apply to every file of a data set."""
 
-    known: Collection[str] = ()  # column names
+    known: Collection[str] = ()  # column names that identify a header
     encoding: str | None = None
     streaming: bool = False
     header: Sequence[str] = ()  # for a table that has none
@@ -55,16 +50,20 @@ def suffix_of(path: Path) -> str:
 
 
 def read_file(path: Path, by_line: bool, reading: Reading) -> Iterator[Record]:
-    """A text file is one row, or with `by_line` a row for each line."""
+    """A file is read one record at a time. Plain text is one record, unless it is read by line."""
     encoding = reading.encoding
     try:
-        with _open(path) as binary:
+        with path.open("rb") as raw:
+            # Downloads often gain or lose compression and keep their name.
+            binary = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP_SIGNATURE) else raw
             start = binary.read(_START_BYTES)
             binary.seek(0)
-            encoding = _find_encoding(start, reading.encoding)
+            detected = json.detect_encoding(start)
+            if encoding is None or detected in _ENCODINGS_WITH_BOM:  # --encoding may be meant for other files
+                encoding = detected
             kind = _find_kind(path, start, encoding)
             if kind in ("parquet", "arrow"):
-                yield from _read_batches(_batches(binary, kind, start), path)
+                yield from _read_arrow(binary, path, kind, start)
                 return
             file = io.TextIOWrapper(binary, encoding)
             if kind == "json":
@@ -82,29 +81,16 @@ def read_file(path: Path, by_line: bool, reading: Reading) -> Iterator[Record]:
         raise UsageError(f"Cannot read {path}: {first_line(error)}") from None
 
 
-def _open(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        is_gzip = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzip else path.open("rb")  # type: ignore[return-value]
-
-
-def _find_encoding(start: bytes, asked: str | None) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    if not asked and len(start) > 1 and (start[0] == 0) != (start[1] == 0):  # UTF-16 with no mark
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return asked or "utf-8"
-
-
 def _find_kind(path: Path, start: bytes, encoding: str) -> str:
-    kind, text = KINDS.get(suffix_of(path)), start.decode(encoding, "ignore").lstrip()
-    if kind is None:
-        kind = next((name for signature, name in _SIGNATURES.items() if start.startswith(signature)), None)
-    opens_as_json = "".join(text[:200].split()).removeprefix("[").startswith('{"')
-    line, is_whole, _ = text.partition("\n")
-    is_prose = kind is not None and is_whole and not line.rstrip().endswith(tuple("{}[],"))
-    if opens_as_json and not is_prose and kind in (None, "text", "table"):
-        return "json"
+    """The extension gives a file's kind, except that JSON is recognised under the name of any text file."""
+    signed = (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature))
+    kind = KINDS.get(suffix_of(path)) or next(signed, None)
+    text = start.decode(encoding, "ignore").lstrip()
+    if "".join(text[:200].split()).startswith(('{"', '[{"')):
+        first_line, newline, _ = text.partition("\n")
+        is_prose = newline and first_line.rstrip()[-1] not in "{}[],"
+        if kind is None or (kind in ("text", "table") and not is_prose):
+            return "json"
     if kind is None:
         raise UsageError(
             f"{path}: unknown kind of file. It is not JSON, and ends in none of {', '.join(KINDS)}."
@@ -123,19 +109,17 @@ def _read_text(file: TextIO, path: Path, by_line: bool, in_pieces: bool) -> Iter
             fields = {"text": text}
             yield Record(f"{path}, piece {number}", fields, fields, opens=number == 1, closes=not following)
     else:
-        fields = {"text": file.read()}  # a document may be longer than any row
+        fields = {"text": file.read()}  # a document may be longer than the limit on a record
         yield Record(str(path), fields, fields)
 
 
-def _batches(file: IO[bytes], kind: str, start: bytes) -> Iterable[pyarrow.RecordBatch]:
+def _read_arrow(file: io.BufferedIOBase, path: Path, kind: str, start: bytes) -> Iterator[Record]:
     if kind == "parquet":
-        return pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-    if not start.startswith(b"ARROW1"):
-        return pyarrow.ipc.open_stream(file)
-    reader = pyarrow.ipc.open_file(file)
-    return map(reader.get_batch, range(reader.num_record_batches))
-
-
-def _read_batches(batches: Iterable[pyarrow.RecordBatch], path: Path) -> Iterator[Record]:
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield from_arrow(f"{path}, row {number}", row)
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+    elif start.startswith(b"ARROW1"):
+        reader = pyarrow.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(file)
+    for number, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), 1):
+        yield from_arrow(f"{path}, record {number}", fields)
