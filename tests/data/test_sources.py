@@ -15,7 +15,7 @@ from llmtune.data.readers import json_files
 from llmtune.data.readers.sources import open_source
 from tiny import write_records
 
-ROWS = [{"prompt": 'Say "007",\nplease.', "completion": "007"}, {"prompt": "Café?", "completion": "NA"}]
+RECORDS = [{"prompt": 'Say "007",\nplease.', "completion": "007"}, {"prompt": "Café?", "completion": "NA"}]
 
 
 def read(spec, for_training=True, **flags):
@@ -29,36 +29,40 @@ def read(spec, for_training=True, **flags):
 
 def write_table(path, encoding="utf-8", delimiter=","):
     with path.open("w", newline="", encoding=encoding) as file:
-        writer = csv.DictWriter(file, list(ROWS[0]), delimiter=delimiter)
+        writer = csv.DictWriter(file, list(RECORDS[0]), delimiter=delimiter)
         writer.writeheader()
-        writer.writerows(ROWS)
+        writer.writerows(RECORDS)
 
 
 WRITERS = {
-    "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=2)),
-    "bom.json": lambda path: path.write_text(json.dumps(ROWS), encoding="utf-8-sig"),
-    "lines.json": lambda path: write_records(path, ROWS),
-    "lines.jsonl": lambda path: write_records(path, ROWS),
-    "lines.data": lambda path: write_records(path, ROWS),
-    "lines.txt": lambda path: write_records(path, ROWS),
+    "array.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "bom.json": lambda path: path.write_text(json.dumps(RECORDS), encoding="utf-8-sig"),
+    "lines.json": lambda path: write_records(path, RECORDS),
+    "lines.jsonl": lambda path: write_records(path, RECORDS),
+    "lines.data": lambda path: write_records(path, RECORDS),
+    "lines.txt": lambda path: write_records(path, RECORDS),
     "lines.jsonl.gz": lambda path: path.write_bytes(
-        gzip.compress("\r\n\r\n".join(map(json.dumps, ROWS)).encode())
+        gzip.compress("\r\n\r\n".join(map(json.dumps, RECORDS)).encode())
     ),
-    "indented.jsonl": lambda path: path.write_text("\n".join(json.dumps(row, indent=1) for row in ROWS)),
-    "unmarked.json": lambda path: path.write_text(json.dumps(ROWS, ensure_ascii=False), encoding="utf-16-le"),
-    "table.arrow": lambda path: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(ROWS), path),
-    "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path),
+    "indented.jsonl": lambda path: path.write_text(
+        "\n".join(json.dumps(record, indent=1) for record in RECORDS)
+    ),
+    "unmarked.json": lambda path: path.write_text(
+        json.dumps(RECORDS, ensure_ascii=False), encoding="utf-16-le"
+    ),
+    "table.arrow": lambda path: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(RECORDS), path),
+    "saved": lambda path: datasets.Dataset.from_list(RECORDS).save_to_disk(path),
     "table.csv": write_table,
     "excel.csv": lambda path: write_table(path, "utf-8-sig", ";"),
     "excel.tsv": lambda path: write_table(path, "utf-16", "\t"),
-    "table.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path),
+    "table.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), path),
 }
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_format_gives_the_same_rows(name, tmp_path):
+def test_every_format_gives_the_same_records(name, tmp_path):
     WRITERS[name](tmp_path / name)
-    assert read(tmp_path / name) == ROWS
+    assert read(tmp_path / name) == RECORDS
 
 
 @pytest.mark.parametrize("text", ['a, b\nx, "y, z"\n', "sep=;\na;b\nx;y, z\n"])
@@ -68,28 +72,28 @@ def test_a_tables_style_is_not_its_text(text, tmp_path):
 
 
 def test_a_folder_is_read_in_order_and_strays_are_named(tmp_path, caplog):
-    write_records(tmp_path / "b.jsonl", ROWS[1:])
-    write_records(tmp_path / "a.jsonl", ROWS[:1])
+    write_records(tmp_path / "b.jsonl", RECORDS[1:])
+    write_records(tmp_path / "a.jsonl", RECORDS[:1])
     (tmp_path / "c.png").touch()
-    assert read(tmp_path) == ROWS
+    assert read(tmp_path) == RECORDS
     assert "c.png" in caplog.text
 
 
-def test_rows_of_a_dataset_do_not_gain_each_others_keys():
-    rows = [{"tool": {"a": 1}}, {"tool": {"b": 2}}]
-    assert read(datasets.Dataset.from_list(rows)) == read(rows) == rows
+def test_records_of_a_dataset_do_not_gain_each_others_keys():
+    records = [{"tool": {"a": 1}}, {"tool": {"b": 2}}]
+    assert read(datasets.Dataset.from_list(records)) == read(records) == records
 
 
 def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
     """A local folder in the Hub's layout stands in for the repository, through the real loader."""
     repository = tmp_path / "repository"
     repository.mkdir()
-    write_records(repository / "train.jsonl", ROWS[:1])
-    write_records(repository / "test.jsonl", ROWS[1:])
+    write_records(repository / "train.jsonl", RECORDS[:1])
+    write_records(repository / "test.jsonl", RECORDS[1:])
     load, names = datasets.load_dataset, {"someone/chats": str(repository)}
     monkeypatch.setattr(datasets, "load_dataset", lambda path, **options: load(names[path], **options))
-    assert read("someone/chats") == ROWS[:1]
-    assert read("someone/chats", for_training=False) == read("someone/chats:default@test") == ROWS[1:]
+    assert read("someone/chats") == RECORDS[:1]
+    assert read("someone/chats", for_training=False) == read("someone/chats:default@test") == RECORDS[1:]
     with pytest.raises(UsageError, match="BuilderConfig 'other' not found"):
         read("someone/chats:other")
 
@@ -98,10 +102,10 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
     ("name", "content", "error"),
     [
         ("a.jsonl", b'{"a": 1}\n\n{"a": }\n', "a.jsonl, line 3, column 7: not valid JSON"),
-        ("a.json", b'[{"a": 1}, 2]', "row 2: a row must be an object"),
+        ("a.json", b'[{"a": 1}, 2]', "record 2: a record must be an object"),
         ("a.jsonl", b'{"a": "caf\xe9"}', "not UTF-8.*--encoding"),
         ("a.json", b'[\n{"a": 1},\n{"a": }]', "a.json, line 3: not valid JSON"),
-        ("a.json", b'[{"a": 1}', "must follow a row"),
+        ("a.json", b'[{"a": 1}', "must follow a record"),
         ("a.jsonl", b'{"a": 1, "a": 2}', "the key 'a' is given twice"),
         ("a.jsonl.gz", gzip.compress(b'{"a": 1}' * 99)[:-9], "Cannot read"),
         ("a.jsonl", b'{"a": %s}' % (b"[" * 101 + b"]" * 101), "more than 100 deep"),
@@ -122,20 +126,20 @@ def test_bad_files_name_the_place(name, content, error, tmp_path):
 
 
 def test_a_misspelt_file_gets_a_suggestion(tmp_path):
-    write_records(tmp_path / "chats.jsonl", ROWS)
+    write_records(tmp_path / "chats.jsonl", RECORDS)
     with pytest.raises(UsageError, match=r"Did you mean .*chats\.jsonl"):
         read(tmp_path / "chat.jsonl")
 
 
 def test_a_glob_takes_its_matches(tmp_path):
-    for name, rows in {"b.jsonl": ROWS[1:], "a.jsonl": ROWS[:1], "other.json": ROWS}.items():
-        write_records(tmp_path / name, rows)
-    assert read(tmp_path / "*.jsonl") == ROWS
+    for name, records in {"b.jsonl": RECORDS[1:], "a.jsonl": RECORDS[:1], "other.json": RECORDS}.items():
+        write_records(tmp_path / name, records)
+    assert read(tmp_path / "*.jsonl") == RECORDS
 
 
 def test_another_encoding_can_be_named(tmp_path):
     write_table(tmp_path / "table.csv", "cp1252")
-    assert read(tmp_path / "table.csv", encoding="cp1252") == ROWS
+    assert read(tmp_path / "table.csv", encoding="cp1252") == RECORDS
     with pytest.raises(UsageError, match="no such encoding"):
         read(tmp_path / "table.csv", encoding="klingon")
 
@@ -155,13 +159,13 @@ def test_an_array_read_in_blocks_equals_one_read_whole(seed, tmp_path, monkeypat
     generator = random.Random(seed)
     monkeypatch.setattr(json_files, "_BLOCK", generator.randint(2, 40))
     values = ["a]}, [", 'é\\"\n😀', 12345, -1.5e10, True, [], {"x": [None, {"y": "z" * 50}]}]
-    rows = [{name: generator.choice(values) for name in "abc"} for _ in range(generator.randint(1, 9))]
-    (tmp_path / "rows.json").write_text(json.dumps(rows, indent=generator.choice([None, 1, "\t"])))
-    assert read(tmp_path / "rows.json") == rows
+    records = [{name: generator.choice(values) for name in "abc"} for _ in range(generator.randint(1, 9))]
+    (tmp_path / "records.json").write_text(json.dumps(records, indent=generator.choice([None, 1, "\t"])))
+    assert read(tmp_path / "records.json") == records
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "row"),
+    ("name", "text", "record"),
     [
         ("a.csv", 'id,text\n1,"a\n| input | output |\nb"\n', {"id": "1", "text": "a\n| input | output |\nb"}),
         ("a.csv", ",question,answer\n0,q,a\n", {"question": "q", "answer": "a"}),
@@ -170,6 +174,6 @@ def test_an_array_read_in_blocks_equals_one_read_whole(seed, tmp_path, monkeypat
     ],
     ids=["a table in a cell", "an index", "stray quotes", "prose about JSON"],
 )
-def test_content_is_not_taken_for_structure(name, text, row, tmp_path):
+def test_content_is_not_taken_for_structure(name, text, record, tmp_path):
     (tmp_path / name).write_text(text)
-    assert read(tmp_path / name) == [row]
+    assert read(tmp_path / name) == [record]

@@ -1,9 +1,12 @@
-"""Rows from JSON: one on each line, or an array, which is read a row at a time too."""
+"""This module reads JSON Lines, JSON arrays and indented objects, one record at a time.
+
+The standard library parses every record, because streaming parsers change the data: ijson refuses NaN and
+respells 1e-07, and json-stream turns 1.50 into 1.5.
+"""
 
 import json
-import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from llmtune.data.readers.records import (
     DECODER,
@@ -17,21 +20,24 @@ from llmtune.data.readers.records import (
 from llmtune.errors import UsageError
 
 _BLOCK = 2**16
-_SPACE = re.compile(r"\s*")
+_PUNCTUATION = {  # for each state between records, the marks that may come next and the states they lead to
+    "top level": {"[": "before item", ",": "top level"},
+    "before item": {"]": "top level"},
+    "after item": {",": "before item", "]": "top level"},
+}
 
 
 def read_json(file: TextIO, name: str) -> Iterator[Record]:
-    """The content decides, because extensions often lie."""
+    """The content tells JSON Lines from other JSON, because the extensions are often mixed up."""
     opening = file.read(_BLOCK).lstrip()
     file.seek(0)
-    first_line = opening.partition("\n")[0].rstrip()
-    is_indented = (
-        first_line.endswith(("{", "[", ",")) and opening[len(first_line) :].lstrip()[:2] != opening[:2]
-    )
-    return _Values(file, name).records() if opening.startswith("[") or is_indented else _lines(file, name)
+    first_line, _, rest = opening.partition("\n")
+    # If the second line starts like the first, the first is a broken record of JSON Lines.
+    is_indented = first_line.rstrip().endswith(("{", "[", ",")) and rest.lstrip()[:2] != opening[:2]
+    return _read_values(file, name) if opening.startswith("[") or is_indented else _read_lines(file, name)
 
 
-def _lines(file: TextIO, name: str) -> Iterator[Record]:
+def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
     for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS), ""), 1):
         where = f"{name}, line {number}"
         if len(line) == MOST_CHARACTERS:
@@ -40,78 +46,49 @@ def _lines(file: TextIO, name: str) -> Iterator[Record]:
                 line = file.readline(MOST_CHARACTERS)
         elif text := line.lstrip("\ufeff").rstrip():  # joined files each keep their byte-order mark
             try:
-                record = make_record(where, DECODER.decode(text))
+                yield make_record(where, DECODER.decode(text))
             except json.JSONDecodeError as error:
-                record = bad_record(f"{where}, column {error.colno}", f"not valid JSON ({error.msg}).")
+                yield bad_record(f"{where}, column {error.colno}", f"not valid JSON ({error.msg}).")
             except (ValueError, RecursionError) as error:
-                record = bad_record(where, _explain(error))
-            yield record
+                yield bad_record(where, _explain(error))
+
+
+def _read_values(file: TextIO, name: str) -> Iterator[Record]:
+    """A syntax error in an array or an indented object cannot be skipped, as it hides where records end."""
+    text, start = file.read(_BLOCK), 0
+    state, line, number = "top level", 1, 1
+    while text:
+        if text[start].isspace() or text[start] in _PUNCTUATION[state]:
+            state, end = _PUNCTUATION[state].get(text[start], state), start + 1
+        elif state == "after item":
+            break
+        else:
+            where = f"{name}, line {line}, record {number}"
+            try:
+                value, end = DECODER.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                if _is_cut_short(error) and len(text) - start > MOST_CHARACTERS:
+                    raise UsageError(f"{where}: {TOO_LONG}") from None
+                # Doubling the text keeps the parsing of a long record linear.
+                if _is_cut_short(error) and (more := file.read(max(len(text) - start, _BLOCK))):
+                    text, start = text[start:] + more, 0
+                    continue
+                line += text.count("\n", start, error.pos)
+                raise UsageError(f"{name}, line {line}: not valid JSON ({error.msg}).") from None
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"{where}: {_explain(error)}") from None
+            yield make_record(where, value)
+            state, number = "after item" if state == "before item" else state, number + 1
+        line += text.count("\n", start, end)
+        text, start = (text, end) if end < len(text) else (file.read(_BLOCK), 0)
+    if state != "top level":
+        raise UsageError(f"{name}, line {line}: not valid JSON (a , or ] must follow a record).")
+
+
+def _is_cut_short(error: json.JSONDecodeError) -> bool:
+    """A string or a short token, such as -Infinity, may continue in the next block of the file."""
+    return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
 
 
 def _explain(error: Exception) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})."
-
-
-class _Values:
-    """Arrays or objects, one after another. A syntax error cannot be skipped: it hides the rows' ends."""
-
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._place, self._line, self._rows = "", 0, 1, 0
-
-    def records(self) -> Iterator[Record]:
-        while self._peek():
-            if not self._take("["):
-                yield self._record()
-                self._take(",")
-                continue
-            while not self._take("]"):
-                yield self._record()
-                if not self._take(",") and self._peek() != "]":
-                    raise UsageError(
-                        f"{self._name}, line {self._line}: not valid JSON (a , or ] must follow a row)."
-                    )
-
-    def _peek(self) -> str:
-        while True:
-            self._move_to(_SPACE.match(self._text, self._place).end())  # type: ignore[union-attr]
-            if self._place < len(self._text) or not self._read_more():
-                return self._text[self._place : self._place + 1]
-
-    def _take(self, character: str) -> bool:
-        if is_next := self._peek() == character:
-            self._place += 1
-        return is_next
-
-    def _record(self) -> Record:
-        self._peek()
-        self._rows += 1
-        where = f"{self._name}, line {self._line}, row {self._rows}"
-        return make_record(where, self._value(where))
-
-    def _value(self, where: str) -> Any:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self._text, self._place)
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if may_go_on and len(self._text) - self._place > MOST_CHARACTERS:
-                    raise UsageError(f"{where}: {TOO_LONG}") from None
-                line = self._line + self._text.count("\n", self._place, error.pos)
-                if not (may_go_on and self._read_more()):
-                    raise UsageError(f"{self._name}, line {line}: not valid JSON ({error.msg}).") from None
-            except (ValueError, RecursionError) as error:
-                raise UsageError(f"{where}: {_explain(error)}") from None
-            else:
-                self._move_to(end)
-                return value
-
-    def _move_to(self, place: int) -> None:
-        self._line += self._text.count("\n", self._place, place)
-        self._place = place
-
-    def _read_more(self) -> bool:
-        rest = self._text[self._place :]
-        more = self._file.read(max(len(rest), _BLOCK))  # doubling keeps a long row's parsing linear
-        self._text, self._place = rest + more, 0
-        return bool(more)

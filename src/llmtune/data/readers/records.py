@@ -1,4 +1,4 @@
-"""A row as it was read, and the limits on its size."""
+"""This module defines a record as it was read, and the limits on its size."""
 
 import json
 import math
@@ -8,10 +8,10 @@ from typing import Any
 
 from llmtune.errors import UsageError
 
-MOST_CHARACTERS = 16 * 2**20  # in a row; a tokenizer needs about a hundred times that in memory
+MOST_CHARACTERS = 16 * 2**20  # in a record; a tokenizer needs about a hundred times that in memory
 MOST_DEPTH = 100
-TOO_LONG = f"the row has more than {MOST_CHARACTERS:,} characters, which is the limit."
-TOO_DEEP = f"the row nests lists and objects more than {MOST_DEPTH} deep, which is the limit."
+TOO_LONG = f"the record has more than {MOST_CHARACTERS:,} characters, which is the limit."
+TOO_DEEP = f"the record nests lists and objects more than {MOST_DEPTH} deep, which is the limit."
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Record:
     original: dict[str, Any]
     names: dict[str, str] = field(default_factory=dict)  # the column that a renamed field came from
     problem: str | None = None  # why it could not be read
-    remark: str | None = None  # completes "1 of 10 rows ..."
+    remark: str | None = None  # completes "1 of 10 records ..."
     opens: bool = True  # a streamed text file comes in pieces, of which only the first does
     closes: bool = True
 
@@ -31,7 +31,7 @@ class Record:
 
 
 class Number(float):
-    """It remembers how it was written, since 1.50 as an answer is not 1.5."""
+    """A JSON number keeps its spelling, because the completion 1.50 is not 1.5."""
 
     text: str
 
@@ -44,22 +44,23 @@ def bad_record(where: str, problem: str) -> Record:
     return Record(where, {}, {}, problem=problem)
 
 
-def make_record(where: str, row: Any, remark: str | None = None) -> Record:
-    if not isinstance(row, dict):
-        return bad_record(where, f"a row must be an object with named fields, not {type(row).__name__}.")
-    if problem := _beyond_limits(row):
+def make_record(where: str, original: Any, remark: str | None = None) -> Record:
+    if not isinstance(original, dict):
+        kind = type(original).__name__
+        return bad_record(where, f"a record must be an object with named fields, not {kind}.")
+    if problem := _beyond_limits(original):
         return bad_record(where, problem)
-    # pandas writes NaN for an empty cell.
-    given = {name: value for name, value in row.items() if not _is_missing(value)}
+    given = {name: value for name, value in original.items() if not _is_missing(value)}
     fields = {plain_name(name): value for name, value in given.items()}
     if len(fields) < len(given):
-        return bad_record(where, f"two fields differ only in case or spaces: {', '.join(map(str, row))}.")
-    return Record(where, fields, row, remark=remark)
+        names = ", ".join(map(str, original))
+        return bad_record(where, f"two fields differ only in case or spaces: {names}.")
+    return Record(where, fields, original, remark=remark)
 
 
-def from_arrow(where: str, row: dict[str, Any]) -> Record:
-    """Undoes Arrow's filling of every object with the keys that only other rows have."""
-    return make_record(where, {name: _without_nulls(value) for name, value in row.items()})
+def from_arrow(where: str, fields: dict[str, Any]) -> Record:
+    """Nested nulls are removed, because Arrow fills each object with the keys of other records."""
+    return make_record(where, {name: _without_nulls(value) for name, value in fields.items()})
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -71,7 +72,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def parse_field(text: str, field: str) -> Any:
-    """JSON that is stored as text, as a table or an API stores it."""
+    """Tables and APIs store nested JSON as text, which is parsed under the same limits as a record."""
     try:
         value = DECODER.decode(text)
     except RecursionError:
@@ -90,11 +91,11 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
 
 
-def _beyond_limits(row: Any) -> str | None:
-    level, size = [row], 0
+def _beyond_limits(root: Any) -> str | None:
+    level, size = [root], 0
     for _ in range(MOST_DEPTH + 1):
         below: list[Any] = []
         for value in level:
