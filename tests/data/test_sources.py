@@ -12,6 +12,7 @@ import pytest
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
 from llmtune.data.readers import json_files
+from llmtune.data.readers.data_files import Reading, read_file
 from llmtune.data.readers.sources import open_source
 from tiny import write_records
 
@@ -113,6 +114,8 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
         ("a.jsonl", b'{"a": "%s"}' % (b"x" * 2**24), "more than 16,777,216 characters"),
         ("a.json", b'[{"a": "%s"}]' % (b"x" * 2**25), "more than 16,777,216 characters"),
         ("a.csv", b"a,b\n1,2,3\n", "line 2: a cell is under no column name"),
+        ("a.csv", b"a,b\n1,%s\n" % (b"x" * 2**24), "line 2: the record has more than 16,777,216"),
+        ("a.csv", b'a,b\n1,2\n3,"4\n', "line 3: broken quoting"),
         ("a.csv", b"a,a\n1,2\n", "names a column twice"),
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.xlsx", b"", "unknown kind of file"),
@@ -168,12 +171,27 @@ def test_an_array_read_in_blocks_equals_one_read_whole(seed, tmp_path, monkeypat
     ("name", "text", "record"),
     [
         ("a.csv", 'id,text\n1,"a\n| input | output |\nb"\n', {"id": "1", "text": "a\n| input | output |\nb"}),
+        ("a.csv", 'body\n"Ask, answer, and stop."\n', {"body": "Ask, answer, and stop."}),
+        ("a.csv", "prompt;notes (a, b, c)\nx, y;z\n", {"prompt": "x, y", "notes (a, b, c)": "z"}),
         ("a.csv", ",question,answer\n0,q,a\n", {"question": "q", "answer": "a"}),
         ("a.tsv", 'question\tanswer\n"Hi" means?\ta\n', {"question": '"Hi" means?', "answer": "a"}),
         ("a.txt", '{"a": 1} is an object.\n', {"text": '{"a": 1} is an object.\n'}),
     ],
-    ids=["a table in a cell", "an index", "stray quotes", "prose about JSON"],
+    ids=[
+        "a table in a cell",
+        "a name in a cell",
+        "commas in a name",
+        "an index",
+        "stray quotes",
+        "prose about JSON",
+    ],
 )
 def test_content_is_not_taken_for_structure(name, text, record, tmp_path):
     (tmp_path / name).write_text(text)
     assert read(tmp_path / name) == [record]
+
+
+def test_every_line_left_out_above_the_header_is_named(tmp_path):
+    (tmp_path / "a.tsv").write_text('Export\nMarch\nprompt\tanswer\n"Hi" means?\ta\n')
+    (record,) = read_file(tmp_path / "a.tsv", False, Reading({"prompt"}))
+    assert "'Export', 'March'" in record.remark and "quotes no cell" in record.remark
