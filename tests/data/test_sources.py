@@ -195,3 +195,13 @@ def test_every_line_left_out_above_the_header_is_named(tmp_path):
     (tmp_path / "a.tsv").write_text('Export\nMarch\nprompt\tanswer\n"Hi" means?\ta\n')
     (record,) = read_file(tmp_path / "a.tsv", False, Reading({"prompt"}))
     assert "'Export', 'March'" in record.remark and "quotes no cell" in record.remark
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_suspect"), [('"one\ny,two\nz,3"', True), ('"one\nand, or, two"', False)]
+)
+def test_rows_joined_by_stray_quotes_are_reported(cell, is_suspect, tmp_path):
+    (tmp_path / "a.csv").write_text(f"a,b\nx,{cell}\n")
+    (record,) = read_file(tmp_path / "a.csv", False, Reading())
+    assert record.where.endswith("line 2") and record.fields["b"] == cell.strip('"')
+    assert ("stray quote" in (record.remark or "")) == is_suspect

@@ -85,6 +85,9 @@ def _row_to_record(
             f"a cell is under no column name ({', '.join(filter(str.strip, header))}). The header must name "
             f"all, and text that holds {delimiter!r} must be in double quotes.",
         )
+    lines = delimiter.join(cells).split("\n")
+    if len(lines) > 1 and len(header) > 1 and all(line.count(delimiter) == len(header) - 1 for line in lines):
+        remarks = [*remarks, "span lines that each look like a row, so a stray quote may have joined them"]
     fields = {column: cell for column, cell in zip(header, cells, strict=False) if column.strip()}
     return make_record(where, fields, ", and ".join(remarks) or None)
 
