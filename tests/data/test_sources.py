@@ -53,6 +53,7 @@ WRITERS = {
     ),
     "table.arrow": lambda path: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(RECORDS), path),
     "saved": lambda path: datasets.Dataset.from_list(RECORDS).save_to_disk(path),
+    "columns.json": lambda path: datasets.Dataset.from_list(RECORDS).to_pandas().to_json(path),
     "table.csv": write_table,
     "excel.csv": lambda path: write_table(path, "utf-8-sig", ";"),
     "excel.tsv": lambda path: write_table(path, "utf-16", "\t"),
@@ -205,3 +206,8 @@ def test_rows_joined_by_stray_quotes_are_reported(cell, is_suspect, tmp_path):
     (record,) = read_file(tmp_path / "a.csv", False, Reading())
     assert record.where.endswith("line 2") and record.fields["b"] == cell.strip('"')
     assert ("stray quote" in (record.remark or "")) == is_suspect
+
+
+def test_a_field_with_numbered_keys_is_not_a_data_frame(tmp_path):
+    records = [{"scores": {"0": 1, "1": 2}, "text": "a"}]
+    assert read(write_records(tmp_path / "a.jsonl", records)) == records

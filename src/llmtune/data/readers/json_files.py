@@ -34,7 +34,9 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
     first_line, _, rest = opening.partition("\n")
     # If the second line starts like the first, the first is a broken record of JSON Lines.
     is_indented = first_line.rstrip().endswith(("{", "[", ",")) and rest.lstrip()[:2] != opening[:2]
-    return _read_values(file, name) if opening.startswith("[") or is_indented else _read_lines(file, name)
+    read = _read_values if opening.startswith("[") or is_indented else _read_lines
+    for record in read(file, name):
+        yield from _split_data_frame(record)
 
 
 def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
@@ -83,6 +85,20 @@ def _read_values(file: TextIO, name: str) -> Iterator[Record]:
         text, start = (text, end) if end < len(text) else (file.read(_BLOCK), 0)
     if state != "top level":
         raise UsageError(f"{name}, line {line}: not valid JSON (a , or ] must follow a record).")
+
+
+def _split_data_frame(record: Record) -> list[Record]:
+    """By default, pandas saves a whole table as one object of the form {column: {index: cell}}."""
+    columns = record.original
+    index = next(iter(columns.values()), None)
+    if not isinstance(index, dict) or not "".join(index).isdecimal():
+        return [record]
+    if not all(isinstance(cells, dict) and cells.keys() == index.keys() for cells in columns.values()):
+        return [record]
+    return [
+        make_record(f"{record.where}, index {key}", {name: cells[key] for name, cells in columns.items()})
+        for key in index
+    ]
 
 
 def _is_cut_short(error: json.JSONDecodeError) -> bool:
