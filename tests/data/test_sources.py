@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import random
+import tracemalloc
 
 import datasets
 import pyarrow
@@ -51,6 +52,14 @@ WRITERS = {
     "unmarked.json": lambda path: path.write_text(
         json.dumps(RECORDS, ensure_ascii=False), encoding="utf-16-le"
     ),
+    "wide.json": lambda path: path.write_text(json.dumps(RECORDS), encoding="utf-32"),
+    "zipped.json": lambda path: path.write_bytes(gzip.compress(json.dumps(RECORDS).encode("utf-16"))),
+    "unzipped.jsonl.gz": lambda path: write_records(path, RECORDS),
+    "joined.json": lambda path: path.write_text("[]\n".join(json.dumps([record]) for record in RECORDS)),
+    "commas.json": lambda path: path.write_text(
+        "".join(json.dumps(each, indent=1) + "," for each in RECORDS)
+    ),
+    "trailing.json": lambda path: path.write_text(json.dumps(RECORDS)[:-1] + ",]"),
     "table.arrow": lambda path: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(RECORDS), path),
     "saved": lambda path: datasets.Dataset.from_list(RECORDS).save_to_disk(path),
     "columns.json": lambda path: datasets.Dataset.from_list(RECORDS).to_pandas().to_json(path),
@@ -108,6 +117,9 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
         ("a.jsonl", b'{"a": "caf\xe9"}', "not UTF-8.*--encoding"),
         ("a.json", b'[\n{"a": 1},\n{"a": }]', "a.json, line 3: not valid JSON"),
         ("a.json", b'[{"a": 1}', "must follow a record"),
+        ("a.json", b'[{"a": 1},\n', "line 2: not valid JSON"),
+        ("a.json", b'[{"a": 1}\n{"a": 2}]', "line 2: .*must follow a record"),
+        ("a.json", b'[{"a": 1},\n{"a": 1, "a": 2}]', "line 2, record 2: .*the key 'a' is given twice"),
         ("a.jsonl", b'{"a": 1, "a": 2}', "the key 'a' is given twice"),
         ("a.jsonl.gz", gzip.compress(b'{"a": 1}' * 99)[:-9], "Cannot read"),
         ("a.jsonl", b'{"a": %s}' % (b"[" * 101 + b"]" * 101), "more than 100 deep"),
@@ -211,3 +223,27 @@ def test_rows_joined_by_stray_quotes_are_reported(cell, is_suspect, tmp_path):
 def test_a_field_with_numbered_keys_is_not_a_data_frame(tmp_path):
     records = [{"scores": {"0": 1, "1": 2}, "text": "a"}]
     assert read(write_records(tmp_path / "a.jsonl", records)) == records
+
+
+def test_an_array_keeps_the_spelling_of_numbers_and_reads_nan_as_missing(tmp_path):
+    (tmp_path / "a.json").write_text('[{"a": 1.50, "b": 1e-07, "c": NaN}]')
+    (fields,) = read(tmp_path / "a.json")
+    assert {name: number.text for name, number in fields.items()} == {"a": "1.50", "b": "1e-07"}
+
+
+def test_memory_does_not_grow_with_an_array(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "x" * 2000}] * 4000))
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_file(tmp_path / "a.json", False, Reading()))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert count == 4000 and peak < 2**20
+
+
+@pytest.mark.parametrize(("saved", "named"), [("utf-8-sig", "cp1252"), ("utf-16-le", "utf-16-le")])
+def test_only_a_byte_order_mark_overrides_the_named_encoding(saved, named, tmp_path):
+    text = "\u4e00 starts with a zero byte in UTF-16-LE."
+    (tmp_path / "a.txt").write_text(text, encoding=saved)
+    assert read(tmp_path / "a.txt", encoding=named) == [{"text": text}]
