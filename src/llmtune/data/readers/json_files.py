@@ -84,7 +84,7 @@ def _read_values(file: TextIO, name: str) -> Iterator[Record]:
         line += text.count("\n", start, end)
         text, start = (text, end) if end < len(text) else (file.read(_BLOCK), 0)
     if state != "top level":
-        raise UsageError(f"{name}, line {line}: not valid JSON (a , or ] must follow a record).")
+        raise UsageError(f"{name}, line {line}: not valid JSON (a , must follow a record, and a ] the last).")
 
 
 def _split_data_frame(record: Record) -> list[Record]:
