@@ -247,3 +247,9 @@ def test_only_a_byte_order_mark_overrides_the_named_encoding(saved, named, tmp_p
     text = "\u4e00 starts with a zero byte in UTF-16-LE."
     (tmp_path / "a.txt").write_text(text, encoding=saved)
     assert read(tmp_path / "a.txt", encoding=named) == [{"text": text}]
+
+
+@pytest.mark.parametrize("empty", ["\n", ",\n"])
+def test_any_number_of_empty_rows_may_precede_the_header(empty, tmp_path):
+    (tmp_path / "a.csv").write_text("\n" + empty * 30 + "a,b\n1,2\n")
+    assert read(tmp_path / "a.csv") == [{"a": "1", "b": "2"}]

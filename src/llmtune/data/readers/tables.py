@@ -29,9 +29,10 @@ def read_table(
 ) -> Iterator[Record]:
     """Each row under the header is a record. A table with no known column name gets the given columns."""
     csv.field_size_limit(MOST_CHARACTERS)
-    start = list(itertools.islice(_lines(file, name), _LINES_SEARCHED))
-    if not any(map(str.strip, start)):
+    first = next((place for place, line in enumerate(_lines(file, name)) if _has_content(line)), None)
+    if first is None:
         return
+    start = list(itertools.islice(_lines(file, name), first + _LINES_SEARCHED))
     default = "\t" if ".tsv" in name.lower() else ","
     place, delimiter, is_known = _find_header(start, known, default)
     header = [] if is_known else list(columns)
@@ -103,7 +104,7 @@ def _find_header(lines: list[str], known: Collection[str], default: str) -> tupl
                 for each, row in rows.items()
             )
             candidates.append((place, delimiter, matches > 0))
-    return max(candidates, key=lambda candidate: candidate[2], default=(0, default, False))
+    return max(candidates, key=lambda candidate: candidate[2])
 
 
 def _split(lines: list[str], delimiter: str) -> list[str]:
