@@ -1,11 +1,19 @@
+import math
 import re
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
+import matplotlib
+import numpy
 import pytest
-from transformers import TrainerCallback
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
+from transformers import TrainerCallback, TrainerState
 
+from llmtune.config.yaml_files import MANIFEST
 from llmtune.runs import charts
+from llmtune.runs.html_report import Report
 from reference import curve
 from tiny import PAIRS, chat, read_records, write_records
 
@@ -13,22 +21,43 @@ HOSTILE = '</td><script>alert(1)</script><img src="x">{{ 7*7 }}'
 
 
 class Page(HTMLParser):
+    """Reads a report's text and, for each chart, the points of its series and the labels of its ticks."""
+
     def __init__(self, run):
         super().__init__()
-        self.tags, self.text, self.charts = set(), "", {}
-        self.feed((run / "report.html").read_text(encoding="utf-8"))
+        self.tags, self.text, self.charts, self.ticks, self.group = set(), "", {}, {}, None
+        self.source = (run / "report.html").read_text(encoding="utf-8")
+        self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):
-        self.tags |= {tag, *dict(attributes)}
-        if tag == "svg":
-            self.lines = self.charts[dict(attributes)["aria-label"]] = []
-        if tag == "polyline":
-            self.lines.append(
-                [tuple(map(float, each.split(","))) for each in dict(attributes)["points"].split()]
-            )
+        attributes = dict(attributes)
+        self.tags |= {tag, *attributes}
+        assert attributes.get("xlink:href", "#").startswith("#")
+        if "aria-label" in attributes:
+            self.title = attributes["aria-label"]
+            self.charts[self.title], self.ticks[self.title] = [], []
+        if tag == "path" and self.group == "series":
+            points = re.findall(r"[ML] (\S+) (\S+)", attributes["d"])
+            self.charts[self.title].append([(float(x), float(y)) for x, y in points])
+        self.group = attributes.get("class")
 
     def handle_data(self, data):
         self.text += data
+        if self.lasttag == "text" and data.strip():
+            self.ticks[self.title].append(data)
+
+
+@pytest.fixture
+def report(tmp_path):
+    """Writes the report of a history that no run made, and reads it."""
+    (tmp_path / MANIFEST).write_text("stage: sft")
+
+    def write(history, distributions=None, eval_prefixes=None):
+        state = TrainerState(log_history=history)
+        Report(tmp_path, {}, [], ["loss"], eval_prefixes or {}).write(state, distributions or {})
+        return Page(tmp_path)
+
+    return write
 
 
 def test_it_draws_the_logged_curves_and_is_refreshed_at_each_checkpoint(train):
@@ -59,7 +88,7 @@ def test_a_reward_run_shows_how_its_scores_are_spread(train):
     assert float(means[1]) - float(means[2]) == pytest.approx(result.metrics["eval_margin"], abs=0.01)
 
 
-def test_ppo_shows_its_answers_and_all_text_stays_text(ppo, tmp_path):
+def test_ppo_shows_its_completions_and_all_text_stays_text(ppo, tmp_path):
     data = write_records(tmp_path / "<script>.jsonl", [chat(HOSTILE)] * 4)
     run = ppo(dataset=data, output_dir=tmp_path / "<img src=y>", eval_dataset={'"><img>': data}).output_dir
     page = Page(run)
@@ -68,9 +97,50 @@ def test_ppo_shows_its_answers_and_all_text_stays_text(ppo, tmp_path):
     assert not page.tags & {"script", "img", "link", "src", "href"}
 
 
-def test_a_long_or_flat_curve_stays_small_and_inside_its_picture():
-    long = [(step, 1 / step) for step in range(1, 100_000)]
-    for points in (long, [(0, 0.0)], [(1, 2e-4), (2, 2e-4)]):
-        chart = charts.curves("x", {"line": points})
-        assert len(chart.series[0].points) <= 400 and 2 <= len(chart.y_ticks) <= 8
-        assert all(0 <= x <= 400 and 0 <= y <= 200 for x, y in chart.series[0].points)
+@pytest.mark.parametrize(
+    "losses",
+    [[1 / step for step in range(1, 100_000)], [0.0], [2e-4, 2e-4], [1e-30, math.nan, math.inf, 1e300]],
+    ids=["long", "single", "flat", "diverged"],
+)
+def test_a_curve_stays_small_and_inside_its_picture(losses, report):
+    page = report([{"step": step, "loss": loss} for step, loss in enumerate(losses)])
+    (points,) = page.charts["loss"]
+    assert 1 <= len(points) <= 400 and len(page.source) < 25_000
+    assert 'viewBox="0 0 288 144"' in page.source and all(0 <= x <= 288 and 0 <= y <= 144 for x, y in points)
+    assert 3 <= len(page.ticks["loss"]) <= 12
+
+
+def test_a_chart_keeps_nothing_of_those_drawn_before_it(report):
+    history = [{"step": step, "loss": 1000 * step, "grad_norm": -step / 8} for step in (1, 2, 3)]
+    scores = {"scores": {"chosen": [50.0, 51.5, 51.5]}}
+    together = report(history, scores)
+    alone = [report([], scores), report([{"step": s, "grad_norm": -s / 8} for s in (1, 2, 3)])]
+    for title, page in zip(("scores", "grad norm"), alone, strict=True):
+        assert (together.charts[title], together.ticks[title]) == (page.charts[title], page.ticks[title])
+
+
+def test_the_summary_of_a_run_is_not_charted(report):
+    steps = [{"step": step, "loss": 1.0, "train_runtime": 2.0} for step in (1, 2)]
+    page = report([*steps, {"step": 2, "train_loss": 1.0, "total_flos": 9.0}])
+    assert list(page.charts) == ["loss"] and len(page.charts["loss"][0]) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_stay_text_and_the_callers_matplotlib_settings_are_left_alone(report, tmp_path):
+    name = r"中文 $\frac$ <b>"
+    history = [{"step": step, "loss": 1 / step, f"eval_{name}_loss": step} for step in (1, 2)]
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path", "savefig.facecolor": "black"}):
+        before = matplotlib.rcParams.copy()
+        page = report(history, eval_prefixes={name: f"eval_{name}"})
+        charts.plot_loss(history, tmp_path)
+        assert matplotlib.rcParams.copy() == before
+    assert f"evaluation {name} 2" in page.text and page.ticks["loss"]
+    pixels = imread(tmp_path / charts.PLOT)[..., :3]
+    for colour in ("white", *charts.COLOURS[:2]):
+        assert numpy.isclose(pixels, to_rgb(colour), atol=0.01).all(axis=-1).sum() > 300
+
+
+def test_matplotlib_is_needed_only_for_charts_and_its_failure_stops_nothing(report, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert not report([]).charts and not caplog.text
+    assert "not finished" in report([{"step": 1, "loss": 1.0}]).text and "has no charts" in caplog.text

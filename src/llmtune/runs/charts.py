@@ -1,14 +1,37 @@
-"""Lays curves and histograms out as coordinates, which the report's template draws."""
+"""Draws curves and histograms with matplotlib, which is imported only when there is something to draw."""
 
+import io
 import math
+import re
 import statistics
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy
 
-LEFT, RIGHT, TOP, BOTTOM = 58, 388, 10, 176  # of the plotted area, in a picture of 400 by 200
-_MOST_POINTS, _MOST_MARKED, _BINS, _TICKS = 400, 30, 24, 4
+PLOT = "training_loss.png"
+COLOURS = ("#2f7ed8", "#e8710a", "#1a9e6e", "#b455c6", "#d6455d", "#9a8a1c")  # legible on white and on black
+
+_MOST_POINTS, _MOST_MARKED, _BINS = 400, 30, 24
+_STYLE = {
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#8888",
+    "grid.linewidth": 0.4,
+    **dict.fromkeys((f"axes.spines.{side}" for side in ("left", "right", "top", "bottom")), False),
+    **dict.fromkeys(("xtick.bottom", "ytick.left"), False),
+    "font.family": "DejaVu Sans",
+    "text.parse_math": False,  # a `$` in a name is only a dollar sign
+    "svg.fonttype": "none",  # the browser sets the text, in the page's colour
+    "svg.hashsalt": "llmtune",  # or the ids would be random
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+_CHINESE_FONTS = {"Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Heiti TC", "Microsoft YaHei"}
 
 Point = tuple[float, float]
 
@@ -16,75 +39,95 @@ Point = tuple[float, float]
 @dataclass(frozen=True)
 class Series:
     name: str
-    points: list[Point]
-    is_marked: bool  # has few enough points to show each
-    last: str
+    summary: str  # the last value, or the mean
+    xs: tuple[float, ...]  # steps, or the edges of bins
+    ys: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    series: list[Series]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    is_filled: bool
+    series: tuple[Series, ...]
+    is_histogram: bool = False
 
 
 def curves(title: str, lines: Mapping[str, Sequence[Point]]) -> Chart:
-    last = {name: f"{points[-1][1]:.4g}" for name, points in lines.items()}
-    return _chart(title, {name: _thinned(points) for name, points in lines.items()}, last, is_filled=False)
+    """Makes a line chart. Neighbouring points of a long run are averaged, so that its file stays small."""
+    series = []
+    for name, points in lines.items():
+        size = math.ceil(len(points) / _MOST_POINTS)
+        means = (numpy.mean(points[start : start + size], axis=0) for start in range(0, len(points), size))
+        xs, ys = zip(*means, strict=True)
+        series.append(Series(name, f"{points[-1][1]:.4g}", xs, ys))
+    return Chart(title, tuple(series))
 
 
 def histograms(title: str, samples: Mapping[str, Sequence[float]]) -> Chart:
-    finite = {
-        name: [value for value in values if math.isfinite(value)] or [0.0] for name, values in samples.items()
-    }
+    """Makes a chart that counts the finite values of every sample in the same bins."""
+    finite = {name: list(filter(math.isfinite, values)) or [0.0] for name, values in samples.items()}
     edges = numpy.histogram_bin_edges(numpy.concatenate(list(finite.values())), _BINS)
-    outlines = {}
+    series = []
     for name, values in finite.items():
-        heights = [0, *numpy.histogram(values, edges)[0].repeat(2).tolist(), 0]
-        outlines[name] = list(zip(edges.repeat(2).tolist(), heights, strict=True))
-    means = {name: f"mean {statistics.fmean(values):.3g}" for name, values in finite.items()}
-    return _chart(title, outlines, means, is_filled=True)
+        counts, _ = numpy.histogram(values, edges)
+        series.append(Series(name, f"mean {statistics.fmean(values):.3g}", tuple(edges), tuple(counts)))
+    return Chart(title, tuple(series), is_histogram=True)
 
 
-def _chart(
-    title: str, lines: Mapping[str, Sequence[Point]], last: Mapping[str, str], is_filled: bool
-) -> Chart:
-    xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
-    across, up = _Axis(xs, LEFT, RIGHT, is_whole=not is_filled), _Axis(ys, BOTTOM, TOP, is_whole=is_filled)
-    series = [
-        Series(
-            name, [(across.place(x), up.place(y)) for x, y in points], len(points) <= _MOST_MARKED, last[name]
-        )
-        for name, points in lines.items()
-    ]
-    return Chart(title, series, across.ticks(), up.ticks(), is_filled)
+@lru_cache(maxsize=1)  # a run's final report usually has the charts of its last checkpoint
+def as_svg(charts: tuple[Chart, ...]) -> tuple[str, ...]:
+    """Draws each chart as an <svg> element. Its only text is numbers: the page writes the names."""
+    if not charts:
+        return ()
+    elements = []
+    with _new_axes(size=(4, 2)) as axes:  # shared, because making axes costs as much as drawing on them
+        axes.set_position((0.14, 0.12, 0.83, 0.8))
+        for chart in charts:
+            _draw(chart, axes)
+            file = io.StringIO()
+            axes.figure.savefig(file, format="svg", transparent=True, metadata=_NO_METADATA)
+            svg = file.getvalue()
+            # Every chart names its groups alike, and a page may not repeat an id.
+            elements.append(svg[svg.index("<svg") :].replace("<g id=", "<g class="))
+    return tuple(elements)
 
 
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Means of neighbours, so that a long run makes no large file."""
-    size = math.ceil(len(points) / _MOST_POINTS)
-    parts = (numpy.mean(points[start : start + size], axis=0) for start in range(0, len(points), size))
-    return [(float(x), float(y)) for x, y in parts]
+def plot_loss(history: Sequence[Mapping[str, float]], folder: Path) -> None:
+    """Saves the training and evaluation losses as one picture in the folder."""
+    from matplotlib.font_manager import get_font_names
+
+    names = dict.fromkeys(name for log in history for name in log if re.fullmatch(r"loss|eval.*_loss", name))
+    lines = {name: [(log["step"], log[name]) for log in history if name in log] for name in names}
+    fonts = ["DejaVu Sans", *sorted(_CHINESE_FONTS.intersection(get_font_names()))]
+    with _new_axes(size=(7, 4)) as axes, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
+        _draw(curves("loss", lines), axes)
+        axes.set(xlabel="step", ylabel="loss")
+        if lines:
+            axes.legend(prop={"family": fonts})
+        axes.figure.savefig(folder / PLOT, dpi=100, bbox_inches="tight")
 
 
-class _Axis:
-    def __init__(self, values: Sequence[float], start: float, end: float, is_whole: bool) -> None:
-        low, high = min(values), max(values)
-        if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-12):
-            room = 1 if is_whole else abs(low) / 2 if abs(low) > 1e-12 else 1
-            low, high = low - room, high + room
-        self._low, self._high, self._start, self._end = low, high, start, end
-        rough = max((high - low) / _TICKS, is_whole)
-        unit = 10.0 ** math.floor(math.log10(rough))
-        self._step = unit * min((1, 2, 5, 10), key=lambda factor: abs(math.log(factor * unit / rough)))
+@contextmanager
+def _new_axes(size: tuple[float, float]) -> Iterator[Any]:
+    """Yields axes in llmtune's style. The caller's matplotlib settings hold again after the block."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
-    def place(self, value: float) -> float:
-        return round(
-            self._start + (value - self._low) / (self._high - self._low) * (self._end - self._start), 1
-        )
+    with style.context(["default", _STYLE]):
+        yield Figure(figsize=size).subplots()
 
-    def ticks(self) -> list[tuple[float, str]]:
-        counts = range(math.ceil(self._low / self._step), math.floor(self._high / self._step) + 1)
-        return [(self.place(count * self._step), f"{count * self._step:.6g}") for count in counts]
+
+def _draw(chart: Chart, axes: Any) -> None:
+    """Replaces what the axes show with this chart."""
+    for artist in (*axes.lines, *axes.patches):
+        artist.remove()
+    axes.relim()
+    for index, series in enumerate(chart.series):
+        look = {"color": COLOURS[index % len(COLOURS)], "label": series.name, "gid": "series"}
+        if chart.is_histogram:
+            axes.stairs(series.ys, series.xs, fill=True, alpha=0.5, **look)
+        else:
+            axes.plot(series.xs, series.ys, marker="." if len(series.xs) <= _MOST_MARKED else "", **look)
+    # Steps and counts are whole numbers.
+    axes.locator_params("x", nbins=5, integer=not chart.is_histogram, min_n_ticks=1)
+    axes.locator_params("y", nbins=5, integer=chart.is_histogram)

@@ -1,6 +1,7 @@
-"""A run's report: one page with no script and no outside file, in which all text is escaped."""
+"""Writes a run's report: one page with no script and no outside file, in which all text is escaped."""
 
 import json
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,13 +13,16 @@ import jinja2
 from transformers import TrainerState
 
 from llmtune.config.yaml_files import MANIFEST, TEMPLATES, read_settings
+from llmtune.errors import first_line
 from llmtune.runs import atomic, charts
 from llmtune.runs.directory import REPORT, ROLLOUTS, SAMPLES
 from llmtune.runs.samples import printable
 from llmtune.secrecy import redact
 
+logger = logging.getLogger(__name__)
+
 _NOT_CHARTED = ("step", "epoch", "runtime", "samples_per_second", "steps_per_second", "num_input_tokens_seen")
-_STEPS_WITH_ANSWERS, _MOST_CHARACTERS = 8, 20_000
+_STEPS_WITH_COMPLETIONS, _MOST_CHARACTERS = 8, 20_000
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Report:
     run: Path
     facts: Mapping[str, str]
     warnings: Sequence[str]  # about the data
-    headline: Sequence[str]  # the figures to chart first
+    headline: Sequence[str]  # the metrics to chart first
     eval_prefixes: Mapping[str, str]  # by the name of their set
 
     def write(
@@ -35,7 +39,7 @@ class Report:
         distributions: Mapping[str, Mapping[str, Sequence[float]]],
         results: Mapping[str, str] | None = None,
     ) -> None:
-        """Without `results` the run has yet to finish."""
+        """Writes the page anew. It calls the run unfinished until there are results to show."""
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
         environment.finalize = lambda value: _shown(value) if type(value) is str else value
         curves = [charts.curves(*each) for each in self._curves(state.log_history).items()]
@@ -46,54 +50,62 @@ class Report:
             results=results,
             facts=self.facts,
             warnings=self.warnings,
-            charts=[*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :]],
-            area=charts,
-            answers=_answers(self.run / ROLLOUTS),
+            charts=_drawn((*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :])),
+            colours=charts.COLOURS,
+            completions=_completions(self.run / ROLLOUTS),
             samples=_samples(self.run / SAMPLES),
             settings={name: str(value) for name, value in read_settings(self.run / MANIFEST).items()},
         )
         atomic.write(self.run / REPORT, page.encode(errors="backslashreplace"))
 
     def _curves(self, history: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, list[charts.Point]]]:
-        """For each figure, its points in training and on each evaluation set."""
+        """Returns each metric's points in training and on each evaluation set."""
         found: dict[str, dict[str, list[charts.Point]]] = defaultdict(lambda: defaultdict(list))
         prefixes = sorted(self.eval_prefixes.items(), key=lambda each: -len(each[1]))
-        for log in (log for log in history if "loss" in log or "train_runtime" not in log):
+        for log in (log for log in history if "train_loss" not in log):  # that one sums up the run
             for key, value in log.items():
                 name, prefix = next((each for each in prefixes if key.startswith(f"{each[1]}_")), (None, ""))
-                figure = key.removeprefix(f"{prefix}_")
+                metric = key.removeprefix(f"{prefix}_")
                 if (
-                    not figure.endswith(_NOT_CHARTED)
+                    not metric.endswith(_NOT_CHARTED)
                     and isinstance(value, int | float)
                     and math.isfinite(value)
                 ):
                     line = "training" if name is None else f"evaluation {name}".strip()
-                    found[figure][line].append((log["step"], value))
+                    found[metric][line].append((log["step"], value))
         order = dict.fromkeys([*self.headline, "loss", "learning_rate", *found])
         return {
-            figure.replace("_", " "): dict(
-                sorted(found[figure].items(), key=lambda line: line[0] != "training")
+            metric.replace("_", " "): dict(
+                sorted(found[metric].items(), key=lambda line: line[0] != "training")
             )
-            for figure in order
-            if figure in found
+            for metric in order
+            if metric in found
         }
 
 
+def _drawn(wanted: tuple[charts.Chart, ...]) -> list[tuple[charts.Chart, str]]:
+    try:
+        return list(zip(wanted, charts.as_svg(wanted), strict=True))
+    except Exception as error:  # such as a wrong MPLBACKEND, which is no reason to stop training
+        logger.warning("%s has no charts, because matplotlib failed: %s", REPORT, first_line(error))
+        return []
+
+
 def _shown(text: str) -> str:
-    rest = len(text) - _MOST_CHARACTERS
-    return printable(redact(text))[:_MOST_CHARACTERS] + f" [and {rest:,} more characters]" * (rest > 0)
+    shown, rest = printable(redact(text))[:_MOST_CHARACTERS], len(text) - _MOST_CHARACTERS
+    return f"{shown} [and {rest:,} more characters]" if rest > 0 else shown
 
 
 def _samples(path: Path) -> str:
     return path.read_text(encoding="utf-8") if path.exists() else ""
 
 
-def _answers(journal: Path) -> dict[int, list[dict[str, Any]]]:
-    """Those of a few steps, evenly spread from the first to the last."""
+def _completions(journal: Path) -> dict[int, list[dict[str, Any]]]:
+    """Returns the logged completions of a few steps, evenly spread from the first to the last."""
     by_step = defaultdict(list)
     for line in journal.read_bytes().split(b"\n")[:-1] if journal.exists() else ():
         entry = json.loads(line)
         by_step[entry["step"]].append(entry)
-    steps, most = sorted(by_step), _STEPS_WITH_ANSWERS
+    steps, most = sorted(by_step), _STEPS_WITH_COMPLETIONS
     shown = [steps[place * (len(steps) - 1) // (most - 1)] for place in range(most)] if steps else []
     return {step: by_step[step] for step in shown}
