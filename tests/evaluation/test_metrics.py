@@ -25,8 +25,8 @@ def measure(pairs, pattern=None):
 
 @pytest.mark.parametrize(("pairs", "tokenize"), [(ENGLISH, "13a"), (CHINESE, "zh")])
 def test_bleu_is_sacrebleus_over_the_whole_set(pairs, tokenize):
-    answers, references = zip(*pairs, strict=True)
-    expected = sacrebleu.corpus_bleu(answers, [references], tokenize=tokenize).score
+    completions, references = zip(*pairs, strict=True)
+    expected = sacrebleu.corpus_bleu(completions, [references], tokenize=tokenize).score
     assert measure(pairs)["bleu_4"] == pytest.approx(expected) and expected > 5
 
 
@@ -34,7 +34,8 @@ def test_rouge_in_english_is_rouge_scores_own():
     found = measure(ENGLISH)
     for ours, theirs in {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}.items():
         scores = [
-            RougeScorer([theirs]).score(reference, answer)[theirs].fmeasure for answer, reference in ENGLISH
+            RougeScorer([theirs]).score(reference, completion)[theirs].fmeasure
+            for completion, reference in ENGLISH
         ]
         assert found[ours] == pytest.approx(100 * numpy.mean(scores))
 
@@ -46,7 +47,7 @@ def test_rouge_counts_chinese_by_character_and_keeps_other_scripts():
 
 
 @pytest.mark.parametrize(
-    ("answer", "reference", "pattern", "matches"),
+    ("completion", "reference", "pattern", "matches"),
     [
         ("So 9 * 2.\n#### 18", "She makes 18.\n#### 18", None, True),
         ("#### $1,200.00 a day", "#### 1200", None, True),
@@ -61,8 +62,8 @@ def test_rouge_counts_chinese_by_character_and_keeps_other_scripts():
         ("#### 1 Start\nHere", "#### 1 Start\nThere", None, False),
     ],
 )
-def test_exact_match(answer, reference, pattern, matches):
-    assert measure([(answer, reference)], pattern)["exact_match"] == matches
+def test_exact_match(completion, reference, pattern, matches):
+    assert measure([(completion, reference)], pattern)["exact_match"] == matches
 
 
 def test_an_interval_is_paired_and_agrees_with_a_t_test():
@@ -72,3 +73,22 @@ def test_an_interval_is_paired_and_agrees_with_a_t_test():
     items = [[Item(str(key), {"x": value}) for key, value in enumerate(side)] for side in (own, other)]
     found = intervals(items[0], items[1][::-1], lambda sums: {"mean": sums["x"] / sums["count"]})
     assert found["mean"] == pytest.approx(tuple(stats.ttest_rel(own, other).confidence_interval()), abs=0.015)
+
+
+def mean_and_sum(sums):
+    return {"mean": sums["x"] / sums["count"], "sum": sums["x"]}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", [1, 2, 50])
+def test_identical_items_give_an_interval_of_no_width(count):
+    own, other = ([Item(str(key), {"x": value}) for key in range(count)] for value in (3, 1))
+    assert intervals(own, other, mean_and_sum) == {"mean": (2, 2), "sum": (2 * count, 2 * count)}
+
+
+def test_each_group_has_its_own_interval_which_is_the_same_every_time():
+    own = [Item(str(key), {"x": key % 2}, groups=("", "few" if key < 2 else "many")) for key in range(400)]
+    other = [Item(item.key, {"x": 0}) for item in own]
+    found = intervals(own, other, mean_and_sum)
+    assert found["few/mean"] == (0, 1) and found == intervals(own, other, mean_and_sum)
+    assert found["many/sum"] == pytest.approx(stats.binom.interval(0.95, 398, 0.5), abs=2)

@@ -1,4 +1,4 @@
-"""A test's items, their figures, and paired confidence intervals for a difference between two models."""
+"""Computes a test's metrics from its items, and confidence intervals for a difference between two models."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy
 
-Summary = Callable[[Mapping[str, float]], dict[str, float]]  # figures, from the sums of tallies and `count`
+Summary = Callable[[Mapping[str, float]], dict[str, float]]  # metrics, from the items' sums and `count`
 
 CONFIDENCE, _RESAMPLES = 0.95, 2000
+_BATCH = 20  # resamples that are in memory at once
 
 
 @dataclass(frozen=True)
@@ -39,30 +40,47 @@ def figures(items: Sequence[Item], summary: Summary) -> dict[str, float]:
 def intervals(
     items: Sequence[Item], others: Sequence[Item], summary: Summary
 ) -> dict[str, tuple[float, float]]:
-    """Of each figure less the other model's, by the percentile bootstrap. A draw takes an item from both."""
-    found, by_key = {}, {item.key: item for item in others}
-    for group, members in _by_group(items).items():
-        names = [name for name in members[0].tallies if name in by_key[members[0].key].tallies]
-        tallies = numpy.array(  # [2, items, names]
-            [
-                [[item.tallies[name] for name in names] for item in side]
-                for side in (members, [by_key[item.key] for item in members])
-            ],
-            dtype=float,
+    """Returns a confidence interval for each metric of one model minus that of the other."""
+    by_key = {item.key: item for item in others}
+    return {
+        _named(group, name): interval
+        for group, members in _by_group(items).items()
+        for name, interval in _bootstrap(members, [by_key[item.key] for item in members], summary).items()
+    }
+
+
+def _bootstrap(
+    items: Sequence[Item], others: Sequence[Item], summary: Summary
+) -> dict[str, tuple[float, float]]:
+    """Runs a percentile bootstrap. It resamples indices into both lists, which keeps their items paired."""
+    from scipy.stats import bootstrap  # type: ignore[import-untyped]
+
+    names = [name for name in items[0].tallies if name in others[0].tallies]
+    values = numpy.array(  # [2, items, names]
+        [[[item.tallies[name] for name in names] for item in side] for side in (items, others)], dtype=float
+    )
+
+    def differences(indices: numpy.ndarray) -> dict[str, float]:
+        sums = numpy.bincount(indices, minlength=len(items)) @ values  # far faster than gathering the items
+        own, other = (
+            summary(dict(zip(names, side, strict=True), count=len(items))) for side in sums.tolist()
         )
-        generator, count, differences = numpy.random.default_rng(0), len(members), defaultdict(list)
-        for _ in range(_RESAMPLES):
-            times = numpy.bincount(generator.integers(count, size=count), minlength=count)
-            own, other = (
-                summary(dict(zip(names, sums, strict=True), count=count))
-                for sums in (times @ tallies).tolist()
-            )
-            for name in own:
-                differences[name].append(own[name] - other[name])
-        for name, drawn in differences.items():
-            low, high = numpy.quantile(drawn, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-            found[_named(group, name)] = float(low), float(high)
-    return found
+        return {name: own[name] - other[name] for name in own}
+
+    indices = numpy.arange(len(items))
+    observed = differences(indices)
+    if len(items) == 1 or not observed:  # there is nothing to resample, which scipy refuses
+        return {name: (difference, difference) for name, difference in observed.items()}
+    lows, highs = bootstrap(
+        [indices],
+        lambda drawn: list(differences(drawn).values()),
+        n_resamples=_RESAMPLES,
+        batch=_BATCH,
+        confidence_level=CONFIDENCE,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    return {name: (float(low), float(high)) for name, low, high in zip(observed, lows, highs, strict=True)}
 
 
 def _by_group(items: Sequence[Item]) -> dict[str, list[Item]]:
@@ -73,5 +91,5 @@ def _by_group(items: Sequence[Item]) -> dict[str, list[Item]]:
     return groups
 
 
-def _named(group: str, figure: str) -> str:
-    return f"{group}/{figure}" if group else figure
+def _named(group: str, metric: str) -> str:
+    return f"{group}/{metric}" if group else metric
