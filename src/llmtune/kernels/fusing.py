@@ -1,7 +1,7 @@
 """Gives a model's modules faster forward methods for the length of a block. No class is changed."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import MethodType, ModuleType
@@ -16,7 +16,6 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, app
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.kernels import fused, liger
-from llmtune.models.modules import decoder_layers
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -45,9 +44,9 @@ def liger_operators(model: nn.Module) -> list[str]:
     return [name for name, is_used in uses.items() if is_used]
 
 
-def compiling(model: nn.Module, compiler: Compiler) -> AbstractContextManager[None]:
-    """Layer by layer: all share one compiled program, and the row's plan stays outside it."""
-    return _replacing({layer: compiler(type(layer).forward) for layer in decoder_layers(model)})
+def compiling(layers: Iterable[nn.Module], compiler: Compiler) -> AbstractContextManager[None]:
+    """Compiles layer by layer, so that all share one program and the attention plan stays outside it."""
+    return _replacing({layer: compiler(type(layer).forward) for layer in layers})
 
 
 @contextmanager

@@ -124,7 +124,7 @@ class Scorer(nn.Module):
 
     def fast_layers(self) -> AbstractContextManager[None]:
         if self.compiler and self.training:
-            return compiling(self.lm, self.compiler)
+            return compiling(decoder_layers(self.lm), self.compiler)
         return fusing(self.lm, self.liger, self.fuses)
 
     @contextmanager
