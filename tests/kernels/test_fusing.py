@@ -1,13 +1,23 @@
 import copy
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.functional import dropout
+from transformers.models.gemma3n.modeling_gemma3n import Gemma3nTextConfig, Gemma3nTextMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from llmtune import Callback
-from llmtune.kernels.fusing import fusing
+from llmtune.kernels.fusing import fusing, is_swiglu, liger_operators
 from reference import PROMPT, curve, load_plain, logits, saved_weights
 from tiny import CHATS, make_model
+
+MLP = SimpleNamespace(hidden_size=8, intermediate_size=16, hidden_act="silu", mlp_bias=False)
 
 
 def adapted(family="llama", **options):
@@ -20,7 +30,7 @@ def adapted(family="llama", **options):
 
 
 def outcome(model, autocast=False):
-    """The logits, the gradients, and the bytes of activations that were kept for them."""
+    """Returns the logits, the gradients, and the bytes of activations that were kept for them."""
     kept, weights = {}, {each.untyped_storage().data_ptr() for each in model.parameters()}
 
     def keep(tensor):
@@ -42,7 +52,7 @@ def outcome(model, autocast=False):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in ("llama", "qwen3", "gemma2", "glm", "gpt2")),
+        *((family, {}) for family in ("llama", "qwen2", "qwen3", "gemma2", "glm", "gpt2")),
         *(
             ("llama", {name: value})
             for name, value in {"use_dora": True, "lora_dropout": 0.5, "lora_bias": True}.items()
@@ -83,7 +93,84 @@ def test_less_is_kept_and_bf16_is_no_further_from_fp32():
     assert errors[0] < 1.25 * errors[1]
 
 
-def test_compiled_layers_take_rows_of_any_length(train):
+def is_fused(module):
+    with fusing(module, ["RMSNorm", "SwiGLU"]):
+        return "forward" in vars(module)
+
+
+def look_alike(kind, forward):
+    """Returns a module with the parts of Llama's norm or MLP, in a new class with this forward method."""
+    return type("LookAlike", (kind,), {"forward": forward})(MLP if kind is LlamaMLP else 8)
+
+
+def swiglu(mlp, x, change=lambda gate: gate):
+    return mlp.down_proj(mlp.up_proj(x) * mlp.act_fn(change(mlp.gate_proj(x))))
+
+
+def rms_norm(norm, x, change=lambda scale: scale):
+    wide = x.float()
+    scale = (wide.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt()
+    return (change(scale) * wide).type_as(x) * norm.weight
+
+
+LOOK_ALIKES = {
+    "multiplier": (LlamaMLP, lambda mlp, x: swiglu(mlp, x) * 1.00001),
+    "high clamp": (LlamaMLP, lambda mlp, x: swiglu(mlp, x, lambda gate: gate.clamp(max=1e5))),
+    "dropout": (LlamaMLP, lambda mlp, x: dropout(swiglu(mlp, x), 0.001, mlp.training)),
+    "fp32 gate": (LlamaMLP, lambda mlp, x: swiglu(mlp, x, lambda gate: gate.float()).type_as(x)),
+    "swapped": (LlamaMLP, lambda mlp, x: mlp.down_proj(mlp.act_fn(mlp.up_proj(x)) * mlp.gate_proj(x))),
+    "optional residual": (LlamaMLP, lambda mlp, x, residual=0: swiglu(mlp, x) + residual),
+    "bias": (LlamaRMSNorm, lambda norm, x: rms_norm(norm, x) + getattr(norm, "bias", 0)),
+    "other gradient": (LlamaRMSNorm, lambda norm, x: rms_norm(norm, x, torch.detach)),
+    "rounds as OLMo 2": (LlamaRMSNorm, Olmo2RMSNorm.forward),
+    "rounds as T5": (LlamaRMSNorm, T5LayerNorm.forward),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_look_alike_is_not_fused_and_no_random_number_is_drawn(name):
+    module = look_alike(*LOOK_ALIKES[name]).eval()
+    module.bias = torch.nn.Parameter(torch.ones(8))
+    state = torch.get_rng_state()
+    assert not is_fused(module) and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [torch.enable_grad, torch.inference_mode, FakeTensorMode, partial(torch.device, "meta")],
+    ids=["plain", "inference", "fake", "meta"],
+)
+def test_the_same_formula_in_other_words_is_fused(setting):
+    with setting(), torch.autocast("cpu"):
+        assert is_fused(look_alike(LlamaMLP, lambda mlp, x: swiglu(mlp, x)))
+        assert is_fused(look_alike(LlamaRMSNorm, lambda norm, x: rms_norm(norm, x)))
+
+
+def test_layers_of_one_class_are_told_apart_by_their_attributes():
+    config = Gemma3nTextConfig(hidden_size=8, intermediate_size=16, hidden_activation="silu")
+    config.activation_sparsity_pattern = [0.95, 0.0, 0.5]
+    assert [is_swiglu(Gemma3nTextMLP(config, layer)) for layer in range(3)] == [False, True, False]
+
+
+def test_a_module_is_examined_once_even_if_an_engine_keeps_a_counter_on_it():
+    calls = []
+    module = look_alike(LlamaMLP, lambda mlp, x: calls.append(x) or swiglu(mlp, x))
+    assert is_fused(module) and calls
+    calls.clear()
+    module.passes = 1
+    assert is_fused(module) and not calls
+
+
+@pytest.mark.parametrize(
+    ("family", "operators"),
+    [("qwen2", ["RMSNorm", "RoPE", "SwiGLU"]), ("gemma2", ["RMSNorm", "RoPE"]), ("glm", ["RMSNorm"])],
+)
+def test_operators_are_found_without_weights(family, operators):
+    with torch.device("meta"):
+        assert liger_operators(make_model(family)) == operators
+
+
+def test_compiled_layers_take_micro_batches_of_any_length(train):
     graphs, seen = [], []
 
     @torch._dynamo.register_backend

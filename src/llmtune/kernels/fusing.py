@@ -1,15 +1,19 @@
 """Gives a model's modules faster forward methods for the length of a block. No class is changed."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from itertools import product
 from types import MethodType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
@@ -18,11 +22,24 @@ from transformers.pytorch_utils import Conv1D
 from llmtune.kernels import fused, liger
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+Attributes = tuple[tuple[str, object], ...]
+
+# The classes whose forward methods have faster versions, and the attributes that those versions read.
+_FORMULAS: dict[type[nn.Module], set[str]] = {
+    LlamaRMSNorm: {"weight", "variance_epsilon"},
+    GemmaRMSNorm: {"weight", "eps"},
+    LlamaMLP: {"gate_proj", "up_proj", "down_proj", "act_fn"},
+}
+_DTYPES = [*product((torch.float32, torch.bfloat16), repeat=2), (torch.float16, torch.float16)]
+_WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
+_OPAQUE = object()  # stands for an attribute that is not copied, and raises if it is used
+# Kept by module as well as by attributes, because DeepSpeed's counters among those change at every step.
+_verdicts: WeakKeyDictionary[nn.Module, type[nn.Module] | None] = WeakKeyDictionary()
 
 
 @contextmanager
 def fusing(model: nn.Module, operators: Collection[str] = (), by_hand: bool = True) -> Iterator[None]:
-    """Liger computes the `operators`. The layers fused `by_hand` need their weights whole and in place."""
+    """Runs the named operators as Liger's kernels. Fusing by hand needs the weights whole and in place."""
     modules, prepared = list(model.modules()), fused.Prepared()
     forwards = {
         module: forward
@@ -63,7 +80,7 @@ def _replacing(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
 
 @contextmanager
 def _rotating(sources: Collection[ModuleType]) -> Iterator[None]:
-    """Attention calls RoPE as a function of its source file, so that is the only place to replace it."""
+    """Replaces RoPE in these source files, since attention calls it as a function of its own file."""
     stock = {source: source.apply_rotary_pos_emb for source in sources}
     for source, function in stock.items():
         vars(source)["apply_rotary_pos_emb"] = partial(liger.rope, function)
@@ -79,39 +96,77 @@ def _fused_forward(
 ) -> Callable[..., Any] | None:
     if by_hand and _is_plain_lora(module):
         return partial(fused.lora_forward, prepared=prepared)
+    if _formula_of(module) is None:
+        return None
     if is_swiglu(module):
         if by_hand and _is_plain_lora(module.down_proj):
             return partial(fused.gated_lora_forward, prepared=prepared, use_liger=liger.SWIGLU in operators)
         return liger.gated_mlp if liger.SWIGLU in operators else None
     if liger.NORM in operators:
         return _liger_norm(module)
-    is_frozen_norm = _computes_like(module, LlamaRMSNorm) and not module.weight.requires_grad
+    is_frozen_norm = _formula_of(module) is LlamaRMSNorm and not module.weight.requires_grad
     return fused.frozen_norm_forward if by_hand and is_frozen_norm else None
 
 
 def _liger_norm(module: nn.Module) -> Callable[..., Any] | None:
-    if _computes_like(module, LlamaRMSNorm):
+    if _formula_of(module) is LlamaRMSNorm:
         return liger.llama_norm
-    is_gemmas = all(_computes_like(module, GemmaRMSNorm, name) for name in ("forward", "_norm"))
-    return liger.gemma_norm if is_gemmas else None
+    return liger.gemma_norm if _formula_of(module) is GemmaRMSNorm else None
 
 
 def is_swiglu(module: Any) -> bool:
-    return _computes_like(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU)
+    return _formula_of(module) is LlamaMLP and isinstance(module.act_fn, SiLUActivation | nn.SiLU)
 
 
-def _computes_like(module: nn.Module, kind: type[nn.Module], method: str = "forward") -> bool:
-    """Most of transformers' models have copies of Llama's modules, which the very same code gives away."""
-    return _has_code_of(getattr(type(module), method, None), getattr(kind, method), method)
+def _formula_of(module: nn.Module) -> type[nn.Module] | None:
+    """Returns the class in `_FORMULAS` that computes what this module does. A module is examined once."""
+    if module not in _verdicts:
+        own = vars(module) | dict(module.named_children()) | dict(module.named_parameters(recurse=False))
+        attributes = tuple(
+            (name, value if isinstance(value, int | float | str | None) else _OPAQUE)
+            for name, value in own.items()
+        )
+        candidates = (formula for formula, parts in _FORMULAS.items() if parts <= own.keys())
+        _verdicts[module] = next(filter(partial(_computes_like, type(module), attributes), candidates), None)
+    return _verdicts[module]
 
 
 @cache
-def _has_code_of(function: Any, model: Any, name: str) -> bool:
-    own, other = getattr(function, "__code__", None), model.__code__
-    is_known = own is not None and other.co_name == name  # a wrapper's code would say nothing
-    return is_known and all(
-        getattr(own, part) == getattr(other, part) for part in ("co_code", "co_names", "co_consts")
-    )
+def _computes_like(kind: type[nn.Module], attributes: Attributes, formula: type[nn.Module]) -> bool:
+    takes_one_input = len(inspect.signature(kind.forward).parameters) == 2  # no optional gate or residual
+    return takes_one_input and _agree(partial(_results, attributes), kind, formula)
+
+
+def _results(attributes: Attributes, kind: type[nn.Module]) -> list[Tensor]:
+    """Returns the outputs and input gradients of a small stand-in: real weights may be sharded or absent."""
+    results = []
+    for (input_dtype, weight_dtype), training in product(_DTYPES, (False, True)):
+        noise = torch.randn(2, 12, _WIDTH, generator=torch.Generator().manual_seed(0))
+        sizes = torch.logspace(-5, 6, 12)[:, None]  # small inputs show the epsilon, and large ones a clamp
+        inputs = (noise * sizes).to(input_dtype).requires_grad_()
+        parts = {"weight": noise[0, 0].to(weight_dtype), "act_fn": nn.functional.silu} | {
+            name: partial(torch.roll, shifts=shift, dims=-1)
+            for shift, name in enumerate(("gate_proj", "up_proj", "down_proj"), 1)
+        }
+        stand_in = object.__new__(kind)
+        for name, value in attributes:
+            vars(stand_in)[name] = parts.get(name, value) if value is _OPAQUE else value
+        vars(stand_in)["training"] = training
+        outputs = kind.forward(stand_in, inputs)
+        results += [outputs, *torch.autograd.grad(outputs, inputs, noise.flip(0).to(outputs))]
+    return results
+
+
+def _agree(run: Callable[[Any], object], candidate: object, reference: object) -> bool:
+    """Returns whether running the candidate and running the reference give exactly the same tensors."""
+
+    def compare() -> None:
+        with torch.random.fork_rng(devices=[]):  # the candidate may have dropout
+            torch.testing.assert_close(run(candidate), run(reference), rtol=0, atol=0, equal_nan=True)
+
+    # Autocast, no_grad, fake tensors and the default device are set per thread, so a new thread has none.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(compare).exception() is None
 
 
 def _rope_sources(modules: Collection[nn.Module]) -> list[ModuleType]:
@@ -127,12 +182,11 @@ def _rope_sources(modules: Collection[nn.Module]) -> list[ModuleType]:
 
 @cache
 def _rotates_like_llama(function: Callable[..., Any]) -> bool:
-    query, key, cos, sin = torch.randn(4, 1, 1, 3, 8, generator=torch.Generator().manual_seed(0))
-    arguments = query, key, cos[0], sin[0]
-    try:
-        return all(map(torch.allclose, function(*arguments), apply_rotary_pos_emb(*arguments)))
-    except (TypeError, RuntimeError):  # it takes other arguments, or tables of another size
-        return False
+    def rotated(rope: Callable[..., Any]) -> object:
+        query, key, cos, sin = torch.randn(4, 1, 1, 3, 8, generator=torch.Generator().manual_seed(0))
+        return rope(query, key, cos[0], sin[0])
+
+    return _agree(rotated, function, apply_rotary_pos_emb)
 
 
 def _is_plain_lora(layer: Any) -> bool:
