@@ -22,9 +22,10 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from commands import print_table, write_records
 from llmtune.config.parse import parse_settings
+from llmtune.data.chat.shaping import open_shaper
+from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.splits import prepare_splits
 from llmtune.models.loading.source import open_model
-from llmtune.stages import find_stage
 
 MODEL, CUTOFF = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
 
@@ -43,9 +44,10 @@ def chats(folder: Path, count: int):
 
 def time_llmtune(data: Path, scratch: str) -> float:
     config = parse_settings({"model": MODEL, "dataset": data, "cache_dir": scratch, "cutoff_len": CUTOFF})
-    source = open_model(config.model_copy(update={"cache_dir": None}))
+    source = open_model(config.for_loader().replace(cache_dir=None))
     began = time.monotonic()
-    prepare_splits(config, find_stage("sft")(config, source).encoder, source.tokenizer, seed=0, began=0)
+    encoder = ChatEncoder(open_shaper(source.tokenizer, source.stops, config.for_stage()), CUTOFF)
+    prepare_splits(config.for_data(), encoder, source.tokenizer, seed=0, began=0)
     return time.monotonic() - began
 
 

@@ -5,7 +5,8 @@ import random
 import torch
 
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.models.placement import Placement, Precision, cast
+from llmtune.distributed.precision import Precision, cast
+from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from reference import mean_loss
@@ -37,8 +38,9 @@ SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FORES
 
 
 def probed(model, precision=FP32, pack=True):
-    scorer = Scorer(model, Placement(model.device, precision))
-    return scorer, choose_paths(scorer, tokens(40, 9), pack)
+    placement = Placement(model.device, precision, packing=pack)
+    paths = choose_paths(model, placement, tokens(40, 9))
+    return Scorer(model, placement, paths), paths.describe(model)
 
 
 def score(scorer, examples):

@@ -12,16 +12,16 @@ from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, save_fsdp_model, save_fsdp_optimizer
 from torch import distributed
 from torch.distributed.tensor import DTensor
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 import llmtune
 import llmtune.stages
 import llmtune.training.run
+from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.training import launch
-from llmtune.training.saving import SavingTrainer
 
 RANK = int(os.environ.get("RANK", 0))
 # What FSDP sums gradients with, under its newer and its older name.
@@ -92,8 +92,8 @@ def fsdp_on_cpus():
             if state.mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(state.mixed_precision)
 
-    def join_unrefused(config):
-        join(config.model_copy(update={"trainer": config.trainer | {"fsdp": None}}))
+    def join_unrefused(flags, on_cpu):
+        join(flags | {"fsdp": None}, on_cpu)
 
     with (
         patch.object(AcceleratorState, "__init__", start_as_on_gpus),
@@ -103,8 +103,14 @@ def fsdp_on_cpus():
 
 
 def saving_as_version_1():
-    """Under FSDP, that format left the weights' shards and the optimizer to the Trainer."""
-    return patch.object(SavingTrainer, "_save_optimizer_and_scheduler", Trainer._save_optimizer_and_scheduler)
+    """Under FSDP, that format left the weights' shards and the optimizer to accelerate."""
+
+    def save(engine, folder):
+        accelerator, plugin = engine.accelerator, engine.accelerator.state.fsdp_plugin
+        save_fsdp_model(plugin, accelerator, engine.model, str(folder), adapter_only=True)
+        save_fsdp_optimizer(plugin, accelerator, engine.optimizer, engine.model, str(folder))
+
+    return patch.object(FsdpEngine, "_save_optimizer", save)
 
 
 def train(job):

@@ -11,9 +11,10 @@ from transformers import TrainerCallback
 from gpu.job import HAS_GPU
 from llmtune.kernels import liger
 from llmtune.kernels.attention import FLASH_ATTN, TORCH_FLASH
+from llmtune.models.modules import decoder_layers
 
 # Every fallback is announced by one of these.
-_ANNOUNCERS = ("models.probe", "kernels.comparison", "generation.generator", "training.gradient")
+_ANNOUNCERS = ("models.probe", "kernels.comparison", "generation.generator", "training.accumulation")
 
 
 class Watch(TrainerCallback, logging.Handler):
@@ -55,18 +56,22 @@ class Watch(TrainerCallback, logging.Handler):
 
     def on_train_end(self, *_: object, model, optimizer, **__: object) -> None:
         self.paths = {
-            "attention": list(model.kernels_used),
-            "liger": list(model.liger),
-            "checkpointed_share": float(model.checkpointed_share),
+            "attention": list(model.paths.kernels_used),
+            "liger": list(model.paths.liger),
+            "checkpointed_layers": sum(each.gradient_checkpointing for each in decoder_layers(model.lm)),
         }
         is_fast = {
-            "packed rows": bool(model.kernels),
-            "the chunked head": bool(model.chunked_head),
+            "packing": bool(model.paths.kernels),
+            "the chunked head": bool(model.paths.chunked_head),
             "the fused optimizer": optimizer.defaults.get("fused"),
         }
         if HAS_GPU:
-            is_fast["a flash kernel"] = set(model.kernels_used) <= {FLASH_ATTN.name, TORCH_FLASH.name}
-            is_fast["all of Liger's operators"] = set(model.liger) == {liger.NORM, liger.ROPE, liger.SWIGLU}
+            is_fast["a flash kernel"] = set(model.paths.kernels_used) <= {FLASH_ATTN.name, TORCH_FLASH.name}
+            is_fast["all of Liger's operators"] = set(model.paths.liger) == {
+                liger.NORM,
+                liger.ROPE,
+                liger.SWIGLU,
+            }
         self.faults += [f"The run did not use {path}." for path, is_used in is_fast.items() if not is_used]
 
     def _seek_waits(self, is_on: bool) -> None:

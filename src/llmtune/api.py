@@ -1,4 +1,4 @@
-"""The Python entry points."""
+"""Defines the Python entry points."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: Any) -> TrainResult:
-    """Run one stage and save it in `output_dir`.
+    """Runs one stage and saves it in `output_dir`.
 
     `settings` are the command line's flags. `model_name_or_path` (or `model`), `tokenizer`, `dataset` and
     `eval_dataset` also take objects in memory. A mistake in any of them raises `UsageError`.
@@ -24,26 +24,24 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
     # Imported late, so that `import llmtune` and `llmtune --help` do not wait for torch.
     with _collector_paused():
         from llmtune.config.parse import parse_settings
-        from llmtune.stages import find_stage
-        from llmtune.training import run as workflow
+        from llmtune.stages import dispatch
         from llmtune.training import terminal
 
     with terminal.showing_notices():
-        config = parse_settings(settings)
-        return workflow.run(find_stage(config.stage), config, callbacks)
+        return dispatch(parse_settings(settings), callbacks)
 
 
 def export(**settings: Any) -> Path:
-    """Merge a run into a standalone model in `export_dir`, check that against the run, and return its path.
+    """Merges a run into a standalone model in `export_dir`, checks that, and returns its path.
 
     `settings` are the flags of `llmtune export`. A mistake or a failed check raises `UsageError`.
     """
     from llmtune.config.parse import parse_export_settings
-    from llmtune.exporting import export as workflow
+    from llmtune.exporting.export import run
     from llmtune.training import terminal
 
     with terminal.showing_notices():
-        return workflow.run(parse_export_settings(settings))
+        return run(parse_export_settings(settings))
 
 
 @contextmanager

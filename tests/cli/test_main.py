@@ -73,7 +73,10 @@ def test_a_run_prints_a_summary_progress_and_the_next_command_only(terminal, cha
     printed = re.sub(r"\x1b\[[\d;?]*\w", "", done.stdout)
     assert re.search(r"step 3/3 .*loss \d\.\d+ +[\d,]+ tokens/s +[\d:]+ left", printed)
     assert ("━" in printed) == terminal
-    assert re.search(r"rows +packed", printed) and "llmtune --stage rm --model_name_or_path run" in printed
+    assert (
+        re.search(r"micro-batch +packed", printed)
+        and "llmtune --stage rm --model_name_or_path run" in printed
+    )
     assert printed.count("\n") < 20
 
 

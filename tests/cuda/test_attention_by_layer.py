@@ -29,7 +29,8 @@ def flash(device, request):
 
 def head_sizes(scorer):
     return {
-        name: {(kind.dim, kind.value_dim) for kind in kinds} for name, kinds in scorer.kernels_used.items()
+        name: {(kind.dim, kind.value_dim) for kind in kinds}
+        for name, kinds in scorer.paths.kernels_used.items()
     }
 
 
@@ -46,7 +47,7 @@ def wrong_backward(query, *others, **keywords):
 )
 def test_a_broken_flash_attn_leaves_torchs_kernel(run, reason, flash_on_cpu, caplog):
     flash_on_cpu.insert(0, replace(FLASH_ATTN, run=run))
-    assert list(assert_like_stock(make_model(), CPU).kernels_used) == [TORCH_FLASH.name]
+    assert list(assert_like_stock(make_model(), CPU).paths.kernels_used) == [TORCH_FLASH.name]
     assert "Not using flash-attn for layers with heads of size 8" in caplog.text and reason in caplog.text
 
 
@@ -56,7 +57,7 @@ def test_a_kernel_that_fails_on_one_kind_of_layer_keeps_the_others(flash_on_cpu,
 
     flash_on_cpu[0] = replace(TORCH_FLASH, run=without_window)
     model = make_model("qwen2", use_sliding_window=True, sliding_window=6, max_window_layers=1)
-    used = assert_like_stock(model, CPU).kernels_used
+    used = assert_like_stock(model, CPU).paths.kernels_used
     features = {name: [set(kind.features) for kind in kinds] for name, kinds in used.items()}
     assert features == {TORCH_FLASH.name: [set()], SDPA.name: [{"window"}]}
     assert "for layers with heads of size 8, window" in caplog.text
@@ -91,4 +92,4 @@ def test_flash_attn_gets_no_soft_cap_with_dropout(features, kernel):
 def test_soft_caps_and_sinks_leave_plain_attention(family, caplog):
     experts = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}  # rounding then picks no other ones
     scorer = assert_like_stock(make_model(family, **experts), torch.device("cuda"))
-    assert PLAIN.name not in scorer.kernels_used and scorer.kernels and not caplog.text
+    assert PLAIN.name not in scorer.paths.kernels_used and scorer.paths.kernels and not caplog.text

@@ -13,10 +13,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import TrainerCallback
 
+from llmtune.distributed.precision import Precision, cast
 from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.kernels.attention import SDPA, TORCH_FLASH
-from llmtune.models.placement import Precision, cast
-from llmtune.training.gradient import Gradient
+from llmtune.training.accumulation import Accumulator, Pass
+from llmtune.training.optimizer import start_engine
 from tiny import PAIRS
 
 pytestmark = pytest.mark.skipif(
@@ -54,7 +55,9 @@ def on_fake_gpu(scorer, kernel):
     scorer.placement = replace(
         scorer.placement, device=CUDA, precision=Precision(torch.bfloat16, torch.float32)
     )
-    scorer.kernels, scorer.chunked_head = (kernel,), None  # a Triton kernel needs real memory
+    scorer.paths = replace(
+        scorer.paths, kernels=(kernel,), chunked_head=None
+    )  # a Triton kernel needs real memory
     return scorer
 
 
@@ -67,25 +70,33 @@ def in_bf16(scorer):
 @pytest.mark.parametrize("kernel", [TORCH_FLASH, SDPA], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize("stage", ["sft", "rm", "dpo", "ppo", "grpo"])
 def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatch):
-    seen, real = [], Gradient.accumulate
+    objectives, seen, real = [], [], Accumulator.run
 
-    def accumulate(gradient, wrapped, examples):
-        parts = [part for example in examples for part in gradient.stage.divide(example)]
-        seen.append((gradient.stage, in_bf16(gradient.scorer), parts))
-        return real(gradient, wrapped, examples)
+    def keep_setup(setup, *others):
+        objectives.append(setup.objective)
+        return start_engine(setup, *others)
 
-    monkeypatch.setattr(Gradient, "accumulate", accumulate)
+    def accumulate(accumulator, examples, weight):
+        seen.append(
+            (in_bf16(accumulator._scorer), [part for example in examples for part in example.parts()])
+        )
+        return real(accumulator, examples, weight)
+
+    monkeypatch.setattr("llmtune.training.run.start_engine", keep_setup)
+    monkeypatch.setattr(Accumulator, "run", accumulate)
     online = {
         "max_new_tokens": 4,
         "reward_function": lambda completions: list(map(len, map(str, completions))),
     }
     flags = {"rm": {"dataset": PAIRS}, "dpo": {"dataset": PAIRS, "pref_loss": "ipo"}, "sft": {}}
     train(stage=stage, max_steps=1, **flags.get(stage, online))
-    ((objective, scorer, examples),) = seen
+    (objective,), ((scorer, examples),) = objectives, seen
     with fake_mode(), on_fake_gpu(scorer, kernel).fast_paths():
-        sums = objective.tally(objective.loss(scorer(scorer.lay_out(examples)), examples), examples)
-    assert {each.device for each in sums.values()} == {CUDA} and sums["loss"].dtype == torch.float32
-    assert sums["loss"].requires_grad and len(pinned) >= 7
+        scores = scorer(batch := scorer.lay_out(examples))
+        loss = objective.loss(scores, examples)
+        sums = Pass.of(examples, batch, scores, loss, 1, loss.total).stacked_sums()
+    assert sums.device == CUDA and loss.total.dtype == torch.float32
+    assert loss.total.requires_grad and len(pinned) >= 7
 
 
 def test_a_replayed_step_reads_nothing_on_the_host(train, pinned):

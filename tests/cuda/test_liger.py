@@ -37,14 +37,14 @@ def test_gradients_are_those_of_the_stock_model(family, has_lora, operators, dev
             weight.data.uniform_(0.5, 1.5)
     if has_lora:
         model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    assert assert_like_stock(model, device).liger == operators and not caplog.text
+    assert assert_like_stock(model, device).paths.liger == operators and not caplog.text
     assert modeling_llama.apply_rotary_pos_emb is rope
 
 
 def test_a_wrong_operator_falls_back_alone(liger_on_cpu, monkeypatch, caplog):
     right = liger.rope
     monkeypatch.setattr(liger, "rope", lambda stock, q, k, cos, sin: right(stock, q, k, cos, -sin))
-    assert assert_like_stock(make_model(**SMALL), torch.device("cpu")).liger == ("RMSNorm", "SwiGLU")
+    assert assert_like_stock(make_model(**SMALL), torch.device("cpu")).paths.liger == ("RMSNorm", "SwiGLU")
     assert "Not using Liger's RoPE: its results differ" in caplog.text
 
 

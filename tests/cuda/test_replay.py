@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from forest import probed
+from llmtune.distributed.precision import Precision, cast
 from llmtune.generation import generator as generation
 from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
-from llmtune.models.placement import Precision, cast
 from tiny import make_model
 
 SHARED = [0, *range(20, 32)]

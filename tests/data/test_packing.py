@@ -48,7 +48,7 @@ def test_rows_keep_the_budget_and_lose_no_example(seed):
     examples, budget = random_examples(seed), 70
     packed, padded = group_for_packing(examples, budget), group_for_padding(examples, budget)
     for groups in (packed, padded):
-        assert sorted(example.row for group in groups for example in group) == list(range(len(examples)))
+        assert sorted(example.index for group in groups for example in group) == list(range(len(examples)))
         assert len(groups) < len(examples)
     for group in packed:
         plan = pack(sequences_of(group)).plan
@@ -60,6 +60,6 @@ def test_rows_keep_the_budget_and_lose_no_example(seed):
 def test_ranks_get_each_example_once_and_about_equal_tokens():
     examples = random_examples(0)
     shares = [share_of_rank(examples, rank, 4) for rank in range(4)]
-    assert sorted(example.row for share in shares for example in share) == list(range(len(examples)))
+    assert sorted(example.index for share in shares for example in share) == list(range(len(examples)))
     loads = [sum(example.tokens for example in share) for share in shares]
     assert max(loads) < 1.1 * min(loads)

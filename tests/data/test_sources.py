@@ -22,7 +22,7 @@ RECORDS = [{"prompt": 'Say "007",\nplease.', "completion": "007"}, {"prompt": "C
 
 def read(spec, for_training=True, **flags):
     config = parse_settings({"model": "any", "dataset": spec, **flags})
-    records = list(open_source(config.dataset[0], config, for_training).records())
+    records = list(open_source(config.dataset[0], config.for_data(), for_training).records())
     for record in records:
         if record.problem:
             raise UsageError(f"{record.where}: {record.problem}")

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from llmtune.distributed.precision import Precision
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
-from llmtune.models.placement import Placement, Precision
+from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from tiny import CANNOT_PACK, FAMILIES, make_model
@@ -14,8 +15,8 @@ STOPS = list(range(200, 240))
 
 
 def generator(model, decoding, batch_size=8, dtype=torch.float32, pack=True):
-    scorer = Scorer(model, Placement(model.device, Precision(dtype, dtype)))
-    choose_paths(scorer, SHARED, pack)
+    placement = Placement(model.device, Precision(dtype, dtype), packing=pack)
+    scorer = Scorer(model, placement, choose_paths(model, placement, SHARED))
     return Generator(scorer, STOPS, decoding, batch_size)
 
 
@@ -33,7 +34,7 @@ def test_greedy_answers_are_those_of_generate_on_each_prompt_alone(family, caplo
     answers = made.answer(PROMPTS, [0] * len(PROMPTS), budget=16)
     assert answers == [stock(model, each, max_new_tokens=10, repetition_penalty=1.3) for each in PROMPTS]
     assert (
-        bool(made.scorer.kernels) == (family not in CANNOT_PACK)
+        bool(made.scorer.paths.kernels) == (family not in CANNOT_PACK)
         and "generates from padded" not in caplog.text
     )
 

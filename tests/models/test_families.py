@@ -88,7 +88,7 @@ def test_qwen_gets_the_ids_of_its_own_tokenizer(folder, dump, export):
 def test_every_stage_runs_packed_and_exports(family, folder, chain, export):
     SAVE.get(family, lambda folder: save_model(folder, family))(folder)
     _, _, rm, ppo = chain({"model_name_or_path": folder})
-    assert "rows: packed" in (ppo.output_dir / "README.md").read_text()
+    assert "micro-batch: packed" in (ppo.output_dir / "README.md").read_text()
     assert "reward: " in (card := (ppo.output_dir / "README.md").read_text()) and "policy's weights" in card
     assert_same(load_plain(ppo.output_dir), ppo.model)
     assert_same(load_plain(export(ppo)), ppo.model)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from llmtune import UsageError
-from llmtune.config.model_options import ModelOptions
+from llmtune.config.model_options import LoaderConfig
 from llmtune.models.loading import hub_kernels
 from llmtune.models.loading.locations import Location, from_pretrained
 from mishaps import Crash
@@ -61,7 +61,7 @@ def test_the_flag_without_a_network_names_the_cause(device, train, export, comma
 
 
 def test_a_kernel_that_fails_is_not_taken_for_the_models_own_code(device, chat_model):
-    at, options = Location(str(chat_model)), ModelOptions(model_name_or_path=str(chat_model))
+    at, options = Location(str(chat_model)), LoaderConfig(model_name_or_path=str(chat_model))
     with pytest.raises(UsageError, match=r"Cannot load the weights.*kernels-community"):
         from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", at, options, device_map=device)
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, BertConfig, GenerationConfig, T5Config
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
-from llmtune.models import placement as precision
+from llmtune.distributed import precision
 from reference import adapted, assert_same, curve, load_plain, logits
 from tiny import END, EOS, FAMILIES, chat, save_model, save_multimodal
 
@@ -59,7 +59,10 @@ def test_precision_follows_the_hardware(on_cpu, fast_bf16, flags, expected, monk
     monkeypatch.setattr(precision, "runs_on_cpu", lambda config: on_cpu)
     monkeypatch.setattr(precision, "has_fast_bf16", lambda on_cpu: fast_bf16)
     assert (
-        str(precision.choose_precision(parse_settings({"model": "m", "dataset": "d", **flags}))) == expected
+        str(
+            precision.choose_precision(parse_settings({"model": "m", "dataset": "d", **flags}).for_hardware())
+        )
+        == expected
     )
 
 

@@ -6,10 +6,11 @@ from transformers import Mxfp4Config
 
 from llmtune import UsageError
 from llmtune.cli.main import main
-from llmtune.config.model_options import ModelOptions
+from llmtune.config.model_options import LoaderConfig
+from llmtune.distributed.precision import Precision
 from llmtune.models.loading.loader import load_base
 from llmtune.models.loading.source import open_model
-from llmtune.models.placement import Placement, Precision
+from llmtune.models.placement import Placement
 from mishaps import Crash
 from processes import as_flags
 from reference import assert_same, curve, load_plain
@@ -85,10 +86,10 @@ def test_it_is_quantized_as_its_dequantized_twin(experts, device, gpt_oss, train
 
 
 def test_zero_3_is_refused(gpt_oss):
-    options = ModelOptions(model_name_or_path=str(gpt_oss[0]))
+    options = LoaderConfig(model_name_or_path=str(gpt_oss[0]))
     sharded = Placement(torch.device("cpu"), Precision(torch.float32, torch.float32), zero3={"stage": 3})
     with pytest.raises(UsageError, match="Use zero2, or start from the 16-bit model"):
-        load_base(open_model(options), options, sharded)
+        load_base(open_model(options), sharded)
 
 
 def test_a_full_run_resumes(gpt_oss, train, tmp_path):

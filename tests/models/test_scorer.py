@@ -5,7 +5,7 @@ import torch
 
 from forest import FOREST, SEQUENCES, example, gradients, probed, score, tokens
 from llmtune import UsageError
-from llmtune.models.placement import Precision, cast
+from llmtune.distributed.precision import Precision, cast
 from llmtune.models.scorer import router_weight
 from reference import curve, mean_loss
 from tiny import CANNOT_PACK, FAMILIES, make_model, save_model
@@ -23,7 +23,7 @@ def test_loss_and_gradients_equal_stock(family, pack, caplog):
 
     assert path.startswith("packed" if pack and family not in CANNOT_PACK else "padded")
     assert ("Padding instead of packing" in caplog.text) == (pack and family in CANNOT_PACK)
-    assert scorer.chunked_head
+    assert scorer.paths.chunked_head
     torch.testing.assert_close(loss, expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(gradients(model, loss), expected_gradients, atol=2e-5, rtol=1e-3)
 
@@ -104,7 +104,7 @@ def test_the_router_loss_is_the_one_that_transformers_adds():
     expected = model(input_ids=ids, labels=ids, output_router_logits=True).loss
     expected_gradients = gradients(model, expected)
     scorer, _ = probed(model)
-    scorer.router_weight = router_weight(model, None)
+    scorer = scorer.variant(router_weight=router_weight(model, None))
     scores = score(scorer, [example(ids[0].tolist(), 1)])
     loss = -scores.logprobs.mean() + scores.router_loss
     assert scores.router_loss > 0.1

@@ -135,7 +135,7 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
     names, kept, config = (
         published + built_in_names(),
         Counter(),
-        parse_settings({"model": "m", "dataset": "d"}),
+        parse_settings({"model": "m", "dataset": "d"}).for_stage(),
     )
     for name in names:
         install_template(tokenizer := make_tokenizer(), name)

@@ -2,20 +2,21 @@ import pytest
 import torch
 
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.models.placement import Placement, Precision
+from llmtune.distributed.precision import Precision
+from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Decoding
+from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer
+from llmtune.models.scorer import FastPaths, Scorer
 from llmtune.models.value_head import ValueHead
-from llmtune.rl.sampling import TransformersSampler
 from tiny import VOCABULARY, make_model
 
 PROMPTS = [[0, 9, 8, 7, 6, 5, 30, 31, 32], [0], [0, 40, 41], [0, 50, 51, 52, 53]]
 
 
 def sampler(model, max_new_tokens, batch_size, temperature=1.0, stops=(3,)):
-    policy = Scorer(model, Placement(model.device, Precision(torch.float32, torch.float32)))
-    policy.temperature = temperature
-    return TransformersSampler(policy, stops, max_new_tokens, batch_size)
+    policy = Scorer(model, Placement(model.device, Precision(torch.float32, torch.float32)), FastPaths())
+    return Generator(policy, stops, Decoding(max_new_tokens, temperature), batch_size)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])
@@ -23,7 +24,7 @@ def sampler(model, max_new_tokens, batch_size, temperature=1.0, stops=(3,)):
 def test_samples_follow_the_models_distribution_whatever_its_generation_config_says(temperature, device):
     model, prompt, count = make_model().to(device), PROMPTS[0], 20_000
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0, suppress_tokens=[20])
-    answers = sampler(model, 1, 2000, temperature).sample([prompt] * count, range(count))
+    answers = sampler(model, 1, 2000, temperature).answer([prompt] * count, range(count), 512)
     seen = torch.tensor(answers).flatten().bincount(minlength=VOCABULARY)
     expected = (
         count * (model(torch.tensor([prompt], device=device)).logits[0, -1] / temperature).softmax(0).cpu()
@@ -37,7 +38,9 @@ def test_samples_follow_the_models_distribution_whatever_its_generation_config_s
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "lfm2", "qwen3_next", "bloom"])
 def test_an_answer_does_not_depend_on_its_batch_and_ends_at_a_stop(family):
     model, stops = make_model(family), range(200, 240)
-    alone, together = (sampler(model, 10, size, stops=stops).sample(PROMPTS, [1, 2, 3, 4]) for size in (1, 4))
+    alone, together = (
+        sampler(model, 10, size, stops=stops).answer(PROMPTS, [1, 2, 3, 4], 512) for size in (1, 4)
+    )
     assert alone == together
     assert any(len(answer) < 10 for answer in together)
     for *words, last in together:
@@ -46,19 +49,19 @@ def test_an_answer_does_not_depend_on_its_batch_and_ends_at_a_stop(family):
 
 def probed(family, dtype=torch.float32):
     model = make_model(family).to(dtype)
-    policy = Scorer(model, Placement(model.device, Precision(dtype, dtype)))
-    choose_paths(policy, range(4, 40), pack=True)
-    policy.temperature, policy.value_head = 0.7, ValueHead(model)
-    policy.value_head.weight.data.normal_()
-    return policy
+    placement, head = Placement(model.device, Precision(dtype, dtype)), ValueHead(model)
+    head.weight.data.normal_()
+    return Scorer(
+        model, placement, choose_paths(model, placement, range(4, 40)), value_head=head, temperature=0.7
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family):
     policy, seeds = probed(family), [1, 2, 3, 4]
-    sampling = TransformersSampler(policy, range(200, 240), 10, 3)
-    answers, scores = sampling.sample_with_scores(PROMPTS, seeds, 64)
-    assert answers == sampling.sample(PROMPTS, seeds) and len(set(map(len, answers))) > 1
+    sampling = Generator(policy, range(200, 240), Decoding(10, 0.7), 3)
+    answers, scores = sampling.answer_with_scores(PROMPTS, seeds, 64)
+    assert answers == sampling.answer(PROMPTS, seeds, 512) and len(set(map(len, answers))) > 1
     examples = [
         Example(0, [TokenSequence.labelled(prompt + answer, len(prompt))])
         for prompt, answer in zip(PROMPTS, answers, strict=True)
@@ -71,7 +74,7 @@ def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("lfm2", torch.float32)])
 def test_sixteen_bits_and_padded_batches_leave_the_scores_to_a_pass(family, dtype):
-    answers, scores = TransformersSampler(probed(family, dtype), (), 2, 4).sample_with_scores(
+    answers, scores = Generator(probed(family, dtype), (), Decoding(2, 0.7), 4).answer_with_scores(
         PROMPTS, range(4), 64
     )
     assert list(map(len, answers)) == [2] * 4 and scores is None

@@ -6,12 +6,15 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from forest import example, probed, score, tokens
-from llmtune.config.parse import parse_settings
+from llmtune.config.tuning_options import TuningConfig
+from llmtune.distributed.precision import Precision
 from llmtune.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
-from llmtune.models.placement import Placement, Precision
-from llmtune.models.scorer import Scorer
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.lora import Lora
+from llmtune.models.placement import Placement
+from llmtune.models.scorer import FastPaths, Scorer
 from llmtune.training import budget
-from llmtune.training.activations import paths_of
+from llmtune.training.activations import Footprint, footprint_of
 from reference import curve
 from tiny import chat, make_model, save_model
 
@@ -25,9 +28,8 @@ def plan(monkeypatch):
     def run(gibibytes, longest, asked=None):
         monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
-        return budget.plan_memory(
-            Scorer(model, Placement(torch.device("cuda"), precision)), [], longest, asked, budget.Shares()
-        )
+        scorer = Scorer(model, Placement(torch.device("cuda"), precision), FastPaths())
+        return budget.Memory.of(scorer, [], longest, budget.Shares(), Footprint()).choose(asked, 0, 0)
 
     return run
 
@@ -79,10 +81,10 @@ def test_only_the_layers_that_memory_demands_are_checkpointed(train, command, mo
 
 
 def memory_of(model, kernels, longest, device="cuda", dtype=torch.bfloat16):
-    config = parse_settings({"model": "any", "dataset": "any"})
-    paths = paths_of(model, config, kernels, has_liger=False, is_whole=True)
+    method = Lora(TuningConfig(), ModelSource(None, None, model.config, None, None))
+    footprint = footprint_of(model, method, kernels, has_liger=False, is_whole=True)
     return budget.Memory(
-        model, Placement(torch.device(device), Precision(dtype, dtype)), 0, 1, longest, paths
+        model, Placement(torch.device(device), Precision(dtype, dtype)), 0, 1, longest, footprint
     )
 
 
@@ -104,5 +106,5 @@ def test_the_estimate_covers_what_plain_attention_really_keeps(family):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         score(scorer, [example(tokens(600, 0), 599)])
-    estimate = 600 * memory_of(model, scorer.kernels, 600, "cpu", torch.float32).per_token(0)
+    estimate = 600 * memory_of(model, scorer.paths.kernels, 600, "cpu", torch.float32).per_token(0)
     assert sum(kept.values()) < estimate < 3 * sum(kept.values())

@@ -97,7 +97,7 @@ def test_divergence_stops_both_ranks(name, jobs):
 
 def test_bf16_stays_packed_and_near_fp32(jobs):
     for name in ("bf16-zero2", "bf16-zero3", "bf16-ppo"):
-        assert "rows: packed" in (jobs[name]["output_dir"] / "README.md").read_text()
+        assert "micro-batch: packed" in (jobs[name]["output_dir"] / "README.md").read_text()
     losses = curve(history(jobs["alone"]))
     assert curve(history(jobs["bf16-zero2"])) == pytest.approx(losses, abs=0.03)
     assert curve(history(jobs["bf16-zero3"]))[0] == pytest.approx(losses[0], abs=0.03)

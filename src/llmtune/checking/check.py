@@ -18,9 +18,9 @@ from llmtune.runs.directory import RunDirectory
 from llmtune.runs.output import Output
 from llmtune.training import terminal
 from llmtune.training.events import Events
-from llmtune.training.launch import launch
+from llmtune.training.launch import launching
 from llmtune.training.plan import Plan, make_plan
-from llmtune.training.resume import choose_checkpoint, identify
+from llmtune.training.resume import plan_resumption
 from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -28,14 +28,15 @@ logger = logging.getLogger(__name__)
 
 def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> dict[str, Any]:
     """Prints what it finds, and returns that."""
-    plan = make_plan(stage, launch(stage, config, dry=True), Events([]))
-    expected = forecast(plan)
-    found = findings(plan, expected)
-    if dump:
-        _dump(plan, dump if ranks.index() == 0 else os.devnull)  # all ranks read a stream together
-    _refuse_what_training_would(plan)
-    if with_trial:
-        found["trial"] = trial(plan, expected.largest_row)
+    with launching(stage, config, dry=True) as launch:
+        plan = make_plan(stage, launch, Events([]))
+        expected = forecast(plan)
+        found = findings(plan, expected)
+        if dump:
+            _dump(plan, dump if ranks.index() == 0 else os.devnull)  # all ranks read a stream together
+        _refuse_what_training_would(plan)
+        if with_trial:
+            found["trial"] = trial(plan, expected.largest_row)
     terminal.show_samples(plan.first_examples(), plan.source.tokenizer)
     terminal.show_facts(in_words(found))
     if plan.data.stream:
@@ -47,17 +48,17 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
 
 def _refuse_what_training_would(plan: Plan) -> None:
     config = plan.config
-    for source in plan.stage.sources.values():
+    for _, source in plan.sources:
         is_trained_anew = config.train_from_scratch and source is plan.source
         if source.origin and not source.origin.revision and not is_trained_anew:
-            weight_files(source.origin, config)
+            weight_files(source.origin, source.options)
     if config.output_dir:
         directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
-        choose_checkpoint(plan, directory, identify(plan))
+        plan_resumption(plan, directory)
 
 
 def _dump(plan: Plan, name: str) -> None:
-    config, data, read = plan.config, plan.data, list[Path]()
+    config, data, read = plan.stage.context.data, plan.data, list[Path]()
     if Path(name).exists():
         sources = [open_source(spec, config) for spec in config.dataset]
         sources += [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
@@ -65,5 +66,5 @@ def _dump(plan: Plan, name: str) -> None:
     with Output(name, read, "--dump").writing() as file:
         for example in data.stream.first_pass() if data.stream else examples_of(data.train):
             for sequence in example.sequences:
-                line = {"row": example.row, "input_ids": sequence.ids, "labels": sequence.labels}
+                line = {"row": example.index, "input_ids": sequence.ids, "labels": sequence.labels}
                 print(json.dumps(line), file=file)

@@ -14,7 +14,7 @@ _BAR = 40
 
 
 def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
-    tokenizer, tokens = plan.source.tokenizer, plan.stage.template_tokens
+    tokenizer, tokens = plan.source.tokenizer, plan.template_tokens
     end = tokens.end if tokens else tokenizer.eos_token_id
     stops = saved_stops(plan.source, [tokens.end] if tokens else [])
     counts = asdict(survey(plan, end, stops))
@@ -31,7 +31,7 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
             "stops_the_saved_model": end in stops,
             "is_new_to_the_model": end not in plan.source.stops,
         },
-        "steps": plan.steps,
+        "steps": plan.max_steps,
         "tokens_per_row": forecast.tokens_per_row,
         "largest_row_tokens": forecast.largest_row_tokens,
         "activation_checkpointing": forecast.checkpointing,

@@ -1,7 +1,6 @@
 """The memory that a run will have, worked out on a model with no weights."""
 
 import copy
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,6 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from llmtune.checking.survey import sample_steps
-from llmtune.config.options import Config
 from llmtune.data.batches import group_for_packing, group_for_padding, pack, share_of_rank
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.kernels import liger
@@ -21,25 +19,28 @@ from llmtune.kernels.fusing import liger_operators
 from llmtune.models.experts import fused_experts
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods import lora
-from llmtune.models.methods.freeze import freeze
-from llmtune.models.modules import decoder_layers, other_layer_types, text_modules
+from llmtune.models.modules import decoder_layers, other_layer_types
 from llmtune.training import budget
-from llmtune.training.activations import Paths, paths_of
+from llmtune.training.activations import Footprint, footprint_of
 from llmtune.training.plan import Plan
-from llmtune.training.stage import Stage
+from llmtune.training.steps import RolloutSchedule
 
 _STEPS_SAMPLED = 500
 
 
 def foresee_rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
     """The share of tokens that sharing saves, and the largest row with its size."""
-    config, stage = plan.config, plan.stage
-    packs = config.packing and config.finetuning_type != "prefix"
-    shares = packs and not config.shift_attn
+    method, schedule = plan.tuning.method, plan.stage.schedule
+    packs = plan.launch.placement.packing and not method.prefix_length
+    shares = packs and not method.config.shift_attn
 
     def rows_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
-        divide = functools.partial(_answered, stage) if stage.generated_tokens else stage.divide
-        parts = [part for example in share_of_rank(step, 0, plan.args.world_size) for part in divide(example)]
+        own = share_of_rank(step, 0, plan.args.world_size)
+        parts = [
+            part
+            for each in own
+            for part in (_completed(each, schedule) if schedule.new_tokens else each.parts())
+        ]
         for group in group_for_packing(parts, tokens, shares) if packs else group_for_padding(parts, tokens):
             sequences = [sequence for example in group for sequence in example.sequences]
             yield pack(sequences).input_ids.numel() if shares else _length(sequences, packs), group
@@ -55,11 +56,13 @@ def _length(sequences: Sequence[TokenSequence], packed: bool) -> int:
     return sum(lengths) if packed else max(lengths) * len(lengths)
 
 
-def _answered(stage: Stage, example: Example) -> list[Example]:
-    """A prompt with each of the longest answers that it could get."""
+def _completed(example: Example, schedule: RolloutSchedule) -> list[Example]:
+    """Returns a prompt with each of the longest completions that it could get."""
     prompt = example.sequences[0].ids
-    answers = ([token] * stage.generated_tokens for token in range(stage.completions_per_prompt))
-    return [Example(example.row, [TokenSequence.labelled(prompt + ids, len(prompt))]) for ids in answers]
+    completions = ([token] * schedule.new_tokens for token in range(schedule.completions))
+    return [
+        Example(example.index, [TokenSequence.labelled(prompt + ids, len(prompt))]) for ids in completions
+    ]
 
 
 # What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
@@ -79,20 +82,23 @@ class Forecast:
 
 
 def forecast(plan: Plan) -> Forecast:
-    config, placement, shares = plan.config, plan.launch.placement, plan.launch.shares
-    model = _skeleton(AutoModelForCausalLM, plan.source, config)
-    trained, frozen = _parameters(model, plan)
-    critics = 1 + (config.stage == "ppo" and config.critic == "separate")
-    weights = critics * trained * placement.precision.master.itemsize
+    placement, shares, models = plan.launch.placement, plan.launch.shares, plan.stage.trained_models
+    model = _skeleton(AutoModelForCausalLM, plan.source)
+    trained = plan.tuning.method.count_added(model)  # this also refuses a misspelt module
+    trained += sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = _frozen_bytes(model, plan.source, plan)
+    weights = models * trained * placement.precision.master.itemsize
     memory = {
         "weights": int(shares.weights * (weights + frozen + _companions(plan, trained))),
         "gradients and optimizer": int(weights * (shares.gradients + 2 * shares.optimizer)),
     }
-    room = budget.Memory(model, placement, sum(memory.values()), critics, plan.longest, _paths(model, plan))
+    room = budget.Memory(
+        model, placement, sum(memory.values()), models, plan.longest, _footprint(model, plan)
+    )
     tokens, checkpointed = plan.fit(room)
     saved, largest, size = foresee_rows(plan, tokens)
     each = room.per_token(checkpointed, is_cautious=False)
-    memory["activations"] = int(critics * size * each * _PER_ACTIVATION)
+    memory["activations"] = int(models * size * each * _PER_ACTIVATION)
     if plan.source.quantization and plan.source.quantization.experts:
         memory["one layer's dequantized experts"] = (
             _layer_of_experts(model) * placement.precision.compute.itemsize
@@ -102,44 +108,25 @@ def forecast(plan: Plan) -> Forecast:
     return Forecast(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
 
 
-def _paths(model: PreTrainedModel, plan: Plan) -> Paths:
+def _footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     """Foresees the fast paths that the run will take if they pass their start-up comparison."""
-    config, placement = plan.config, plan.launch.placement
-    packs = config.packing and config.finetuning_type != "prefix" and not other_layer_types(model.config)
+    method, placement = plan.tuning.method, plan.launch.placement
+    packs = placement.packing and not method.prefix_length and not other_layer_types(model.config)
     kernels = kernel_choices(placement.attention, placement.device, placement.precision.compute)[0]
     has_liger = placement.liger and liger.runs_on(placement.device) and liger.NORM in liger_operators(model)
     is_whole = plan.launch.shares.weights == 1 and not placement.over_devices
-    return paths_of(model, config, kernels if packs else (), has_liger, is_whole)
+    return footprint_of(model, method, kernels if packs else (), has_liger, is_whole)
 
 
-def _skeleton(kind: Any, source: ModelSource, config: Config) -> PreTrainedModel:
+def _skeleton(kind: Any, source: ModelSource) -> PreTrainedModel:
     with torch.device("meta"):
         model = kind.from_config(
             copy.deepcopy(source.config),
             attn_implementation="eager",
-            trust_remote_code=config.trust_remote_code,
+            trust_remote_code=source.options.trust_remote_code,
         )
     model.is_quantized = source.is_quantized
-    return model
-
-
-def _parameters(model: PreTrainedModel, plan: Plan) -> tuple[int, float]:
-    """How many are trained, and the bytes of the others. A misspelt module is refused here too."""
-    config, added = plan.config, 0
-    model.requires_grad_(False)
-    for module in text_modules(model).values():
-        module.requires_grad_(config.finetuning_type == "full")
-    if config.finetuning_type == "freeze":
-        freeze(model, config, has_new_tokens=bool(config.new_special_tokens))
-    elif config.finetuning_type == "lora":
-        named, whole = lora.named_targets(model, config)
-        layers = named.values() or set(_linear(model)) & set(text_modules(model).values())
-        added = config.lora_rank * sum(
-            sum(weight.shape) for each in layers for weight in each.parameters() if weight.ndim > 1
-        )
-        added += sum(weight.numel() for each in whole.values() for weight in each.parameters())
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    return trained + added, _frozen_bytes(model, plan.source, plan)
+    return model.requires_grad_(False)
 
 
 def _frozen_bytes(model: PreTrainedModel, source: ModelSource, plan: Plan) -> float:
@@ -162,20 +149,15 @@ def _layer_of_experts(model: PreTrainedModel) -> int:
 
 def _companions(plan: Plan, trained: int) -> float:
     """Bytes of the frozen models beside the trained one. An adapter on its base takes next to none."""
-    config = plan.config
-    total: float = trained * plan.launch.placement.precision.master.itemsize * plan.stage.copies_policy
-    for flag, source in plan.stage.sources.items():
-        shares_base = (
-            config.trains_adapter
-            and source.adapters
-            and source.config.model_type == plan.source.config.model_type
-        )
-        if (
-            flag != "model_name_or_path"
-            and not shares_base
-            and not getattr(config, f"{flag.split()[0]}_device")
+    total: float = (
+        trained * plan.launch.placement.precision.master.itemsize if plan.stage.copies_policy else 0
+    )
+    for flag, source in plan.stage.companions:
+        is_alike = source.adapters and source.config.model_type == plan.source.config.model_type
+        if not (plan.tuning.method.trains_adapter and is_alike) and not getattr(
+            plan.config, f"{flag}_device"
         ):
-            total += _frozen_bytes(_skeleton(AutoModel, source, config).requires_grad_(False), source, plan)
+            total += _frozen_bytes(_skeleton(AutoModel, source), source, plan)
     return total
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import datasets
 import numpy
 
-from llmtune.data.examples import Example, shared_length, to_examples
+from llmtune.data.examples import Comparison, Example, shared_length, to_examples
 from llmtune.training.plan import Plan
 
 _BATCH, _SHORTEST_BUCKET = 1024, 16
@@ -44,7 +44,7 @@ def survey(plan: Plan, end: int | None, stops: Sequence[int]) -> Survey:
             found.trains_end = found.trains_end or end in sequence.labels
         found.tokens += example.tokens
         found.trained_tokens += example.targets
-        for better, worse in example.extras.get("pairs", ()):
+        for better, worse in example.pairs if isinstance(example, Comparison) else ():
             found.pairs += 1
             found.longer_wins += len(example.sequences[better].ids) > len(example.sequences[worse].ids)
     found.sequences, found.lengths = lengths.total(), dict(sorted(lengths.items()))
@@ -70,7 +70,7 @@ def examples_of(data: datasets.Dataset) -> Iterator[Example]:
 
 def sample_steps(plan: Plan, most: int) -> list[list[Example]]:
     """Of examples drawn as training draws them: all, or enough for `most` steps."""
-    data, size = plan.data.train, plan.step_size
+    data, size = plan.data.train, plan.steps.size
     count = min(len(data), most * size)
     is_shuffled = plan.args.train_sampling_strategy != "sequential"
     order = random.Random(plan.args.seed).sample(range(len(data)), count) if is_shuffled else range(count)
@@ -87,7 +87,7 @@ def _prompt_key(example: Example) -> int:
     """Of what comes before the last answer. Text with no prompt stands for itself."""
     sequence = example.sequences[-1]
     end = len(sequence.ids)
-    if example.extras.get("pairs"):
+    if isinstance(example, Comparison):
         end = shared_length(sequence.ids, example.sequences[0].ids)
     elif any(sequence.loss_mask):
         backwards = sequence.loss_mask[::-1]

@@ -10,7 +10,7 @@ import torch
 from llmtune.data.examples import Example
 from llmtune.errors import UsageError
 from llmtune.training import memory
-from llmtune.training.assembly import equip
+from llmtune.training.assembly import assemble
 from llmtune.training.events import Events
 from llmtune.training.plan import Plan
 
@@ -23,14 +23,12 @@ def trial(plan: Plan, row: Sequence[Example]) -> dict[str, float]:
             f"--trial runs one whole model, so it would not show what {plan.launch.sharding} needs."
         )
     with memory.advising(memory.FOR_WEIGHTS):
-        _, checkpointing = equip(plan, None, Events([]))
-    scorer, device = plan.stage.runtime.scorer.train(), plan.args.device
-    if checkpointing:
-        scorer.activation_checkpointing_enable()
+        runtime = assemble(plan, None, Events([])).runtime
+    scorer, device = runtime.scorer.train(), plan.args.device
     optimizer = torch.optim.AdamW([weight for weight in scorer.parameters() if weight.requires_grad], lr=0)
     for _ in range(_PASSES):
         began = time.perf_counter()
-        with memory.advising(memory.for_rows(plan.stage.runtime.budget)), scorer.fast_paths():
+        with memory.advising(memory.for_micro_batches(runtime.budget)), scorer.fast_paths():
             scores = scorer(scorer.lay_out(row))
             # Any loss of these takes the same time and memory.
             total = scores.logprobs.sum() + scores.values.sum() + scores.end_values.sum()

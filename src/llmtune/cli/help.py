@@ -1,27 +1,52 @@
-"""The text of `llmtune --help`, made from the options' own descriptions."""
+"""Writes each command's `--help` from the options' own descriptions."""
 
 import textwrap
 
 from pydantic.fields import FieldInfo
 
-from llmtune.config.export_options import ExportOptions
-from llmtune.config.inference_options import CommandOptions, DecodingOptions
+from llmtune.config.command_options import CommandOptions, DecodingOptions, ExportOptions
+from llmtune.config.declaration import Methods, Options, Use
 from llmtune.config.options import GROUPS
-from llmtune.config.types import Options
+from llmtune.config.stage_options import STAGE_CONFIGS, stages_with
 
-_USAGE = """\
+USES = {"chat": Use.CHAT, "predict": Use.PREDICT, "eval": Use.EVAL, "export": Use.EXPORT}
+_USAGES = {
+    "train": """\
 usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR ...
-       llmtune check [the same arguments] [--dump FILE] [--json] [--trial]
-       llmtune chat --model_name_or_path RUN [--prompt TEXT]
-       llmtune predict --model_name_or_path RUN --dataset DATA --output_file FILE
-       llmtune eval --model_name_or_path RUN --task TASK [--dataset DATA] [--compare MODEL] [--json]
-       llmtune export --model_name_or_path RUN --export_dir DIR
 
-The first form trains. `check` prepares the data and shows what would be trained, without loading weights:
---dump writes each sequence's ids and labels as JSON Lines, --json prints the findings as JSON, and --trial
-measures the largest row on the real model. `chat` talks with a model, `predict` answers or scores each row of
-a file, and `eval` measures a model, or two side by side. `export` merges a run into a standalone model.
+Trains one stage. `llmtune --stage STAGE --help` shows only that stage's options. The other commands are:
+  check     prepares the data and shows what would be trained, without loading weights
+  chat      talks with a model
+  predict   completes or scores each record of a file
+  eval      evaluates a model, or two side by side
+  export    merges a run into a standalone model
+`llmtune COMMAND --help` shows the options of one of them.""",
+    "check": """\
+usage: llmtune check [SETTINGS.yaml] [the options of training] [--dump FILE] [--json] [--trial]
 
+Prepares the data and shows what would be trained, without loading weights. It takes every option that
+`llmtune --help` lists, and these:
+  --dump FILE   Write each sequence's ids and labels as JSON Lines.
+  --json        Print the findings as JSON.
+  --trial       Load the model, and measure the memory and time of the largest micro-batch.""",
+    "chat": """\
+usage: llmtune chat --model_name_or_path MODEL [--prompt TEXT] ...
+
+Talks with a model in the terminal, or replies to one prompt.""",
+    "predict": """\
+usage: llmtune predict --model_name_or_path MODEL --dataset DATA --output_file FILE ...
+
+Writes a JSON line for each record, with a language model's completion or a reward model's score.""",
+    "eval": """\
+usage: llmtune eval --model_name_or_path MODEL --task TASK [--dataset DATA] [--compare MODEL] [--json] ...
+
+Evaluates a model, or two side by side. --json prints the results as JSON.""",
+    "export": """\
+usage: llmtune export --model_name_or_path RUN --export_dir DIR ...
+
+Merges a run into a standalone model, and checks that model against the run.""",
+}
+_SYNTAX = """\
 A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
 alone means true, and the value null restores a default."""
 
@@ -33,32 +58,48 @@ Training:
   --resume_from_checkpoint, --auto_find_batch_size, --use_liger_kernel, --report_to and --seed. One that would
   have no effect is refused. Under a launcher, --deepspeed takes a JSON file or a preset: zero1, zero2, zero3,
   zero2-offload or zero3-offload."""
+_HARDWARE = "--bf16, --fp16 and --use_cpu choose the precision and the device, as in training."
 
 
-def help_text() -> str:
-    sections = [_USAGE]
-    for heading, options in option_groups().items():
+def help_text(command: str = "train", stage: str | None = None) -> str:
+    sections = [_USAGES[command], _SYNTAX]
+    if command == "check":
+        return "\n\n".join(sections)
+    for heading, options in option_groups(command, stage).items():
         entries = (
             textwrap.fill(text, 110, initial_indent=f"  --{name:25} ", subsequent_indent=" " * 30)
             for name, text in options.items()
         )
         sections.append("\n".join([f"{heading}:", *entries]))
-    return "\n\n".join([*sections, _TRAINER])
+    if command != "export":
+        sections.append(_TRAINER if command == "train" else _HARDWARE)
+    return "\n\n".join(sections)
 
 
-def option_groups() -> dict[str, dict[str, str]]:
-    """Under each heading, what each option does."""
-    groups: list[type[Options]] = [*GROUPS, CommandOptions, DecodingOptions, ExportOptions]
-    return {
-        _heading(group): {name: _description(field) for name, field in group.model_fields.items()}
-        for group in groups
-    }
+def option_groups(command: str, stage: str | None = None) -> dict[str, dict[str, str]]:
+    """Returns the descriptions of the options that a command takes, under their headings."""
+    groups: dict[str, dict[str, str]] = {}
+    every: list[type[Options]] = [ExportOptions, CommandOptions, DecodingOptions, *GROUPS]
+    for group in every:
+        if command != "train":
+            heading = str(group.__doc__)
+            names = [name for name, use in group.marked(Use).items() if use & USES[command]]
+        else:
+            heading, stages = _scoped_heading(group), stages_with(next(iter(group.model_fields)))
+            is_shown = group in GROUPS and (stage not in STAGE_CONFIGS or stage in stages)
+            names = list(group.model_fields) if is_shown else []
+        if names:
+            groups[heading] = {name: _description(group.model_fields[name]) for name in names}
+    return groups
 
 
-def _heading(group: type[Options]) -> str:
-    switch = f", or --{group.also_with}" if group.also_with else ""
-    scope = f" (--{group.only_with[0]} {', '.join(group.only_with[1])}{switch})" if group.only_with else ""
-    return f"{group.__doc__}{scope}"
+def _scoped_heading(group: type[Options]) -> str:
+    first = next(iter(group.model_fields))
+    if methods := group.marked(Methods).get(first):
+        return f"{group.__doc__} (--finetuning_type {', '.join(methods.names)})"
+    if len(stages := stages_with(first)) < len(STAGE_CONFIGS):
+        return f"{group.__doc__} (--stage {', '.join(stages)})"
+    return str(group.__doc__)
 
 
 def _description(field: FieldInfo) -> str:

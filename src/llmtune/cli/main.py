@@ -1,6 +1,7 @@
-"""The `llmtune` command."""
+"""Runs the `llmtune` command, and turns a user's mistake into a message and exit status 2."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from llmtune import api
-from llmtune.cli import check, inference
+from llmtune.cli import commands
 from llmtune.cli.arguments import read_arguments
 from llmtune.cli.help import help_text
 from llmtune.config.requests import SPELLINGS
@@ -16,21 +17,23 @@ from llmtune.errors import UsageError, is_lost_peer
 
 _SECONDS_FOR_FIRST_PROCESS = 10
 _COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
-    "check": check.run,
-    "chat": inference.chat,
-    "predict": inference.predict,
-    "eval": inference.evaluate,
+    "check": commands.check,
+    "chat": commands.chat,
+    "predict": commands.predict,
+    "eval": commands.evaluate,
     "export": lambda settings: api.export(**settings),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[1:] and words[0].startswith("--local_rank=") and words[1] in _COMMANDS:  # DeepSpeed's launcher
+    if (
+        len(words) > 1 and words[0].startswith("--local_rank=") and words[1] in _COMMANDS
+    ):  # DeepSpeed's launcher
         del words[0]
     try:
         if not words or {"-h", "--help"} & set(words):
-            print(help_text())
+            print(_help(words))
         elif words == ["--version"]:
             print(version("llmtune"))
         elif words[0] in _COMMANDS:
@@ -57,8 +60,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _help(words: list[str]) -> str:
+    if words and words[0] in _COMMANDS:
+        return help_text(words[0])
+    stage = re.search(r"--stage[= ](\w+)", " ".join(words))
+    return help_text(stage=stage[1] if stage else None)
+
+
 def _report(error: UsageError) -> None:
-    """If the first process has this error too, it exits, and the launcher ends this one while it waits."""
+    """Prints an error once. Other ranks wait, so that the launcher ends them if rank 0 has it too."""
     source = "llmtune"
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_SECONDS_FOR_FIRST_PROCESS)

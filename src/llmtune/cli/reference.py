@@ -1,23 +1,39 @@
 """Prints the manual's page of options, from the same descriptions as `llmtune --help`."""
 
+import textwrap
 from collections import defaultdict
 
-from llmtune.cli.help import option_groups
+from llmtune.cli.help import USES, option_groups
 from llmtune.config.requests import SPELLINGS
 from llmtune.config.spellings import ALIASES, CONVERTED, RENAMED
 
 _OPENING = """\
 # Options
 
-`make docs` writes this page from the code. Training also takes the flags of `transformers.TrainingArguments`.
-An option that would have no effect is refused."""
+```sh
+llmtune --stage dpo --help
+llmtune export --help
+```
+
+`--help` shows the options of one stage or command, and this page lists them all. `make docs` writes it from
+the code. Training also takes the flags of `transformers.TrainingArguments`. An option that would have no
+effect is refused."""
 
 
 def reference() -> str:
-    sections = [_OPENING]
-    for heading, options in option_groups().items():
-        rows = [f"| `--{name}` | {text} |" for name, text in options.items()]
-        sections.append("\n".join([f"## {heading}\n\n| option | effect |\n|---|---|", *rows]))
+    sections, training = [_OPENING], option_groups("train")
+    for heading, options in training.items():
+        lines = [f"| `--{name}` | {text} |" for name, text in options.items()]
+        sections.append("\n".join([f"## {heading}\n\n| option | effect |\n|---|---|", *lines]))
+    described = {option for options in training.values() for option in options.items()}
+    for command in USES:
+        taken = [option for options in option_groups(command).values() for option in options.items()]
+        lines = [f"| `--{name}` | {text} |" for name, text in taken if (name, text) not in described]
+        shared = ", ".join(f"`--{name}`" for name, text in taken if (name, text) in described)
+        sections.append("\n".join([f"## llmtune {command}\n\n| option | effect |\n|---|---|", *lines]))
+        sections.append(
+            textwrap.fill(f"It also takes these options of training: {shared}.", 110, break_on_hyphens=False)
+        )
     for heading, spellings in {
         "Other spellings": ALIASES | RENAMED | CONVERTED,
         "Other spellings in chat, predict and eval": SPELLINGS,

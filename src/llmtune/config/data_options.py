@@ -1,22 +1,15 @@
-"""The options that find, read and shape data. Each docstring is the option's help text."""
+"""Declares the options that find, read and render data, and the configs that are made of them."""
 
 import codecs
 from datetime import date
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from llmtune.config.stage_kinds import ONLINE_STAGES, PAIR_STAGES
-from llmtune.config.types import (
-    JsonObject,
-    Location,
-    NamedSources,
-    Options,
-    Pattern,
-    Scope,
-    Sources,
-    comma_list,
-)
+from llmtune.config.declaration import Needs, Options, Resume, Saved, Use
+from llmtune.config.types import JsonObject, Location, NamedSources, Sources, comma_list
+
+_PROMPTING = Use.RECORDS | Use.CHAT
 
 
 def _encoding(name: str) -> str:
@@ -30,36 +23,36 @@ def _encoding(name: str) -> str:
 class DataOptions(Options):
     """Data"""
 
-    dataset: Annotated[Sources, Field(min_length=1)]
+    dataset: Annotated[Sources, Field(min_length=1), Resume.BY_CONTENT, Use.RECORDS | Use.CHOICE]
     """Files, folders, globs or Hub names (NAME:SUBSET@SPLIT), separated by commas."""
-    dataset_dir: Location | None = None
+    dataset_dir: Annotated[Location | None, Resume.FREE, Use.RECORDS] = None
     """A folder of data files, or with LLaMA-Factory's dataset_info.json. Default: data, if it has that."""
     mix_strategy: Literal["concat", "interleave_under", "interleave_over"] | None = None
-    """concat; or interleave_under or _over, until one set or every set is used up. Default: concat."""
+    """concat (the default), interleave_under (until one set is used up) or interleave_over (all are)."""
     interleave_probs: Annotated[list[PositiveFloat], BeforeValidator(comma_list)] = []
-    """A weight for each set, separated by commas. They imply interleave_over."""
-    eval_dataset: NamedSources = {}
+    """A weight for each set, separated by commas. Weights imply interleave_over."""
+    eval_dataset: Annotated[NamedSources, Resume.BY_CONTENT] = {}
     """Evaluation sets, separated by commas. NAME=FILE names one."""
     val_size: NonNegativeFloat = 0
-    """Training examples to hold out for evaluation: a share below 1, or a number."""
-    max_samples: PositiveInt | None = None
-    """Read only the first rows of each training set."""
-    max_eval_samples: PositiveInt | None = None
-    """Read only the first rows of each evaluation set."""
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    """Of text files that have no byte-order mark. Default: UTF-8."""
-    skip_bad_rows: bool = False
-    """Count and list the rows that cannot be read, rather than stop at the first."""
-    preprocessing_num_workers: PositiveInt | None = None
-    """Processes that tokenize. Default: one."""
-    split_special_tokens: bool = False
-    """Read special tokens in the data as ordinary text, which a server does not."""
-    overwrite_cache: bool = False
+    """Training examples to hold out for evaluation: a fraction below 1, or a number."""
+    max_samples: Annotated[PositiveInt | None, Use.RECORDS | Use.BENCHMARK] = None
+    """Read only this many records from the start of each --dataset."""
+    max_eval_samples: Annotated[PositiveInt | None, Resume.FREE, Needs("eval_dataset")] = None
+    """Read only this many records from the start of each --eval_dataset."""
+    encoding: Annotated[Annotated[str, AfterValidator(_encoding)] | None, Use.RECORDS | Use.CHOICE] = None
+    """The encoding of text files that have no byte-order mark. Default: UTF-8."""
+    skip_bad_rows: Annotated[bool, Resume.FREE, Use.RECORDS] = False
+    """Skip and list the records that cannot be read, rather than stop at the first."""
+    preprocessing_num_workers: Annotated[PositiveInt | None, Resume.FREE, Use.RECORDS] = None
+    """Number of processes that tokenize. Default: one."""
+    split_special_tokens: Annotated[bool, _PROMPTING] = False
+    """Read special tokens in the data as ordinary text. A server does not do that."""
+    overwrite_cache: Annotated[bool, Resume.FREE, Saved.NEVER] = False
     """Tokenize again, even if the cache has this data."""
     streaming: bool = False
-    """Read and tokenize the training data as it is needed. It takes --max_steps."""
-    buffer_size: PositiveInt = 16384
-    """Rows that --streaming shuffles together."""
+    """Read and tokenize the training data as it is needed. This requires --max_steps."""
+    buffer_size: Annotated[PositiveInt, Needs("streaming"), Saved.IF_GIVEN] = 16384
+    """Number of records that --streaming shuffles together."""
 
     @property
     def interleaves(self) -> bool:
@@ -69,75 +62,44 @@ class DataOptions(Options):
 class ChatOptions(Options):
     """Chats"""
 
-    only_with: ClassVar[Scope] = ("stage", ("sft", *PAIR_STAGES, *ONLINE_STAGES))
-
-    template: Location | None = None
-    """A built-in chat template's name, or a Jinja file. Default: the model's own."""
-    chat_template_kwargs: JsonObject = {}
+    template: Annotated[Location | None, Resume.BY_CONTENT, Use.INFERENCE] = None
+    """A built-in chat template's name, or a Jinja file. Default: the model's own template."""
+    chat_template_kwargs: Annotated[JsonObject, Use.INFERENCE] = {}
     """The template's options as JSON, such as {"enable_thinking": false}. They are saved into it."""
-    template_date: date | None = None
-    """What a template prints as today. Default: the day on which the run began."""
-    prompt_column: str | None = None
-    """The column that holds the question, or a list of messages."""
-    context_column: str | None = None
-    """The column whose text follows the question."""
-    history_column: str | None = None
-    """The column that holds earlier exchanges."""
-    system_column: str | None = None
+    template_date: Annotated[date | None, Use.INFERENCE] = None
+    """The date that a template prints as today's. Default: the day on which the run began."""
+    prompt_column: Annotated[str | None, Use.RECORDS] = None
+    """The column that holds the prompt, or a list of messages."""
+    context_column: Annotated[str | None, Use.RECORDS] = None
+    """The column whose text follows the prompt."""
+    history_column: Annotated[str | None, Use.RECORDS] = None
+    """The column that holds earlier turns."""
+    system_column: Annotated[str | None, Use.RECORDS] = None
     """The column that holds the system message."""
-    response_column: str | None = None
-    """The column that holds the answer, or in rm and dpo a ranked list of them."""
-    system_prompt: str | None = None
-    """The system message of rows that have none."""
-    source_prefix: str | None = None
-    """Text to put before each chat's first question."""
-    max_source_length: PositiveInt | None = None
-    """Tokens in the longest prompt. Old exchanges are dropped first, and then the question's end."""
-    max_target_length: PositiveInt | None = None
-    """Tokens in the longest answer. A cut one gets no end token."""
+    response_column: Annotated[str | None, Use.RECORDS] = None
+    """The column that holds the completion, or in rm and dpo a ranked list of completions."""
+    system_prompt: Annotated[str | None, _PROMPTING] = None
+    """The system message for chats that have none."""
+    source_prefix: Annotated[str | None, _PROMPTING] = None
+    """Text to put before each chat's first user message."""
+    max_source_length: Annotated[PositiveInt | None, _PROMPTING] = None
+    """Maximum length of a prompt, in tokens. Old turns are dropped first, and then the last one is cut."""
+    max_target_length: Annotated[PositiveInt | None, Use.LOSS] = None
+    """Maximum length of a completion, in tokens. A completion that is cut gets no end token."""
 
 
-class LabelOptions(Options):
-    """Labels"""
+class DataConfig(DataOptions):
+    """Says where records come from, and how they are read."""
 
-    only_with: ClassVar[Scope] = ("stage", ("sft", "dpo"))
-
-    train_on_prompt: bool = False
-    """Put the next-token loss on the whole chat, not only on the answers."""
-
-
-class SftOptions(Options):
-    """Supervised fine-tuning"""
-
-    only_with: ClassVar[Scope] = ("stage", ("sft",))
-
-    mask_history: bool = False
-    """Put loss only on each chat's last answer."""
-    predict_with_generate: bool = False
-    """In evaluation, also answer each chat's last question, for ROUGE, BLEU and exact match."""
-    answer_pattern: Pattern | None = None
-    """A regular expression whose last match is a text's final answer. Default: GSM8K's, or the whole text."""
+    cache_dir: str | None = None
+    hub_token: Annotated[str | None, Field(repr=False)] = None
+    columns: dict[str, str] = {}  # from the flags that end in `_column`, such as {"prompt": "ticket"}
+    reads_documents: bool = False
+    reads_only_prompts: bool = False
+    keeps_order: bool = False
 
 
-class PtOptions(Options):
-    """Pretraining"""
+class ChatConfig(ChatOptions):
+    """Says how chats are rendered into tokens."""
 
-    only_with: ClassVar[Scope] = ("stage", ("pt",))
-
-    text_column: str | None = None
-    """The column that holds a document. Default: text, or the only column."""
-    add_eos_token: bool = True
-    """Put the end token after each document."""
-    train_from_scratch: bool = False
-    """Start from random weights, built from the model's config. Implies full tuning."""
-
-
-class PairOptions(Options):
-    """Preferences"""
-
-    only_with: ClassVar[Scope] = ("stage", (*PAIR_STAGES, *ONLINE_STAGES))
-
-    chosen_column: str | None = None
-    """The column that holds the better answer."""
-    rejected_column: str | None = None
-    """The column that holds the worse answer."""
+    split_special_tokens: bool = False

@@ -1,10 +1,12 @@
-"""The options that find and load a model, in any command. Each docstring is the option's help text."""
+"""Declares the options that find, load and upload a model, and the configs that are made of them."""
 
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from llmtune.config.types import Location, Locations, Options, Source, whole_number
+from llmtune.config.declaration import Markers, Needs, Options, Resume, Saved, Use
+from llmtune.config.types import Location, Locations, Source, whole_number
 
 _SWITCH = {"true": "fa2", "false": "disabled"}
 
@@ -13,37 +15,42 @@ def _kernel(value: Any) -> Any:
     return _SWITCH.get(str(value).lower(), value)
 
 
+Attention = Annotated[Literal["auto", "fa2", "sdpa", "disabled"], BeforeValidator(_kernel)]
+
+
 class ModelOptions(Options):
     """Model"""
 
-    model_name_or_path: Source
+    markers: ClassVar[Markers] = (Use.INFERENCE | Use.EXPORT,)
+
+    model_name_or_path: Annotated[Source, Resume.BY_CONTENT]
     """A Hub name, a model folder, a run or a checkpoint."""
-    model_revision: str | None = None
+    model_revision: Annotated[str | None, Resume.FREE] = None
     """A branch, tag or commit of a Hub model."""
-    adapter_name_or_path: Locations = []
-    """Adapters for this model, oldest first and separated by commas. Training continues the last."""
-    tokenizer_name_or_path: Source = None
+    adapter_name_or_path: Annotated[Locations, Resume.FREE] = []
+    """Adapters for this model, oldest first and separated by commas. Training continues the last one."""
+    tokenizer_name_or_path: Annotated[Source, Resume.FREE] = None
     """The tokenizer, if it is not the model's."""
-    use_fast_tokenizer: bool = True
-    """With false, SentencePiece itself tokenizes, where the model has such a file."""
-    trust_remote_code: bool = False
+    use_fast_tokenizer: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
+    """With false, SentencePiece itself tokenizes, if the model has a SentencePiece file."""
+    trust_remote_code: Annotated[bool, Resume.FREE] = False
     """Run the Python code that comes with the model."""
-    use_kernels: bool = False
+    use_kernels: Annotated[bool, Resume.FREE] = False
     """Let transformers download kernels from the Hub, and run them."""
-    cache_dir: Location | None = None
+    cache_dir: Annotated[Location | None, Resume.FREE] = None
     """Where downloads, converted models and tokenized data are kept. Default: Hugging Face's cache."""
-    hub_token: Annotated[str | None, Field(repr=False)] = None
-    """For private and gated models, and uploads. Default: HF_TOKEN, or that of `hf auth login`."""
+    hub_token: Annotated[str | None, Field(repr=False), Resume.FREE, Saved.NEVER] = None
+    """The token for private or gated models and uploads. Default: HF_TOKEN, or that of `hf auth login`."""
     cutoff_len: Annotated[int, Field(ge=2)] | None = None
-    """Tokens in the longest sequence. Default: 2048, or the model's length if that is less."""
+    """Maximum length of a sequence, in tokens. Default: 2048, or the model's length if that is less."""
     rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | None = None
-    """Stretch the model's positions to --cutoff_len: linear, dynamic, yarn or llama3."""
-    rope_factor: Annotated[float, Field(gt=1)] | None = None
-    """Stretch them by this factor instead."""
-    flash_attn: Annotated[Literal["auto", "fa2", "sdpa", "disabled"], BeforeValidator(_kernel)] = "auto"
+    """Extend the model's context to --cutoff_len with linear, dynamic, yarn or llama3 RoPE scaling."""
+    rope_factor: Annotated[Annotated[float, Field(gt=1)] | None, Needs("rope_scaling")] = None
+    """Extend the context by this factor instead."""
+    flash_attn: Annotated[Attention, Resume.FREE, Use.INFERENCE] = "auto"
     """The attention kernel: auto, fa2 (or true), sdpa, or disabled (or false) for plain attention."""
     quantization_bit: Annotated[Literal[0, 4, 8], BeforeValidator(whole_number)] | None = None
-    """Keep the frozen weights in 4 or 8 bits; 0 does not. Default: as the model's run did."""
+    """Quantize the frozen weights to 4 or 8 bits, or with 0 not at all. Default: as the model's run did."""
     quantization_type: Literal["nf4", "fp4"] | None = None
     """The 4-bit type: nf4 or fp4. Default: nf4."""
     double_quantization: bool | None = None
@@ -55,11 +62,37 @@ class ModelOptions(Options):
 class HubOptions(Options):
     """Uploading"""
 
+    markers: ClassVar[Markers] = (Use.EXPORT, Resume.FREE, Saved.NEVER)
+
     push_to_hub: bool = False
     """Upload the result to the Hugging Face Hub."""
-    hub_model_id: str | None = None
-    """Its repository. Default: the folder's name."""
-    hub_private_repo: bool | None = None
-    """Whether a new repository is private. Default: as the account says."""
-    hub_revision: str | None = None
+    hub_model_id: Annotated[str | None, Needs("push_to_hub")] = None
+    """The repository to upload to. Default: the folder's name."""
+    hub_private_repo: Annotated[bool | None, Needs("push_to_hub")] = None
+    """Whether a new repository is private. Default: the account's setting."""
+    hub_revision: Annotated[str | None, Needs("push_to_hub")] = None
     """The branch to upload to."""
+
+
+class LoaderConfig(ModelOptions):
+    """Says which model to load. The further fields are what the loader must know about a training run."""
+
+    train_from_scratch: bool = False
+    trains_adapter: bool = False
+    trains_experts_by: str | None = None  # the flag that asks for it
+    has_4_bit_companion: bool = False  # a reference or a reward model
+    resumed_run: Path | None = None
+
+
+class HardwareConfig(Options):
+    """Says on which device, in which precision and with which kernels a model computes."""
+
+    use_cpu: bool = False
+    bf16: bool | None = None
+    fp16: bool | None = None
+    pure_bf16: bool = False
+    has_deepspeed: bool = False
+    use_liger_kernel: bool | None = None
+    flash_attn: Attention = "auto"
+    device_map: Literal["auto"] | None = None
+    packing: bool = True

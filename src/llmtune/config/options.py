@@ -1,34 +1,38 @@
-"""The options of a training run. Each docstring is the option's help text."""
+"""Joins all the options of a training run, and hands each component its own part of them."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 
-from llmtune.config.data_options import (
-    ChatOptions,
-    DataOptions,
-    LabelOptions,
-    PairOptions,
-    PtOptions,
-    SftOptions,
-)
-from llmtune.config.model_options import HubOptions, ModelOptions
+from llmtune.config.data_options import ChatOptions, DataConfig, DataOptions
+from llmtune.config.declaration import Methods, Options, Resume, Saved, Use
+from llmtune.config.model_options import HardwareConfig, HubOptions, LoaderConfig, ModelOptions
 from llmtune.config.stage_options import (
+    STAGE_CONFIGS,
     DpoOptions,
     GenerationOptions,
     GrpoOptions,
+    LabelOptions,
+    PairOptions,
     PpoOptions,
+    PtOptions,
     ReferenceOptions,
+    RewardOptions,
     RmOptions,
     RolloutOptions,
+    SftOptions,
+    stages_with,
 )
-from llmtune.config.types import (
-    JsonObject,
-    Location,
-    Names,
-    Options,
-    Scope,
+from llmtune.config.tuning_options import (
+    FreezeOptions,
+    LoraOptions,
+    PrefixOptions,
+    TuningConfig,
+    TuningOptions,
 )
+from llmtune.config.types import Location, Names
+from llmtune.config.yaml_files import RESULTS, is_run
 
 
 class RunOptions(Options):
@@ -36,94 +40,20 @@ class RunOptions(Options):
 
     stage: str = "sft"
     """pt (pretraining on text), sft (fine-tuning on chats), rm (a reward model), dpo, ppo or grpo."""
-    output_dir: Location | None = None
+    output_dir: Annotated[Location | None, Resume.FREE] = None
     """Where the run is saved."""
-    overwrite_output_dir: bool = False
+    overwrite_output_dir: Annotated[bool, Resume.FREE, Saved.NEVER] = False
     """Replace the run that the output directory holds."""
-    micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward pass. It decides memory, never the result. Default: chosen for the hardware."""
-    packing: bool = True
-    """Lay sequences into packed rows. With false they are padded."""
-    logging_dir: Location | None = None
+    micro_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Use.INFERENCE] = None
+    """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
+    packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
+    """Pack the sequences of a micro-batch end to end. With false they are padded."""
+    logging_dir: Annotated[Location | None, Resume.FREE] = None
     """Where TensorBoard's files go. Default: runs/ in the output directory."""
-    plot_loss: bool = False
+    plot_loss: Annotated[bool, Resume.FREE] = False
     """Also save the loss curves as training_loss.png."""
-    wandb_tags: Names = []
+    wandb_tags: Annotated[Names, Resume.FREE] = []
     """Tags of the Weights & Biases run, which also takes --project and --run_name."""
-
-
-class TuningOptions(Options):
-    """Tuning"""
-
-    finetuning_type: Literal["lora", "full", "freeze", "prefix"] = "lora"
-    """lora trains an adapter; full, every weight; freeze, a few layers; prefix is P-tuning v2."""
-    create_new_adapter: bool = False
-    """Keep every earlier adapter as it is, and train a new one on top."""
-    new_special_tokens: Names = []
-    """Tokens to add to the vocabulary and train, separated by commas."""
-    shift_attn: bool = False
-    """Train with LongLoRA's shifted sparse attention."""
-    device_map: Literal["auto"] | None = None
-    """auto spreads a LoRA model's layers over all the GPUs, in one process."""
-    pure_bf16: bool = False
-    """Keep trained weights and optimizer state in bf16 too, rather than in fp32."""
-    upcast_layernorm: bool = False
-    """Keep the weights of frozen norms in fp32."""
-    disable_dropout: bool = True
-    """Switch off the model's own dropout, so that batching cannot change the result."""
-    moe_aux_loss_coef: NonNegativeFloat | None = None
-    """Weight of a mixture-of-experts model's router loss. Default: the model's own."""
-
-
-class LoraOptions(Options):
-    """LoRA"""
-
-    only_with: ClassVar[Scope] = ("finetuning_type", ("lora",))
-
-    lora_rank: PositiveInt = 8
-    """Rank of the update."""
-    lora_alpha: PositiveFloat | None = None
-    """The update is scaled by alpha / rank. Default: twice the rank."""
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Dropout on the adapter's input."""
-    lora_target: Annotated[Names, Field(min_length=1)] = ["all"]
-    """Names of the modules to adapt. all means every linear layer but the output head."""
-    additional_target: Names = []
-    """Names of modules to train whole, and save with the adapter."""
-    use_dora: bool = False
-    """Train each weight's magnitude apart from its direction (DoRA)."""
-    use_rslora: bool = False
-    """Scale by alpha over the square root of the rank (rsLoRA)."""
-    lora_config: JsonObject = {}
-    """Any other fields of peft's LoraConfig, as JSON."""
-
-    @property
-    def alpha(self) -> float:
-        return self.lora_alpha or 2 * self.lora_rank
-
-
-class FreezeOptions(Options):
-    """Freezing"""
-
-    only_with: ClassVar[Scope] = ("finetuning_type", ("freeze",))
-
-    freeze_trainable_layers: int = 2
-    """How many of the last layers to train; if negative, of the first."""
-    freeze_trainable_modules: Annotated[Names, Field(min_length=1)] = ["all"]
-    """Names of the modules in those layers to train."""
-    freeze_extra_modules: Names = []
-    """Names of modules to train wherever they are."""
-
-
-class PrefixOptions(Options):
-    """Prefix tuning"""
-
-    only_with: ClassVar[Scope] = ("finetuning_type", ("prefix",))
-
-    pre_seq_len: PositiveInt | None = None
-    """Trained positions before every sequence. Default: 32, or as many as the model's prefix has."""
-    prefix_projection: bool = False
-    """Train the prefix through a small network."""
 
 
 class Config(
@@ -142,30 +72,74 @@ class Config(
     RmOptions,
     DpoOptions,
     ReferenceOptions,
+    RewardOptions,
     RolloutOptions,
     GenerationOptions,
     PpoOptions,
     GrpoOptions,
     HubOptions,
 ):
-    """Every setting of a run."""
+    """Holds every setting of a run. Only the code that starts, saves and resumes a run sees all of them."""
 
     trainer: dict[str, Any] = {}
-    """The `transformers.TrainingArguments` that the user gave."""
+    """The flags of `transformers.TrainingArguments` that the user gave."""
+
+    def for_stage(self) -> Any:
+        return self.part(STAGE_CONFIGS[self.stage])
+
+    def for_tuning(self) -> TuningConfig:
+        return self.part(TuningConfig)
+
+    def for_loader(self) -> LoaderConfig:
+        return self.part(
+            LoaderConfig,
+            trains_adapter=self.finetuning_type in ("lora", "prefix"),
+            trains_experts_by=self.trains_experts_by,
+            has_4_bit_companion=4 in (self.ref_model_quantization_bit, self.reward_model_quantization_bit),
+            resumed_run=self._resumed_run(),
+        )
+
+    def for_data(self) -> DataConfig:
+        named = {name: value for name, value in self if name.endswith("_column") and value}
+        return self.part(
+            DataConfig,
+            columns={name.removesuffix("_column"): value for name, value in named.items()},
+            reads_documents=self.stage_has(PtOptions),
+            reads_only_prompts=self.stage_has(RolloutOptions),
+            keeps_order=self.trainer.get("train_sampling_strategy") == "sequential",
+        )
+
+    def for_hardware(self) -> HardwareConfig:
+        flags = {name: value for name, value in self.trainer.items() if name in HardwareConfig.model_fields}
+        return self.part(HardwareConfig, has_deepspeed=bool(self.trainer.get("deepspeed")), **flags)
+
+    def stage_has(self, group: type[Options]) -> bool:
+        return issubclass(STAGE_CONFIGS[self.stage], group)
 
     @property
-    def trains_adapter(self) -> bool:
-        return self.finetuning_type in ("lora", "prefix")
+    def generates(self) -> bool:
+        return self.stage_has(RolloutOptions) or self.predict_with_generate
 
-    @property
-    def is_online(self) -> bool:
-        """Whether the stage learns from the model's own answers."""
-        return self.uses(RolloutOptions)
+    def in_effect(self) -> dict[str, Any]:
+        """Returns the options that apply to this stage and tuning method, with their values."""
+        methods = self.marked(Methods)
+        return {
+            name: getattr(self, name)
+            for group in GROUPS
+            if group is not GenerationOptions or self.generates
+            for name in group.model_fields
+            if self.stage in stages_with(name)
+            and (name not in methods or self.finetuning_type in methods[name].names)
+        }
 
-    def uses(self, group: type[Options]) -> bool:
-        if group.also_with and getattr(self, group.also_with):
-            return True
-        return group.only_with is None or getattr(self, group.only_with[0]) in group.only_with[1]
+    def _resumed_run(self) -> Path | None:
+        """Finds the run that would be resumed. Its checkpoint is chosen only once the model is open."""
+        if not self.output_dir:
+            return None
+        asked = self.trainer.get("resume_from_checkpoint")
+        folder = Path(asked if isinstance(asked, str) else self.output_dir)
+        is_unfinished = any(folder.glob("checkpoint-*")) and not (folder / RESULTS).exists()
+        return folder if (asked or (asked is None and is_unfinished)) and is_run(folder) else None
 
 
 GROUPS = tuple(group for group in Config.__bases__ if issubclass(group, Options))

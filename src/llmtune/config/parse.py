@@ -1,4 +1,4 @@
-"""From flat settings, however they were given, to a checked `Config`."""
+"""Turns flat settings, however they were given, into a checked config."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -6,37 +6,27 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from llmtune.config.export_options import ExportConfig
+from llmtune.config.command_options import ExportConfig
+from llmtune.config.declaration import Needs, Options, Use
 from llmtune.config.options import GROUPS, Config
 from llmtune.config.rules import check_rules
 from llmtune.config.spellings import OLD_NAMES, current_name, translate
 from llmtune.config.trainer_flags import flag_types, parse_trainer_flag
-from llmtune.config.types import Options
-from llmtune.config.values import explain
+from llmtune.config.values import convert, explain
 from llmtune.errors import UsageError, did_you_mean
 from llmtune.secrecy import keep_secret
 
 OWN_NAMES = {name for group in GROUPS for name in group.model_fields}
 Settings = TypeVar("Settings", bound=Options)
 
-# Each has effect only if the other is on.
-_NEEDS = {
-    "answer_pattern": "predict_with_generate",
-    "buffer_size": "streaming",
-    "max_eval_samples": "eval_dataset",
-    "rope_factor": "rope_scaling",
-    **dict.fromkeys(("reward_label", "reward_model_quantization_bit", "reward_model_device"), "reward_model"),
-    **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision"), "push_to_hub"),
-}
-
 
 def parse_settings(settings: Mapping[str, Any]) -> Config:
     given = known_settings(settings, {*OWN_NAMES, *flag_types()})
     own = {name: value for name, value in given.items() if name in OWN_NAMES}
     trainer = {name: parse_trainer_flag(name, value) for name, value in given.items() if name not in own}
+    if convert("train_from_scratch", own.get("train_from_scratch", False), bool):
+        own.setdefault("finetuning_type", "full")
     config = build(Config, own | {"trainer": trainer})
-    if config.train_from_scratch and "finetuning_type" not in own:
-        config.finetuning_type = "full"
     check_rules(config)
     return config
 
@@ -45,14 +35,14 @@ def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
     config = build(ExportConfig, known_settings(settings, ExportConfig.model_fields))
     if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
         raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
-    for name in ("flash_attn", "use_fast_tokenizer"):
-        if getattr(config, name) != ExportConfig.model_fields[name].default:
+    for name, use in config.marked(Use).items():
+        if Use.EXPORT not in use and getattr(config, name) != ExportConfig.model_fields[name].default:
             raise UsageError(f"--{name} has no effect on an export: whoever loads it chooses.")
     return config
 
 
 def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """A value of None stands for the default, so that a flag can undo a key of a file."""
+    """Returns the settings under today's names. None restores a default, and so can undo a file's key."""
     for name, value in settings.items():
         if current_name(str(name)) == "hub_token":
             keep_secret(value)
@@ -69,14 +59,14 @@ def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[
     }
 
 
-def build(kind: type[Settings], given: Mapping[str, Any], needs: Mapping[str, str] = _NEEDS) -> Settings:
+def build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
     try:
         config = kind(**given)
     except ValidationError as error:
         raise explain(error) from None
-    for name, needed in needs.items():
-        if name in given and not getattr(config, needed):
-            raise UsageError(f"--{name} has no effect without --{needed}.")
+    for name, needs in kind.marked(Needs).items():
+        if name in given and not getattr(config, needs.other):
+            raise UsageError(f"--{name} has no effect without --{needs.other}.")
     for name in ("quantization_type", "double_quantization"):
         if name in given and getattr(config, "quantization_bit", None) != 4:
             raise UsageError(f"--{name} has no effect without --quantization_bit 4.")

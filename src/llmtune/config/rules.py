@@ -1,19 +1,31 @@
 """Refuses training settings that have no effect, or contradict each other."""
 
-from llmtune.config.options import GROUPS, Config
-from llmtune.errors import UsageError
+import os
 
-_METHODS = {
-    "create_new_adapter": ("lora",),
-    "device_map": ("lora",),
-    "new_special_tokens": ("lora", "full", "freeze"),
-    "shift_attn": ("lora", "full", "freeze"),
-}
+from llmtune.config.declaration import Methods
+from llmtune.config.options import Config
+from llmtune.config.stage_options import (
+    STAGE_CONFIGS,
+    GenerationOptions,
+    PpoOptions,
+    RolloutOptions,
+    stages_with,
+)
+from llmtune.errors import UsageError, did_you_mean
+
+_OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
 
 
 def check_rules(config: Config) -> None:
+    if config.stage not in STAGE_CONFIGS:
+        hint = did_you_mean(config.stage, STAGE_CONFIGS)
+        raise UsageError(f"--stage must be one of {', '.join(STAGE_CONFIGS)}, not {config.stage}.{hint}")
     _refuse_options_without_effect(config)
     _refuse_contradictions(config)
+    if config.streaming:
+        _refuse_for_streaming(config)
+    if config.stage_has(RolloutOptions):
+        _refuse_for_rollouts(config)
 
 
 def check_labels(config: Config) -> None:
@@ -22,21 +34,26 @@ def check_labels(config: Config) -> None:
 
 
 def _refuse_options_without_effect(config: Config) -> None:
-    for group in GROUPS:
-        given = sorted(config.model_fields_set & group.model_fields.keys())
-        if given and group.only_with and not config.uses(group):
-            setting, values = group.only_with
-            switch = f", or --{group.also_with}" if group.also_with else ""
+    methods = config.marked(Methods)
+    for name in sorted(config.model_fields_set):
+        if config.stage not in (stages := stages_with(name)):
             raise UsageError(
-                f"--{given[0]} has no effect with --{setting} {getattr(config, setting)}. "
-                f"Remove it, or use --{setting} {' or '.join(values)}{switch}."
+                f"--{name} has no effect with --stage {config.stage}. "
+                f"Remove it, or use --stage {' or '.join(stages)}."
             )
-    for name, methods in _METHODS.items():
-        if getattr(config, name) and config.finetuning_type not in methods:
+        if name in GenerationOptions.model_fields and not config.generates:
+            raise UsageError(
+                f"--{name} has no effect with --stage {config.stage}. "
+                "Remove it, or add --predict_with_generate."
+            )
+        if name in methods and getattr(config, name) and config.finetuning_type not in methods[name].names:
             raise UsageError(
                 f"--{name} has no effect with --finetuning_type {config.finetuning_type}. "
-                f"Remove it, or use --finetuning_type {' or '.join(methods)}."
+                f"Remove it, or use --finetuning_type {' or '.join(methods[name].names)}."
             )
+    for name in (*_OF_LOADING, "train_from_scratch", "device_map", "create_new_adapter"):
+        if getattr(config, name) and not isinstance(config.model_name_or_path, str):
+            raise UsageError(f"--{name} has no effect on a model in memory.")
     trackers = config.trainer.get("report_to", [])
     for name, tracker in (("wandb_tags", "wandb"), ("logging_dir", "tensorboard")):
         if getattr(config, name) and not {tracker, "all"} & set(trackers):
@@ -49,14 +66,10 @@ def _refuse_contradictions(config: Config) -> None:
             "--train_from_scratch needs --finetuning_type full: LoRA would freeze random weights."
         )
     if config.val_size > 1 and not float(config.val_size).is_integer():
-        raise UsageError(f"--val_size must be a share below 1 or a whole number, not {config.val_size}.")
+        raise UsageError(f"--val_size must be a fraction below 1 or a whole number, not {config.val_size}.")
     if config.pure_bf16 and (config.trainer.get("fp16") or config.trainer.get("bf16") is False):
         raise UsageError("--pure_bf16 cannot go with --fp16 or --bf16 false.")
     check_labels(config)
-    if config.is_online and config.max_target_length:
-        raise UsageError(
-            f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
-        )
     if (weights := config.interleave_probs) and (
         len(weights) != len(config.dataset) or config.mix_strategy == "concat"
     ):
@@ -67,10 +80,8 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError(
             "--predict_with_generate needs data to evaluate on. Add --val_size or --eval_dataset."
         )
-    if config.streaming:
-        _refuse_for_streaming(config)
     if config.shift_attn and not config.packing:
-        raise UsageError("--shift_attn needs packed rows. Remove --packing false.")
+        raise UsageError("--shift_attn needs packing. Remove --packing false.")
     if config.finetuning_type == "prefix" and config.trainer.get("activation_checkpointing"):
         raise UsageError(
             "--activation_checkpointing cannot go with --finetuning_type prefix: it would drop the prefix."
@@ -82,7 +93,7 @@ def _refuse_for_streaming(config: Config) -> None:
     if flags.get("max_steps", -1) < 0 or "num_train_epochs" in flags:
         raise UsageError("--streaming cannot count epochs. Give --max_steps, and no --num_train_epochs.")
     if 0 < config.val_size < 1:
-        raise UsageError("--streaming cannot take a share of the data. Give --val_size a number of rows.")
+        raise UsageError("--streaming cannot take a fraction of the data. Give --val_size a number.")
     if flags.get("train_sampling_strategy") == "group_by_length":
         raise UsageError("--train_sampling_strategy group_by_length has no effect with --streaming.")
     for name in (
@@ -94,3 +105,67 @@ def _refuse_for_streaming(config: Config) -> None:
     ):
         if flags.get(name) or getattr(config, name, None):
             raise UsageError(f"--{name} has no effect with --streaming.")
+
+
+def _refuse_for_rollouts(config: Config) -> None:
+    if config.max_target_length:
+        raise UsageError(
+            f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
+        )
+    noise = {
+        "--lora_dropout": config.lora_dropout,
+        "--disable_dropout false": not config.disable_dropout,
+        "--shift_attn": config.shift_attn,
+        "--neftune_noise_alpha": config.trainer.get("neftune_noise_alpha"),
+    }
+    for flag, is_on in noise.items():
+        if is_on:
+            raise UsageError(
+                f"{flag} cannot go with --stage {config.stage}: completions must be scored as they were "
+                "sampled."
+            )
+
+
+def check_engine(config: Config) -> None:
+    """Refuses what an engine cannot honour. `--deepspeed` must have been read by now."""
+    flags = config.trainer
+    engines = [name for name in ("deepspeed", "fsdp") if flags.get(name)]
+    zero3 = flags.get("deepspeed", {}).get("zero_optimization", {}).get("stage") == 3
+    if len(spreads := engines + (["device_map"] if config.device_map else [])) > 1:
+        raise UsageError(f"--{spreads[0]} and --{spreads[1]} exclude each other. Give one.")
+    if config.device_map and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UsageError("--device_map spreads one process over the GPUs. Run it without a launcher.")
+    if flags.get("fsdp_config") and not flags.get("fsdp"):
+        raise UsageError("--fsdp_config has no effect without --fsdp.")
+    if flags.get("fsdp") and config.generates:
+        what = "--predict_with_generate" if config.predict_with_generate else f"--stage {config.stage}"
+        raise UsageError(f"--fsdp cannot go with {what}, which generates. Use --deepspeed zero3.")
+    if "ds3_gather_for_generation" in config.model_fields_set and not zero3:
+        raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3.")
+    for name in ("quantization_bit", "reward_model_quantization_bit", "ref_model_quantization_bit"):
+        if zero3 and getattr(config, name):
+            raise UsageError(
+                f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use zero2."
+            )
+    for name in ("target_parameters", "init_lora_weights"):
+        if zero3 and config.lora_config.get(name, True) not in (True, False, "gaussian"):
+            raise UsageError(f"{name} in --lora_config cannot go with ZeRO-3, which shards what it reads.")
+    if engines and config.pure_bf16:
+        raise UsageError(f"--pure_bf16 cannot go with --{engines[0]}, which keeps fp32 weights. Use --bf16.")
+    if engines and config.upcast_layernorm:
+        raise UsageError(
+            f"--upcast_layernorm cannot go with --{engines[0]}, which keeps weights in one type."
+        )
+    if engines and flags.get("auto_find_batch_size"):
+        raise UsageError(
+            f"--auto_find_batch_size cannot go with --{engines[0]}, where one process cannot repeat a step. "
+            "Set --micro_batch_tokens."
+        )
+    if engines and flags.get("save_only_model") and flags.get("load_best_model_at_end"):
+        raise UsageError(f"Under --{engines[0]}, --load_best_model_at_end cannot go with --save_only_model.")
+    for section, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
+        if section in flags.get("deepspeed", {}) and config.stage_has(PpoOptions):
+            raise UsageError(
+                f"The section {section} in --deepspeed would give the critic the policy's learning rate. "
+                f"Remove it, and use --{flag}."
+            )

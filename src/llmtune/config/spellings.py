@@ -1,4 +1,4 @@
-"""Flags that transformers has dropped or renamed, and other tools' names for ours."""
+"""Translates other tools' names for our flags, and names that llmtune or transformers once used."""
 
 import logging
 import math
@@ -81,7 +81,7 @@ CONVERTED = {
     "warmup_ratio": "warmup_steps",
 }
 
-# Each would make answers come from another distribution than the one that scores them.
+# Each would make completions come from another distribution than the one that scores them.
 _NEUTRAL_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "do_sample": True}
 
 # What llmtune always does: the values that say so, and why no other is taken.
@@ -101,7 +101,7 @@ def current_name(name: str) -> str:
 
 
 def translate(settings: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
-    """The same settings under today's names. Each translation is announced."""
+    """Returns the same settings under today's names, and announces each translation."""
     translated: dict[str, Any] = {}
     spelt_as: dict[str, str] = {}
     for key, value in settings.items():

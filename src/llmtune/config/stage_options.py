@@ -1,21 +1,60 @@
-"""The options of the stages that learn from preferences and rewards. Each docstring is its help text."""
+"""Declares each stage's options. They are here, not beside the stage, so that `--help` needs no torch."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from llmtune.config.stage_kinds import ONLINE_STAGES
-from llmtune.config.types import Bits, Functions, Location, Locations, Options, Scope, Share, comma_list
+from llmtune.config.data_options import ChatConfig
+from llmtune.config.declaration import Markers, Needs, Options, Resume, Saved, Use
+from llmtune.config.types import Bits, Functions, Location, Locations, Pattern, Share, comma_list
 
 
 def _scaling(value: Any) -> Any:
     return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
 
+class LabelOptions(Options):
+    """Labels"""
+
+    train_on_prompt: Annotated[bool, Use.LOSS] = False
+    """Put the next-token loss on the whole chat, not only on the completions."""
+
+
+class SftOptions(Options):
+    """Supervised fine-tuning"""
+
+    mask_history: Annotated[bool, Use.LOSS] = False
+    """Put loss only on each chat's last completion."""
+    predict_with_generate: bool = False
+    """In evaluation, also generate each chat's last completion, for ROUGE, BLEU and exact match."""
+    answer_pattern: Annotated[Pattern | None, Needs("predict_with_generate")] = None
+    """A regular expression whose last match is a text's final answer. Default: GSM8K's, or the whole text."""
+
+
+class PtOptions(Options):
+    """Pretraining"""
+
+    text_column: Annotated[str | None, Use.LOSS] = None
+    """The column that holds a document. Default: text, or the only column."""
+    add_eos_token: bool = True
+    """Put the end token after each document."""
+    train_from_scratch: bool = False
+    """Start from random weights, built from the model's config. This implies full tuning."""
+
+
+class PairOptions(Options):
+    """Preferences"""
+
+    markers: ClassVar[Markers] = (Use.PREDICT | Use.PREFERENCE,)
+
+    chosen_column: str | None = None
+    """The column that holds the chosen completion."""
+    rejected_column: str | None = None
+    """The column that holds the rejected completion."""
+
+
 class RmOptions(Options):
     """Reward modelling"""
-
-    only_with: ClassVar[Scope] = ("stage", ("rm",))
 
     center_rewards_coefficient: NonNegativeFloat = 0.0
     """Weight of a loss that keeps the mean of a pair's scores near zero."""
@@ -24,93 +63,87 @@ class RmOptions(Options):
 class DpoOptions(Options):
     """DPO"""
 
-    only_with: ClassVar[Scope] = ("stage", ("dpo",))
-
     pref_loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
-    """sigmoid (DPO), ipo, orpo or simpo. The last two need no reference."""
+    """sigmoid (DPO), ipo, orpo or simpo. The last two need no reference model."""
     pref_beta: PositiveFloat = 0.1
-    """Scales an answer's log-probability into its reward. In orpo it weighs the odds-ratio term."""
+    """Beta, which scales a log-probability into a reward. In orpo it is the odds-ratio loss's weight."""
     pref_ftx: NonNegativeFloat = 0.0
-    """Weight of the sft loss on the better answers. orpo has 1 of its own."""
+    """Weight of the sft loss on the chosen completions. orpo adds 1 to it."""
     dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """The share of pairs that are taken to be ranked wrongly, in sigmoid and simpo."""
+    """The fraction of pairs that are assumed to be ranked wrongly, in sigmoid and simpo."""
     simpo_gamma: NonNegativeFloat | None = None
-    """The margin that simpo asks of the rewards. Default: 0.5."""
+    """SimPO's target reward margin. Default: 0.5."""
 
 
 class ReferenceOptions(Options):
-    """Reference"""
+    """Reference model"""
 
-    only_with: ClassVar[Scope] = ("stage", ("dpo", *ONLINE_STAGES))
-
-    ref_model: Location | None = None
+    ref_model: Annotated[Location | None, Resume.BY_CONTENT] = None
     """The model that KL is measured against. Default: the policy as it starts."""
     ref_model_quantization_bit: Bits | None = None
-    """Load the reference in 4 or 8 bits."""
-    ref_model_device: str | None = None
-    """Another device for the reference."""
+    """Load the reference model in 4 or 8 bits."""
+    ref_model_device: Annotated[str | None, Resume.FREE] = None
+    """Another device for the reference model."""
+
+
+class RewardOptions(Options):
+    """Rewards"""
+
+    reward_model: Annotated[Locations, Resume.BY_CONTENT, Use.COMPLETING] = []
+    """Runs of --stage rm, or any sequence-classification models, separated by commas."""
+    reward_label: Annotated[str | None, Needs("reward_model"), Use.COMPLETING] = None
+    """The class to reward, by name or number, if the reward model has several."""
+    reward_model_quantization_bit: Annotated[Bits | None, Needs("reward_model"), Use.COMPLETING] = None
+    """Load the reward model in 4 or 8 bits."""
+    reward_model_device: Annotated[str | None, Needs("reward_model"), Resume.FREE, Use.COMPLETING] = None
+    """Another device for the reward model, such as cpu or cuda:1."""
+    reward_function: Functions = []
+    """FILE.py:NAME, a function of prompts, completions and other columns; or several, separated by commas."""
+    reward_weights: Annotated[list[float], BeforeValidator(comma_list)] = []
+    """A weight for each reward model and then each function. The reward is their sum. Default: 1 each."""
 
 
 class RolloutOptions(Options):
     """Rollouts"""
 
-    only_with: ClassVar[Scope] = ("stage", ONLINE_STAGES)
-
-    reward_model: Locations = []
-    """Runs of --stage rm, or any sequence-classification models, separated by commas."""
-    reward_label: str | None = None
-    """The class to reward, by name or number, if that model has several."""
-    reward_model_quantization_bit: Bits | None = None
-    """Load the reward model in 4 or 8 bits."""
-    reward_model_device: str | None = None
-    """Another device for the reward model, such as cpu or cuda:1."""
-    reward_function: Functions = []
-    """FILE.py:NAME, a function of prompts, completions and other columns; or several, separated by commas."""
-    reward_weights: Annotated[list[float], BeforeValidator(comma_list)] = []
-    """Of the reward models and then the functions, whose weighted sum is the reward. Default: 1 each."""
     temperature: PositiveFloat = 1.0
-    """Of sampling, and of every probability in the loss."""
+    """The sampling temperature. It applies to every probability in the loss too."""
 
 
 class GenerationOptions(Options):
-    """Generation"""
-
-    only_with: ClassVar[Scope] = ("stage", ONLINE_STAGES)
-    also_with: ClassVar[str | None] = "predict_with_generate"
+    """Generation, which sft does with --predict_with_generate"""
 
     max_new_tokens: PositiveInt = 128
-    """Tokens in the longest answer."""
-    generation_batch_size: PositiveInt = 32
-    """Answers that a process generates at once. It decides memory and speed, never the answers."""
-    ds3_gather_for_generation: bool = True
-    """Under ZeRO-3, gather the model once to generate. With false it comes a layer at a time, slowly."""
+    """Maximum length of a generated completion, in tokens."""
+    generation_batch_size: Annotated[PositiveInt, Resume.FREE] = 32
+    """Number of completions that a process generates at once. It affects only memory and speed."""
+    ds3_gather_for_generation: Annotated[bool, Resume.FREE, Saved.IF_GIVEN] = True
+    """Under ZeRO-3, gather the whole model to generate. With false, layers are gathered one by one."""
 
 
 class PpoOptions(Options):
     """PPO"""
 
-    only_with: ClassVar[Scope] = ("stage", ("ppo",))
-
     ppo_buffer_size: PositiveInt = 4
-    """Mini-batches in a rollout. Each has the usual batch size, and is one step."""
+    """Number of mini-batches in a rollout. Each has the usual batch size, and is one step."""
     ppo_epochs: PositiveInt = 2
-    """Passes over each rollout."""
-    ppo_kl_coef: NonNegativeFloat = 0.06
-    """The price of a nat of KL to the reference, in standard deviations of the score."""
-    ppo_target: PositiveFloat | None = None
-    """Adapt that price, to hold an answer's KL near this many nats."""
-    ppo_max_kl: PositiveFloat | None = None
-    """End the run, and save it, once a rollout's mean KL is above this."""
-    ppo_max_drift: PositiveFloat = 0.1
-    """Give up a rollout for a new one once the policy is this far from it, in nats a token."""
+    """Number of passes over each rollout."""
+    ppo_kl_coef: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.06
+    """Weight of the KL penalty."""
+    ppo_target: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
+    """Adapt that weight to hold a completion's KL near this value."""
+    ppo_max_kl: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
+    """End the run, and save it, once a rollout's mean KL is above this value."""
+    ppo_max_drift: Annotated[PositiveFloat, Resume.ADJUSTABLE] = 0.1
+    """Sample a new rollout early once the approximate KL per token from the old policy is above this."""
     ppo_score_norm: bool = True
-    """Bring scores to mean 0 and standard deviation 1."""
+    """Normalise scores to mean 0 and standard deviation 1."""
     ppo_score_clip: NonNegativeFloat | None = None
-    """Then clip them to plus or minus this; 0 clips nothing. Default: 5 if they are normalised."""
+    """Clip scores to plus or minus this value, or with 0 not at all. Default: 5 if they are normalised."""
     missing_eos_penalty: NonNegativeFloat | None = None
-    """Then take this from an answer that never ended. Default: 1, or 0 under the plain template."""
+    """Subtract this from the score of an unfinished completion. Default: 1, or 0 with the plain template."""
     ppo_gamma: Share = 1.0
-    """Discount for each token."""
+    """Discount factor per token."""
     ppo_lambda: Share = 0.95
     """The lambda of generalised advantage estimation."""
     ppo_clip: PositiveFloat = 0.2
@@ -120,27 +153,64 @@ class PpoOptions(Options):
     ppo_value_coef: NonNegativeFloat = 0.1
     """Weight of the value loss."""
     critic: Literal["shared", "separate"] = "shared"
-    """shared is a value head on the policy; separate, its own adapter or model from the reward model."""
+    """shared puts a value head on the policy. separate trains another adapter or model as the critic."""
     critic_learning_rate: PositiveFloat | None = None
-    """Default: 3e-4 for a value head, and the policy's rate for a separate critic."""
+    """The critic's learning rate. Default: 3e-4 for a value head, and the policy's for a separate critic."""
 
 
 class GrpoOptions(Options):
     """GRPO"""
 
-    only_with: ClassVar[Scope] = ("stage", ("grpo",))
-
     num_generations: Annotated[int, Field(ge=2)] = 8
-    """Answers to each prompt. The batch size counts prompts."""
+    """Number of completions for each prompt. The batch size counts prompts."""
     grpo_epochs: PositiveInt = 1
-    """Steps on each rollout."""
+    """Number of steps on each rollout."""
     grpo_kl_coef: NonNegativeFloat = 0.0
-    """Weight of each token's KL to the reference. With 0, none is loaded."""
+    """Weight of the KL penalty. With 0, no reference model is loaded."""
     grpo_clip: PositiveFloat | None = None
     """Clip range of the probability ratio, from a rollout's second step on. Default: 0.2."""
     grpo_clip_high: PositiveFloat | None = None
-    """Another range for ratios above 1."""
+    """Another clip range for ratios above 1."""
     grpo_loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """dapo: the mean over tokens; grpo: over answers of each one's mean; dr_grpo: over a fixed length."""
+    """dapo averages over all tokens, grpo over each completion first, and dr_grpo over a fixed length."""
     scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
     """Divide advantages by the standard deviation of the group or the batch, or by none."""
+
+
+class PtConfig(PtOptions):
+    split_special_tokens: bool = False
+
+
+class SftConfig(ChatConfig, LabelOptions, SftOptions, GenerationOptions): ...
+
+
+class RmConfig(ChatConfig, PairOptions, RmOptions): ...
+
+
+class DpoConfig(ChatConfig, LabelOptions, PairOptions, DpoOptions, ReferenceOptions): ...
+
+
+class OnlineConfig(
+    ChatConfig, PairOptions, ReferenceOptions, RewardOptions, RolloutOptions, GenerationOptions
+): ...
+
+
+class PpoConfig(OnlineConfig, PpoOptions): ...
+
+
+class GrpoConfig(OnlineConfig, GrpoOptions): ...
+
+
+STAGE_CONFIGS: dict[str, type[Options]] = {
+    "pt": PtConfig,
+    "sft": SftConfig,
+    "rm": RmConfig,
+    "dpo": DpoConfig,
+    "ppo": PpoConfig,
+    "grpo": GrpoConfig,
+}
+
+
+def stages_with(option: str) -> list[str]:
+    """Returns the stages that take an option. One that is in no stage's config is for all."""
+    return [name for name, kind in STAGE_CONFIGS.items() if option in kind.model_fields] or [*STAGE_CONFIGS]

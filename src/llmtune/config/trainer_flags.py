@@ -1,4 +1,4 @@
-"""The flags of `transformers.TrainingArguments`: their types, and those that would have no effect here."""
+"""Declares how llmtune treats the flags of `transformers.TrainingArguments`."""
 
 import dataclasses
 import enum
@@ -6,12 +6,26 @@ import functools
 import typing
 from typing import Any
 
+from llmtune.config.declaration import Resume
 from llmtune.config.types import comma_list
 from llmtune.config.values import convert
 from llmtune.errors import UsageError, did_you_mean
 
+# These decide the result. A resumed run must keep them, unless they are marked otherwise.
+DECISIVE: dict[str, Resume | None] = {
+    **dict.fromkeys(("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")),
+    **dict.fromkeys(("optim", "optim_args", "optim_target_modules", "weight_decay", "max_grad_norm")),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon", "bf16", "fp16", "neftune_noise_alpha")),
+    **dict.fromkeys(("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last")),
+    **dict.fromkeys(("metric_for_best_model", "greater_is_better")),
+    **dict.fromkeys(("max_steps", "num_train_epochs"), Resume.ADJUSTABLE),
+}
+NEVER_SAVED = ("resume_from_checkpoint", "local_rank")
+# Older releases of transformers call these gradient_checkpointing, which is read as the newer name.
+CHECKPOINTING = {"activation_checkpointing": bool, "activation_checkpointing_kwargs": dict[str, Any] | None}
+
 _NO_LOGITS = "evaluation sums its metrics as it goes, and keeps no logits"
-_NO_COLUMNS = "llmtune builds its own batches from the rows"
+_NO_COLUMNS = "llmtune builds its own batches from the records"
 _ONE_UPLOAD = "a run is uploaded once, when it is finished"
 
 # Flag -> (the values that describe what llmtune does anyway, why any other is refused).
@@ -35,7 +49,10 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "label_smoothing_factor": ((0,), "the output head computes only the labels' log-probabilities"),
     "length_column_name": (("length",), _NO_COLUMNS),
     "liger_kernel_config": ((), "llmtune uses each of Liger's operators that passes its start-up comparison"),
-    "parallelism_config": ((), "a packed row cannot be divided among processes; use --deepspeed or --fsdp"),
+    "parallelism_config": (
+        (),
+        "a packed micro-batch cannot be divided among processes; use --deepspeed or --fsdp",
+    ),
     "prediction_loss_only": ((False,), _NO_LOGITS),
     "remove_unused_columns": ((False, True), _NO_COLUMNS),
     "use_cache": ((False,), "training has no use for a key-value cache"),
@@ -61,7 +78,12 @@ _NOT_NEGATIVE = {"eval_steps", "learning_rate", "logging_steps", "save_steps", "
 def flag_types() -> dict[str, Any]:
     from transformers import TrainingArguments  # imports torch, which `--help` must not
 
-    return {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
+    fields = dataclasses.fields(TrainingArguments)
+    return {field.name: field.type for field in fields if field.init} | CHECKPOINTING
+
+
+def examples_per_process(flags: dict[str, Any]) -> int:
+    return flags.get("per_device_train_batch_size", 8) * flags.get("gradient_accumulation_steps", 1)
 
 
 def parse_trainer_flag(name: str, value: Any) -> Any:
@@ -88,6 +110,11 @@ def parse_trainer_flag(name: str, value: Any) -> Any:
         raise UsageError(f"--{name} must be positive, not {value}.")
     if name in _NOT_NEGATIVE and value < 0:
         raise UsageError(f"--{name} must be positive or 0, not {value}.")
+    if name == "optim" and ("lomo" in value or value.endswith("_layerwise")):
+        raise UsageError(
+            f"--optim {value} is not supported: it updates weights in the backward pass, before a step's "
+            "gradient is whole."
+        )
     if name == "max_steps" and value == 0:
         raise UsageError("--max_steps must be positive, or -1 to go by --num_train_epochs.")
     return value

@@ -1,4 +1,4 @@
-"""The types that options are declared with."""
+"""Defines the types of options' values, such as a list that may be written with commas."""
 
 import glob
 import json
@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 
 def comma_list(value: Any) -> Any:
@@ -28,7 +28,7 @@ def files_matching(pattern: str) -> list[Path]:
 
 
 def _source(value: Any) -> Any:
-    """A name or path becomes text; an object in memory stays as it is."""
+    """Turns a name or path into text, and leaves an object in memory as it is."""
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
 
@@ -41,7 +41,7 @@ def _sources(value: Any) -> list[Any]:
 
 
 def _named_sources(value: Any) -> dict[str, Any]:
-    """The name is "" for a lone set that was given none, whose metrics are then plain `eval_loss`."""
+    """Names each set. A lone set without a name is called "", and its loss is logged as `eval_loss`."""
     if type(value) is dict:
         return {str(name): _source(source) for name, source in value.items()}
     sources = _sources(value)
@@ -83,21 +83,5 @@ NamedSources = Annotated[dict[str, Any], BeforeValidator(_named_sources)]
 Locations = Annotated[list[Location], BeforeValidator(_sources)]
 Functions = Annotated[list[Location | Callable[..., Any]], BeforeValidator(_functions)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
-Scope = tuple[str, tuple[str, ...]] | None
 Share = Annotated[float, Field(ge=0, le=1)]
 Bits = Annotated[Literal[4, 8], BeforeValidator(whole_number)]
-
-
-class Options(BaseModel):
-    """A group of options. `only_with` names the setting, and its values, under which the group has effect."""
-
-    model_config = ConfigDict(
-        use_attribute_docstrings=True,
-        protected_namespaces=(),
-        coerce_numbers_to_str=True,
-        allow_inf_nan=False,
-        extra="forbid",
-        defer_build=True,  # `--help` needs only the fields
-    )
-    only_with: ClassVar[Scope] = None
-    also_with: ClassVar[str | None] = None  # a switch that gives it effect under any other value

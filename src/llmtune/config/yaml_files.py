@@ -1,4 +1,4 @@
-"""Settings as YAML or JSON files, including the `llmtune.yaml` that a run saves."""
+"""Reads and writes settings as YAML or JSON, including the `llmtune.yaml` that a run saves."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ from llmtune.errors import UsageError
 
 MANIFEST = "llmtune.yaml"
 EXPORT_RECORD = "llmtune_export.json"
-FORMAT_VERSION = 1
+RESULTS = "train_results.json"  # written last, so it marks a run as finished
+FORMAT_VERSION = 2
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the folder inside the package; a checkout has it at the top.
@@ -19,7 +20,7 @@ TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PA
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys without a word."""
+    """Refuses a key that is given twice, where PyYAML would keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -33,10 +34,10 @@ class _StrictLoader(yaml.SafeLoader):
 def read_settings(path: Path) -> dict[str, Any]:
     settings = read_mapping(path)
     version = settings.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
-            f"{path} has format version {version}, and this llmtune reads version {FORMAT_VERSION}. "
-            "Upgrade llmtune."
+            f"{path} has format version {version}, and this llmtune reads up to version "
+            f"{FORMAT_VERSION}. Upgrade llmtune."
         )
     return settings
 
@@ -46,7 +47,7 @@ def as_manifest(settings: Mapping[str, Any]) -> str:
 
 
 def is_run(folder: Path) -> bool:
-    """Whether llmtune wrote this folder. A user's own llmtune.yaml has no format version."""
+    """Tells whether llmtune wrote this folder. A user's own llmtune.yaml has no format version."""
     return (folder / MANIFEST).is_file() and "format_version" in read_mapping(folder / MANIFEST)
 
 

@@ -5,12 +5,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from llmtune.data.examples import Example, TokenSequence, shared_length
+
+Item = TypeVar("Item", bound=Example)
 
 # Sharing fewer tokens than this saves less than the extra segment costs.
 MIN_SHARED = 8
@@ -161,7 +163,7 @@ def _moved(holder: Any, device: torch.device) -> Any:
 GATHERED_KEY_COST = 1 / 8
 
 
-def share_of_rank(examples: Sequence[Example], rank: int, world_size: int) -> list[Example]:
+def share_of_rank(examples: Sequence[Item], rank: int, world_size: int) -> list[Item]:
     """Longest first to whoever has least, so that all ranks get about equal tokens."""
     loads, share = [0] * world_size, []
     for example in sorted(examples, key=lambda example: -example.tokens):

@@ -13,7 +13,8 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.config.options import Config
+from llmtune import atomic
+from llmtune.config.data_options import DataConfig
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import SCHEMA, digest, to_batch
 from llmtune.data.readers.sources import Source
@@ -27,9 +28,13 @@ class Cache:
     """With `--overwrite_cache`, what was made before the Unix time `began` is made again."""
 
     def __init__(
-        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, config: Config, began: float
+        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, config: DataConfig, began: float
     ) -> None:
-        self._encoder, self._config, self._stale_before = encoder, config, began * config.overwrite_cache
+        self._encoder, self._config, self._stale_before = (
+            encoder,
+            config,
+            began if config.overwrite_cache else 0,
+        )
         self._folder = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE) / "llmtune"
         self._recipe = [type(encoder).__name__, encoder.settings, _describe(tokenizer), _code_version()]
 
@@ -55,7 +60,7 @@ class Cache:
         return table.is_file() and account.is_file() and account.stat().st_mtime >= self._stale_before
 
     def _make(self, source: Source, table: Path) -> None:
-        scratch = table.with_suffix(".partial")  # renamed when whole, so that no run reads half a file
+        scratch = atomic.staging(self._folder, table.name)
         report = Report(name=source.name, skips_bad_rows=self._config.skip_bad_rows)
         workers = self._config.preprocessing_num_workers or 1
         examples = encode_all(self._encoder, source.records(self._encoder.by_line), report, workers)
@@ -65,9 +70,8 @@ class Cache:
                     writer.write_batch(to_batch(batch))
                     report.digest = digest(batch, report.digest)
             report.require_examples()
-            scratch.replace(table)
-            scratch.write_text(report.model_dump_json(), encoding="utf-8")
-            scratch.replace(table.with_suffix(".json"))
+            atomic.publish(scratch, table)
+            atomic.write(table.with_suffix(".json"), report.model_dump_json())
         finally:
             scratch.unlink(missing_ok=True)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any
 
 import datasets
@@ -13,7 +13,7 @@ import pyarrow
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """`trained[i]` says that `ids[i]` is a target, predicted from `ids[:i]`. The first token never is."""
+    """`loss_mask[i]` says that `ids[i]` is a target, predicted from `ids[:i]`. The first token never is."""
 
     ids: list[int]
     loss_mask: list[bool]
@@ -28,7 +28,7 @@ class TokenSequence:
 
     @property
     def labels(self) -> list[int]:
-        return [token if trained else -100 for token, trained in zip(self.ids, self.loss_mask, strict=True)]
+        return [token if has_loss else -100 for token, has_loss in zip(self.ids, self.loss_mask, strict=True)]
 
     def cut(self, length: int) -> "TokenSequence":
         return TokenSequence(self.ids[:length], self.loss_mask[:length])
@@ -36,11 +36,16 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """One unit of a batch. `row` is the data row that it came from, or starts in, counted from 0."""
+    """An example is one unit of a batch. A subclass adds the fields that its stage needs.
 
-    row: int
+    The fields of an example that an encoder makes must hold JSON values, because it is cached.
+    """
+
+    index: int  # of the record that it came from or starts in, counted from 0
     sequences: list[TokenSequence]
-    extras: dict[str, Any] = field(default_factory=dict)  # whatever else the stage needs, as JSON
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__] = cls
 
     @property
     def tokens(self) -> int:
@@ -50,11 +55,32 @@ class Example:
     def targets(self) -> int:
         return sum(sum(sequence.loss_mask) for sequence in self.sequences)
 
+    def parts(self) -> Sequence["Example"]:
+        """Returns the parts that may go into different micro-batches. A loss sees each part whole."""
+        return [Example(self.index, [sequence]) for sequence in self.sequences]
+
+
+_KINDS = {"Example": Example}
+
+
+@dataclass(frozen=True)
+class Comparison(Example):
+    """A comparison holds each distinct completion of a preference record once."""
+
+    pairs: list[list[int]]  # the indices of a chosen and a rejected sequence
+
+    def parts(self) -> Sequence[Example]:
+        return [self]
+
+
+def _further_fields(example: Example) -> str:
+    return json.dumps({each.name: getattr(example, each.name) for each in fields(example)[2:]}, default=str)
+
 
 def digest(examples: Iterable[Example], earlier: str = "") -> str:
-    """Of all that is trained on, going on from the digest of the `earlier` examples."""
+    """Hashes all that is trained on, going on from the digest of the `earlier` examples."""
     for example in examples:
-        content = hashlib.sha256((earlier + json.dumps(example.extras, default=str)).encode())
+        content = hashlib.sha256((earlier + _further_fields(example)).encode())
         for sequence in example.sequences:
             content.update(array("i", sequence.ids).tobytes() + bytes(sequence.loss_mask))
         earlier = content.hexdigest()
@@ -62,7 +88,7 @@ def digest(examples: Iterable[Example], earlier: str = "") -> str:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the common prefix."""
+    """Returns the length of the common prefix."""
     size = min(len(first), len(second))
     if first[:size] == second[:size]:  # the usual case, at the speed of C
         return size
@@ -74,35 +100,39 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 SCHEMA = pyarrow.schema(
     {
-        "row": pyarrow.int64(),
+        "kind": pyarrow.string(),
+        "index": pyarrow.int64(),
         "length": pyarrow.int64(),
         "ids": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
-        "trained": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
-        "extras": pyarrow.large_string(),
+        "loss_mask": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
+        "fields": pyarrow.large_string(),
     }
 )
 
 
-def to_examples(rows: Sequence[Mapping[str, Any]]) -> list[Example]:
-    return [
-        Example(row["row"], list(map(TokenSequence, row["ids"], row["trained"])), json.loads(row["extras"]))
-        for row in rows
-    ]
+def to_row(example: Example) -> dict[str, Any]:
+    return {
+        "kind": type(example).__name__,
+        "index": example.index,
+        "length": example.tokens,
+        "ids": [sequence.ids for sequence in example.sequences],
+        "loss_mask": [sequence.loss_mask for sequence in example.sequences],
+        "fields": _further_fields(example),
+    }
+
+
+def from_row(row: Mapping[str, Any]) -> Example:
+    sequences = list(map(TokenSequence, row["ids"], row["loss_mask"]))
+    return _KINDS[row["kind"]](row["index"], sequences, **json.loads(row["fields"]))
+
+
+def to_examples(rows: Iterable[Mapping[str, Any]]) -> list[Example]:
+    return list(map(from_row, rows))
+
+
+def to_batch(examples: Sequence[Example]) -> pyarrow.RecordBatch:
+    return pyarrow.RecordBatch.from_pylist(list(map(to_row, examples)), SCHEMA)
 
 
 def to_dataset(examples: Sequence[Example]) -> datasets.Dataset:
     return datasets.Dataset(pyarrow.Table.from_batches([to_batch(examples)]))
-
-
-def to_batch(examples: Sequence[Example]) -> pyarrow.RecordBatch:
-    rows = [
-        {
-            "row": example.row,
-            "length": example.tokens,
-            "ids": [sequence.ids for sequence in example.sequences],
-            "trained": [sequence.loss_mask for sequence in example.sequences],
-            "extras": json.dumps(example.extras, default=str),
-        }
-        for example in examples
-    ]
-    return pyarrow.RecordBatch.from_pylist(rows, SCHEMA)

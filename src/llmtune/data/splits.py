@@ -12,7 +12,7 @@ import datasets
 import numpy
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.config.options import Config
+from llmtune.config.data_options import DataConfig
 from llmtune.data.cache import Cache
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import digest, to_dataset
@@ -48,7 +48,7 @@ def hold_out(
 
 
 def mix(
-    sets: Sequence[datasets.Dataset], names: Sequence[str], config: Config, seed: int
+    sets: Sequence[datasets.Dataset], names: Sequence[str], config: DataConfig, seed: int
 ) -> datasets.Dataset:
     """Interleaved, each set has exactly its share, and is spread evenly over an epoch."""
     joined = datasets.concatenate_datasets([each for each in sets if len(each)])
@@ -88,7 +88,7 @@ class Splits:
         return max(report.longest for report in self.train_reports + self.eval_reports)
 
 
-def eval_set_names(config: Config) -> list[str]:
+def eval_set_names(config: DataConfig) -> list[str]:
     """The held-out examples come first. A lone set without a name is called ""."""
     if not config.val_size:
         return list(config.eval_dataset)
@@ -97,14 +97,14 @@ def eval_set_names(config: Config) -> list[str]:
     return [HELD_OUT, *(name or "set" for name in config.eval_dataset)] if config.eval_dataset else [""]
 
 
-def first_row(config: Config, by_line: bool = False, for_training: bool = True) -> dict[str, Any]:
+def first_record(config: DataConfig, by_line: bool = False, for_training: bool = True) -> dict[str, Any]:
     """A look at the data, for choices that must be made before it is tokenized."""
     records = open_source(config.dataset[0], config, for_training).records(by_line)
     return next((record.fields for record in records if record.fields), {})
 
 
 def prepare_splits(
-    config: Config, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int, began: float
+    config: DataConfig, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int, began: float
 ) -> Splits:
     """`began` is when the job did, as a Unix time."""
     # Every source is opened first, so that a wrong name is not reported after a long tokenization.
@@ -134,7 +134,7 @@ def prepare_splits(
     return Splits(train, named, reports, [report for _, report in evaluation], digests, stream)
 
 
-def require_named_columns(config: Config, reports: Sequence[Report]) -> None:
+def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None:
     found = list(dict.fromkeys(name for report in reports for name in report.columns + report.unused_columns))
     used = {name for report in reports for name in report.columns}
     for usual, column in named_columns(config).items():
@@ -143,12 +143,12 @@ def require_named_columns(config: Config, reports: Sequence[Report]) -> None:
                 f"--{usual}_column {column} names no column. There are: {', '.join(found)}."
                 + did_you_mean(column, found)
             )
-        if column not in used and not config.is_online:  # which takes only the prompt of what it is given
+        if column not in used and not config.reads_only_prompts:
             raise UsageError(f"--{usual}_column has no effect on rows of {', '.join(sorted(used))}.")
 
 
 def _start_stream(
-    sources: list[Source], encoder: Encoder, config: Config, seed: int
+    sources: list[Source], encoder: Encoder, config: DataConfig, seed: int
 ) -> tuple[Stream, datasets.Dataset | None]:
     """The held-out rows are the first, since a random choice would need all of the data."""
     rows, held_out = int(config.val_size), None
@@ -159,5 +159,5 @@ def _start_stream(
         report.require_examples()
         for warning in report.warnings():
             logger.warning("%s", warning)
-    order = None if config.trainer.get("train_sampling_strategy") == "sequential" else seed
+    order = None if config.keeps_order else seed
     return Stream(sources, encoder, config.buffer_size, order, rows, config.skip_bad_rows), held_out

@@ -1,7 +1,6 @@
 """Examples from data of any size, made as they are needed and with no end."""
 
 import itertools
-import json
 import logging
 import random
 from collections import deque
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llmtune.data.encoders.encoder import Encoder, encode_all
-from llmtune.data.examples import Example, digest
+from llmtune.data.examples import Example, digest, from_row, to_row
 from llmtune.data.readers.records import Record
 from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
@@ -159,6 +158,5 @@ class Stream:
 
 
 def _as_if_cached(example: Example, first_row: int) -> Example:
-    """Through JSON, so that a stage gets the same types from a stream as from the cache."""
-    extras = json.loads(json.dumps(example.extras, default=str))
-    return Example(first_row + example.row, example.sequences, extras)
+    """Passes an example through JSON, so that a stage gets the same types from a stream as from the cache."""
+    return from_row(to_row(example) | {"index": first_row + example.index})

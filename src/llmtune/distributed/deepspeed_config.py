@@ -11,11 +11,9 @@ from typing import Any
 from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
 from pydantic import ValidationError
 
-from llmtune.config.options import Config
+from llmtune.config.trainer_flags import examples_per_process
 from llmtune.config.yaml_files import TEMPLATES, read_mapping
 from llmtune.errors import UsageError, did_you_mean
-from llmtune.models.placement import runs_on_cpu
-from llmtune.training.arguments import examples_per_process
 
 _SAME_SETTING = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -42,22 +40,21 @@ def presets() -> list[str]:
     return sorted(path.stem for path in TEMPLATES.glob("zero*.json"))
 
 
-def with_deepspeed(config: Config) -> Config:
-    """Its `deepspeed` flag is then the JSON itself, and what only the JSON said is in the flags too."""
-    given = config.trainer.get("deepspeed")
+def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
+    """Returns the flags, in which `deepspeed` is the JSON itself, joined by what only the JSON said."""
+    flags, given = dict(flags), flags.get("deepspeed")
     if not given and not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
-        return config
+        return flags
     if importlib.util.find_spec("deepspeed") is None:
         raise UsageError("--deepspeed needs its package: pip install deepspeed")
     # DeepSpeed's own calls raise these at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    if runs_on_cpu(config):
+    if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # read on import; it would take any GPU that is here
     settings = _read(given) if given else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`
     settings.pop("steps_per_print", None)
-    _refuse_conflicts(settings, config)
+    _refuse_conflicts(settings, flags)
     _check_zero_section(settings.setdefault("zero_optimization", {}))
-    flags = dict(config.trainer)
     for key, flag in _SAME_SETTING.items():
         *sections, name = key.split(".")
         if sections[:1] == ["optimizer"] and "optimizer" not in settings:
@@ -81,7 +78,7 @@ def with_deepspeed(config: Config) -> Config:
     settings["zero_optimization"].setdefault("stage", 0)
     # Otherwise accelerate swaps any optimizer for DeepSpeed's Adam, which also needs a compiler.
     settings.setdefault("zero_force_ds_cpu_optimizer", False)
-    return config.model_copy(update={"trainer": flags | {"deepspeed": settings}})
+    return flags | {"deepspeed": settings}
 
 
 def _read(given: str | dict[str, Any]) -> dict[str, Any]:
@@ -111,19 +108,14 @@ def _check_zero_section(section: Any) -> None:
         raise UsageError(f"{key} in --deepspeed is wrong: {problem['msg']}.") from None
 
 
-def _refuse_conflicts(settings: dict[str, Any], config: Config) -> None:
+def _refuse_conflicts(settings: dict[str, Any], flags: dict[str, Any]) -> None:
     for section, remedy in _REFUSED_SECTIONS.items():
         if isinstance(values := settings.pop(section, None), dict) and values.get("enabled", True) is True:
             raise UsageError(f"The section {section} in --deepspeed is not supported: {remedy}.")
     for section, flag in _SECTION_REPLACES.items():
-        if section in settings and flag in config.trainer:
+        if section in settings and flag in flags:
             raise UsageError(f"--{flag} has no effect with the section {section} in --deepspeed. Remove one.")
-        if section in settings and config.stage == "ppo":
-            raise UsageError(
-                f"The section {section} in --deepspeed would give the critic the policy's learning rate. "
-                f"Remove it, and use --{flag}."
-            )
-    optimizer = config.trainer.get("optim", "adamw_torch")
+    optimizer = flags.get("optim", "adamw_torch")
     if _NEEDS_WHOLE_WEIGHTS.search(optimizer):
         raise UsageError(f"--optim {optimizer} needs whole weights, which --deepspeed does not give it.")
     if settings.get("zero_force_ds_cpu_optimizer") and not optimizer.startswith("adamw_torch"):

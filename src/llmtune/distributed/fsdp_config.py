@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.options import Config
 from llmtune.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
@@ -19,11 +18,11 @@ _REFUSED = {
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
-def with_fsdp(config: Config) -> Config:
-    """Afterwards `fsdp_config` holds the settings themselves, and only those that take effect."""
-    flags = dict(config.trainer)
+def with_fsdp(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags, in which `fsdp_config` holds the settings themselves, if they take effect."""
+    flags = dict(given)
     if not flags.get("fsdp"):
-        return config
+        return flags
     optimizer = flags.get("optim", "adamw_torch")
     if optimizer not in _OPTIMIZERS:
         raise UsageError(
@@ -46,7 +45,7 @@ def with_fsdp(config: Config) -> Config:
         )
     if used := {name: value for name, value in settings.items() if name in _USED}:
         flags["fsdp_config"] = used
-    return config.model_copy(update={"trainer": flags})
+    return flags
 
 
 def asks_for_offload(flags: dict[str, Any]) -> bool:

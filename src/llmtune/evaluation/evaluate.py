@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.config.requests import CHOICE_TASKS
 from llmtune.errors import UsageError
 from llmtune.evaluation.items import CONFIDENCE, Item, intervals
@@ -16,7 +16,7 @@ from llmtune.evaluation.tasks.loss import LossTask
 from llmtune.evaluation.tasks.preference import PreferenceTask
 from llmtune.evaluation.tasks.task import Task
 from llmtune.runs.output import Output
-from llmtune.serving.model import OF_LABELS, Model
+from llmtune.serving.model import Model
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def run(request: Request) -> dict[str, Any]:
     tasks = [_task(request, models[0])]
     for other in models[1:]:
         if isinstance(tasks[0], LossTask):
-            _align_losses(models[0], other)
+            _require_same_vocabulary(models[0], other)
         tasks.append(_task(request, other))
     output = request.output_file and Output(request.output_file, tasks[0].files)
 
@@ -81,7 +81,7 @@ def run(request: Request) -> dict[str, Any]:
 def _task(request: Request, model: Model) -> Task:
     name = request.task[0]
     if name == "preference" and not model.source.gives_scores:
-        if not model.config.reward_model:
+        if not model.rewards.reward_model:
             raise UsageError(
                 f"{model.name} is no reward model. To have its answers scored, add --reward_model."
             )
@@ -92,7 +92,7 @@ def _task(request: Request, model: Model) -> Task:
     return own.get(name, HarnessTask)(request, model)
 
 
-def _align_losses(model: Model, other: Model) -> None:
+def _require_same_vocabulary(model: Model, other: Model) -> None:
     """A loss is for each token, so both must be given the same ones."""
     vocabulary, others = (each.source.tokenizer.get_vocab() for each in (model, other))
     if not (vocabulary.items() <= others.items() or others.items() <= vocabulary.items()):
@@ -100,8 +100,6 @@ def _align_losses(model: Model, other: Model) -> None:
             f"--compare {other.name} has another vocabulary, so its loss for each token cannot be compared. "
             "Use another --task."
         )
-    for name in ("cutoff_len", "add_eos_token", *OF_LABELS):
-        setattr(other.config, name, getattr(model.config, name))
 
 
 def _common(done: Sequence[list[Item]]) -> list[list[Item]]:

@@ -1,5 +1,6 @@
 """Holds generated answers against reference answers: ROUGE, BLEU and exact match."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -16,6 +17,10 @@ _HAN = regex.compile(r"\p{Han}")
 _CHINESE_SHARE = 0.05  # of the references; an English set may quote a few characters
 _NUMBER = r"-?\$?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+|(?<=\d))"
 _GSM8K = re.compile(rf"####\s*({_NUMBER})(?![.,/]?\d)")
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # exp overflows beyond that
 
 
 class AnswerMetrics:

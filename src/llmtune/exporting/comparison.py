@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.data.formats.layouts import Chat
+from llmtune.distributed.precision import cast
 from llmtune.distributed.sharding import layers_of
-from llmtune.models.placement import cast
 from llmtune.models.value_head import ValueHead
 
 CHATS = [

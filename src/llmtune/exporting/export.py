@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from llmtune.config.export_options import ExportConfig
+from llmtune.config.command_options import ExportConfig
+from llmtune.config.model_options import LoaderConfig
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
 from llmtune.exporting.comparison import Difference
@@ -18,7 +19,7 @@ from llmtune.models.loading.locations import read_json
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import find_value_head
-from llmtune.runs.card import Card, figures, published_base
+from llmtune.runs.card import Card, as_text, published_base
 from llmtune.runs.upload import Upload
 from llmtune.training import terminal
 
@@ -39,7 +40,7 @@ def run(config: ExportConfig) -> Path:
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:
         terminal.say(f"Uploaded to {upload.send(files)}")
-    elif source.stage != "rm":
+    elif not source.is_reward_model:
         terminal.say(f"To serve it:\n  {shlex.join(['transformers', 'serve', config.export_dir])}", "bold")
     return target
 
@@ -48,7 +49,7 @@ def _open(config: ExportConfig, target: Path) -> ModelSource:
     if not isinstance(config.model_name_or_path, str):
         raise UsageError("An export takes the name of a run or a model, not a model in memory.")
     check_device("export_device", config.export_device)
-    source = open_model(config)
+    source = open_model(config.part(LoaderConfig))
     Start(merged=source.adapters).refuse_to_merge(into_quantized=False)
     if source.origin and Path(source.origin.name).is_relative_to(target):
         raise UsageError("--export_dir would replace the model that is exported. Choose another.")
@@ -56,8 +57,8 @@ def _open(config: ExportConfig, target: Path) -> ModelSource:
         raise UsageError("--merge_into has no effect: the run did not quantize its base.")
     if config.quantization_bit and not source.adapters:
         raise UsageError("--quantization_bit says what an adapter was trained on. No export is quantized.")
-    if source.stage == "rm":
-        find_value_head(source, config)
+    if source.is_reward_model:
+        find_value_head(source)
     return source
 
 
@@ -95,9 +96,11 @@ def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str]
     base = " at ".join(filter(None, (source.origin.name, source.origin.revision)))
     sections = {
         "Export": {"base": base, **facts},
-        "Results": figures(read_json(source.location, "train_results.json", config)),
+        "Results": as_text(read_json(source.location, "train_results.json", config)),
         "Data and settings": {
             name: str(value) for name, value in source.run.items() if name not in _OF_ONE_MACHINE
         },
     }
-    Card(source.stage, published_base(source, config), is_export=True).write(staged, sections)
+    Card(source.stage, published_base(source), is_export=True, gives_scores=source.is_reward_model).write(
+        staged, sections
+    )

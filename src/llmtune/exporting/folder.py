@@ -8,9 +8,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from llmtune import atomic
 from llmtune.config.yaml_files import EXPORT_RECORD, read_mapping
 from llmtune.errors import UsageError, first_line
-from llmtune.runs import atomic
 
 
 def refuse_to_replace(target: Path, overwrite: bool) -> None:

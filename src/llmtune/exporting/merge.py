@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from llmtune.distributed.precision import cast
 from llmtune.exporting.reward import as_classifier
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.adapters import merge_all
@@ -12,14 +13,13 @@ from llmtune.models.loading.loader import load_base
 from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.quantization import dequantize
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
-from llmtune.models.placement import cast
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     source, config = trained.source, trained.config
-    model = load_base(source, config, trained.placement, trained.dtype)
+    model = load_base(source, trained.placement, trained.dtype)
     if source.is_quantized:
         dequantize(model)
     # In the wider of the two types, so that each sum is rounded only once.
@@ -30,7 +30,7 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
 
     model.generation_config = generation_config(source, [])
     if stops := source.stops:  # some servers read them here
-        model.config.eos_token_id = stops if stops[1:] else stops[0]
+        model.config.eos_token_id = stops if len(stops) > 1 else stops[0]
     if trained.is_reward:
         model = as_classifier(model, trained.value_head(model), trained.renderer)
     model.save_pretrained(folder, max_shard_size=int(config.export_size * 1e9))

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from llmtune.config.export_options import ExportConfig
+from llmtune.config.command_options import ExportConfig
 from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.distributed.precision import Precision
 from llmtune.exporting.comparison import CHATS, outputs, sample_ids
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.placement import Placement, Precision
+from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead, find_value_head
 
 
@@ -23,7 +24,7 @@ class Trained:
 
     @property
     def is_reward(self) -> bool:
-        return self.source.stage == "rm"
+        return self.source.is_reward_model
 
     @property
     def placement(self) -> Placement:
@@ -50,10 +51,8 @@ class Trained:
     def outputs(self, tuned: bool = True) -> Tensor:
         """With its adapters unmerged, and its weights quantized if they were."""
         source = self.source if tuned else replace(self.source, adapters=())
-        model = load_frozen(source, self.config, self.placement, self.dtype)
+        model = load_frozen(source, self.placement, self.dtype)
         return outputs(model, self.rows, self.value_head(model) if self.is_reward else None)
 
     def value_head(self, model: PreTrainedModel) -> ValueHead:
-        head = ValueHead(model)
-        head.load(find_value_head(self.source, self.config))
-        return head
+        return ValueHead(model, find_value_head(self.source))

@@ -16,8 +16,8 @@ from llmtune.models.scorer import Scorer
 
 def may_replay(scorer: Scorer) -> bool:
     """Only the flash kernels read a plan's lengths on the device, and the weights must stay in place."""
-    used = scorer.kernels_used.keys()
-    return scorer.fuses and bool(used) and used <= {FLASH_ATTN.name, TORCH_FLASH.name}
+    used = scorer.paths.kernels_used.keys()
+    return scorer.placement.allows_fusing and bool(used) and used <= {FLASH_ATTN.name, TORCH_FLASH.name}
 
 
 class ReplayedCache(KVCache):

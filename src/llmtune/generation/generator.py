@@ -18,8 +18,7 @@ from llmtune.generation.sampling import Decoding, Draft, extend
 from llmtune.kernels.comparison import TOLERANCE, problem_of
 from llmtune.kernels.logprobs import from_logits
 from llmtune.models.loading.rope import positions, rope_of
-from llmtune.models.methods.prefix import has_prefix, prefix_length
-from llmtune.models.modules import without_peft
+from llmtune.models.modules import has_prefix, prefix_length, without_peft
 from llmtune.models.scorer import Scorer, Scores
 
 logger = logging.getLogger(__name__)
@@ -170,7 +169,7 @@ class Generator:
     @functools.cached_property
     def _takes_rows(self) -> bool:
         """Whether decoding from packed rows gives what the model gives by itself."""
-        if not self.scorer.kernels:
+        if not self.scorer.paths.kernels:
             return False
         if problem := problem_of(self._check_rows):
             logger.warning("This model generates from padded batches, not from packed rows: %s.", problem)

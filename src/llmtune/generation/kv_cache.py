@@ -29,8 +29,8 @@ class KVCache:
         for group, row in zip(groups, rows, strict=True):
             starts, first = row.positions.split([each.targets for each in group]), self._store.used
             for example, start, end, *last in zip(group, starts, row.ends, *self._read(row), strict=True):
-                self._places[example.row, : example.tokens] = first + torch.cat([start, end[None]])
-                hidden[example.row], logits[example.row] = last
+                self._places[example.index, : example.tokens] = first + torch.cat([start, end[None]])
+                hidden[example.index], logits[example.index] = last
         self.hidden = torch.stack([hidden[number] for number in range(len(prompts))])
         self.logits = torch.stack([logits[number] for number in range(len(prompts))])
         self._store.gives_all = True

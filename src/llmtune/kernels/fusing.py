@@ -126,8 +126,11 @@ def _formula_of(module: nn.Module) -> type[nn.Module] | None:
             (name, value if isinstance(value, int | float | str | None) else _OPAQUE)
             for name, value in own.items()
         )
-        candidates = (formula for formula, parts in _FORMULAS.items() if parts <= own.keys())
-        _verdicts[module] = next(filter(partial(_computes_like, type(module), attributes), candidates), None)
+        candidates: Iterable[Any] = (formula for formula, parts in _FORMULAS.items() if parts <= own.keys())
+        kind: Any = type(module)
+        _verdicts[module] = next(
+            (each for each in candidates if _computes_like(kind, attributes, each)), None
+        )
     return _verdicts[module]
 
 

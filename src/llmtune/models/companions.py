@@ -1,44 +1,51 @@
-"""The models that stand beside the trained one: a reference, a reward model, a critic.
+"""Builds the models that stand beside the trained one: a reference, a reward model, a critic.
 
 Each is a module tree of its own that holds the same tensors for the weights that it has in common with the
 policy. So memory is shared, and there is no active adapter to switch or to forget to switch back.
 """
 
 import filecmp
+from dataclasses import dataclass
 from pathlib import Path
 
 from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel
 
-from llmtune.config.options import Config
 from llmtune.distributed.sharding import copy_tree
 from llmtune.models.loading.adapters import load_all
-from llmtune.models.loading.lineage import plan_start
 from llmtune.models.loading.loader import frozen
 from llmtune.models.loading.locations import Location
 from llmtune.models.loading.quantization import quantization_states
 from llmtune.models.loading.rope import rope_of
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.methods.lora import rewrites_base
-from llmtune.models.methods.prefix import has_prefix
-from llmtune.models.methods.stacking import token_ids
+from llmtune.models.methods.stacking import rewrites_base, token_ids
+from llmtune.models.modules import has_prefix
+from llmtune.models.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Holds the loaded model, with what its companions must know to share its weights."""
+
+    scorer: Scorer
+    source: ModelSource
+    has_merged: bool  # an earlier adapter into its base
 
 
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
-    """The model as it is now. Only the weights that training will change are copied."""
+    """Returns the model as it is now. Only the weights that training will change are copied."""
     shared = [weight for weight in lm.parameters() if not weight.requires_grad]
     return copy_tree(lm, keep=[*shared, *quantization_states(lm)]).requires_grad_(False).eval()
 
 
-def can_share(
-    source: ModelSource, policy: PreTrainedModel, policy_source: ModelSource, config: Config
-) -> bool:
-    """Whether `source` is an adapter that gives its own outputs on the policy's copy of the base."""
-    if not (isinstance(policy, PeftModel) and source.adapters and source.base and policy_source.base):
+def can_share(source: ModelSource, policy: Policy) -> bool:
+    """Tells whether `source` is an adapter that gives its own outputs on the policy's copy of the base."""
+    lm, policy_source = policy.scorer.lm, policy.source
+    if not (isinstance(lm, PeftModel) and source.adapters and source.base and policy_source.base):
         return False
-    own, other = policy.active_peft_config, source.adapters[-1].config
+    own, other = lm.active_peft_config, source.adapters[-1].config
     return (
-        not plan_start(policy_source.adapters, config).merged
+        not policy.has_merged
         and not any(rewrites_base(each) or getattr(each, "bias", "none") != "none" for each in (own, other))
         # What the policy has changed in the base is harmless where the adapter brings its own.
         and _replaced(own) <= _replaced(other)

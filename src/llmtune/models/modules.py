@@ -17,6 +17,14 @@ def without_peft(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def has_prefix(model: nn.Module) -> bool:
+    return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
+
+
+def prefix_length(model: PreTrainedModel | PeftModel) -> int:
+    return model.active_peft_config.num_virtual_tokens if has_prefix(model) else 0
+
+
 def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """All of them, but for the towers of a multimodal model, which no text reaches."""
     named = dict(model.named_modules())

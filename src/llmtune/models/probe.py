@@ -3,12 +3,15 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from llmtune import compat
 from llmtune.data.batches import MIN_SHARED, pad
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.sharding import gathering_in_backward, runnable
@@ -19,9 +22,9 @@ from llmtune.kernels.comparison import TOLERANCE, check_liger, problem_of, prove
 from llmtune.kernels.fusing import liger_operators
 from llmtune.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.kernels.packed_attention import CannotPack
-from llmtune.models.methods.prefix import has_prefix
-from llmtune.models.modules import other_layer_types
-from llmtune.models.scorer import Scorer
+from llmtune.models.modules import has_prefix, other_layer_types
+from llmtune.models.placement import Placement
+from llmtune.models.scorer import FastPaths, Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -29,98 +32,90 @@ PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."  # w
 _NO_LOGITS = "This model's logits are not finite, or do not come from its output embeddings."
 
 
-def choose_paths(scorer: Scorer, ids: Sequence[int], pack: bool) -> str:
-    """Sets the scorer's head and kernels, and returns the choice in words. `ids` are any real tokens."""
-    device, precision, was_training = scorer.placement.device, scorer.placement.precision, scorer.training
-    scorer.eval()
+def choose_paths(lm: PreTrainedModel | PeftModel, placement: Placement, ids: Sequence[int]) -> FastPaths:
+    """Returns the fast paths on which this model gives its own results. `ids` are any real tokens."""
+    device, precision, was_training = placement.device, placement.precision, lm.training
+    lm.eval()
     try:
-        with runnable(scorer), gathering_in_backward(), scorer.autocast():
-            probe = _Probe(scorer, ids, TOLERANCE[precision.compute])
-            probe.choose_head()
-            *faster, portable = kernel_choices(scorer.placement.attention, device, precision.compute)
-            scorer.kernels, scorer.liger = (), ()
-            if (
-                pack
-                and not has_prefix(scorer.lm)
-                and probe.try_kernels(portable, "Padding instead of packing")
-            ):
+        with runnable(lm), gathering_in_backward(), precision.autocast(device):
+            probe = _Probe(lm, placement, ids)
+            paths = FastPaths(chunked_head=probe.chunked_head())
+            *faster, portable = kernel_choices(placement.attention, device, precision.compute)
+            if placement.packing and not has_prefix(lm):
+                paths = probe.with_kernels(paths, portable, "Padding instead of packing")
+            if paths.kernels:
                 for kernels in faster:
-                    probe.choose_kernels(kernels)
-                path = f"packed, with {' and '.join(scorer.kernels_used)}"
+                    paths = probe.with_flash_kernels(paths, kernels)
             else:
-                probe.check_padding()
-                path = f"padded, with the model's {scorer.config._attn_implementation} attention"
-            if scorer.placement.liger and liger.runs_on(device):
-                probe.choose_operators()
-            return f"{path}; Liger's {', '.join(scorer.liger)}" if scorer.liger else path
+                probe.check_padding(paths)
+            return probe.with_liger(paths) if placement.liger and liger.runs_on(device) else paths
     finally:
-        scorer.train(was_training)
+        lm.train(was_training)
 
 
 class _Probe:
-    def __init__(self, scorer: Scorer, ids: Sequence[int], tolerance: float) -> None:
-        self.scorer, self.tolerance, self.device = scorer, tolerance, scorer.lm.device
+    """Each `with_` method returns the paths with one more, or as they were if that one fails."""
+
+    def __init__(self, lm: PreTrainedModel | PeftModel, placement: Placement, ids: Sequence[int]) -> None:
+        self.lm, self.placement = lm, placement
         text = list(itertools.islice(itertools.cycle(ids), 3 * MIN_SHARED))
-        # Two sequences that share a prefix, and one that shares nothing.
+        # Two sequences share a prefix, and one shares nothing.
         prefix, other = text[: MIN_SHARED + 2], [1 - min(text[0], 1), *text[:MIN_SHARED:-1]]
         sequences = [text[: 2 * MIN_SHARED], prefix + text[-4:], other]
         self.examples = [Example(0, [TokenSequence.labelled(ids)]) for ids in sequences]
-        self.row = pad([example.sequences[0] for example in self.examples]).to(self.device)
+        self.batch = pad([example.sequences[0] for example in self.examples]).to(lm.device)
         self.hidden, self.expected = self._stock()
 
     @torch.no_grad()
-    def choose_head(self) -> None:
-        layer = self.scorer.lm.get_output_embeddings()
-        head = ChunkedHead.of(layer, self.scorer.config)
-        if not (head and self._agrees(head(layer, self.hidden, self.row.targets, 1.0, False)[0])):
-            logger.warning("This model's output head cannot run in chunks, so it needs more memory.")
-            head = None
-        self.scorer.chunked_head = head
+    def chunked_head(self) -> ChunkedHead | None:
+        layer = self.lm.get_output_embeddings()
+        head = ChunkedHead.of(layer, self.lm.config)
+        if head and self._agrees(head(layer, self.hidden, self.batch.targets, 1.0, False)[0]):
+            return head
+        logger.warning("This model's output head cannot run in chunks, so it needs more memory.")
+        return None
 
     @torch.no_grad()
-    def check_padding(self) -> None:
-        if not self._agrees(self._score()):
+    def check_padding(self, paths: FastPaths) -> None:
+        if not self._agrees(self._score(paths)):
             raise UsageError(_NO_LOGITS)
 
-    def try_kernels(self, kernels: Sequence[Kernel], instead: str) -> bool:
-        """Gives the scorer these attention kernels, unless the whole model goes wrong with them."""
-        scorer = self.scorer
-        earlier = scorer.kernels, scorer.kernels_used
-        scorer.kernels, scorer.kernels_used = kernels, {}
-        if problem := problem_of(self.check_packing):
+    def with_kernels(self, paths: FastPaths, kernels: Sequence[Kernel], instead: str) -> FastPaths:
+        tried = replace(paths, kernels=kernels, kernels_used={})
+        if problem := problem_of(partial(self.check_packing, tried)):
             logger.warning("%s for this model: %s.", instead, problem)
-            scorer.kernels, scorer.kernels_used = earlier
-        return not problem
+        return paths if problem else tried
 
-    def choose_kernels(self, kernels: Sequence[Kernel]) -> None:
-        """Each kind of layer that the last pass saw gets the first of these that is right for it."""
-        scorer, placement = self.scorer, self.scorer.placement
-        kinds = {kind for kinds in scorer.kernels_used.values() for kind in kinds}
-        proven = proven_kernels(kernels, kinds, placement.device, placement.precision.compute)
-        self.try_kernels(proven, "Not using flash kernels")
-        if placement.attention == "fa2" and FLASH_ATTN.name not in scorer.kernels_used:
+    def with_flash_kernels(self, paths: FastPaths, kernels: Sequence[Kernel]) -> FastPaths:
+        """Gives each kind of layer the first of these kernels that is right for it."""
+        kinds = {kind for kinds in paths.kernels_used.values() for kind in kinds}
+        proven = proven_kernels(kernels, kinds, self.placement.device, self.placement.precision.compute)
+        paths = self.with_kernels(paths, proven, "Not using flash kernels")
+        if self.placement.attention == "fa2" and FLASH_ATTN.name not in paths.kernels_used:
             logger.warning("--flash_attn fa2 has no effect: flash-attn takes no layer of this model.")
+        return paths
 
-    def choose_operators(self) -> None:
-        """Turns on Liger's operators one at a time, so that a faulty one costs only itself."""
-        scorer = self.scorer
-        for name in liger_operators(scorer.lm):
-            earlier, scorer.liger = scorer.liger, (*scorer.liger, name)
-            if problem := problem_of(partial(self._check_operator, name)):
+    def with_liger(self, paths: FastPaths) -> FastPaths:
+        """Adds Liger's operators one at a time, so that a faulty one costs only itself."""
+        for name in liger_operators(self.lm):
+            tried = replace(paths, liger=(*paths.liger, name))
+            if problem := problem_of(partial(self._check_operator, name, tried)):
                 logger.warning("Not using Liger's %s: %s.", name, problem)
-                scorer.liger = earlier
+            else:
+                paths = tried
+        return paths
 
     @torch.no_grad()
-    def _check_operator(self, name: str) -> None:
-        check_liger(name, self.hidden.shape[-1], self.device, self.scorer.placement.precision.compute)
-        if not self._agrees(self._score()):
+    def _check_operator(self, name: str, paths: FastPaths) -> None:
+        check_liger(name, self.hidden.shape[-1], self.lm.device, self.placement.precision.compute)
+        if not self._agrees(self._score(paths)):
             raise ArithmeticError("the model gave other results with it")
 
-    def check_packing(self) -> None:
-        config = self.scorer.config.get_text_config()
+    def check_packing(self, paths: FastPaths) -> None:
+        config = self.lm.config.get_text_config()
         if odd := other_layer_types(config):
             raise CannotPack(f"it has {' and '.join(sorted(odd))} layers")
-        if not self.scorer.lm._can_set_attn_implementation() or getattr(config, "alibi", False):
+        if not compat.can_replace_attention(self.lm) or getattr(config, "alibi", False):
             raise CannotPack("its attention cannot be replaced")
 
         embedded: list[Tensor] = []
@@ -129,50 +124,53 @@ class _Probe:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()  # some models scale their embeddings in place
 
-        with self.scorer.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-            logprobs = self._score()
-        if not self.scorer.kernels_used:
-            raise CannotPack("it has no attention that takes a row's plan")
-        kinds = itertools.chain(*self.scorer.kernels_used.values())
+        with self.lm.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+            logprobs = self._score(paths)
+        if not paths.kernels_used:
+            raise CannotPack("it has no attention that takes a packed micro-batch")
+        kinds = itertools.chain(*paths.kernels_used.values())
         if _has_window(config) and not any("window" in kind.features for kind in kinds):
             raise CannotPack("its sliding window is only in its mask")
         if not self._agrees(logprobs):
             raise CannotPack("packed and separate sequences gave different results")
-        self._check_isolation(logprobs, embedded[0])
+        self._check_isolation(Scorer(self.lm, self.placement, paths), logprobs, embedded[0])
 
-    def _check_isolation(self, logprobs: Tensor, embedded: Tensor) -> None:
+    def _check_isolation(self, scorer: Scorer, logprobs: Tensor, embedded: Tensor) -> None:
         """A leak too small to tell from rounding still has a gradient, which is otherwise exactly zero."""
-        row = self.scorer.lay_out(self.examples)
-        # A causal layer leaks into later tokens, so the sequence at the row's end has all others to fear.
-        last, targets = int(row.ends.argmax()), [example.targets for example in self.examples]
-        with self.scorer.fast_paths():
+        batch = scorer.lay_out(self.examples)
+        # A causal layer leaks into later tokens, so the last sequence is exposed to all the others.
+        last, targets = int(batch.ends.argmax()), [example.targets for example in self.examples]
+        with scorer.fast_paths():
             (gradient,) = torch.autograd.grad(logprobs.split(targets)[last].sum(), embedded)
-        gradient[0, row.positions.split(targets)[last]] = 0
+        gradient[0, batch.positions.split(targets)[last]] = 0
         if gradient.nan_to_num(0, 0, 0).any():
             raise CannotPack("packed sequences influence each other")
 
     @torch.no_grad()
     def _stock(self) -> tuple[Tensor, Tensor]:
-        """The head's input and the log-probabilities at the targets, as the model gives them by itself."""
-        lm, row, caught = self.scorer.lm, self.row, list[Tensor]()
+        """Returns the head's input and the targets' log-probabilities, as the model gives them by itself."""
+        lm, batch, caught = self.lm, self.batch, list[Tensor]()
         with lm.get_output_embeddings().register_forward_pre_hook(lambda _, args: caught.append(args[0])):
-            logits = lm(**self.scorer.inputs(row), use_cache=False).logits
-        if len(caught) != 1 or caught[0].shape[:-1] != row.input_ids.shape:
+            logits = lm(
+                input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False
+            ).logits
+        if len(caught) != 1 or caught[0].shape[:-1] != batch.input_ids.shape:
             raise UsageError(_NO_LOGITS)
-        hidden, logits = (each.flatten(0, 1).to(self.device)[row.positions] for each in (caught[0], logits))
-        if not (expected := from_logits(logits, row.targets)[0]).isfinite().all():
+        hidden, logits = (each.flatten(0, 1).to(lm.device)[batch.positions] for each in (caught[0], logits))
+        if not (expected := from_logits(logits, batch.targets)[0]).isfinite().all():
             raise UsageError(_NO_LOGITS)
         return hidden, expected
 
-    def _score(self) -> Tensor:
-        with self.scorer.fast_paths():
-            return self.scorer(self.scorer.lay_out(self.examples)).logprobs
+    def _score(self, paths: FastPaths) -> Tensor:
+        scorer = Scorer(self.lm, self.placement, paths)
+        with scorer.fast_paths():
+            return scorer(scorer.lay_out(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
         if logprobs.shape != self.expected.shape:
             return False
-        difference = (logprobs - self.expected).abs().mean()
-        return bool(difference <= self.tolerance * self.expected.abs().mean().clamp(min=1))
+        difference, size = (logprobs - self.expected).abs().mean(), self.expected.abs().mean().clamp(min=1)
+        return bool(difference <= TOLERANCE[self.placement.precision.compute] * size)
 
 
 def _has_window(config: PreTrainedConfig) -> bool:

@@ -16,8 +16,9 @@ from llmtune.models import value_head
 from llmtune.models.loading.lineage import HOLDS, Adapter
 from llmtune.models.loading.locations import Location
 from llmtune.models.methods import stacking
-from llmtune.models.methods.lora import rewrites_base, sparing_experts
-from llmtune.models.methods.prefix import has_prefix
+from llmtune.models.methods.lora import sparing_experts
+from llmtune.models.methods.stacking import rewrites_base
+from llmtune.models.modules import has_prefix
 from llmtune.models.scorer import Scorer
 
 CRITIC = "critic.safetensors"

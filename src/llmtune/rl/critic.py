@@ -6,61 +6,62 @@ from dataclasses import replace
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from llmtune.config.options import Config
-from llmtune.models.companions import frozen_copy
+from llmtune.config.stage_options import PpoConfig
+from llmtune.distributed.precision import cast
+from llmtune.models.companions import Policy, frozen_copy
 from llmtune.models.loading.adapters import merged
-from llmtune.models.loading.source import ModelSource
-from llmtune.models.methods.prefix import has_prefix
-from llmtune.models.methods.tuning import add_method
-from llmtune.models.placement import cast
+from llmtune.models.methods.method import Method
+from llmtune.models.modules import has_prefix
 from llmtune.models.scorer import Scorer
 from llmtune.models.value_head import ValueHead, starting_value_head
-from llmtune.rl.rewards.base import Reward
 from llmtune.rl.rewards.model import RewardModel
+from llmtune.rl.rewards.weighted import RewardSources
+from llmtune.training.stage import Context
 
 logger = logging.getLogger(__name__)
 
 
-def add_critic(policy: Scorer, source: ModelSource, config: Config, reward: Reward) -> str:
-    """Returns what it is, in words."""
+def with_critic(
+    policy: Policy, config: PpoConfig, context: Context, rewards: RewardSources
+) -> tuple[Scorer, str]:
+    """Returns a scorer that gives values too, and a description of its critic."""
+    scorer = policy.scorer
     if config.critic == "shared":
-        policy.value_head = starting_value_head(policy.lm, source, config)
-        return "a value head on the policy"
+        head = starting_value_head(scorer.lm, policy.source, context.stage)
+        return scorer.variant(value_head=head), "a value head on the policy"
 
-    if isinstance(reward, RewardModel) and reward.source.reads_ids_of(source):
-        like_policy = replace(reward.source, quantization=source.quantization)
-        critic, origin = reward.build(like_policy, policy.placement, policy, source)[0], "the reward model"
-        assert critic.value_head is not None
-        if config.ppo_score_norm and critic.value_head.spread:  # it is to predict normalised scores
-            critic.value_head.weight.data /= critic.value_head.spread.std or 1.0
-        if config.reward_weights and config.reward_weights[0] < 0:
-            critic.value_head.weight.data.neg_()
+    reward = (*rewards.models, *rewards.functions)[0]
+    if isinstance(reward, RewardModel) and reward.source.reads_ids_of(policy.source):
+        like_policy = replace(reward.source, quantization=policy.source.quantization)
+        start, origin = reward.build(like_policy, scorer.placement, policy)[0], "the reward model"
+        assert start.value_head is not None
+        if config.ppo_score_norm and (stats := start.value_head.score_stats):  # it predicts normalised scores
+            start.value_head.weight.data /= stats.std or 1.0
+        if rewards.weights[0] < 0:
+            start.value_head.weight.data.neg_()
     else:
         logger.warning("The critic starts from the policy: %s is no rm run with its vocabulary.", reward.name)
-        critic, origin = Scorer(frozen_copy(policy.lm), policy.placement), "the policy"
-        critic.take_paths_of(policy)
-        critic.value_head, critic.values_only = ValueHead(policy.lm), True
+        head, origin = ValueHead(scorer.lm), "the policy"
+        start = Scorer(
+            frozen_copy(scorer.lm), scorer.placement, scorer.paths, value_head=head, values_only=True
+        )
 
-    critic.lm = _trainable(critic.lm, source, config)
-    if has_prefix(critic.lm) or not (policy.kernels and critic.kernels):
-        policy.kernels = critic.kernels = ()  # the two take the same rows
-    cast(
-        (weight for weight in critic.lm.parameters() if weight.requires_grad),
-        policy.placement.precision.master,
-    )
-    policy.critic = critic
-    return f"its own {'adapter' if isinstance(critic.lm, PeftModel) else 'model'}, started from {origin}"
+    lm = _trainable(start.lm, context.method)
+    cast((weight for weight in lm.parameters() if weight.requires_grad), scorer.placement.precision.master)
+    paths, own_paths = scorer.paths, start.paths
+    if has_prefix(lm) or not (paths.kernels and own_paths.kernels):
+        paths, own_paths = paths.padded(), own_paths.padded()  # the two take the same micro-batches
+    words = f"its own {'adapter' if isinstance(lm, PeftModel) else 'model'}, started from {origin}"
+    return scorer.variant(paths=paths, critic=start.variant(lm=lm, paths=own_paths)), words
 
 
-def _trainable(
-    lm: PreTrainedModel | PeftModel, source: ModelSource, config: Config
-) -> PreTrainedModel | PeftModel:
-    """By the policy's method, unless it has an adapter that can be trained on."""
+def _trainable(lm: PreTrainedModel | PeftModel, method: Method) -> PreTrainedModel | PeftModel:
+    """Applies the policy's method, unless the model has an adapter that can be trained further."""
     if has_prefix(lm):
         lm.active_peft_config.inference_mode = False
         lm.prompt_encoder.requires_grad_(True)
-    elif isinstance(lm, PeftModel) and config.trains_adapter:
+    elif isinstance(lm, PeftModel) and method.trains_adapter:
         lm.set_requires_grad(lm.active_adapter, True)
     else:
-        lm = add_method(merged(lm) if isinstance(lm, PeftModel) else lm, source, config)
+        lm = method.apply(merged(lm) if isinstance(lm, PeftModel) else lm)
     return lm

@@ -8,7 +8,6 @@ from pathlib import Path
 import yaml
 from huggingface_hub.repocard import metadata_load
 
-from llmtune.config.model_options import ModelOptions
 from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import ModelSource
@@ -35,12 +34,13 @@ class Card:
     is_adapter: bool = False
     quantization: Quantization | None = None  # that it was trained under, and should be loaded with
     is_export: bool = False
+    gives_scores: bool = False
     closing: Sequence[int] = ()  # the tokens up to a reward model's score, where its template writes none
 
     def write(self, folder: Path, sections: Mapping[str, Mapping[str, str]]) -> None:
         metadata = {
             "library_name": "peft" if self.is_adapter else "transformers",
-            "pipeline_tag": "text-classification" if self.stage == "rm" else "text-generation",
+            "pipeline_tag": "text-classification" if self.gives_scores else "text-generation",
             "tags": ["llmtune", *filter(None, [self.stage])],
             **({"base_model": self.base} if self.base else {}),
         }
@@ -58,8 +58,8 @@ class Card:
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
     def _usage(self) -> str:
-        is_classifier = self.stage == "rm" and self.is_export
-        by_head = self.stage == "rm" and not self.is_export
+        is_classifier = self.gives_scores and self.is_export
+        by_head = self.gives_scores and not self.is_export
         kind = "AutoModelForSequenceClassification" if is_classifier else "AutoModelForCausalLM"
         imports, names, options = [], ["AutoTokenizer"], ""
         if self.quantization and self.quantization.from_mxfp4:
@@ -93,7 +93,7 @@ class Card:
         )
 
 
-def published_base(source: ModelSource, options: ModelOptions) -> str | None:
+def published_base(source: ModelSource) -> str | None:
     """A base that is a run, or is kept in one, passes on the name in that run's card."""
     if source.origin and source.origin.revision:
         return source.origin.name
@@ -101,15 +101,15 @@ def published_base(source: ModelSource, options: ModelOptions) -> str | None:
     if not run or run.get("train_from_scratch"):
         return None
     # A checkpoint has no card. Only a model of the Hub has a revision.
-    return base_in_card(source, options) or (run["model_name_or_path"] if run.get("model_revision") else None)
+    return base_in_card(source) or (run["model_name_or_path"] if run.get("model_revision") else None)
 
 
-def base_in_card(source: ModelSource, options: ModelOptions) -> str | None:
-    card = source.location and find_file(source.location, "README.md", options)
+def base_in_card(source: ModelSource) -> str | None:
+    card = source.location and find_file(source.location, "README.md", source.options)
     return (metadata_load(card) or {}).get("base_model") if card else None
 
 
-def figures(metrics: Mapping[str, float]) -> dict[str, str]:
+def as_text(metrics: Mapping[str, float]) -> dict[str, str]:
     return {name: f"{value:.5g}" for name, value in metrics.items()}
 
 

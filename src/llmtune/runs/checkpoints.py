@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from llmtune.runs import atomic
+from llmtune import atomic
 
 logger = logging.getLogger(__name__)
 
 PATTERN = "checkpoint-[0-9]*"
-RECORD = "checkpoint.json"
+RECORD, TRAINER_STATE, OBJECTIVE = "checkpoint.json", "trainer_state.json", "objective.safetensors"
 
 
 class Incomplete(Exception):
@@ -22,11 +22,12 @@ class Incomplete(Exception):
 
 class Checkpoint(BaseModel):
     path: Path = Field(exclude=True)
+    format_version: int = 1  # the first did not record it
     step: int
     has_optimizer: bool
     overwrote: bool  # the command that made it had --overwrite_output_dir
     identity: dict[str, Any]  # all that a resumed run must have in common with this one
-    progress: dict[str, Any]  # llmtune's own state, beside the Trainer's
+    progress: dict[str, Any]  # llmtune's own state, beside trainer_state.json
     serial: int = 0  # after going back to an earlier checkpoint, the highest step is not the newest
     sizes: dict[str, int] = {}
 

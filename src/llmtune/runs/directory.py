@@ -10,8 +10,8 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from llmtune.config.model_options import ModelOptions
-from llmtune.config.yaml_files import MANIFEST, as_manifest, is_run, read_settings
+from llmtune import atomic
+from llmtune.config.yaml_files import MANIFEST, RESULTS, as_manifest, is_run, read_settings
 from llmtune.distributed.sharding import reshard, whole_on_host
 from llmtune.errors import UsageError
 from llmtune.models import value_head
@@ -21,18 +21,18 @@ from llmtune.models.loading.locations import Location
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
-from llmtune.runs import atomic, checkpoints
+from llmtune.runs import checkpoints, logs
+from llmtune.runs.charts import PLOT
+from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.kept_base import settle_base
-from llmtune.runs.plot import PLOT
 
 logger = logging.getLogger(__name__)
 
-ROLLOUTS, SAMPLES, REPORT = "rollouts.jsonl", "samples.txt", "report.html"
-_RESULTS = "train_results.json"  # written last, so it marks a run as finished
+SAMPLES, REPORT = "samples.txt", "report.html"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 # What an upload sends: no checkpoint, and nothing that quotes the data.
 _SHAREABLE = (
-    _RESULTS,
+    RESULTS,
     *_WEIGHTS,
     *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
     *(value_head.FILE, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
@@ -41,7 +41,8 @@ _SHAREABLE = (
 )
 _WRITTEN = (
     *_SHAREABLE,
-    *(CRITIC, PREFIX_ENCODER, ROLLOUTS, checkpoints.PATTERN, SAMPLES, REPORT, "runs/*/events.out.tfevents.*"),
+    *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT),
+    *(logs.ROLLOUTS, logs.METRICS, "runs/*/events.out.tfevents.*"),
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )
 
@@ -51,7 +52,7 @@ class RunDirectory:
 
     def __init__(self, path: str, overwrite: bool, writes: bool) -> None:
         self.path, self.writes, self._overwrite = Path(path).resolve(), writes, overwrite
-        self.is_finished = (self.path / _RESULTS).exists()
+        self.is_finished = (self.path / RESULTS).exists()
         self._base: Location | None = None
         self._earlier: Sequence[Adapter] = ()
         self._published: list[str] = []
@@ -87,24 +88,25 @@ class RunDirectory:
                         "Choose another."
                     )
 
-    def begin(self, settings: Mapping[str, Any], samples: str, continues: bool) -> None:
-        """Call when nothing but training is left to fail, because this removes the run that was here."""
+    def begin(self, settings: Mapping[str, Any], samples: str, start: Checkpoint | None) -> None:
+        """Removes the run that was here, unless it continues. Call this when only training can fail."""
         if not self.writes:
             return
+        continues = start and start.is_in(self.path)
         # A damaged checkpoint may still hold weights that are worth having.
         spared = [] if self._overwrite else checkpoints.folders(self.path)
-        for path in _find(self.path, [_RESULTS] if continues else _WRITTEN):
+        for path in _find(self.path, [RESULTS] if continues else _WRITTEN):
             if path not in spared:
                 atomic.remove(path)
         atomic.write(self.path / MANIFEST, as_manifest(settings))
         atomic.write(self.path / SAMPLES, samples)
+        if start:
+            logs.rewind_rollouts(self.path, start.step)
 
-    def settle_base(
-        self, model: PreTrainedModel | PeftModel, source: ModelSource, options: ModelOptions, is_changed: bool
-    ) -> None:
+    def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
         self._earlier = source.adapters
         if isinstance(model, PeftModel):
-            self._base = settle_base(self.path, model, source, options, is_changed, self.writes)
+            self._base = settle_base(self.path, model, source, is_changed, self.writes)
 
     def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
         """A model to start another run from. Every rank must call this, since the weights may be sharded."""
@@ -123,7 +125,7 @@ class RunDirectory:
         for path in sorted(staged.iterdir()):
             atomic.publish(path, self.path / path.name)
         if results is not None:
-            atomic.write(self.path / _RESULTS, json.dumps(results, indent=2) + "\n")
+            atomic.write(self.path / RESULTS, json.dumps(results, indent=2) + "\n")
 
     def shareable(self) -> list[str]:
         """Of a run that has been published. A model's own code and tokenizer files have any names."""
@@ -132,7 +134,7 @@ class RunDirectory:
 
 def unfinished_settings(path: Path) -> dict[str, Any]:
     """Empty unless the folder holds a run that has yet to finish."""
-    return read_settings(path / MANIFEST) if is_run(path) and not (path / _RESULTS).exists() else {}
+    return read_settings(path / MANIFEST) if is_run(path) and not (path / RESULTS).exists() else {}
 
 
 def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -1,62 +1,90 @@
 """Writes a run's report: one page with no script and no outside file, in which all text is escaped."""
 
-import json
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from transformers import TrainerState
 
+from llmtune import atomic
 from llmtune.config.yaml_files import MANIFEST, TEMPLATES, read_settings
 from llmtune.errors import first_line
-from llmtune.runs import atomic, charts
-from llmtune.runs.directory import REPORT, ROLLOUTS, SAMPLES
+from llmtune.runs import charts, logs
+from llmtune.runs.directory import REPORT, SAMPLES, RunDirectory
 from llmtune.runs.samples import printable
 from llmtune.secrecy import redact
 
 logger = logging.getLogger(__name__)
 
 _NOT_CHARTED = ("step", "epoch", "runtime", "samples_per_second", "steps_per_second", "num_input_tokens_seen")
-_STEPS_WITH_COMPLETIONS, _MOST_CHARACTERS = 8, 20_000
+_STEPS_WITH_COMPLETIONS, _MOST_CHARACTERS, _PAIRS_SHOWN = 8, 20_000, 512
+
+
+@dataclass
+class PairScores:
+    """Keeps the latest scores of chosen and rejected completions, for the report's histograms."""
+
+    trained: list[list[float]] = field(default_factory=list)
+    held_out: list[list[float]] = field(default_factory=list)
+    evaluated_at: int | None = None  # the step
+
+    def add_trained(self, pairs: list[list[float]]) -> None:
+        self.trained = (self.trained + pairs)[-_PAIRS_SHOWN:]
+
+    def add_held_out(self, pairs: list[list[float]], step: int) -> None:
+        other_sets = self.held_out if step == self.evaluated_at else []
+        self.held_out, self.evaluated_at = (other_sets + pairs)[-_PAIRS_SHOWN:], step
+
+    def histograms(self) -> list[charts.Chart]:
+        titles = {
+            "scores of the last pairs trained on": self.trained,
+            f"scores of held-out pairs at step {self.evaluated_at}": self.held_out,
+        }
+        return [
+            charts.histograms(title, dict(zip(("chosen", "rejected"), zip(*pairs, strict=True), strict=True)))
+            for title, pairs in titles.items()
+            if pairs
+        ]
 
 
 @dataclass(frozen=True)
 class Report:
-    run: Path
+    directory: RunDirectory
+    state: TrainerState
     facts: Mapping[str, str]
     warnings: Sequence[str]  # about the data
     headline: Sequence[str]  # the metrics to chart first
     eval_prefixes: Mapping[str, str]  # by the name of their set
+    pair_scores: PairScores
 
-    def write(
-        self,
-        state: TrainerState,
-        distributions: Mapping[str, Mapping[str, Sequence[float]]],
-        results: Mapping[str, str] | None = None,
-    ) -> None:
+    def write(self, results: Mapping[str, str] | None = None) -> None:
         """Writes the page anew. It calls the run unfinished until there are results to show."""
+        if self.directory.writes:
+            with atomic.saving(run := self.directory.path):
+                atomic.write(run / REPORT, self._render(run, results).encode(errors="backslashreplace"))
+
+    def _render(self, run: Path, results: Mapping[str, str] | None) -> str:
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
         environment.finalize = lambda value: _shown(value) if type(value) is str else value
-        curves = [charts.curves(*each) for each in self._curves(state.log_history).items()]
-        histograms = [charts.histograms(*each) for each in distributions.items()]
-        page = environment.from_string((TEMPLATES / REPORT).read_text(encoding="utf-8")).render(
-            name=self.run.name,
-            state=state,
+        curves = [charts.curves(*each) for each in self._curves(self.state.log_history).items()]
+        histograms = self.pair_scores.histograms()
+        return environment.from_string((TEMPLATES / REPORT).read_text(encoding="utf-8")).render(
+            name=run.name,
+            state=self.state,
             results=results,
             facts=self.facts,
             warnings=self.warnings,
             charts=_drawn((*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :])),
             colours=charts.COLOURS,
-            completions=_completions(self.run / ROLLOUTS),
-            samples=_samples(self.run / SAMPLES),
-            settings={name: str(value) for name, value in read_settings(self.run / MANIFEST).items()},
+            completions=_completions(run / logs.ROLLOUTS),
+            samples=_samples(run / SAMPLES),
+            settings={name: str(value) for name, value in read_settings(run / MANIFEST).items()},
         )
-        atomic.write(self.run / REPORT, page.encode(errors="backslashreplace"))
 
     def _curves(self, history: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, list[charts.Point]]]:
         """Returns each metric's points in training and on each evaluation set."""
@@ -103,8 +131,7 @@ def _samples(path: Path) -> str:
 def _completions(journal: Path) -> dict[int, list[dict[str, Any]]]:
     """Returns the logged completions of a few steps, evenly spread from the first to the last."""
     by_step = defaultdict(list)
-    for line in journal.read_bytes().split(b"\n")[:-1] if journal.exists() else ():
-        entry = json.loads(line)
+    for entry in logs.read(journal):
         by_step[entry["step"]].append(entry)
     steps, most = sorted(by_step), _STEPS_WITH_COMPLETIONS
     shown = [steps[place * (len(steps) - 1) // (most - 1)] for place in range(most)] if steps else []

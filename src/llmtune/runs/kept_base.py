@@ -6,7 +6,7 @@ from pathlib import Path
 
 from peft import PeftModel
 
-from llmtune.config.model_options import ModelOptions
+from llmtune import atomic
 from llmtune.config.yaml_files import EXPORT_RECORD, is_run
 from llmtune.distributed import ranks
 from llmtune.distributed.sharding import whole_on_host
@@ -14,14 +14,11 @@ from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.locations import Location, weight_files
 from llmtune.models.loading.source import ModelSource
-from llmtune.runs import atomic
 
 logger = logging.getLogger(__name__)
 
 
-def settle_base(
-    run: Path, model: PeftModel, source: ModelSource, options: ModelOptions, is_changed: bool, writes: bool
-) -> Location:
+def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bool, writes: bool) -> Location:
     """Returns where the adapter's base is found. Every rank must call this."""
     if not (reason := _reason_to_keep(source, is_changed)):
         assert source.base is not None
@@ -35,7 +32,7 @@ def settle_base(
             if writes:
                 model.get_base_model().save_pretrained(staged, state_dict=base_weights(model))
     elif writes:
-        _link(source, options, staged)
+        _link(source, staged)
     if writes:
         atomic.publish(staged, kept)
     return Location(str(kept))
@@ -56,11 +53,11 @@ def _reason_to_keep(source: ModelSource, is_changed: bool) -> str | None:
     return None
 
 
-def _link(source: ModelSource, options: ModelOptions, target: Path) -> None:
+def _link(source: ModelSource, target: Path) -> None:
     """A hard link costs no space, and outlives the overwriting of a run, which never writes into a file."""
     assert source.base is not None
     source.config.save_pretrained(target)
-    weights = weight_files(source.base, options)
+    weights = weight_files(source.base, source.options)
     folder = weights[0].parent
     for file in (*weights, *folder.glob("generation_config.json"), *folder.glob("*.py")):
         if not (target / file.name).exists():

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from llmtune.atomic import SCRATCH
 from llmtune.errors import UsageError
-from llmtune.runs.atomic import SCRATCH
 
 _FILE = ".llmtune.lock"
 

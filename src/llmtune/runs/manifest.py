@@ -1,27 +1,26 @@
-"""The resolved settings that a run saves, which run again from any directory."""
+"""Resolves the settings that a run saves, so that they run again from any directory."""
 
 import glob
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.model_options import HubOptions
-from llmtune.config.options import GROUPS, Config, LoraOptions
+from llmtune.config.data_options import DataConfig
+from llmtune.config.declaration import Saved
+from llmtune.config.options import Config
+from llmtune.config.trainer_flags import NEVER_SAVED
+from llmtune.config.tuning_options import LoraOptions
 from llmtune.data.chat.templates import built_in_names
 from llmtune.data.readers.sources import data_folder, is_in_data_folder
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.loading.source import ModelSource
-
-# These say what to do with one directory once; they are no part of the recipe.
-_ONE_TIME = {"overwrite_output_dir", "overwrite_cache", "resume_from_checkpoint", "local_rank"}
 
 
 def resolved_settings(
     config: Config, source: ModelSource, chosen: Mapping[str, Any], is_new_adapter: bool
 ) -> dict[str, Any]:
     """`chosen` is what the run decided where the user did not. Objects in memory are left out."""
-    groups = [group for group in GROUPS if config.uses(group)]
-    settings = {name: getattr(config, name) for group in groups for name in group.model_fields} | dict(chosen)
+    settings, data = config.in_effect() | dict(chosen), config.for_data()
 
     if not is_new_adapter:
         settings = {name: value for name, value in settings.items() if name not in LoraOptions.model_fields}
@@ -29,19 +28,14 @@ def resolved_settings(
         settings["lora_alpha"] = config.alpha
     if source.quantization:
         settings |= source.quantization.settings()
-    if uses_4_bits(config, source.quantization):
-        settings["quantize_experts"] = quantizes_experts(config)
+    if uses_4_bits(source.options, source.quantization):
+        settings["quantize_experts"] = quantizes_experts(source.options)
     parts = [*(adapter.at for adapter in source.adapters), source.origin]
     given = (at for at in parts if at and source.in_memory is None and at.name == config.model_name_or_path)
     settings["model_revision"] = next((at.revision for at in given), config.model_revision)
     settings["adapter_name_or_path"] = [_lasting(name) for name in config.adapter_name_or_path]
 
-    for name in (
-        "model_name_or_path",
-        "tokenizer_name_or_path",
-        "template",
-        "ref_model",
-    ):
+    for name in ("model_name_or_path", "tokenizer_name_or_path", "template", "ref_model"):
         if name != "template" or config.template not in built_in_names():
             settings[name] = _lasting(settings.get(name))
     if isinstance(deepspeed := settings.get("deepspeed"), str):
@@ -49,17 +43,17 @@ def resolved_settings(
     settings["reward_model"] = one_or_all([_lasting(name) for name in config.reward_model])
     functions = [_lasting_function(each) for each in config.reward_function]
     settings["reward_function"] = one_or_all(functions) if all(functions) else None
-    settings["dataset_dir"] = data_folder(config)
+    settings["dataset_dir"] = data_folder(data)
     for name in ("output_dir", "cache_dir", "logging_dir", "dataset_dir"):
         settings[name] = settings[name] and str(Path(settings[name]).resolve())
-    training = [_lasting_data(spec, config) for spec in config.dataset]
-    evaluation = {name: _lasting_data(spec, config) for name, spec in config.eval_dataset.items()}
+    training = [_lasting_data(spec, data) for spec in config.dataset]
+    evaluation = {name: _lasting_data(spec, data) for name, spec in config.eval_dataset.items()}
     settings["dataset"] = training if all(training) else None
     settings["eval_dataset"] = evaluation if all(evaluation.values()) else None
-    left_out = {*_ONE_TIME, *HubOptions.model_fields, "hub_token"}
-    # These are refused where they have no effect, so they are saved only where they were given.
-    left_out |= {"buffer_size", "ds3_gather_for_generation"} - config.model_fields_set
-    left_out |= {"num_train_epochs"} if config.streaming else set()
+    left_out = {*NEVER_SAVED, "num_train_epochs"} if config.streaming else set(NEVER_SAVED)
+    for name, marker in config.marked(Saved).items():
+        if marker is Saved.NEVER or name not in config.model_fields_set:
+            left_out.add(name)
     return {
         name: value
         for name, value in settings.items()
@@ -68,7 +62,7 @@ def resolved_settings(
 
 
 def one_or_all(values: list[Any]) -> Any:
-    return values if values[1:] else next(iter(values), None)
+    return values if len(values) > 1 else next(iter(values), None)
 
 
 def _lasting_function(given: Any) -> str | None:
@@ -78,7 +72,7 @@ def _lasting_function(given: Any) -> str | None:
     return f"{_lasting(file)}:{name}"
 
 
-def _lasting_data(spec: Any, config: Config) -> str | None:
+def _lasting_data(spec: Any, config: DataConfig) -> str | None:
     if isinstance(spec, str) and is_in_data_folder(spec, config):
         return spec
     return str(Path(spec).absolute()) if isinstance(spec, str) and glob.has_magic(spec) else _lasting(spec)

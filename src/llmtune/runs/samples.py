@@ -27,7 +27,7 @@ def spans(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> It
     for example in examples:
         for sequence in example.sequences:
             labels = f", {sum(sequence.loss_mask)} trained" * bool(example.targets)
-            yield f"--- row {example.row}: {len(sequence.ids)} tokens{labels}\n", False
+            yield f"--- record {example.index}: {len(sequence.ids)} tokens{labels}\n", False
             pairs = zip(sequence.ids, sequence.loss_mask, strict=True)
             for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
                 text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)

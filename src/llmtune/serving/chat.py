@@ -7,7 +7,7 @@ import sys
 from contextlib import redirect_stdout, suppress
 from typing import TextIO
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import Message, as_text
 from llmtune.data.readers.records import Record
@@ -49,7 +49,7 @@ class Conversation:
         self._renderer, self._longest = self._shaper.renderer, model.longest
         # The template may refuse the system prompt, which should show before the weights are loaded.
         self._prompt_for([{"role": "user", "content": "Hello"}], 0)
-        self._generator = Generator(model.load(), self._renderer.stops, decoding, 1, self._longest)
+        self._generator = Generator(model.load().scorer, self._renderer.stops, decoding, 1, self._longest)
 
     def reply(self, question: str) -> None:
         """What was written before a Ctrl-C stays in the history."""

@@ -3,13 +3,13 @@
 import random
 from collections.abc import Iterator
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.data.encoders.prompts import PromptEncoder
-from llmtune.data.splits import first_row
+from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
 from llmtune.generation.generator import Generator
 from llmtune.rl.rewards.base import Completion
-from llmtune.rl.rewards.loading import open_reward_models
+from llmtune.rl.rewards.weighted import RewardSources
 from llmtune.serving.decoding import choose_decoding
 from llmtune.serving.inputs import Rows
 from llmtune.serving.model import Model
@@ -19,37 +19,28 @@ DEFAULT_SEED = 42
 
 class Answering:
     def __init__(self, request: Request, model: Model, kind: type[PromptEncoder] = PromptEncoder) -> None:
-        self._request, self._model, config = request, model, model.config
-        shaper = model.use_template(first_row(config, by_line=True, for_training=False))
+        self._request, self._model = request, model
+        shaper = model.use_template(first_record(model.data, by_line=True, for_training=False))
         self._renderer, self._decoding = shaper.renderer, choose_decoding(request)
-        if config.reward_model[1:]:
+        if len(model.rewards.reward_model) > 1:
             raise UsageError("--reward_model takes one model here.")
-        if not config.reward_model:
+        if not model.rewards.reward_model:
             request.refuse(["reward_label"], "without a reward model")
-        self._judge = next(iter(open_reward_models(config, self._renderer)), None)
+        self._rewards = RewardSources(model.rewards, model.source, shaper)
         self._longest = model.longest
-        self.rows = Rows(config, kind(shaper, self._longest - 1))
+        self.rows = Rows(model.data, kind(shaper, self._longest - 1))
         model.facts |= {"data": str(self.rows), "decoding": str(self._decoding)}
 
     def batches(self) -> Iterator[list[tuple[Completion, float | None]]]:
         """In the order of the rows."""
-        model, request, scorer = self._model, self._request, self._model.load()
-        generator = Generator(
-            scorer, self._renderer.stops, self._decoding, request.generation_batch_size, self._longest
-        )
-        if self._judge:
-            self._judge.load(model.placement.moved(model.config.reward_model_device), scorer, model.source)
-        seed = DEFAULT_SEED if request.seed is None else request.seed
-        for batch in self.rows.batches(request.generation_batch_size):
-            seeds = [random.Random(f"{seed} row {each.row}").getrandbits(63) for each in batch]
-            answers = generator.answer([each.sequences[0].ids for each in batch], seeds, model.budget)
+        request, budget, policy = self._request, self._model.budget, self._model.load()
+        size, seed = request.generation_batch_size, DEFAULT_SEED if request.seed is None else request.seed
+        generator = Generator(policy.scorer, self._renderer.stops, self._decoding, size, self._longest)
+        reward = next(iter(self._rewards.load(policy).models), None)
+        for batch in self.rows.batches(size):
+            seeds = [random.Random(f"{seed} row {each.index}").getrandbits(63) for each in batch]
+            sampled = generator.answer([each.ids for each in batch], seeds, budget)
             made = [
-                Completion.of(each, ids, self._renderer) for each, ids in zip(batch, answers, strict=True)
+                Completion.of(each, ids, self._renderer) for each, ids in zip(batch, sampled, strict=True)
             ]
-            if self._judge:
-                scores = self._judge.score([self._judge.encode(each.chat) for each in made], model.budget)
-                yield list(zip(made, scores, strict=True))
-            else:
-                yield [(each, None) for each in made]
-        if self._judge:
-            del self._judge.model  # a model that is compared needs the room
+            yield list(zip(made, reward(made, None, budget) if reward else [None] * len(made), strict=True))

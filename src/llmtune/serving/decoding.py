@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.generation.sampling import Decoding
 
 _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")

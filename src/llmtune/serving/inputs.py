@@ -4,8 +4,9 @@ import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from llmtune.config.options import Config
+from llmtune.config.data_options import DataConfig
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import Example
 from llmtune.data.readers.sources import Source, open_source
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Rows:
-    def __init__(self, config: Config, encoder: Encoder) -> None:
+    def __init__(self, config: DataConfig, encoder: Encoder) -> None:
         self._config, self._encoder = config, encoder
         self._sources = [open_source(spec, config, for_training=False) for spec in config.dataset]
         self._reports = [
@@ -33,15 +34,15 @@ class Rows:
         self.count = sum(report.rows for report in self._reports)  # with those that gave no example
         self.files = [path for source in self._sources for path in source.paths]
 
-    def __iter__(self) -> Iterator[Example]:
-        """Each one's `row` counts on from one data set to the next."""
+    def __iter__(self) -> Iterator[Any]:
+        """Each one's `index` counts on from one data set to the next."""
         first = 0
         for source, report in zip(self._sources, self._reports, strict=True):
             for example in self._encode(source, report.blank()):
-                yield replace(example, row=first + example.row)
+                yield replace(example, index=first + example.index)
             first += report.rows
 
-    def batches(self, size: int) -> Iterator[list[Example]]:
+    def batches(self, size: int) -> Iterator[list[Any]]:
         examples = iter(terminal.counting(self, sum(report.examples for report in self._reports)))
         return iter(lambda: list(itertools.islice(examples, size)), [])
 

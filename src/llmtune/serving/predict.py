@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
+from llmtune.data.encoders.candidates import RankedCandidates
 from llmtune.plurals import counted
 from llmtune.runs.output import Output, as_line
 from llmtune.serving.completions import Answering
@@ -45,15 +46,15 @@ def run(request: Request) -> None:
 
 def _answers(work: Answering) -> Iterator[dict[str, Any]]:
     for answer, score in itertools.chain.from_iterable(work.batches()):
-        line = {"row": answer.prompt.row, "prediction": answer.text, "stopped": answer.stopped}
+        line = {"row": answer.prompt.index, "prediction": answer.text, "stopped": answer.stopped}
         yield line if score is None else line | {"score": score}
 
 
 def _scores(work: Scoring) -> Iterator[dict[str, Any]]:
     for example, scores in itertools.chain.from_iterable(work.batches()):
-        if not example.extras:
-            yield {"row": example.row, "score": scores[0]}
-        elif example.extras["is_list"]:
-            yield {"row": example.row, "scores": scores}
+        if not isinstance(example, RankedCandidates):
+            yield {"row": example.index, "score": scores[0]}
+        elif example.is_list:
+            yield {"row": example.index, "scores": scores}
         else:
-            yield {"row": example.row, "chosen_score": scores[0], "rejected_score": scores[1]}
+            yield {"row": example.index, "chosen_score": scores[0], "rejected_score": scores[1]}

@@ -3,20 +3,28 @@
 import itertools
 from collections.abc import Iterator
 
-from llmtune.config.inference_options import Request
-from llmtune.config.requests import DECODING, REWARD, TEMPLATE
+from llmtune.config.command_options import DecodingOptions, Request
+from llmtune.config.requests import TEMPLATE
+from llmtune.config.stage_options import RewardOptions
 from llmtune.data.chat.shaping import instructed
 from llmtune.data.encoders.candidates import CandidateEncoder
 from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
-from llmtune.rl.rewards.loading import as_judges
 from llmtune.rl.rewards.model import RewardModel
+from llmtune.rl.rewards.weighted import as_reward_models
 from llmtune.serving.inputs import Rows
 from llmtune.serving.model import Model
 
-_OF_A_POLICY = {*DECODING, *REWARD, *TEMPLATE, "max_source_length", "cutoff_len"} - {"generation_batch_size"}
+_OF_A_POLICY = {
+    *DecodingOptions.model_fields,
+    *RewardOptions.model_fields,
+    *TEMPLATE,
+    "max_source_length",
+    "cutoff_len",
+}
+_OF_A_POLICY -= {"generation_batch_size", "reward_label"}
 
 
 class Scoring:
@@ -25,21 +33,22 @@ class Scoring:
             _OF_A_POLICY, f"on {model.name}, a reward model, which reads whole chats as it was trained"
         )
         self._model, self._size = model, request.generation_batch_size
-        self._judge = as_judges([(model.name, model.source)], model.config)[0]
-        self._shaper = model.use_template() if isinstance(self._judge, RewardModel) else None
-        self.rows = Rows(model.config, CandidateEncoder(self._tokenize, only_pairs))
+        self._reward_model = as_reward_models([(model.name, model.source)], model.rewards, model.chat)[0]
+        self._shaper = model.use_template() if isinstance(self._reward_model, RewardModel) else None
+        self.rows = Rows(model.data, CandidateEncoder(self._tokenize, only_pairs))
         model.facts["data"] = str(self.rows)
 
     def batches(self) -> Iterator[list[tuple[Example, list[float]]]]:
         """In the order of the rows, each with a score for each of its answers."""
-        self._judge.load(self._model.placement)
+        loaded = self._reward_model.load(self._model.placement)
         for batch in self.rows.batches(self._size):
             rows = [sequence.ids for example in batch for sequence in example.sequences]
-            scores = iter(self._judge.score(rows, self._model.budget))
+            scores = iter(loaded.score(rows, self._model.budget))
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]
-        del self._judge.model  # a model that is compared needs the room
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:
-        config = self._model.config
+        config = self._model.chat
         shaped = self._shaper and self._shaper.shape(chat, record, report)
-        return self._judge.encode(shaped or instructed(chat, config.system_prompt, config.source_prefix))
+        return self._reward_model.encode(
+            shaped or instructed(chat, config.system_prompt, config.source_prefix)
+        )

@@ -1,27 +1,31 @@
-"""The dispatcher: a stage's name to its class."""
+"""Dispatches a run to its stage."""
 
-from llmtune.errors import UsageError, did_you_mean
-from llmtune.stages.dpo import DirectPreferenceOptimisation
-from llmtune.stages.grpo import GroupRelativePolicyOptimisation
-from llmtune.stages.ppo import ProximalPolicyOptimisation
-from llmtune.stages.pt import Pretraining
-from llmtune.stages.rm import RewardModelling
-from llmtune.stages.sft import SupervisedFineTuning
+from collections.abc import Sequence
+
+from transformers import TrainerCallback
+
+from llmtune.callbacks import Callback
+from llmtune.config.options import Config
+from llmtune.result import TrainResult
+from llmtune.stages.dpo import DpoStage
+from llmtune.stages.grpo import GrpoStage
+from llmtune.stages.hints import next_command
+from llmtune.stages.ppo import PpoStage
+from llmtune.stages.pt import PtStage
+from llmtune.stages.rm import RmStage
+from llmtune.stages.sft import SftStage
+from llmtune.training.run import run
 from llmtune.training.stage import Stage
 
 STAGES: dict[str, type[Stage]] = {
-    "pt": Pretraining,
-    "sft": SupervisedFineTuning,
-    "rm": RewardModelling,
-    "dpo": DirectPreferenceOptimisation,
-    "ppo": ProximalPolicyOptimisation,
-    "grpo": GroupRelativePolicyOptimisation,
+    "pt": PtStage,
+    "sft": SftStage,
+    "rm": RmStage,
+    "dpo": DpoStage,
+    "ppo": PpoStage,
+    "grpo": GrpoStage,
 }
 
 
-def find_stage(name: str) -> type[Stage]:
-    if name not in STAGES:
-        raise UsageError(
-            f"--stage must be one of {', '.join(STAGES)}, not {name}.{did_you_mean(name, STAGES)}"
-        )
-    return STAGES[name]
+def dispatch(config: Config, callbacks: Sequence[Callback | TrainerCallback]) -> TrainResult:
+    return run(STAGES[config.stage], config, callbacks, next_command)

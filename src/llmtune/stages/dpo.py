@@ -1,132 +1,147 @@
-"""DPO and its kin: an answer's log-probability is its reward, which should be higher for the better one."""
+"""Trains with DPO or one of its kin, in which a completion's log-probability is its reward."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from llmtune.config.options import Config
+from llmtune.config.stage_options import DpoConfig
 from llmtune.data.batches import tensor_like, to_device
-from llmtune.data.encoders.pairs import LabelledPairEncoder
-from llmtune.data.examples import Example
-from llmtune.data.splits import first_row
+from llmtune.data.encoders.pairs import LabelledComparison, LabelledPairEncoder
+from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
-from llmtune.models.loading.source import ModelSource
+from llmtune.models.companions import Policy
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.rl import preference_losses
+from llmtune.rl import losses
 from llmtune.rl.reference import Reference
 from llmtune.stages.pairwise import PairStage, by_pair
-from llmtune.training.stage import Loss
+from llmtune.training.objective import Loss, Metrics, Objective
+from llmtune.training.runtime import Runtime
+from llmtune.training.stage import Context, Setup
 
 _SIMPO_GAMMA = 0.5
 
 
-class DirectPreferenceOptimisation(PairStage):
+class DpoStage(PairStage):
     rates: ClassVar = {"lora": 5e-5, "full": 1e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
 
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        super().__init__(config, source)
-        self.require_policy()
-        kind, self.sft_weight = config.pref_loss, config.pref_ftx + (config.pref_loss == "orpo")
-        unless = f"--pref_loss {kind}" if kind in ("orpo", "simpo") else None
-        self.reference = Reference.if_needed(config, source, unless)
-        self._refuse_what_has_no_effect()
-        self.sources |= self.reference.sources if self.reference else {}
-        self.copies_policy = bool(self.reference)
-        shaper = self.use_template(first_row(config))
-        self.encoder = LabelledPairEncoder(shaper, self.cutoff_len, config.train_on_prompt)
-
-    def equip(self, scorer: Scorer) -> list[nn.Module]:
-        if not self.reference:
-            return []
-        self.facts["reference"] = self.reference.load(scorer)
-        return [self.reference.model]
-
-    def prepare(self, examples: list[Example]) -> list[Example]:
-        runtime, baselines = self.runtime, [[0.0] * len(each.sequences) for each in examples]
-        if reference := self.reference:
-            scored = runtime.spread(lambda own: reference.model.infer(own, runtime.budget), examples)
-            baselines = [
-                _sums(scores, [each]).tolist() for scores, each in zip(scored, examples, strict=True)
-            ]
-        # The sft term is a mean over tokens, and the trainer divides by pairs.
-        tokens = _lengths(examples, with_prompt=True)[:, 0]
-        batch = {"pairs_per_token": len(tokens) / tokens.sum().item()}
-        return [
-            replace(each, extras=each.extras | batch | {"reference": baseline})
-            for each, baseline in zip(examples, baselines, strict=True)
-        ]
-
-    def rewards(self, scores: Scores, examples: Sequence[Example]) -> Tensor:
-        sums = _sums(scores, examples)
-        baselines = tensor_like([value for each in examples for value in each.extras["reference"]], sums)
-        gains, is_mean = by_pair(sums - baselines, examples), self.config.pref_loss != "sigmoid"
-        return self.config.pref_beta * (
-            gains / to_device(_lengths(examples), gains.device) if is_mean else gains
-        )
-
-    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
-        config, rewards = self.config, self.rewards(scores, examples)
-        if config.pref_loss == "ipo":
-            losses = preference_losses.ipo(rewards, config.pref_beta)
-        elif config.pref_loss == "orpo":
-            losses = preference_losses.odds_ratio(rewards, config.pref_beta)
-        else:
-            gamma = _SIMPO_GAMMA if config.simpo_gamma is None else config.simpo_gamma
-            losses = preference_losses.sigmoid(
-                rewards, config.dpo_label_smoothing, gamma * (config.pref_loss == "simpo")
-            )
-        chosen, rejected = rewards.unbind(1)
-        surprise = -by_pair(_sums(scores, examples, with_prompt=True), examples)[:, 0]
-        tallies = {
-            "accuracy": chosen > rejected,
-            "margin": chosen - rejected,
-            "chosen_reward": chosen,
-            "rejected_reward": rejected,
-            "preference_loss": losses,
-            "sft_loss": surprise,
-            "chosen_tokens": to_device(_lengths(examples, with_prompt=True)[:, 0].float(), surprise.device),
-        }
-        total = losses + self.sft_weight * examples[0].extras["pairs_per_token"] * surprise
-        return Loss(total.sum(), {name: values.sum() for name, values in tallies.items()})
-
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        """The loss is made again from its parts, so that an evaluation's does not depend on its batches."""
-        figures = dict(means)
-        figures["sft_loss"] /= figures.pop("chosen_tokens")
-        return figures | {"loss": figures["preference_loss"] + self.sft_weight * figures["sft_loss"]}
-
-    def next_command(self, run: str) -> list[str]:
-        return ["--stage", "dpo", "--model_name_or_path", run, "--dataset", "MORE_PAIRS"]
-
-    def _refuse_what_has_no_effect(self) -> None:
-        config = self.config
+    def __init__(self, config: DpoConfig, context: Context) -> None:
+        super().__init__(config, context)
+        context.require_policy()
+        unless = f"--pref_loss {config.pref_loss}" if config.pref_loss in ("orpo", "simpo") else None
+        self._reference = reference = Reference.if_needed(config, context, unless)
         if config.dpo_label_smoothing and config.pref_loss in ("ipo", "orpo"):
             raise UsageError(f"--dpo_label_smoothing has no effect with --pref_loss {config.pref_loss}.")
         if config.simpo_gamma is not None and config.pref_loss != "simpo":
             raise UsageError("--simpo_gamma has no effect without --pref_loss simpo.")
-        if config.train_on_prompt and not self.sft_weight:
+        if config.train_on_prompt and not _sft_weight(config):
             raise UsageError("--train_on_prompt has no effect without --pref_ftx or --pref_loss orpo.")
-        if config.shift_attn and self.reference:
+        if context.method.config.shift_attn and reference:
             raise UsageError("--shift_attn cannot go with a reference, which has full attention.")
+        self.companions, self.copies_policy = reference.companions if reference else [], bool(reference)
+        self.shaper = context.open_shaper(config, first_record(context.data))
+        self.encoder = LabelledPairEncoder(self.shaper, context.cutoff_len, config.train_on_prompt)
+
+    def setup(self, policy: Policy) -> Setup:
+        if not self._reference:
+            return Setup(DirectPreference(self.config, None), policy.scorer)
+        reference, words = self._reference.load(policy.scorer)
+        return Setup(
+            DirectPreference(self.config, reference), policy.scorer, [reference], {"reference": words}
+        )
 
 
-def _sums(scores: Scores, examples: Sequence[Example], with_prompt: bool = False) -> Tensor:
-    """Each sequence's log-probability, of its answer alone or with any labels that its prompt has."""
+@dataclass(frozen=True)
+class PreparedComparison(LabelledComparison):
+    ref_logprobs: list[float]  # of each sequence's completion, or zeros if there is no reference
+    pairs_per_token: float  # in its batch, because the sft term is a mean over tokens and not over pairs
+
+
+class DirectPreference(Objective[PreparedComparison]):
+    """The loss is the mean over pairs of `--pref_loss`, plus a multiple of the sft loss on the chosen ones.
+
+    The rewards [pairs, 2] are beta (log p(y | x) - log p_ref(y | x)). Every loss but sigmoid divides them by
+    the completion's length. See Rafailov et al. (2023), https://arxiv.org/abs/2305.18290, and `rl.losses`.
+    """
+
+    def __init__(self, config: DpoConfig, reference: Scorer | None) -> None:
+        self._config, self._reference, self._sft_weight = config, reference, _sft_weight(config)
+
+    def prepare(
+        self, examples: list[LabelledComparison], runtime: Runtime, step_of_draw: int = 0
+    ) -> list[PreparedComparison]:
+        baselines = [[0.0] * len(each.sequences) for each in examples]
+        if self._reference:
+            scored = zip(runtime.score(self._reference, examples), examples, strict=True)
+            baselines = [_logprobs(scores, [each]).tolist() for scores, each in scored]
+        tokens = _lengths(examples, with_prompt=True)[:, 0]
+        pairs_per_token = len(tokens) / tokens.sum().item()
+        return [
+            PreparedComparison(**vars(each), ref_logprobs=baseline, pairs_per_token=pairs_per_token)
+            for each, baseline in zip(examples, baselines, strict=True)
+        ]
+
+    def units(self, example: PreparedComparison) -> int:
+        return len(example.pairs)
+
+    def loss(self, scores: Scores, examples: Sequence[PreparedComparison]) -> Loss:
+        logprobs = _logprobs(scores, examples)
+        baselines = tensor_like([value for each in examples for value in each.ref_logprobs], logprobs)
+        log_ratios = by_pair(logprobs - baselines, examples)
+        if self._config.pref_loss != "sigmoid":
+            log_ratios = log_ratios / to_device(_lengths(examples), log_ratios.device)
+        rewards = self._config.pref_beta * log_ratios
+        chosen, rejected = rewards.unbind(1)
+        preference = self._preference_loss(rewards)
+        nll = -by_pair(_logprobs(scores, examples, with_prompt=True), examples)[:, 0]
+        per_pair = {
+            "accuracy": chosen > rejected,
+            "margin": chosen - rejected,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+            "preference_loss": preference,
+            "sft_loss": nll,
+            "chosen_tokens": to_device(_lengths(examples, with_prompt=True)[:, 0].float(), nll.device),
+        }
+        total = preference + self._sft_weight * examples[0].pairs_per_token * nll
+        return Loss(total.sum(), {name: values.sum() for name, values in per_pair.items()}, rewards)
+
+    def metrics(self, means: Mapping[str, float]) -> Metrics:
+        """The loss is made again from its parts, so that an evaluation's does not depend on its batches."""
+        metrics = dict(means)
+        metrics["sft_loss"] /= metrics.pop("chosen_tokens")
+        return metrics | {"loss": metrics["preference_loss"] + self._sft_weight * metrics["sft_loss"]}
+
+    def _preference_loss(self, rewards: Tensor) -> Tensor:
+        config = self._config
+        if config.pref_loss == "ipo":
+            return losses.ipo(rewards, config.pref_beta)
+        if config.pref_loss == "orpo":
+            return losses.odds_ratio(rewards, config.pref_beta)
+        gamma = _SIMPO_GAMMA if config.simpo_gamma is None else config.simpo_gamma
+        return losses.sigmoid(
+            rewards, config.dpo_label_smoothing, gamma if config.pref_loss == "simpo" else 0.0
+        )
+
+
+def _sft_weight(config: DpoConfig) -> float:
+    return config.pref_ftx + 1 if config.pref_loss == "orpo" else config.pref_ftx
+
+
+def _logprobs(scores: Scores, examples: Sequence[LabelledComparison], with_prompt: bool = False) -> Tensor:
+    """Sums each sequence's log-probabilities: of its completion alone, or with its prompt's labels too."""
     parts = scores.logprobs.split([sum(each.loss_mask) for example in examples for each in example.sequences])
-    skipped = (
-        0 if with_prompt else count for example in examples for count in example.extras["prompt_labels"]
-    )
+    skipped = (0 if with_prompt else count for example in examples for count in example.prompt_labels)
     return torch.stack([part[start:].sum() for part, start in zip(parts, skipped, strict=True)])
 
 
-def _lengths(examples: Sequence[Example], with_prompt: bool = False) -> Tensor:
-    """[pairs, 2]: the tokens in those sums."""
+def _lengths(examples: Sequence[LabelledComparison], with_prompt: bool = False) -> Tensor:
+    """Counts the tokens in those sums, as [pairs, 2]."""
     counts = [
         sum(each.loss_mask) - (0 if with_prompt else skipped)
         for example in examples
-        for each, skipped in zip(example.sequences, example.extras["prompt_labels"], strict=True)
+        for each, skipped in zip(example.sequences, example.prompt_labels, strict=True)
     ]
     return by_pair(torch.tensor(counts), examples)

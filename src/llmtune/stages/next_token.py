@@ -1,18 +1,17 @@
-"""The objective that pretraining and supervised fine-tuning share."""
+"""Defines the objective that pretraining and supervised fine-tuning share."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from llmtune.data.examples import Example
+from llmtune.evaluation.text_metrics import perplexity
 from llmtune.models.scorer import Scores
-from llmtune.training.stage import Loss, Stage
+from llmtune.training.objective import Loss, Metrics, Objective
+
+METRIC_NAMES = ("loss", "token_accuracy", "perplexity")
 
 
-class NextTokenStage(Stage):
-    metric_names = ("loss", "token_accuracy", "perplexity")
-
-    def divide(self, example: Example) -> list[Example]:
-        return [Example(example.row, [sequence]) for sequence in example.sequences]
+class NextToken(Objective[Example]):
+    """The loss is the mean of -log p(x_t | x_<t) over the step's tokens that the loss mask marks."""
 
     def units(self, example: Example) -> int:
         return example.targets
@@ -20,9 +19,5 @@ class NextTokenStage(Stage):
     def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
         return Loss(-scores.logprobs.sum(), {"token_accuracy": scores.is_top.sum()})
 
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+    def metrics(self, means: Mapping[str, float]) -> Metrics:
         return {**means, "perplexity": perplexity(means["loss"])}
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))  # exp overflows beyond that

@@ -1,111 +1,133 @@
-"""PPO: sample answers, reward them, and take a few clipped steps towards the better ones."""
+"""Trains with PPO, which takes clipped steps towards the completions that beat the critic's estimate."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
 
-from llmtune.config.options import Config
-from llmtune.data.batches import tensor_like
-from llmtune.data.examples import Example
-from llmtune.models.loading.source import ModelSource
+from llmtune.config.stage_options import PpoConfig
+from llmtune.models.companions import Policy
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.rl import arithmetic
-from llmtune.rl.arithmetic import RunningMeanStd, normalise
-from llmtune.rl.critic import add_critic
-from llmtune.rl.online import OnlineStage
-from llmtune.rl.rollouts import Answer, summarise
-from llmtune.training.stage import Loss
+from llmtune.models.value_head import MeanStd
+from llmtune.rl import advantages, losses
+from llmtune.rl.critic import with_critic
+from llmtune.rl.rewards.weighted import Rewards
+from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.trajectories import Group, Trajectory, joined
+from llmtune.stages.online import OnlineObjective, OnlineStage
+from llmtune.training.objective import Loss, Metrics
+from llmtune.training.stage import Context, Setup
 from llmtune.training.steps import RolloutSchedule
 
+_VALUE_HEAD_RATE, _NORMALISED_SCORE_CLIP = 3e-4, 5.0
 
-class ProximalPolicyOptimisation(OnlineStage):
+
+class PpoStage(OnlineStage):
     rates: ClassVar = {"lora": 5e-4, "full": 5e-6, "freeze": 2e-5, "prefix": 2e-3, "projected": 2e-5}
 
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        super().__init__(config, source)
-        self.pace = RolloutSchedule(config.ppo_buffer_size, config.ppo_epochs)
-        self.kl_coef = config.ppo_kl_coef
-        self.seen_scores = RunningMeanStd()
-        # Text that is only continued has no natural end.
-        penalty, clip = config.missing_eos_penalty, config.ppo_score_clip
-        self.unfinished_penalty = float(not self.renderer.is_plain) if penalty is None else penalty
-        self.score_clip = (5.0 * config.ppo_score_norm if clip is None else clip) or math.inf
-
-    def equip(self, scorer: Scorer) -> list[nn.Module]:
-        frozen = super().equip(scorer)
-        self.facts["critic"] = add_critic(scorer, self.source, self.config, self.rollouts.rewards[0])
-        return frozen
-
-    def learning_rates(self) -> dict[nn.Module, float]:
-        scorer, rate = self.runtime.scorer, self.config.critic_learning_rate
-        if scorer.critic:
-            return {scorer.critic: rate} if rate else {}
-        assert scorer.value_head is not None
-        return {scorer.value_head: rate or 3e-4}
-
-    def learn_from(self, answers: Sequence[Answer]) -> tuple[list[Example], dict[str, float]]:
-        config, figures = self.config, summarise(answers)
-        scores = [answer.score for answer in answers]
-        if config.ppo_score_norm:
-            scores = normalise(scores, self.rollouts.known_spread or self.seen_scores.add(scores))
-
-        values, advantages = [answer.policy.values for answer in answers], []
-        for answer, score, value in zip(answers, scores, values, strict=True):
-            clipped = min(max(score, -self.score_clip), self.score_clip)
-            earned = clipped if answer.completion.stopped else clipped - self.unfinished_penalty
-            rewards = arithmetic.token_rewards(answer.log_ratio, earned, self.kl_coef)
-            advantages.append(arithmetic.advantages(rewards, value, config.ppo_gamma, config.ppo_lambda))
-        returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
-
-        examples = []
-        for answer, advantage, gain in zip(answers, arithmetic.whiten(advantages), returns, strict=True):
-            kept = torch.stack(
-                [answer.policy.logprobs, answer.policy.values, advantage, gain], dim=1
-            ).tolist()
-            examples.append(
-                Example(answer.completion.prompt.row, [answer.completion.sequence], {"per_token": kept})
-            )
-
-        figures["clipped_scores"] = sum(abs(score) > self.score_clip for score in scores) / len(scores)
-        figures["explained_variance"] = arithmetic.explained_variance(torch.cat(values), torch.cat(returns))
-        figures["kl_coef"] = self.kl_coef
-        if config.ppo_target:
-            self.kl_coef = arithmetic.adapt_kl_coef(self.kl_coef, figures["kl"], config.ppo_target)
-        if config.ppo_max_kl and figures["kl"] > config.ppo_max_kl:
-            self.stop_reason = f"the KL of {figures['kl']:.3g} is over --ppo_max_kl {config.ppo_max_kl:g}"
-        return examples, figures
-
-    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
-        config = self.config
-        kept = tensor_like(
-            [token for each in examples for token in each.extras["per_token"]], scores.logprobs
+    def __init__(self, config: PpoConfig, context: Context) -> None:
+        super().__init__(config, context)
+        self.schedule = RolloutSchedule(
+            config.ppo_buffer_size, config.ppo_epochs, new_tokens=config.max_new_tokens
         )
-        old_logprobs, old_values, advantages, returns = kept.unbind(1)  # each [answer tokens]
-        log_ratio = scores.logprobs - old_logprobs
-        policy, clipped = arithmetic.policy_loss(log_ratio, advantages, config.ppo_clip)
-        value = arithmetic.value_loss(scores.values, old_values, returns, config.ppo_value_clip)
-        tallies = {
+        self.trained_models = 2 if config.critic == "separate" else 1
+
+    def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup:
+        config = self.config
+        if config.missing_eos_penalty is None:  # text that is only continued has no natural end
+            config = config.replace(missing_eos_penalty=0.0 if self.renderer.is_plain else 1.0)
+        scorer, words = with_critic(policy, config, self.context, self.rewards)
+        rollouts = Rollouts(config, scorer, reference, rewards, self.renderer)
+        critic, rate = scorer.critic or scorer.value_head, config.critic_learning_rate
+        rate = rate or (None if scorer.critic else _VALUE_HEAD_RATE)
+        objective = ProximalPolicy(config, rollouts, self.headline, rewards.score_stats)
+        return Setup(
+            objective,
+            scorer,
+            facts={"critic": words},
+            learning_rates={critic: rate} if critic and rate else {},
+        )
+
+
+class ProximalPolicy(OnlineObjective):
+    """The loss is the mean over completion tokens of the clipped policy loss plus c times the value loss.
+
+    Each token's reward is -beta log(p / p_ref), and the last one's has the completion's score too. Advantages
+    are GAE's, whitened over the rollout. See Ziegler et al. (2019), https://arxiv.org/abs/1909.08593.
+    """
+
+    def __init__(
+        self, config: PpoConfig, rollouts: Rollouts, headline: Sequence[str], score_stats: MeanStd | None
+    ) -> None:
+        super().__init__(rollouts, headline)
+        self._config, self._kl_coef = config, config.ppo_kl_coef
+        self._score_stats, self._seen_scores = score_stats, advantages.RunningMeanStd()
+        default_clip = _NORMALISED_SCORE_CLIP if config.ppo_score_norm else 0
+        self._score_clip = (
+            default_clip if config.ppo_score_clip is None else config.ppo_score_clip
+        ) or math.inf
+
+    def learn_from(self, samples: Sequence[Sample]) -> tuple[list[Group], Metrics]:
+        config, metrics, limit = self._config, summarise(samples), self._score_clip
+        scores = [sample.score for sample in samples]
+        if config.ppo_score_norm:
+            scores = advantages.normalise(scores, self._score_stats or self._seen_scores.add(scores))
+
+        values, estimates = [sample.policy.values for sample in samples], []
+        for sample, score, value in zip(samples, scores, values, strict=True):
+            penalty = 0.0 if sample.completion.stopped else config.missing_eos_penalty or 0.0
+            earned = min(max(score, -limit), limit) - penalty
+            rewards = advantages.token_rewards(sample.log_ratio, earned, self._kl_coef)
+            estimates.append(advantages.gae(rewards, value, config.ppo_gamma, config.ppo_lambda))
+        returns = [estimate + value for estimate, value in zip(estimates, values, strict=True)]
+        trajectories = [
+            Trajectory(
+                sample.completion.prompt.index,
+                [sample.completion.sequence],
+                advantages=whitened,
+                old_logprobs=sample.policy.logprobs,
+                old_values=sample.policy.values,
+                returns=own_returns,
+            )
+            for sample, whitened, own_returns in zip(
+                samples, advantages.whiten(estimates), returns, strict=True
+            )
+        ]
+
+        metrics["clipped_scores"] = sum(abs(score) > limit for score in scores) / len(scores)
+        metrics["explained_variance"] = advantages.explained_variance(torch.cat(values), torch.cat(returns))
+        metrics["kl_coef"] = self._kl_coef
+        if config.ppo_target:
+            self._kl_coef = advantages.adapt_kl_coef(self._kl_coef, metrics["kl"], config.ppo_target)
+        if config.ppo_max_kl and metrics["kl"] > config.ppo_max_kl:
+            self.stop_reason = f"the KL of {metrics['kl']:.3g} is over --ppo_max_kl {config.ppo_max_kl:g}"
+        return [Group.of([each]) for each in trajectories], metrics
+
+    def loss(self, scores: Scores, examples: Sequence[Trajectory]) -> Loss:
+        config, rollout = self._config, joined(examples, scores.logprobs.device)
+        log_ratio = scores.logprobs - rollout.old_logprobs
+        policy, clipped = losses.policy_loss(log_ratio, rollout.advantages, config.ppo_clip)
+        value = losses.value_loss(scores.values, rollout.old_values, rollout.returns, config.ppo_value_clip)
+        per_token = {
             "policy_loss": policy,
             "value_loss": value,
             "clip_fraction": clipped,
-            "drift": arithmetic.drift(log_ratio),
+            "drift": losses.approx_kl(log_ratio),  # from the policy that sampled
         }
         total = policy + config.ppo_value_coef * value
-        return Loss(total.sum(), {name: values.sum() for name, values in tallies.items()})
+        return Loss(total.sum(), {name: values.sum() for name, values in per_token.items()})
 
-    def after_step(self, means: Mapping[str, float]) -> dict[str, float]:
-        if has_drifted := means["drift"] > self.config.ppo_max_drift:
-            self.give_up_rollout()
-        return self.figures | {"early_stop_rate": has_drifted}
+    def after_step(self, means: Mapping[str, float]) -> Metrics:
+        if stops_early := means["drift"] > self._config.ppo_max_drift:
+            self.groups = []
+        return self.rollout_metrics | {"early_stop_rate": stops_early}
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"kl_coef": self.kl_coef, "seen_scores": vars(self.seen_scores)}
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"kl_coef": self._kl_coef, "seen_scores": vars(self._seen_scores)}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        super().restore(state)
-        self.seen_scores = RunningMeanStd(**state["seen_scores"])
-        if self.config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
-            self.kl_coef = state["kl_coef"]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._seen_scores = advantages.RunningMeanStd(**state["seen_scores"])
+        if self._config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
+            self._kl_coef = state["kl_coef"]

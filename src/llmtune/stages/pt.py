@@ -1,19 +1,23 @@
-"""Pretraining: next-token loss on all of a text."""
+"""Pretrains with the next-token loss on all of a text."""
 
 import copy
 from typing import Any
 
-from llmtune.config.options import Config
+from llmtune.config.stage_options import PtConfig
+from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.encoders.documents import DocumentEncoder
 from llmtune.errors import UsageError
-from llmtune.models.loading.source import ModelSource
-from llmtune.stages.next_token import NextTokenStage
+from llmtune.models.companions import Policy
+from llmtune.stages.next_token import METRIC_NAMES, NextToken
+from llmtune.training.stage import Context, Setup, Stage
 
 
-class Pretraining(NextTokenStage):
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        super().__init__(config, source)
-        tokenizer = source.tokenizer
+class PtStage(Stage):
+    metric_names = METRIC_NAMES
+
+    def __init__(self, config: PtConfig, context: Context) -> None:
+        super().__init__(config, context)
+        tokenizer = context.source.tokenizer
         if config.add_eos_token and tokenizer.eos_token_id is None:
             raise UsageError(
                 "The tokenizer has no end token to join documents with. Use --add_eos_token false."
@@ -21,13 +25,13 @@ class Pretraining(NextTokenStage):
         if config.split_special_tokens:  # on a copy, since the saved tokenizer would keep the switch
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.split_special_tokens = True
-        self.encoder = DocumentEncoder(tokenizer, self.cutoff_len, config.add_eos_token)
+        self.encoder = DocumentEncoder(tokenizer, context.cutoff_len, config.add_eos_token)
         joint = tokenizer.eos_token if config.add_eos_token else "nothing"
-        self.facts["blocks"] = f"{self.cutoff_len:,} tokens, with {joint} between documents"
+        self.facts = {"blocks": f"{context.cutoff_len:,} tokens, with {joint} between documents"}
 
     @classmethod
-    def defaults(cls, config: Config) -> dict[str, Any]:
-        return {"learning_rate": 5e-4} if config.train_from_scratch else super().defaults(config)
+    def defaults(cls, config: PtConfig, tuning: TuningConfig) -> dict[str, Any]:
+        return {"learning_rate": 5e-4} if config.train_from_scratch else super().defaults(config, tuning)
 
-    def next_command(self, run: str) -> list[str]:
-        return ["--stage", "sft", "--model_name_or_path", run, "--dataset", "CHATS"]
+    def setup(self, policy: Policy) -> Setup:
+        return Setup(NextToken(), policy.scorer)

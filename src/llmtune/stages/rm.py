@@ -1,81 +1,84 @@
-"""Reward modelling: a score at the end of each answer, which should be higher for the better one."""
+"""Trains a reward model, whose score at the end of a chat is higher for the chosen completion."""
 
 import math
 import random
 from collections.abc import Mapping, Sequence
 
 import datasets
-from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
-from transformers import TrainerState
 
-from llmtune.config.options import Config
+from llmtune.config.stage_options import RmConfig
 from llmtune.data.batches import tensor_like
-from llmtune.data.encoders.pairs import PairEncoder
-from llmtune.data.examples import Example, to_examples
-from llmtune.data.splits import first_row
-from llmtune.models.loading.source import ModelSource
-from llmtune.models.scorer import Scorer, Scores
-from llmtune.models.value_head import MeanStd, find_value_head, starting_value_head
+from llmtune.data.encoders.pairs import PairEncoder, ScoredComparison
+from llmtune.data.examples import from_row
+from llmtune.data.splits import first_record
+from llmtune.models.companions import Policy
+from llmtune.models.scorer import Scores
+from llmtune.models.value_head import MeanStd, ValueHead, find_value_head, starting_value_head
+from llmtune.rl import losses
 from llmtune.stages.pairwise import PairStage, by_pair
-from llmtune.training.stage import Loss
+from llmtune.training.objective import Loss, Metrics, Objective
+from llmtune.training.runtime import Runtime
+from llmtune.training.stage import Context, Setup
 
-_ROWS_FOR_SPREAD = 128
+_EXAMPLES_FOR_STATS = 128
 
 
-class RewardModelling(PairStage):
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        super().__init__(config, source)
-        if source.stage == "rm":
-            find_value_head(source, config)
-        self.encoder = PairEncoder(self.use_template(first_row(config)), self.cutoff_len)
-        self.closing = self.encoder.shaper.renderer.closing
+class RmStage(PairStage):
+    gives_scores = True
 
-    def equip(self, scorer: Scorer) -> list[nn.Module]:
-        scorer.value_head = starting_value_head(scorer.lm, self.source, self.config)
-        scorer.value_head.spread, scorer.values_only = None, True
-        return []
+    def __init__(self, config: RmConfig, context: Context) -> None:
+        super().__init__(config, context)
+        if context.source.is_reward_model:
+            find_value_head(context.source)
+        self.shaper = context.open_shaper(config, first_record(context.data))
+        self.encoder = PairEncoder(self.shaper, context.cutoff_len)
 
-    def rewards(self, scores: Scores, examples: Sequence[Example]) -> Tensor:
-        return by_pair(scores.end_values, examples)
+    def setup(self, policy: Policy) -> Setup:
+        head = starting_value_head(policy.scorer.lm, policy.source, self.context.stage)
+        return Setup(
+            BradleyTerry(self.config, head), policy.scorer.variant(value_head=head, values_only=True)
+        )
 
-    def loss(self, scores: Scores, examples: Sequence[Example]) -> Loss:
-        rewards = self.rewards(scores, examples)
-        margins = [example.extras["margin"] for example in examples for _ in example.extras["pairs"]]
+
+class BradleyTerry(Objective[ScoredComparison]):
+    """The loss is the mean over pairs of -log sigmoid(r_c - r_r - margin) + c (r_c + r_r)^2.
+
+    The scores r [pairs, 2] are the value head's at each chat's last token, and c centres them on zero.
+    See Ouyang et al. (2022), https://arxiv.org/abs/2203.02155.
+    """
+
+    def __init__(self, config: RmConfig, head: ValueHead) -> None:
+        self._centring, self._head = config.center_rewards_coefficient, head
+
+    def units(self, example: ScoredComparison) -> int:
+        return len(example.pairs)
+
+    def loss(self, scores: Scores, examples: Sequence[ScoredComparison]) -> Loss:
+        rewards = by_pair(scores.end_values, examples)
+        margins = tensor_like([example.margin for example in examples for _ in example.pairs], rewards)
         chosen, rejected = rewards.unbind(1)
-        losses = -logsigmoid(chosen - rejected - tensor_like(margins, rewards))
-        losses = losses + self.config.center_rewards_coefficient * (chosen + rejected) ** 2
-        tallies = {
+        total = losses.sigmoid(rewards, margin=margins) + self._centring * (chosen + rejected) ** 2
+        per_pair = {
             "accuracy": chosen > rejected,
             "margin": chosen - rejected,
             "score_mean": rewards.mean(1),
             "score_square": rewards.square().mean(1),
         }
-        return Loss(losses.sum(), {name: values.sum() for name, values in tallies.items()})
+        return Loss(total.sum(), {name: values.sum() for name, values in per_pair.items()}, rewards)
 
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        figures = dict(means)
-        variance = figures.pop("score_square") - figures["score_mean"] ** 2
-        return figures | {"score_std": math.sqrt(max(variance, 0))}
+    def metrics(self, means: Mapping[str, float]) -> Metrics:
+        metrics = dict(means)
+        variance = metrics.pop("score_square") - metrics["score_mean"] ** 2
+        return metrics | {"score_std": math.sqrt(max(variance, 0))}
 
-    def finish(
-        self, train: datasets.Dataset, state: TrainerState, metrics: Mapping[str, float]
-    ) -> dict[str, float]:
-        """Stores the spread of the scores: on the first held-out set, or else on some training pairs."""
+    def finish(self, metrics: Mapping[str, float], train: datasets.Dataset, runtime: Runtime) -> Metrics:
+        """Stores the scores' mean and deviation: on the first held-out set, or on some training pairs."""
         if not any(name.endswith("score_std") for name in metrics):
-            rows = random.Random(0).sample(range(len(train)), min(len(train), _ROWS_FOR_SPREAD))
-            metrics = self.evaluate([to_examples([train[row] for row in rows])], state)
-            self._held_out.clear()  # they were no such pairs
-        spread = {
-            figure: next(value for name, value in metrics.items() if name.endswith(figure))
-            for figure in ("score_mean", "score_std")
+            places = random.Random(0).sample(range(len(train)), min(len(train), _EXAMPLES_FOR_STATS))
+            metrics = self.evaluate([[from_row(train[place]) for place in places]], runtime).metrics
+        stats = {
+            wanted: next(value for name, value in metrics.items() if name.endswith(wanted))
+            for wanted in ("score_mean", "score_std")
         }
-        assert self.runtime.scorer.value_head is not None
-        self.runtime.scorer.value_head.spread = MeanStd(*spread.values())
-        return spread
-
-    def next_command(self, run: str) -> list[str]:
-        start = self.config.model_name_or_path
-        policy = start if isinstance(start, str) and self.source.stage != "rm" else "MODEL"
-        models = ["--model_name_or_path", policy, "--reward_model", run]
-        return ["--stage", "ppo", *models, "--dataset", "PROMPTS"]
+        self._head.score_stats = MeanStd(*stats.values())
+        return stats

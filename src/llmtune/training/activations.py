@@ -5,39 +5,38 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from llmtune.config.options import Config
+from llmtune import compat
+from llmtune.distributed.precision import Precision
 from llmtune.kernels.attention import PLAIN, PORTABLE, Kernel
 from llmtune.kernels.fusing import is_swiglu
-from llmtune.models.methods import lora
-from llmtune.models.placement import Precision
+from llmtune.models.methods.method import Method
 
 
-class Paths(NamedTuple):
-    """How the layers are computed, which decides what they keep."""
+class Footprint(NamedTuple):
+    """Says how the layers are computed, which decides what they keep."""
 
     is_fused: bool = False  # plain LoRA on a SwiGLU
     is_lean: bool = False  # that too, with Liger's operators and a GPU's attention kernel
     is_quadratic: bool = False  # attention keeps its weights
 
 
-def paths_of(
-    model: PreTrainedModel, config: Config, kernels: Sequence[Kernel], has_liger: bool, is_whole: bool
-) -> Paths:
+def footprint_of(
+    model: PreTrainedModel, method: Method, kernels: Sequence[Kernel], has_liger: bool, is_whole: bool
+) -> Footprint:
     """With no `kernels` the rows are padded, and the model's own attention runs."""
     text = model.config.get_text_config()
     has_dropout = any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     present = {
         "softcap": getattr(text, "attn_logit_softcapping", None),
         "sinks": any(name.endswith("sinks") for name, _ in model.named_parameters()),
-        "dropout": has_dropout and not config.disable_dropout,
+        "dropout": has_dropout and not method.config.disable_dropout,
     }
     features = {name for name, is_present in present.items() if is_present}
     kernel = next((each for each in kernels if each.allows(features) and not each.barred), None)
-    is_quadratic = kernel is PLAIN if kernels else model.config._attn_implementation == "eager"
-    is_plain_lora = config.finetuning_type == "lora" and not (config.use_dora or config.lora_dropout)
-    is_fused = is_plain_lora and lora.takes_all(config) and is_whole and any(map(is_swiglu, model.modules()))
+    is_quadratic = kernel is PLAIN if kernels else compat.attention_implementation(model.config) == "eager"
+    is_fused = method.is_fusable and is_whole and any(map(is_swiglu, model.modules()))
     is_lean = is_fused and has_liger and kernel not in (None, *PORTABLE) and not experts_per_token(text)
-    return Paths(is_fused, is_lean, is_quadratic)
+    return Footprint(is_fused, is_lean, is_quadratic)
 
 
 def bytes_per_token(

@@ -9,18 +9,20 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
+from llmtune import compat
 from llmtune.config.options import Config
+from llmtune.config.trainer_flags import CHECKPOINTING, examples_per_process
 from llmtune.data.splits import eval_set_names
+from llmtune.distributed.precision import Precision, runs_on_cpu
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.kernels.fusing import Compiler
-from llmtune.models.placement import Precision, runs_on_cpu
 from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
 
 # llmtune acts on these itself.
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
-_NOT_FOR_THE_TRAINER = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING}
+_OWN = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING, *CHECKPOINTING}
 _NEED_EVAL_DATA = (
     "do_eval",
     "eval_on_start",
@@ -38,10 +40,10 @@ _TRACKER_MODULES = {
 
 
 def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
-    """The Trainer's flags for this run, as they are saved with it."""
-    flags = {**stage.defaults(config), "logging_nan_inf_filter": False, **config.trainer}
+    """Returns the flags of `TrainingArguments` for this run, as they are saved with it."""
+    flags = stage.defaults(config.for_stage(), config.for_tuning()) | config.trainer
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
-    _resolve_evaluation(flags, eval_set_names(config), stage.evaluated(config))
+    _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config.for_stage()))
     _check_trackers(flags.get("report_to", []))
     if flags.get("activation_checkpointing_kwargs"):
         flags.setdefault("activation_checkpointing", True)
@@ -50,25 +52,24 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
 
 def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
     """This also joins the process group, under a launcher."""
-    own = {name: value for name, value in flags.items() if name not in _NOT_FOR_THE_TRAINER}
-    # The trainer takes a whole step at once, so that packing and sharing reach across all of it.
+    own = {name: value for name, value in flags.items() if name not in _OWN}
+    # The loop takes a whole step at once, so that packing and sharing reach across all of it.
     own |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
-    own |= {"output_dir": config.output_dir, "remove_unused_columns": False, "use_cpu": runs_on_cpu(config)}
+    own |= {"output_dir": config.output_dir, "use_cpu": runs_on_cpu(config.for_hardware())}
     try:
         args = TrainingArguments(**own)
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
-    if args.n_gpu > 1:
-        if not config.device_map:
-            logger.warning(
-                "Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", args.n_gpu
-            )
-        args._n_gpu = 1  # DataParallel would cut a packed row apart
+    if args.n_gpu > 1 and not config.device_map:
+        logger.warning(
+            "Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", args.n_gpu
+        )
+    compat.use_one_gpu(args)
     return args
 
 
 def choose_compiler(flags: dict[str, Any]) -> Compiler | None:
-    """The Trainer would compile the whole scorer, and again for each length of row."""
+    """Returns what compiles a layer. Compiling the whole scorer would be repeated for each length."""
     asked, backend, mode = map(flags.get, _COMPILING)
     if not (asked or backend or mode):
         return None
@@ -84,15 +85,6 @@ def choose_compiler(flags: dict[str, Any]) -> Compiler | None:
     return compiler
 
 
-def examples_per_process(flags: dict[str, Any]) -> int:
-    size = flags.get("per_device_train_batch_size", TrainingArguments.per_device_train_batch_size)
-    return size * flags.get("gradient_accumulation_steps", 1)
-
-
-def data_seed(args: TrainingArguments) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
-
-
 def metric_prefix(set_name: str) -> str:
     return f"eval_{set_name}" if set_name else "eval"
 
@@ -101,10 +93,13 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
     if flags.get("save_strategy") == "best":
         flags.setdefault("metric_for_best_model", metric_names[0])
     if not set_names:
-        asked = ["save_strategy best"] * (flags.get("save_strategy") == "best")
-        asked += [name for name in _NEED_EVAL_DATA if flags.get(name)]
-        if asked := asked + ["eval_strategy"] * (flags.get("eval_strategy", "no") != "no"):
-            raise UsageError(f"--{asked[0]} needs data to evaluate on. Add --val_size or --eval_dataset.")
+        asked = {
+            "save_strategy best": flags.get("save_strategy") == "best",
+            **{name: flags.get(name) for name in _NEED_EVAL_DATA},
+            "eval_strategy": flags.get("eval_strategy", "no") != "no",
+        }
+        if flag := next(filter(asked.get, asked), None):
+            raise UsageError(f"--{flag} needs data to evaluate on. Add --val_size or --eval_dataset.")
         return
     if flags.get("do_eval") is False:
         raise UsageError("--do_eval false would leave the evaluation data unused. Remove one of them.")

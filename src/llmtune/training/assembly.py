@@ -1,87 +1,104 @@
-"""The second half of a run's start: loads the weights, and builds the trainer around them."""
+"""Loads the weights of a planned run, has the stage set up its objective, and fits the run to memory."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from transformers import set_seed
+from transformers import TrainerState, set_seed
 
 from llmtune.callbacks import ParameterCounts
 from llmtune.errors import UsageError
 from llmtune.kernels import liger
+from llmtune.models.companions import Policy
 from llmtune.models.modules import count_parameters
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer, router_weight
-from llmtune.runs.checkpoints import Checkpoint
-from llmtune.training.activations import paths_of
+from llmtune.runs.checkpoints import TRAINER_STATE, Checkpoint
+from llmtune.training.activations import footprint_of
 from llmtune.training.budget import Memory
 from llmtune.training.events import Events
 from llmtune.training.plan import Plan
 from llmtune.training.runtime import Runtime
-from llmtune.training.trainer import StageTrainer
+from llmtune.training.stage import Setup
 
 _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
 
 
 @dataclass(frozen=True)
 class Assembly:
-    trainer: StageTrainer
+    setup: Setup
+    runtime: Runtime
+    may_checkpoint_more: bool  # layers, if memory runs out
     facts: dict[str, str]  # the summary to show
     chosen: dict[str, Any]  # the settings that were decided on the way
 
 
 def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assembly:
-    args, flags = plan.args, plan.launch.flags
-    facts, checkpointing = equip(plan, checkpoint, events)
-    chosen = {"logging_steps": _logging_steps(plan), **flags, "activation_checkpointing": checkpointing}
-    chosen |= {"micro_batch_tokens": plan.stage.runtime.budget, "cutoff_len": plan.stage.cutoff_len}
-    if args.eval_strategy == "steps":  # left out, it would follow the `logging_steps` that is saved
-        chosen.setdefault("eval_steps", args.eval_steps)
-    args.activation_checkpointing = checkpointing
-    args.logging_steps = args.logging_steps if "logging_steps" in flags else chosen["logging_steps"]
-    events.status("training")
-    return Assembly(StageTrainer(plan, events.trainer_callbacks), facts, chosen)
-
-
-def equip(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> tuple[dict[str, str], bool]:
-    """Gives the stage its runtime. Returns the summary, and whether to checkpoint activations."""
-    config, args, stage = plan.config, plan.args, plan.stage
+    args, flags, method, shares = plan.args, plan.launch.flags, plan.tuning.method, plan.launch.shares
     set_seed(args.seed)  # new weights are random
-    model = stage.tuning.load(plan.launch.placement, stage.template_tokens)
-    scorer = Scorer(model, plan.launch.placement, router_weight(model, config.moe_aux_loss_coef))
-    path = choose_paths(scorer, plan.data.train[0]["ids"][0], config.packing)
-    if config.shift_attn and not scorer.kernels:
-        raise UsageError("--shift_attn needs packed rows, which this model cannot take.")
-    scorer.shifts_attention = config.shift_attn
-    frozen = stage.equip(scorer)
-    for trained in filter(None, (scorer, scorer.critic)):
-        trained.compiler = plan.launch.compiler
+    setup = plan.stage.setup(_load_policy(plan))
+    scorer, lm = setup.scorer, setup.scorer.lm
     counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 
-    shares = plan.launch.shares
-    has_liger = {liger.NORM, liger.SWIGLU} <= set(scorer.liger)
-    paths = paths_of(model, config, scorer.kernels, has_liger, shares.weights == 1 and scorer.fuses)
-    memory = Memory.of(scorer, frozen, plan.longest, shares, paths)
+    has_liger = {liger.NORM, liger.SWIGLU} <= set(scorer.paths.liger)
+    is_whole = shares.weights == 1 and scorer.placement.allows_fusing
+    footprint = footprint_of(lm, method, scorer.paths.kernels, has_liger, is_whole)
+    memory = Memory.of(scorer, setup.frozen, plan.longest, shares, footprint)
     budget, checkpointed = plan.fit(memory)
-    scorer.checkpointed_share = Fraction(checkpointed, memory.layers)
     if checkpoint and plan.launch.may_lower_budget:
         budget = min(budget, checkpoint.progress["budget"])
-    stage.runtime = Runtime(scorer, frozen, budget, args)
-
-    facts = plan.facts()
-    facts["tuning"] = f"{stage.tuning.describe(model)}; {counts.trainable:,} of {counts.total:,} parameters"
-    facts["hardware"] = str(plan.launch)
-    path = path if scorer.kernels or "padded" in path else "padded"  # a critic that cannot pack pads both
-    path += ", shifted in training" * config.shift_attn
-    facts["rows"] = f"{path}; up to {budget:,} tokens"
+    layout = scorer.paths.describe(lm) + (", shifted in training" if scorer.shifts_attention else "")
+    layout += f"; up to {budget:,} tokens"
     if checkpointed:
-        facts["rows"] += f"; activation checkpointing in {checkpointed} of {memory.layers} layers"
-    return facts, checkpointed > 0
+        options = flags.get("activation_checkpointing_kwargs") or {}
+        scorer.checkpoint_layers(Fraction(checkpointed, memory.layers), options)
+        layout += f"; activation checkpointing in {checkpointed} of {memory.layers} layers"
+    may_checkpoint = plan.asked_checkpointing is None and lm.supports_gradient_checkpointing
+
+    chosen = {"logging_steps": _logging_steps(plan), **flags, "activation_checkpointing": checkpointed > 0}
+    chosen |= {"micro_batch_tokens": budget, "cutoff_len": plan.stage.context.cutoff_len}
+    if args.eval_strategy == "steps":  # left out, it would follow the `logging_steps` that is saved
+        chosen.setdefault("eval_steps", args.eval_steps)
+    args.logging_steps = args.logging_steps if "logging_steps" in flags else chosen["logging_steps"]
+    args.activation_checkpointing = checkpointed > 0  # for callbacks and trackers
+    facts = {
+        **plan.facts(),
+        **setup.facts,
+        "tuning": f"{method.describe(lm)}; {counts.trainable:,} of {counts.total:,} parameters",
+        "hardware": str(plan.launch),
+        "micro-batch": layout,
+    }
+    runtime = Runtime(scorer, setup.frozen, budget, args, _starting_state(plan, checkpoint))
+    return Assembly(setup, runtime, may_checkpoint and checkpointed < memory.layers, facts, chosen)
+
+
+def _load_policy(plan: Plan) -> Policy:
+    placement, config = plan.launch.placement, plan.tuning.method.config
+    lm = plan.tuning.load(placement, plan.template_tokens)
+    weight = router_weight(lm, config.moe_aux_loss_coef)
+    paths = choose_paths(lm, placement, plan.data.train[0]["ids"][0])
+    if config.shift_attn and not paths.kernels:
+        raise UsageError("--shift_attn needs packing, which this model cannot take.")
+    scorer = Scorer(lm, placement, paths, router_weight=weight, shifts_attention=config.shift_attn)
+    return Policy(scorer, plan.source, has_merged=bool(plan.tuning.start.merged))
 
 
 def _logging_steps(plan: Plan) -> int:
-    """Whole draws, where the run has any, so that each log of an online stage has a new rollout."""
-    steps = min(plan.steps // _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS)
-    draw = min(plan.stage.pace.steps_per_draw, plan.steps)
+    """Chooses whole draws, where the run has any, so that each log of an online stage has a new rollout."""
+    steps = min(plan.max_steps // _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS)
+    draw = min(plan.stage.schedule.steps_per_draw, plan.max_steps)
     return max(steps // draw, 1) * draw
+
+
+def _starting_state(plan: Plan, checkpoint: Checkpoint | None) -> TrainerState:
+    """A resumed state keeps its history, but takes its length and its intervals from today's flags."""
+    args = plan.args
+    state = TrainerState.load_from_json(checkpoint.path / TRAINER_STATE) if checkpoint else TrainerState()
+    state.max_steps, state.train_batch_size = plan.max_steps, args.per_device_train_batch_size
+    state.num_train_epochs = math.ceil(plan.max_steps / plan.steps.per_epoch)
+    state.is_local_process_zero = args.local_process_index == 0
+    state.is_world_process_zero = args.process_index == 0
+    state.compute_steps(args, plan.max_steps)
+    return state

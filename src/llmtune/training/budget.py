@@ -16,7 +16,7 @@ from llmtune.distributed.sharding import size_of
 from llmtune.models.placement import Placement
 from llmtune.models.scorer import Scorer
 from llmtune.training import activations
-from llmtune.training.activations import Paths, bytes_per_token
+from llmtune.training.activations import Footprint, bytes_per_token
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +47,11 @@ class Memory:
     taken: float
     models: int
     longest: int  # tokens in a sequence
-    paths: Paths
+    footprint: Footprint
 
     @classmethod
     def of(
-        cls, scorer: Scorer, frozen: Sequence[nn.Module], longest: int, shares: Shares, paths: Paths
+        cls, scorer: Scorer, frozen: Sequence[nn.Module], longest: int, shares: Shares, footprint: Footprint
     ) -> "Memory":
         held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
         training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
@@ -60,7 +60,7 @@ class Memory:
             for weight in held
             if weight.device == scorer.lm.device
         )
-        return cls(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, paths)
+        return cls(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, footprint)
 
     @property
     def layers(self) -> int:
@@ -88,20 +88,20 @@ class Memory:
         config, precision = self.model.config.get_text_config(), self.placement.precision
 
         def estimate(checkpointing: bool) -> int:
-            if self.paths.is_lean:
+            if self.footprint.is_lean:
                 return activations.lean_bytes_per_token(config, precision, checkpointing)
-            keys = self.longest if self.paths.is_quadratic else 0
+            keys = self.longest if self.footprint.is_quadratic else 0
             weights = activations.attention_weight_bytes(config, precision, checkpointing, keys)
             if is_cautious:
                 return weights + bytes_per_token(config, precision, checkpointing)
-            return weights + bytes_per_token(config, precision, checkpointing, self.paths.is_fused)
+            return weights + bytes_per_token(config, precision, checkpointing, self.footprint.is_fused)
 
         share = checkpointed / self.layers
         return (1 - share) * estimate(False) + share * estimate(True)
 
     def _room(self) -> float:
         free = device_memory(self.placement.device) - self.taken
-        usable = _LEAN_SHARE * (free - _GPU_WORKSPACE) if self.paths.is_lean else _USABLE_SHARE * free
+        usable = _LEAN_SHARE * (free - _GPU_WORKSPACE) if self.footprint.is_lean else _USABLE_SHARE * free
         return max(usable, 0) / self.models
 
     def _enough_tokens(self) -> int:
@@ -111,33 +111,6 @@ class Memory:
         if activations.experts_per_token(config):  # each sees only a few of a row's tokens
             return _GPU_TOKENS
         return min(max(_GPU_NUMBERS // activations.hidden_size(config), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
-
-
-def plan_memory(
-    scorer: Scorer,
-    frozen: Sequence[nn.Module],
-    longest: int,
-    asked: bool | None,
-    shares: Shares,
-    shared: int = 0,
-    undivided: int = 0,
-) -> tuple[int, bool]:
-    """Returns what `Memory.choose` does for a loaded model, without counting on any fast path."""
-    return Memory.of(scorer, frozen, longest, shares, Paths()).choose(asked, shared, undivided)
-
-
-def choose(
-    model: PreTrainedModel,
-    placement: Placement,
-    taken: float,
-    models: int,
-    longest: int,
-    asked: bool | None,
-    shared: int,
-    undivided: int = 0,
-) -> tuple[int, bool]:
-    """Returns the same for a model that may have no weights."""
-    return Memory(model, placement, taken, models, longest, Paths()).choose(asked, shared, undivided)
 
 
 def device_memory(device: torch.device) -> int:

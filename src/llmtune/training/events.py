@@ -1,4 +1,4 @@
-"""Tells the user's callbacks what happens, and carries their cancellation back to the trainer."""
+"""Tells the user's callbacks what happens, and carries their cancellation back to the loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,8 +37,8 @@ class Events(TrainerCallback):
         logs: dict[str, float],
         **_: Any,
     ) -> None:
-        figures = {**logs, "step": state.global_step, "max_steps": state.max_steps}
-        if "train_runtime" in logs or not self._tell(lambda callback: callback.on_log(figures)):
+        metrics = {**logs, "step": state.global_step, "max_steps": state.max_steps}
+        if "train_loss" in logs or not self._tell(lambda callback: callback.on_log(metrics)):
             return
         if state.global_step == 0:
             raise Cancel
@@ -47,7 +47,7 @@ class Events(TrainerCallback):
             control.should_save = args.save_strategy != "no"
 
     def _tell(self, call: Callable[[Callback], None]) -> bool:
-        """Whether a callback cancelled, on any rank: all must stop together."""
+        """Returns whether a callback cancelled on any rank, since all must stop together."""
         cancelled = False
         for callback in self._callbacks:
             try:

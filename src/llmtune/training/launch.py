@@ -1,27 +1,29 @@
-"""How the job is spread over processes and devices. It is settled before anything is read."""
+"""Settles how the job is spread over processes and devices, before anything is read."""
 
 import logging
 import os
+import re
 import time
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate.utils import parse_flag_from_env, patch_environment
+import transformers
+from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from llmtune.config.options import Config
-from llmtune.distributed.combinations import refuse_combinations
+from llmtune.config.rules import check_engine
 from llmtune.distributed.deepspeed_config import with_deepspeed
 from llmtune.distributed.fsdp_config import asks_for_offload, with_fsdp
+from llmtune.distributed.precision import choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
 from llmtune.kernels import liger
-from llmtune.kernels.attention import kernel_choices
-from llmtune.kernels.fusing import Compiler
-from llmtune.models.placement import Placement, choose_precision, runs_on_cpu
+from llmtune.models.placement import Placement
 from llmtune.training.arguments import build_arguments, choose_compiler, resolve_flags
 from llmtune.training.budget import Shares
 from llmtune.training.stage import Stage
@@ -29,16 +31,18 @@ from llmtune.training.stage import Stage
 logger = logging.getLogger(__name__)
 
 _TORCHRUN = "torchrun --nproc_per_node N -m llmtune ..."
+_SWITCH = re.compile(
+    r"^(ACCELERATE|FSDP)_|^DS_ACCELERATOR$|_DETERMINISTIC$|_LAUNCH_BLOCKING$|^CUBLAS_WORKSPACE"
+)
 
 
 @dataclass(frozen=True)
 class Launch:
     config: Config
-    flags: dict[str, Any]  # the Trainer's, as they are saved with the run
+    flags: dict[str, Any]  # of `TrainingArguments`, as they are saved with the run
     args: TrainingArguments
     placement: Placement
     began: float  # before any rank went on, as a Unix time
-    compiler: Compiler | None
 
     @property
     def zero(self) -> dict[str, Any]:
@@ -46,14 +50,14 @@ class Launch:
 
     @property
     def sharding(self) -> str | None:
-        """The engine, if it divides the optimizer's state among the processes."""
+        """Names the engine, if it divides the optimizer's state among the processes."""
         if self.zero:
             return f"DeepSpeed ZeRO-{self.zero['stage']}"
         return "FSDP" if self.config.trainer.get("fsdp") else None
 
     @property
     def may_lower_budget(self) -> bool:
-        """Whether a step that runs out of memory is tried again. Sharded ranks cannot repeat one alone."""
+        """Tells whether a step that runs out of memory is retried, which a sharded rank cannot do alone."""
         by_default = self.args.device.type == "cuda" and not (self.args.deepspeed or self.args.fsdp)
         return self.flags.get("auto_find_batch_size", by_default)
 
@@ -76,59 +80,73 @@ class Launch:
         engine = self.sharding or ("DDP" if args.world_size > 1 else "")
         engine += "".join(f", {part} offload" for part in ("optimizer", "param") if self.offloads(part))
         master = " with fp32 master weights" if self.zero and precision.compute != torch.float32 else ""
-        return f"{args.world_size} x {args.device.type}, {precision}{master}" + f"; {engine}" * bool(engine)
+        hardware = f"{args.world_size} x {args.device.type}, {precision}{master}"
+        return f"{hardware}; {engine}" if engine else hardware
 
 
-def launch(stage: type[Stage], config: Config, dry: bool = False) -> Launch:
-    """Joins the other processes. A `dry` launch checks the same settings, but starts no engine."""
+@contextmanager
+def launching(stage: type[Stage], config: Config, dry: bool = False) -> Iterator[Launch]:
+    """Joins the other processes. A `dry` launch checks the same settings, but starts no engine.
+
+    transformers and accelerate pass their settings on in the environment, which is restored afterwards.
+    """
+
+    def switches() -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if _SWITCH.search(name)}
+
+    before, verbosity = switches(), transformers.logging.get_verbosity()
+    try:
+        yield _launch(stage, config, dry)
+    finally:
+        for name in switches():
+            del os.environ[name]
+        os.environ.update(before)
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     began, given = time.time(), config.trainer.get("deepspeed")
-    config = with_deepspeed(_with_launcher_flags(config))
-    refuse_combinations(config)
-    config = with_fsdp(config)
-    precision = choose_precision(config)
+    on_cpu = runs_on_cpu(config.for_hardware())
+    config = config.replace(trainer=with_deepspeed(_with_launcher_flags(config.trainer), on_cpu))
+    check_engine(config)
+    config = config.replace(trainer=with_fsdp(config.trainer))
+    hardware = config.for_hardware()
+    precision = choose_precision(hardware)
     flags = resolve_flags(config, stage, precision)
     if not dry:
-        _join(config)
+        _join(config.trainer, on_cpu)
     engines = ("deepspeed", "fsdp", "fsdp_config") if dry else ()
     args = build_arguments(config, {name: value for name, value in flags.items() if name not in engines})
     unset_hf_deepspeed_config()  # the loader says which models are sharded
+    transformers.logging.set_verbosity(args.get_process_log_level())
+
+    if hardware.use_liger_kernel and not liger.runs_on(args.device):
+        logger.warning("Liger's kernels need a CUDA GPU, so llmtune's own fused layers run instead.")
+    if (compiler := choose_compiler(flags)) and hardware.device_map:
+        raise UsageError("--torch_compile cannot go with --device_map, whose hooks replace the layers' code.")
     zero3 = (
         args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
     )
-    use_liger = flags.get("use_liger_kernel", True)
-    placement = Placement(
-        args.device, precision, config.flash_attn, zero3, bool(config.device_map), use_liger
-    )
-    if flags.get("use_liger_kernel") and not liger.runs_on(args.device):
-        logger.warning("Liger's kernels need a CUDA GPU, so llmtune's own fused layers run instead.")
-    kernel_choices(config.flash_attn, args.device, precision.compute)  # refuses one that is absent
-    if (compiler := choose_compiler(flags)) and config.device_map:
-        raise UsageError("--torch_compile cannot go with --device_map, whose hooks replace the layers' code.")
+    placement = replace(Placement.of(hardware, args.device, precision), zero3=zero3, compiler=compiler)
     flags |= {"deepspeed": given} if isinstance(given, str) else {}
-    return Launch(config, flags, args, placement, began, compiler)
+    return Launch(config, flags, args, placement, began)
 
 
-def engine_switches_restored() -> AbstractContextManager[None]:
-    """accelerate leaves these on in the environment, where they would reach a program's next run."""
-    switches = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
-    return patch_environment(**{name: os.environ.get(name, "false") for name in switches})
-
-
-def _with_launcher_flags(config: Config) -> Config:
+def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:
     """`accelerate launch` passes its own in the environment."""
-    flags, mixed = dict(config.trainer), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    flags, mixed = dict(given), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if mixed != "no" and (mixed not in ("bf16", "fp16") or not flags.setdefault(mixed, True)):
         raise UsageError(
             f"accelerate's mixed_precision {mixed} cannot be used here. Launch with it set to no."
         )
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
         flags.setdefault("fsdp", True)
-    return config.model_copy(update={"trainer": flags})
+    return flags
 
 
-def _join(config: Config) -> None:
+def _join(flags: dict[str, Any], on_cpu: bool) -> None:
     """`TrainingArguments` does this for GPUs. On CPUs it would leave out DeepSpeed and the time limit."""
-    flags, on_cpu, is_launched = config.trainer, runs_on_cpu(config), "LOCAL_RANK" in os.environ
+    is_launched = "LOCAL_RANK" in os.environ
     if flags.get("fsdp") and on_cpu:
         raise UsageError(
             "--fsdp needs GPUs: on CPUs accelerate would run DDP instead. Use --deepspeed zero3."

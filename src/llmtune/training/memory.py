@@ -1,4 +1,4 @@
-"""Running out of memory, as an error that says which setting to lower."""
+"""Turns running out of memory into an error that says which setting to lower."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class OutOfMemory(UsageError):
     pass
 
 
-def for_rows(budget: int) -> str:
+def for_micro_batches(budget: int) -> str:
     return (
         f"Lower --micro_batch_tokens from {budget}, add --activation_checkpointing, or lower --cutoff_len. "
         "The batch size does not decide the memory."

@@ -1,162 +1,195 @@
-"""A run from start to end, the same for every stage."""
+"""Takes a run from its settings to its saved weights. It is the same for every stage."""
 
 import logging
 import shlex
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import TrainerCallback, enable_full_determinism, set_seed
+from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
+from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
+from llmtune import atomic
 from llmtune.callbacks import Callback, Cancel
 from llmtune.config.options import Config
 from llmtune.distributed import ranks
-from llmtune.errors import UsageError
+from llmtune.errors import UsageError, first_line
 from llmtune.result import TrainResult
-from llmtune.runs import atomic, lock
-from llmtune.runs.card import Card, figures, published_base
-from llmtune.runs.checkpoints import Checkpoint
+from llmtune.runs import card, charts, lock, samples
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.html_report import Report
+from llmtune.runs.logs import MetricsLog
 from llmtune.runs.manifest import resolved_settings
-from llmtune.runs.plot import plot_loss
-from llmtune.runs.samples import describe
 from llmtune.runs.upload import Upload
-from llmtune.training import memory, terminal
+from llmtune.secrecy import redact
+from llmtune.training import loop, memory, terminal
 from llmtune.training.arguments import metric_prefix
 from llmtune.training.assembly import Assembly, assemble
+from llmtune.training.checkpointer import Checkpointer
 from llmtune.training.events import Events
-from llmtune.training.launch import engine_switches_restored, launch
+from llmtune.training.launch import launching
+from llmtune.training.objective import Metrics
+from llmtune.training.optimizer import start_engine
 from llmtune.training.plan import Plan, make_plan
-from llmtune.training.resume import choose_checkpoint, identify
-from llmtune.training.signals import Stopped
+from llmtune.training.progress import Progress
+from llmtune.training.resume import Resumption, plan_resumption
+from llmtune.training.signals import Signals, Stopped
 from llmtune.training.stage import Stage
 from llmtune.training.trackers import tracking
-from llmtune.training.trainer import StageTrainer
 
 logger = logging.getLogger(__name__)
 
 
 def run(
-    stage_type: type[Stage], config: Config, callbacks: Sequence[Callback | TrainerCallback]
+    stage: type[Stage],
+    config: Config,
+    callbacks: Sequence[Callback | TrainerCallback],
+    next_command: Callable[[Plan], list[str]],
 ) -> TrainResult:
     if (output_dir := config.output_dir) is None:
         raise UsageError("--output_dir is required.")
     events, path = Events(callbacks), Path(output_dir).resolve()
-    with engine_switches_restored(), ExitStack() as stack:
-        job = launch(stage_type, config)
-        ranks.gather(lambda: stack.enter_context(lock.holding(path)) if job.args.should_save else None)
-        directory = RunDirectory(output_dir, config.overwrite_output_dir, job.args.should_save)
+    with launching(stage, config) as launch, ExitStack() as stack:
+        ranks.gather(lambda: stack.enter_context(lock.holding(path)) if launch.args.should_save else None)
+        directory = RunDirectory(output_dir, config.overwrite_output_dir, launch.args.should_save)
         try:
-            plan = make_plan(stage_type, job, events)
-            identity = identify(plan)
-            checkpoint = choose_checkpoint(plan, directory, identity)
-            uploads = config.push_to_hub and ranks.index() == 0
-            upload = Upload(path, config, config.hub_token) if uploads else None
+            plan = make_plan(stage, launch, events)
+            resumption = plan_resumption(plan, directory)
+            upload = (
+                Upload(path, config, config.hub_token) if config.push_to_hub and ranks.index() == 0 else None
+            )
             events.status("loading weights")
             stack.enter_context(memory.advising(memory.FOR_WEIGHTS))
-            assembly = assemble(plan, checkpoint, events)
+            assembly = assemble(plan, resumption.checkpoint, events)
+            events.status("training")
             terminal.show_facts(assembly.facts)
-            stack.enter_context(assembly.trainer.signals.held_back())
-            metrics = _train(assembly, plan, directory, identity, checkpoint)
+            metrics = _train_and_save(plan, assembly, directory, resumption, events)
         except Cancel:
             terminal.say("Cancelled before the first step.")
             return TrainResult(path, cancelled=True)
         except Stopped as stop:
-            step = assembly.trainer.state.global_step
+            step = assembly.runtime.state.global_step
             terminal.say(f"{stop.signal.name} stopped the run after step {step}, and no step is lost.")
             terminal.say("Run the same command again to continue.", "bold")
             ranks.wait()  # a launcher kills the others as soon as one exits
             raise stop.as_exit() from None
-        _save(assembly, plan, directory, metrics, is_finished=not events.cancelled)
 
-    _conclude(plan, assembly.trainer, metrics, events.cancelled)
+    state = assembly.runtime.state
+    for report in plan.data.train_reports if plan.data.stream else []:
+        for warning in report.warnings():
+            logger.warning("In all, %s", warning)
+    if reason := assembly.setup.objective.stop_reason:
+        logger.warning("The run ended at step %d: %s.", state.global_step, reason)
+    terminal.say(f"{'Cancelled' if events.cancelled else 'Done'}: {terminal.in_one_line(metrics)}")
+    terminal.say(f"Saved in {shlex.quote(output_dir)}. To train on:")
+    terminal.say(f"  {shlex.join(['llmtune', *next_command(plan), '--output_dir', 'DIR'])}", "bold")
     if upload and not events.cancelled:
         terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
-    state, is_whole = assembly.trainer.state, not (job.placement.zero3 or job.args.fsdp)
-    model = plan.stage.runtime.scorer.for_inference() if is_whole else None
+    is_whole = not (launch.placement.zero3 or launch.args.fsdp)
+    model = assembly.runtime.scorer.for_inference() if is_whole else None
     return TrainResult(
         path, events.cancelled, state.global_step, metrics, state.log_history, model, plan.source.tokenizer
     )
 
 
-def _train(
-    assembly: Assembly,
-    plan: Plan,
-    directory: RunDirectory,
-    identity: dict[str, Any],
-    start: Checkpoint | None,
-) -> dict[str, float]:
-    trainer, tuning = assembly.trainer, plan.stage.tuning
-    settings = resolved_settings(plan.config, plan.source, assembly.chosen, tuning.is_new_adapter)
-    with atomic.saving(directory.path):
-        samples = describe(plan.first_examples(), plan.source.tokenizer)
-        directory.begin(settings, samples, continues=bool(start and start.is_in(directory.path)))
-        directory.settle_base(plan.stage.runtime.scorer.lm, plan.source, plan.config, tuning.changes_base)
-    ranks.wait()
+def _train_and_save(
+    plan: Plan, assembly: Assembly, directory: RunDirectory, resumption: Resumption, events: Events
+) -> Metrics:
+    args, runtime, start, signals = plan.args, assembly.runtime, resumption.checkpoint, Signals()
+    settings = resolved_settings(plan.config, plan.source, assembly.chosen, plan.tuning.is_new_adapter)
+    metrics_log = MetricsLog(directory.path, runtime.state, directory.writes)
+    with ExitStack() as stack:
+        stack.enter_context(signals.held_back())
+        with atomic.saving(directory.path):
+            directory.begin(settings, samples.describe(plan.first_examples(), plan.source.tokenizer), start)
+            directory.settle_base(runtime.scorer.lm, plan.source, plan.tuning.changes_base)
+        metrics_log.begin()
+        stack.enter_context(_logging_early_end(metrics_log))
+        ranks.wait()
 
-    display = terminal.ProgressDisplay(
-        plan.stage.headline, plain=plan.launch.flags.get("disable_tqdm", False)
-    )
-    for printer in (PrinterCallback, ProgressCallback):
-        trainer.remove_callback(printer)
-    trainer.add_callback(display)
-    with tracking(trainer, plan.config, settings), closing(display):
-        metrics = trainer.run(directory, _report(assembly, plan, directory), identity, start)
-        metrics |= _final_evaluation(trainer)
-    return metrics | plan.stage.finish(plan.data.train, trainer.state, metrics)
+        (enable_full_determinism if args.full_determinism else set_seed)(args.seed)
+        engine = start_engine(assembly.setup, args, plan.max_steps)
+        if args.neftune_noise_alpha is not None:
+            stack.callback(
+                deactivate_neftune, engine.model, activate_neftune(engine.model, args.neftune_noise_alpha)
+            )
+        if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
+            DebugUnderflowOverflow(engine.model)
+        trackers = stack.enter_context(tracking(args, plan.config, settings))
+        display = terminal.ProgressDisplay(plan.stage.headline, plan.launch.flags.get("disable_tqdm", False))
+        callbacks = [*trackers, *events.trainer_callbacks, stack.enter_context(closing(display))]
+        progress = Progress(plan, runtime.state, engine, callbacks, metrics_log, resumption.progress)
+        report = _report(plan, assembly, directory, progress)
+        checkpointer = Checkpointer(plan, assembly, engine, progress, report, resumption)
+        checkpointer.restore()
+        if not (start and start.is_in(directory.path)):
+            report.write()
+
+        try:
+            metrics = loop.train(plan, assembly, engine, progress, checkpointer, signals)
+        except UsageError:
+            with suppress(UsageError):
+                report.write()  # its curves show what led here
+            raise
+        metrics |= assembly.setup.objective.finish(metrics, plan.data.train, runtime)
+        _save(plan, assembly, checkpointer, report, metrics, is_finished=not events.cancelled)
+        metrics_log.add("cancelled" if events.cancelled else "finished", metrics)
+    return metrics
 
 
-def _report(assembly: Assembly, plan: Plan, directory: RunDirectory) -> Report:
+@contextmanager
+def _logging_early_end(metrics_log: MetricsLog) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(UsageError):  # the disk may be what failed
+            if isinstance(error, Cancel | Stopped | KeyboardInterrupt):
+                metrics_log.add("cancelled" if isinstance(error, Cancel) else "stopped", {})
+            else:
+                metrics_log.add("failed", {"error": redact(first_line(error))})
+        raise
+
+
+def _report(plan: Plan, assembly: Assembly, directory: RunDirectory, progress: Progress) -> Report:
     accounts = plan.data.train_reports + plan.data.eval_reports
-    warnings = [warning for account in accounts for warning in account.warnings()]
-    prefixes = {name: metric_prefix(name) for name in plan.data.evaluation}
-    return Report(directory.path, assembly.facts, warnings, plan.stage.headline, prefixes)
-
-
-def _final_evaluation(trainer: StageTrainer) -> dict[str, float]:
-    """The figures of the weights that are saved: those logged for their step, or else new ones."""
-    if trainer.eval_dataset is None:
-        return {}
-    state = trainer.state
-    is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
-    step = int(state.best_model_checkpoint.rpartition("-")[2]) if is_best else state.global_step
-    logs = [entry for entry in state.log_history if entry["step"] == step]
-    logged = {name: value for entry in logs for name, value in entry.items() if name.startswith("eval_")}
-    return logged or {name: value for name, value in trainer.evaluate().items() if name != "epoch"}
+    return Report(
+        directory=directory,
+        state=assembly.runtime.state,
+        facts=assembly.facts,
+        warnings=[warning for account in accounts for warning in account.warnings()],
+        headline=plan.stage.headline,
+        eval_prefixes={name: metric_prefix(name) for name in plan.data.evaluation},
+        pair_scores=progress.pair_scores,
+    )
 
 
 def _save(
-    assembly: Assembly, plan: Plan, directory: RunDirectory, metrics: dict[str, float], is_finished: bool
+    plan: Plan,
+    assembly: Assembly,
+    checkpointer: Checkpointer,
+    report: Report,
+    metrics: Metrics,
+    is_finished: bool,
 ) -> None:
+    directory, scorer, stage, source = report.directory, assembly.runtime.scorer, plan.stage, plan.source
     ranks.wait()
     with atomic.saving(directory.path):
         staged = directory.path / atomic.SCRATCH / "final"
-        assembly.trainer.save_model(str(staged))
+        directory.save_model(staged, scorer, source.tokenizer)
         if directory.writes:
-            assembly.trainer.state.save_to_json(staged / "trainer_state.json")
+            checkpointer.save_state(staged)
             if plan.config.plot_loss:
-                plot_loss(assembly.trainer.state.log_history, staged)
-            base = None if plan.config.train_from_scratch else published_base(plan.source, plan.config)
-            is_adapter = isinstance(plan.stage.runtime.scorer.lm, PeftModel)
-            card = Card(
-                plan.config.stage, base, is_adapter, plan.source.quantization, closing=plan.stage.closing
-            )
-            card.write(staged, {"Training": assembly.facts, "Results": figures(metrics)})
-            assembly.trainer.write_report(figures(metrics) if is_finished else None)
+                charts.plot_loss(assembly.runtime.state.log_history, staged)
+            card.Card(
+                stage=plan.config.stage,
+                base=None if source.options.train_from_scratch else card.published_base(source),
+                is_adapter=isinstance(scorer.lm, PeftModel),
+                quantization=source.quantization,
+                gives_scores=stage.gives_scores,
+                closing=stage.shaper.renderer.closing if stage.shaper and stage.gives_scores else (),
+            ).write(staged, {"Training": assembly.facts, "Results": card.as_text(metrics)})
+            report.write(card.as_text(metrics) if is_finished else None)
             directory.publish(staged, metrics if is_finished else None)
     ranks.wait()
-
-
-def _conclude(plan: Plan, trainer: StageTrainer, metrics: dict[str, float], cancelled: bool) -> None:
-    for report in plan.data.train_reports if plan.data.stream else []:
-        for warning in report.warnings():
-            logger.warning("In all, %s", warning)
-    if plan.stage.stop_reason:
-        logger.warning("The run ended at step %d: %s.", trainer.state.global_step, plan.stage.stop_reason)
-    terminal.say(f"{'Cancelled' if cancelled else 'Done'}: {terminal.figures(metrics)}")
-    terminal.say(f"Saved in {shlex.quote(plan.args.output_dir)}. To train on:")
-    following = ["llmtune", *plan.stage.next_command(plan.args.output_dir), "--output_dir", "DIR"]
-    terminal.say(f"  {shlex.join(following)}", "bold")

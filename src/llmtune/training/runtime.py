@@ -1,4 +1,4 @@
-"""What a stage can use once the weights are loaded."""
+"""Holds what an objective can use while a run trains."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,49 +6,53 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
-from transformers import TrainingArguments
+from transformers import TrainerState, TrainingArguments
 
 from llmtune.config.stage_options import GenerationOptions
 from llmtune.data.batches import share_of_rank
 from llmtune.data.examples import Example
 from llmtune.distributed import ranks
 from llmtune.distributed.sharding import gathered, runnable
-from llmtune.models.scorer import Scorer
+from llmtune.models.scorer import Scorer, Scores
 from llmtune.training import memory
 
+Item = TypeVar("Item", bound=Example)
 Result = TypeVar("Result")
 
 
 @dataclass
 class Runtime:
-    scorer: Scorer
+    scorer: Scorer  # the model that is trained
     frozen: Sequence[nn.Module]  # the other models that the stage runs
-    budget: int  # tokens in a row
+    budget: int  # tokens in a micro-batch, which goes down if memory runs out
     args: TrainingArguments
+    state: TrainerState
 
-    def own_share(self, examples: Sequence[Example]) -> list[Example]:
+    def own_share(self, examples: Sequence[Item]) -> list[Item]:
         return share_of_rank(examples, self.args.process_index, self.args.world_size)
 
-    @contextmanager
-    def generating(self, options: GenerationOptions) -> Iterator[None]:
-        """Under ZeRO-3 the model is whole in here, unless that was declined."""
-        weights = self.scorer.lm.parameters() if options.ds3_gather_for_generation else []
-        remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
-        with memory.advising(remedy), gathered(weights):
-            yield
-
-    def spread(
-        self, work: Callable[[list[Example]], list[Result]], examples: Sequence[Example]
-    ) -> list[Result]:
-        """Each rank runs the models on its share, and gets all the results, in the examples' order."""
+    def spread(self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]) -> list[Result]:
+        """Has each rank run the models on its share, and returns all the results in the examples' order."""
         places = {id(example): place for place, example in enumerate(examples)}
         # FSDP needs the same calls on every rank.
         own = list(examples) if self.args.fsdp else self.own_share(examples)
 
         def work_on_share() -> dict[int, Result]:
-            with runnable(self.scorer, *self.frozen), memory.advising(memory.for_rows(self.budget)):
+            with runnable(self.scorer, *self.frozen), memory.advising(memory.for_micro_batches(self.budget)):
                 results = work(own) if own else []
             return {places[id(example)]: result for example, result in zip(own, results, strict=True)}
 
         by_place = {place: each for share in ranks.gather(work_on_share) for place, each in share.items()}
         return [by_place[place] for place in range(len(examples))]
+
+    def score(self, model: Scorer, examples: Sequence[Example]) -> list[Scores]:
+        """Returns each example's scores without gradients, on every rank."""
+        return self.spread(lambda own: model.infer(own, self.budget), examples)
+
+    @contextmanager
+    def generating(self, options: GenerationOptions) -> Iterator[None]:
+        """Under ZeRO-3, makes the model whole for the length of the block, unless that was declined."""
+        weights = self.scorer.lm.parameters() if options.ds3_gather_for_generation else []
+        remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
+        with memory.advising(remedy), gathered(weights):
+            yield

@@ -18,7 +18,7 @@ class Stopped(Exception):
         self.signal = signal.Signals(number)
 
     def as_exit(self) -> BaseException:
-        """What the signal would have done to the program."""
+        """Returns what the signal would have done to the program."""
         return KeyboardInterrupt() if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
 
@@ -26,13 +26,16 @@ class Signals:
     def __init__(self) -> None:
         self._received = 0
 
-    def received_by_any_rank(self) -> int:
-        return ranks.highest(self._received)
+    def raise_if_received(self) -> None:
+        """Raises on every rank if any of them has received a signal."""
+        if number := ranks.highest(self._received):
+            raise Stopped(number)
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
         # Python delivers signals only to the main thread.
-        numbers = (signal.SIGINT, signal.SIGTERM) * (threading.current_thread() is threading.main_thread())
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
         earlier = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield

@@ -63,7 +63,7 @@ def counting(items: Iterable[Item], total: int) -> Iterable[Item]:
     return track(items, "", total, console=console, transient=True) if console.is_terminal else items
 
 
-def figures(metrics: Mapping[str, float]) -> str:
+def in_one_line(metrics: Mapping[str, float]) -> str:
     shown = {
         name: value for name, value in metrics.items() if not name.endswith((*_TIMINGS, "epoch", "flos"))
     }
@@ -151,5 +151,5 @@ class ProgressDisplay(TrainerCallback):
                 pace = (time.monotonic() - self._began) / (state.global_step - self._first_step)
                 left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
                 say(f"{step}  {status}  {left} left")
-        elif "train_runtime" not in logs:
-            self._bar.console.print(printable(f"{step}  {figures(logs)}"), soft_wrap=True)
+        elif "train_loss" not in logs:
+            self._bar.console.print(printable(f"{step}  {in_one_line(logs)}"), soft_wrap=True)

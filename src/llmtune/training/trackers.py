@@ -1,42 +1,51 @@
-"""Gives TensorBoard and Weights & Biases the settings that the Trainer only takes from the environment."""
+"""Starts the trackers of `--report_to`, with settings that transformers reads from the environment."""
 
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
-from transformers.integrations import TensorBoardCallback
+from transformers import TrainerCallback, TrainingArguments
+from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 
-from llmtune.config.options import Config
+from llmtune.config.options import RunOptions
 from llmtune.errors import UsageError, first_line
 from llmtune.secrecy import redact
 
 
 @contextmanager
-def tracking(trainer: Trainer, config: Config, settings: Mapping[str, Any]) -> Iterator[None]:
-    args = trainer.args
-    sys.argv[:] = map(redact, sys.argv)  # trackers record the command line
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, TensorBoardCallback) and config.logging_dir:
-            callback.logging_dir = config.logging_dir
-    if "wandb" not in args.report_to or args.process_index > 0:
-        yield
-        return
+def tracking(
+    args: TrainingArguments, options: RunOptions, settings: Mapping[str, Any]
+) -> Iterator[list[TrainerCallback]]:
+    with ExitStack() as stack:
+        if args.report_to and (redacted := list(map(redact, sys.argv))) != sys.argv:
+            # Trackers upload the command line, so a token is hidden from it while they run.
+            stack.callback(setattr, sys, "argv", sys.argv)
+            sys.argv = redacted
+        trackers = [kind() for kind in get_reporting_integration_callbacks(args.report_to)]
+        for tracker in trackers:
+            if isinstance(tracker, TensorBoardCallback) and options.logging_dir:
+                tracker.logging_dir = options.logging_dir
+        if "wandb" in args.report_to and args.process_index == 0:
+            stack.enter_context(_wandb_run(args, options.wandb_tags, settings))
+        yield trackers
 
+
+@contextmanager
+def _wandb_run(args: TrainingArguments, tags: list[str], settings: Mapping[str, Any]) -> Iterator[None]:
     import wandb
 
     if wandb.run is not None:  # the caller's own, which the caller finishes
-        wandb.run.tags = (*wandb.run.tags, *config.wandb_tags)
+        wandb.run.tags = (*wandb.run.tags, *tags)
         yield
         return
     try:
         run = wandb.init(
-            project=config.trainer.get("project") or os.environ.get("WANDB_PROJECT") or "llmtune",
+            project=settings.get("project") or os.environ.get("WANDB_PROJECT") or "llmtune",
             name=args.run_name or os.environ.get("WANDB_NAME") or Path(args.output_dir).resolve().name,
-            tags=config.wandb_tags or None,
+            tags=tags or None,
             dir=os.environ.get("WANDB_DIR") or args.output_dir,
             config={"llmtune": dict(settings)},
         )

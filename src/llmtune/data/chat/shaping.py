@@ -3,11 +3,15 @@
 import bisect
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from typing import Any
 
-from llmtune.config.options import Config
-from llmtune.data.chat.rendering import MARK, ChatRenderer
+from transformers import PreTrainedTokenizerBase
+
+from llmtune.config.data_options import ChatConfig
+from llmtune.data.chat.rendering import MARK, ChatRenderer, prints_date
+from llmtune.data.chat.templates import apply_template_options
 from llmtune.data.chat.tokenizing import any_of
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import REASONING_FIELDS, Message, as_text
@@ -106,8 +110,26 @@ def _marked(message: Message, mark: Callable[[str], str]) -> Message:
 _FLAGS = ("system_prompt", "source_prefix", "max_source_length", "max_target_length")
 
 
+def open_shaper(
+    tokenizer: PreTrainedTokenizerBase,
+    stops: Sequence[int],
+    config: ChatConfig,
+    first_record: Mapping[str, Any] | None = None,
+    today: date | None = None,
+) -> "Shaper":
+    """Installs the chat template on the tokenizer. If it prints a date, that is `today` by default."""
+    template = apply_template_options(tokenizer, config, first_record)
+    if prints_date(tokenizer) and (day := config.template_date or today):
+        config, template = config.replace(template_date=day), f"{template}, dated {day}"
+    renderer = ChatRenderer(tokenizer, stops, config.split_special_tokens, config.template_date)
+    return Shaper(renderer, config, f"{template}; completions end in {tokenizer.decode([renderer.end_id])}")
+
+
 class Shaper:
-    def __init__(self, renderer: ChatRenderer, config: Config) -> None:
+    """Applies the flags that change a chat, such as `--system_prompt`, before its renderer tokenizes it."""
+
+    def __init__(self, renderer: ChatRenderer, config: ChatConfig, description: str = "") -> None:
+        self.config, self.description = config, description
         self.renderer, self._support = renderer, TemplateSupport(renderer)
         self._system, self._prefix = config.system_prompt, config.source_prefix
         self._most_source, self.most_target = config.max_source_length, config.max_target_length

@@ -27,10 +27,10 @@ def built_in(name: str) -> str:
 
 
 def apply_template_options(
-    tokenizer: PreTrainedTokenizerBase, options: ChatOptions, first_row: Mapping[str, Any] | None
+    tokenizer: PreTrainedTokenizerBase, options: ChatOptions, first_record: Mapping[str, Any] | None
 ) -> str:
     """Returns the template in words."""
-    template = install_template(tokenizer, options.template, first_row)
+    template = install_template(tokenizer, options.template, first_record)
     set_template_defaults(tokenizer, options.chat_template_kwargs)
     if options.template_date and not prints_date(tokenizer):
         raise UsageError("--template_date has no effect: the template prints no date.")
@@ -38,10 +38,10 @@ def apply_template_options(
 
 
 def install_template(
-    tokenizer: PreTrainedTokenizerBase, choice: str | None, first_row: Mapping[str, Any] | None = None
+    tokenizer: PreTrainedTokenizerBase, choice: str | None, first_record: Mapping[str, Any] | None = None
 ) -> str:
-    """Returns the choice in words. With `first_row`, data that is no chat gets no markup."""
-    name, reason = (choice, "") if choice else _default(bool(tokenizer.chat_template), first_row or {})
+    """Returns the choice in words. With `first_record`, data that is no chat gets no markup."""
+    name, reason = (choice, "") if choice else _default(bool(tokenizer.chat_template), first_record or {})
     if name is None:
         return "the model's own"
     names = built_in_names()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmtune.data.encoders.encoder import Encoder
-from llmtune.data.examples import Example, TokenSequence
+from llmtune.data.examples import Comparison, Example, TokenSequence
 from llmtune.data.formats.layouts import Chat, read_chat, read_context, refuse_media
 from llmtune.data.formats.messages import as_text
 from llmtune.data.formats.preferences import has_pair, has_ranking, read_ranking
@@ -15,31 +15,34 @@ from llmtune.errors import UsageError
 
 
 @dataclass(frozen=True)
+class RankedCandidates(Comparison):
+    is_list: bool  # the record is a ranked list, rather than a pair
+
+
+@dataclass(frozen=True)
 class CandidateEncoder(Encoder):
-    """An example has a sequence for each answer. Its extras are `pairs` and `is_list`, if it ranks them."""
+    """Makes an example that has a sequence for each completion of the record."""
 
     by_line = True
 
     tokenize: Callable[[Chat, Record, Report], list[int]]
     only_pairs: bool
 
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
-        extras: dict[str, Any] = {}
-        if self.only_pairs or has_ranking(record.fields):
-            ranking = read_ranking(record.fields)
-            chats, columns = ranking.chats, ranking.columns
-            different = [(a, b) for a, b in ranking.pairs if chats[a] != chats[b]]
-            extras = {"pairs": different, "is_list": not has_pair(record.fields)}
-            if self.only_pairs and not different:
-                report.note("were dropped: their answers are identical, or have one score", record)
-                return None
-        else:
+    def encode(self, index: int, record: Record, report: Report) -> Example | None:
+        def sequences(chats: list[Chat], columns: list[str]) -> list[TokenSequence]:
+            report.note_columns(columns, record)
+            return [TokenSequence.unlabelled(self.tokenize(chat, record, report)) for chat in chats]
+
+        if not (self.only_pairs or has_ranking(record.fields)):
             chat, columns = _read_answered(record.fields)
-            chats = [chat]
-        report.note_columns(columns, record)
-        return Example(
-            row, [TokenSequence.unlabelled(self.tokenize(chat, record, report)) for chat in chats], extras
-        )
+            return Example(index, sequences([chat], columns))
+        ranking = read_ranking(record.fields)
+        pairs = [[a, b] for a, b in ranking.pairs if ranking.chats[a] != ranking.chats[b]]
+        if self.only_pairs and not pairs:
+            report.note("were dropped: their answers are identical, or have one score", record)
+            return None
+        is_list = not has_pair(record.fields)
+        return RankedCandidates(index, sequences(ranking.chats, ranking.columns), pairs, is_list)
 
 
 def _read_answered(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:

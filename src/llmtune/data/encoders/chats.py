@@ -1,7 +1,6 @@
 """Chats as training sequences, with loss on each answer in the context that it is served in."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llmtune.data.chat.rendering import Turn
 from llmtune.data.chat.shaping import Shaper, is_written
@@ -18,14 +17,22 @@ _HOPELESS_PROMPT = 8
 
 
 @dataclass(frozen=True)
+class Question(Example):
+    """A question is a chat that also keeps its last prompt that fits, for evaluation to generate from."""
+
+    prompt: list[int]
+    reference: str  # the record's own completion
+
+
+@dataclass(frozen=True)
 class ChatEncoder(Encoder):
     shaper: Shaper
     cutoff_len: int
     train_on_prompt: bool = False
     mask_history: bool = False
-    keeps_question: bool = False  # in the extras: the last `prompt` that fits, and its `reference` answer
+    keeps_question: bool = False
 
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+    def encode(self, index: int, record: Record, report: Report) -> Example | None:
         read, columns = read_chat(record.fields)
         report.note_columns(columns, record)
         if not (chat := self.shaper.shape(read, record, report)):
@@ -36,13 +43,13 @@ class ChatEncoder(Encoder):
         sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
         if not sequences:
             return None
-        return Example(row, sequences, self._question(chat, answers, turns) if self.keeps_question else {})
-
-    def _question(self, chat: Chat, answers: list[int], turns: list[Turn]) -> dict[str, Any]:
-        for index, turn in reversed(list(zip(answers, turns, strict=False))):
-            if len(turn.prompt) < self.cutoff_len:
-                return {"prompt": turn.prompt, "reference": self.shaper.renderer.reference(chat, index)}
-        return {}
+        if self.keeps_question:
+            for place, turn in reversed(list(zip(answers, turns, strict=False))):
+                if len(turn.prompt) < self.cutoff_len:
+                    return Question(
+                        index, sequences, turn.prompt, self.shaper.renderer.reference(chat, place)
+                    )
+        return Example(index, sequences)
 
     def turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0

@@ -41,7 +41,7 @@ class DocumentEncoder(Encoder):
     def _opening(self) -> list[int]:
         return opening_ids(self.tokenizer)
 
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+    def encode(self, index: int, record: Record, report: Report) -> Example | None:
         """The whole document, for `arrange` to cut up."""
         if not (text := _text(record, report)):
             report.note("were dropped: they have no text", record)
@@ -53,7 +53,7 @@ class DocumentEncoder(Encoder):
             ids = self._opening + ids
         if self.add_eos_token and record.closes and ids[-1:] != [self.tokenizer.eos_token_id]:
             ids.append(self.tokenizer.eos_token_id)
-        return Example(row, [TokenSequence(ids, [])])
+        return Example(index, [TokenSequence(ids, [])])
 
     def arrange(self, examples: Iterator[Example]) -> Iterator[Example]:
         length = self.block_length
@@ -61,7 +61,7 @@ class DocumentEncoder(Encoder):
         rows: list[int] = []
         for document in examples:
             ids += document.sequences[0].ids
-            rows += [document.row] * document.tokens
+            rows += [document.index] * document.tokens
             # Two tokens stay behind, because a last block of one would have nothing to predict.
             ready = max(len(ids) - 2, 0) // length * length
             for start in range(0, ready, length):
@@ -93,5 +93,5 @@ def _split_at_lines(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _block(row: int, ids: list[int]) -> Example:
-    return Example(row, [TokenSequence.labelled(ids)])
+def _block(index: int, ids: list[int]) -> Example:
+    return Example(index, [TokenSequence.labelled(ids)])

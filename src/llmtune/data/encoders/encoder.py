@@ -3,17 +3,19 @@
 import itertools
 import multiprocessing
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
 from typing import Any, ClassVar
+
+import torch
+from torch.utils.data import DataLoader
 
 from llmtune.data.examples import Example
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
 
-_ROWS_PER_TASK = 256
+_RECORDS_PER_TASK = 256
 
 
 class Encoder(ABC):
@@ -27,7 +29,7 @@ class Encoder(ABC):
         return {name: getattr(value, "settings", value) for name, value in vars(self).items()}
 
     @abstractmethod
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+    def encode(self, index: int, record: Record, report: Report) -> Example | None:
         """Whatever is cut, dropped or changed is noted in `report`. A bad row raises `UsageError`."""
 
     def arrange(self, examples: Iterator[Example]) -> Iterator[Example]:
@@ -53,7 +55,7 @@ def encode_all(
 
 
 def _encode(encoder: Encoder, records: Iterable[tuple[int, Record]], report: Report) -> Iterator[Example]:
-    for row, record in records:
+    for index, record in records:
         report.rows += 1
         if record.remark:
             report.note(record.remark, record)
@@ -62,7 +64,7 @@ def _encode(encoder: Encoder, records: Iterable[tuple[int, Record]], report: Rep
         try:
             if record.problem:
                 raise UsageError(record.problem)
-            example = encoder.encode(row, record, report)
+            example = encoder.encode(index, record, report)
         except UsageError as error:
             report.reject(record, str(error))
         else:
@@ -75,31 +77,39 @@ def _encode(encoder: Encoder, records: Iterable[tuple[int, Record]], report: Rep
 def _in_processes(
     encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report, workers: int
 ) -> Iterator[Example]:
-    """In order, and with few tasks under way, since `map` would read all the rows first."""
+    """Uses torch's loader as the pool: it keeps the order, and unlike `map` reads only a few tasks ahead."""
     # A fork has the libraries loaded, and needs no `__main__` guard in the user's program.
-    context = multiprocessing.get_context(
-        "fork" if "fork" in multiprocessing.get_all_start_methods() else None
+    context = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
+    tasks: Any = iter(lambda: list(itertools.islice(records, _RECORDS_PER_TASK)), [])
+    work: Any = _Work(encoder, report.blank())
+    pool = DataLoader(
+        work,
+        batch_sampler=tasks,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        multiprocessing_context=context,
+        generator=torch.Generator(),
     )
-    tasks = iter(lambda: list(itertools.islice(records, _ROWS_PER_TASK)), [])
-    pending: deque[Future[tuple[list[Example], Report]]] = deque()
-    with ProcessPoolExecutor(workers, context, _Worker.start, (encoder,)) as pool:
-        while True:
-            for task in itertools.islice(tasks, 2 * workers - len(pending)):
-                pending.append(pool.submit(_Worker.encode, task, report.blank()))
-            if not pending:
-                return
-            examples, account = pending.popleft().result()
-            report.absorb(account)
-            yield from examples
+    for result in pool:
+        if isinstance(result, UsageError):
+            raise result
+        examples, account = result
+        report.absorb(account)
+        yield from examples
 
 
-class _Worker:
-    encoder: ClassVar[Encoder]
+@dataclass(frozen=True)
+class _Work:
+    encoder: Encoder
+    report: Report
 
-    @classmethod
-    def start(cls, encoder: Encoder) -> None:
-        cls.encoder = encoder
+    def __getitems__(self, task: Sequence[tuple[int, Record]]) -> tuple[list[Example], Report] | UsageError:
+        report = self.report.blank()
+        try:
+            return list(_encode(self.encoder, task, report)), report
+        except UsageError as error:  # if it were raised, the loader would put a traceback into its message
+            return error
 
-    @classmethod
-    def encode(cls, records: Sequence[tuple[int, Record]], report: Report) -> tuple[list[Example], Report]:
-        return list(_encode(cls.encoder, records, report)), report
+
+def _unchanged(result: Any) -> Any:
+    return result

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.chats import ChatEncoder, join_turns
 from llmtune.data.encoders.encoder import Encoder
-from llmtune.data.examples import Example, TokenSequence, shared_length
+from llmtune.data.examples import Comparison, TokenSequence, shared_length
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.preferences import Ranking, read_ranking
 from llmtune.data.readers.records import Record
@@ -14,13 +14,21 @@ from llmtune.errors import UsageError
 
 
 @dataclass(frozen=True)
-class PairEncoder(Encoder):
-    """An example's extras are `pairs`, of the indices of a better and a worse sequence, and `margin`."""
+class ScoredComparison(Comparison):
+    margin: float  # by which a reward model should prefer the chosen completion
 
+
+@dataclass(frozen=True)
+class LabelledComparison(Comparison):
+    prompt_labels: list[int]  # for each sequence, the labels that `--train_on_prompt` adds
+
+
+@dataclass(frozen=True)
+class PairEncoder(Encoder):
     shaper: Shaper
     cutoff_len: int
 
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+    def encode(self, index: int, record: Record, report: Report) -> Comparison | None:
         ranking, limit = self._read(record), self.cutoff_len
         report.note_columns(ranking.columns, record)
         chats = [chat for each in ranking.chats if (chat := self.shaper.shape(each, record, report))]
@@ -44,7 +52,7 @@ class PairEncoder(Encoder):
         distinct = list({tuple(sequence.ids): sequence for pair in pairs for sequence in pair}.values())
         ids = [sequence.ids for sequence in distinct]
         indices = [[ids.index(sequence.ids) for sequence in pair] for pair in pairs]
-        return Example(row, distinct, {"pairs": indices, "margin": ranking.margin})
+        return ScoredComparison(index, distinct, indices, ranking.margin)
 
     def _read(self, record: Record) -> Ranking:
         return read_ranking(record.fields)
@@ -62,22 +70,24 @@ class PairEncoder(Encoder):
 
 @dataclass(frozen=True)
 class LabelledPairEncoder(PairEncoder):
-    """Labels the answers from where the chats part. `prompt_labels` counts any labels before those."""
+    """Puts loss on the completions, from the message at which the chats differ."""
 
     train_on_prompt: bool
 
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
-        if not (example := super().encode(row, record, report)):
+    def encode(self, index: int, record: Record, report: Report) -> Comparison | None:
+        if not (example := super().encode(index, record, report)):
             return None
         if not all(any(sequence.loss_mask) for sequence in example.sequences):
             report.note(f"were dropped: a prompt alone fills --cutoff_len {self.cutoff_len}", record)
             return None
-        counts = [(each.loss_mask.index(True) - 1) * self.train_on_prompt for each in example.sequences]
+        counts = [
+            (each.loss_mask.index(True) - 1) if self.train_on_prompt else 0 for each in example.sequences
+        ]
         sequences = [
             TokenSequence(each.ids, [False, *[True] * count, *each.loss_mask[count + 1 :]])
             for each, count in zip(example.sequences, counts, strict=True)
         ]
-        return Example(row, sequences, {"pairs": example.extras["pairs"], "prompt_labels": counts})
+        return LabelledComparison(index, sequences, example.pairs, counts)
 
     def _read(self, record: Record) -> Ranking:
         """A margin is on a reward model's scale, so it is reported as unused."""

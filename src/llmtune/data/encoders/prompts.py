@@ -9,6 +9,7 @@ from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, TokenSequence, shared_length
 from llmtune.data.formats.layouts import Chat, complete_chat, read_chat, read_context, read_turns
+from llmtune.data.formats.messages import Message
 from llmtune.data.formats.preferences import read_ranking
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
@@ -16,15 +17,32 @@ from llmtune.errors import UsageError
 
 
 @dataclass(frozen=True)
-class PromptEncoder(Encoder):
-    """An example's extras are what rewards need: `messages`, `tools`, `is_text` and the row's `columns`."""
+class Prompt(Example):
+    """A prompt has one sequence, which ends where the completion begins, and all that a reward is given."""
 
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    is_text: bool  # the record has a string, rather than messages
+    columns: dict[str, Any]  # the whole record
+
+    @property
+    def ids(self) -> list[int]:
+        return self.sequences[0].ids
+
+
+@dataclass(frozen=True)
+class PromptWithReference(Prompt):
+    reference: str  # the record's own completion
+
+
+@dataclass(frozen=True)
+class PromptEncoder(Encoder):
     by_line = True
 
     shaper: Shaper
     limit: int
 
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+    def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         read, columns = read_prompt(record.fields)
         report.note_columns(columns, record)
         if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
@@ -36,24 +54,22 @@ class PromptEncoder(Encoder):
             report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
         else:
             is_text = not isinstance(record.fields[columns[0]], list | dict)
-            extras = {**vars(chat), "is_text": is_text, "columns": record.original}
-            return Example(row, [TokenSequence.unlabelled(ids)], extras)
+            sequences = [TokenSequence.unlabelled(ids)]
+            return Prompt(index, sequences, chat.messages, chat.tools, is_text, record.original)
         return None
 
 
 @dataclass(frozen=True)
 class QuestionEncoder(PromptEncoder):
-    """Its examples also have the `reference`: the answer that the row gives to the prompt."""
-
-    def encode(self, row: int, record: Record, report: Report) -> Example | None:
+    def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         whole, columns = read_chat(record.fields)
         asked = len(read_prompt(record.fields)[0].messages)
         if asked >= len(whole.messages):
             raise UsageError("the last question has no answer to compare with.")
         report.note_columns(columns, record)
-        if example := super().encode(row, record, report):
-            example.extras["reference"] = self.shaper.renderer.reference(whole, asked)
-        return example
+        if not (prompt := super().encode(index, record, report)):
+            return None
+        return PromptWithReference(**vars(prompt), reference=self.shaper.renderer.reference(whole, asked))
 
 
 def read_prompt(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmtune.config.options import Config
+from llmtune.config.data_options import DataConfig
 from llmtune.data.formats.layouts import ANSWER_COLUMNS, CHAT_COLUMNS, CONTEXT_COLUMNS, PROMPT_COLUMNS
 from llmtune.data.readers.records import Record, plain_name
 
@@ -17,10 +17,9 @@ RIVALS = {
 USUAL_COLUMNS = frozenset(name for rivals in RIVALS.values() for name in (*rivals, *CONTEXT_COLUMNS))
 
 
-def named_columns(config: Config) -> dict[str, str]:
-    """Usual name -> the user's, from the flags that end in `_column`."""
-    given = {name: getattr(config, f"{name}_column", None) for name in RIVALS}
-    return {name: plain_name(column) for name, column in given.items() if column}
+def named_columns(config: DataConfig) -> dict[str, str]:
+    """Maps each usual name to the column that a flag such as `--prompt_column` gives it."""
+    return {name: plain_name(config.columns[name]) for name in RIVALS if name in config.columns}
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import Any
 import datasets
 from datasets.fingerprint import Hasher
 
-from llmtune.config.options import Config
+from llmtune.config.data_options import DataConfig
 from llmtune.config.types import files_matching
 from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
-from llmtune.data.readers import dataset_info as registry
+from llmtune.data.readers import dataset_info
 from llmtune.data.readers.data_files import KINDS, Reading, read_file, suffix_of
 from llmtune.data.readers.records import Record, from_arrow, make_record
 from llmtune.errors import UsageError, did_you_mean, first_line
@@ -61,19 +61,19 @@ class Source:
             from_arrow if isinstance(self.rows, datasets.Dataset | datasets.IterableDataset) else make_record
         )
         for number, row in enumerate(self.rows, 1):
-            yield make(f"{self.name}, row {number}", row)
+            yield make(f"{self.name}, record {number}", row)
 
 
-def open_source(spec: Any, config: Config, for_training: bool = True) -> Source:
+def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Source:
     splits = TRAIN_SPLITS if for_training else EVAL_SPLITS
     streaming = config.streaming and for_training
-    entry = _find_entry(spec, config) if isinstance(spec, str) else registry.Entry("")
+    entry = _find_entry(spec, config) if isinstance(spec, str) else dataset_info.Entry("")
     source = (
         _open_named(entry, splits, config, streaming)
         if entry.location
         else _open_object(spec, splits, streaming)
     )
-    columns, is_text = dict(entry.naming.columns), config.stage == "pt"
+    columns, is_text = dict(entry.naming.columns), config.reads_documents
     if is_text and "prompt" in columns:  # LLaMA-Factory's word for a document
         columns["text"] = columns.pop("prompt")
     naming = replace(entry.naming, columns=named_columns(config) | columns)
@@ -84,36 +84,42 @@ def open_source(spec: Any, config: Config, for_training: bool = True) -> Source:
     )
 
 
-def data_folder(config: Config) -> str | None:
+def data_folder(config: DataConfig) -> str | None:
     """LLaMA-Factory's recipes count on its default."""
-    has_default = Path(registry.DEFAULT_FOLDER, registry.FILE).is_file()
-    return config.dataset_dir or (registry.DEFAULT_FOLDER if has_default else None)
+    has_default = Path(dataset_info.DEFAULT_FOLDER, dataset_info.FILE).is_file()
+    return config.dataset_dir or (dataset_info.DEFAULT_FOLDER if has_default else None)
 
 
-def is_in_data_folder(spec: str, config: Config) -> bool:
+def is_in_data_folder(spec: str, config: DataConfig) -> bool:
     if not (folder := data_folder(config)) or Path(spec).is_absolute():
         return False
-    return spec in registry.registered(folder) or bool(
+    return spec in dataset_info.registered(folder) or bool(
         config.dataset_dir and files_matching(str(Path(folder, spec)))
     )
 
 
-def _find_entry(spec: str, config: Config) -> registry.Entry:
+def _find_entry(spec: str, config: DataConfig) -> dataset_info.Entry:
     if config.dataset_dir and not Path(config.dataset_dir).is_dir():
         raise UsageError(f"--dataset_dir {config.dataset_dir} is not a folder.")
     if (folder := data_folder(config)) and is_in_data_folder(spec, config):
-        is_registered = spec in registry.registered(folder)
-        return registry.read_entry(spec, folder) if is_registered else registry.Entry(str(Path(folder, spec)))
+        is_registered = spec in dataset_info.registered(folder)
+        return (
+            dataset_info.read_entry(spec, folder)
+            if is_registered
+            else dataset_info.Entry(str(Path(folder, spec)))
+        )
     if not files_matching(spec) and (name := _HUB_NAME.fullmatch(spec)):
         if Path(name["location"]).exists() and not _is_saved_set(Path(name["location"])):
             raise UsageError(
                 f"{spec}: {name['location']} is local, and has no splits or subsets. Name the files to read."
             )
-        return registry.Entry(name["location"], name["subset"], name["split"])
-    return registry.Entry(spec)
+        return dataset_info.Entry(name["location"], name["subset"], name["split"])
+    return dataset_info.Entry(spec)
 
 
-def _open_named(entry: registry.Entry, splits: Sequence[str], config: Config, streaming: bool) -> Source:
+def _open_named(
+    entry: dataset_info.Entry, splits: Sequence[str], config: DataConfig, streaming: bool
+) -> Source:
     name, path = entry.location, Path(entry.location)
     splits = [entry.split] if entry.split else splits
     if _is_saved_set(path):
@@ -130,7 +136,7 @@ def _open_named(entry: registry.Entry, splits: Sequence[str], config: Config, st
     try:
         loaded = datasets.load_dataset(name, name=entry.subset, data_dir=entry.folder, **access)
     except Exception as error:  # datasets and its HTTP client share no base class
-        known = registry.registered(folder) if (folder := data_folder(config)) else []
+        known = dataset_info.registered(folder) if (folder := data_folder(config)) else []
         raise UsageError(
             f"{name} is not a file or folder, and loading it from the Hub failed: {first_line(error)}"
             + did_you_mean(name, known)

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.data.chat.rendering import ANSWER, QUESTION, ChatRenderer
 from llmtune.data.chat.shaping import TemplateSupport, instructed
 from llmtune.data.chat.tokenizing import encode
@@ -47,7 +47,7 @@ class ChoiceTask(Task):
         )
 
     def run(self) -> Iterator[Item]:
-        scorer = self._model.load()
+        scorer = self._model.load().scorer
         for subject, encoded in terminal.counting(
             zip(self._subjects, self._encoded, strict=True), len(self._subjects)
         ):

@@ -34,7 +34,7 @@ def _starts(choices: list[list[int]]) -> list[tuple[int, ...]]:
 def _score_row(
     scorer: Scorer, group: list[Example], questions: Sequence[Question]
 ) -> Iterator[tuple[int, list[float]]]:
-    row, choices = scorer.lay_out(group), [questions[example.row][1] for example in group]
+    row, choices = scorer.lay_out(group), [questions[example.index][1] for example in group]
     read_from, first = [], 0  # for each choice, the sequence that holds all but its last token
     for own in choices:
         starts = _starts(own)
@@ -48,4 +48,4 @@ def _score_row(
     *earlier, last = scorer(row).logprobs.split([*sizes, len(read_from)])
     totals = torch.stack([each.sum() for each in earlier])[read_from] + last
     for example, own in zip(group, totals.split(list(map(len, choices))), strict=True):
-        yield example.row, own.tolist()
+        yield example.index, own.tolist()

@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 from huggingface_hub import hf_hub_download
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.config.yaml_files import TEMPLATES, read_mapping
 from llmtune.data.formats.messages import as_text
 from llmtune.data.readers.data_files import Reading, read_file

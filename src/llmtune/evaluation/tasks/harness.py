@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
 from llmtune.config.requests import OWN_TASKS
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.evaluation.items import Item
@@ -61,11 +61,11 @@ class HarnessTask(Task):
         request, model = self._request, self._model
         dtype, is_sized = model.placement.precision.compute, "generation_batch_size" in request.given
         wrapped = HFLM(
-            model.load().lm,
+            model.load().scorer.lm,
             tokenizer=model.source.tokenizer,
             backend="causal",
             batch_size=request.generation_batch_size if is_sized else _BATCH_SIZE,
-            max_length=model.config.cutoff_len or model.source.text_positions,
+            max_length=model.cutoff_len or model.source.text_positions,
             softmax_dtype=torch.float32,
             mixed_precision_dtype=None if dtype == torch.float32 else dtype,
         )
@@ -74,7 +74,7 @@ class HarnessTask(Task):
                 wrapped,
                 tasks=list(request.task),
                 num_fewshot=request.n_shot,
-                limit=model.config.max_samples,
+                limit=model.data.max_samples,
                 apply_chat_template=request.apply_chat_template,
                 task_manager=self._manager,
                 bootstrap_iters=0,

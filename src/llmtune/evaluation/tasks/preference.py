@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from llmtune.config.inference_options import Request
+from llmtune.config.command_options import Request
+from llmtune.data.examples import Comparison
 from llmtune.evaluation.items import Item
 from llmtune.evaluation.tasks.task import Task
 from llmtune.serving.model import Model
@@ -19,13 +20,14 @@ class PreferenceTask(Task):
 
     def run(self) -> Iterator[Item]:
         for example, scores in itertools.chain.from_iterable(self._work.batches()):
-            margins = [scores[better] - scores[worse] for better, worse in example.extras["pairs"]]
+            assert isinstance(example, Comparison)
+            margins = [scores[better] - scores[worse] for better, worse in example.pairs]
             tallies = {
                 "pairs": len(margins),
                 "accuracy": sum(each > 0 for each in margins),
                 "margin": sum(margins),
             }
-            yield Item(f"row {example.row}", tallies, {"scores": scores})
+            yield Item(f"row {example.index}", tallies, {"scores": scores})
 
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {name: sums[name] / sums["pairs"] for name in ("accuracy", "margin")}

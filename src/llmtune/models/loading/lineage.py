@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
 
-from peft import LoraConfig, PeftConfig, load_peft_weights
+from peft import PeftConfig, load_peft_weights
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llmtune.config.model_options import ModelOptions
-from llmtune.config.options import Config, LoraOptions
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.locations import Location, find_file, hub_access, need_file
-from llmtune.models.methods import lora, stacking
+from llmtune.models.methods import stacking
 
 logger = logging.getLogger(__name__)
 
@@ -124,41 +123,3 @@ def without_repeats(adapters: Sequence[Adapter]) -> list[Adapter]:
         else:
             kept.insert(0, adapter)
     return kept
-
-
-def refuse_new_shape(config: Config, reason: str) -> None:
-    """For an adapter that exists already, whose rank, scale and targets are settled."""
-    if flags := _shape_flags(config):
-        raise UsageError(f"--{flags[0]} has no effect: {reason}.")
-
-
-def plan_start(adapters: Sequence[Adapter], config: Config) -> Start:
-    if not adapters:
-        return Start()
-    last = adapters[-1]
-    if config.finetuning_type == "prefix" and last.config.peft_type == "PREFIX_TUNING":
-        if config.pre_seq_len not in (None, last.config.num_virtual_tokens):
-            raise UsageError(f"--pre_seq_len must be {last.config.num_virtual_tokens}, as in {last.at.name}.")
-        return Start(merged=adapters[:-1], continued=last)
-    if config.finetuning_type != "lora" or last.is_prefix:
-        return Start(merged=adapters)
-    is_lora = isinstance(last.config, LoraConfig)
-    if config.adapter_name_or_path and not config.create_new_adapter:
-        refuse_new_shape(
-            config, f"{last.at.name} is trained on as it is. For a new one, add --create_new_adapter"
-        )
-        if not is_lora:
-            raise UsageError(
-                f"{last.at.name} is not LoRA, so cannot be trained on. Add --create_new_adapter."
-            )
-        return Start.continuing(adapters)
-    if all(each.is_stackable for each in adapters) and lora.is_plain(config):
-        return Start(stacked=adapters)
-    if is_lora and not config.create_new_adapter and not _shape_flags(config):
-        return Start.continuing(adapters)
-    return Start(merged=adapters)
-
-
-def _shape_flags(config: Config) -> list[str]:
-    given = [name for name in LoraOptions.model_fields if name in config.model_fields_set]
-    return given + ["new_special_tokens"] * bool(config.new_special_tokens)

@@ -14,7 +14,6 @@ from torch import nn
 from transformers import AutoModelForCausalLM, Mxfp4Config, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from llmtune.config.model_options import ModelOptions
 from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of
@@ -32,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 def load_base(
     source: ModelSource,
-    options: ModelOptions,
     placement: Placement,
     dtype: torch.dtype | None = None,
     kind: Any = AutoModelForCausalLM,
@@ -40,7 +38,8 @@ def load_base(
 ) -> PreTrainedModel:
     """Without its adapters. No weight may be missing from the files, but those that one has `supplied`."""
     assert source.base is not None and source.origin is not None
-    name, settings = source.origin.name, placement.loading_options(kind is AutoModelForCausalLM)
+    options, name = source.options, source.origin.name
+    settings = placement.loading_options(kind is AutoModelForCausalLM)
     settings |= {"dtype": dtype or placement.precision.compute, "config": copy.deepcopy(source.config)}
     if not options.use_kernels:
         refuse_hub_kernels(source.config, settings.get("attn_implementation"), name)
@@ -84,10 +83,10 @@ def load_base(
 
 
 def load_frozen(
-    source: ModelSource, options: ModelOptions, placement: Placement, dtype: torch.dtype | None = None
+    source: ModelSource, placement: Placement, dtype: torch.dtype | None = None
 ) -> PreTrainedModel | PeftModel:
     """With its adapters, for inference."""
-    model = load_base(source, options, placement, dtype)
+    model = load_base(source, placement, dtype)
     fit_vocabulary(model, source.tokenizer)
     return frozen(load_all(model, source.adapters))
 

@@ -22,7 +22,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from llmtune.config.model_options import ModelOptions
+from llmtune.config.model_options import LoaderConfig
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
 from llmtune.models.loading import families, rope
@@ -45,12 +45,12 @@ from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_toke
 logger = logging.getLogger(__name__)
 
 DEFAULT_CUTOFF = 2048
-_OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
 _OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub_token")
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    options: LoaderConfig  # that it was opened with
     base: Location | None  # None for a model that exists only in memory
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
@@ -97,8 +97,13 @@ class ModelSource:
         return sum(each.config.num_virtual_tokens for each in self.adapters[-1:] if each.is_prefix)
 
     @property
+    def is_reward_model(self) -> bool:
+        """Tells whether it is a run whose value head gives rewards."""
+        return self.stage == "rm"
+
+    @property
     def gives_scores(self) -> bool:
-        return self.stage == "rm" or is_classifier(self.config, self.adapters)
+        return self.is_reward_model or is_classifier(self.config, self.adapters)
 
     @property
     def is_mxfp4(self) -> bool:
@@ -145,11 +150,11 @@ class ModelSource:
         facts = {"rope": rope.describe(self.config), "weights": weights}
         return {name: text for name, text in facts.items() if text}
 
-    def quantized(self, quantization: Quantization, options: ModelOptions) -> "ModelSource":
+    def quantized(self, quantization: Quantization) -> "ModelSource":
         """Returns the same model, to be quantized as it loads."""
-        fitted = quantization.fitted(self.config, quantization.bits == 4 and quantizes_experts(options))
+        fitted = quantization.fitted(self.config, quantization.bits == 4 and quantizes_experts(self.options))
         if fitted.experts:
-            _require_plain_experts(self.adapters, options)
+            _require_plain_experts(self.adapters, self.options)
         elif fitted.experts is False:
             logger.warning(
                 "The fused experts, which are most of this model, are not quantized. "
@@ -186,7 +191,7 @@ class ModelSource:
         return asked
 
 
-def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource:
+def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource:
     """With `causal` None, it must be a language model unless it is a classifier."""
     given = options.model_name_or_path
     if not isinstance(given, str):
@@ -204,7 +209,7 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
     config = from_pretrained(AutoConfig.from_pretrained, "config", base, options)
     if stored_format(config) == "mxfp4":
         config.dtype = config.dtype or torch.bfloat16  # which holds every MXFP4 value exactly
-        if getattr(options, "train_from_scratch", False):
+        if options.train_from_scratch:
             del config.quantization_config
     if causal is None:
         causal = not is_classifier(config, adapters)
@@ -234,36 +239,35 @@ def open_model(options: ModelOptions, causal: bool | None = True) -> ModelSource
         quantization = None
     _refuse_idle_flag(options, quantization)
     is_rescaled = rope.scale(config, options)
-    source = ModelSource(
-        base, config, tokenizer, generation, adapters, run=run, conversion=conversion, is_rescaled=is_rescaled
-    )
-    return source.quantized(quantization, options) if quantization else source
+    parts = base, config, tokenizer, generation, adapters
+    source = ModelSource(options, *parts, run=run, conversion=conversion, is_rescaled=is_rescaled)
+    return source.quantized(quantization) if quantization else source
 
 
 def open_other(
     name: str,
-    options: ModelOptions,
+    options: LoaderConfig,
     bits: int | None,
     causal: bool | None = True,
     revision: str | None = None,
 ) -> ModelSource:
     """A model beside the trained one, which shares only the flags that give access."""
     access = {flag: getattr(options, flag) for flag in _OF_ACCESS}
-    details = ("quantization_type", "double_quantization") * (bits == options.quantization_bit)
+    details = ("quantization_type", "double_quantization") if bits == options.quantization_bit else ()
     same = {flag: getattr(options, flag) for flag in details}
     own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
-    other = ModelOptions(**own, **access, **same)
+    other = LoaderConfig(**own, **access, **same)
     if bits == 4 and model_run(other).get("quantization_bit") != 4:  # a 4-bit run stays as it was trained
-        other.quantize_experts = quantizes_experts(options)
+        other = other.replace(quantize_experts=quantizes_experts(options))
     return open_model(other, causal)
 
 
-def _refuse_idle_flag(options: ModelOptions, quantization: Quantization | None) -> None:
+def _refuse_idle_flag(options: LoaderConfig, quantization: Quantization | None) -> None:
     if options.quantize_experts and not uses_4_bits(options, quantization):
         raise UsageError("--quantize_experts has no effect without --quantization_bit 4.")
 
 
-def _require_plain_experts(adapters: Sequence[Adapter], options: ModelOptions) -> None:
+def _require_plain_experts(adapters: Sequence[Adapter], options: LoaderConfig) -> None:
     """An adapter on the experts reads their weights directly, and so does a kernel from the Hub."""
     adapting = (each.at.name for each in adapters if any(".experts." in key for key in each.keys))
     if name := next(adapting, None):
@@ -276,12 +280,9 @@ def _require_plain_experts(adapters: Sequence[Adapter], options: ModelOptions) -
         )
 
 
-def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
+def _open_in_memory(model: Any, options: LoaderConfig) -> ModelSource:
     if not isinstance(model, PreTrainedModel | PeftModel) or model.get_output_embeddings() is None:
         raise UsageError(f"The model must be a name or a causal language model, not {type(model).__name__}.")
-    for name in (*_OF_LOADING, "train_from_scratch", "device_map", "create_new_adapter"):
-        if getattr(options, name, None):
-            raise UsageError(f"--{name} has no effect on a model in memory.")
     _refuse_idle_flag(options, None)
     if any(hasattr(weight, "quant_state") for weight in fused_experts(model).values()):
         raise UsageError("A model with 4-bit experts cannot be given in memory. Give the folder of its run.")
@@ -291,12 +292,12 @@ def _open_in_memory(model: Any, options: ModelOptions) -> ModelSource:
             origin = locate(model.name_or_path, None, options)
     tokenizer, generation = open_tokenizer(origin, options), copy.deepcopy(model.generation_config)
     supply_special_tokens(tokenizer, generation)
-    if origin and getattr(options, "trains_adapter", False) and not _is_unchanged(model, origin, options):
+    if origin and options.trains_adapter and not _is_unchanged(model, origin, options):
         origin = None  # so the run keeps a copy, for its adapter to load on
-    return ModelSource(origin, model.config, tokenizer, generation, in_memory=model)
+    return ModelSource(options, origin, model.config, tokenizer, generation, in_memory=model)
 
 
-def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: ModelOptions) -> bool:
+def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: LoaderConfig) -> bool:
     """Whether it is still the model at `origin`, whose weights are only mapped from disk."""
     settings: dict[str, Any] = {"use_kernels": False, "attn_implementation": "eager"}
     try:

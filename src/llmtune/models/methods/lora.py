@@ -1,4 +1,4 @@
-"""Puts a new LoRA adapter on a model."""
+"""Trains a LoRA adapter: a new one, or one that the model comes with."""
 
 import dataclasses
 import logging
@@ -13,11 +13,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llmtune.config.options import Config, LoraOptions
+from llmtune.config.tuning_options import LoraOptions, TuningConfig
 from llmtune.distributed.sharding import runnable, while_adapting
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.models.experts import fused_experts
+from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.earlier import resumed_targets
+from llmtune.models.loading.lineage import Adapter, Start
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.method import Method
+from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.modules import select, text_modules
 
 logger = logging.getLogger(__name__)
@@ -42,13 +47,87 @@ _NOT_SUPPORTED = (
 )
 _INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
 _PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
-_ENDS = re.compile("embed|wte|lm_head")
+_EMBEDDINGS = re.compile("embed|wte|lm_head")
 # The layers that experts had before they were fused. peft takes these names to mean the fused tensors too.
 _EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
-def settings(options: LoraOptions) -> LoraConfig:
-    """All but what depends on the model."""
+class Lora(Method):
+    trains_adapter = True
+
+    def __init__(self, config: TuningConfig, source: ModelSource) -> None:
+        super().__init__(config, source)
+        self.rewrites_base = rewrites_base(_settings(config))
+        self.is_fusable = _takes_all(config) and not (config.use_dora or config.lora_dropout)
+
+    def plan_start(self, adapters: Sequence[Adapter]) -> Start:
+        config, last = self.config, adapters[-1]
+        if last.is_prefix:
+            return Start(merged=adapters)
+        is_lora = isinstance(last.config, LoraConfig)
+        if self.source.options.adapter_name_or_path and not config.create_new_adapter:
+            self._refuse_new_shape(
+                f"{last.at.name} is trained on as it is. For a new one, add --create_new_adapter"
+            )
+            if not is_lora:
+                raise UsageError(
+                    f"{last.at.name} is not LoRA, so cannot be trained on. Add --create_new_adapter."
+                )
+            return Start.continuing(adapters)
+        if all(each.is_stackable for each in adapters) and self._is_stackable():
+            return Start(stacked=adapters)
+        if is_lora and not config.create_new_adapter and not self._shape_flags():
+            return Start.continuing(adapters)
+        return Start(merged=adapters)
+
+    def check_adapter_in_memory(self, model: PeftModel) -> None:
+        self._refuse_new_shape("the model in memory has its adapter")
+        if model.active_peft_config.peft_type != "LORA":
+            super().check_adapter_in_memory(model)
+
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
+        # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
+        options = self.source.options
+        had_experts = not options.quantize_experts and bool(_EXPERT_LAYERS & set(resumed_targets(options)))
+        return _add_lora(model, self.config, token_ids, had_experts)
+
+    def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
+        if self.start.continued:
+            model = load_adapter(model, self.start.continued, trainable=True)
+        model.set_requires_grad(model.active_adapter, True)
+        return model
+
+    def count_added(self, skeleton: PreTrainedModel) -> int:
+        named, whole = _named_targets(skeleton, self.config)
+        linear = set(filter(is_linear, text_modules(skeleton).values())) - {skeleton.get_output_embeddings()}
+        matrices = (
+            weight for each in named.values() or linear for weight in each.parameters() if weight.ndim > 1
+        )
+        copied = sum(weight.numel() for each in whole.values() for weight in each.parameters())
+        return self.config.lora_rank * sum(sum(weight.shape) for weight in matrices) + copied
+
+    def describe(self, model: PeftModel) -> str:
+        own = model.active_peft_config
+        return f"{'DoRA' if own.use_dora else 'rsLoRA' if own.use_rslora else 'LoRA'} rank {own.r}"
+
+    def _is_stackable(self) -> bool:
+        """Tells whether the new adapter will only add a product of two matrices to linear layers."""
+        config = self.config
+        more = config.use_dora or config.additional_target or config.lora_config.keys() - _PICK_LAYERS
+        return not more and not any(map(_EMBEDDINGS.search, config.lora_target))
+
+    def _shape_flags(self) -> list[str]:
+        given = [name for name in LoraOptions.model_fields if name in self.config.model_fields_set]
+        return [*given, "new_special_tokens"] if self.config.new_special_tokens else given
+
+    def _refuse_new_shape(self, reason: str) -> None:
+        """An adapter that exists already has its rank, scale and targets."""
+        if flags := self._shape_flags():
+            raise UsageError(f"--{flags[0]} has no effect: {reason}.")
+
+
+def _settings(options: LoraOptions) -> LoraConfig:
+    """Returns peft's config, without what depends on the model."""
     further, fields = options.lora_config, [field.name for field in dataclasses.fields(LoraConfig)]
     for name, value in further.items():
         if name not in fields:
@@ -75,36 +154,27 @@ def settings(options: LoraOptions) -> LoraConfig:
         raise UsageError(f"--lora_config is wrong: {first_line(error)}") from None
 
 
-def takes_all(options: LoraOptions) -> bool:
+def _takes_all(options: LoraOptions) -> bool:
     return options.lora_target in (["all"], ["all-linear"])
 
 
-def is_plain(options: LoraOptions) -> bool:
-    """Whether the new adapter will only add a product of two matrices to linear layers."""
-    more = options.use_dora or options.additional_target or options.lora_config.keys() - _PICK_LAYERS
-    return not more and not any(map(_ENDS.search, options.lora_target))
-
-
-def rewrites_base(lora: PeftConfig) -> bool:
-    """PiSSA and its kin take their first update out of the base."""
-    return getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
-
-
-def named_targets(
+def _named_targets(
     model: PreTrainedModel, options: LoraOptions
 ) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
     """The modules that are named for an adapter, and those to be trained whole. `all` names none."""
-    adapted = {} if takes_all(options) else select(model, "lora_target", options.lora_target)
+    adapted = {} if _takes_all(options) else select(model, "lora_target", options.lora_target)
     whole = select(model, "additional_target", options.additional_target)
     if set(adapted.values()) & set(whole.values()):
         raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
     return adapted, whole
 
 
-def add_lora(model: PreTrainedModel, options: Config, token_ids: Sequence[int]) -> PeftModel:
+def _add_lora(
+    model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int], resumes_with_experts: bool
+) -> PeftModel:
     """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
-    lora, is_all = settings(options), takes_all(options)
-    named, whole = named_targets(model, options)
+    lora, is_all = _settings(options), _takes_all(options)
+    named, whole = _named_targets(model, options)
     targets = _linear_layers(model) if is_all else named
     inside_whole = {part for module in whole.values() for part in module.modules()}
     if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
@@ -112,11 +182,9 @@ def add_lora(model: PreTrainedModel, options: Config, token_ids: Sequence[int]) 
     if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
         raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
     targets = {name: module for name, module in targets.items() if module not in inside_whole}
-    # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
-    resumes_with_experts = not options.quantize_experts and _EXPERT_LAYERS & set(resumed_targets(options))
     lora.target_modules = set(_briefly(model, targets, spare_experts=not resumes_with_experts))
     lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
-    _train_ends(lora, model, whole, token_ids)
+    _train_embeddings(lora, model, whole, token_ids)
     try:
         with while_adapting(model, lora):
             adapted = get_peft_model(model, lora)
@@ -157,7 +225,7 @@ def _briefly(
     return list(modules)
 
 
-def _train_ends(
+def _train_embeddings(
     lora: LoraConfig, model: PreTrainedModel, whole: dict[str, nn.Module], token_ids: Sequence[int]
 ) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -1,4 +1,4 @@
-"""P-tuning v2: trained keys and values, which every layer sees before each sequence."""
+"""Implements P-tuning v2: trained keys and values, which every layer sees before each sequence."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import torch
 from peft import PeftModel, PrefixTuningConfig, get_peft_model
 from peft.tuners.cartridge.utils import prompt_embeddings_from_past_key_values
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from llmtune.config.options import PrefixOptions
+from llmtune.config.tuning_options import TuningConfig
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError, first_line
-from llmtune.models.loading.lineage import Adapter
+from llmtune.models.loading.lineage import Adapter, Start
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.method import Method
 from llmtune.models.modules import other_layer_types
 
 DEFAULT_LENGTH = 32
@@ -21,24 +23,41 @@ OPENING = (
 )
 
 
-def length_of(options: PrefixOptions, earlier: Adapter | None) -> int:
-    return earlier.config.num_virtual_tokens if earlier else options.pre_seq_len or DEFAULT_LENGTH
+class Prefix(Method):
+    trains_adapter = True
+
+    def __init__(self, config: TuningConfig, source: ModelSource) -> None:
+        super().__init__(config, source)
+        earlier, asked = self.start.continued, config.pre_seq_len or DEFAULT_LENGTH
+        self.prefix_length = earlier.config.num_virtual_tokens if earlier else asked
+
+    def plan_start(self, adapters: Sequence[Adapter]) -> Start:
+        *earlier, last = adapters
+        if last.config.peft_type != "PREFIX_TUNING":
+            return Start(merged=adapters)
+        if self.config.pre_seq_len not in (None, last.config.num_virtual_tokens):
+            raise UsageError(f"--pre_seq_len must be {last.config.num_virtual_tokens}, as in {last.at.name}.")
+        return Start(merged=earlier, continued=last)
+
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
+        """A new prefix starts as the keys and values of real text, because random ones ruin the model."""
+        table = _read_in(model, self.source.tokenizer.encode(OPENING), self.prefix_length)
+        return _add_prefix(model, table, self.config)
+
+    def resume(self, model: PreTrainedModel) -> PeftModel:
+        assert self.start.continued is not None
+        return _add_prefix(model, self.start.continued.weights()["prompt_embeddings"], self.config)
+
+    def count_added(self, skeleton: PreTrainedModel) -> int:
+        return 0  # a prefix is too small to matter
+
+    def describe(self, model: PeftModel) -> str:
+        return f"a prefix of {self.prefix_length}{', projected' if self.config.prefix_projection else ''}"
 
 
-def has_prefix(model: nn.Module) -> bool:
-    return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
-
-
-def prefix_length(model: PreTrainedModel | PeftModel) -> int:
-    return model.active_peft_config.num_virtual_tokens if has_prefix(model) else 0
-
-
-def add_prefix(
-    model: PreTrainedModel, options: PrefixOptions, ids: Sequence[int], earlier: Adapter | None = None
-) -> PeftModel:
-    """It starts as the `earlier` one, or as the keys and values of `ids`: random ones ruin the model."""
-    length = length_of(options, earlier)
-    table = earlier.weights()["prompt_embeddings"] if earlier else _read_in(model, ids, length)
+def _add_prefix(model: PreTrainedModel, table: Tensor, options: TuningConfig) -> PeftModel:
+    """Adds a prefix whose keys and values start as `table`, which has a row for each position."""
+    length = len(table)
     settings = PrefixTuningConfig(
         task_type="CAUSAL_LM",
         num_virtual_tokens=length,

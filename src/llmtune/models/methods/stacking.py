@@ -15,12 +15,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from llmtune.models.methods.lora import rewrites_base
-
 NEW, EARLIER = "default", "earlier"  # the second is numbered
 _PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _A, _B = ".lora_A.weight", ".lora_B.weight"
+
+
+def rewrites_base(lora: PeftConfig) -> bool:
+    """PiSSA and its kin take their first update out of the base."""
+    return getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
 
 
 def is_stackable(lora: PeftConfig, keys: Collection[str]) -> bool:

@@ -1,39 +1,40 @@
-"""What every source of rewards is given, and must answer."""
+"""Defines what every source of rewards is given, and what it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from torch import nn
 from transformers import TrainerState
 
 from llmtune.data.chat.rendering import ChatRenderer
-from llmtune.data.examples import Example, TokenSequence
+from llmtune.data.encoders.prompts import Prompt
+from llmtune.data.examples import TokenSequence
 from llmtune.data.formats.layouts import Chat
+from llmtune.models.value_head import MeanStd
 
 
 @dataclass(frozen=True)
 class Completion:
-    prompt: Example  # as `PromptEncoder` made it
+    prompt: Prompt
     ids: list[int]
     text: str  # without special tokens
     stopped: bool
     notes: dict[str, Any] = field(default_factory=dict)  # a reward's own, kept with the sample
-    figures: dict[str, float] = field(default_factory=dict)  # a reward's own, for the log
+    metrics: dict[str, float] = field(default_factory=dict)  # a reward's own, for the log
 
     @classmethod
-    def of(cls, prompt: Example, ids: list[int], renderer: ChatRenderer) -> "Completion":
-        return cls(prompt, ids, renderer.answer_text(prompt.sequences[0].ids, ids), renderer.has_stopped(ids))
+    def of(cls, prompt: Prompt, ids: list[int], renderer: ChatRenderer) -> "Completion":
+        return cls(prompt, ids, renderer.answer_text(prompt.ids, ids), renderer.has_stopped(ids))
 
     @property
     def sequence(self) -> TokenSequence:
-        """The prompt and then the answer, whose tokens are the targets."""
-        start = self.prompt.sequences[0].ids
-        return TokenSequence.labelled(start + self.ids, len(start))
+        """Joins the prompt and the completion, whose tokens are the targets."""
+        return TokenSequence.labelled(self.prompt.ids + self.ids, len(self.prompt.ids))
 
     @property
     def chat(self) -> Chat:
-        answer = {"role": "assistant", "content": self.text}
-        return Chat([*self.prompt.extras["messages"], answer], self.prompt.extras["tools"])
+        return Chat([*self.prompt.messages, {"role": "assistant", "content": self.text}], self.prompt.tools)
 
 
 class Reward(Protocol):
@@ -42,4 +43,21 @@ class Reward(Protocol):
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState, budget: int
     ) -> Sequence[float | None]:
-        """A score for each, or None where it does not apply. `budget` is the tokens to take at once."""
+        """Returns a score for each, or None where it does not apply. `budget` is in tokens."""
+
+
+@dataclass
+class LoadedModel:
+    """Holds a reward model whose weights are in memory."""
+
+    name: str
+    module: nn.Module
+    description: str
+    encode: Callable[[Chat], list[int]]
+    score: Callable[[Sequence[list[int]], int], list[float]]  # from encoded chats and a token budget
+    score_stats: MeanStd | None = None  # as they were when its training ended
+
+    def __call__(
+        self, completions: Sequence[Completion], state: TrainerState | None, budget: int
+    ) -> list[float]:
+        return self.score([self.encode(each.chat) for each in completions], budget)

@@ -1,11 +1,12 @@
-"""A Python function as the reward, called as trl calls one."""
+"""Uses a Python function as the reward, and calls it as trl does."""
 
 import asyncio
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,9 @@ from llmtune.rl.rewards.base import Completion
 class RewardFunction:
     def __init__(self, given: str | Callable[..., Any], modules: dict[Path, ModuleType]) -> None:
         """`modules` are the files that have been imported, so that none runs twice."""
-        self._function = _import(given, modules) if isinstance(given, str) else given
+        self._folder = Path(given.rpartition(":")[0]).resolve().parent if isinstance(given, str) else None
+        with _importing_from(self._folder):
+            self._function = _import(given, modules) if isinstance(given, str) else given
         self.name = given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
         self._parameters = inspect.signature(self._function).parameters
 
@@ -30,8 +33,9 @@ class RewardFunction:
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in self._parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
         try:
-            result = self._function(**arguments)
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            with _importing_from(self._folder):
+                result = self._function(**arguments)
+                result = asyncio.run(result) if inspect.iscoroutine(result) else result
         except Exception as error:  # the user's code can fail in any way
             raise UsageError(f"The reward function {self.name} failed: {_describe(error)}") from error
         try:
@@ -55,23 +59,34 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
 
     def log_metric(name: str, value: float) -> None:
         for completion in completions:
-            completion.figures[name] = float(value)
+            completion.metrics[name] = float(value)
 
-    rows = [completion.prompt.extras["columns"] for completion in completions]
-    prompts, answers = [], []
+    records = [completion.prompt.columns for completion in completions]
+    prompts, replies = [], []
     for completion in completions:
-        *messages, answer = completion.chat.messages
-        is_text = completion.prompt.extras["is_text"]
-        prompts.append(messages[-1]["content"] if is_text else messages)
-        answers.append(completion.text if is_text else [answer])
-    return {name: [row.get(name) for row in rows] for name in set().union(*rows) - {"prompt"}} | {
+        *messages, reply = completion.chat.messages
+        prompts.append(messages[-1]["content"] if completion.prompt.is_text else messages)
+        replies.append(completion.text if completion.prompt.is_text else [reply])
+    return {name: [each.get(name) for each in records] for name in set().union(*records) - {"prompt"}} | {
         "prompts": prompts,
-        "completions": answers,
+        "completions": replies,
         "completion_ids": [list(completion.ids) for completion in completions],
         "trainer_state": state,
         "log_extra": log_extra,
         "log_metric": log_metric,
     }
+
+
+@contextmanager
+def _importing_from(folder: Path | None) -> Iterator[None]:
+    """Lets a reward's file import the files beside it, but only while its code runs."""
+    added = [str(folder)] if folder else []
+    sys.path.extend(added)
+    try:
+        yield
+    finally:
+        for entry in added:
+            del sys.path[-1 - sys.path[::-1].index(entry)]
 
 
 def _import(spec: str, modules: dict[Path, ModuleType]) -> Callable[..., Any]:
@@ -91,7 +106,6 @@ def _run_file(file: str, spec: str) -> ModuleType:
     if not (found and found.loader and Path(file).is_file()):
         raise UsageError(f"--reward_function {spec} must be FILE.py:NAME, with a file that exists.")
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    sys.path.append(str(Path(file).resolve().parent))  # so that it can import the files beside it
     try:
         found.loader.exec_module(module)
     except Exception as error:

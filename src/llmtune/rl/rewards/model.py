@@ -1,81 +1,59 @@
-"""A run of the rm stage as the reward. It reads each answer as text, under its own template."""
+"""Uses a run of the rm stage as the reward. It reads each completion as text, under its own template."""
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
-from transformers import TrainerState
-
-from llmtune.config.options import Config
+from llmtune.config.data_options import ChatConfig
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.formats.layouts import Chat
-from llmtune.models.companions import can_share, on_base_of
+from llmtune.models.companions import Policy, can_share, on_base_of
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.methods.prefix import has_prefix
+from llmtune.models.modules import has_prefix
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
 from llmtune.models.value_head import ValueHead, find_value_head
-from llmtune.rl.rewards.base import Completion
+from llmtune.rl.rewards.base import LoadedModel
 
 logger = logging.getLogger(__name__)
 
 
 class RewardModel:
-    model: Scorer
-
-    def __init__(self, name: str, source: ModelSource, config: Config) -> None:
-        self._head_file = find_value_head(source, config)
-        self.name, self.source, self._config = name, source, config
+    def __init__(self, name: str, source: ModelSource, chat: ChatConfig) -> None:
+        self.name, self.source, self._head_file = name, source, find_value_head(source)
         self._renderer = ChatRenderer(
-            source.tokenizer, source.stops, config.split_special_tokens, config.template_date
+            source.tokenizer, source.stops, chat.split_special_tokens, chat.template_date
         )
         self._has_cut = False
 
-    def load(
-        self, placement: Placement, policy: Scorer | None = None, policy_source: ModelSource | None = None
-    ) -> str:
-        """Returns where it is, in words."""
-        self.model, shared = self.build(self.source, placement, policy, policy_source)
-        self.model.requires_grad_(False)
-        if policy_source and policy_source.quantization and not self.source.is_quantized:
+    def load(self, placement: Placement, policy: Policy | None = None) -> LoadedModel:
+        scorer, is_shared = self.build(self.source, placement, policy)
+        assert scorer.value_head is not None
+        if policy and policy.source.quantization and not self.source.is_quantized:
             logger.info(
                 "%s was not trained quantized. --reward_model_quantization_bit saves memory.", self.name
             )
-        return "on the policy's weights" if shared else f"a separate model {placement}{self.source.in_bits}"
+        words = (
+            "on the policy's weights" if is_shared else f"a separate model {placement}{self.source.in_bits}"
+        )
+        score, stats = partial(_score, scorer), scorer.value_head.score_stats
+        return LoadedModel(self.name, scorer.requires_grad_(False), words, self.encode, score, stats)
 
-    def build(
-        self,
-        source: ModelSource,
-        placement: Placement,
-        policy: Scorer | None,
-        policy_source: ModelSource | None,
-    ) -> tuple[Scorer, bool]:
-        """A new instance, and whether it shares the policy's base."""
-        config = self._config
-        if (
-            policy
-            and policy_source
-            and placement == policy.placement
-            and can_share(source, policy.lm, policy_source, config)
-        ):
-            scorer, shared = Scorer(on_base_of(policy.lm, source), placement), True
-            scorer.take_paths_of(policy)  # probed on that very base
-            scorer.kernels = () if has_prefix(scorer.lm) else scorer.kernels
+    def build(self, source: ModelSource, placement: Placement, policy: Policy | None) -> tuple[Scorer, bool]:
+        """Returns a new instance of the model, and whether it shares the policy's base."""
+        if policy and placement == policy.scorer.placement and can_share(source, policy):
+            lm, is_shared = on_base_of(policy.scorer.lm, source), True
+            paths = policy.scorer.paths  # which were compared on that very base
+            paths = paths.padded() if has_prefix(lm) else paths
         else:
-            scorer, shared = Scorer(load_frozen(source, config, placement), placement), False
-            choose_paths(scorer, source.tokenizer.encode(self._renderer.sample), config.packing)
-        scorer.value_head, scorer.values_only = ValueHead(scorer.lm), True
-        scorer.value_head.load(self._head_file)
-        return scorer, shared
-
-    def __call__(self, completions: Sequence[Completion], state: TrainerState, budget: int) -> list[float]:
-        return self.score([self.encode(each.chat) for each in completions], budget)
-
-    def score(self, rows: Sequence[list[int]], budget: int) -> list[float]:
-        examples = [Example(0, [TokenSequence.unlabelled(ids)]) for ids in rows]
-        return [scores.end_values.item() for scores in self.model.infer(examples, budget)]
+            lm, is_shared = load_frozen(source, placement), False
+            paths = choose_paths(lm, placement, source.tokenizer.encode(self._renderer.sample))
+        return Scorer(
+            lm, placement, paths, value_head=ValueHead(lm, self._head_file), values_only=True
+        ), is_shared
 
     def encode(self, chat: Chat) -> list[int]:
         ids = self._renderer.ended(chat)
@@ -84,3 +62,8 @@ class RewardModel:
             self._has_cut = True
             logger.warning("%s reads %d tokens, so it sees only the end of longer chats.", self.name, limit)
         return ids[-limit:]
+
+
+def _score(scorer: Scorer, chats: Sequence[list[int]], budget: int) -> list[float]:
+    examples = [Example(0, [TokenSequence.unlabelled(ids)]) for ids in chats]
+    return [scores.end_values.item() for scores in scorer.infer(examples, budget)]

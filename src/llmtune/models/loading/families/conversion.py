@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from llmtune import atomic
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.locations import Location, fingerprint, weight_files
@@ -112,8 +113,7 @@ class Conversion:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock"):
                 if not (self.folder / last_file).exists():
-                    (self.folder / ".partial").write_text(write(), encoding="utf-8")
-                    (self.folder / ".partial").replace(self.folder / last_file)
+                    atomic.write(self.folder / last_file, write())
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot convert {self.origin.name} into {self.folder}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Changes to files that a kill or a full disk cannot leave half done."""
+"""Changes files so that a kill, a full disk or a power cut cannot leave the change half done."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmtune.errors import UsageError, first_line
 
-# Inside a run, so that a rename never crosses file systems. What a kill leaves here is of no use.
+# It is beside the target, so that a rename never crosses file systems. What a kill leaves here is of no use.
 SCRATCH = ".partial"
 # No OSError comes from safetensors and tokenizers, which quote Rust's, or from torch's archive writer.
 _WRITE_FAILED = re.compile(r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error")
@@ -36,14 +36,14 @@ def saving(run: Path) -> Iterator[None]:
         ) from error
 
 
-def staging(run: Path, name: str) -> Path:
-    """Where to write what will be published as `name`."""
-    (run / SCRATCH).mkdir(parents=True, exist_ok=True)
-    return run / SCRATCH / name
+def staging(folder: Path, name: str) -> Path:
+    """Returns the place to write what will be published in this folder as `name`."""
+    (folder / SCRATCH).mkdir(parents=True, exist_ok=True)
+    return folder / SCRATCH / name
 
 
 def publish(staged: Path, target: Path) -> None:
-    """The data is on the disk before the name is, so that this holds through a power cut too."""
+    """Renames a file or folder to the target, once its data is on the disk."""
     for path in (*staged.rglob("*"), staged):
         _flush(path)
     if target.is_dir():

@@ -36,7 +36,7 @@ def poisoned():
     [
         (
             lambda states, at: states.masked_fill(at, torch.nan),
-            "loss is not finite at step 2, on data rows 6 ",
+            "loss is not finite at step 2, on records 6 ",
         ),
         (lambda states, at: states + (states * 0).sqrt(), "gradient is not finite at step 2, .* 5, 6, 7, 8 "),
     ],

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from llmtune import UsageError
-from llmtune.runs import atomic, checkpoints
+from llmtune import UsageError, atomic
+from llmtune.runs import checkpoints
 from mishaps import AtStep
 from tiny import make_tokenizer
 

@@ -1,4 +1,4 @@
-"""PPO's arithmetic against plain loops."""
+"""Checks PPO's formulas against plain loops."""
 
 import math
 import statistics
@@ -7,8 +7,16 @@ import pytest
 import torch
 
 from llmtune.models.value_head import MeanStd
-from llmtune.rl import arithmetic
-from llmtune.rl.arithmetic import RunningMeanStd, normalise
+from llmtune.rl.advantages import (
+    RunningMeanStd,
+    adapt_kl_coef,
+    explained_variance,
+    gae,
+    normalise,
+    token_rewards,
+    whiten,
+)
+from llmtune.rl.losses import approx_kl, policy_loss, value_loss
 
 
 def noise(seed, count=9):
@@ -16,7 +24,7 @@ def noise(seed, count=9):
 
 
 def test_the_score_falls_on_the_last_token_only():
-    rewards = arithmetic.token_rewards(torch.tensor([1.0, -2.0, 3.0]), score=5.0, kl_coef=0.5)
+    rewards = token_rewards(torch.tensor([1.0, -2.0, 3.0]), score=5.0, kl_coef=0.5)
     assert rewards.tolist() == [-0.5, 1.0, 3.5]
 
 
@@ -29,20 +37,20 @@ def test_advantages_are_discounted_sums_of_surprises(gamma, lam, length):
         sum((gamma * lam) ** (k - t) * (r[k] + gamma * v[k + 1] - v[k]) for k in range(t, length))
         for t in range(length)
     ]
-    assert arithmetic.advantages(rewards, values, gamma, lam).tolist() == pytest.approx(expected, abs=1e-5)
+    assert gae(rewards, values, gamma, lam).tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_whitening_is_over_all_answers_together():
     parts = [noise(0, 1), noise(1, 5) + 3]
     flat = torch.cat(parts).tolist()
     expected = [(value - statistics.fmean(flat)) / statistics.pstdev(flat) for value in flat]
-    assert torch.cat(arithmetic.whiten(parts)).tolist() == pytest.approx(expected, abs=1e-5)
-    assert arithmetic.whiten([torch.ones(1)])[0].tolist() == [0]
+    assert torch.cat(whiten(parts)).tolist() == pytest.approx(expected, abs=1e-5)
+    assert whiten([torch.ones(1)])[0].tolist() == [0]
 
 
 def test_the_policy_loss_has_no_gradient_beyond_the_clip():
     log_ratio, advantages = (noise(0, 50) / 3).requires_grad_(), noise(1, 50)
-    losses, clipped = arithmetic.policy_loss(log_ratio, advantages, 0.2)
+    losses, clipped = policy_loss(log_ratio, advantages, 0.2)
     losses.sum().backward()
     assert 0 < clipped.sum() < 50
     for index, advantage in enumerate(advantages.tolist()):
@@ -61,22 +69,22 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_free():
         max((new - goal) ** 2, (min(max(new, was - 0.2), was + 0.2) - goal) ** 2) / 2
         for new, was, goal in zip(values.tolist(), old.tolist(), returns.tolist(), strict=True)
     ]
-    assert arithmetic.value_loss(values, old, returns, 0.2).tolist() == pytest.approx(expected, abs=1e-5)
+    assert value_loss(values, old, returns, 0.2).tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_expected_drift_is_the_kl():
     old, new = noise(0).log_softmax(0), noise(1).log_softmax(0)
-    torch.testing.assert_close(old.exp() @ arithmetic.drift(new - old), old.exp() @ (old - new))
+    torch.testing.assert_close(old.exp() @ approx_kl(new - old), old.exp() @ (old - new))
 
 
 @pytest.mark.parametrize(("share", "expected"), [(1, 1), (0, 0), (0.5, 0.75), (-1, -3)])
 def test_explained_variance(share, expected):
-    assert arithmetic.explained_variance(share * noise(0) + 7, noise(0)) == pytest.approx(expected, abs=1e-4)
+    assert explained_variance(share * noise(0) + 7, noise(0)) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("kl", "factor"), [(6, 1), (6.6, 1.025), (600, 1.05), (-1, 0.95)])
 def test_the_kl_coefficient_follows_the_error_within_bounds(kl, factor):
-    assert arithmetic.adapt_kl_coef(0.1, kl, target=6) == pytest.approx(0.1 * factor)
+    assert adapt_kl_coef(0.1, kl, target=6) == pytest.approx(0.1 * factor)
 
 
 def test_the_running_spread_is_that_of_all_scores():

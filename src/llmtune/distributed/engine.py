@@ -1,0 +1,158 @@
+"""Runs the backward pass and the update through accelerate, on one device or under DDP."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
+from accelerate.utils import GradientAccumulationPlugin
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.optimization import GreedyLR
+
+from llmtune.errors import UsageError
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# These are the names that transformers' Trainer gives its files.
+OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
+_DDP_FLAGS = ("find_unused_parameters", "bucket_cap_mb", "broadcast_buffers", "static_graph")
+
+
+@dataclass(frozen=True)
+class Workload(Generic[Model]):
+    """Describes what an engine trains."""
+
+    model: Model
+    frozen: Sequence[nn.Module]  # the models that run beside it
+    dtype: torch.dtype  # that they compute in
+    layers: Sequence[nn.Module]  # FSDP's units
+    external_weights: Sequence[nn.Parameter]  # read outside their own module, which ZeRO-3 must be told
+    steps: int
+    make_optimizer: Callable[[nn.Module], Optimizer]
+    make_scheduler: Callable[[Optimizer], LRScheduler]
+
+
+class Engine(Generic[Model]):
+    """`wrapped` is `model` inside whatever exchanges the gradients. Subclasses shard the training state."""
+
+    is_sharded: ClassVar = False
+
+    def __init__(self, args: TrainingArguments, workload: Workload[Model]) -> None:
+        self.args, self.model = args, self._adopt(workload)
+        self.accelerator = _start_accelerator(args)
+        self.wrapped, self.optimizer, self.scheduler = self._prepare(workload)
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    @property
+    def has_skipped(self) -> bool:
+        """Tells whether the last update was left out, as fp16 does when it overflows."""
+        return self.accelerator.optimizer_step_was_skipped
+
+    def set_mode(self, training: bool) -> None:
+        self.wrapped.train(training)
+        # A schedule-free optimizer keeps one set of weights to train, and another to evaluate.
+        if callable(switch := getattr(self.optimizer, "train" if training else "eval", None)):
+            switch()
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Holds back the exchange of gradients, for every pass of a step but the last."""
+        return self.accelerator.no_sync(self.wrapped)
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        self.accelerator.sync_gradients = is_last  # DeepSpeed then also updates the weights
+        self.accelerator.backward(loss)
+
+    def clip(self) -> Tensor | float | None:
+        """Clips the gradient, and returns the norm that it had."""
+        limit = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
+        return self.accelerator.clip_grad_norm_(self.wrapped.parameters(), limit)
+
+    def update(self, loss: Tensor, norm: Any) -> None:
+        """Steps the optimizer, unless the loss or the gradient's norm is not finite."""
+        if self.args.fp16:  # its scaler does the same
+            self.optimizer.step()
+        elif self.args.optim == "adamw_torch_fused" and not self.is_sharded:
+            # A fused optimizer reads this flag on the device, so the host need not wait.
+            self.optimizer.optimizer.found_inf = (~(loss + norm).isfinite()).float()
+            self.optimizer.step()
+        elif math.isfinite(loss) and math.isfinite(norm):
+            self.optimizer.step()
+
+    def end_step(self) -> None:
+        if not (self.has_skipped or self._follows_metric):
+            self.scheduler.step()
+        self.wrapped.zero_grad()
+
+    def note_evaluation(self, metric: float) -> None:
+        if self._follows_metric:
+            self.scheduler.step(metric)
+
+    def save(self, folder: Path) -> None:
+        """Saves all that resuming needs beside the model. Every rank must call this."""
+        self._save_optimizer(folder)
+        if self.args.should_save:
+            torch.save(self.scheduler.state_dict(), folder / SCHEDULER)
+            if self.accelerator.scaler:
+                torch.save(self.accelerator.scaler.state_dict(), folder / SCALER)
+
+    def load(self, folder: Path) -> None:
+        self._load_optimizer(folder)
+        for name, part in ((SCHEDULER, self.scheduler), (SCALER, self.accelerator.scaler)):
+            if (folder / name).is_file():  # DeepSpeed keeps its own scheduler among its files
+                part.load_state_dict(read(folder / name))
+
+    def load_shards(self, folder: Path) -> None:
+        """Restores the weights of a sharded engine, from the files that `save` wrote."""
+        raise NotImplementedError
+
+    @property
+    def _follows_metric(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau | GreedyLR)
+
+    def _adopt(self, workload: Workload[Model]) -> Model:
+        return workload.model
+
+    def _prepare(self, workload: Workload[Model]) -> tuple[Any, Any, Any]:
+        wrapped, optimizer = self.accelerator.prepare(self.model, workload.make_optimizer(self.model))
+        return wrapped, optimizer, workload.make_scheduler(optimizer)
+
+    def _save_optimizer(self, folder: Path) -> None:
+        if self.args.should_save:
+            torch.save(self.optimizer.state_dict(), folder / OPTIMIZER)
+
+    def _load_optimizer(self, folder: Path) -> None:
+        # Several ranks' copies may not fit in one host's memory, and one process may span several devices.
+        device = self.args.device if self.args.world_size > 1 and self.args.device.type != "cpu" else "cpu"
+        self.optimizer.load_state_dict(read(folder / OPTIMIZER, device))
+
+
+def read(path: Path, device: torch.device | str = "cpu") -> Any:
+    return torch.load(path, map_location=device, weights_only=True)
+
+
+def _start_accelerator(args: TrainingArguments) -> Accelerator:
+    ddp = {name: value for name in _DDP_FLAGS if (value := getattr(args, f"ddp_{name}")) is not None}
+    accelerator = Accelerator(
+        mixed_precision=args.mixed_precision,
+        deepspeed_plugin=args.deepspeed_plugin,
+        fsdp_plugin=FullyShardedDataParallelPlugin(**args.fsdp_plugin_args) if args.fsdp else None,
+        # A rank's micro-batches may leave an expert or the lm_head unused.
+        kwargs_handlers=[DistributedDataParallelKwargs(**{"find_unused_parameters": True} | ddp)],
+        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the loop weights each pass
+    )
+    unset_hf_deepspeed_config()  # the loader says which models are sharded
+    for flag in ("deepspeed", "fsdp"):
+        if bool(getattr(args, flag)) != bool(getattr(accelerator.state, f"{flag}_plugin", None)):
+            raise UsageError("accelerate did not start the engine that was asked for. Check its settings.")
+    return accelerator

@@ -1,0 +1,50 @@
+"""Defines what a tuning method is: a choice of the weights that are trained."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from llmtune.config.tuning_options import TuningConfig
+from llmtune.errors import UsageError
+from llmtune.models.loading.lineage import Adapter, Start
+from llmtune.models.loading.source import ModelSource
+
+
+class Method(ABC):
+    """A method is built before any weights are loaded. The rest of llmtune knows it only by this class."""
+
+    trains_adapter: ClassVar = False
+    trains_all_weights: ClassVar = False
+    rewrites_base = False
+    prefix_length = 0  # positions that it puts before the text, which rule out packing and checkpointing
+    is_fusable = False  # it is plain LoRA on every linear layer, for which there are fused layers
+
+    def __init__(self, config: TuningConfig, source: ModelSource) -> None:
+        self.config, self.source = config, source
+        self.start = self.plan_start(source.adapters) if source.adapters else Start()
+
+    def plan_start(self, adapters: Sequence[Adapter]) -> Start:
+        """Decides what becomes of the adapters that the model comes with."""
+        return Start(merged=adapters)
+
+    def check_adapter_in_memory(self, model: PeftModel) -> None:
+        raise UsageError("A PEFT model in memory must have a LoRA adapter, which is what is trained.")
+
+    @abstractmethod
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PreTrainedModel | PeftModel:
+        """Makes a model with no adapter trainable. The embeddings of `token_ids` are trained too."""
+
+    def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
+        """Makes an earlier adapter trainable, if `plan_start` chose to continue one."""
+        raise NotImplementedError
+
+    def count_added(self, skeleton: PreTrainedModel) -> int:
+        """Marks the trained weights of a model on the meta device, and counts those that it would gain."""
+        self.apply(skeleton, self.source.tokenizer.convert_tokens_to_ids(self.config.new_special_tokens))
+        return 0
+
+    @abstractmethod
+    def describe(self, model: PreTrainedModel | PeftModel) -> str: ...

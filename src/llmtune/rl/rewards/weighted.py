@@ -1,0 +1,99 @@
+"""Opens a run's reward models and functions, and adds up their scores."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from llmtune.config.data_options import ChatConfig
+from llmtune.config.stage_options import RewardOptions
+from llmtune.data.chat.shaping import Shaper
+from llmtune.errors import UsageError
+from llmtune.models.companions import Policy
+from llmtune.models.loading.source import ModelSource, open_other
+from llmtune.models.placement import check_device
+from llmtune.models.value_head import MeanStd
+from llmtune.rl.rewards.base import Completion, LoadedModel, Reward
+from llmtune.rl.rewards.classifier import Classifier
+from llmtune.rl.rewards.function import RewardFunction
+from llmtune.rl.rewards.model import RewardModel
+
+
+@dataclass(frozen=True)
+class Rewards:
+    models: Sequence[LoadedModel]
+    functions: Sequence[RewardFunction]
+    weights: Sequence[float]
+
+    @property
+    def all(self) -> list[Reward]:
+        return [*self.models, *self.functions]
+
+    @property
+    def score_stats(self) -> MeanStd | None:
+        """These are known if the reward is one model's own score."""
+        return self.models[0].score_stats if self.models and self.weights == [1] else None
+
+    def total(self, completion: Completion, scores: Sequence[float | None]) -> float:
+        """Weighs one completion's scores. At least one must apply to it."""
+        given = [each for each in zip(self.all, scores, strict=True) if each[1] is not None]
+        for reward, score in given or [(self.all[0], None)]:
+            if score is None or not math.isfinite(score):
+                raise UsageError(
+                    f"The reward from {reward.name} is {score}, not a finite number, for the completion "
+                    f"{completion.text!r} of record {completion.prompt.index + 1}."
+                )
+        return sum(weight * (score or 0.0) for weight, score in zip(self.weights, scores, strict=True))
+
+    def __str__(self) -> str:
+        names = [
+            *(f"{each.name}, {each.description}" for each in self.models),
+            *(each.name for each in self.functions),
+        ]
+        weighted = zip(self.weights, names, strict=True)
+        return "\nplus ".join(name if weight == 1 else f"{weight:g} x {name}" for weight, name in weighted)
+
+
+class RewardSources:
+    """These are opened before any weights are loaded, so that a wrong reward is refused at once."""
+
+    def __init__(self, options: RewardOptions, policy: ModelSource, shaper: Shaper) -> None:
+        check_device("reward_model_device", options.reward_model_device)
+        self._device, bits = options.reward_model_device, options.reward_model_quantization_bit
+        named = [
+            (name, open_other(name, policy.options, bits, causal=False)) for name in options.reward_model
+        ]
+        self.models = as_reward_models(
+            named, options, shaper.config, "" if shaper.renderer.is_plain else "\n\n"
+        )
+        modules: dict[Path, ModuleType] = {}
+        self.functions = [RewardFunction(each, modules) for each in options.reward_function]
+        names = [each.name for each in self.models] + [each.name for each in self.functions]
+        self.weights = options.reward_weights or [1.0] * len(names)
+        if names and len(self.weights) != len(names):
+            raise UsageError(f"--reward_weights needs one number for each of: {', '.join(names)}.")
+
+    def load(self, policy: Policy) -> Rewards:
+        placement = policy.scorer.placement.moved(self._device)
+        return Rewards([each.load(placement, policy) for each in self.models], self.functions, self.weights)
+
+
+def as_reward_models(
+    named: Sequence[tuple[str, ModelSource]],
+    options: RewardOptions,
+    chat: ChatConfig,
+    separator: str = "\n\n",
+) -> list[RewardModel | Classifier]:
+    models = [
+        RewardModel(name, source, chat)
+        if source.is_reward_model
+        else Classifier(name, source, options, separator)
+        for name, source in named
+    ]
+    takes_label = any(
+        isinstance(each, Classifier) and (each.has_classes or len(models) == 1) for each in models
+    )
+    if options.reward_label is not None and not takes_label:
+        raise UsageError(f"--reward_label has no effect: {models[0].name} gives one score.")
+    return models

@@ -1,0 +1,93 @@
+"""Defines what the RL stages train on, and stores it as tensors."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+
+import torch
+from torch import Tensor
+
+from llmtune.data.batches import to_device
+from llmtune.data.examples import Example, TokenSequence
+
+
+def _nothing() -> Tensor:
+    return torch.zeros(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory(Example):
+    """A trajectory is one sequence, whose loss mask marks the tokens that the policy sampled.
+
+    Each tensor is in fp32 with an entry for each of those tokens, or is empty if the stage does not use it.
+    """
+
+    advantages: Tensor
+    old_logprobs: Tensor  # of the policy as it was when it sampled
+    ref_logprobs: Tensor = field(default_factory=_nothing)
+    old_values: Tensor = field(default_factory=_nothing)
+    returns: Tensor = field(default_factory=_nothing)
+    weights: Tensor = field(default_factory=_nothing)  # of each token's loss
+
+    def parts(self) -> Sequence[Example]:
+        return [self]
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Example):
+    """A group holds the trajectories of one prompt. It stays on one rank, which reads that prompt once."""
+
+    trajectories: Sequence[Trajectory]
+
+    @classmethod
+    def of(cls, trajectories: Sequence[Trajectory]) -> "Group":
+        return cls(trajectories[0].index, [each.sequences[0] for each in trajectories], trajectories)
+
+    def parts(self) -> Sequence[Example]:
+        return self.trajectories
+
+
+_PER_TOKEN = [each.name for each in fields(Trajectory)[len(fields(Example)) :]]
+
+
+def joined(trajectories: Sequence[Trajectory], device: torch.device) -> Trajectory:
+    """Lays the trajectories' tensors end to end on the device, in the order of a micro-batch's scores."""
+    tensors = {
+        name: to_device(torch.cat([getattr(each, name) for each in trajectories]), device)
+        for name in _PER_TOKEN
+    }
+    return Trajectory(trajectories[0].index, [each.sequences[0] for each in trajectories], **tensors)
+
+
+def to_tensors(groups: Sequence[Group]) -> dict[str, Tensor]:
+    if not groups:
+        return {}
+    whole = joined([each for group in groups for each in group.trajectories], torch.device("cpu"))
+    return {name: getattr(whole, name) for name in _PER_TOKEN} | {
+        "indices": torch.tensor([group.index for group in groups]),
+        "group_sizes": torch.tensor([len(group.trajectories) for group in groups]),
+        "lengths": torch.tensor([len(each.ids) for each in whole.sequences]),
+        "ids": torch.tensor([token for each in whole.sequences for token in each.ids], dtype=torch.int32),
+        "loss_mask": torch.tensor([flag for each in whole.sequences for flag in each.loss_mask]),
+    }
+
+
+def from_tensors(saved: Mapping[str, Tensor]) -> list[Group]:
+    if "ids" not in saved:
+        return []
+    lengths, sizes = saved["lengths"].tolist(), saved["group_sizes"].tolist()
+    ids, masks = saved["ids"].split(lengths), saved["loss_mask"].split(lengths)
+    targets, indices = (
+        [int(mask.sum()) for mask in masks],
+        saved["indices"].repeat_interleave(saved["group_sizes"]),
+    )
+    columns = {name: saved[name].split(targets) for name in _PER_TOKEN if len(saved.get(name, ()))}
+    trajectories = (
+        Trajectory(
+            index,
+            [TokenSequence(ids[place].tolist(), masks[place].tolist())],
+            **{name: columns[name][place] if name in columns else _nothing() for name in _PER_TOKEN},
+        )
+        for place, index in enumerate(indices.tolist())
+    )
+    return [Group.of(list(itertools.islice(trajectories, size))) for size in sizes]

@@ -1,0 +1,144 @@
+"""Holds what the stages that learn from the policy's own completions share."""
+
+import logging
+import math
+import random
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from llmtune.config.stage_options import OnlineConfig
+from llmtune.config.tuning_options import TuningConfig
+from llmtune.data.encoders.prompts import Prompt, PromptEncoder
+from llmtune.data.splits import first_record
+from llmtune.errors import UsageError
+from llmtune.models.companions import Policy
+from llmtune.models.loading.loader import switch_off_dropout
+from llmtune.models.scorer import Scorer
+from llmtune.rl import trajectories
+from llmtune.rl.reference import Reference
+from llmtune.rl.rewards.weighted import Rewards, RewardSources
+from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.trajectories import Group, Trajectory
+from llmtune.runs import logs
+from llmtune.training.objective import Evaluation, Metrics, Objective
+from llmtune.training.runtime import Runtime
+from llmtune.training.stage import Context, Setup, Stage
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES_LOGGED = 4  # of each rollout
+
+
+class OnlineStage(Stage):
+    metric_names = ("reward", "kl", "entropy", "answer_length", "stop_rate")
+
+    def __init__(self, config: OnlineConfig, context: Context, no_reference_with: str | None = None) -> None:
+        super().__init__(config, context)
+        context.require_policy()
+        room = context.positions - config.max_new_tokens if context.positions else context.cutoff_len
+        if room < 1:
+            limit = context.source.positions
+            raise UsageError(
+                f"--max_new_tokens leaves no room for a prompt in the model's {limit} positions."
+            )
+        self.shaper = context.open_shaper(config, first_record(context.data, by_line=True))
+        self.renderer = self.shaper.renderer
+        self.encoder = PromptEncoder(self.shaper, min(context.cutoff_len, room))
+        self._reference = reference = Reference.if_needed(config, context, unless=no_reference_with)
+        if not (config.reward_model or config.reward_function):
+            raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function.")
+        self.rewards = RewardSources(config, context.source, self.shaper)
+        self.headline, self.copies_policy = (
+            ("reward", "kl" if reference else "answer_length"),
+            bool(reference),
+        )
+        self.companions = [("reward_model", each.source) for each in self.rewards.models]
+        self.companions += reference.companions if reference else []
+
+    @classmethod
+    def defaults(cls, config: OnlineConfig, tuning: TuningConfig) -> dict[str, Any]:
+        own = {"num_train_epochs": 1, "per_device_eval_batch_size": config.generation_batch_size}
+        return super().defaults(config, tuning) | own
+
+    def setup(self, policy: Policy) -> Setup:
+        if switch_off_dropout(policy.scorer):
+            logger.info("The adapter's dropout is off, so that completions are scored as they were sampled.")
+        policy = replace(policy, scorer=policy.scorer.variant(temperature=self.config.temperature))
+        reference, words = self._reference.load(policy.scorer) if self._reference else (None, "")
+        rewards = self.rewards.load(policy)
+        own = self.setup_objective(policy, reference, rewards)
+        frozen = [*filter(None, [reference]), *(each.module for each in rewards.models)]
+        facts = {**({"reference": words} if reference else {}), "reward": str(rewards), **own.facts}
+        return replace(own, frozen=frozen, facts=facts)
+
+    @abstractmethod
+    def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup: ...
+
+
+class OnlineObjective(Objective[Trajectory]):
+    """A rollout completes one draw of prompts, and feeds the steps that the schedule gives that draw."""
+
+    def __init__(
+        self, rollouts: Rollouts, headline: Sequence[str], completions: int = 1, scores_policy: bool = True
+    ) -> None:
+        """With `scores_policy`, a rollout also has the probabilities that its tokens were drawn with."""
+        self._rollouts, self._headline = rollouts, headline
+        self._completions, self._scores_policy = completions, scores_policy
+        self.groups: list[Group] = []  # of the rollout in use. With none, the next step samples anew.
+        self.rollout_metrics: Metrics = {}
+
+    @abstractmethod
+    def learn_from(self, samples: Sequence[Sample]) -> tuple[list[Group], Metrics]:
+        """Turns a rollout's samples into what the loss needs, and returns the rollout's metrics too."""
+
+    def units(self, example: Trajectory) -> int:
+        return example.targets
+
+    def prepare(self, examples: list[Prompt], runtime: Runtime, step_of_draw: int = 0) -> list[Group]:
+        args, step = runtime.args, runtime.state.global_step
+        if step_of_draw == 0 or not self.groups:
+            seeds = _seeds(random.Random(f"{args.seed} rollout {step}"), len(examples), self._completions)
+            samples = self._rollouts.collect(examples, seeds, runtime, self._scores_policy)
+            _log(samples, runtime, "train")
+            self.groups, self.rollout_metrics = self.learn_from(samples)
+        batches = math.ceil(len(self.groups) / (args.per_device_train_batch_size * args.world_size))
+        order = list(self.groups)
+        random.Random(f"{args.seed} pass {step - step_of_draw % batches}").shuffle(order)
+        return order[step_of_draw % batches :: batches]
+
+    def after_step(self, means: Mapping[str, float]) -> Metrics:
+        return self.rollout_metrics
+
+    def evaluate(self, batches: Iterable[list[Prompt]], runtime: Runtime) -> Evaluation:
+        """Every evaluation samples with the same noise, so that only the policy differs."""
+        noise, samples = random.Random(f"{runtime.args.seed} evaluation"), []
+        for batch in batches:
+            samples += self._rollouts.collect(
+                batch, _seeds(noise, len(batch), 1), runtime, scores_policy=True
+            )
+        _log(samples, runtime, "eval")
+        return Evaluation(summarise(samples), [])
+
+    def finish(self, metrics: Mapping[str, float], train: datasets.Dataset, runtime: Runtime) -> Metrics:
+        return {f"last_{name}": self.rollout_metrics[name] for name in self._headline}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metrics": self.rollout_metrics, **trajectories.to_tensors(self.groups)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.groups, self.rollout_metrics = trajectories.from_tensors(state), state["metrics"]
+
+
+def _seeds(noise: random.Random, prompts: int, each: int) -> list[list[int]]:
+    return [[noise.getrandbits(63) for _ in range(each)] for _ in range(prompts)]
+
+
+def _log(samples: Sequence[Sample], runtime: Runtime, split: str) -> None:
+    if runtime.args.should_save:
+        entries = (each.log_entry(runtime.state.global_step, split) for each in samples[:_SAMPLES_LOGGED])
+        logs.append(Path(runtime.args.output_dir, logs.ROLLOUTS), entries)

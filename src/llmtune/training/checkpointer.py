@@ -1,0 +1,148 @@
+"""Saves a run's checkpoints, and puts a resumed one back into the live model and optimizer."""
+
+import random
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy
+import torch
+from safetensors.torch import save_file
+from transformers.trainer_pt_utils import safe_globals
+
+from llmtune import atomic
+from llmtune.config.yaml_files import FORMAT_VERSION
+from llmtune.distributed import ranks
+from llmtune.distributed.engine import Engine, read
+from llmtune.models.scorer import Scorer
+from llmtune.models.weights import restore_weights
+from llmtune.runs import checkpoints
+from llmtune.runs.checkpoints import OBJECTIVE, TRAINER_STATE, Checkpoint
+from llmtune.runs.html_report import Report
+from llmtune.training.assembly import Assembly
+from llmtune.training.plan import Plan
+from llmtune.training.progress import Progress
+from llmtune.training.resume import Resumption
+
+
+class Checkpointer:
+    """Every rank must call each method."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        assembly: Assembly,
+        engine: Engine[Scorer],
+        progress: Progress,
+        report: Report,
+        resumption: Resumption,
+    ) -> None:
+        self._plan, self._engine, self._progress, self._report = plan, engine, progress, report
+        self._objective, self._runtime = assembly.setup.objective, assembly.runtime
+        self._directory, self._resumption, self.start = report.directory, resumption, resumption.checkpoint
+        self._saved = (self._runtime.state.global_step, True)  # the step, and whether with the optimizer
+
+    def save(self, with_optimizer: bool) -> None:
+        """Writes into a hidden folder, which gets its name once it is whole."""
+        run, args, state = self._directory.path, self._runtime.args, self._runtime.state
+        self._locate_best(run, coming=state.global_step)
+        if self._saved >= (state.global_step, with_optimizer):
+            return
+        objective, stream = self._objective.state_dict(), self._plan.data.stream
+        tensors = {name: value for name, value in objective.items() if isinstance(value, torch.Tensor)}
+        own = {
+            "budget": self._runtime.budget,
+            "objective": {name: value for name, value in objective.items() if name not in tensors},
+            "stream": stream and stream.state(),
+        }
+        checkpoint = Checkpoint(
+            path=run / checkpoints.folder_name(state.global_step),
+            format_version=FORMAT_VERSION,
+            step=state.global_step,
+            has_optimizer=with_optimizer,
+            overwrote=self._plan.config.overwrite_output_dir,
+            identity=self._resumption.identity,
+            progress=self._progress.state_dict() | own,
+        )
+        with atomic.saving(run):
+            (staged := atomic.staging(run, checkpoint.path.name)).mkdir(exist_ok=True)
+            self._directory.save_model(staged, self._runtime.scorer, self._plan.source.tokenizer)
+            if with_optimizer:
+                self._engine.save(staged)
+                torch.save(_random_state(args.device), _random_state_file(staged))
+            ranks.wait()
+            if args.should_save:
+                if tensors:
+                    save_file(tensors, staged / OBJECTIVE)
+                self.save_state(staged)
+                checkpoint.publish(staged)
+                checkpoints.prune(run, args.save_total_limit, state.best_global_step)
+        self._saved = (state.global_step, with_optimizer)
+        self._report.write()
+        ranks.wait()
+
+    def save_state(self, folder: Path) -> None:
+        self._runtime.state.stateful_callbacks = self._progress.callback_states()
+        self._runtime.state.save_to_json(folder / TRAINER_STATE)
+
+    def restore(self) -> None:
+        if not self.start:
+            return
+        self._load_weights(self.start.path)
+        self._engine.load(self.start.path)
+        self._objective.load_state_dict(self._resumption.progress["objective"])
+        if stream := self._plan.data.stream:
+            stream.restore(self._resumption.progress["stream"])
+        state = self._runtime.state
+        if state.best_model_checkpoint and not Path(state.best_model_checkpoint).is_dir():
+            state.best_model_checkpoint = None
+        self._locate_best(self.start.path.parent)
+
+    def restore_random_state(self) -> None:
+        """Call this last before the first step. Another number of processes has none to restore."""
+        if not (self.start and (file := _random_state_file(self.start.path)).is_file()):
+            return
+        with safe_globals():
+            saved, device = read(file), self._runtime.args.device
+        random.setstate(saved["python"])
+        numpy.random.set_state(saved["numpy"])
+        torch.set_rng_state(saved["cpu"])
+        if device.type != "cpu" and (own := saved.get(device.type)) is not None:
+            # Format version 1 has a list, of every device's state.
+            torch.get_device_module(device).set_rng_state(own[device.index] if isinstance(own, list) else own)
+
+    def settle_on_best(self) -> int:
+        """Acts on the best checkpoint as the flags ask, and returns the step whose weights the model has."""
+        args, state = self._runtime.args, self._runtime.state
+        if not state.best_model_checkpoint:
+            return state.global_step
+        best = Path(state.best_model_checkpoint)
+        if args.load_best_model_at_end:
+            self._load_weights(best)
+        if args.save_total_limit == 1 and args.should_save and best.parent == self._directory.path:
+            for other in checkpoints.whole_checkpoints(best.parent):
+                if other.path != best:
+                    atomic.remove(other.path)
+        return int(best.name.rpartition("-")[2]) if args.load_best_model_at_end else state.global_step
+
+    def _load_weights(self, folder: Path) -> None:
+        if self._engine.is_sharded:
+            self._engine.load_shards(folder)
+        else:
+            restore_weights(self._runtime.scorer, folder)
+
+    def _locate_best(self, run: Path, coming: int | None = None) -> None:
+        """Finds the best checkpoint by its step, because the run may have moved."""
+        step = self._runtime.state.best_global_step
+        if step and ((best := run / checkpoints.folder_name(step)).is_dir() or step == coming):
+            self._runtime.state.best_model_checkpoint = str(best)
+
+
+def _random_state(device: torch.device) -> Mapping[str, object]:
+    state = {"python": random.getstate(), "numpy": numpy.random.get_state(), "cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state()
+    return state
+
+
+def _random_state_file(folder: Path) -> Path:
+    return folder / (f"rng_state_{ranks.index()}.pth" if ranks.count() > 1 else "rng_state.pth")

@@ -1,0 +1,74 @@
+"""Builds the optimizer and the scheduler that `TrainingArguments` name, and the engine that runs them."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.trainer_pt_utils import get_parameter_names
+
+from llmtune.distributed.engine import Engine, Workload
+from llmtune.distributed.fsdp import FsdpEngine
+from llmtune.distributed.zero import ZeroEngine
+from llmtune.models.modules import decoder_layers
+from llmtune.models.scorer import Scorer
+from llmtune.training.stage import Setup
+
+# As in transformers' Trainer, these weights get no decay.
+_NO_DECAY = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
+
+
+def start_engine(setup: Setup, args: TrainingArguments, steps: int) -> Engine[Scorer]:
+    scorer = setup.scorer
+    reads_head = scorer.paths.chunked_head and not scorer.values_only
+    workload = Workload(
+        model=scorer,
+        frozen=setup.frozen,
+        dtype=scorer.placement.precision.compute,
+        layers=list(decoder_layers(scorer.lm)) if args.fsdp else [],
+        external_weights=list(scorer.lm.get_output_embeddings().parameters()) if reads_head else [],
+        steps=steps,
+        make_optimizer=partial(_make_optimizer, args, setup.learning_rates),
+        make_scheduler=partial(_make_scheduler, args, steps),
+    )
+    return (ZeroEngine if args.deepspeed else FsdpEngine if args.fsdp else Engine)(args, workload)
+
+
+def _make_optimizer(args: TrainingArguments, rates: Mapping[nn.Module, float], model: nn.Module) -> Optimizer:
+    decayed = set(get_parameter_names(model, [nn.LayerNorm], _NO_DECAY))
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    groups = [
+        {"params": [each for name, each in trained if name in decayed], "weight_decay": args.weight_decay},
+        {"params": [each for name, each in trained if name not in decayed], "weight_decay": 0.0},
+    ]
+    kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
+    if isinstance(kind, type) and issubclass(kind, Optimizer):
+        optimizer = kind(options.pop("params", groups), **options)  # GaLore and its kin bring their groups
+    else:
+        optimizer = kind()(model, **options)  # a factory, which divides the weights itself
+    if "bitsandbytes" in kind.__module__ and options.get("optim_bits") == 8:
+        _keep_embeddings_in_32_bits(model)
+
+    for module, rate in rates.items():
+        own = set(module.parameters())
+        for group in list(optimizer.param_groups):
+            if moved := [weight for weight in group["params"] if weight in own]:
+                group["params"] = [weight for weight in group["params"] if weight not in own]
+                optimizer.add_param_group(group | {"params": moved, "lr": rate})
+    return optimizer
+
+
+def _keep_embeddings_in_32_bits(model: nn.Module) -> None:
+    """Their gradients are too sparse for 8-bit moments."""
+    from bitsandbytes.optim import GlobalOptimManager
+
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
+
+
+def _make_scheduler(args: TrainingArguments, steps: int, optimizer: Optimizer) -> LRScheduler:
+    warmup = args.get_warmup_steps(steps)
+    return get_scheduler(args.lr_scheduler_type, optimizer, warmup, steps, args.lr_scheduler_kwargs)
