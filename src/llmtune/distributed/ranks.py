@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from llmtune import compat
 from llmtune.errors import UsageError
 
 Result = TypeVar("Result")
@@ -58,7 +59,7 @@ def wait_without_limit() -> None:
     """Counts arrivals in the rendezvous store, because a collective gives up after `--ddp_timeout`."""
     if count() == 1:
         return
-    store = distributed.distributed_c10d._get_default_store()
+    store = compat.rendezvous_store()
     key = f"llmtune/arrivals/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     everyone = math.ceil(store.add(key, 1) / count()) * count()
     while store.add(key, 0) < everyone:

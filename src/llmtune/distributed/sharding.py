@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from llmtune import compat
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
 
@@ -126,7 +127,7 @@ def gathering_in_backward() -> torch.autograd.graph.saved_tensors_hooks:
     """For a backward pass through `runnable` layers, which must be the same on every rank."""
 
     def pack(tensor: Tensor) -> Any:
-        weight = tensor if tensor._base is None else tensor._base
+        weight = compat.base_of_view(tensor)
         if not is_sharded(weight):
             return tensor.detach()
         return weight, tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from llmtune import compat
 from llmtune.errors import UsageError
 from llmtune.exporting.comparison import CHATS, Difference, outputs, sample_ids
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.locations import Location, from_pretrained
-from llmtune.models.loading.remote_code import mend_tokenizer
 from llmtune.models.loading.rope import rope_of
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     }
     model, loading = from_pretrained(kind.from_pretrained, "export", at, config, **options)
     tokenizer = from_pretrained(AutoTokenizer.from_pretrained, "exported tokenizer", at, config)
-    mend_tokenizer(tokenizer)
+    compat.mend_tokenizer(tokenizer)
     same = {
         "weights": not loading["missing_keys"],
         "RoPE settings": rope_of(model.config) == rope_of(source.config),

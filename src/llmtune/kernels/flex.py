@@ -37,7 +37,7 @@ def attend(
     # As tensors, these numbers do not become part of the program. FlexAttention divides by the root itself.
     number = functools.partial(query.new_full, (), dtype=torch.float32)
     gain, cap = number(scale * query.shape[-1] ** 0.5), number(softcap) if softcap else None
-    with torch._dynamo.config.patch(recompile_limit=_PROGRAMS):
+    with torch.compiler.config.patch(recompile_limit=_PROGRAMS):  # type: ignore[attr-defined]
         output, log_sum = _compiled()(*states, plan.masks["blocks", window], gain, cap, sinks is not None)
     if sinks is not None:  # a sink only takes its share of the weight away from the keys
         output = (output * (log_sum - sinks.float()[:, None]).sigmoid()[..., None]).to(output.dtype)

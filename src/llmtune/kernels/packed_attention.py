@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from llmtune import compat
 from llmtune.data.batches import AttentionPlan
 from llmtune.kernels.attention import Kernel, LayerKind, Variant, best_kernel, repeat_heads
 from llmtune.kernels.fused import compute_type
@@ -102,7 +103,7 @@ AttentionInterface.register(NAME, packed_attention)
 @contextmanager
 def packed_attention_on(model: PreTrainedModel) -> Iterator[None]:
     """Outside this block the model is stock, so that `generate` and padding masks work as ever."""
-    stock = model.config._attn_implementation
+    stock = compat.attention_implementation(model.config)
     model.set_attn_implementation(NAME)
     try:
         yield

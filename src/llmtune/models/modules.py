@@ -78,6 +78,8 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
     for weight in model.parameters():
         packed = getattr(weight, "quant_state", None)
         sizes[weight] = packed.shape.numel() if packed else size_of(weight)
-    buffered: list[Any] = [each for each in model.modules() if "qweight" in each._buffers]  # GPTQ's and AWQ's
+    # GPTQ and AWQ keep their weights in buffers.
+    names = [name.removesuffix(".qweight") for name, _ in model.named_buffers() if name.endswith(".qweight")]
+    buffered: list[Any] = list(map(model.get_submodule, names))
     total = sum(sizes.values()) + sum(layer.in_features * layer.out_features for layer in buffered)
     return sum(size for weight, size in sizes.items() if weight.requires_grad), total

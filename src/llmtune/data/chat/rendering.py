@@ -13,8 +13,8 @@ from datetime import date
 from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from llmtune import compat
 from llmtune.data.chat.tokenizing import PieceTokenizer, Splitter, decode_continuation, encode_continuation
 from llmtune.data.examples import shared_length
 from llmtune.data.formats.layouts import Chat
@@ -92,7 +92,7 @@ class ChatRenderer:
         if self._pieces and not self._splitter and is_bare and chat.messages:
             # With only roles and texts there is nothing for transformers to convert, which is half its time.
             with suppress(Exception):  # the call below words the error
-                return _compile_jinja_template(self._templates[0]).render(
+                return compat.compile_template(self._templates[0]).render(
                     messages=chat.messages, add_generation_prompt=open_answer, **self._variables
                 )
         return self._apply(chat, open_answer, tokenize=False)

@@ -12,6 +12,7 @@ from typing import Any
 import datasets
 from datasets.fingerprint import Hasher
 
+from llmtune import compat
 from llmtune.config.data_options import DataConfig
 from llmtune.config.types import files_matching
 from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
@@ -50,9 +51,7 @@ class Source:
     def fingerprint(self) -> str:
         """Changes whenever the records do."""
         rules = [self.reading.encoding, repr(self.naming), self.max_rows]
-        return Hasher.hash(
-            [*rules, list(map(_digest, self.paths)), getattr(self.rows, "_fingerprint", self.rows)]
-        )
+        return Hasher.hash([*rules, list(map(_digest, self.paths)), compat.fingerprint_or_self(self.rows)])
 
     def _read(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:

@@ -116,6 +116,6 @@ def _is_wrapped(module: nn.Module) -> bool:
 def _innermost(module: nn.Module) -> Any:
     """The base's own layer, under whatever peft has put round it."""
     for name in ("token_adapter", "original_module", "base_layer"):
-        if inner := module._modules.get(name):
+        if inner := dict(module.named_children()).get(name):
             return _innermost(inner)
     return module

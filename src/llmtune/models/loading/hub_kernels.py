@@ -5,6 +5,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 from transformers.integrations.hub_kernels import is_kernel
 from transformers.utils import is_flash_attn_2_available
 
+from llmtune import compat
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.quantization import stored_format
 
@@ -17,12 +18,12 @@ def refuse_hub_kernels(config: PreTrainedConfig, asked: str | None, name: str) -
 
     `asked` is the attention implementation that the user chose, if any.
     """
-    attention = asked or config._attn_implementation
+    attention = asked or compat.attention_implementation(config)
     method = stored_format(config)
     if is_kernel(attention) or (attention == "flash_attention_2" and not _takes_flash_attn(config)):
         remedy = "--flash_attn auto" if asked else "--flash_attn disabled"
         what = f"attention ({attention})"
-    elif (experts := config._experts_implementation) in ("deepgemm", "sonicmoe"):
+    elif (experts := compat.experts_implementation(config)) in ("deepgemm", "sonicmoe"):
         what, remedy = f"experts ({experts})", "a config.json without experts_implementation"
     elif method in _FORMATS and torch.accelerator.is_available():
         what, remedy = f"{method} weights", "the model's unquantized release"
@@ -47,5 +48,5 @@ def use_hub_kernels(model: PreTrainedModel) -> None:
 
 def _takes_flash_attn(config: PreTrainedConfig) -> bool:
     kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    only = getattr(kind, "_compatible_flash_implementations", None)
+    only = compat.flash_implementations(kind)
     return is_flash_attn_2_available() and (only is None or "flash_attention_2" in only)

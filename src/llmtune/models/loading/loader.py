@@ -5,13 +5,14 @@ import logging
 import pickle
 import re
 from collections.abc import Collection
+from types import MethodType
 from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, Mxfp4Config, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationMixin, Mxfp4Config, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from llmtune.distributed import sharding
@@ -21,7 +22,6 @@ from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.loading.locations import from_pretrained
 from llmtune.models.loading.quantization import avoid_repacking
-from llmtune.models.loading.remote_code import mend_model
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary
 from llmtune.models.placement import Placement
@@ -75,7 +75,7 @@ def load_base(
         report.removeFilter(_is_no_report)
     _require_whole(model, loading, supplied, name)
     avoid_repacking(model)
-    mend_model(model)
+    _use_stock_generate(model)
     placement.settle(model)
     if options.use_kernels:  # apart from the loading, so that a failure is not blamed on the weights
         use_hub_kernels(model)
@@ -94,6 +94,15 @@ def load_frozen(
 def frozen(model: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
     switch_off_dropout(model)
     return model.requires_grad_(False).eval()
+
+
+def _use_stock_generate(model: PreTrainedModel) -> None:
+    """The `generate` of a model's own code may take other arguments, and sample in its own way."""
+    if (
+        isinstance(model, GenerationMixin)
+        and getattr(model.generate, "__func__", None) is not GenerationMixin.generate
+    ):
+        model.generate = MethodType(GenerationMixin.generate, model)
 
 
 def _is_no_report(record: logging.LogRecord) -> bool:

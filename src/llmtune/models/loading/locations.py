@@ -14,8 +14,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
     StrictDataclassError,
 )
-from transformers.utils import cached_file
 
+from llmtune import compat
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.yaml_files import MANIFEST, is_run, read_settings
 from llmtune.errors import UsageError, did_you_mean, first_line
@@ -69,8 +69,7 @@ def locate(name: str, revision: str | None, options: ModelOptions) -> Location:
 def find_file(at: Location, name: str, options: ModelOptions) -> Path | None:
     if Path(at.name).exists():
         return Path(at.name, name) if Path(at.name, name).is_file() else None
-    lenient = {"revision": at.revision, "_raise_exceptions_for_missing_entries": False}
-    found = cached_file(at.name, name, **lenient, **hub_access(options))
+    found = compat.cached_file_or_none(at.name, name, revision=at.revision, **hub_access(options))
     return Path(found) if found else None
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
+from llmtune import compat
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError
 from llmtune.models.loading import families
 from llmtune.models.loading.locations import Location, find_file, from_pretrained, locate, read_json
-from llmtune.models.loading.remote_code import mend_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def open_tokenizer(default: Location | None, options: ModelOptions) -> PreTraine
         tokenizer = _load(default, options)
     else:
         raise UsageError("The model in memory has no name to find its tokenizer by. Pass tokenizer=... too.")
-    mend_tokenizer(tokenizer)
+    compat.mend_tokenizer(tokenizer)
     return tokenizer
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from llmtune import compat
 from llmtune.models.loading.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def saved_stops(source: ModelSource, end_ids: Sequence[int]) -> list[int]:
 def generation_config(source: ModelSource, end_ids: Sequence[int]) -> GenerationConfig:
     generation = copy.deepcopy(source.generation)
     generation.eos_token_id = saved_stops(source, end_ids) or None
-    generation._from_model_config = False  # or transformers takes the stops from config.json again
+    compat.detach_from_model_config(generation)
     if generation.pad_token_id is None or generation.pad_token_id < 0:
         pad = source.tokenizer.pad_token_id
         generation.pad_token_id = source.tokenizer.eos_token_id if pad is None else pad
