@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 SIZE ?= full
 REPORT ?= build/gpu-report
 
-.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda gpu-report ppo-peer lint
+.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda test-oldest test-released gpu-report ppo-peer lint
 
 install: .venv/installed
 
@@ -30,17 +30,24 @@ test-cuda:
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA GPU here.'"
 	$(GPU_PYTHON) -m pytest --quiet -m cuda --ignore tests/evaluation/test_benchmarks.py  # it needs lm-eval
 
-# Fake CUDA tensors need a CUDA build of torch, but no GPU. This is the oldest torch that is supported.
-build/torch-2.11/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
-	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+# This has every dependency at its lower bound in pyproject.toml.
+build/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)[";].*/\1==\2/p' pyproject.toml | grep -v hatchling > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt \
-		torch==2.11.0 pytest --editable '.[quantization]'
+		pytest pytest-xdist tiktoken --editable '.[deepspeed,quantization,tensorboard,wandb]'
 	touch $@
 
-# That torch's Triton has an interpreter that fails with today's numpy, so Liger is left to `make test`.
-test-fake-cuda: build/torch-2.11/installed
+test-oldest: build/oldest/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet --numprocesses 2 --dist loadfile tests/promises
+
+# Fake CUDA tensors need a CUDA build of torch, which that environment has, but no GPU.
+# Its Triton has an interpreter that fails with a new numpy, so Liger is left to `make test`.
+test-fake-cuda: build/oldest/installed
 	$(<D)/bin/pytest --quiet -m 'not cuda' -k 'not liger' tests/cuda tests/kernels/test_kernels.py
+
+test-released: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -m released
 
 gpu-report:
 	$(GPU_PYTHON) evaluation/gpu_report.py $(PARTS) --size $(SIZE) --out $(REPORT)

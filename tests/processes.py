@@ -18,8 +18,10 @@ def as_flags(settings):
     return [f"--{name}={'null' if value is None else value}" for name, value in settings.items()]
 
 
-def start(*words):
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+def start(*words, checkout=None):
+    """Starts Python, which imports llmtune and the worker from another `checkout` if one is given."""
+    first = [checkout / "src", checkout / "tests"] if checkout else [Path(__file__).parent]
+    paths = [*map(str, first), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
@@ -40,12 +42,14 @@ def finish(process, seconds=300):
     return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
-def run_jobs(jobs, folder, ranks=2, launched=False):
+def run_jobs(jobs, folder, ranks=2, launched=False, checkout=None):
     """Runs `worker.py` on these settings, since a launch costs far more than a tiny run."""
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     torchrun = [word.replace("per_node=2", f"per_node={ranks}") for word in TORCHRUN]
     launcher = torchrun if ranks > 1 or launched else ["-m"]
-    return finish(start(*launcher, "worker", folder / "jobs.json"), seconds=120 + 30 * len(jobs))
+    return finish(
+        start(*launcher, "worker", folder / "jobs.json", checkout=checkout), seconds=120 + 30 * len(jobs)
+    )
 
 
 def seen_by_worker(job, rank=0):

@@ -46,7 +46,8 @@ class Engine(Generic[Model]):
     is_sharded: ClassVar = False
 
     def __init__(self, args: TrainingArguments, workload: Workload[Model]) -> None:
-        self.args, self.model = args, self._adopt(workload)
+        self.args = args
+        self.model = self._adopt(workload)
         self.accelerator = _start_accelerator(args)
         self.wrapped, self.optimizer, self.scheduler = self._prepare(workload)
 

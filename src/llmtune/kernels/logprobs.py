@@ -94,7 +94,7 @@ class ChunkedHead:
             logprobs, is_top = FrozenHeadLogProbs.apply(hidden, head.weight, bias, targets, scale, width)
             return logprobs, is_top, logprobs.new_zeros(0)
         outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
-        logprobs, entropies, _, _, is_top, _ = ChunkedLogProbFunction.apply(
+        logprobs, entropies, _, _, is_top, *_ = ChunkedLogProbFunction.apply(
             hidden, head.weight, bias, targets, temperature, width, self.softcap, self.scale, outputs
         )
         return logprobs, is_top, entropies if entropy else logprobs.new_zeros(0)

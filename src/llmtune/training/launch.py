@@ -95,6 +95,7 @@ def launching(stage: type[Stage], config: Config, dry: bool = False) -> Iterator
         return {name: value for name, value in os.environ.items() if _SWITCH.search(name)}
 
     before, verbosity = switches(), transformers.logging.get_verbosity()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     try:
         yield _launch(stage, config, dry)
     finally:
@@ -102,6 +103,8 @@ def launching(stage: type[Stage], config: Config, dry: bool = False) -> Iterator
             del os.environ[name]
         os.environ.update(before)
         transformers.logging.set_verbosity(verbosity)
+        if config.trainer.get("full_determinism"):
+            torch.use_deterministic_algorithms(was_deterministic)
 
 
 def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:

@@ -1,0 +1,124 @@
+"""Runs and checkpoints that the released code wrote still open, resume and export."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from processes import run_jobs, seen_by_worker
+from reference import assert_same, curve, load_plain, plain_answer, plain_scores, saved_weights
+from tiny import CHATS, PAIRS, ROOT, read_records, write_records
+
+pytestmark = pytest.mark.released
+
+VERSION_1 = "d0d89d5"
+TEXT = [{"text": message["content"]} for record in CHATS for message in record["messages"]]
+ONLINE = {"reward_function": f"{ROOT}/tests/first_token.py:reward", "max_new_tokens": 5}
+PPO = {"stage": "ppo", **ONLINE, "ppo_buffer_size": 2, "ppo_target": 1.0, "ppo_max_drift": 100}
+# Each crashes after step 5. Its checkpoint of step 3 is inside an epoch, and inside any rollout.
+ALONE = {
+    "pt": {"stage": "pt", "dataset": TEXT, "cutoff_len": 32, "finetuning_type": "full"},
+    "sft": {"lora_dropout": 0.3, "val_size": 1, "eval_steps": 3, "load_best_model_at_end": True},
+    "sft-streamed": {
+        "streaming": True,
+        "finetuning_type": "freeze",
+        "predict_with_generate": True,
+        "val_size": 1,
+        "max_new_tokens": 2,
+    },
+    "sft-qlora": {"quantization_bit": 4, "max_tokens_per_row": 64},
+    "rm": {"stage": "rm", "dataset": PAIRS, "val_size": 1},
+    "dpo": {"stage": "dpo", "dataset": PAIRS, "pref_ftx": 0.1},
+    "ppo": PPO,
+    "ppo-critic": PPO | {"critic": "separate"},
+    "grpo": {"stage": "grpo", **ONLINE, "num_generations": 3, "grpo_epochs": 2, "grpo_kl_coef": 0.1},
+}
+LAUNCHED = {
+    "sft-ddp": {"lora_dropout": 0.3},
+    "dpo-zero2": {"stage": "dpo", "dataset": PAIRS, "deepspeed": "zero2"},
+    "ppo-zero3": PPO | {"deepspeed": "zero3"},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, chat_model, chats):
+    """Returns for each case the released code's unbroken run, and its broken one that today's has resumed."""
+    folder, checkout = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", VERSION_1], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", checkout], input=archive.stdout, check=True)
+    shared = {"model_name_or_path": chat_model, "dataset": chats, "cache_dir": folder, "max_steps": 7}
+    shared |= {"per_device_train_batch_size": 2, "learning_rate": 1e-3, "save_steps": 3, "logging_steps": 1}
+    shared |= {"bf16": False, "use_cpu": True}
+    jobs = {}
+    for cases, ranks in ((ALONE, 1), (LAUNCHED, 2)):
+        own = {
+            name: [shared | flags | {"output_dir": folder / f"{name}-{side}"} for side in ("whole", "broken")]
+            for name, flags in cases.items()
+        }
+        released = [
+            job for whole, broken in own.values() for job in (whole, broken | {"mishaps": {"crash_at": 5}})
+        ]
+        done = run_jobs(released, folder, ranks, checkout=checkout)
+        assert done.returncode == 0, done.stderr[-9000:]
+        done = run_jobs([broken for _, broken in own.values()], folder, ranks)
+        assert done.returncode == 0, done.stderr[-9000:]
+        jobs |= own
+    return jobs
+
+
+def history(run):
+    return json.loads((run / "trainer_state.json").read_text())["log_history"]
+
+
+@pytest.mark.parametrize("name", ALONE | LAUNCHED)
+def test_a_checkpoint_resumes_onto_the_weights_of_the_released_codes_unbroken_run(name, runs):
+    seen = seen_by_worker(runs[name][1])
+    assert (seen.get("error"), seen["steps"]) == (None, [4, 5, 6, 7])
+    whole, resumed = (job["output_dir"] for job in runs[name])
+    versions = [
+        yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] for run in (whole, resumed)
+    ]
+    assert versions == [1, 2]
+    for metric in ("loss", "grad_norm", "learning_rate", "eval_loss", "reward", "kl_coef", "train_loss"):
+        assert curve(history(resumed), metric) == pytest.approx(
+            curve(history(whole), metric), rel=1e-4, abs=1e-6
+        )
+    torch.testing.assert_close(saved_weights(resumed), saved_weights(whole), atol=1e-5, rtol=0)
+    assert curve(read_records(resumed / "metrics.jsonl")) == curve(history(resumed))
+
+
+@pytest.mark.parametrize("part", ["", "checkpoint-3"])
+@pytest.mark.parametrize("name", ["pt", "sft", "dpo", "ppo", "grpo", "ppo-zero3"])
+def test_a_policy_exports_as_what_stock_libraries_load(name, part, runs, export):
+    run = runs[name][0]["output_dir"] / part
+    assert_same(AutoModelForCausalLM.from_pretrained(export(run)), load_plain(run))
+
+
+@pytest.mark.parametrize("name", ["pt", "sft", "dpo", "ppo", "grpo"])
+def test_a_policy_predicts_and_trains_on(name, runs, predict, train):
+    run, messages = runs[name][0]["output_dir"], CHATS[0]["messages"][:-1]
+    expected = plain_answer(load_plain(run), AutoTokenizer.from_pretrained(run), messages)
+    assert predict(run, [{"messages": messages}], max_new_tokens=8)[0]["prediction"] == expected
+    assert_same(train(model_name_or_path=run, max_steps=1, learning_rate=0).model, load_plain(run))
+
+
+def test_a_reward_model_scores_exports_and_rewards(runs, predict, export, ppo):
+    run, messages = runs["rm"][0]["output_dir"], CHATS[0]["messages"]
+    expected = pytest.approx(plain_scores(run, [messages]).item(), abs=1e-5)
+    assert predict(run, [{"messages": messages}])[0]["score"] == expected
+    inputs = AutoTokenizer.from_pretrained(folder := export(run)).apply_chat_template(
+        messages, return_tensors="pt"
+    )
+    assert AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits.item() == expected
+    assert curve(ppo(reward_model=run, max_steps=1).history, "reward")[0] != 0
+
+
+@pytest.mark.parametrize("name", ["sft-qlora", "dpo", "grpo"])
+def test_the_saved_settings_run_again(name, runs, command, tmp_path):
+    run = runs[name][0]["output_dir"]
+    data = {"dataset": write_records(tmp_path / "pairs.jsonl", PAIRS)} if name == "dpo" else {}
+    command(str(run / "llmtune.yaml"), output_dir=tmp_path / "again", **data)
+    torch.testing.assert_close(saved_weights(tmp_path / "again"), saved_weights(run), atol=1e-5, rtol=0)
