@@ -18,7 +18,7 @@ def test_a_second_run_reads_the_cache_and_repeats_its_warnings(dump, chats, enco
     first = dump(chats, cutoff_len=30)
     caplog.clear()
     assert dump(chats, cutoff_len=30) == first
-    assert len(encodings) == len(CHATS) and "rows were" in caplog.text
+    assert len(encodings) == len(CHATS) and "records were" in caplog.text
     assert dump(chats, cutoff_len=30, overwrite_cache=True) == first
     assert len(encodings) == 2 * len(CHATS)
 

@@ -30,13 +30,13 @@ def test_the_limit_neither_cuts_nor_fakes_the_end_token(spare, dump, caplog):
     length = len(dump(rows)[0]["input_ids"]) - 1  # the template's last newline is not part of the answer
     (line,) = dump(rows, cutoff_len=length + spare)
     assert trained_texts(line) == ["Blue as the sea" + END * (spare >= 0)]
-    assert ("1 of 1 rows were cut" in caplog.text) == (spare < 0)
+    assert ("1 of 1 records were cut" in caplog.text) == (spare < 0)
 
 
 def test_a_prompt_that_fills_the_limit_is_a_counted_drop(dump, train, caplog):
     long = chat("word " * 50, "Yes")
     assert [line["row"] for line in dump([long, chat("Hi", "Yes")], cutoff_len=30)] == [1]
-    assert "1 of 2 rows were dropped: the prompt alone fills --cutoff_len 30 (line 1)" in caplog.text
+    assert "1 of 2 records were dropped: the prompt alone fills --cutoff_len 30 (line 1)" in caplog.text
     with pytest.raises(UsageError, match="Nothing is left"):
         train(dataset=[long], cutoff_len=30)
 
@@ -98,7 +98,7 @@ def test_a_message_of_weight_zero_is_context_only(dump):
 
 
 def test_parts_that_the_template_would_lose_are_refused(train):
-    with pytest.raises(UsageError, match="row 1: the chat template leaves out tool definitions"):
+    with pytest.raises(UsageError, match="record 1: the chat template leaves out tool definitions"):
         train(dataset=[{**chat("Hi", "Yes"), "tools": [{"name": "look"}]}])
 
 

@@ -75,7 +75,7 @@ def test_a_tool_result_is_data_unless_it_has_typed_parts():
     ("row", "error"),
     [
         ({"title": "a", "body": "b"}, "no known layout has the columns title, body"),
-        ({"instruction": "a"}, "no answer"),
+        ({"instruction": "a"}, "no completion"),
         ({"messages": []}, "has no messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, r"messages\[0\] has the role 'wizard'"),
         ({"messages": [{"role": "user"}]}, "has no content"),
@@ -84,7 +84,7 @@ def test_a_tool_result_is_data_unless_it_has_typed_parts():
         ({**TWO_TURNS, "system": "Be long."}, "differs from the system message"),
     ],
 )
-def test_bad_rows_name_their_fault(row, error):
+def test_bad_records_name_their_fault(row, error):
     with pytest.raises(UsageError, match=error):
         read_chat(row)
 

@@ -112,7 +112,7 @@ def test_a_long_answer_is_cut_and_gets_no_end_token(dump, caplog):
 
 
 @pytest.mark.parametrize("workers", [None, 2])
-def test_bad_rows_stop_the_run_or_are_listed(workers, dump, train, tmp_path, caplog):
+def test_bad_records_stop_the_run_or_are_listed(workers, dump, train, tmp_path, caplog):
     good = [json.dumps(row) for row in CHATS * 40]
     (path := tmp_path / "bad.jsonl").write_text(
         "\n".join([*good[:300], "{oops", '{"prompt": "Q", "output": {}}', *good[300:]])
@@ -121,7 +121,7 @@ def test_bad_rows_stop_the_run_or_are_listed(workers, dump, train, tmp_path, cap
         train(dataset=path, preprocessing_num_workers=workers)
     lines = dump(path, skip_bad_rows=True, preprocessing_num_workers=workers)
     assert texts(lines) == texts(dump(CHATS * 40)) and lines[300]["row"] == 302
-    assert "2 of 322 rows are bad" in caplog.text and "line 302: output[0] has the role" in caplog.text
+    assert "2 of 322 records are bad" in caplog.text and "line 302: output[0] has the role" in caplog.text
 
 
 def test_workers_make_the_same_blocks(dump):
@@ -153,7 +153,7 @@ def test_a_template_that_leaves_a_message_out_is_caught(written, message, train,
 def test_a_template_that_cuts_text_is_reported(dump, tmp_path, caplog):
     (tmp_path / "own.jinja").write_text(TEMPLATE.replace("message.content", "message.content[:20]"))
     dump(CHATS[:2], template=tmp_path / "own.jinja")
-    assert "1 of 2 rows have text that the chat template changes" in caplog.text
+    assert "1 of 2 records have text that the chat template changes" in caplog.text
 
 
 def test_a_template_cannot_leave_the_sandbox(train, tmp_path):
@@ -265,12 +265,12 @@ def test_a_null_cell_is_not_filled_from_another_column(dump, train, tmp_path, ca
     table = datasets.Dataset.from_list([{"id": "one", "text": "Fog."}, {"id": "two", "text": None}])
     table.to_parquet(path := tmp_path / "rows.parquet")
     assert texts(dump(path, stage="pt")) == [f"<s>Fog.{END}"] and "they have no text" in caplog.text
-    with pytest.raises(UsageError, match="row 2: there is no column 'text'"):
+    with pytest.raises(UsageError, match="record 2: there is no column 'text'"):
         train(dataset=[{"text": "Fog."}, {"id": "two"}], stage="pt")
     rows = datasets.Dataset.from_list(
         [{"prompt": "Q", "good": good, "output": "Bad"} for good in ("A", None)]
     )
-    with pytest.raises(UsageError, match="row 2: there is 'prompt' but no answer"):
+    with pytest.raises(UsageError, match="record 2: there is 'prompt' but no completion"):
         train(dataset=rows, response_column="good")
 
 

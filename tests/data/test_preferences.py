@@ -57,8 +57,8 @@ def test_a_ranked_list_gives_every_pair_but_ties():
     ("row", "error"),
     [
         ({"prompt": "a", "chosen": "b"}, "needs chosen and rejected.*This one has: prompt, chosen"),
-        ({"prompt": "a", "responses": ["b"]}, "at least two answers"),
-        ({"prompt": "a", "responses": ["b", "c"], "scores": [1]}, "2 answers but 1 scores"),
+        ({"prompt": "a", "responses": ["b"]}, "at least two completions"),
+        ({"prompt": "a", "responses": ["b", "c"], "scores": [1]}, "2 completions but 1 scores"),
         (
             {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "wide"},
             "'margin' must hold finite numbers",
@@ -90,12 +90,12 @@ def test_identical_pairs_are_counted_and_dropped(dump, caplog):
     answers = [("Yes", "Yes"), (long + "yes", long + "no"), ("Yes", "No"), ("Yes", long)]
     rows = [{"prompt": "Hi", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
     assert [line["row"] for line in dump(rows, stage="rm", cutoff_len=22)] == [2, 2, 3, 3]
-    assert "1 of 4 rows have a pair of identical answers, which was dropped (line 1)" in caplog.text
+    assert "1 of 4 records have a pair of identical answers, which was dropped (line 1)" in caplog.text
     assert (
-        "1 of 4 rows have a pair that is identical up to --cutoff_len 22, and was dropped (line 2)"
+        "1 of 4 records have a pair that is identical up to --cutoff_len 22, and was dropped (line 2)"
         in caplog.text
     )
-    assert "1 of 4 rows were cut at --cutoff_len 22, and are scored there (line 4)" in caplog.text
+    assert "1 of 4 records were cut at --cutoff_len 22, and are scored there (line 4)" in caplog.text
 
 
 def test_prompts_are_as_served_with_a_template_and_bare_without(dump, base_model, tmp_path):

@@ -74,7 +74,7 @@ def test_a_bad_row_saves_the_run_which_goes_on_once_it_is_mended(train, tmp_path
         train(output_dir=tmp_path / "run", **flags)
     assert (tmp_path / "run" / "checkpoint-3").is_dir()
     write_records(flags["dataset"], rows[:3] + rows[4:])
-    with pytest.raises(UsageError, match="no longer has the rows"):
+    with pytest.raises(UsageError, match="no longer has the records"):
         train(output_dir=tmp_path / "run", **flags)
     write_records(flags["dataset"], rows)
     assert curve(train(output_dir=tmp_path / "run", **flags).history) == curve(train(**flags).history)
@@ -83,14 +83,14 @@ def test_a_bad_row_saves_the_run_which_goes_on_once_it_is_mended(train, tmp_path
 def test_what_is_dropped_is_announced(train, tmp_path, caplog):
     (tmp_path / "rows.json").write_text(json.dumps([*CHATS, *[chat("word " * 99, "Yes.")] * 4]))
     train(dataset=tmp_path / "rows.json", cutoff_len=100, **STREAM)
-    assert "So far, " in caplog.text and "4 of 12 rows were dropped" in caplog.text
+    assert "So far, " in caplog.text and "4 of 12 records were dropped" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"max_steps": None}, "Give --max_steps"),
-        ({"val_size": 0.1}, "a number of rows"),
+        ({"val_size": 0.1}, "Give --val_size a number"),
         ({"streaming": False}, "--buffer_size has no effect"),
         ({"cutoff_len": 3}, "Nothing is left"),
         ({"val_size": 500}, "--val_size 500 holds out all of"),
@@ -103,5 +103,5 @@ def test_a_mistake_is_named(flags, message, train):
 
 def test_an_empty_set_among_others_is_named(train, chats, tmp_path):
     (tmp_path / "empty.jsonl").touch()
-    with pytest.raises(UsageError, match=r"empty\.jsonl has no rows"):
+    with pytest.raises(UsageError, match=r"empty\.jsonl has no records"):
         train(**STREAM | {"dataset": [chats, tmp_path / "empty.jsonl"]})

@@ -1,1 +1,1 @@
-"""Sources -> layouts -> chat rendering -> sequences -> packed rows."""
+"""These modules read records, render and tokenize them, and pack the sequences into micro-batches."""

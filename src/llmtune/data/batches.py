@@ -21,20 +21,20 @@ _GROUPS = 4  # in shifted attention
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """Segment i of a row attends to its keys, with a causal mask aligned at their end.
+    """Segment i of a micro-batch attends to its keys, with a causal mask aligned at their end.
 
-    Its keys are its ancestors' tokens and then its own. Variable-length flash kernels take the same.
+    Its keys are its ancestors' tokens and then its own, as variable-length flash kernels expect.
     """
 
     query_lengths: list[int]
     key_lengths: list[int]
     query_bounds: Tensor  # [segments + 1], the running sums of the lengths, int32
     key_bounds: Tensor
-    key_index: Tensor | None  # [sum(key_lengths)] places in the row; None if nothing is shared
+    key_index: Tensor | None  # [sum(key_lengths)] indices of tokens; None if nothing is shared
 
     @cached_property
     def masks(self) -> dict[Any, Any]:
-        """Built by one layer and used by all. It is no field, so a copy of the plan starts without them."""
+        """Caches the masks that all layers use. It is not a field, so a copy of the plan starts empty."""
         return {}
 
     @classmethod
@@ -47,7 +47,7 @@ class AttentionPlan:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """`positions` index the flattened tokens: sequence by sequence, the places that predict `targets`."""
+    """A micro-batch is one forward pass. `positions` index the flattened tokens that predict `targets`."""
 
     input_ids: Tensor  # [1, tokens] packed; [sequences, longest] padded
     positions: Tensor  # [targets]
@@ -66,7 +66,7 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
     """Lays the sequences out as a forest, in which a shared prefix is one segment."""
     tokens: list[int] = []
     position_ids: list[int] = []
-    places: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens are in the row
+    places: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
     query_lengths, keys = [], []
 
     pending = [(0, sorted(range(len(sequences)), key=lambda index: sequences[index].ids))]
@@ -93,7 +93,7 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
 
 
 def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
-    """LongLoRA's attention: within quarters of a sequence, which half of the heads offset by an eighth.
+    """Packs for LongLoRA, which attends within quarters of a sequence. Half the heads shift by an eighth.
 
     Moving the boundaries, rather than rolling the tokens, keeps the first tokens from seeing the last.
     """
@@ -140,7 +140,7 @@ def _bounds(lengths: list[int]) -> Tensor:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies through pinned memory, so that the host lays out the next row while a GPU works on this one."""
+    """Copies through pinned memory, so that the host prepares the next micro-batch while the GPU works."""
     if device.type != "cuda":
         return tensor.to(device)
     return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
@@ -164,7 +164,7 @@ GATHERED_KEY_COST = 1 / 8
 
 
 def share_of_rank(examples: Sequence[Item], rank: int, world_size: int) -> list[Item]:
-    """Longest first to whoever has least, so that all ranks get about equal tokens."""
+    """Returns a rank's examples. The longest go first, each to the rank with the fewest tokens so far."""
     loads, share = [0] * world_size, []
     for example in sorted(examples, key=lambda example: -example.tokens):
         lightest = loads.index(min(loads))
@@ -175,7 +175,7 @@ def share_of_rank(examples: Sequence[Item], rank: int, world_size: int) -> list[
 
 
 def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = True) -> list[list[Example]]:
-    """An example is never divided; one that exceeds the budget gets a row of its own."""
+    """Groups whole examples into packed micro-batches. One that exceeds the budget gets its own."""
     groups: list[list[Example]] = []
     used = 0.0
     # Sorting makes neighbours of the examples that start alike.
@@ -190,7 +190,7 @@ def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = 
 
 
 def group_for_padding(examples: Sequence[Example], budget: int) -> list[list[Example]]:
-    """Examples of like length go together, and the budget counts their padding."""
+    """Groups examples of similar length into padded micro-batches. The budget counts the padding."""
     groups: list[list[Example]] = []
     width = height = 0
     for example in sorted(examples, key=_width, reverse=True):
@@ -208,10 +208,10 @@ def _width(example: Example) -> int:
 
 
 def _cost(example: Example, after: list[int], sharing: bool) -> float:
-    """At least the tokens that the example adds to a row that holds `after`."""
+    """Returns an upper bound on the tokens that the example adds to a micro-batch that holds `after`."""
     cost = 0.0
     for sequence in example.sequences:
-        # A row may leave the last few tokens of a common prefix unshared.
+        # A micro-batch may leave the last few tokens of a common prefix unshared.
         shared = max(shared_length(after, sequence.ids) - (MIN_SHARED - 1), 0) * sharing
         cost += len(sequence.ids) - shared * (1 - GATHERED_KEY_COST)
         after = sequence.ids

@@ -1,4 +1,4 @@
-"""Tokenized data on disk, under a key of everything that it was made from."""
+"""Caches tokenized data on disk, under a hash of everything that it was made from."""
 
 import hashlib
 import itertools
@@ -25,21 +25,18 @@ _EXAMPLES_PER_WRITE = 256
 
 
 class Cache:
-    """With `--overwrite_cache`, what was made before the Unix time `began` is made again."""
+    """With `--overwrite_cache`, the cache rebuilds any entry that is older than the Unix time `began`."""
 
     def __init__(
         self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, config: DataConfig, began: float
     ) -> None:
-        self._encoder, self._config, self._stale_before = (
-            encoder,
-            config,
-            began if config.overwrite_cache else 0,
-        )
+        self._encoder, self._config = encoder, config
+        self._stale_before = began if config.overwrite_cache else 0
         self._folder = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE) / "llmtune"
         self._recipe = [type(encoder).__name__, encoder.settings, _describe(tokenizer), _code_version()]
 
     def load(self, source: Source) -> tuple[datasets.Dataset, Report]:
-        """The source's examples, mapped from disk; they are made first if the cache lacks them."""
+        """Returns the source's examples, mapped from disk. It tokenizes them first if they are not cached."""
         ingredients = json.dumps(
             [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows]
         )
@@ -56,12 +53,12 @@ class Cache:
         return datasets.Dataset.from_file(str(table)), report
 
     def _has(self, table: Path) -> bool:
-        account = table.with_suffix(".json")
-        return table.is_file() and account.is_file() and account.stat().st_mtime >= self._stale_before
+        report = table.with_suffix(".json")
+        return table.is_file() and report.is_file() and report.stat().st_mtime >= self._stale_before
 
     def _make(self, source: Source, table: Path) -> None:
         scratch = atomic.staging(self._folder, table.name)
-        report = Report(name=source.name, skips_bad_rows=self._config.skip_bad_rows)
+        report = Report(name=source.name, skips_bad_records=self._config.skip_bad_rows)
         workers = self._config.preprocessing_num_workers or 1
         examples = encode_all(self._encoder, source.records(self._encoder.by_line), report, workers)
         try:
@@ -91,6 +88,6 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
 
 
 def _code_version() -> list[str]:
-    """A fix in the code that makes examples must not be hidden by examples made before it."""
+    """Hashes this package's code, so that examples cached before a fix cannot hide that fix."""
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return [hashlib.sha256(code).hexdigest(), transformers.__version__]

@@ -78,7 +78,7 @@ def _further_fields(example: Example) -> str:
 
 
 def digest(examples: Iterable[Example], earlier: str = "") -> str:
-    """Hashes all that is trained on, going on from the digest of the `earlier` examples."""
+    """Hashes all that is trained on, continuing from the digest of the `earlier` examples."""
     for example in examples:
         content = hashlib.sha256((earlier + _further_fields(example)).encode())
         for sequence in example.sequences:

@@ -1,4 +1,4 @@
-"""The training and evaluation sets of a run."""
+"""Prepares the training and evaluation sets of a run."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ HELD_OUT = "val"
 def hold_out(
     sets: Sequence[datasets.Dataset], size: float, seed: int
 ) -> tuple[list[datasets.Dataset], datasets.Dataset]:
-    """Before any example is repeated, or it could be on both sides."""
+    """Splits off the held-out examples. Call it before any is repeated, or one could be on both sides."""
     total = sum(map(len, sets))
     count = int(size) if size >= 1 else max(math.ceil(round(size * total, 6)), 1)
     if count >= total:
@@ -50,7 +50,7 @@ def hold_out(
 def mix(
     sets: Sequence[datasets.Dataset], names: Sequence[str], config: DataConfig, seed: int
 ) -> datasets.Dataset:
-    """Interleaved, each set has exactly its share, and is spread evenly over an epoch."""
+    """Joins the sets. When interleaved, each has exactly its share, spread evenly over an epoch."""
     joined = datasets.concatenate_datasets([each for each in sets if len(each)])
     if not config.interleaves:
         return joined
@@ -89,7 +89,7 @@ class Splits:
 
 
 def eval_set_names(config: DataConfig) -> list[str]:
-    """The held-out examples come first. A lone set without a name is called ""."""
+    """Names the evaluation sets, with the held-out examples first. A lone unnamed set is called ""."""
     if not config.val_size:
         return list(config.eval_dataset)
     if HELD_OUT in config.eval_dataset:
@@ -98,7 +98,7 @@ def eval_set_names(config: DataConfig) -> list[str]:
 
 
 def first_record(config: DataConfig, by_line: bool = False, for_training: bool = True) -> dict[str, Any]:
-    """A look at the data, for choices that must be made before it is tokenized."""
+    """Returns the first record's fields, for choices that must be made before tokenizing."""
     records = open_source(config.dataset[0], config, for_training).records(by_line)
     return next((record.fields for record in records if record.fields), {})
 
@@ -106,7 +106,7 @@ def first_record(config: DataConfig, by_line: bool = False, for_training: bool =
 def prepare_splits(
     config: DataConfig, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int, began: float
 ) -> Splits:
-    """`began` is when the job did, as a Unix time."""
+    """Tokenizes and splits the data. `began` is the Unix time at which the job started."""
     # Every source is opened first, so that a wrong name is not reported after a long tokenization.
     train_sources = [open_source(spec, config) for spec in config.dataset]
     eval_sources = [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
@@ -129,7 +129,7 @@ def prepare_splits(
         train = mix(sets, [report.name for report in reports], config, seed)
         digests = [report.digest for report in reports]
     require_named_columns(config, [*reports, *(report for _, report in evaluation)])
-    eval_sets = [held_out] * bool(config.val_size) + [examples for examples, _ in evaluation]
+    eval_sets = ([held_out] if config.val_size else []) + [examples for examples, _ in evaluation]
     named = dict(zip(eval_set_names(config), eval_sets, strict=True))
     return Splits(train, named, reports, [report for _, report in evaluation], digests, stream)
 
@@ -144,20 +144,22 @@ def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None
                 + did_you_mean(column, found)
             )
         if column not in used and not config.reads_only_prompts:
-            raise UsageError(f"--{usual}_column has no effect on rows of {', '.join(sorted(used))}.")
+            raise UsageError(f"--{usual}_column has no effect on records of {', '.join(sorted(used))}.")
 
 
 def _start_stream(
     sources: list[Source], encoder: Encoder, config: DataConfig, seed: int
 ) -> tuple[Stream, datasets.Dataset | None]:
-    """The held-out rows are the first, since a random choice would need all of the data."""
-    rows, held_out = int(config.val_size), None
-    if rows:
-        report = Report(name=f"The held-out start of {sources[0].name}", skips_bad_rows=config.skip_bad_rows)
-        records = itertools.islice(sources[0].records(encoder.by_line), rows)
+    """Opens the stream. It holds out the first records, because a random choice would need all the data."""
+    count, held_out = int(config.val_size), None
+    if count:
+        report = Report(
+            name=f"The held-out start of {sources[0].name}", skips_bad_records=config.skip_bad_rows
+        )
+        records = itertools.islice(sources[0].records(encoder.by_line), count)
         held_out = to_dataset(list(encode_all(encoder, records, report)))
         report.require_examples()
         for warning in report.warnings():
             logger.warning("%s", warning)
     order = None if config.keeps_order else seed
-    return Stream(sources, encoder, config.buffer_size, order, rows, config.skip_bad_rows), held_out
+    return Stream(sources, encoder, config.buffer_size, order, count, config.skip_bad_rows), held_out

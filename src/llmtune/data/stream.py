@@ -1,4 +1,4 @@
-"""Examples from data of any size, made as they are needed and with no end."""
+"""Streams examples endlessly from data of any size, and tokenizes them as they are needed."""
 
 import itertools
 import logging
@@ -19,18 +19,18 @@ from llmtune.errors import UsageError
 logger = logging.getLogger(__name__)
 
 # A chunk is what one rank tokenizes at a time. Its size is fixed, so that no example depends on the ranks.
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 250_000
-_MOST_CHUNKS = 64  # in a window, which bounds its memory when the rows are long documents
+_CHUNK_RECORDS, _CHUNK_CHARACTERS = 256, 250_000
+_MOST_CHUNKS = 64  # in a window, which bounds its memory when the records are long documents
 
 
 class Position(NamedTuple):
     passes: int
-    rows: list[int]  # read from each source in this pass
+    records: list[int]  # read from each source in this pass
     examples: int  # made in all passes
 
 
 class Window(NamedTuple):
-    """Rows that are shuffled together."""
+    """A window holds the examples that are shuffled together."""
 
     start: Position
     examples: list[Example]
@@ -42,7 +42,7 @@ class Window(NamedTuple):
 
 class _Chunk(NamedTuple):
     source: int
-    first_row: int
+    first_record: int
     records: list[Record]
 
 
@@ -52,20 +52,20 @@ class Stream:
 
     sources: Sequence[Source]
     encoder: Encoder
-    window_rows: int
+    window_records: int
     seed: int | None  # None keeps the order
-    held_out: int  # rows at the start of the first source
-    skips_bad_rows: bool
+    held_out: int  # records at the start of the first source
+    skips_bad_records: bool
 
     def __post_init__(self) -> None:
-        # Of the first pass.
+        # These cover the first pass.
         self.reports = [
-            Report(name=source.name, skips_bad_rows=self.skips_bad_rows) for source in self.sources
+            Report(name=source.name, skips_bad_records=self.skips_bad_records) for source in self.sources
         ]
         self._start = Position(0, [self.held_out] + [0] * (len(self.sources) - 1), 0)
         self._seek(self._start)
-        for report in self.reports[bool(self.held_out) :]:  # the first may have been held out whole
-            if not report.rows:
+        for report in self.reports[1 if self.held_out else 0 :]:  # the first may be held out whole
+            if not report.records:
                 report.require_examples()
 
     @property
@@ -73,7 +73,7 @@ class Stream:
         return self._open[0].examples
 
     def take(self, first: int, count: int) -> list[Example]:
-        """`first` counts from the start of the stream, and never goes down."""
+        """Returns `count` examples from number `first` of the stream on. `first` must never go down."""
         while self._open[-1].end < first + count:
             self._open.append(next(self._coming))
         while self._open[0].end <= first:
@@ -91,11 +91,11 @@ class Stream:
         return {"position": self._open[0].start, "digest": digest(self.window)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Earlier rows are read again to pass them, but not tokenized."""
+        """Goes back to a saved position. Earlier records are read again to skip them, but not tokenized."""
         if (position := Position(*state["position"])) != self._open[0].start:
             self._seek(position)
         if digest(self.window) != state["digest"]:
-            raise UsageError("Cannot resume: --dataset no longer has the rows that the run had reached.")
+            raise UsageError("Cannot resume: --dataset no longer has the records that the run had reached.")
 
     def _seek(self, position: Position) -> None:
         self._coming = self._windows(position)
@@ -103,48 +103,48 @@ class Stream:
 
     def _windows(self, at: Position) -> Iterator[Window]:
         while True:
-            readers = [self._chunks(source, row) for source, row in enumerate(at.rows)]
+            readers = [self._chunks(source, first) for source, first in enumerate(at.records)]
             while chunks := [chunk for reader in readers for chunk in self._share_of_window(reader)]:
                 if examples := self._encode(chunks, is_first_pass=not at.passes):
                     if self.seed is not None:
                         random.Random(f"{self.seed} {at.examples}").shuffle(examples)
                     yield Window(at, examples)
-                ends = {chunk.source: chunk.first_row + len(chunk.records) for chunk in chunks}
-                rows = [ends.get(source, row) for source, row in enumerate(at.rows)]
-                at = Position(at.passes, rows, at.examples + len(examples))
+                ends = {chunk.source: chunk.first_record + len(chunk.records) for chunk in chunks}
+                read = [ends.get(source, first) for source, first in enumerate(at.records)]
+                at = Position(at.passes, read, at.examples + len(examples))
             if not at.examples:
-                if self.held_out and not self.reports[0].rows:
+                if self.held_out and not self.reports[0].records:
                     raise UsageError(f"--val_size {self.held_out} holds out all of {self.sources[0].name}.")
                 self.reports[0].require_examples()
-            if at.rows == self._start.rows:
-                raise UsageError("--dataset has no rows when it is read a second time.")
-            at = Position(at.passes + 1, self._start.rows, at.examples)
+            if at.records == self._start.records:
+                raise UsageError("--dataset has no records when it is read a second time.")
+            at = Position(at.passes + 1, self._start.records, at.examples)
 
-    def _chunks(self, source: int, row: int) -> Iterator[_Chunk]:
-        records = itertools.islice(self.sources[source].records(self.encoder.by_line), row, None)
-        most_rows = min(_CHUNK_ROWS, self.window_rows)
-        chunk, characters = _Chunk(source, row, []), 0
+    def _chunks(self, source: int, first: int) -> Iterator[_Chunk]:
+        records = itertools.islice(self.sources[source].records(self.encoder.by_line), first, None)
+        most_records = min(_CHUNK_RECORDS, self.window_records)
+        chunk, characters = _Chunk(source, first, []), 0
         for record in records:
             chunk.records.append(record)
             characters += len(str(record.fields))
-            if len(chunk.records) == most_rows or characters >= _CHUNK_CHARACTERS:
+            if len(chunk.records) == most_records or characters >= _CHUNK_CHARACTERS:
                 yield chunk
-                chunk, characters = _Chunk(source, chunk.first_row + len(chunk.records), []), 0
+                chunk, characters = _Chunk(source, chunk.first_record + len(chunk.records), []), 0
         if chunk.records:
             yield chunk
 
     def _share_of_window(self, reader: Iterator[_Chunk]) -> Iterator[_Chunk]:
-        rows, sources = 0, len(self.sources)
+        records, sources = 0, len(self.sources)
         for chunk in itertools.islice(reader, max(_MOST_CHUNKS // sources, 1)):
             yield chunk
-            if (rows := rows + len(chunk.records)) * sources >= self.window_rows:
+            if (records := records + len(chunk.records)) * sources >= self.window_records:
                 return
 
     def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[Example]:
         def encode(chunk: _Chunk) -> tuple[list[Example], Report]:
             report = self.reports[chunk.source].blank()
             made = encode_all(self.encoder, chunk.records, report)
-            return [_as_if_cached(example, chunk.first_row) for example in made], report
+            return [_as_if_cached(example, chunk.first_record) for example in made], report
 
         shares = ranks.gather(lambda: list(map(encode, chunks[ranks.index() :: ranks.count()])))
         examples = []
@@ -157,6 +157,6 @@ class Stream:
         return examples
 
 
-def _as_if_cached(example: Example, first_row: int) -> Example:
+def _as_if_cached(example: Example, first_record: int) -> Example:
     """Passes an example through JSON, so that a stage gets the same types from a stream as from the cache."""
-    return from_row(to_row(example) | {"index": first_row + example.index})
+    return from_row(to_row(example) | {"index": first_record + example.index})

@@ -1,7 +1,7 @@
-"""Renders chats with the tokenizer's template, and finds each answer in the result.
+"""Renders chats with the tokenizer's template, and finds each completion in the result.
 
-An answer is what the template adds to the prompt that a server would send. Nothing is searched for in the
-user's text, so templates need no markers and a message that quotes one moves no label.
+A completion is what the template adds to the prompt that a server would send. Nothing is looked for in the
+user's text, so templates need no markers, and a message that quotes a marker does not move any label.
 """
 
 import functools
@@ -24,7 +24,7 @@ from llmtune.errors import UsageError, first_line
 # Stand-ins that show how a template treats a message.
 MARK = "Zq7mark"
 QUESTION: Message = {"role": "user", "content": "Hello"}
-ANSWER: Message = {"role": "assistant", "content": MARK}
+COMPLETION: Message = {"role": "assistant", "content": MARK}
 TOOL = {
     "type": "function",
     "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}},
@@ -44,20 +44,20 @@ def prints_date(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def _dated(template: str, today: date) -> str:
-    """transformers would read the clock at each call, and takes no function in its place."""
+    """Writes a fixed date into the template, because transformers would read the clock at each call."""
     return _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
 
 
 @dataclass(frozen=True)
 class Turn:
     prompt: list[int]  # exactly what a server sends
-    answer: list[int]  # what the model must produce, up to and with its end token
+    completion: list[int]  # what the model must produce, up to and with its end token
     trailer: list[int]  # what the template writes after the end token
-    text: str  # the chat through this answer
+    text: str  # the chat through this completion
 
 
 class ChatRenderer:
-    """`model_stops` are the tokens that the model stops on before training."""
+    """Renders and tokenizes chats. `model_stops` are the tokens that the model stops on before training."""
 
     def __init__(
         self,
@@ -75,9 +75,9 @@ class ChatRenderer:
         ]
         self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
         self._model_stops = model_stops
-        self.sample = self.text(Chat([QUESTION, ANSWER]))
+        self.sample = self.text(Chat([QUESTION, COMPLETION]))
         if MARK not in self.sample:
-            raise UsageError("The chat template does not write the assistant's answer. Check --template.")
+            raise UsageError("The chat template does not write the assistant's message. Check --template.")
         self.end_id, self._trailer = self._find_end(self.sample.rpartition(MARK)[2])
         self.stops = {self.end_id, *model_stops}
         if split_special:  # only now, when the tokenizer has its end token
@@ -87,74 +87,76 @@ class ChatRenderer:
             self._pieces = PieceTokenizer(self.tokenizer)
         self._end_texts = list(filter(None, (tokenizer.decode([self.end_id]), tokenizer.eos_token)))
 
-    def text(self, chat: Chat, open_answer: bool = False) -> str:
+    def text(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         is_bare = not chat.tools and all(len(message) == 2 for message in chat.messages)
         if self._pieces and not self._splitter and is_bare and chat.messages:
-            # With only roles and texts there is nothing for transformers to convert, which is half its time.
-            with suppress(Exception):  # the call below words the error
+            # With only roles and texts, skipping transformers' conversions halves the time.
+            with suppress(Exception):  # the call below reports the error
                 return compat.compile_template(self._templates[0]).render(
-                    messages=chat.messages, add_generation_prompt=open_answer, **self._variables
+                    messages=chat.messages, add_generation_prompt=add_generation_prompt, **self._variables
                 )
-        return self._apply(chat, open_answer, tokenize=False)
+        return self._apply(chat, add_generation_prompt, tokenize=False)
 
-    def ids(self, chat: Chat, open_answer: bool = False) -> list[int]:
+    def ids(self, chat: Chat, add_generation_prompt: bool = False) -> list[int]:
         if self._pieces:
-            return self._pieces.encode(self.text(chat, open_answer))
-        return self._apply(chat, open_answer, return_dict=False, tokenizer_kwargs={"verbose": False})
+            return self._pieces.encode(self.text(chat, add_generation_prompt))
+        return self._apply(
+            chat, add_generation_prompt, return_dict=False, tokenizer_kwargs={"verbose": False}
+        )
 
     def turn(self, chat: Chat, index: int) -> Turn:
-        """Message `index` as the last of its chat, which is how it stands while it is generated."""
+        """Renders message `index` as the last of its chat, which it is while it is generated."""
         before = Chat(chat.messages[:index], chat.tools)
         message = self.without_end_token(chat.messages[index])
         through = Chat([*before.messages, message], chat.tools)
-        prompt, text = self.ids(before, open_answer=True), self.text(through)
+        prompt, text = self.ids(before, add_generation_prompt=True), self.text(through)
         whole = self._pieces.encode(text) if self._pieces else self.ids(through)
         if whole[: len(prompt)] == prompt:
-            answer = whole[len(prompt) :]
+            completion = whole[len(prompt) :]
         else:
-            answer = encode_continuation(self.tokenizer, self._added_text(before, through))
+            completion = encode_continuation(self.tokenizer, self._added_text(before, through))
 
-        return Turn(prompt, *self._split_end(answer, message), text)
+        return Turn(prompt, *self._split_end(completion, message), text)
 
     def ended(self, chat: Chat) -> list[int]:
-        """A whole chat that closes with an answer, with an end token even if the template writes none."""
+        """Tokenizes a chat that ends in a completion. It adds an end token if the template writes none."""
         message = self.without_end_token(chat.messages[-1])
         ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
         return ids + trailer
 
     @property
     def closing(self) -> list[int]:
-        """What `ended` adds to the template's own ids."""
-        chat = Chat([QUESTION, ANSWER])
+        """Returns the ids that `ended` adds to the template's own."""
+        chat = Chat([QUESTION, COMPLETION])
         return [] if self.ended(chat) == self.ids(chat) else [self.end_id]
 
-    def answer_text(self, prompt: list[int], answer: list[int]) -> str:
-        """Of generated ids, without the token that stopped them."""
-        return decode_continuation(self.tokenizer, prompt, answer[: len(answer) - self.has_stopped(answer)])
+    def completion_text(self, prompt: list[int], ids: list[int]) -> str:
+        """Decodes generated ids, without the token that stopped them."""
+        return decode_continuation(self.tokenizer, prompt, ids[:-1] if self.has_stopped(ids) else ids)
 
     def reference(self, chat: Chat, index: int) -> str:
-        """Message `index` as the text that a model should generate."""
+        """Returns message `index` as the text that a model should generate."""
         if "tool_calls" not in chat.messages[index]:
             return self.without_end_token(chat.messages[index])["content"]
         turn = self.turn(chat, index)
-        return self.answer_text(turn.prompt, turn.answer)
+        return self.completion_text(turn.prompt, turn.completion)
 
-    def has_stopped(self, answer: list[int]) -> bool:
-        return bool(answer) and answer[-1] in self.stops
+    def has_stopped(self, completion: list[int]) -> bool:
+        return bool(completion) and completion[-1] in self.stops
 
     @property
     def is_plain(self) -> bool:
-        """Whether an answer only continues the prompt's text."""
+        """Tells whether a completion simply continues the prompt's text."""
         return QUESTION["content"] + MARK in self.sample
 
     @functools.cached_property
     def opens_reasoning(self) -> bool:
-        """Whether a server's prompt leaves the model inside a reasoning block."""
-        return bool(_OPEN_REASONING.search(self.text(Chat([QUESTION]), open_answer=True)))
+        """Tells whether a server's prompt leaves the model inside a reasoning block."""
+        return bool(_OPEN_REASONING.search(self.text(Chat([QUESTION]), add_generation_prompt=True)))
 
     @property
     def settings(self) -> dict[str, Any]:
-        """For the cache's key."""
+        """Returns the settings that go into the cache's key."""
         return {
             "end": self.end_id,
             "stops": sorted(self.stops),
@@ -163,18 +165,18 @@ class ChatRenderer:
         }
 
     def control_ids(self) -> list[int]:
-        """The special tokens that the template itself writes."""
-        written = {*self.ids(Chat([QUESTION, ANSWER, QUESTION]), open_answer=True), self.end_id}
+        """Returns the special tokens that the template itself writes."""
+        written = {*self.ids(Chat([QUESTION, COMPLETION, QUESTION]), add_generation_prompt=True), self.end_id}
         return sorted(written & self.tokenizer.added_tokens_decoder.keys())
 
-    def _apply(self, chat: Chat, open_answer: bool, **options: Any) -> Any:
+    def _apply(self, chat: Chat, add_generation_prompt: bool, **options: Any) -> Any:
         if self._splitter:
             chat = Chat(self._splitter.defuse(chat.messages), self._splitter.defuse(chat.tools))
         try:
             return self.tokenizer.apply_chat_template(
                 chat.messages,
                 tools=chat.tools,
-                add_generation_prompt=open_answer,
+                add_generation_prompt=add_generation_prompt,
                 chat_template=self._templates[bool(chat.tools)],
                 **options,
             )
@@ -182,7 +184,7 @@ class ChatRenderer:
             raise UsageError(f"the chat template failed: {first_line(error)}") from None
 
     def _split_end(self, ids: list[int], message: Message) -> tuple[list[int], list[int]]:
-        """The ids up to and with the message's end token, and those after it."""
+        """Splits the ids just after the message's end token, which is added if it is missing."""
         trailer = self._trailer if self._trailer and ids[-len(self._trailer) :] == self._trailer else []
         ids = ids[: len(ids) - len(trailer)]
         if ids and ids[-1] in self.stops:
@@ -190,12 +192,12 @@ class ChatRenderer:
         return [*ids, self._call_end_id if "tool_calls" in message else self.end_id], []
 
     def _added_text(self, before: Chat, through: Chat) -> str:
-        prompt, whole = self.text(before, open_answer=True), self.text(through)
+        prompt, whole = self.text(before, add_generation_prompt=True), self.text(through)
         if whole.startswith(prompt):
             return whole[len(prompt) :]  # only the tokens merged across the boundary
-        # The template writes the context differently once it is answered. Of two other answers that start
-        # differently, at least one departs from the real one just where that starts.
-        others = (Chat([*before.messages, {**ANSWER, "content": text}], before.tools) for text in "AB")
+        # The template rewrites the context once a completion follows. Of two other completions that start
+        # differently, at least one departs from the real one exactly where that begins.
+        others = (Chat([*before.messages, {**COMPLETION, "content": text}], before.tools) for text in "AB")
         return whole[min(shared_length(whole, self.text(other)) for other in others) :]
 
     def without_end_token(self, message: Message) -> Message:
@@ -205,7 +207,7 @@ class ChatRenderer:
         return message
 
     def _find_end(self, closing: str) -> tuple[int, list[int]]:
-        """The token that ends an answer and the ids after it, from the text that follows an answer."""
+        """Finds the end token, and the ids after it, in the text that follows a completion."""
         ids = encode_continuation(self.tokenizer, closing)
         for candidates in (self._model_stops, self.tokenizer.added_tokens_decoder):
             for index, token in enumerate(ids):
@@ -218,17 +220,17 @@ class ChatRenderer:
             return self.tokenizer.convert_tokens_to_ids(marker[1]), trailer
 
         # Some templates (GLM's) close no turn: the model stops by opening the next one.
-        following = self.text(Chat([QUESTION, ANSWER, QUESTION])).rpartition(MARK)[2]
+        following = self.text(Chat([QUESTION, COMPLETION, QUESTION])).rpartition(MARK)[2]
         for token in encode_continuation(self.tokenizer, following)[len(ids) : len(ids) + 1]:
             if token in self._model_stops:
                 return token, []
         if self.tokenizer.eos_token_id is None:
-            raise UsageError("Neither the chat template nor the tokenizer has a token that ends an answer.")
+            raise UsageError("Neither the chat template nor the tokenizer has a token to end a completion.")
         return self.tokenizer.eos_token_id, []
 
     @functools.cached_property
     def _call_end_id(self) -> int:
-        """The end of a tool call that the template leaves open: the result's first token, if that stops."""
+        """Returns the token that ends a tool call: the result's first token, if the model stops on that."""
         called = self.ids(Chat([QUESTION, CALL], [TOOL]))
         following = self.ids(Chat([QUESTION, CALL, RESULT], [TOOL]))[len(called) : len(called) + 1]
         return next((token for token in following if token in self.stops), self.end_id)

@@ -35,15 +35,15 @@ class TemplateSupport:
         if shape not in self._supported:
             if lost := self._find_lost(chat):
                 raise UsageError(
-                    f"the chat template leaves out {lost}, which this row has. "
+                    f"the chat template leaves out {lost}, which this record has. "
                     "Use a template that writes them, such as --template chatml."
                 )
             if len(self._supported) < _SHAPES_KEPT:
                 self._supported.add(shape)
 
     def _find_lost(self, chat: Chat) -> str | None:
-        """A part must be there when it is generated or first answered. Later it may be dropped."""
-        marks: dict[str, str] = {}  # that have not been looked for -> what each stands for
+        """Names a part that the template drops before the next completion is written. Later it may go."""
+        marks: dict[str, str] = {}  # each mark not yet looked for -> what it stands for
 
         def mark(what: str, number: object) -> str:
             marks[text := f"{MARK}{number}x{len(marks)}x"] = what
@@ -58,9 +58,9 @@ class TemplateSupport:
         messages: list[Message] = []
         for index, message in enumerate(chat.messages):
             messages.append(_marked(message, functools.partial(mark, number=index)))
-            is_answer = message["role"] == "assistant"
-            if (is_answer and index) or index == len(chat.messages) - 1:
-                text = self._renderer.text(Chat(messages, tools), open_answer=not is_answer)
+            is_completion = message["role"] == "assistant"
+            if (is_completion and index) or index == len(chat.messages) - 1:
+                text = self._renderer.text(Chat(messages, tools), add_generation_prompt=not is_completion)
                 if lost := next((what for each, what in marks.items() if each not in text), None):
                     return lost
                 marks.clear()
@@ -68,7 +68,7 @@ class TemplateSupport:
 
 
 def is_written(content: str, text: str) -> bool:
-    """Whether the template kept a message's words. It may trim them, and rewrite reasoning's tags."""
+    """Tells whether the template kept a message's words. It may trim them, and rewrite reasoning tags."""
     if content.strip() in text:
         return True
     text = text.casefold()
@@ -90,7 +90,7 @@ def _shape(message: Message) -> tuple[object, ...]:
 def _marked(message: Message, mark: Callable[[str], str]) -> Message:
     role, marked = message["role"], dict(message)
     if message["content"]:
-        beside = " beside a tool call" * ("tool_calls" in message)
+        beside = " beside a tool call" if "tool_calls" in message else ""
         marked["content"] = mark("tool results" if role == "tool" else f"{role} messages{beside}")
     if role != "assistant":
         return marked
@@ -100,7 +100,7 @@ def _marked(message: Message, mark: Callable[[str], str]) -> Message:
         if message.get(name):
             marked[name] = mark(f"the field {name}")
     if calls := message.get("tool_calls"):
-        what = "several tool calls in one message" if calls[1:] else "tool calls"
+        what = "several tool calls in one message" if len(calls) > 1 else "tool calls"
         marked["tool_calls"] = [
             call | {"function": call["function"] | {"name": mark(what)}} for call in calls
         ]
@@ -141,7 +141,7 @@ class Shaper:
         self._read_as = "text" if config.split_special_tokens else "that token; see --split_special_tokens"
 
     def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
-        """None if nothing of its prompt fits. Of a mere prompt, the template may drop earlier reasoning."""
+        """Returns the chat, or None if no prompt fits. In a mere prompt, earlier reasoning may be dropped."""
         chat = instructed(chat, self._system, self._prefix)
         messages = chat.messages
         self._support.check(Chat(list(map(_without_reasoning, messages)), chat.tools) if is_prompt else chat)
@@ -163,11 +163,11 @@ class Shaper:
 
     def _fit_source(self, chat: Chat, record: Record, report: Report, is_prompt: bool) -> Chat | None:
         limit, messages = self._most_source or 0, chat.messages
-        answers = [] if is_prompt else _places_of("assistant", messages)
-        end = answers[-1] if answers else len(messages)
+        completions = [] if is_prompt else _places_of("assistant", messages)
+        end = completions[-1] if completions else len(messages)
 
         def fits(candidate: list[Message]) -> bool:
-            return len(self.renderer.ids(Chat(candidate, chat.tools), open_answer=True)) <= limit
+            return len(self.renderer.ids(Chat(candidate, chat.tools), add_generation_prompt=True)) <= limit
 
         if not end or fits(messages[:end]):
             return chat

@@ -29,7 +29,7 @@ def built_in(name: str) -> str:
 def apply_template_options(
     tokenizer: PreTrainedTokenizerBase, options: ChatOptions, first_record: Mapping[str, Any] | None
 ) -> str:
-    """Returns the template in words."""
+    """Installs the template with its options, and returns a description of it."""
     template = install_template(tokenizer, options.template, first_record)
     set_template_defaults(tokenizer, options.chat_template_kwargs)
     if options.template_date and not prints_date(tokenizer):
@@ -40,7 +40,7 @@ def apply_template_options(
 def install_template(
     tokenizer: PreTrainedTokenizerBase, choice: str | None, first_record: Mapping[str, Any] | None = None
 ) -> str:
-    """Returns the choice in words. With `first_record`, data that is no chat gets no markup."""
+    """Installs a template and describes it. If `first_record` is not a chat, the default has no markup."""
     name, reason = (choice, "") if choice else _default(bool(tokenizer.chat_template), first_record or {})
     if name is None:
         return "the model's own"
@@ -61,7 +61,7 @@ def install_template(
 
 
 def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[str, Any]) -> None:
-    """Writes them into the template, so that a server builds the trained prompts with no options."""
+    """Writes the values into the template, so that a server builds the trained prompts without options."""
     templates, opening = tokenizer.chat_template, ""
     for name, value in values.items():
         if (
@@ -81,17 +81,17 @@ def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[st
         tokenizer.chat_template = opening + templates
 
 
-def _default(has_own: bool, row: Mapping[str, Any]) -> tuple[str | None, str]:
-    has_prompt = any(name in row for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, "input"))
-    texts = [value for name in ("prompt", "chosen") if isinstance(value := row.get(name), str)]
+def _default(has_own: bool, record: Mapping[str, Any]) -> tuple[str | None, str]:
+    has_prompt = any(name in record for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, "input"))
+    texts = [value for name in ("prompt", "chosen") if isinstance(value := record.get(name), str)]
     if any(read_transcript(text, "chosen") for text in texts):
-        row = {"messages": []}
-    elif not has_prompt and isinstance(row.get("chosen"), str):
+        record = {"messages": []}
+    elif not has_prompt and isinstance(record.get("chosen"), str):
         return "plain", ", because the pairs are bare texts"
     if has_own:
         return None, ""
     lists = (
-        value for name in ("prompt", "chosen", "input") if isinstance(value := row.get(name), list | dict)
+        value for name in ("prompt", "chosen", "input") if isinstance(value := record.get(name), list | dict)
     )
-    is_chat = any(lists) or any(name in row for name in (*CHAT_COLUMNS, "instruction", "question", "system"))
-    return "plain" if row and not is_chat else "default", ", because the model has none of its own"
+    is_chat = any(lists) or record.keys() & {*CHAT_COLUMNS, "instruction", "question", "system"}
+    return "plain" if record and not is_chat else "default", ", because the model has none of its own"

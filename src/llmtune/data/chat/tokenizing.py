@@ -15,7 +15,7 @@ _TOKENS_OF_CONTEXT = 8
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Where several start at one place, it matches the longest."""
+    """Compiles a pattern for any of the texts. Where several start at one place, it matches the longest."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -24,7 +24,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 
 def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """Ids of text that follows other text, without the space that SentencePiece puts before a start."""
+    """Tokenizes text that follows other text, without the space that SentencePiece puts at a start."""
     for anchor in ("\n", "0"):
         anchor_ids, ids = encode(tokenizer, anchor), encode(tokenizer, anchor + text)
         if ids[: len(anchor_ids)] == anchor_ids:
@@ -33,31 +33,31 @@ def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str) -> list[i
 
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before any text: a BOS token, say, or nothing."""
+    """Returns the ids that the tokenizer puts before any text, such as a BOS token."""
     with_specials = tokenizer.encode("a")
     return with_specials[: with_specials.index(encode(tokenizer, "a")[0])]
 
 
 def decode_continuation(tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int]) -> str:
-    """Without special tokens. It is decoded after its context, as SentencePiece drops a space at a start."""
+    """Decodes without special tokens. It needs the context, because SentencePiece drops a leading space."""
     options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     context = before[-_TOKENS_OF_CONTEXT:]
     start, whole = (tokenizer.decode(each, **options) for each in (context, context + ids))
     return whole[shared_length(start, whole) :]
 
 
-_MOST_CHARACTERS = 2**20  # remembered
+_MOST_CHARACTERS = 2**20  # in the cache of pieces
 
 
 class PieceTokenizer:
-    """A tokenizer cuts text at its added tokens before all else, so the ids of such pieces simply add up."""
+    """Tokenizes text in cached pieces. A tokenizer splits at added tokens first, so the ids just join up."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
         added = [token for token in self._backend.get_added_tokens_decoder().values() if not token.normalized]
-        # At any other, the token or its neighbour could depend on what stands across the cut.
+        # At other added tokens, the ids could depend on the text on the far side of the cut.
         self._cuts = {
             token.content
             for token in added
@@ -69,14 +69,14 @@ class PieceTokenizer:
 
     @staticmethod
     def suits(tokenizer: PreTrainedTokenizerBase) -> bool:
-        """Not one with a way of its own to treat special tokens or text."""
+        """Tells whether the tokenizer is a fast one with no custom handling of special tokens or text."""
         is_own = not type(tokenizer).__module__.startswith("transformers.")
         return tokenizer.is_fast and not (
             is_own or tokenizer.split_special_tokens or tokenizer.sanitize_control_tokens
         )
 
     def encode(self, text: str) -> list[int]:
-        """Each piece opens with its added token, so that only the first is treated as a start."""
+        """Tokenizes text. Each piece opens with its added token, so only the first counts as a start."""
         if self._characters > _MOST_CHARACTERS:
             self._known, self._characters = {}, 0
         ids: list[int] = []
@@ -109,7 +109,7 @@ class Splitter:
         self._special = any_of(token.content for token in special)
 
     def defuse(self, data: Any) -> Any:
-        """Text, or lists and mappings of it."""
+        """Breaks up the special tokens in a text, or in lists and mappings of texts."""
         if isinstance(data, str):
             return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], data)
         if isinstance(data, dict):

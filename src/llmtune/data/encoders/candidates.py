@@ -1,4 +1,4 @@
-"""Rows for a reward model to score: an answer, a bare text, a pair or a ranked list."""
+"""Encodes records for a reward model to score: a completion, a bare text, a pair or a ranked list."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class CandidateEncoder(Encoder):
             return [TokenSequence.unlabelled(self.tokenize(chat, record, report)) for chat in chats]
 
         if not (self.only_pairs or has_ranking(record.fields)):
-            chat, columns = _read_answered(record.fields)
+            chat, columns = _read_completed(record.fields)
             return Example(index, sequences([chat], columns))
         ranking = read_ranking(record.fields)
         pairs = [[a, b] for a, b in ranking.pairs if ranking.chats[a] != ranking.chats[b]]
@@ -45,12 +45,12 @@ class CandidateEncoder(Encoder):
         return RankedCandidates(index, sequences(ranking.chats, ranking.columns), pairs, is_list)
 
 
-def _read_answered(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
+def _read_completed(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
     if "text" in fields and not read_context(fields):
         refuse_media(fields)
         text = {"role": "assistant", "content": as_text(fields["text"], "text")}
         return Chat([{"role": "user", "content": ""}, text]), ["text"]  # as rm reads a pair of bare texts
     chat, columns = read_chat(fields)
     if chat.messages[-1]["role"] != "assistant":
-        raise UsageError("the chat does not end with an answer, so there is nothing to score.")
+        raise UsageError("the chat does not end with a completion, so there is nothing to score.")
     return chat, columns

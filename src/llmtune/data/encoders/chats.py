@@ -1,4 +1,4 @@
-"""Chats as training sequences, with loss on each answer in the context that it is served in."""
+"""Encodes chats as training sequences, with loss on each completion in the context that it is served in."""
 
 from dataclasses import dataclass, replace
 
@@ -37,23 +37,23 @@ class ChatEncoder(Encoder):
         report.note_columns(columns, record)
         if not (chat := self.shaper.shape(read, record, report)):
             return None
-        answers = _answers(chat, record, report)
-        answers = answers[-1:] if self.mask_history else answers
-        turns = self.turns(chat, answers, record, report)
+        completions = _completions(chat, record, report)
+        completions = completions[-1:] if self.mask_history else completions
+        turns = self.turns(chat, completions, record, report)
         sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
         if not sequences:
             return None
         if self.keeps_question:
-            for place, turn in reversed(list(zip(answers, turns, strict=False))):
+            for place, turn in reversed(list(zip(completions, turns, strict=False))):
                 if len(turn.prompt) < self.cutoff_len:
                     return Question(
                         index, sequences, turn.prompt, self.shaper.renderer.reference(chat, place)
                     )
         return Example(index, sequences)
 
-    def turns(self, chat: Chat, answers: list[int], record: Record, report: Report) -> list[Turn]:
+    def turns(self, chat: Chat, completions: list[int], record: Record, report: Report) -> list[Turn]:
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
-        for index in answers:
+        for index in completions:
             turn = renderer.turn(chat, index)
             new = [each for each in chat.messages[start:index] if each["role"] != "assistant"]
             new.append(renderer.without_end_token(chat.messages[index]))
@@ -64,11 +64,11 @@ class ChatEncoder(Encoder):
                     "have no reasoning for the block that the prompt opens; the answer is still trained",
                     record,
                 )
-            if most and len(turn.answer) > most:
+            if most and len(turn.completion) > most:
                 report.note_cut(
                     f"were cut at --max_target_length {most}; a cut answer has no end token", record
                 )
-                turn = replace(turn, answer=turn.answer[:most], trailer=[])
+                turn = replace(turn, completion=turn.completion[:most], trailer=[])
             turns.append(turn)
             start = index + 1
             if len(turn.prompt) > _HOPELESS_PROMPT * self.cutoff_len:
@@ -76,7 +76,7 @@ class ChatEncoder(Encoder):
         return turns
 
     def _fit(self, sequences: list[TokenSequence], record: Record, report: Report) -> list[TokenSequence]:
-        """Keeps each start, so that no answer loses its context and a cut one gets no end token."""
+        """Cuts sequences at the end, so a completion keeps its context and a cut one has no end token."""
         limit, kept = self.cutoff_len, []
         for sequence in sequences:
             if len(sequence.ids) <= limit:
@@ -92,39 +92,40 @@ class ChatEncoder(Encoder):
 
 
 def join_turns(turns: list[Turn], train_on_prompt: bool) -> list[TokenSequence]:
-    """One sequence while each prompt continues the last answer; a new one where the template rewrote it."""
+    """Joins turns into one sequence, and starts another wherever the template rewrote an earlier turn."""
     sequences = []
     ids: list[int] = []
-    trained: list[bool] = []
+    loss_mask: list[bool] = []
     trailer: list[int] = []
     for turn in turns:
         shared = shared_length(ids, turn.prompt)
         if shared < len(ids):
-            sequences.append(TokenSequence(ids + trailer, trained + [train_on_prompt] * len(trailer)))
-            trained = [False] * shared  # the sequence before has trained these
-        trained += [train_on_prompt] * (len(turn.prompt) - shared) + [True] * len(turn.answer)
-        trained[0] = False
-        ids, trailer = turn.prompt + turn.answer, turn.trailer
-    return [*sequences, TokenSequence(ids + trailer, trained + [train_on_prompt] * len(trailer))]
+            sequences.append(TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer)))
+            loss_mask = [False] * shared  # the sequence before has trained these
+        loss_mask += [train_on_prompt] * (len(turn.prompt) - shared) + [True] * len(turn.completion)
+        loss_mask[0] = False
+        ids, trailer = turn.prompt + turn.completion, turn.trailer
+    return [*sequences, TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer))]
 
 
 def _has_reasoning(message: Message) -> bool:
     return "</think>" in message["content"] or any(map(message.get, REASONING_FIELDS))
 
 
-def _answers(chat: Chat, record: Record, report: Report) -> list[int]:
-    """The indices of the messages to train."""
+def _completions(chat: Chat, record: Record, report: Report) -> list[int]:
+    """Returns the indices of the messages to train on."""
     messages = chat.messages
     spoken = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    answers = [index for index in spoken if index > 0 and messages[index].get("weight", 1)]
-    if not answers:
+    completions = [index for index in spoken if index > 0 and messages[index].get("weight", 1)]
+    if not completions:
         raise UsageError("no assistant message follows a prompt, so there is nothing to train on.")
     if spoken[0] == 0:
         report.note("open with an assistant message, which has no prompt and is not trained", record)
     if spoken[-1] < len(messages) - 1:
         report.note("end with messages that nothing answers, which are left out", record)
     if any(
-        not messages[index]["content"].strip() and "tool_calls" not in messages[index] for index in answers
+        not messages[index]["content"].strip() and "tool_calls" not in messages[index]
+        for index in completions
     ):
         report.note("have an empty answer, which teaches the model to say nothing", record)
-    return answers
+    return completions

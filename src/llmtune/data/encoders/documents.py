@@ -1,4 +1,4 @@
-"""Documents, joined into blocks for pretraining."""
+"""Encodes documents, and joins them into blocks for pretraining."""
 
 import re
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class DocumentEncoder(Encoder):
         return opening_ids(self.tokenizer)
 
     def encode(self, index: int, record: Record, report: Report) -> Example | None:
-        """The whole document, for `arrange` to cut up."""
+        """Tokenizes the whole document, which `arrange` later cuts into blocks."""
         if not (text := _text(record, report)):
             report.note("were dropped: they have no text", record)
             return None
@@ -58,20 +58,20 @@ class DocumentEncoder(Encoder):
     def arrange(self, examples: Iterator[Example]) -> Iterator[Example]:
         length = self.block_length
         ids: list[int] = []
-        rows: list[int] = []
+        indices: list[int] = []
         for document in examples:
             ids += document.sequences[0].ids
-            rows += [document.index] * document.tokens
+            indices += [document.index] * document.tokens
             # Two tokens stay behind, because a last block of one would have nothing to predict.
             ready = max(len(ids) - 2, 0) // length * length
             for start in range(0, ready, length):
-                yield _block(rows[start], ids[start : start + length])
-            del ids[:ready], rows[:ready]
+                yield _block(indices[start], ids[start : start + length])
+            del ids[:ready], indices[:ready]
         if len(ids) > length:
-            yield _block(rows[0], ids[: max(length - 1, 2)])
-            ids, rows = ids[-2:], rows[-2:]
+            yield _block(indices[0], ids[: max(length - 1, 2)])
+            ids, indices = ids[-2:], indices[-2:]
         if len(ids) > 1:
-            yield _block(rows[0], ids)
+            yield _block(indices[0], ids)
 
 
 def _text(record: Record, report: Report) -> str:

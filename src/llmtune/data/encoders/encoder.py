@@ -1,4 +1,4 @@
-"""Runs a stage's encoder over rows, in one process or several, and keeps the account."""
+"""Runs a stage's encoder over records, in one process or several, and fills in the report."""
 
 import itertools
 import multiprocessing
@@ -19,21 +19,21 @@ _RECORDS_PER_TASK = 256
 
 
 class Encoder(ABC):
-    """How a stage's rows become examples."""
+    """An encoder turns a stage's records into examples."""
 
-    by_line: ClassVar[bool] = False  # whether each line of a text file is a row
+    by_line: ClassVar[bool] = False  # whether each line of a text file is a record
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Everything that decides the examples, apart from the rows and the tokenizer. It keys the cache."""
+        """Returns the cache's key: all that decides the examples, apart from the records and tokenizer."""
         return {name: getattr(value, "settings", value) for name, value in vars(self).items()}
 
     @abstractmethod
     def encode(self, index: int, record: Record, report: Report) -> Example | None:
-        """Whatever is cut, dropped or changed is noted in `report`. A bad row raises `UsageError`."""
+        """Encodes a record, and notes any cut, drop or change in `report`. A bad one raises `UsageError`."""
 
     def arrange(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """For a stage whose examples are not one to a row."""
+        """Regroups the examples, for a stage that does not make one for each record."""
         return examples
 
 
@@ -56,7 +56,7 @@ def encode_all(
 
 def _encode(encoder: Encoder, records: Iterable[tuple[int, Record]], report: Report) -> Iterator[Example]:
     for index, record in records:
-        report.rows += 1
+        report.records += 1
         if record.remark:
             report.note(record.remark, record)
             if not record.fields:
@@ -93,8 +93,8 @@ def _in_processes(
     for result in pool:
         if isinstance(result, UsageError):
             raise result
-        examples, account = result
-        report.absorb(account)
+        examples, task_report = result
+        report.absorb(task_report)
         yield from examples
 
 

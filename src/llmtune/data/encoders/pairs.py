@@ -1,4 +1,4 @@
-"""Preference rows as examples: each distinct answer once, and the pairs that compare them."""
+"""Encodes preference records. An example holds each distinct completion once, and the pairs among them."""
 
 from dataclasses import dataclass, replace
 
@@ -62,9 +62,9 @@ class PairEncoder(Encoder):
 
     def _ids(self, chat: Chat, record: Record, report: Report) -> list[int]:
         renderer, most = self.shaper.renderer, self.shaper.most_target
-        if most and len((turn := renderer.turn(chat, len(chat.messages) - 1)).answer) > most:
+        if most and len((turn := renderer.turn(chat, len(chat.messages) - 1)).completion) > most:
             report.note_cut(f"were cut at --max_target_length {most}, and are scored there", record)
-            return turn.prompt + turn.answer[:most]
+            return turn.prompt + turn.completion[:most]
         return renderer.ended(chat)
 
 
@@ -90,7 +90,7 @@ class LabelledPairEncoder(PairEncoder):
         return LabelledComparison(index, sequences, example.pairs, counts)
 
     def _read(self, record: Record) -> Ranking:
-        """A margin is on a reward model's scale, so it is reported as unused."""
+        """Reads a ranking. Its margin is on a reward model's scale, so it is reported as unused."""
         ranking = read_ranking(record.fields)
         return replace(ranking, columns=[name for name in ranking.columns if name != "margin"])
 
@@ -103,12 +103,12 @@ class LabelledPairEncoder(PairEncoder):
             sequence, *others = join_turns(turns, train_on_prompt=False)
             if others:
                 raise UsageError(
-                    "the chats part before their last answer, and the template rewrites earlier answers, "
-                    "so no one sequence holds them all."
+                    "the chats differ before their last completion, and the template rewrites earlier ones, "
+                    "so no single sequence holds them all."
                 )
             sequences.append(sequence)
         if any(message["content"] for message in chats[0].messages[:-1]):
             return sequences
-        # Of bare texts, the opening that all share is the prompt.
+        # If the record has only bare texts, their common prefix is the prompt.
         opening = min(shared_length(sequences[0].ids[:-1], each.ids[:-1]) for each in sequences)
         return [TokenSequence(each.ids, [False] * opening + each.loss_mask[opening:]) for each in sequences]

@@ -1,4 +1,4 @@
-"""Prompts for a model to answer, taken from any chat or preference row, or from bare text."""
+"""Encodes prompts for a model to complete, from any chat or preference record, or from bare text."""
 
 import re
 from collections.abc import Mapping
@@ -47,7 +47,7 @@ class PromptEncoder(Encoder):
         report.note_columns(columns, record)
         if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
             return None
-        ids = self.shaper.renderer.ids(chat, open_answer=True)
+        ids = self.shaper.renderer.ids(chat, add_generation_prompt=True)
         if not ids or not any(message["content"].strip() for message in read.messages):
             report.note("were dropped: the prompt is empty", record)
         elif len(ids) > self.limit:
@@ -65,7 +65,7 @@ class QuestionEncoder(PromptEncoder):
         whole, columns = read_chat(record.fields)
         asked = len(read_prompt(record.fields)[0].messages)
         if asked >= len(whole.messages):
-            raise UsageError("the last question has no answer to compare with.")
+            raise UsageError("the last question has no completion to compare with.")
         report.note_columns(columns, record)
         if not (prompt := super().encode(index, record, report)):
             return None
@@ -73,7 +73,7 @@ class QuestionEncoder(PromptEncoder):
 
 
 def read_prompt(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """The chat up to its last answer, and the columns that it was made of."""
+    """Returns the chat before its last completion, and the columns that it was made of."""
     chat, columns = read_context(fields) or _read_unnamed(fields)
     messages = list(chat.messages)
     while messages and messages[-1]["role"] == "assistant":

@@ -1,17 +1,17 @@
-"""Gives the columns that the user has named the names that layouts are recognised by."""
+"""Renames the user's columns to the usual names, by which layouts are recognised."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmtune.config.data_options import DataConfig
-from llmtune.data.formats.layouts import ANSWER_COLUMNS, CHAT_COLUMNS, CONTEXT_COLUMNS, PROMPT_COLUMNS
+from llmtune.data.formats.layouts import CHAT_COLUMNS, COMPLETION_COLUMNS, CONTEXT_COLUMNS, PROMPT_COLUMNS
 from llmtune.data.readers.records import Record, plain_name
 
-# A usual name, and the fields that could otherwise be taken in its place.
+# This maps each usual name to the fields that could otherwise be taken in its place.
 RIVALS = {
     "prompt": (*CHAT_COLUMNS, *PROMPT_COLUMNS),
     "messages": CHAT_COLUMNS,
-    "response": ANSWER_COLUMNS,
+    "response": COMPLETION_COLUMNS,
     **{name: (name,) for name in ("context", "history", "system", "tools", "text", "chosen", "rejected")},
 }
 USUAL_COLUMNS = frozenset(name for rivals in RIVALS.values() for name in (*rivals, *CONTEXT_COLUMNS))
@@ -29,7 +29,7 @@ class Naming:
     roles: dict[str, str] = field(default_factory=dict)  # the user's -> the usual
 
     def apply(self, record: Record) -> Record:
-        """A row that lacks a named column is left to be recognised, as the rows of another file may be."""
+        """Renames a record's columns. It may lack a named one, since it may come from another file."""
         if not (self.columns or self.message_keys or self.roles):
             return record
         present = record.columns

@@ -1,4 +1,4 @@
-"""Recognises a row's layout from its fields, and reads it as a chat."""
+"""Recognises a record's layout from its fields, and reads it as a chat."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from llmtune.errors import UsageError
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "query")
 CONTEXT_COLUMNS = ("input", "context")
-ANSWER_COLUMNS = ("output", "completion", "response", "answer")
+COMPLETION_COLUMNS = ("output", "completion", "response", "answer")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path")
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 
@@ -25,7 +25,7 @@ class Chat:
 
 
 def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """The row's chat, and the columns that it was made of."""
+    """Returns the record's chat, and the columns that it was made of."""
     if not (found := read_context(fields)):
         raise UsageError(
             f"no known layout has the columns {', '.join(fields) or '(none)'}.\n"
@@ -34,21 +34,21 @@ def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
             "and pairs are for --stage rm, with --chosen_column and --rejected_column."
         )
     chat, columns = found
-    answer = _first_of(ANSWER_COLUMNS, fields)
-    is_list, is_answered = columns[0] in CHAT_COLUMNS, chat.messages[-1]["role"] == "assistant"
-    if (is_list and is_answered) or (not answer and (is_list or is_answered)):
+    completion = _first_of(COMPLETION_COLUMNS, fields)
+    is_list, is_complete = columns[0] in CHAT_COLUMNS, chat.messages[-1]["role"] == "assistant"
+    if (is_list and is_complete) or (not completion and (is_list or is_complete)):
         return found
-    if not answer:
+    if not completion:
         raise UsageError(
-            f"there is {columns[0]!r} but no answer in one of {', '.join(ANSWER_COLUMNS)}. The columns are "
-            f"{', '.join(fields)}; name the answer's with --response_column."
+            f"there is {columns[0]!r} but no completion in one of {', '.join(COMPLETION_COLUMNS)}. The "
+            f"columns are {', '.join(fields)}; name the completion's with --response_column."
         )
-    messages = chat.messages + read_turns(fields[answer], answer, "assistant")
-    return Chat(messages, chat.tools), [*columns, answer]
+    messages = chat.messages + read_turns(fields[completion], completion, "assistant")
+    return Chat(messages, chat.tools), [*columns, completion]
 
 
 def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
-    """As `read_chat`, but without any answer that has a column of its own. None if there is no prompt."""
+    """Reads the chat without a completion that has its own column. Returns None if there is no prompt."""
     if (whole := _first_of(CHAT_COLUMNS, fields)) and (
         fields[whole] != "" or not _first_of(PROMPT_COLUMNS, fields)
     ):
@@ -73,7 +73,7 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 
 def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """Adds the row's system message and tools."""
+    """Adds the record's system message and tools."""
     refuse_media(fields)
     columns = []
     if "system" in fields:
@@ -89,7 +89,7 @@ def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[C
 
 
 def _first_of(names: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
-    """A table has an empty cell for each column that is another row's."""
+    """Picks the first present column, preferring a filled one: a table leaves unused cells empty."""
     present = [name for name in names if name in fields]
     return next((name for name in present if fields[name] != ""), next(iter(present), None))
 
@@ -107,7 +107,7 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
 
 
 def read_turns(value: Any, column: str, role: str) -> list[Message]:
-    """A prompt or an answer is text, a message, or a list of messages."""
+    """Reads a prompt or a completion, which may be text, a message, or a list of messages."""
     if isinstance(value, list | dict):
         return read_messages(value if isinstance(value, list) else [value], column)
     text = as_text(value, column)
@@ -124,7 +124,7 @@ def _read_history(value: Any) -> list[Message]:
         return read_messages(items, "history")
     for pair in items:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise UsageError("the field 'history' must be a list of [prompt, answer] pairs.")
+            raise UsageError("the field 'history' must be a list of [prompt, completion] pairs.")
         for role, text in zip(("user", "assistant"), pair, strict=True):
             messages.append({"role": role, "content": as_text(text, "history")})
     return read_messages(messages, "history") if messages else []

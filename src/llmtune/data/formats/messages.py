@@ -47,7 +47,7 @@ def as_text(value: Any, field: str) -> str:
 
 
 def as_list(value: Any, field: str) -> list[Any]:
-    """A list, or JSON text of one, which is how a table stores it."""
+    """Returns a list, which a table may store as JSON text."""
     if isinstance(value, str):
         value = parse_field(value, field) if value.strip() else []
     if not isinstance(value, list):
@@ -66,7 +66,7 @@ def read_messages(value: Any, field: str) -> list[Message]:
 
 
 def read_transcript(text: str, field: str) -> list[Message] | None:
-    """None unless it has a Human: and an Assistant:. A last one that only asks for the answer goes."""
+    """Reads a Human:/Assistant: transcript, or returns None. An empty last Assistant: turn is dropped."""
     before, *parts = _SPEAKER.split(text)
     speakers, said = parts[::2], parts[1::2]
     if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
@@ -114,7 +114,7 @@ def _read_message(item: Any, field: str) -> Message:
 
 
 def _is_data(content: Any) -> bool:
-    """A tool's result as JSON, rather than as typed parts. Its own objects may have a `type` too."""
+    """Tells whether a tool's result is JSON data rather than typed parts. Data may have a `type` too."""
     if isinstance(content, list):
         kinds = (str(part.get("type")) for part in content if isinstance(part, dict))
         return not any(map(_PART_TYPE.fullmatch, kinds))
@@ -122,7 +122,7 @@ def _is_data(content: Any) -> bool:
 
 
 def _take_typed_parts(parts: list[Any], message: Message) -> list[Any]:
-    """Moves reasoning among an answer's parts into its field, and returns the others."""
+    """Moves reasoning among a completion's parts into its field, and returns the others."""
     others = []
     for part in parts:
         if isinstance(part, dict) and (kind := part.get("type")) in ("thinking", "reasoning"):

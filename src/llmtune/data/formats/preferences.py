@@ -1,4 +1,4 @@
-"""Reads a row of preference data as whole chats, and which of them is better than which."""
+"""Reads a preference record as whole chats, with the pairs that rank them."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ class Ranking:
     pairs: list[tuple[int, int]]  # indices of a better and a worse chat
     margin: float
     columns: list[str]
-    is_bare: bool  # texts without a prompt, which stand as answers to an empty message
+    is_bare: bool  # texts without a prompt, which stand as replies to an empty message
 
 
 def has_pair(fields: Mapping[str, Any]) -> bool:
@@ -31,25 +31,25 @@ def has_pair(fields: Mapping[str, Any]) -> bool:
 
 def has_ranking(fields: Mapping[str, Any]) -> bool:
     lists = (value for name in _RANKED_IF_LIST if isinstance(value := fields.get(name), list))
-    # A list of objects is one answer's messages.
+    # A list of objects is one completion's messages.
     has_list = any(value and not isinstance(value[0], dict) for value in lists)
     return has_pair(fields) or has_list or any(name in fields for name in _ALWAYS_RANKED)
 
 
 def read_ranking(fields: Mapping[str, Any]) -> Ranking:
-    answers, columns = _read_answers(fields)
-    if all(turns[0]["role"] != "assistant" for turns in answers):  # whole conversations
-        completed = [complete_chat(turns, fields) for turns in answers]
+    completions, columns = _read_completions(fields)
+    if all(turns[0]["role"] != "assistant" for turns in completions):  # whole conversations
+        completed = [complete_chat(turns, fields) for turns in completions]
         chats, is_bare = [chat for chat, _ in completed], False
         columns += completed[0][1]
     else:
         found = read_context(fields)
         context, used = found or complete_chat([{"role": "user", "content": ""}], fields)
         if context.messages[-1]["role"] == "assistant":
-            raise UsageError(f"{used[0]!r} ends with an answer, so it cannot be the prompt of others.")
-        if any(turns[0]["role"] != "assistant" for turns in answers):
-            raise UsageError("one side is a whole conversation, and another only an answer.")
-        chats, is_bare = [Chat(context.messages + turns, context.tools) for turns in answers], not found
+            raise UsageError(f"{used[0]!r} ends with a completion, so it cannot be the prompt of others.")
+        if any(turns[0]["role"] != "assistant" for turns in completions):
+            raise UsageError("one side is a whole conversation, and another only a completion.")
+        chats, is_bare = [Chat(context.messages + turns, context.tools) for turns in completions], not found
         columns = used + columns
     if any(chat.messages[-1]["role"] != "assistant" for chat in chats):
         raise UsageError("each side of a pair must end with an assistant's message.")
@@ -59,13 +59,13 @@ def read_ranking(fields: Mapping[str, Any]) -> Ranking:
         merits = [_number(score, "scores") for score in as_list(fields["scores"], "scores")]
         columns.append("scores")
         if len(merits) != len(chats):
-            raise UsageError(f"there are {len(chats)} answers but {len(merits)} scores.")
+            raise UsageError(f"there are {len(chats)} completions but {len(merits)} scores.")
     pairs = [(a, b) for a, b in itertools.permutations(range(len(chats)), 2) if merits[a] > merits[b]]
     margin = _number(fields.get("margin") or 0, "margin")
-    return Ranking(chats, pairs, margin, columns + ["margin"] * ("margin" in fields), is_bare)
+    return Ranking(chats, pairs, margin, [*columns, "margin"] if "margin" in fields else columns, is_bare)
 
 
-def _read_answers(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[str]]:
+def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[str]]:
     for better, worse in PAIR_COLUMNS:
         if better in fields and worse in fields:
             return [read_turns(fields[name], name, "assistant") for name in (better, worse)], [better, worse]
@@ -74,10 +74,10 @@ def _read_answers(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[
         is_list = isinstance(value, list) or str(value).lstrip().startswith("[")  # a table holds it as JSON
         if is_list or (value is not None and name in _ALWAYS_RANKED):
             if len(ranked := as_list(value, name)) < 2:
-                raise UsageError(f"the field {name!r} must rank at least two answers.")
-            return [read_turns(answer, name, "assistant") for answer in ranked], [name]
+                raise UsageError(f"the field {name!r} must rank at least two completions.")
+            return [read_turns(completion, name, "assistant") for completion in ranked], [name]
     raise UsageError(
-        "a preference row needs chosen and rejected, or a list of responses with the best first. "
+        "a preference record needs chosen and rejected, or a list of responses with the best first. "
         f"This one has: {', '.join(fields) or '(none)'}. Name them with --prompt_column, --chosen_column "
         "and --rejected_column."
     )

@@ -26,7 +26,7 @@ _ROLE_TAGS = {
     "system_tag": "system",
 }
 _READ = {"file_name", "hf_hub_url", "subset", "split", "folder", "num_samples", "columns", "tags"}
-# The rows show their own layout, and the others are mirrors of what `file_name` or `hf_hub_url` has.
+# The records show their own layout, and the other keys name mirrors of `file_name` or `hf_hub_url`.
 _NOT_NEEDED = {"formatting", "ranking", "file_sha1", "ms_hub_url", "om_hub_url"}
 
 
@@ -36,7 +36,7 @@ class Entry:
     subset: str | None = None
     split: str | None = None
     folder: str | None = None
-    max_rows: int | None = None
+    max_records: int | None = None
     naming: Naming = field(default_factory=Naming)
 
 
@@ -63,13 +63,13 @@ def read_entry(name: str, folder: str) -> Entry:
     location = entry.get("hf_hub_url") or (entry.get("file_name") and str(Path(folder, entry["file_name"])))
     if not location:
         raise UsageError(f"{where} needs file_name or hf_hub_url.")
-    if (rows := entry.get("num_samples")) is not None:
-        if not isinstance(rows, int) or rows < 1:
+    if (records := entry.get("num_samples")) is not None:
+        if not isinstance(records, int) or records < 1:
             raise UsageError(f"num_samples of {where} must be a positive number.")
-        logger.info("num_samples takes the first %d rows of %s.", rows, name)
+        logger.info("num_samples takes the first %d records of %s.", records, name)
     naming = Naming(
         {_COLUMNS[key]: plain_name(column) for key, column in columns.items()},
         {tags[key]: usual for key, usual in _KEY_TAGS.items() if key in tags},
         {tags[key]: usual for key, usual in _ROLE_TAGS.items() if key in tags},
     )
-    return Entry(location, entry.get("subset"), entry.get("split"), entry.get("folder"), rows, naming)
+    return Entry(location, entry.get("subset"), entry.get("split"), entry.get("folder"), records, naming)

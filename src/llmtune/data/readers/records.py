@@ -22,7 +22,7 @@ class Record:
     names: dict[str, str] = field(default_factory=dict)  # the column that a renamed field came from
     problem: str | None = None  # why it could not be read
     remark: str | None = None  # completes "1 of 10 records ..."
-    opens: bool = True  # a streamed text file comes in pieces, of which only the first does
+    opens: bool = True  # false for all but the first piece of a streamed text file
     closes: bool = True
 
     @property

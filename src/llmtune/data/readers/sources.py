@@ -1,4 +1,4 @@
-"""Where rows come from: files, folders, globs, the Hub or memory."""
+"""Opens the sources of records: files, folders, globs, Hub data sets and objects in memory."""
 
 import hashlib
 import itertools
@@ -33,34 +33,34 @@ _NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IG
 class Source:
     name: str
     paths: Sequence[Path] = ()
-    rows: Iterable[Any] = ()
+    items: Iterable[Any] = ()
     reading: Reading = field(default_factory=Reading)
     naming: Naming = field(default_factory=Naming)
-    max_rows: int | None = None
+    max_records: int | None = None
     is_text: bool = False  # documents, rather than chats
 
     def records(self, by_line: bool = False) -> Iterator[Record]:
-        """Where the first row has but one column, that is the text."""
+        """Yields the records. If the first document has only one column, that column is the text."""
         naming, is_first = self.naming, True
-        for record in itertools.islice(self._read(by_line), self.max_rows):
+        for record in itertools.islice(self._read(by_line), self.max_records):
             if is_first and self.is_text and not naming.columns and len(record.original) == 1:
                 naming = Naming({"text": record.columns[0]})
             is_first = is_first and not record.original
             yield naming.apply(record)
 
     def fingerprint(self) -> str:
-        """Changes whenever the records do."""
-        rules = [self.reading.encoding, repr(self.naming), self.max_rows]
-        return Hasher.hash([*rules, list(map(_digest, self.paths)), compat.fingerprint_or_self(self.rows)])
+        """Returns a hash that changes whenever the records do."""
+        rules = [self.reading.encoding, repr(self.naming), self.max_records]
+        return Hasher.hash([*rules, list(map(_digest, self.paths)), compat.fingerprint_or_self(self.items)])
 
     def _read(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:
             yield from read_file(path, by_line, self.reading)
         make = (
-            from_arrow if isinstance(self.rows, datasets.Dataset | datasets.IterableDataset) else make_record
+            from_arrow if isinstance(self.items, datasets.Dataset | datasets.IterableDataset) else make_record
         )
-        for number, row in enumerate(self.rows, 1):
-            yield make(f"{self.name}, record {number}", row)
+        for number, item in enumerate(self.items, 1):
+            yield make(f"{self.name}, record {number}", item)
 
 
 def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Source:
@@ -76,15 +76,17 @@ def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Sou
     if is_text and "prompt" in columns:  # LLaMA-Factory's word for a document
         columns["text"] = columns.pop("prompt")
     naming = replace(entry.naming, columns=named_columns(config) | columns)
-    limits = filter(None, (entry.max_rows, config.max_samples if for_training else config.max_eval_samples))
+    limits = filter(
+        None, (entry.max_records, config.max_samples if for_training else config.max_eval_samples)
+    )
     reading = Reading(USUAL_COLUMNS | set(naming.columns.values()), config.encoding, streaming)
     return replace(
-        source, reading=reading, naming=naming, max_rows=min(limits, default=None), is_text=is_text
+        source, reading=reading, naming=naming, max_records=min(limits, default=None), is_text=is_text
     )
 
 
 def data_folder(config: DataConfig) -> str | None:
-    """LLaMA-Factory's recipes count on its default."""
+    """Returns `--dataset_dir`, or else LLaMA-Factory's default, which its recipes rely on."""
     has_default = Path(dataset_info.DEFAULT_FOLDER, dataset_info.FILE).is_file()
     return config.dataset_dir or (dataset_info.DEFAULT_FOLDER if has_default else None)
 
@@ -144,16 +146,16 @@ def _open_named(
 
 
 def _is_saved_set(path: Path) -> bool:
-    """By `save_to_disk`."""
+    """Tells whether `save_to_disk` wrote this folder."""
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
 def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = "data in memory") -> Source:
-    """Of a data set that has splits, the first of `splits` that it has is taken."""
+    """Opens a data set in memory. If it has splits, the first of `splits` that it has is taken."""
     if isinstance(data, datasets.IterableDataset | datasets.IterableDatasetDict) and not streaming:
         raise UsageError("An iterable data set can only be trained on, and needs --streaming.")
     if isinstance(data, datasets.Dataset | datasets.IterableDataset | list | tuple):
-        return Source(name, rows=data)
+        return Source(name, items=data)
     if not isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise UsageError(
             f"A data set must be a name, a list of dicts or a datasets.Dataset, not {type(data).__name__}."
@@ -164,7 +166,7 @@ def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = 
 def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Sequence[str]) -> Source:
     for split in splits:
         if split in loaded:
-            return Source(f"{name} ({split})", rows=loaded[split])
+            return Source(f"{name} ({split})", items=loaded[split])
     raise UsageError(
         f"{name} has no split called {' or '.join(splits)}. It has: {', '.join(loaded)}. Use NAME@SPLIT."
     )
