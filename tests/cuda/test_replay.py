@@ -5,7 +5,6 @@ import torch
 
 from forest import probed
 from llmtune.distributed.precision import Precision, cast
-from llmtune.generation import generator as generation
 from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
@@ -37,8 +36,8 @@ def test_each_token_is_the_likeliest_while_others_finish(family, changes, genera
             super().add(tokens)
             batches.append((len(tokens), self._graph is not None))
 
-    monkeypatch.setattr(generation, "ReplayedCache", Counted)
-    answers = made.answer(PROMPTS, [0] * 5, budget=16)
+    monkeypatch.setattr("llmtune.generation.generator.ReplayedCache", Counted)
+    answers = made.generate(PROMPTS, [0] * 5, budget=16)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         logits = model(torch.tensor([prompt + answer], device=model.device)).logits[0, len(prompt) - 1 : -1]
         assert (logits.amax(1) - logits[range(len(answer)), answer]).max() < 0.02
@@ -51,5 +50,5 @@ def test_a_model_that_waits_for_the_gpu_generates_without_a_graph(caplog):
     model = make_model().to("cuda", torch.float16)
     model.model.norm.register_forward_hook(lambda module, args, output: output * output.any().item())
     made = Generator(probed(model, Precision(torch.float16, torch.float16))[0], (), Decoding(20), 8)
-    assert [len(answer) for answer in made.answer(PROMPTS, [0] * 5, 64)] == [20] * 5
+    assert [len(answer) for answer in made.generate(PROMPTS, [0] * 5, 64)] == [20] * 5
     assert "generates without a CUDA graph" in caplog.text

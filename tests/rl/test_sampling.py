@@ -24,7 +24,7 @@ def sampler(model, max_new_tokens, batch_size, temperature=1.0, stops=(3,)):
 def test_samples_follow_the_models_distribution_whatever_its_generation_config_says(temperature, device):
     model, prompt, count = make_model().to(device), PROMPTS[0], 20_000
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0, suppress_tokens=[20])
-    answers = sampler(model, 1, 2000, temperature).answer([prompt] * count, range(count), 512)
+    answers = sampler(model, 1, 2000, temperature).generate([prompt] * count, range(count), 512)
     seen = torch.tensor(answers).flatten().bincount(minlength=VOCABULARY)
     expected = (
         count * (model(torch.tensor([prompt], device=device)).logits[0, -1] / temperature).softmax(0).cpu()
@@ -39,7 +39,7 @@ def test_samples_follow_the_models_distribution_whatever_its_generation_config_s
 def test_an_answer_does_not_depend_on_its_batch_and_ends_at_a_stop(family):
     model, stops = make_model(family), range(200, 240)
     alone, together = (
-        sampler(model, 10, size, stops=stops).answer(PROMPTS, [1, 2, 3, 4], 512) for size in (1, 4)
+        sampler(model, 10, size, stops=stops).generate(PROMPTS, [1, 2, 3, 4], 512) for size in (1, 4)
     )
     assert alone == together
     assert any(len(answer) < 10 for answer in together)
@@ -60,8 +60,8 @@ def probed(family, dtype=torch.float32):
 def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family):
     policy, seeds = probed(family), [1, 2, 3, 4]
     sampling = Generator(policy, range(200, 240), Decoding(10, 0.7), 3)
-    answers, scores = sampling.answer_with_scores(PROMPTS, seeds, 64)
-    assert answers == sampling.answer(PROMPTS, seeds, 512) and len(set(map(len, answers))) > 1
+    answers, scores = sampling.generate_with_scores(PROMPTS, seeds, 64)
+    assert answers == sampling.generate(PROMPTS, seeds, 512) and len(set(map(len, answers))) > 1
     examples = [
         Example(0, [TokenSequence.labelled(prompt + answer, len(prompt))])
         for prompt, answer in zip(PROMPTS, answers, strict=True)
@@ -74,7 +74,7 @@ def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("lfm2", torch.float32)])
 def test_sixteen_bits_and_padded_batches_leave_the_scores_to_a_pass(family, dtype):
-    answers, scores = Generator(probed(family, dtype), (), Decoding(2, 0.7), 4).answer_with_scores(
+    answers, scores = Generator(probed(family, dtype), (), Decoding(2, 0.7), 4).generate_with_scores(
         PROMPTS, range(4), 64
     )
     assert list(map(len, answers)) == [2] * 4 and scores is None

@@ -15,7 +15,7 @@ from llmtune.models.scorer import Scorer
 
 
 def may_replay(scorer: Scorer) -> bool:
-    """Only the flash kernels read a plan's lengths on the device, and the weights must stay in place."""
+    """Tells whether a graph can work: flash kernels must read the lengths, and the weights must not move."""
     used = scorer.paths.kernels_used.keys()
     return scorer.placement.allows_fusing and bool(used) and used <= {FLASH_ATTN.name, TORCH_FLASH.name}
 

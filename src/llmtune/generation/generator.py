@@ -1,4 +1,4 @@
-"""Answers prompts, for rollouts, evaluation and chat alike."""
+"""Generates completions for rollouts, evaluation and chat."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from llmtune.data.batches import pad
 from llmtune.data.examples import TokenSequence
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay, never_waiting
 from llmtune.generation.kv_cache import KVCache
-from llmtune.generation.sampling import Decoding, Draft, extend
+from llmtune.generation.sampling import Decoding, PartialCompletion, extend
 from llmtune.kernels.comparison import TOLERANCE, problem_of
 from llmtune.kernels.logprobs import from_logits
 from llmtune.models.loading.rope import positions, rope_of
@@ -35,110 +35,112 @@ class Generator:
     stops: Collection[int]
     decoding: Decoding
     batch_size: int
-    longest: int | None = None  # tokens of a prompt and its answer together; by default the model's positions
+    longest: int | None = None  # tokens of a prompt and completion together; by default the model's limit
 
-    def answer(
+    def generate(
         self,
         prompts: Sequence[list[int]],
         seeds: Sequence[int],
         budget: int,
         on_token: Callable[[int], None] | None = None,
     ) -> list[list[int]]:
-        """Each answer's ids, up to and with its stop token. `budget` is the tokens to read at once."""
-        return [draft.ids for draft in self._write(prompts, seeds, budget, on_token)]
+        """Returns each completion's ids, with its stop token. `budget` is the tokens in a micro-batch."""
+        return [completion.ids for completion in self._generate(prompts, seeds, budget, on_token)]
 
-    def answer_with_scores(
+    def generate_with_scores(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int
     ) -> tuple[list[list[int]], list[Scores] | None]:
-        """With what `Scorer.infer` would find at the answers' tokens, or None where only that can tell."""
-        drafts = self._write(prompts, seeds, budget, keeps_scores=self._scores_like_rows)
-        scores = [self._as_scores(draft) for draft in drafts if draft.scores]
-        return [draft.ids for draft in drafts], scores if len(scores) == len(drafts) else None
+        """Also returns the scores that `Scorer.infer` would give, or None if they must be recomputed."""
+        completions = self._generate(prompts, seeds, budget, keeps_scores=self._scores_match_training)
+        scores = [self._as_scores(completion) for completion in completions if completion.scores]
+        return [each.ids for each in completions], scores if len(scores) == len(completions) else None
 
     @torch.no_grad()
-    def _write(
+    def _generate(
         self,
         prompts: Sequence[list[int]],
         seeds: Sequence[int],
         budget: int,
         on_token: Callable[[int], None] | None = None,
         keeps_scores: bool = False,
-    ) -> list[Draft]:
+    ) -> list[PartialCompletion]:
         device = self.scorer.placement.device
-        drafts = [
-            Draft(prompt, self._room(prompt), self.stops, torch.Generator(device).manual_seed(seed), on_token)
+        completions = [
+            PartialCompletion(
+                prompt, self._room(prompt), self.stops, torch.Generator(device).manual_seed(seed), on_token
+            )
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
-        waiting = sorted(
-            (draft for draft in drafts if draft.is_open), key=lambda draft: (len(draft.prompt), draft.prompt)
-        )
+        waiting = [each for each in completions if each.is_open]
+        waiting.sort(key=lambda each: (len(each.prompt), each.prompt))
         self.scorer.eval()
         with self.scorer.autocast():
             for start in range(0, len(waiting), self.batch_size):
                 batch = waiting[start : start + self.batch_size]
-                if self._takes_rows:
-                    is_long = max(draft.limit for draft in batch) >= _TOKENS_WORTH_A_GRAPH
+                if self._can_pack:
+                    is_long = max(completion.limit for completion in batch) >= _TOKENS_WORTH_A_GRAPH
                     kind = ReplayedCache if is_long and self._replays else KVCache
                     with self.scorer.fast_paths():
-                        self._from_rows(kind, batch, budget, keeps_scores)
-                else:  # here a finished answer stays in its batch, and must not run out of positions
-                    for _, alike in itertools.groupby(batch, key=lambda draft: draft.limit):
+                        self._generate_packed(kind, batch, budget, keeps_scores)
+                else:  # here a finished completion stays in its batch, and must not run out of positions
+                    for _, alike in itertools.groupby(batch, key=lambda completion: completion.limit):
                         with self.scorer.fast_layers():
-                            self._padded(list(alike))
-        return drafts
+                            self._generate_padded(list(alike))
+        return completions
 
     def _room(self, prompt: list[int]) -> int:
         most, own = self.decoding.max_new_tokens, positions(self.scorer.config)
         limit = self.longest or (own and own - prefix_length(self.scorer.lm))
         return min(most, limit - len(prompt)) if limit else most
 
-    def _from_rows(self, kind: type[KVCache], drafts: list[Draft], budget: int, keeps_scores: bool) -> None:
-        cache = kind(
-            self.scorer, [draft.prompt for draft in drafts], max(draft.limit for draft in drafts), budget
-        )
+    def _generate_packed(
+        self, kind: type[KVCache], completions: list[PartialCompletion], budget: int, keeps_scores: bool
+    ) -> None:
+        prompts, limit = [each.prompt for each in completions], max(each.limit for each in completions)
+        cache = kind(self.scorer, prompts, limit, budget)
         while True:
-            tokens = extend(drafts, cache.logits, self.decoding)
+            tokens = extend(completions, cache.logits, self.decoding)
             if keeps_scores:
-                self._keep_scores(drafts, cache, tokens)
-            if not (going := [place for place, draft in enumerate(drafts) if draft.is_open]):
+                self._keep_scores(completions, cache, tokens)
+            if not (going := [place for place, completion in enumerate(completions) if completion.is_open]):
                 return
-            if len(going) < len(drafts):
+            if len(going) < len(completions):
                 cache.keep(going)
-                drafts, tokens = [drafts[place] for place in going], tokens[going]
+                completions, tokens = [completions[place] for place in going], tokens[going]
             cache.add(tokens)
 
-    def _keep_scores(self, drafts: list[Draft], cache: KVCache, tokens: Tensor) -> None:
+    def _keep_scores(self, completions: list[PartialCompletion], cache: KVCache, tokens: Tensor) -> None:
         scorer, tokens = self.scorer, tokens.to(cache.logits.device)
         columns = from_logits(cache.logits, tokens, scorer.temperature, entropy=True)
-        values = scorer.value_head(cache.hidden) if scorer.value_head else torch.zeros(len(drafts))
-        for draft, *own in zip(drafts, *(each.tolist() for each in (*columns, values)), strict=True):
-            draft.scores.append(own)
+        values = scorer.value_head(cache.hidden) if scorer.value_head else torch.zeros(len(completions))
+        scores = (each.tolist() for each in (*columns, values))
+        for completion, *own in zip(completions, *scores, strict=True):
+            completion.scores.append(own)
 
-    def _as_scores(self, draft: Draft) -> Scores:
-        logprobs, is_top, entropy, values = map(torch.tensor, zip(*draft.scores, strict=True))
+    def _as_scores(self, completion: PartialCompletion) -> Scores:
+        logprobs, is_top, entropy, values = map(torch.tensor, zip(*completion.scores, strict=True))
         nothing = torch.zeros(0)
         return Scores(logprobs, is_top, entropy, values if self.scorer.value_head else nothing, nothing)
 
-    def _padded(self, drafts: list[Draft]) -> None:
-        """transformers' `generate` knows every kind of cache. It is made to take the tokens that we pick."""
-        lm, width = self.scorer.lm, max(len(draft.prompt) for draft in drafts)
+    def _generate_padded(self, completions: list[PartialCompletion]) -> None:
+        """Runs transformers' `generate`, which knows every kind of cache, but forces our tokens on it."""
+        lm, width = self.scorer.lm, max(len(completion.prompt) for completion in completions)
         model = without_peft(lm)
-        ids = torch.tensor(
-            [[0] * (width - len(each.prompt)) + each.prompt for each in drafts], device=lm.device
-        )
-        mask = torch.tensor([[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in drafts])
+        prompts = [each.prompt for each in completions]
+        ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=lm.device)
+        mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
 
         def pick(_: Tensor, logits: Tensor) -> Tensor:
-            going, picked = [place for place, draft in enumerate(drafts) if draft.is_open], logits * 0
-            picked[going, extend([drafts[place] for place in going], logits[going], self.decoding)] = 1
+            going, picked = [place for place, each in enumerate(completions) if each.is_open], logits * 0
+            picked[going, extend([completions[place] for place in going], logits[going], self.decoding)] = 1
             return picked.nan_to_num_()
 
         def are_finished(*_: Tensor) -> Tensor:
-            return torch.tensor([not draft.is_open for draft in drafts], device=ids.device)
+            return torch.tensor([not completion.is_open for completion in completions], device=ids.device)
 
         # A config given to `generate` would still be filled up with the model's top-k, penalties and so on.
         own = model.generation_config
-        model.generation_config = GenerationConfig(max_new_tokens=drafts[0].limit, use_cache=True)
+        model.generation_config = GenerationConfig(max_new_tokens=completions[0].limit, use_cache=True)
         generate = lm.generate if has_prefix(lm) else model.generate  # peft's may bring another config
         # Given a slice of the prompts' states, torch may copy a frozen head's weight once for each prompt.
         try:
@@ -155,36 +157,36 @@ class Generator:
             model.generation_config = own
 
     @property
-    def _scores_like_rows(self) -> bool:
+    def _scores_match_training(self) -> bool:
         scorer = self.scorer
         return (
-            # In fewer bits, a token read alone rounds differently from one in a whole row.
+            # In bf16 and fp16, a token read alone rounds differently from one in a whole sequence.
             scorer.placement.precision.compute == torch.float32
             and not getattr(scorer.lm, "is_quantized", False)
-            # These turn a cached key by the length that its row had then.
+            # These rotate a cached key by the length that its sequence had at the time.
             and rope_of(scorer.config).get("rope_type") not in ("dynamic", "longrope")
             and not scorer.critic
         )
 
     @functools.cached_property
-    def _takes_rows(self) -> bool:
-        """Whether decoding from packed rows gives what the model gives by itself."""
+    def _can_pack(self) -> bool:
+        """Tells whether decoding from packed micro-batches gives the model's own results."""
         if not self.scorer.paths.kernels:
             return False
-        if problem := problem_of(self._check_rows):
-            logger.warning("This model generates from padded batches, not from packed rows: %s.", problem)
+        if problem := problem_of(self._check_packing):
+            logger.warning("This model generates from padded batches, not from packed ones: %s.", problem)
         return not problem
 
     @functools.cached_property
     def _replays(self) -> bool:
-        """Whether the same holds for steps that are replayed as a CUDA graph."""
+        """Tells whether steps that are replayed as a CUDA graph give the model's own results."""
         if not may_replay(self.scorer):
             return False
         if problem := problem_of(self._check_replay):
             logger.warning("This model generates without a CUDA graph, which is slower: %s.", problem)
         return not problem
 
-    def _check_rows(self) -> None:
+    def _check_packing(self) -> None:
         with self.scorer.fast_paths():
             cache = KVCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], new_tokens=1, budget=64)
             cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS]))
@@ -205,9 +207,9 @@ class Generator:
     def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:
         """Raises unless these are the logits that the model by itself gives after each sequence."""
         placement = self.scorer.placement
-        row = pad([TokenSequence.unlabelled(ids) for ids in sequences]).to(placement.device)
-        stock = self.scorer.lm(**self.scorer.inputs(row), use_cache=False).logits
-        expected = stock.flatten(0, 1)[row.ends].float().log_softmax(1)
+        batch = pad([TokenSequence.unlabelled(ids) for ids in sequences]).to(placement.device)
+        stock = self.scorer.lm(**self.scorer.inputs(batch), use_cache=False).logits
+        expected = stock.flatten(0, 1)[batch.ends].float().log_softmax(1)
         difference = (logits.float().log_softmax(1) - expected).abs().mean()
         if not difference <= TOLERANCE[placement.precision.compute] * expected.abs().mean():
             raise ArithmeticError("it gave other results")

@@ -1,4 +1,4 @@
-"""Generation on packed rows. Prompts are read as a forest, and a later row has a token of each answer."""
+"""Decodes from packed micro-batches: first the prompts, and then one token of each completion at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,21 +14,21 @@ from llmtune.models.scorer import Scorer
 
 
 class KVCache:
-    """Use it within the scorer's `fast_paths`. `hidden` and `logits` are of the sequences' last tokens."""
+    """Holds `hidden` and `logits` for each sequence's last token. Use it inside the scorer's `fast_paths`."""
 
     def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], new_tokens: int, budget: int) -> None:
         self._scorer, self._lengths = scorer, list(map(len, prompts))
-        # With every token a target, a row says where each one went.
+        # With every token a target, a micro-batch's positions say where each one went.
         examples = [Example(number, [TokenSequence.labelled(ids)]) for number, ids in enumerate(prompts)]
         groups = group_for_packing(examples, budget)
-        rows = [pack([each.sequences[0] for each in group]) for group in groups]
-        self._store = _Store(sum(row.input_ids.numel() for row in rows) + len(prompts) * new_tokens)
-        # Where each sequence's tokens are in the store.
+        batches = [pack([each.sequences[0] for each in group]) for group in groups]
+        self._store = _Store(sum(batch.input_ids.numel() for batch in batches) + len(prompts) * new_tokens)
+        # This says where each sequence's tokens are in the store.
         self._places = torch.zeros(len(prompts), max(self._lengths) + new_tokens, dtype=torch.long)
         hidden, logits = {}, {}
-        for group, row in zip(groups, rows, strict=True):
-            starts, first = row.positions.split([each.targets for each in group]), self._store.used
-            for example, start, end, *last in zip(group, starts, row.ends, *self._read(row), strict=True):
+        for group, batch in zip(groups, batches, strict=True):
+            starts, first = batch.positions.split([each.targets for each in group]), self._store.used
+            for example, start, end, *last in zip(group, starts, batch.ends, *self._read(batch), strict=True):
                 self._places[example.index, : example.tokens] = first + torch.cat([start, end[None]])
                 hidden[example.index], logits[example.index] = last
         self.hidden = torch.stack([hidden[number] for number in range(len(prompts))])
@@ -36,7 +36,7 @@ class KVCache:
         self._store.gives_all = True
 
     def keep(self, numbers: list[int]) -> None:
-        """The other sequences leave the batch."""
+        """Keeps only these sequences in the batch."""
         self._places, self._lengths = self._places[numbers], [self._lengths[number] for number in numbers]
 
     def add(self, tokens: Tensor) -> None:
@@ -50,26 +50,26 @@ class KVCache:
             MicroBatch(tokens[None], each[:0], each[:0], each, positions[None], plan)
         )
 
-    def _read(self, row: MicroBatch) -> tuple[Tensor, Tensor]:
-        lm, row = self._scorer.lm, row.to(self._scorer.placement.device)
+    def _read(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        lm, batch = self._scorer.lm, batch.to(self._scorer.placement.device)
         hidden = []
 
-        def at_ends(_: object, args: tuple[Tensor, ...]) -> Tensor:
-            hidden.append(args[0][:, row.ends.to(args[0].device)])
+        def at_last_tokens(_: object, args: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(args[0][:, batch.ends.to(args[0].device)])
             return hidden[0]
 
-        with lm.get_output_embeddings().register_forward_pre_hook(at_ends):
-            logits = lm(**self._scorer.inputs(row), use_cache=True, cache=self._store).logits[0]
-        self._store.used += row.input_ids.numel()
-        return hidden[0][0].to(row.ends.device), logits
+        with lm.get_output_embeddings().register_forward_pre_hook(at_last_tokens):
+            logits = lm(**self._scorer.inputs(batch), use_cache=True, cache=self._store).logits[0]
+        self._store.used += batch.input_ids.numel()
+        return hidden[0][0].to(batch.ends.device), logits
 
 
 class _Store(DynamicCache):
-    """Every token's keys and values, in the order that they came. A row's plan picks those that it needs."""
+    """Stores every token's keys and values in order. A micro-batch's plan picks the ones that it needs."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
-        self.used, self.gives_all = 0, False  # a row of prompts needs only its own
+        self.used, self.gives_all = 0, False  # a micro-batch of prompts needs only its own keys
         self.slots: Tensor | None = None  # where new tokens go instead, if that is counted on the device
         self._capacity, self._buffers = capacity, dict[int, list[Tensor]]()
 

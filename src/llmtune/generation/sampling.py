@@ -1,4 +1,4 @@
-"""Picks each next token of a batch of answers. Each has its own noise, so none depends on its batch."""
+"""Samples the next token of each completion. Each has its own noise, so none depends on its batch."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -19,16 +19,17 @@ class Decoding:
 
     def __str__(self) -> str:
         changed = (name for name, value in vars(self).items() if value != getattr(Decoding, name, value))
-        parts = ["greedy"] * (not self.temperature) + [f"{name} {getattr(self, name):g}" for name in changed]
+        parts = [] if self.temperature else ["greedy"]
+        parts += [f"{name} {getattr(self, name):g}" for name in changed]
         return ", ".join([*parts, f"up to {self.max_new_tokens} tokens"])
 
 
 @dataclass
-class Draft:
-    """An answer that is being written."""
+class PartialCompletion:
+    """Holds a completion while it is generated."""
 
     prompt: list[int]
-    limit: int  # of its tokens
+    limit: int  # the most tokens that it may have
     stops: Collection[int]
     noise: torch.Generator
     on_token: Callable[[int], None] | None = None
@@ -40,24 +41,24 @@ class Draft:
         return len(self.ids) < self.limit and not (self.ids and self.ids[-1] in self.stops)
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor, decoding: Decoding) -> Tensor:
-    """Adds a token to each draft, from its row of logits [drafts, vocabulary], and returns those tokens."""
-    scores = logits.to(drafts[0].noise.device, torch.float32, copy=True)
+def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: Decoding) -> Tensor:
+    """Adds a token to each completion, from logits [completions, vocabulary], and returns those tokens."""
+    scores = logits.to(completions[0].noise.device, torch.float32, copy=True)
     if (penalty := decoding.repetition_penalty) != 1:  # transformers' own would count padding as seen
-        for row, draft in zip(scores, drafts, strict=True):
-            seen = torch.tensor([*{*draft.prompt, *draft.ids}], device=row.device)
+        for row, completion in zip(scores, completions, strict=True):
+            seen = torch.tensor([*{*completion.prompt, *completion.ids}], device=row.device)
             row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
     if decoding.temperature:
         uniform = torch.empty_like(scores)
-        for row, draft in zip(uniform, drafts, strict=True):
-            row.uniform_(generator=draft.noise)
+        for row, completion in zip(uniform, completions, strict=True):
+            row.uniform_(generator=completion.noise)
         # The highest score under Gumbel noise is an exact sample.
         scores = _narrowed(scores / decoding.temperature, decoding) - uniform.log_().neg_().log_()
     tokens = scores.argmax(1)
-    for draft, token in zip(drafts, tokens.tolist(), strict=True):
-        draft.ids.append(token)
-        if draft.on_token:
-            draft.on_token(token)
+    for completion, token in zip(completions, tokens.tolist(), strict=True):
+        completion.ids.append(token)
+        if completion.on_token:
+            completion.on_token(token)
     return tokens
 
 
