@@ -62,7 +62,7 @@ def test_a_skipped_row_keeps_its_line(predict, chat_model, caplog):
     rows = [{"messages": 3}, CHATS[0], chat("word " * 99), CHATS[1], {"messages": 3}]
     lines = predict(chat_model, rows, max_new_tokens=2, cutoff_len=40, skip_bad_rows=True)
     assert [(line["row"], line["prediction"] is None) for line in lines] == list(enumerate([1, 0, 1, 0, 1]))
-    assert "2 of 5 rows are bad" in caplog.text and "over 39 tokens" in caplog.text
+    assert "2 of 5 records are bad" in caplog.text and "over 39 tokens" in caplog.text
 
 
 def test_lines_are_on_disk_as_the_work_goes(predict, chat_model, tmp_path):

@@ -1,4 +1,4 @@
-"""`llmtune chat`: answers go to `out` as they are written, as plain text, and all else to the log."""
+"""Runs `llmtune chat`. Completions stream to `out` as plain text, and everything else goes to the log."""
 
 import logging
 import random
@@ -21,7 +21,7 @@ from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
 
-_COMMANDS = "/clear forgets the chat, /exit ends it, and Ctrl-C stops an answer."
+_COMMANDS = "/clear forgets the chat, /exit ends it, and Ctrl-C stops a reply."
 
 
 def run(request: Request, out: TextIO) -> None:
@@ -52,7 +52,7 @@ class Conversation:
         self._generator = Generator(model.load().scorer, self._renderer.stops, decoding, 1, self._longest)
 
     def reply(self, question: str) -> None:
-        """What was written before a Ctrl-C stays in the history."""
+        """Streams the model's reply. Any text written before a Ctrl-C stays in the history."""
         asked = [*self.history, {"role": "user", "content": as_text(question, "prompt")}]
         prompt = self._prompt_for(asked, self._generator.decoding.max_new_tokens)
         ids: list[int] = []
@@ -66,26 +66,26 @@ class Conversation:
 
         def on_token(token: int) -> None:
             ids.append(token)
-            show(self._renderer.answer_text(prompt, ids).rstrip("\ufffd"))
+            show(self._renderer.completion_text(prompt, ids).rstrip("\ufffd"))
 
         try:
-            self._generator.answer([prompt], [self._seeds.getrandbits(63)], self._model.budget, on_token)
-            show(self._renderer.answer_text(prompt, ids))
+            self._generator.generate([prompt], [self._seeds.getrandbits(63)], self._model.budget, on_token)
+            show(self._renderer.completion_text(prompt, ids))
         finally:
             print(file=self._out)
             self.history = [*asked, {"role": "assistant", "content": shown}]
         if not self._renderer.has_stopped(ids):
-            logger.warning("The answer was cut off after %d tokens. See --max_new_tokens.", len(ids))
+            logger.warning("The completion was cut off after %d tokens. See --max_new_tokens.", len(ids))
 
-    def _prompt_for(self, messages: list[Message], answer_tokens: int) -> list[int]:
-        """The oldest exchanges are left out, aloud, to make room for the answer."""
+    def _prompt_for(self, messages: list[Message], completion_tokens: int) -> list[int]:
+        """Builds the prompt. It drops the oldest exchanges, with a warning, to leave room for the reply."""
         limit, report = self._longest, Report(name="chat")
-        wanted = limit - min(answer_tokens, limit // 2)
+        wanted = limit - min(completion_tokens, limit // 2)
         for first in range(0, len(messages), 2):
             chat = self._shaper.shape(Chat(messages[first:]), Record("chat", {}, {}), report, is_prompt=True)
             if chat is None:
                 raise UsageError("No question fits in --max_source_length.")
-            if len(ids := self._renderer.ids(chat, open_answer=True)) <= wanted:
+            if len(ids := self._renderer.ids(chat, add_generation_prompt=True)) <= wanted:
                 break
         if len(ids) >= limit:
             raise UsageError(f"The prompt has {len(ids):,} tokens, and there is room for {limit - 1:,}.")

@@ -1,4 +1,4 @@
-"""A language model's answers to the rows of a file, with a reward model's scores if there is one."""
+"""Generates a completion for each record, and scores it if there is a reward model."""
 
 import random
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from llmtune.generation.generator import Generator
 from llmtune.rl.rewards.base import Completion
 from llmtune.rl.rewards.weighted import RewardSources
 from llmtune.serving.decoding import choose_decoding
-from llmtune.serving.inputs import Rows
+from llmtune.serving.inputs import Inputs
 from llmtune.serving.model import Model
 
 DEFAULT_SEED = 42
 
 
-class Answering:
+class Completing:
     def __init__(self, request: Request, model: Model, kind: type[PromptEncoder] = PromptEncoder) -> None:
         self._request, self._model = request, model
         shaper = model.use_template(first_record(model.data, by_line=True, for_training=False))
@@ -28,18 +28,18 @@ class Answering:
             request.refuse(["reward_label"], "without a reward model")
         self._rewards = RewardSources(model.rewards, model.source, shaper)
         self._longest = model.longest
-        self.rows = Rows(model.data, kind(shaper, self._longest - 1))
-        model.facts |= {"data": str(self.rows), "decoding": str(self._decoding)}
+        self.inputs = Inputs(model.data, kind(shaper, self._longest - 1))
+        model.facts |= {"data": str(self.inputs), "decoding": str(self._decoding)}
 
     def batches(self) -> Iterator[list[tuple[Completion, float | None]]]:
-        """In the order of the rows."""
+        """Yields the completions with their scores, in the order of the records."""
         request, budget, policy = self._request, self._model.budget, self._model.load()
         size, seed = request.generation_batch_size, DEFAULT_SEED if request.seed is None else request.seed
         generator = Generator(policy.scorer, self._renderer.stops, self._decoding, size, self._longest)
         reward = next(iter(self._rewards.load(policy).models), None)
-        for batch in self.rows.batches(size):
+        for batch in self.inputs.batches(size):
             seeds = [random.Random(f"{seed} row {each.index}").getrandbits(63) for each in batch]
-            sampled = generator.answer([each.ids for each in batch], seeds, budget)
+            sampled = generator.generate([each.ids for each in batch], seeds, budget)
             made = [
                 Completion.of(each, ids, self._renderer) for each, ids in zip(batch, sampled, strict=True)
             ]

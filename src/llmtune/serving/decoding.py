@@ -1,4 +1,4 @@
-"""From the flags of sampling to a `Decoding`."""
+"""Turns the sampling flags into a `Decoding`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def choose_decoding(request: Request, defaults: GenerationConfig | None = None) -> Decoding:
-    """The flags, over any `defaults` of the model's."""
+    """Applies the flags on top of the model's `defaults`, if any."""
     asked = {
         name: value
         for name in (*_OF_SAMPLING, "repetition_penalty")
@@ -19,13 +19,13 @@ def choose_decoding(request: Request, defaults: GenerationConfig | None = None) 
     }
     samples = request.do_sample
     if request.temperature == 0:
-        request.refuse({*_OF_SAMPLING[1:], *["do_sample"] * bool(samples)}, "with --temperature 0")
+        request.refuse([*_OF_SAMPLING[1:], *(["do_sample"] if samples else [])], "with --temperature 0")
         samples = False
     elif samples is None:
         samples = bool(asked.keys() & _OF_SAMPLING or (defaults and defaults.do_sample))
     elif not samples:
         request.refuse(_OF_SAMPLING, "with --do_sample false")
-    names = ("repetition_penalty", *_OF_SAMPLING * samples)
+    names = ("repetition_penalty", *(_OF_SAMPLING if samples else ()))
     own = {name: value for name in names if (value := getattr(defaults, name, None)) is not None}
     chosen: dict[str, Any] = {"temperature": float(samples)} | own | asked
     return Decoding(request.max_new_tokens, **chosen)

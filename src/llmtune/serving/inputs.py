@@ -1,4 +1,4 @@
-"""The rows that a command runs on. All are checked before any weights are loaded, and none is held."""
+"""Reads the records that a command runs on. All are checked before any weights load, but none is kept."""
 
 import itertools
 import logging
@@ -17,12 +17,12 @@ from llmtune.training import terminal
 logger = logging.getLogger(__name__)
 
 
-class Rows:
+class Inputs:
     def __init__(self, config: DataConfig, encoder: Encoder) -> None:
         self._config, self._encoder = config, encoder
         self._sources = [open_source(spec, config, for_training=False) for spec in config.dataset]
         self._reports = [
-            Report(name=each.name, skips_bad_rows=config.skip_bad_rows) for each in self._sources
+            Report(name=each.name, skips_bad_records=config.skip_bad_rows) for each in self._sources
         ]
         for source, report in zip(self._sources, self._reports, strict=True):
             for _ in self._encode(source, report):
@@ -31,16 +31,16 @@ class Rows:
             for warning in report.warnings():
                 logger.warning("%s", warning)
         require_named_columns(config, self._reports)
-        self.count = sum(report.rows for report in self._reports)  # with those that gave no example
+        self.count = sum(report.records for report in self._reports)  # including those that gave no example
         self.files = [path for source in self._sources for path in source.paths]
 
     def __iter__(self) -> Iterator[Any]:
-        """Each one's `index` counts on from one data set to the next."""
+        """Yields the examples. Their `index` keeps counting from one data set to the next."""
         first = 0
         for source, report in zip(self._sources, self._reports, strict=True):
             for example in self._encode(source, report.blank()):
                 yield replace(example, index=first + example.index)
-            first += report.rows
+            first += report.records
 
     def batches(self, size: int) -> Iterator[list[Any]]:
         examples = iter(terminal.counting(self, sum(report.examples for report in self._reports)))

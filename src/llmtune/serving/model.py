@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,19 +16,22 @@ from llmtune.config.command_options import Request
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.config.options import Config
 from llmtune.config.stage_options import RewardOptions, SftConfig
+from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.shaping import Shaper, open_shaper
 from llmtune.distributed.precision import Precision, choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
 from llmtune.models.companions import Policy
+from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.loader import load_frozen
+from llmtune.models.loading.locations import read_json
 from llmtune.models.loading.source import DEFAULT_CUTOFF, ModelSource, open_model, open_other
 from llmtune.models.loading.vocabulary import generation_config
 from llmtune.models.modules import without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.scorer import Scorer
-from llmtune.serving.ancestry import find_base
+from llmtune.runs.card import base_in_card
 from llmtune.training import memory
 
 logger = logging.getLogger(__name__)
@@ -40,10 +44,10 @@ _OF_LABELS = ("train_on_prompt", "mask_history", "max_source_length", "max_targe
 
 
 class Model:
-    """All but its weights are read at once. Its configs have the request's flags, and what its run adds."""
+    """A model reads all but its weights at once. Its configs combine the request's flags with its run's."""
 
     def __init__(self, name: str, source: ModelSource, request: Request, like: Config | None = None) -> None:
-        """A model that is compared by loss is given the same tokens as the one whose config it is `like`."""
+        """A model that is compared by loss takes its token settings from the other's config, `like`."""
         self.name, self.source, self._request = name, source, request
         self._config = config = _as_trained(request, source, like)
         self.data = config.for_data().replace(max_eval_samples=config.max_samples)
@@ -101,7 +105,7 @@ class Model:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around all work with the weights."""
+        """Wraps all work with the weights, to give advice if memory runs out."""
         clear_device_cache(garbage_collection=True)  # of a model that ran before this one
         with memory.advising(
             f"Lower --micro_batch_tokens from {self.budget} or --generation_batch_size, or for the weights "
@@ -124,7 +128,7 @@ class Model:
         own = self.source
         if own.gives_scores:
             raise UsageError("--compare base needs a language model: a reward model's base gives no scores.")
-        name, source = find_base(self.name, own)
+        name, source = _find_base(self.name, own)
         base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
         return name, replace(base, quantization=own.quantization, run=own.run)
 
@@ -154,3 +158,30 @@ def _placement(hardware: HardwareConfig) -> Placement:
     device = torch.device("cpu" if runs_on_cpu(hardware) else f"{torch.accelerator.current_accelerator()}:0")
     dtype = choose_precision(hardware).compute
     return Placement.of(hardware, device, Precision(dtype, dtype))
+
+
+def _find_base(name: str, source: ModelSource) -> tuple[str, ModelSource]:
+    """Traces a run or an export back to its published base. That source may still have adapters on it."""
+    tuned, seen = name, set()
+    # A base that a run keeps may hold earlier tuning.
+    while not (source.adapters and source.origin and Path(source.origin.name).name != KEPT_BASE):
+        if source.run.get("train_from_scratch"):
+            raise UsageError(f"--compare base: {tuned} was trained from scratch.")
+        earlier, revision = _started_from(source)
+        if not earlier or earlier in seen:
+            break
+        seen.add(name := earlier)
+        source = open_other(name, source.options, None, revision=revision)
+    if source.adapters and source.origin:
+        return source.origin.name, source
+    if not seen:
+        raise UsageError(f"--compare base: {name} has no record of a base. Give that model's name instead.")
+    return name, source
+
+
+def _started_from(source: ModelSource) -> tuple[str | None, str | None]:
+    """Returns the name and revision of the model that this one started from. A published one has neither."""
+    if source.run:
+        return source.run.get("model_name_or_path"), source.run.get("model_revision")
+    record = read_json(source.location, EXPORT_RECORD, source.options) if source.location else {}
+    return base_in_card(source) if record else None, record.get("base_revision")

@@ -1,4 +1,4 @@
-"""A reward model's scores for the rows of a file."""
+"""Scores each record with a reward model."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.rl.rewards.model import RewardModel
 from llmtune.rl.rewards.weighted import as_reward_models
-from llmtune.serving.inputs import Rows
+from llmtune.serving.inputs import Inputs
 from llmtune.serving.model import Model
 
 _OF_A_POLICY = {
@@ -35,15 +35,15 @@ class Scoring:
         self._model, self._size = model, request.generation_batch_size
         self._reward_model = as_reward_models([(model.name, model.source)], model.rewards, model.chat)[0]
         self._shaper = model.use_template() if isinstance(self._reward_model, RewardModel) else None
-        self.rows = Rows(model.data, CandidateEncoder(self._tokenize, only_pairs))
-        model.facts["data"] = str(self.rows)
+        self.inputs = Inputs(model.data, CandidateEncoder(self._tokenize, only_pairs))
+        model.facts["data"] = str(self.inputs)
 
     def batches(self) -> Iterator[list[tuple[Example, list[float]]]]:
-        """In the order of the rows, each with a score for each of its answers."""
+        """Yields each example with a score for each of its completions, in the order of the records."""
         loaded = self._reward_model.load(self._model.placement)
-        for batch in self.rows.batches(self._size):
-            rows = [sequence.ids for example in batch for sequence in example.sequences]
-            scores = iter(loaded.score(rows, self._model.budget))
+        for batch in self.inputs.batches(self._size):
+            chats = [sequence.ids for example in batch for sequence in example.sequences]
+            scores = iter(loaded.score(chats, self._model.budget))
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:
