@@ -124,7 +124,7 @@ def test_mistakes(command, chat_model, rm_run, chats, tmp_path):
         "only one of the two is a reward model": {"compare": rm_run},
         "is a reward model": {"model": rm_run},
         "add --reward_model": {"task": "preference"},
-        "no answer to compare with": {"task": "generation", "dataset": unanswered},
+        "no completion to compare with": {"task": "generation", "dataset": unanswered},
         "no regular expression": {"task": "generation", "answer_pattern": "("},
     }.items():
         command("eval", error, **{"model": chat_model, "task": "loss", "dataset": chats} | flags)

@@ -5,7 +5,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 from llmtune.evaluation.items import Item, add_up, intervals
-from llmtune.evaluation.text_metrics import AnswerMetrics, summarise
+from llmtune.evaluation.text_metrics import CompletionMetrics, summarise
 
 ENGLISH = [
     ("The cat sat on the mat, and slept.", "A cat sat on the red mat and then slept."),
@@ -19,8 +19,8 @@ CHINESE = [
 
 
 def measure(pairs, pattern=None):
-    metrics = AnswerMetrics([reference for _, reference in pairs], pattern)
-    return summarise(add_up(metrics.tally(*pair) for pair in pairs))
+    metrics = CompletionMetrics([reference for _, reference in pairs], pattern)
+    return summarise(add_up(metrics.sums(*pair) for pair in pairs))
 
 
 @pytest.mark.parametrize(("pairs", "tokenize"), [(ENGLISH, "13a"), (CHINESE, "zh")])

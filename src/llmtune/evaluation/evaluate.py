@@ -1,4 +1,4 @@
-"""`llmtune eval`: runs a test on one model, or on two in turn, and gives the results."""
+"""Runs `llmtune eval`, which evaluates one model, or two in turn, on a task."""
 
 import json
 import logging
@@ -57,7 +57,7 @@ def run(request: Request) -> dict[str, Any]:
         terminal.say("")
     done = _common(done)
     sides = [
-        {"model": model.name, "count": len(items), "metrics": task.figures(items)}
+        {"model": model.name, "count": len(items), "metrics": task.metrics(items)}
         for model, task, items in zip(models, tasks, done, strict=True)
     ]
     results: dict[str, Any] = {"task": ",".join(request.task), **sides[0]}
@@ -83,7 +83,7 @@ def _task(request: Request, model: Model) -> Task:
     if name == "preference" and not model.source.gives_scores:
         if not model.rewards.reward_model:
             raise UsageError(
-                f"{model.name} is no reward model. To have its answers scored, add --reward_model."
+                f"{model.name} is no reward model. To have its completions scored, add --reward_model."
             )
         return GenerationTask(request, model, has_references=False)
     if name in CHOICE_TASKS:
@@ -93,7 +93,7 @@ def _task(request: Request, model: Model) -> Task:
 
 
 def _require_same_vocabulary(model: Model, other: Model) -> None:
-    """A loss is for each token, so both must be given the same ones."""
+    """Refuses models with different vocabularies, because a loss is a mean over tokens."""
     vocabulary, others = (each.source.tokenizer.get_vocab() for each in (model, other))
     if not (vocabulary.items() <= others.items() or others.items() <= vocabulary.items()):
         raise UsageError(

@@ -15,25 +15,25 @@ _BATCH = 20  # resamples that are in memory at once
 
 @dataclass(frozen=True)
 class Item:
-    key: str  # the same for the same question, whichever model answers it
-    tallies: dict[str, float]
-    details: dict[str, Any] = field(default_factory=dict)  # for the reader
-    groups: tuple[str, ...] = ("",)  # those that it counts in; "" is the whole test
+    key: str  # the same for the same question, whichever model is asked
+    sums: dict[str, float]
+    details: dict[str, Any] = field(default_factory=dict)  # for the output file
+    groups: tuple[str, ...] = ("",)  # the groups that it counts in; "" is the whole test
 
 
-def add_up(tallies: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def add_up(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
-    for each in tallies:
+    for each in parts:
         for name, value in {**each, "count": 1}.items():
             sums[name] += value
     return dict(sums)
 
 
-def figures(items: Sequence[Item], summary: Summary) -> dict[str, float]:
+def metrics(items: Sequence[Item], summary: Summary) -> dict[str, float]:
     return {
         _named(group, name): value
         for group, members in _by_group(items).items()
-        for name, value in summary(add_up(item.tallies for item in members)).items()
+        for name, value in summary(add_up(item.sums for item in members)).items()
     }
 
 
@@ -55,9 +55,9 @@ def _bootstrap(
     """Runs a percentile bootstrap. It resamples indices into both lists, which keeps their items paired."""
     from scipy.stats import bootstrap  # type: ignore[import-untyped]
 
-    names = [name for name in items[0].tallies if name in others[0].tallies]
+    names = [name for name in items[0].sums if name in others[0].sums]
     values = numpy.array(  # [2, items, names]
-        [[[item.tallies[name] for name in names] for item in side] for side in (items, others)], dtype=float
+        [[[item.sums[name] for name in names] for item in side] for side in (items, others)], dtype=float
     )
 
     def differences(indices: numpy.ndarray) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Holds generated answers against reference answers: ROUGE, BLEU and exact match."""
+"""Compares completions with references by ROUGE, BLEU and exact match."""
 
 import math
 import re
@@ -23,7 +23,7 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # exp overflows beyond that
 
 
-class AnswerMetrics:
+class CompletionMetrics:
     """`references` decide how BLEU splits words. A `pattern` finds the final answer in a text."""
 
     def __init__(self, references: Iterable[str], pattern: str | None) -> None:
@@ -37,42 +37,43 @@ class AnswerMetrics:
         is_chinese = sum(has_han) > _CHINESE_SHARE * len(has_han)
         self._bleu = BLEU(tokenize="zh" if is_chinese else "13a", effective_order=True)
 
-    def tally(self, answer: str, reference: str) -> dict[str, float]:
-        """One answer's part of the sums that `summarise` takes. Reasoning is not compared."""
-        answer, reference = (text.rpartition("</think>")[2].strip() for text in (answer, reference))
-        rouge, bleu = self._rouge.score(reference, answer), self._bleu.sentence_score(answer, [reference])
+    def sums(self, completion: str, reference: str) -> dict[str, float]:
+        """Returns one completion's part of the sums that `summarise` takes. Reasoning is not compared."""
+        completion, reference = (text.rpartition("</think>")[2].strip() for text in (completion, reference))
+        rouge = self._rouge.score(reference, completion)
+        bleu = self._bleu.sentence_score(completion, [reference])
         return {
             **{name: 100 * rouge[own].fmeasure for name, own in _ROUGE.items()},
             **{f"matched_{order}": bleu.counts[order - 1] for order in _ORDERS},
             **{f"written_{order}": bleu.totals[order - 1] for order in _ORDERS},
             "reference_words": bleu.ref_len,
-            "exact_match": self._matches(answer, reference),
+            "exact_match": self._matches(completion, reference),
         }
 
-    def _matches(self, answer: str, reference: str) -> bool:
+    def _matches(self, completion: str, reference: str) -> bool:
         is_gsm8k = _GSM8K.fullmatch(reference[reference.rfind("####") :])
         if not (pattern := self._pattern or (_GSM8K if is_gsm8k else None)):
-            return _plain(answer) == _plain(reference)
-        given, wanted = _last_match(pattern, answer), _last_match(pattern, reference)
+            return _plain(completion) == _plain(reference)
+        given, wanted = _last_match(pattern, completion), _last_match(pattern, reference)
         return given is not None and _plain(given) == _plain(reference if wanted is None else wanted)
 
 
 def summarise(sums: Mapping[str, float]) -> dict[str, float]:
-    """BLEU is over the whole set, and all else is a mean over its `count` answers."""
-    figures = {name: sums[name] / sums["count"] for name in (*NAMES, "reward") if name in sums}
+    """Computes the metrics. BLEU is over the whole set, and the others are means over its completions."""
+    metrics = {name: sums[name] / sums["count"] for name in (*NAMES, "reward") if name in sums}
     if "reference_words" not in sums:
-        return figures
+        return metrics
     from sacrebleu import BLEU
 
     matched, written = (
         [int(sums[f"{kind}_{order}"]) for order in _ORDERS] for kind in ("matched", "written")
     )
     bleu = BLEU.compute_bleu(matched, written, written[0], int(sums["reference_words"]), smooth_method="exp")
-    return {name: figures[name] for name in _ROUGE} | {"bleu_4": bleu.score} | figures
+    return {name: metrics[name] for name in _ROUGE} | {"bleu_4": bleu.score} | metrics
 
 
 class _Words:
-    """rouge-score's own tokenizer drops all but ASCII, so that any two Chinese texts score 0."""
+    """Splits words in any script. rouge-score keeps only ASCII, so any two Chinese texts would score 0."""
 
     def tokenize(self, text: str) -> list[str]:
         return _WORD.findall(text.lower())
@@ -84,6 +85,6 @@ def _last_match(pattern: re.Pattern[str], text: str) -> str | None:
 
 
 def _plain(answer: str) -> str | Decimal:
-    """Numbers are equal by value, and texts apart from case, spaces and a closing full stop."""
+    """Normalises an answer: a number to its value, and text by case, spaces and a closing full stop."""
     text = " ".join(answer.casefold().split()).rstrip(".\u3002")
     return Decimal(re.sub("[$,]", "", text)) if re.fullmatch(_NUMBER, text) else text

@@ -1,11 +1,11 @@
-"""Few-shot multiple choice: the answer is the letter that the model finds likeliest."""
+"""Runs few-shot multiple choice, in which the answer is the letter that the model finds likeliest."""
 
 import itertools
 import logging
 from collections.abc import Iterator
 
 from llmtune.config.command_options import Request
-from llmtune.data.chat.rendering import ANSWER, QUESTION, ChatRenderer
+from llmtune.data.chat.rendering import COMPLETION, QUESTION, ChatRenderer
 from llmtune.data.chat.shaping import TemplateSupport, instructed
 from llmtune.data.chat.tokenizing import encode
 from llmtune.data.formats.layouts import Chat
@@ -23,7 +23,7 @@ _SHOTS = 5
 
 
 class ChoiceTask(Task):
-    """A subject's questions share their solved examples, which a packed row computes once."""
+    """A subject's questions share their solved examples, which a packed micro-batch computes once."""
 
     def __init__(self, request: Request, model: Model) -> None:
         model.require_language_model(f"--task {request.task[0]}")
@@ -84,13 +84,13 @@ class ChoiceTask(Task):
 
 
 class _ChatForm:
-    """The solved examples as earlier exchanges, under the heading as a system message if there can be one."""
+    """Puts the solved examples as earlier exchanges. The heading is a system message, if one is allowed."""
 
     def __init__(self, renderer: ChatRenderer) -> None:
         self._renderer = renderer
         # The template decides a letter's tokens: it may put a space first.
-        answered = (Chat([QUESTION, ANSWER | {"content": letter}]) for letter in LETTERS)
-        self._letters = [renderer.turn(chat, 1).answer[:-1] for chat in answered]
+        answered = (Chat([QUESTION, COMPLETION | {"content": letter}]) for letter in LETTERS)
+        self._letters = [renderer.turn(chat, 1).completion[:-1] for chat in answered]
         try:
             TemplateSupport(renderer).check(Chat([QUESTION | {"role": "system"}, QUESTION]))
             self._has_system = True
@@ -103,4 +103,4 @@ class _ChatForm:
         chat = Chat([{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)])
         heading += "\n\n"
         headed = instructed(chat, heading, None) if self._has_system else instructed(chat, None, heading)
-        return self._renderer.ids(headed, open_answer=True), self._letters
+        return self._renderer.ids(headed, add_generation_prompt=True), self._letters

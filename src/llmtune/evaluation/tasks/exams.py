@@ -1,4 +1,4 @@
-"""The questions of MMLU, C-Eval and CMMLU, from the Hub or from a folder in their authors' CSV layout."""
+"""Reads the questions of MMLU, C-Eval and CMMLU, from the Hub or from their authors' CSV files."""
 
 import itertools
 import tempfile
@@ -25,13 +25,13 @@ _COLUMNS = ("question", *LETTERS.lower(), "answer")
 
 @dataclass(frozen=True)
 class Exam:
-    """Its prompt is worded as in lm-evaluation-harness, so that the scores can be compared."""
+    """An exam's prompt is worded as in lm-evaluation-harness, so that the scores can be compared."""
 
     hub_name: str
     split: str
     heading: str
     cue: str
-    archive: str | None = None  # that holds the CSV files, where the repository has only a script beside it
+    archive: str | None = None  # holds the CSV files, if the repository has only a script beside it
 
 
 EXAMS = {
@@ -132,8 +132,8 @@ class ExamReader:
                 raise UsageError(f"{name} has no split {self._split}. --split may be: {', '.join(splits)}.")
             parts = (
                 [
-                    from_arrow(f"{name}:{subject}@{split}, row {number}", row)
-                    for number, row in enumerate(splits.get(split, ()), 1)
+                    from_arrow(f"{name}:{subject}@{split}, record {number}", fields)
+                    for number, fields in enumerate(splits.get(split, ()), 1)
                 ]
                 for split in (_SOLVED, self._split)
             )

@@ -1,4 +1,4 @@
-"""Any task of lm-evaluation-harness, on the model as our loader gives it."""
+"""Runs any task of lm-evaluation-harness on the model as llmtune loads it."""
 
 import importlib.util
 import math
@@ -21,7 +21,7 @@ _BATCH_SIZE = 8  # the harness pads, and keeps all the logits
 
 
 class HarnessTask(Task):
-    """The figures are the harness's own. Those that are means over the items also get intervals."""
+    """The metrics are the harness's own. Those that are means over the items also get intervals."""
 
     def __init__(self, request: Request, model: Model) -> None:
         self._request, self._model, self._manager = request, model, _find_tasks(request)
@@ -29,7 +29,7 @@ class HarnessTask(Task):
         if request.apply_chat_template:
             model.use_template()
         model.facts["data"] = f"{', '.join(request.task)}, by lm-evaluation-harness"
-        self._figures: dict[str, float] = {}
+        self._metrics: dict[str, float] = {}
 
     def run(self) -> Iterator[Item]:
         results = self._evaluate()
@@ -39,7 +39,7 @@ class HarnessTask(Task):
                 for key, value in reported.items()
                 if "," in key and "_stderr," not in key and _is_number(value)
             }
-            self._figures |= {f"{task}/{name}": float(value) for name, value in own.items()}
+            self._metrics |= {f"{task}/{name}": float(value) for name, value in own.items()}
             by_document: dict[int, dict[str, float]] = {}
             for sample in results["samples"].get(task, ()):
                 values = {_name(name, sample["filter"]): sample[name] for name in sample["metrics"]}
@@ -48,11 +48,11 @@ class HarnessTask(Task):
                 name for name in own if _is_mean(own[name], [each.get(name) for each in by_document.values()])
             ]
             for number, values in by_document.items():
-                tallies = {name: float(values[name]) for name in means}
-                yield Item(f"{task} {number}", tallies, tallies, (task,))
+                sums = {name: float(values[name]) for name in means}
+                yield Item(f"{task} {number}", sums, sums, (task,))
 
-    def figures(self, done: Sequence[Item]) -> dict[str, float]:
-        return self._figures
+    def metrics(self, done: Sequence[Item]) -> dict[str, float]:
+        return self._metrics
 
     def _evaluate(self) -> Any:
         from lm_eval import simple_evaluate
@@ -116,5 +116,5 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _is_mean(figure: float, values: list[Any]) -> bool:
-    return bool(values) and all(map(_is_number, values)) and math.isclose(statistics.fmean(values), figure)
+def _is_mean(metric: float, values: list[Any]) -> bool:
+    return bool(values) and all(map(_is_number, values)) and math.isclose(statistics.fmean(values), metric)

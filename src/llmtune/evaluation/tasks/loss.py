@@ -1,4 +1,4 @@
-"""Loss, perplexity and token accuracy, on a chat's answers or on all of a text."""
+"""Measures loss, perplexity and token accuracy, on a chat's completions or on all of a text."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,12 +8,12 @@ from llmtune.config.requests import COLUMN_FLAGS
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.documents import DocumentEncoder
 from llmtune.data.encoders.encoder import Encoder
-from llmtune.data.formats.layouts import ANSWER_COLUMNS, CHAT_COLUMNS
+from llmtune.data.formats.layouts import CHAT_COLUMNS, COMPLETION_COLUMNS
 from llmtune.data.splits import first_record
 from llmtune.evaluation.items import Item
 from llmtune.evaluation.tasks.task import Task
 from llmtune.evaluation.text_metrics import perplexity
-from llmtune.serving.inputs import Rows
+from llmtune.serving.inputs import Inputs
 from llmtune.serving.model import Model
 
 _EXAMPLES_AT_ONCE = 64
@@ -36,19 +36,19 @@ class LossTask(Task):
             encoder = ChatEncoder(
                 model.use_template(), model.longest, model.chat.train_on_prompt, model.chat.mask_history
             )
-        self._rows, self._by_row = Rows(data, encoder), isinstance(encoder, ChatEncoder)
-        self.files, model.facts["data"] = self._rows.files, str(self._rows)
+        self._inputs, self._by_record = Inputs(data, encoder), isinstance(encoder, ChatEncoder)
+        self.files, model.facts["data"] = self._inputs.files, str(self._inputs)
 
     def run(self) -> Iterator[Item]:
         scorer, blocks = self._model.load().scorer, 0
-        for batch in self._rows.batches(_EXAMPLES_AT_ONCE):
+        for batch in self._inputs.batches(_EXAMPLES_AT_ONCE):
             for example, scores in zip(batch, scorer.infer(batch, self._model.budget), strict=True):
-                tallies = {
+                sums = {
                     "tokens": example.targets,
                     "loss_sum": -scores.logprobs.sum().item(),
                     "right": scores.is_top.sum().item(),
                 }
-                yield Item(f"row {example.index}" if self._by_row else f"block {blocks}", tallies, tallies)
+                yield Item(f"row {example.index}" if self._by_record else f"block {blocks}", sums, sums)
                 blocks += 1
 
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
@@ -64,4 +64,4 @@ class LossTask(Task):
         if request.given & {"text_column", *COLUMN_FLAGS}:
             return "text_column" in request.given
         is_lone = len(fields) == 1 and not fields.keys() & CHAT_COLUMNS
-        return is_lone or ("text" in fields and not fields.keys() & {*CHAT_COLUMNS, *ANSWER_COLUMNS})
+        return is_lone or ("text" in fields and not fields.keys() & {*CHAT_COLUMNS, *COMPLETION_COLUMNS})

@@ -1,4 +1,4 @@
-"""How often a reward model prefers the better answer."""
+"""Measures how often a reward model prefers the chosen completion."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -12,22 +12,22 @@ from llmtune.serving.scoring import Scoring
 
 
 class PreferenceTask(Task):
-    """An item is a row, since the pairs of one ranked list are not independent."""
+    """An item is a whole record, because the pairs of one ranked list are not independent."""
 
     def __init__(self, request: Request, model: Model) -> None:
         self._work = Scoring(request, model, only_pairs=True)
-        self.files = self._work.rows.files
+        self.files = self._work.inputs.files
 
     def run(self) -> Iterator[Item]:
         for example, scores in itertools.chain.from_iterable(self._work.batches()):
             assert isinstance(example, Comparison)
             margins = [scores[better] - scores[worse] for better, worse in example.pairs]
-            tallies = {
+            sums = {
                 "pairs": len(margins),
                 "accuracy": sum(each > 0 for each in margins),
                 "margin": sum(margins),
             }
-            yield Item(f"row {example.index}", tallies, {"scores": scores})
+            yield Item(f"row {example.index}", sums, {"scores": scores})
 
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {name: sums[name] / sums["pairs"] for name in ("accuracy", "margin")}

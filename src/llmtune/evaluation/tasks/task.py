@@ -1,4 +1,4 @@
-"""What `llmtune eval` asks of a test."""
+"""Defines what `llmtune eval` asks of a task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +9,9 @@ from llmtune.evaluation.items import Item
 
 
 class Task(ABC):
-    """It is built for one model before any weights are loaded, and so refuses bad data at once."""
+    """A task is built for one model before any weights are loaded, so it refuses bad data at once."""
 
-    files: Sequence[Path] = ()  # that it reads
+    files: Sequence[Path] = ()  # the files that it reads
 
     @abstractmethod
     def run(self) -> Iterator[Item]: ...
@@ -19,5 +19,5 @@ class Task(ABC):
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {name: total / sums["count"] for name, total in sums.items() if name != "count"}
 
-    def figures(self, done: Sequence[Item]) -> dict[str, float]:
-        return items.figures(done, self.summarise)
+    def metrics(self, done: Sequence[Item]) -> dict[str, float]:
+        return items.metrics(done, self.summarise)
