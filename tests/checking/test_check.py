@@ -39,7 +39,19 @@ def test_the_counts_are_those_of_the_dump_and_no_weights_load(check, dump, tmp_p
     assert found["overlap"] == {"evaluation": {"examples": 3, "in_training": 1, "prompt_in_training": 2}}
 
 
-def test_sharing_is_counted_as_the_rows_are_laid(check, dump):
+def test_the_json_keeps_its_released_keys(check):
+    found = check([CHATS[0], chat("word " * 40, "Yes"), {"messages": 7}], cutoff_len=64, skip_bad_rows=True)
+    (data,) = found["data"]
+    assert data.keys() == {
+        *("name", "rows", "kept", "cut", "dropped", "bad", "bad_rows", "notes"),
+        *("examples", "tokens", "targets", "longest", "columns", "unused_columns"),
+    }
+    assert (data["rows"], len(data["bad_rows"])) == (3, 1)
+    assert list(data["notes"].values()) == [{"rows": 1, "places": ["line 2"]}]
+    assert {"tokens_per_row", "largest_row_tokens", "trained_tokens"} <= found.keys()
+
+
+def test_sharing_is_counted_as_the_micro_batches_are_packed(check, dump):
     rows = [chat(question, "A", system=RULES) for question in "1234"]
     ids = [line["input_ids"] for line in dump(rows)]
     shared = next(place for place, tokens in enumerate(zip(*ids, strict=True)) if len(set(tokens)) > 1)
@@ -47,7 +59,7 @@ def test_sharing_is_counted_as_the_rows_are_laid(check, dump):
     assert check(rows, packing=False)["share_saved_by_sharing"] == 0
 
 
-def test_pairs_say_how_often_the_longer_answer_wins(check):
+def test_pairs_say_how_often_the_longer_completion_wins(check):
     rows = [{"prompt": "Q", "chosen": chosen, "rejected": "12"} for chosen in ("1", "123", "1234")]
     found = check(rows, stage="rm")
     assert (found["longer_wins"], found["pairs"]) == (2, 3)
@@ -90,7 +102,7 @@ def test_every_family_gets_a_forecast(family, check, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["sft", "rm", "ppo"])
-def test_a_trial_runs_the_largest_row(stage, check, rm_run):
+def test_a_trial_runs_the_largest_micro_batch(stage, check, rm_run):
     passes = []
     flags = {
         "stage": stage,

@@ -1,1 +1,1 @@
-"""`llmtune check`: what a training command would do, found without loading weights."""
+"""`llmtune check` finds out what a training command would do, without loading weights."""

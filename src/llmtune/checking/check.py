@@ -1,4 +1,4 @@
-"""A check from start to end."""
+"""Runs a check from start to end."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> dict[str, Any]:
-    """Prints what it finds, and returns that."""
+    """Prints the findings, and returns them."""
     with launching(stage, config, dry=True) as launch:
         plan = make_plan(stage, launch, Events([]))
         expected = forecast(plan)
@@ -36,7 +36,7 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
             _dump(plan, dump if ranks.index() == 0 else os.devnull)  # all ranks read a stream together
         _refuse_what_training_would(plan)
         if with_trial:
-            found["trial"] = trial(plan, expected.largest_row)
+            found["trial"] = trial(plan, expected.largest_batch)
     terminal.show_samples(plan.first_examples(), plan.source.tokenizer)
     terminal.show_facts(in_words(found))
     if plan.data.stream:

@@ -1,4 +1,4 @@
-"""All that a check finds, as plain data, and the same in words."""
+"""Collects what a check finds as plain data, and puts it into words."""
 
 from dataclasses import asdict
 from typing import Any
@@ -21,8 +21,8 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     trains_end = counts.pop("trains_end")
     return {
         "summary": plan.facts(),
-        "data": list(map(_account, plan.data.train_reports)),
-        "evaluation_data": list(map(_account, plan.data.eval_reports)),
+        "data": list(map(_report_as_json, plan.data.train_reports)),
+        "evaluation_data": list(map(_report_as_json, plan.data.eval_reports)),
         **counts,
         "share_saved_by_sharing": forecast.share_saved,
         "end_token": {
@@ -32,8 +32,8 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
             "is_new_to_the_model": end not in plan.source.stops,
         },
         "steps": plan.max_steps,
-        "tokens_per_row": forecast.tokens_per_row,
-        "largest_row_tokens": forecast.largest_row_tokens,
+        "tokens_per_row": forecast.micro_batch_tokens,
+        "largest_row_tokens": forecast.largest_batch_tokens,
         "activation_checkpointing": forecast.checkpointing,
         "checkpointed_layers": forecast.checkpointed_layers,
         "memory": {
@@ -48,7 +48,7 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
     memory, end = found["memory"], found["end_token"]
     lines = {
         **found["summary"],
-        "rows": "\n".join(line for each in found["data"] for line in _row_lines(each)),
+        "records": "\n".join(line for each in found["data"] for line in _record_lines(each)),
     }
     most = max(found["lengths"].values())
     lines["lengths"] = "\n".join(
@@ -68,7 +68,7 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
         )
     if found["pairs"]:
         lines["pairs"] = (
-            f"the longer answer wins {found['longer_wins'] / found['pairs']:.0%} of {found['pairs']:,}"
+            f"the longer completion wins {found['longer_wins'] / found['pairs']:.0%} of {found['pairs']:,}"
         )
     if found["trained_tokens"]:
         lines["end token"] = (
@@ -81,23 +81,23 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
     checkpointed = counted(found["checkpointed_layers"], "layer")
     lines["memory"] = (
         f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
-        f"for rows of up to {found['largest_row_tokens']:,} tokens"
+        f"for micro-batches of up to {found['largest_row_tokens']:,} tokens"
         + (f", with activation checkpointing in {checkpointed}" if found["activation_checkpointing"] else "")
     )
     if measured := found.get("trial"):
         lines["trial"] = (
-            f"{measured['peak_bytes'] / 1e9:.1f} GB at most; that row took {measured['seconds']:.1f} s"
+            f"{measured['peak_bytes'] / 1e9:.1f} GB at most; the largest took {measured['seconds']:.1f} s"
         )
     return lines
 
 
-def _account(report: Report) -> dict[str, Any]:
-    counts = report.model_dump(exclude={"digest", "skips_bad_rows"})
-    return counts | {"dropped": report.rows - report.kept}
+def _report_as_json(report: Report) -> dict[str, Any]:
+    counts = report.model_dump(by_alias=True, exclude={"digest", "skips_bad_records"})
+    return counts | {"dropped": report.records - report.kept}
 
 
-def _row_lines(account: dict[str, Any]) -> list[str]:
-    reasons = [f"  {note['rows']:,} {what}" for what, note in account["notes"].items()]
-    reasons += [f"  {account['bad']:,} are bad, and were skipped"] * bool(account["bad"])
-    counts = f"{account['kept']:,} kept, of which {account['cut']:,} cut; {account['dropped']:,} dropped"
-    return [f"{account['name']}: {counts}", *reasons]
+def _record_lines(report: dict[str, Any]) -> list[str]:
+    reasons = [f"  {note['rows']:,} {what}" for what, note in report["notes"].items()]
+    reasons += [f"  {report['bad']:,} are bad, and were skipped"] if report["bad"] else []
+    counts = f"{report['kept']:,} kept, of which {report['cut']:,} cut; {report['dropped']:,} dropped"
+    return [f"{report['name']}: {counts}", *reasons]

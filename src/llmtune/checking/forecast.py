@@ -1,4 +1,4 @@
-"""The memory that a run will have, worked out on a model with no weights."""
+"""Estimates the memory that a run will need, from a model with no weights."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -28,13 +28,13 @@ from llmtune.training.steps import RolloutSchedule
 _STEPS_SAMPLED = 500
 
 
-def foresee_rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
-    """The share of tokens that sharing saves, and the largest row with its size."""
+def forecast_micro_batches(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
+    """Returns the share of tokens that sharing saves, the largest micro-batch, and its size."""
     method, schedule = plan.tuning.method, plan.stage.schedule
     packs = plan.launch.placement.packing and not method.prefix_length
     shares = packs and not method.config.shift_attn
 
-    def rows_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
+    def batches_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
         own = share_of_rank(step, 0, plan.args.world_size)
         parts = [
             part
@@ -45,9 +45,9 @@ def foresee_rows(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
             sequences = [sequence for example in group for sequence in example.sequences]
             yield pack(sequences).input_ids.numel() if shares else _length(sequences, packs), group
 
-    rows = [row for step in sample_steps(plan, _STEPS_SAMPLED) for row in rows_of(step)]
-    saved = 1 - sum(size for size, _ in rows) / sum(example.tokens for _, group in rows for example in group)
-    size, largest = max([*rows, *rows_of([plan.largest_example()])], key=lambda row: row[0])
+    batches = [batch for step in sample_steps(plan, _STEPS_SAMPLED) for batch in batches_of(step)]
+    saved = 1 - sum(size for size, _ in batches) / sum(each.tokens for _, group in batches for each in group)
+    size, largest = max([*batches, *batches_of([plan.largest_example()])], key=lambda batch: batch[0])
     return max(saved, 0), largest, size
 
 
@@ -65,17 +65,17 @@ def _completed(example: Example, schedule: RolloutSchedule) -> list[Example]:
     ]
 
 
-# What an allocator holds on to: a multiple of the activations, and some more. Fitted to runs on a CPU.
+# An allocator holds a multiple of the activations, and some more. These are fitted to runs on a CPU.
 _PER_ACTIVATION, _FURTHER_BYTES = 1.05, 350_000_000
 
 
 @dataclass(frozen=True)
 class Forecast:
-    tokens_per_row: int
+    micro_batch_tokens: int
     checkpointing: bool
     share_saved: float  # of the tokens, by computing shared prefixes once
-    largest_row: list[Example]
-    largest_row_tokens: int
+    largest_batch: list[Example]
+    largest_batch_tokens: int
     memory: dict[str, int]  # bytes on each device, by what takes them
     available: int
     checkpointed_layers: int = 0
@@ -96,20 +96,21 @@ def forecast(plan: Plan) -> Forecast:
         model, placement, sum(memory.values()), models, plan.longest, _footprint(model, plan)
     )
     tokens, checkpointed = plan.fit(room)
-    saved, largest, size = foresee_rows(plan, tokens)
+    saved, largest, size = forecast_micro_batches(plan, tokens)
     each = room.per_token(checkpointed, is_cautious=False)
     memory["activations"] = int(models * size * each * _PER_ACTIVATION)
     if plan.source.quantization and plan.source.quantization.experts:
         memory["one layer's dequantized experts"] = (
             _layer_of_experts(model) * placement.precision.compute.itemsize
         )
-    memory["program"] = _FURTHER_BYTES + psutil.Process().memory_info().rss * (placement.device.type == "cpu")
+    resident = psutil.Process().memory_info().rss if placement.device.type == "cpu" else 0
+    memory["program"] = _FURTHER_BYTES + resident
     available = budget.device_memory(placement.device)
     return Forecast(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
 
 
 def _footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
-    """Foresees the fast paths that the run will take if they pass their start-up comparison."""
+    """Predicts the fast paths that the run will take if they pass their start-up comparison."""
     method, placement = plan.tuning.method, plan.launch.placement
     packs = placement.packing and not method.prefix_length and not other_layer_types(model.config)
     kernels = kernel_choices(placement.attention, placement.device, placement.precision.compute)[0]
@@ -148,7 +149,7 @@ def _layer_of_experts(model: PreTrainedModel) -> int:
 
 
 def _companions(plan: Plan, trained: int) -> float:
-    """Bytes of the frozen models beside the trained one. An adapter on its base takes next to none."""
+    """Counts the bytes of the frozen models. An adapter on the trained model's base takes almost none."""
     total: float = (
         trained * plan.launch.placement.precision.master.itemsize if plan.stage.copies_policy else 0
     )

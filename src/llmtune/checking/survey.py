@@ -1,4 +1,4 @@
-"""Counts over the whole training set, in memory that grows by 16 bytes an example."""
+"""Counts lengths, duplicates and overlap in the whole training set, using 16 bytes for each example."""
 
 import hashlib
 import random
@@ -69,7 +69,7 @@ def examples_of(data: datasets.Dataset) -> Iterator[Example]:
 
 
 def sample_steps(plan: Plan, most: int) -> list[list[Example]]:
-    """Of examples drawn as training draws them: all, or enough for `most` steps."""
+    """Draws steps as training does: all of the examples, or enough for `most` steps."""
     data, size = plan.data.train, plan.steps.size
     count = min(len(data), most * size)
     is_shuffled = plan.args.train_sampling_strategy != "sequential"
@@ -84,7 +84,7 @@ def _key(parts: Iterable[list[int]]) -> int:
 
 
 def _prompt_key(example: Example) -> int:
-    """Of what comes before the last answer. Text with no prompt stands for itself."""
+    """Hashes what comes before the last completion, or all of a text that has no prompt."""
     sequence = example.sequences[-1]
     end = len(sequence.ids)
     if isinstance(example, Comparison):

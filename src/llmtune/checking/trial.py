@@ -1,4 +1,4 @@
-"""Loads the models and trains on one row, to measure what the forecast only works out."""
+"""Loads the models and trains on one micro-batch, to measure what the forecast only estimates."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ from llmtune.training.plan import Plan
 _PASSES = 2  # the second has the optimizer's state beside it, and no warming up
 
 
-def trial(plan: Plan, row: Sequence[Example]) -> dict[str, float]:
+def trial(plan: Plan, examples: Sequence[Example]) -> dict[str, float]:
     if plan.launch.sharding:
         raise UsageError(
             f"--trial runs one whole model, so it would not show what {plan.launch.sharding} needs."
@@ -29,7 +29,7 @@ def trial(plan: Plan, row: Sequence[Example]) -> dict[str, float]:
     for _ in range(_PASSES):
         began = time.perf_counter()
         with memory.advising(memory.for_micro_batches(runtime.budget)), scorer.fast_paths():
-            scores = scorer(scorer.lay_out(row))
+            scores = scorer(scorer.lay_out(examples))
             # Any loss of these takes the same time and memory.
             total = scores.logprobs.sum() + scores.values.sum() + scores.end_values.sum()
             total.backward()
