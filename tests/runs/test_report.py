@@ -76,7 +76,7 @@ def test_it_draws_the_logged_curves_and_is_refreshed_at_each_checkpoint(train):
     assert len(held_out) == 2
     heights = [-y for _, y in training]
     assert sorted(range(4), key=heights.__getitem__) == sorted(range(4), key=losses.__getitem__)
-    assert "8 examples from 8 rows" in page.text and re.search(r"lora_rank\s*8", page.text)
+    assert "8 examples from 8 records" in page.text and re.search(r"lora_rank\s*8", page.text)
     assert "hf_not_for_readers" not in page.text
 
 

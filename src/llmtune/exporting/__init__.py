@@ -1,1 +1,1 @@
-"""`llmtune export`: a run as a standalone transformers model."""
+"""`llmtune export` turns a run into a standalone transformers model."""

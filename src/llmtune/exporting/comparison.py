@@ -31,7 +31,7 @@ class Difference(NamedTuple):
 
     @classmethod
     def between(cls, expected: Tensor, found: Tensor) -> "Difference":
-        """Of outputs [positions, vocabulary], or [chats, 1]."""
+        """Compares outputs of shape [positions, vocabulary], or [chats, 1]."""
         by_token = (expected - found[:, : expected.shape[1]]).abs().mean(0).nan_to_num(torch.inf)
         return cls(by_token.mean().item(), by_token.max().item(), max(expected.abs().mean().item(), 1))
 
@@ -41,7 +41,7 @@ class Difference(NamedTuple):
 
 
 def sample_ids(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
-    """Text, and the tokens that a run may have added or taught."""
+    """Returns ids to compare on: some text, and the tokens that a run may have added or trained."""
     texts = [tokenizer.encode(" ".join(message["content"] for message in chat.messages)) for chat in CHATS]
     added = sorted(tokenizer.added_tokens_decoder)
     return [*texts, texts[0] + added[:_NEWEST_TOKENS] + added[-_NEWEST_TOKENS:]]
@@ -49,13 +49,13 @@ def sample_ids(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
 
 @torch.no_grad()
 def outputs(
-    model: nn.Module, rows: Sequence[list[int]], head: ValueHead | None = None, scores: bool = False
+    model: nn.Module, sequences: Sequence[list[int]], head: ValueHead | None = None, scores: bool = False
 ) -> Tensor:
-    """Log-probabilities, or else a classifier's `scores` or those of a value `head`."""
+    """Returns log-probabilities, or else a classifier's `scores` or those of a value `head`."""
     found = []
     with ExitStack() as stack:
         _widen(model, stack)
-        for ids in rows:
+        for ids in sequences:
             inputs = torch.tensor([ids], device=next(model.parameters()).device)
             result = model.eval()(
                 input_ids=inputs, use_cache=False, **({"output_hidden_states": True} if head else {})
@@ -68,7 +68,7 @@ def outputs(
 
 
 def _widen(model: nn.Module, stack: ExitStack) -> None:
-    """A layer at a time, since the whole model in fp32 may not fit. The model is spent afterwards."""
+    """Casts to fp32 one layer at a time, since the whole model may not fit. Do not reuse the model."""
     layers = layers_of(model)
     inside = {weight for layer in layers for weight in layer.parameters()}
     cast((weight for weight in model.parameters() if weight not in inside), torch.float32)

@@ -1,4 +1,4 @@
-"""An export from start to end. Each step loads its own model, so that one is in memory at a time."""
+"""Runs an export from start to end. Each step loads its own model, so that one is in memory at a time."""
 
 import shlex
 from dataclasses import replace
@@ -63,7 +63,7 @@ def _open(config: ExportConfig, target: Path) -> ModelSource:
 
 
 def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> dict[str, str]:
-    """Returns what was done and found, in words."""
+    """Saves and verifies the export, and returns a description of it."""
     into_original = config.merge_into == "original"
     trained = Trained(replace(source, quantization=None) if into_original else source, config)
     stored = source.config.dtype or torch.float32

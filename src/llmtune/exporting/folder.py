@@ -1,4 +1,4 @@
-"""The folder of an export, which appears whole or not at all."""
+"""Writes an export's folder, which appears whole or not at all."""
 
 import json
 import tempfile
@@ -40,7 +40,7 @@ def write_record(folder: Path, difference: str, base_revision: str | None = None
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A folder that takes the target's place if the block ends well."""
+    """Yields a folder that replaces the target if the block succeeds."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(

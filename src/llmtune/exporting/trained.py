@@ -1,4 +1,4 @@
-"""The model as it was trained, which an export is made from and held against."""
+"""Loads the model as it was trained, which an export is made from and compared with."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,7 +32,7 @@ class Trained:
 
     @property
     def dtype(self) -> torch.dtype:
-        """To load in. Weights are quantized from the type that the run had, and would round otherwise."""
+        """Returns the run's type to load in, because quantizing from another would round differently."""
         run = self.source.run
         if not (self.source.quantization and run):
             return self.source.config.dtype or torch.float32
@@ -43,16 +43,16 @@ class Trained:
         return ChatRenderer(self.source.tokenizer, self.source.stops)
 
     @cached_property
-    def rows(self) -> list[list[int]]:
-        """The samples that models are compared on."""
-        rows = map(self.renderer.ended, CHATS) if self.is_reward else sample_ids(self.source.tokenizer)
-        return [ids[: self.source.positions] for ids in rows]
+    def sequences(self) -> list[list[int]]:
+        """Returns the token ids that models are compared on."""
+        sequences = map(self.renderer.ended, CHATS) if self.is_reward else sample_ids(self.source.tokenizer)
+        return [ids[: self.source.positions] for ids in sequences]
 
     def outputs(self, tuned: bool = True) -> Tensor:
-        """With its adapters unmerged, and its weights quantized if they were."""
+        """Computes the outputs with the adapters unmerged, and the weights quantized if they were."""
         source = self.source if tuned else replace(self.source, adapters=())
         model = load_frozen(source, self.placement, self.dtype)
-        return outputs(model, self.rows, self.value_head(model) if self.is_reward else None)
+        return outputs(model, self.sequences, self.value_head(model) if self.is_reward else None)
 
     def value_head(self, model: PreTrainedModel) -> ValueHead:
         return ValueHead(model, find_value_head(self.source))

@@ -16,7 +16,7 @@ from llmtune.models.loading.rope import rope_of
 
 logger = logging.getLogger(__name__)
 
-# The difference that rounding the weights explains, as a share of the outputs' size.
+# This is the difference that rounding the weights explains, as a share of the outputs' size.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 _INT8_TOLERANCE = 5e-2  # an 8-bit layer rounds its inputs too
 
@@ -40,12 +40,12 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     }
     if trained.is_reward:
         served = tokenizer.apply_chat_template([chat.messages for chat in CHATS], return_dict=False)
-        same["chat template"] &= [ids[: source.positions] for ids in served] == trained.rows
+        same["chat template"] &= [ids[: source.positions] for ids in served] == trained.sequences
     elif model.can_generate():
         same["stop tokens"] = model.generation_config.eos_token_id == (source.stops or None)
     if changed := [name for name, is_same in same.items() if not is_same]:
         raise UsageError(f"The export is not kept: reloaded, it differs from the run in its {changed[0]}.")
-    return outputs(model, trained.rows, scores=trained.is_reward)
+    return outputs(model, trained.sequences, scores=trained.is_reward)
 
 
 def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) -> None:
@@ -61,7 +61,7 @@ def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) 
 
 
 def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> None:
-    """A small update is within the tolerance of 16 bits, whether it is there or not."""
+    """Checks that the export has the tuning, since a small update is within the tolerance of 16 bits."""
     effect = Difference.between(expected, untuned)
     if effect.mean < _TOLERANCE[torch.float32] * effect.size:
         return

@@ -1,1 +1,1 @@
-"""The run directory and what is written into it."""
+"""These modules manage the run directory and what is written into it."""

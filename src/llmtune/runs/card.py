@@ -1,4 +1,4 @@
-"""The model card of a run or an export."""
+"""Writes the model card of a run or an export."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,10 +29,10 @@ _UNQUANTIZED = (
 
 @dataclass(frozen=True)
 class Card:
-    stage: str | None  # that trained it last
-    base: str | None  # on the Hub, which rejects a card whose base is a local path
+    stage: str | None  # the stage that trained it last
+    base: str | None  # a Hub name, because the Hub rejects a card whose base is a local path
     is_adapter: bool = False
-    quantization: Quantization | None = None  # that it was trained under, and should be loaded with
+    quantization: Quantization | None = None  # it was trained with this, and should be loaded with it
     is_export: bool = False
     gives_scores: bool = False
     closing: Sequence[int] = ()  # the tokens up to a reward model's score, where its template writes none
@@ -48,7 +48,7 @@ class Card:
         parts = [
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
             f"# {'An adapter' if self.is_adapter else 'A model'} {origin}",
-            *["`llmtune.yaml` holds every setting."] * (not self.is_export),
+            *([] if self.is_export else ["`llmtune.yaml` holds every setting."]),
             *(f"## {title}\n\n{_verbatim(lines)}" for title, lines in sections.items() if lines),
             f"## Use\n\n```python\n{self._usage()}\n```",
         ]
@@ -78,23 +78,19 @@ class Card:
             ]
         else:
             names, load = [kind, *names], [f"model = {kind}.from_pretrained(folder)"]
-        closing = _CLOSING % list(self.closing) if self.closing else ""
-        return "\n".join(
-            [
-                *["import torch"] * bool(closing),
-                *imports,
-                *["from safetensors.torch import load_file"] * by_head,
-                f"from transformers import {', '.join(names)}",
-                '\nfolder = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(folder)',
-                *load,
-                *[_CHAT, *filter(None, [closing]), _BY_VALUE_HEAD] * by_head,
-                *[_CHAT, "score = model(**inputs).logits[0, 0]"] * is_classifier,
-            ]
-        )
+        if closing := [_CLOSING % list(self.closing)] if self.closing else []:
+            imports.insert(0, "import torch")
+        if by_head:
+            imports.append("from safetensors.torch import load_file")
+            load += [_CHAT, *closing, _BY_VALUE_HEAD]
+        elif is_classifier:
+            load += [_CHAT, "score = model(**inputs).logits[0, 0]"]
+        opening = '\nfolder = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(folder)'
+        return "\n".join([*imports, f"from transformers import {', '.join(names)}", opening, *load])
 
 
 def published_base(source: ModelSource) -> str | None:
-    """A base that is a run, or is kept in one, passes on the name in that run's card."""
+    """Returns the base's Hub name. If the base is a run, or is kept in one, that run's card has the name."""
     if source.origin and source.origin.revision:
         return source.origin.name
     run = source.run
@@ -114,7 +110,7 @@ def as_text(metrics: Mapping[str, float]) -> dict[str, str]:
 
 
 def _verbatim(lines: Mapping[str, str]) -> str:
-    """A fence longer than any run of backticks inside keeps users' names from acting as markup."""
+    """Makes a code block. Its fence outlasts any backticks inside, so users' names cannot act as markup."""
     text = redact("\n".join(f"{name}: {value}".replace("\n", "; ") for name, value in lines.items()))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}text\n{text}\n{fence}"

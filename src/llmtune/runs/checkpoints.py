@@ -1,4 +1,4 @@
-"""The checkpoints of a run: which are whole, which is newest, and which may go."""
+"""Finds, validates and prunes the checkpoints of a run."""
 
 import json
 import logging
@@ -47,12 +47,12 @@ def folder_name(step: int) -> str:
 
 
 def folders(run: Path) -> list[Path]:
-    """Without what users name after them, such as checkpoint-500-keep."""
+    """Lists the checkpoint folders, but not a user's copies such as checkpoint-500-keep."""
     return [path for path in sorted(run.glob(PATTERN)) if re.fullmatch(r"checkpoint-\d+", path.name)]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """llmtune publishes only whole ones, but a copy between machines can still be cut short."""
+    """Reads and validates a checkpoint, because a copy between machines can be cut short."""
     try:
         checkpoint = Checkpoint(path=path.resolve(), **json.loads((path / RECORD).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -66,7 +66,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
-    """Oldest first."""
+    """Returns the run's complete checkpoints, oldest first."""
     found = []
     for path in folders(run):
         try:
@@ -78,7 +78,7 @@ def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
 
 
 def prune(run: Path, limit: int | None, best_step: int | None) -> None:
-    """The newest and the best stay, even if that is one more than `limit`."""
+    """Removes old checkpoints. The newest and the best stay, even if that is one more than `limit`."""
     if not limit or limit < 0:
         return
     others = whole_checkpoints(run)[:-1]

@@ -1,4 +1,4 @@
-"""The run directory: what is llmtune's in it, and when that may be replaced."""
+"""Decides which files in a run directory are llmtune's, and when they may be replaced."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 SAMPLES, REPORT = "samples.txt", "report.html"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
-# What an upload sends: no checkpoint, and nothing that quotes the data.
+# An upload sends these: no checkpoint, and nothing that quotes the data.
 _SHAREABLE = (
     RESULTS,
     *_WEIGHTS,
@@ -48,7 +48,7 @@ _WRITTEN = (
 
 
 class RunDirectory:
-    """Every rank has one, and those that `write` hold its lock."""
+    """Every rank has a run directory, and the ranks that write hold its lock."""
 
     def __init__(self, path: str, overwrite: bool, writes: bool) -> None:
         self.path, self.writes, self._overwrite = Path(path).resolve(), writes, overwrite
@@ -68,7 +68,7 @@ class RunDirectory:
             )
 
     def refuse_to_start_over(self) -> None:
-        """Unless that was asked for, or nothing of the run that is here would be lost."""
+        """Refuses to start over if that would lose the run that is here, unless the user asked for it."""
         if self._overwrite or not is_run(self.path):
             return
         if _find(self.path, _WEIGHTS) or checkpoints.whole_checkpoints(self.path):
@@ -109,7 +109,7 @@ class RunDirectory:
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
 
     def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
-        """A model to start another run from. Every rank must call this, since the weights may be sharded."""
+        """Saves the model. Every rank must call this, because the weights may be sharded."""
         reshard(scorer)
         with whole_on_host(scorer, saved_parameters(scorer), self.writes):
             if self.writes:
@@ -128,12 +128,12 @@ class RunDirectory:
             atomic.write(self.path / RESULTS, json.dumps(results, indent=2) + "\n")
 
     def shareable(self) -> list[str]:
-        """Of a run that has been published. A model's own code and tokenizer files have any names."""
+        """Lists a published run's files to upload. A model's own code and tokenizer may have any names."""
         return sorted({*self._published, *(path.name for path in _find(self.path, _SHAREABLE))} - {CRITIC})
 
 
 def unfinished_settings(path: Path) -> dict[str, Any]:
-    """Empty unless the folder holds a run that has yet to finish."""
+    """Returns the settings of the unfinished run in this folder, or nothing if there is none."""
     return read_settings(path / MANIFEST) if is_run(path) and not (path / RESULTS).exists() else {}
 
 

@@ -1,4 +1,4 @@
-"""The copy of its base that a run keeps, where plain peft would otherwise load the adapter on a wrong one."""
+"""Keeps a copy of the base in a run, where plain peft would otherwise load the adapter on a wrong one."""
 
 import logging
 import shutil
@@ -28,7 +28,7 @@ def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bo
     writes = writes and not kept.exists()
     staged = atomic.staging(run, KEPT_BASE) if writes else kept
     if is_changed or source.in_memory is not None:
-        with whole_on_host(model, list(model.parameters()) * ranks.highest(writes), writes):
+        with whole_on_host(model, list(model.parameters()) if ranks.highest(writes) else [], writes):
             if writes:
                 model.get_base_model().save_pretrained(staged, state_dict=base_weights(model))
     elif writes:
@@ -54,7 +54,7 @@ def _reason_to_keep(source: ModelSource, is_changed: bool) -> str | None:
 
 
 def _link(source: ModelSource, target: Path) -> None:
-    """A hard link costs no space, and outlives the overwriting of a run, which never writes into a file."""
+    """Hard-links the base, which costs no space. Overwriting a run replaces files, so the links survive."""
     assert source.base is not None
     source.config.save_pretrained(target)
     weights = weight_files(source.base, source.options)

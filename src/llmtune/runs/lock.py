@@ -15,7 +15,7 @@ _FILE = ".llmtune.lock"
 
 @contextmanager
 def holding(run: Path) -> Iterator[None]:
-    """The lock is the operating system's, and so ends with its process. Unused new folders are removed."""
+    """Holds an OS lock, which ends with its process. New folders that stay unused are removed afterwards."""
     new_folders = [folder for folder in (run, *run.parents) if not folder.exists()]
     lock = FileLock(run / _FILE, blocking=False)
     try:

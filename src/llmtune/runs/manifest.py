@@ -19,7 +19,7 @@ from llmtune.models.loading.source import ModelSource
 def resolved_settings(
     config: Config, source: ModelSource, chosen: Mapping[str, Any], is_new_adapter: bool
 ) -> dict[str, Any]:
-    """`chosen` is what the run decided where the user did not. Objects in memory are left out."""
+    """Returns the settings to save, with those that the run has `chosen`, and without objects in memory."""
     settings, data = config.in_effect() | dict(chosen), config.for_data()
 
     if not is_new_adapter:

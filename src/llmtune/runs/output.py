@@ -1,4 +1,4 @@
-"""The file that a command writes its results to."""
+"""Opens the file that a command writes its results to."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from llmtune.errors import UsageError
 
 
 class Output:
-    """Checked before the work, and replaced only once there is something to write."""
+    """An output is checked before the work starts, and replaced only once there is something to write."""
 
     def __init__(self, name: str, data: Iterable[Path], flag: str = "--output_file") -> None:
         self._path = path = Path(name)
@@ -34,7 +34,7 @@ class Output:
 
 
 def as_line(value: Any) -> str:
-    """Text stays readable, but for the characters that some readers take as the end of a line."""
+    """Returns a JSON line. It escapes only the characters that some readers take as the end of a line."""
     return json.dumps(value, ensure_ascii=False).translate(
         {end: f"\\u{end:04x}" for end in (0x85, 0x2028, 0x2029)}
     )

@@ -1,4 +1,4 @@
-"""Training examples as the model sees them, in text."""
+"""Shows training examples as the text that the model sees."""
 
 import itertools
 import re
@@ -18,18 +18,18 @@ def printable(text: str) -> str:
 
 
 def describe(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> str:
-    key = "Loss falls on the text in ⟦ ⟧.\n\n" * any(example.targets for example in examples)
-    return key + "".join(f"⟦{text}⟧" if trained else text for text, trained in spans(examples, tokenizer))
+    key = "Loss falls on the text in ⟦ ⟧.\n\n" if any(example.targets for example in examples) else ""
+    return key + "".join(f"⟦{text}⟧" if has_loss else text for text, has_loss in spans(examples, tokenizer))
 
 
 def spans(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, bool]]:
-    """Pieces of printable text, and whether each is trained."""
+    """Yields pieces of printable text, and whether loss falls on each."""
     for example in examples:
         for sequence in example.sequences:
-            labels = f", {sum(sequence.loss_mask)} trained" * bool(example.targets)
+            labels = f", {sum(sequence.loss_mask)} trained" if example.targets else ""
             yield f"--- record {example.index}: {len(sequence.ids)} tokens{labels}\n", False
             pairs = zip(sequence.ids, sequence.loss_mask, strict=True)
-            for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
+            for has_loss, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
                 text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-                yield printable(text), trained
+                yield printable(text), has_loss
             yield "\n\n", False

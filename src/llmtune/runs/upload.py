@@ -12,7 +12,7 @@ from llmtune.errors import UsageError, first_line
 from llmtune.models import value_head
 from llmtune.models.loading.bases import KEPT_BASE
 
-# Left behind, these would make loaders take the repository for what it was. Its history keeps them.
+# These are deleted, or loaders would take the repository for the earlier upload. Its history keeps them.
 _OF_AN_EARLIER_UPLOAD = [
     *("model*.safetensors*", "config.json", "adapter_model.*", "adapter_config.json", value_head.FILE),
     *(MANIFEST, EXPORT_RECORD, f"{KEPT_BASE}/*", "train_results.json", "trainer_state.json"),
