@@ -1,1 +1,1 @@
-"""Loading a model, choosing what is trained, and scoring rows with it."""
+"""These modules load a model, choose which weights are trained, and score micro-batches with it."""

@@ -29,7 +29,7 @@ class Policy:
 
     scorer: Scorer
     source: ModelSource
-    has_merged: bool  # an earlier adapter into its base
+    has_merged: bool  # an earlier adapter has been merged into its base
 
 
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
@@ -57,18 +57,18 @@ def can_share(source: ModelSource, policy: Policy) -> bool:
 
 
 def on_base_of(policy: PeftModel, source: ModelSource) -> PeftModel:
-    """The source's adapter, frozen, on the base from under the policy's."""
+    """Loads the source's adapter, frozen, onto the policy's base."""
     twin = frozen_copy(policy)
     return frozen(load_all(twin.get_base_model() if has_prefix(twin) else twin.unload(), source.adapters))
 
 
 def _replaced(adapter: PeftConfig) -> set[int | str]:
-    """Token rows and whole modules."""
+    """Returns the token ids and the whole modules whose weights an adapter replaces."""
     return {*token_ids(adapter), *(getattr(adapter, "modules_to_save", None) or ())}
 
 
 def _same_weights(one: Location, other: Location) -> bool:
-    """A run's kept base is another folder with the same files, often as hard links."""
+    """Compares two bases by their files, because a run's kept base is a copy in another folder."""
     files = [(file, Path(other.name, file.name)) for file in Path(one.name).glob("*.safetensors")]
     if one == other or not files:
         return one == other

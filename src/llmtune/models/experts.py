@@ -1,4 +1,4 @@
-"""A mixture of experts that keeps each projection of all its experts in one tensor [experts, ., .]."""
+"""Finds fused experts, which keep each projection of all experts in one tensor [experts, ., .]."""
 
 import copy
 
@@ -8,7 +8,7 @@ from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig
 
 
 def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns those tensors by name. They are no linear layers, which is all that most libraries look for."""
+    """Returns the fused tensors by name. Most libraries miss them, because they are not linear layers."""
     return {
         f"{path}.{name}": weight
         for path, module in model.named_modules()
@@ -19,7 +19,7 @@ def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def expert_sizes(config: PreTrainedConfig) -> list[int]:
-    """Counts the numbers in each of those tensors, without loading any weights."""
+    """Counts the numbers in each fused tensor, without loading any weights."""
     if type(config) not in MODEL_MAPPING:
         return []
     with torch.device("meta"):

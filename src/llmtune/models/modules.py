@@ -13,7 +13,7 @@ from llmtune.models.loading import families
 
 
 def without_peft(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """The model under peft's wrapper. Any LoRA layers are still in it."""
+    """Returns the model inside peft's wrapper. Any LoRA layers are still in it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
@@ -26,7 +26,7 @@ def prefix_length(model: PreTrainedModel | PeftModel) -> int:
 
 
 def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """All of them, but for the towers of a multimodal model, which no text reaches."""
+    """Returns the modules by name, without the towers of a multimodal model that no text reaches."""
     named = dict(model.named_modules())
     if model.config.get_text_config() is model.config:
         return named
@@ -35,7 +35,7 @@ def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def select(model: PreTrainedModel, flag: str, names: Sequence[str]) -> dict[str, nn.Module]:
-    """Each name must match the end of some module's, or a misspelt one would go untrained."""
+    """Finds modules by the ends of their names. Each name must match, or a typo would go untrained."""
     modules = text_modules(model)
     found: dict[str, nn.Module] = {}
 
@@ -65,15 +65,13 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
 
 
 def other_layer_types(config: PreTrainedConfig) -> set[str]:
-    """Those that are not ordinary attention, such as convolutions."""
-    return set(getattr(config.get_text_config(), "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-    }
+    """Returns the types of layer that are not ordinary attention, such as convolutions."""
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    return set(kinds) - {"full_attention", "sliding_attention"}
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """Those that are trained, and all. Sharded and packed weights count as what they stand for."""
+    """Counts the trained parameters, and all. Sharded and quantized weights count at their full size."""
     sizes = {}
     for weight in model.parameters():
         packed = getattr(weight, "quant_state", None)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from llmtune.config.model_options import HardwareConfig
 from llmtune.distributed.precision import Precision, has_fast_bf16
-from llmtune.distributed.sharding import unshard_ends
+from llmtune.distributed.sharding import unshard_outside_layers
 from llmtune.errors import UsageError, first_line
 from llmtune.kernels.attention import kernel_choices
 from llmtune.kernels.fusing import Compiler
@@ -47,7 +47,7 @@ class Placement:
         return not (self.zero3 or self.over_devices)
 
     def moved(self, device: str | None) -> "Placement":
-        """A model that moves to the CPU leaves behind a type and a kernel that are only fast on the GPU."""
+        """Returns the placement on another device. A CPU drops any type or kernel that only suits a GPU."""
         if device is None:
             return self
         place, precision, attention = torch.device(device), self.precision, self.attention
@@ -60,11 +60,11 @@ class Placement:
         )
 
     def attention_options(self) -> dict[str, Any]:
-        """For padded batches, which use the model's own attention."""
+        """Returns the option that picks the model's own attention, which padded batches use."""
         return {} if self.attention == "auto" else {"attn_implementation": _STOCK_ATTENTION[self.attention]}
 
     def loading_options(self, causal: bool) -> dict[str, Any]:
-        """For `from_pretrained`."""
+        """Returns the arguments of `from_pretrained`."""
         options = self.attention_options() if causal else {}
         if not self.zero3:
             options["device_map"] = "auto" if self.over_devices else {"": self.device}
@@ -73,7 +73,7 @@ class Placement:
     def settle(self, model: PreTrainedModel) -> None:
         """Finishes what `from_pretrained` began."""
         if self.zero3:
-            unshard_ends(model)
+            unshard_outside_layers(model)
             model.to(self.device)  # for its buffers
         places = set(getattr(model, "hf_device_map", {}).values())
         if "disk" in places or ("cpu" in places and self.device.type != "cpu"):

@@ -1,4 +1,4 @@
-"""Tries the fast paths on the loaded model and device, and falls back aloud where they would be wrong."""
+"""Tries the fast paths on the loaded model and device, and falls back with a warning where one is wrong."""
 
 import itertools
 import logging

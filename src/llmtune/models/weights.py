@@ -26,14 +26,14 @@ PREFIX_ENCODER = "prefix_encoder.safetensors"  # peft saves only the keys and va
 
 
 def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
-    """An earlier adapter is frozen, but is saved as part of the new one."""
+    """Lists the weights to save. An earlier adapter is frozen, but is saved as part of the new one."""
     whole = set() if isinstance(scorer.lm, PeftModel) else set(scorer.lm.parameters())
     named = scorer.named_parameters()
     return [weight for name, weight in named if weight.requires_grad or weight in whole or ".lora_" in name]
 
 
 def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: Sequence[Adapter]) -> None:
-    """`base` is where an adapter's base is to be found, and `earlier` are the adapters that it began with."""
+    """Saves the trained weights. An adapter records its `base`, and the `earlier` adapters that it holds."""
     if scorer.value_head:
         scorer.value_head.save(folder)
     if scorer.critic:

@@ -60,7 +60,7 @@ def merge_all(model: PreTrainedModel, adapters: Sequence[Adapter]) -> PreTrained
 
 
 def load_all(model: PreTrainedModel, adapters: Sequence[Adapter]) -> PreTrainedModel | PeftModel:
-    """Frozen, and unmerged as far as can be."""
+    """Loads the adapters frozen, and merges only those that cannot be stacked."""
     if not adapters:
         return model
     start = Start.continuing(adapters)
@@ -76,7 +76,7 @@ def merged(model: PeftModel) -> PreTrainedModel:
     is_untied = is_tied and (
         head is not base.get_output_embeddings() or _is_wrapped(base.get_input_embeddings())
     )
-    if is_untied:  # or what is merged into one end would change the other
+    if is_untied:  # or merging into the embeddings would change lm_head, and the reverse
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer) and any(map(is_sharded, layer.parameters())):
@@ -100,7 +100,7 @@ def merged(model: PeftModel) -> PreTrainedModel:
 
 
 def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
-    """The weights under any adapter, by the names that they have without one."""
+    """Returns the base's weights, under the names that they have without an adapter."""
     base = without_peft(model)
     return {
         re.sub(r"\.(token_adapter|base_layer|original_module)", "", key): tensor
@@ -114,7 +114,7 @@ def _is_wrapped(module: nn.Module) -> bool:
 
 
 def _innermost(module: nn.Module) -> Any:
-    """The base's own layer, under whatever peft has put round it."""
+    """Returns the base's own layer from inside peft's wrappers."""
     for name in ("token_adapter", "original_module", "base_layer"):
         if inner := dict(module.named_children()).get(name):
             return _innermost(inner)

@@ -17,7 +17,7 @@ KEPT_BASE = "base"  # a run's own copy of a base that is changed, or could chang
 
 
 def find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter]]:
-    """The base, and the adapters that go on it."""
+    """Returns the base, and the adapters that go on it."""
     base, adapters = locate(name, options.model_revision, options), []
     if find_file(base, "adapter_config.json", options):
         adapters.append(Adapter.read(base, options))
@@ -53,7 +53,7 @@ def _base_of(adapter: Adapter, options: ModelOptions) -> Location:
 
 
 def _kept_base(adapter: Adapter, options: ModelOptions) -> Location | None:
-    """The recorded path is stale once the run has moved. A checkpoint is one level down."""
+    """Looks for the base beside the adapter or one level up, because the run may have moved."""
     at, folder = adapter.at, adapter.file.parent
     if at.revision and run_settings(at, options):
         snapshot_download(

@@ -1,4 +1,4 @@
-"""Kernels that transformers downloads from the Hub. They are code, so they run only with `--use_kernels`."""
+"""Lets transformers download kernels from the Hub only with `--use_kernels`, because they are code."""
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel

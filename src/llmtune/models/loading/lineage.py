@@ -1,4 +1,4 @@
-"""The adapters that a model comes with, and what a new run does with each."""
+"""Reads the adapters that a model comes with, and decides what a new run does with each."""
 
 import hashlib
 import json
@@ -107,7 +107,7 @@ class Start:
 
 
 def without_repeats(adapters: Sequence[Adapter]) -> list[Adapter]:
-    """A run that was trained on top of another holds both, so naming both must not apply the first twice."""
+    """Drops an adapter that a later one includes already, so that naming both does not apply it twice."""
     kept: list[Adapter] = []
     for adapter in reversed(adapters):
         if holder := next((later for later in kept if adapter.digest in (later.digest, *later.holds)), None):

@@ -1,4 +1,4 @@
-"""The one loader of a base's weights, for every stage and command."""
+"""Loads a base's weights, for every stage and command."""
 
 import copy
 import logging
@@ -13,7 +13,6 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationMixin, Mxfp4Config, PreTrainedModel
-from transformers.utils import logging as transformers_logging
 
 from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
@@ -36,7 +35,7 @@ def load_base(
     kind: Any = AutoModelForCausalLM,
     supplied: Collection[str] = (),
 ) -> PreTrainedModel:
-    """Without its adapters. No weight may be missing from the files, but those that one has `supplied`."""
+    """Loads the model without adapters. Only the weights in `supplied` may be missing from its files."""
     assert source.base is not None and source.origin is not None
     options, name = source.options, source.origin.name
     settings = placement.loading_options(kind is AutoModelForCausalLM)
@@ -59,7 +58,7 @@ def load_base(
     if source.conversion:
         source.conversion.write_weights()
     # transformers' own table of the weights that did not load would only repeat the error.
-    report = transformers_logging.get_logger("transformers.modeling_utils")
+    report = logging.getLogger("transformers.modeling_utils")
     report.addFilter(_is_no_report)
     try:
         with sharding.while_loading(placement.zero3):
@@ -85,7 +84,7 @@ def load_base(
 def load_frozen(
     source: ModelSource, placement: Placement, dtype: torch.dtype | None = None
 ) -> PreTrainedModel | PeftModel:
-    """With its adapters, for inference."""
+    """Loads the model with its adapters, for inference."""
     model = load_base(source, placement, dtype)
     fit_vocabulary(model, source.tokenizer)
     return frozen(load_all(model, source.adapters))
@@ -97,7 +96,7 @@ def frozen(model: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
 
 
 def _use_stock_generate(model: PreTrainedModel) -> None:
-    """The `generate` of a model's own code may take other arguments, and sample in its own way."""
+    """Restores the stock `generate`, because a model's own may take other arguments or sample differently."""
     if (
         isinstance(model, GenerationMixin)
         and getattr(model.generate, "__func__", None) is not GenerationMixin.generate
@@ -146,7 +145,7 @@ def _require_whole(
 
 
 def switch_off_dropout(model: nn.Module, keep_adapters: bool = False) -> bool:
-    """Returns whether there was any."""
+    """Sets every dropout rate to zero, and returns whether any was above it."""
     found = False
     for path, module in model.named_modules():
         if keep_adapters and "lora_dropout" in path:

@@ -29,7 +29,7 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute path, or a Hub name with the commit that was found."""
+    """A location is an absolute path, or a Hub name with the commit that was found."""
 
     name: str
     revision: str | None = None
@@ -80,7 +80,7 @@ def need_file(at: Location, name: str, options: ModelOptions) -> Path:
 
 
 def read_json(at: Location, name: str, options: ModelOptions) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the content of a model's JSON file, or an empty dict if there is no such file."""
     path = find_file(at, name, options)
     try:
         return json.loads(path.read_bytes()) if path else {}
@@ -89,13 +89,13 @@ def read_json(at: Location, name: str, options: ModelOptions) -> dict[str, Any]:
 
 
 def run_settings(at: Location, options: ModelOptions) -> dict[str, Any]:
-    """Empty if it is not a run."""
+    """Returns a run's settings, or an empty dict if the location is not a run."""
     manifest = find_file(at, MANIFEST, options)
     return read_settings(manifest) if manifest and is_run(manifest.parent) else {}
 
 
 def weight_files(at: Location, options: ModelOptions) -> list[Path]:
-    """With their index, if they have one."""
+    """Lists the weight files, with their index if they have one."""
     for name in _WEIGHTS:
         if whole := find_file(at, name, options):
             return [whole]
@@ -108,7 +108,7 @@ def weight_files(at: Location, options: ModelOptions) -> list[Path]:
 def from_pretrained(
     load: Callable[..., Any], what: str, at: Location, options: ModelOptions, /, **others: Any
 ) -> Any:
-    """Calls one of transformers' `from_pretrained`s, and words its failure for the user."""
+    """Calls one of transformers' `from_pretrained` methods, and turns a failure into a `UsageError`."""
     others |= {"revision": at.revision, "trust_remote_code": options.trust_remote_code, **hub_access(options)}
     try:
         return load(at.name, **others)
@@ -129,7 +129,7 @@ def from_pretrained(
 
 
 def fingerprint(*locations: Location) -> str:
-    """Tells models apart without reading all of them."""
+    """Hashes samples of the models' files, which tells them apart without reading everything."""
     digest = hashlib.sha256()
     for location in locations:
         for sample in _samples(location):

@@ -1,4 +1,4 @@
-"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+"""Quantizes frozen weights to 4 or 8 bits with bitsandbytes."""
 
 import logging
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class Quantization:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Quantization | None":
-        """From flags, or from those that a run saved."""
+        """Builds the quantization from flags, or from the settings that a run saved."""
         if not (bits := settings.get("quantization_bit")):
             return None
         if bits == 8:
@@ -48,7 +48,7 @@ class Quantization:
         return cls(bits, settings.get("quantization_type", "nf4"), settings.get("double_quantization", True))
 
     def fitted(self, config: PreTrainedConfig, experts: bool) -> "Quantization":
-        """Applies it to a model. Its fused `experts` can be quantized only in 4 bits."""
+        """Adapts the quantization to a model, whose fused `experts` can be quantized only in 4 bits."""
         sizes, experts = expert_sizes(config), experts and self.bits == 4
         if experts and max(sizes, default=0) > _MOST_NUMBERS:
             raise UsageError(
@@ -59,7 +59,7 @@ class Quantization:
 
     @property
     def bytes_per_weight(self) -> float:
-        """In 4 bits this includes the scales. In 8 bits there is only one for each row."""
+        """Returns a weight's size. In 4 bits that includes the scales; 8 bits have only one for each row."""
         scale = 1 + 4 / _SCALES_BLOCK if self.double else 4
         return 1 if self.bits == 8 else 0.5 + scale / _BLOCK
 
@@ -68,7 +68,7 @@ class Quantization:
         return {"quantization_bit": self.bits, **(details if self.bits == 4 else {})}
 
     def keywords(self) -> dict[str, Any]:
-        """Of `BitsAndBytesConfig`."""
+        """Returns the arguments of `BitsAndBytesConfig`."""
         if self.bits == 8:
             return {"load_in_8bit": True}
         return {
@@ -87,7 +87,7 @@ class Quantization:
         )
 
     def __str__(self) -> str:
-        bits = "8 bits" if self.bits == 8 else f"4 bits ({self.kind}{', double' * self.double})"
+        bits = "8 bits" if self.bits == 8 else f"4 bits ({self.kind}{', double' if self.double else ''})"
         if self.experts is None:
             return bits
         return f"{bits}, {'including' if self.experts else 'except for'} the fused experts"
@@ -106,7 +106,7 @@ def avoid_repacking(model: nn.Module) -> None:
 
 
 def quantization_states(model: nn.Module) -> list[object]:
-    """What layers keep beside their parameters: scales, and in 8 bits the weights themselves."""
+    """Returns what layers keep beside their parameters: scales, and in 8 bits the weights themselves."""
     found = (vars(module).get(name) for module in model.modules() for name in ("quant_state", "state"))
     return [state for state in found if type(state).__module__.startswith("bitsandbytes")]
 
@@ -118,7 +118,7 @@ def upcast_norms(model: nn.Module) -> None:
 
 
 def dequantize(model: PreTrainedModel) -> None:
-    """Gives the layers the very weights that they computed with."""
+    """Replaces quantized layers by plain ones, with exactly the weights that they computed with."""
     modules = model.named_modules()
     transposed = [name for name, module in modules if getattr(module, "source_cls", None) is Conv1D]
     try:

@@ -16,14 +16,14 @@ _NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "
 
 
 def rope_of(config: PreTrainedConfig) -> dict[str, Any]:
-    """The config's own settings for the layers that see the whole context. Empty if it has none."""
+    """Returns the RoPE settings of the full-attention layers, as the config's own dict. It may be empty."""
     text = config.get_text_config()
     rope = {} if getattr(text, "alibi", False) else getattr(text, "rope_parameters", None) or {}
     return rope if "rope_theta" in rope else rope.get("full_attention") or {}
 
 
 def positions(config: PreTrainedConfig) -> int | None:
-    """How long a sequence the model takes."""
+    """Returns the length of the longest sequence that the model takes."""
     limit, rope = getattr(config.get_text_config(), "max_position_embeddings", None) or 0, rope_of(config)
     if rope.get("rope_type") == "dynamic":
         limit = round(limit * rope["factor"])

@@ -50,7 +50,7 @@ _OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub_token")
 
 @dataclass(frozen=True)
 class ModelSource:
-    options: LoaderConfig  # that it was opened with
+    options: LoaderConfig  # it was opened with these
     base: Location | None  # None for a model that exists only in memory
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
@@ -59,7 +59,7 @@ class ModelSource:
     in_memory: PreTrainedModel | PeftModel | None = None
     run: dict[str, Any] = field(default_factory=dict)  # the settings of the run that it is, if any
     quantization: Quantization | None = None  # to apply as it loads
-    conversion: Conversion | None = None  # that writes `base`
+    conversion: Conversion | None = None  # writes `base`, if the checkpoint is not native
     is_rescaled: bool = False  # `config` has other RoPE settings than `base`
 
     def __post_init__(self) -> None:
@@ -71,12 +71,12 @@ class ModelSource:
 
     @property
     def origin(self) -> Location | None:
-        """Of the base, as it was published."""
+        """Returns the location of the base as it was published, before any conversion."""
         return self.conversion.origin if self.conversion else self.base
 
     @property
     def location(self) -> Location | None:
-        """Of the weights that were trained last."""
+        """Returns the location of the weights that were trained last."""
         return self.adapters[-1].at if self.adapters else self.origin
 
     @property
@@ -89,7 +89,7 @@ class ModelSource:
 
     @property
     def text_positions(self) -> int | None:
-        """Those that a trained prefix leaves."""
+        """Counts the positions that are left for text after a trained prefix."""
         return self.positions and self.positions - self.prefix_length
 
     @property
@@ -107,12 +107,12 @@ class ModelSource:
 
     @property
     def is_mxfp4(self) -> bool:
-        """Whether it is dequantized from MXFP4 as it loads, since no gradient passes through that format."""
+        """Tells whether the model is dequantized from MXFP4 as it loads. That format passes no gradient."""
         return self.in_memory is None and stored_format(self.config) == "mxfp4"
 
     @property
     def stays_as_stored(self) -> bool:
-        """Whether it is stored quantized, and computes in that format."""
+        """Tells whether the model is stored quantized, and computes in that format."""
         return bool(getattr(self.config, "quantization_config", None)) and not self.is_mxfp4
 
     @property
@@ -121,7 +121,7 @@ class ModelSource:
 
     @property
     def bits(self) -> int:
-        """Of its quantized weights, or 0."""
+        """Returns the bits of a quantized weight, or 0 if the model is not quantized."""
         if self.quantization:
             return self.quantization.bits
         if not self.stays_as_stored:
@@ -131,14 +131,14 @@ class ModelSource:
 
     @property
     def stops(self) -> list[int]:
-        """The tokens that end generation before any training."""
+        """Returns the tokens that end generation before any training."""
         declared = self.generation.eos_token_id
         tokens = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
     @property
     def in_bits(self) -> str:
-        """To end a description with."""
+        """Returns an ending for a description, such as ", in 8 bits"."""
         return f", in {self.quantization}" if self.quantization else ""
 
     def facts(self) -> dict[str, str]:
@@ -172,7 +172,7 @@ class ModelSource:
         return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
     def cutoff_len(self, asked: int | None, taken: int = 0) -> int:
-        """`taken` positions come before the text."""
+        """Resolves `--cutoff_len`, given that a prefix has `taken` some positions before the text."""
         limit = self.positions and self.positions - taken
         if limit is not None and limit < 2:
             raise UsageError(f"--pre_seq_len leaves no room in the model's {self.positions} positions.")
@@ -192,7 +192,7 @@ class ModelSource:
 
 
 def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource:
-    """With `causal` None, it must be a language model unless it is a classifier."""
+    """Opens a model. If `causal` is None, it must be a causal language model or a classifier."""
     given = options.model_name_or_path
     if not isinstance(given, str):
         return _open_in_memory(given, options)
@@ -251,7 +251,7 @@ def open_other(
     causal: bool | None = True,
     revision: str | None = None,
 ) -> ModelSource:
-    """A model beside the trained one, which shares only the flags that give access."""
+    """Opens a model beside the trained one. It inherits only the flags that give access."""
     access = {flag: getattr(options, flag) for flag in _OF_ACCESS}
     details = ("quantization_type", "double_quantization") if bits == options.quantization_bit else ()
     same = {flag: getattr(options, flag) for flag in details}
@@ -298,7 +298,7 @@ def _open_in_memory(model: Any, options: LoaderConfig) -> ModelSource:
 
 
 def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: LoaderConfig) -> bool:
-    """Whether it is still the model at `origin`, whose weights are only mapped from disk."""
+    """Tells whether the model still equals the one at `origin`, whose weights are only mapped from disk."""
     settings: dict[str, Any] = {"use_kernels": False, "attn_implementation": "eager"}
     try:
         if stored_format(from_pretrained(AutoConfig.from_pretrained, "config", origin, options)) == "mxfp4":

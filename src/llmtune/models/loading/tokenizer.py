@@ -38,7 +38,7 @@ def open_tokenizer(default: Location | None, options: ModelOptions) -> PreTraine
 
 
 def supply_special_tokens(tokenizer: PreTrainedTokenizerBase, *configs: Any) -> None:
-    """`configs` are the model's and that of its generation, whose ids are corrected too."""
+    """Fills in missing end and pad tokens, and corrects their ids in the model's `configs`."""
     for config in configs:
         # The first LLaMA conversions give their opening token as the end, and -1 for padding.
         if getattr(config, "pad_token_id", None) == -1:
@@ -81,7 +81,7 @@ def _load(at: Location, options: ModelOptions) -> PreTrainedTokenizerBase:
 
 
 def _slow(fast: PreTrainedTokenizerBase, at: Location, options: ModelOptions) -> PreTrainedTokenizerBase:
-    """transformers itself ignores `use_fast`."""
+    """Builds the SentencePiece tokenizer, because transformers ignores `use_fast`."""
     if not (file := find_file(at, "tokenizer.model", options)):
         raise UsageError(f"--use_fast_tokenizer false has no effect: {at.name} has only a fast tokenizer.")
     return SentencePieceBackend(

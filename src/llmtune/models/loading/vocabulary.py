@@ -1,4 +1,4 @@
-"""Makes sure that the model can learn, and stops on, the token that ends its answers."""
+"""Makes sure that the model can learn, and stops on, the token that ends its completions."""
 
 import copy
 import logging

@@ -161,7 +161,7 @@ def _takes_all(options: LoraOptions) -> bool:
 def _named_targets(
     model: PreTrainedModel, options: LoraOptions
 ) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
-    """The modules that are named for an adapter, and those to be trained whole. `all` names none."""
+    """Returns the modules that are named for an adapter, and those to train whole. `all` names none."""
     adapted = {} if _takes_all(options) else select(model, "lora_target", options.lora_target)
     whole = select(model, "additional_target", options.additional_target)
     if set(adapted.values()) & set(whole.values()):
@@ -172,7 +172,7 @@ def _named_targets(
 def _add_lora(
     model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int], resumes_with_experts: bool
 ) -> PeftModel:
-    """The embedding and output rows of `token_ids` are trained too, which a low-rank update cannot do."""
+    """Adds a LoRA. It also trains the rows of `token_ids` in the embeddings and lm_head, as no LoRA can."""
     lora, is_all = _settings(options), _takes_all(options)
     named, whole = _named_targets(model, options)
     targets = _linear_layers(model) if is_all else named
@@ -213,15 +213,15 @@ def sparing_experts(model: PeftModel) -> PeftConfig:
 def _briefly(
     model: PreTrainedModel, modules: Mapping[str, nn.Module], spare_experts: bool = False
 ) -> list[str]:
-    """peft matches the ends of names, and does not apply `layers_to_transform` to a whole one."""
+    """Returns the shortest suffixes that name the modules. `layers_to_transform` ignores whole names."""
     names = [name for name, _ in model.named_modules()]
     if spare_experts:
         owners = {name.rpartition(".")[0] for name in fused_experts(model)}
         names += [f"{owner}.{layer}" for owner in owners for layer in _EXPERT_LAYERS]
     for depth in range(1, 1 + max((name.count(".") for name in modules), default=0)):
-        ends = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
-        if {name for name in names if f".{name}".endswith(tuple(ends))} == modules.keys():
-            return sorted(end[1:] for end in ends)
+        suffixes = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
+        if {name for name in names if f".{name}".endswith(tuple(suffixes))} == modules.keys():
+            return sorted(suffix[1:] for suffix in suffixes)
     return list(modules)
 
 
@@ -229,18 +229,18 @@ def _train_embeddings(
     lora: LoraConfig, model: PreTrainedModel, whole: dict[str, nn.Module], token_ids: Sequence[int]
 ) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
+    embeddings = {name: module for name, module in model.named_modules() if module in (embedding, head)}
     is_tied = embedding.weight is head.weight
-    if is_tied and ends.keys() & whole.keys():
-        whole, lora.ensure_weight_tying = whole | ends, True
+    if is_tied and embeddings.keys() & whole.keys():
+        whole, lora.ensure_weight_tying = whole | embeddings, True
     lora.modules_to_save = _briefly(model, whole) or None
-    rows: Any = {name: list(token_ids) for name in ends if name not in whole}
+    rows: Any = {name: list(token_ids) for name in embeddings if name not in whole}
     if token_ids and rows:
         lora.trainable_token_indices = list(token_ids) if is_tied else rows  # peft ties a list's rows
 
 
 def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The linear layers that text passes through, found by passing some.
+    """Finds the linear layers that text passes through, by running the model.
 
     That leaves out layers whose weight is read without calling them, where an adapter would do nothing.
     Layers and experts are numbered, so one that is called stands for its kind.

@@ -1,4 +1,4 @@
-"""A LoRA on top of earlier ones, saved as one adapter.
+"""Trains a LoRA on top of earlier ones, and saves them all as one adapter.
 
 An earlier adapter stays frozen beside the new one. Merging it would round it away in 16-bit weights, and the
 result would need that merged base. LoRAs add, so side by side in rank they are one adapter for the original
@@ -22,7 +22,7 @@ _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 def rewrites_base(lora: PeftConfig) -> bool:
-    """PiSSA and its kin take their first update out of the base."""
+    """Tells whether the adapter changes the base when it starts, as PiSSA and similar methods do."""
     return getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
 
 
@@ -34,7 +34,7 @@ def is_stackable(lora: PeftConfig, keys: Collection[str]) -> bool:
 
 
 def token_ids(lora: PeftConfig) -> set[int]:
-    """Of the tokens whose rows it trains."""
+    """Returns the ids of the tokens whose embeddings the adapter trains."""
     rows = getattr(lora, "trainable_token_indices", None) or []
     return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
 
@@ -60,7 +60,7 @@ def write_token_rows(model: PreTrainedModel, lora: LoraConfig, weights: Mapping[
 
 
 def attach_earlier(model: PeftModel, lora: LoraConfig, weights: Mapping[str, Tensor]) -> bool:
-    """Returns whether it fits the model."""
+    """Adds an earlier adapter, frozen, and returns whether it fits the model."""
     name = f"{EARLIER}{len(model.peft_config)}"
     frozen = dataclasses.replace(lora, trainable_token_indices=None, lora_dropout=0.0, inference_mode=True)
     try:
@@ -76,7 +76,7 @@ def attach_earlier(model: PeftModel, lora: LoraConfig, weights: Mapping[str, Ten
 
 
 def join(model: PeftModel, new_weights: Mapping[str, Tensor]) -> tuple[LoraConfig, dict[str, Tensor]]:
-    """The new adapter's ranks come first and keep their scale, so that `new_part` restores them exactly."""
+    """Joins the adapters. The new one's ranks come first and keep their scale, so `new_part` is exact."""
     new = model.peft_config[NEW]
     scale = new.lora_alpha / (new.r**0.5 if new.use_rslora else new.r)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
@@ -102,5 +102,5 @@ def join(model: PeftModel, new_weights: Mapping[str, Tensor]) -> tuple[LoraConfi
 
 
 def new_part(saved: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The leading block of each joined matrix."""
+    """Returns the new adapter's part of each joined matrix, which is its leading block."""
     return {key: saved[key][tuple(map(slice, tensor.shape))] for key, tensor in like.items()}

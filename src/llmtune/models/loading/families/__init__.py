@@ -1,4 +1,4 @@
-"""Checkpoints whose own code no longer runs, and which are a native architecture under other names.
+"""Converts checkpoints whose own code no longer runs, and which are a native architecture by other names.
 
 A family is one module here, with a `Family` subclass.
 """
@@ -15,7 +15,7 @@ for module in pkgutil.iter_modules(__path__):
 
 
 def native(at: Location, options: ModelOptions) -> tuple[Location, Conversion | None]:
-    """Where transformers can load the model from, and what writes its weights there, if it needs that."""
+    """Returns where transformers can load the model from, and any conversion that writes it there."""
     stored = read_json(at, "config.json", options)
     for family in Family.__subclasses__():
         if stored.get("model_type") == family.model_type:
@@ -25,7 +25,7 @@ def native(at: Location, options: ModelOptions) -> tuple[Location, Conversion | 
 
 
 def current_names(model_type: str, module: str) -> list[str]:
-    """What a module of an original checkpoint is called in its native architecture."""
+    """Returns the names that a module of an original checkpoint has in its native architecture."""
     families = (family for family in Family.__subclasses__() if family.native_type == model_type)
     parts = [
         part

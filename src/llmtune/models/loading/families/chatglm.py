@@ -1,4 +1,4 @@
-"""ChatGLM2 and ChatGLM3, as transformers' `glm`."""
+"""Loads ChatGLM2 and ChatGLM3 as transformers' `glm`."""
 
 import logging
 from collections.abc import Mapping
@@ -87,7 +87,7 @@ class ChatGlm(Family):
         backend = SpmConverter.build_tokenizer_from_spm_proto(
             model, ids if is_bpe else [(each.piece, each.score) for each in pieces]
         )
-        added = _COMMANDS + _ROLES * (self.version == 3)
+        added = _COMMANDS + _ROLES if self.version == 3 else _COMMANDS
         backend.add_special_tokens(["<unk>", "<s>", "</s>", *added])
         backend.post_processor = processors.TemplateProcessing(
             single=[*_OPENING, "$A"],
@@ -102,7 +102,7 @@ class ChatGlm(Family):
         )
 
     def generation(self, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:
-        stops = ["</s>", *["<|user|>", "<|observation|>"] * (self.version == 3)]
+        stops = ["</s>", "<|user|>", "<|observation|>"] if self.version == 3 else ["</s>"]
         return GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids(stops))
 
     def _find_version(self) -> int:

@@ -45,7 +45,7 @@ class Family(ABC):
 
     @abstractmethod
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """With its chat template."""
+        """Builds the tokenizer, with its chat template."""
 
     @abstractmethod
     def generation(self, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig: ...
@@ -67,7 +67,7 @@ class Family(ABC):
             yield f"{self.outer_modules[module]}.{leaf}", weight
         elif in_layer and (names := self.layer_modules.get(in_layer[2])):
             keys = config.num_key_value_heads * config.head_dim
-            parts = weight.split([len(weight) - 2 * keys, keys, keys]) if names[1:] else [weight]
+            parts = weight.split([len(weight) - 2 * keys, keys, keys]) if len(names) > 1 else [weight]
             for native, part in zip(names, parts, strict=True):
                 yield f"model.layers.{in_layer[1]}.{native}.{leaf}", part
         elif leaf != "inv_freq":
@@ -108,7 +108,7 @@ class Conversion:
         self._once(_INDEX, self._write_shards)
 
     def _once(self, last_file: str, write: Callable[[], str]) -> None:
-        """`write` returns the text of the file that marks its work as whole."""
+        """Calls `write` unless `last_file` exists. It returns that file's text, which marks it as done."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock"):

@@ -1,4 +1,4 @@
-"""The first generation of Qwen, as transformers' `qwen2`."""
+"""Loads the first generation of Qwen as transformers' `qwen2`."""
 
 import base64
 from collections.abc import Mapping
@@ -91,7 +91,7 @@ class Qwen(Family):
 class _Converter(TikTokenConverter):
     @staticmethod
     def load_tiktoken_bpe(path: str) -> dict[bytes, int]:
-        """tiktoken's reader would answer from a cache that goes by the file's name."""
+        """Reads the vocabulary directly, because tiktoken's reader caches by the file's name."""
         lines = map(bytes.split, filter(None, Path(path).read_bytes().splitlines()))
         try:
             return {base64.b64decode(token): int(rank) for token, rank in lines}
