@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from llmtune.kernels import attention as kernels
-from llmtune.kernels import liger
+from llmtune.kernels import attention, liger
 from llmtune.models import probe
 
 
@@ -31,9 +30,11 @@ def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=No
 @pytest.fixture
 def flash_on_cpu(monkeypatch):
     """Returns the kernels that the probe will be offered, as a list that a test may change."""
-    offered = [kernels.TORCH_FLASH]
-    monkeypatch.setattr(kernels, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(probe, "kernel_choices", lambda *_: [(*offered, *kernels.PORTABLE), kernels.PORTABLE])
+    offered = [attention.TORCH_FLASH]
+    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(
+        probe, "kernel_choices", lambda *_: [(*offered, *attention.PORTABLE), attention.PORTABLE]
+    )
     return offered
 
 

@@ -84,5 +84,5 @@ def test_shifted_attention_in_the_other_stages(train, ppo, tmp_path):
         assert shifted != pytest.approx(full, rel=1e-3)
     with pytest.raises(UsageError, match="scored as they were sampled"):
         ppo(shift_attn=True)
-    with pytest.raises(UsageError, match="--shift_attn needs packed rows"):
+    with pytest.raises(UsageError, match="--shift_attn needs packing"):
         train(model_name_or_path=save_model(tmp_path / "hybrid", "lfm2"), shift_attn=True)

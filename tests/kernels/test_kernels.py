@@ -9,7 +9,7 @@ import torch
 
 from llmtune.data.batches import pack
 from llmtune.data.examples import TokenSequence
-from llmtune.kernels import attention as kernels
+from llmtune.kernels import attention
 from llmtune.kernels.attention import FLASH_ATTN, PLAIN, SDPA, TORCH_FLASH, Variant
 
 PREFIX = list(range(10))
@@ -71,7 +71,7 @@ def test_portable_kernels(kernel, variant):
 
 @pytest.mark.parametrize("variant", ["plain", "window"])
 def test_queries_in_blocks(variant, monkeypatch):
-    monkeypatch.setattr(kernels, "_CPU_QUERIES", 2)
+    monkeypatch.setattr(attention, "_CPU_QUERIES", 2)
     assert_matches_the_loop(SDPA, VARIANTS[variant])
 
 
@@ -89,7 +89,7 @@ def test_flash_calls_keep_the_contract(kernel, variant, monkeypatch):
         return by_query(q, k, v, cu_q, cu_k, scale, window_size)
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash_attn))
-    monkeypatch.setattr(kernels, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
     assert_matches_the_loop(kernel, variant)
 
 
@@ -97,6 +97,6 @@ def test_flash_calls_keep_the_contract(kernel, variant, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("kernel", "variant"), cases(FLASH_ATTN, TORCH_FLASH, SDPA))
 def test_on_a_gpu(kernel, variant, dtype):
-    if kernel not in (SDPA, *kernels.flash_kernels(torch.device("cuda"), dtype)):
+    if kernel not in (SDPA, *attention.flash_kernels(torch.device("cuda"), dtype)):
         pytest.skip(f"{kernel.name} does not run here")
     assert_matches_the_loop(kernel, variant, "cuda", dtype, tolerance=5e-2)

@@ -1,4 +1,4 @@
-"""Reads `--deepspeed`, and makes the JSON and the flags say one thing."""
+"""Reads `--deepspeed`, and makes the JSON and the flags agree."""
 
 import copy
 import importlib.util
@@ -95,7 +95,7 @@ def _read(given: str | dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_zero_section(section: Any) -> None:
-    """DeepSpeed would check it only once the weights are loaded."""
+    """Validates the section now, because DeepSpeed would do so only once the weights are loaded."""
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     if not isinstance(section, dict):

@@ -99,7 +99,7 @@ class FsdpEngine(Engine[Model]):
 
 
 def _is_quantized(weight: nn.Parameter) -> bool:
-    """Sharding would strip such a weight of its scales."""
+    """Tells whether a weight is quantized, in which case sharding would strip it of its scales."""
     return not weight.is_floating_point() or hasattr(weight, "quant_state")
 
 

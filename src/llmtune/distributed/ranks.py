@@ -1,4 +1,4 @@
-"""What the processes of one job tell each other. With one process, each of these is trivial."""
+"""Lets the processes of one job communicate. With one process, each function is trivial."""
 
 import math
 import os
@@ -37,7 +37,7 @@ def lowest(number: int) -> int:
 
 
 def gather(work: Callable[[], Result]) -> list[Result]:
-    """Every rank's result, on every rank. A `UsageError` on one is raised on all."""
+    """Returns every rank's result on every rank. A `UsageError` on one is raised on all."""
     if count() == 1:
         return [work()]
     results: list[Any] = [None] * count()

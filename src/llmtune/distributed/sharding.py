@@ -48,15 +48,15 @@ def while_adapting(model: nn.Module, adapter: PeftConfig) -> AbstractContextMana
     return while_loading({"zero_optimization": {"stage": 3}} if gathers else None)
 
 
-def unshard_ends(model: nn.Module) -> None:
-    """Makes the embeddings, the head and all else outside the layers whole, for the loader to work on."""
+def unshard_outside_layers(model: nn.Module) -> None:
+    """Gathers the embeddings, lm_head and all else outside the layers, for the loader to work on."""
     inside = {weight for layer in layers_of(model) for weight in layer.parameters()}
-    ends = [weight for weight in model.parameters() if is_sharded(weight) and weight not in inside]
-    _substitute(model, {weight: _whole_copy(weight) for weight in ends})
+    outside = [weight for weight in model.parameters() if is_sharded(weight) and weight not in inside]
+    _substitute(model, {weight: _whole_copy(weight) for weight in outside})
 
 
-def shard_ends(model: nn.Module) -> None:
-    """Undoes that, for a model that no engine will take."""
+def shard_outside_layers(model: nn.Module) -> None:
+    """Shards the weights outside the layers again, for a model that no engine will take."""
     sharded: Any = next(filter(is_sharded, model.parameters()), None)
     if sharded is not None:
         sharded.convert_to_zero_parameters(
@@ -65,7 +65,7 @@ def shard_ends(model: nn.Module) -> None:
 
 
 def copy_tree(model: Module, keep: Iterable[object]) -> Module:
-    """A deep copy that holds the very same objects for `keep`."""
+    """Returns a deep copy that shares the objects in `keep` with the original."""
     copies: dict[int, Any] = {id(each): each for each in keep}
     for weight in model.parameters():
         if is_sharded(weight) and id(weight) not in copies:
@@ -110,8 +110,8 @@ def runnable(*models: nn.Module) -> Iterator[None]:
         wait_for_turn(number)
         running.enter_context(gathered(layer.parameters()))
 
-    ends = (weight for model in models for weight in model.parameters() if weight not in inside)
-    with gathered(ends), ExitStack() as hooks:
+    outside = (weight for model in models for weight in model.parameters() if weight not in inside)
+    with gathered(outside), ExitStack() as hooks:
         for number, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(partial(fetch, number)))
             hooks.enter_context(layer.register_forward_hook(lambda *_: running.close(), always_call=True))
@@ -124,7 +124,7 @@ def runnable(*models: nn.Module) -> Iterator[None]:
 
 
 def gathering_in_backward() -> torch.autograd.graph.saved_tensors_hooks:
-    """For a backward pass through `runnable` layers, which must be the same on every rank."""
+    """Gathers weights in a backward pass through `runnable` layers. Every rank must make the same pass."""
 
     def pack(tensor: Tensor) -> Any:
         weight = compat.base_of_view(tensor)
@@ -143,7 +143,7 @@ def gathering_in_backward() -> torch.autograd.graph.saved_tensors_hooks:
 
 
 def reshard(model: nn.Module) -> None:
-    """FSDP leaves gathered 16-bit copies in the weights' place after a pass that has no backward."""
+    """Shards again, because FSDP keeps gathered 16-bit copies after a pass that has no backward."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -151,7 +151,7 @@ def reshard(model: nn.Module) -> None:
 
 @contextmanager
 def whole_on_host(model: nn.Module, weights: Iterable[nn.Parameter], writes: bool) -> Iterator[None]:
-    """For saving, under FSDP too. They come one at a time, so a device never holds more than that."""
+    """Gathers ZeRO-3 or FSDP weights on the host for saving. A device holds only one of them at a time."""
     copies = {}
     for weight in weights:
         if is_sharded(weight) or isinstance(weight, DTensor):

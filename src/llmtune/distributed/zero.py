@@ -39,7 +39,7 @@ class ZeroEngine(Engine[Model]):
         from deepspeed import zero
 
         for frozen in workload.frozen:
-            sharding.shard_ends(frozen)
+            sharding.shard_outside_layers(frozen)
         twin = sharding.copy_tree(model, keep=[*model.parameters(), *model.buffers()])
         for weight in workload.external_weights:
             zero.register_external_parameter(twin, weight)

@@ -1,4 +1,4 @@
-"""The kernels that compute attention over a row's plan, and the table that chooses among them.
+"""Defines the kernels that compute attention over a micro-batch's plan, and chooses among them.
 
 Each takes query [tokens, heads, dim] and the gathered key and value [keys, key heads, dim].
 """
@@ -28,7 +28,7 @@ _LARGEST_FLASH_HEAD = 256
 
 @dataclass(frozen=True)
 class Variant:
-    """How one layer's attention departs from the plain kind."""
+    """Says how one layer's attention differs from the plain kind."""
 
     scale: float
     window: int | None = None  # a query sees this many keys, its own among them
@@ -44,7 +44,7 @@ class Variant:
 
 
 class LayerKind(NamedTuple):
-    """What decides whether a kernel can compute a layer's attention."""
+    """Holds what decides whether a kernel can compute a layer's attention."""
 
     heads: int
     key_heads: int
@@ -137,10 +137,10 @@ def _flash_bounds(plan: AttentionPlan) -> tuple[Tensor, Tensor, int, int]:
 
 
 def _by_segment(attend: Run) -> Run:
-    """`attend` takes one segment, as [1, heads, tokens, dim]."""
+    """Makes a kernel from `attend`, which takes one segment as [1, heads, tokens, dim]."""
 
     def run(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
-        # One split has one backward step; slices would each allocate a gradient as large as the row.
+        # One split has one backward step, where each slice would allocate a full-size gradient.
         parts = query.split(plan.query_lengths), key.split(plan.key_lengths), value.split(plan.key_lengths)
         outputs = []
         for segment in zip(*parts, strict=True):
@@ -196,7 +196,7 @@ def repeat_heads(states: Tensor, query: Tensor) -> Tensor:
 
 
 def _mask(query: Tensor, keys: int, plan: AttentionPlan, window: int | None) -> Tensor:
-    """Additive and cached, so that all layers keep one copy for the backward pass."""
+    """Returns an additive mask. It is cached, so that all layers keep one copy for the backward pass."""
     queries = query.shape[2]
     kind = (queries, keys, window, query.dtype, query.device)
     if kind not in plan.masks:
@@ -233,14 +233,14 @@ PORTABLE = (SDPA, PLAIN)
 
 
 def flash_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, ...]:
-    """Those that run here, best first."""
+    """Returns the flash kernels that run on this device, best first."""
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return ()
     return (FLASH_ATTN, TORCH_FLASH) if is_flash_attn_2_available() else (TORCH_FLASH,)
 
 
 def kernel_choices(asked: str, device: torch.device, dtype: torch.dtype) -> list[tuple[Kernel, ...]]:
-    """The sets that `--flash_attn` allows, in the order to try them."""
+    """Returns the sets of kernels that `--flash_attn` allows, in the order to try them."""
     flash = flash_kernels(device, dtype)
     if asked == "fa2" and FLASH_ATTN not in flash:
         needs = "its package: pip install flash-attn --no-build-isolation"

@@ -19,7 +19,7 @@ from llmtune.kernels.attention import PLAIN, PORTABLE, Kernel, LayerKind, Varian
 
 logger = logging.getLogger(__name__)
 
-# The difference that rounding explains, as a share of the size of what is compared.
+# This is the difference that rounding explains, as a share of the size of what is compared.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _SEQUENCES = ([0] * MIN_SHARED + [1] * 9, [0] * MIN_SHARED + [2] * 3, [3] * 5)  # two share a prefix
 

@@ -1,4 +1,4 @@
-"""Attention with a soft-cap or sinks through FlexAttention, which never holds all of a segment's logits."""
+"""Runs attention with a soft-cap or sinks through FlexAttention, which never holds all the logits."""
 
 import functools
 from collections.abc import Callable
@@ -62,7 +62,7 @@ def block_mask(plan: AttentionPlan, queries: int, keys: int, window: int | None)
 
 
 def _whole_blocks(tokens: int) -> int:
-    """At least two, since a size of one would be compiled separately."""
+    """Rounds up to whole blocks, and to at least two, because a size of one would be compiled separately."""
     return max(-(-tokens // _BLOCK), 2) * _BLOCK
 
 

@@ -1,4 +1,4 @@
-"""LoRA, SwiGLU and RMSNorm with fewer passes over memory, and less kept for the backward pass."""
+"""Computes LoRA, SwiGLU and RMSNorm with fewer passes over memory, and keeps less for the backward pass."""
 
 from typing import Any
 
@@ -23,8 +23,8 @@ def lora_forward(layer: LoraLayer, inputs: Tensor, prepared: Prepared | None = N
 def gated_lora_forward(
     mlp: Any, inputs: Tensor, prepared: Prepared | None = None, use_liger: bool = False
 ) -> Tensor:
-    """SwiGLU into a layer with LoRA. Of its four wide tensors, two are kept."""
-    dtype = compute_type(inputs)  # a quantized layer answers in the type of its input
+    """Computes SwiGLU and then a layer with LoRA. It keeps only two of the four wide tensors."""
+    dtype = compute_type(inputs)  # a quantized layer returns the type of its input
     gate, value = (part(inputs).flatten(0, -2).to(dtype) for part in (mlp.gate_proj, mlp.up_proj))
     down, up = _factors(mlp.down_proj, dtype, prepared)
     product, low = _GatedDown.apply(gate, value, down, use_liger)
@@ -53,11 +53,11 @@ def _factors(layer: LoraLayer, dtype: torch.dtype, prepared: Prepared | None) ->
 
 
 def _prepare(layer: LoraLayer, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[rank, in] and [rank, out], with the scale in the second. Several adapters lie side by side in rank."""
+    """Returns A [rank, in] and the scaled B [rank, out]. Several adapters are joined along the rank."""
     names = active_adapters(layer)
     downs = [layer.lora_A[name].weight for name in names]
     ups = [layer.lora_B[name].weight.T * layer.scaling[name] for name in names]
-    down, up = (torch.cat(downs), torch.cat(ups)) if names[1:] else (downs[0], ups[0])
+    down, up = (torch.cat(downs), torch.cat(ups)) if len(names) > 1 else (downs[0], ups[0])
     # With long rows rather than many, the two products of its backward pass take half the time.
     return down.to(dtype), (up.contiguous() if up.requires_grad else up).to(dtype)
 
@@ -83,7 +83,7 @@ class _Down(torch.autograd.Function):
 
 
 class _GatedDown(torch.autograd.Function):
-    """As `_Down`, for the input silu(gate) * value, which the backward pass makes again."""
+    """Works like `_Down` on the input silu(gate) * value, which the backward pass recomputes."""
 
     @staticmethod
     def forward(
@@ -118,6 +118,6 @@ class _FrozenNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         inputs, weight, scale = ctx.saved_tensors
-        slope, wide = (gradient * weight).float(), inputs.float()
-        along = (slope * wide).mean(-1, keepdim=True) * scale.square()  # the part that rescaling undoes
-        return slope.addcmul_(wide, along, value=-1).mul_(scale).to(inputs.dtype), None, None
+        grad, wide = (gradient * weight).float(), inputs.float()
+        along = (grad * wide).mean(-1, keepdim=True) * scale.square()  # the part that rescaling undoes
+        return grad.addcmul_(wide, along, value=-1).mul_(scale).to(inputs.dtype), None, None

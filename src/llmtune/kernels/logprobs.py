@@ -23,7 +23,7 @@ class FrozenHeadLogProbs(torch.autograd.Function):
         scale: float,
         width: int,
     ) -> tuple[Tensor, Tensor]:
-        """From hidden [targets, size]: each target's log-probability, and whether it is the highest."""
+        """Returns each target's log-probability from hidden [targets, size], and whether it is the top."""
         own = hidden.new_zeros(len(targets), dtype=torch.float32)  # the target's logit
         # The other tokens are summed apart from the target, or rounding would drown a sure one's gradient.
         top = torch.full_like(own, torch.finfo(own.dtype).min)
@@ -43,14 +43,14 @@ class FrozenHeadLogProbs(torch.autograd.Function):
             rows.mul_(decay[:, None]).add_(shares @ weight[part])
 
         others_log_odds = top + mass.log() - own
-        slope = scale * others_log_odds.sigmoid()[:, None] * (weight[targets] - rows / mass[:, None])
-        ctx.save_for_backward(slope)
+        grad = scale * others_log_odds.sigmoid()[:, None] * (weight[targets] - rows / mass[:, None])
+        ctx.save_for_backward(grad)
         return torch.nn.functional.logsigmoid(-others_log_odds), own > top
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (slope,) = ctx.saved_tensors
-        return gradient[:, None] * slope, None, None, None, None, None
+        (grad,) = ctx.saved_tensors
+        return gradient[:, None] * grad, None, None, None, None, None
 
 
 # On a CPU a slice of logits should stay in cache; a GPU wants fewer, larger products.
@@ -59,14 +59,14 @@ _CPU_SLICE, _GPU_SLICE = 2048, 16384
 
 @dataclass(frozen=True)
 class ChunkedHead:
-    """What the model does to its logits after the head. The probe checks this against the model's own."""
+    """Applies the head in slices, with the model's scale and soft-cap. The probe checks the result."""
 
     scale: float
     softcap: float | None
 
     @classmethod
     def of(cls, head: nn.Module, config: PreTrainedConfig) -> "ChunkedHead | None":
-        """None for a head with an adapter on it, whose `weight` is not all that it computes."""
+        """Returns None for a head with an adapter on it, whose `weight` is not all that it computes."""
         if isinstance(head, BaseTunerLayer):
             return None
         config = config.get_text_config()
@@ -77,7 +77,7 @@ class ChunkedHead:
     def __call__(
         self, head: nn.Module, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """From hidden [targets, size]: log-probabilities, whether each is the highest, and any entropies."""
+        """Returns the targets' log-probabilities, whether each is the top, and any entropies."""
         width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
         bias = getattr(
             head.original_module if isinstance(head, TrainableTokensWrapper) else head, "bias", None
@@ -103,7 +103,7 @@ class ChunkedHead:
 def from_logits(
     logits: Tensor, targets: Tensor, temperature: float = 1.0, entropy: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same results from whole logits [targets, vocabulary]."""
+    """Computes what `ChunkedHead` does, from whole logits [targets, vocabulary]."""
     logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
     entropies = torch.special.entr(logprobs.exp()).sum(-1) if entropy else logprobs.new_zeros(0)
     return logprobs.gather(1, targets[:, None]).squeeze(1), logits.argmax(-1) == targets, entropies

@@ -1,4 +1,4 @@
-"""The attention function for packed rows, registered with transformers' `AttentionInterface`."""
+"""Registers the attention function for packed micro-batches with transformers' `AttentionInterface`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ NAME = "llmtune_packed"
 
 
 class CannotPack(Exception):
-    """The model needs something that packed rows do not give it. The message says what."""
+    """The model needs something that packed micro-batches do not give it. The message says what."""
 
 
 class Packing:
@@ -36,13 +36,13 @@ class Packing:
         self._copies: dict[torch.device, list[AttentionPlan]] = {}
 
     def plans_on(self, device: torch.device) -> list[AttentionPlan]:
-        """A model's layers may be on several devices."""
+        """Returns the plans on this device, because a model's layers may be on several."""
         if device not in self._copies:
             self._copies[device] = [plan.to(device) for plan in self.plans]
         return self._copies[device]
 
 
-@torch.compiler.disable  # the segments differ from row to row
+@torch.compiler.disable  # the segments differ in every micro-batch
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, dim]
@@ -102,7 +102,7 @@ AttentionInterface.register(NAME, packed_attention)
 
 @contextmanager
 def packed_attention_on(model: PreTrainedModel) -> Iterator[None]:
-    """Outside this block the model is stock, so that `generate` and padding masks work as ever."""
+    """Turns packed attention on for the block. Outside it, `generate` and padding masks work as usual."""
     stock = compat.attention_implementation(model.config)
     model.set_attn_implementation(NAME)
     try:
