@@ -46,7 +46,7 @@ def export(**settings: Any) -> Path:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing torch and transformers makes little garbage, and spends a tenth of its time seeking it."""
+    """Pauses garbage collection, which takes a tenth of the time to import torch and finds little."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmtune.errors import UsageError, first_line
 
-# It is beside the target, so that a rename never crosses file systems. What a kill leaves here is of no use.
+# This folder is beside the target, so that a rename never crosses file systems. Its leftovers are useless.
 SCRATCH = ".partial"
 # No OSError comes from safetensors and tokenizers, which quote Rust's, or from torch's archive writer.
 _WRITE_FAILED = re.compile(r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error")
@@ -17,7 +17,7 @@ _WRITE_FAILED = re.compile(r"\(os error \d+\)|inline_container\.cc|PytorchStream
 
 @contextmanager
 def saving(run: Path) -> Iterator[None]:
-    """Words a failure to write for the user, and gives back the space that the attempt took.
+    """Turns a failure to write into a `UsageError`, and frees the space that the attempt took.
 
     Any other error passes as it is.
     """

@@ -1,4 +1,4 @@
-"""How a program watches a run and cancels it."""
+"""Defines how a program watches a run and cancels it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,4 +30,4 @@ class Callback:
         """The model is loaded, and its trainable weights are chosen."""
 
     def on_log(self, logs: Mapping[str, float]) -> None:
-        """Training or evaluation figures, with `step` and `max_steps`."""
+        """The run has logged training or evaluation metrics, with `step` and `max_steps`."""

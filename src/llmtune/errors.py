@@ -1,4 +1,4 @@
-"""The one error that blames the input rather than the program."""
+"""Defines the one error that blames the input rather than the program."""
 
 import difflib
 import re
@@ -8,24 +8,24 @@ from llmtune.secrecy import redact
 
 
 class UsageError(ValueError):
-    """A mistake in a flag, file or row. The message names it and gives the remedy."""
+    """The user made a mistake in a flag, file or record. The message names it and gives the remedy."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence to append to an error, or nothing if no known word is close."""
+    """Returns a sentence to append to an error, or nothing if no known word is close."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.65)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Returns the first line of a library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether this only says that another process of the job has ended."""
+    """Tells whether the error only says that another process of the job has ended."""
     signs = r"gloo.*(closed by peer|reset by peer|Broken pipe)|remote process exited"
     return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))

@@ -1,4 +1,4 @@
-"""Numbers in messages."""
+"""Formats counts for messages."""
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""What `train` returns."""
+"""Defines what `train` returns."""
 
 from __future__ import annotations
 

@@ -56,18 +56,18 @@ def test_two_ranks_equal_one_when_nothing_divides_evenly(train, launch):
     assert_same_run(together, alone.output_dir, ("loss", "grad_norm", "eval_loss", "eval_token_accuracy"))
 
 
-def assert_same_run(one, other, figures):
+def assert_same_run(one, other, metrics):
     histories = [json.loads((run / "trainer_state.json").read_text())["log_history"] for run in (one, other)]
-    for name in figures:
+    for name in metrics:
         assert curve(histories[0], name) == pytest.approx(curve(histories[1], name), abs=1e-4) != []
     torch.testing.assert_close(saved_weights(one), saved_weights(other))
 
 
 def test_a_reward_model_is_the_same_however_it_is_divided(train, launch, tmp_path):
     flags = {"stage": "rm", "dataset": write_records(tmp_path / "pairs.jsonl", PAIRS), "val_size": 3, **SGD}
-    whole, figures = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
-    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, whole, figures)
-    assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, figures)
+    whole, metrics = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
+    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, whole, metrics)
+    assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, metrics)
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])

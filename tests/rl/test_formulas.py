@@ -30,7 +30,7 @@ def test_the_score_falls_on_the_last_token_only():
 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (1, 0.95), (0.9, 0.5), (0.9, 0)])
 @pytest.mark.parametrize("length", [1, 9])
-def test_advantages_are_discounted_sums_of_surprises(gamma, lam, length):
+def test_advantages_are_discounted_sums_of_td_errors(gamma, lam, length):
     rewards, values = noise(0, length), noise(1, length)
     r, v = rewards.tolist(), [*values.tolist(), 0]
     expected = [
@@ -72,7 +72,7 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_free():
     assert value_loss(values, old, returns, 0.2).tolist() == pytest.approx(expected, abs=1e-5)
 
 
-def test_the_expected_drift_is_the_kl():
+def test_the_expected_approx_kl_is_the_kl():
     old, new = noise(0).log_softmax(0), noise(1).log_softmax(0)
     torch.testing.assert_close(old.exp() @ approx_kl(new - old), old.exp() @ (old - new))
 

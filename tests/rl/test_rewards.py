@@ -158,7 +158,7 @@ def test_a_function_from_a_file_adds_to_a_reward_model(ppo, tmp_path):
         (
             "[float('nan')] * len(completions)",
             "reward",
-            "is nan, not a finite number, for the answer .* to row",
+            "is nan, not a finite number, for the completion .* of record",
         ),
         ("[None] * len(completions)", "reward", "not a finite number"),
         ("[1.0]", "reward", "returned 1 rewards for 4 completions"),

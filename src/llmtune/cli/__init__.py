@@ -1,1 +1,1 @@
-"""The command line: one small module for each command."""
+"""These modules implement the command line."""

@@ -16,7 +16,7 @@ COMMANDS = ("check", "chat", "predict", "eval", "export")
 
 
 def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """An optional settings file, then flags that override it. A flag without a value is true.
+    """Reads an optional settings file, and then flags that override it. A flag without a value is true.
 
     `spellings` are a command's further names for its flags.
     """

@@ -1,1 +1,1 @@
-"""Reinforcement learning: sampling answers, rewarding them, and the arithmetic on the results."""
+"""These modules sample completions, reward them, and compute advantages and losses."""

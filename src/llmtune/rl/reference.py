@@ -31,7 +31,7 @@ class Reference:
 
     @classmethod
     def if_needed(cls, options: ReferenceOptions, context: Context, unless: str | None) -> "Reference | None":
-        """`unless` is the setting under which the loss has no use for one."""
+        """Returns a reference, or None if `unless` names a setting under which the loss needs none."""
         if unless and (given := [name for name in ReferenceOptions.model_fields if getattr(options, name)]):
             raise UsageError(f"--{given[0]} has no effect with {unless}, which needs no reference.")
         return None if unless else cls(options, context)

@@ -42,7 +42,7 @@ class Sample:
         return self.log_ratio.sum().item() if len(self.ref_logprobs) and len(self.policy.logprobs) else None
 
     def metrics(self) -> dict[str, float]:
-        """Those that a reward function logs come first, so that they displace none."""
+        """Returns the sample's metrics. A reward function's come first, so they cannot replace ours."""
         completion, parts = self.completion, self.rewards if len(self.rewards) > 1 else []
         known = {
             **completion.metrics,
@@ -105,9 +105,9 @@ class Rollouts:
         with memory.advising(memory.for_generation(self._config.generation_batch_size)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
             if scores_policy and runtime.state.global_step > 0:
-                sampled, own = self._generator.answer_with_scores(starts, seeds, budget)
+                sampled, own = self._generator.generate_with_scores(starts, seeds, budget)
             else:
-                sampled = self._generator.answer(starts, seeds, budget)
+                sampled = self._generator.generate(starts, seeds, budget)
         completions = [
             Completion.of(prompt, ids, self._renderer) for prompt, ids in zip(prompts, sampled, strict=True)
         ]

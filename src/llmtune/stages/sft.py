@@ -63,15 +63,15 @@ class NextTokenWithGeneration(NextToken):
     def _generate(self, questions: list[Question], runtime: Runtime) -> Metrics:
         def generate(own: list[Question]) -> list[list[int]]:
             with memory.advising(memory.for_generation(self._config.generation_batch_size)):
-                return self._generator.answer([each.prompt for each in own], [0] * len(own), runtime.budget)
+                return self._generator.generate([each.prompt for each in own], [0] * len(own), runtime.budget)
 
-        metrics = text_metrics.AnswerMetrics(
+        metrics = text_metrics.CompletionMetrics(
             (each.reference for each in questions), self._config.answer_pattern
         )
         with runtime.generating(self._config):
             completions = runtime.spread(generate, questions)
         sums = (
-            metrics.tally(self._renderer.answer_text(each.prompt, ids), each.reference)
+            metrics.sums(self._renderer.completion_text(each.prompt, ids), each.reference)
             | {"stop_rate": self._renderer.has_stopped(ids), "answer_length": len(ids)}
             for each, ids in zip(questions, completions, strict=True)
         )

@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
 def footprint_of(
     model: PreTrainedModel, method: Method, kernels: Sequence[Kernel], has_liger: bool, is_whole: bool
 ) -> Footprint:
-    """With no `kernels` the rows are padded, and the model's own attention runs."""
+    """Predicts how the layers are computed. With no `kernels`, batches are padded and use stock attention."""
     text = model.config.get_text_config()
     has_dropout = any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     present = {
@@ -42,7 +42,7 @@ def footprint_of(
 def bytes_per_token(
     config: PreTrainedConfig, precision: Precision, checkpointing: bool, is_fused: bool = False
 ) -> int:
-    """Gives a rough figure for any transformer, without its attention weights."""
+    """Gives a rough estimate for any transformer, without its attention weights."""
     hidden, layers = hidden_size(config), layer_count(config)
     numbers = 12 * hidden + (2 if is_fused else 5) * _inner_size(config)
     layer = numbers * precision.compute.itemsize + 8 * hidden  # norms work in fp32

@@ -51,7 +51,7 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
 
 
 def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
-    """This also joins the process group, under a launcher."""
+    """Builds the arguments. Under a launcher, this also joins the process group."""
     own = {name: value for name, value in flags.items() if name not in _OWN}
     # The loop takes a whole step at once, so that packing and sharing reach across all of it.
     own |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}

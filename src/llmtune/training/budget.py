@@ -20,18 +20,18 @@ from llmtune.training.activations import Footprint, bytes_per_token
 
 logger = logging.getLogger(__name__)
 
-# Beyond these, longer rows only take more memory: the matrix products already run at full speed.
+# Beyond these, larger micro-batches only take more memory: matrix products already run at full speed.
 _CPU_TOKENS, _GPU_TOKENS = 512, 16384
-_GPU_NUMBERS = 2**24  # in a row's hidden states, so a wide model needs fewer tokens
+_GPU_NUMBERS = 2**24  # in a micro-batch's hidden states, so a wide model needs fewer tokens
 _FEWEST_GPU_TOKENS = 4096
-_QUANTIZED_TOKENS = 2048  # every row pays for unpacking all the weights, twice
+_QUANTIZED_TOKENS = 2048  # every micro-batch pays for unpacking all the weights, twice
 # The general estimate is rough, and allocators fragment. On the lean path it counts the very tensors.
 _USABLE_SHARE, _LEAN_SHARE = 0.6, 0.85
 _GPU_WORKSPACE = 500_000_000  # a slice of logits, an unpacked weight, and cuBLAS
 
 
 class Shares(NamedTuple):
-    """What a device holds of each, as a multiple of what one process alone would."""
+    """Says how much of each a device holds, as a multiple of what a lone process would."""
 
     weights: float = 1
     gradients: float = 1
@@ -40,7 +40,7 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class Memory:
-    """One device's memory, of which the weights have `taken` some bytes. A row passes through `models`."""
+    """Describes a device's memory. Weights have `taken` some bytes, and a pass runs through `models`."""
 
     model: PreTrainedModel
     placement: Placement
@@ -69,17 +69,17 @@ class Memory:
     def choose(self, asked: bool | None, shared: int, undivided: int) -> tuple[int, bool]:
         """Returns the token budget, and whether to checkpoint, which the user may have `asked` for."""
         checkpointing, undivided = bool(asked), max(undivided, self.longest)
-        # Sequences share a prefix only within a row, so a long one calls for room to put several under it.
+        # A prefix is shared only within a micro-batch, so a long one needs room for several sequences.
         wanted = max(self._enough_tokens(), self.longest + 2 * shared)
         too_long = undivided * self.per_token(0) > self._room()
         if asked is None and too_long and self.model.supports_gradient_checkpointing:
             logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
-            checkpointing, wanted = True, undivided  # a longer row would need more layers recomputed
+            checkpointing, wanted = True, undivided  # more tokens would need more layers recomputed
         fits = int(self._room() / self.per_token(self.layers if checkpointing else 0))
         return max(min(wanted, fits), self.longest), checkpointing
 
     def layers_to_checkpoint(self, tokens: int) -> int:
-        """Returns the fewest that make room for a row of that many tokens, or all if none do."""
+        """Returns the fewest layers that make room for that many tokens, or all if no number does."""
         enough = (count for count in range(self.layers) if tokens * self.per_token(count) <= self._room())
         return next(enough, self.layers)
 
@@ -108,13 +108,13 @@ class Memory:
         config = self.model.config.get_text_config()
         if self.placement.device.type == "cpu":
             return _QUANTIZED_TOKENS if getattr(self.model, "is_quantized", False) else _CPU_TOKENS
-        if activations.experts_per_token(config):  # each sees only a few of a row's tokens
+        if activations.experts_per_token(config):  # each sees only a few of a micro-batch's tokens
             return _GPU_TOKENS
         return min(max(_GPU_NUMBERS // activations.hidden_size(config), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
 
 
 def device_memory(device: torch.device) -> int:
-    """All of it rather than what is free, so that one command always makes the same rows."""
+    """Returns all of the memory, not what is free, so that a command always makes the same micro-batches."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         return int(total * torch.cuda.get_per_process_memory_fraction(device.index))

@@ -136,7 +136,7 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
 
 
 def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:
-    """`accelerate launch` passes its own in the environment."""
+    """Adds the flags that `accelerate launch` passes in the environment."""
     flags, mixed = dict(given), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if mixed != "no" and (mixed not in ("bf16", "fp16") or not flags.setdefault(mixed, True)):
         raise UsageError(
@@ -148,7 +148,7 @@ def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _join(flags: dict[str, Any], on_cpu: bool) -> None:
-    """`TrainingArguments` does this for GPUs. On CPUs it would leave out DeepSpeed and the time limit."""
+    """Joins the process group on CPUs, where `TrainingArguments` would omit DeepSpeed and the time limit."""
     is_launched = "LOCAL_RANK" in os.environ
     if flags.get("fsdp") and on_cpu:
         raise UsageError(

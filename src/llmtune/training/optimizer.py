@@ -61,7 +61,7 @@ def _make_optimizer(args: TrainingArguments, rates: Mapping[nn.Module, float], m
 
 
 def _keep_embeddings_in_32_bits(model: nn.Module) -> None:
-    """Their gradients are too sparse for 8-bit moments."""
+    """Keeps the embeddings' moments in 32 bits, because their gradients are too sparse for 8."""
     from bitsandbytes.optim import GlobalOptimManager
 
     for module in model.modules():

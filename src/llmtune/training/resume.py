@@ -49,10 +49,7 @@ def _identify(plan: Plan) -> dict[str, Any]:
     identity |= {name: getattr(args, name) for name in DECISIVE}
     for flag in ("model_name_or_path", "ref_model", "reward_model"):
         identity[flag] = one_or_all([source.fingerprint() for name, source in plan.sources if name == flag])
-    options, quantization = (
-        plan.source.options,
-        plan.source.quantization,
-    )  # which may come from the model's run
+    options, quantization = plan.source.options, plan.source.quantization  # which may come from its run
     identity |= dict.fromkeys(Quantization.FLAGS) | (quantization.settings() if quantization else {})
     # By name alone, since mending one is a common reason to resume.
     functions = [Path(each).name if isinstance(each, str) else "in memory" for each in config.reward_function]
@@ -114,7 +111,7 @@ def _find(asked: str | bool | None, directory: RunDirectory) -> Checkpoint | Non
 
 
 def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]:
-    """A setting that only one side has is newer than the checkpoint, or belongs to another stage."""
+    """Describes each changed setting. One that only one side has is newer, or belongs to another stage."""
     return {
         name: _describe(name, was, identity[name])
         for name, was in (_BEFORE_THE_FLAG | checkpoint.identity).items()

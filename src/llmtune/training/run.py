@@ -153,12 +153,12 @@ def _logging_early_end(metrics_log: MetricsLog) -> Iterator[None]:
 
 
 def _report(plan: Plan, assembly: Assembly, directory: RunDirectory, progress: Progress) -> Report:
-    accounts = plan.data.train_reports + plan.data.eval_reports
+    reports = plan.data.train_reports + plan.data.eval_reports
     return Report(
         directory=directory,
         state=assembly.runtime.state,
         facts=assembly.facts,
-        warnings=[warning for account in accounts for warning in account.warnings()],
+        warnings=[warning for report in reports for warning in report.warnings()],
         headline=plan.stage.headline,
         eval_prefixes={name: metric_prefix(name) for name in plan.data.evaluation},
         pair_scores=progress.pair_scores,

@@ -1,4 +1,4 @@
-"""What a run prints: notices, a summary, and progress. Users' text is never read as markup."""
+"""Prints a run's notices, summary and progress. Users' text is never read as markup."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ from transformers import (
     TrainerState,
     TrainingArguments,
 )
-from transformers.utils import logging as transformers_logging
+from transformers.utils.logging import set_tqdm_hook
 
 from llmtune.data.examples import Example
 from llmtune.runs.samples import describe, printable, spans
@@ -47,18 +47,20 @@ def show_facts(facts: Mapping[str, str]) -> None:
 
 
 def show_samples(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> None:
-    """Trained text is in colour on a terminal, and otherwise marked."""
+    """Prints examples. Text with loss is in colour on a terminal, and is marked anywhere else."""
     console = _console()
     if not console.is_terminal or console.no_color:
         say(describe(examples, tokenizer))
         return
-    key = [("Loss falls on the text in green.\n\n", True)] * any(example.targets for example in examples)
-    parts = ((redact(text), "bold green" * trained) for text, trained in (*key, *spans(examples, tokenizer)))
+    has_targets = any(example.targets for example in examples)
+    key = [("Loss falls on the text in green.\n\n", True)] if has_targets else []
+    pieces = (*key, *spans(examples, tokenizer))
+    parts = ((redact(text), "bold green" if has_loss else "") for text, has_loss in pieces)
     console.print(Text.assemble(*parts), soft_wrap=True)
 
 
 def counting(items: Iterable[Item], total: int) -> Iterable[Item]:
-    """With a bar on a terminal."""
+    """Wraps the items in a progress bar, on a terminal."""
     console = Console(stderr=True)
     return track(items, "", total, console=console, transient=True) if console.is_terminal else items
 
@@ -86,19 +88,17 @@ def showing_notices() -> Iterator[None]:
     if not logger.hasHandlers():
         logger.addHandler(handler)
         logger.setLevel(level or logging.INFO)
-    hook = transformers_logging.set_tqdm_hook(
-        lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})
-    )
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        transformers_logging.set_tqdm_hook(hook)
+        set_tqdm_hook(hook)
         logger.removeHandler(handler)
         logger.setLevel(level)
 
 
 class ProgressDisplay(TrainerCallback):
-    """A bar on a terminal, and a line for each log anywhere else."""
+    """Shows a bar on a terminal, and a line for each log anywhere else."""
 
     def __init__(self, headline: Sequence[str], plain: bool) -> None:
         self._headline = headline

@@ -25,7 +25,7 @@ class Completion:
 
     @classmethod
     def of(cls, prompt: Prompt, ids: list[int], renderer: ChatRenderer) -> "Completion":
-        return cls(prompt, ids, renderer.answer_text(prompt.ids, ids), renderer.has_stopped(ids))
+        return cls(prompt, ids, renderer.completion_text(prompt.ids, ids), renderer.has_stopped(ids))
 
     @property
     def sequence(self) -> TokenSequence:

@@ -32,7 +32,7 @@ class Rewards:
 
     @property
     def score_stats(self) -> MeanStd | None:
-        """These are known if the reward is one model's own score."""
+        """Returns the scores' mean and deviation, which are known if the reward is one model's own score."""
         return self.models[0].score_stats if self.models and self.weights == [1] else None
 
     def total(self, completion: Completion, scores: Sequence[float | None]) -> float:
