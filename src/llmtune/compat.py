@@ -31,6 +31,11 @@ def enable_activation_checkpointing(model: PreTrainedModel, options: Mapping[str
     enable(keywords or None, **own)
 
 
+def sanitizes_control_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Older releases of transformers have no such switch."""
+    return getattr(tokenizer, "sanitize_control_tokens", False)
+
+
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 

@@ -174,7 +174,7 @@ def test_a_templates_options_are_saved_into_it(train, dump):
 
 def test_an_answer_is_trained_in_a_reasoning_block_that_it_lacks(dump, caplog):
     assert "Blue." in texts(dump(CHATS[:1], template=PUBLISHED / "deepseek_r1_distill.jinja"), "labels")[0]
-    assert "the answer is still trained" in caplog.text
+    assert "the completion is still trained" in caplog.text
 
 
 def test_a_template_that_prints_the_date_resumes_on_another_day(train, dump, tmp_path, monkeypatch):

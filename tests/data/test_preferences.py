@@ -90,7 +90,7 @@ def test_identical_pairs_are_counted_and_dropped(dump, caplog):
     answers = [("Yes", "Yes"), (long + "yes", long + "no"), ("Yes", "No"), ("Yes", long)]
     rows = [{"prompt": "Hi", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
     assert [line["row"] for line in dump(rows, stage="rm", cutoff_len=22)] == [2, 2, 3, 3]
-    assert "1 of 4 records have a pair of identical answers, which was dropped (line 1)" in caplog.text
+    assert "1 of 4 records have a pair of identical completions, which was dropped (line 1)" in caplog.text
     assert (
         "1 of 4 records have a pair that is identical up to --cutoff_len 22, and was dropped (line 2)"
         in caplog.text

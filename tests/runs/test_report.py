@@ -13,7 +13,8 @@ from transformers import TrainerCallback, TrainerState
 
 from llmtune.config.yaml_files import MANIFEST
 from llmtune.runs import charts
-from llmtune.runs.html_report import Report
+from llmtune.runs.html_report import PairScores, Report
+from llmtune.runs.directory import RunDirectory
 from reference import curve
 from tiny import PAIRS, chat, read_records, write_records
 
@@ -50,11 +51,12 @@ class Page(HTMLParser):
 @pytest.fixture
 def report(tmp_path):
     """Writes the report of a history that no run made, and reads it."""
-    (tmp_path / MANIFEST).write_text("stage: sft")
+    (tmp_path / MANIFEST).write_text("{format_version: 2, stage: sft}")
 
-    def write(history, distributions=None, eval_prefixes=None):
+    def write(history, pairs=(), eval_prefixes=None):
         state = TrainerState(log_history=history)
-        Report(tmp_path, {}, [], ["loss"], eval_prefixes or {}).write(state, distributions or {})
+        directory, scores = RunDirectory(tmp_path, overwrite=False, writes=True), PairScores(list(pairs))
+        Report(directory, state, {}, [], ["loss"], eval_prefixes or {}, scores).write()
         return Page(tmp_path)
 
     return write
@@ -112,10 +114,10 @@ def test_a_curve_stays_small_and_inside_its_picture(losses, report):
 
 def test_a_chart_keeps_nothing_of_those_drawn_before_it(report):
     history = [{"step": step, "loss": 1000 * step, "grad_norm": -step / 8} for step in (1, 2, 3)]
-    scores = {"scores": {"chosen": [50.0, 51.5, 51.5]}}
+    scores = [[50.0, 49.0], [51.5, 50.5], [51.5, 50.0]]
     together = report(history, scores)
     alone = [report([], scores), report([{"step": s, "grad_norm": -s / 8} for s in (1, 2, 3)])]
-    for title, page in zip(("scores", "grad norm"), alone, strict=True):
+    for title, page in zip(("scores of the last pairs trained on", "grad norm"), alone, strict=True):
         assert (together.charts[title], together.ticks[title]) == (page.charts[title], page.ticks[title])
 
 

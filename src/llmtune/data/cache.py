@@ -13,7 +13,7 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from llmtune import atomic
+from llmtune import atomic, compat
 from llmtune.config.data_options import DataConfig
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import SCHEMA, digest, to_batch
@@ -81,9 +81,7 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
         vocabulary = hashlib.sha256(backend.to_str().encode()).hexdigest()
     else:
         vocabulary = Hasher.hash(tokenizer)
-    switches = [
-        getattr(tokenizer, name, None) for name in ("split_special_tokens", "sanitize_control_tokens")
-    ]
+    switches = [tokenizer.split_special_tokens, compat.sanitizes_control_tokens(tokenizer)]
     return [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, switches]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
+from llmtune import compat
 from llmtune.data.examples import shared_length
 from llmtune.errors import UsageError
 
@@ -72,7 +73,7 @@ class PieceTokenizer:
         """Tells whether the tokenizer is a fast one with no custom handling of special tokens or text."""
         is_own = not type(tokenizer).__module__.startswith("transformers.")
         return tokenizer.is_fast and not (
-            is_own or tokenizer.split_special_tokens or tokenizer.sanitize_control_tokens
+            is_own or tokenizer.split_special_tokens or compat.sanitizes_control_tokens(tokenizer)
         )
 
     def encode(self, text: str) -> list[int]:

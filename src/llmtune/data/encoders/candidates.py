@@ -39,7 +39,7 @@ class CandidateEncoder(Encoder):
         ranking = read_ranking(record.fields)
         pairs = [[a, b] for a, b in ranking.pairs if ranking.chats[a] != ranking.chats[b]]
         if self.only_pairs and not pairs:
-            report.note("were dropped: their answers are identical, or have one score", record)
+            report.note("were dropped: their completions are identical, or have one score", record)
             return None
         is_list = not has_pair(record.fields)
         return RankedCandidates(index, sequences(ranking.chats, ranking.columns), pairs, is_list)

@@ -61,12 +61,12 @@ class ChatEncoder(Encoder):
                 report.note("have text that the chat template changes or leaves out", record)
             if renderer.opens_reasoning and not _has_reasoning(chat.messages[index]):
                 report.note(
-                    "have no reasoning for the block that the prompt opens; the answer is still trained",
+                    "have no reasoning for the block that the prompt opens; the completion is still trained",
                     record,
                 )
             if most and len(turn.completion) > most:
                 report.note_cut(
-                    f"were cut at --max_target_length {most}; a cut answer has no end token", record
+                    f"were cut at --max_target_length {most}; a cut completion has no end token", record
                 )
                 turn = replace(turn, completion=turn.completion[:most], trailer=[])
             turns.append(turn)
@@ -87,7 +87,7 @@ class ChatEncoder(Encoder):
         if not kept:
             report.note(f"were dropped: the prompt alone fills --cutoff_len {limit}", record)
         elif any(any(sequence.loss_mask[limit:]) for sequence in sequences):
-            report.note_cut(f"were cut at --cutoff_len {limit}; a cut answer has no end token", record)
+            report.note_cut(f"were cut at --cutoff_len {limit}; a cut completion has no end token", record)
         return kept
 
 
@@ -127,5 +127,5 @@ def _completions(chat: Chat, record: Record, report: Report) -> list[int]:
         not messages[index]["content"].strip() and "tool_calls" not in messages[index]
         for index in completions
     ):
-        report.note("have an empty answer, which teaches the model to say nothing", record)
+        report.note("have an empty completion, which teaches the model to say nothing", record)
     return completions

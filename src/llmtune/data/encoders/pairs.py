@@ -39,9 +39,9 @@ class PairEncoder(Encoder):
         different = [(a, b) for a, b in ranking.pairs if whole[a].ids != whole[b].ids]
         pairs = [(cut[a], cut[b]) for a, b in different if cut[a].ids != cut[b].ids]
         if not ranking.pairs:
-            report.note("were dropped: all their answers have one score", record)
+            report.note("were dropped: all their completions have one score", record)
         if len(different) < len(ranking.pairs):
-            report.note("have a pair of identical answers, which was dropped", record)
+            report.note("have a pair of identical completions, which was dropped", record)
         if len(pairs) < len(different):
             report.note(f"have a pair that is identical up to --cutoff_len {limit}, and was dropped", record)
         if not pairs:
