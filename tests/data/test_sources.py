@@ -141,6 +141,11 @@ def test_bad_files_name_the_place(name, content, error, tmp_path):
         read(tmp_path / name)
 
 
+def test_an_object_indented_by_hand_is_not_taken_for_json_lines(tmp_path):
+    (tmp_path / "a.json").write_text('{"messages": [\n  {"role": "user", "content": "Hi"}\n]}\n' * 2)
+    assert read(tmp_path / "a.json") == [{"messages": [{"role": "user", "content": "Hi"}]}] * 2
+
+
 def test_a_misspelt_file_gets_a_suggestion(tmp_path):
     write_records(tmp_path / "chats.jsonl", RECORDS)
     with pytest.raises(UsageError, match=r"Did you mean .*chats\.jsonl"):

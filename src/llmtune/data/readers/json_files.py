@@ -32,11 +32,21 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
     opening = file.read(_BLOCK).lstrip()
     file.seek(0)
     first_line, _, rest = opening.partition("\n")
-    # If the second line starts like the first, the first is a broken record of JSON Lines.
-    is_indented = first_line.rstrip().endswith(("{", "[", ",")) and rest.lstrip()[:2] != opening[:2]
+    # If the second line starts like the first, the first may be a broken record of JSON Lines.
+    is_indented = first_line.rstrip().endswith(("{", "[", ",")) and (
+        rest.lstrip()[:2] != opening[:2] or _starts_with_value(opening)
+    )
     read = _read_values if opening.startswith("[") or is_indented else _read_lines
     for record in read(file, name):
         yield from _split_data_frame(record)
+
+
+def _starts_with_value(text: str) -> bool:
+    try:
+        DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
