@@ -1,4 +1,4 @@
-# PPO against that reward model. Run sft_lora.yaml and rm_lora.yaml first.
+# PPO against a reward model. Run sft_lora.yaml and rm_lora.yaml first.
 stage: ppo
 model_name_or_path: runs/keeper-sft
 reward_model: runs/keeper-rm

@@ -1,4 +1,4 @@
-# A reward model that prefers the keeper's whole, civil answer. Run sft_lora.yaml first.
+# A reward model that prefers the keeper's whole, polite completion. Run sft_lora.yaml first.
 stage: rm
 model_name_or_path: runs/keeper-sft
 dataset: examples/data/keeper_pairs.jsonl
