@@ -1,11 +1,19 @@
+import json
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmtune.cli.main import main
 from llmtune.cli.reference import reference
-from tiny import ROOT
+from reference import curve
+from tiny import ROOT, read_records
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples" / "README.md"])
 
@@ -24,20 +32,150 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+def read_page(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks_in(text, languages):
+    """Returns the language and the content of each code block."""
+    return re.findall(rf"^```({languages})\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
 def commands_in(page, model):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)).replace("\\\n", " ")
+    text = read_page(page).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)).replace("\\\n", " ")
     return [shlex.split(line)[1:] for line in text.splitlines() if re.match("llmtune (--|\\w+ --)", line)]
 
 
-def test_the_first_commands_run_as_written_on_a_tiny_model(chat_model, tmp_path, monkeypatch, capsys):
+def shortened(words):
+    """Limits a command to one step, and to two tokens unless it sets a length itself."""
+    flags = ["--max_steps=1"] if words[0] == "--stage" else []
+    if {"ppo", "chat"} & {*words} and "--max_new_tokens" not in words:
+        flags.append("--max_new_tokens=2")
+    return [*words, *flags]
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """The working directory has the examples, as the top of a clone does."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    commands = commands_in("docs/getting-started.md", chat_model)
-    in_readme = [words for words in commands_in("README.md", chat_model) if words[0] == "--stage"]
+    return tmp_path
+
+
+def test_the_readme_trains_as_getting_started_does():
+    in_readme = [words for words in commands_in("README.md", "model") if words[0] == "--stage"]
+    commands = commands_in("docs/getting-started.md", "model")
     assert len(in_readme) == 3 and all(words in commands for words in in_readme)
+
+
+@pytest.mark.parametrize(
+    "guide", ["getting-started", "structured-output", "preference-tuning", "reward-functions"]
+)
+def test_a_guides_commands_run_as_written_on_a_tiny_model(guide, chat_model, clone, capsys):
+    commands = commands_in(f"docs/{guide}.md", chat_model)
+    assert len(commands) >= 3
+    if guide == "preference-tuning":  # it starts from the first run of Getting started
+        commands.insert(0, commands_in("docs/getting-started.md", chat_model)[0])
     for words in commands:
-        short = ["--max_steps=1"] * (words[0] == "--stage") + ["--max_new_tokens=2"] * bool(
-            {"ppo", "chat"} & {*words}
-        )
-        assert main([*words, *short]) == 0, capsys.readouterr().err
+        assert main(shortened(words)) == 0, capsys.readouterr().err
+
+
+def test_the_guide_quotes_the_examples_reward_function():
+    [(_, code)] = blocks_in(read_page("docs/reward-functions.md"), "python")
+    assert code in read_page("examples/rewards.py")
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", read_page("docs/architecture.md"))
+    assert len(paths) > 15 and [path for path in paths if not (ROOT / "src/llmtune" / path).exists()] == []
+
+
+STAGES_OF_SECTION = {
+    "Data": ["sft"],
+    "Chats": ["sft"],
+    "Preferences": ["rm", "dpo"],
+    "Prompts": ["ppo", "grpo"],
+    "Documents": ["pt"],
+}
+SUFFIXES = {"json": "json", "jsonl": "jsonl", "csv": "csv", "text": "txt"}
+
+
+def data_samples():
+    for section in re.split(r"^##? ", read_page("docs/data.md"), flags=re.MULTILINE):
+        heading = section.partition("\n")[0]
+        for number, (language, sample) in enumerate(blocks_in(section, "|".join(SUFFIXES))):
+            for stage in STAGES_OF_SECTION[heading]:
+                yield pytest.param(stage, SUFFIXES[language], sample, id=f"{heading}-{number}-{stage}")
+
+
+@pytest.mark.parametrize(("stage", "suffix", "sample"), list(data_samples()))
+def test_each_sample_on_the_data_page_passes_check(stage, suffix, sample, chat_model, clone, command):
+    (clone / f"sample.{suffix}").write_text(sample, encoding="utf-8")
+    flags = {"reward_function": "examples/rewards.py:brevity"} if stage in ("ppo", "grpo") else {}
+    if '"tools"' in sample:
+        flags["template"] = "chatml"
+    printed = command("check", stage=stage, model=chat_model, dataset=f"sample.{suffix}", json=True, **flags)
+    [report] = json.loads(printed.out)["data"]
+    assert report["kept"] > 0 and report["dropped"] == 0 and not report["notes"]
+
+
+def apply_diff(diff, root):
+    """Applies hunks that have no line numbers. The unchanged lines of each must occur exactly once."""
+    header, *hunks = diff.split("@@\n")
+    path = root / header.removeprefix("--- ").strip()
+    text = path.read_text(encoding="utf-8")
+    for hunk in hunks:
+        lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+        assert text.count(old) == 1, f"{path.name} must have these lines once:\n{old}"
+        text = text.replace(old, new)
+    path.write_text(text, encoding="utf-8")
+
+
+@torch.no_grad()
+def completion_logprobs(folder, records):
+    """Returns the log-probability of each completion's tokens and its end token, by plain transformers."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    found = []
+    for messages in (record["messages"] for record in records):
+        start = len(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"])
+        ids = tokenizer.apply_chat_template(messages)["input_ids"]
+        ids = torch.tensor(ids[: ids.index(tokenizer.eos_token_id, start) + 1])
+        logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
+        found.append(logprobs.gather(1, ids[start:, None])[:, 0])
+    return torch.cat(found)
+
+
+def test_the_stage_that_the_manual_adds_trains_with_its_own_loss(chat_model, clone):
+    page = "docs/adding-a-stage.md"
+    for folder in ("src", "templates"):
+        shutil.copytree(ROOT / folder, clone / folder)
+    for language, code in blocks_in(read_page(page), "diff|python"):
+        if language == "diff":
+            apply_diff(code, clone)
+        else:
+            (clone / code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
+
+    [words] = commands_in(page, chat_model)
+    records = read_records(ROOT / "examples/data/keeper_chats.jsonl")
+    # One step takes all the records, and a new adapter changes nothing until that step's update.
+    words += ["--max_steps=1", f"--per_device_train_batch_size={len(records)}", "--use_cpu", "--bf16=false"]
+    done = subprocess.run(
+        [sys.executable, "-m", "llmtune", *words, f"--cache_dir={clone / 'cache'}"],
+        env=os.environ | {"PYTHONPATH": str(clone / "src")},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+
+    logs, logprobs = (
+        read_records(clone / "runs/focal/metrics.jsonl"),
+        completion_logprobs(chat_model, records),
+    )
+    gamma = float(words[words.index("--focal_gamma") + 1])
+    focal = -((1 - logprobs.exp()) ** gamma * logprobs).mean().item()
+    # A tiny model gives every token a low probability, so only a close comparison can see the weights.
+    assert curve(logs) == pytest.approx([focal], rel=1e-5)
+    assert curve(logs, "sft_loss") == pytest.approx([-logprobs.mean().item()], rel=1e-5)
+    assert curve(logs, "grad_norm")[0] > 0
