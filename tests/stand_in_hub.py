@@ -28,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
             asked = json.loads(body)
             name = f"{asked['organization'] or 'me'}/{asked['name']}"
             hub.files.setdefault(name, {})
-            hub.private[name] = asked.get("visibility") == "private"
+            hub.private[name] = asked.get("visibility") == "private" or bool(asked.get("private"))
             return self.answer({"url": f"{hub.url}/{name}"})
         name, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
         if action == "preupload":

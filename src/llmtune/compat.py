@@ -6,21 +6,27 @@ ruff's SLF001 keeps private attributes out of the other modules. Two further use
 - `distributed/engine.py` sets `found_inf` on torch's fused optimizer, as torch's own gradient scaler does.
 """
 
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MethodType
 from typing import Any
 
 import jinja2
 import torch
+from tokenizers import Tokenizer, decoders, normalizers
 from transformers import (
     GenerationConfig,
+    LlamaForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     TrainingArguments,
 )
+from transformers.convert_slow_tokenizer import SpmConverter, generate_merges
 from transformers.utils import cached_file, chat_template_utils
+
+from llmtune.errors import UsageError
 
 
 def enable_activation_checkpointing(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
@@ -34,6 +40,50 @@ def enable_activation_checkpointing(model: PreTrainedModel, options: Mapping[str
 def sanitizes_control_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Older releases of transformers have no such switch."""
     return getattr(tokenizer, "sanitize_control_tokens", False)
+
+
+def cache_keyword(cache: Any) -> dict[str, Any]:
+    """Returns the keyword that gives a model its key-value cache, which older releases name otherwise."""
+    return {"cache" if _takes(LlamaForCausalLM.forward, "cache") else "past_key_values": cache}
+
+
+def forget_stored_format(model: PreTrainedModel) -> None:
+    """Keeps older releases from saving dequantized weights under the names of the quantized ones."""
+    vars(model).pop("_weight_conversions", None)
+
+
+def settle_dequantized(model: PreTrainedModel, weights: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
+    """Older releases dequantize MXFP4 weights to bf16, whatever type is asked for."""
+    forget_stored_format(model)
+    for weight in weights:
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
+
+
+def tokenizer_from_sentencepiece(
+    proto: Any, vocabulary: dict[str, int] | list[tuple[str, float]]
+) -> Tokenizer:
+    """Older releases leave out BPE's merges and the space that SentencePiece puts before a text."""
+    build, spec = SpmConverter.build_tokenizer_from_spm_proto, proto.normalizer_spec
+    if _takes(build, "legacy"):
+        return build(proto, vocabulary)
+    if spec.remove_extra_whitespaces or any(piece.type == piece.USER_DEFINED for piece in proto.pieces):
+        raise UsageError("This SentencePiece model needs a newer transformers: pip install -U transformers")
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+    tokenizer = build(
+        proto, vocabulary, generate_merges(vocabulary, scores) if isinstance(vocabulary, dict) else None
+    )
+    if spec.add_dummy_prefix:
+        tokenizer.normalizer = normalizers.Sequence([tokenizer.normalizer, normalizers.Prepend("▁")])
+        tokenizer.decoder = decoders.Sequence(
+            [tokenizer.decoder, decoders.Fuse(), decoders.Strip(" ", left=1)]
+        )
+    return tokenizer
+
+
+@functools.cache
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:

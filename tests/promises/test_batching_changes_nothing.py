@@ -43,7 +43,8 @@ def test_every_label_weighs_the_same(size, accumulation, ranks, train, launch, d
 def test_a_division_keeps_the_trajectory(family, division, train, tmp_path):
     flags = {"model_name_or_path": save_model(tmp_path / "model", family), "dataset": CHATS[:7], **SGD}
     whole, divided = train(**flags), train(**flags | division)
-    assert divided.model.is_activation_checkpointing == ("activation_checkpointing" in division)
+    is_checkpointed = any(getattr(each, "gradient_checkpointing", False) for each in divided.model.modules())
+    assert is_checkpointed == ("activation_checkpointing" in division)
     for name in ("loss", "grad_norm", "token_accuracy"):
         assert curve(divided.history, name) == pytest.approx(curve(whole.history, name), abs=1e-4)
     torch.testing.assert_close(saved_weights(divided.output_dir), saved_weights(whole.output_dir))

@@ -155,7 +155,8 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
             kept[kind] += 1
     print(len(published), len(names), kept)
     assert kept["single turn"] == kept["several turns"] >= len(names) - 5
-    assert min(kept.values()) > len(names) / 3
+    is_todays_collection = len(published) > 100  # an older trl has fewer templates that reason
+    assert min(kept.values()) > len(names) / (3 if is_todays_collection else 4)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -23,6 +23,7 @@ def test_what_a_run_holds(train):
         "chat_template.jinja",
         "checkpoint-2",
         "generation_config.json",
+        "metrics.jsonl",
         "llmtune.yaml",
         "report.html",
         "samples.txt",

@@ -13,8 +13,8 @@ from transformers import TrainerCallback, TrainerState
 
 from llmtune.config.yaml_files import MANIFEST
 from llmtune.runs import charts
-from llmtune.runs.html_report import PairScores, Report
 from llmtune.runs.directory import RunDirectory
+from llmtune.runs.html_report import PairScores, Report
 from reference import curve
 from tiny import PAIRS, chat, read_records, write_records
 

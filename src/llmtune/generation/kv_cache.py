@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from llmtune import compat
 from llmtune.data.batches import AttentionPlan, MicroBatch, group_for_packing, pack
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.kernels.fused import compute_type
@@ -59,7 +60,9 @@ class KVCache:
             return hidden[0]
 
         with lm.get_output_embeddings().register_forward_pre_hook(at_last_tokens):
-            logits = lm(**self._scorer.inputs(batch), use_cache=True, cache=self._store).logits[0]
+            logits = lm(
+                **self._scorer.inputs(batch), use_cache=True, **compat.cache_keyword(self._store)
+            ).logits[0]
         self._store.used += batch.input_ids.numel()
         return hidden[0][0].to(batch.ends.device), logits
 

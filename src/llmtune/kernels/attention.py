@@ -154,7 +154,7 @@ def _by_segment(attend: Run) -> Run:
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
     attend = partial(scaled_dot_product_attention, dropout_p=variant.dropout, scale=variant.scale)
-    if queries == 1 and key.shape[1] and keys <= (variant.window or keys):
+    if queries == 1 and keys <= (variant.window or keys):
         # A lone query sees every key, so the heads that share those can stand in for queries.
         grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
         return attend(grouped, key, value).reshape(*query.shape[:3], -1)

@@ -92,9 +92,11 @@ def _by_halves(
     halves = zip(
         *(states.tensor_split(2, dim=1) for states in (query, key, value)), plans, sinks, strict=True
     )
-    return torch.cat(
-        [kernel.run(q, k, v, plan, replace(variant, sinks=own)) for q, k, v, plan, own in halves], dim=1
-    )
+    # With a single head, one half is empty, and that crashes some kernels.
+    outputs = [
+        kernel.run(q, k, v, plan, replace(variant, sinks=own)) for q, k, v, plan, own in halves if q.shape[1]
+    ]
+    return torch.cat(outputs, dim=1)
 
 
 AttentionInterface.register(NAME, packed_attention)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationMixin, Mxfp4Config, PreTrainedModel
 
+from llmtune import compat
 from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of
@@ -73,6 +74,8 @@ def load_base(
     finally:
         report.removeFilter(_is_no_report)
     _require_whole(model, loading, supplied, name)
+    if source.is_mxfp4:
+        compat.settle_dequantized(model, fused_experts(model).values(), settings["dtype"])
     avoid_repacking(model)
     _use_stock_generate(model)
     placement.settle(model)

@@ -11,6 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_bitsandbytes_available
 
+from llmtune import compat
 from llmtune.errors import UsageError
 from llmtune.models.experts import expert_sizes
 
@@ -128,6 +129,7 @@ def dequantize(model: PreTrainedModel) -> None:
             "Only weights that bitsandbytes quantized can be merged into. Give the unquantized model as "
             "--model_name_or_path, and the run as --adapter_name_or_path."
         ) from None
+    compat.forget_stored_format(model)
     for name in transposed:  # transformers leaves these as linear layers, which would be saved wrong
         linear = model.get_submodule(name)
         layer = Conv1D(linear.out_features, linear.in_features)

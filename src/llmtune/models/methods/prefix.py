@@ -9,6 +9,7 @@ from peft.tuners.cartridge.utils import prompt_embeddings_from_past_key_values
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from llmtune import compat
 from llmtune.config.tuning_options import TuningConfig
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError, first_line
@@ -86,7 +87,7 @@ def _read_in(model: PreTrainedModel, ids: Sequence[int], length: int) -> Tensor:
     cache = DynamicCache()  # with no config, so that no window cuts it
     try:
         with runnable(model):
-            model(input_ids=inputs, cache=cache, use_cache=True)
+            model(input_ids=inputs, use_cache=True, **compat.cache_keyword(cache))
         return prompt_embeddings_from_past_key_values(cache, num_virtual_tokens=length)
     except (ValueError, TypeError, IndexError) as error:
         raise UsageError(f"This model cannot take a prefix: {first_line(error)}") from None

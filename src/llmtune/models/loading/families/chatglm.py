@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from google.protobuf.message import DecodeError
 from tokenizers import processors
 from transformers import GenerationConfig, GlmConfig, PreTrainedTokenizerBase, TokenizersBackend
-from transformers.convert_slow_tokenizer import SpmConverter, import_protobuf
+from transformers.convert_slow_tokenizer import import_protobuf
 
+from llmtune import compat
 from llmtune.config.model_options import ModelOptions
 from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
@@ -84,7 +85,7 @@ class ChatGlm(Family):
             raise UsageError(f"{file} is not a SentencePiece model. Was it downloaded whole?") from None
         is_bpe, pieces = model.trainer_spec.model_type == _SENTENCEPIECE_BPE, model.pieces
         ids = {each.piece: index for index, each in enumerate(pieces)}
-        backend = SpmConverter.build_tokenizer_from_spm_proto(
+        backend = compat.tokenizer_from_sentencepiece(
             model, ids if is_bpe else [(each.piece, each.score) for each in pieces]
         )
         added = _COMMANDS + _ROLES if self.version == 3 else _COMMANDS
