@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llmtune import collector
 from llmtune.callbacks import Callback
 from llmtune.result import TrainResult
 
@@ -22,7 +21,7 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
     `eval_dataset` also take objects in memory. A mistake in any of them raises `UsageError`.
     """
     # Imported late, so that `import llmtune` and `llmtune --help` do not wait for torch.
-    with _collector_paused():
+    with collector.paused():
         from llmtune.config.parse import parse_settings
         from llmtune.stages import dispatch
         from llmtune.training import terminal
@@ -42,15 +41,3 @@ def export(**settings: Any) -> Path:
 
     with terminal.showing_notices():
         return run(parse_export_settings(settings))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses garbage collection, which takes a tenth of the time to import torch and finds little."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

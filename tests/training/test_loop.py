@@ -227,7 +227,7 @@ def test_a_checkpoint_holds_a_rollout_as_tensors(ppo):
 def test_the_callers_process_and_tokenizer_are_left_as_they_were(train, monkeypatch, tmp_path):
     (tmp_path / "beside_the_reward.py").write_text("SCORE = 1.0")
     (tmp_path / "reward.py").write_text(
-        "def score(completions):\n    from beside_the_reward import SCORE\n    return [SCORE] * len(completions)"
+        "def score(prompts):\n    from beside_the_reward import SCORE\n    return [SCORE] * len(prompts)"
     )
     monkeypatch.setattr(sys, "argv", ["program", "--token", "sesame-of-the-caller"])
     tokenizer = make_tokenizer()

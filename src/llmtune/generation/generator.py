@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from llmtune.models.scorer import Scorer, Scores
 
 logger = logging.getLogger(__name__)
 
-_PROBE_PROMPTS = ([*range(5, 17)], [7, 6], [*range(5, 15), 4])
 _TOKENS_WORTH_A_GRAPH = 16
 
 
@@ -36,6 +35,7 @@ class Generator:
     decoding: Decoding
     batch_size: int
     longest: int | None = None  # tokens of a prompt and completion together; by default the model's limit
+    _probes: list[list[int]] = field(default_factory=list, init=False)  # prompts to compare fast paths on
 
     def generate(
         self,
@@ -73,6 +73,10 @@ class Generator:
         ]
         waiting = [each for each in completions if each.is_open]
         waiting.sort(key=lambda each: (len(each.prompt), each.prompt))
+        if waiting and not self._probes:
+            # They are real text, because on rare tokens bf16's rounding grows until it looks like a fault.
+            text = list(itertools.islice(itertools.cycle(waiting[-1].prompt), 12))
+            self._probes = [text, text[4:6], [*text[:10], text[3]]]
         self.scorer.eval()
         with self.scorer.autocast():
             for start in range(0, len(waiting), self.batch_size):
@@ -188,20 +192,20 @@ class Generator:
 
     def _check_packing(self) -> None:
         with self.scorer.fast_paths():
-            cache = KVCache(self.scorer, [ids[:-1] for ids in _PROBE_PROMPTS], new_tokens=1, budget=64)
-            cache.add(torch.tensor([ids[-1] for ids in _PROBE_PROMPTS]))
-        self._compare(_PROBE_PROMPTS, cache.logits)
+            cache = KVCache(self.scorer, [ids[:-1] for ids in self._probes], new_tokens=1, budget=64)
+            cache.add(torch.tensor([ids[-1] for ids in self._probes]))
+        self._compare(self._probes, cache.logits)
 
     def _check_replay(self) -> None:
-        further = torch.arange(3 * len(_PROBE_PROMPTS)).view(3, -1)
+        further = torch.tensor(self._probes[0][3:]).view(3, len(self._probes))
         with self.scorer.fast_paths():
-            cache = ReplayedCache(self.scorer, _PROBE_PROMPTS, new_tokens=len(further), budget=64)
+            cache = ReplayedCache(self.scorer, self._probes, new_tokens=len(further), budget=64)
             with never_waiting(self.scorer.placement.device):
                 cache.add(further[0])
             for tokens in further[1:]:
                 cache.add(tokens)
         self._compare(
-            [ids + own for ids, own in zip(_PROBE_PROMPTS, further.T.tolist(), strict=True)], cache.logits
+            [ids + own for ids, own in zip(self._probes, further.T.tolist(), strict=True)], cache.logits
         )
 
     def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:

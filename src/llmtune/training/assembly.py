@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerState, set_seed
 
+from llmtune import collector
 from llmtune.callbacks import ParameterCounts
 from llmtune.errors import UsageError
 from llmtune.kernels import liger
@@ -34,6 +35,7 @@ class Assembly:
     chosen: dict[str, Any]  # the settings that were decided on the way
 
 
+@collector.paused()
 def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assembly:
     args, flags, method, shares = plan.args, plan.launch.flags, plan.tuning.method, plan.launch.shares
     set_seed(args.seed)  # new weights are random

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _CPU_TOKENS, _GPU_TOKENS = 512, 16384
 _GPU_NUMBERS = 2**24  # in a micro-batch's hidden states, so a wide model needs fewer tokens
 _FEWEST_GPU_TOKENS = 4096
-_QUANTIZED_TOKENS = 2048  # every micro-batch pays for unpacking all the weights, twice
+_QUANTIZED_TOKENS = 1024  # each micro-batch dequantizes all the weights twice, and more would cost memory
 # The general estimate is rough, and allocators fragment. On the lean path it counts the very tensors.
 _USABLE_SHARE, _LEAN_SHARE = 0.6, 0.85
 _GPU_WORKSPACE = 500_000_000  # a slice of logits, an unpacked weight, and cuBLAS

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
+from llmtune import collector
 from llmtune.config.options import Config
 from llmtune.data.batches import pack
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
@@ -35,7 +36,8 @@ _EXAMPLES_COMPARED = 16
 def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan":
     config, args = launch.config, launch.args
     events.status("loading")
-    source = open_model(config.for_loader())
+    with collector.paused():
+        source = open_model(config.for_loader())
     tuning = Tuning(source, config.for_tuning())
     taken = tuning.method.prefix_length
     context = Context(
