@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmtune.cli.main import main
-from llmtune.cli.reference import reference
+from llmtune.cli.options_page import reference
 from reference import curve
 from tiny import ROOT, read_records
 

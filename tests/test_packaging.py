@@ -26,7 +26,9 @@ def wheel(folder):
 
 def git_url(folder):
     """A repository of the working tree, so that changes are tested before they are committed."""
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "*.safetensors"))
+    shutil.copytree(
+        ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv", "build", ".*_cache", "*.safetensors")
+    )
     for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t"]):
         run("git", *words, cwd=folder)
     return f"git+{folder.as_uri()}"

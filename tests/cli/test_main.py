@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from llmtune.cli.arguments import read_arguments
+from llmtune.cli.argv import read_arguments
 from llmtune.cli.main import main
 from llmtune.config.parse import OWN_NAMES
 from llmtune.config.spellings import translate

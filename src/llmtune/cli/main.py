@@ -10,7 +10,7 @@ from typing import Any
 
 from llmtune import api
 from llmtune.cli import commands
-from llmtune.cli.arguments import read_arguments
+from llmtune.cli.argv import read_arguments
 from llmtune.cli.help import help_text
 from llmtune.config.requests import SPELLINGS
 from llmtune.errors import UsageError, is_lost_peer

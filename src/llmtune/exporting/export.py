@@ -10,8 +10,8 @@ from llmtune.config.command_options import ExportConfig
 from llmtune.config.model_options import LoaderConfig
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
-from llmtune.exporting.comparison import Difference
 from llmtune.exporting.merge import save_merged
+from llmtune.exporting.outputs import Difference
 from llmtune.exporting.trained import Trained
 from llmtune.exporting.verification import reloaded_outputs, require_close, require_tuning
 from llmtune.models.loading.lineage import Start

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError
-from llmtune.exporting.comparison import CHATS
+from llmtune.exporting.outputs import CHATS
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.adapters import merge_all
 from llmtune.models.loading.loader import load_base

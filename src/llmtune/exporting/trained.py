@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from llmtune.config.command_options import ExportConfig
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.distributed.precision import Precision
-from llmtune.exporting.comparison import CHATS, outputs, sample_ids
+from llmtune.exporting.outputs import CHATS, outputs, sample_ids
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.placement import Placement

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from llmtune import compat
 from llmtune.errors import UsageError
-from llmtune.exporting.comparison import CHATS, Difference, outputs, sample_ids
+from llmtune.exporting.outputs import CHATS, Difference, outputs, sample_ids
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.locations import Location, from_pretrained
 from llmtune.models.loading.rope import rope_of

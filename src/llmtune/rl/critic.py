@@ -14,7 +14,7 @@ from llmtune.models.methods.method import Method
 from llmtune.models.modules import has_prefix
 from llmtune.models.scorer import Scorer
 from llmtune.models.value_head import ValueHead, starting_value_head
-from llmtune.rl.rewards.model import RewardModel
+from llmtune.rl.rewards.reward_model import RewardModel
 from llmtune.rl.rewards.weighted import RewardSources
 from llmtune.training.stage import Context
 

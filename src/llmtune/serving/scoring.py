@@ -12,7 +12,7 @@ from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
-from llmtune.rl.rewards.model import RewardModel
+from llmtune.rl.rewards.reward_model import RewardModel
 from llmtune.rl.rewards.weighted import as_reward_models
 from llmtune.serving.inputs import Inputs
 from llmtune.serving.model import Model

@@ -17,7 +17,7 @@ from llmtune.models.value_head import MeanStd
 from llmtune.rl.rewards.base import Completion, LoadedModel, Reward
 from llmtune.rl.rewards.classifier import Classifier
 from llmtune.rl.rewards.function import RewardFunction
-from llmtune.rl.rewards.model import RewardModel
+from llmtune.rl.rewards.reward_model import RewardModel
 
 
 @dataclass(frozen=True)
