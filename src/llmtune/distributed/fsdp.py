@@ -63,6 +63,7 @@ class FsdpEngine(Engine[Model]):
         for layer in workload.layers:
             fully_shard(layer, reshard_after_forward=bool(self._plugin.reshard_after_forward), **options)
         fully_shard(self.model, **options)
+        self._plugin.auto_wrap_policy = None
         # A reference must round as the gathered weights do, or it would differ from the policy at step 0.
         frozen = (weight for model in workload.frozen for weight in model.parameters())
         cast(
