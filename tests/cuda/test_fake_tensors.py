@@ -61,6 +61,14 @@ def on_fake_gpu(scorer, kernel):
     return scorer
 
 
+def on_fake_host(example):
+    """A trajectory holds tensors, which start on the CPU."""
+    tensors = {name: each for name, each in vars(example).items() if torch.is_tensor(each)}
+    return replace(
+        example, **{name: torch.empty(each.shape, dtype=each.dtype) for name, each in tensors.items()}
+    )
+
+
 def in_bf16(scorer):
     twin = copy.deepcopy(scorer)
     cast((each for each in twin.parameters() if not each.requires_grad), torch.bfloat16)
@@ -92,6 +100,7 @@ def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatc
     train(stage=stage, max_steps=1, **flags.get(stage, online))
     (objective,), ((scorer, examples),) = objectives, seen
     with fake_mode(), on_fake_gpu(scorer, kernel).fast_paths():
+        examples = list(map(on_fake_host, examples))
         scores = scorer(batch := scorer.lay_out(examples))
         loss = objective.loss(scores, examples)
         sums = Pass.of(examples, batch, scores, loss, 1, loss.total).stacked_sums()
