@@ -3,9 +3,10 @@ BIN := .venv/bin
 # A GPU machine may have the libraries already, and no network to make a .venv with.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 SIZE ?= full
+KILLS ?= 100
 REPORT ?= build/gpu-report
 
-.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda test-oldest test-released gpu-report ppo-peer lint
+.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda test-oldest test-released soak gpu-report ppo-peer lint
 
 install: .venv/installed
 
@@ -35,7 +36,7 @@ build/oldest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)[";].*/\1==\2/p' pyproject.toml | grep -v hatchling > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt \
-		pytest pytest-xdist tiktoken --editable '.[deepspeed,quantization,tensorboard,wandb]'
+		hypothesis pytest pytest-xdist tiktoken --editable '.[deepspeed,quantization,tensorboard,wandb]'
 	touch $@
 
 test-oldest: build/oldest/installed
@@ -48,6 +49,9 @@ test-fake-cuda: build/oldest/installed
 
 test-released: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -m released
+
+soak: install
+	$(BIN)/python evaluation/soak.py --kills $(KILLS)
 
 gpu-report:
 	$(GPU_PYTHON) evaluation/gpu_report.py $(PARTS) --size $(SIZE) --out $(REPORT)

@@ -96,6 +96,7 @@ STAGES_OF_SECTION = {
     "Preferences": ["rm", "dpo"],
     "Prompts": ["ppo", "grpo"],
     "Documents": ["pt"],
+    "The loss mask": ["sft"],
 }
 SUFFIXES = {"json": "json", "jsonl": "jsonl", "csv": "csv", "text": "txt"}
 

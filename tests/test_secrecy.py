@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 from llmtune import UsageError
 from llmtune.cli.main import main
 from processes import as_flags, finish, start
+from tiny import CHATS, PAIRS, ROOT, TEMPLATE, write_records
 
 
 def test_no_token_reaches_the_output_the_run_or_a_tracker(settings, tmp_path, monkeypatch):
@@ -27,3 +30,38 @@ def test_an_error_that_quotes_a_key_hides_it(ppo, monkeypatch):
 def test_a_misplaced_hub_token_is_not_echoed(capsys):
     assert main(["hf_" + "x" * 34]) == 2
     assert "xxx" not in capsys.readouterr().err
+
+
+def test_no_secret_reaches_a_runs_files_or_its_export(train, export, monkeypatch, caplog):
+    monkeypatch.setenv("JUDGE_API_KEY", secret := 'sesame"é-1234')
+    flags = {"stage": "grpo", "max_new_tokens": 2, "reward_function": lambda prompts: range(len(prompts))}
+    flags |= {"run_name": "https://me:sesame@host.invalid/a", "system_prompt": f"Use {secret}."}
+    run = train(dataset=[{"prompt": f"Is it {secret}?"}], **flags).output_dir
+    files = [path for folder in (run, export(run)) for path in folder.rglob("*") if path.is_file()]
+    assert not [path for path in files if b"sesame" in path.read_bytes()]
+    assert "Is it ***?" in (run / "rollouts.jsonl").read_text() and "--system_prompt holds" in caplog.text
+
+
+def test_a_card_names_no_local_folder(ppo, export, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "our client").mkdir()
+    (folder / "chat.jinja").write_text(TEMPLATE)
+    write_records(folder / "asks.jsonl", CHATS)
+    flags = {"template": "our client/chat.jinja", "reward_function": f"{ROOT}/tests/first_token.py:reward"}
+    run = ppo(
+        dataset="./our client/asks.jsonl", eval_dataset=folder / "*.jsonl", max_steps=1, **flags
+    ).output_dir
+    for card in ((each / "README.md").read_text() for each in (run, export(run))):
+        assert "asks.jsonl" in card and "first_token.py:reward" in card
+        assert not [path for path in ("our client", tmp_path.parent, ROOT) if str(path) in card]
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o077, 0o600)])
+def test_every_file_follows_the_umask(umask, mode, train, export):
+    earlier = os.umask(umask)
+    try:
+        run = train(stage="rm", dataset=PAIRS).output_dir
+        files = [path for folder in (run, export(run)) for path in folder.rglob("*") if path.is_file()]
+    finally:
+        os.umask(earlier)
+    assert {path.stat().st_mode & 0o777 for path in files} == {mode}

@@ -3,8 +3,9 @@
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmtune.errors import UsageError, first_line
@@ -45,6 +46,7 @@ def staging(folder: Path, name: str) -> Path:
 def publish(staged: Path, target: Path) -> None:
     """Renames a file or folder to the target, once its data is on the disk."""
     for path in (*staged.rglob("*"), staged):
+        _follow_umask(path)
         _flush(path)
     if target.is_dir():
         remove(target)
@@ -63,6 +65,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path.replace(staging(path.parent, f"{path.name}.removed")))
     else:
         path.unlink()
+
+
+def _follow_umask(path: Path) -> None:
+    """safetensors writes through a private temporary file. A hard link keeps its original's mode."""
+    status = path.lstat()
+    if status.st_mode == stat.S_IFREG | 0o600 and status.st_nlink == 1:
+        os.umask(mask := os.umask(0o077))
+        with suppress(OSError):  # some file systems have no modes
+            path.chmod(0o666 & ~mask)
 
 
 def _flush(path: Path) -> None:

@@ -1,7 +1,8 @@
-"""Defines the one error that blames the input rather than the program."""
+"""Defines the errors that blame the input, or a signal, rather than the program."""
 
 import difflib
 import re
+import signal
 from collections.abc import Iterable
 
 from llmtune.secrecy import redact
@@ -12,6 +13,21 @@ class UsageError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
+
+
+class RewardError(UsageError):
+    """A reward failed. The weights are unharmed, so the run saves before it ends."""
+
+
+class Stopped(Exception):
+    """A signal ends the run."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+    def as_exit(self) -> BaseException:
+        """Returns what the signal would have done to the program."""
+        return KeyboardInterrupt() if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class TrainResult:
     """A run that was cancelled before training has no steps, metrics, model or tokenizer.
 
-    Under ZeRO-3 and FSDP there is no model either, because no process holds all of it.
+    Under ZeRO-3 and FSDP there is no model either, because no process holds all of it. Nor is there one
+    if the command only completed a final save that had been killed.
     """
 
     output_dir: Path

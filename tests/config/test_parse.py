@@ -1,6 +1,7 @@
 import pytest
 
 from llmtune import UsageError
+from llmtune.cli.argv import read_arguments
 from llmtune.config.parse import parse_settings
 
 
@@ -58,3 +59,61 @@ def test_other_spellings_are_translated(old, new):
 def test_mistakes_are_named(settings, error):
     with pytest.raises(UsageError, match=error):
         parse(**settings)
+
+
+def test_a_flag_given_twice_is_joined_or_refused():
+    words = [
+        "--model=m",
+        "--dataset",
+        "a,b",
+        "--dataset",
+        "c",
+        "--model=m",
+        "--report_to=wandb",
+        "--report_to=tensorboard",
+    ]
+    config = parse_settings(read_arguments([*words, "--eval_dataset", "x=d", "--eval-dataset", "y=e"]))
+    assert config.dataset == ["a", "b", "c"] and config.eval_dataset == {"x": "d", "y": "e"}
+    assert config.trainer["report_to"] == ["wandb", "tensorboard"]
+    for name in ("learning_rate", "system_prompt"):
+        with pytest.raises(UsageError, match=f"--{name} is given more than once"):
+            read_arguments([f"--{name}=1", f"--{name}=2"])
+
+
+@pytest.mark.parametrize("text", ["1.10", "007", "no", "12:30", "2024-01-01", "1_000"])
+def test_yaml_scalars_mean_what_they_say(text, tmp_path):
+    lines = [
+        "stage: DPO",
+        "finetuning_type: LoRA",
+        "model: m",
+        "num_train_epochs: 010",
+        "save_strategy: Epoch",
+    ]
+    lines += [f"default_system: {text}", f"run_name: {text}", f"dataset: [{text}]"]
+    (tmp_path / "a.yaml").write_text("\n".join(lines))
+    config = parse_settings(read_arguments([str(tmp_path / "a.yaml")]))
+    assert (config.stage, config.finetuning_type, config.trainer["num_train_epochs"]) == ("dpo", "lora", 10)
+    assert [config.system_prompt, config.trainer["run_name"], *config.dataset] == [text] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '{"a": %s}' % ("[" * 10**5)),
+        ("a.yaml", "a: " + "[" * 2000 + "]" * 2000),
+        ("a.yaml", "a: " + "[" * 150 + "]" * 150),
+        ("a.yaml", "a: &a [*a]"),
+        ("a.yaml", "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 50}]\n" for n in range(9))),
+    ],
+    ids=["json", "yaml", "parses", "cycle", "aliases"],
+)
+def test_a_deep_or_vast_config_is_refused(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=f"{name} .* which is the limit"):
+        read_arguments([str(tmp_path / name)])
+
+
+@pytest.mark.parametrize("name", ["chat_template_kwargs", "lr_scheduler_kwargs"])
+def test_deep_json_in_a_flag_is_refused(name):
+    with pytest.raises(UsageError, match="more than 100 deep"):
+        parse_settings({"model": "m", "dataset": "d", name: '{"a": %s}' % ("[" * 10**5)})

@@ -1,7 +1,6 @@
 import pytest
 
 from llmtune import UsageError
-from llmtune.data.encoders import documents
 from tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -25,7 +24,7 @@ def test_blocks_hold_all_of_the_text(length, add_eos_token, dump):
 
 
 def test_a_long_text_file_is_one_document_although_it_is_read_in_pieces(dump, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 10)
+    monkeypatch.setattr("llmtune.data.readers.text_files.PIECE_CHARACTERS", 10)
     text = "\n".join(TEXTS) + "\n\n  indented\nend"
     (tmp_path / "book.txt").write_text(text)
     (line,) = dump(tmp_path / "book.txt", stage="pt")
@@ -35,5 +34,16 @@ def test_a_long_text_file_is_one_document_although_it_is_read_in_pieces(dump, tm
 def test_the_text_column_can_be_named(dump, train):
     rows = [{"body": text, "id": 1} for text in TEXTS]
     assert dump(rows, stage="pt", text_column="body") == dump(ROWS, stage="pt")
-    with pytest.raises(UsageError, match=r"only body, id\. Name the one .* --text_column"):
+    with pytest.raises(UsageError, match=r"are: body, id\.\nName it with --text_column"):
         train(stage="pt", dataset=rows)
+
+
+def test_a_text_file_in_pieces_is_still_one_record(dump, tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"Fog on {name}.\nRain later.\n\nWind, and more of it." * 9)
+    flags = {"dataset": tmp_path / "*.txt", "stage": "pt", "cutoff_len": 16}
+    whole, first = dump(**flags), dump(max_samples=1, **flags)
+    monkeypatch.setattr("llmtune.data.readers.text_files.PIECE_CHARACTERS", 5)
+    monkeypatch.setattr("llmtune.data.readers.text_files._LONGEST_PIECE", 25)
+    assert dump(overwrite_cache=True, preprocessing_num_workers=2, **flags) == whole
+    assert dump(overwrite_cache=True, max_samples=1, **flags) == first != whole

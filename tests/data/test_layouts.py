@@ -74,7 +74,7 @@ def test_a_tool_result_is_data_unless_it_has_typed_parts():
 @pytest.mark.parametrize(
     ("row", "error"),
     [
-        ({"title": "a", "body": "b"}, "no known layout has the columns title, body"),
+        ({"title": "a", "body": "b"}, "no known layout"),
         ({"instruction": "a"}, "no completion"),
         ({"messages": []}, "has no messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, r"messages\[0\] has the role 'wizard'"),

@@ -48,7 +48,7 @@ def test_named_columns_beat_the_usual_ones(dump, capsys):
         (
             {"a": "1", "b": "2"},
             {},
-            "has the columns a, b.\nName them with --prompt_column and --response_column",
+            "The columns are: a, b.\nName them with --prompt_column and --response_column",
         ),
         ({"prompt": "1", "output": "2", "doc": "3"}, {"context_column": "docs"}, "Did you mean doc"),
         (CHATS[0] | {"doc": "3"}, {"context_column": "doc"}, "--context_column has no effect"),
@@ -115,7 +115,14 @@ def test_a_long_answer_is_cut_and_gets_no_end_token(dump, caplog):
 def test_bad_records_stop_the_run_or_are_listed(workers, dump, train, tmp_path, caplog):
     good = [json.dumps(row) for row in CHATS * 40]
     (path := tmp_path / "bad.jsonl").write_text(
-        "\n".join([*good[:300], "{oops", '{"prompt": "Q", "output": {}}', *good[300:]])
+        "\n".join(
+            [
+                *good[:300],
+                "{oops",
+                '{"prompt": "Q", "output": {"role": "wizard", "content": "A"}}',
+                *good[300:],
+            ]
+        )
     )
     with pytest.raises(UsageError, match=r"bad.jsonl, line 301, column 2: not valid JSON.*\n--skip_bad_rows"):
         train(dataset=path, preprocessing_num_workers=workers)
@@ -265,7 +272,7 @@ def test_a_null_cell_is_not_filled_from_another_column(dump, train, tmp_path, ca
     table = datasets.Dataset.from_list([{"id": "one", "text": "Fog."}, {"id": "two", "text": None}])
     table.to_parquet(path := tmp_path / "rows.parquet")
     assert texts(dump(path, stage="pt")) == [f"<s>Fog.{END}"] and "they have no text" in caplog.text
-    with pytest.raises(UsageError, match="record 2: there is no column 'text'"):
+    with pytest.raises(UsageError, match=r"record 2: .*The columns are: id\. There is no 'text'"):
         train(dataset=[{"text": "Fog."}, {"id": "two"}], stage="pt")
     rows = datasets.Dataset.from_list(
         [{"prompt": "Q", "good": good, "output": "Bad"} for good in ("A", None)]

@@ -6,7 +6,7 @@ from llmtune.data.formats.preferences import read_ranking
 from tiny import END, EOS, ROOT, chat, make_tokenizer
 
 TOKENIZER = make_tokenizer()
-REWARD = f"{ROOT}/examples/rewards.py:brevity"
+REWARD = f"{ROOT}/tests/first_token.py:reward"
 GOOD, BAD = (chat("Sum:\n2 and 2", answer)["messages"] for answer in ("4", "5"))
 PAIR_LAYOUTS = [
     {"prompt": "Sum:\n2 and 2", "chosen": "4", "rejected": 5},
@@ -56,7 +56,7 @@ def test_a_ranked_list_gives_every_pair_but_ties():
 @pytest.mark.parametrize(
     ("row", "error"),
     [
-        ({"prompt": "a", "chosen": "b"}, "needs chosen and rejected.*This one has: prompt, chosen"),
+        ({"prompt": "a", "chosen": "b"}, "needs a better and a worse completion.*--rejected_column"),
         ({"prompt": "a", "responses": ["b"]}, "at least two completions"),
         ({"prompt": "a", "responses": ["b", "c"], "scores": [1]}, "2 completions but 1 scores"),
         (

@@ -1,10 +1,14 @@
 import csv
+import datetime
+import functools
 import gzip
+import io
 import json
 import random
 import tracemalloc
 
 import datasets
+import openpyxl
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -12,7 +16,7 @@ import pytest
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
-from llmtune.data.readers import json_files
+from llmtune.data.readers import json_files, tables, text_files
 from llmtune.data.readers.data_files import Reading, read_file
 from llmtune.data.readers.sources import open_source
 from tiny import write_records
@@ -131,7 +135,8 @@ def test_a_hub_name_gives_the_split_for_its_purpose(monkeypatch, tmp_path):
         ("a.csv", b'a,b\n1,2\n3,"4\n', "line 3: broken quoting"),
         ("a.csv", b"a,a\n1,2\n", "names a column twice"),
         ("a.parquet", b"not parquet", "Cannot read"),
-        ("a.xlsx", b"", "unknown kind of file"),
+        ("a.xlsx", b"", "Cannot read"),
+        ("a.docx", b"", "unknown kind of file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -221,7 +226,9 @@ def test_every_line_left_out_above_the_header_is_named(tmp_path):
 def test_rows_joined_by_stray_quotes_are_reported(cell, is_suspect, tmp_path):
     (tmp_path / "a.csv").write_text(f"a,b\nx,{cell}\n")
     (record,) = read_file(tmp_path / "a.csv", False, Reading())
-    assert record.where.endswith("line 2") and record.fields["b"] == cell.strip('"')
+    assert record.where.endswith("lines 2 to 4" if is_suspect else "line 2") and record.fields[
+        "b"
+    ] == cell.strip('"')
     assert ("stray quote" in (record.remark or "")) == is_suspect
 
 
@@ -258,3 +265,87 @@ def test_only_a_byte_order_mark_overrides_the_named_encoding(saved, named, tmp_p
 def test_any_number_of_empty_rows_may_precede_the_header(empty, tmp_path):
     (tmp_path / "a.csv").write_text("\n" + empty * 30 + "a,b\n1,2\n")
     assert read(tmp_path / "a.csv") == [{"a": "1", "b": "2"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("body\nFirst.\nSecond.\ntext\nFourth.\n", 4),
+        ("body\n\nFirst.\n\ntext\n\nThird.\n", 3),
+        ("ticket,team\nprompt,answer\nLate,post\n", 2),
+        ('ticket,team\n"See:\n| input | output |\n| a | b |",post\nLate,post\n', 2),
+        ("Tickets, as of March\nprompt,answer\nLate,post\n", 1),
+        ("From:,Ann\nOn:,Monday\n\nprompt,answer\nLate,post\n", 1),
+    ],
+)
+def test_only_titles_give_way_to_a_header(text, count, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    assert len(read(tmp_path / "a.csv")) == count
+
+
+def test_a_column_without_a_header_does_not_lose_its_first_record(tmp_path):
+    (tmp_path / "a.csv").write_text("The lamp was lit.\nFog came in.\n")
+    with pytest.raises(UsageError, match=r"line 1: the header would be 'The lamp was lit\.'"):
+        read(tmp_path / "a.csv", stage="pt")
+
+
+def test_a_workbook_gives_its_cells_as_text_and_names_what_it_leaves(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [
+        ["Tickets"],
+        [],
+        ["Prompt", "answer", "note"],
+        ["007", 7],
+        [],
+        [0.1 + 0.2, datetime.date(2024, 3, 1), True],
+    ]
+    for cells in [*rows, ["Sum?", "=1+1"], ["Ratio?", "#DIV/0!"]]:
+        book.active.append(cells)
+    book.create_sheet("Old").append(["a"])
+    book.save(tmp_path / "a.xlsx")
+    first, second, *bad = read_file(tmp_path / "a.xlsx", False, Reading({"prompt", "answer"}))
+    assert first.fields == {"prompt": "007", "answer": "7", "note": ""} and first.where.endswith("row 4")
+    assert second.fields == {"prompt": "0.3", "answer": "2024-03-01", "note": "TRUE"}
+    assert "'Tickets'" in first.remark and "not read are 'Old'" in first.remark
+    assert "B7 holds a formula that was never" in bad[0].problem and "B8 holds #DIV/0!" in bad[1].problem
+
+
+class Endless(io.RawIOBase):
+    def __init__(self, start, filler):
+        self.start, self.filler, self.place = start, filler, 0
+
+    readable = seekable = lambda self: True
+
+    def seek(self, place, whence=0):
+        self.place = place if whence == 0 else self.place
+        return self.place
+
+    def readinto(self, buffer):
+        assert self.place < 2**28, "the reader does not give up"
+        buffer[:] = self.start[self.place :].ljust(len(buffer), self.filler)
+        self.place += len(buffer)
+        return len(buffer)
+
+
+@pytest.mark.parametrize(
+    ("reader", "start", "filler"),
+    [
+        (json_files.read_json, b'{"text": "', b"a"),
+        (json_files.read_json, b'[{"text": "', b"a"),
+        (json_files.read_json, b"[", b" "),
+        (functools.partial(tables.read_table, known=()), b"text\n", b"a"),
+        (text_files.read_lines, b"", b"a"),
+        (functools.partial(text_files.read_document, streaming=False), b"", b"a"),
+    ],
+    ids=["lines", "array", "spaces", "table", "prompts", "document"],
+)
+def test_every_reader_gives_up_on_an_endless_line(reader, start, filler):
+    with pytest.raises(UsageError, match="more than 16,777,216 characters"):
+        list(reader(io.TextIOWrapper(io.BufferedReader(Endless(start, filler))), "a"))
+
+
+@pytest.mark.parametrize("line", ["A line.\n", "A paragraph.\n\n", "海海海。\n\n"])
+def test_a_document_is_read_in_bounded_pieces(line, tmp_path):
+    (tmp_path / "a.txt").write_text(text := line * 500_000, encoding="utf-8")
+    sizes = [len(each.fields["text"]) for each in read_file(tmp_path / "a.txt", False, Reading())]
+    assert sum(sizes) == len(text) and max(sizes) <= 10**6

@@ -45,7 +45,7 @@ def test_held_out_rows_are_never_trained_on(dump, chats):
 
 
 def test_a_text_file_comes_in_pieces_and_stays_one_document(dump, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmtune.data.readers.data_files._PIECE_CHARACTERS", 40)
+    monkeypatch.setattr("llmtune.data.readers.text_files._STREAMED_CHARACTERS", 40)
     text = "".join(f"Line {number} of the log.\n" for number in range(30))
     (tmp_path / "log.txt").write_text(text)
     flags = STREAM | {"stage": "pt", "cutoff_len": 512, "train_sampling_strategy": "sequential"}

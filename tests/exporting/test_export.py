@@ -31,8 +31,10 @@ def test_the_command_makes_a_standalone_model(train, base_model, chats, tmp_path
         EOS,
     ]
     card = (folder / "README.md").read_text()
-    assert all(text in card for text in (f"base: {base}", str(chats), "learning_rate: 0.01", "train_loss: "))
-    assert "a-secret-word" not in card
+    assert all(
+        text in card for text in (f"base: {base.name}", chats.name, "learning_rate: 0.01", "train_loss: ")
+    )
+    assert "a-secret-word" not in card and str(tmp_path.parent) not in card
 
 
 @pytest.mark.parametrize("family", FAMILIES)

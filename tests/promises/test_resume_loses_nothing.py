@@ -1,13 +1,20 @@
 """Promise 4: a run that is stopped and resumed ends on the weights of an unbroken one."""
 
+import contextlib
+import itertools
 import json
+import math
 import random
+import shutil
 import signal
+import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
 
-from llmtune import Callback, Cancel
+from llmtune import Callback, Cancel, UsageError
 from mishaps import AtStep, Crash
 from processes import run_jobs, seen_by_worker
 from reference import curve, saved_weights
@@ -182,3 +189,154 @@ def test_a_reward_that_draws_random_numbers_draws_the_same(ppo, tmp_path):
     with pytest.raises(ConnectionAbortedError):
         ppo([Crash()], output_dir=tmp_path / "run", **flags)
     assert_same_run(ppo(output_dir=tmp_path / "run", **flags), ppo(**flags))
+
+
+def logs_of(result):
+    """Returns all that a run has logged, apart from times and speeds."""
+    lines = [*result.history, *read_records(result.output_dir / "metrics.jsonl")]
+    lines = [
+        {key: value for key, value in line.items() if not key.endswith(("runtime", "second"))}
+        for line in lines
+    ]
+    rollouts = result.output_dir / "rollouts.jsonl"
+    return [line for line in lines if len(line) > 3], rollouts.exists() and read_records(rollouts)
+
+
+@pytest.mark.parametrize("crash", [3, 5, 7, 9])
+def test_the_logs_equal_an_unbroken_runs(crash, train, tmp_path):
+    """Checkpoints fall between two logs, and ahead of the evaluation that ends an epoch."""
+    flags = THREE_EPOCHS | {
+        "val_size": 1,
+        "save_steps": 2,
+        "logging_steps": 5,
+        "stage": "dpo",
+        "dataset": PAIRS,
+    }
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(crash)], output_dir=tmp_path / "run", **flags)
+    assert logs_of(train(output_dir=tmp_path / "run", **flags)) == logs_of(train(**flags))
+
+
+def hang(_):
+    while True:
+        with contextlib.suppress(Exception):
+            time.sleep(60)
+
+
+def terminate_and_hang(_):
+    signal.raise_signal(signal.SIGTERM)
+    hang(_)
+
+
+# The calls are: steps 1 and 2, two evaluation sets, step 3, and the two sets again at the end.
+@pytest.mark.parametrize(
+    ("call", "mishap", "error"),
+    [
+        (2, lambda scores: 1 / 0, "ZeroDivisionError"),
+        (4, lambda scores: [math.nan] * len(scores), "not a finite number"),
+        (5, lambda scores: sys.exit(), r"called sys\.exit"),
+        (7, lambda scores: dict(enumerate(scores)), "returned a dict"),
+        (5, hang, r"longer than --reward_timeout 0\.5 \(.*test_resume_loses_nothing\.py, line"),
+        (5, terminate_and_hang, None),
+    ],
+    ids=["error", "nan in evaluation", "exit", "dict in the last evaluation", "timeout", "sigterm"],
+)
+def test_a_failing_reward_saves_and_then_stops(call, mishap, error, train, tmp_path, monkeypatch):
+    calls = itertools.count(1)
+
+    def reward(completion_ids):
+        return (mishap if next(calls) == call else list)(first_id(completion_ids))
+
+    monkeypatch.setattr("llmtune.training.signals._GRACE", 0.1)
+    flags = {"stage": "grpo", "reward_function": reward, "max_new_tokens": 3, "save_strategy": "no"}
+    flags |= {"max_steps": 3, "eval_steps": 2, "eval_dataset": {"a": CHATS[:2], "b": CHATS[2:4]}}
+    ending = (
+        pytest.raises(UsageError, match=f"(?s){error}.*is saved")
+        if error
+        else pytest.raises(SystemExit, match="143")
+    )
+    with ending:
+        train(output_dir=tmp_path / "run", reward_timeout=0.5 if mishap is hang else None, **flags)
+    assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == [
+        f"checkpoint-{ {2: 1, 7: 3}.get(call, 2) }"
+    ]
+    resumed, unbroken = train(output_dir=tmp_path / "run", **flags), train(**flags)
+    assert_same_run(resumed, unbroken)
+    assert logs_of(resumed) == logs_of(unbroken)
+
+
+def test_a_run_that_its_kl_ended_does_not_go_on_after_a_kill(ppo):
+    broken, unbroken = (ppo(ppo_max_kl=1e-9, num_train_epochs=3, save_steps=1) for _ in range(2))
+    (broken.output_dir / "train_results.json").unlink()
+    resumed = ppo(ppo_max_kl=1e-9, num_train_epochs=3, save_steps=1, output_dir=broken.output_dir)
+    assert resumed.steps == unbroken.steps < 24 and logs_of(resumed) == logs_of(unbroken)
+
+
+def test_a_run_is_also_saved_by_time_and_keeps_one_such_checkpoint(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("llmtune.training.checkpointer._MINUTES_BETWEEN_SAVES", 1e-9)
+    flags = THREE_EPOCHS | {"save_steps": 3, "lora_dropout": 0.3}
+    for name, changes, left in [
+        ("run", {}, ["checkpoint-3", "checkpoint-5"]),
+        ("off", {"save_minutes": 0}, ["checkpoint-3"]),
+        ("never", {"save_strategy": "no"}, []),
+    ]:
+        with pytest.raises(ConnectionAbortedError):
+            train([Crash(6)], output_dir=tmp_path / name, **flags | changes)
+        assert sorted(path.name for path in tmp_path.glob(f"{name}/checkpoint-*")) == left
+    resumed = train(output_dir=tmp_path / "run", **flags)
+    assert sorted(path.name[-1] for path in tmp_path.glob("run/checkpoint-*")) == ["3", "6", "9"]
+    assert logs_of(resumed) == logs_of(train(save_minutes=0, **flags))
+
+
+@pytest.mark.parametrize("has_digests", [True, False], ids=["", "version 1"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(has_digests, train, tmp_path, caplog):
+    flags = THREE_EPOCHS | {"save_steps": 2, "max_steps": 5}
+    unbroken = train(**flags)
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash()], output_dir=tmp_path / "broken", **flags)
+    names = ["optimizer.pt", "trainer_state.json", "rng_state.pth"]
+    for name in [*names, "adapter_model.safetensors", "checkpoint.json"] if has_digests else names:
+        newest = shutil.copytree(tmp_path / "broken", tmp_path / name) / "checkpoint-4"
+        content = bytearray((newest / name).read_bytes())
+        if name == "checkpoint.json":
+            content = content.replace(b'"budget": ', b'"budget":1')
+        else:
+            content[len(content) // 2 : len(content) // 2 + 256] = bytes(256)
+        (newest / name).write_bytes(content)
+        if not has_digests:
+            record = json.loads((newest / "checkpoint.json").read_bytes())
+            (newest / "checkpoint.json").write_text(
+                json.dumps(record | {"digests": {}, "record_digest": None})
+            )
+        with pytest.raises(UsageError, match=f"its {name} is damaged"):
+            train(resume_from_checkpoint=newest, **flags)
+        assert_same_run(train(output_dir=newest.parent, **flags), unbroken)
+        assert f"its {name} is damaged" in caplog.text
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_at_any_rename_of_the_final_save_strands_nothing(train, tmp_path, monkeypatch):
+    flags, rename = {"save_strategy": "no", "system_prompt": "Be brief."}, Path.replace
+    unbroken, completed = train(**flags), 0
+    for point in itertools.count():
+        renames, run = itertools.count(), tmp_path / f"killed{point}"
+
+        def replace(path, target, point=point, renames=renames):
+            if "final" in f"{path.name}{path.parent.name}" and next(renames) == point:
+                raise Killed
+            return rename(path, target)
+
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            patch.setattr(Path, "replace", replace)
+            train(output_dir=run, **flags)
+            break
+        assert (run / "tokenizer.json").exists() or not (run / "adapter_config.json").exists()
+        resumed = train(output_dir=run, overwrite_output_dir=bool(point % 2), **flags)
+        completed += resumed.model is None
+        assert_same_run(resumed, unbroken)
+        assert {each.name for each in run.iterdir()} == {each.name for each in unbroken.output_dir.iterdir()}
+        assert read_records(run / "metrics.jsonl")[-1]["status"] == "finished"
+    assert completed == point - 1 > 8  # before the first rename there is nothing to keep

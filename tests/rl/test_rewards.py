@@ -1,6 +1,9 @@
 """Each kind of reward, checked on the answers that a run keeps."""
 
+import asyncio
 import shutil
+import signal
+import sys
 
 import pytest
 import torch
@@ -13,8 +16,9 @@ from transformers import (
 )
 
 from llmtune import UsageError
+from processes import as_flags, finish, start
 from reference import curve, plain_scores
-from tiny import PAIRS, chat, make_model, make_tokenizer, read_records
+from tiny import PAIRS, chat, make_model, make_tokenizer, read_records, write_records
 
 QUESTIONS = [{"prompt": text} for text in ("Hi", "Name a colour.", "Why is the sea so very salty?", "Count.")]
 
@@ -179,3 +183,88 @@ def test_a_failure_on_another_rank_is_reported_too(ppo, launch, tmp_path):
     (tmp_path / "own.py").write_text(code)
     run = ppo(run=launch, reward_function=f"{tmp_path}/own.py:reward", error="failed: ZeroDivisionError")
     assert not list(run.glob("*.safetensors"))
+
+
+ONLINE = {"stage": "grpo", "max_new_tokens": 2, "num_generations": 2}
+
+
+@pytest.mark.parametrize("in_a_notebook", [False, True])
+def test_async_rewards_share_one_event_loop(in_a_notebook, train):
+    limit = asyncio.Semaphore(1)
+
+    async def one(number):
+        async with limit:
+            await asyncio.sleep(0)
+            return number
+
+    async def judged(completions):
+        return await asyncio.gather(*map(one, range(len(completions))))
+
+    async def cell():
+        return train(reward_function=judged, **ONLINE)
+
+    result = asyncio.run(cell()) if in_a_notebook else train(reward_function=judged, **ONLINE)
+    assert curve(result.history, "reward") == [3.5, 3.5]
+
+
+@pytest.mark.parametrize(("mishap", "error"), [(sys.exit, r"sys\.exit"), (None, "--reward_timeout")])
+def test_an_async_reward_that_exits_or_hangs_leaves_the_loop_working(mishap, error, train):
+    async def reward(completions):
+        await (mishap() if mishap else asyncio.Event().wait())
+
+    async def sound(completions):
+        return range(len(completions))
+
+    with pytest.raises(UsageError, match=error):
+        train(reward_function=reward, reward_timeout=0.5, **ONLINE)
+    assert train(reward_function=sound, **ONLINE).steps == 2
+
+
+def test_a_reward_may_use_alarms_under_a_timeout(train):
+    def graded(completions):
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # which only the main thread may
+        return [signal.alarm(0) for _ in completions]
+
+    assert curve(train(reward_function=graded, reward_timeout=60, **ONLINE).history, "reward") == [0, 0]
+
+
+def test_sigterm_ends_a_process_whose_rewards_threads_hang(settings, tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "import concurrent.futures, os, threading\n"
+        "def reward(completions, trainer_state):\n"
+        "    if trainer_state.global_step:\n"
+        "        os.kill(os.getpid(), 15)\n"
+        "        with concurrent.futures.ThreadPoolExecutor() as pool:\n"
+        "            pool.submit(threading.Event().wait).result()\n"
+        "    return range(len(completions))\n"
+    )
+    flags = settings(reward_function=f"{tmp_path}/judge.py:reward", cache_dir=tmp_path, **ONLINE)
+    done = finish(start("-m", "llmtune", *as_flags(flags)))
+    assert done.returncode == 143 and (flags["output_dir"] / "checkpoint-1").is_dir(), done.stderr
+
+
+def test_rewards_are_logged_under_their_functions_names(train):
+    def low(completions):
+        return [1] * len(completions)
+
+    def high(completions):
+        return [5] * len(completions)
+
+    result = train(reward_function=[low, high], **ONLINE)
+    logs = result.history[0]
+    assert [logs[name] for name in ("rewards/low/mean", "rewards/high/mean", "reward_2")] == [1, 5, 5]
+    assert read_records(result.output_dir / "rollouts.jsonl")[0]["rewards"] == {"low": 1, "high": 5}
+
+
+def test_check_calls_each_function_once_on_a_real_record(command, chat_model, tmp_path):
+    (tmp_path / "rewards.py").write_text(
+        "def shown(completions, answer):\n    print('called with', answer)\n    return [2] * len(answer)\n"
+        "def broken(completions, solution): ...\n"
+    )
+    records = write_records(tmp_path / "sums.jsonl", [{"prompt": "3 + 4?", "answer": "7", "id": 1}])
+    flags = {"model": chat_model, "dataset": records, **ONLINE}
+    printed = command("check", reward_function=f"{tmp_path}/rewards.py:shown", **flags).out
+    assert (
+        printed.count("called with ['7', '7']") == 1 and "gives 2.0" in printed and "(unused: id)" in printed
+    )
+    command("check", error="'solution'", reward_function=f"{tmp_path}/rewards.py:broken", **flags)

@@ -25,6 +25,7 @@ def test_what_a_run_holds(train):
         "generation_config.json",
         "metrics.jsonl",
         "llmtune.yaml",
+        "llmtune_digests.json",
         "report.html",
         "samples.txt",
         "tokenizer.json",

@@ -6,7 +6,17 @@ from transformers import (
 )
 
 from reference import load_plain, plain_answer, plain_scores
-from tiny import CHATS, PAIRS, TEMPLATE, chat, read_records, save_classifier, save_model, write_records
+from tiny import (
+    CHATS,
+    PAIRS,
+    TEMPLATE,
+    chat,
+    make_tokenizer,
+    read_records,
+    save_classifier,
+    save_model,
+    write_records,
+)
 
 ASKED = [row["messages"][:-1] for row in CHATS]
 
@@ -44,7 +54,7 @@ def test_the_trained_template_system_prompt_and_stop_are_used(predict, train, ba
 
     result = train(system_prompt="Be brief.")
     asked = [chat("Is it far?", system=text)["messages"] for text in ("Be brief.", None)]
-    with_it, without = (plain_answer(result.model, result.tokenizer, messages) for messages in asked)
+    with_it, without = (plain_answer(result.model, make_tokenizer(), messages) for messages in asked)
     assert with_it != without
     for flags, text in (({}, with_it), ({"system_prompt": ""}, without)):
         assert answers(predict(result.output_dir, [chat("Is it far?")], max_new_tokens=8, **flags)) == [text]

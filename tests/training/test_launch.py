@@ -7,9 +7,12 @@ import sys
 import pytest
 import torch
 import yaml
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
 
 from llmtune import UsageError
 from llmtune.cli.main import main
+from llmtune.distributed.deepspeed_config import with_deepspeed
 from processes import as_flags, finish, start
 from reference import curve, saved_weights
 from tiny import save_model
@@ -137,3 +140,46 @@ def test_sharding_on_gpus_keeps_the_weights(engine, method, settings, train):
     assert done.returncode == 0, done.stderr
     weights = saved_weights(given["output_dir"]), saved_weights(train(**flags).output_dir)
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("betas_in_json", [False, True])
+def test_accelerates_own_deepspeed_settings_and_a_jsons_betas_take_effect(
+    betas_in_json, settings, train, tmp_path
+):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    own = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.5, "zero_stage": 2}
+    if betas_in_json:
+        optimizer = {"type": "AdamW", "params": {"torch_adam": True, "betas": [0.9, 0.5]}}
+        whole = {"zero_optimization": {"stage": own.pop("zero_stage")}, "optimizer": optimizer, **own}
+        (tmp_path / "own.json").write_text(json.dumps(whole))
+        own = {"deepspeed_config_file": str(tmp_path / "own.json")}
+    config = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "DEEPSPEED",
+        "deepspeed_config": own,
+    }
+    (tmp_path / "own.yaml").write_text(
+        yaml.safe_dump(config | {"num_processes": 1, "main_process_port": port})
+    )
+    flags = settings(
+        per_device_train_batch_size=1, cache_dir=tmp_path, adam_beta2=None if betas_in_json else 0.5
+    )
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", tmp_path / "own.yaml", "-m"]
+    done = finish(start(*launcher, "llmtune", *as_flags(flags)))
+    assert done.returncode == 0 and "DeepSpeed ZeRO-2" in done.stdout, done.stderr
+    alone = train(per_device_train_batch_size=2, max_grad_norm=0.5, adam_beta2=0.5).output_dir
+    torch.testing.assert_close(saved_weights(flags["output_dir"]), saved_weights(alone), atol=1e-4, rtol=0)
+
+
+def test_a_flags_beta_reaches_a_json_optimizer_that_has_none():
+    def resolved(**parameters):
+        own = {"optimizer": {"type": "AdamW", "params": parameters}}
+        return with_deepspeed({"deepspeed": own, "adam_beta2": 0.5}, on_cpu=True)["deepspeed"]
+
+    config = HfTrainerDeepSpeedConfig(resolved())
+    config.trainer_config_process(TrainingArguments(adam_beta2=0.5, use_cpu=True))
+    unset_hf_deepspeed_config()
+    assert config.config["optimizer"]["params"]["betas"] == [0.9, 0.5]
+    with pytest.raises(UsageError, match=r"--adam_beta2 is 0\.5, and optimizer\.params\.betas"):
+        resolved(betas=[0.9, 0.95])

@@ -153,7 +153,7 @@ def test_a_restarted_job_keeps_a_checkpoint_from_before_an_option_existed(train,
         train([Crash()], **flags)
     for path in (tmp_path / "run").glob("checkpoint-*/checkpoint.json"):
         record = json.loads(path.read_bytes())
-        del record["identity"]["predict_with_generate"]
+        del record["identity"]["predict_with_generate"], record["record_digest"]
         path.write_text(json.dumps(record))
     with caplog.at_level("INFO", "llmtune"):
         train(**flags)

@@ -20,7 +20,7 @@ from llmtune.training import terminal
 from llmtune.training.events import Events
 from llmtune.training.launch import launching
 from llmtune.training.plan import Plan, make_plan
-from llmtune.training.resume import plan_resumption
+from llmtune.training.resume import identify, plan_resumption
 from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         plan = make_plan(stage, launch, Events([]))
         expected = forecast(plan)
         found = findings(plan, expected)
+        found["summary"] |= plan.stage.rehearse(plan.first_examples()[0])
         if dump:
             _dump(plan, dump if ranks.index() == 0 else os.devnull)  # all ranks read a stream together
         _refuse_what_training_would(plan)
@@ -54,7 +55,7 @@ def _refuse_what_training_would(plan: Plan) -> None:
             weight_files(source.origin, source.options)
     if config.output_dir:
         directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
-        plan_resumption(plan, directory)
+        plan_resumption(plan, directory, identify(plan))
 
 
 def _dump(plan: Plan, name: str) -> None:

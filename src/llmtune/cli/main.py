@@ -3,10 +3,11 @@
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 from llmtune import api
 from llmtune.cli import commands
@@ -15,7 +16,7 @@ from llmtune.cli.help import help_text
 from llmtune.config.requests import SPELLINGS
 from llmtune.errors import UsageError, is_lost_peer
 
-_SECONDS_FOR_FIRST_PROCESS = 10
+_SECONDS_FOR_FIRST_PROCESS, _SECONDS_FOR_THREADS = 10, 10
 _COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
     "check": commands.check,
     "chat": commands.chat,
@@ -23,6 +24,22 @@ _COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
     "eval": commands.evaluate,
     "export": lambda settings: api.export(**settings),
 }
+
+
+def run() -> NoReturn:
+    """Runs the command as a process, which after a failure does not wait for a reward's hung threads."""
+    try:
+        status = main()
+    except SystemExit as stop:  # by a signal
+        status = stop.code if isinstance(stop.code, int) else 1
+    if status and any(
+        not each.daemon for each in threading.enumerate() if each is not threading.main_thread()
+    ):
+        sys.stdout.flush()
+        watchdog = threading.Timer(_SECONDS_FOR_THREADS, os._exit, [status])
+        watchdog.daemon = True
+        watchdog.start()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from llmtune.config.data_options import ChatOptions, DataConfig, DataOptions
 from llmtune.config.declaration import Methods, Options, Resume, Saved, Use
@@ -44,6 +44,8 @@ class RunOptions(Options):
     """Where the run is saved."""
     overwrite_output_dir: Annotated[bool, Resume.FREE, Saved.NEVER] = False
     """Replace the run that the output directory holds."""
+    save_minutes: Annotated[NonNegativeFloat | None, Resume.FREE] = None
+    """Also save a checkpoint after this many minutes without one. 0 turns that off. Default: 15."""
     micro_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Use.INFERENCE] = None
     """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
     packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
@@ -83,6 +85,8 @@ class Config(
 
     trainer: dict[str, Any] = {}
     """The flags of `transformers.TrainingArguments` that the user gave."""
+    inherited_columns: list[str] = []
+    """The usual names, such as prompt, whose columns were named by the model's run rather than by a flag."""
 
     def for_stage(self) -> Any:
         return self.part(STAGE_CONFIGS[self.stage])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -60,6 +60,10 @@ def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[
 
 
 def build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+    given = {
+        name: value.lower() if isinstance(value, str) and _is_choice(kind, name) else value
+        for name, value in given.items()
+    }
     try:
         config = kind(**given)
     except ValidationError as error:
@@ -71,3 +75,9 @@ def build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
         if name in given and getattr(config, "quantization_bit", None) != 4:
             raise UsageError(f"--{name} has no effect without --quantization_bit 4.")
     return config
+
+
+def _is_choice(kind: type[Options], name: str) -> bool:
+    """Tells whether the option takes one of some words, whose case does not matter."""
+    annotation = kind.model_fields[name].annotation
+    return name == "stage" or Literal in map(get_origin, (annotation, *get_args(annotation)))

@@ -99,6 +99,8 @@ class RewardOptions(Options):
     """Another device for the reward model, such as cpu or cuda:1."""
     reward_function: Functions = []
     """FILE.py:NAME, a function of prompts, completions and other columns; or several, separated by commas."""
+    reward_timeout: Annotated[PositiveFloat | None, Needs("reward_function"), Resume.FREE] = None
+    """Save and stop if one call of a reward function takes more than this many seconds."""
     reward_weights: Annotated[list[float], BeforeValidator(comma_list)] = []
     """A weight for each reward model and then each function. The reward is their sum. Default: 1 each."""
 

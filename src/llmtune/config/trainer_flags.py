@@ -97,7 +97,7 @@ def parse_trainer_flag(name: str, value: Any) -> Any:
 
     if choices := _choices(name, annotation):
         # YAML reads a bare `no` as false.
-        value = "no" if value is False else getattr(value, "value", value)
+        value = "no" if value is False else str(getattr(value, "value", value)).lower()
         if value not in choices:
             hint = did_you_mean(str(value), choices) or f" Choose from: {', '.join(choices)}."
             raise UsageError(f"--{name} cannot be {value!r}.{hint}")

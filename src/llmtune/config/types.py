@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from llmtune import bounds
+
 
 def comma_list(value: Any) -> Any:
     if isinstance(value, str):
@@ -32,9 +34,13 @@ def _source(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
 
+def names_in(text: str) -> list[str]:
+    """Splits a list at its commas, unless it is the name of one file."""
+    return [text] if os.path.exists(text) else comma_list(text)  # noqa: PTH110 (Path raises on a long list)
+
+
 def _sources(value: Any) -> list[Any]:
-    if isinstance(value, str) and not os.path.exists(value):  # noqa: PTH110 (Path raises on a long list)
-        value = comma_list(value)
+    value = names_in(value) if isinstance(value, str) else value
     if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value):
         return [_source(item) for item in value]
     return [_source(value)]
@@ -63,8 +69,18 @@ def _functions(value: Any) -> Any:
     return list(values) if isinstance(values, tuple) else values
 
 
+def parse_json(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"it {bounds.TOO_DEEP.rstrip('.')}") from None
+    if excess := bounds.excess(value):
+        raise ValueError(f"it {excess.rstrip('.')}")
+    return value
+
+
 def _json_object(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+    return parse_json(value) if isinstance(value, str) else value
 
 
 def _pattern(value: str) -> str:

@@ -1,11 +1,11 @@
 """Turns a flag's text into a typed value, or into an error that names the flag."""
 
-import json
 import reprlib
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from llmtune.config.types import parse_json
 from llmtune.errors import UsageError
 
 _RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -14,7 +14,7 @@ _RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, al
 def convert(name: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, str) and value.startswith("{") and "dict" in str(annotation):
         try:
-            value = json.loads(value)
+            value = parse_json(value)
         except ValueError as error:
             raise UsageError(f"--{name} is not valid JSON: {error}.") from None
     try:

@@ -1,12 +1,14 @@
 """Reads and writes settings as YAML or JSON, including the `llmtune.yaml` that a run saves."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
+from llmtune import bounds
 from llmtune.errors import UsageError
 
 MANIFEST = "llmtune.yaml"
@@ -24,15 +26,30 @@ class _StrictLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    settings = read_mapping(path)
+def _load_yaml(file: BinaryIO, is_text: Callable[[str], bool]) -> Any:
+    """Keeps a text as it is spelt, and reads 010 as ten. YAML 1.1 would make 1.1 of 1.10, and 8 of 010."""
+    loader = _StrictLoader(file)
+    root = loader.get_single_node()
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        for node in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            if not (isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode)):
+                continue
+            if node.tag.endswith((":int", ":float", ":bool", ":timestamp")) and is_text(key.value):
+                node.tag = loader.DEFAULT_SCALAR_TAG
+            elif node.tag.endswith(":int") and re.fullmatch(r"0\d+", node.value):
+                node.value = str(int(node.value))
+    return root and loader.construct_document(root)
+
+
+def read_settings(path: Path, is_text: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:
+    settings = read_mapping(path, is_text)
     version = settings.pop("format_version", FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
@@ -51,14 +68,18 @@ def is_run(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and "format_version" in read_mapping(folder / MANIFEST)
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path, is_text: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            settings = json.load(file) if path.suffix == ".json" else yaml.load(file, _StrictLoader)
+            settings = json.load(file) if path.suffix == ".json" else _load_yaml(file, is_text)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot parse {path}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path} {bounds.TOO_DEEP}") from None
+    if excess := bounds.excess(settings):
+        raise UsageError(f"{path} {excess}")
     if not isinstance(settings, dict):
         raise UsageError(f"{path} must hold settings, one `key: value` to a line.")
     return settings

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, Field
 
+from llmtune.data.formats.unknown import doubts
 from llmtune.data.readers.records import Record
 from llmtune.errors import UsageError
 from llmtune.plurals import counted
 
-PLACES_KEPT, BAD_RECORDS_KEPT, _BAD_RECORDS_SHOWN = 3, 1000, 20
+PLACES_KEPT, BAD_RECORDS_KEPT, _BAD_RECORDS_SHOWN, _KINDS_KEPT = 3, 1000, 20, 50
 
 
 class Note(BaseModel):
@@ -26,6 +27,7 @@ class Report(BaseModel):
     bad: int = 0
     bad_records: list[str] = Field(default=[], serialization_alias="bad_rows")  # the first, with their faults
     examples: int = 0
+    repeated_to: int = 0  # examples in an epoch, if num_samples asks for more than there are
     tokens: int = 0
     targets: int = 0
     longest: int = 0
@@ -38,11 +40,7 @@ class Report(BaseModel):
     def blank(self) -> "Report":
         return Report(name=self.name, skips_bad_records=self.skips_bad_records)
 
-    def reject(self, record: Record, problem: str) -> None:
-        if not self.skips_bad_records:
-            raise UsageError(
-                f"{record.where}: {problem}\n--skip_bad_rows would leave such records out, and list them."
-            ) from None
+    def skip(self, record: Record, problem: str) -> None:
         self.bad += 1
         if len(self.bad_records) < BAD_RECORDS_KEPT:
             self.bad_records.append(f"{record.where}: {problem}")
@@ -62,8 +60,15 @@ class Report(BaseModel):
         self.note(what, record)
         self.last_cut = record.where
 
-    def note_columns(self, used: Sequence[str], record: Record) -> None:
+    def note_key(self, what: str, record: Record) -> None:
+        """Notes a warning that names one of the record's keys. Data can have any number of different ones."""
+        if what in self.notes or len(self.notes) < _KINDS_KEPT:
+            self.note(what, record)
+
+    def note_columns(self, used: Sequence[str], record: Record, has_loss: bool = True) -> None:
         used = [record.names.get(name, name) for name in used]
+        for doubt in doubts(record, used, has_loss):
+            self.note_key(doubt, record)
         for name in record.columns:
             seen = self.columns if name in used else self.unused_columns
             if name not in seen:
@@ -93,9 +98,10 @@ class Report(BaseModel):
         never = [name for name in self.unused_columns if name not in self.columns]
         unused = f" (unused: {', '.join(never)})" if never else ""
         trained = f", {self.targets:,} {labelled}" if self.targets else ""
+        repeated = f"; repeated to make {self.repeated_to:,} examples" if self.repeated_to else ""
         return (
             f"{self.name}: {counted(self.examples, 'example')} from {counted(self.records, 'record')} "
-            f"of {', '.join(self.columns)}{unused}; {self.tokens:,} tokens{trained}"
+            f"of {', '.join(self.columns)}{unused}; {self.tokens:,} tokens{trained}{repeated}"
         )
 
     def warnings(self) -> Iterator[str]:

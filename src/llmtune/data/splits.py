@@ -126,6 +126,7 @@ def prepare_splits(
         sets, reports = [examples for examples, _ in training], [report for _, report in training]
         if config.val_size:
             sets, held_out = hold_out(sets, config.val_size, seed)
+        sets = [_repeated(*each, seed) for each in zip(sets, train_sources, reports, strict=True)]
         train = mix(sets, [report.name for report in reports], config, seed)
         digests = [report.digest for report in reports]
     require_named_columns(config, [*reports, *(report for _, report in evaluation)])
@@ -134,10 +135,22 @@ def prepare_splits(
     return Splits(train, named, reports, [report for _, report in evaluation], digests, stream)
 
 
+def _repeated(examples: datasets.Dataset, source: Source, report: Report, seed: int) -> datasets.Dataset:
+    """Repeats a set that has fewer records than its `num_samples`, each example about equally often."""
+    wanted = min(source.samples or 0, source.max_records or math.inf)
+    if wanted <= report.records or not len(examples):
+        return examples
+    report.repeated_to = count = round(len(examples) * wanted / report.records)
+    order = numpy.random.default_rng(seed).permutation(len(examples))
+    return examples.select(numpy.sort(numpy.resize(order, count)), keep_in_memory=True)
+
+
 def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None:
     found = list(dict.fromkeys(name for report in reports for name in report.columns + report.unused_columns))
     used = {name for report in reports for name in report.columns}
     for usual, column in named_columns(config).items():
+        if usual in config.inherited_columns:
+            continue
         if column not in found:
             raise UsageError(
                 f"--{usual}_column {column} names no column. There are: {', '.join(found)}."

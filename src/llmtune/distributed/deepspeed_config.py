@@ -25,6 +25,7 @@ _SAME_SETTING = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
 }
+_BETAS = ("adam_beta1", "adam_beta2")
 _SECTION_REPLACES = {"optimizer": "optim", "scheduler": "lr_scheduler_type"}
 _REFUSED_SECTIONS = {
     "comet": "use --report_to comet_ml, which keeps its key out of checkpoints",
@@ -52,6 +53,8 @@ def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
     if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # read on import; it would take any GPU that is here
     settings = _read(given) if given else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`
+    # With this, accelerate would take the JSON that it is given later for a file that contradicts its own.
+    os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
     settings.pop("steps_per_print", None)
     _refuse_conflicts(settings, flags)
     _check_zero_section(settings.setdefault("zero_optimization", {}))
@@ -69,6 +72,9 @@ def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
             )
         node[name] = "auto"  # left out, it would take DeepSpeed's default rather than the flag
 
+    if "optimizer" in settings:
+        _settle_betas(settings["optimizer"]["params"], flags)
+
     step = examples_per_process(flags) * int(os.environ.get("WORLD_SIZE", 1))
     if (size := settings.get("train_batch_size", "auto")) not in ("auto", step):
         raise UsageError(
@@ -79,6 +85,20 @@ def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
     # Otherwise accelerate swaps any optimizer for DeepSpeed's Adam, which also needs a compiler.
     settings.setdefault("zero_force_ds_cpu_optimizer", False)
     return flags | {"deepspeed": settings}
+
+
+def _settle_betas(parameters: dict[str, Any], flags: dict[str, Any]) -> None:
+    if (betas := parameters.get("betas", "auto")) != "auto":
+        if not isinstance(betas, list) or len(betas) != len(_BETAS):
+            raise UsageError(f"optimizer.params.betas in --deepspeed must be two numbers, not {betas!r}.")
+        for flag, value in zip(_BETAS, betas, strict=True):
+            if flags.setdefault(flag, value) != value:
+                raise UsageError(
+                    f"--{flag} is {flags[flag]}, and optimizer.params.betas in --deepspeed is {betas}. "
+                    'Make that "auto".'
+                )
+    if flags.keys() & _BETAS:  # otherwise the optimizer keeps its own defaults, if it has betas at all
+        parameters["betas"] = "auto"
 
 
 def _read(given: str | dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Runs the backward pass and the update through accelerate, on one device or under DDP."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -144,6 +145,7 @@ def read(path: Path, device: torch.device | str = "cpu") -> Any:
 
 def _start_accelerator(args: TrainingArguments) -> Accelerator:
     ddp = {name: value for name in _DDP_FLAGS if (value := getattr(args, f"ddp_{name}")) is not None}
+    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # it is in the step's size by now
     accelerator = Accelerator(
         mixed_precision=args.mixed_precision,
         deepspeed_plugin=args.deepspeed_plugin,

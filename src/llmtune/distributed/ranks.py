@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 
 from llmtune import compat
-from llmtune.errors import UsageError
+from llmtune.errors import Stopped, UsageError
 
 Result = TypeVar("Result")
 
@@ -37,16 +37,16 @@ def lowest(number: int) -> int:
 
 
 def gather(work: Callable[[], Result]) -> list[Result]:
-    """Returns every rank's result on every rank. A `UsageError` on one is raised on all."""
+    """Returns every rank's result on every rank. A `UsageError` or `Stopped` on one is raised on all."""
     if count() == 1:
         return [work()]
     results: list[Any] = [None] * count()
     try:
         distributed.all_gather_object(results, work())
-    except UsageError as error:
+    except (UsageError, Stopped) as error:
         distributed.all_gather_object(results, error)
     for result in results:
-        if isinstance(result, UsageError):
+        if isinstance(result, UsageError | Stopped):
             raise result
     return results
 

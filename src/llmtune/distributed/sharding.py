@@ -18,7 +18,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from llmtune import compat
 from llmtune.distributed import ranks
-from llmtune.errors import UsageError
+from llmtune.errors import Stopped, UsageError
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -117,7 +117,7 @@ def runnable(*models: nn.Module) -> Iterator[None]:
             hooks.enter_context(layer.register_forward_hook(lambda *_: running.close(), always_call=True))
         try:
             yield
-        except UsageError:  # it goes to the other ranks, once they have been served
+        except (UsageError, Stopped):  # it goes to the other ranks, once they have been served
             serve_until_all_finish()
             raise
         serve_until_all_finish()
@@ -163,6 +163,17 @@ def whole_on_host(model: nn.Module, weights: Iterable[nn.Parameter], writes: boo
         yield
     finally:
         _substitute(model, {whole: weight for weight, whole in copies.items()})
+
+
+def own_shard(weight: Any) -> Tensor:
+    """Returns the part of a weight that this rank holds. Under ZeRO-3 with NVMe offload, that is nothing."""
+    return (
+        weight.ds_tensor
+        if is_sharded(weight)
+        else weight.to_local()
+        if isinstance(weight, DTensor)
+        else weight
+    )
 
 
 def _is_absent(weight: Any) -> bool:

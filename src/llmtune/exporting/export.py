@@ -14,6 +14,7 @@ from llmtune.exporting.merge import save_merged
 from llmtune.exporting.outputs import Difference
 from llmtune.exporting.trained import Trained
 from llmtune.exporting.verification import reloaded_outputs, require_close, require_tuning
+from llmtune.models.loading.inheritance import columns_of
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.locations import read_json
 from llmtune.models.loading.source import ModelSource, open_model
@@ -35,7 +36,7 @@ def run(config: ExportConfig) -> Path:
         facts = _save_and_check(source, config, staged)
         _write_card(source, config, facts, staged)
         revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
-        files = folder.write_record(staged, facts["difference"], revision)
+        files = folder.write_record(staged, facts["difference"], revision, columns_of(source))
     terminal.show_facts(facts)
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:
@@ -68,14 +69,16 @@ def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> 
     trained = Trained(replace(source, quantization=None) if into_original else source, config)
     stored = source.config.dtype or torch.float32
     dtype = stored if config.export_dtype == "auto" else getattr(torch, config.export_dtype)
-    expected = trained.outputs()
+    if not (expected := trained.outputs()).isfinite().all():
+        raise UsageError(
+            f"{config.model_name_or_path} is ruined, and is not exported: its outputs are not finite."
+        )
     as_quantized = Trained(source, config).outputs() if into_original else None
     untuned = trained.outputs(tuned=False) if source.adapters else None
     save_merged(trained, dtype, staged)
     found = reloaded_outputs(staged, trained)
-    require_close(difference := Difference.between(expected, found), trained, dtype)
-    if untuned is not None:
-        require_tuning(expected, found, untuned)
+    allowed = require_close(difference := Difference.between(expected, found), trained, dtype)
+    keeps_tuning = untuned is None or require_tuning(expected, found, untuned)
 
     facts = {"model": config.model_name_or_path, **source.facts(), "type": str(dtype).removeprefix("torch.")}
     if source.is_quantized:
@@ -85,8 +88,13 @@ def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> 
     what = "scores" if trained.is_reward else "log-probabilities"
     facts["difference"] = f"{difference}, between the reloaded export's {what} and the run's"
     if as_quantized is not None:
+        facts["difference"] += " on the original weights"
+    verdict = "That is fine:" if keeps_tuning else "That is too much beside so small a tuning, although"
+    facts["difference"] += f"\n{verdict} rounding explains up to {allowed:.2g}."
+    if as_quantized is not None:
         facts["difference"] += (
-            f" on the original weights\n{Difference.between(as_quantized, found)}, on the quantized ones"
+            f"\n{Difference.between(as_quantized, found)}, on the quantized ones. "
+            "That is expected: it is what quantizing changed."
         )
     return facts
 
@@ -101,6 +109,12 @@ def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str]
             name: str(value) for name, value in source.run.items() if name not in _OF_ONE_MACHINE
         },
     }
-    Card(source.stage, published_base(source), is_export=True, gives_scores=source.is_reward_model).write(
-        staged, sections
+    settings = [source.run, dict(config), {"base": source.origin.name}]
+    card = Card(
+        source.stage,
+        published_base(source),
+        is_export=True,
+        gives_scores=source.is_reward_model,
+        settings=settings,
     )
+    card.write(staged, sections)

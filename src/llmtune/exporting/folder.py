@@ -31,9 +31,11 @@ def refuse_to_replace(target: Path, overwrite: bool) -> None:
         )
 
 
-def write_record(folder: Path, difference: str, base_revision: str | None = None) -> list[str]:
+def write_record(
+    folder: Path, difference: str, base_revision: str | None, columns: dict[str, str]
+) -> list[str]:
     files = sorted([EXPORT_RECORD, *(path.name for path in folder.iterdir())])
-    record = {"files": files, "difference": difference, "base_revision": base_revision}
+    record = {"files": files, "difference": difference, "base_revision": base_revision, "columns": columns}
     (folder / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
     return files
 

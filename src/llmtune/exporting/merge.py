@@ -36,6 +36,10 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     fit_vocabulary(model, source.tokenizer)
     model = merge_all(model, source.adapters)
     cast(model.parameters(), dtype)
+    if name := next((name for name, each in model.named_parameters() if not each.isfinite().all()), None):
+        raise UsageError(
+            f"The export is not kept: {name} is not finite in {str(dtype).removeprefix('torch.')}."
+        )
 
     model.generation_config = generation_config(source, [])
     if stops := source.stops:  # some servers read them here

@@ -48,23 +48,25 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     return outputs(model, trained.sequences, scores=trained.is_reward)
 
 
-def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) -> None:
+def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) -> float:
+    """Returns the difference that rounding explains."""
     source, tolerance = trained.source, _TOLERANCE[dtype]
     if source.is_quantized:
         tolerance = max(tolerance, _INT8_TOLERANCE if source.bits == 8 else _TOLERANCE[trained.dtype])
-    if difference.worst > (allowed := tolerance * difference.size):
+    if not difference.worst <= (allowed := tolerance * difference.size):
         remedy = "" if dtype == torch.float32 else " Try --export_dtype float32."
         raise UsageError(
             f"The export is not kept: its outputs differ from the run's by {difference}, and rounding "
             f"explains {allowed:.2g}.{remedy}"
         )
+    return allowed
 
 
-def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> None:
-    """Checks that the export has the tuning, since a small update is within the tolerance of 16 bits."""
+def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> bool:
+    """Tells whether the tuning outweighs the rounding. A small update is within the tolerance of 16 bits."""
     effect = Difference.between(expected, untuned)
     if effect.mean < _TOLERANCE[torch.float32] * effect.size:
-        return
+        return True
     if Difference.between(untuned, found).mean < effect.mean / 100:
         raise UsageError(
             "The export is not kept: nothing of the tuning is in it. Try --export_dtype float32."
@@ -76,3 +78,4 @@ def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> None:
             error,
             effect.mean,
         )
+    return error <= effect.mean / 2

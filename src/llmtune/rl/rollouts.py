@@ -1,7 +1,7 @@
 """Samples the policy's completions of some prompts, and scores them."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class Sample:
     """A sample is a completion with its rewards and log-probabilities. What was not computed is empty."""
 
     completion: Completion
-    rewards: Sequence[float | None]  # from each source; None where it does not apply
+    rewards: Mapping[str, float | None]  # by source; None where it does not apply
     score: float  # their weighted sum
     policy: Scores  # as it was when it sampled
     ref_logprobs: Tensor  # [completion tokens]
@@ -43,10 +43,11 @@ class Sample:
 
     def metrics(self) -> dict[str, float]:
         """Returns the sample's metrics. A reward function's come first, so they cannot replace ours."""
-        completion, parts = self.completion, self.rewards if len(self.rewards) > 1 else []
+        completion, parts = self.completion, self.rewards if len(self.rewards) > 1 else {}
         known = {
             **completion.metrics,
-            **{f"reward_{number}": score for number, score in enumerate(parts, 1)},
+            **{f"reward_{number}": score for number, score in enumerate(parts.values(), 1)},
+            **{f"rewards/{name}/mean": score for name, score in self.rewards.items()},
             "reward": self.score,
             "kl": self.kl,
             "answer_length": len(completion.ids),
@@ -65,6 +66,7 @@ class Sample:
             "kl": self.kl,
             "stopped": self.completion.stopped,
         }
+        entry |= {"rewards": dict(self.rewards)} if len(self.rewards) > 1 else {}
         return entry | {name: value for name, value in self.completion.notes.items() if name not in entry}
 
 
@@ -115,12 +117,19 @@ class Rollouts:
             *(reward(completions, runtime.state, budget) for reward in self._rewards.all), strict=True
         )
         examples = [Example(each.prompt.index, [each.sequence]) for each in completions]
+        labels = self._rewards.labels
         unscored = [_NOT_SCORED] * len(examples)
         if own is None:
             own = self._policy.infer(examples, budget, entropy=True) if scores_policy else unscored
         frozen = self._reference.infer(examples, budget) if self._reference else unscored
         return [
-            Sample(each, scores, self._rewards.total(each, scores), policy, reference.logprobs)
+            Sample(
+                each,
+                dict(zip(labels, scores, strict=True)),
+                self._rewards.total(each, scores),
+                policy,
+                reference.logprobs,
+            )
             for each, scores, policy, reference in zip(completions, rewards, own, frozen, strict=True)
         ]
 

@@ -1,13 +1,16 @@
 """Writes the model card of a run or an export."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 from huggingface_hub.repocard import metadata_load
 
+from llmtune.data.readers.records import texts_in
 from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import ModelSource
@@ -20,6 +23,7 @@ _CLOSING = 'inputs = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor(
 _BY_VALUE_HEAD = """head = load_file(f"{folder}/value_head.safetensors")["weight"][0]
 score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
 
+_TEXTS = ("system_prompt", "source_prefix", "answer_pattern", "chat_template_kwargs")
 _UNQUANTIZED = (
     "This code loads {} unquantized, because transformers cannot quantize this model as the run did. That "
     "takes more memory, and gives slightly different outputs. llmtune's own commands load the model that was "
@@ -36,6 +40,7 @@ class Card:
     is_export: bool = False
     gives_scores: bool = False
     closing: Sequence[int] = ()  # the tokens up to a reward model's score, where its template writes none
+    settings: Sequence[Mapping[str, Any]] = ()  # the paths among these are shown without their folders
 
     def write(self, folder: Path, sections: Mapping[str, Mapping[str, str]]) -> None:
         metadata = {
@@ -49,13 +54,23 @@ class Card:
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
             f"# {'An adapter' if self.is_adapter else 'A model'} {origin}",
             *([] if self.is_export else ["`llmtune.yaml` holds every setting."]),
-            *(f"## {title}\n\n{_verbatim(lines)}" for title, lines in sections.items() if lines),
+            *(
+                f"## {title}\n\n{_verbatim(lines, self._paths())}"
+                for title, lines in sections.items()
+                if lines
+            ),
             f"## Use\n\n```python\n{self._usage()}\n```",
         ]
         if self.quantization and (self.quantization.experts or self.quantization.from_mxfp4):
             what = "the whole base" if self.quantization.from_mxfp4 else "the fused experts"
             parts.append(_UNQUANTIZED.format(what))
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+    def _paths(self) -> list[str]:
+        """Lists the local paths, longest first. A card is shared, and a path may name a client."""
+        values = [value for each in self.settings for name, value in each.items() if name not in _TEXTS]
+        paths = filter(_is_local, texts_in(values))
+        return sorted({form for path in paths for form in (path, str(Path(path)))}, key=len, reverse=True)
 
     def _usage(self) -> str:
         is_classifier = self.gives_scores and self.is_export
@@ -109,8 +124,16 @@ def as_text(metrics: Mapping[str, float]) -> dict[str, str]:
     return {name: f"{value:.5g}" for name, value in metrics.items()}
 
 
-def _verbatim(lines: Mapping[str, str]) -> str:
+def _is_local(text: str) -> bool:
+    folder = Path(text).parent
+    return os.sep in text and (folder.is_absolute() or os.path.isdir(folder))  # noqa: PTH112 (Path can raise)
+
+
+def _verbatim(lines: Mapping[str, str], paths: Sequence[str]) -> str:
     """Makes a code block. Its fence outlasts any backticks inside, so users' names cannot act as markup."""
-    text = redact("\n".join(f"{name}: {value}".replace("\n", "; ") for name, value in lines.items()))
+    text = "\n".join(f"{name}: {value}".replace("\n", "; ") for name, value in lines.items())
+    for path in paths:
+        text = text.replace(path, Path(path).name)
+    text = redact(text)
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}text\n{text}\n{fence}"

@@ -3,17 +3,20 @@
 import json
 import logging
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
+from safetensors import SafetensorError, safe_open
 
-from llmtune import atomic
+from llmtune import atomic, digests
 
 logger = logging.getLogger(__name__)
 
 PATTERN = "checkpoint-[0-9]*"
 RECORD, TRAINER_STATE, OBJECTIVE = "checkpoint.json", "trainer_state.json", "objective.safetensors"
+_OWN_DIGEST = "record_digest"
 
 
 class Incomplete(Exception):
@@ -21,6 +24,8 @@ class Incomplete(Exception):
 
 
 class Checkpoint(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # a logged metric may be NaN
+
     path: Path = Field(exclude=True)
     format_version: int = 1  # the first did not record it
     step: int
@@ -29,17 +34,51 @@ class Checkpoint(BaseModel):
     identity: dict[str, Any]  # all that a resumed run must have in common with this one
     progress: dict[str, Any]  # llmtune's own state, beside trainer_state.json
     serial: int = 0  # after going back to an earlier checkpoint, the highest step is not the newest
+    is_timed: bool = False  # it was saved for --save_minutes alone, and goes once there is a newer one
     sizes: dict[str, int] = {}
+    digests: dict[str, str] = {}  # format version 1 has none
 
     def is_in(self, run: Path) -> bool:
         return self.path.parent == run
 
     def publish(self, staged: Path) -> None:
-        files = (file for file in sorted(staged.rglob("*")) if file.is_file())
-        self.sizes = {file.relative_to(staged).as_posix(): file.stat().st_size for file in files}
+        files = {
+            file.relative_to(staged).as_posix(): file for file in sorted(staged.rglob("*")) if file.is_file()
+        }
+        self.sizes = {name: file.stat().st_size for name, file in files.items()}
+        self.digests = dict(zip(files, digests.of_files(files.values()), strict=True))
         self.serial = max((each.serial for each in whole_checkpoints(self.path.parent)), default=0) + 1
-        (staged / RECORD).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+        record = json.loads(self.model_dump_json())
+        record[_OWN_DIGEST] = digests.of_text(json.dumps(record))
+        (staged / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
         atomic.publish(staged, self.path)
+
+    def damage(self) -> str | None:
+        """Reads every file, and describes the first that is not as it was written."""
+        try:
+            found = digests.of_files(self.path / name for name in self.digests)
+        except OSError as error:
+            return f"it cannot be read ({error})"
+        changed = [
+            name for name, digest in zip(self.digests, found, strict=True) if digest != self.digests[name]
+        ]
+        changed += [name for name in self.sizes if name not in self.digests and not _opens(self.path / name)]
+        return f"its {changed[0]} is damaged" if changed else None
+
+
+def _opens(file: Path) -> bool:
+    """Checks what can be checked of a file without a digest. torch's archives have their own checksums."""
+    try:
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.suffix in (".pt", ".pth"):
+            with zipfile.ZipFile(file) as archive:
+                return archive.testzip() is None
+    except (OSError, ValueError, SafetensorError, zipfile.BadZipFile):
+        return False
+    return True
 
 
 def folder_name(step: int) -> str:
@@ -52,11 +91,13 @@ def folders(run: Path) -> list[Path]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Reads and validates a checkpoint, because a copy between machines can be cut short."""
+    """Reads a checkpoint, and checks its files' sizes, because a copy between machines can be cut short."""
     try:
-        checkpoint = Checkpoint(path=path.resolve(), **json.loads((path / RECORD).read_bytes()))
+        checkpoint = Checkpoint(path=path.resolve(), **(record := json.loads((path / RECORD).read_bytes())))
     except (OSError, ValueError, TypeError):
         raise Incomplete(f"it has no readable {RECORD}") from None
+    if (own := record.pop(_OWN_DIGEST, None)) and own != digests.of_text(json.dumps(record)):
+        raise Incomplete(f"its {RECORD} is damaged")
     for name, size in checkpoint.sizes.items():
         if not (path / name).is_file():
             raise Incomplete(f"it has no {name}")
@@ -79,9 +120,8 @@ def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
 
 def prune(run: Path, limit: int | None, best_step: int | None) -> None:
     """Removes old checkpoints. The newest and the best stay, even if that is one more than `limit`."""
-    if not limit or limit < 0:
-        return
     others = whole_checkpoints(run)[:-1]
-    spare = [each for each in others if each.step != best_step]
-    for checkpoint in spare[: max(len(others) + 1 - limit, 0)]:
+    spare = sorted((each for each in others if each.step != best_step), key=lambda each: not each.is_timed)
+    surplus = len(others) + 1 - limit if limit and limit > 0 else 0
+    for checkpoint in spare[: max(surplus, sum(each.is_timed for each in spare))]:
         atomic.remove(checkpoint.path)

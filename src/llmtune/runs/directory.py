@@ -12,9 +12,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune import atomic
 from llmtune.config.yaml_files import MANIFEST, RESULTS, as_manifest, is_run, read_settings
+from llmtune.distributed import ranks
 from llmtune.distributed.sharding import reshard, whole_on_host
 from llmtune.errors import UsageError
 from llmtune.models import value_head
+from llmtune.models.loading import provenance
 from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import Location
@@ -25,23 +27,27 @@ from llmtune.runs import checkpoints, logs
 from llmtune.runs.charts import PLOT
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.kept_base import settle_base
+from llmtune.secrecy import redact, redact_all
 
 logger = logging.getLogger(__name__)
 
 SAMPLES, REPORT = "samples.txt", "report.html"
+# The final files are complete once they are in this folder. They then move out of it, one at a time.
+_FINAL, _IDENTITY = ".final", ".identity.json"
+_MOVED_LAST = ("config.json", "adapter_config.json", RESULTS)  # without these, nothing loads a half-moved run
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 # An upload sends these: no checkpoint, and nothing that quotes the data.
 _SHAREABLE = (
     RESULTS,
     *_WEIGHTS,
     *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
-    *(value_head.FILE, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
+    *(value_head.FILE, provenance.RECORD, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates"),
 )
 _WRITTEN = (
     *_SHAREABLE,
-    *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT),
+    *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT, _FINAL),
     *(logs.ROLLOUTS, logs.METRICS, "runs/*/events.out.tfevents.*"),
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )
@@ -52,8 +58,9 @@ class RunDirectory:
 
     def __init__(self, path: str, overwrite: bool, writes: bool) -> None:
         self.path, self.writes, self._overwrite = Path(path).resolve(), writes, overwrite
-        self.is_finished = (self.path / RESULTS).exists()
+        self.is_finished = (self.path / RESULTS).exists() and not (self.path / _FINAL).exists()
         self._base: Location | None = None
+        self._base_stamps: provenance.Stamps = {}
         self._earlier: Sequence[Adapter] = ()
         self._published: list[str] = []
         if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
@@ -61,17 +68,20 @@ class RunDirectory:
                 f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
                 "Choose another --output_dir."
             )
-        if self.is_finished and not overwrite:
+        self.refuse_if_finished()
+
+    def refuse_if_finished(self) -> None:
+        if self.is_finished and not self._overwrite:
             raise UsageError(
-                f"{path} holds a run already, which is finished and is left as it is. Choose another "
+                f"{self.path} holds a run already, which is finished and is left as it is. Choose another "
                 "--output_dir, or replace it with --overwrite_output_dir."
             )
 
-    def refuse_to_start_over(self) -> None:
+    def refuse_to_start_over(self, has_checkpoint: bool) -> None:
         """Refuses to start over if that would lose the run that is here, unless the user asked for it."""
         if self._overwrite or not is_run(self.path):
             return
-        if _find(self.path, _WEIGHTS) or checkpoints.whole_checkpoints(self.path):
+        if _find(self.path, _WEIGHTS) or has_checkpoint:
             raise UsageError(
                 f"{self.path} holds a run already, which this command does not continue. Choose another "
                 "--output_dir, or replace it with --overwrite_output_dir."
@@ -88,25 +98,28 @@ class RunDirectory:
                         "Choose another."
                     )
 
-    def begin(self, settings: Mapping[str, Any], samples: str, start: Checkpoint | None) -> None:
+    def begin(
+        self, settings: Mapping[str, Any], samples: str, start: Checkpoint | None, is_evaluated: bool
+    ) -> None:
         """Removes the run that was here, unless it continues. Call this when only training can fail."""
         if not self.writes:
             return
         continues = start and start.is_in(self.path)
         # A damaged checkpoint may still hold weights that are worth having.
         spared = [] if self._overwrite else checkpoints.folders(self.path)
-        for path in _find(self.path, [RESULTS] if continues else _WRITTEN):
+        for path in _find(self.path, [RESULTS, _FINAL] if continues else _WRITTEN):
             if path not in spared:
                 atomic.remove(path)
-        atomic.write(self.path / MANIFEST, as_manifest(settings))
-        atomic.write(self.path / SAMPLES, samples)
+        atomic.write(self.path / MANIFEST, as_manifest(redact_all(dict(settings))))
+        atomic.write(self.path / SAMPLES, redact(samples))
         if start:
-            logs.rewind_rollouts(self.path, start.step)
+            logs.rewind_rollouts(self.path, start.step, is_evaluated)
 
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
         self._earlier = source.adapters
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
+            self._base_stamps = provenance.stamp_base(self._base) if self.writes else {}
 
     def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
@@ -116,16 +129,46 @@ class RunDirectory:
                 folder.mkdir(parents=True, exist_ok=True)
                 save_weights(scorer, folder, self._base, self._earlier)
                 tokenizer.save_pretrained(folder)
+                provenance.write_record(folder, self._base_stamps)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 
-    def publish(self, staged: Path, results: Mapping[str, float] | None) -> None:
-        """Moves in the final files. Without `results` the run stays unfinished."""
-        self._published = [path.name for path in staged.iterdir()]
-        for path in sorted(staged.iterdir()):
-            atomic.publish(path, self.path / path.name)
+    def publish(self, staged: Path, results: Mapping[str, float] | None, identity: Mapping[str, Any]) -> None:
+        """Commits the final files in one rename. Without `results` the run stays unfinished."""
         if results is not None:
-            atomic.write(self.path / RESULTS, json.dumps(results, indent=2) + "\n")
+            (staged / RESULTS).write_text(json.dumps(results, indent=2) + "\n")
+        (staged / _IDENTITY).write_text(json.dumps(identity))
+        atomic.publish(staged, self.path / _FINAL)
+        self._move_in()
+
+    def complete_publishing(self) -> dict[str, Any] | None:
+        """Completes a final save that was killed. If that finishes the run, returns the run's identity."""
+
+        def complete() -> dict[str, Any] | None:
+            final = self.path / _FINAL
+            if not (self.writes and final.is_dir()):
+                return None
+            identity = json.loads((final / _IDENTITY).read_bytes())
+            with atomic.saving(self.path):
+                self._move_in()
+            return identity if (self.path / RESULTS).exists() else None
+
+        identity = next(filter(None, ranks.gather(complete)), None)
+        self.is_finished = self.is_finished or bool(identity)
+        return identity
+
+    def end_publishing(self) -> None:
+        """Call this once the log has the run's outcome. Until then, the same command completes the run."""
+        if self.writes:
+            atomic.remove(self.path / _FINAL)
+
+    def _move_in(self) -> None:
+        final = self.path / _FINAL
+        self._published = sorted(path.name for path in final.iterdir() if path.name != _IDENTITY)
+        for name in sorted(
+            self._published, key=lambda name: _MOVED_LAST.index(name) if name in _MOVED_LAST else -1
+        ):
+            atomic.publish(final / name, self.path / name)
 
     def shareable(self) -> list[str]:
         """Lists a published run's files to upload. A model's own code and tokenizer may have any names."""

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from llmtune.secrecy import redact
 
 logger = logging.getLogger(__name__)
 
-_NOT_CHARTED = ("step", "epoch", "runtime", "samples_per_second", "steps_per_second", "num_input_tokens_seen")
+# A numbered reward is charted under its name.
+_NOT_CHARTED = re.compile(r"(step|epoch|runtime|(samples|steps)_per_second|input_tokens_seen|^reward_\d+)$")
 _STEPS_WITH_COMPLETIONS, _MOST_CHARACTERS, _PAIRS_SHOWN = 8, 20_000, 512
 
 
@@ -61,6 +63,7 @@ class Report:
     headline: Sequence[str]  # the metrics to chart first
     eval_prefixes: Mapping[str, str]  # by the name of their set
     pair_scores: PairScores
+    signs: Collection[str] = ()  # the warnings about the metrics, so far
 
     def write(self, results: Mapping[str, str] | None = None) -> None:
         """Writes the page anew. It calls the run unfinished until there are results to show."""
@@ -78,7 +81,7 @@ class Report:
             state=self.state,
             results=results,
             facts=self.facts,
-            warnings=self.warnings,
+            warnings=[*self.warnings, *self.signs],
             charts=_drawn((*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :])),
             colours=charts.COLOURS,
             completions=_completions(run / logs.ROLLOUTS),
@@ -95,7 +98,7 @@ class Report:
                 name, prefix = next((each for each in prefixes if key.startswith(f"{each[1]}_")), (None, ""))
                 metric = key.removeprefix(f"{prefix}_")
                 if (
-                    not metric.endswith(_NOT_CHARTED)
+                    not _NOT_CHARTED.search(metric)
                     and isinstance(value, int | float)
                     and math.isfinite(value)
                 ):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from transformers import TrainerState
 
 from llmtune import atomic
+from llmtune.secrecy import redact_all
 
 METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
 RunStatus = Literal["training", "finished", "cancelled", "stopped", "failed"]
@@ -53,14 +54,14 @@ def read(path: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, lines))
 
 
-def rewind_rollouts(run: Path, step: int) -> None:
+def rewind_rollouts(run: Path, step: int, is_evaluated: bool) -> None:
     """Forgets the rollouts after the checkpoint that a run resumes from, since they will come again."""
     if entries := read(run / ROLLOUTS):
         # The rollout that is logged at a step feeds the next one.
-        kept = (each for each in entries if each["step"] < step + (each["split"] == "eval"))
+        kept = (each for each in entries if each["step"] < step + (is_evaluated and each["split"] == "eval"))
         atomic.write(run / ROLLOUTS, _lines(kept))
 
 
 def _lines(entries: Iterable[Mapping[str, Any]]) -> bytes:
-    text = "".join(json.dumps(entry, ensure_ascii=False, default=str) + "\n" for entry in entries)
+    text = "".join(json.dumps(redact_all(entry), ensure_ascii=False, default=str) + "\n" for entry in entries)
     return text.encode(errors="backslashreplace")

@@ -17,11 +17,13 @@ from llmtune.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.config.options import Config
 from llmtune.config.stage_options import RewardOptions, SftConfig
 from llmtune.config.yaml_files import EXPORT_RECORD
+from llmtune.data.chat.instructions import INSTRUCTIONS
 from llmtune.data.chat.shaping import Shaper, open_shaper
 from llmtune.distributed.precision import Precision, choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
 from llmtune.models.companions import Policy
 from llmtune.models.loading.bases import KEPT_BASE
+from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.locations import read_json
@@ -39,7 +41,6 @@ logger = logging.getLogger(__name__)
 BASE = "base"
 _MICRO_BATCH_TOKENS = 8192  # no activations are kept, so a micro-batch can be long on any device
 _NO_LIMIT = 10**9
-_OF_PROMPTS = ("system_prompt", "source_prefix")
 _OF_LABELS = ("train_on_prompt", "mask_history", "max_source_length", "max_target_length")
 
 
@@ -74,11 +75,13 @@ class Model:
             name, base = self._base()
             model = Model(name, base, self._request, like)
             model.facts["model"] += f", with the tokenizer and template of {self.name}"
-            return model
-        source = open_other(name, options, options.quantization_bit, causal=None)
-        if source.gives_scores != self.source.gives_scores:
-            raise UsageError(f"--compare {name}: only one of the two is a reward model.")
-        return Model(name, source, self._request, like)
+        else:
+            source = open_other(name, options, options.quantization_bit, causal=None)
+            if source.gives_scores != self.source.gives_scores:
+                raise UsageError(f"--compare {name}: only one of the two is a reward model.")
+            model = Model(name, source, self._request, like)
+        model.data = self.data  # both read the same columns
+        return model
 
     @property
     def longest(self) -> int:
@@ -100,7 +103,7 @@ class Model:
         shaper = open_shaper(
             tokenizer, self.source.stops, self.chat, None if tokenizer.chat_template else first_record
         )
-        self.facts["template"] = shaper.description
+        self.facts |= shaper.facts
         return shaper
 
     @contextmanager
@@ -134,11 +137,11 @@ class Model:
 
 
 def _as_trained(request: Request, source: ModelSource, like: Config | None) -> Config:
-    """Adds the settings that a run's examples were made with, which its template does not hold."""
+    """Adds the settings that a run's examples were made with."""
     is_loss, given = request.task == ["loss"], request.given
     if request.shared.train_on_prompt or request.shared.mask_history:  # either rules out the other
         given = given | {"train_on_prompt", "mask_history"}
-    names = [*_OF_PROMPTS, *(_OF_LABELS if is_loss else ())]
+    names = _OF_LABELS if is_loss else ()
     inherited = {
         name: source.run[name] for name in names if name in request.takes - given and source.run.get(name)
     }
@@ -151,7 +154,7 @@ def _as_trained(request: Request, source: ModelSource, like: Config | None) -> C
         )
     if like:
         inherited |= {name: getattr(like, name) for name in ("cutoff_len", "add_eos_token", *_OF_LABELS)}
-    return request.shared.replace(**inherited)
+    return inherit(request.shared.replace(**inherited), source, {*request.takes, *INSTRUCTIONS})
 
 
 def _placement(hardware: HardwareConfig) -> Placement:

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from llmtune.config.command_options import DecodingOptions, Request
 from llmtune.config.requests import TEMPLATE
 from llmtune.config.stage_options import RewardOptions
-from llmtune.data.chat.shaping import instructed
+from llmtune.data.chat.instructions import instructed
 from llmtune.data.encoders.candidates import CandidateEncoder
 from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
-from llmtune.rl.rewards.reward_model import RewardModel
 from llmtune.rl.rewards.weighted import as_reward_models
 from llmtune.serving.inputs import Inputs
 from llmtune.serving.model import Model
@@ -33,8 +32,8 @@ class Scoring:
             _OF_A_POLICY, f"on {model.name}, a reward model, which reads whole chats as it was trained"
         )
         self._model, self._size = model, request.generation_batch_size
+        self._shaper = model.use_template() if model.source.is_reward_model else None
         self._reward_model = as_reward_models([(model.name, model.source)], model.rewards, model.chat)[0]
-        self._shaper = model.use_template() if isinstance(self._reward_model, RewardModel) else None
         self.inputs = Inputs(model.data, CandidateEncoder(self._tokenize, only_pairs))
         model.facts["data"] = str(self.inputs)
 

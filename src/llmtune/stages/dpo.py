@@ -19,6 +19,7 @@ from llmtune.rl.reference import Reference
 from llmtune.stages.pairwise import PairStage, by_pair
 from llmtune.training.objective import Loss, Metrics, Objective
 from llmtune.training.runtime import Runtime
+from llmtune.training.signs import Sign
 from llmtune.training.stage import Context, Setup
 
 _SIMPO_GAMMA = 0.5
@@ -26,6 +27,13 @@ _SIMPO_GAMMA = 0.5
 
 class DpoStage(PairStage):
     rates: ClassVar = {"lora": 5e-5, "full": 1e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    signs = (
+        Sign(
+            "sft_loss",
+            lambda first, now: now["sft_loss"] > 1.5 * first["sft_loss"],
+            "The model is unlearning the chosen completions too. Raise --pref_beta or --pref_ftx.",
+        ),
+    )
 
     def __init__(self, config: DpoConfig, context: Context) -> None:
         super().__init__(config, context)

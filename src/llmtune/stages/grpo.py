@@ -13,6 +13,7 @@ from llmtune.rl import losses
 from llmtune.rl.advantages import group_advantages
 from llmtune.rl.rewards.weighted import Rewards
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.signs import OF_GRPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
 from llmtune.training.objective import Loss, Metrics
@@ -24,6 +25,7 @@ _CLIP = 0.2
 
 class GrpoStage(OnlineStage):
     rates: ClassVar = {"lora": 2e-4, "full": 2e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    signs = OF_GRPO
 
     def __init__(self, config: GrpoConfig, context: Context) -> None:
         super().__init__(

@@ -20,6 +20,7 @@ def next_command(plan: Plan) -> list[str]:
             "reward_model": config.reward_model,
             "reward_function": [each.name for each in plan.stage.rewards.functions],
             "reward_weights": [f"{weight:g}" for weight in config.reward_weights],
+            "grpo_kl_coef": [f"{config.grpo_kl_coef:g}"] if config.grpo_kl_coef else [],
         }
     words = [word for flag, values in flags.items() if values for word in (f"--{flag}", ",".join(values))]
     return ["--stage", stage, *words, "--dataset", data]

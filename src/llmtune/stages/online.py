@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from transformers import TrainerState
 
 from llmtune.config.stage_options import OnlineConfig
 from llmtune.config.tuning_options import TuningConfig
+from llmtune.data.chat.rendering import COMPLETION, QUESTION
 from llmtune.data.encoders.prompts import Prompt, PromptEncoder
+from llmtune.data.formats.layouts import Chat
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
 from llmtune.models.companions import Policy
@@ -21,8 +24,10 @@ from llmtune.models.loading.loader import switch_off_dropout
 from llmtune.models.scorer import Scorer
 from llmtune.rl import trajectories
 from llmtune.rl.reference import Reference
-from llmtune.rl.rewards.weighted import Rewards, RewardSources
+from llmtune.rl.rewards.base import Completion
+from llmtune.rl.rewards.weighted import Rewards, RewardSources, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.signs import UNFINISHED
 from llmtune.rl.trajectories import Group, Trajectory
 from llmtune.runs import logs
 from llmtune.training.objective import Evaluation, Metrics, Objective
@@ -32,6 +37,7 @@ from llmtune.training.stage import Context, Setup, Stage
 logger = logging.getLogger(__name__)
 
 _SAMPLES_LOGGED = 4  # of each rollout
+_STAND_IN = "This is a sample completion."
 
 
 class OnlineStage(Stage):
@@ -48,11 +54,12 @@ class OnlineStage(Stage):
             )
         self.shaper = context.open_shaper(config, first_record(context.data, by_line=True))
         self.renderer = self.shaper.renderer
-        self.encoder = PromptEncoder(self.shaper, min(context.cutoff_len, room))
         self._reference = reference = Reference.if_needed(config, context, unless=no_reference_with)
         if not (config.reward_model or config.reward_function):
             raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function.")
         self.rewards = RewardSources(config, context.source, self.shaper)
+        self.encoder = PromptEncoder(self.shaper, min(context.cutoff_len, room), self.rewards.columns)
+        self.signs = [*self.signs, *([] if self.renderer.is_plain else [UNFINISHED])]
         self.headline, self.copies_policy = (
             ("reward", "kl" if reference else "answer_length"),
             bool(reference),
@@ -64,6 +71,18 @@ class OnlineStage(Stage):
     def defaults(cls, config: OnlineConfig, tuning: TuningConfig) -> dict[str, Any]:
         own = {"num_train_epochs": 1, "per_device_eval_batch_size": config.generation_batch_size}
         return super().defaults(config, tuning) | own
+
+    def rehearse(self, example: Any) -> dict[str, str]:
+        """Calls each reward function once, on a group of stand-in completions."""
+        ids = self.renderer.turn(Chat([QUESTION, COMPLETION | {"content": _STAND_IN}]), 1).completion
+        group = [Completion(example, ids, _STAND_IN, stopped=True) for _ in range(self.schedule.completions)]
+        lines = []
+        for function in self.rewards.functions:
+            scores = function(group, TrainerState(max_steps=1), budget=0)
+            for score in (score for score in scores if score is not None):
+                require_finite(function, score, group[0])
+            lines.append(f"{function.name} gives {scores[0]} to {_STAND_IN!r} on record {example.index + 1}")
+        return {"reward": "\n".join(lines)} if lines else {}
 
     def setup(self, policy: Policy) -> Setup:
         if switch_off_dropout(policy.scorer):

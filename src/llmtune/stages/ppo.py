@@ -14,6 +14,7 @@ from llmtune.rl import advantages, losses
 from llmtune.rl.critic import with_critic
 from llmtune.rl.rewards.weighted import Rewards
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.signs import OF_PPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
 from llmtune.training.objective import Loss, Metrics
@@ -25,6 +26,7 @@ _VALUE_HEAD_RATE, _NORMALISED_SCORE_CLIP = 3e-4, 5.0
 
 class PpoStage(OnlineStage):
     rates: ClassVar = {"lora": 5e-4, "full": 5e-6, "freeze": 2e-5, "prefix": 2e-3, "projected": 2e-5}
+    signs = OF_PPO
 
     def __init__(self, config: PpoConfig, context: Context) -> None:
         super().__init__(config, context)
@@ -100,8 +102,7 @@ class ProximalPolicy(OnlineObjective):
         metrics["kl_coef"] = self._kl_coef
         if config.ppo_target:
             self._kl_coef = advantages.adapt_kl_coef(self._kl_coef, metrics["kl"], config.ppo_target)
-        if config.ppo_max_kl and metrics["kl"] > config.ppo_max_kl:
-            self.stop_reason = f"the KL of {metrics['kl']:.3g} is over --ppo_max_kl {config.ppo_max_kl:g}"
+        self._stop_if_far(metrics)
         return [Group.of([each]) for each in trajectories], metrics
 
     def loss(self, scores: Scores, examples: Sequence[Trajectory]) -> Loss:
@@ -129,5 +130,10 @@ class ProximalPolicy(OnlineObjective):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._seen_scores = advantages.RunningMeanStd(**state["seen_scores"])
+        self._stop_if_far(self.rollout_metrics)
         if self._config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
             self._kl_coef = state["kl_coef"]
+
+    def _stop_if_far(self, metrics: Metrics) -> None:
+        if (limit := self._config.ppo_max_kl) and metrics["kl"] > limit:
+            self.stop_reason = f"the KL of {metrics['kl']:.3g} is over --ppo_max_kl {limit:g}"

@@ -1,6 +1,9 @@
 """Saves a run's checkpoints, and puts a resumed one back into the live model and optimizer."""
 
+import logging
+import math
 import random
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,6 +25,11 @@ from llmtune.training.assembly import Assembly
 from llmtune.training.plan import Plan
 from llmtune.training.progress import Progress
 from llmtune.training.resume import Resumption
+from llmtune.training.soundness import require_sound
+
+logger = logging.getLogger(__name__)
+
+_MINUTES_BETWEEN_SAVES = 15
 
 
 class Checkpointer:
@@ -40,13 +48,24 @@ class Checkpointer:
         self._objective, self._runtime = assembly.setup.objective, assembly.runtime
         self._directory, self._resumption, self.start = report.directory, resumption, resumption.checkpoint
         self._saved = (self._runtime.state.global_step, True)  # the step, and whether with the optimizer
+        self._saved_at = self._asked_at = time.monotonic()
+        self._seconds = _seconds_between_saves(plan)
 
-    def save(self, with_optimizer: bool) -> None:
+    def save_if_due(self) -> None:
+        """Saves before a step if, at the last step's pace, the next chance would come too late."""
+        now = time.monotonic()
+        is_due = now + (now - self._asked_at) - self._saved_at >= self._seconds
+        if self._seconds < math.inf and ranks.highest(is_due):
+            self.save(with_optimizer=True, is_timed=True)
+        self._asked_at = time.monotonic()
+
+    def save(self, with_optimizer: bool, is_timed: bool = False) -> None:
         """Writes into a hidden folder, which gets its name once it is whole."""
         run, args, state = self._directory.path, self._runtime.args, self._runtime.state
         self._locate_best(run, coming=state.global_step)
         if self._saved >= (state.global_step, with_optimizer):
             return
+        require_sound(self._plan, self._runtime)
         objective, stream = self._objective.state_dict(), self._plan.data.stream
         tensors = {name: value for name, value in objective.items() if isinstance(value, torch.Tensor)}
         own = {
@@ -59,6 +78,7 @@ class Checkpointer:
             format_version=FORMAT_VERSION,
             step=state.global_step,
             has_optimizer=with_optimizer,
+            is_timed=is_timed,
             overwrote=self._plan.config.overwrite_output_dir,
             identity=self._resumption.identity,
             progress=self._progress.state_dict() | own,
@@ -77,6 +97,7 @@ class Checkpointer:
                 checkpoint.publish(staged)
                 checkpoints.prune(run, args.save_total_limit, state.best_global_step)
         self._saved = (state.global_step, with_optimizer)
+        self._saved_at = time.monotonic() if with_optimizer else self._saved_at
         self._report.write()
         ranks.wait()
 
@@ -117,6 +138,11 @@ class Checkpointer:
             return state.global_step
         best = Path(state.best_model_checkpoint)
         if args.load_best_model_at_end:
+            if damage := next(
+                filter(None, ranks.gather(lambda: _damage(best) if args.should_save else None)), None
+            ):
+                logger.warning("The run keeps its last weights, and not those of %s: %s.", best, damage)
+                return state.global_step
             self._load_weights(best)
         if args.save_total_limit == 1 and args.should_save and best.parent == self._directory.path:
             for other in checkpoints.whole_checkpoints(best.parent):
@@ -135,6 +161,21 @@ class Checkpointer:
         step = self._runtime.state.best_global_step
         if step and ((best := run / checkpoints.folder_name(step)).is_dir() or step == coming):
             self._runtime.state.best_model_checkpoint = str(best)
+
+
+def _seconds_between_saves(plan: Plan) -> float:
+    """By default a run is not saved by time if its flags ask for no checkpoint that could be resumed."""
+    minutes, args = plan.config.save_minutes, plan.args
+    if minutes is None and args.save_strategy != "no" and not args.save_only_model:
+        minutes = _MINUTES_BETWEEN_SAVES
+    return 60 * (minutes or math.inf)
+
+
+def _damage(folder: Path) -> str | None:
+    try:
+        return checkpoints.read_checkpoint(folder).damage()
+    except checkpoints.Incomplete as problem:
+        return str(problem)
 
 
 def _random_state(device: torch.device) -> Mapping[str, object]:

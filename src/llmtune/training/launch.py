@@ -142,6 +142,8 @@ def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(
             f"accelerate's mixed_precision {mixed} cannot be used here. Launch with it set to no."
         )
+    if (steps := os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")).isdecimal() and int(steps) > 1:
+        flags.setdefault("gradient_accumulation_steps", int(steps))
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
         flags.setdefault("fsdp", True)
     return flags

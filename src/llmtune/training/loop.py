@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from accelerate.utils.memory import clear_device_cache
@@ -12,16 +13,16 @@ from transformers.trainer_utils import speed_metrics
 from llmtune.data.examples import Example
 from llmtune.distributed import ranks
 from llmtune.distributed.engine import Engine
-from llmtune.errors import UsageError
+from llmtune.errors import RewardError, Stopped, UsageError
 from llmtune.models.scorer import Scorer
+from llmtune.training import signals
 from llmtune.training.accumulation import Accumulator, Pass
 from llmtune.training.arguments import metric_prefix
 from llmtune.training.assembly import Assembly
 from llmtune.training.checkpointer import Checkpointer
 from llmtune.training.objective import Metrics, Objective, means_of
 from llmtune.training.plan import Plan
-from llmtune.training.progress import Progress
-from llmtune.training.signals import Signals, Stopped
+from llmtune.training.progress import Progress, evaluation_at
 from llmtune.training.steps import evaluation_batches
 
 _RECORDS_NAMED = 32
@@ -33,7 +34,6 @@ def train(
     engine: Engine[Scorer],
     progress: Progress,
     checkpointer: Checkpointer,
-    signals: Signals,
 ) -> Metrics:
     """Trains to the last step, and returns the metrics of the weights that are left in the model.
 
@@ -50,11 +50,27 @@ def train(
         engine.backward(weighted, is_last)
         return Pass.of(examples, batch, scores, loss, units, weighted)
 
+    @contextmanager
+    def saving_on(kind: type[UsageError]) -> Iterator[None]:
+        """A signal and this kind of error come on every rank, and leave the weights as the last step did."""
+        rewind = progress.mark()
+        try:
+            yield
+        except (Stopped, kind) as error:
+            rewind()
+            checkpointer.save(with_optimizer=True)
+            if isinstance(error, UsageError) and state.global_step:
+                error.args = (
+                    f"{error}\nStep {state.global_step} is saved, and the same command continues from it.",
+                )
+            raise
+
     def log_evaluate_save() -> None:
         if progress.control.should_log:
             progress.log_steps(objective.metrics)
         if progress.control.should_evaluate:
-            metrics = evaluate(plan, assembly, engine, progress)
+            with saving_on(RewardError):
+                metrics = evaluate(plan, assembly, engine, progress)
             if args.metric_for_best_model:
                 engine.note_evaluation(metrics[args.metric_for_best_model])
                 progress.note_evaluation(metrics[args.metric_for_best_model])
@@ -68,24 +84,29 @@ def train(
     epoch, first = divmod(state.global_step, steps.per_epoch)
     first = 0 if args.ignore_data_skip else first
     progress.memory.start()
-    progress.fire("on_train_begin")
+    progress.begin()
     checkpointer.restore_random_state()
     if args.eval_on_start and not checkpointer.start:
         evaluate(plan, assembly, engine, progress)
+    log_evaluate_save()  # whatever a resumed checkpoint was saved ahead of
+    progress.control.should_training_stop |= bool(objective.stop_reason)
+    is_over = state.global_step >= state.max_steps or objective.stop_reason
+    if progress.ended_epoch_at != state.global_step and (is_over or state.global_step % steps.per_epoch == 0):
+        progress.end_epoch()
+        log_evaluate_save()
 
     while state.global_step < state.max_steps and not progress.control.should_training_stop:
         progress.fire("on_epoch_begin")
         draws = steps.draws(epoch, first)
         for place in range(first, steps.per_epoch):
-            try:  # the last step is logged and evaluated by now, so the run can end here and lose nothing
+            checkpointer.save_if_due()
+            with saving_on(UsageError):  # a stream may come to a bad record hours into the run
                 signals.raise_if_received()
                 drawn = next(draws)
-            except (Stopped, UsageError):  # a stream may come to a bad record hours into the run
-                checkpointer.save(with_optimizer=True)
-                raise
             progress.fire("on_step_begin")
             began, rate = time.perf_counter(), engine.learning_rate
-            examples = objective.prepare(drawn, runtime, place % plan.stage.schedule.steps_per_draw)
+            with saving_on(RewardError):
+                examples = objective.prepare(drawn, runtime, place % plan.stage.schedule.steps_per_draw)
 
             # From here to the update, the host queues work and does not wait for the device.
             engine.set_mode(training=True)
@@ -106,6 +127,7 @@ def train(
             state.global_step, state.epoch = state.global_step + 1, epoch + (place + 1) / steps.per_epoch
             further = objective.after_step(means_of(sums))
             progress.add_step(examples, passes, loss, sums, further, norm, rate, seconds)
+            progress.lookout.see(state.global_step, objective.metrics(means_of(sums) | further))
             if objective.stop_reason:
                 progress.control.should_training_stop = progress.control.should_log = True
             progress.fire("on_step_end")
@@ -114,16 +136,17 @@ def train(
                 clear_device_cache()
             if progress.control.should_epoch_stop or progress.control.should_training_stop:
                 break
-        progress.fire("on_epoch_end")
+        progress.end_epoch()
         log_evaluate_save()
         epoch, first = epoch + 1, 0
 
-    metrics = progress.summary()
-    progress.memory.stop_and_update_metrics(metrics)
-    progress.log(metrics)
-    step = checkpointer.settle_on_best()
-    if plan.data.evaluation:
-        metrics |= progress.evaluation_at(step) or evaluate(plan, assembly, engine, progress)
+    with saving_on(RewardError):
+        metrics = progress.summary()
+        progress.memory.stop_and_update_metrics(metrics)
+        progress.log(metrics)
+        step = checkpointer.settle_on_best()
+        if plan.data.evaluation:
+            metrics |= evaluation_at(state, step) or evaluate(plan, assembly, engine, progress)
     progress.fire("on_train_end")
     return metrics
 

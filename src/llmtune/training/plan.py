@@ -12,11 +12,14 @@ from transformers import TrainingArguments
 
 from llmtune import collector
 from llmtune.config.options import Config
+from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.data.batches import pack
+from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
+from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
 from llmtune.plurals import counted
@@ -38,6 +41,7 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     events.status("loading")
     with collector.paused():
         source = open_model(config.for_loader())
+    config = _inherit(config, source)
     tuning = Tuning(source, config.for_tuning())
     taken = tuning.method.prefix_length
     context = Context(
@@ -65,8 +69,21 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
     if stage.shaper:
-        config = config.replace(template_date=stage.shaper.config.template_date)
+        settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
+        config = config.replace(**{name: getattr(stage.shaper.config, name) for name in settled})
     return Plan(config, launch, source, tuning, stage, data, steps)
+
+
+def _inherit(config: Config, source: ModelSource) -> Config:
+    """A resumed run goes on as it began, which in format version 1 was without its model's settings."""
+    names = set(config.in_effect())
+    if resumed := source.options.resumed_run:
+        began = {name for name, value in read_settings(resumed / MANIFEST).items() if value}
+        for name in sorted(instructions_of(source.tokenizer).keys() & names - began):
+            if getattr(config, name) is None:
+                logger.warning("%s began without its model's --%s, and so goes on without it.", resumed, name)
+        names &= began
+    return inherit(config, source, names)
 
 
 def _first_day(output_dir: str | None) -> date:
@@ -132,7 +149,7 @@ class Plan:
         facts = {
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
             **self.source.facts(),
-            **({"template": stage.shaper.description} if stage.shaper else {}),
+            **(stage.shaper.facts if stage.shaper else {}),
             **stage.facts,
             "data": "\n".join(report.summary() for report in data.train_reports),
         }

@@ -3,7 +3,6 @@
 import math
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +21,7 @@ from llmtune.runs.logs import MetricsLog
 from llmtune.training.accumulation import Pass
 from llmtune.training.objective import Metrics, means_of
 from llmtune.training.plan import Plan
+from llmtune.training.signs import Lookout
 
 
 @dataclass
@@ -29,8 +29,8 @@ class _Interval:
     """Sums up the steps since the last log."""
 
     losses: list[float] = field(default_factory=list)
-    sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    further: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    sums: dict[str, float] = field(default_factory=dict)
+    further: dict[str, list[float]] = field(default_factory=dict)
     last: Metrics = field(default_factory=dict)  # what is logged as the last step had it
     tokens: int = 0
     seconds: float = 0.0
@@ -58,7 +58,15 @@ class Progress:
         self._step_size, self._loss_total = plan.steps.size, saved.get("loss", 0.0)
         self._weights = engine.model.lm.num_parameters(exclude_embeddings=True)
         self._began, self._first = time.time(), (state.global_step, state.num_input_tokens_seen)
-        self._interval = _Interval()
+        self._interval = _Interval(**saved.get("interval", {}))
+        # A checkpoint may come before an evaluation that its step asked for, or before the epoch's end.
+        self._owed, self.ended_epoch_at = (
+            saved.get("owed", {}),
+            saved.get("ended_epoch_at", state.global_step),
+        )
+        self.lookout = Lookout(
+            plan.stage.signs, state.max_steps, plan.stage.schedule.steps_per_draw, state.log_history
+        )
         if plan.args.restore_callback_states_from_checkpoint:
             callbacks = _restored(callbacks, state.stateful_callbacks)
         self._handler = CallbackHandler(
@@ -75,6 +83,26 @@ class Progress:
     def fire(self, event: str, *details: Any) -> None:
         self.control = getattr(self._handler, event)(self._args, self._state, self.control, *details)
 
+    def begin(self) -> None:
+        self.fire("on_train_begin")
+        for name, is_owed in self._owed.items():
+            setattr(self.control, name, is_owed)
+
+    def end_epoch(self) -> None:
+        self.ended_epoch_at = self._state.global_step
+        self.fire("on_epoch_end")
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that forgets what is logged from here on, for work that will be done again."""
+        history, control = self._state.log_history, self.control
+        length, should_evaluate = len(history), control.should_evaluate
+
+        def rewind() -> None:
+            del history[length:]
+            control.should_evaluate = should_evaluate
+
+        return rewind
+
     def add_step(
         self,
         examples: Sequence[Example],
@@ -89,9 +117,9 @@ class Progress:
         interval, tokens = self._interval, sum(example.tokens for example in examples)
         interval.losses.append(loss)
         for name, total in sums.items():
-            interval.sums[name] += total
+            interval.sums[name] = interval.sums.get(name, 0.0) + total
         for name, value in further.items():
-            interval.further[name].append(value)
+            interval.further.setdefault(name, []).append(value)
         interval.last = ({} if norm is None else {"grad_norm": float(norm)}) | {"learning_rate": rate}
         interval.tokens, interval.seconds = interval.tokens + tokens, interval.seconds + seconds
         self._loss_total += loss
@@ -144,10 +172,6 @@ class Progress:
         if args.save_strategy == "best":
             self.control.should_save = is_best
 
-    def evaluation_at(self, step: int) -> Metrics:
-        logs = (entry for entry in self._state.log_history if entry["step"] == step)
-        return {name: value for entry in logs for name, value in entry.items() if name.startswith("eval_")}
-
     def summary(self) -> Metrics:
         """Sums up the run. The speeds are of this process's steps, and the loss is of all."""
         state, steps = self._state, self._state.global_step - self._first[0]
@@ -158,13 +182,25 @@ class Progress:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"loss": self._loss_total, "pair_scores": vars(self.pair_scores)}
+        evaluates = self.control.should_evaluate
+        return {
+            "loss": self._loss_total,
+            "pair_scores": vars(self.pair_scores),
+            "interval": vars(self._interval),
+            "owed": {"should_evaluate": evaluates, "should_save": evaluates and self.control.should_save},
+            "ended_epoch_at": self.ended_epoch_at,
+        }
 
     def callback_states(self) -> dict[str, Any]:
         exportable = [
             each for each in (*self._handler.callbacks, self.control) if isinstance(each, ExportableState)
         ]
         return TrainerState(stateful_callbacks=exportable).stateful_callbacks
+
+
+def evaluation_at(state: TrainerState, step: int) -> Metrics:
+    logs = (entry for entry in state.log_history if entry["step"] == step)
+    return {name: value for entry in logs for name, value in entry.items() if name.startswith("eval_")}
 
 
 def _restored(callbacks: Sequence[Any], saved: Mapping[str, Any]) -> list[TrainerCallback]:

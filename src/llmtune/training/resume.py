@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from llmtune.config.declaration import Resume
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import DECISIVE
+from llmtune.data.chat.instructions import bare_template
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
+from llmtune.models.loading.provenance import tokenizer_digests
 from llmtune.models.loading.quantization import Quantization
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
@@ -32,8 +35,7 @@ class Resumption:
     progress: dict[str, Any] = field(default_factory=dict)  # llmtune's own state in that checkpoint
 
 
-def plan_resumption(plan: Plan, directory: RunDirectory) -> Resumption:
-    identity = _identify(plan)
+def plan_resumption(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Resumption:
     checkpoint = _choose_checkpoint(plan, directory, identity)
     return Resumption(identity, checkpoint, read_progress(checkpoint) if checkpoint else {})
 
@@ -42,7 +44,7 @@ def _marked(marker: Resume) -> set[str]:
     return {name for name, each in (Config.marked(Resume) | DECISIVE).items() if each is marker}
 
 
-def _identify(plan: Plan) -> dict[str, Any]:
+def identify(plan: Plan) -> dict[str, Any]:
     """Models and data are known by their content, so that they may move but not change."""
     config, args, sharding, free = plan.config, plan.args, plan.launch.sharding, _marked(Resume.FREE)
     identity = {name: value for name, value in config.in_effect().items() if name not in free}
@@ -55,10 +57,13 @@ def _identify(plan: Plan) -> dict[str, Any]:
     functions = [Path(each).name if isinstance(each, str) else "in memory" for each in config.reward_function]
     identity |= {
         "reward_function": one_or_all(functions),
+        "reward_tokenizer": [
+            tokenizer_digests(each.location) for name, each in plan.sources if name == "reward_model"
+        ],
         "quantize_experts": uses_4_bits(options, quantization) and quantizes_experts(options),
         "lora_alpha": config.alpha,
         "cutoff_len": plan.stage.context.cutoff_len,
-        "template": hashlib.sha256(str(plan.source.tokenizer.chat_template).encode()).hexdigest(),
+        "template": hashlib.sha256(str(bare_template(plan.source.tokenizer)).encode()).hexdigest(),
         "dataset": plan.data.digests,
         "eval_dataset": args.metric_for_best_model and [each.digest for each in plan.data.eval_reports],
         "step_size": plan.steps.size,
@@ -72,7 +77,7 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
     asked, overwrite = plan.config.trainer.get("resume_from_checkpoint"), plan.config.overwrite_output_dir
     for _, source in plan.sources:
         directory.refuse_as_input(source)
-    checkpoint = _find(asked, directory)
+    checkpoint, intact = _find(asked, directory, plan.args.should_save)
     if (
         checkpoint
         and overwrite
@@ -86,28 +91,52 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
             "they share, unless the run had --save_on_each_node."
         )
     if not (checkpoint and checkpoint.is_in(directory.path)):
-        directory.refuse_to_start_over()
+        directory.refuse_to_start_over(has_checkpoint=intact)
     if checkpoint:
         _compare(checkpoint, identity, is_asked=bool(asked))
         logger.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
     return checkpoint
 
 
-def _find(asked: str | bool | None, directory: RunDirectory) -> Checkpoint | None:
+def _find(asked: str | bool | None, directory: RunDirectory, reads: bool) -> tuple[Checkpoint | None, bool]:
+    """Returns the checkpoint to resume from, and whether the directory holds any that is not damaged."""
+    own = (
+        []
+        if directory.is_finished and not asked
+        else whole_checkpoints(directory.path, aloud=asked in (None, True))
+    )
     if isinstance(asked, str):
         try:
             checkpoint = read_checkpoint(Path(asked))
             if not checkpoint.has_optimizer:
                 raise Incomplete("it was saved with --save_only_model")
+            if problems := _damage([checkpoint], reads):
+                raise Incomplete(*problems.values())
         except Incomplete as problem:
             raise UsageError(f"--resume_from_checkpoint cannot use {asked}: {problem}.") from None
-        return checkpoint
-    if asked is False or (directory.is_finished and not asked):
-        return None
-    usable = [each for each in whole_checkpoints(directory.path, aloud=True) if each.has_optimizer]
+        return checkpoint, bool(own)
+    usable = [each for each in own if each.has_optimizer and asked is not False]
+    problems = _damage(usable, reads)
+    for name, damage in problems.items():
+        logger.warning("Skipping %s: %s.", directory.path / name, damage)
+    usable = [each for each in usable if each.path.name not in problems]
     if asked and not usable:
         raise UsageError(f"--resume_from_checkpoint found no whole checkpoint in {directory.path}.")
-    return usable[-1] if usable else None
+    return usable[-1] if usable else None, len(own) > len(problems)
+
+
+def _damage(checkpoints: Sequence[Checkpoint], reads: bool) -> dict[str, str]:
+    """Verifies from the newest back, until one is intact. The ranks that write read for all."""
+
+    def verify() -> dict[str, str]:
+        problems = {}
+        for checkpoint in reversed(checkpoints) if reads else ():
+            if not (problem := checkpoint.damage()):
+                break
+            problems[checkpoint.path.name] = problem
+        return problems
+
+    return {name: problem for own in ranks.gather(verify) for name, problem in own.items()}
 
 
 def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]:
@@ -121,6 +150,8 @@ def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]
 
 def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -> None:
     changes, adjustable = _changes(checkpoint, identity), _marked(Resume.ADJUSTABLE)
+    if checkpoint.format_version == 1:  # it read some records wrongly, so the same file may now differ
+        adjustable |= {"dataset"}
     if refused := [text for name, text in changes.items() if not (is_asked and name in adjustable)]:
         remedy = "add --resume_from_checkpoint" if changes.keys() <= adjustable else "put that back"
         raise UsageError(
@@ -135,6 +166,8 @@ def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -
 def _describe(name: str, was: Any, now: Any) -> str:
     if name in _marked(Resume.BY_CONTENT) or name == "deepspeed":
         return f"--{name} does not give what it gave then."
+    if name == "reward_tokenizer":
+        return "The tokenizer or the chat template of --reward_model has changed."
     if name == "step_size":
         return (
             f"A step had {was} examples, and now has {now}: that is --per_device_train_batch_size x "

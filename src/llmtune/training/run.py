@@ -1,5 +1,6 @@
 """Takes a run from its settings to its saved weights. It is the same for every stage."""
 
+import json
 import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -7,24 +8,26 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from peft import PeftModel
-from transformers import TrainerCallback, enable_full_determinism, set_seed
+from transformers import TrainerCallback, TrainerState, enable_full_determinism, set_seed
 from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
 from llmtune import atomic
 from llmtune.callbacks import Callback, Cancel
 from llmtune.config.options import Config
+from llmtune.config.yaml_files import MANIFEST, RESULTS, read_settings
 from llmtune.distributed import ranks
-from llmtune.errors import UsageError, first_line
+from llmtune.errors import Stopped, UsageError, first_line
 from llmtune.result import TrainResult
 from llmtune.runs import card, charts, lock, samples
+from llmtune.runs.checkpoints import TRAINER_STATE
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.html_report import Report
 from llmtune.runs.logs import MetricsLog
 from llmtune.runs.manifest import resolved_settings
 from llmtune.runs.upload import Upload
 from llmtune.secrecy import redact
-from llmtune.training import loop, memory, terminal
+from llmtune.training import loop, memory, signals, terminal
 from llmtune.training.arguments import metric_prefix
 from llmtune.training.assembly import Assembly, assemble
 from llmtune.training.checkpointer import Checkpointer
@@ -33,9 +36,9 @@ from llmtune.training.launch import launching
 from llmtune.training.objective import Metrics
 from llmtune.training.optimizer import start_engine
 from llmtune.training.plan import Plan, make_plan
-from llmtune.training.progress import Progress
-from llmtune.training.resume import Resumption, plan_resumption
-from llmtune.training.signals import Signals, Stopped
+from llmtune.training.progress import Progress, evaluation_at
+from llmtune.training.resume import Resumption, identify, plan_resumption
+from llmtune.training.soundness import require_sound
 from llmtune.training.stage import Stage
 from llmtune.training.trackers import tracking
 
@@ -56,16 +59,21 @@ def run(
         directory = RunDirectory(output_dir, config.overwrite_output_dir, launch.args.should_save)
         try:
             plan = make_plan(stage, launch, events)
-            resumption = plan_resumption(plan, directory)
+            was_saving = directory.complete_publishing() == (identity := identify(plan))
+            if not was_saving:
+                directory.refuse_if_finished()
+                resumption = plan_resumption(plan, directory, identity)
             upload = (
                 Upload(path, config, config.hub_token) if config.push_to_hub and ranks.index() == 0 else None
             )
+            if was_saving:
+                return _as_saved(plan, directory, upload)
             events.status("loading weights")
             stack.enter_context(memory.advising(memory.FOR_WEIGHTS))
             assembly = assemble(plan, resumption.checkpoint, events)
             events.status("training")
             terminal.show_facts(assembly.facts)
-            metrics = _train_and_save(plan, assembly, directory, resumption, events)
+            metrics, grave_warning = _train_and_save(plan, assembly, directory, resumption, events)
         except Cancel:
             terminal.say("Cancelled before the first step.")
             return TrainResult(path, cancelled=True)
@@ -82,7 +90,12 @@ def run(
             logger.warning("In all, %s", warning)
     if reason := assembly.setup.objective.stop_reason:
         logger.warning("The run ended at step %d: %s.", state.global_step, reason)
-    terminal.say(f"{'Cancelled' if events.cancelled else 'Done'}: {terminal.in_one_line(metrics)}")
+    if grave_warning:
+        logger.warning("%s", grave_warning)
+    outcome = (
+        "Cancelled" if events.cancelled else "Ended, but learned next to nothing" if grave_warning else "Done"
+    )
+    terminal.say(f"{outcome}: {terminal.in_one_line(metrics)}")
     terminal.say(f"Saved in {shlex.quote(output_dir)}. To train on:")
     terminal.say(f"  {shlex.join(['llmtune', *next_command(plan), '--output_dir', 'DIR'])}", "bold")
     if upload and not events.cancelled:
@@ -94,16 +107,37 @@ def run(
     )
 
 
+def _as_saved(plan: Plan, directory: RunDirectory, upload: Upload | None) -> TrainResult:
+    """Ends a run that was killed while its final files moved in. No weights are loaded."""
+    state = TrainerState.load_from_json(directory.path / TRAINER_STATE)
+    metrics = json.loads((directory.path / RESULTS).read_bytes())
+    metrics_log = MetricsLog(directory.path, state, directory.writes)
+    metrics_log.begin()
+    metrics_log.add("finished", metrics)
+    directory.end_publishing()
+    terminal.say(f"Done: {terminal.in_one_line(metrics)}")
+    terminal.say(f"Saved in {shlex.quote(str(directory.path))}. Only the final save was left to complete.")
+    if upload:
+        terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
+    return TrainResult(
+        directory.path, False, state.global_step, metrics, state.log_history, None, plan.source.tokenizer
+    )
+
+
 def _train_and_save(
     plan: Plan, assembly: Assembly, directory: RunDirectory, resumption: Resumption, events: Events
-) -> Metrics:
-    args, runtime, start, signals = plan.args, assembly.runtime, resumption.checkpoint, Signals()
+) -> tuple[Metrics, str | None]:
+    """Returns the results, and the warning that the run has learned nothing, if there is one."""
+    args, runtime, start = plan.args, assembly.runtime, resumption.checkpoint
     settings = resolved_settings(plan.config, plan.source, assembly.chosen, plan.tuning.is_new_adapter)
     metrics_log = MetricsLog(directory.path, runtime.state, directory.writes)
     with ExitStack() as stack:
         stack.enter_context(signals.held_back())
         with atomic.saving(directory.path):
-            directory.begin(settings, samples.describe(plan.first_examples(), plan.source.tokenizer), start)
+            shown = samples.describe(plan.first_examples(), plan.source.tokenizer)
+            directory.begin(
+                settings, shown, start, bool(evaluation_at(runtime.state, runtime.state.global_step))
+            )
             directory.settle_base(runtime.scorer.lm, plan.source, plan.tuning.changes_base)
         metrics_log.begin()
         stack.enter_context(_logging_early_end(metrics_log))
@@ -128,15 +162,17 @@ def _train_and_save(
             report.write()
 
         try:
-            metrics = loop.train(plan, assembly, engine, progress, checkpointer, signals)
+            metrics = loop.train(plan, assembly, engine, progress, checkpointer)
+            require_sound(plan, runtime)
         except UsageError:
             with suppress(UsageError):
                 report.write()  # its curves show what led here
             raise
         metrics |= assembly.setup.objective.finish(metrics, plan.data.train, runtime)
-        _save(plan, assembly, checkpointer, report, metrics, is_finished=not events.cancelled)
+        _save(plan, assembly, checkpointer, report, metrics, resumption, is_finished=not events.cancelled)
         metrics_log.add("cancelled" if events.cancelled else "finished", metrics)
-    return metrics
+        directory.end_publishing()
+    return metrics, progress.lookout.grave_warning
 
 
 @contextmanager
@@ -159,6 +195,7 @@ def _report(plan: Plan, assembly: Assembly, directory: RunDirectory, progress: P
         state=assembly.runtime.state,
         facts=assembly.facts,
         warnings=[warning for report in reports for warning in report.warnings()],
+        signs=progress.lookout.warnings.values(),
         headline=plan.stage.headline,
         eval_prefixes={name: metric_prefix(name) for name in plan.data.evaluation},
         pair_scores=progress.pair_scores,
@@ -171,6 +208,7 @@ def _save(
     checkpointer: Checkpointer,
     report: Report,
     metrics: Metrics,
+    resumption: Resumption,
     is_finished: bool,
 ) -> None:
     directory, scorer, stage, source = report.directory, assembly.runtime.scorer, plan.stage, plan.source
@@ -189,7 +227,8 @@ def _save(
                 quantization=source.quantization,
                 gives_scores=stage.gives_scores,
                 closing=stage.shaper.renderer.closing if stage.shaper and stage.gives_scores else (),
+                settings=[plan.config.in_effect(), read_settings(directory.path / MANIFEST)],
             ).write(staged, {"Training": assembly.facts, "Results": card.as_text(metrics)})
             report.write(card.as_text(metrics) if is_finished else None)
-            directory.publish(staged, metrics if is_finished else None)
+            directory.publish(staged, metrics if is_finished else None, resumption.identity)
     ranks.wait()

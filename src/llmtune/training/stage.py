@@ -18,6 +18,7 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.scorer import Scorer
 from llmtune.training.objective import Objective
+from llmtune.training.signs import Sign
 from llmtune.training.steps import RolloutSchedule
 
 
@@ -69,6 +70,7 @@ class Stage(ABC):
     encoder: Encoder
     shaper: Shaper | None = None  # if the stage renders chats
     headline: tuple[str, ...] = ("loss",)  # the metrics that the progress bar shows
+    signs: Sequence[Sign] = ()  # of trouble, which the run warns of
     schedule = RolloutSchedule()
     facts: Mapping[str, str] = {}  # for the summary and the model card
     # These let `llmtune check` work out the memory, and a resumed run recognise its models.
@@ -90,6 +92,10 @@ class Stage(ABC):
     def evaluated(cls, config: Any) -> tuple[str, ...]:
         """Returns the `metric_names`, for a stage in which they depend on the settings."""
         return cls.metric_names
+
+    def rehearse(self, example: Any) -> dict[str, str]:
+        """Tries any code of the user's on an example, for `llmtune check`, and describes the result."""
+        return {}
 
     @abstractmethod
     def setup(self, policy: Policy) -> Setup:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from llmtune.secrecy import redact
 
 Item = TypeVar("Item")
 
-_TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
+_NOT_SHOWN = re.compile(r"(runtime|(samples|steps)_per_second|epoch|flos|reward_\d+)$")  # a reward has a name
 
 # accelerate imports DeepSpeed for any run, which then warns that it has no GPU.
 logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
@@ -66,9 +67,7 @@ def counting(items: Iterable[Item], total: int) -> Iterable[Item]:
 
 
 def in_one_line(metrics: Mapping[str, float]) -> str:
-    shown = {
-        name: value for name, value in metrics.items() if not name.endswith((*_TIMINGS, "epoch", "flos"))
-    }
+    shown = {name: value for name, value in metrics.items() if not _NOT_SHOWN.search(name)}
     return "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
 
 

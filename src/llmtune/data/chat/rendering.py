@@ -5,8 +5,10 @@ user's text, so templates need no markers, and a message that quotes a marker do
 """
 
 import functools
+import inspect
+import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -15,10 +17,12 @@ from typing import Any
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from llmtune import compat
+from llmtune.data.chat.reasoning import has_reasoning, split_reasoning
 from llmtune.data.chat.tokenizing import PieceTokenizer, Splitter, decode_continuation, encode_continuation
 from llmtune.data.examples import shared_length
 from llmtune.data.formats.layouts import Chat
-from llmtune.data.formats.messages import Message
+from llmtune.data.formats.messages import REASONING_FIELDS, Message
+from llmtune.data.formats.unknown import mentions
 from llmtune.errors import UsageError, first_line
 
 # Stand-ins that show how a template treats a message.
@@ -37,6 +41,16 @@ CALL: Message = {
 RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": "call00001", "content": "Seen"}
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPEN_REASONING = re.compile(r"[<\[][|\w:]*(think|thought|reason)[|\w]*[>\]]\s*\Z", re.IGNORECASE)
+_NO_OPTIONS = {
+    "messages",
+    "bos_token",
+    "eos_token",
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+} - {"documents"}
+
+
+def is_option(template: str, name: str) -> bool:
+    return name not in _NO_OPTIONS and mentions(template, name)
 
 
 def prints_date(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -54,6 +68,16 @@ class Turn:
     completion: list[int]  # what the model must produce, up to and with its end token
     trailer: list[int]  # what the template writes after the end token
     text: str  # the chat through this completion
+    loss_mask: list[bool] | None = None  # of the completion, if not all of it is trained
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """Says what a template does with reasoning."""
+
+    is_opened: bool  # a server's prompt leaves the model inside a reasoning block
+    field: str | None  # of a message, that the template writes
+    is_stripped: bool  # from every completion, although the model is prompted to write it
 
 
 class ChatRenderer:
@@ -74,7 +98,8 @@ class ChatRenderer:
             _dated(tokenizer.get_chat_template(tools=tools), self._today) for tools in (None, [TOOL])
         ]
         self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
-        self._model_stops = model_stops
+        self._model_stops, self.template = model_stops, "".join(self._templates)
+        self._reasoning: dict[str, Reasoning] = {}
         self.sample = self.text(Chat([QUESTION, COMPLETION]))
         if MARK not in self.sample:
             raise UsageError("The chat template does not write the assistant's message. Check --template.")
@@ -88,7 +113,7 @@ class ChatRenderer:
         self._end_texts = list(filter(None, (tokenizer.decode([self.end_id]), tokenizer.eos_token)))
 
     def text(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        is_bare = not chat.tools and all(len(message) == 2 for message in chat.messages)
+        is_bare = not (chat.tools or chat.options) and all(len(message) == 2 for message in chat.messages)
         if self._pieces and not self._splitter and is_bare and chat.messages:
             # With only roles and texts, skipping transformers' conversions halves the time.
             with suppress(Exception):  # the call below reports the error
@@ -104,12 +129,26 @@ class ChatRenderer:
             chat, add_generation_prompt, return_dict=False, tokenizer_kwargs={"verbose": False}
         )
 
+    def continued(self, chat: Chat) -> list[int]:
+        """Tokenizes a prompt whose last message is the start of the completion."""
+        options = {
+            "continue_final_message": True,
+            "return_dict": False,
+            "tokenizer_kwargs": {"verbose": False},
+        }
+        return self._apply(chat, False, **options)
+
     def turn(self, chat: Chat, index: int) -> Turn:
         """Renders message `index` as the last of its chat, which it is while it is generated."""
-        before = Chat(chat.messages[:index], chat.tools)
+        before = chat.of(chat.messages[:index])
         message = self.without_end_token(chat.messages[index])
-        through = Chat([*before.messages, message], chat.tools)
+        through = chat.of([*before.messages, message])
         prompt, text = self.ids(before, add_generation_prompt=True), self.text(through)
+        if has_reasoning(message) and self.reasoning(chat.options).is_stripped:
+            added = self._with_reasoning(before, message)
+            return Turn(
+                prompt, *self._split_end(encode_continuation(self.tokenizer, added), message), text + added
+            )
         whole = self._pieces.encode(text) if self._pieces else self.ids(through)
         if whole[: len(prompt)] == prompt:
             completion = whole[len(prompt) :]
@@ -121,7 +160,7 @@ class ChatRenderer:
     def ended(self, chat: Chat) -> list[int]:
         """Tokenizes a chat that ends in a completion. It adds an end token if the template writes none."""
         message = self.without_end_token(chat.messages[-1])
-        ids, trailer = self._split_end(self.ids(Chat([*chat.messages[:-1], message], chat.tools)), message)
+        ids, trailer = self._split_end(self.ids(chat.of([*chat.messages[:-1], message])), message)
         return ids + trailer
 
     @property
@@ -150,9 +189,31 @@ class ChatRenderer:
         return QUESTION["content"] + MARK in self.sample
 
     @functools.cached_property
-    def opens_reasoning(self) -> bool:
-        """Tells whether a server's prompt leaves the model inside a reasoning block."""
-        return bool(_OPEN_REASONING.search(self.text(Chat([QUESTION]), add_generation_prompt=True)))
+    def handover(self) -> str:
+        """Returns the text between a question and its completion."""
+        return (
+            self.text(Chat([QUESTION]), add_generation_prompt=True).rpartition(QUESTION["content"])[2].strip()
+        )
+
+    def reasoning(self, options: Mapping[str, Any]) -> Reasoning:
+        if (key := json.dumps(options, default=str) if options else "") not in self._reasoning:
+
+            def writes(**fields: str) -> bool:
+                with suppress(UsageError):
+                    return MARK in self.text(
+                        Chat(
+                            [QUESTION, {"role": "assistant", "content": "Yes", **fields}], None, dict(options)
+                        )
+                    )
+                return False
+
+            prompt = self.text(Chat([QUESTION], None, dict(options)), add_generation_prompt=True)
+            field = next((name for name in REASONING_FIELDS if writes(**{name: MARK})), None)
+            is_stripped = not (
+                field or "</think>" in prompt or writes(content=f"<think>\n{MARK}\n</think>\n\nYes")
+            )
+            self._reasoning[key] = Reasoning(bool(_OPEN_REASONING.search(prompt)), field, is_stripped)
+        return self._reasoning[key]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -171,13 +232,14 @@ class ChatRenderer:
 
     def _apply(self, chat: Chat, add_generation_prompt: bool, **options: Any) -> Any:
         if self._splitter:
-            chat = Chat(self._splitter.defuse(chat.messages), self._splitter.defuse(chat.tools))
+            chat = Chat(*map(self._splitter.defuse, (chat.messages, chat.tools, chat.options)))
         try:
             return self.tokenizer.apply_chat_template(
                 chat.messages,
                 tools=chat.tools,
                 add_generation_prompt=add_generation_prompt,
                 chat_template=self._templates[bool(chat.tools)],
+                **{name: value for name, value in chat.options.items() if is_option(self.template, name)},
                 **options,
             )
         except Exception as error:  # a template is a program, and can fail in any way
@@ -191,13 +253,26 @@ class ChatRenderer:
             return ids, trailer
         return [*ids, self._call_end_id if "tool_calls" in message else self.end_id], []
 
+    def _with_reasoning(self, before: Chat, message: Message) -> str:
+        """Writes a completion's reasoning where the model generates it, since the template strips it."""
+        thought, gap, answer = split_reasoning(message)
+        prompt = self.text(before, add_generation_prompt=True)
+        if not _OPEN_REASONING.search(prompt):
+            thought = f"<think>{thought}"
+        elif prompt[-1].isspace():
+            thought = thought.lstrip()
+        thought = self._splitter.defuse(thought) if self._splitter else thought
+        return f"{thought}</think>{gap}" + self._added_text(
+            before, before.of([*before.messages, message | {"content": answer}])
+        )
+
     def _added_text(self, before: Chat, through: Chat) -> str:
         prompt, whole = self.text(before, add_generation_prompt=True), self.text(through)
         if whole.startswith(prompt):
             return whole[len(prompt) :]  # only the tokens merged across the boundary
         # The template rewrites the context once a completion follows. Of two other completions that start
         # differently, at least one departs from the real one exactly where that begins.
-        others = (Chat([*before.messages, {**COMPLETION, "content": text}], before.tools) for text in "AB")
+        others = (before.of([*before.messages, {**COMPLETION, "content": text}]) for text in "AB")
         return whole[min(shared_length(whole, self.text(other)) for other in others) :]
 
     def without_end_token(self, message: Message) -> Message:

@@ -10,16 +10,20 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.data_options import ChatConfig
-from llmtune.data.chat.rendering import MARK, ChatRenderer, prints_date
+from llmtune.data.chat.instructions import instructed, set_instructions, without_secrets
+from llmtune.data.chat.reasoning import has_reasoning, moved, without_reasoning
+from llmtune.data.chat.rendering import MARK, ChatRenderer, is_option, prints_date
 from llmtune.data.chat.templates import apply_template_options
 from llmtune.data.chat.tokenizing import any_of
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import REASONING_FIELDS, Message, as_text
+from llmtune.data.formats.unknown import unknown_keys
 from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
 
-_SHAPES_KEPT = 10_000
+_SHAPES_KEPT, _CHARACTERS_SHOWN = 10_000, 80
+_SHORTEST_HANDOVER = 4  # a shorter one could be in any text
 _WORD = re.compile(r"\w+")
 
 
@@ -31,7 +35,7 @@ class TemplateSupport:
         self._supported: set[tuple[object, ...]] = set()
 
     def check(self, chat: Chat) -> None:
-        shape = (bool(chat.tools), *map(_shape, chat.messages))
+        shape = (bool(chat.tools), str(chat.options), *map(_shape, chat.messages))
         if shape not in self._supported:
             if lost := self._find_lost(chat):
                 raise UsageError(
@@ -60,7 +64,9 @@ class TemplateSupport:
             messages.append(_marked(message, functools.partial(mark, number=index)))
             is_completion = message["role"] == "assistant"
             if (is_completion and index) or index == len(chat.messages) - 1:
-                text = self._renderer.text(Chat(messages, tools), add_generation_prompt=not is_completion)
+                text = self._renderer.text(
+                    Chat(messages, tools, chat.options), add_generation_prompt=not is_completion
+                )
                 if lost := next((what for each, what in marks.items() if each not in text), None):
                     return lost
                 marks.clear()
@@ -118,10 +124,16 @@ def open_shaper(
     today: date | None = None,
 ) -> "Shaper":
     """Installs the chat template on the tokenizer. If it prints a date, that is `today` by default."""
+    config = without_secrets(config)
+    set_instructions(tokenizer, {})
     template = apply_template_options(tokenizer, config, first_record)
     if prints_date(tokenizer) and (day := config.template_date or today):
         config, template = config.replace(template_date=day), f"{template}, dated {day}"
     renderer = ChatRenderer(tokenizer, stops, config.split_special_tokens, config.template_date)
+    # The renderer keeps the bare template. The shaper adds the same text to each chat, where rewards see it.
+    set_instructions(
+        tokenizer, {"system_prompt": config.system_prompt, "source_prefix": config.source_prefix}
+    )
     return Shaper(renderer, config, f"{template}; completions end in {tokenizer.decode([renderer.end_id])}")
 
 
@@ -140,11 +152,34 @@ class Shaper:
         self._control = any_of(special)
         self._read_as = "text" if config.split_special_tokens else "that token; see --split_special_tokens"
 
+    @property
+    def facts(self) -> dict[str, str]:
+        texts = {"system prompt": self._system, "source prefix": self._prefix}
+        shown = {
+            name: repr(text[:_CHARACTERS_SHOWN]) + ("..." if len(text) > _CHARACTERS_SHOWN else "")
+            for name, text in texts.items()
+            if text
+        }
+        return {"template": self.description, **shown}
+
     def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
         """Returns the chat, or None if no prompt fits. In a mere prompt, earlier reasoning may be dropped."""
         chat = instructed(chat, self._system, self._prefix)
+        style, template = self.renderer.reasoning(chat.options), self.renderer.template
+        if style.field and any(map(has_reasoning, chat.messages)):
+            chat = chat.of([moved(each, style.field, "</think>" in template) for each in chat.messages])
         messages = chat.messages
-        self._support.check(Chat(list(map(_without_reasoning, messages)), chat.tools) if is_prompt else chat)
+        self._support.check(
+            chat.of(list(map(without_reasoning, messages))) if is_prompt or style.is_stripped else chat
+        )
+        for key in sorted(unknown_keys(chat, template)):
+            report.note_key(
+                f"have the key {key!r} in a message, which neither llmtune nor the template reads", record
+            )
+        for key in (key for key in chat.options if not is_option(template, key)):
+            report.note_key(
+                f"have {key!r} in chat_template_kwargs, which is no option of the template", record
+            )
         if not self.renderer.is_plain and not all(
             messages[place]["content"].strip() for place in _places_of("user", messages)
         ):
@@ -155,11 +190,24 @@ class Shaper:
         ]
         text = "\n".join(texts_in([said, chat.tools]))
         as_text(text, "messages")  # a tool's arguments and schemas have not been looked at yet
-        if found := self._control.search(text):
+        if self._is_rendered(messages):
+            report.note(
+                "have a prompt that is in the template's format already, and would be formatted twice; "
+                "--template plain takes it as it is",
+                record,
+            )
+        elif found := self._control.search(text):
             report.note(
                 f"have the control token {found[0]} in a message, which is read as {self._read_as}", record
             )
         return self._fit_source(chat, record, report, is_prompt) if self._most_source else chat
+
+    def _is_rendered(self, messages: list[Message]) -> bool:
+        handover, questions = (
+            self.renderer.handover,
+            [each["content"] for each in messages if each["role"] == "user"],
+        )
+        return len(questions) == 1 and len(handover) > _SHORTEST_HANDOVER and handover in questions[0]
 
     def _fit_source(self, chat: Chat, record: Record, report: Report, is_prompt: bool) -> Chat | None:
         limit, messages = self._most_source or 0, chat.messages
@@ -167,13 +215,13 @@ class Shaper:
         end = completions[-1] if completions else len(messages)
 
         def fits(candidate: list[Message]) -> bool:
-            return len(self.renderer.ids(Chat(candidate, chat.tools), add_generation_prompt=True)) <= limit
+            return len(self.renderer.ids(chat.of(candidate), add_generation_prompt=True)) <= limit
 
         if not end or fits(messages[:end]):
             return chat
         if shorter := _shortened(messages[:end], fits):
             report.note_cut(f"had their prompt cut to --max_source_length {limit}", record)
-            return Chat(shorter + messages[end:], chat.tools)
+            return chat.of(shorter + messages[end:])
         report.note(f"were dropped: no question fits in --max_source_length {limit}", record)
         return None
 
@@ -193,20 +241,6 @@ def _shortened(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> 
     lengths = range(1, len(question["content"]) + 1)
     length = bisect.bisect_left(lengths, True, key=lambda length: not fits(cut_to(length)))
     return cut_to(length) if length else None
-
-
-def instructed(chat: Chat, system_prompt: str | None, source_prefix: str | None) -> Chat:
-    messages = list(chat.messages)
-    if system_prompt and messages[0]["role"] not in ("system", "developer"):
-        messages.insert(0, {"role": "system", "content": system_prompt})
-    if source_prefix and (users := _places_of("user", messages)):
-        messages[users[0]] = messages[users[0]] | {"content": source_prefix + messages[users[0]]["content"]}
-    return Chat(messages, chat.tools)
-
-
-def _without_reasoning(message: Message) -> Message:
-    kept = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
-    return kept | {"content": message["content"].rpartition("</think>")[2]}
 
 
 def _places_of(role: str, messages: list[Message]) -> list[int]:

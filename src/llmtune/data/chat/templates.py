@@ -1,6 +1,5 @@
 """Chooses the chat template and puts it on the tokenizer, which is saved with the run."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,11 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.data_options import ChatOptions
 from llmtune.config.yaml_files import TEMPLATES
-from llmtune.data.chat.rendering import prints_date
+from llmtune.data.chat.rendering import is_option, prints_date
 from llmtune.data.chat.tokenizing import opening_ids
-from llmtune.data.formats.layouts import CHAT_COLUMNS, PROMPT_COLUMNS
+from llmtune.data.formats.layouts import CHAT_COLUMNS, PROMPT_COLUMNS, RARE_PROMPT_COLUMNS
 from llmtune.data.formats.messages import read_transcript
 from llmtune.errors import UsageError, did_you_mean
-
-_GIVEN_BY_THE_CHAT = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 def built_in_names() -> list[str]:
@@ -64,11 +61,7 @@ def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[st
     """Writes the values into the template, so that a server builds the trained prompts without options."""
     templates, opening = tokenizer.chat_template, ""
     for name, value in values.items():
-        if (
-            name in _GIVEN_BY_THE_CHAT
-            or not name.isidentifier()
-            or not re.search(rf"\b{name}\b", str(templates))
-        ):
+        if not is_option(str(templates), name):
             raise UsageError(
                 f"{name} in --chat_template_kwargs has no effect: it is no option of this template."
             )
@@ -82,7 +75,7 @@ def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[st
 
 
 def _default(has_own: bool, record: Mapping[str, Any]) -> tuple[str | None, str]:
-    has_prompt = any(name in record for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, "input"))
+    has_prompt = any(name in record for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, *RARE_PROMPT_COLUMNS))
     texts = [value for name in ("prompt", "chosen") if isinstance(value := record.get(name), str)]
     if any(read_transcript(text, "chosen") for text in texts):
         record = {"messages": []}
@@ -93,5 +86,11 @@ def _default(has_own: bool, record: Mapping[str, Any]) -> tuple[str | None, str]
     lists = (
         value for name in ("prompt", "chosen", "input") if isinstance(value := record.get(name), list | dict)
     )
-    is_chat = any(lists) or record.keys() & {*CHAT_COLUMNS, "instruction", "question", "system"}
+    is_chat = any(lists) or record.keys() & {
+        *CHAT_COLUMNS,
+        "instruction",
+        "question",
+        "system",
+        "chosen_messages",
+    }
     return "plain" if record and not is_chat else "default", ", because the model has none of its own"

@@ -1,13 +1,16 @@
 """Encodes chats as training sequences, with loss on each completion in the context that it is served in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
+from llmtune.data.chat.reasoning import has_reasoning
 from llmtune.data.chat.rendering import Turn
 from llmtune.data.chat.shaping import Shaper, is_written
 from llmtune.data.encoders.encoder import Encoder
+from llmtune.data.encoders.masking import completion_mask, read_masked
 from llmtune.data.examples import Example, TokenSequence, shared_length
-from llmtune.data.formats.layouts import Chat, read_chat
-from llmtune.data.formats.messages import REASONING_FIELDS, Message
+from llmtune.data.formats.layouts import Chat, UnknownLayout, read_chat
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
@@ -33,12 +36,29 @@ class ChatEncoder(Encoder):
     keeps_question: bool = False
 
     def encode(self, index: int, record: Record, report: Report) -> Example | None:
-        read, columns = read_chat(record.fields)
-        report.note_columns(columns, record)
+        try:
+            read, columns = read_chat(record.fields)
+        except UnknownLayout:
+            if not (masked := read_masked(record.fields, self.shaper.renderer.tokenizer)):
+                raise
+            report.note_columns(masked[1], record)
+            return Example(index, kept) if (kept := self._fit([masked[0]], record, report)) else None
+        report.note_columns([*columns, *_verdict_columns(record.fields)], record)
         if not (chat := self.shaper.shape(read, record, report)):
             return None
         completions = _completions(chat, record, report)
         completions = completions[-1:] if self.mask_history else completions
+        if self.train_on_prompt:  # which would otherwise train the marked ones, as parts of a prompt
+            marked = (
+                place
+                for place, each in enumerate(chat.messages[: completions[-1]])
+                if each.get("weight") == 0
+            )
+            completions = sorted({*completions, *marked} - {0})
+        elif any(each.get("weight") for each in chat.messages):
+            report.note(
+                "mark a message to be trained that is not the assistant's; see --train_on_prompt", record
+            )
         turns = self.turns(chat, completions, record, report)
         sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
         if not sequences:
@@ -59,16 +79,20 @@ class ChatEncoder(Encoder):
             new.append(renderer.without_end_token(chat.messages[index]))
             if not all(is_written(each["content"], turn.text) for each in new):
                 report.note("have text that the chat template changes or leaves out", record)
-            if renderer.opens_reasoning and not _has_reasoning(chat.messages[index]):
+            if renderer.reasoning(chat.options).is_opened and not has_reasoning(chat.messages[index]):
                 report.note(
                     "have no reasoning for the block that the prompt opens; the completion is still trained",
                     record,
                 )
+            if mask := completion_mask(renderer.tokenizer, turn.completion, chat.messages[index]):
+                turn = replace(turn, loss_mask=mask)
             if most and len(turn.completion) > most:
                 report.note_cut(
                     f"were cut at --max_target_length {most}; a cut completion has no end token", record
                 )
-                turn = replace(turn, completion=turn.completion[:most], trailer=[])
+                turn = replace(
+                    turn, completion=turn.completion[:most], trailer=[], loss_mask=mask and mask[:most]
+                )
             turns.append(turn)
             start = index + 1
             if len(turn.prompt) > _HOPELESS_PROMPT * self.cutoff_len:
@@ -102,24 +126,35 @@ def join_turns(turns: list[Turn], train_on_prompt: bool) -> list[TokenSequence]:
         if shared < len(ids):
             sequences.append(TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer)))
             loss_mask = [False] * shared  # the sequence before has trained these
-        loss_mask += [train_on_prompt] * (len(turn.prompt) - shared) + [True] * len(turn.completion)
+        loss_mask += [train_on_prompt] * (len(turn.prompt) - shared)
+        loss_mask += turn.loss_mask or [True] * len(turn.completion)
         loss_mask[0] = False
         ids, trailer = turn.prompt + turn.completion, turn.trailer
     return [*sequences, TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer))]
 
 
-def _has_reasoning(message: Message) -> bool:
-    return "</think>" in message["content"] or any(map(message.get, REASONING_FIELDS))
+def _verdict_columns(fields: Mapping[str, Any]) -> list[str]:
+    """Refuses a thumbs-down completion. Returns the columns that hold a thumbs-up."""
+    verdicts = {name: str(fields.get(name)).lower() for name in ("label", "kto_tag")}
+    if bad := [name for name, verdict in verdicts.items() if verdict == "false"]:
+        raise UsageError(
+            f"{bad[0]!r} is false, which marks a bad completion, and sft would teach the model to give it. "
+            "Such data is for KTO. For sft, filter out these records."
+        )
+    return [name for name, verdict in verdicts.items() if verdict == "true"]
 
 
 def _completions(chat: Chat, record: Record, report: Report) -> list[int]:
     """Returns the indices of the messages to train on."""
     messages = chat.messages
     spoken = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    completions = [index for index in spoken if index > 0 and messages[index].get("weight", 1)]
+    first = max(len(messages) - (chat.completed or len(messages)), 1)
+    completions = [index for index in spoken if index >= first and messages[index].get("weight", 1)]
+    if not completions and any(messages[index].get("weight") == 0 for index in spoken):
+        raise UsageError("every completion is marked as not trained, so there is nothing to train on.")
     if not completions:
         raise UsageError("no assistant message follows a prompt, so there is nothing to train on.")
-    if spoken[0] == 0:
+    if spoken[0] == 0 and not chat.completed:
         report.note("open with an assistant message, which has no prompt and is not trained", record)
     if spoken[-1] < len(messages) - 1:
         report.note("end with messages that nothing answers, which are left out", record)

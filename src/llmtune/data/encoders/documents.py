@@ -1,6 +1,5 @@
 """Encodes documents, and joins them into blocks for pretraining."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,15 +10,11 @@ from transformers import PreTrainedTokenizerBase
 from llmtune.data.chat.tokenizing import encode, encode_continuation, opening_ids
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.data.formats.layouts import refuse_media
-from llmtune.data.formats.messages import as_text
+from llmtune.data.formats.layouts import UnknownLayout, refuse_media
+from llmtune.data.formats.messages import as_text, read_messages
 from llmtune.data.readers.records import Record
+from llmtune.data.readers.text_files import in_pieces
 from llmtune.data.report import Report
-from llmtune.errors import UsageError
-
-# A tokenizer needs about a hundred times a text's size in memory, so a long document goes in pieces.
-PIECE_CHARACTERS = 200_000
-_LINE_START = re.compile(r"(?<=\S\n)(?=\w)")
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class DocumentEncoder(Encoder):
             report.note("were dropped: they have no text", record)
             return None
         ids: list[int] = []
-        for piece in _split_at_lines(text):
+        for piece in in_pieces([text]):
             ids += (encode_continuation if ids or not record.opens else encode)(self.tokenizer, piece)
         if record.opens and ids[: len(self._opening)] != self._opening:
             ids = self._opening + ids
@@ -77,20 +72,12 @@ class DocumentEncoder(Encoder):
 def _text(record: Record, report: Report) -> str:
     refuse_media(record.fields)
     if record.names.get("text", "text") not in record.columns:
-        raise UsageError(
-            f"there is no column 'text', only {', '.join(record.columns) or '(none)'}. "
-            "Name the one that holds the documents with --text_column."
-        )
+        raise UnknownLayout("no column is known to hold a document.", "Name it with --text_column.")
+    if isinstance(text := record.fields.get("text"), list) and len(text) == 1:  # ms-swift's layout
+        report.note_columns(["text"], record)
+        return read_messages(text, "text")[0]["content"]
     report.note_columns(["text"], record)
     return as_text(record.fields.get("text", ""), record.names.get("text", "text"))
-
-
-def _split_at_lines(text: str) -> Iterator[str]:
-    start = 0
-    while boundary := _LINE_START.search(text, start + PIECE_CHARACTERS):
-        yield text[start : boundary.start()]
-        start = boundary.start()
-    yield text[start:]
 
 
 def _block(index: int, ids: list[int]) -> Example:

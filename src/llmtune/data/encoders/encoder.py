@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,11 +12,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from llmtune.data.examples import Example
-from llmtune.data.readers.records import Record
+from llmtune.data.formats.layouts import UnknownLayout
+from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
-from llmtune.errors import UsageError
+from llmtune.errors import UsageError, did_you_mean
 
-_RECORDS_PER_TASK = 256
+_RECORDS_PER_TASK, _CHARACTERS_PER_TASK = 256, 1_000_000
+_RECORDS_TRIED = 100  # after a bad one, to see whether skipping would leave any
 
 
 class Encoder(ABC):
@@ -40,7 +43,7 @@ class Encoder(ABC):
 def encode_all(
     encoder: Encoder, records: Iterable[Record], report: Report, workers: int = 1
 ) -> Iterator[Example]:
-    numbered = enumerate(records)
+    numbered = _numbered(records)
     made = (
         _in_processes(encoder, numbered, report, workers)
         if workers > 1
@@ -54,24 +57,74 @@ def encode_all(
         yield example
 
 
-def _encode(encoder: Encoder, records: Iterable[tuple[int, Record]], report: Report) -> Iterator[Example]:
+def _numbered(records: Iterable[Record]) -> Iterator[tuple[int, Record]]:
+    index = -1
+    for record in records:
+        yield (index := index + record.is_counted), record
+
+
+def _encode(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report) -> Iterator[Example]:
     for index, record in records:
-        report.records += 1
-        if record.remark:
-            report.note(record.remark, record)
-            if not record.fields:
-                continue
+        report.records += record.is_counted
         try:
-            if record.problem:
-                raise UsageError(record.problem)
-            example = encoder.encode(index, record, report)
+            example = _encode_one(encoder, index, record, report)
         except UsageError as error:
-            report.reject(record, str(error))
+            problem = _in_own_names(error, record)
+            if not report.skips_bad_records:
+                helps = (
+                    report.kept or index >= report.records or _any_is_good(encoder, records, report.blank())
+                )
+                offer = "\n--skip_bad_rows would leave such records out, and list them." if helps else ""
+                raise UsageError(f"{record.where}: {problem}{offer}") from None
+            report.skip(record, problem)
         else:
             if example:
-                report.kept += 1
+                report.kept += record.is_counted
                 report.cut += report.last_cut == record.where
                 yield example
+
+
+def _encode_one(encoder: Encoder, index: int, record: Record, report: Report) -> Example | None:
+    if record.remark:
+        report.note(record.remark, record)
+        if not record.fields:
+            return None
+    if record.problem:
+        raise UsageError(record.problem)
+    return encoder.encode(index, record, report)
+
+
+def _any_is_good(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report) -> bool:
+    with suppress(UsageError):  # from a file that cannot be read any further
+        for index, record in itertools.islice(records, _RECORDS_TRIED):
+            with suppress(UsageError):
+                if _encode_one(encoder, index, record, report):
+                    return True
+    return False
+
+
+def _in_own_names(error: UsageError, record: Record) -> str:
+    """Rewrites an error so that it names the record's own columns, and not what they were renamed to."""
+    problem = error.problem if isinstance(error, UnknownLayout) else str(error)
+    for usual, own in record.names.items():
+        problem = problem.replace(f"'{usual}'", f"'{own}'").replace(f"{usual}[", f"{own}[")
+    if not isinstance(error, UnknownLayout):
+        return problem
+    lacks = "".join(f" There is no {name!r}.{did_you_mean(name, record.columns)}" for name in record.absent)
+    columns = ", ".join(map(str, record.original)) or "(none)"
+    return f"{problem} The columns are: {columns}.{lacks}\n{error.remedy}"
+
+
+def _tasks(records: Iterator[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
+    task, characters = [], 0
+    for index, record in records:
+        task.append((index, record))
+        characters += sum(map(len, texts_in(record.fields)))
+        if len(task) == _RECORDS_PER_TASK or characters >= _CHARACTERS_PER_TASK:
+            yield task
+            task, characters = [], 0
+    if task:
+        yield task
 
 
 def _in_processes(
@@ -80,7 +133,7 @@ def _in_processes(
     """Uses torch's loader as the pool: it keeps the order, and unlike `map` reads only a few tasks ahead."""
     # A fork has the libraries loaded, and needs no `__main__` guard in the user's program.
     context = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
-    tasks: Any = iter(lambda: list(itertools.islice(records, _RECORDS_PER_TASK)), [])
+    tasks: Any = _tasks(records)
     work: Any = _Work(encoder, report.blank())
     pool = DataLoader(
         work,
@@ -106,7 +159,7 @@ class _Work:
     def __getitems__(self, task: Sequence[tuple[int, Record]]) -> tuple[list[Example], Report] | UsageError:
         report = self.report.blank()
         try:
-            return list(_encode(self.encoder, task, report)), report
+            return list(_encode(self.encoder, iter(task), report)), report
         except UsageError as error:  # if it were raised, the loader would put a traceback into its message
             return error
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from llmtune.data.chat.reasoning import has_reasoning
 from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.chats import ChatEncoder, join_turns
 from llmtune.data.encoders.encoder import Encoder
@@ -62,6 +63,8 @@ class PairEncoder(Encoder):
 
     def _ids(self, chat: Chat, record: Record, report: Report) -> list[int]:
         renderer, most = self.shaper.renderer, self.shaper.most_target
+        if renderer.reasoning(chat.options).is_stripped and has_reasoning(chat.messages[-1]):
+            report.note("have reasoning that the chat template leaves out, so it is not scored", record)
         if most and len((turn := renderer.turn(chat, len(chat.messages) - 1)).completion) > most:
             report.note_cut(f"were cut at --max_target_length {most}, and are scored there", record)
             return turn.prompt + turn.completion[:most]
@@ -98,6 +101,8 @@ class LabelledPairEncoder(PairEncoder):
         common = min(shared_length(chats[0].messages[:-1], chat.messages[:-1]) for chat in chats)
         sequences, encoder = [], ChatEncoder(self.shaper, self.cutoff_len)
         for chat in chats:
+            if chat.messages[-1].get("weight") == 0:
+                raise UsageError("the last completion of a side is marked as not trained.")
             spoken = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
             turns = encoder.turns(chat, [place for place in spoken if place >= common], record, report)
             sequence, *others = join_turns(turns, train_on_prompt=False)

@@ -8,10 +8,19 @@ from typing import Any
 from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, TokenSequence, shared_length
-from llmtune.data.formats.layouts import Chat, complete_chat, read_chat, read_context, read_turns
+from llmtune.data.formats.layouts import (
+    COMPLETION_COLUMNS,
+    PROMPT_COLUMNS,
+    Chat,
+    UnknownLayout,
+    complete_chat,
+    read_chat,
+    read_context,
+    read_turns,
+)
 from llmtune.data.formats.messages import Message
-from llmtune.data.formats.preferences import read_ranking
-from llmtune.data.readers.records import Record
+from llmtune.data.formats.preferences import PAIR_COLUMNS, read_ranking
+from llmtune.data.readers.records import Record, plain_name
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
 
@@ -20,10 +29,11 @@ from llmtune.errors import UsageError
 class Prompt(Example):
     """A prompt has one sequence, which ends where the completion begins, and all that a reward is given."""
 
-    messages: list[Message]
+    messages: list[Message]  # an assistant's at the end is a prefill, which the completion continues
     tools: list[dict[str, Any]] | None
     is_text: bool  # the record has a string, rather than messages
     columns: dict[str, Any]  # the whole record
+    options: dict[str, Any]  # the record's own, for the template
 
     @property
     def ids(self) -> list[int]:
@@ -41,13 +51,19 @@ class PromptEncoder(Encoder):
 
     shaper: Shaper
     limit: int
+    passed: tuple[str, ...] | None = ()  # the columns that rewards take, or None if they take all
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
-        read, columns = read_prompt(record.fields)
-        report.note_columns(columns, record)
+        read, columns = self._read(record)
+        passed = [name for name in record.original if self.passed is None or name in self.passed]
+        report.note_columns(
+            [*columns, *map(plain_name, passed if self.passed is not None else ())], record, False
+        )
+        report.columns += [name for name in map(plain_name, passed) if name not in report.columns]
         if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
             return None
-        ids = self.shaper.renderer.ids(chat, add_generation_prompt=True)
+        renderer, is_prefilled = self.shaper.renderer, chat.messages[-1]["role"] == "assistant"
+        ids = renderer.continued(chat) if is_prefilled else renderer.ids(chat, add_generation_prompt=True)
         if not ids or not any(message["content"].strip() for message in read.messages):
             report.note("were dropped: the prompt is empty", record)
         elif len(ids) > self.limit:
@@ -55,36 +71,49 @@ class PromptEncoder(Encoder):
         else:
             is_text = not isinstance(record.fields[columns[0]], list | dict)
             sequences = [TokenSequence.unlabelled(ids)]
-            return Prompt(index, sequences, chat.messages, chat.tools, is_text, record.original)
+            return Prompt(index, sequences, chat.messages, chat.tools, is_text, record.original, chat.options)
         return None
+
+    def _read(self, record: Record) -> tuple[Chat, list[str]]:
+        # `--prompt_column` may name a column of whole chats.
+        return read_prompt(record.fields, may_prefill="prompt" not in record.names)
 
 
 @dataclass(frozen=True)
 class QuestionEncoder(PromptEncoder):
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         whole, columns = read_chat(record.fields)
-        asked = len(read_prompt(record.fields)[0].messages)
+        asked = len(self._read(record)[0].messages)
         if asked >= len(whole.messages):
             raise UsageError("the last question has no completion to compare with.")
-        report.note_columns(columns, record)
+        report.note_columns(columns, record, has_loss=False)
         if not (prompt := super().encode(index, record, report)):
             return None
         return PromptWithReference(**vars(prompt), reference=self.shaper.renderer.reference(whole, asked))
 
+    def _read(self, record: Record) -> tuple[Chat, list[str]]:
+        return (
+            super()._read(record) if record.fields.keys() & COMPLETION_COLUMNS else read_prompt(record.fields)
+        )
 
-def read_prompt(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """Returns the chat before its last completion, and the columns that it was made of."""
+
+def read_prompt(fields: Mapping[str, Any], may_prefill: bool = False) -> tuple[Chat, list[str]]:
+    """Returns the chat before its last completion, and the columns that it was made of.
+
+    As in trl, an assistant's message at the end of a prompt column is a prefill, and stays.
+    """
     chat, columns = read_context(fields) or _read_unnamed(fields)
     messages = list(chat.messages)
+    keeps_last = (may_prefill and columns[0] in PROMPT_COLUMNS) or messages[-1].get("prefix") is True
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
         raise UsageError("there is no prompt before the assistant's messages.")
-    return Chat(messages, chat.tools), columns
+    return chat if keeps_last and chat.messages[-1]["content"] else chat.of(messages), columns
 
 
 def _read_unnamed(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    if "chosen" in fields and "rejected" in fields:
+    if any(fields.keys() >= set(pair) for pair in PAIR_COLUMNS):
         ranking = read_ranking(fields)
         if not ranking.is_bare:
             return ranking.chats[0], ranking.columns
@@ -93,9 +122,6 @@ def _read_unnamed(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
         return Chat([{"role": "user", "content": whole_words}]), ranking.columns
     column = next(iter(fields)) if len(fields) == 1 else "text"
     if column not in fields:
-        raise UsageError(
-            f"none of the columns {', '.join(fields) or '(none)'} is known as a prompt. "
-            "Name it with --prompt_column."
-        )
+        raise UnknownLayout("no column is known as a prompt.", "Name it with --prompt_column.")
     chat, used = complete_chat(read_turns(fields[column], column, "user"), fields)
     return chat, [column, *used]

@@ -4,7 +4,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmtune.config.data_options import DataConfig
-from llmtune.data.formats.layouts import CHAT_COLUMNS, COMPLETION_COLUMNS, CONTEXT_COLUMNS, PROMPT_COLUMNS
+from llmtune.data.formats.layouts import (
+    CHAT_COLUMNS,
+    COMPLETION_COLUMNS,
+    CONTEXT_COLUMNS,
+    PROMPT_COLUMNS,
+    SYSTEM_COLUMNS,
+)
 from llmtune.data.readers.records import Record, plain_name
 
 # This maps each usual name to the fields that could otherwise be taken in its place.
@@ -12,9 +18,10 @@ RIVALS = {
     "prompt": (*CHAT_COLUMNS, *PROMPT_COLUMNS),
     "messages": CHAT_COLUMNS,
     "response": COMPLETION_COLUMNS,
-    **{name: (name,) for name in ("context", "history", "system", "tools", "text", "chosen", "rejected")},
+    "system": SYSTEM_COLUMNS,
+    **{name: (name,) for name in ("context", "history", "tools", "text", "chosen", "rejected")},
 }
-USUAL_COLUMNS = frozenset(name for rivals in RIVALS.values() for name in (*rivals, *CONTEXT_COLUMNS))
+USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names)
 
 
 def named_columns(config: DataConfig) -> dict[str, str]:
@@ -27,20 +34,22 @@ class Naming:
     columns: dict[str, str] = field(default_factory=dict)
     message_keys: dict[str, str] = field(default_factory=dict)  # the user's -> role or content
     roles: dict[str, str] = field(default_factory=dict)  # the user's -> the usual
+    hidden: tuple[str, ...] = ()  # usual names that are read only through `columns`
 
     def apply(self, record: Record) -> Record:
         """Renames a record's columns. It may lack a named one, since it may come from another file."""
-        if not (self.columns or self.message_keys or self.roles):
+        if not (self.columns or self.message_keys or self.roles or self.hidden):
             return record
         present = record.columns
         names = {usual: own for usual, own in self.columns.items() if own in present}
-        hidden = {*names.values(), *(rival for usual in names for rival in RIVALS[usual])}
+        absent = tuple(own for own in self.columns.values() if own not in present)
+        hidden = {*self.hidden, *names.values(), *(rival for usual in names for rival in RIVALS[usual])}
         fields = {name: value for name, value in record.fields.items() if name not in hidden}
         fields |= {usual: record.fields[own] for usual, own in names.items() if own in record.fields}
         for name in (*CHAT_COLUMNS, "chosen", "rejected"):
             if name in fields and (self.message_keys or self.roles):
                 fields[name] = self._retag(fields[name])
-        return replace(record, fields=fields, names=names)
+        return replace(record, fields=fields, names=names, absent=absent)
 
     def _retag(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -4,47 +4,77 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmtune.data.formats.messages import Message, as_list, as_text, read_messages, read_transcript
+from llmtune.data.formats.messages import (
+    Message,
+    as_list,
+    as_text,
+    as_text_or_json,
+    is_message,
+    read_messages,
+    read_transcript,
+)
+from llmtune.data.readers.records import parse_field
 from llmtune.errors import UsageError
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "query")
 CONTEXT_COLUMNS = ("input", "context")
 COMPLETION_COLUMNS = ("output", "completion", "response", "answer")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+TOOL_COLUMNS = ("tools", "functions")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path")
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
+# These often mean something else, so they count only where a record has none of the usual names.
+RARE_PROMPT_COLUMNS, RARE_COMPLETION_COLUMNS = (
+    ("input", "problem", "inputs"),
+    ("solution", "targets", "target"),
+)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']""")
+
+
+class UnknownLayout(UsageError):
+    """The record lacks a column. Whoever has the record adds its own columns between problem and remedy."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem} {remedy}")
+        self.problem, self.remedy = problem, remedy
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
+    completed: int | None = None  # only this many messages at the end are trained, if the rest is a prompt
+
+    def of(self, messages: list[Message]) -> "Chat":
+        return Chat(messages, self.tools, self.options, self.completed)
 
 
 def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
     """Returns the record's chat, and the columns that it was made of."""
     if not (found := read_context(fields)):
-        raise UsageError(
-            f"no known layout has the columns {', '.join(fields) or '(none)'}.\n"
+        raise UnknownLayout(
+            "no known layout has this record's columns.",
             "Name them with --prompt_column and --response_column, and if need be --context_column, "
             "--history_column and --system_column. Plain text is for --stage pt, with --text_column, "
-            "and pairs are for --stage rm, with --chosen_column and --rejected_column."
+            "and pairs are for --stage rm, with --chosen_column and --rejected_column.",
         )
     chat, columns = found
     completion = _first_of(COMPLETION_COLUMNS, fields)
     is_list, is_complete = columns[0] in CHAT_COLUMNS, chat.messages[-1]["role"] == "assistant"
     if (is_list and is_complete) or (not completion and (is_list or is_complete)):
         return found
-    if not completion:
-        raise UsageError(
-            f"there is {columns[0]!r} but no completion in one of {', '.join(COMPLETION_COLUMNS)}. The "
-            f"columns are {', '.join(fields)}; name the completion's with --response_column."
+    if not (completion := completion or _first_of(RARE_COMPLETION_COLUMNS, fields)):
+        raise UnknownLayout(
+            f"there is {columns[0]!r} but no completion.", "Name its column with --response_column."
         )
-    messages = chat.messages + read_turns(fields[completion], completion, "assistant")
-    return Chat(messages, chat.tools), [*columns, completion]
+    turns = read_turns(fields[completion], completion, "assistant")
+    # As in trl, a prompt is never trained. Alpaca's history is, as in LLaMA-Factory.
+    completed = None if is_list or "history" in columns else len(turns)
+    return replace(chat, messages=chat.messages + turns, completed=completed), [*columns, completion]
 
 
 def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
@@ -59,8 +89,8 @@ def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
         messages = read_messages(request["messages"], "input")
         chat, used = complete_chat(messages, {**fields, "tools": request.get("tools") or []})
         return chat, ["input", *(name for name in used if name != "tools")]
-    elif fields.get("input") not in (None, ""):
-        messages, columns = _read_prompt(fields, "input")
+    elif prompt := next((name for name in RARE_PROMPT_COLUMNS if fields.get(name) not in (None, "")), None):
+        messages, columns = _read_prompt(fields, prompt)
     else:
         return None
     chat, used = complete_chat(messages, fields)
@@ -73,19 +103,27 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 
 def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """Adds the record's system message and tools."""
+    """Adds the record's system message, tools and template options."""
     refuse_media(fields)
-    columns = []
-    if "system" in fields:
-        columns.append("system")
-        if system := as_text(fields["system"], "system"):
+    columns, tools, options = [], None, {}
+    if name := _first_of(SYSTEM_COLUMNS, fields):
+        columns.append(name)
+        if system := as_text(fields[name], name):
             if messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
             elif messages[0]["content"] != system:
-                raise UsageError("the field 'system' differs from the system message. Keep one of them.")
-    if not (tools := _first_of(("tools", "functions"), fields)):
-        return Chat(messages), columns
-    return Chat(messages, _read_tools(fields[tools]) or None), [*columns, tools]
+                if name == "system":
+                    raise UsageError("the field 'system' differs from the system message. Keep one of them.")
+                columns.pop()  # and so it gets a warning
+    if name := _first_of(TOOL_COLUMNS, fields):
+        columns.append(name)
+        tools = _read_tools(fields[name]) or None
+    if (name := "chat_template_kwargs") in fields:
+        columns.append(name)
+        options = parse_field(given or "{}", name) if isinstance(given := fields[name], str) else given
+        if not isinstance(options, dict):
+            raise UsageError(f"the field {name!r} must be an object, not {type(options).__name__}.")
+    return Chat(messages, tools, options), columns
 
 
 def _first_of(names: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
@@ -98,7 +136,7 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
     messages, columns = read_turns(fields[column], column, "user"), [column]
     for context in (name for name in CONTEXT_COLUMNS if name in fields and name != column):
         columns.append(context)
-        parts = (messages[-1]["content"], as_text(fields[context], context))
+        parts = (messages[-1]["content"], as_text_or_json(fields[context], context))
         messages[-1]["content"] = "\n".join(part for part in parts if part)
     if "history" in fields:
         columns.append("history")
@@ -107,13 +145,17 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
 
 
 def read_turns(value: Any, column: str, role: str) -> list[Message]:
-    """Reads a prompt or a completion, which may be text, a message, or a list of messages."""
-    if isinstance(value, list | dict):
-        return read_messages(value if isinstance(value, list) else [value], column)
-    text = as_text(value, column)
-    if _MESSAGES_AS_TEXT.match(text):  # in a table's cell
+    """Reads a prompt or a completion, which may be text, a message, a list of messages, or other data."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # in a table's cell
         with suppress(UsageError):
-            return read_messages(text, column)
+            parsed = parse_field(value, column)
+            return read_messages(parsed if isinstance(parsed, list) else [parsed], column)
+    items = value if isinstance(value, list) else [value]
+    if any(map(is_message, items)) or (role == "user" and not items):
+        return read_messages(items, column)
+    if items and all(isinstance(each, dict) and each.get("type") == "text" for each in items):
+        return read_messages([{"role": role, "content": items}], column)
+    text = as_text_or_json(value, column)
     may_be_transcript = role == "user" or column in ("chosen", "rejected")
     return (may_be_transcript and read_transcript(text, column)) or [{"role": role, "content": text}]
 

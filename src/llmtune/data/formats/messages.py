@@ -1,9 +1,14 @@
-"""Reads OpenAI and ShareGPT messages into the one form that chat templates take."""
+"""Reads other tools' messages into the one form that chat templates take.
+
+Two keys say what is trained. `weight` is 0 on a completion without loss, and 1 on any other message that
+asks for loss. `untrained` lists the parts of a completion without loss, each as a field, a start and an end.
+"""
 
 import json
 import re
 from typing import Any
 
+from llmtune.data.formats.marks import DETAILS, take_mark, untrained_spans
 from llmtune.data.readers.records import Number, parse_field, plain_name
 from llmtune.errors import UsageError
 
@@ -14,20 +19,28 @@ ROLES = {
     "developer": "developer",
     "user": "user",
     "human": "user",
+    "prompter": "user",
     "assistant": "assistant",
     "gpt": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "chatbot": "assistant",
     "ai": "assistant",
     "function_call": "assistant",
+    "tool_call": "assistant",
     "tool": "tool",
     "function": "tool",
     "observation": "tool",
+    "observations": "tool",
+    "tool_response": "tool",
+    "function_response": "tool",
     "ipython": "tool",
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MOST_MESSAGES = 2000
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
+_CONTENTS = ("content", "value", "text", "message")
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))  # two turns in one object
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file|document|resource)(_\w+)?")
 _MEDIA_FIELDS = ("image", "images", "audio", "video")
@@ -46,6 +59,12 @@ def as_text(value: Any, field: str) -> str:
     return value
 
 
+def as_text_or_json(value: Any, field: str) -> str:
+    """Writes an object or a list as JSON, which is how a model reads or generates one."""
+    is_data = isinstance(value, dict | list)
+    return as_text(json.dumps(value, ensure_ascii=False, default=str) if is_data else value, field)
+
+
 def as_list(value: Any, field: str) -> list[Any]:
     """Returns a list, which a table may store as JSON text."""
     if isinstance(value, str):
@@ -59,10 +78,23 @@ def read_messages(value: Any, field: str) -> list[Message]:
     items = as_list(value, field)
     if len(items) > MOST_MESSAGES:
         raise UsageError(f"the field {field!r} has more than {MOST_MESSAGES:,} messages, which is the limit.")
-    messages = [_read_message(item, f"{field}[{index}]") for index, item in enumerate(items)]
+    messages: list[Message] = []
+    for index, item in enumerate(items):
+        for turn in _turns_in(item, f"{field}[{index}]"):
+            is_piece = _speaker(turn) == "tool_call" or bool(turn.keys() & {"loss", "loss_scale"})
+            message = _read_message(turn, f"{field}[{index}]")
+            if not (is_piece and messages and _continue(messages[-1], message)):
+                messages.append(message)
     if not messages:
         raise UsageError(f"the field {field!r} has no messages.")
     return messages
+
+
+def is_message(value: Any) -> bool:
+    """Tells a message from other data, which may have a field called `role` or `from` too."""
+    item = _plain(value) if isinstance(value, dict) else {}
+    has_body = item.keys() & {*_CONTENTS, "tool_calls", "function_call"}
+    return bool(has_body and _speaker(item) in ROLES) or {"role", "content"} <= item.keys()
 
 
 def read_transcript(text: str, field: str) -> list[Message] | None:
@@ -78,39 +110,116 @@ def read_transcript(text: str, field: str) -> list[Message] | None:
     return read_messages(turns[: len(turns) - is_open], field)
 
 
-def _read_message(item: Any, field: str) -> Message:
+def _plain(item: dict[Any, Any]) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in item.items() if value is not None}
+
+
+def _speaker(item: dict[str, Any]) -> str:
+    return re.sub("[ -]", "_", plain_name(item.get("role") or item.get("from", "")))
+
+
+def _turns_in(item: Any, field: str) -> list[dict[str, Any]]:
+    """Returns the item alone, unless it holds a whole exchange, or tools' results as a user's parts."""
     if not isinstance(item, dict):
         raise UsageError(f"{field} must be an object with a role and content, not {type(item).__name__}.")
-    message = {plain_name(key): value for key, value in item.items() if value is not None}
-    speaker = plain_name(message.pop("role", None) or message.pop("from", "")).replace(" ", "_")
-    content = message.pop("content" if "content" in message else "value", None)
-    if speaker not in ROLES:
-        raise UsageError(f"{field} has the role {speaker!r}. Known roles: {', '.join(ROLES)}.")
+    item = _plain(item)
+    if not _speaker(item) and (keys := next((each for each in _EXCHANGES if item.keys() >= set(each)), None)):
+        system = [{"role": "system", "content": text}] if (text := item.pop("system", None)) else []
+        question, answer = map(item.pop, keys)
+        return [
+            *system,
+            {"role": "user", "content": question},
+            item | {"role": "assistant", "content": answer},
+        ]
+    parts = item["content"] if isinstance(item.get("content"), list) else []
+    if not (
+        results := [each for each in parts if isinstance(each, dict) and each.get("type") == "tool_result"]
+    ):
+        return [item]
+    tools = [
+        {"role": "tool", "content": each.get("content", ""), "tool_call_id": each.get("tool_use_id", "")}
+        for each in results
+    ]
+    others = [each for each in parts if each not in results]
+    return [*tools, item | {"content": others}] if others else tools
 
+
+def _read_message(item: dict[str, Any], field: str) -> Message:
+    message, speaker = dict(item), _speaker(item)
+    message.pop("role" if message.get("role") else "from", None)
+    content = next((message.pop(key) for key in _CONTENTS if key in message), None)
+    if not (role := ROLES.get(speaker)):
+        problem = (
+            f"the role {speaker!r}" if speaker else f"no role, only {', '.join(item) or 'an empty object'}"
+        )
+        raise UsageError(f"{field} has {problem}. Known roles: {', '.join(ROLES)}.")
     if media := [name for name in _MEDIA_FIELDS if message.get(name)]:
         raise UsageError(f"{field} holds media in {media[0]!r}, and llmtune trains on text only.")
-    if isinstance(content, list) and ROLES[speaker] == "assistant":
-        content = _take_typed_parts(content, message)
-    elif ROLES[speaker] == "tool" and _is_data(content):
-        content = json.dumps(content, ensure_ascii=False)
-    for name in message.keys() & REASONING_FIELDS:
-        message[name] = as_text(message[name], f"{field}.{name}")
 
-    calls = list(as_list(message.pop("tool_calls", []), f"{field}.tool_calls"))
-    if speaker == "function_call":
+    mark, calls = (
+        take_mark(message, field),
+        list(as_list(message.pop("tool_calls", []), f"{field}.tool_calls")),
+    )
+    if speaker in ("function_call", "tool_call"):
         called, content = parse_field(content, field) if isinstance(content, str) else content, None
         calls += called if isinstance(called, list) else [called]
     elif "function_call" in message:
         calls.append(message.pop("function_call"))
+    if not calls and content is None:
+        raise UsageError(f"{field} has no content.")
+    if isinstance(content, dict) or (role == "tool" and _is_data(content)):
+        content = as_text_or_json(content, field)
+
+    given = {name: message.pop(name) for name in REASONING_FIELDS if name in message}
+    pieces = [each for name, value in given.items() for each in _read_pieces(value, name, role, calls, field)]
+    pieces += _read_pieces(content, "content", role, calls, field)
+    texts, untrained = {"content": ""}, list[list[Any]]()
+    for name, text, own in pieces:
+        start, texts[name] = len(texts.get(name, "")), texts.get(name, "") + text
+        if text and (mark if own is None else own) is False:
+            untrained.append([name, start, start + len(text)])
+    for key in message.keys() & DETAILS:
+        spans = untrained_spans(message.pop(key), len(texts["content"]), f"{field}.{key}")
+        untrained += [["content", *span] for span in spans]
+
+    message = {"role": role, **texts, **message}
     if calls:
         message["tool_calls"] = [_read_call(call, field) for call in calls]
-    elif content is None:
-        raise UsageError(f"{field} has no content.")
-    if message.get("weight") in ("0", "1"):
-        message["weight"] = int(message["weight"])
-    if message.get("weight", 1) not in (0, 1):
-        raise UsageError(f"{field} has the weight {message['weight']!r}; only 0 and 1 are supported.")
-    return {"role": ROLES[speaker], "content": _read_content(content, field), **message}
+    if role != "assistant":
+        return message | {"weight": 1} if mark else message
+    has_loss = sum(end - start for _, start, end in untrained) < sum(map(len, texts.values()))
+    if not has_loss and (mark is False or (untrained and not calls)):
+        return message | {"weight": 0}
+    return message | {"untrained": untrained} if untrained else message
+
+
+def _continue(earlier: Message, later: Message) -> bool:
+    """Adds a message to the completion before it, because ms-swift writes one completion in several."""
+    if not earlier["role"] == later["role"] == "assistant" or later.keys() - {
+        "role",
+        "content",
+        "tool_calls",
+        "weight",
+    }:
+        return False
+    if "tool_calls" in earlier:
+        if "tool_calls" in later:  # the first call's mark holds for all
+            earlier["tool_calls"] += later["tool_calls"]
+        return "tool_calls" in later
+    start, end = len(earlier["content"]), len(earlier["content"]) + len(later["content"])
+    if "weight" in later and "weight" not in earlier:
+        if "tool_calls" in later:
+            raise UsageError("a tool call is marked as not trained, and the text that goes with it is not.")
+        earlier.setdefault("untrained", []).append(["content", start, end])
+    elif "weight" in earlier and "weight" not in later:
+        del earlier["weight"]
+        earlier["untrained"] = [
+            [name, 0, len(earlier[name])] for name in ("content", *REASONING_FIELDS) if earlier.get(name)
+        ]
+    earlier["content"] += later["content"]
+    if "tool_calls" in later:
+        earlier["tool_calls"] = later["tool_calls"]
+    return True
 
 
 def _is_data(content: Any) -> bool:
@@ -121,28 +230,31 @@ def _is_data(content: Any) -> bool:
     return isinstance(content, dict)
 
 
-def _take_typed_parts(parts: list[Any], message: Message) -> list[Any]:
-    """Moves reasoning among a completion's parts into its field, and returns the others."""
-    others = []
-    for part in parts:
-        if isinstance(part, dict) and (kind := part.get("type")) in ("thinking", "reasoning"):
-            thought = as_text(part.get(kind, part.get("text")), kind)
-            message["reasoning_content"] = (
-                as_text(message.get("reasoning_content", ""), "reasoning_content") + thought
-            )
+def _read_pieces(
+    value: Any, name: str, role: str, calls: list[Any], field: str
+) -> list[tuple[str, str, bool | None]]:
+    """Reads text or typed parts, each as its field, text and mark. Tool calls among them go to `calls`."""
+    pieces: list[tuple[str, str, bool | None]] = []
+    for given in value if isinstance(value, list) else [] if value is None else [value]:
+        part = _plain(given) if isinstance(given, dict) else {"type": "text", "text": given}
+        kind, mark = part.get("type"), take_mark(part, field)
+        text = next((part[key] for key in (str(kind), "text", "value", "content") if key in part), None)
+        if kind in _TEXT_PARTS:
+            pieces.append((name, as_text(text, field if name == "content" else f"{field}.{name}"), mark))
+        elif role == "assistant" and kind in ("thinking", "reasoning"):
+            pieces.append(("reasoning_content", as_text(text, str(kind)), mark))
+        elif role == "assistant" and kind in ("tool_call", "tool_use"):
+            if mark is False:
+                raise UsageError(f"{field} marks a tool call as not trained. Mark the whole message.")
+            calls.append(parse_field(text, field) if isinstance(text, str) else text or _as_call(part))
         else:
-            others.append(part)
-    return others
-
-
-def _read_content(content: Any, field: str) -> str:
-    if not isinstance(content, list):
-        return "" if content is None else as_text(content, field)
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in (*_TEXT_PARTS, "str"):
             raise UsageError(f"{field} has a part of type {kind!r}, and llmtune trains on text only.")
-    return "".join(as_text(part if isinstance(part, str) else part.get("text"), field) for part in content)
+    return pieces
+
+
+def _as_call(part: dict[str, Any]) -> dict[str, Any]:
+    function = {key: value for key, value in part.items() if key not in ("type", "id")}
+    return {"type": "function", "function": function} | ({"id": part["id"]} if "id" in part else {})
 
 
 def _read_call(call: Any, field: str) -> dict[str, Any]:

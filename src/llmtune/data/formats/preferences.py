@@ -6,14 +6,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmtune.data.formats.layouts import Chat, complete_chat, read_context, read_turns
+from llmtune.data.formats.layouts import (
+    Chat,
+    UnknownLayout,
+    complete_chat,
+    read_chat,
+    read_context,
+    read_turns,
+)
 from llmtune.data.formats.messages import Message, as_list
 from llmtune.errors import UsageError
 
 _ALWAYS_RANKED = ("responses", "answers", "completions", "ranked")
 _RANKED_IF_LIST = ("output", "response")
 RANKED_COLUMNS = (*_ALWAYS_RANKED, *_RANKED_IF_LIST)
-PAIR_COLUMNS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+PAIR_COLUMNS = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("chosen_messages", "rejected_messages"),
+    ("chosen_response", "rejected_response"),
+    ("messages", "rejected_messages"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,7 @@ class Ranking:
 
 
 def has_pair(fields: Mapping[str, Any]) -> bool:
-    return any(name in fields for pair in PAIR_COLUMNS for name in pair)
+    return any(name in fields and name != "messages" for pair in PAIR_COLUMNS for name in pair)
 
 
 def has_ranking(fields: Mapping[str, Any]) -> bool:
@@ -37,6 +50,8 @@ def has_ranking(fields: Mapping[str, Any]) -> bool:
 
 
 def read_ranking(fields: Mapping[str, Any]) -> Ranking:
+    if "rejected_response" in fields and not fields.keys() & {"chosen", "chosen_response"}:
+        return _read_beside_chat(fields)
     completions, columns = _read_completions(fields)
     if all(turns[0]["role"] != "assistant" for turns in completions):  # whole conversations
         completed = [complete_chat(turns, fields) for turns in completions]
@@ -49,13 +64,25 @@ def read_ranking(fields: Mapping[str, Any]) -> Ranking:
             raise UsageError(f"{used[0]!r} ends with a completion, so it cannot be the prompt of others.")
         if any(turns[0]["role"] != "assistant" for turns in completions):
             raise UsageError("one side is a whole conversation, and another only a completion.")
-        chats, is_bare = [Chat(context.messages + turns, context.tools) for turns in completions], not found
+        chats, is_bare = [context.of(context.messages + turns) for turns in completions], not found
         columns = used + columns
+    return _ranked(chats, columns, is_bare, fields)
+
+
+def _read_beside_chat(fields: Mapping[str, Any]) -> Ranking:
+    """In ms-swift's layout, the rejected completion replaces all that follows the chat's last question."""
+    chat, columns = read_chat(fields)
+    asked = max((place for place, each in enumerate(chat.messages) if each["role"] == "user"), default=0) + 1
+    rejected = read_turns(fields["rejected_response"], "rejected_response", "assistant")
+    chats = [chat, chat.of(chat.messages[:asked] + rejected)]
+    return _ranked(chats, [*columns, "rejected_response"], False, fields)
+
+
+def _ranked(chats: list[Chat], columns: list[str], is_bare: bool, fields: Mapping[str, Any]) -> Ranking:
     if any(chat.messages[-1]["role"] != "assistant" for chat in chats):
         raise UsageError("each side of a pair must end with an assistant's message.")
-
     merits = [-float(place) for place in range(len(chats))]
-    if "scores" in fields and not any(better in columns for better, _ in PAIR_COLUMNS):
+    if "scores" in fields and not any(worse in columns for _, worse in PAIR_COLUMNS):
         merits = [_number(score, "scores") for score in as_list(fields["scores"], "scores")]
         columns.append("scores")
         if len(merits) != len(chats):
@@ -69,6 +96,8 @@ def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], l
     for better, worse in PAIR_COLUMNS:
         if better in fields and worse in fields:
             return [read_turns(fields[name], name, "assistant") for name in (better, worse)], [better, worse]
+    if "completions" in fields and "labels" in fields:
+        raise UsageError("'completions' with 'labels' are the steps of one solution, not a ranking.")
     for name in RANKED_COLUMNS:
         value = fields.get(name)
         is_list = isinstance(value, list) or str(value).lstrip().startswith("[")  # a table holds it as JSON
@@ -76,10 +105,9 @@ def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], l
             if len(ranked := as_list(value, name)) < 2:
                 raise UsageError(f"the field {name!r} must rank at least two completions.")
             return [read_turns(completion, name, "assistant") for completion in ranked], [name]
-    raise UsageError(
-        "a preference record needs chosen and rejected, or a list of responses with the best first. "
-        f"This one has: {', '.join(fields) or '(none)'}. Name them with --prompt_column, --chosen_column "
-        "and --rejected_column."
+    raise UnknownLayout(
+        "a preference record needs a better and a worse completion, or a list with the best first.",
+        "Name the columns with --prompt_column, --chosen_column and --rejected_column.",
     )
 
 

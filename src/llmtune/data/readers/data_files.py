@@ -6,33 +6,34 @@ mixed types, turns `007` into 7, and gives every tool schema the other schemas' 
 
 import gzip
 import io
-import itertools
 import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 import pyarrow
 import pyarrow.parquet
 
 from llmtune.data.readers.json_files import read_json
-from llmtune.data.readers.records import Record, from_arrow, make_record
+from llmtune.data.readers.records import Record, from_arrow
 from llmtune.data.readers.tables import read_table
+from llmtune.data.readers.text_files import read_document, read_lines
+from llmtune.data.readers.workbooks import read_workbook
 from llmtune.errors import UsageError, first_line
 
 KINDS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     **dict.fromkeys((".txt", ".md"), "text"),
+    ".xlsx": "workbook",
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
-_START_BYTES, _PIECE_CHARACTERS = 4096, 100_000
+_START_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def suffix_of(path: Path) -> str:
 
 
 def read_file(path: Path, by_line: bool, reading: Reading) -> Iterator[Record]:
-    """A file is read one record at a time. Plain text is one record, unless it is read by line."""
+    """A file is read one record at a time. Plain text is one document, unless it is read by line."""
     encoding = reading.encoding
     try:
         with path.open("rb") as raw:
@@ -65,13 +66,18 @@ def read_file(path: Path, by_line: bool, reading: Reading) -> Iterator[Record]:
             if kind in ("parquet", "arrow"):
                 yield from _read_arrow(binary, path, kind, start)
                 return
+            if kind == "workbook":
+                yield from read_workbook(binary, str(path), reading.known)
+                return
             file = io.TextIOWrapper(binary, encoding)
             if kind == "json":
                 yield from read_json(file, str(path))
             elif kind == "table":
                 yield from read_table(file, str(path), reading.known, reading.header)
+            elif by_line:
+                yield from read_lines(file, str(path))
             else:
-                yield from _read_text(file, path, by_line, reading.streaming)
+                yield from read_document(file, str(path), reading.streaming)
     except UnicodeError as error:
         raise UsageError(
             f"{path} is not {str(encoding).upper()} text ({error}). Name its --encoding, such as "
@@ -96,21 +102,6 @@ def _find_kind(path: Path, start: bytes, encoding: str) -> str:
             f"{path}: unknown kind of file. It is not JSON, and ends in none of {', '.join(KINDS)}."
         )
     return kind
-
-
-def _read_text(file: TextIO, path: Path, by_line: bool, in_pieces: bool) -> Iterator[Record]:
-    if by_line:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield make_record(f"{path}, line {number}", {"text": line.removesuffix("\n")})
-    elif in_pieces:
-        pieces = iter(lambda: file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS), "")
-        for number, (text, following) in enumerate(itertools.pairwise(itertools.chain(pieces, [""])), 1):
-            fields = {"text": text}
-            yield Record(f"{path}, piece {number}", fields, fields, opens=number == 1, closes=not following)
-    else:
-        fields = {"text": file.read()}  # a document may be longer than the limit on a record
-        yield Record(str(path), fields, fields)
 
 
 def _read_arrow(file: io.BufferedIOBase, path: Path, kind: str, start: bytes) -> Iterator[Record]:

@@ -1,16 +1,14 @@
 """Reads the dataset_info.json in which LLaMA-Factory names its data sets."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llmtune.config.yaml_files import read_mapping
 from llmtune.data.formats.columns import Naming
+from llmtune.data.formats.layouts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from llmtune.data.readers.records import plain_name
 from llmtune.errors import UsageError
-
-logger = logging.getLogger(__name__)
 
 FILE, DEFAULT_FOLDER = "dataset_info.json", "data"
 _COLUMNS = {"query": "context"} | {
@@ -36,7 +34,7 @@ class Entry:
     subset: str | None = None
     split: str | None = None
     folder: str | None = None
-    max_records: int | None = None
+    samples: int | None = None
     naming: Naming = field(default_factory=Naming)
 
 
@@ -63,13 +61,17 @@ def read_entry(name: str, folder: str) -> Entry:
     location = entry.get("hf_hub_url") or (entry.get("file_name") and str(Path(folder, entry["file_name"])))
     if not location:
         raise UsageError(f"{where} needs file_name or hf_hub_url.")
-    if (records := entry.get("num_samples")) is not None:
-        if not isinstance(records, int) or records < 1:
-            raise UsageError(f"num_samples of {where} must be a positive number.")
-        logger.info("num_samples takes the first %d records of %s.", records, name)
+    if (records := entry.get("num_samples")) is not None and (not isinstance(records, int) or records < 1):
+        raise UsageError(f"num_samples of {where} must be a positive number.")
     naming = Naming(
         {_COLUMNS[key]: plain_name(column) for key, column in columns.items()},
         {tags[key]: usual for key, usual in _KEY_TAGS.items() if key in tags},
         {tags[key]: usual for key, usual in _ROLE_TAGS.items() if key in tags},
+        hidden=_unread(columns),
     )
     return Entry(location, entry.get("subset"), entry.get("split"), entry.get("folder"), records, naming)
+
+
+def _unread(columns: dict[str, str]) -> tuple[str, ...]:
+    """Lists the optional columns that LLaMA-Factory reads only where an entry names them."""
+    return ("context", "history", *SYSTEM_COLUMNS, *TOOL_COLUMNS, *(["input"] if "prompt" in columns else []))

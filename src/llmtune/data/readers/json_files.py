@@ -5,12 +5,13 @@ respells 1e-07, and json-stream turns 1.50 into 1.5.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
+from llmtune.bounds import MOST_CHARACTERS
 from llmtune.data.readers.records import (
     DECODER,
-    MOST_CHARACTERS,
     TOO_DEEP,
     TOO_LONG,
     Record,
@@ -20,6 +21,8 @@ from llmtune.data.readers.records import (
 from llmtune.errors import UsageError
 
 _BLOCK = 2**16
+_MOST_SKIPPED = 8  # a line of this many times the limit may never end
+_SPACE = re.compile(r"\s+")
 _PUNCTUATION = {  # for each state between records, the marks that may come next and the states they lead to
     "top level": {"[": "before item", ",": "top level"},
     "before item": {"]": "top level"},
@@ -54,8 +57,9 @@ def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
         where = f"{name}, line {number}"
         if len(line) == MOST_CHARACTERS:
             yield bad_record(where, TOO_LONG)
-            while line and not line.endswith("\n"):
-                line = file.readline(MOST_CHARACTERS)
+            rest = (file.readline(MOST_CHARACTERS) for _ in range(_MOST_SKIPPED))
+            if not any(not part or part.endswith("\n") for part in rest):
+                raise UsageError(f"{where}: {TOO_LONG}")
         elif text := line.lstrip("\ufeff").rstrip():  # joined files each keep their byte-order mark
             try:
                 yield make_record(where, DECODER.decode(text))
@@ -68,10 +72,12 @@ def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
 def _read_values(file: TextIO, name: str) -> Iterator[Record]:
     """A syntax error in an array or an indented object cannot be skipped, as it hides where records end."""
     text, start = file.read(_BLOCK), 0
-    state, line, number = "top level", 1, 1
+    state, line, number, gap = "top level", 1, 1, 0
     while text:
-        if text[start].isspace() or text[start] in _PUNCTUATION[state]:
-            state, end = _PUNCTUATION[state].get(text[start], state), start + 1
+        if (space := _SPACE.match(text, start)) or text[start] in _PUNCTUATION[state]:
+            state, end = _PUNCTUATION[state].get(text[start], state), space.end() if space else start + 1
+            if (gap := gap + end - start) > MOST_CHARACTERS:
+                raise UsageError(f"{name}, line {line}: {TOO_LONG}")
         elif state == "after item":
             break
         else:
@@ -90,7 +96,7 @@ def _read_values(file: TextIO, name: str) -> Iterator[Record]:
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"{where}: {_explain(error)}") from None
             yield make_record(where, value)
-            state, number = "after item" if state == "before item" else state, number + 1
+            state, number, gap = "after item" if state == "before item" else state, number + 1, 0
         line += text.count("\n", start, end)
         text, start = (text, end) if end < len(text) else (file.read(_BLOCK), 0)
     if state != "top level":

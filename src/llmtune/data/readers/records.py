@@ -1,17 +1,17 @@
-"""This module defines a record as it was read, and the limits on its size."""
+"""This module defines a record as it was read."""
 
+import ast
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
+from llmtune import bounds
 from llmtune.errors import UsageError
 
-MOST_CHARACTERS = 16 * 2**20  # in a record; a tokenizer needs about a hundred times that in memory
-MOST_DEPTH = 100
-TOO_LONG = f"the record has more than {MOST_CHARACTERS:,} characters, which is the limit."
-TOO_DEEP = f"the record nests lists and objects more than {MOST_DEPTH} deep, which is the limit."
+TOO_LONG, TOO_DEEP = f"the record {bounds.TOO_LONG}", f"the record {bounds.TOO_DEEP}"
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,12 @@ class Record:
     fields: dict[str, Any]  # under lower-case names, without nulls
     original: dict[str, Any]
     names: dict[str, str] = field(default_factory=dict)  # the column that a renamed field came from
+    absent: tuple[str, ...] = ()  # the columns that were named, and that it lacks
     problem: str | None = None  # why it could not be read
     remark: str | None = None  # completes "1 of 10 records ..."
-    opens: bool = True  # false for all but the first piece of a streamed text file
+    opens: bool = True  # false for all but the first piece of a text file
     closes: bool = True
+    is_counted: bool = True  # the pieces of a text file count as one record, unless they are streamed
 
     @property
     def columns(self) -> list[str]:
@@ -48,8 +50,8 @@ def make_record(where: str, original: Any, remark: str | None = None) -> Record:
     if not isinstance(original, dict):
         kind = type(original).__name__
         return bad_record(where, f"a record must be an object with named fields, not {kind}.")
-    if problem := _beyond_limits(original):
-        return bad_record(where, problem)
+    if excess := bounds.excess(original):
+        return bad_record(where, f"the record {excess}")
     given = {name: value for name, value in original.items() if not _is_missing(value)}
     fields = {plain_name(name): value for name, value in given.items()}
     if len(fields) < len(given):
@@ -71,16 +73,29 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
 
 
+def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
+    """Yields a file's lines from its start, and refuses an endless one without reading all of it."""
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(bounds.MOST_CHARACTERS + 1), ""), 1):
+        if len(line) > bounds.MOST_CHARACTERS:
+            raise UsageError(f"{name}, line {number}: {TOO_LONG}")
+        yield line
+
+
 def parse_field(text: str, field: str) -> Any:
-    """Tables and APIs store nested JSON as text, which is parsed under the same limits as a record."""
+    """Tables and APIs store nested values as text: as JSON, or in Python's notation, as pandas does."""
     try:
         value = DECODER.decode(text)
     except RecursionError:
         raise UsageError(TOO_DEEP) from None
     except ValueError as error:
-        raise UsageError(f"the field {field!r} is not valid JSON ({error}).") from None
-    if problem := _beyond_limits(value):
-        raise UsageError(problem)
+        try:
+            # A NumPy array puts a line break where a list has a comma. No quoted text holds a raw one.
+            value = json.loads(json.dumps(ast.literal_eval(re.sub(r"(?<=})\n +(?={)", ", ", text.strip()))))
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            raise UsageError(f"the field {field!r} is not valid JSON ({error}).") from None
+    if excess := bounds.excess(value):
+        raise UsageError(f"the record {excess}")
     return value
 
 
@@ -92,22 +107,6 @@ def _without_nulls(value: Any) -> Any:
 
 def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
-
-
-def _beyond_limits(root: Any) -> str | None:
-    level, size = [root], 0
-    for _ in range(MOST_DEPTH + 1):
-        below: list[Any] = []
-        for value in level:
-            if isinstance(value, str):
-                size += len(value)
-            elif isinstance(value, dict | list):
-                below += value.values() if isinstance(value, dict) else value
-        if size + len(below) > MOST_CHARACTERS:
-            return TOO_LONG
-        if not (level := below):
-            return None
-    return TOO_DEEP
 
 
 def _number(text: str) -> Number:

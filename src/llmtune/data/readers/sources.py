@@ -1,8 +1,9 @@
 """Opens the sources of records: files, folders, globs, Hub data sets and objects in memory."""
 
 import hashlib
-import itertools
+import json
 import logging
+import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas
 from datasets.fingerprint import Hasher
 
 from llmtune import compat
@@ -37,12 +39,13 @@ class Source:
     reading: Reading = field(default_factory=Reading)
     naming: Naming = field(default_factory=Naming)
     max_records: int | None = None
+    samples: int | None = None  # records to draw at random. If there are fewer, training repeats them.
     is_text: bool = False  # documents, rather than chats
 
     def records(self, by_line: bool = False) -> Iterator[Record]:
         """Yields the records. If the first document has only one column, that column is the text."""
         naming, is_first = self.naming, True
-        for record in itertools.islice(self._read(by_line), self.max_records):
+        for record in self._chosen(by_line):
             if is_first and self.is_text and not naming.columns and len(record.original) == 1:
                 naming = Naming({"text": record.columns[0]})
             is_first = is_first and not record.original
@@ -50,8 +53,20 @@ class Source:
 
     def fingerprint(self) -> str:
         """Returns a hash that changes whenever the records do."""
-        rules = [self.reading.encoding, repr(self.naming), self.max_records]
+        rules = [self.reading.encoding, repr(self.naming), self.max_records, self.samples]
         return Hasher.hash([*rules, list(map(_digest, self.paths)), compat.fingerprint_or_self(self.items)])
+
+    def _chosen(self, by_line: bool) -> Iterator[Record]:
+        drawn, place, taken = None, -1, 0
+        if self.samples and (total := sum(each.is_counted for each in self._read(by_line))) > self.samples:
+            drawn = set(random.Random(0).sample(range(total), self.samples))
+        for record in self._read(by_line):
+            place += record.is_counted
+            if drawn is None or place in drawn:
+                yield record
+                taken += record.closes or self.reading.streaming
+                if taken == self.max_records:
+                    return
 
     def _read(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:
@@ -76,13 +91,11 @@ def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Sou
     if is_text and "prompt" in columns:  # LLaMA-Factory's word for a document
         columns["text"] = columns.pop("prompt")
     naming = replace(entry.naming, columns=named_columns(config) | columns)
-    limits = filter(
-        None, (entry.max_records, config.max_samples if for_training else config.max_eval_samples)
-    )
+    most, samples = config.max_samples if for_training else config.max_eval_samples, entry.samples
+    if streaming:  # a random choice would need all the data
+        most, samples = min(filter(None, (most, samples)), default=None), None
     reading = Reading(USUAL_COLUMNS | set(naming.columns.values()), config.encoding, streaming)
-    return replace(
-        source, reading=reading, naming=naming, max_records=min(limits, default=None), is_text=is_text
-    )
+    return replace(source, reading=reading, naming=naming, max_records=most, samples=samples, is_text=is_text)
 
 
 def data_folder(config: DataConfig) -> str | None:
@@ -156,11 +169,26 @@ def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = 
         raise UsageError("An iterable data set can only be trained on, and needs --streaming.")
     if isinstance(data, datasets.Dataset | datasets.IterableDataset | list | tuple):
         return Source(name, items=data)
+    if isinstance(data, pandas.DataFrame):
+        return Source(name, items=_frame_as_dicts(data))
     if not isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise UsageError(
-            f"A data set must be a name, a list of dicts or a datasets.Dataset, not {type(data).__name__}."
+            "A data set must be a name, a list of dicts, a pandas DataFrame or a datasets.Dataset, "
+            f"not {type(data).__name__}."
         )
     return _pick_split(name, data, splits)
+
+
+def _frame_as_dicts(frame: pandas.DataFrame) -> list[dict[str, Any]]:
+    """Goes through JSON, which turns NumPy's arrays and pandas' missing values into plain ones."""
+    try:
+        frame = frame.reset_index() if any(frame.index.names) else frame
+        # A missing cell makes pandas store whole numbers as floats, and 7 would be trained as 7.0.
+        return json.loads(
+            frame.convert_dtypes().to_json(orient="records", date_format="iso", double_precision=15)
+        )
+    except (ValueError, OverflowError) as error:
+        raise UsageError(f"Cannot read the DataFrame: {first_line(error)}") from None
 
 
 def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Sequence[str]) -> Source:

@@ -1,7 +1,6 @@
 """Finds a model's files, on disk or on the Hub."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from huggingface_hub.errors import (
 
 from llmtune import compat
 from llmtune.config.model_options import ModelOptions
+from llmtune.config.types import parse_json
 from llmtune.config.yaml_files import MANIFEST, is_run, read_settings
 from llmtune.errors import UsageError, did_you_mean, first_line
 
@@ -83,7 +83,7 @@ def read_json(at: Location, name: str, options: ModelOptions) -> dict[str, Any]:
     """Returns the content of a model's JSON file, or an empty dict if there is no such file."""
     path = find_file(at, name, options)
     try:
-        return json.loads(path.read_bytes()) if path else {}
+        return parse_json(path.read_text(encoding="utf-8-sig")) if path else {}
     except ValueError as error:
         raise UsageError(f"Cannot parse {path}: {error}") from None
 
@@ -119,6 +119,7 @@ def from_pretrained(
         ImportError,
         AttributeError,
         TypeError,
+        RecursionError,
         StrictDataclassError,
     ) as error:
         if "allow custom code" in str(error) and not options.trust_remote_code:

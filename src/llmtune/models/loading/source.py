@@ -23,6 +23,7 @@ from transformers import (
 )
 
 from llmtune.config.model_options import LoaderConfig
+from llmtune.data.chat.instructions import instructions_of, set_instructions
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
 from llmtune.models.loading import families, rope
@@ -39,6 +40,7 @@ from llmtune.models.loading.locations import (
     locate,
     run_settings,
 )
+from llmtune.models.loading.provenance import require_unchanged
 from llmtune.models.loading.quantization import Quantization, stored_format
 from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_tokens
 
@@ -219,7 +221,7 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
     if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
         try:
             generation = GenerationConfig.from_pretrained(file.parent)
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"Cannot read {file}: {first_line(error)}") from None
     tokenizer = open_tokenizer(newest_with("tokenizer_config.json"), options)
     for adapter in adapters:
@@ -231,6 +233,8 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         supply_special_tokens(tokenizer, generation, config.get_text_config())
 
     run = run_settings(newest, options)
+    set_instructions(tokenizer, run | instructions_of(tokenizer))  # format version 1 has them only in `run`
+    require_unchanged(base, adapters, options, is_reward_model=run.get("stage") == "rm")
     asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
     quantization = Quantization.of(run | asked)
     if getattr(config, "quantization_config", None) and stored_format(config) != "mxfp4":

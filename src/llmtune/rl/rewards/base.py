@@ -34,7 +34,10 @@ class Completion:
 
     @property
     def chat(self) -> Chat:
-        return Chat([*self.prompt.messages, {"role": "assistant", "content": self.text}], self.prompt.tools)
+        messages = list(self.prompt.messages)
+        prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+        reply = {"role": "assistant", "content": prefill + self.text}
+        return Chat([*messages, reply], self.prompt.tools, self.prompt.options)
 
 
 class Reward(Protocol):

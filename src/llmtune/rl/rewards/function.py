@@ -1,55 +1,106 @@
 """Uses a Python function as the reward, and calls it as trl does."""
 
 import asyncio
+import functools
 import importlib.util
 import inspect
+import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from transformers import TrainerState
 
-from llmtune.errors import UsageError, did_you_mean
+from llmtune.errors import RewardError, Stopped, UsageError, did_you_mean
 from llmtune.rl.rewards.base import Completion
+from llmtune.training import signals
 
 
 class RewardFunction:
-    def __init__(self, given: str | Callable[..., Any], modules: dict[Path, ModuleType]) -> None:
+    def __init__(
+        self, given: str | Callable[..., Any], modules: dict[Path, ModuleType], timeout: float | None = None
+    ) -> None:
         """`modules` are the files that have been imported, so that none runs twice."""
         self._folder = Path(given.rpartition(":")[0]).resolve().parent if isinstance(given, str) else None
         with _importing_from(self._folder):
             self._function = _import(given, modules) if isinstance(given, str) else given
         self.name = given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
-        self._parameters = inspect.signature(self._function).parameters
+        self._timeout, parameters = timeout, inspect.signature(self._function).parameters
+        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        self.keywords = None if takes_all else tuple(parameters)
 
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState, budget: int
     ) -> list[float | None]:
         arguments = _arguments(completions, state)
-        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in self._parameters.values()):
-            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        if self.keywords is not None:
+            arguments = {name: value for name, value in arguments.items() if name in self.keywords}
+        result = self._run(arguments)
         try:
-            with _importing_from(self._folder):
-                result = self._function(**arguments)
-                result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        except Exception as error:  # the user's code can fail in any way
-            raise UsageError(f"The reward function {self.name} failed: {_describe(error)}") from error
-        try:
+            if isinstance(
+                result, Mapping | Set | str | bytes
+            ):  # these iterate, but not over rewards in order
+                raise TypeError(f"it returned a {type(result).__name__}")
             scores = [None if score is None else float(score) for score in result]
-        except (TypeError, ValueError) as error:
-            raise UsageError(
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RewardError(
                 f"The reward function {self.name} must return a list of numbers: {error}."
             ) from None
         if len(scores) != len(completions):
-            raise UsageError(
+            raise RewardError(
                 f"The reward function {self.name} returned {len(scores)} rewards for {len(completions)} "
                 "completions. It must return one for each."
             )
         return scores
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        try:
+            with _importing_from(self._folder), signals.interruptible(self._timeout):
+                result = self._function(**arguments)
+                result = _wait_for(result) if inspect.isawaitable(result) else result
+                return list(result) if isinstance(result, Iterator) else result  # a generator runs only now
+        except Stopped:
+            raise
+        except signals.TimedOut as error:
+            raise RewardError(
+                f"The reward function {self.name} took longer than "
+                f"--reward_timeout {self._timeout:g}{_place(error)}."
+            ) from None
+        except (Exception, SystemExit) as error:  # the user's code can fail in any way
+            raise RewardError(f"The reward function {self.name} failed: {_describe(error)}") from error
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One loop serves all calls, because semaphores and clients stay bound to their first.
+
+    It has a thread of its own, because in a notebook the main thread runs a loop already.
+    """
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit):  # asyncio lets it out of a task, and also gives it to whoever waits
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="llmtune-rewards", daemon=True).start()
+    return loop
+
+
+def _wait_for(awaitable: Awaitable[Any]) -> Any:
+    async def outcome() -> Any:
+        return await awaitable
+
+    future = asyncio.run_coroutine_threadsafe(outcome(), _event_loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[str, Any]:
@@ -64,7 +115,7 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
     records = [completion.prompt.columns for completion in completions]
     prompts, replies = [], []
     for completion in completions:
-        *messages, reply = completion.chat.messages
+        messages, reply = list(completion.prompt.messages), {"role": "assistant", "content": completion.text}
         prompts.append(messages[-1]["content"] if completion.prompt.is_text else messages)
         replies.append(completion.text if completion.prompt.is_text else [reply])
     return {name: [each.get(name) for each in records] for name in set().union(*records) - {"prompt"}} | {
@@ -108,12 +159,21 @@ def _run_file(file: str, spec: str) -> ModuleType:
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     try:
         found.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"--reward_function cannot import {file}: {_describe(error)}") from error
     return module
 
 
-def _describe(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = f" ({place.filename}, line {place.lineno})" if place.filename != __file__ else ""
-    return f"{type(error).__name__}: {error}{where}"
+def _describe(error: BaseException) -> str:
+    what = (
+        f"it called sys.exit({error})"
+        if isinstance(error, SystemExit)
+        else f"{type(error).__name__}: {error}"
+    )
+    return what + _place(error)
+
+
+def _place(error: BaseException) -> str:
+    ours = (__file__, signals.__file__)
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename not in ours]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -9,7 +9,7 @@ from types import ModuleType
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.stage_options import RewardOptions
 from llmtune.data.chat.shaping import Shaper
-from llmtune.errors import UsageError
+from llmtune.errors import RewardError, UsageError
 from llmtune.models.companions import Policy
 from llmtune.models.loading.source import ModelSource, open_other
 from llmtune.models.placement import check_device
@@ -18,6 +18,7 @@ from llmtune.rl.rewards.base import Completion, LoadedModel, Reward
 from llmtune.rl.rewards.classifier import Classifier
 from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.reward_model import RewardModel
+from llmtune.training import signals
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Rewards:
         return [*self.models, *self.functions]
 
     @property
+    def labels(self) -> list[str]:
+        """Names each source for the log, by its function or by the last part of its path."""
+        names = [Path(each.name).name for each in self.models] + [
+            each.name.rpartition(":")[2] for each in self.functions
+        ]
+        return [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names, 1)]
+
+    @property
     def score_stats(self) -> MeanStd | None:
         """Returns the scores' mean and deviation, which are known if the reward is one model's own score."""
         return self.models[0].score_stats if self.models and self.weights == [1] else None
@@ -39,11 +48,7 @@ class Rewards:
         """Weighs one completion's scores. At least one must apply to it."""
         given = [each for each in zip(self.all, scores, strict=True) if each[1] is not None]
         for reward, score in given or [(self.all[0], None)]:
-            if score is None or not math.isfinite(score):
-                raise UsageError(
-                    f"The reward from {reward.name} is {score}, not a finite number, for the completion "
-                    f"{completion.text!r} of record {completion.prompt.index + 1}."
-                )
+            require_finite(reward, score, completion)
         return sum(weight * (score or 0.0) for weight, score in zip(self.weights, scores, strict=True))
 
     def __str__(self) -> str:
@@ -53,6 +58,14 @@ class Rewards:
         ]
         weighted = zip(self.weights, names, strict=True)
         return "\nplus ".join(name if weight == 1 else f"{weight:g} x {name}" for weight, name in weighted)
+
+
+def require_finite(reward: Reward, score: float | None, completion: Completion) -> None:
+    if score is None or not math.isfinite(score):
+        raise RewardError(
+            f"The reward from {reward.name} is {score}, not a finite number, for the completion "
+            f"{completion.text!r} of record {completion.prompt.index + 1}."
+        )
 
 
 class RewardSources:
@@ -68,11 +81,21 @@ class RewardSources:
             named, options, shaper.config, "" if shaper.renderer.is_plain else "\n\n"
         )
         modules: dict[Path, ModuleType] = {}
-        self.functions = [RewardFunction(each, modules) for each in options.reward_function]
+        self.functions = [
+            RewardFunction(each, modules, options.reward_timeout) for each in options.reward_function
+        ]
+        if options.reward_timeout and not signals.can_interrupt():
+            raise UsageError("--reward_timeout needs Unix signals, and a run on the program's main thread.")
         names = [each.name for each in self.models] + [each.name for each in self.functions]
         self.weights = options.reward_weights or [1.0] * len(names)
         if names and len(self.weights) != len(names):
             raise UsageError(f"--reward_weights needs one number for each of: {', '.join(names)}.")
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """Lists the keywords that the functions take, or returns None if one takes all."""
+        keywords = [each.keywords for each in self.functions]
+        return None if None in keywords else tuple(name for own in keywords for name in own or ())
 
     def load(self, policy: Policy) -> Rewards:
         placement = policy.scorer.placement.moved(self._device)

@@ -1,0 +1,166 @@
+"""Kills runs of every stage at random moments, resumes them, and compares them with unbroken runs.
+
+    python evaluation/soak.py [--kills 100] [--seed 0]
+
+A run has lost nothing if its weights, tokenizer, logs and rollouts equal those of the unbroken run. The model
+is a tiny one with random weights, and each attempt is a fork, so that it does not wait for the imports.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import matplotlib.figure  # noqa: F401 (every fork would import it)
+import torch
+from safetensors.numpy import load
+
+import llmtune
+import llmtune.stages
+from gpu import inputs
+from gpu.works import SIZES, Work
+from llmtune.config.stage_options import STAGE_CONFIGS
+
+_FORKS = multiprocessing.get_context("fork")
+_RECORDS, _MOST_KILLS_A_RUN = 11, 3
+_ONLINE = {"reward_function": inputs.token_sum, "max_new_tokens": 6}
+_OF_STAGE = {
+    "pt": {"cutoff_len": 48, "finetuning_type": "full"},
+    "sft": {"lora_dropout": 0.2},
+    "ppo": {**_ONLINE, "ppo_buffer_size": 2, "ppo_target": 1, "num_train_epochs": 1},
+    "grpo": {**_ONLINE, "num_generations": 2, "grpo_epochs": 2, "grpo_kl_coef": 0.1, "num_train_epochs": 1},
+}
+_SAVING = [
+    {"save_steps": 2},
+    {"save_steps": 3, "save_total_limit": 1},
+    {"save_minutes": 0.005},
+    {"save_strategy": "no"},
+    {"save_steps": 2, "eval_steps": 2, "load_best_model_at_end": True},
+]
+_COMPARED = ("*.safetensors", "tokenizer.json", "chat_template.jinja", "rollouts.jsonl")
+
+
+def settings(stage: str, model: Path, noise: random.Random) -> dict:
+    size = SIZES["tiny"]
+    (records,) = inputs.records(
+        Work("sft" if stage == "pt" else stage, "small", _RECORDS * size.divisor, []), size, 1
+    )
+    if stage == "pt":
+        records = [{"text": each["completion"][0]["content"]} for each in records]
+    flags = {
+        "stage": stage,
+        "model": model,
+        "dataset": records,
+        "val_size": 2,
+        "use_cpu": True,
+        "bf16": False,
+    }
+    flags |= {
+        "per_device_train_batch_size": 2,
+        "num_train_epochs": 2,
+        "logging_steps": noise.choice([1, 3, 4]),
+    }
+    return flags | _OF_STAGE.get(stage, {}) | noise.choice(_SAVING)
+
+
+def start(flags: dict, run: Path) -> multiprocessing.Process:
+    def train() -> None:
+        torch.set_num_threads(1)
+        log = os.open(run.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log, stream.fileno())
+        llmtune.train(output_dir=run, cache_dir=run.with_suffix(".cache"), **flags)
+
+    process = _FORKS.Process(target=train)
+    process.start()
+    return process
+
+
+def kill(process: multiprocessing.Process, run: Path, seconds: float, noise: random.Random) -> str | None:
+    """Kills the run and says how, unless it ends first. Some kills wait for the short final save."""
+    how = noise.choices(["SIGKILL", "SIGTERM", "SIGKILL in the final save"], [5, 2, 3])[0]
+    if "final" in how:
+        awaited, seconds = noise.choice([(".partial/final", 0.05), (".final", 0.005)])
+        while process.is_alive() and not (run / awaited).exists():
+            time.sleep(0.0005)
+    process.join(noise.uniform(0, seconds))
+    if process.exitcode is None:
+        os.kill(process.pid, signal.Signals[how.split()[0]])
+    process.join()
+    return how if process.exitcode in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM) else None
+
+
+def contents(run: Path) -> dict:
+    def timeless(logs: list[dict]) -> list[dict]:
+        kept = [
+            {key: value for key, value in each.items() if not key.endswith(("runtime", "second"))}
+            for each in logs
+        ]
+        return [each for each in kept if each.keys() - {"status", "step", "max_steps"}]
+
+    found: dict = {file.name: file.read_bytes() for pattern in _COMPARED for file in run.glob(pattern)}
+    for name in filter(
+        lambda name: name.endswith(".safetensors"), found
+    ):  # their headers have no fixed order
+        found[name] = {key: each.tolist() for key, each in load(found[name]).items()}
+    found["metrics.jsonl"] = timeless(
+        list(map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()))
+    )
+    found["trainer_state.json"] = timeless(
+        json.loads((run / "trainer_state.json").read_bytes())["log_history"]
+    )
+    return found
+
+
+def soak(flags: dict, folder: Path, most: int, noise: random.Random) -> tuple[list[str], list[str]]:
+    """Returns the kills of one run, and what it has lost."""
+    whole, broken, began = folder / "whole", folder / "broken", time.monotonic()
+    (process := start(flags, whole)).join()
+    assert process.exitcode == 0, whole.with_suffix(".log").read_text()
+    seconds, kills = time.monotonic() - began, []
+    while not (broken / "train_results.json").exists() or (broken / ".final").exists():
+        process = start(flags, broken)
+        if len(kills) < most and (how := kill(process, broken, seconds / (len(kills) + 1), noise)):
+            kills.append(how)
+            continue
+        process.join()
+        if process.exitcode:
+            return kills, [broken.with_suffix(".log").read_text()[-2000:]]
+    expected, found = contents(whole), contents(broken)
+    return kills, [name for name in expected if found.get(name) != expected[name]]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    noise, by_stage, by_kind, runs, losses = random.Random(args.seed), Counter(), Counter(), 0, 0
+    with tempfile.TemporaryDirectory() as scratch:
+        with _FORKS.Pool(1) as pool:  # torch's threads would not survive a fork
+            model = pool.apply(inputs.model_folder, (Path(scratch), SIZES["tiny"], "small"))
+        while (left := args.kills - by_stage.total()) > 0:
+            stage, folder = min(STAGE_CONFIGS, key=by_stage.__getitem__), Path(tempfile.mkdtemp(dir=scratch))
+            flags = settings(stage, model, noise)
+            kills, lost = soak(flags, folder, min(left, _MOST_KILLS_A_RUN), noise)
+            by_stage[stage] += len(kills)
+            by_kind.update(kills)
+            runs, losses = runs + 1, losses + bool(lost)
+            saving = {name: value for name, value in flags.items() if name.startswith("save_")}
+            print(f"{stage} {saving} {kills}: {f'LOST {lost}' if lost else 'nothing lost'}", flush=True)
+            if lost and not kills:
+                return 1
+    print(f"{args.kills} kills of {runs} runs, of which {losses} lost something.")
+    print(dict(by_stage), dict(by_kind), sep="\n")
+    return int(bool(losses))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,85 @@
+"""Records the files that a run was saved with and trained on, and notices when one of them has changed."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from llmtune import digests
+from llmtune.config.model_options import ModelOptions
+from llmtune.config.yaml_files import read_mapping
+from llmtune.errors import UsageError
+from llmtune.models.loading.lineage import Adapter
+from llmtune.models.loading.locations import Location
+
+logger = logging.getLogger(__name__)
+
+RECORD = "llmtune_digests.json"
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
+_TRUSTED_FROM = 2**30  # a larger file is read only if its size or its time has changed
+
+Stamps = dict[str, dict[str, Any]]  # by the file's name
+
+
+def stamp_base(base: Location) -> Stamps:
+    """A model of the Hub needs no record, because a run names its commit."""
+    return {} if base.revision else _stamp(Path(base.name), ("config.json", *_WEIGHTS))
+
+
+def write_record(folder: Path, base: Stamps) -> None:
+    record = {"base": base, "weights": _stamp(folder, _WEIGHTS), "tokenizer": _stamp(folder, _TOKENIZER)}
+    (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def tokenizer_digests(at: Location | None) -> list[str]:
+    return [each["digest"] for each in _stamp(Path(at.name), _TOKENIZER).values()] if at else []
+
+
+def require_unchanged(
+    base: Location, adapters: Sequence[Adapter], options: ModelOptions, is_reward_model: bool
+) -> None:
+    for at in (base, *(each.at for each in adapters)):
+        if not (file := Path(at.name, RECORD)).is_file():
+            continue
+        record, remedy = read_mapping(file), f"Restore it, or delete {file} to go on with it as it is."
+        # Whatever loads the weights says best what a missing file means.
+        if (name := _changed(file.parent, record.get("weights", {}))) and (file.parent / name).exists():
+            raise UsageError(f"{file.parent / name} is damaged, or has changed since it was saved. {remedy}")
+        if name := _changed(file.parent, record.get("tokenizer", {})):
+            problem = f"{file.parent / name} has changed since training, so the model may read other tokens"
+            if is_reward_model:
+                raise UsageError(f"{problem} than it learned to score. {remedy}")
+            logger.warning("%s than it was trained on.", problem)
+        if not base.revision and (name := _changed(Path(base.name), record.get("base", {}))):
+            problem = f"{Path(base.name, name)} is not the file that {at.name} was trained on."
+            if not options.adapter_name_or_path:  # else the user chose this base for it
+                raise UsageError(f"{problem} {remedy}")
+            logger.warning("%s", problem)
+
+
+def _stamp(folder: Path, patterns: Iterable[str]) -> Stamps:
+    files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+    return {
+        file.name: _status(file) | {"digest": digest}
+        for file, digest in zip(files, digests.of_files(files), strict=True)
+    }
+
+
+def _status(file: Path) -> dict[str, Any]:
+    return {"bytes": file.stat().st_size, "modified_ns": file.stat().st_mtime_ns}
+
+
+def _changed(folder: Path, stamps: Mapping[str, Mapping[str, Any]]) -> str | None:
+    if gone := [name for name in stamps if not (folder / name).is_file()]:
+        return gone[0]
+    names = [
+        name
+        for name, stamp in stamps.items()
+        if stamp["bytes"] < _TRUSTED_FROM or not _status(folder / name).items() <= stamp.items()
+    ]
+    found = digests.of_files(folder / name for name in names)
+    return next(
+        (name for name, digest in zip(names, found, strict=True) if digest != stamps[name]["digest"]), None
+    )
