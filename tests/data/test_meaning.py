@@ -370,3 +370,10 @@ def test_a_data_frame_trains_as_its_records_do(settings):
         llmtune.train(**settings(dataset=each)).output_dir for each in (records, pandas.DataFrame(records))
     ]
     assert (runs[0] / "samples.txt").read_text() == (runs[1] / "samples.txt").read_text()
+
+
+def test_one_pair_without_a_prompt_does_not_choose_the_template(dump, caplog):
+    pair = {"chosen": "Honey.", "rejected": "Milk."}
+    whole = [pair | {"prompt": "Bees make?"}]
+    assert text(dump([pair, *whole], stage="dpo"))[2:] == text(dump(whole, stage="dpo"))
+    assert "empty or missing question" in caplog.text

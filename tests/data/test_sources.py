@@ -8,7 +8,6 @@ import random
 import tracemalloc
 
 import datasets
-import openpyxl
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -274,6 +273,7 @@ def test_any_number_of_empty_rows_may_precede_the_header(empty, tmp_path):
         ("body\n\nFirst.\n\ntext\n\nThird.\n", 3),
         ("ticket,team\nprompt,answer\nLate,post\n", 2),
         ('ticket,team\n"See:\n| input | output |\n| a | b |",post\nLate,post\n', 2),
+        ('Notes\n""\ntext\nFog.\n', 1),
         ("Tickets, as of March\nprompt,answer\nLate,post\n", 1),
         ("From:,Ann\nOn:,Monday\n\nprompt,answer\nLate,post\n", 1),
     ],
@@ -283,6 +283,12 @@ def test_only_titles_give_way_to_a_header(text, count, tmp_path):
     assert len(read(tmp_path / "a.csv")) == count
 
 
+def test_a_record_that_might_have_been_the_header_is_reported(tmp_path):
+    (tmp_path / "a.csv").write_text("Notes\nMarch\ntext\nFog.\n")
+    remarks = [each.remark for each in read_file(tmp_path / "a.csv", False, Reading({"text"}))]
+    assert remarks[0] is remarks[2] is None and "look like a header" in remarks[1]
+
+
 def test_a_column_without_a_header_does_not_lose_its_first_record(tmp_path):
     (tmp_path / "a.csv").write_text("The lamp was lit.\nFog came in.\n")
     with pytest.raises(UsageError, match=r"line 1: the header would be 'The lamp was lit\.'"):
@@ -290,6 +296,8 @@ def test_a_column_without_a_header_does_not_lose_its_first_record(tmp_path):
 
 
 def test_a_workbook_gives_its_cells_as_text_and_names_what_it_leaves(tmp_path):
+    import openpyxl  # here, because `make test-cuda` collects this file on machines without it
+
     book = openpyxl.Workbook()
     rows = [
         ["Tickets"],
@@ -301,7 +309,8 @@ def test_a_workbook_gives_its_cells_as_text_and_names_what_it_leaves(tmp_path):
     ]
     for cells in [*rows, ["Sum?", "=1+1"], ["Ratio?", "#DIV/0!"]]:
         book.active.append(cells)
-    book.create_sheet("Old").append(["a"])
+    book.create_sheet("Old", 0).append(["a"])
+    book.active = 1
     book.save(tmp_path / "a.xlsx")
     first, second, *bad = read_file(tmp_path / "a.xlsx", False, Reading({"prompt", "answer"}))
     assert first.fields == {"prompt": "007", "answer": "7", "note": ""} and first.where.endswith("row 4")

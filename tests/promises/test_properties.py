@@ -4,7 +4,6 @@ import csv
 import gzip
 import json
 
-import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -136,6 +135,8 @@ def write(records, path):
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
     elif path.suffix == ".xlsx":
+        import openpyxl  # here, because `make test-cuda` collects this file on machines without it
+
         book = openpyxl.Workbook()
         for cells in [("ask", "reply"), *((each["ask"], each["reply"]) for each in records)]:
             book.active.append(list(cells))

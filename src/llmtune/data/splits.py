@@ -26,6 +26,7 @@ from llmtune.errors import UsageError, did_you_mean
 logger = logging.getLogger(__name__)
 
 HELD_OUT = "val"
+_RECORDS_SEEN = 8  # so that one record with a missing field does not decide for all
 
 
 def hold_out(
@@ -98,9 +99,10 @@ def eval_set_names(config: DataConfig) -> list[str]:
 
 
 def first_record(config: DataConfig, by_line: bool = False, for_training: bool = True) -> dict[str, Any]:
-    """Returns the first record's fields, for choices that must be made before tokenizing."""
+    """Returns the fullest of the first records' fields, for choices that must be made before tokenizing."""
     records = open_source(config.dataset[0], config, for_training).records(by_line)
-    return next((record.fields for record in records if record.fields), {})
+    filled = (record.fields for record in records if record.fields)
+    return max(itertools.islice(filled, _RECORDS_SEEN), key=len, default={})
 
 
 def prepare_splits(

@@ -1,5 +1,6 @@
 """Finds a table's header, and turns the rows under it into records. No record is lost to a title."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -51,11 +52,16 @@ def check_header(where: str, header: Sequence[str], known: Collection[str]) -> N
 
 
 def as_records(
-    header: list[str], rows: Iterable[Row], remarks: list[str], advice: str = ""
+    header: list[str], rows: Iterable[Row], known: Collection[str], remarks: list[str], advice: str = ""
 ) -> Iterator[Record]:
     """The `remarks` about the whole table go on its first good record."""
-    for row in rows:
-        pairs = [(header[place] if place < len(header) else "", cell) for place, cell in enumerate(row.cells)]
+    is_doubtful = not known_names(header, known)
+    for place, row in enumerate(rows):
+        if is_doubtful and place < ROWS_SEARCHED and known_names(row.cells, known) == _filled(row.cells) > 0:
+            row = row._replace(
+                remark="look like a header, but are read as records, as are all rows but the first"
+            )
+        pairs = list(zip(itertools.chain(header, itertools.repeat("")), row.cells, strict=False))
         if pairs and not header[0].strip() and row.cells[0].isdecimal():  # the index that pandas writes
             del pairs[0]
         if row.problem:

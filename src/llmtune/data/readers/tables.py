@@ -49,7 +49,7 @@ def read_table(
         where, header, *_ = next(rows)
         headers.check_header(where, header, known)
     advice = f", and text that holds {delimiter!r} must be in double quotes"
-    yield from headers.as_records(header, rows, remarks, advice)
+    yield from headers.as_records(header, rows, known, remarks, advice)
 
 
 def _rows(reader: Any, name: str, skipped: int) -> Iterator[headers.Row]:
@@ -115,7 +115,9 @@ def _split(lines: Iterable[str], delimiter: str) -> list[str]:
 
 
 def _has_content(line: str) -> bool:
-    return bool(line.strip(f"{_DELIMITERS} \n")) and not line.startswith("sep=")  # Excel's hint
+    return bool(line.replace('""', "").strip(f"{_DELIMITERS} \n")) and not line.startswith(
+        "sep="
+    )  # Excel's hint
 
 
 def _has_stray_quotes(file: TextIO, name: str) -> bool:

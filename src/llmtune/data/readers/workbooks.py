@@ -1,4 +1,4 @@
-"""Reads the first sheet of an Excel workbook as a table of text."""
+"""Reads one sheet of an Excel workbook as a table of text: the first that has a known column, if any has."""
 
 import datetime
 import io
@@ -24,8 +24,9 @@ def read_workbook(file: io.BufferedIOBase, name: str, known: Collection[str]) ->
         raise UsageError(f"Cannot read {name}: {first_line(error)}") from None
     if not sheets:
         return
-    (title, rows), *others = sheets.items()
-    start = list(itertools.islice(rows, headers.ROWS_SEARCHED))
+    starts = {title: list(itertools.islice(rows, headers.ROWS_SEARCHED)) for title, rows in sheets.items()}
+    title = max(starts, key=lambda title: any(headers.known_names(row.cells, known) for row in starts[title]))
+    start, rows, others = starts[title], sheets[title], [repr(each) for each in sheets if each != title]
     filled = [row for row in start if any(map(str.strip, row.cells))]
     header = next((row for row in filled if headers.known_names(row.cells, known)), filled[0])
     above, has_gap = filled[: filled.index(header)], start[start.index(header) - 1] not in filled
@@ -34,11 +35,9 @@ def read_workbook(file: io.BufferedIOBase, name: str, known: Collection[str]) ->
     headers.check_header(header.where, header.cells, known)
     remarks = [headers.title_remark(" ".join(row.cells) for row in above)] if above else []
     if others:
-        remarks.append(
-            f"open the sheet {title!r}; not read are {', '.join(repr(each) for each, _ in others)}"
-        )
+        remarks.append(f"open the sheet {title!r}; not read are {', '.join(others)}")
     yield from headers.as_records(
-        header.cells, itertools.chain(start[start.index(header) + 1 :], rows), remarks
+        header.cells, itertools.chain(start[start.index(header) + 1 :], rows), known, remarks
     )
 
 
