@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import yaml
 
 from llmtune import UsageError
 from llmtune.cli.main import main
@@ -47,7 +48,11 @@ def test_a_card_names_no_local_folder(ppo, export, tmp_path, monkeypatch):
     (folder := tmp_path / "our client").mkdir()
     (folder / "chat.jinja").write_text(TEMPLATE)
     write_records(folder / "asks.jsonl", CHATS)
-    flags = {"template": "our client/chat.jinja", "reward_function": f"{ROOT}/tests/first_token.py:reward"}
+    flags = {
+        "cache_dir": "./",
+        "template": "our client/chat.jinja",
+        "reward_function": f"{ROOT}/tests/first_token.py:reward",
+    }
     run = ppo(
         dataset="./our client/asks.jsonl", eval_dataset=folder / "*.jsonl", max_steps=1, **flags
     ).output_dir
@@ -65,3 +70,9 @@ def test_every_file_follows_the_umask(umask, mode, train, export):
     finally:
         os.umask(earlier)
     assert {path.stat().st_mode & 0o777 for path in files} == {mode}
+
+
+def test_a_path_with_a_secret_is_not_saved_as_a_glob(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "helpdesk")
+    run = train(dataset=write_records(tmp_path / "helpdesk.jsonl", CHATS)).output_dir
+    assert "dataset" not in yaml.safe_load((run / "llmtune.yaml").read_text())

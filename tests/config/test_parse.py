@@ -75,6 +75,7 @@ def test_a_flag_given_twice_is_joined_or_refused():
     config = parse_settings(read_arguments([*words, "--eval_dataset", "x=d", "--eval-dataset", "y=e"]))
     assert config.dataset == ["a", "b", "c"] and config.eval_dataset == {"x": "d", "y": "e"}
     assert config.trainer["report_to"] == ["wandb", "tensorboard"]
+    assert read_arguments(["--reward_weights=0.5"] * 2) == {"reward_weights": ["0.5", "0.5"]}
     for name in ("learning_rate", "system_prompt"):
         with pytest.raises(UsageError, match=f"--{name} is given more than once"):
             read_arguments([f"--{name}=1", f"--{name}=2"])

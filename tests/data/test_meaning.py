@@ -377,3 +377,24 @@ def test_one_pair_without_a_prompt_does_not_choose_the_template(dump, caplog):
     whole = [pair | {"prompt": "Bees make?"}]
     assert text(dump([pair, *whole], stage="dpo"))[2:] == text(dump(whole, stage="dpo"))
     assert "empty or missing question" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "reply", ['{"role": "assistant", "content": "Ann"}', '[{"from": "bot", "message": "hi"}]']
+)
+def test_a_structured_reply_is_not_taken_for_a_message(reply, dump):
+    assert trained(dump([{"prompt": "Extract.", "completion": reply}])) == reply + END
+
+
+def test_typed_parts_are_not_taken_for_data(dump, refusal, caplog):
+    part = {"type": "text", "text": "Honey."}
+    records = [
+        {"prompt": "Bees?", "context": [], "completion": each}
+        for each in (part, [part], RIGHT | {"content": part})
+    ]
+    assert text(dump(records)) == text(dump([chat("Bees?", "Honey.")])) * 3
+    assert "text only" in refusal(
+        [{"prompt": [part, {"type": "image_url", "image_url": "a"}], "output": "b"}]
+    )
+    dump([{"prompt": "a", "output": [part | {"trainable": False}]}, {"prompt": "a", "output": ["b", "c"]}])
+    assert "'content.trainable'" in caplog.text and "a ranking is for rm" in caplog.text

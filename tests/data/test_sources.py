@@ -286,7 +286,7 @@ def test_only_titles_give_way_to_a_header(text, count, tmp_path):
 def test_a_record_that_might_have_been_the_header_is_reported(tmp_path):
     (tmp_path / "a.csv").write_text("Notes\nMarch\ntext\nFog.\n")
     remarks = [each.remark for each in read_file(tmp_path / "a.csv", False, Reading({"text"}))]
-    assert remarks[0] is remarks[2] is None and "look like a header" in remarks[1]
+    assert "taken as the header" in remarks[0] and remarks[2] is None and "look like a header" in remarks[1]
 
 
 def test_a_column_without_a_header_does_not_lose_its_first_record(tmp_path):

@@ -54,6 +54,7 @@ def as_released(run):
         record = json.loads(file.read_text())
         record["identity"].pop("quantize_experts", None)
         record["sizes"]["llmtune.yaml"] = (file.parent / "llmtune.yaml").stat().st_size
+        record |= {"digests": {}, "record_digest": None}
         file.write_text(json.dumps(record))
 
 

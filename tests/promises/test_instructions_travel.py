@@ -53,12 +53,14 @@ def test_a_request_or_a_later_run_may_bring_its_own(train, dump):
     assert AutoTokenizer.from_pretrained(bare).chat_template == TEMPLATE
 
 
-def test_a_reward_model_reads_chats_as_it_was_trained_to(train, predict):
+def test_a_reward_model_reads_chats_as_it_was_trained_to(train, predict, ppo, caplog):
     run = train(stage="rm", dataset=PAIRS, **FLAGS).output_dir
     records = [{"messages": each[:-1]} for each in (ASKED, INSTRUCTED)]
     plain, instructed = (line["score"] for line in predict(run, records))
     assert plain == pytest.approx(instructed)
     assert predict(run, records[:1], system_prompt="")[0]["score"] != pytest.approx(plain)
+    ppo(reward_model=run, system_prompt="Be long.", max_steps=1)
+    assert "trained with another --system_prompt" in caplog.text
 
 
 def test_under_every_published_template():
@@ -99,7 +101,7 @@ def test_a_run_that_began_without_its_models_prompt_resumes_without_it(train, tm
     assert "goes on without it" in caplog.text
 
 
-def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dump, command, tmp_path):
+def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dump, command, tmp_path, caplog):
     tickets = [{"subject": "Late", "body": "Again.", "team": "post", "question": "decoy"}]
     usual = [{"prompt": "Late\nAgain.", "completion": "post"}]
     run = train(
@@ -114,7 +116,10 @@ def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dum
     for model in (run, export(later)):
         assert predict(model, tickets, max_new_tokens=3) == predict(model, usual, max_new_tokens=3)
         assert evaluate(model, "loss", tickets)["metrics"] == evaluate(model, "loss", usual)["metrics"]
-        assert dump(tickets, model_name_or_path=model) == dump(usual)
+        assert dump([tickets[0] | {"question": None}], model_name_or_path=model) == dump(usual)
+    caplog.clear()
+    assert dump([usual[0] | {"subject": "T-1042"}], model_name_or_path=run) == dump(usual)
+    assert "both 'prompt', which is read, and 'subject'" in caplog.text
     compared = evaluate(run, "loss", tickets, compare=export(train()))["compared"]
     assert compared["metrics"] == evaluate(compared["model"], "loss", usual)["metrics"]
     own = predict(run, tickets, prompt_column="body", max_new_tokens=3)

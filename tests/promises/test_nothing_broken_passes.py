@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from llmtune import UsageError
 from llmtune.rl.signs import OF_GRPO, OF_PPO
 from llmtune.training.signs import Lookout
+from mishaps import Crash
 from tiny import CHATS, PAIRS, ROOT, read_records, save_model
 
 
@@ -106,7 +107,7 @@ ILL |= {"clipped_scores": 1, "drift": 0.2, "early_stop_rate": 0.5, "value_loss":
 
 @pytest.mark.parametrize("metric", ILL)
 def test_each_sign_warns_alone_and_is_in_the_manual(metric):
-    lookout = Lookout([*OF_PPO, *OF_GRPO], 100, 1, [])
+    lookout = Lookout([*OF_PPO, *OF_GRPO], 100, 1, {})
     for step in range(1, 101):
         lookout.see(step, HEALTHY | {"reward": step} | ({metric: ILL[metric]} if step > 60 else {}))
         assert step > 60 or not lookout.warnings
@@ -114,3 +115,36 @@ def test_each_sign_warns_alone_and_is_in_the_manual(metric):
     assert (
         f"| `{metric}` |" in (ROOT / "docs/rlhf.md").read_text(encoding="utf-8").partition("## Warnings")[2]
     )
+
+
+@pytest.mark.parametrize(("tied_from", "is_done"), [(0, False), (3, True)])
+def test_a_resumed_run_remembers_its_signs(tied_from, is_done, train, tmp_path, capsys):
+    def reward(completions, trainer_state):
+        return [place * (trainer_state.global_step < tied_from) for place in range(len(completions))]
+
+    flags = {
+        "stage": "grpo",
+        "max_new_tokens": 1,
+        "num_generations": 2,
+        "dataset": CHATS[:1],
+        "max_steps": 17,
+    }
+    flags |= {"reward_function": reward, "save_steps": 6 if is_done else 9, "output_dir": tmp_path / "run"}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(10)], **flags)
+    train(**flags)
+    assert ("Done" in capsys.readouterr().out) == is_done
+
+
+def test_a_resume_reads_all_of_the_base(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("llmtune.models.loading.locations._SAMPLES", 1)  # as few as a large model gets
+    flags = {
+        "model_name_or_path": save_model(tmp_path / "base"),
+        "output_dir": tmp_path / "run",
+        "save_steps": 1,
+    }
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(2)], **flags)
+    change_one_number(tmp_path / "base/model.safetensors")
+    with pytest.raises(UsageError, match=r"model\.safetensors has changed since"):
+        train(**flags)

@@ -278,6 +278,7 @@ def test_a_run_is_also_saved_by_time_and_keeps_one_such_checkpoint(train, tmp_pa
     for name, changes, left in [
         ("run", {}, ["checkpoint-3", "checkpoint-5"]),
         ("off", {"save_minutes": 0}, ["checkpoint-3"]),
+        ("small", {"save_only_model": True, "save_minutes": 1e-9}, ["checkpoint-3", "checkpoint-5"]),
         ("never", {"save_strategy": "no"}, []),
     ]:
         with pytest.raises(ConnectionAbortedError):

@@ -225,7 +225,13 @@ def test_a_reward_may_use_alarms_under_a_timeout(train):
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # which only the main thread may
         return [signal.alarm(0) for _ in completions]
 
-    assert curve(train(reward_function=graded, reward_timeout=60, **ONLINE).history, "reward") == [0, 0]
+    async def awaited(completions):
+        return graded(completions)
+
+    assert curve(train(reward_function=[graded, awaited], reward_timeout=60, **ONLINE).history, "reward") == [
+        0,
+        0,
+    ]
 
 
 def test_sigterm_ends_a_process_whose_rewards_threads_hang(settings, tmp_path):
@@ -260,6 +266,7 @@ def test_check_calls_each_function_once_on_a_real_record(command, chat_model, tm
     (tmp_path / "rewards.py").write_text(
         "def shown(completions, answer):\n    print('called with', answer)\n    return [2] * len(answer)\n"
         "def broken(completions, solution): ...\n"
+        "def mute(completions):\n    return [None] * len(completions)\n"
     )
     records = write_records(tmp_path / "sums.jsonl", [{"prompt": "3 + 4?", "answer": "7", "id": 1}])
     flags = {"model": chat_model, "dataset": records, **ONLINE}
@@ -268,3 +275,4 @@ def test_check_calls_each_function_once_on_a_real_record(command, chat_model, tm
         printed.count("called with ['7', '7']") == 1 and "gives 2.0" in printed and "(unused: id)" in printed
     )
     command("check", error="'solution'", reward_function=f"{tmp_path}/rewards.py:broken", **flags)
+    command("check", error="is None", reward_function=f"{tmp_path}/rewards.py:mute", **flags)

@@ -159,7 +159,7 @@ def test_check_foresees_a_whole_group(command, chat_model, chats):
     flags = {
         "model": chat_model,
         "dataset": chats,
-        "reward_function": f"{ROOT}/examples/rewards.py:brevity",
+        "reward_function": f"{ROOT}/tests/first_token.py:reward",
         "json": True,
     }
     one, more = (

@@ -95,6 +95,7 @@ class DataConfig(DataOptions):
     hub_token: Annotated[str | None, Field(repr=False)] = None
     columns: dict[str, str] = {}  # from the flags that end in `_column`, such as {"prompt": "ticket"}
     inherited_columns: list[str] = []  # those that come from a run, and that the data need not have
+    is_for_training: bool = True  # else the model's own columns come before the usual ones
     reads_documents: bool = False
     reads_only_prompts: bool = False
     keeps_order: bool = False

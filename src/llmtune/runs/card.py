@@ -70,7 +70,8 @@ class Card:
         """Lists the local paths, longest first. A card is shared, and a path may name a client."""
         values = [value for each in self.settings for name, value in each.items() if name not in _TEXTS]
         paths = filter(_is_local, texts_in(values))
-        return sorted({form for path in paths for form in (path, str(Path(path)))}, key=len, reverse=True)
+        forms = {form for path in paths for form in (path.rstrip(os.sep), str(Path(path)))}
+        return sorted((form for form in forms if os.sep in form and Path(form).name), key=len, reverse=True)
 
     def _usage(self) -> str:
         is_classifier = self.gives_scores and self.is_export

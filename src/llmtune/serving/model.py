@@ -51,7 +51,7 @@ class Model:
         """A model that is compared by loss takes its token settings from the other's config, `like`."""
         self.name, self.source, self._request = name, source, request
         self._config = config = _as_trained(request, source, like)
-        self.data = config.for_data().replace(max_eval_samples=config.max_samples)
+        self.data = config.for_data().replace(max_eval_samples=config.max_samples, is_for_training=False)
         self.chat, self.rewards = config.part(SftConfig), config.part(RewardOptions)
         self.cutoff_len, self.add_eos_token = config.cutoff_len, config.add_eos_token
         self.budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS

@@ -76,12 +76,15 @@ class OnlineStage(Stage):
         """Calls each reward function once, on a group of stand-in completions."""
         ids = self.renderer.turn(Chat([QUESTION, COMPLETION | {"content": _STAND_IN}]), 1).completion
         group = [Completion(example, ids, _STAND_IN, stopped=True) for _ in range(self.schedule.completions)]
-        lines = []
+        lines, applies = [], bool(self.rewards.models)
         for function in self.rewards.functions:
             scores = function(group, TrainerState(max_steps=1), budget=0)
             for score in (score for score in scores if score is not None):
                 require_finite(function, score, group[0])
+                applies = True
             lines.append(f"{function.name} gives {scores[0]} to {_STAND_IN!r} on record {example.index + 1}")
+        if not applies:
+            require_finite(self.rewards.functions[0], None, group[0])
         return {"reward": "\n".join(lines)} if lines else {}
 
     def setup(self, policy: Policy) -> Setup:

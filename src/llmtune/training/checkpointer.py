@@ -78,7 +78,8 @@ class Checkpointer:
             format_version=FORMAT_VERSION,
             step=state.global_step,
             has_optimizer=with_optimizer,
-            is_timed=is_timed,
+            is_timed=is_timed
+            and self._saved[0] != state.global_step,  # or it replaces one that was asked for
             overwrote=self._plan.config.overwrite_output_dir,
             identity=self._resumption.identity,
             progress=self._progress.state_dict() | own,

@@ -65,7 +65,7 @@ class Progress:
             saved.get("ended_epoch_at", state.global_step),
         )
         self.lookout = Lookout(
-            plan.stage.signs, state.max_steps, plan.stage.schedule.steps_per_draw, state.log_history
+            plan.stage.signs, state.max_steps, plan.stage.schedule.steps_per_draw, saved.get("lookout", {})
         )
         if plan.args.restore_callback_states_from_checkpoint:
             callbacks = _restored(callbacks, state.stateful_callbacks)
@@ -189,6 +189,7 @@ class Progress:
             "interval": vars(self._interval),
             "owed": {"should_evaluate": evaluates, "should_save": evaluates and self.control.should_save},
             "ended_epoch_at": self.ended_epoch_at,
+            "lookout": self.lookout.state_dict(),
         }
 
     def callback_states(self) -> dict[str, Any]:

@@ -11,11 +11,13 @@ from typing import Any
 from llmtune.config.declaration import Resume
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import DECISIVE
+from llmtune.config.yaml_files import read_mapping
 from llmtune.data.chat.instructions import bare_template
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
+from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
-from llmtune.models.loading.provenance import tokenizer_digests
+from llmtune.models.loading.provenance import changed_base_file, tokenizer_digests
 from llmtune.models.loading.quantization import Quantization
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
@@ -94,6 +96,7 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
         directory.refuse_to_start_over(has_checkpoint=intact)
     if checkpoint:
         _compare(checkpoint, identity, is_asked=bool(asked))
+        ranks.gather(lambda: _require_same_base(checkpoint, plan) if plan.args.should_save else None)
         logger.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
     return checkpoint
 
@@ -137,6 +140,20 @@ def _damage(checkpoints: Sequence[Checkpoint], reads: bool) -> dict[str, str]:
         return problems
 
     return {name: problem for own in ranks.gather(verify) for name, problem in own.items()}
+
+
+def _require_same_base(checkpoint: Checkpoint, plan: Plan) -> None:
+    """Compares every byte of an adapter's base, where the identity has only samples."""
+    config = checkpoint.path / "adapter_config.json"
+    named = Path(read_mapping(config)["base_model_name_or_path"]) if config.is_file() else None
+    if named and named.name == KEPT_BASE and (checkpoint.path.parent / KEPT_BASE).is_dir():
+        base = checkpoint.path.parent / KEPT_BASE
+    elif named and plan.source.base and named == Path(plan.source.base.name):
+        base = named
+    else:  # there is no adapter, or its base has moved
+        return
+    if changed := changed_base_file(checkpoint.path, base):
+        raise UsageError(f"Cannot resume from {checkpoint.path}: {changed} has changed since. Restore it.")
 
 
 def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]:

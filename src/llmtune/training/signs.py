@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -24,20 +25,24 @@ class Sign:
 
 class Lookout:
     def __init__(
-        self, signs: Sequence[Sign], max_steps: int, steps_per_draw: int, history: Sequence[Means]
+        self, signs: Sequence[Sign], max_steps: int, steps_per_draw: int, saved: Mapping[str, Any]
     ) -> None:
-        """A resumed run takes its first window from the logs in `history`."""
+        """`saved` is a resumed `state_dict`."""
         self._signs, self._max_steps, self._size = signs, max_steps, max(_STEPS, _DRAWS * steps_per_draw)
-        self._first = [logs for logs in history if logs["step"] <= self._size and "loss" in logs]
-        self._latest = deque[Means](maxlen=min(self._size, max_steps))
-        self._cleared: set[str] = set()
-        self.warnings: dict[str, str] = {}  # by metric
+        self._first: list[Means] = saved.get("first", [])
+        self._latest = deque[Means](saved.get("latest", []), maxlen=min(self._size, max_steps))
+        self._cleared: set[str] = set(saved.get("cleared", []))
+        self.warnings: dict[str, str] = saved.get("warnings", {})  # by metric
+
+    def state_dict(self) -> dict[str, Any]:
+        windows = {"first": self._first, "latest": list(self._latest)}
+        return windows | {"cleared": sorted(self._cleared), "warnings": self.warnings}
 
     def see(self, step: int, metrics: Means) -> None:
         if not self._signs:
             return
         self._latest.append(metrics)
-        if step <= self._size or not self._first:
+        if len(self._first) < self._size:
             self._first.append(metrics)
         if len(self._latest) != self._latest.maxlen:
             return

@@ -44,6 +44,11 @@ class ChatEncoder(Encoder):
             report.note_columns(masked[1], record)
             return Example(index, kept) if (kept := self._fit([masked[0]], record, report)) else None
         report.note_columns([*columns, *_verdict_columns(record.fields)], record)
+        if isinstance(given := record.fields.get(columns[-1]), list) and given and isinstance(given[0], str):
+            report.note(
+                "have a list as their completion, which is trained as JSON; a ranking is for rm or dpo",
+                record,
+            )
         if not (chat := self.shaper.shape(read, record, report)):
             return None
         completions = _completions(chat, record, report)

@@ -35,6 +35,8 @@ class Naming:
     message_keys: dict[str, str] = field(default_factory=dict)  # the user's -> role or content
     roles: dict[str, str] = field(default_factory=dict)  # the user's -> the usual
     hidden: tuple[str, ...] = ()  # usual names that are read only through `columns`
+    inherited: tuple[str, ...] = ()  # those of `columns` that a run gave, and not a flag
+    prefers_own: bool = False  # a record's usual column, to an inherited one
 
     def apply(self, record: Record) -> Record:
         """Renames a record's columns. It may lack a named one, since it may come from another file."""
@@ -42,6 +44,18 @@ class Naming:
             return record
         present = record.columns
         names = {usual: own for usual, own in self.columns.items() if own in present}
+        for usual in sorted(names.keys() & self.inherited):
+            if rival := next(
+                (
+                    each
+                    for each in RIVALS[usual]
+                    if each not in self.columns.values() and record.fields.get(each)
+                ),
+                None,
+            ):
+                read, other = (rival, names.pop(usual)) if self.prefers_own else (names[usual], rival)
+                remark = f"have both {read!r}, which is read, and {other!r}; --{usual}_column chooses"
+                record = replace(record, remark=", and ".join(filter(None, (record.remark, remark))))
         absent = tuple(own for own in self.columns.values() if own not in present)
         hidden = {*self.hidden, *names.values(), *(rival for usual in names for rival in RIVALS[usual])}
         fields = {name: value for name, value in record.fields.items() if name not in hidden}

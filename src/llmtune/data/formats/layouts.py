@@ -9,6 +9,7 @@ from typing import Any
 
 from llmtune.data.formats.messages import (
     Message,
+    are_parts,
     as_list,
     as_text,
     as_text_or_json,
@@ -31,7 +32,8 @@ RARE_PROMPT_COLUMNS, RARE_COMPLETION_COLUMNS = (
     ("input", "problem", "inputs"),
     ("solution", "targets", "target"),
 )
-_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']""")
+# One object as JSON text is far more often a structured reply than a message.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*\{\s*["']|\{')(role|content|from|value)["']""")
 
 
 class UnknownLayout(UsageError):
@@ -136,7 +138,10 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
     messages, columns = read_turns(fields[column], column, "user"), [column]
     for context in (name for name in CONTEXT_COLUMNS if name in fields and name != column):
         columns.append(context)
-        parts = (messages[-1]["content"], as_text_or_json(fields[context], context))
+        parts = (
+            messages[-1]["content"],
+            as_text_or_json(fields[context] if fields[context] not in ([], {}) else "", context),
+        )
         messages[-1]["content"] = "\n".join(part for part in parts if part)
     if "history" in fields:
         columns.append("history")
@@ -149,11 +154,13 @@ def read_turns(value: Any, column: str, role: str) -> list[Message]:
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # in a table's cell
         with suppress(UsageError):
             parsed = parse_field(value, column)
-            return read_messages(parsed if isinstance(parsed, list) else [parsed], column)
+            items = parsed if isinstance(parsed, list) else [parsed]
+            if all(map(is_message, items)):
+                return read_messages(items, column)
     items = value if isinstance(value, list) else [value]
     if any(map(is_message, items)) or (role == "user" and not items):
         return read_messages(items, column)
-    if items and all(isinstance(each, dict) and each.get("type") == "text" for each in items):
+    if are_parts(value):
         return read_messages([{"role": role, "content": items}], column)
     text = as_text_or_json(value, column)
     may_be_transcript = role == "user" or column in ("chosen", "rejected")

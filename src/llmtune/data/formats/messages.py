@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from llmtune.data.formats.marks import DETAILS, take_mark, untrained_spans
+from llmtune.data.formats.marks import DETAILS, MARKS, take_mark, untrained_spans
 from llmtune.data.readers.records import Number, parse_field, plain_name
 from llmtune.errors import UsageError
 
@@ -42,6 +42,18 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CONTENTS = ("content", "value", "text", "message")
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))  # two turns in one object
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_OF_A_COMPLETION = ("thinking", "reasoning", "tool_call", "tool_use")  # types of parts
+_OF_A_PART = {
+    "type",
+    "text",
+    "value",
+    "content",
+    "thinking",
+    "reasoning",
+    "signature",
+    "cache_control",
+    *MARKS,
+}
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file|document|resource)(_\w+)?")
 _MEDIA_FIELDS = ("image", "images", "audio", "video")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -93,8 +105,20 @@ def read_messages(value: Any, field: str) -> list[Message]:
 def is_message(value: Any) -> bool:
     """Tells a message from other data, which may have a field called `role` or `from` too."""
     item = _plain(value) if isinstance(value, dict) else {}
-    has_body = item.keys() & {*_CONTENTS, "tool_calls", "function_call"}
+    has_body = item.keys() & {"content", "value", "tool_calls", "function_call"}
     return bool(has_body and _speaker(item) in ROLES) or {"role", "content"} <= item.keys()
+
+
+def are_parts(value: Any) -> bool:
+    """Tells typed parts from other data, which may have a field called `type` too."""
+    if isinstance(value, dict):
+        return value.keys() == {"type", str(value.get("type"))} and are_parts([value])
+    kinds = (
+        [str(each.get("type")) if isinstance(each, dict) else "" for each in value]
+        if isinstance(value, list)
+        else []
+    )
+    return bool(kinds) and all(_PART_TYPE.fullmatch(kind) or kind in _OF_A_COMPLETION for kind in kinds)
 
 
 def read_transcript(text: str, field: str) -> list[Message] | None:
@@ -167,12 +191,17 @@ def _read_message(item: dict[str, Any], field: str) -> Message:
         calls.append(message.pop("function_call"))
     if not calls and content is None:
         raise UsageError(f"{field} has no content.")
-    if isinstance(content, dict) or (role == "tool" and _is_data(content)):
+    if (isinstance(content, dict) and not are_parts(content)) or (role == "tool" and _is_data(content)):
         content = as_text_or_json(content, field)
 
     given = {name: message.pop(name) for name in REASONING_FIELDS if name in message}
     pieces = [each for name, value in given.items() for each in _read_pieces(value, name, role, calls, field)]
     pieces += _read_pieces(content, "content", role, calls, field)
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and part.get("type") in _TEXT_PARTS:  # an unknown key gets a warning
+            message |= {
+                f"content.{key}": value for key, value in _plain(part).items() if key not in _OF_A_PART
+            }
     texts, untrained = {"content": ""}, list[list[Any]]()
     for name, text, own in pieces:
         start, texts[name] = len(texts.get(name, "")), texts.get(name, "") + text

@@ -38,17 +38,21 @@ def title_remark(titles: Iterable[str]) -> str:
     return f"follow a title above the header, which is left out: {shown}"
 
 
-def check_header(where: str, header: Sequence[str], known: Collection[str]) -> None:
+def check_header(where: str, header: Sequence[str], known: Collection[str]) -> list[str]:
+    """Returns any remarks on the header."""
     names = [column.strip() for column in header if column.strip()]
     if len(set(names)) < len(names):
         raise UsageError(f"{where}: the header names a column twice: {', '.join(header)}.")
+    if len(names) != 1 or known_names(names, known):
+        return []
     # A lone column may have any name, so nothing later would notice that it has none.
     is_text = len(names[0].split()) > _MOST_WORDS_IN_A_NAME or names[0].endswith(tuple(".?!。？！"))
-    if len(names) == 1 and is_text and not known_names(names, known):
+    if is_text:
         raise UsageError(
             f"{where}: the header would be {names[0][:60]!r}, which reads like a record or a title. "
             "Start the table with a row that names its columns."
         )
+    return [f"follow {names[0]!r}, which is taken as the header and not as a record"]
 
 
 def as_records(
@@ -74,7 +78,11 @@ def as_records(
                 row.where, f"a cell is under no column name ({names}). The header must name all{advice}."
             )
         elif _filled(row.cells):
-            fields = {column: cell for column, cell in pairs if column.strip()}
+            fields = {
+                column: cell
+                for column, cell in (dict.fromkeys(header) | dict(pairs)).items()
+                if column.strip()
+            }
             record = make_record(
                 row.where, fields, ", and ".join(filter(None, [*remarks, row.remark])) or None
             )

@@ -46,7 +46,12 @@ class Source:
         """Yields the records. If the first document has only one column, that column is the text."""
         naming, is_first = self.naming, True
         for record in self._chosen(by_line):
-            if is_first and self.is_text and not naming.columns and len(record.original) == 1:
+            if (
+                is_first
+                and self.is_text
+                and naming.columns.keys() <= {*naming.inherited}
+                and len(record.original) == 1
+            ):
                 naming = Naming({"text": record.columns[0]})
             is_first = is_first and not record.original
             yield naming.apply(record)
@@ -90,7 +95,12 @@ def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Sou
     columns, is_text = dict(entry.naming.columns), config.reads_documents
     if is_text and "prompt" in columns:  # LLaMA-Factory's word for a document
         columns["text"] = columns.pop("prompt")
-    naming = replace(entry.naming, columns=named_columns(config) | columns)
+    naming = replace(
+        entry.naming,
+        columns=named_columns(config) | columns,
+        inherited=tuple(each for each in config.inherited_columns if each not in columns),
+        prefers_own=config.is_for_training,
+    )
     most, samples = config.max_samples if for_training else config.max_eval_samples, entry.samples
     if streaming:  # a random choice would need all the data
         most, samples = min(filter(None, (most, samples)), default=None), None

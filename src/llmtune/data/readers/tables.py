@@ -47,7 +47,7 @@ def read_table(
     rows = _rows(reader, name, place)
     if not header:
         where, header, *_ = next(rows)
-        headers.check_header(where, header, known)
+        remarks += headers.check_header(where, header, known)
     advice = f", and text that holds {delimiter!r} must be in double quotes"
     yield from headers.as_records(header, rows, known, remarks, advice)
 

@@ -32,8 +32,8 @@ def read_workbook(file: io.BufferedIOBase, name: str, known: Collection[str]) ->
     above, has_gap = filled[: filled.index(header)], start[start.index(header) - 1] not in filled
     if above and not headers.are_titles([row.cells for row in above], header.cells, known, has_gap):
         header, above = filled[0], []
-    headers.check_header(header.where, header.cells, known)
     remarks = [headers.title_remark(" ".join(row.cells) for row in above)] if above else []
+    remarks += headers.check_header(header.where, header.cells, known)
     if others:
         remarks.append(f"open the sheet {title!r}; not read are {', '.join(others)}")
     yield from headers.as_records(

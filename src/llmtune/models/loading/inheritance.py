@@ -37,5 +37,9 @@ def inherit(config: Config, source: ModelSource, names: Collection[str]) -> Conf
         if name in names
         and (getattr(config, name) == column or (getattr(config, name) is None and column not in given))
     }
+    if flags := " ".join(
+        f"--{name} {column}" for name, column in columns.items() if not getattr(config, name)
+    ):
+        logger.info("Using %s as the model's run did, where the data has such columns.", flags)
     usual = [name.removesuffix("_column") for name in columns]
     return config.replace(**instructions, **columns, inherited_columns=usual)

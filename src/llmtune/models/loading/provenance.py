@@ -33,6 +33,12 @@ def write_record(folder: Path, base: Stamps) -> None:
     (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
+def changed_base_file(saved: Path, base: Path) -> Path | None:
+    """Returns a file of the base that differs from what the weights in `saved` were trained on."""
+    stamps = read_mapping(saved / RECORD).get("base", {}) if (saved / RECORD).is_file() else {}
+    return base / name if (name := _changed(base, stamps)) else None
+
+
 def tokenizer_digests(at: Location | None) -> list[str]:
     return [each["digest"] for each in _stamp(Path(at.name), _TOKENIZER).values()] if at else []
 
@@ -52,8 +58,8 @@ def require_unchanged(
             if is_reward_model:
                 raise UsageError(f"{problem} than it learned to score. {remedy}")
             logger.warning("%s than it was trained on.", problem)
-        if not base.revision and (name := _changed(Path(base.name), record.get("base", {}))):
-            problem = f"{Path(base.name, name)} is not the file that {at.name} was trained on."
+        if not base.revision and (changed := changed_base_file(file.parent, Path(base.name))):
+            problem = f"{changed} is not the file that {at.name} was trained on."
             if not options.adapter_name_or_path:  # else the user chose this base for it
                 raise UsageError(f"{problem} {remedy}")
             logger.warning("%s", problem)

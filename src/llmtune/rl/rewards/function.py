@@ -6,10 +6,10 @@ import importlib.util
 import inspect
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -77,30 +77,27 @@ class RewardFunction:
 
 @functools.cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One loop serves all calls, because semaphores and clients stay bound to their first.
-
-    It has a thread of its own, because in a notebook the main thread runs a loop already.
-    """
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit):  # asyncio lets it out of a task, and also gives it to whoever waits
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="llmtune-rewards", daemon=True).start()
-    return loop
+    """One loop serves all calls, because semaphores and clients stay bound to their first."""
+    return asyncio.new_event_loop()
 
 
 def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    async def outcome() -> Any:
-        return await awaitable
+    loop = _event_loop(os.getpid())
+    task = asyncio.ensure_future(awaitable, loop=loop)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            if _runs_a_loop():  # as a notebook does, so ours needs another thread
+                return pool.submit(loop.run_until_complete, task).result()
+            return loop.run_until_complete(task)
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
 
-    future = asyncio.run_coroutine_threadsafe(outcome(), _event_loop(os.getpid()))
+
+def _runs_a_loop() -> bool:
     try:
-        return future.result()
-    finally:
-        future.cancel()
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[str, Any]:

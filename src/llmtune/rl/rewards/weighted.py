@@ -1,5 +1,6 @@
 """Opens a run's reward models and functions, and adds up their scores."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from types import ModuleType
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.stage_options import RewardOptions
+from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.shaping import Shaper
 from llmtune.errors import RewardError, UsageError
 from llmtune.models.companions import Policy
@@ -19,6 +21,8 @@ from llmtune.rl.rewards.classifier import Classifier
 from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.reward_model import RewardModel
 from llmtune.training import signals
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,10 @@ class RewardSources:
         self.models = as_reward_models(
             named, options, shaper.config, "" if shaper.renderer.is_plain else "\n\n"
         )
+        for name, source in named:
+            for flag, text in instructions_of(source.tokenizer).items():
+                if (own := getattr(shaper.config, flag)) and own != text:
+                    logger.warning("%s was trained with another --%s, and now sees the policy's.", name, flag)
         modules: dict[Path, ModuleType] = {}
         self.functions = [
             RewardFunction(each, modules, options.reward_timeout) for each in options.reward_function
