@@ -74,7 +74,13 @@ class Comparison(Example):
 
 
 def _further_fields(example: Example) -> str:
-    return json.dumps({each.name: getattr(example, each.name) for each in fields(example)[2:]}, default=str)
+    """Leaves out a field at its default, so that a new one does not change the digests in old checkpoints."""
+    values = {
+        each.name: value
+        for each in fields(example)[2:]
+        if (value := getattr(example, each.name)) != each.default
+    }
+    return json.dumps(values, default=str)
 
 
 def digest(examples: Iterable[Example], earlier: str = "") -> str:

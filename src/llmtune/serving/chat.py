@@ -9,7 +9,8 @@ from typing import TextIO
 
 from llmtune.config.command_options import Request
 from llmtune.data.formats.layouts import Chat
-from llmtune.data.formats.messages import Message, as_text
+from llmtune.data.formats.messages import Message
+from llmtune.data.formats.values import as_text
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError

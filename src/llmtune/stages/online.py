@@ -60,10 +60,8 @@ class OnlineStage(Stage):
         self.rewards = RewardSources(config, context.source, self.shaper)
         self.encoder = PromptEncoder(self.shaper, min(context.cutoff_len, room), self.rewards.columns)
         self.signs = [*self.signs, *([] if self.renderer.is_plain else [UNFINISHED])]
-        self.headline, self.copies_policy = (
-            ("reward", "kl" if reference else "answer_length"),
-            bool(reference),
-        )
+        self.headline = ("reward", "kl" if reference else "answer_length")
+        self.copies_policy = bool(reference)
         self.companions = [("reward_model", each.source) for each in self.rewards.models]
         self.companions += reference.companions if reference else []
 

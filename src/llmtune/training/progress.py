@@ -60,10 +60,8 @@ class Progress:
         self._began, self._first = time.time(), (state.global_step, state.num_input_tokens_seen)
         self._interval = _Interval(**saved.get("interval", {}))
         # A checkpoint may come before an evaluation that its step asked for, or before the epoch's end.
-        self._owed, self.ended_epoch_at = (
-            saved.get("owed", {}),
-            saved.get("ended_epoch_at", state.global_step),
-        )
+        self._owed = saved.get("owed", {})
+        self.ended_epoch_at = saved.get("ended_epoch_at", state.global_step)
         self.lookout = Lookout(
             plan.stage.signs, state.max_steps, plan.stage.schedule.steps_per_draw, saved.get("lookout", {})
         )

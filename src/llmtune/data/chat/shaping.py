@@ -16,8 +16,9 @@ from llmtune.data.chat.rendering import MARK, ChatRenderer, is_option, prints_da
 from llmtune.data.chat.templates import apply_template_options
 from llmtune.data.chat.tokenizing import any_of
 from llmtune.data.formats.layouts import Chat
-from llmtune.data.formats.messages import REASONING_FIELDS, Message, as_text
+from llmtune.data.formats.messages import REASONING_FIELDS, Message
 from llmtune.data.formats.unknown import unknown_keys
+from llmtune.data.formats.values import as_text
 from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
@@ -203,10 +204,8 @@ class Shaper:
         return self._fit_source(chat, record, report, is_prompt) if self._most_source else chat
 
     def _is_rendered(self, messages: list[Message]) -> bool:
-        handover, questions = (
-            self.renderer.handover,
-            [each["content"] for each in messages if each["role"] == "user"],
-        )
+        handover = self.renderer.handover
+        questions = [each["content"] for each in messages if each["role"] == "user"]
         return len(questions) == 1 and len(handover) > _SHORTEST_HANDOVER and handover in questions[0]
 
     def _fit_source(self, chat: Chat, record: Record, report: Report, is_prompt: bool) -> Chat | None:

@@ -11,7 +11,8 @@ from llmtune.data.chat.tokenizing import encode, encode_continuation, opening_id
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.formats.layouts import UnknownLayout, refuse_media
-from llmtune.data.formats.messages import as_text, read_messages
+from llmtune.data.formats.messages import read_messages
+from llmtune.data.formats.values import as_text
 from llmtune.data.readers.records import Record
 from llmtune.data.readers.text_files import in_pieces
 from llmtune.data.report import Report

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from llmtune.data.chat.tokenizing import encode, encode_continuation
 from llmtune.data.examples import TokenSequence
 from llmtune.data.formats.marks import take_mark
-from llmtune.data.formats.messages import Message, as_list, as_text
+from llmtune.data.formats.messages import Message
+from llmtune.data.formats.values import as_list, as_text
 from llmtune.errors import UsageError
 
 _MASKS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
@@ -58,10 +59,8 @@ def read_masked(
             ids += own
             mask += [bool(take_mark({"train": segment["label"]}, "a segment"))] * len(own)
     elif "input_ids" in fields:
-        columns, ids = (
-            ["input_ids", *filter(fields.__contains__, _MASKS)],
-            as_list(fields["input_ids"], "input_ids"),
-        )
+        columns = ["input_ids", *filter(fields.__contains__, _MASKS)]
+        ids = as_list(fields["input_ids"], "input_ids")
         if not all(type(token) is int and 0 <= token < len(tokenizer) for token in ids):
             raise UsageError(
                 f"the field 'input_ids' must hold ids of this tokenizer, below {len(tokenizer):,}."

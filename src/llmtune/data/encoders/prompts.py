@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llmtune.data.chat.shaping import Shaper
@@ -33,7 +33,7 @@ class Prompt(Example):
     tools: list[dict[str, Any]] | None
     is_text: bool  # the record has a string, rather than messages
     columns: dict[str, Any]  # the whole record
-    options: dict[str, Any]  # the record's own, for the template
+    options: dict[str, Any] | None = field(default=None, kw_only=True)  # the record's own, for the template
 
     @property
     def ids(self) -> list[int]:
@@ -71,7 +71,15 @@ class PromptEncoder(Encoder):
         else:
             is_text = not isinstance(record.fields[columns[0]], list | dict)
             sequences = [TokenSequence.unlabelled(ids)]
-            return Prompt(index, sequences, chat.messages, chat.tools, is_text, record.original, chat.options)
+            return Prompt(
+                index,
+                sequences,
+                chat.messages,
+                chat.tools,
+                is_text,
+                record.original,
+                options=chat.options or None,
+            )
         return None
 
     def _read(self, record: Record) -> tuple[Chat, list[str]]:

@@ -7,16 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmtune.data.formats.messages import (
-    Message,
-    are_parts,
-    as_list,
-    as_text,
-    as_text_or_json,
-    is_message,
-    read_messages,
-    read_transcript,
-)
+from llmtune.data.formats.messages import Message, is_message, read_messages, read_transcript
+from llmtune.data.formats.parts import are_parts
+from llmtune.data.formats.values import as_list, as_text, as_text_or_json
 from llmtune.data.readers.records import parse_field
 from llmtune.errors import UsageError
 
@@ -28,10 +21,8 @@ SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 TOOL_COLUMNS = ("tools", "functions")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path")
 # These often mean something else, so they count only where a record has none of the usual names.
-RARE_PROMPT_COLUMNS, RARE_COMPLETION_COLUMNS = (
-    ("input", "problem", "inputs"),
-    ("solution", "targets", "target"),
-)
+RARE_PROMPT_COLUMNS = ("input", "problem", "inputs")
+RARE_COMPLETION_COLUMNS = ("solution", "targets", "target")
 # One object as JSON text is far more often a structured reply than a message.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*\{\s*["']|\{')(role|content|from|value)["']""")
 
@@ -138,10 +129,8 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
     messages, columns = read_turns(fields[column], column, "user"), [column]
     for context in (name for name in CONTEXT_COLUMNS if name in fields and name != column):
         columns.append(context)
-        parts = (
-            messages[-1]["content"],
-            as_text_or_json(fields[context] if fields[context] not in ([], {}) else "", context),
-        )
+        text = "" if fields[context] in ([], {}) else as_text_or_json(fields[context], context)
+        parts = (messages[-1]["content"], text)
         messages[-1]["content"] = "\n".join(part for part in parts if part)
     if "history" in fields:
         columns.append("history")

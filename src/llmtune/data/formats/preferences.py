@@ -14,7 +14,8 @@ from llmtune.data.formats.layouts import (
     read_context,
     read_turns,
 )
-from llmtune.data.formats.messages import Message, as_list
+from llmtune.data.formats.messages import Message
+from llmtune.data.formats.values import as_list
 from llmtune.errors import UsageError
 
 _ALWAYS_RANKED = ("responses", "answers", "completions", "ranked")

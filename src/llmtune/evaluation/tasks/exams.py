@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 
 from llmtune.config.command_options import Request
 from llmtune.config.yaml_files import TEMPLATES, read_mapping
-from llmtune.data.formats.messages import as_text
+from llmtune.data.formats.values import as_text
 from llmtune.data.readers.data_files import Reading, read_file
 from llmtune.data.readers.records import Record, from_arrow
 from llmtune.errors import UsageError, did_you_mean, first_line

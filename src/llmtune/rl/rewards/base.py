@@ -37,7 +37,7 @@ class Completion:
         messages = list(self.prompt.messages)
         prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
         reply = {"role": "assistant", "content": prefill + self.text}
-        return Chat([*messages, reply], self.prompt.tools, self.prompt.options)
+        return Chat([*messages, reply], self.prompt.tools, self.prompt.options or {})
 
 
 class Reward(Protocol):
