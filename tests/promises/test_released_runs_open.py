@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from processes import run_jobs, seen_by_worker
 from reference import assert_same, curve, load_plain, plain_answer, plain_scores, saved_weights
-from tiny import CHATS, PAIRS, ROOT, read_records, write_records
+from tiny import CHATS, PAIRS, ROOT, chat, read_records, write_records
 
 pytestmark = pytest.mark.released
 
@@ -30,6 +30,7 @@ ALONE = {
         "max_new_tokens": 2,
     },
     "sft-qlora": {"quantization_bit": 4, "max_tokens_per_row": 64},
+    "sft-instructed": {"system_prompt": "Be brief.", "source_prefix": "Q: "},
     "rm": {"stage": "rm", "dataset": PAIRS, "val_size": 1},
     "dpo": {"stage": "dpo", "dataset": PAIRS, "pref_ftx": 0.1},
     "ppo": PPO,
@@ -103,6 +104,13 @@ def test_a_policy_predicts_and_trains_on(name, runs, predict, train):
     expected = plain_answer(load_plain(run), AutoTokenizer.from_pretrained(run), messages)
     assert predict(run, [{"messages": messages}], max_new_tokens=8)[0]["prediction"] == expected
     assert_same(train(model_name_or_path=run, max_steps=1, learning_rate=0).model, load_plain(run))
+
+
+def test_an_export_gains_the_system_prompt_that_only_the_settings_held(runs, export):
+    run = runs["sft-instructed"][0]["output_dir"]
+    bare, exported = map(AutoTokenizer.from_pretrained, (run, export(run)))
+    expected = bare.apply_chat_template(chat("Q: Hi", system="Be brief.")["messages"], tokenize=False)
+    assert exported.apply_chat_template(chat("Hi")["messages"], tokenize=False) == expected
 
 
 def test_a_reward_model_scores_exports_and_rewards(runs, predict, export, ppo):
