@@ -50,6 +50,8 @@ def runs(tmp_path_factory, chat_model, chats):
     folder, checkout = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("released")
     archive = subprocess.run(["git", "archive", VERSION_1], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", checkout], input=archive.stdout, check=True)
+    with (checkout / "tests/worker.py").open("a") as worker:  # that release lacks `ranks.linger_at_exit`
+        worker.write("import time\ntime.sleep(0.3)\n")
     shared = {"model_name_or_path": chat_model, "dataset": chats, "cache_dir": folder, "max_steps": 7}
     shared |= {"per_device_train_batch_size": 2, "learning_rate": 1e-3, "save_steps": 3, "logging_steps": 1}
     shared |= {"bf16": False, "use_cpu": True}

@@ -1,5 +1,6 @@
 """Lets the processes of one job communicate. With one process, each function is trivial."""
 
+import atexit
 import math
 import os
 import time
@@ -14,6 +15,8 @@ from llmtune.errors import Stopped, UsageError
 
 Result = TypeVar("Result")
 
+_SECONDS_LINGERED = 0.3
+
 
 def count() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
@@ -21,6 +24,20 @@ def count() -> int:
 
 def index() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def linger_at_exit() -> None:
+    """Gives gloo's threads time to free the last collective's tensors.
+
+    They need the GIL for that, and one that asks for it while Python shuts down aborts a finished job.
+    """
+    if distributed.is_initialized() and "gloo" in distributed.get_backend():
+        atexit.unregister(_linger)
+        atexit.register(_linger)
+
+
+def _linger() -> None:
+    time.sleep(_SECONDS_LINGERED)
 
 
 def highest(number: int) -> int:

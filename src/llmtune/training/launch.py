@@ -18,6 +18,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from llmtune.config.options import Config
 from llmtune.config.rules import check_engine
+from llmtune.distributed import ranks
 from llmtune.distributed.deepspeed_config import with_deepspeed
 from llmtune.distributed.fsdp_config import asks_for_offload, with_fsdp
 from llmtune.distributed.precision import choose_precision, runs_on_cpu
@@ -120,6 +121,7 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
         _join(config.trainer, on_cpu)
     engines = ("deepspeed", "fsdp", "fsdp_config") if dry else ()
     args = build_arguments(config, {name: value for name, value in flags.items() if name not in engines})
+    ranks.linger_at_exit()
     unset_hf_deepspeed_config()  # the loader says which models are sharded
     transformers.logging.set_verbosity(args.get_process_log_level())
 
