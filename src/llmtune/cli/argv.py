@@ -45,9 +45,11 @@ def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = N
 
 def _joined(name: str, places: list[list[str]], spellings: Mapping[str, str]) -> list[str]:
     """Joins the values of a list that is given several times. Any other flag may only be repeated."""
+    if len(places) == 1:
+        return places[0]
     setting = spellings.get(current_name(name), current_name(name))
     has_weights = _takes_list(setting) and float in _kinds(_annotations().get(setting))  # which may be equal
-    if len(places) == 1 or (all(values == places[0] for values in places) and not has_weights):
+    if all(values == places[0] for values in places) and not has_weights:
         return places[0]
     if not _takes_list(setting):
         raise UsageError(f"--{name} is given more than once, with different values. Keep one.")

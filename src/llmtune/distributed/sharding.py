@@ -167,13 +167,9 @@ def whole_on_host(model: nn.Module, weights: Iterable[nn.Parameter], writes: boo
 
 def own_shard(weight: Any) -> Tensor:
     """Returns the part of a weight that this rank holds. Under ZeRO-3 with NVMe offload, that is nothing."""
-    return (
-        weight.ds_tensor
-        if is_sharded(weight)
-        else weight.to_local()
-        if isinstance(weight, DTensor)
-        else weight
-    )
+    if is_sharded(weight):
+        return weight.ds_tensor
+    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def _is_absent(weight: Any) -> bool:

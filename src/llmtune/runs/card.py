@@ -50,15 +50,12 @@ class Card:
             **({"base_model": self.base} if self.base else {}),
         }
         origin = f"from llmtune's {self.stage} stage" if self.stage else "exported by llmtune"
+        paths = self._paths()
         parts = [
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
             f"# {'An adapter' if self.is_adapter else 'A model'} {origin}",
             *([] if self.is_export else ["`llmtune.yaml` holds every setting."]),
-            *(
-                f"## {title}\n\n{_verbatim(lines, self._paths())}"
-                for title, lines in sections.items()
-                if lines
-            ),
+            *(f"## {title}\n\n{_verbatim(lines, paths)}" for title, lines in sections.items() if lines),
             f"## Use\n\n```python\n{self._usage()}\n```",
         ]
         if self.quantization and (self.quantization.experts or self.quantization.from_mxfp4):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from safetensors import SafetensorError, safe_open
 
 from llmtune import atomic, digests
+from llmtune.models.loading import provenance
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,10 @@ class Checkpoint(BaseModel):
             file.relative_to(staged).as_posix(): file for file in sorted(staged.rglob("*")) if file.is_file()
         }
         self.sizes = {name: file.stat().st_size for name, file in files.items()}
-        self.digests = dict(zip(files, digests.of_files(files.values()), strict=True))
+        known = provenance.weight_digests(staged)  # so that the weights are read once
+        others = [name for name in files if name not in known]
+        known |= zip(others, digests.of_files(files[name] for name in others), strict=True)
+        self.digests = {name: known[name] for name in files}
         self.serial = max((each.serial for each in whole_checkpoints(self.path.parent)), default=0) + 1
         record = json.loads(self.model_dump_json())
         record[_OWN_DIGEST] = digests.of_text(json.dumps(record))
@@ -56,12 +60,9 @@ class Checkpoint(BaseModel):
     def damage(self) -> str | None:
         """Reads every file, and describes the first that is not as it was written."""
         try:
-            found = digests.of_files(self.path / name for name in self.digests)
+            changed = digests.changed(self.path, self.digests)
         except OSError as error:
             return f"it cannot be read ({error})"
-        changed = [
-            name for name, digest in zip(self.digests, found, strict=True) if digest != self.digests[name]
-        ]
         changed += [name for name in self.sizes if name not in self.digests and not _opens(self.path / name)]
         return f"its {changed[0]} is damaged" if changed else None
 

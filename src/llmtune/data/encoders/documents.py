@@ -74,10 +74,9 @@ def _text(record: Record, report: Report) -> str:
     refuse_media(record.fields)
     if record.names.get("text", "text") not in record.columns:
         raise UnknownLayout("no column is known to hold a document.", "Name it with --text_column.")
-    if isinstance(text := record.fields.get("text"), list) and len(text) == 1:  # ms-swift's layout
-        report.note_columns(["text"], record)
-        return read_messages(text, "text")[0]["content"]
     report.note_columns(["text"], record)
+    if isinstance(text := record.fields.get("text"), list) and len(text) == 1:  # ms-swift's layout
+        return read_messages(text, "text")[0]["content"]
     return as_text(record.fields.get("text", ""), record.names.get("text", "text"))
 
 

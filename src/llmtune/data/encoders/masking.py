@@ -19,7 +19,7 @@ _MASKS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
 def completion_mask(
     tokenizer: PreTrainedTokenizerBase, ids: list[int], message: Message
 ) -> list[bool] | None:
-    """Returns the loss mask of a completion that has marks. A token that is partly unmarked has no loss."""
+    """Returns the loss mask of a completion that has marks. A token that is partly untrained has no loss."""
     if message.get("weight") == 0:
         return [False] * len(ids)
     if "untrained" not in message:
@@ -61,10 +61,9 @@ def read_masked(
     elif "input_ids" in fields:
         columns = ["input_ids", *filter(fields.__contains__, _MASKS)]
         ids = as_list(fields["input_ids"], "input_ids")
-        if not all(type(token) is int and 0 <= token < len(tokenizer) for token in ids):
-            raise UsageError(
-                f"the field 'input_ids' must hold ids of this tokenizer, below {len(tokenizer):,}."
-            )
+        size = len(tokenizer)
+        if not all(type(token) is int and 0 <= token < size for token in ids):
+            raise UsageError(f"the field 'input_ids' must hold ids of this tokenizer, below {size:,}.")
         ids, mask = _apply_masks(ids, {name: as_list(fields[name], name) for name in columns[1:]})
     else:
         return None

@@ -55,11 +55,10 @@ class PromptEncoder(Encoder):
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         read, columns = self._read(record)
-        passed = [name for name in record.original if self.passed is None or name in self.passed]
-        report.note_columns(
-            [*columns, *map(plain_name, passed if self.passed is not None else ())], record, False
-        )
-        report.columns += [name for name in map(plain_name, passed) if name not in report.columns]
+        passed = [plain_name(name) for name in record.original if self.passed is None or name in self.passed]
+        # A column that only `**kwargs` takes may still be a misspelt one.
+        report.note_columns(columns if self.passed is None else [*columns, *passed], record, has_loss=False)
+        report.columns += [name for name in passed if name not in report.columns]
         if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
             return None
         renderer, is_prefilled = self.shaper.renderer, chat.messages[-1]["role"] == "assistant"

@@ -45,14 +45,8 @@ class Naming:
         present = record.columns
         names = {usual: own for usual, own in self.columns.items() if own in present}
         for usual in sorted(names.keys() & self.inherited):
-            if rival := next(
-                (
-                    each
-                    for each in RIVALS[usual]
-                    if each not in self.columns.values() and record.fields.get(each)
-                ),
-                None,
-            ):
+            rivals = (each for each in RIVALS[usual] if each not in self.columns.values())
+            if rival := next(filter(record.fields.get, rivals), None):
                 read, other = (rival, names.pop(usual)) if self.prefers_own else (names[usual], rival)
                 remark = f"have both {read!r}, which is read, and {other!r}; --{usual}_column chooses"
                 record = replace(record, remark=", and ".join(filter(None, (record.remark, remark))))

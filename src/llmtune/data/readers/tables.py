@@ -115,9 +115,8 @@ def _split(lines: Iterable[str], delimiter: str) -> list[str]:
 
 
 def _has_content(line: str) -> bool:
-    return bool(line.replace('""', "").strip(f"{_DELIMITERS} \n")) and not line.startswith(
-        "sep="
-    )  # Excel's hint
+    is_hint = line.startswith("sep=")  # Excel's
+    return not is_hint and bool(line.replace('""', "").strip(f"{_DELIMITERS} \n"))
 
 
 def _has_stray_quotes(file: TextIO, name: str) -> bool:

@@ -33,6 +33,11 @@ def write_record(folder: Path, base: Stamps) -> None:
     (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
+def weight_digests(folder: Path) -> dict[str, str]:
+    """Returns the digests that `write_record` took of this folder's weights."""
+    return {name: stamp["digest"] for name, stamp in read_mapping(folder / RECORD)["weights"].items()}
+
+
 def changed_base_file(saved: Path, base: Path) -> Path | None:
     """Returns a file of the base that differs from what the weights in `saved` were trained on."""
     stamps = read_mapping(saved / RECORD).get("base", {}) if (saved / RECORD).is_file() else {}
@@ -80,12 +85,9 @@ def _status(file: Path) -> dict[str, Any]:
 def _changed(folder: Path, stamps: Mapping[str, Mapping[str, Any]]) -> str | None:
     if gone := [name for name in stamps if not (folder / name).is_file()]:
         return gone[0]
-    names = [
-        name
+    doubted = {
+        name: stamp["digest"]
         for name, stamp in stamps.items()
         if stamp["bytes"] < _TRUSTED_FROM or not _status(folder / name).items() <= stamp.items()
-    ]
-    found = digests.of_files(folder / name for name in names)
-    return next(
-        (name for name, digest in zip(names, found, strict=True) if digest != stamps[name]["digest"]), None
-    )
+    }
+    return next(iter(digests.changed(folder, doubted)), None)
