@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from llmtune.config.declaration import Needs, Options, Resume, Saved, Use
-from llmtune.config.types import JsonObject, Location, NamedSources, Sources, comma_list
+from llmtune.config.types import Columns, Jinja, JsonObject, Location, NamedSources, Sources, comma_list
 
+COLUMN_SUFFIXES = ("_column", "_jinja")  # of the flags that say where a field comes from
 _PROMPTING = Use.RECORDS | Use.CHAT
 
 
@@ -76,8 +77,12 @@ class ChatOptions(Options):
     """The column that holds earlier turns."""
     system_column: Annotated[str | None, Use.RECORDS] = None
     """The column that holds the system message."""
-    response_column: Annotated[str | None, Use.RECORDS] = None
-    """The column that holds the completion, or in rm and dpo a ranked list of completions."""
+    response_column: Annotated[Columns | None, Use.RECORDS] = None
+    """The column that holds the completion, or in rm and dpo a ranked list. Several make a JSON object."""
+    prompt_jinja: Annotated[Jinja | None, Use.RECORDS] = None
+    """Jinja text, or a .jinja file, that builds the prompt from columns, as in "{{ title }}: {{ body }}"."""
+    response_jinja: Annotated[Jinja | None, Use.RECORDS] = None
+    """Jinja text, or a .jinja file, that builds the completion from columns."""
     system_prompt: Annotated[str | None, _PROMPTING] = None
     """The system message for chats that have none."""
     source_prefix: Annotated[str | None, _PROMPTING] = None
@@ -94,6 +99,7 @@ class DataConfig(DataOptions):
     cache_dir: str | None = None
     hub_token: Annotated[str | None, Field(repr=False)] = None
     columns: dict[str, str] = {}  # from the flags that end in `_column`, such as {"prompt": "ticket"}
+    jinja: dict[str, str] = {}  # from the flags that end in `_jinja`
     inherited_columns: list[str] = []  # those that come from a run, and that the data need not have
     is_for_training: bool = True  # else the model's own columns come before the usual ones
     reads_documents: bool = False

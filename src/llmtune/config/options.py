@@ -104,10 +104,15 @@ class Config(
         )
 
     def for_data(self) -> DataConfig:
-        named = {name: value for name, value in self if name.endswith("_column") and value}
+        def ending_in(suffix: str) -> dict[str, str]:
+            return {
+                name.removesuffix(suffix): value for name, value in self if name.endswith(suffix) and value
+            }
+
         return self.part(
             DataConfig,
-            columns={name.removesuffix("_column"): value for name, value in named.items()},
+            columns=ending_in("_column"),
+            jinja=ending_in("_jinja"),
             reads_documents=self.stage_has(PtOptions),
             reads_only_prompts=self.stage_has(RolloutOptions),
             keeps_order=self.trainer.get("train_sampling_strategy") == "sequential",

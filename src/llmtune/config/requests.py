@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmtune.config.command_options import CommandOptions, DecodingOptions, Request, SharedConfig
-from llmtune.config.data_options import ChatOptions
+from llmtune.config.data_options import COLUMN_SUFFIXES, ChatOptions
 from llmtune.config.declaration import Use
 from llmtune.config.options import Config
 from llmtune.config.parse import build, known_settings
-from llmtune.config.rules import check_labels
+from llmtune.config.rules import check_records
 from llmtune.config.types import Names
 from llmtune.config.values import convert
 from llmtune.errors import UsageError
@@ -19,7 +19,7 @@ _TASKS |= dict.fromkeys(CHOICE_TASKS, Use.CHOICE)
 OWN_TASKS = tuple(_TASKS)
 
 TEMPLATE = {"template", "chat_template_kwargs", "template_date"}
-COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith("_column")}
+COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith(COLUMN_SUFFIXES)}
 SWITCHES = ("bf16", "fp16", "use_cpu")  # in training, these are flags of `TrainingArguments`
 SPELLINGS = {
     "batch_size": "generation_batch_size",
@@ -58,7 +58,7 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
         raise UsageError("--dataset is required.")
     if use == Use.PREDICT and not request.output_file:
         raise UsageError("--output_file is required.")
-    check_labels(request.shared)
+    check_records(request.shared)
     return request
 
 

@@ -28,9 +28,12 @@ def check_rules(config: Config) -> None:
         _refuse_for_rollouts(config)
 
 
-def check_labels(config: Config) -> None:
+def check_records(config: Config) -> None:
     if config.train_on_prompt and config.mask_history:
         raise UsageError("--train_on_prompt and --mask_history exclude each other. Give one.")
+    for usual in ("prompt", "response"):
+        if getattr(config, f"{usual}_column") and getattr(config, f"{usual}_jinja"):
+            raise UsageError(f"--{usual}_column and --{usual}_jinja exclude each other. Give one.")
 
 
 def _refuse_options_without_effect(config: Config) -> None:
@@ -69,7 +72,7 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError(f"--val_size must be a fraction below 1 or a whole number, not {config.val_size}.")
     if config.pure_bf16 and (config.trainer.get("fp16") or config.trainer.get("bf16") is False):
         raise UsageError("--pure_bf16 cannot go with --fp16 or --bf16 false.")
-    check_labels(config)
+    check_records(config)
     if (weights := config.interleave_probs) and (
         len(weights) != len(config.dataset) or config.mix_strategy == "concat"
     ):

@@ -90,6 +90,22 @@ def _pattern(value: str) -> str:
         raise ValueError(f"it is no regular expression ({error})") from None
 
 
+def _jinja(value: str) -> str:
+    """Reads a template's file, so that a run saves the text itself."""
+    if "{" in value or not value.lower().endswith((".jinja", ".jinja2", ".j2", ".txt")):
+        return value
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError):
+        raise ValueError("it is no readable UTF-8 file") from None
+
+
+def _column_list(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+Jinja = Annotated[str, AfterValidator(_jinja)]
+Columns = Annotated[str, BeforeValidator(_column_list)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Names = Annotated[list[str], BeforeValidator(comma_list)]
 Source = Annotated[Any, BeforeValidator(_source)]

@@ -16,6 +16,7 @@ from llmtune.config.data_options import DataConfig
 from llmtune.data.cache import Cache
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import digest, to_dataset
+from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import named_columns
 from llmtune.data.readers.sources import Source, open_source
 from llmtune.data.report import Report
@@ -150,16 +151,20 @@ def _repeated(examples: datasets.Dataset, source: Source, report: Report, seed: 
 def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None:
     found = list(dict.fromkeys(name for report in reports for name in report.columns + report.unused_columns))
     used = {name for report in reports for name in report.columns}
-    for usual, column in named_columns(config).items():
-        if usual in config.inherited_columns:
-            continue
-        if column not in found:
+    named, builders = named_columns(config), builders_of(config)
+    for usual in sorted({*named, *builders} - {*config.inherited_columns}):
+        flag = f"--{usual}_jinja" if usual in config.jinja else f"--{usual}_column"
+        if usual in builders and named.get(usual) not in found:
+            names, columns = builders[usual].names, builders[usual].found_in(found)
+        else:
+            names, columns = [named[usual]], {each: each for each in found if each == named[usual]}
+        if missing := next((name for name in names if name not in columns), None):
             raise UsageError(
-                f"--{usual}_column {column} names no column. There are: {', '.join(found)}."
-                + did_you_mean(column, found)
+                f"{flag} {missing} names no column. There are: {', '.join(found)}."
+                + did_you_mean(missing, found)
             )
-        if column not in used and not config.reads_only_prompts:
-            raise UsageError(f"--{usual}_column has no effect on records of {', '.join(sorted(used))}.")
+        if not used.issuperset(columns.values()) and not config.reads_only_prompts:
+            raise UsageError(f"{flag} has no effect on records of {', '.join(sorted(used))}.")
 
 
 def _start_stream(

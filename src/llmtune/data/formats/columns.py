@@ -1,9 +1,11 @@
-"""Renames the user's columns to the usual names, by which layouts are recognised."""
+"""Gives the user's columns the usual names, by which layouts are recognised."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmtune.config.data_options import DataConfig
+from llmtune.data.formats.builders import Builder, MissingColumn
 from llmtune.data.formats.layouts import (
     CHAT_COLUMNS,
     COMPLETION_COLUMNS,
@@ -12,6 +14,7 @@ from llmtune.data.formats.layouts import (
     SYSTEM_COLUMNS,
 )
 from llmtune.data.readers.records import Record, plain_name
+from llmtune.errors import UsageError
 
 # This maps each usual name to the fields that could otherwise be taken in its place.
 RIVALS = {
@@ -37,27 +40,73 @@ class Naming:
     hidden: tuple[str, ...] = ()  # usual names that are read only through `columns`
     inherited: tuple[str, ...] = ()  # those of `columns` that a run gave, and not a flag
     prefers_own: bool = False  # a record's usual column, to an inherited one
+    builders: dict[str, Builder] = field(default_factory=dict)  # of the fields that take several columns
+
+    @property
+    def wanted(self) -> set[str]:
+        """Lists the columns that it may read, by which a table's header can be found."""
+        built = {
+            form for each in self.builders.values() for name in each.names for form in (name, each.key(name))
+        }
+        return {*self.columns.values(), *map(plain_name, built)}
 
     def apply(self, record: Record) -> Record:
-        """Renames a record's columns. It may lack a named one, since it may come from another file."""
-        if not (self.columns or self.message_keys or self.roles or self.hidden):
+        """Renames and builds a record's fields. It may lack a named column, if it is from another file."""
+        if not (self.columns or self.message_keys or self.roles or self.hidden or self.builders):
             return record
+        try:
+            return self._apply(record)
+        except UsageError as error:
+            return replace(record, problem=str(error))
+
+    def _apply(self, record: Record) -> Record:
         present = record.columns
         names = {usual: own for usual, own in self.columns.items() if own in present}
-        for usual in sorted(names.keys() & self.inherited):
-            rivals = (each for each in RIVALS[usual] if each not in self.columns.values())
-            if rival := next(filter(record.fields.get, rivals), None):
-                read, other = (rival, names.pop(usual)) if self.prefers_own else (names[usual], rival)
-                remark = f"have both {read!r}, which is read, and {other!r}; --{usual}_column chooses"
-                record = replace(record, remark=", and ".join(filter(None, (record.remark, remark))))
-        absent = tuple(own for own in self.columns.values() if own not in present)
-        hidden = {*self.hidden, *names.values(), *(rival for usual in names for rival in RIVALS[usual])}
+        built_from = {
+            usual: list(found.values())
+            for usual, builder in self.builders.items()
+            if usual not in names and (found := builder.found_in(present))
+        }
+        taken = {*names.values(), *itertools.chain(*built_from.values())}
+        for usual in sorted({*names, *built_from}.intersection(self.inherited)):
+            if rival := next(
+                (each for each in RIVALS[usual] if each not in taken and record.fields.get(each)), None
+            ):
+                own = names.get(usual) or ",".join(built_from[usual])
+                read, other = (rival, own) if self.prefers_own else (own, rival)
+                record = record.remarking(
+                    f"have both {read!r}, which is read, and {other!r}; --{usual}_column chooses"
+                )
+                if self.prefers_own:
+                    del (names if usual in names else built_from)[usual]
+
+        hidden = {*self.hidden, *names.values(), *itertools.chain(*built_from.values())}
+        hidden |= {rival for usual in (*names, *built_from) for rival in RIVALS[usual]}
         fields = {name: value for name, value in record.fields.items() if name not in hidden}
         fields |= {usual: record.fields[own] for usual, own in names.items() if own in record.fields}
+        for usual, columns in built_from.items():
+            try:
+                fields[usual] = self.builders[usual].build(record)
+            except MissingColumn:
+                if usual == "prompt":  # a missing completion is an error only where one is needed
+                    raise
+            if usual == "response" and not all(record.fields.get(each, "") != "" for each in columns):
+                record = record.remarking(f"have an empty cell among {', '.join(columns)}")
         for name in (*CHAT_COLUMNS, "chosen", "rejected"):
             if name in fields and (self.message_keys or self.roles):
                 fields[name] = self._retag(fields[name])
-        return replace(record, fields=fields, names=names, absent=absent)
+        return replace(
+            record, fields=fields, names=names, built_from=built_from, absent=self._absent(present)
+        )
+
+    def _absent(self, present: list[str]) -> tuple[str, ...]:
+        absent = [
+            own for usual, own in self.columns.items() if own not in present and usual not in self.builders
+        ]
+        for builder in self.builders.values():
+            found = builder.found_in(present)
+            absent += [name for name in builder.names if name not in found]
+        return tuple(absent)
 
     def _retag(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TextIO
 
 from llmtune import bounds
@@ -20,6 +20,7 @@ class Record:
     fields: dict[str, Any]  # under lower-case names, without nulls
     original: dict[str, Any]
     names: dict[str, str] = field(default_factory=dict)  # the column that a renamed field came from
+    built_from: dict[str, list[str]] = field(default_factory=dict)  # the columns of a built field
     absent: tuple[str, ...] = ()  # the columns that were named, and that it lacks
     problem: str | None = None  # why it could not be read
     remark: str | None = None  # completes "1 of 10 records ..."
@@ -30,6 +31,9 @@ class Record:
     @property
     def columns(self) -> list[str]:
         return [plain_name(name) for name in self.original]
+
+    def remarking(self, remark: str) -> "Record":
+        return replace(self, remark=", and ".join(filter(None, (self.remark, remark))))
 
 
 class Number(float):

@@ -17,6 +17,7 @@ from datasets.fingerprint import Hasher
 from llmtune import compat
 from llmtune.config.data_options import DataConfig
 from llmtune.config.types import files_matching
+from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
 from llmtune.data.readers import dataset_info
 from llmtune.data.readers.data_files import KINDS, Reading, read_file, suffix_of
@@ -100,11 +101,12 @@ def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Sou
         columns=named_columns(config) | columns,
         inherited=tuple(each for each in config.inherited_columns if each not in columns),
         prefers_own=config.is_for_training,
+        builders={} if is_text else builders_of(config),
     )
     most, samples = config.max_samples if for_training else config.max_eval_samples, entry.samples
     if streaming:  # a random choice would need all the data
         most, samples = min(filter(None, (most, samples)), default=None), None
-    reading = Reading(USUAL_COLUMNS | set(naming.columns.values()), config.encoding, streaming)
+    reading = Reading(USUAL_COLUMNS | naming.wanted, config.encoding, streaming)
     return replace(source, reading=reading, naming=naming, max_records=most, samples=samples, is_text=is_text)
 
 

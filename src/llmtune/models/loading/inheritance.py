@@ -1,9 +1,11 @@
 """Finds the settings that shaped a model's inputs, which whatever builds on the model takes over."""
 
 import logging
+import shlex
 from collections.abc import Collection
 from typing import Any
 
+from llmtune.config.data_options import COLUMN_SUFFIXES
 from llmtune.config.options import Config
 from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of
@@ -16,7 +18,7 @@ logger = logging.getLogger(__name__)
 def columns_of(source: ModelSource) -> dict[str, str]:
     """Returns the flags, such as `prompt_column`, with which a run or an export was trained."""
     if source.run or not source.location:
-        return {name: value for name, value in source.run.items() if name.endswith("_column")}
+        return {name: value for name, value in source.run.items() if name.endswith(COLUMN_SUFFIXES)}
     return read_json(source.location, EXPORT_RECORD, source.options).get("columns", {})
 
 
@@ -30,16 +32,22 @@ def inherit(config: Config, source: ModelSource, names: Collection[str]) -> Conf
     for name in instructions:
         logger.info('Using the --%s that the model was trained with. --%s "" leaves it out.', name, name)
     # The data need not have these, even where a run's saved settings repeat them.
-    given = config.for_data().columns.values()
+    data = config.for_data()
+    given = {_usual(name) for name, value in config if name.endswith(COLUMN_SUFFIXES) and value is not None}
     columns: dict[str, Any] = {
         name: column
         for name, column in columns_of(source).items()
         if name in names
-        and (getattr(config, name) == column or (getattr(config, name) is None and column not in given))
+        and (
+            getattr(config, name) == column or not (_usual(name) in given or column in data.columns.values())
+        )
     }
     if flags := " ".join(
-        f"--{name} {column}" for name, column in columns.items() if not getattr(config, name)
+        f"--{name} {shlex.quote(column)}" for name, column in columns.items() if not getattr(config, name)
     ):
         logger.info("Using %s as the model's run did, where the data has such columns.", flags)
-    usual = [name.removesuffix("_column") for name in columns]
-    return config.replace(**instructions, **columns, inherited_columns=usual)
+    return config.replace(**instructions, **columns, inherited_columns=list(map(_usual, columns)))
+
+
+def _usual(flag: str) -> str:
+    return flag.rpartition("_")[0]
