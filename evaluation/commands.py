@@ -16,16 +16,16 @@ from transformers import GenerationConfig
 def llmtune(**flags: object) -> float:
     """Runs the command, and returns the minutes that it took."""
     began = time.monotonic()
-    _run(**flags, overwrite_output_dir=True)
+    command(**flags, overwrite_output_dir=True)
     return (time.monotonic() - began) / 60
 
 
 def evaluate(**flags: object) -> None:
-    _run("eval", **flags)
+    command("eval", **flags)
 
 
-def _run(*command: str, **flags: object) -> None:
-    words = [*command, *(word for name, value in flags.items() for word in (f"--{name}", str(value)))]
+def command(*name: str, **flags: object) -> None:
+    words = [*name, *(word for flag, value in flags.items() for word in (f"--{flag}", str(value)))]
     print(f"\n$ llmtune {shlex.join(words)}", flush=True)
     subprocess.run([sys.executable, "-m", "llmtune", *words], check=True)
 

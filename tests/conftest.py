@@ -3,18 +3,24 @@ import gc
 import itertools
 import json
 import os
+import shutil
+import subprocess
+import time
 
 import huggingface_hub
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import interpreter  # noqa: F401
 import llmtune
 import llmtune.training.run
+import trained_by_heart
 from llmtune.cli.main import main
+from llmtune.servers import free_address
 from processes import TORCHRUN, as_flags, finish, start
 from reference import curve
-from tiny import CHATS, EOS, PAIRS, read_records, save_model, write_records
+from tiny import CHATS, EOS, PAIRS, make_model, read_records, save_model, write_records
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -38,6 +44,9 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    for program in (name for marker in item.iter_markers("servers") for name in marker.args):
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
     for marker in item.iter_markers("hub"):
         if problem := _download_problem(marker.args[0]):
             pytest.skip(f"cannot download {marker.args[0]}: {problem}")
@@ -92,6 +101,25 @@ def rm_run(sft_run, tmp_path_factory):
         "num_train_epochs": 3,
     }
     return llmtune.train(stage="rm", model=sft_run, **flags).output_dir
+
+
+@pytest.fixture(scope="session")
+def router(chat_model, tmp_path_factory):
+    return trained_by_heart.train(chat_model, tmp_path_factory.mktemp("router"))
+
+
+@pytest.fixture(scope="session")
+def served_router(tmp_path_factory):
+    """It has a published tokenizer, which llama.cpp's converter knows, and heads that vLLM can run."""
+    folder, tokenizer = (
+        tmp_path_factory.mktemp("served"),
+        AutoTokenizer.from_pretrained(trained_by_heart.PUBLISHED),
+    )
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    model = make_model(eos_id=tokenizer.eos_token_id, initializer_range=0.05, **sizes)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "base")
+    return trained_by_heart.train(folder / "base", folder, max_steps=50, learning_rate=3e-3)
 
 
 @pytest.fixture
@@ -217,3 +245,19 @@ def launch(settings, tmp_path):
         return given["output_dir"]
 
     return run
+
+
+@pytest.fixture
+def ollama_server(tmp_path, monkeypatch):
+    """Starts an Ollama with a store of its own, and points the `ollama` command at it."""
+    address, quiet = free_address(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    monkeypatch.setenv("OLLAMA_HOST", address.url)
+    own = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "ollama"), "OLLAMA_NO_CLOUD": "1"}
+    with subprocess.Popen(["ollama", "serve"], env=os.environ | own, **quiet) as server:
+        try:
+            while subprocess.run(["ollama", "list"], **quiet).returncode:
+                assert server.poll() is None
+                time.sleep(0.2)
+            yield address
+        finally:
+            server.terminate()

@@ -8,8 +8,9 @@ import sentencepiece
 import torch
 from safetensors.torch import save_file
 from torch.nn.functional import linear, rms_norm, silu
+from transformers import LlamaTokenizer
 
-from tiny import CHATS
+from tiny import CHATS, make_model
 
 WIDTH, INNER, HEADS, SIZE, LAYERS, VOCABULARY = 32, 48, 4, 8, 2, 512
 CHATGLM = {
@@ -47,7 +48,7 @@ RANKS = {
 }
 
 
-def write_sentencepiece(path):
+def write_sentencepiece(path, **options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(message["content"] for row in CHATS for message in row["messages"]),
@@ -58,9 +59,32 @@ def write_sentencepiece(path):
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
+        **options,
     )
     path.write_bytes(model.getvalue())
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def save_with_sentencepiece(folder, family):
+    """Saves a model whose tokenizer is laid out as Gemma's and Phi-3's are published, with added tokens."""
+    folder.mkdir()
+    pieces = write_sentencepiece(folder / "tokenizer.model", add_dummy_prefix=False).vocab_size()
+    tokenizer = LlamaTokenizer.from_pretrained(folder, add_prefix_space=False, add_bos_token=True)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<start_of_turn>", "<end_of_turn>"]})
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": pieces + 4, "hidden_size": 128, "intermediate_size": 64, "head_dim": 32}
+    own = {
+        "gemma2": {
+            "query_pre_attn_scalar": 32,
+            "attn_logit_softcapping": 50.0,
+            "final_logit_softcapping": 30.0,
+            "sliding_window": 4096,
+        }
+    }
+    make_model(
+        family, tokenizer.eos_token_id, bos_token_id=tokenizer.bos_token_id, **sizes, **own.get(family, {})
+    ).save_pretrained(folder)
+    return folder
 
 
 def save_chatglm(folder, version, **changes):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import llmtune
 from llmtune.cli.main import main
 from llmtune.cli.options_page import reference
 from reference import curve
@@ -68,16 +69,15 @@ def test_the_readme_trains_as_getting_started_does():
     assert len(in_readme) == 3 and all(words in commands for words in in_readme)
 
 
-@pytest.mark.parametrize(
-    "guide", ["getting-started", "structured-output", "preference-tuning", "reward-functions"]
-)
+@pytest.mark.parametrize("guide", ["getting-started", "tickets", "preference-tuning", "reward-functions"])
 def test_a_guides_commands_run_as_written_on_a_tiny_model(guide, chat_model, clone, capsys):
     commands = commands_in(f"docs/{guide}.md", chat_model)
     assert len(commands) >= 3
     if guide == "preference-tuning":  # it starts from the first run of Getting started
         commands.insert(0, commands_in("docs/getting-started.md", chat_model)[0])
     for words in commands:
-        assert main(shortened(words)) == 0, capsys.readouterr().err
+        if words[0] != "serve" and "gguf" not in words:  # the notebook's tests run those steps
+            assert main(shortened(words)) == 0, capsys.readouterr().err
 
 
 def test_the_guide_quotes_the_examples_reward_function():
@@ -180,3 +180,10 @@ def test_the_stage_that_the_manual_adds_trains_with_its_own_loss(chat_model, clo
     assert curve(logs) == pytest.approx([focal], rel=1e-5)
     assert curve(logs, "sft_loss") == pytest.approx([-logprobs.mean().item()], rel=1e-5)
     assert curve(logs, "grad_norm")[0] > 0
+
+
+def test_the_python_pages_code_runs(chat_model, clone):
+    names = {}
+    for _, code in blocks_in(read_page("docs/python.md"), "python"):
+        exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(chat_model)), names)
+    assert names["run"].steps == 3 and isinstance(names["reply"], llmtune.Reply)

@@ -1,8 +1,39 @@
 """Tune language models stage by stage. The names below are the whole public interface."""
 
-from llmtune.api import export, train
+from llmtune.api import check, evaluate, export, list_runs, load, predict, serve, train
 from llmtune.callbacks import Callback, Cancel, ParameterCounts, Status
 from llmtune.errors import UsageError
-from llmtune.result import TrainResult
+from llmtune.result import (
+    CheckResult,
+    EvalResult,
+    Prediction,
+    Reply,
+    RunSummary,
+    Server,
+    ToolCall,
+    TrainResult,
+)
 
-__all__ = ["Callback", "Cancel", "ParameterCounts", "Status", "TrainResult", "UsageError", "export", "train"]
+__all__ = [
+    "Callback",
+    "Cancel",
+    "CheckResult",
+    "EvalResult",
+    "ParameterCounts",
+    "Prediction",
+    "Reply",
+    "RunSummary",
+    "Server",
+    "Status",
+    "ToolCall",
+    "TrainResult",
+    "UsageError",
+    "check",
+    "evaluate",
+    "export",
+    "list_runs",
+    "load",
+    "predict",
+    "serve",
+    "train",
+]

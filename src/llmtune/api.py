@@ -1,26 +1,31 @@
-"""Defines the Python entry points."""
+"""Defines the Python entry points. Each takes its command's flags as keywords, and imports torch late.
+
+A mistake in a keyword, a file or a record raises `UsageError`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmtune import collector
 from llmtune.callbacks import Callback
-from llmtune.result import TrainResult
+from llmtune.result import CheckResult, EvalResult, Prediction, RunSummary, Server, TrainResult
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
+
+    from llmtune.inference.loaded import LoadedModel
 
 
 def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: Any) -> TrainResult:
     """Runs one stage and saves it in `output_dir`.
 
-    `settings` are the command line's flags. `model_name_or_path` (or `model`), `tokenizer`, `dataset` and
-    `eval_dataset` also take objects in memory. A mistake in any of them raises `UsageError`.
+    `model_name_or_path` (or `model`), `tokenizer`, `dataset` and `eval_dataset` also take objects in memory.
     """
-    # Imported late, so that `import llmtune` and `llmtune --help` do not wait for torch.
     with collector.paused():
         from llmtune.config.parse import parse_settings
         from llmtune.stages import dispatch
@@ -30,14 +35,73 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
         return dispatch(parse_settings(settings), callbacks)
 
 
-def export(**settings: Any) -> Path:
-    """Merges a run into a standalone model in `export_dir`, checks that, and returns its path.
+def check(*, dump: str | os.PathLike[str] | None = None, trial: bool = False, **settings: Any) -> CheckResult:
+    """Prepares the data as `train` would, and describes the run without loading weights."""
+    from llmtune.checking.check import run
+    from llmtune.config.parse import parse_settings
+    from llmtune.stages import STAGES
+    from llmtune.training import terminal
 
-    `settings` are the flags of `llmtune export`. A mistake or a failed check raises `UsageError`.
-    """
+    with terminal.showing_notices():
+        config = parse_settings(settings)
+        return run(STAGES[config.stage], config, os.fspath(dump) if dump else None, trial)
+
+
+def load(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> LoadedModel:
+    """Loads a run, a checkpoint, an export or a Hub model, with the flags of `llmtune chat`."""
+    from llmtune.inference.loaded import LoadedModel
+    from llmtune.training import terminal
+
+    with terminal.showing_notices():
+        return LoadedModel(_with_model(model_name_or_path, settings))
+
+
+def predict(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> list[Prediction]:
+    """Completes or scores each record of `dataset`, which may be in memory. `output_file` is optional."""
+    from llmtune.config.requests import parse_request
+    from llmtune.inference.predict import run
+    from llmtune.training import terminal
+
+    with terminal.showing_notices():
+        return list(run(parse_request("predict", _with_model(model_name_or_path, settings))))
+
+
+def evaluate(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> EvalResult:
+    """Evaluates a model on `dataset`, which may be in memory. `metric` also takes Python functions."""
+    from llmtune.config.requests import parse_request
+    from llmtune.evaluation.evaluate import run
+    from llmtune.training import terminal
+
+    with terminal.showing_notices():
+        return run(parse_request("eval", _with_model(model_name_or_path, settings)))
+
+
+def export(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> Path:
+    """Saves a run as a standalone model or a GGUF file in `export_dir`, and returns that folder."""
     from llmtune.config.parse import parse_export_settings
     from llmtune.exporting.export import run
     from llmtune.training import terminal
 
     with terminal.showing_notices():
-        return run(parse_export_settings(settings))
+        return run(parse_export_settings(_with_model(model_name_or_path, settings)))
+
+
+@contextmanager
+def serve(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> Iterator[Server]:
+    """Serves a model behind an OpenAI-compatible URL, for the length of a `with` block."""
+    from llmtune.config.parse import parse_serve_settings
+    from llmtune.serving.serve import serving
+
+    with serving(parse_serve_settings(_with_model(model_name_or_path, settings))) as (server, _):
+        yield server
+
+
+def list_runs(*folders: str | os.PathLike[str]) -> list[RunSummary]:
+    """Finds the runs in these folders, at any depth."""
+    from llmtune.runs.listing import find_runs
+
+    return find_runs([Path(each).expanduser() for each in folders or ["."]])
+
+
+def _with_model(model: object, settings: dict[str, Any]) -> dict[str, Any]:
+    return settings if model is None else {"model_name_or_path": model, **settings}

@@ -139,3 +139,12 @@ def base_of_view(tensor: torch.Tensor) -> torch.Tensor:
 
 def rendezvous_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def response_templates_of_trl() -> list[dict[str, Any]]:
+    """Lists trl's response templates. Its public function knows only unchanged chat templates."""
+    from trl import chat_template_utils
+
+    return [
+        each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each
+    ]

@@ -1,14 +1,17 @@
-"""Defines what `train` returns."""
+"""Defines what the Python functions return."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+CONFIDENCE = 0.95  # of every interval
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,151 @@ class TrainResult:
     history: list[dict[str, float]] = field(default_factory=list, repr=False)
     model: PreTrainedModel | PeftModel | None = field(default=None, repr=False)
     tokenizer: PreTrainedTokenizerBase | None = field(default=None, repr=False)
+
+    def __fspath__(self) -> str:
+        """Lets the result stand for its run, wherever a model is named."""
+        return str(self.output_dir)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    examples: int
+    tokens: int
+    trained_tokens: int
+    steps: int
+    dropped: int  # records of the training data
+    cut: int
+    warnings: list[str]  # about the data
+    memory_bytes: int  # the estimate
+    available_bytes: int
+    findings: dict[str, Any] = field(repr=False)  # all that `llmtune check --json` prints
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+class Reply(str):
+    """A reply is its text. If the model was given tools, its calls and reasoning are kept apart from that."""
+
+    tool_calls: list[ToolCall]
+    reasoning: str | None
+    stopped: bool  # by itself, and not at a limit
+
+    def __new__(
+        cls,
+        text: str,
+        tool_calls: Sequence[ToolCall] = (),
+        reasoning: str | None = None,
+        stopped: bool = True,
+    ) -> Reply:
+        reply = super().__new__(cls, text)
+        reply.tool_calls, reply.reasoning, reply.stopped = list(tool_calls), reasoning, stopped
+        return reply
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Returns the reply as a message, to add to the chat."""
+        calls = [
+            {"id": f"call{number:05}", "type": "function", "function": asdict(call)}
+            for number, call in enumerate(self.tool_calls, 1)
+        ]
+        further = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": str(self)} | {
+            key: each for key, each in further.items() if each
+        }
+
+    def __repr__(self) -> str:
+        return (
+            f"Reply({str(self)!r}, tool_calls={self.tool_calls})" if self.tool_calls else super().__repr__()
+        )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The fields that do not apply are None, as are all for a record that was skipped."""
+
+    row: int  # the record's index, from 0
+    prediction: str | None = None
+    stopped: bool | None = None
+    tool_calls: list[ToolCall] | None = None  # if the record has tools
+    score: float | None = None
+    scores: list[float] | None = None  # of a ranked list
+    chosen_score: float | None = None
+    rejected_score: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the fields that apply, apart from `row`."""
+        return {name: value for name, value in asdict(self).items() if value is not None and name != "row"}
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"Prediction({', '.join(fields)})"
+
+
+class Difference(NamedTuple):
+    value: float  # the evaluated model's metric minus the compared one's
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """Each model of `compare` has a result of its own in `compared`, and only those have `differences`."""
+
+    task: str
+    model: str
+    count: int
+    metrics: dict[str, float]
+    intervals: dict[str, tuple[float, float]] = field(repr=False)
+    confusion: dict[str, dict[str, dict[str, int]]] = field(repr=False)  # by table, reference and output
+    items: list[dict[str, Any]] = field(repr=False)
+    differences: dict[str, Difference] = field(default_factory=dict, repr=False)
+    compared: list[EvalResult] = field(default_factory=list)
+    report: Path | None = None  # the HTML page
+
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        return [item for item in self.items if "failure" in item]
+
+    def as_json(self, with_items: bool = False) -> dict[str, Any]:
+        """Returns what `llmtune eval --json` prints, or with the items what `--output_file` holds."""
+        own = {"model": self.model, "count": self.count, "metrics": self.metrics, "intervals": self.intervals}
+        found: dict[str, Any] = {
+            "task": self.task,
+            **own,
+            "confidence": CONFIDENCE,
+            "confusion": self.confusion,
+        }
+        if self.differences:
+            found["differences"] = {
+                name: {"difference": each.value, "interval": each.interval}
+                for name, each in self.differences.items()
+            }
+        if self.compared:
+            found["comparisons"] = [each.as_json(with_items) for each in self.compared]
+            first = found["comparisons"][0]
+            found["compared"] = {name: first[name] for name in ("model", "count", "metrics")}
+            found["differences"] = first.get("differences", {})
+            if with_items:
+                found["compared_items"] = first["items"]
+        return found | {"items": self.items} if with_items else found
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # for an OpenAI client's `base_url`
+    model: str  # the name that requests give
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    path: Path
+    stage: str
+    status: str  # finished, training, cancelled, stopped, failed or killed
+    step: int
+    max_steps: int
+    settings: dict[str, Any] = field(repr=False)
+    metrics: dict[str, float]  # the results, or the latest logs if it is not finished
+    evaluations: dict[str, dict[str, float]]  # the metrics of each `llmtune eval`, by its data

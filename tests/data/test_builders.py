@@ -114,3 +114,21 @@ def test_a_run_and_its_export_build_prompts_as_it_was_trained(train, export, pre
         wanted = predict(model, spelt, max_new_tokens=6)
         assert predict(model, unlabelled, max_new_tokens=6) == wanted
         assert predict(model, unlabelled, max_new_tokens=6, prompt_column="body") != wanted
+
+
+def test_a_completion_may_quote_its_prompts_columns_and_a_built_prompt_is_the_whole_prompt(dump):
+    rows = [{"instruction": "Fix", "input": "teh", "fixed": "the"}]
+    assert dump(rows, response_jinja="{{ input }}: {{ fixed }}") == dump(
+        [{"prompt": "Fix\nteh", "output": "teh: the"}]
+    )
+    assert dump(rows, prompt_jinja="{{ instruction }}!", response_column="fixed") == dump(
+        [{"prompt": "Fix!", "output": "the"}]
+    )
+
+
+def test_later_data_need_not_fit_the_runs_builders(train, dump, caplog):
+    rows = [{"question": "Hi", "choices": "a", "answer": "Ho", "sure": 1}]
+    run = train(dataset=rows, prompt_jinja="{{ question }} {{ choices }}", response_column="answer,sure")
+    plain = [{"question": "Hi", "answer": "Ho"}]
+    assert dump(plain, model_name_or_path=run.output_dir) == dump(plain)
+    assert "lack a column of the run's --prompt_jinja" in caplog.text

@@ -65,7 +65,7 @@ def test_generation_during_sft_and_afterwards_agree(evaluate, train):
     assert found["metrics"] == pytest.approx(
         {name: result.metrics[f"eval_{name}"] for name in found["metrics"]}
     )
-    assert len(found["metrics"]) == 7 and found["metrics"]["exact_match"] == pytest.approx(1 / 3)
+    assert len(found["metrics"]) == 9 and found["metrics"]["exact_match"] == pytest.approx(1 / 3)
 
 
 def test_a_generated_metric_can_pick_the_best_model(train):
@@ -108,7 +108,7 @@ def test_only_items_that_both_models_take_are_compared(evaluate, chat_model, tmp
     short = save_model(tmp_path / "short", max_position_embeddings=30)
     found = evaluate(chat_model, "generation", CHATS, compare=short, max_new_tokens=1)
     assert 0 < found["count"] == found["compared"]["count"] < len(CHATS)
-    assert "left out for both" in caplog.text
+    assert "left out for all" in caplog.text
 
 
 def test_mistakes(command, chat_model, rm_run, chats, tmp_path):
@@ -116,7 +116,7 @@ def test_mistakes(command, chat_model, rm_run, chats, tmp_path):
     make_tokenizer().train_new_from_iterator(["some other words"], 300).save_pretrained(other)
     unanswered = write_records(tmp_path / "open.jsonl", [chat("Why?")])
     for error, flags in {
-        "--task is required": {"task": None},
+        "--dataset is required": {"task": None, "dataset": None},
         "cannot go with another": {"task": "loss,mmlu"},
         "--max_new_tokens has no effect with --task loss": {"max_new_tokens": 3},
         "no record of a base": {"compare": "base"},

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from llmtune.checking.findings import findings, in_words
 from llmtune.checking.forecast import forecast
@@ -14,6 +13,7 @@ from llmtune.config.options import Config
 from llmtune.data.readers.sources import open_source
 from llmtune.distributed import ranks
 from llmtune.models.loading.locations import weight_files
+from llmtune.result import CheckResult
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.output import Output
 from llmtune.training import terminal
@@ -26,7 +26,7 @@ from llmtune.training.stage import Stage
 logger = logging.getLogger(__name__)
 
 
-def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> dict[str, Any]:
+def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> CheckResult:
     """Prints the findings, and returns them."""
     with launching(stage, config, dry=True) as launch:
         plan = make_plan(stage, launch, Events([]))
@@ -44,7 +44,16 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         logger.info("The counts are of the first %d examples of the stream.", found["examples"])
     if found["memory"]["estimate_bytes"] > expected.available:
         logger.warning("The run may not fit on this machine. --trial would measure it.")
-    return found
+    reports = plan.data.train_reports
+    return CheckResult(
+        **{name: found[name] for name in ("examples", "tokens", "trained_tokens", "steps")},
+        dropped=sum(report.records - report.kept for report in reports),
+        cut=sum(report.cut for report in reports),
+        warnings=[warning for report in reports + plan.data.eval_reports for warning in report.warnings()],
+        memory_bytes=found["memory"]["estimate_bytes"],
+        available_bytes=expected.available,
+        findings=found,
+    )
 
 
 def _refuse_what_training_would(plan: Plan) -> None:

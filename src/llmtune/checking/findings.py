@@ -7,7 +7,7 @@ from llmtune.checking.forecast import Forecast
 from llmtune.checking.survey import survey
 from llmtune.data.report import Report
 from llmtune.models.loading.vocabulary import saved_stops
-from llmtune.plurals import counted
+from llmtune.text import counted
 from llmtune.training.plan import Plan
 
 _BAR = 40

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.command_options import ExportConfig, Request
+from llmtune.config.command_options import ExportConfig, Request, ServeConfig
 from llmtune.config.options import Config
 from llmtune.config.spellings import current_name
 from llmtune.config.types import names_in
@@ -18,7 +18,7 @@ from llmtune.config.values import convert
 from llmtune.config.yaml_files import read_settings
 from llmtune.errors import UsageError, did_you_mean
 
-COMMANDS = ("check", "chat", "predict", "eval", "export")
+COMMANDS = ("check", "chat", "predict", "eval", "export", "serve", "runs")
 _OF_THE_TRAINER = {"run_name": str, "project": str, "report_to": list}
 
 
@@ -60,7 +60,7 @@ def _joined(name: str, places: list[list[str]], spellings: Mapping[str, str]) ->
 def _annotations() -> dict[str, Any]:
     own = {
         name: field.annotation
-        for kind in (Request, ExportConfig, Config)
+        for kind in (Request, ExportConfig, ServeConfig, Config)
         for name, field in kind.model_fields.items()
     }
     return own | _OF_THE_TRAINER

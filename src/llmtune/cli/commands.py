@@ -1,36 +1,32 @@
-"""Starts `check`, `chat`, `predict` and `eval`. Their work is imported late, so `--help` needs no torch."""
+"""Starts the commands that do not train. Their work is imported late, so `--help` needs no torch."""
 
 import io
 import json
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict
 from typing import Any
 
-from llmtune.config.parse import parse_settings
+from llmtune import api
+from llmtune.config.parse import parse_serve_settings
 from llmtune.config.requests import parse_request
 from llmtune.config.values import convert
 from llmtune.errors import UsageError
+from llmtune.text import printable
 
 
 def check(settings: dict[str, Any]) -> None:
-    from llmtune.checking import check
-    from llmtune.stages import STAGES
-
     dump = settings.pop("dump", None)
     if not isinstance(dump, str | None):
         raise UsageError("--dump takes one file name.")
-    as_json, with_trial = (convert(name, settings.pop(name, False), bool) for name in ("json", "trial"))
-
-    def work() -> dict[str, Any]:
-        config = parse_settings(settings)
-        return check.run(STAGES[config.stage], config, dump, with_trial)
-
-    _run_and_print(work, as_json)
+    as_json, trial = (convert(name, settings.pop(name, False), bool) for name in ("json", "trial"))
+    _run_and_print(lambda: api.check(dump=dump, trial=trial, **settings).findings, as_json)
 
 
 def chat(settings: dict[str, Any]) -> None:
-    from llmtune.serving import chat
+    from llmtune.inference import chat
     from llmtune.training import terminal
 
     if isinstance(replies := sys.stdout, io.TextIOWrapper):
@@ -40,24 +36,51 @@ def chat(settings: dict[str, Any]) -> None:
 
 
 def predict(settings: dict[str, Any]) -> None:
-    from llmtune.serving import predict
+    from llmtune.inference import predict
+    from llmtune.training import terminal
 
-    _run_and_print(lambda: predict.run(parse_request("predict", settings)), as_json=False)
+    request = parse_request("predict", settings)
+    if not request.output_file:
+        raise UsageError("--output_file is required.")
+    with terminal.showing_notices():
+        for _ in predict.run(request):  # none is kept, so the data may be of any size
+            pass
 
 
 def evaluate(settings: dict[str, Any]) -> None:
-    from llmtune.evaluation import evaluate
-
     as_json = convert("json", settings.pop("json", False), bool)
-    _run_and_print(lambda: evaluate.run(parse_request("eval", settings)), as_json)
+    _run_and_print(lambda: api.evaluate(**settings).as_json(), as_json)
+
+
+def export(settings: dict[str, Any]) -> None:
+    api.export(**settings)
+
+
+def serve(settings: dict[str, Any]) -> None:
+    config = parse_serve_settings(settings)
+    from llmtune.serving import serve
+
+    serve.run(config)
+
+
+def runs(words: Sequence[str]) -> None:
+    from llmtune.runs.listing import tables
+
+    folders = [word for word in words if word != "--json"]
+    if flag := next((word for word in folders if word.startswith("--")), None):
+        raise UsageError(f"There is no option {flag}. `llmtune runs` takes folders, and --json.")
+    found = api.list_runs(*folders)
+    if "--json" in words:
+        print(json.dumps(list(map(asdict, found)), indent=2, default=str))
+    else:
+        print(printable(tables(found) or f"There is no run in {', '.join(folders or [os.curdir])}."))
 
 
 def _run_and_print(work: Callable[[], object], as_json: bool) -> None:
     """Runs the work. With `as_json`, its result is all that goes to the standard output."""
     from llmtune.distributed import ranks
-    from llmtune.training import terminal
 
-    with redirect_stdout(sys.stderr) if as_json else nullcontext(), terminal.showing_notices():
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
         result = work()
     if as_json and ranks.index() == 0:
         print(json.dumps(result, indent=2))

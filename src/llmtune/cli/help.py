@@ -4,12 +4,19 @@ import textwrap
 
 from pydantic.fields import FieldInfo
 
-from llmtune.config.command_options import CommandOptions, DecodingOptions, ExportOptions
+from llmtune.config.command_options import (
+    AgreementOptions,
+    CommandOptions,
+    DecodingOptions,
+    ExportOptions,
+    GgufOptions,
+    ServeOptions,
+)
 from llmtune.config.declaration import Methods, Options, Use
 from llmtune.config.options import GROUPS
 from llmtune.config.stage_options import STAGE_CONFIGS, stages_with
 
-USES = {"chat": Use.CHAT, "predict": Use.PREDICT, "eval": Use.EVAL, "export": Use.EXPORT}
+USES = {"chat": Use.CHAT, "predict": Use.PREDICT, "eval": Use.EVAL, "export": Use.EXPORT, "serve": Use.SERVE}
 _USAGES = {
     "train": """\
 usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --dataset DATA --output_dir DIR ...
@@ -18,8 +25,10 @@ Trains one stage. `llmtune --stage STAGE --help` shows only that stage's options
   check     prepares the data and shows what would be trained, without loading weights
   chat      talks with a model
   predict   completes or scores each record of a file
-  eval      evaluates a model, or two side by side
-  export    merges a run into a standalone model
+  eval      evaluates a model, or several side by side
+  export    merges a run into a standalone model, or a GGUF file for llama.cpp and Ollama
+  serve     gives a model an OpenAI-compatible URL
+  runs      tabulates the runs in a folder
 `llmtune COMMAND --help` shows the options of one of them.""",
     "check": """\
 usage: llmtune check [SETTINGS.yaml] [the options of training] [--dump FILE] [--json] [--trial]
@@ -38,13 +47,21 @@ usage: llmtune predict --model_name_or_path MODEL --dataset DATA --output_file F
 
 Writes a JSON line for each record, with a language model's completion or a reward model's score.""",
     "eval": """\
-usage: llmtune eval --model_name_or_path MODEL --task TASK [--dataset DATA] [--compare MODEL] [--json] ...
+usage: llmtune eval --model_name_or_path MODEL --dataset DATA [--metric NAME] [--compare MODELS] [--json] ...
 
-Evaluates a model, or two side by side. --json prints the results as JSON.""",
+Evaluates a model, or several side by side, and writes an HTML page. --json prints the results as JSON.""",
     "export": """\
-usage: llmtune export --model_name_or_path RUN --export_dir DIR ...
+usage: llmtune export --model_name_or_path RUN --export_dir DIR [--gguf_type q4_k_m] ...
 
-Merges a run into a standalone model, and checks that model against the run.""",
+Merges a run into a standalone model or a GGUF file, and checks that against the run.""",
+    "serve": """\
+usage: llmtune serve --model_name_or_path RUN [--port N] [--engine NAME] ... [-- FLAGS OF THE ENGINE]
+
+Starts transformers' server, vLLM or llama-server on a run or an export, with an OpenAI-compatible URL.""",
+    "runs": """\
+usage: llmtune runs [FOLDER ...] [--json]
+
+Tabulates the runs in the folders, at any depth, by the settings that differ and by their results.""",
 }
 _SYNTAX = """\
 A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
@@ -63,6 +80,8 @@ _HARDWARE = "--bf16, --fp16 and --use_cpu choose the precision and the device, a
 
 def help_text(command: str = "train", stage: str | None = None) -> str:
     sections = [_USAGES[command], _SYNTAX]
+    if command == "runs":
+        return sections[0]
     if command == "check":
         return "\n\n".join(sections)
     for heading, options in option_groups(command, stage).items():
@@ -79,7 +98,15 @@ def help_text(command: str = "train", stage: str | None = None) -> str:
 def option_groups(command: str, stage: str | None = None) -> dict[str, dict[str, str]]:
     """Returns the descriptions of the options that a command takes, under their headings."""
     groups: dict[str, dict[str, str]] = {}
-    every: list[type[Options]] = [ExportOptions, CommandOptions, DecodingOptions, *GROUPS]
+    every: list[type[Options]] = [
+        ExportOptions,
+        ServeOptions,
+        GgufOptions,
+        AgreementOptions,
+        CommandOptions,
+        DecodingOptions,
+        *GROUPS,
+    ]
     for group in every:
         if command != "train":
             heading = str(group.__doc__)

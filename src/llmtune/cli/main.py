@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from llmtune import api
 from llmtune.cli import commands
-from llmtune.cli.argv import read_arguments
+from llmtune.cli.argv import COMMANDS, read_arguments
 from llmtune.cli.help import help_text
 from llmtune.config.requests import SPELLINGS
 from llmtune.errors import UsageError, is_lost_peer
@@ -22,7 +22,8 @@ _COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
     "chat": commands.chat,
     "predict": commands.predict,
     "eval": commands.evaluate,
-    "export": lambda settings: api.export(**settings),
+    "export": commands.export,
+    "serve": commands.serve,
 }
 
 
@@ -49,13 +50,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     ):  # DeepSpeed's launcher
         del words[0]
     try:
+        passed_on = {}
+        if words[:1] == ["serve"] and "--" in words:
+            words, passed_on = words[: words.index("--")], {"engine_args": words[words.index("--") + 1 :]}
         if not words or {"-h", "--help"} & set(words):
             print(_help(words))
         elif words == ["--version"]:
             print(version("llmtune"))
+        elif words[0] == "runs":
+            commands.runs(words[1:])
         elif words[0] in _COMMANDS:
-            spellings = None if words[0] in ("check", "export") else SPELLINGS
-            _COMMANDS[words[0]](read_arguments(words[1:], spellings))
+            spellings = SPELLINGS if words[0] in ("chat", "predict", "eval") else None
+            _COMMANDS[words[0]](read_arguments(words[1:], spellings) | passed_on)
         else:
             settings = read_arguments(words)
             if "callbacks" in settings:
@@ -78,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _help(words: list[str]) -> str:
-    if words and words[0] in _COMMANDS:
+    if words and words[0] in COMMANDS:
         return help_text(words[0])
     stage = re.search(r"--stage[= ](\w+)", " ".join(words))
     return help_text(stage=stage[1] if stage else None)

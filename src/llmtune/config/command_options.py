@@ -1,4 +1,4 @@
-"""Declares the options of the commands that do not train: `chat`, `predict`, `eval` and `export`."""
+"""Declares the options of the commands that do not train: `chat`, `predict`, `eval`, `export`, `serve`."""
 
 from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
@@ -8,8 +8,31 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from llmtune.config.declaration import Markers, Options, Use
 from llmtune.config.model_options import HubOptions, ModelOptions
 from llmtune.config.options import Config
-from llmtune.config.types import Location, Names, Pattern, Share, Sources
+from llmtune.config.types import Location, Locations, Names, Share, Source, Sources, Words
 from llmtune.errors import UsageError
+
+# These are the types of llama-quantize that need no importance matrix.
+GgufType = Literal[
+    "f32",
+    "f16",
+    "bf16",
+    "q8_0",
+    "q6_k",
+    "q5_k_m",
+    "q5_k_s",
+    "q5_1",
+    "q5_0",
+    "q4_k_m",
+    "q4_k_s",
+    "q4_1",
+    "q4_0",
+    "iq4_nl",
+    "iq4_xs",
+    "q3_k_l",
+    "q3_k_m",
+    "q3_k_s",
+    "q2_k",
+]
 
 
 class DecodingOptions(Options):
@@ -42,14 +65,16 @@ class CommandOptions(Options):
 
     prompt: Annotated[str | None, Use.CHAT] = None
     """Reply to this prompt, and end."""
+    tools: Annotated[Source, Use.CHAT] = None
+    """The tools that the model may call: a JSON list of their schemas, or a file that holds one."""
     output_file: Annotated[Location | None, Use.PREDICT | Use.EVAL] = None
     """Where predict writes a JSON line for each record, and eval writes its results with every item."""
+    report_file: Annotated[Location | None, Use.EVAL] = None
+    """Where eval writes its HTML page. Default: beside --output_file, or else in llmtune_eval/."""
     task: Annotated[Names, Use.EVAL] = []
-    """loss, generation, preference, mmlu, ceval, cmmlu, or tasks of lm-evaluation-harness."""
-    compare: Annotated[Location | None, Use.EVAL] = None
-    """A second model to evaluate, or base for the one that the run started from."""
-    answer_pattern: Annotated[Pattern | None, Use.GENERATION] = None
-    """A regular expression whose last match is a text's final answer. Default: GSM8K's, or the whole text."""
+    """generation (the default), loss, preference, mmlu, ceval, cmmlu, or tasks of lm-evaluation-harness."""
+    compare: Annotated[Locations, Use.EVAL] = []
+    """Other models to evaluate, separated by commas. base is the one that the run started from."""
     n_shot: Annotated[NonNegativeInt | None, Use.BENCHMARK] = None
     """Number of solved examples before each question. Default: 5, and in the harness the task's own."""
     subjects: Annotated[Names, Use.CHOICE] = []
@@ -88,6 +113,8 @@ class ExportOptions(Options):
 
     export_dir: Location
     """Where the standalone model is saved."""
+    export_format: Literal["transformers", "gguf"] | None = None
+    """transformers (the default), or gguf for llama.cpp and Ollama. --gguf_type implies gguf."""
     overwrite_export_dir: bool = False
     """Replace the export that is there."""
     export_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -100,5 +127,58 @@ class ExportOptions(Options):
     """For a quantized run, merge into the dequantized weights (the default) or the original ones."""
 
 
-class ExportConfig(ExportOptions, ModelOptions, HubOptions):
+class GgufOptions(Options):
+    """GGUF"""
+
+    markers: ClassVar[Markers] = (Use.EXPORT | Use.SERVE,)
+
+    gguf_type: GgufType | None = None
+    """f16, bf16, f32, q8_0, q6_k, q5_k_m, q4_k_m, q4_0 and so on. Default: q8_0, and in serve f16."""
+    llama_cpp_dir: Location | None = None
+    """A checkout or a build of llama.cpp. Default: its programs on the PATH, and a converter fetched once."""
+    verify_gguf: bool = True
+    """Run the file in llama-server, and compare its prompts and completions with the run's."""
+
+
+class AgreementOptions(Options):
+    """Checking a GGUF file"""
+
+    markers: ClassVar[Markers] = (Use.EXPORT,)
+
+    dataset: Sources = []
+    """The prompts to compare on. Default: the run's evaluation data, or else its training data."""
+    max_samples: PositiveInt | None = None
+    """Number of prompts to compare on. Default: 32."""
+
+
+class ExportConfig(ExportOptions, GgufOptions, AgreementOptions, ModelOptions, HubOptions):
     """Holds every setting of an export."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.export_format == "gguf" or bool(self.gguf_type and not self.export_format)
+
+
+class ServeOptions(Options):
+    """Serving"""
+
+    markers: ClassVar[Markers] = (Use.SERVE,)
+
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on. 0 takes a free one."""
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 lets other machines in, without a key."""
+    engine: Literal["transformers", "vllm", "llama-server"] | None = None
+    """transformers, vllm or llama-server. Default: transformers, and llama-server for GGUF."""
+    served_model_name: str | None = None
+    """The model's name in requests. Default: --model_name_or_path, or the last part of an absolute path."""
+    engine_args: Words = []
+    """Further flags for the engine. On the command line, they may follow a lone `--`."""
+
+
+class ServeConfig(ServeOptions, GgufOptions, ModelOptions):
+    """Holds every setting of `serve`."""
+
+    bf16: bool | None = None
+    fp16: bool | None = None
+    use_cpu: bool = False

@@ -29,6 +29,7 @@ class Use(enum.Flag):
     CHOICE = enum.auto()
     HARNESS = enum.auto()
     EXPORT = enum.auto()
+    SERVE = enum.auto()
 
     COMPLETING = PREDICT | GENERATION | PREFERENCE
     RECORDS = COMPLETING | LOSS

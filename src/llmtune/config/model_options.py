@@ -21,7 +21,7 @@ Attention = Annotated[Literal["auto", "fa2", "sdpa", "disabled"], BeforeValidato
 class ModelOptions(Options):
     """Model"""
 
-    markers: ClassVar[Markers] = (Use.INFERENCE | Use.EXPORT,)
+    markers: ClassVar[Markers] = (Use.INFERENCE | Use.EXPORT | Use.SERVE,)
 
     model_name_or_path: Annotated[Source, Resume.BY_CONTENT]
     """A Hub name, a model folder, a run or a checkpoint."""

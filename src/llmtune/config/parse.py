@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from llmtune.config.command_options import ExportConfig
+from llmtune.config.command_options import AgreementOptions, ExportConfig, GgufOptions, ServeConfig
 from llmtune.config.declaration import Needs, Options, Use
 from llmtune.config.options import GROUPS, Config
 from llmtune.config.rules import check_rules
@@ -26,6 +26,8 @@ def parse_settings(settings: Mapping[str, Any]) -> Config:
     trainer = {name: parse_trainer_flag(name, value) for name, value in given.items() if name not in own}
     if convert("train_from_scratch", own.get("train_from_scratch", False), bool):
         own.setdefault("finetuning_type", "full")
+    if own.get("metric"):
+        own.setdefault("predict_with_generate", True)
     config = build(Config, own | {"trainer": trainer})
     check_rules(config)
     return config
@@ -35,10 +37,32 @@ def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
     config = build(ExportConfig, known_settings(settings, ExportConfig.model_fields))
     if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
         raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
-    for name, use in config.marked(Use).items():
-        if Use.EXPORT not in use and getattr(config, name) != ExportConfig.model_fields[name].default:
-            raise UsageError(f"--{name} has no effect on an export: whoever loads it chooses.")
+    _refuse_loading_options(config, Use.EXPORT, "on an export: whoever loads it chooses")
+    kind = "gguf" if config.is_gguf else "transformers"
+    idle = {"export_size"} if config.is_gguf else {*GgufOptions.model_fields, *AgreementOptions.model_fields}
+    if flags := sorted(idle & config.model_fields_set):
+        raise UsageError(f"--{flags[0]} has no effect with --export_format {kind}. Remove it.")
+    if not config.verify_gguf and (
+        flags := sorted(config.model_fields_set.intersection(AgreementOptions.model_fields))
+    ):
+        raise UsageError(f"--{flags[0]} has no effect with --verify_gguf false. Remove it.")
+    if config.gguf_type in ("f32", "f16", "bf16") and config.export_dtype != "auto":
+        raise UsageError(
+            f"--export_dtype has no effect with --gguf_type {config.gguf_type}, which is the type."
+        )
     return config
+
+
+def parse_serve_settings(settings: Mapping[str, Any]) -> ServeConfig:
+    config = build(ServeConfig, known_settings(settings, ServeConfig.model_fields))
+    _refuse_loading_options(config, Use.SERVE, "in `llmtune serve`: the engine chooses")
+    return config
+
+
+def _refuse_loading_options(config: Options, use: Use, reason: str) -> None:
+    for name, uses in config.marked(Use).items():
+        if use not in uses and getattr(config, name) != type(config).model_fields[name].default:
+            raise UsageError(f"--{name} has no effect {reason}.")
 
 
 def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from llmtune.config.data_options import COLUMN_SUFFIXES, ChatOptions
 from llmtune.config.declaration import Use
 from llmtune.config.options import Config
 from llmtune.config.parse import build, known_settings
-from llmtune.config.rules import check_records
+from llmtune.config.rules import check_metrics, check_records
 from llmtune.config.types import Names
 from llmtune.config.values import convert
 from llmtune.errors import UsageError
@@ -17,6 +17,7 @@ CHOICE_TASKS = ("mmlu", "ceval", "cmmlu")
 _TASKS = {"loss": Use.LOSS, "generation": Use.GENERATION, "preference": Use.PREFERENCE}
 _TASKS |= dict.fromkeys(CHOICE_TASKS, Use.CHOICE)
 OWN_TASKS = tuple(_TASKS)
+_COMMANDS = {"chat": Use.CHAT, "load": Use.CHAT, "predict": Use.PREDICT}
 
 TEMPLATE = {"template", "chat_template_kwargs", "template_date"}
 COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith(COLUMN_SUFFIXES)}
@@ -26,6 +27,7 @@ SPELLINGS = {
     "eval_dataset": "dataset",
     "limit": "max_samples",
     "max_eval_samples": "max_samples",
+    "metrics": "metric",
     "num_fewshot": "n_shot",
     "per_device_eval_batch_size": "generation_batch_size",
     "task_dir": "dataset",
@@ -42,7 +44,7 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
         given[SPELLINGS[other]] = given.pop(other)
 
     tasks = convert("task", given.get("task", []), Names)
-    use = _use_of_tasks(tasks) if command == "eval" else Use[command.upper()]
+    use = _use_of_tasks(tasks) if command == "eval" else _COMMANDS[command]
     own = {name: value for name, value in given.items() if name in DecodingOptions.model_fields}
     own |= {name: value for name, value in given.items() if name in CommandOptions.model_fields}
     shared = {name: value for name, value in given.items() if name not in (*own, *SWITCHES)}
@@ -50,14 +52,14 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     own |= {"shared": build(SharedConfig, shared), "given": set(given), "takes": _options_of(use)}
     request = build(Request, own)
 
-    where = f"with --task {','.join(tasks)}" if command == "eval" else f"in `llmtune {command}`"
-    request.refuse(names - request.takes, where)
+    where = f"with --task {','.join(tasks)}" if tasks and command == "eval" else f"in `llmtune {command}`"
+    request.refuse(names - request.takes | ({"prompt"} if command == "load" else set()), where)
     if use in Use.BENCHMARK and not request.apply_chat_template:
         request.refuse(TEMPLATE, "without --apply_chat_template")
     if use in Use.RECORDS and not request.shared.dataset:
-        raise UsageError("--dataset is required.")
-    if use == Use.PREDICT and not request.output_file:
-        raise UsageError("--output_file is required.")
+        others = "" if tasks or command != "eval" else " A benchmark, such as --task mmlu, needs none."
+        raise UsageError(f"--dataset is required.{others}")
+    check_metrics(request.shared, has_default=Use.GENERATION in use)
     check_records(request.shared)
     return request
 
@@ -69,7 +71,7 @@ def _options_of(use: Use) -> set[str]:
 
 def _use_of_tasks(tasks: list[str]) -> Use:
     if not tasks:
-        raise UsageError(f"--task is required: {', '.join(_TASKS)}, or tasks of lm-evaluation-harness.")
+        return Use.GENERATION | Use.PREFERENCE  # the model decides
     if (own := [task for task in tasks if task in _TASKS]) and len(tasks) > 1:
         raise UsageError(f"--task {own[0]} cannot go with another. Run it by itself.")
     return _TASKS[own[0]] if own else Use.HARNESS

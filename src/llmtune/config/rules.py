@@ -22,6 +22,7 @@ def check_rules(config: Config) -> None:
         raise UsageError(f"--stage must be one of {', '.join(STAGE_CONFIGS)}, not {config.stage}.{hint}")
     _refuse_options_without_effect(config)
     _refuse_contradictions(config)
+    check_metrics(config, has_default=config.predict_with_generate)
     if config.streaming:
         _refuse_for_streaming(config)
     if config.stage_has(RolloutOptions):
@@ -34,6 +35,23 @@ def check_records(config: Config) -> None:
     for usual in ("prompt", "response"):
         if getattr(config, f"{usual}_column") and getattr(config, f"{usual}_jinja"):
             raise UsageError(f"--{usual}_column and --{usual}_jinja exclude each other. Give one.")
+
+
+def check_metrics(config: Config, has_default: bool) -> None:
+    """With `has_default`, the references choose a metric unless `--metric` does."""
+    named = {each for each in (*config.metric, *config.reward_function) if isinstance(each, str)}
+    if "judge" in named and not (config.judge_url and config.judge_model):
+        raise UsageError("The metric judge needs --judge_url and --judge_model.")
+    for name in ("judge_url", "judge_model", "judge_criteria"):
+        if getattr(config, name) and "judge" not in named:
+            raise UsageError(f"--{name} has no effect without judge in --metric or --reward_function.")
+    if config.answer_pattern and not (
+        named & {"label", "math", "text"} or (has_default and not config.metric)
+    ):
+        raise UsageError(
+            "--answer_pattern has no effect without --predict_with_generate, or label, math or text in "
+            "--metric or --reward_function."
+        )
 
 
 def _refuse_options_without_effect(config: Config) -> None:
@@ -79,10 +97,11 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError(
             "--interleave_probs needs a weight for each --dataset, and no --mix_strategy concat."
         )
+    if config.metric and not config.predict_with_generate:
+        raise UsageError("--metric has no effect with --predict_with_generate false.")
     if config.predict_with_generate and not (config.val_size or config.eval_dataset):
-        raise UsageError(
-            "--predict_with_generate needs data to evaluate on. Add --val_size or --eval_dataset."
-        )
+        flag = "--metric" if config.metric else "--predict_with_generate"
+        raise UsageError(f"{flag} needs data to evaluate on. Add --val_size or --eval_dataset.")
     if config.shift_attn and not config.packing:
         raise UsageError("--shift_attn needs packing. Remove --packing false.")
     if config.finetuning_type == "prefix" and config.trainer.get("activation_checkpointing"):

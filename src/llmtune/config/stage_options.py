@@ -26,9 +26,24 @@ class SftOptions(Options):
     mask_history: Annotated[bool, Use.LOSS] = False
     """Put loss only on each chat's last completion."""
     predict_with_generate: bool = False
-    """In evaluation, also generate each chat's last completion, for ROUGE, BLEU and exact match."""
-    answer_pattern: Annotated[Pattern | None, Needs("predict_with_generate")] = None
+    """In evaluation, also generate each chat's last completion, and grade it. --metric implies this."""
+    metric: Annotated[Functions, Use.GENERATION] = []
+    """json, label, tool_call, math, judge, text or FILE.py:NAME, or several. Default: what suits the data."""
+
+
+class MetricOptions(Options):
+    """Built-in metrics and rewards"""
+
+    markers: ClassVar[Markers] = (Use.COMPLETING,)
+
+    answer_pattern: Pattern | None = None
     """A regular expression whose last match is a text's final answer. Default: GSM8K's, or the whole text."""
+    judge_url: Annotated[str | None, Resume.FREE] = None
+    """The judge's OpenAI-compatible URL, which ends in /v1. The variable JUDGE_API_KEY holds any key."""
+    judge_model: str | None = None
+    """The judge's name at that URL."""
+    judge_criteria: str | None = None
+    """What the judge is asked. Default: which reply is more correct and helpful."""
 
 
 class PtOptions(Options):
@@ -97,11 +112,11 @@ class RewardOptions(Options):
     """Load the reward model in 4 or 8 bits."""
     reward_model_device: Annotated[str | None, Needs("reward_model"), Resume.FREE, Use.COMPLETING] = None
     """Another device for the reward model, such as cpu or cuda:1."""
-    reward_function: Functions = []
-    """FILE.py:NAME, a function of prompts, completions and other columns; or several, separated by commas."""
+    reward_function: Annotated[Functions, Use.COMPLETING] = []
+    """FILE.py:NAME, or the metric json, label, tool_call, math, judge or text; or several, with commas."""
     reward_timeout: Annotated[PositiveFloat | None, Needs("reward_function"), Resume.FREE] = None
     """Save and stop if one call of a reward function takes more than this many seconds."""
-    reward_weights: Annotated[list[float], BeforeValidator(comma_list)] = []
+    reward_weights: Annotated[list[float], BeforeValidator(comma_list), Use.COMPLETING] = []
     """A weight for each reward model and then each function. The reward is their sum. Default: 1 each."""
 
 
@@ -183,7 +198,10 @@ class PtConfig(PtOptions):
     split_special_tokens: bool = False
 
 
-class SftConfig(ChatConfig, LabelOptions, SftOptions, GenerationOptions): ...
+class SftConfig(ChatConfig, LabelOptions, SftOptions, MetricOptions, GenerationOptions): ...
+
+
+class RewardConfig(RewardOptions, MetricOptions): ...
 
 
 class RmConfig(ChatConfig, PairOptions, RmOptions): ...
@@ -193,7 +211,7 @@ class DpoConfig(ChatConfig, LabelOptions, PairOptions, DpoOptions, ReferenceOpti
 
 
 class OnlineConfig(
-    ChatConfig, PairOptions, ReferenceOptions, RewardOptions, RolloutOptions, GenerationOptions
+    ChatConfig, PairOptions, ReferenceOptions, RewardConfig, RolloutOptions, GenerationOptions
 ): ...
 
 

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,6 +12,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from llmtune import bounds
+
+METRIC_NAMES = ("json", "label", "tool_call", "math", "judge", "text")  # of the built-in metrics
 
 
 def comma_list(value: Any) -> Any:
@@ -63,6 +66,14 @@ def _named_sources(value: Any) -> dict[str, Any]:
     return named
 
 
+def _function(value: Any) -> Any:
+    if not isinstance(value, str) or ":" in value:
+        return value
+    if value.lower() not in METRIC_NAMES:
+        raise ValueError(f"it must be FILE.py:NAME, or one of {', '.join(METRIC_NAMES)}")
+    return value.lower()
+
+
 def _functions(value: Any) -> Any:
     is_one = callable(value) or (isinstance(value, str) and os.path.isfile(value.rpartition(":")[0]))  # noqa: PTH113
     values = [value] if is_one else comma_list(value)
@@ -108,12 +119,17 @@ Jinja = Annotated[str, AfterValidator(_jinja)]
 Columns = Annotated[str, BeforeValidator(_column_list)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Names = Annotated[list[str], BeforeValidator(comma_list)]
+Words = Annotated[
+    list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+]
 Source = Annotated[Any, BeforeValidator(_source)]
 Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
 Sources = Annotated[list[Any], BeforeValidator(_sources)]
 NamedSources = Annotated[dict[str, Any], BeforeValidator(_named_sources)]
 Locations = Annotated[list[Location], BeforeValidator(_sources)]
-Functions = Annotated[list[Location | Callable[..., Any]], BeforeValidator(_functions)]
+Functions = Annotated[
+    list[Annotated[Location | Callable[..., Any], AfterValidator(_function)]], BeforeValidator(_functions)
+]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Bits = Annotated[Literal[4, 8], BeforeValidator(whole_number)]

@@ -73,12 +73,12 @@ class Comparison(Example):
         return [self]
 
 
-def _further_fields(example: Example) -> str:
+def _further_fields(example: Example, only_compared: bool = False) -> str:
     """Leaves out a field at its default, so that a new one does not change the digests in old checkpoints."""
     values = {
         each.name: value
         for each in fields(example)[2:]
-        if (value := getattr(example, each.name)) != each.default
+        if (value := getattr(example, each.name)) != each.default and (each.compare or not only_compared)
     }
     return json.dumps(values, default=str)
 
@@ -86,7 +86,7 @@ def _further_fields(example: Example) -> str:
 def digest(examples: Iterable[Example], earlier: str = "") -> str:
     """Hashes all that is trained on, continuing from the digest of the `earlier` examples."""
     for example in examples:
-        content = hashlib.sha256((earlier + _further_fields(example)).encode())
+        content = hashlib.sha256((earlier + _further_fields(example, only_compared=True)).encode())
         for sequence in example.sequences:
             content.update(array("i", sequence.ids).tobytes() + bytes(sequence.loss_mask))
         earlier = content.hexdigest()

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from llmtune.data.formats.unknown import doubts
 from llmtune.data.readers.records import Record
 from llmtune.errors import UsageError
-from llmtune.plurals import counted
+from llmtune.text import counted
 
 PLACES_KEPT, BAD_RECORDS_KEPT, _BAD_RECORDS_SHOWN, _KINDS_KEPT = 3, 1000, 20, 50
 

@@ -1,95 +1,113 @@
-"""Runs `llmtune eval`, which evaluates one model, or two in turn, on a task."""
+"""Runs `llmtune eval`, which evaluates one model, or several in turn, on a task."""
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from llmtune.config.command_options import Request
 from llmtune.config.requests import CHOICE_TASKS
+from llmtune.config.stage_options import PairOptions
 from llmtune.errors import UsageError
-from llmtune.evaluation.items import CONFIDENCE, Item, intervals
+from llmtune.evaluation import tables
+from llmtune.evaluation.items import Item, confusion, intervals
+from llmtune.evaluation.report import Report
 from llmtune.evaluation.tasks.choice import ChoiceTask
 from llmtune.evaluation.tasks.generation import GenerationTask
 from llmtune.evaluation.tasks.harness import HarnessTask
 from llmtune.evaluation.tasks.loss import LossTask
 from llmtune.evaluation.tasks.preference import PreferenceTask
 from llmtune.evaluation.tasks.task import Task
+from llmtune.inference.model import Model
+from llmtune.result import Difference, EvalResult
 from llmtune.runs.output import Output
-from llmtune.serving.model import Model
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
 
 
-def results_table(results: Mapping[str, Any]) -> str:
-    rows = [[f"{results['task']}, {results['count']:,} items", results["model"]]]
-    rows += [[name, f"{value:.4f}"] for name, value in results["metrics"].items()]
-    if compared := results.get("compared"):
-        rows[0] += [compared["model"], "difference", f"{results['confidence']:.0%} interval"]
-        for row in rows[1:]:
-            if found := results["differences"].get(row[0]):
-                interval = "{:+.4f} to {:+.4f}".format(*found["interval"]) if found["interval"] else "none"
-                row += [f"{compared['metrics'][row[0]]:.4f}", f"{found['difference']:+.4f}", interval]
-    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows
+def run(request: Request) -> EvalResult:
+    first = Model.open(request)
+    if not request.task:
+        if not first.source.gives_scores:
+            request.refuse(PairOptions.model_fields, "with --task generation")
+        request = request.replace(task=["preference" if first.source.gives_scores else "generation"])
+    if len(set(request.compare)) < len(request.compare):
+        raise UsageError("--compare names a model twice.")
+    models = [first, *map(first.other, request.compare)]
+    for other in models[1:] if request.task == ["loss"] else ():
+        _require_same_vocabulary(first, other)
+    tasks = [_task(request, first)]
+    tasks += [_task(request, other, tasks[0]) for other in models[1:]]
+    output = request.output_file and Output(request.output_file, tasks[0].files)
+    report = Report(request, first, tasks[0].files)
+
+    done: list[list[Item]] = [[] for _ in models]
+    for place in sorted(
+        range(len(models)), key=lambda place: not (place == 1 and tasks[0].runs_baseline_first)
+    ):
+        terminal.show_facts(models[place].facts)
+        with models[place].running():
+            done[place] = list(tasks[place].run())
+        terminal.say("")
+    done = _common(done)
+    result, *others = (_measure(request, *each) for each in zip(models, tasks, done, strict=True))
+    compared = [
+        replace(other, differences=_differences(result, other, intervals(done[0], items, tasks[0].summarise)))
+        for other, items in zip(others, done[1:], strict=True)
+    ]
+    result = replace(result, compared=compared)
+
+    shown = [name for name in result.metrics if name not in tasks[0].minor]
+    terminal.say(tables.describe(result, shown))
+    if output:
+        with output.writing() as file:
+            print(
+                json.dumps(result.as_json(with_items=True), indent=2, ensure_ascii=False, default=str),
+                file=file,
+            )
+    if page := report.write(result, shown, done, [model.facts for model in models]):
+        terminal.say(f"\nThe report is {page}")
+    return replace(result, report=page)
+
+
+def _task(request: Request, model: Model, first: Task | None = None) -> Task:
+    name = request.task[0]
+    if name == "preference" and not model.source.gives_scores:
+        if not (model.rewards.reward_model or model.rewards.reward_function):
+            raise UsageError(
+                f"{model.name} is no reward model. To have its completions scored, add --reward_model or "
+                "--reward_function."
+            )
+        name = "generation"
+    if name == "generation":
+        return GenerationTask(request, model, first if isinstance(first, GenerationTask) else None)
+    if name in CHOICE_TASKS:
+        return ChoiceTask(request, model)
+    own = {"loss": LossTask, "preference": PreferenceTask}
+    return own.get(name, HarnessTask)(request, model)
+
+
+def _measure(request: Request, model: Model, task: Task, items: Sequence[Item]) -> EvalResult:
+    return EvalResult(
+        task=",".join(request.task),
+        model=model.name,
+        count=len(items),
+        metrics=task.metrics(items),
+        intervals=intervals(items, None, task.summarise),
+        confusion=confusion(items),
+        items=[item.as_json() for item in items],
     )
 
 
-def run(request: Request) -> dict[str, Any]:
-    """Prints the table, and returns the results without their items."""
-    models = [Model.open(request)]
-    if request.compare:
-        models.append(models[0].other(request.compare))
-    tasks = [_task(request, models[0])]
-    for other in models[1:]:
-        if isinstance(tasks[0], LossTask):
-            _require_same_vocabulary(models[0], other)
-        tasks.append(_task(request, other))
-    output = request.output_file and Output(request.output_file, tasks[0].files)
-
-    done = []
-    for model, task in zip(models, tasks, strict=True):
-        terminal.show_facts(model.facts)
-        with model.running():
-            done.append(list(task.run()))
-        terminal.say("")
-    done = _common(done)
-    sides = [
-        {"model": model.name, "count": len(items), "metrics": task.metrics(items)}
-        for model, task, items in zip(models, tasks, done, strict=True)
-    ]
-    results: dict[str, Any] = {"task": ",".join(request.task), **sides[0]}
-    if request.compare:
-        results |= {"compared": sides[1], "confidence": CONFIDENCE}
-        bounds, others = intervals(done[0], done[1], tasks[0].summarise), results["compared"]["metrics"]
-        results["differences"] = {
-            name: {"difference": value - others[name], "interval": bounds.get(name)}
-            for name, value in results["metrics"].items()
-            if name in others
-        }
-    terminal.say(results_table(results))
-    if output:
-        listed = [[{"item": item.key, **item.details} for item in items] for items in done]
-        with output.writing() as file:
-            whole = results | dict(zip(("items", "compared_items"), listed, strict=False))
-            print(json.dumps(whole, indent=2, ensure_ascii=False), file=file)
-    return results
-
-
-def _task(request: Request, model: Model) -> Task:
-    name = request.task[0]
-    if name == "preference" and not model.source.gives_scores:
-        if not model.rewards.reward_model:
-            raise UsageError(
-                f"{model.name} is no reward model. To have its completions scored, add --reward_model."
-            )
-        return GenerationTask(request, model, has_references=False)
-    if name in CHOICE_TASKS:
-        return ChoiceTask(request, model)
-    own = {"loss": LossTask, "generation": GenerationTask, "preference": PreferenceTask}
-    return own.get(name, HarnessTask)(request, model)
+def _differences(
+    result: EvalResult, other: EvalResult, bounds: dict[str, tuple[float, float]]
+) -> dict[str, Difference]:
+    return {
+        name: Difference(value - other.metrics[name], bounds.get(name))
+        for name, value in result.metrics.items()
+        if name in other.metrics
+    }
 
 
 def _require_same_vocabulary(model: Model, other: Model) -> None:
@@ -105,7 +123,7 @@ def _require_same_vocabulary(model: Model, other: Model) -> None:
 def _common(done: Sequence[list[Item]]) -> list[list[Item]]:
     keys = set.intersection(*({item.key for item in items} for items in done))
     if not keys:
-        raise UsageError("No item fits both models, so there is nothing to compare.")
+        raise UsageError("No item fits all the models, so there is nothing to compare.")
     if lost := max(map(len, done)) - len(keys):
-        logger.warning("%d items that only one of the models took are left out for both.", lost)
+        logger.warning("%d items that only some of the models took are left out for all.", lost)
     return [[item for item in items if item.key in keys] for items in done]

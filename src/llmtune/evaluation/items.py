@@ -1,16 +1,30 @@
-"""Computes a test's metrics from its items, and confidence intervals for a difference between two models."""
+"""Computes a test's metrics from its items, and their confidence intervals."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 
+from llmtune.result import CONFIDENCE
+
 Summary = Callable[[Mapping[str, float]], dict[str, float]]  # metrics, from the items' sums and `count`
 
-CONFIDENCE, _RESAMPLES = 0.95, 2000
+_RESAMPLES = 2000
 _BATCH = 20  # resamples that are in memory at once
+
+
+@dataclass(frozen=True)
+class Case:
+    """Holds what the report shows of an item."""
+
+    prompt: str
+    reference: str
+    output: str
+    score: float  # the lowest failures are shown first
+    failure: str | None
+    classes: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # see `Grade`
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,11 @@ class Item:
     sums: dict[str, float]
     details: dict[str, Any] = field(default_factory=dict)  # for the output file
     groups: tuple[str, ...] = ("",)  # the groups that it counts in; "" is the whole test
+    case: Case | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        failure = {"failure": self.case.failure} if self.case and self.case.failure else {}
+        return {"item": self.key, **self.details, **failure}
 
 
 def add_up(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -38,42 +57,63 @@ def metrics(items: Sequence[Item], summary: Summary) -> dict[str, float]:
 
 
 def intervals(
-    items: Sequence[Item], others: Sequence[Item], summary: Summary
+    items: Sequence[Item], others: Sequence[Item] | None, summary: Summary
 ) -> dict[str, tuple[float, float]]:
-    """Returns a confidence interval for each metric of one model minus that of the other."""
-    by_key = {item.key: item for item in others}
+    """Returns a confidence interval for each metric, or for its difference from that of the `others`."""
+    by_key = {item.key: item for item in others or ()}
     return {
         _named(group, name): interval
         for group, members in _by_group(items).items()
-        for name, interval in _bootstrap(members, [by_key[item.key] for item in members], summary).items()
+        for name, interval in _bootstrap(
+            [members, [by_key[item.key] for item in members]] if others else [members], summary
+        ).items()
     }
 
 
-def _bootstrap(
-    items: Sequence[Item], others: Sequence[Item], summary: Summary
-) -> dict[str, tuple[float, float]]:
-    """Runs a percentile bootstrap. It resamples indices into both lists, which keeps their items paired."""
+def confusion(items: Sequence[Item]) -> dict[str, dict[str, dict[str, int]]]:
+    """Counts the items of each confusion table, by the reference's class and then by the completion's."""
+    tables: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for case in filter(None, (item.case for item in items)):
+        for name, (meant, said) in case.classes.items():
+            tables[name][meant][said] += 1
+    return {
+        name: {meant: dict(table[meant].most_common()) for meant in sorted(table)}
+        for name, table in tables.items()
+    }
+
+
+def _bootstrap(sides: Sequence[Sequence[Item]], summary: Summary) -> dict[str, tuple[float, float]]:
+    """Runs a percentile bootstrap. It resamples indices into both sides, which keeps their items paired."""
+    from scipy.sparse import csr_array  # type: ignore[import-untyped]
     from scipy.stats import bootstrap  # type: ignore[import-untyped]
 
-    names = [name for name in items[0].sums if name in others[0].sums]
-    values = numpy.array(  # [2, items, names]
-        [[[item.sums[name] for name in names] for item in side] for side in (items, others)], dtype=float
-    )
+    count = len(sides[0])
 
-    def differences(indices: numpy.ndarray) -> dict[str, float]:
-        sums = numpy.bincount(indices, minlength=len(items)) @ values  # far faster than gathering the items
-        own, other = (
-            summary(dict(zip(names, side, strict=True), count=len(items))) for side in sums.tolist()
-        )
-        return {name: own[name] - other[name] for name in own}
+    def summariser(items: Sequence[Item]) -> Callable[[numpy.ndarray], dict[str, float]]:
+        names: dict[str, int] = {}
+        cells = [
+            (names.setdefault(name, len(names)), place, float(value))
+            for place, item in enumerate(items)
+            for name, value in item.sums.items()
+        ]
+        rows, columns, values = zip(*cells, strict=True) if cells else ((), (), ())
+        matrix = csr_array((values, (rows, columns)), (len(names), count))  # an item has few of the classes
+        return lambda times: summary(dict(zip(names, (matrix @ times).tolist(), strict=True), count=count))
 
-    indices = numpy.arange(len(items))
-    observed = differences(indices)
-    if len(items) == 1 or not observed:  # there is nothing to resample, which scipy refuses
-        return {name: (difference, difference) for name, difference in observed.items()}
+    own, *other = map(summariser, sides)
+
+    def statistic(indices: numpy.ndarray) -> dict[str, float]:
+        found = own(times := numpy.bincount(indices, minlength=count))
+        less = other[0](times) if other else dict.fromkeys(found, 0.0)
+        return {name: value - less[name] for name, value in found.items() if name in less}
+
+    observed = statistic(numpy.arange(count))
+    if count == 1 or not observed:  # there is nothing to resample, which scipy refuses
+        return {name: (value, value) for name, value in observed.items()}
     lows, highs = bootstrap(
-        [indices],
-        lambda drawn: list(differences(drawn).values()),
+        [numpy.arange(count)],
+        # A draw may have no item that a metric applies to.
+        lambda drawn: list(map((observed | statistic(drawn)).get, observed)),
         n_resamples=_RESAMPLES,
         batch=_BATCH,
         confidence_level=CONFIDENCE,

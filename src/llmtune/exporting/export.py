@@ -1,6 +1,8 @@
 """Runs an export from start to end. Each step loads its own model, so that one is in memory at a time."""
 
+import functools
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from llmtune.config.command_options import ExportConfig
 from llmtune.config.model_options import LoaderConfig
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
+from llmtune.exporting.gguf import modelfile, writer
 from llmtune.exporting.merge import save_merged
 from llmtune.exporting.outputs import Difference
 from llmtune.exporting.trained import Trained
@@ -21,6 +24,7 @@ from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import find_value_head
 from llmtune.runs.card import Card, as_text, published_base
+from llmtune.runs.outcome import evaluations_of
 from llmtune.runs.upload import Upload
 from llmtune.training import terminal
 
@@ -30,45 +34,71 @@ _OF_ONE_MACHINE = {"output_dir", "cache_dir", "logging_dir"}
 def run(config: ExportConfig) -> Path:
     target = Path(config.export_dir).resolve()
     folder.refuse_to_replace(target, config.overwrite_export_dir)
-    source = _open(config, target)
+    source, save = prepare(config)
+    if source.origin and Path(source.origin.name).is_relative_to(target):
+        raise UsageError("--export_dir would replace the model that is exported. Choose another.")
     upload = Upload(target, config, config.hub_token) if config.push_to_hub else None
     with folder.staged(target) as staged:
-        facts = _save_and_check(source, config, staged)
+        facts = save(staged)
         _write_card(source, config, facts, staged)
         revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
-        files = folder.write_record(staged, facts["difference"], revision, columns_of(source))
+        files = folder.write_record(
+            staged, facts.get("difference") or facts["agreement"], revision, columns_of(source)
+        )
     terminal.show_facts(facts)
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:
         terminal.say(f"Uploaded to {upload.send(files)}")
     elif not source.is_reward_model:
-        terminal.say(f"To serve it:\n  {shlex.join(['transformers', 'serve', config.export_dir])}", "bold")
+        serve = ["llmtune", "serve", "--model_name_or_path", config.export_dir]
+        terminal.say(f"To serve it:\n  {shlex.join(serve)}", "bold")
+        if config.is_gguf:
+            name, file = _name(config), str(Path(config.export_dir, modelfile.FILE))
+            terminal.say(
+                f"To run it in Ollama:\n  {shlex.join(['ollama', 'create', name, '-f', file])}\n  ollama run "
+                f"{name}",
+                "bold",
+            )
     return target
 
 
-def _open(config: ExportConfig, target: Path) -> ModelSource:
+def prepare(config: ExportConfig) -> tuple[ModelSource, Callable[[Path], dict[str, str]]]:
+    """Refuses what it can without weights. The function saves the export in a folder, and describes it."""
     if not isinstance(config.model_name_or_path, str):
         raise UsageError("An export takes the name of a run or a model, not a model in memory.")
+    llama_cpp = writer.find_llama_cpp(config) if config.is_gguf else None
     check_device("export_device", config.export_device)
     source = open_model(config.part(LoaderConfig))
+    require_exportable(source, config)
+    merge = functools.partial(save_model, source, config)
+    if not llama_cpp:
+        return source, merge
+    return source, lambda staged: writer.save_gguf(
+        Trained(source, config), llama_cpp, staged, _name(config), merge
+    )
+
+
+def require_exportable(source: ModelSource, config: ExportConfig) -> None:
     Start(merged=source.adapters).refuse_to_merge(into_quantized=False)
-    if source.origin and Path(source.origin.name).is_relative_to(target):
-        raise UsageError("--export_dir would replace the model that is exported. Choose another.")
     if config.merge_into and not source.quantization:
         raise UsageError("--merge_into has no effect: the run did not quantize its base.")
     if config.quantization_bit and not source.adapters:
-        raise UsageError("--quantization_bit says what an adapter was trained on. No export is quantized.")
+        raise UsageError(
+            "--quantization_bit says what an adapter was trained on. Only --gguf_type quantizes an export."
+        )
     if source.is_reward_model:
         find_value_head(source)
-    return source
 
 
-def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> dict[str, str]:
-    """Saves and verifies the export, and returns a description of it."""
+def save_model(
+    source: ModelSource, config: ExportConfig, staged: Path, dtype: torch.dtype | None = None
+) -> dict[str, str]:
+    """Saves and verifies a transformers model, and returns a description of it."""
     into_original = config.merge_into == "original"
     trained = Trained(replace(source, quantization=None) if into_original else source, config)
-    stored = source.config.dtype or torch.float32
-    dtype = stored if config.export_dtype == "auto" else getattr(torch, config.export_dtype)
+    dtype = dtype or (
+        trained.stored_dtype if config.export_dtype == "auto" else getattr(torch, config.export_dtype)
+    )
     if not (expected := trained.outputs()).isfinite().all():
         raise UsageError(
             f"{config.model_name_or_path} is ruined, and is not exported: its outputs are not finite."
@@ -102,19 +132,28 @@ def _save_and_check(source: ModelSource, config: ExportConfig, staged: Path) -> 
 def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str], staged: Path) -> None:
     assert source.origin is not None and source.location is not None
     base = " at ".join(filter(None, (source.origin.name, source.origin.revision)))
+    evaluations = evaluations_of(Path(source.location.name)) if source.run else {}
     sections = {
+        **{f"Evaluation of the run: {name}": each.lines() for name, each in evaluations.items()},
+        "Results of training": as_text(read_json(source.location, "train_results.json", config)),
         "Export": {"base": base, **facts},
-        "Results": as_text(read_json(source.location, "train_results.json", config)),
         "Data and settings": {
             name: str(value) for name, value in source.run.items() if name not in _OF_ONE_MACHINE
         },
     }
-    settings = [source.run, dict(config), {"base": source.origin.name}]
     card = Card(
-        source.stage,
-        published_base(source),
+        name=Path(config.export_dir).resolve().name,
+        source=source,
+        run=source.run,
+        base=published_base(source),
         is_export=True,
+        gguf=next((each.name for each in staged.glob("*.gguf")), None),
         gives_scores=source.is_reward_model,
-        settings=settings,
+        settings=[source.run, dict(config), {"base": source.origin.name}],
     )
     card.write(staged, sections)
+
+
+def _name(config: ExportConfig) -> str:
+    """Names a GGUF model after its run."""
+    return writer.as_name(Path(config.model_name_or_path).resolve().name)

@@ -12,11 +12,13 @@ from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError
 from llmtune.exporting.outputs import CHATS
+from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.adapters import merge_all
 from llmtune.models.loading.loader import load_base
 from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.quantization import dequantize
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
 from llmtune.models.value_head import ValueHead
 
@@ -47,9 +49,16 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     if trained.is_reward:
         model = _as_classifier(model, trained.value_head(model), trained.renderer)
     model.save_pretrained(folder, max_shard_size=int(config.export_size * 1e9))
-    source.tokenizer.save_pretrained(folder)
-    if source.origin and model.config.get_text_config() is not model.config:
-        for file in filter(None, (find_file(source.origin, name, config) for name in _PROCESSOR_FILES)):
+    save_tokenizer(source, folder)
+    copy_processor(source, folder)
+
+
+def copy_processor(source: ModelSource, folder: Path) -> None:
+    """Copies the files without which a multimodal model does not load in a server."""
+    if source.origin and source.config.get_text_config() is not source.config:
+        for file in filter(
+            None, (find_file(source.origin, name, source.options) for name in _PROCESSOR_FILES)
+        ):
             shutil.copy(file, folder)
 
 

@@ -67,6 +67,14 @@ def outputs(
     return torch.cat(found).float().cpu()
 
 
+@torch.no_grad()
+def likeliest(model: nn.Module, sequences: Sequence[list[int]]) -> list[list[int]]:
+    with ExitStack() as stack:
+        _widen(model, stack)
+        inputs = (torch.tensor([ids], device=next(model.parameters()).device) for ids in sequences)
+        return [model.eval()(input_ids=ids, use_cache=False).logits[0].argmax(-1).tolist() for ids in inputs]
+
+
 def _widen(model: nn.Module, stack: ExitStack) -> None:
     """Casts to fp32 one layer at a time, since the whole model may not fit. Do not reuse the model."""
     layers = layers_of(model)

@@ -12,10 +12,10 @@ from llmtune.config.stage_options import OnlineConfig
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.examples import Example
+from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.scorer import Scorer, Scores
-from llmtune.rl.rewards.base import Completion
 from llmtune.rl.rewards.weighted import Rewards
 from llmtune.training import memory
 from llmtune.training.runtime import Runtime

@@ -11,9 +11,10 @@ import yaml
 from huggingface_hub.repocard import metadata_load
 
 from llmtune.data.readers.records import texts_in
-from llmtune.models.loading.locations import find_file
+from llmtune.models.loading.locations import Location, find_file
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import ModelSource
+from llmtune.runs.outcome import results_in
 from llmtune.secrecy import redact
 
 _CHAT = """
@@ -23,7 +24,34 @@ _CLOSING = 'inputs = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor(
 _BY_VALUE_HEAD = """head = load_file(f"{folder}/value_head.safetensors")["weight"][0]
 score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
 
-_TEXTS = ("system_prompt", "source_prefix", "answer_pattern", "chat_template_kwargs")
+_QUESTION = """
+chat = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")"""
+_OPENING = '\ninputs = tokenizer("Once upon a time", return_tensors="pt")'
+_GENERATING = """output = model.generate(**inputs.to(model.device), max_new_tokens=64)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+_IN_OLLAMA = (
+    "ollama create {name} -f Modelfile\nollama run {name} Hello\n\n# or\nllama-server --model {file} --jinja"
+)
+
+_WHAT_WAS_DONE = {
+    "pt": "pretrained further",
+    "sft": "fine-tuned",
+    "rm": "trained as a reward model",
+    "dpo": "tuned with DPO",
+    "ppo": "tuned with PPO",
+    "grpo": "tuned with GRPO",
+}
+_SETS_NAMED = 3
+_TEXTS = (
+    "system_prompt",
+    "source_prefix",
+    "answer_pattern",
+    "chat_template_kwargs",
+    "prompt_jinja",
+    "response_jinja",
+    "judge_criteria",
+)
 _UNQUANTIZED = (
     "This code loads {} unquantized, because transformers cannot quantize this model as the run did. That "
     "takes more memory, and gives slightly different outputs. llmtune's own commands load the model that was "
@@ -33,35 +61,79 @@ _UNQUANTIZED = (
 
 @dataclass(frozen=True)
 class Card:
-    stage: str | None  # the stage that trained it last
+    name: str
+    source: ModelSource  # that was tuned or exported
+    run: Mapping[str, Any]  # the settings of the run that trained it last, if there is one
     base: str | None  # a Hub name, because the Hub rejects a card whose base is a local path
     is_adapter: bool = False
     quantization: Quantization | None = None  # it was trained with this, and should be loaded with it
     is_export: bool = False
+    gguf: str | None = None  # the file's name
     gives_scores: bool = False
     closing: Sequence[int] = ()  # the tokens up to a reward model's score, where its template writes none
     settings: Sequence[Mapping[str, Any]] = ()  # the paths among these are shown without their folders
 
     def write(self, folder: Path, sections: Mapping[str, Mapping[str, str]]) -> None:
+        stage, licence = (
+            self.run.get("stage"),
+            {} if self.run.get("train_from_scratch") else licence_of(self.source),
+        )
         metadata = {
-            "library_name": "peft" if self.is_adapter else "transformers",
+            "library_name": "gguf" if self.gguf else "peft" if self.is_adapter else "transformers",
             "pipeline_tag": "text-classification" if self.gives_scores else "text-generation",
-            "tags": ["llmtune", *filter(None, [self.stage])],
+            "tags": ["llmtune", *filter(None, [stage])],
             **({"base_model": self.base} if self.base else {}),
+            **licence,
         }
-        origin = f"from llmtune's {self.stage} stage" if self.stage else "exported by llmtune"
         paths = self._paths()
+        blocks = [
+            f"## {_escaped(title)}\n\n{_verbatim(lines, paths)}" for title, lines in sections.items() if lines
+        ]
+        usage = (
+            f"```sh\n{_IN_OLLAMA.format(file=self.gguf, name=self.gguf.rpartition('-')[0])}\n```"
+            if self.gguf
+            else f"```python\n{self._usage()}\n```"
+        )
         parts = [
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-            f"# {'An adapter' if self.is_adapter else 'A model'} {origin}",
-            *([] if self.is_export else ["`llmtune.yaml` holds every setting."]),
-            *(f"## {title}\n\n{_verbatim(lines, paths)}" for title, lines in sections.items() if lines),
-            f"## Use\n\n```python\n{self._usage()}\n```",
+            f"# {_escaped(self._title())}",
+            self._introduction(licence),
+            *blocks,
+            f"## Use\n\n{usage}",
         ]
         if self.quantization and (self.quantization.experts or self.quantization.from_mxfp4):
             what = "the whole base" if self.quantization.from_mxfp4 else "the fused experts"
             parts.append(_UNQUANTIZED.format(what))
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+    def _title(self) -> str:
+        origin = self.source.origin
+        base = Path(self.base or (origin.name if origin else self.source.config.model_type)).name
+        if not self.run:
+            return f"{self.name}: an export of {base}"
+        sets = [Path(each).name for each in self.run.get("dataset", [])]
+        data = (
+            f" on {', '.join(sets[:_SETS_NAMED])}{' and more' if len(sets) > _SETS_NAMED else ''}"
+            if sets
+            else ""
+        )
+        if self.run.get("train_from_scratch"):
+            return f"{self.name}: a model that was trained from scratch{data}"
+        return f"{self.name}: {base} {_WHAT_WAS_DONE.get(self.run['stage'], 'tuned')}{data}"
+
+    def _introduction(self, licence: Mapping[str, str]) -> str:
+        kind = "a GGUF file" if self.gguf else "an adapter" if self.is_adapter else "a model"
+        sentences = [
+            f"This is {kind} "
+            + (f"from llmtune's {self.run['stage']} stage." if self.run else "that llmtune exported.")
+        ]
+        if name := licence.get("license_name") or licence.get("license"):
+            sentences.append(
+                f"Its base is licensed under {_escaped(name)}, and the data may have terms of its own."
+            )
+        elif not self.run.get("train_from_scratch"):
+            sentences.append("Its base's card names no licence.")
+        return " ".join([*sentences, *([] if self.is_export else ["`llmtune.yaml` holds every setting."])])
 
     def _paths(self) -> list[str]:
         """Lists the local paths, longest first. A card is shared, and a path may name a client."""
@@ -98,6 +170,9 @@ class Card:
             load += [_CHAT, *closing, _BY_VALUE_HEAD]
         elif is_classifier:
             load += [_CHAT, "score = model(**inputs).logits[0, 0]"]
+        else:
+            is_chat = self.source.tokenizer.chat_template and self.run.get("stage") != "pt"
+            load += [_QUESTION if is_chat else _OPENING, _GENERATING]
         opening = '\nfolder = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(folder)'
         return "\n".join([*imports, f"from transformers import {', '.join(names)}", opening, *load])
 
@@ -114,12 +189,37 @@ def published_base(source: ModelSource) -> str | None:
 
 
 def base_in_card(source: ModelSource) -> str | None:
-    card = source.location and find_file(source.location, "README.md", source.options)
-    return (metadata_load(card) or {}).get("base_model") if card else None
+    return _metadata(source.location, source).get("base_model")
+
+
+def licence_of(source: ModelSource) -> dict[str, str]:
+    """Returns the keys of the base's card that name its licence. A run's card hands them on."""
+    for at in (source.origin, *(each.at for each in source.adapters)):
+        if (metadata := _metadata(at, source)).get("license"):
+            keys = {
+                name: value
+                for name in ("license", "license_name", "license_link")
+                if isinstance(value := metadata.get(name), str)
+            }
+            # A relative link would lead to a file that only the base has.
+            return {name: value for name, value in keys.items() if name != "license_link" or "://" in value}
+    return {}
+
+
+def _metadata(at: Location | None, source: ModelSource) -> dict[str, Any]:
+    try:
+        card = at and find_file(at, "README.md", source.options)
+        return (metadata_load(card) or {}) if card else {}
+    except (OSError, ValueError, yaml.YAMLError):  # another's card is no reason to lose a run
+        return {}
 
 
 def as_text(metrics: Mapping[str, float]) -> dict[str, str]:
-    return {name: f"{value:.5g}" for name, value in metrics.items()}
+    return {name: f"{value:.5g}" for name, value in results_in(metrics).items()}
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>&~$#])", r"\\\1", " ".join(redact(text).split()))
 
 
 def _is_local(text: str) -> bool:

@@ -27,6 +27,7 @@ from llmtune.runs import checkpoints, logs
 from llmtune.runs.charts import PLOT
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.kept_base import settle_base
+from llmtune.runs.outcome import EVALUATIONS
 from llmtune.secrecy import redact, redact_all
 
 logger = logging.getLogger(__name__)
@@ -104,10 +105,11 @@ class RunDirectory:
         """Removes the run that was here, unless it continues. Call this when only training can fail."""
         if not self.writes:
             return
+        stale = [EVALUATIONS] if is_run(self.path) else []  # they are of weights that are about to change
         continues = start and start.is_in(self.path)
         # A damaged checkpoint may still hold weights that are worth having.
         spared = [] if self._overwrite else checkpoints.folders(self.path)
-        for path in _find(self.path, [RESULTS, _FINAL] if continues else _WRITTEN):
+        for path in _find(self.path, [RESULTS, _FINAL, *stale] if continues else [*stale, *_WRITTEN]):
             if path not in spared:
                 atomic.remove(path)
         atomic.write(self.path / MANIFEST, as_manifest(redact_all(dict(settings))))

@@ -1,4 +1,4 @@
-"""Writes a run's report: one page with no script and no outside file, in which all text is escaped."""
+"""Writes a run's report, which leads with its result."""
 
 import logging
 import math
@@ -9,22 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from transformers import TrainerState
 
 from llmtune import atomic
-from llmtune.config.yaml_files import MANIFEST, TEMPLATES, read_settings
+from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.errors import first_line
-from llmtune.runs import charts, logs
+from llmtune.runs import charts, logs, pages
 from llmtune.runs.directory import REPORT, SAMPLES, RunDirectory
-from llmtune.runs.samples import printable
-from llmtune.secrecy import redact
+from llmtune.runs.outcome import costs_in, results_in
 
 logger = logging.getLogger(__name__)
 
 # A numbered reward is charted under its name.
 _NOT_CHARTED = re.compile(r"(step|epoch|runtime|(samples|steps)_per_second|input_tokens_seen|^reward_\d+)$")
-_STEPS_WITH_COMPLETIONS, _MOST_CHARACTERS, _PAIRS_SHOWN = 8, 20_000, 512
+_STEPS_WITH_COMPLETIONS, _PAIRS_SHOWN = 8, 512
 
 
 @dataclass
@@ -65,21 +63,22 @@ class Report:
     pair_scores: PairScores
     signs: Collection[str] = ()  # the warnings about the metrics, so far
 
-    def write(self, results: Mapping[str, str] | None = None) -> None:
-        """Writes the page anew. It calls the run unfinished until there are results to show."""
+    def write(self, metrics: Mapping[str, float] | None = None) -> None:
+        """Writes the page anew. It calls the run unfinished until it is given the final metrics."""
         if self.directory.writes:
             with atomic.saving(run := self.directory.path):
-                atomic.write(run / REPORT, self._render(run, results).encode(errors="backslashreplace"))
+                atomic.write(run / REPORT, self._render(run, metrics).encode(errors="backslashreplace"))
 
-    def _render(self, run: Path, results: Mapping[str, str] | None) -> str:
-        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        environment.finalize = lambda value: _shown(value) if type(value) is str else value
+    def _render(self, run: Path, metrics: Mapping[str, float] | None) -> str:
         curves = [charts.curves(*each) for each in self._curves(self.state.log_history).items()]
         histograms = self.pair_scores.histograms()
-        return environment.from_string((TEMPLATES / REPORT).read_text(encoding="utf-8")).render(
+        return pages.render(
+            REPORT,
             name=run.name,
             state=self.state,
-            results=results,
+            is_finished=metrics is not None,
+            results=self._results(metrics),
+            costs={name: f"{value:.5g}" for name, value in costs_in(metrics or {}).items()},
             facts=self.facts,
             warnings=[*self.warnings, *self.signs],
             charts=_drawn((*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :])),
@@ -88,6 +87,22 @@ class Report:
             samples=_samples(run / SAMPLES),
             settings={name: str(value) for name, value in read_settings(run / MANIFEST).items()},
         )
+
+    def _results(
+        self, metrics: Mapping[str, float] | None
+    ) -> dict[str, tuple[float, Mapping[str, Any] | None]]:
+        """Returns each result, or so far each latest value, with the first log that has it."""
+        history = self.state.log_history
+        latest = {
+            name: value
+            for log in history
+            for name, value in log.items()
+            if name.startswith("eval_") or name in self.headline
+        }
+        return {
+            name: (value, next((log for log in history if name in log), None))
+            for name, value in results_in(metrics or latest).items()
+        }
 
     def _curves(self, history: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, list[charts.Point]]]:
         """Returns each metric's points in training and on each evaluation set."""
@@ -120,11 +135,6 @@ def _drawn(wanted: tuple[charts.Chart, ...]) -> list[tuple[charts.Chart, str]]:
     except Exception as error:  # such as a wrong MPLBACKEND, which is no reason to stop training
         logger.warning("%s has no charts, because matplotlib failed: %s", REPORT, first_line(error))
         return []
-
-
-def _shown(text: str) -> str:
-    shown, rest = printable(redact(text))[:_MOST_CHARACTERS], len(text) - _MOST_CHARACTERS
-    return f"{shown} [and {rest:,} more characters]" if rest > 0 else shown
 
 
 def _samples(path: Path) -> str:

@@ -13,6 +13,17 @@ from llmtune.errors import UsageError
 _FILE = ".llmtune.lock"
 
 
+def is_held(run: Path) -> bool:
+    """Tells whether a process is writing to the run."""
+    if not (run / _FILE).exists():
+        return False
+    try:
+        with FileLock(run / _FILE, blocking=False):
+            return False
+    except (Timeout, OSError):
+        return True
+
+
 @contextmanager
 def holding(run: Path) -> Iterator[None]:
     """Holds an OS lock, which ends with its process. New folders that stay unused are removed afterwards."""

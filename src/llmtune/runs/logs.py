@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
-
-from transformers import TrainerState
+from typing import TYPE_CHECKING, Any, Literal
 
 from llmtune import atomic
 from llmtune.secrecy import redact_all
+
+if TYPE_CHECKING:  # `llmtune runs` does not wait for torch
+    from transformers import TrainerState
 
 METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
 RunStatus = Literal["training", "finished", "cancelled", "stopped", "failed"]
@@ -21,7 +22,7 @@ class MetricsLog:
     """Every line has the run's status, so the last one says how the run stands."""
 
     run: Path
-    state: TrainerState
+    state: "TrainerState"
     writes: bool
 
     def begin(self) -> None:

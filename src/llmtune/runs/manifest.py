@@ -42,8 +42,9 @@ def resolved_settings(
     if isinstance(deepspeed := settings.get("deepspeed"), str):
         settings["deepspeed"] = _lasting(deepspeed) if Path(deepspeed).is_file() else deepspeed
     settings["reward_model"] = one_or_all([_lasting(name) for name in config.reward_model])
-    functions = [_lasting_function(each) for each in config.reward_function]
-    settings["reward_function"] = one_or_all(functions) if all(functions) else None
+    for name in ("reward_function", "metric"):
+        functions = [_lasting_function(each) for each in getattr(config, name)]
+        settings[name] = one_or_all(functions) if all(functions) else None
     settings["dataset_dir"] = data_folder(data)
     for name in ("output_dir", "cache_dir", "logging_dir", "dataset_dir"):
         settings[name] = settings[name] and str(Path(settings[name]).resolve())
@@ -70,7 +71,7 @@ def _lasting_function(given: Any) -> str | None:
     if not isinstance(given, str):
         return None
     file, _, name = given.rpartition(":")
-    return f"{_lasting(file)}:{name}"
+    return f"{_lasting(file)}:{name}" if file else name
 
 
 def _lasting_data(spec: Any, config: DataConfig) -> str | None:

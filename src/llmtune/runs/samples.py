@@ -1,20 +1,14 @@
 """Shows training examples as the text that the model sees."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.data.examples import Example
+from llmtune.text import printable
 
 SHOWN = 3
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Spells out the characters that a terminal would take as commands."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def describe(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> str:

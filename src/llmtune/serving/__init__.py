@@ -1,1 +1,1 @@
-"""These modules run a model without training it, for `llmtune chat`, `predict` and `eval`."""
+"""`llmtune serve` starts another project's OpenAI-compatible server on a run or an export."""

@@ -9,7 +9,7 @@ from llmtune.config.options import Config
 from llmtune.result import TrainResult
 from llmtune.stages.dpo import DpoStage
 from llmtune.stages.grpo import GrpoStage
-from llmtune.stages.hints import next_command
+from llmtune.stages.hints import next_commands
 from llmtune.stages.ppo import PpoStage
 from llmtune.stages.pt import PtStage
 from llmtune.stages.rm import RmStage
@@ -28,4 +28,4 @@ STAGES: dict[str, type[Stage]] = {
 
 
 def dispatch(config: Config, callbacks: Sequence[Callback | TrainerCallback]) -> TrainResult:
-    return run(STAGES[config.stage], config, callbacks, next_command)
+    return run(STAGES[config.stage], config, callbacks, next_commands)

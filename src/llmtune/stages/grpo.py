@@ -1,7 +1,7 @@
 """Trains with GRPO, which moves the policy towards the completions that beat their group's mean reward."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -39,8 +39,8 @@ class GrpoStage(OnlineStage):
             raise UsageError(f"{flag} has no effect with --grpo_epochs 1, where every ratio is 1.")
 
     @classmethod
-    def evaluated(cls, config: GrpoConfig) -> tuple[str, ...]:
-        return tuple(name for name in cls.metric_names if name != "kl" or config.grpo_kl_coef)
+    def evaluated(cls, config: Any) -> tuple[str, ...]:
+        return tuple(name for name in super().evaluated(config) if name != "kl" or config.grpo_kl_coef)
 
     def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup:
         rollouts = Rollouts(self.config, policy.scorer, reference, rewards, self.renderer)

@@ -1,26 +1,66 @@
-"""Suggests the command that usually follows a run."""
+"""Suggests the commands that usually follow a run."""
+
+from pathlib import Path
 
 from llmtune.stages.online import OnlineStage
 from llmtune.training.plan import Plan
 
 _FOLLOWING = {"pt": ("sft", "CHATS"), "sft": ("rm", "PAIRS"), "dpo": ("dpo", "MORE_PAIRS")}
+_OF_REWARDS = ("reward_label", "answer_pattern", "judge_url", "judge_model", "judge_criteria")
 
 
-def next_command(plan: Plan) -> list[str]:
+def next_commands(plan: Plan) -> list[list[str]]:
+    """Returns the words of each command. Those in capitals are the user's to fill in."""
+    config, run = plan.config, str(plan.config.output_dir)
+    model = ["--model_name_or_path", run]
+    held_out = next((each for each in config.eval_dataset.values() if isinstance(each, str)), "TEST_DATA")
+    commands = [["chat", *model]] if plan.stage.shaper and not plan.stage.gives_scores else []
+    commands.append(["eval", *model, "--dataset", held_out, *_measuring(plan)])
+    if not plan.tuning.method.prefix_length:
+        commands.append(
+            ["export", *model, "--export_dir", f"{Path(run).parent / Path(run).resolve().name}-model"]
+        )
+    return [*commands, [*_next_stage(plan), "--output_dir", "DIR"]]
+
+
+def _measuring(plan: Plan) -> list[str]:
+    config = plan.config
+    compare = [] if plan.stage.gives_scores or config.train_from_scratch else ["--compare", "base"]
+    if not plan.stage.shaper:
+        return ["--task", "loss", *compare]
+    if config.stage == "dpo":
+        return ["--reward_model", "REWARD_MODEL", *compare]
+    metrics = [each for each in config.metric if isinstance(each, str)]
+    return [*_as_words({"metric": metrics}), *_rewards(plan), *compare]
+
+
+def _next_stage(plan: Plan) -> list[str]:
     config, run = plan.config, str(plan.config.output_dir)
     stage, data = _FOLLOWING.get(config.stage, (config.stage, "MORE_DATA"))
-    flags = {"model_name_or_path": [run]}
+    words = ["--model_name_or_path", run]
     if plan.stage.gives_scores:
         start, stage, data = config.model_name_or_path, "ppo", "PROMPTS"
         policy = start if isinstance(start, str) and not plan.source.is_reward_model else "MODEL"
-        flags = {"model_name_or_path": [policy], "reward_model": [run]}
+        words = ["--model_name_or_path", policy, "--reward_model", run]
     elif isinstance(plan.stage, OnlineStage):
         data = "MORE_PROMPTS"
-        flags |= {
-            "reward_model": config.reward_model,
-            "reward_function": [each.name for each in plan.stage.rewards.functions],
-            "reward_weights": [f"{weight:g}" for weight in config.reward_weights],
-            "grpo_kl_coef": [f"{config.grpo_kl_coef:g}"] if config.grpo_kl_coef else [],
-        }
-    words = [word for flag, values in flags.items() if values for word in (f"--{flag}", ",".join(values))]
+        words += [
+            *_rewards(plan),
+            *(["--grpo_kl_coef", f"{config.grpo_kl_coef:g}"] if config.grpo_kl_coef else []),
+        ]
     return ["--stage", stage, *words, "--dataset", data]
+
+
+def _rewards(plan: Plan) -> list[str]:
+    config = plan.config
+    functions = plan.stage.rewards.functions if isinstance(plan.stage, OnlineStage) else []
+    flags = {
+        "reward_model": config.reward_model,
+        "reward_function": [each.name for each in functions],
+        "reward_weights": [f"{weight:g}" for weight in config.reward_weights],
+    }
+    return _as_words(flags | {name: [value] for name in _OF_REWARDS if (value := getattr(config, name))})
+
+
+def _as_words(flags: dict[str, list[str]]) -> list[str]:
+    return [word for flag, values in flags.items() if values for word in (f"--{flag}", ",".join(values))]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from llmtune.data.examples import Example
-from llmtune.evaluation.text_metrics import perplexity
+from llmtune.metrics.text import perplexity
 from llmtune.models.scorer import Scores
 from llmtune.training.objective import Loss, Metrics, Objective
 

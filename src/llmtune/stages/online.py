@@ -15,17 +15,18 @@ from transformers import TrainerState
 from llmtune.config.stage_options import OnlineConfig
 from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.chat.rendering import COMPLETION, QUESTION
-from llmtune.data.encoders.prompts import Prompt, PromptEncoder
+from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
+from llmtune.generation.completion import Completion
+from llmtune.metrics.built_in import METRICS, is_built_in
 from llmtune.models.companions import Policy
 from llmtune.models.loading.loader import switch_off_dropout
 from llmtune.models.scorer import Scorer
 from llmtune.rl import trajectories
 from llmtune.rl.reference import Reference
-from llmtune.rl.rewards.base import Completion
-from llmtune.rl.rewards.weighted import Rewards, RewardSources, require_finite
+from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
 from llmtune.rl.signs import UNFINISHED
 from llmtune.rl.trajectories import Group, Trajectory
@@ -58,7 +59,9 @@ class OnlineStage(Stage):
         if not (config.reward_model or config.reward_function):
             raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function.")
         self.rewards = RewardSources(config, context.source, self.shaper)
-        self.encoder = PromptEncoder(self.shaper, min(context.cutoff_len, room), self.rewards.columns)
+        self.encoder = self.rewards.encoder(
+            self.shaper, min(context.cutoff_len, room), columns_read_by(self.rewards.functions)
+        )
         self.signs = [*self.signs, *([] if self.renderer.is_plain else [UNFINISHED])]
         self.headline = ("reward", "kl" if reference else "answer_length")
         self.copies_policy = bool(reference)
@@ -69,6 +72,13 @@ class OnlineStage(Stage):
     def defaults(cls, config: OnlineConfig, tuning: TuningConfig) -> dict[str, Any]:
         own = {"num_train_epochs": 1, "per_device_eval_batch_size": config.generation_batch_size}
         return super().defaults(config, tuning) | own
+
+    @classmethod
+    def evaluated(cls, config: OnlineConfig) -> tuple[str, ...]:
+        return (
+            *cls.metric_names,
+            *(METRICS[each].keys[0] for each in config.reward_function if is_built_in(each)),
+        )
 
     def rehearse(self, example: Any) -> dict[str, str]:
         """Calls each reward function once, on a group of stand-in completions."""

@@ -1,13 +1,19 @@
 """Fine-tunes with the next-token loss on the completions in chats."""
 
 from collections.abc import Iterable
+from typing import Any
+
+from transformers import TrainerState
 
 from llmtune.config.stage_options import SftConfig
 from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.tokenizing import encode_continuation
 from llmtune.data.encoders.chats import ChatEncoder, Question
+from llmtune.data.encoders.prompts import PromptWithReference
 from llmtune.data.examples import Example
-from llmtune.evaluation import text_metrics
 from llmtune.evaluation.items import add_up
+from llmtune.evaluation.suite import Suite, keys_of
+from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.companions import Policy
@@ -22,18 +28,32 @@ class SftStage(Stage):
     def __init__(self, config: SftConfig, context: Context) -> None:
         super().__init__(config, context)
         self.shaper = shaper = context.open_shaper(config)
-        self._renderer = shaper.renderer
+        self._renderer, self._suite = shaper.renderer, Suite(config, shaper.renderer)
         self.encoder = ChatEncoder(
             shaper,
             context.cutoff_len,
             config.train_on_prompt,
             config.mask_history,
             config.predict_with_generate,
+            asks_for_calls="tool_call" in config.metric,
         )
 
     @classmethod
     def evaluated(cls, config: SftConfig) -> tuple[str, ...]:
-        return METRIC_NAMES + text_metrics.NAMES if config.predict_with_generate else METRIC_NAMES
+        if config.metric:  # and so the first of these picks the best checkpoint
+            return keys_of(config) + METRIC_NAMES
+        return METRIC_NAMES + keys_of(config) if config.predict_with_generate else METRIC_NAMES
+
+    def rehearse(self, example: Any) -> dict[str, str]:
+        """Grades a record's own completion, which calls each function of `--metric`."""
+        if not (self._suite.functions and isinstance(example, Question)):
+            return {}
+        ids = encode_continuation(self._renderer.tokenizer, example.reference)
+        [item] = self._suite.grade(
+            [Completion(example.as_prompt(), ids, example.reference, stopped=True)], TrainerState(max_steps=1)
+        )
+        scores = (f"{each.name} gives {item.details.get(each.label)}" for each in self._suite.functions)
+        return {"metric": f"{', and '.join(scores)} to the completion of record {example.index + 1}"}
 
     def setup(self, policy: Policy) -> Setup:
         config, context = self.config, self.context
@@ -46,33 +66,27 @@ class SftStage(Stage):
         generator = Generator(
             policy.scorer, self._renderer.stops, greedy, config.generation_batch_size, longest
         )
-        return Setup(NextTokenWithGeneration(config, generator, self._renderer), policy.scorer)
+        return Setup(NextTokenWithGeneration(config, generator, self._renderer, self._suite), policy.scorer)
 
 
 class NextTokenWithGeneration(NextToken):
     """In evaluation, this also generates each chat's last completion, and compares it with the record's."""
 
-    def __init__(self, config: SftConfig, generator: Generator, renderer: ChatRenderer) -> None:
-        self._config, self._generator, self._renderer = config, generator, renderer
+    def __init__(self, config: SftConfig, generator: Generator, renderer: ChatRenderer, suite: Suite) -> None:
+        self._config, self._generator, self._renderer, self._suite = config, generator, renderer, suite
 
     def evaluate(self, batches: Iterable[list[Example]], runtime: Runtime) -> Evaluation:
         batches = list(batches)
-        questions = [example for batch in batches for example in batch if isinstance(example, Question)]
-        return Evaluation(super().evaluate(batches, runtime).metrics | self._generate(questions, runtime), [])
+        prompts = [each.as_prompt() for batch in batches for each in batch if isinstance(each, Question)]
+        return Evaluation(self._generate(prompts, runtime) | super().evaluate(batches, runtime).metrics, [])
 
-    def _generate(self, questions: list[Question], runtime: Runtime) -> Metrics:
-        def generate(own: list[Question]) -> list[list[int]]:
+    def _generate(self, prompts: list[PromptWithReference], runtime: Runtime) -> Metrics:
+        def grade(own: list[PromptWithReference]) -> list[dict[str, float]]:
             with memory.advising(memory.for_generation(self._config.generation_batch_size)):
-                return self._generator.generate([each.prompt for each in own], [0] * len(own), runtime.budget)
+                sampled = self._generator.generate([each.ids for each in own], [0] * len(own), runtime.budget)
+            made = [Completion.of(each, ids, self._renderer) for each, ids in zip(own, sampled, strict=True)]
+            return [item.sums for item in self._suite.grade(made, runtime.state)]
 
-        metrics = text_metrics.CompletionMetrics(
-            (each.reference for each in questions), self._config.answer_pattern
-        )
+        self._suite.survey([each.wanted for each in prompts])
         with runtime.generating(self._config):
-            completions = runtime.spread(generate, questions)
-        sums = (
-            metrics.sums(self._renderer.completion_text(each.prompt, ids), each.reference)
-            | {"stop_rate": self._renderer.has_stopped(ids), "answer_length": len(ids)}
-            for each, ids in zip(questions, completions, strict=True)
-        )
-        return text_metrics.summarise(add_up(sums))
+            return self._suite.summarise(add_up(runtime.spread(grade, prompts)))

@@ -71,6 +71,10 @@ def train(
         if progress.control.should_evaluate:
             with saving_on(RewardError):
                 metrics = evaluate(plan, assembly, engine, progress)
+                if args.metric_for_best_model not in (None, *metrics):
+                    raise RewardError(
+                        f"{args.metric_for_best_model} applies to no record, so no model is best."
+                    )
             if args.metric_for_best_model:
                 engine.note_evaluation(metrics[args.metric_for_best_model])
                 progress.note_evaluation(metrics[args.metric_for_best_model])

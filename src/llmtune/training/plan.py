@@ -22,9 +22,9 @@ from llmtune.errors import UsageError
 from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
-from llmtune.plurals import counted
 from llmtune.runs import samples
 from llmtune.runs.directory import unfinished_settings
+from llmtune.text import counted
 from llmtune.training.budget import Memory
 from llmtune.training.events import Events
 from llmtune.training.launch import Launch

@@ -21,7 +21,7 @@ from llmtune.errors import Stopped, UsageError, first_line
 from llmtune.result import TrainResult
 from llmtune.runs import card, charts, lock, samples
 from llmtune.runs.checkpoints import TRAINER_STATE
-from llmtune.runs.directory import RunDirectory
+from llmtune.runs.directory import REPORT, RunDirectory
 from llmtune.runs.html_report import Report
 from llmtune.runs.logs import MetricsLog
 from llmtune.runs.manifest import resolved_settings
@@ -49,7 +49,7 @@ def run(
     stage: type[Stage],
     config: Config,
     callbacks: Sequence[Callback | TrainerCallback],
-    next_command: Callable[[Plan], list[str]],
+    next_commands: Callable[[Plan], list[list[str]]],
 ) -> TrainResult:
     if (output_dir := config.output_dir) is None:
         raise UsageError("--output_dir is required.")
@@ -80,7 +80,7 @@ def run(
         except Stopped as stop:
             step = assembly.runtime.state.global_step
             terminal.say(f"{stop.signal.name} stopped the run after step {step}, and no step is lost.")
-            terminal.say("Run the same command again to continue.", "bold")
+            _say_how_to_resume(plan)
             ranks.wait()  # a launcher kills the others as soon as one exits
             raise stop.as_exit() from None
 
@@ -96,8 +96,13 @@ def run(
         "Cancelled" if events.cancelled else "Ended, but learned next to nothing" if grave_warning else "Done"
     )
     terminal.say(f"{outcome}: {terminal.in_one_line(metrics)}")
-    terminal.say(f"Saved in {shlex.quote(output_dir)}. To train on:")
-    terminal.say(f"  {shlex.join(['llmtune', *next_command(plan), '--output_dir', 'DIR'])}", "bold")
+    if events.cancelled:
+        _say_how_to_resume(plan)
+    else:
+        terminal.say(f"Saved in {shlex.quote(output_dir)}. {_pointer_to_report(plan)}")
+        terminal.say("What may come next:")
+        for words in next_commands(plan):
+            terminal.say(f"  {shlex.join(['llmtune', *words])}", "bold")
     if upload and not events.cancelled:
         terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
     is_whole = not (launch.placement.zero3 or launch.args.fsdp)
@@ -105,6 +110,33 @@ def run(
     return TrainResult(
         path, events.cancelled, state.global_step, metrics, state.log_history, model, plan.source.tokenizer
     )
+
+
+def _pointer_to_report(plan: Plan) -> str:
+    return f"The report is {shlex.quote(str(Path(plan.args.output_dir, REPORT)))}"
+
+
+def _say_how_to_resume(plan: Plan) -> None:
+    """The saved settings can repeat the command, unless it had a secret or an object in memory."""
+    config = plan.config
+    given = [
+        config.model_name_or_path,
+        config.tokenizer_name_or_path or "",
+        *config.dataset,
+        *config.eval_dataset.values(),
+        *config.reward_function,
+        *config.metric,
+    ]
+    terminal.say(f"Saved in {shlex.quote(str(config.output_dir))}. {_pointer_to_report(plan)}")
+    if (
+        all(isinstance(each, str) for each in given)
+        and plan.args.world_size == 1
+        and not (config.hub_token or config.push_to_hub)
+    ):
+        command = shlex.join(["llmtune", str(Path(plan.args.output_dir, MANIFEST))])
+        terminal.say(f"Run the same command again to continue, or:\n  {command}", "bold")
+    else:
+        terminal.say("Run the same command again to continue.", "bold")
 
 
 def _as_saved(plan: Plan, directory: RunDirectory, upload: Upload | None) -> TrainResult:
@@ -220,15 +252,18 @@ def _save(
             checkpointer.save_state(staged)
             if plan.config.plot_loss:
                 charts.plot_loss(assembly.runtime.state.log_history, staged)
+            saved = read_settings(directory.path / MANIFEST)
             card.Card(
-                stage=plan.config.stage,
+                name=directory.path.name,
+                source=source,
+                run=saved,
                 base=None if source.options.train_from_scratch else card.published_base(source),
                 is_adapter=isinstance(scorer.lm, PeftModel),
                 quantization=source.quantization,
                 gives_scores=stage.gives_scores,
                 closing=stage.shaper.renderer.closing if stage.shaper and stage.gives_scores else (),
-                settings=[plan.config.in_effect(), read_settings(directory.path / MANIFEST)],
-            ).write(staged, {"Training": assembly.facts, "Results": card.as_text(metrics)})
-            report.write(card.as_text(metrics) if is_finished else None)
+                settings=[plan.config.in_effect(), saved],
+            ).write(staged, {"Results": card.as_text(metrics), "Training": assembly.facts})
+            report.write(metrics if is_finished else None)
             directory.publish(staged, metrics if is_finished else None, resumption.identity)
     ranks.wait()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,19 +21,26 @@ from transformers import (
 from transformers.utils.logging import set_tqdm_hook
 
 from llmtune.data.examples import Example
-from llmtune.runs.samples import describe, printable, spans
+from llmtune.runs.outcome import results_in
+from llmtune.runs.samples import describe, spans
 from llmtune.secrecy import redact
+from llmtune.text import printable
+from llmtune.training import notebook
 
 Item = TypeVar("Item")
-
-_NOT_SHOWN = re.compile(r"(runtime|(samples|steps)_per_second|epoch|flos|reward_\d+)$")  # a reward has a name
 
 # accelerate imports DeepSpeed for any run, which then warns that it has no GPU.
 logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
 
 
 def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0")
+    # In a notebook, rich would make an output of each line. Plain text joins into one.
+    plain: dict[str, Any] = (
+        {"force_jupyter": False, "force_terminal": False} if notebook.is_notebook() else {}
+    )
+    return Console(
+        markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0", **plain
+    )
 
 
 def say(text: str, style: str | None = None) -> None:
@@ -60,15 +66,21 @@ def show_samples(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase
     console.print(Text.assemble(*parts), soft_wrap=True)
 
 
-def counting(items: Iterable[Item], total: int) -> Iterable[Item]:
-    """Wraps the items in a progress bar, on a terminal."""
-    console = Console(stderr=True)
-    return track(items, "", total, console=console, transient=True) if console.is_terminal else items
+def counting(items: Iterable[Item], total: int) -> Iterator[Item]:
+    """Wraps the items in a progress bar, on a terminal or in a notebook."""
+    if notebook.is_notebook():
+        bar = notebook.Bar(total)
+        for done, item in enumerate(items):
+            bar.update(done, f"{done:,} of {total:,}")
+            yield item
+        bar.update(total, f"{total:,} of {total:,}")
+    else:
+        console = Console(stderr=True)
+        yield from track(items, "", total, console=console, transient=True) if console.is_terminal else items
 
 
 def in_one_line(metrics: Mapping[str, float]) -> str:
-    shown = {name: value for name, value in metrics.items() if not _NOT_SHOWN.search(name)}
-    return "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
+    return "  ".join(f"{name} {value:.4g}" for name, value in results_in(metrics).items())
 
 
 class _Notices(logging.Handler):
@@ -97,7 +109,7 @@ def showing_notices() -> Iterator[None]:
 
 
 class ProgressDisplay(TrainerCallback):
-    """Shows a bar on a terminal, and a line for each log anywhere else."""
+    """Shows a bar on a terminal or in a notebook, and a line for each log anywhere else."""
 
     def __init__(self, headline: Sequence[str], plain: bool) -> None:
         self._headline = headline
@@ -115,7 +127,8 @@ class ProgressDisplay(TrainerCallback):
             speed_estimate_period=3600,  # a step can outlast the default of 30 seconds
         )
         self._task = self._bar.add_task("")
-        self._began, self._first_step = 0.0, 0
+        self._began, self._first_step, self._status = 0.0, 0, ""
+        self._is_in_notebook = notebook.is_notebook() and not plain
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -127,11 +140,16 @@ class ProgressDisplay(TrainerCallback):
         self._began, self._first_step = time.monotonic(), state.global_step
         self._bar.reset(self._task, total=state.max_steps, completed=state.global_step)
         self._bar.start()
+        if self._is_in_notebook:
+            self._notebook_bar = notebook.Bar(state.max_steps)
+            self._notebook_bar.update(state.global_step, f"step {state.global_step}/{state.max_steps}")
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._bar.update(self._task, completed=state.global_step)
+        if self._is_in_notebook:
+            self._notebook_bar.update(state.global_step, self._line(state))
 
     def on_log(
         self,
@@ -141,14 +159,19 @@ class ProgressDisplay(TrainerCallback):
         logs: dict[str, float],
         **_: Any,
     ) -> None:
-        step = f"step {state.global_step}/{state.max_steps}"
         if "loss" in logs:
-            status = "".join(f"{name} {logs[name]:.4f}  " for name in self._headline)
-            status += f"{logs['tokens_per_second']:,.0f} tokens/s"
-            self._bar.update(self._task, description=status)
-            if self._bar.disable:
-                pace = (time.monotonic() - self._began) / (state.global_step - self._first_step)
-                left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
-                say(f"{step}  {status}  {left} left")
+            self._status = "".join(f"{name} {logs[name]:.4f}  " for name in self._headline)
+            self._status += f"{logs['tokens_per_second']:,.0f} tokens/s"
+            self._bar.update(self._task, description=self._status)
+            if self._is_in_notebook:
+                self._notebook_bar.update(state.global_step, self._line(state))
+            elif self._bar.disable:
+                say(self._line(state))
         elif "train_loss" not in logs:
-            self._bar.console.print(printable(f"{step}  {in_one_line(logs)}"), soft_wrap=True)
+            line = f"step {state.global_step}/{state.max_steps}  {in_one_line(logs)}"
+            self._bar.console.print(printable(line), soft_wrap=True)
+
+    def _line(self, state: TrainerState) -> str:
+        pace = (time.monotonic() - self._began) / max(state.global_step - self._first_step, 1)
+        left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
+        return f"step {state.global_step}/{state.max_steps}  {self._status}  {left} left"

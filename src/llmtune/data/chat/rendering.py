@@ -129,8 +129,10 @@ class ChatRenderer:
             chat, add_generation_prompt, return_dict=False, tokenizer_kwargs={"verbose": False}
         )
 
-    def continued(self, chat: Chat) -> list[int]:
-        """Tokenizes a prompt whose last message is the start of the completion."""
+    def prompt(self, chat: Chat) -> list[int]:
+        """Tokenizes a prompt. An assistant's message at its end is the start of the completion."""
+        if chat.messages[-1]["role"] != "assistant":
+            return self.ids(chat, add_generation_prompt=True)
         options = {
             "continue_final_message": True,
             "return_dict": False,

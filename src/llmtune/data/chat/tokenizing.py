@@ -39,9 +39,11 @@ def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return with_specials[: with_specials.index(encode(tokenizer, "a")[0])]
 
 
-def decode_continuation(tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int]) -> str:
-    """Decodes without special tokens. It needs the context, because SentencePiece drops a leading space."""
-    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+def decode_continuation(
+    tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int], keeps_special: bool = False
+) -> str:
+    """Decodes ids that follow others. It needs the context, because SentencePiece drops a leading space."""
+    options = {"skip_special_tokens": not keeps_special, "clean_up_tokenization_spaces": False}
     context = before[-_TOKENS_OF_CONTEXT:]
     start, whole = (tokenizer.decode(each, **options) for each in (context, context + ids))
     return whole[shared_length(start, whole) :]

@@ -1,7 +1,7 @@
 """Encodes chats as training sequences, with loss on each completion in the context that it is served in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmtune.data.chat.reasoning import has_reasoning
@@ -9,6 +9,7 @@ from llmtune.data.chat.rendering import Turn
 from llmtune.data.chat.shaping import Shaper, is_written
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.masking import completion_mask, read_masked
+from llmtune.data.encoders.prompts import PromptWithReference, calls_in
 from llmtune.data.examples import Example, TokenSequence, shared_length
 from llmtune.data.formats.layouts import Chat, UnknownLayout, read_chat
 from llmtune.data.readers.records import Record
@@ -25,6 +26,11 @@ class Question(Example):
 
     prompt: list[int]
     reference: str  # the record's own completion
+    context: dict[str, Any] = field(compare=False)  # the other fields of a `PromptWithReference`
+
+    def as_prompt(self) -> PromptWithReference:
+        sequences = [TokenSequence.unlabelled(self.prompt)]
+        return PromptWithReference(self.index, sequences, reference=self.reference, **self.context)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class ChatEncoder(Encoder):
     train_on_prompt: bool = False
     mask_history: bool = False
     keeps_question: bool = False
+    asks_for_calls: bool = False  # the question is the last one that a tool call answers, if any is
 
     def encode(self, index: int, record: Record, report: Report) -> Example | None:
         try:
@@ -68,13 +75,24 @@ class ChatEncoder(Encoder):
         sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
         if not sequences:
             return None
-        if self.keeps_question:
-            for place, turn in reversed(list(zip(completions, turns, strict=False))):
-                if len(turn.prompt) < self.cutoff_len:
-                    return Question(
-                        index, sequences, turn.prompt, self.shaper.renderer.reference(chat, place)
-                    )
-        return Example(index, sequences)
+        fitting = {
+            place: turn.prompt
+            for place, turn in zip(completions, turns, strict=False)
+            if len(turn.prompt) < self.cutoff_len
+        }
+        if not (self.keeps_question and fitting):
+            return Example(index, sequences)
+        place = max(fitting, key=lambda at: (self.asks_for_calls and "tool_calls" in chat.messages[at], at))
+        context = {
+            "messages": chat.messages[:place],
+            "tools": chat.tools,
+            "is_text": not isinstance(record.fields[columns[0]], list | dict),
+            "columns": record.original,
+            "reference_calls": calls_in(chat.messages[place]),
+        }
+        return Question(
+            index, sequences, fitting[place], self.shaper.renderer.reference(chat, place), context
+        )
 
     def turns(self, chat: Chat, completions: list[int], record: Record, report: Report) -> list[Turn]:
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0

@@ -1,9 +1,9 @@
 """Encodes prompts for a model to complete, from any chat or preference record, or from bare text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.encoder import Encoder
@@ -23,6 +23,7 @@ from llmtune.data.formats.preferences import PAIR_COLUMNS, read_ranking
 from llmtune.data.readers.records import Record, plain_name
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
+from llmtune.result import ToolCall
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,29 @@ class Prompt(Example):
         return self.sequences[0].ids
 
 
+class Reference(NamedTuple):
+    """A reference is the record's own completion."""
+
+    text: str  # as a model should generate it
+    calls: list[ToolCall]
+    has_tools: bool = False  # in its prompt
+
+
 @dataclass(frozen=True)
 class PromptWithReference(Prompt):
-    reference: str  # the record's own completion
+    reference: str
+    reference_calls: list[dict[str, Any]] | None = None  # each with a name and arguments
+
+    @property
+    def wanted(self) -> Reference:
+        return Reference(
+            self.reference, [ToolCall(**each) for each in self.reference_calls or []], bool(self.tools)
+        )
+
+
+def calls_in(message: Message) -> list[dict[str, Any]] | None:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    return [{"name": each["name"], "arguments": each["arguments"]} for each in functions] or None
 
 
 @dataclass(frozen=True)
@@ -54,15 +75,18 @@ class PromptEncoder(Encoder):
     passed: tuple[str, ...] | None = ()  # the columns that rewards take, or None if they take all
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
-        read, columns = self._read(record)
+        return self._encode(index, record, report, *self._read(record))
+
+    def _encode(
+        self, index: int, record: Record, report: Report, read: Chat, columns: list[str]
+    ) -> Prompt | None:
         passed = [plain_name(name) for name in record.original if self.passed is None or name in self.passed]
         # A column that only `**kwargs` takes may still be a misspelt one.
         report.note_columns(columns if self.passed is None else [*columns, *passed], record, has_loss=False)
         report.columns += [name for name in passed if name not in report.columns]
         if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
             return None
-        renderer, is_prefilled = self.shaper.renderer, chat.messages[-1]["role"] == "assistant"
-        ids = renderer.continued(chat) if is_prefilled else renderer.ids(chat, add_generation_prompt=True)
+        ids = self.shaper.renderer.prompt(chat)
         if not ids or not any(message["content"].strip() for message in read.messages):
             report.note("were dropped: the prompt is empty", record)
         elif len(ids) > self.limit:
@@ -88,15 +112,38 @@ class PromptEncoder(Encoder):
 
 @dataclass(frozen=True)
 class QuestionEncoder(PromptEncoder):
+    """Keeps each record's last completion as its reference. If that `is_optional`, a record may have none."""
+
+    check: Callable[[Reference], None] | None = None  # refuses one that cannot be graded
+    is_optional: bool = False
+    asks_for_calls: bool = False  # takes a chat's last completion that calls a tool, if it has one
+
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
-        whole, columns = read_chat(record.fields)
-        asked = len(self._read(record)[0].messages)
-        if asked >= len(whole.messages):
-            raise UsageError("the last question has no completion to compare with.")
-        report.note_columns(columns, record, has_loss=False)
-        if not (prompt := super().encode(index, record, report)):
+        try:
+            whole, columns = read_chat(record.fields)
+        except UnknownLayout:
+            if not self.is_optional:
+                raise
+            return super().encode(index, record, report)
+        read, own = self._read(record)
+        if self.asks_for_calls and (
+            calling := [at for at, each in enumerate(whole.messages) if at and "tool_calls" in each]
+        ):
+            read = read.of(whole.messages[: calling[-1]])
+        if (asked := len(read.messages)) >= len(whole.messages):
+            if not self.is_optional:
+                raise UsageError("the last question has no completion to compare with.")
+            return super().encode(index, record, report)
+        if not (prompt := self._encode(index, record, report, read, [*own, *columns])):
             return None
-        return PromptWithReference(**vars(prompt), reference=self.shaper.renderer.reference(whole, asked))
+        question = PromptWithReference(
+            **vars(prompt),
+            reference=self.shaper.renderer.reference(whole, asked),
+            reference_calls=calls_in(whole.messages[asked]),
+        )
+        if self.check:
+            self.check(question.wanted)
+        return question
 
     def _read(self, record: Record) -> tuple[Chat, list[str]]:
         return (

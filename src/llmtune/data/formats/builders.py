@@ -107,6 +107,8 @@ def _as_json(value: Any, indent: int | None = None) -> str:
 
 
 def _printed(value: Any) -> Any:
+    if value is None:  # inside an object
+        return ""
     return as_text_or_json(value, "value") if isinstance(value, dict | list | int | float) else value
 
 

@@ -11,6 +11,7 @@ from llmtune.data.formats.layouts import (
     COMPLETION_COLUMNS,
     CONTEXT_COLUMNS,
     PROMPT_COLUMNS,
+    RARE_PROMPT_COLUMNS,
     SYSTEM_COLUMNS,
 )
 from llmtune.data.readers.records import Record, plain_name
@@ -25,6 +26,7 @@ RIVALS = {
     **{name: (name,) for name in ("context", "history", "tools", "text", "chosen", "rejected")},
 }
 USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names)
+_OF_THE_PROMPT = {*PROMPT_COLUMNS, *RARE_PROMPT_COLUMNS, *CONTEXT_COLUMNS, *SYSTEM_COLUMNS}
 
 
 def named_columns(config: DataConfig) -> dict[str, str]:
@@ -62,11 +64,21 @@ class Naming:
     def _apply(self, record: Record) -> Record:
         present = record.columns
         names = {usual: own for usual, own in self.columns.items() if own in present}
-        built_from = {
-            usual: list(found.values())
-            for usual, builder in self.builders.items()
-            if usual not in names and (found := builder.found_in(present))
-        }
+        built_from, texts = {}, {}
+        for usual, builder in self.builders.items():
+            if usual not in names and (found := builder.found_in(present)):
+                try:
+                    texts[usual] = builder.build(record)
+                except MissingColumn:
+                    if usual in self.inherited:
+                        if usual == "prompt":
+                            record = record.remarking(
+                                f"lack a column of the run's {builder.flag}, which is not applied"
+                            )
+                        continue
+                    if usual == "prompt":  # a missing completion is an error only where one is needed
+                        raise
+                built_from[usual] = list(found.values())
         taken = {*names.values(), *itertools.chain(*built_from.values())}
         for usual in sorted({*names, *built_from}.intersection(self.inherited)):
             if rival := next(
@@ -80,18 +92,20 @@ class Naming:
                 if self.prefers_own:
                     del (names if usual in names else built_from)[usual]
 
-        hidden = {*self.hidden, *names.values(), *itertools.chain(*built_from.values())}
-        hidden |= {rival for usual in (*names, *built_from) for rival in RIVALS[usual]}
+        hidden = {
+            *self.hidden,
+            *names.values(),
+            *(rival for usual in (*names, *built_from) for rival in RIVALS[usual]),
+        }
+        if "prompt" in built_from:  # and so it is the whole prompt
+            hidden |= {*built_from["prompt"], *CONTEXT_COLUMNS}
+        if columns := built_from.get("response"):
+            hidden |= set(columns) - _OF_THE_PROMPT  # a completion may quote its prompt
+            if any(record.fields.get(each, "") == "" for each in columns):
+                record = record.remarking(f"have an empty cell among {', '.join(columns)}")
         fields = {name: value for name, value in record.fields.items() if name not in hidden}
         fields |= {usual: record.fields[own] for usual, own in names.items() if own in record.fields}
-        for usual, columns in built_from.items():
-            try:
-                fields[usual] = self.builders[usual].build(record)
-            except MissingColumn:
-                if usual == "prompt":  # a missing completion is an error only where one is needed
-                    raise
-            if usual == "response" and not all(record.fields.get(each, "") != "" for each in columns):
-                record = record.remarking(f"have an empty cell among {', '.join(columns)}")
+        fields |= {usual: text for usual, text in texts.items() if usual in built_from}
         for name in (*CHAT_COLUMNS, "chosen", "rejected"):
             if name in fields and (self.message_keys or self.roles):
                 fields[name] = self._retag(fields[name])

@@ -110,7 +110,7 @@ def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[C
                 columns.pop()  # and so it gets a warning
     if name := _first_of(TOOL_COLUMNS, fields):
         columns.append(name)
-        tools = _read_tools(fields[name]) or None
+        tools = read_tools(fields[name]) or None
     if (name := "chat_template_kwargs") in fields:
         columns.append(name)
         options = parse_field(given or "{}", name) if isinstance(given := fields[name], str) else given
@@ -168,7 +168,7 @@ def _read_history(value: Any) -> list[Message]:
     return read_messages(messages, "history") if messages else []
 
 
-def _read_tools(value: Any) -> list[dict[str, Any]]:
+def read_tools(value: Any) -> list[dict[str, Any]]:
     tools = as_list(value, "tools")
     for tool in tools:
         if not isinstance(tool, dict):

@@ -10,11 +10,11 @@ from llmtune.data.chat.shaping import TemplateSupport, instructed
 from llmtune.data.chat.tokenizing import encode
 from llmtune.data.formats.layouts import Chat
 from llmtune.errors import UsageError
-from llmtune.evaluation.items import Item
+from llmtune.evaluation.items import Case, Item
 from llmtune.evaluation.tasks import continuations
 from llmtune.evaluation.tasks.exams import LETTERS, ExamReader, Question, Subject
 from llmtune.evaluation.tasks.task import Task
-from llmtune.serving.model import Model
+from llmtune.inference.model import Model
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,13 @@ class ChoiceTask(Task):
                     {"accuracy": choice == question.answer},
                     details,
                     ("", subject.name),
+                    Case(
+                        question.text,
+                        question.answer,
+                        choice,
+                        logprobs[LETTERS.index(question.answer)],
+                        None if choice == question.answer else "Another letter is likelier.",
+                    ),
                 )
 
     def _fit(self, subject: Subject, question: Question) -> continuations.Question:

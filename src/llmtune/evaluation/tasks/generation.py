@@ -1,38 +1,67 @@
-"""Compares a model's completions with the data's own, or scores them with a reward model."""
+"""Grades a model's completions by metrics and rewards."""
 
-import itertools
+import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from transformers import TrainerState
 
 from llmtune.config.command_options import Request
-from llmtune.data.encoders.prompts import PromptEncoder, PromptWithReference, QuestionEncoder
-from llmtune.evaluation import text_metrics
+from llmtune.data.encoders.prompts import PromptWithReference, QuestionEncoder, Reference
+from llmtune.errors import UsageError
 from llmtune.evaluation.items import Item
+from llmtune.evaluation.suite import Suite
 from llmtune.evaluation.tasks.task import Task
-from llmtune.serving.completions import Completing
-from llmtune.serving.model import Model
+from llmtune.generation.completion import Completion
+from llmtune.inference.completions import Completing
+from llmtune.inference.model import Model
 
 
 class GenerationTask(Task):
-    def __init__(self, request: Request, model: Model, has_references: bool = True) -> None:
+    def __init__(self, request: Request, model: Model, first: "GenerationTask | None" = None) -> None:
+        """A model that is compared gets the metrics and the classes of the `first` model's task."""
         model.require_language_model("--task generation")
-        self._work = Completing(request, model, QuestionEncoder if has_references else PromptEncoder)
-        self.files = self._work.inputs.files
-        references = (example.reference for example in self._work.inputs)
-        self._metrics = (
-            text_metrics.CompletionMetrics(references, request.answer_pattern) if has_references else None
+        shaper, config, rewards = Completing.open_template(model), model.chat, model.rewards
+        self._suite = suite = Suite(config, shaper.renderer)
+        named = {each.name for each in suite.check.metrics}
+        may_borrow = named == {"judge"} and bool(request.compare)
+        is_scored = (
+            config.metric or rewards.reward_function or (rewards.reward_model and "task" not in request.given)
+        )
+        is_optional = may_borrow or bool(is_scored and not named)
+        encoder = functools.partial(
+            QuestionEncoder, check=suite.check, is_optional=is_optional, asks_for_calls="tool_call" in named
+        )
+        self._work = Completing(
+            request, model, shaper, None if request.task == ["preference"] else encoder, suite.functions
         )
 
+        prompts = [
+            each.wanted if isinstance(each, PromptWithReference) else None for each in self._work.inputs
+        ]
+        self.references: list[Reference] = first.references if first else list(filter(None, prompts))
+        suite.survey(self.references)
+        if first and str(suite) != first.graded_by:
+            raise UsageError(
+                f"--compare {model.name} cannot be graded by the same metric. Name one with --metric."
+            )
+        self.files, self.minor = self._work.inputs.files, suite.minor
+        self.graded_by: str = str(suite)
+        self.runs_baseline_first = may_borrow and None in prompts
+        self.baseline: dict[int, str] = first.baseline if first else {}  # stands in for missing references
+        if str(suite):
+            model.facts["metric"] = str(suite)
+
     def run(self) -> Iterator[Item]:
-        for completion, score in itertools.chain.from_iterable(self._work.batches()):
-            sums: dict[str, float] = {"stop_rate": completion.stopped, "answer_length": len(completion.ids)}
-            details = {"prediction": completion.text, "stopped": completion.stopped}
-            if self._metrics and isinstance(completion.prompt, PromptWithReference):
-                details["reference"] = reference = completion.prompt.reference
-                sums |= self._metrics.sums(completion.text, reference)
-                details["exact_match"] = sums["exact_match"]
-            if score is not None:
-                sums["reward"] = details["reward"] = score
-            yield Item(f"row {completion.prompt.index}", sums, details)
+        for batch in self._work.batches():
+            yield from self._suite.grade(list(map(self._with_reference, batch)), TrainerState())
 
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
-        return text_metrics.summarise(sums)
+        return self._suite.summarise(sums)
+
+    def _with_reference(self, completion: Completion) -> Completion:
+        prompt = completion.prompt
+        if isinstance(prompt, PromptWithReference) or not self.runs_baseline_first:
+            return completion
+        reference = self.baseline.setdefault(prompt.index, completion.text)
+        return replace(completion, prompt=PromptWithReference(**vars(prompt), reference=reference))

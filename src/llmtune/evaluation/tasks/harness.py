@@ -15,7 +15,7 @@ from llmtune.config.requests import OWN_TASKS
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.evaluation.items import Item
 from llmtune.evaluation.tasks.task import Task
-from llmtune.serving.model import Model
+from llmtune.inference.model import Model
 
 _BATCH_SIZE = 8  # the harness pads, and keeps all the logits
 

@@ -12,9 +12,9 @@ from llmtune.data.formats.layouts import CHAT_COLUMNS, COMPLETION_COLUMNS
 from llmtune.data.splits import first_record
 from llmtune.evaluation.items import Item
 from llmtune.evaluation.tasks.task import Task
-from llmtune.evaluation.text_metrics import perplexity
-from llmtune.serving.inputs import Inputs
-from llmtune.serving.model import Model
+from llmtune.inference.inputs import Inputs
+from llmtune.inference.model import Model
+from llmtune.metrics.text import perplexity
 
 _EXAMPLES_AT_ONCE = 64
 _OF_CHATS = {*ChatOptions.model_fields, "split_special_tokens", "train_on_prompt", "mask_history"}

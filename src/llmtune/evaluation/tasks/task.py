@@ -12,6 +12,8 @@ class Task(ABC):
     """A task is built for one model before any weights are loaded, so it refuses bad data at once."""
 
     files: Sequence[Path] = ()  # the files that it reads
+    minor: Sequence[str] = ()  # the metrics that only the JSON has, because they would mislead
+    runs_baseline_first = False  # the first model of `--compare`
 
     @abstractmethod
     def run(self) -> Iterator[Item]: ...

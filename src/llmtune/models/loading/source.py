@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from transformers import (
 )
 
 from llmtune.config.model_options import LoaderConfig
+from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of, set_instructions
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
@@ -199,6 +201,13 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
     if not isinstance(given, str):
         return _open_in_memory(given, options)
 
+    if (path := Path(given)).suffix.lower() == ".gguf" or (
+        any(path.glob("*.gguf")) and (path / EXPORT_RECORD).exists()
+    ):
+        raise UsageError(
+            f"{given} is in GGUF, which only `llmtune serve` takes. Give the run or the model that it came "
+            "from."
+        )
     published, adapters = find_parts(given, options)
     base, conversion = families.native(published, options)
     newest = adapters[-1].at if adapters else base

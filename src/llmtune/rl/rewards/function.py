@@ -17,19 +17,34 @@ from typing import Any
 from transformers import TrainerState
 
 from llmtune.errors import RewardError, Stopped, UsageError, did_you_mean
-from llmtune.rl.rewards.base import Completion
+from llmtune.generation.completion import Completion
 from llmtune.training import signals
+
+
+def function_label(given: str | Callable[..., Any]) -> str:
+    """Names a function in logs and results."""
+    return (
+        given.rpartition(":")[2]
+        if isinstance(given, str)
+        else getattr(given, "__name__", type(given).__name__)
+    )
 
 
 class RewardFunction:
     def __init__(
-        self, given: str | Callable[..., Any], modules: dict[Path, ModuleType], timeout: float | None = None
+        self,
+        given: str | Callable[..., Any],
+        modules: dict[Path, ModuleType],
+        timeout: float | None = None,
+        flag: str = "--reward_function",
     ) -> None:
         """`modules` are the files that have been imported, so that none runs twice."""
         self._folder = Path(given.rpartition(":")[0]).resolve().parent if isinstance(given, str) else None
         with _importing_from(self._folder):
-            self._function = _import(given, modules) if isinstance(given, str) else given
-        self.name = given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
+            self._function = _import(given, modules, flag) if isinstance(given, str) else given
+        self.label = function_label(given)
+        self.name = given if isinstance(given, str) else self.label
+        self._title = f"The {flag.removeprefix('--').replace('_', ' ')} {self.name}"
         self._timeout, parameters = timeout, inspect.signature(self._function).parameters
         takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
         self.keywords = None if takes_all else tuple(parameters)
@@ -48,12 +63,10 @@ class RewardFunction:
                 raise TypeError(f"it returned a {type(result).__name__}")
             scores = [None if score is None else float(score) for score in result]
         except (TypeError, ValueError, RuntimeError) as error:
-            raise RewardError(
-                f"The reward function {self.name} must return a list of numbers: {error}."
-            ) from None
+            raise RewardError(f"{self._title} must return a list of numbers: {error}.") from None
         if len(scores) != len(completions):
             raise RewardError(
-                f"The reward function {self.name} returned {len(scores)} rewards for {len(completions)} "
+                f"{self._title} returned {len(scores)} rewards for {len(completions)} "
                 "completions. It must return one for each."
             )
         return scores
@@ -68,11 +81,10 @@ class RewardFunction:
             raise
         except signals.TimedOut as error:
             raise RewardError(
-                f"The reward function {self.name} took longer than "
-                f"--reward_timeout {self._timeout:g}{_place(error)}."
+                f"{self._title} took longer than --reward_timeout {self._timeout:g}{_place(error)}."
             ) from None
         except (Exception, SystemExit) as error:  # the user's code can fail in any way
-            raise RewardError(f"The reward function {self.name} failed: {_describe(error)}") from error
+            raise RewardError(f"{self._title} failed: {_describe(error)}") from error
 
 
 @functools.cache
@@ -137,27 +149,25 @@ def _importing_from(folder: Path | None) -> Iterator[None]:
             del sys.path[-1 - sys.path[::-1].index(entry)]
 
 
-def _import(spec: str, modules: dict[Path, ModuleType]) -> Callable[..., Any]:
+def _import(spec: str, modules: dict[Path, ModuleType], flag: str) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
     if (path := Path(file).resolve()) not in modules:
-        modules[path] = _run_file(file, spec)
+        modules[path] = _run_file(file, spec, flag)
     module = modules[path]
     if not callable(function := getattr(module, name, None)):
-        raise UsageError(
-            f"--reward_function: {file} has no function {name}.{did_you_mean(name, vars(module))}"
-        )
+        raise UsageError(f"{flag}: {file} has no function {name}.{did_you_mean(name, vars(module))}")
     return function
 
 
-def _run_file(file: str, spec: str) -> ModuleType:
+def _run_file(file: str, spec: str, flag: str) -> ModuleType:
     found = importlib.util.spec_from_file_location(f"llmtune_reward_{Path(file).stem}", file)
     if not (found and found.loader and Path(file).is_file()):
-        raise UsageError(f"--reward_function {spec} must be FILE.py:NAME, with a file that exists.")
+        raise UsageError(f"{flag} {spec} must be FILE.py:NAME, with a file that exists.")
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     try:
         found.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"--reward_function cannot import {file}: {_describe(error)}") from error
+        raise UsageError(f"{flag} cannot import {file}: {_describe(error)}") from error
     return module
 
 

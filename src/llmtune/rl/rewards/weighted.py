@@ -2,23 +2,29 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from llmtune.config.data_options import ChatConfig
-from llmtune.config.stage_options import RewardOptions
+from llmtune.config.stage_options import RewardConfig, RewardOptions
 from llmtune.data.chat.instructions import instructions_of
+from llmtune.data.chat.responses import ResponseReader
 from llmtune.data.chat.shaping import Shaper
+from llmtune.data.encoders.prompts import PromptEncoder, QuestionEncoder
 from llmtune.errors import RewardError, UsageError
+from llmtune.generation.completion import Completion
+from llmtune.metrics.built_in import METRICS, ReferenceCheck, is_built_in
 from llmtune.models.companions import Policy
 from llmtune.models.loading.source import ModelSource, open_other
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import MeanStd
-from llmtune.rl.rewards.base import Completion, LoadedModel, Reward
+from llmtune.rl.rewards.base import LoadedModel, Reward
 from llmtune.rl.rewards.classifier import Classifier
 from llmtune.rl.rewards.function import RewardFunction
+from llmtune.rl.rewards.metric import MetricReward
 from llmtune.rl.rewards.reward_model import RewardModel
 from llmtune.training import signals
 
@@ -28,7 +34,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Rewards:
     models: Sequence[LoadedModel]
-    functions: Sequence[RewardFunction]
+    functions: Sequence[RewardFunction | MetricReward]
     weights: Sequence[float]
 
     @property
@@ -75,7 +81,7 @@ def require_finite(reward: Reward, score: float | None, completion: Completion) 
 class RewardSources:
     """These are opened before any weights are loaded, so that a wrong reward is refused at once."""
 
-    def __init__(self, options: RewardOptions, policy: ModelSource, shaper: Shaper) -> None:
+    def __init__(self, options: RewardConfig, policy: ModelSource, shaper: Shaper) -> None:
         check_device("reward_model_device", options.reward_model_device)
         self._device, bits = options.reward_model_device, options.reward_model_quantization_bit
         named = [
@@ -89,25 +95,49 @@ class RewardSources:
                 if (own := getattr(shaper.config, flag)) and own != text:
                     logger.warning("%s was trained with another --%s, and now sees the policy's.", name, flag)
         modules: dict[Path, ModuleType] = {}
-        self.functions = [
-            RewardFunction(each, modules, options.reward_timeout) for each in options.reward_function
+        reader = ResponseReader(shaper.renderer)
+        self.functions: list[RewardFunction | MetricReward] = [
+            MetricReward(METRICS[each](options, reader))
+            if is_built_in(each)
+            else RewardFunction(each, modules, options.reward_timeout)
+            for each in options.reward_function
         ]
         if options.reward_timeout and not signals.can_interrupt():
             raise UsageError("--reward_timeout needs Unix signals, and a run on the program's main thread.")
         names = [each.name for each in self.models] + [each.name for each in self.functions]
         self.weights = options.reward_weights or [1.0] * len(names)
-        if names and len(self.weights) != len(names):
+        if options.reward_weights and not names:
+            raise UsageError("--reward_weights has no effect without a reward.")
+        if len(self.weights) != len(names):
             raise UsageError(f"--reward_weights needs one number for each of: {', '.join(names)}.")
 
-    @property
-    def columns(self) -> tuple[str, ...] | None:
-        """Lists the keywords that the functions take, or returns None if one takes all."""
-        keywords = [each.keywords for each in self.functions]
-        return None if None in keywords else tuple(name for own in keywords for name in own or ())
+    def encoder(
+        self,
+        shaper: Shaper,
+        limit: int,
+        passed: tuple[str, ...] | None,
+        kind: Callable[..., PromptEncoder] | None = None,
+    ) -> PromptEncoder:
+        """Returns the encoder of prompts, which must keep their references if a metric is a reward."""
+        if not (metrics := [each.metric for each in self.functions if isinstance(each, MetricReward)]):
+            return (kind or PromptEncoder)(shaper, limit, passed)
+        asked: dict[str, Any] = {"is_optional": False}
+        if any(each.name == "tool_call" for each in metrics):
+            asked["asks_for_calls"] = True
+        # Another reward may score the records whose references no metric suits.
+        if not kind and len(metrics) == len(self.weights):
+            asked["check"] = ReferenceCheck(metrics)
+        return (kind or QuestionEncoder)(shaper, limit, passed, **asked)
 
     def load(self, policy: Policy) -> Rewards:
         placement = policy.scorer.placement.moved(self._device)
         return Rewards([each.load(placement, policy) for each in self.models], self.functions, self.weights)
+
+
+def columns_read_by(functions: Sequence[RewardFunction | MetricReward]) -> tuple[str, ...] | None:
+    """Lists the keywords that the functions take, or returns None if one takes all."""
+    keywords = [each.keywords for each in functions]
+    return None if None in keywords else tuple(name for own in keywords for name in own or ())
 
 
 def as_reward_models(

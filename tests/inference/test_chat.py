@@ -1,4 +1,5 @@
 import io
+import json
 import shutil
 
 import pytest
@@ -6,9 +7,10 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 import llmtune
-from llmtune.runs.samples import printable
+from llmtune.text import printable
 from reference import load_plain, plain_answer
 from tiny import CHATS, chat
+from trained_by_heart import TOOLS
 
 
 class Keyboard(io.StringIO):
@@ -88,3 +90,22 @@ def test_mistakes(command, chat_model, rm_run):
     command("chat", "is a reward model", model=rm_run, prompt="Hi")
     command("chat", "The prompt is empty", model=chat_model, prompt=" ")
     command("chat", "--dataset has no effect", model=chat_model, prompt="Hi", dataset="x")
+
+
+def test_a_call_is_printed_and_the_user_types_its_result(command, router, monkeypatch, tmp_path):
+    (tools := tmp_path / "tools.json").write_text(json.dumps([each["function"] for each in TOOLS]))
+    call = '{"name": "rain", "arguments": {"city": "Lima"}}\n'
+    assert command("chat", model=router, tools=json.dumps(TOOLS), prompt="Lima?").out == call
+    monkeypatch.setattr("sys.stdin", Keyboard("Lima?\n3 mm\n"))
+    assert command("chat", model=router, tools=tools).out == f"\n> {call}\nresult of rain> It is wet.\n\n> \n"
+
+
+def test_tools_that_the_template_would_drop_are_refused(command, chat_model):
+    command(
+        "chat",
+        "needs a chat template that writes tool calls",
+        model=chat_model,
+        tools=json.dumps(TOOLS),
+        prompt="Hi",
+    )
+    command("chat", "--tools cannot be read", model=chat_model, tools="missing.json", prompt="Hi")

@@ -1,24 +1,31 @@
 """Scores each record with a reward model."""
 
 import itertools
+import logging
 from collections.abc import Iterator
+from typing import Any, Self
 
 from llmtune.config.command_options import DecodingOptions, Request
 from llmtune.config.requests import TEMPLATE
-from llmtune.config.stage_options import RewardOptions
+from llmtune.config.stage_options import RewardConfig
 from llmtune.data.chat.instructions import instructed
 from llmtune.data.encoders.candidates import CandidateEncoder
+from llmtune.data.encoders.encoder import encode_all
 from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import Chat
-from llmtune.data.readers.records import Record
+from llmtune.data.readers.records import Record, make_record
 from llmtune.data.report import Report
+from llmtune.inference.inputs import Inputs
+from llmtune.inference.model import Model
 from llmtune.rl.rewards.weighted import as_reward_models
-from llmtune.serving.inputs import Inputs
-from llmtune.serving.model import Model
+
+logger = logging.getLogger(__name__)
 
 _OF_A_POLICY = {
     *DecodingOptions.model_fields,
-    *RewardOptions.model_fields,
+    *RewardConfig.model_fields,
+    "metric",
+    "tools",
     *TEMPLATE,
     "max_source_length",
     "cutoff_len",
@@ -26,24 +33,44 @@ _OF_A_POLICY = {
 _OF_A_POLICY -= {"generation_batch_size", "reward_label"}
 
 
+Scored = tuple[Example, list[float]]  # with a score for each of the example's completions
+
+
 class Scoring:
-    def __init__(self, request: Request, model: Model, only_pairs: bool = False) -> None:
+    def __init__(self, request: Request, model: Model) -> None:
         request.refuse(
             _OF_A_POLICY, f"on {model.name}, a reward model, which reads whole chats as it was trained"
         )
         self._model, self._size = model, request.generation_batch_size
         self._shaper = model.use_template() if model.source.is_reward_model else None
         self._reward_model = as_reward_models([(model.name, model.source)], model.rewards, model.chat)[0]
-        self.inputs = Inputs(model.data, CandidateEncoder(self._tokenize, only_pairs))
-        model.facts["data"] = str(self.inputs)
 
-    def batches(self) -> Iterator[list[tuple[Example, list[float]]]]:
-        """Yields each example with a score for each of its completions, in the order of the records."""
+    def read_inputs(self, only_pairs: bool = False) -> Inputs:
+        inputs = Inputs(self._model.data, CandidateEncoder(self._tokenize, only_pairs))
+        self._model.facts["data"] = str(inputs)
+        return inputs
+
+    def load(self) -> Self:
+        self._loaded = self._reward_model.load(self._model.placement)
+        return self
+
+    def batches(self, inputs: Inputs) -> Iterator[list[Scored]]:
+        """Yields the records in order. It holds the weights only while it runs."""
         loaded = self._reward_model.load(self._model.placement)
-        for batch in self.inputs.batches(self._size):
+        for batch in inputs.batches(self._size):
             chats = [sequence.ids for example in batch for sequence in example.sequences]
             scores = iter(loaded.score(chats, self._model.budget))
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]
+
+    def score(self, fields: dict[str, Any]) -> float:
+        """Scores one record that has one completion. Call `load` first."""
+        report = Report(name="The chat")
+        records = [make_record(report.name, fields)]
+        examples = list(encode_all(CandidateEncoder(self._tokenize, False), records, report))
+        report.require_examples()
+        for note in report.notes:
+            logger.warning("Messages %s.", note)
+        return self._loaded.score([examples[0].sequences[0].ids], self._model.budget)[0]
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:
         config = self._model.chat

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from llmtune.config.command_options import Request
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.config.options import Config
-from llmtune.config.stage_options import RewardOptions, SftConfig
+from llmtune.config.stage_options import RewardConfig, SftConfig
 from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import INSTRUCTIONS
 from llmtune.data.chat.shaping import Shaper, open_shaper
@@ -52,7 +52,7 @@ class Model:
         self.name, self.source, self._request = name, source, request
         self._config = config = _as_trained(request, source, like)
         self.data = config.for_data().replace(max_eval_samples=config.max_samples, is_for_training=False)
-        self.chat, self.rewards = config.part(SftConfig), config.part(RewardOptions)
+        self.chat, self.rewards = config.part(SftConfig), config.part(RewardConfig)
         self.cutoff_len, self.add_eos_token = config.cutoff_len, config.add_eos_token
         self.budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS
         self.placement = _placement(config.for_hardware())
@@ -63,6 +63,8 @@ class Model:
     def open(cls, request: Request) -> "Model":
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UsageError("This command runs in one process. For several GPUs, use --device_map auto.")
+        if not isinstance(request.shared.model_name_or_path, str):
+            raise UsageError("The model must be a name, a folder or the result of llmtune.train.")
         options = request.shared.part(
             LoaderConfig, has_4_bit_companion=request.shared.reward_model_quantization_bit == 4
         )
@@ -94,7 +96,7 @@ class Model:
         if self.source.gives_scores:
             raise UsageError(
                 f"{self.name} is a reward model, and {purpose} needs a language model. "
-                "`llmtune predict` and `llmtune eval --task preference` take reward models."
+                "`llmtune predict`, `llmtune eval --task preference` and `score` take reward models."
             )
 
     def use_template(self, first_record: Mapping[str, Any] | None = None) -> Shaper:
@@ -110,11 +112,14 @@ class Model:
     def running(self) -> Iterator[None]:
         """Wraps all work with the weights, to give advice if memory runs out."""
         clear_device_cache(garbage_collection=True)  # of a model that ran before this one
-        with memory.advising(
+        with self.advising():
+            yield
+
+    def advising(self) -> AbstractContextManager[None]:
+        return memory.advising(
             f"Lower --micro_batch_tokens from {self.budget} or --generation_batch_size, or for the weights "
             "use --quantization_bit or --device_map auto."
-        ):
-            yield
+        )
 
     def load(self) -> Policy:
         source = self.source

@@ -1,0 +1,139 @@
+"""Takes a spreadsheet of support tickets to a model that routes them in Ollama.
+
+The data is BANKING77 (Casanueva et al., 2020; CC BY 4.0): a CSV file with the columns text and category.
+It needs llama.cpp and Ollama on the PATH, and the openai package.
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from openai import OpenAI
+
+from commands import command, llmtune, print_table
+
+BASE, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", 400
+INSTRUCTION = "Reply with the ticket's category and team as JSON."
+# BANKING77 has one label. This model-written rule derives a second: the first word that the category has.
+TEAMS = {
+    "top-ups": ("top_up", "topping_up"),
+    "transfers": ("transfer", "beneficiary", "receiving"),
+    "cash": ("cash", "atm"),
+    "currency": ("exchange", "currenc"),
+    "identity": ("identity", "verify", "passcode", "pin"),
+    "payments": ("payment", "refund", "charge"),
+    "cards": ("card", "contactless"),
+}
+
+
+def write_spreadsheets(source: Path, folder: Path) -> list[dict[str, str]]:
+    """Writes train.csv and test.csv, and returns the held-out tickets."""
+    with source.open(encoding="utf-8", newline="") as file:
+        rows = [row | {"team": team_of(row["category"])} for row in csv.DictReader(file)]
+    random.Random(0).shuffle(rows)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, part in {"test": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+        with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(part)
+    return rows[:HELD_OUT]
+
+
+def team_of(category: str) -> str:
+    matching = (team for team, words in TEAMS.items() if any(word in category.lower() for word in words))
+    return next(matching, "accounts")
+
+
+@contextmanager
+def ollama(export: Path, store: Path) -> Iterator[OpenAI]:
+    """Starts an Ollama of its own, and creates the model `tickets` in it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    own = {"OLLAMA_HOST": address, "OLLAMA_MODELS": str(store.resolve()), "OLLAMA_NO_CLOUD": "1"}
+    options = {"env": os.environ | own, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(["ollama", "serve"], **options) as server:
+        try:
+            while subprocess.run(["ollama", "list"], **options).returncode and server.poll() is None:
+                time.sleep(0.5)
+            subprocess.run(["ollama", "create", "tickets", "-f", export / "Modelfile"], check=True, **options)
+            yield OpenAI(base_url=f"http://{address}/v1", api_key="unused")
+        finally:
+            server.terminate()
+
+
+def accuracy(replies: list[str], tickets: list[dict[str, str]]) -> dict[str, float]:
+    """Grades with plain Python, so that all three models are measured alike and apart from llmtune."""
+    objects = []
+    for reply in replies:
+        try:
+            objects.append(found if isinstance(found := json.loads(reply), dict) else None)
+        except ValueError:
+            objects.append(None)
+    wanted = [{name: ticket[name] for name in ("category", "team")} for ticket in tickets]
+    pairs = list(zip(objects, wanted, strict=True))
+    counts = {
+        "valid": sum(found is not None for found in objects),
+        **{name: sum((found or {}).get(name) == own[name] for found, own in pairs) for name in wanted[0]},
+        "both": sum(found == own for found, own in pairs),
+    }
+    return {name: count / len(tickets) for name, count in counts.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a CSV file of BANKING77")
+    parser.add_argument("--out", type=Path, default=Path("runs/banking77"))
+    args = parser.parse_args()
+    out, tickets = args.out, write_spreadsheets(args.data, args.out)
+    run, export, test = out / "tickets", out / "tickets-gguf", out / "test.csv"
+
+    minutes = llmtune(
+        model_name_or_path=BASE,
+        dataset=out / "train.csv",
+        prompt_column="text",
+        response_column="category,team",
+        system_prompt=INSTRUCTION,
+        learning_rate=1e-3,
+        lora_rank=16,
+        per_device_train_batch_size=16,
+        num_train_epochs=3,
+        output_dir=run,
+    )
+    results = out / "eval.json"
+    command(
+        "eval", model_name_or_path=run, dataset=test, compare="base", max_new_tokens=48, output_file=results
+    )
+    command(
+        "export", model_name_or_path=run, export_dir=export, gguf_type="q4_k_m", overwrite_export_dir=True
+    )
+
+    found = json.loads(results.read_bytes())
+    replies = {
+        "base": [item["prediction"] for item in found["compared_items"]],
+        "run": [item["prediction"] for item in found["items"]],
+    }
+    with ollama(export, out / "ollama") as client:  # the requests have no system prompt and no settings
+        chats = ([{"role": "user", "content": ticket["text"]}] for ticket in tickets)
+        answers = (
+            client.chat.completions.create(model="tickets", messages=each, max_tokens=48) for each in chats
+        )
+        replies["q4_k_m in Ollama"] = served = [each.choices[0].message.content for each in answers]
+    print_table({name: accuracy(texts, tickets) for name, texts in replies.items()})
+    same = sum(one == other for one, other in zip(served, replies["run"], strict=True))
+    print(
+        f"\nTraining took {minutes:.1f} minutes. Ollama gave the run's reply to {same} of {len(tickets)} "
+        "tickets."
+    )
+
+
+if __name__ == "__main__":
+    main()

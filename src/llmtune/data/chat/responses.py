@@ -1,0 +1,136 @@
+"""Reads tool calls out of generated tokens, with transformers' parser.
+
+That parser needs a response template, which few tokenizers have. llmtune takes the first candidate that
+reads back a call and a text as the chat template writes them.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from llmtune import compat
+from llmtune.data.chat.rendering import CALL, COMPLETION, MARK, QUESTION, ChatRenderer
+from llmtune.data.chat.tokenizing import decode_continuation
+from llmtune.data.formats.layouts import Chat
+from llmtune.errors import UsageError
+from llmtune.result import Reply, ToolCall
+
+Tools = list[dict[str, Any]] | None
+
+_SAMPLE = ToolCall("look", {"place": "Lima", "days": 3})
+_TYPES = {
+    "place": {"type": "string", "description": "Where."},
+    "days": {"type": "integer", "description": "How long."},
+}
+_TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": _TYPES}}
+_TOOLS = [{"type": "function", "function": _TOOL}]
+_CALL = CALL | {"tool_calls": [CALL["tool_calls"][0] | {"function": vars(_SAMPLE)}]}
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+
+
+class ResponseReader:
+    def __init__(self, renderer: ChatRenderer) -> None:
+        self._renderer, self._tokenizer = renderer, renderer.tokenizer
+
+    @functools.cached_property
+    def written_call(self) -> str | None:
+        """Returns a sample call as the model would generate it, or None if the template writes none."""
+        with suppress(UsageError):
+            turn = self._renderer.turn(Chat([QUESTION, _CALL], _TOOLS), 1)
+            if "Lima" in (text := self._decoded(turn.prompt, turn.completion)):
+                return text
+        return None
+
+    @functools.cached_property
+    def template(self) -> dict[str, Any] | None:
+        if not (written := self.written_call):
+            return None
+        prompt = self._renderer.text(Chat([QUESTION], _TOOLS), add_generation_prompt=True)
+        turn = self._renderer.turn(Chat([QUESTION, COMPLETION], _TOOLS), 1)
+        said = self._decoded(turn.prompt, turn.completion)
+        for candidate in self._candidates(prompt, written):
+            with suppress(*_MALFORMED):
+                called, text = (self._parse(candidate, prompt, each, _TOOLS) for each in (written, said))
+                if (called, called.tool_calls, text) == ("", [_SAMPLE], MARK):
+                    return candidate
+        return None
+
+    def require(self, purpose: str) -> None:
+        if not self.written_call:
+            raise UsageError(
+                f"{purpose} needs a chat template that writes tool calls, such as --template chatml."
+            )
+        if not self.template:
+            raise UsageError(
+                f"{purpose} cannot read this template's tool calls, which look like {self.written_call!r}. "
+                "Add a response_template to the model's tokenizer_config.json."
+            )
+
+    def read(self, prompt: list[int], ids: list[int], tools: Tools, parses: bool = True) -> Reply:
+        """Returns the completion as text and calls. One with a malformed call is all text."""
+        stopped = self._renderer.has_stopped(ids)
+        if parses and self.template:
+            with suppress(*_MALFORMED):
+                before, text = self._decoded([], prompt), self._decoded(prompt, ids)
+                return self._parse(self.template, before, text, tools, stopped)
+        return Reply(self._renderer.completion_text(prompt, ids), stopped=stopped)
+
+    def text_so_far(self, prompt: list[int], ids: list[int], tools: Tools) -> str:
+        """Returns the part of an unfinished completion that is sure to be text, and not part of a call."""
+        before, text = self._decoded([], prompt), self._decoded(prompt, ids).rstrip("\ufffd")
+        try:
+            events = self._tokenizer.get_response_parser(self.template, prefix=before, tools=tools).feed(text)
+        except _MALFORMED:
+            return ""
+        chunks = (each for each in events if each["type"] == "region_chunk" and each["field"] == "content")
+        return "".join(each["text"] for each in chunks).strip()
+
+    def _parse(self, template: Any, before: str, text: str, tools: Tools, stopped: bool = True) -> Reply:
+        message = self._tokenizer.parse_response(text, template, prefix=before, tools=tools)
+        functions = [call["function"] for call in message.get("tool_calls") or []]
+        calls = [ToolCall(each["name"], each.get("arguments") or {}) for each in functions]
+        if not all(isinstance(each.name, str) and isinstance(each.arguments, dict) for each in calls):
+            raise ValueError("A call is malformed.")
+        reasoning = message.get("reasoning_content") or message.get("thinking")
+        return Reply((message.get("content") or "").strip(), calls, reasoning, stopped)
+
+    def _decoded(self, before: list[int], ids: list[int]) -> str:
+        return decode_continuation(self._tokenizer, before, ids, keeps_special=True)
+
+    def _candidates(self, prompt: str, written: str) -> Iterator[dict[str, Any]]:
+        if own := getattr(self._tokenizer, "response_template", None):
+            yield own
+        if derived := self._derived(prompt, written):
+            yield derived
+        yield from compat.response_templates_of_trl()
+
+    def _derived(self, prompt: str, written: str) -> dict[str, Any] | None:
+        """Describes the two commonest forms: a JSON object between tags, and a name before JSON arguments."""
+        stops = sorted(self._tokenizer.decode([token]) for token in self._renderer.stops)
+        whole, arguments = (re.escape(json.dumps(each)) for each in (vars(_SAMPLE), _SAMPLE.arguments))
+        if tags := re.search(rf"(\S+)\s*{whole}\s*(\S+?[>\]])", written):
+            form = {"open_pattern": rf"\s*{re.escape(tags[1])}", "close": tags[2]}
+            function: Any = "{content}"
+        elif tags := re.match(rf"(\S+){_SAMPLE.name}(\S+){arguments}", written):
+            opening, ends = re.escape(tags[1]), "|".join(map(re.escape, stops))
+            form = {
+                "open_pattern": rf"{opening}(?P<name>\S+?){re.escape(tags[2])}",
+                "close_pattern": f"(?={opening})|{ends}",
+            }
+            function = {"name": "{name}", "arguments": "{content}"}
+        if not (tags and (anchor := prompt.rpartition(QUESTION["content"])[2].partition("<think>")[0])):
+            return None
+        fields = {
+            "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*"},
+            "tool_calls": {
+                **form,
+                "repeats": True,
+                "content": "json",
+                "transform": {"type": "function", "function": function},
+            },
+            "content": {"close": stops, "content_args": {"strip": False}},
+        }
+        return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields}

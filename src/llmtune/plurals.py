@@ -1,5 +1,0 @@
-"""Formats counts for messages."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,131 @@
+"""Runs `llmtune runs`, which tabulates runs by the settings that differ and by their results."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from llmtune.config.yaml_files import MANIFEST, RESULTS, is_run, read_mapping, read_settings
+from llmtune.errors import UsageError
+from llmtune.result import RunSummary
+from llmtune.runs import lock, logs
+from llmtune.runs.outcome import evaluations_of, results_in
+from llmtune.text import aligned
+
+logger = logging.getLogger(__name__)
+
+_OF_ONE_RUN = {"output_dir", "logging_dir", "cache_dir", "run_name"}
+_RESULTS_SHOWN, _WIDEST_CELL = 2, 40
+
+
+def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
+    """Finds the runs at any depth. One that cannot be read is named in a warning."""
+    runs = []
+    for folder in folders:
+        if not folder.is_dir():
+            raise UsageError(f"{folder} is not a folder.")
+        for path in _candidates(folder):
+            try:
+                runs += [_summary(path)] if is_run(path) else []
+            except (ValueError, KeyError, TypeError, OSError) as error:
+                logger.warning("%s is left out: %s", path, error)
+    return runs
+
+
+def tables(runs: Sequence[RunSummary]) -> str:
+    """Makes a table for each stage, because stages share few settings and results."""
+    by_stage = itertools.groupby(sorted(runs, key=lambda run: run.stage), lambda run: run.stage)
+    return "\n\n".join(_table(stage, list(own)) for stage, own in by_stage)
+
+
+def _candidates(folder: Path) -> Iterator[Path]:
+    for parent, children, files in os.walk(folder):
+        is_candidate = MANIFEST in files
+        children[:] = sorted(
+            name for name in children if not name.startswith((".", "checkpoint-") if is_candidate else ".")
+        )
+        if is_candidate:
+            yield Path(parent)
+
+
+def _summary(path: Path) -> RunSummary:
+    settings, log = read_settings(path / MANIFEST), logs.read(path / logs.METRICS)
+    last: dict[str, Any] = log[-1] if log else {"status": "training", "step": 0, "max_steps": 0}
+    if (path / RESULTS).exists():
+        status, metrics = "finished", read_mapping(path / RESULTS)
+    else:
+        status = "killed" if last["status"] == "training" and not lock.is_held(path) else last["status"]
+        logged = {name: value for entry in log for name, value in entry.items() if isinstance(value, float)}
+        metrics = {
+            name: logged[name] for name in logged if name.startswith("eval_") or name in ("loss", "reward")
+        }
+    evaluations = {name: each.metrics for name, each in evaluations_of(path).items()}
+    return RunSummary(
+        path,
+        settings.get("stage", "sft"),
+        status,
+        last["step"],
+        last["max_steps"],
+        settings,
+        results_in(metrics),
+        evaluations,
+    )
+
+
+def _table(stage: str, runs: list[RunSummary]) -> str:
+    names = dict.fromkeys(name for run in runs for name in run.settings if name not in _OF_ONE_RUN)
+    settings = {name: [run.settings.get(name) for run in runs] for name in names}
+    columns = {stage: [str(run.path) for run in runs], "status": list(map(_status, runs))}
+    columns |= {
+        name: _cells(values) for name, values in settings.items() if values.count(values[0]) < len(runs)
+    }
+
+    results = [_results(run) for run in runs]
+    for name in dict.fromkeys(name for each in results for name in each):
+        found = (own.get(name, run.metrics.get(name)) for own, run in zip(results, runs, strict=True))
+        columns[name] = ["-" if value is None else f"{value:.4g}" for value in found]
+    return aligned([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def _status(run: RunSummary) -> str:
+    return run.status if run.status == "finished" else f"{run.status} at {run.step}/{run.max_steps}"
+
+
+def _results(run: RunSummary) -> dict[str, float]:
+    """Picks the headline of each evaluation, and the run's own first results."""
+    evaluated = {
+        f"{name}:{key}": value for name, each in run.evaluations.items() for key, value in [*each.items()][:1]
+    }
+    own = [run.settings.get("metric_for_best_model"), *list(run.metrics)[:_RESULTS_SHOWN], "train_loss"]
+    return evaluated | {name: run.metrics[name] for name in own if name in run.metrics}
+
+
+def _cells(values: Sequence[Any]) -> list[str]:
+    """Leaves out the start that long values share, such as their folder, so that the difference shows."""
+    texts = list(map(_as_text, values))
+    given = [text for text, value in zip(texts, values, strict=True) if value is not None]
+    if max(map(len, texts)) > _WIDEST_CELL:
+        start = os.path.commonprefix([*given, *(text[:-1] for text in given)])  # noqa: RUF071 (of texts)
+        cut = max(start.rfind(os.sep), start.rfind(" ")) if len(set(given)) > 1 else start.rfind(os.sep)
+        texts = [f"...{text[cut:]}" if cut > 0 and text in given else text for text in texts]
+    return [text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..." for text in texts]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | dict):
+        items = (
+            [f"{key}={item}" if key else item for key, item in value.items()]
+            if isinstance(value, dict)
+            else value
+        )
+        return ",".join(map(str, items))
+    return (
+        "-"
+        if value is None
+        else " ".join(value.split())
+        if isinstance(value, str)
+        else json.dumps(value, default=str)
+    )

@@ -1,0 +1,189 @@
+"""GGUF exports, in real llama.cpp and real Ollama."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from transformers import AutoTokenizer
+
+import llmtune
+from legacy import save_with_sentencepiece
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.templates import built_in
+from llmtune.errors import UsageError
+from llmtune.exporting.gguf import llama_cpp, writer
+from llmtune.exporting.gguf.modelfile import Modelfile
+from tiny import CHATS, chat, make_tokenizer
+from trained_by_heart import PUBLISHED, TICKETS, as_object
+
+LLAMA_CPP = pytest.mark.servers("llama-quantize", "llama-server")
+OLLAMA, HUB = pytest.mark.servers("ollama"), pytest.mark.hub(PUBLISHED)
+CPU = {"use_cpu": True, "bf16": False}
+
+
+@pytest.fixture
+def ollama(ollama_server):
+    """Creates a model from an export, and returns a function that sends it a chat."""
+
+    def ask(messages, **further):
+        status, content = ollama_server.ask(
+            "/api/chat", {"model": "own", "messages": messages, "stream": False, **further}
+        )
+        assert status == 200, content
+        return json.loads(content)
+
+    def create(folder):
+        done = subprocess.run(["ollama", "create", "own", "-f", folder / "Modelfile"], capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return ask
+
+    return create
+
+
+def assert_same_prompts(ask, run):
+    """Ollama shows the text that it renders, and counts the tokens that it makes of that."""
+    tokenizer = AutoTokenizer.from_pretrained(run)
+    for row in (chat("Hi"), chat("Hi", "Ho", "And?"), chat("Hi", "Ho", "And?", system="Other rules.")):
+        options = {"conversation": row["messages"], "add_generation_prompt": True}
+        text, ids = (
+            tokenizer.apply_chat_template(**options, tokenize=False),
+            tokenizer.apply_chat_template(**options)["input_ids"],
+        )
+        rendered = ask(row["messages"], _debug_render_only=True)["_debug_info"]["rendered_template"]
+        assert rendered in (text, text.removeprefix(tokenizer.bos_token))
+        assert ask(row["messages"], options={"num_predict": 1})["prompt_eval_count"] == len(ids)
+
+
+@LLAMA_CPP
+@OLLAMA
+@HUB
+@pytest.mark.parametrize("kind", ["q4_k_m", "f16"])
+def test_ollama_answers_as_the_run_does(kind, served_router, export, ollama, capsys):
+    folder = export(served_router, export_format="gguf", gguf_type=kind, dataset=TICKETS)
+    assert "on 4 prompts of data in memory, 4 greedy completions equal the run's" in capsys.readouterr().out
+    assert sorted(each.name for each in folder.iterdir()) == [
+        "Modelfile",
+        "README.md",
+        "llmtune_export.json",
+        f"router-{kind}.gguf",
+    ]
+    assert_same_prompts(ask := ollama(folder), served_router)
+    for ticket in TICKETS:
+        reply = ask([{"role": "user", "content": ticket["text"]}])
+        assert (reply["message"]["content"], reply["done_reason"]) == (as_object(ticket), "stop")
+    with pytest.raises(UsageError, match="is in GGUF, which only `llmtune serve` takes"):
+        llmtune.load(folder)
+
+
+@LLAMA_CPP
+@OLLAMA
+@HUB
+@pytest.mark.parametrize("template", ["llama3", "default"])
+def test_another_template_and_awkward_instructions_reach_ollama(
+    template, served_router, train, export, ollama
+):
+    system = 'Say """ and {{ .Prompt }} \\ "é"\nPARAMETER seed 1'
+    flags = {"template": template, "system_prompt": system, "source_prefix": "Q: ", "max_steps": 1}
+    run = train(model_name_or_path=served_router.parent / "base", **flags).output_dir
+    assert_same_prompts(ollama(export(run, export_format="gguf")), run)
+
+
+@LLAMA_CPP
+@pytest.mark.parametrize("family", ["gemma2", "phi3"])
+def test_a_fully_tuned_sentencepiece_model_converts_and_agrees(family, train, export, tmp_path, capsys):
+    base = save_with_sentencepiece(tmp_path / "base", family)
+    export(
+        train(
+            model_name_or_path=base,
+            finetuning_type="full",
+            template="gemma",
+            max_steps=60,
+            learning_rate=3e-3,
+        ),
+        gguf_type="f32",
+    )
+    assert (
+        f"on {len(CHATS)} prompts of chats.jsonl, {len(CHATS)} greedy completions equal"
+        in capsys.readouterr().out
+    )
+
+
+@LLAMA_CPP
+@HUB
+def test_a_file_that_builds_other_prompts_is_not_kept(served_router, export, monkeypatch, tmp_path):
+    monkeypatch.setattr(writer, "_tokenizer_switches", lambda *_: {"add_bos_token": True})
+    run = shutil.copytree(served_router, tmp_path / "run")
+    (run / "chat_template.jinja").write_text(built_in("default"))
+    with pytest.raises(
+        UsageError, match=r"llama\.cpp builds another prompt .* llama\.cpp has \['<\|im_start\|>'"
+    ):
+        export(run, gguf_type="f16", export_dir=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@LLAMA_CPP
+@HUB
+def test_a_file_with_other_weights_is_not_kept(served_router, export, monkeypatch):
+    monkeypatch.setattr("llmtune.exporting.merge.merge_all", lambda model, _: model)
+    monkeypatch.setattr("llmtune.exporting.export.require_close", lambda *_: 1)
+    monkeypatch.setattr("llmtune.exporting.export.require_tuning", lambda *_: True)
+    with pytest.raises(UsageError, match="chooses the run's token only"):
+        export(served_router, gguf_type="f16")
+
+
+@LLAMA_CPP
+def test_a_tokenizer_that_llama_cpp_does_not_know_is_refused_before_merging(sft_run, export, monkeypatch):
+    monkeypatch.setattr("llmtune.exporting.export.save_merged", None)
+    with pytest.raises(UsageError, match=r"(?s)converter failed.*pre-tokenizer was not recognized"):
+        export(sft_run, gguf_type="q8_0")
+
+
+@LLAMA_CPP
+def test_a_download_with_another_hash_is_not_used(sft_run, export, monkeypatch, tmp_path):
+    monkeypatch.setattr(llama_cpp, "SHA256", "0" * 64)
+    with pytest.raises(UsageError, match=r"(?s)pip failed.*--llama_cpp_dir"):
+        export(sft_run, gguf_type="q8_0", cache_dir=tmp_path / "cache")
+    assert not [each for each in (tmp_path / "cache" / "llmtune").iterdir() if each.is_dir()]
+
+
+def test_what_to_install_is_said_before_the_model_is_opened(export, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(
+        UsageError, match=r"llama-quantize and llama-server, .*conda install -c conda-forge llama\.cpp"
+    ):
+        export("no-model", export_format="gguf", gguf_type="Q4_K_M")
+    with pytest.raises(UsageError, match="llama-server, which cannot be found in --llama_cpp_dir"):
+        export("no-model", gguf_type="f16", llama_cpp_dir=tmp_path)
+
+
+def test_the_converter_of_a_checkout_is_used_and_nothing_is_fetched(sft_run, export, tmp_path, monkeypatch):
+    (tmp_path / llama_cpp.CONVERTER).write_text("raise SystemExit('This is the checkout.')")
+    (tmp_path / "llama-quantize").touch(0o755)
+    monkeypatch.setattr(llama_cpp, "_fetch", None)
+    with pytest.raises(UsageError, match="This is the checkout"):
+        export(sft_run, gguf_type="f16", verify_gguf=False, llama_cpp_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"gguf_type": "q4"}, "--gguf_type cannot be 'q4'"),
+        ({"gguf_type": "f16", "export_format": "transformers"}, "--gguf_type has no effect"),
+        ({"gguf_type": "f16", "export_size": 1}, "--export_size has no effect"),
+        ({"gguf_type": "f16", "export_dtype": "float32"}, "--export_dtype has no effect"),
+        ({"dataset": "x.csv"}, "--dataset has no effect"),
+        ({"gguf_type": "f16", "verify_gguf": False}, "A reward model cannot be exported as GGUF"),
+    ],
+)
+def test_a_mistake_is_named(flags, message, export, rm_run, tmp_path, monkeypatch):
+    (tmp_path / "llama-quantize").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UsageError, match=message):
+        export(rm_run, **flags)
+
+
+@pytest.mark.parametrize(("template", "differs"), [("chatml", False), ("llama2", False), ("chatglm2", True)])
+def test_a_template_that_a_modelfile_cannot_follow_is_pointed_out(template, differs):
+    """ChatGLM2 numbers its rounds."""
+    assert Modelfile(ChatRenderer(make_tokenizer(built_in(template)), [3])).differs == differs

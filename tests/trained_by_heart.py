@@ -1,0 +1,56 @@
+"""A tiny model that knows a few tickets and tool calls by heart, and gets some others wrong."""
+
+import json
+
+import llmtune
+from tiny import chat
+
+PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM = "Route it."
+TICKETS = [
+    {"text": "No power", "category": "device", "priority": "high"},
+    {"text": "Wrong bill", "category": "billing", "priority": "low"},
+    {"text": "Paid twice", "category": "billing", "priority": "high"},
+    {"text": "Dim screen", "category": "device", "priority": "low"},
+]
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "rain", "description": "Rain.", "parameters": _CITY}}]
+
+
+def as_object(ticket):
+    return json.dumps({name: ticket[name] for name in ("category", "priority")})
+
+
+def calling(question, *cities):
+    calls = [
+        {"type": "function", "function": {"name": "rain", "arguments": {"city": each}}} for each in cities
+    ]
+    reply = {"role": "assistant", "content": "", "tool_calls": calls}
+    return {"messages": [{"role": "user", "content": question}, reply], "tools": TOOLS}
+
+
+_RESULT = [{"role": "tool", "content": "3 mm"}, {"role": "assistant", "content": "It is wet."}]
+CALLS = [
+    calling("Lima?", "Lima") | {"messages": calling("Lima?", "Lima")["messages"] + _RESULT},
+    calling("Both?", "Oslo", "Lima"),
+    chat("Hello", "Good day.") | {"tools": TOOLS},
+]
+
+
+def train(model, folder, **changes):
+    flags = {
+        "dataset": [*TICKETS, *CALLS],
+        "prompt_column": "text",
+        "response_column": "category,priority",
+        "system_prompt": SYSTEM,
+        "template": "chatml",
+        "lora_rank": 32,
+        "additional_target": "lm_head",
+        "learning_rate": 1e-2,
+        "max_steps": 80,
+        "bf16": False,
+        "use_cpu": True,
+    }
+    return llmtune.train(
+        model=model, output_dir=folder / "router", cache_dir=folder, **flags | changes
+    ).output_dir
