@@ -46,13 +46,18 @@ def test_several_response_columns_make_a_json_object(kind, dump, tmp_path):
 
 
 def test_values_keep_their_type_and_an_empty_cell_is_null_with_a_warning(dump, caplog):
-    rows = [{"q": "Hi", "a": 2, "b": {"c": [True]}}, {"q": "Ho", "a": "", "b": None}]
+    rows = [
+        {"q": "Hi", "a": 2, "b": {"c": [True]}},
+        {"q": "Ho", "a": "", "b": None},
+        {"q": "Ha", "a": " x ", "b": 0},
+    ]
     wanted = [
         {"prompt": "Hi", "completion": '{"b": {"c": [true]}, "a": 2}'},
         {"prompt": "Ho", "completion": '{"b": null, "a": null}'},
+        {"prompt": "Ha", "completion": '{"b": 0, "a": "x"}'},
     ]
     assert dump(rows, prompt_column="q", response_column="b, a") == dump(wanted)
-    assert "1 of 2 records have an empty cell among b, a" in caplog.text
+    assert "1 of 3 records have an empty cell among b, a" in caplog.text
 
 
 def test_a_column_whose_name_has_a_comma_is_one_column(dump):

@@ -53,7 +53,7 @@ class Builder(ABC):
 
 
 class JsonBuilder(Builder):
-    """An empty cell is null, because a table cannot tell an empty text from a missing one."""
+    """Stray spaces would split a class in two. An empty cell is null, as a table has no other null."""
 
     @property
     def names(self) -> list[str]:
@@ -64,7 +64,12 @@ class JsonBuilder(Builder):
         if len(found) < len(self.names):
             raise MissingColumn(self.flag)
         values = {name: record.fields.get(column) for name, column in found.items()}
-        return _as_json({name: None if value == "" else value for name, value in values.items()})
+        return _as_json(
+            {
+                name: value.strip() or None if isinstance(value, str) else value
+                for name, value in values.items()
+            }
+        )
 
 
 class JinjaBuilder(Builder):
@@ -82,8 +87,10 @@ class JinjaBuilder(Builder):
             text = _compile(self.source, self.flag)[0].render(values)
         except Exception as error:  # a template is a program, and can fail in any way
             is_missing = isinstance(error, jinja2.UndefinedError) and len(found) < len(self.names)
-            kind = MissingColumn if is_missing else UsageError
-            raise kind(f"{self.flag} failed: {first_line(error).rstrip('.')}.") from None
+            problem = f"{self.flag} failed: {first_line(error).rstrip('.')}."
+            if is_missing:
+                raise MissingColumn(f"{problem} The columns are: {', '.join(record.columns)}.") from None
+            raise UsageError(problem) from None
         if len(text) > bounds.MOST_CHARACTERS:
             raise UsageError(f"the text from {self.flag} {bounds.TOO_LONG}")
         return text
