@@ -94,6 +94,7 @@ STAGES_OF_SECTION = {
     "Data": ["sft"],
     "Chats": ["sft"],
     "Preferences": ["rm", "dpo"],
+    "Thumbs up and down": ["kto"],
     "Prompts": ["ppo", "grpo"],
     "Documents": ["pt"],
     "The loss mask": ["sft"],

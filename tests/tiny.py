@@ -96,6 +96,10 @@ PAIRS = [
     }
     for index, row in enumerate(CHATS)
 ]
+THUMBS = [
+    {"prompt": row["messages"][:-1], "completion": row["messages"][-1:], "label": index % 4 != 1}
+    for index, row in enumerate(CHATS)
+]
 
 
 @functools.cache

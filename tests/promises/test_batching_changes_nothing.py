@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reference import curve, mean_loss, saved_weights
-from tiny import CHATS, PAIRS, chat, read_records, save_model, write_records
+from tiny import CHATS, PAIRS, THUMBS, chat, read_records, save_model, write_records
 
 # A step of plain SGD shows the gradient itself, where Adam would hide its scale.
 SGD = {"finetuning_type": "full", "optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1}
@@ -87,3 +87,19 @@ def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
             [line["answer"] for line in read_records(each / "rollouts.jsonl")] for each in (run, whole)
         ]
         assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("stage", ["kto", "distill"])
+def test_kto_and_distillation_are_the_same_however_they_are_divided(stage, train, launch, sft_run, tmp_path):
+    """KTO's KL is estimated over the whole step, and the student samples with each record's own noise."""
+    own = {
+        "kto": {"dataset": write_records(tmp_path / "thumbs.jsonl", THUMBS), "num_train_epochs": 2},
+        "distill": {"teacher_model": sft_run, "distill_on": "samples", "max_new_tokens": 5},
+    }
+    flags = {"stage": stage, "val_size": 3, **SGD, **own[stage]}
+    whole, metrics = (
+        train(**flags).output_dir,
+        ("loss", "grad_norm", "eval_loss", *(["kl"] * (stage == "kto"))),
+    )
+    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, whole, metrics)
+    assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, metrics)

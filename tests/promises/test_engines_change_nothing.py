@@ -49,6 +49,8 @@ STAGES = {
     "ppo": {**PPO, "model_name_or_path": "@sft", "reward_model": "@rm"},
     "dpo": {"stage": "dpo", "dataset": "@pairs", "model_name_or_path": "@sft", "pref_ftx": 0.1},
     "grpo": {**GRPO, "model_name_or_path": "@sft", "reward_model": "@rm"},
+    "kto": {"stage": "kto", "dataset": "@pairs", "model_name_or_path": "@sft"},
+    "distill": {"stage": "distill", "teacher_model": "@sft"},
 }
 CASES = {
     **{f"{name}-lora": flags for name, flags in STAGES.items()},
@@ -56,6 +58,7 @@ CASES = {
     "ppo-separate-critic": STAGES["ppo"] | {"critic": "separate"},
     "ppo-full-separate-critic": STAGES["ppo"] | FULL | {"critic": "separate"},
     "ppo-classifier": {**PPO, "reward_model": "@classifier", "reward_label": 1, "ref_model": "@sft"},
+    "distill-samples": STAGES["distill"] | {"distill_on": "samples", "max_new_tokens": 4},
     "generated-metrics": {"predict_with_generate": True, "max_new_tokens": 4},
     "new-tokens-tied": {"model_name_or_path": "@tied", "template": "chatml"},
     "grown-vocabulary": {"tokenizer_name_or_path": "@larger", **FULL},
@@ -112,11 +115,14 @@ COVERING = {
         "ppo-full-separate-critic",
         "ppo-by-layer",
         "dpo-full",
+        "kto-lora",
+        "distill-full",
         "new-tokens-tied",
     ],
     "zero3-offload": ["sft-full"],
     "fsdp": [
         "version-1",
+        "distill-full",
         "rm-full",
         "new-tokens-tied",
         "best",

@@ -18,7 +18,7 @@ from llmtune import Callback, Cancel, UsageError
 from mishaps import AtStep, Crash
 from processes import run_jobs, seen_by_worker
 from reference import curve, saved_weights
-from tiny import CHATS, PAIRS, read_records
+from tiny import CHATS, PAIRS, THUMBS, read_records
 
 THREE_EPOCHS = {"num_train_epochs": 3, "per_device_train_batch_size": 3}
 TEXT = [{"text": message["content"]} for row in CHATS for message in row["messages"]]
@@ -51,6 +51,8 @@ def assert_same_run(resumed, unbroken):
         {"stage": "pt", "dataset": TEXT, "cutoff_len": 32},
         {"stage": "rm", "dataset": PAIRS},
         {"stage": "dpo", "dataset": PAIRS, "pref_ftx": 0.1},
+        {"stage": "kto", "dataset": THUMBS},
+        {"stage": "distill", "distill_on": "samples", "max_new_tokens": 3},
         {
             "stage": "grpo",
             "reward_function": first_id,
@@ -67,6 +69,8 @@ def assert_same_run(resumed, unbroken):
 def test_after_a_crash_inside_the_second_epoch(flags, train, tmp_path):
     if flags == "on an adapter":
         flags = {"model_name_or_path": train().output_dir}
+    if flags.get("stage") == "distill":
+        flags = flags | {"teacher_model": train().output_dir}
     flags = THREE_EPOCHS | {"save_steps": 2} | flags
     with pytest.raises(ConnectionAbortedError):
         train([Crash()], output_dir=tmp_path / "broken", **flags)

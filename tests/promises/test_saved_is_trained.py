@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from llmtune import UsageError
 from reference import assert_same, curve, load_plain, logits
-from tiny import make_model, make_tokenizer
+from tiny import THUMBS, make_model, make_tokenizer
 
 FULL = {"finetuning_type": "full"}
 UNCHANGED = {"learning_rate": 0}
@@ -73,4 +73,11 @@ def test_a_model_from_memory_reloads(kind, train, chat_model):
         model = load_plain(chat_model)
         model.lm_head.weight.data *= 2
     result = train(model_name_or_path=model, tokenizer=make_tokenizer())
+    assert_same(load_plain(result.output_dir), result.model)
+
+
+@pytest.mark.parametrize("stage", ["kto", "distill"])
+def test_kto_and_distillation_save_what_they_trained(stage, train, sft_run, chat_model):
+    result = train(stage=stage, **({"dataset": THUMBS} if stage == "kto" else {"teacher_model": sft_run}))
+    assert not torch.allclose(logits(result.model), logits(load_plain(chat_model)), atol=1e-2)
     assert_same(load_plain(result.output_dir), result.model)

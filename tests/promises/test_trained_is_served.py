@@ -174,3 +174,9 @@ def test_tokenizing_by_pieces_changes_no_id(seed):
     for _ in range(200):
         text = "".join(generator.choices([*names, END, " ", "\n", "sea", "é"], k=12))
         assert pieces.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_kto_and_distillation_train_the_tokens_that_sft_does(dump, chat_model):
+    rows = [row | {"label": True} for row in CHATS]
+    assert dump(rows, stage="kto") == dump(rows, mask_history=True)
+    assert dump(CHATS, stage="distill", teacher_model=chat_model) == dump(CHATS)

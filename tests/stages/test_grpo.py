@@ -53,8 +53,22 @@ def terse(tmp_path_factory):
             },
             {"loss_type": "dr_grpo", "beta": 0.1, "num_iterations": 2, "epsilon": 0.02, "epsilon_high": 0.05},
         ),
+        (
+            {
+                "grpo_loss": "grpo",
+                "grpo_epochs": 2,
+                "grpo_clip": 0.01,
+                "importance_sampling_level": "sequence",
+            },
+            {
+                "loss_type": "grpo",
+                "num_iterations": 2,
+                "epsilon": 0.01,
+                "importance_sampling_level": "sequence",
+            },
+        ),
     ],
-    ids=["defaults", "by answer, with KL", "clipped"],
+    ids=["defaults", "by answer, with KL", "clipped", "gspo"],
 )
 def test_loss_and_gradients_equal_trls_on_the_same_samples(ours, theirs, train, terse, tmp_path):
     sampled, tokenizer = defaultdict(list), AutoTokenizer.from_pretrained(terse)
@@ -185,3 +199,50 @@ def test_check_foresees_a_whole_group(command, chat_model, chats):
 def test_mistakes(flags, error, train):
     with pytest.raises(UsageError, match=error):
         train(**SMALL | flags, reward_function=high_ids)
+
+
+SGD = {
+    "finetuning_type": "full",
+    "optim": "sgd",
+    "max_grad_norm": 0,
+    "max_steps": 1,
+    "train_sampling_strategy": "sequential",
+}
+
+
+def tied_but_for_the_first(prompts, completion_ids):
+    is_first = [prompt == PROMPTS[0]["prompt"] for prompt in prompts]
+    return [first * score for first, score in zip(is_first, high_ids(completion_ids), strict=True)]
+
+
+def test_dropping_tied_groups_equals_training_without_their_prompts(train):
+    flags = SMALL | SGD | {"reward_function": tied_but_for_the_first}
+    dropped, kept = (train(dataset=PROMPTS, drop_tied_groups=each, **flags) for each in (True, False))
+    alone = train(dataset=PROMPTS[:1], **flags)
+    torch.testing.assert_close(saved_weights(dropped.output_dir), saved_weights(alone.output_dir))
+    assert curve(dropped.history, "grad_norm")[0] > 2 * curve(kept.history, "grad_norm")[0] > 0
+    assert curve(dropped.history, "reward") == curve(kept.history, "reward")
+    assert curve(dropped.history, "useful_groups") == pytest.approx([1 / 3])
+
+
+def test_only_tied_groups_are_sampled_again_and_only_so_often(train):
+    asked = []
+
+    def reward(prompts, completion_ids):
+        """The second prompt's group is tied at first, and the third's always."""
+        places = [[each["prompt"] for each in PROMPTS].index(prompt) for prompt in prompts]
+        asked.append((sorted(set(places)), completion_ids[-1]))
+        return [
+            score * (place < min(len(asked), 2))
+            for place, score in zip(places, high_ids(completion_ids), strict=True)
+        ]
+
+    [log, *_] = train(dataset=PROMPTS, reward_function=reward, resample_tied_groups=3, **SMALL | SGD).history
+    assert [places for places, _ in asked] == [[0, 1, 2], [1, 2], [2], [2]]
+    assert len({tuple(ids) for _, ids in asked}) == 4
+    assert (log["tied_groups"], log["useful_groups"]) == pytest.approx((2 / 3, 2 / 3))
+
+
+def test_a_step_whose_groups_are_all_dropped_changes_nothing(train):
+    flags = SMALL | SGD | {"dataset": PROMPTS[1:], "drop_tied_groups": True}
+    assert curve(train(reward_function=tied_but_for_the_first, **flags).history, "grad_norm") == [0]

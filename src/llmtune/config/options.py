@@ -10,9 +10,12 @@ from llmtune.config.declaration import Methods, Options, Resume, Saved, Use
 from llmtune.config.model_options import HardwareConfig, HubOptions, LoaderConfig, ModelOptions
 from llmtune.config.stage_options import (
     STAGE_CONFIGS,
+    DistillOptions,
     DpoOptions,
     GenerationOptions,
     GrpoOptions,
+    ImplicitRewardOptions,
+    KtoOptions,
     LabelOptions,
     MetricOptions,
     PairOptions,
@@ -40,7 +43,7 @@ class RunOptions(Options):
     """Run"""
 
     stage: str = "sft"
-    """pt (pretraining on text), sft (fine-tuning on chats), rm (a reward model), dpo, ppo or grpo."""
+    """pt (pretraining), sft (fine-tuning on chats), rm (a reward model), dpo, kto, ppo, grpo or distill."""
     output_dir: Annotated[Location | None, Resume.FREE] = None
     """Where the run is saved."""
     overwrite_output_dir: Annotated[bool, Resume.FREE, Saved.NEVER] = False
@@ -74,7 +77,10 @@ class Config(
     PtOptions,
     PairOptions,
     RmOptions,
+    ImplicitRewardOptions,
     DpoOptions,
+    KtoOptions,
+    DistillOptions,
     ReferenceOptions,
     RewardOptions,
     RolloutOptions,
@@ -101,7 +107,12 @@ class Config(
             LoaderConfig,
             trains_adapter=self.finetuning_type in ("lora", "prefix"),
             trains_experts_by=self.trains_experts_by,
-            has_4_bit_companion=4 in (self.ref_model_quantization_bit, self.reward_model_quantization_bit),
+            has_4_bit_companion=4
+            in (
+                self.ref_model_quantization_bit,
+                self.reward_model_quantization_bit,
+                self.teacher_model_quantization_bit,
+            ),
             resumed_run=self._resumed_run(),
         )
 
@@ -116,7 +127,7 @@ class Config(
             columns=ending_in("_column"),
             jinja=ending_in("_jinja"),
             reads_documents=self.stage_has(PtOptions),
-            reads_only_prompts=self.stage_has(RolloutOptions),
+            reads_only_prompts=self.samples,
             keeps_order=self.trainer.get("train_sampling_strategy") == "sequential",
         )
 
@@ -128,8 +139,13 @@ class Config(
         return issubclass(STAGE_CONFIGS[self.stage], group)
 
     @property
+    def samples(self) -> bool:
+        """Tells whether the model trains on its own completions."""
+        return self.stage_has(RolloutOptions) or self.distill_on == "samples"
+
+    @property
     def generates(self) -> bool:
-        return self.stage_has(RolloutOptions) or self.predict_with_generate
+        return self.samples or self.predict_with_generate
 
     def in_effect(self) -> dict[str, Any]:
         """Returns the options that apply to this stage and tuning method, with their values."""

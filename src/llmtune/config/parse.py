@@ -26,6 +26,12 @@ def parse_settings(settings: Mapping[str, Any]) -> Config:
     trainer = {name: parse_trainer_flag(name, value) for name, value in given.items() if name not in own}
     if convert("train_from_scratch", own.get("train_from_scratch", False), bool):
         own.setdefault("finetuning_type", "full")
+    if (loss := str(own.get("stage")).lower()) in ("orpo", "simpo"):
+        if str(own.get("pref_loss", loss)).lower() != loss:
+            raise UsageError(
+                f"--stage {loss} is --stage dpo --pref_loss {loss}. Remove the other --pref_loss."
+            )
+        own |= {"stage": "dpo", "pref_loss": loss}
     if own.get("metric"):
         own.setdefault("predict_with_generate", True)
     config = build(Config, own | {"trainer": trainer})

@@ -6,6 +6,7 @@ from llmtune.config.declaration import Methods
 from llmtune.config.options import Config
 from llmtune.config.stage_options import (
     STAGE_CONFIGS,
+    DistillOptions,
     GenerationOptions,
     PpoOptions,
     RolloutOptions,
@@ -25,6 +26,10 @@ def check_rules(config: Config) -> None:
     check_metrics(config, has_default=config.predict_with_generate)
     if config.streaming:
         _refuse_for_streaming(config)
+    if config.samples and config.max_target_length:
+        raise UsageError(
+            f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
+        )
     if config.stage_has(RolloutOptions):
         _refuse_for_rollouts(config)
 
@@ -63,9 +68,9 @@ def _refuse_options_without_effect(config: Config) -> None:
                 f"Remove it, or use --stage {' or '.join(stages)}."
             )
         if name in GenerationOptions.model_fields and not config.generates:
+            switch = "--distill_on samples" if config.stage_has(DistillOptions) else "--predict_with_generate"
             raise UsageError(
-                f"--{name} has no effect with --stage {config.stage}. "
-                "Remove it, or add --predict_with_generate."
+                f"--{name} has no effect with --stage {config.stage}. Remove it, or add {switch}."
             )
         if name in methods and getattr(config, name) and config.finetuning_type not in methods[name].names:
             raise UsageError(
@@ -130,10 +135,6 @@ def _refuse_for_streaming(config: Config) -> None:
 
 
 def _refuse_for_rollouts(config: Config) -> None:
-    if config.max_target_length:
-        raise UsageError(
-            f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
-        )
     noise = {
         "--lora_dropout": config.lora_dropout,
         "--disable_dropout false": not config.disable_dropout,
@@ -164,7 +165,12 @@ def check_engine(config: Config) -> None:
         raise UsageError(f"--fsdp cannot go with {what}, which generates. Use --deepspeed zero3.")
     if "ds3_gather_for_generation" in config.model_fields_set and not zero3:
         raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3.")
-    for name in ("quantization_bit", "reward_model_quantization_bit", "ref_model_quantization_bit"):
+    for name in (
+        "quantization_bit",
+        "reward_model_quantization_bit",
+        "ref_model_quantization_bit",
+        "teacher_model_quantization_bit",
+    ):
         if zero3 and getattr(config, name):
             raise UsageError(
                 f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use zero2."

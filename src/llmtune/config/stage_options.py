@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.declaration import Markers, Needs, Options, Resume, Saved, Use
@@ -75,19 +75,50 @@ class RmOptions(Options):
     """Weight of a loss that keeps the mean of a pair's scores near zero."""
 
 
+class ImplicitRewardOptions(Options):
+    """Implicit rewards"""
+
+    pref_beta: PositiveFloat = 0.1
+    """Beta, which scales a log-probability into a reward. In orpo it is the odds-ratio loss's weight."""
+
+
 class DpoOptions(Options):
     """DPO"""
 
     pref_loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
     """sigmoid (DPO), ipo, orpo or simpo. The last two need no reference model."""
-    pref_beta: PositiveFloat = 0.1
-    """Beta, which scales a log-probability into a reward. In orpo it is the odds-ratio loss's weight."""
     pref_ftx: NonNegativeFloat = 0.0
     """Weight of the sft loss on the chosen completions. orpo adds 1 to it."""
     dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The fraction of pairs that are assumed to be ranked wrongly, in sigmoid and simpo."""
     simpo_gamma: NonNegativeFloat | None = None
     """SimPO's target reward margin. Default: 0.5."""
+
+
+class KtoOptions(Options):
+    """KTO"""
+
+    label_column: str | None = None
+    """The column that says whether a completion is desirable. Default: label or kto_tag."""
+    kto_chosen_weight: PositiveFloat = 1.0
+    """Weight of the desirable completions. Raise it if they are the rarer kind."""
+    kto_rejected_weight: PositiveFloat = 1.0
+    """Weight of the undesirable completions. Raise it if they are the rarer kind."""
+
+
+class DistillOptions(Options):
+    """Distillation"""
+
+    teacher_model: Annotated[Location | None, Resume.BY_CONTENT] = None
+    """The model to learn from. It must have the student's vocabulary."""
+    teacher_model_quantization_bit: Bits | None = None
+    """Load the teacher in 4 or 8 bits."""
+    teacher_model_device: Annotated[str | None, Resume.FREE] = None
+    """Another device for the teacher."""
+    distill_on: Literal["data", "samples"] = "data"
+    """data trains on the records' completions, and samples on the student's own. That needs only prompts."""
+    distill_loss: Literal["forward", "reverse"] | None = None
+    """The direction of the KL: forward or reverse. Default: forward on data, and reverse on samples."""
 
 
 class ReferenceOptions(Options):
@@ -128,7 +159,7 @@ class RolloutOptions(Options):
 
 
 class GenerationOptions(Options):
-    """Generation, which sft does with --predict_with_generate"""
+    """Generation, which sft does with --predict_with_generate, and distill on samples"""
 
     max_new_tokens: PositiveInt = 128
     """Maximum length of a generated completion, in tokens."""
@@ -192,6 +223,12 @@ class GrpoOptions(Options):
     """dapo averages over all tokens, grpo over each completion first, and dr_grpo over a fixed length."""
     scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
     """Divide advantages by the standard deviation of the group or the batch, or by none."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Clip each token's probability ratio, or with sequence their geometric mean in a completion (GSPO)."""
+    drop_tied_groups: bool = False
+    """Leave the groups whose rewards are all equal out of the loss, and of its mean."""
+    resample_tied_groups: NonNegativeInt = 0
+    """Sample a tied group's prompt again, up to this many times."""
 
 
 class PtConfig(PtOptions):
@@ -207,7 +244,15 @@ class RewardConfig(RewardOptions, MetricOptions): ...
 class RmConfig(ChatConfig, PairOptions, RmOptions): ...
 
 
-class DpoConfig(ChatConfig, LabelOptions, PairOptions, DpoOptions, ReferenceOptions): ...
+class DpoConfig(
+    ChatConfig, LabelOptions, PairOptions, ImplicitRewardOptions, DpoOptions, ReferenceOptions
+): ...
+
+
+class KtoConfig(ChatConfig, PairOptions, ImplicitRewardOptions, KtoOptions, ReferenceOptions): ...
+
+
+class DistillConfig(ChatConfig, DistillOptions, GenerationOptions): ...
 
 
 class OnlineConfig(
@@ -226,8 +271,10 @@ STAGE_CONFIGS: dict[str, type[Options]] = {
     "sft": SftConfig,
     "rm": RmConfig,
     "dpo": DpoConfig,
+    "kto": KtoConfig,
     "ppo": PpoConfig,
     "grpo": GrpoConfig,
+    "distill": DistillConfig,
 }
 
 

@@ -57,6 +57,7 @@ class MicroBatch:
     plan: AttentionPlan | None = None  # packed only
     shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
     attention_mask: Tensor | None = None  # padded only
+    teacher_states: Tensor | None = None  # [targets, size], in distillation
 
     def to(self, device: torch.device) -> "MicroBatch":
         return _moved(self, device)

@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 import pyarrow
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,16 @@ class Comparison(Example):
     """A comparison holds each distinct completion of a preference record once."""
 
     pairs: list[list[int]]  # the indices of a chosen and a rejected sequence
+
+    def parts(self) -> Sequence[Example]:
+        return [self]
+
+
+@dataclass(frozen=True, eq=False)
+class Taught(Example):
+    """A taught example has one sequence, with a teacher's hidden states where each target is predicted."""
+
+    teacher_states: Tensor  # [targets, size]
 
     def parts(self) -> Sequence[Example]:
         return [self]

@@ -74,14 +74,17 @@ class ChunkedHead:
         divisor = getattr(config, "logits_scaling", None) or 1.0
         return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
 
+    def logits(self, products: Tensor) -> Tensor:
+        """Turns the products of hidden states and the head's weight into the model's logits, in fp32."""
+        logits = products.float() if self.scale == 1 else products.float() * self.scale
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
+
     def __call__(
         self, head: nn.Module, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the targets' log-probabilities, whether each is the top, and any entropies."""
         width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
-        bias = getattr(
-            head.original_module if isinstance(head, TrainableTokensWrapper) else head, "bias", None
-        )
+        bias = bias_of(head)
         is_frozen = not head.weight.requires_grad and not getattr(bias, "requires_grad", False)
         # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
         if (
@@ -98,6 +101,10 @@ class ChunkedHead:
             hidden, head.weight, bias, targets, temperature, width, self.softcap, self.scale, outputs
         )
         return logprobs, is_top, entropies if entropy else logprobs.new_zeros(0)
+
+
+def bias_of(head: nn.Module) -> Tensor | None:
+    return getattr(head.original_module if isinstance(head, TrainableTokensWrapper) else head, "bias", None)
 
 
 def from_logits(

@@ -23,10 +23,11 @@ from llmtune.data.batches import (
     pack_shifted,
     pad,
 )
-from llmtune.data.examples import Example
+from llmtune.data.examples import Example, Taught
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
 from llmtune.kernels.attention import Kernel, LayerKind
+from llmtune.kernels.divergence import TeacherHead
 from llmtune.kernels.fusing import compiling, fusing
 from llmtune.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.kernels.packed_attention import Packing, packed_attention_on
@@ -45,6 +46,7 @@ class Scores(NamedTuple):
     entropy: Tensor  # [targets]
     values: Tensor  # [targets], the value head where each target is predicted
     end_values: Tensor  # [sequences], the value head at each last token: a reward model's score
+    divergence: Tensor = torch.zeros(0)  # [targets], the KL to a teacher
     router_loss: Tensor | float = 0.0  # a mixture of experts' weighted balancing loss, while training
 
     def by_example(self, examples: Sequence[Example]) -> list["Scores"]:
@@ -52,7 +54,7 @@ class Scores(NamedTuple):
         targets, sequences = [each.targets for each in examples], [len(each.sequences) for each in examples]
         columns = [
             tensor.cpu().split(sizes) if len(tensor) else [tensor.cpu()] * len(examples)
-            for tensor, sizes in zip(self[:5], [targets] * 4 + [sequences], strict=True)
+            for tensor, sizes in zip(self[:6], [*[targets] * 4, sequences, targets], strict=True)
         ]
         return [Scores(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
 
@@ -87,6 +89,7 @@ class Scorer(nn.Module):
         *,
         value_head: ValueHead | None = None,
         critic: "Scorer | None" = None,  # gives the values instead of a head
+        teacher_head: TeacherHead | None = None,  # gives the divergence, for examples that are `Taught`
         values_only: bool = False,
         temperature: float = 1.0,
         router_weight: float = 0.0,
@@ -97,7 +100,7 @@ class Scorer(nn.Module):
         self.placement, self.paths = placement, paths
         self.value_head, self.critic, self.values_only = value_head, critic, values_only
         self.temperature, self.router_weight = temperature, router_weight
-        self.shifts_attention = shifts_attention
+        self.shifts_attention, self.teacher_head = shifts_attention, teacher_head
         self._in_pass = False
 
     def __getattr__(self, name: str) -> Any:
@@ -141,7 +144,10 @@ class Scorer(nn.Module):
     def lay_out(self, examples: Sequence[Example]) -> MicroBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         packed = pack_shifted if self.shifts_attention and self.training else pack
-        return (packed if self.paths.kernels else pad)(sequences).to(self.placement.device)
+        batch = (packed if self.paths.kernels else pad)(sequences)
+        if states := [each.teacher_states for each in examples if isinstance(each, Taught)]:
+            batch = replace(batch, teacher_states=torch.cat(states))
+        return batch.to(self.placement.device)
 
     def fast_layers(self) -> AbstractContextManager[None]:
         if self.placement.compiler and self.training:
@@ -174,6 +180,19 @@ class Scorer(nn.Module):
             found.update(zip(map(id, group), own.by_example(group), strict=True))
         return [found[id(example)] for example in examples]
 
+    @torch.no_grad()
+    def hidden_states(self, examples: Sequence[Example], budget: int) -> list[Tensor]:
+        """Returns each example's input to lm_head at its targets, on the host."""
+        self.eval()
+        found = dict[int, Tensor]()
+        with self.fast_paths(), self.autocast():
+            for group in self.group(examples, budget):
+                states = self._run(self.lay_out(group), needs_logits=False)[1].to(
+                    "cpu", self.placement.precision.compute
+                )
+                found.update(zip(map(id, group), states.split([each.targets for each in group]), strict=True))
+        return [found[id(example)] for example in examples]
+
     def forward(self, batch: MicroBatch, entropy: bool = False) -> Scores:
         assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
@@ -187,39 +206,44 @@ class Scorer(nn.Module):
         packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
         return {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "packing": packing}
 
-    def _score(self, batch: MicroBatch, entropy: bool) -> Scores:
-        inputs = self.inputs(batch) | {"use_cache": False}
-        if balance := self.training and self.router_weight > 0:
-            inputs["output_router_logits"] = True
-
+    def _run(self, batch: MicroBatch, needs_logits: bool, **keywords: Any) -> tuple[Any, Tensor, Tensor]:
+        """Returns the model's output, and lm_head's input at the targets and at the sequences' ends."""
         # Calling the whole model and catching the head's input works for any architecture.
         caught = []
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
             states = args[0].flatten(0, 1).to(batch.positions.device)
             caught.extend([states.index_select(0, batch.positions), states.index_select(0, batch.ends)])
-            return (caught[0][: 0 if self.paths.chunked_head or self.values_only else None][None],)
+            return (caught[0][: None if needs_logits else 0][None],)
 
-        head = self.lm.get_output_embeddings()
-        with head.register_forward_pre_hook(narrow):
-            output = self.lm(**inputs)
-        hidden, last_hidden = caught  # [targets, size], [sequences, size]
+        with self.lm.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self.lm(**self.inputs(batch), use_cache=False, **keywords)
+        return output, caught[0], caught[1]
 
-        logprobs = is_top = entropies = values = end_values = hidden.new_zeros(0, dtype=torch.float32)
+    def _score(self, batch: MicroBatch, entropy: bool) -> Scores:
+        head, form = self.lm.get_output_embeddings(), self.paths.chunked_head
+        balance = {"output_router_logits": True} if self.training and self.router_weight > 0 else {}
+        output, hidden, last_hidden = self._run(batch, not (form or self.values_only), **balance)
+
+        logprobs = is_top = entropies = values = end_values = kl = hidden.new_zeros(0, dtype=torch.float32)
         if self.critic:
             values = self.critic(batch).values
         elif self.value_head:
             values, end_values = self.value_head(hidden), self.value_head(last_hidden)
-        if self.paths.chunked_head and not self.values_only:
-            logprobs, is_top, entropies = self.paths.chunked_head(
-                head, hidden, batch.targets, self.temperature, entropy
+        if self.teacher_head and (states := batch.teacher_states) is not None:
+            logprobs, is_top, kl = (
+                self.teacher_head.from_hidden(head, form, hidden, states, batch.targets)
+                if form
+                else self.teacher_head.from_logits(output.logits[0], states, batch.targets)
             )
+        elif form and not self.values_only:
+            logprobs, is_top, entropies = form(head, hidden, batch.targets, self.temperature, entropy)
         elif not self.values_only:
             logprobs, is_top, entropies = from_logits(
                 output.logits[0], batch.targets, self.temperature, entropy
             )
         router_loss = self.router_weight * output.aux_loss if balance else 0.0
-        return Scores(logprobs, is_top, entropies, values, end_values, router_loss)
+        return Scores(logprobs, is_top, entropies, values, end_values, kl, router_loss)
 
 
 def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float:

@@ -39,6 +39,8 @@ _WHAT_WAS_DONE = {
     "sft": "fine-tuned",
     "rm": "trained as a reward model",
     "dpo": "tuned with DPO",
+    "kto": "tuned with KTO",
+    "distill": "distilled from a teacher",
     "ppo": "tuned with PPO",
     "grpo": "tuned with GRPO",
 }

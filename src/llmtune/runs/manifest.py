@@ -36,7 +36,7 @@ def resolved_settings(
     settings["model_revision"] = next((at.revision for at in given), config.model_revision)
     settings["adapter_name_or_path"] = [_lasting(name) for name in config.adapter_name_or_path]
 
-    for name in ("model_name_or_path", "tokenizer_name_or_path", "template", "ref_model"):
+    for name in ("model_name_or_path", "tokenizer_name_or_path", "template", "ref_model", "teacher_model"):
         if name != "template" or config.template not in built_in_names():
             settings[name] = _lasting(settings.get(name))
     if isinstance(deepspeed := settings.get("deepspeed"), str):

@@ -7,9 +7,11 @@ from transformers import TrainerCallback
 from llmtune.callbacks import Callback
 from llmtune.config.options import Config
 from llmtune.result import TrainResult
+from llmtune.stages.distill import DistillStage
 from llmtune.stages.dpo import DpoStage
 from llmtune.stages.grpo import GrpoStage
 from llmtune.stages.hints import next_commands
+from llmtune.stages.kto import KtoStage
 from llmtune.stages.ppo import PpoStage
 from llmtune.stages.pt import PtStage
 from llmtune.stages.rm import RmStage
@@ -22,8 +24,10 @@ STAGES: dict[str, type[Stage]] = {
     "sft": SftStage,
     "rm": RmStage,
     "dpo": DpoStage,
+    "kto": KtoStage,
     "ppo": PpoStage,
     "grpo": GrpoStage,
+    "distill": DistillStage,
 }
 
 

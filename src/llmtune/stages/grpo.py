@@ -1,11 +1,14 @@
 """Trains with GRPO, which moves the policy towards the completions that beat their group's mean reward."""
 
+import random
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from llmtune.config.stage_options import GrpoConfig
+from llmtune.data.encoders.prompts import Prompt
 from llmtune.errors import UsageError
 from llmtune.models.companions import Policy
 from llmtune.models.scorer import Scorer, Scores
@@ -17,6 +20,7 @@ from llmtune.rl.signs import OF_GRPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
 from llmtune.training.objective import Loss, Metrics
+from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup
 from llmtune.training.steps import RolloutSchedule
 
@@ -34,8 +38,12 @@ class GrpoStage(OnlineStage):
         self.schedule = RolloutSchedule(
             passes=config.grpo_epochs, completions=config.num_generations, new_tokens=config.max_new_tokens
         )
-        if config.grpo_epochs == 1 and (config.grpo_clip or config.grpo_clip_high):
-            flag = "--grpo_clip" if config.grpo_clip else "--grpo_clip_high"
+        of_ratios = {
+            "--grpo_clip": config.grpo_clip,
+            "--grpo_clip_high": config.grpo_clip_high,
+            "--importance_sampling_level sequence": config.importance_sampling_level == "sequence",
+        }
+        if config.grpo_epochs == 1 and (flag := next(filter(of_ratios.get, of_ratios), None)):
             raise UsageError(f"{flag} has no effect with --grpo_epochs 1, where every ratio is 1.")
 
     @classmethod
@@ -51,7 +59,8 @@ class GroupRelative(OnlineObjective):
     """The loss is the weighted mean over completion tokens of the clipped policy loss plus beta KL.
 
     Every token of a completion has the advantage (r - mean(r)) / std(r), over its prompt's group. A step
-    takes a whole rollout. See Shao et al. (2024), https://arxiv.org/abs/2402.03300.
+    takes a whole rollout. See Shao et al. (2024), https://arxiv.org/abs/2402.03300, and for ratios of whole
+    sequences Zheng et al. (2025), https://arxiv.org/abs/2507.18071.
     """
 
     def __init__(self, config: GrpoConfig, rollouts: Rollouts, headline: Sequence[str]) -> None:
@@ -59,14 +68,37 @@ class GroupRelative(OnlineObjective):
         super().__init__(rollouts, headline, config.num_generations, scores_policy=config.grpo_epochs > 1)
         self._config = config
 
-    def learn_from(self, samples: Sequence[Sample]) -> tuple[list[Group], Metrics]:
-        config, size, metrics = self._config, self._config.num_generations, summarise(samples)
-        scores = torch.tensor([sample.score for sample in samples], dtype=torch.float64).view(-1, size)
-        advantages = group_advantages(scores, config.scale_rewards).flatten().tolist()
+    def roll_out(
+        self, prompts: Sequence[Prompt], noise: random.Random, runtime: Runtime
+    ) -> tuple[list[Group], Metrics]:
+        """The metrics are of the first samples, because resampling and dropping would bias them."""
+        config, size = self._config, self._config.num_generations
+        first = self.sample(prompts, noise, runtime)
+        groups = [first[start : start + size] for start in range(0, len(first), size)]
+        stds = _scores(first, size).std(1)
+        metrics = summarise(first) | {
+            "reward_std": stds.mean().item(),
+            "tied_groups": (stds == 0).double().mean().item(),
+        }
+        for _ in range(config.resample_tied_groups):
+            if tied := [place for place, group in enumerate(groups) if _is_tied(group)]:
+                again = self.sample([prompts[place] for place in tied], noise, runtime, logs_some=False)
+                for number, place in enumerate(tied):
+                    groups[place] = again[number * size : (number + 1) * size]
+        if config.resample_tied_groups or config.drop_tied_groups:
+            metrics["useful_groups"] = 1 - sum(map(_is_tied, groups)) / len(groups)
+        if config.drop_tied_groups:  # a step needs something to run, even if that teaches nothing
+            groups = [group for group in groups if not _is_tied(group)] or groups[:1]
+        return self._advantages([sample for group in groups for sample in group]), metrics
+
+    def _advantages(self, samples: Sequence[Sample]) -> list[Group]:
+        config, size = self._config, self._config.num_generations
+        advantages = group_advantages(_scores(samples, size), config.scale_rewards).flatten().tolist()
+        mean_length = statistics.fmean(len(sample.completion.ids) for sample in samples)
         trajectories = []
         for sample, advantage in zip(samples, advantages, strict=True):
             # The loop takes the mean over tokens, which these weights turn into the other two.
-            length, mean_length = len(sample.completion.ids), metrics["answer_length"]
+            length = len(sample.completion.ids)
             divisor = {"dapo": mean_length, "grpo": length, "dr_grpo": config.max_new_tokens}[
                 config.grpo_loss
             ]
@@ -80,19 +112,18 @@ class GroupRelative(OnlineObjective):
                     weights=torch.full([length], mean_length / divisor),
                 )
             )
-        groups = [Group.of(trajectories[start : start + size]) for start in range(0, len(samples), size)]
-        stds = scores.std(1)
-        return groups, metrics | {
-            "reward_std": stds.mean().item(),
-            "tied_groups": (stds == 0).double().mean().item(),
-        }
+        return [Group.of(trajectories[start : start + size]) for start in range(0, len(samples), size)]
 
     def loss(self, scores: Scores, examples: Sequence[Trajectory]) -> Loss:
         config, logprobs = self._config, scores.logprobs
         rollout = joined(examples, logprobs.device)
         log_ratio = logprobs - (rollout.old_logprobs if config.grpo_epochs > 1 else logprobs.detach())
         clip = config.grpo_clip or _CLIP
-        total, clipped = losses.policy_loss(log_ratio, rollout.advantages, clip, config.grpo_clip_high)
+        clipped_ratio = log_ratio
+        if config.importance_sampling_level == "sequence":
+            parts = log_ratio.split([each.targets for each in examples])
+            clipped_ratio = torch.cat([part.mean().expand(len(part)) for part in parts])
+        total, clipped = losses.policy_loss(clipped_ratio, rollout.advantages, clip, config.grpo_clip_high)
         sums = {"clip_fraction": clipped.sum()}
         if config.grpo_kl_coef:
             # Without the ratio, this estimate's gradient would be that of the KL the other way round.
@@ -104,3 +135,11 @@ class GroupRelative(OnlineObjective):
         if self._config.grpo_kl_coef:
             self.rollout_metrics["kl"] = means["kl_per_token"] * self.rollout_metrics["answer_length"]
         return self.rollout_metrics
+
+
+def _scores(samples: Sequence[Sample], size: int) -> torch.Tensor:
+    return torch.tensor([sample.score for sample in samples], dtype=torch.float64).view(-1, size)
+
+
+def _is_tied(group: Sequence[Sample]) -> bool:
+    return len({sample.score for sample in group}) == 1

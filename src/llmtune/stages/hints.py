@@ -5,7 +5,12 @@ from pathlib import Path
 from llmtune.stages.online import OnlineStage
 from llmtune.training.plan import Plan
 
-_FOLLOWING = {"pt": ("sft", "CHATS"), "sft": ("rm", "PAIRS"), "dpo": ("dpo", "MORE_PAIRS")}
+_FOLLOWING = {
+    "pt": ("sft", "CHATS"),
+    "sft": ("rm", "PAIRS"),
+    "dpo": ("dpo", "MORE_PAIRS"),
+    "distill": ("dpo", "PAIRS"),
+}
 _OF_REWARDS = ("reward_label", "answer_pattern", "judge_url", "judge_model", "judge_criteria")
 
 
@@ -28,7 +33,7 @@ def _measuring(plan: Plan) -> list[str]:
     compare = [] if plan.stage.gives_scores or config.train_from_scratch else ["--compare", "base"]
     if not plan.stage.shaper:
         return ["--task", "loss", *compare]
-    if config.stage == "dpo":
+    if config.stage in ("dpo", "kto"):
         return ["--reward_model", "REWARD_MODEL", *compare]
     metrics = [each for each in config.metric if isinstance(each, str)]
     return [*_as_words({"metric": metrics}), *_rewards(plan), *compare]

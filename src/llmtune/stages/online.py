@@ -123,8 +123,19 @@ class OnlineObjective(Objective[Trajectory]):
         self.rollout_metrics: Metrics = {}
 
     @abstractmethod
-    def learn_from(self, samples: Sequence[Sample]) -> tuple[list[Group], Metrics]:
-        """Turns a rollout's samples into what the loss needs, and returns the rollout's metrics too."""
+    def roll_out(
+        self, prompts: Sequence[Prompt], noise: random.Random, runtime: Runtime
+    ) -> tuple[list[Group], Metrics]:
+        """Samples the prompts' completions, and returns what the loss needs, with the rollout's metrics."""
+
+    def sample(
+        self, prompts: Sequence[Prompt], noise: random.Random, runtime: Runtime, logs_some: bool = True
+    ) -> list[Sample]:
+        seeds = _seeds(noise, len(prompts), self._completions)
+        samples = self._rollouts.collect(prompts, seeds, runtime, self._scores_policy)
+        if logs_some:
+            _log(samples, runtime, "train")
+        return samples
 
     def units(self, example: Trajectory) -> int:
         return example.targets
@@ -132,10 +143,8 @@ class OnlineObjective(Objective[Trajectory]):
     def prepare(self, examples: list[Prompt], runtime: Runtime, step_of_draw: int = 0) -> list[Group]:
         args, step = runtime.args, runtime.state.global_step
         if step_of_draw == 0 or not self.groups:
-            seeds = _seeds(random.Random(f"{args.seed} rollout {step}"), len(examples), self._completions)
-            samples = self._rollouts.collect(examples, seeds, runtime, self._scores_policy)
-            _log(samples, runtime, "train")
-            self.groups, self.rollout_metrics = self.learn_from(samples)
+            noise = random.Random(f"{args.seed} rollout {step}")
+            self.groups, self.rollout_metrics = self.roll_out(examples, noise, runtime)
         batches = math.ceil(len(self.groups) / (args.per_device_train_batch_size * args.world_size))
         order = list(self.groups)
         random.Random(f"{args.seed} pass {step - step_of_draw % batches}").shuffle(order)

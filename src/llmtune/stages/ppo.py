@@ -1,23 +1,26 @@
 """Trains with PPO, which takes clipped steps towards the completions that beat the critic's estimate."""
 
 import math
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from llmtune.config.stage_options import PpoConfig
+from llmtune.data.encoders.prompts import Prompt
 from llmtune.models.companions import Policy
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.models.value_head import MeanStd
 from llmtune.rl import advantages, losses
 from llmtune.rl.critic import with_critic
 from llmtune.rl.rewards.weighted import Rewards
-from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.rollouts import Rollouts, summarise
 from llmtune.rl.signs import OF_PPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
 from llmtune.training.objective import Loss, Metrics
+from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup
 from llmtune.training.steps import RolloutSchedule
 
@@ -70,7 +73,10 @@ class ProximalPolicy(OnlineObjective):
             default_clip if config.ppo_score_clip is None else config.ppo_score_clip
         ) or math.inf
 
-    def learn_from(self, samples: Sequence[Sample]) -> tuple[list[Group], Metrics]:
+    def roll_out(
+        self, prompts: Sequence[Prompt], noise: random.Random, runtime: Runtime
+    ) -> tuple[list[Group], Metrics]:
+        samples = self.sample(prompts, noise, runtime)
         config, metrics, limit = self._config, summarise(samples), self._score_clip
         scores = [sample.score for sample in samples]
         if config.ppo_score_norm:

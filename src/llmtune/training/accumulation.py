@@ -46,7 +46,7 @@ class Pass(NamedTuple):
         return cls(
             examples,
             batch.input_ids.numel(),
-            Scores(*(each.detach() for each in scores[:5])),
+            Scores(*(each.detach() for each in scores[:6])),
             {name: each.detach().float() for name, each in sums.items()},
             None if loss.pair_scores is None else loss.pair_scores.detach(),
         )

@@ -51,7 +51,7 @@ def identify(plan: Plan) -> dict[str, Any]:
     config, args, sharding, free = plan.config, plan.args, plan.launch.sharding, _marked(Resume.FREE)
     identity = {name: value for name, value in config.in_effect().items() if name not in free}
     identity |= {name: getattr(args, name) for name in DECISIVE}
-    for flag in ("model_name_or_path", "ref_model", "reward_model"):
+    for flag in ("model_name_or_path", "ref_model", "reward_model", "teacher_model"):
         identity[flag] = one_or_all([source.fingerprint() for name, source in plan.sources if name == flag])
     options, quantization = plan.source.options, plan.source.quantization  # which may come from its run
     identity |= dict.fromkeys(Quantization.FLAGS) | (quantization.settings() if quantization else {})

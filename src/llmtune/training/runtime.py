@@ -33,17 +33,30 @@ class Runtime:
 
     def spread(self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]) -> list[Result]:
         """Has each rank run the models on its share, and returns all the results in the examples' order."""
+        by_place = {
+            place: each
+            for share in ranks.gather(lambda: self._on_share(work, examples))
+            for place, each in share.items()
+        }
+        return [by_place[place] for place in range(len(examples))]
+
+    def keep_on_rank(
+        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
+    ) -> dict[int, Result]:
+        """Does the same for results that are too large to send. Each rank gets its own, by their places."""
+        own: dict[int, Result] = {}
+        ranks.gather(lambda: own.update(self._on_share(work, examples)))  # which still shares an error
+        return own
+
+    def _on_share(
+        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
+    ) -> dict[int, Result]:
         places = {id(example): place for place, example in enumerate(examples)}
         # FSDP needs the same calls on every rank.
         own = list(examples) if self.args.fsdp else self.own_share(examples)
-
-        def work_on_share() -> dict[int, Result]:
-            with runnable(self.scorer, *self.frozen), memory.advising(memory.for_micro_batches(self.budget)):
-                results = work(own) if own else []
-            return {places[id(example)]: result for example, result in zip(own, results, strict=True)}
-
-        by_place = {place: each for share in ranks.gather(work_on_share) for place, each in share.items()}
-        return [by_place[place] for place in range(len(examples))]
+        with runnable(self.scorer, *self.frozen), memory.advising(memory.for_micro_batches(self.budget)):
+            results = work(own) if own else []
+        return {places[id(example)]: result for example, result in zip(own, results, strict=True)}
 
     def score(self, model: Scorer, examples: Sequence[Example]) -> list[Scores]:
         """Returns each example's scores without gradients, on every rank."""

@@ -162,7 +162,7 @@ def _verdict_columns(fields: Mapping[str, Any]) -> list[str]:
     if bad := [name for name, verdict in verdicts.items() if verdict == "false"]:
         raise UsageError(
             f"{bad[0]!r} is false, which marks a bad completion, and sft would teach the model to give it. "
-            "Such data is for KTO. For sft, filter out these records."
+            "Such data is for KTO, with --stage kto. For sft, filter out these records."
         )
     return [name for name, verdict in verdicts.items() if verdict == "true"]
 

@@ -23,9 +23,10 @@ RIVALS = {
     "messages": CHAT_COLUMNS,
     "response": COMPLETION_COLUMNS,
     "system": SYSTEM_COLUMNS,
+    "label": ("label", "kto_tag"),
     **{name: (name,) for name in ("context", "history", "tools", "text", "chosen", "rejected")},
 }
-USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names)
+USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names) - {"label"}
 _OF_THE_PROMPT = {*PROMPT_COLUMNS, *RARE_PROMPT_COLUMNS, *CONTEXT_COLUMNS, *SYSTEM_COLUMNS}
 
 

@@ -11,7 +11,7 @@ from llmtune.data.readers.records import plain_name
 from llmtune.errors import UsageError
 
 FILE, DEFAULT_FOLDER = "dataset_info.json", "data"
-_COLUMNS = {"query": "context"} | {
+_COLUMNS = {"query": "context", "kto_tag": "label"} | {
     name: name
     for name in ("prompt", "response", "history", "messages", "system", "tools", "chosen", "rejected")
 }

@@ -1,0 +1,143 @@
+"""Trains a student on a teacher's whole distribution over each next token."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from llmtune.config.stage_options import DistillConfig
+from llmtune.data.encoders.chats import ChatEncoder
+from llmtune.data.encoders.prompts import PromptEncoder
+from llmtune.data.examples import Example, Taught, TokenSequence
+from llmtune.data.splits import first_record
+from llmtune.errors import UsageError
+from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Decoding
+from llmtune.kernels.divergence import TeacherHead
+from llmtune.models.companions import Policy
+from llmtune.models.loading.loader import load_frozen
+from llmtune.models.loading.source import open_other
+from llmtune.models.placement import check_device
+from llmtune.models.probe import PROBE_TEXT, choose_paths
+from llmtune.models.scorer import Scorer, Scores
+from llmtune.training import memory
+from llmtune.training.objective import Loss, Objective
+from llmtune.training.runtime import Runtime
+from llmtune.training.stage import Context, Setup, Stage
+from llmtune.training.steps import RolloutSchedule
+
+
+class DistillStage(Stage):
+    metric_names = ("loss", "sft_loss", "token_accuracy")
+
+    def __init__(self, config: DistillConfig, context: Context) -> None:
+        super().__init__(config, context)
+        context.require_policy()
+        if not (name := config.teacher_model):
+            raise UsageError("--stage distill needs --teacher_model.")
+        check_device("teacher_model_device", config.teacher_model_device)
+        self._teacher = teacher = open_other(
+            name, context.source.options, config.teacher_model_quantization_bit
+        )
+        samples, longest = (
+            config.distill_on == "samples",
+            min(filter(None, (context.positions, teacher.text_positions)), default=None),
+        )
+        self.shaper = shaper = context.open_shaper(
+            config, first_record(context.data, by_line=True) if samples else None
+        )
+        if teacher.gives_scores or not teacher.reads_ids_of(context.source):
+            problem = (
+                "is a reward model" if teacher.gives_scores else "has another vocabulary than the student"
+            )
+            raise UsageError(
+                f"--teacher_model {name} {problem}, so its distribution is not over the student's tokens."
+            )
+        self.companions, self._stops = [("teacher_model", teacher)], shaper.renderer.stops
+        if samples:
+            if longest and longest <= config.max_new_tokens:
+                raise UsageError(f"--max_new_tokens leaves no room for a prompt in {longest} positions.")
+            self.schedule = RolloutSchedule(new_tokens=config.max_new_tokens)
+            self.encoder = PromptEncoder(
+                shaper,
+                min(context.cutoff_len, longest - config.max_new_tokens if longest else context.cutoff_len),
+            )
+        elif teacher.text_positions and teacher.text_positions < context.cutoff_len:
+            raise UsageError(
+                f"{name} has only {teacher.text_positions} positions. Lower --cutoff_len to that."
+            )
+        else:
+            self.encoder = ChatEncoder(shaper, context.cutoff_len)
+
+    def setup(self, policy: Policy) -> Setup:
+        config, source, own = self.config, self._teacher, policy.scorer.placement
+        lm = load_frozen(source, placement := own.moved(config.teacher_model_device))
+        teacher = Scorer(lm, placement, choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT)))
+        if not teacher.paths.chunked_head:
+            raise UsageError(
+                f"The lm_head of {config.teacher_model} cannot run by itself. Give an export of that model."
+            )
+        head, samples = lm.get_output_embeddings(), config.distill_on == "samples"
+        direction = config.distill_loss or ("reverse" if samples else "forward")
+        teacher_head = TeacherHead.of(head, teacher.paths.chunked_head, own.device, direction == "reverse")
+        student, generator = policy.scorer.variant(teacher_head=teacher_head), None
+        if samples:
+            decoding = Decoding(config.max_new_tokens, temperature=1.0)
+            generator = Generator(student, self._stops, decoding, config.generation_batch_size)
+        words = f"{config.teacher_model} {placement}{source.in_bits}; {direction} KL on {config.distill_on}"
+        return Setup(Distillation(config, teacher, generator), student, [teacher], {"teacher": words})
+
+
+class Distillation(Objective[Taught]):
+    """The loss is the mean over completion tokens of KL(teacher || student), or of the reverse.
+
+    The KL is exact, over the whole vocabulary. No gradient flows through the choice of a sample. See Agarwal
+    et al. (2024), https://arxiv.org/abs/2306.13649.
+    """
+
+    def __init__(self, config: DistillConfig, teacher: Scorer, generator: Generator | None) -> None:
+        self._config, self._teacher, self._generator = config, teacher, generator
+
+    def prepare(self, examples: list[Any], runtime: Runtime, step_of_draw: int = 0) -> list[Taught]:
+        """Only the rank that trains on a sequence gets the teacher's states [targets, size] for it."""
+        parts = [part for example in self._completed(examples, runtime) for part in example.parts()]
+        states = runtime.keep_on_rank(lambda own: self._teacher.hidden_states(own, runtime.budget), parts)
+        # A rank with nothing to do still runs some sequence, with no weight.
+        blank = torch.zeros(
+            1,
+            self._teacher.lm.get_output_embeddings().in_features,
+            dtype=self._teacher.placement.precision.compute,
+        )
+        return [
+            Taught(each.index, each.sequences, states.get(place, blank.expand(each.targets, -1)))
+            for place, each in enumerate(parts)
+        ]
+
+    def units(self, example: Taught) -> int:
+        return example.targets
+
+    def loss(self, scores: Scores, examples: Sequence[Taught]) -> Loss:
+        return Loss(
+            scores.divergence.sum(),
+            {"sft_loss": -scores.logprobs.sum(), "token_accuracy": scores.is_top.sum()},
+        )
+
+    def _completed(self, examples: list[Example], runtime: Runtime) -> list[Example]:
+        if not (generator := self._generator):
+            return examples
+
+        def sample(own: list[Example]) -> list[Example]:
+            prompts, step = [each.sequences[0].ids for each in own], runtime.state.global_step
+            seeds = [
+                random.Random(f"{runtime.args.seed} {step} {each.index}").getrandbits(63) for each in own
+            ]
+            with memory.advising(memory.for_generation(generator.batch_size)):
+                sampled = generator.generate(prompts, seeds, runtime.budget)
+            return [
+                Example(each.index, [TokenSequence.labelled(prompt + ids, len(prompt))])
+                for each, prompt, ids in zip(own, prompts, sampled, strict=True)
+            ]
+
+        with runtime.generating(self._config):
+            return runtime.spread(sample, examples)
