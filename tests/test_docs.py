@@ -49,7 +49,7 @@ def commands_in(page, model):
 
 def shortened(words):
     """Limits a command to one step, and to two tokens unless it sets a length itself."""
-    flags = ["--max_steps=1"] if words[0] == "--stage" else []
+    flags = ["--max_steps=1"] if words[0] == "--stage" and "--max_steps" not in words else []
     if {"ppo", "chat"} & {*words} and "--max_new_tokens" not in words:
         flags.append("--max_new_tokens=2")
     return [*words, *flags]
@@ -69,10 +69,12 @@ def test_the_readme_trains_as_getting_started_does():
     assert len(in_readme) == 3 and all(words in commands for words in in_readme)
 
 
-@pytest.mark.parametrize("guide", ["getting-started", "tickets", "preference-tuning", "reward-functions"])
+@pytest.mark.parametrize(
+    "guide", ["getting-started", "tickets", "preference-tuning", "reward-functions", "tools"]
+)
 def test_a_guides_commands_run_as_written_on_a_tiny_model(guide, chat_model, clone, capsys):
     commands = commands_in(f"docs/{guide}.md", chat_model)
-    assert len(commands) >= 3
+    assert len(commands) >= 2
     if guide == "preference-tuning":  # it starts from the first run of Getting started
         commands.insert(0, commands_in("docs/getting-started.md", chat_model)[0])
     for words in commands:

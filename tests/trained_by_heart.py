@@ -2,6 +2,8 @@
 
 import json
 
+from transformers.utils import get_json_schema
+
 import llmtune
 from tiny import chat
 
@@ -13,8 +15,38 @@ TICKETS = [
     {"text": "Paid twice", "category": "billing", "priority": "high"},
     {"text": "Dim screen", "category": "device", "priority": "low"},
 ]
-_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "rain", "description": "Rain.", "parameters": _CITY}}]
+
+
+def rain(city: str):
+    """Rain.
+
+    Args:
+        city: Where.
+    """
+    return "3 mm"
+
+
+class Weather:
+    """An environment that rewards each call."""
+
+    def reset(self, rest):
+        self.asked = []
+        return rest
+
+    def rain(self, city: str):
+        """Rain.
+
+        Args:
+            city: Where.
+        """
+        self.asked.append(city)
+        return "3 mm"
+
+    def get_reward(self):
+        return len(self.asked)
+
+
+TOOLS = [get_json_schema(rain)]
 
 
 def as_object(ticket):

@@ -26,6 +26,7 @@ from llmtune.config.stage_options import (
     RmOptions,
     RolloutOptions,
     SftOptions,
+    ToolOptions,
     stages_with,
 )
 from llmtune.config.tuning_options import (
@@ -84,6 +85,7 @@ class Config(
     ReferenceOptions,
     RewardOptions,
     RolloutOptions,
+    ToolOptions,
     GenerationOptions,
     PpoOptions,
     GrpoOptions,

@@ -135,6 +135,9 @@ def _refuse_for_streaming(config: Config) -> None:
 
 
 def _refuse_for_rollouts(config: Config) -> None:
+    for name in sorted(config.model_fields_set & {"max_turns", "tool_timeout"}):
+        if not (config.tools or config.environment):
+            raise UsageError(f"--{name} has no effect without --tools or --environment.")
     noise = {
         "--lora_dropout": config.lora_dropout,
         "--disable_dropout false": not config.disable_dropout,

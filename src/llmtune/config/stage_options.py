@@ -1,12 +1,13 @@
 """Declares each stage's options. They are here, not beside the stage, so that `--help` needs no torch."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.declaration import Markers, Needs, Options, Resume, Saved, Use
-from llmtune.config.types import Bits, Functions, Location, Locations, Pattern, Share, comma_list
+from llmtune.config.types import Bits, Callables, Functions, Location, Locations, Pattern, Share, comma_list
 
 
 def _scaling(value: Any) -> Any:
@@ -158,6 +159,19 @@ class RolloutOptions(Options):
     """The sampling temperature. It applies to every probability in the loss too."""
 
 
+class ToolOptions(Options):
+    """Tools and environments"""
+
+    tools: Callables = []
+    """FILE.py:NAME, a function that the model may call; or several, separated by commas."""
+    environment: Location | Callable[..., Any] | None = None
+    """FILE.py:CLASS, which holds an episode's state. Its methods are tools, and it may give a reward."""
+    max_turns: Annotated[PositiveInt, Saved.IF_GIVEN] = 8
+    """Maximum number of the model's turns in an episode. --max_new_tokens bounds the whole episode."""
+    tool_timeout: Annotated[PositiveFloat, Resume.FREE, Saved.IF_GIVEN] = 30
+    """A call that takes more seconds than this gets an error as its result."""
+
+
 class GenerationOptions(Options):
     """Generation, which sft does with --predict_with_generate, and distill on samples"""
 
@@ -256,7 +270,7 @@ class DistillConfig(ChatConfig, DistillOptions, GenerationOptions): ...
 
 
 class OnlineConfig(
-    ChatConfig, PairOptions, ReferenceOptions, RewardConfig, RolloutOptions, GenerationOptions
+    ChatConfig, PairOptions, ReferenceOptions, RewardConfig, RolloutOptions, ToolOptions, GenerationOptions
 ): ...
 
 

@@ -127,6 +127,7 @@ Location = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
 Sources = Annotated[list[Any], BeforeValidator(_sources)]
 NamedSources = Annotated[dict[str, Any], BeforeValidator(_named_sources)]
 Locations = Annotated[list[Location], BeforeValidator(_sources)]
+Callables = Annotated[list[Location | Callable[..., Any]], BeforeValidator(_functions)]
 Functions = Annotated[
     list[Annotated[Location | Callable[..., Any], AfterValidator(_function)]], BeforeValidator(_functions)
 ]

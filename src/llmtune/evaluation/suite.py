@@ -3,8 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from transformers import TrainerState
@@ -19,8 +17,9 @@ from llmtune.generation.completion import Completion
 from llmtune.metrics.base import Grade, Metric
 from llmtune.metrics.built_in import METRICS, ReferenceCheck, default_metrics, is_built_in
 from llmtune.metrics.text import Text
-from llmtune.rl.rewards.function import RewardFunction, function_label
+from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.weighted import require_finite
+from llmtune.rl.user_code import Modules, label_of
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +29,7 @@ _ALWAYS = ("stop_rate", "answer_length")
 def keys_of(config: SftConfig) -> tuple[str, ...]:
     """Lists the results that are known before the data is read. The first is the headline."""
     named = (
-        METRICS[each].keys if is_built_in(each) else (function_label(each),)
-        for each in config.metric or ["text"]
+        METRICS[each].keys if is_built_in(each) else (label_of(each),) for each in config.metric or ["text"]
     )
     return (*(key for keys in named for key in keys), *_ALWAYS)
 
@@ -43,7 +41,7 @@ class Suite:
         if twice := next((key for key in keys_of(config) if keys_of(config).count(key) > 1), None):
             raise UsageError(f"--metric gives two results that are called {twice}. Drop or rename one.")
         self._config, self._reader = config, ResponseReader(renderer)
-        modules: dict[Path, ModuleType] = {}
+        modules: Modules = {}
         self._sources: list[Metric | RewardFunction] = [
             METRICS[each](config, self._reader)
             if is_built_in(each)

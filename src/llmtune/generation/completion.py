@@ -7,29 +7,44 @@ from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.examples import TokenSequence
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.messages import Message
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt: Prompt
     ids: list[int]
-    text: str  # without special tokens
+    text: str  # without special tokens; in an episode, that of the last turn
     stopped: bool
     notes: dict[str, Any] = field(default_factory=dict)  # a reward's own, kept with the sample
     metrics: dict[str, float] = field(default_factory=dict)  # a reward's own, for the log
+    # An episode with tools also has these.
+    is_sampled: list[bool] | None = None  # for each id, and false in the tools' results
+    messages: list[Message] | None = None  # all that followed the prompt
+    environment: Any = None
 
     @classmethod
     def of(cls, prompt: Prompt, ids: list[int], renderer: ChatRenderer) -> "Completion":
         return cls(prompt, ids, renderer.completion_text(prompt.ids, ids), renderer.has_stopped(ids))
 
     @property
+    def length(self) -> int:
+        """Counts the tokens that the model sampled."""
+        return sum(self.is_sampled) if self.is_sampled else len(self.ids)
+
+    @property
     def sequence(self) -> TokenSequence:
-        """Joins the prompt and the completion, whose tokens are the targets."""
-        return TokenSequence.labelled(self.prompt.ids + self.ids, len(self.prompt.ids))
+        """Joins the prompt and the completion, whose sampled tokens are the targets."""
+        is_sampled = self.is_sampled or [True] * len(self.ids)
+        return TokenSequence(self.prompt.ids + self.ids, [False] * len(self.prompt.ids) + is_sampled)
 
     @property
     def chat(self) -> Chat:
         messages = list(self.prompt.messages)
         prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
-        reply = {"role": "assistant", "content": prefill + self.text}
-        return Chat([*messages, reply], self.prompt.tools, self.prompt.options or {})
+        first, *rest = self.messages or [{"role": "assistant", "content": self.text}]
+        return Chat(
+            [*messages, first | {"content": prefill + first["content"]}, *rest],
+            self.prompt.tools,
+            self.prompt.options or {},
+        )

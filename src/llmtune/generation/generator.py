@@ -43,9 +43,13 @@ class Generator:
         seeds: Sequence[int],
         budget: int,
         on_token: Callable[[int], None] | None = None,
+        limits: Sequence[int] | None = None,
     ) -> list[list[int]]:
-        """Returns each completion's ids, with its stop token. `budget` is the tokens in a micro-batch."""
-        return [completion.ids for completion in self._generate(prompts, seeds, budget, on_token)]
+        """Returns each completion's ids, with its stop token.
+
+        `budget` is the tokens in a micro-batch. `limits` give each completion its own `max_new_tokens`.
+        """
+        return [completion.ids for completion in self._generate(prompts, seeds, budget, on_token, limits)]
 
     def generate_with_scores(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int
@@ -62,14 +66,19 @@ class Generator:
         seeds: Sequence[int],
         budget: int,
         on_token: Callable[[int], None] | None = None,
+        limits: Sequence[int] | None = None,
         keeps_scores: bool = False,
     ) -> list[PartialCompletion]:
-        device = self.scorer.placement.device
+        device, limits = self.scorer.placement.device, limits or [self.decoding.max_new_tokens] * len(prompts)
         completions = [
             PartialCompletion(
-                prompt, self._room(prompt), self.stops, torch.Generator(device).manual_seed(seed), on_token
+                prompt,
+                self._room(prompt, most),
+                self.stops,
+                torch.Generator(device).manual_seed(seed),
+                on_token,
             )
-            for prompt, seed in zip(prompts, seeds, strict=True)
+            for prompt, seed, most in zip(prompts, seeds, limits, strict=True)
         ]
         waiting = [each for each in completions if each.is_open]
         waiting.sort(key=lambda each: (len(each.prompt), each.prompt))
@@ -92,8 +101,8 @@ class Generator:
                             self._generate_padded(list(alike))
         return completions
 
-    def _room(self, prompt: list[int]) -> int:
-        most, own = self.decoding.max_new_tokens, positions(self.scorer.config)
+    def _room(self, prompt: list[int], most: int) -> int:
+        own = positions(self.scorer.config)
         limit = self.longest or (own and own - prefix_length(self.scorer.lm))
         return min(most, limit - len(prompt)) if limit else most
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.scorer import Scorer, Scores
+from llmtune.rl.episodes import Episodes
 from llmtune.rl.rewards.weighted import Rewards
 from llmtune.training import memory
 from llmtune.training.runtime import Runtime
@@ -50,7 +51,7 @@ class Sample:
             **{f"rewards/{name}/mean": score for name, score in self.rewards.items()},
             "reward": self.score,
             "kl": self.kl,
-            "answer_length": len(completion.ids),
+            "answer_length": completion.length,
             "stop_rate": completion.stopped,
         }
         return {name: value for name, value in known.items() if value is not None}
@@ -66,6 +67,7 @@ class Sample:
             "kl": self.kl,
             "stopped": self.completion.stopped,
         }
+        entry |= {"episode": self.completion.messages} if self.completion.messages else {}
         entry |= {"rewards": dict(self.rewards)} if len(self.rewards) > 1 else {}
         return entry | {name: value for name, value in self.completion.notes.items() if name not in entry}
 
@@ -78,9 +80,10 @@ class Rollouts:
         reference: Scorer | None,
         rewards: Rewards,
         renderer: ChatRenderer,
+        episodes: Episodes | None = None,
     ) -> None:
         self._config, self._policy, self._reference = config, policy, reference
-        self._rewards, self._renderer = rewards, renderer
+        self._rewards, self._renderer, self._episodes = rewards, renderer, episodes
         # Only the temperature shapes the distribution, because the loss must know the true probabilities.
         decoding = Decoding(config.max_new_tokens, policy.temperature)
         self._generator = Generator(policy, renderer.stops, decoding, config.generation_batch_size)
@@ -103,16 +106,12 @@ class Rollouts:
     def _sample(
         self, prompts: list[Prompt], seeds: list[int], runtime: Runtime, scores_policy: bool
     ) -> list[Sample]:
-        budget, starts, own = runtime.budget, [prompt.ids for prompt in prompts], None
+        budget = runtime.budget
         with memory.advising(memory.for_generation(self._config.generation_batch_size)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
-            if scores_policy and runtime.state.global_step > 0:
-                sampled, own = self._generator.generate_with_scores(starts, seeds, budget)
-            else:
-                sampled = self._generator.generate(starts, seeds, budget)
-        completions = [
-            Completion.of(prompt, ids, self._renderer) for prompt, ids in zip(prompts, sampled, strict=True)
-        ]
+            completions, own = self._complete(
+                prompts, seeds, budget, scores_policy and runtime.state.global_step > 0
+            )
         rewards = zip(
             *(reward(completions, runtime.state, budget) for reward in self._rewards.all), strict=True
         )
@@ -124,7 +123,7 @@ class Rollouts:
         frozen = self._reference.infer(examples, budget) if self._reference else unscored
         return [
             Sample(
-                each,
+                replace(each, environment=None),  # which cannot be sent to other ranks
                 dict(zip(labels, scores, strict=True)),
                 self._rewards.total(each, scores),
                 policy,
@@ -132,6 +131,19 @@ class Rollouts:
             )
             for each, scores, policy, reference in zip(completions, rewards, own, frozen, strict=True)
         ]
+
+    def _complete(
+        self, prompts: list[Prompt], seeds: list[int], budget: int, wants_scores: bool
+    ) -> tuple[list[Completion], list[Scores] | None]:
+        """Also returns the policy's scores, if generation could keep them."""
+        if self._episodes:
+            return self._episodes.play(prompts, seeds, self._generator, budget), None
+        starts, scores = [prompt.ids for prompt in prompts], None
+        if wants_scores:
+            sampled, scores = self._generator.generate_with_scores(starts, seeds, budget)
+        else:
+            sampled = self._generator.generate(starts, seeds, budget)
+        return [Completion.of(*each, self._renderer) for each in zip(prompts, sampled, strict=True)], scores
 
 
 def summarise(samples: Sequence[Sample]) -> dict[str, float]:

@@ -42,7 +42,8 @@ def resolved_settings(
     if isinstance(deepspeed := settings.get("deepspeed"), str):
         settings["deepspeed"] = _lasting(deepspeed) if Path(deepspeed).is_file() else deepspeed
     settings["reward_model"] = one_or_all([_lasting(name) for name in config.reward_model])
-    for name in ("reward_function", "metric"):
+    settings["environment"] = _lasting_function(config.environment)
+    for name in ("reward_function", "metric", "tools"):
         functions = [_lasting_function(each) for each in getattr(config, name)]
         settings[name] = one_or_all(functions) if all(functions) else None
     settings["dataset_dir"] = data_folder(data)

@@ -51,7 +51,7 @@ class GrpoStage(OnlineStage):
         return tuple(name for name in super().evaluated(config) if name != "kl" or config.grpo_kl_coef)
 
     def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup:
-        rollouts = Rollouts(self.config, policy.scorer, reference, rewards, self.renderer)
+        rollouts = Rollouts(self.config, policy.scorer, reference, rewards, self.renderer, self.episodes)
         return Setup(GroupRelative(self.config, rollouts, self.headline), policy.scorer)
 
 
@@ -94,11 +94,11 @@ class GroupRelative(OnlineObjective):
     def _advantages(self, samples: Sequence[Sample]) -> list[Group]:
         config, size = self._config, self._config.num_generations
         advantages = group_advantages(_scores(samples, size), config.scale_rewards).flatten().tolist()
-        mean_length = statistics.fmean(len(sample.completion.ids) for sample in samples)
+        mean_length = statistics.fmean(sample.completion.length for sample in samples)
         trajectories = []
         for sample, advantage in zip(samples, advantages, strict=True):
             # The loop takes the mean over tokens, which these weights turn into the other two.
-            length = len(sample.completion.ids)
+            length = sample.completion.length
             divisor = {"dapo": mean_length, "grpo": length, "dr_grpo": config.max_new_tokens}[
                 config.grpo_loss
             ]

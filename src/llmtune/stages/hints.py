@@ -1,7 +1,9 @@
 """Suggests the commands that usually follow a run."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+from llmtune.rl.user_code import Given, label_of
 from llmtune.stages.online import OnlineStage
 from llmtune.training.plan import Plan
 
@@ -20,7 +22,8 @@ def next_commands(plan: Plan) -> list[list[str]]:
     model = ["--model_name_or_path", run]
     held_out = next((each for each in config.eval_dataset.values() if isinstance(each, str)), "TEST_DATA")
     commands = [["chat", *model]] if plan.stage.shaper and not plan.stage.gives_scores else []
-    commands.append(["eval", *model, "--dataset", held_out, *_measuring(plan)])
+    if not (config.tools or config.environment):  # eval runs no tools
+        commands.append(["eval", *model, "--dataset", held_out, *_measuring(plan)])
     if not plan.tuning.method.prefix_length:
         commands.append(
             ["export", *model, "--export_dir", f"{Path(run).parent / Path(run).resolve().name}-model"]
@@ -48,7 +51,8 @@ def _next_stage(plan: Plan) -> list[str]:
         policy = start if isinstance(start, str) and not plan.source.is_reward_model else "MODEL"
         words = ["--model_name_or_path", policy, "--reward_model", run]
     elif isinstance(plan.stage, OnlineStage):
-        data = "MORE_PROMPTS"
+        data, environment = "MORE_PROMPTS", filter(None, [config.environment])
+        words += _as_words({"tools": _named(config.tools), "environment": _named(environment)})
         words += [
             *_rewards(plan),
             *(["--grpo_kl_coef", f"{config.grpo_kl_coef:g}"] if config.grpo_kl_coef else []),
@@ -58,10 +62,9 @@ def _next_stage(plan: Plan) -> list[str]:
 
 def _rewards(plan: Plan) -> list[str]:
     config = plan.config
-    functions = plan.stage.rewards.functions if isinstance(plan.stage, OnlineStage) else []
     flags = {
         "reward_model": config.reward_model,
-        "reward_function": [each.name for each in functions],
+        "reward_function": _named(config.reward_function),
         "reward_weights": [f"{weight:g}" for weight in config.reward_weights],
     }
     return _as_words(flags | {name: [value] for name in _OF_REWARDS if (value := getattr(config, name))})
@@ -69,3 +72,7 @@ def _rewards(plan: Plan) -> list[str]:
 
 def _as_words(flags: dict[str, list[str]]) -> list[str]:
     return [word for flag, values in flags.items() if values for word in (f"--{flag}", ",".join(values))]
+
+
+def _named(given: Iterable[Given]) -> list[str]:
+    return [each if isinstance(each, str) else label_of(each) for each in given]

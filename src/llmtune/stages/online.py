@@ -25,11 +25,14 @@ from llmtune.models.companions import Policy
 from llmtune.models.loading.loader import switch_off_dropout
 from llmtune.models.scorer import Scorer
 from llmtune.rl import trajectories
+from llmtune.rl.episodes import Episodes
 from llmtune.rl.reference import Reference
 from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
 from llmtune.rl.signs import UNFINISHED
+from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group, Trajectory
+from llmtune.rl.user_code import Modules
 from llmtune.runs import logs
 from llmtune.training.objective import Evaluation, Metrics, Objective
 from llmtune.training.runtime import Runtime
@@ -56,12 +59,23 @@ class OnlineStage(Stage):
         self.shaper = context.open_shaper(config, first_record(context.data, by_line=True))
         self.renderer = self.shaper.renderer
         self._reference = reference = Reference.if_needed(config, context, unless=no_reference_with)
-        if not (config.reward_model or config.reward_function):
-            raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function.")
-        self.rewards = RewardSources(config, context.source, self.shaper)
-        self.encoder = self.rewards.encoder(
-            self.shaper, min(context.cutoff_len, room), columns_read_by(self.rewards.functions)
+        modules: Modules = {}
+        toolbox = Toolbox(config, modules) if config.tools or config.environment else None
+        own_reward = toolbox.reward(config.reward_timeout) if toolbox else None
+        if not (config.reward_model or config.reward_function or own_reward):
+            also = ", or an --environment with get_reward" if config.environment else ""
+            raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function{also}.")
+        self.rewards = RewardSources(config, context.source, self.shaper, modules, own_reward)
+        limit, passed = (
+            min(context.cutoff_len, room),
+            None if config.environment else columns_read_by(self.rewards.functions),
         )
+        self.encoder = self.rewards.encoder(self.shaper, limit, passed)
+        self.episodes: Episodes | None = None
+        if toolbox:
+            self.encoder = replace(self.encoder, tools=toolbox.schemas)
+            self.episodes = Episodes(toolbox, self.renderer, config.max_turns, limit)
+            self.facts = {"tools": f"{', '.join(toolbox.names) or 'none'}; up to {config.max_turns} turns"}
         self.signs = [*self.signs, *([] if self.renderer.is_plain else [UNFINISHED])]
         self.headline = ("reward", "kl" if reference else "answer_length")
         self.copies_policy = bool(reference)
@@ -83,7 +97,9 @@ class OnlineStage(Stage):
     def rehearse(self, example: Any) -> dict[str, str]:
         """Calls each reward function once, on a group of stand-in completions."""
         ids = self.renderer.turn(Chat([QUESTION, COMPLETION | {"content": _STAND_IN}]), 1).completion
-        group = [Completion(example, ids, _STAND_IN, stopped=True) for _ in range(self.schedule.completions)]
+        prompts = [example] * self.schedule.completions
+        starts = self.episodes.start(prompts) if self.episodes else [(prompt, None) for prompt in prompts]
+        group = [Completion(prompt, ids, _STAND_IN, stopped=True, environment=own) for prompt, own in starts]
         lines, applies = [], bool(self.rewards.models)
         for function in self.rewards.functions:
             scores = function(group, TrainerState(max_steps=1), budget=0)

@@ -43,7 +43,7 @@ class PpoStage(OnlineStage):
         if config.missing_eos_penalty is None:  # text that is only continued has no natural end
             config = config.replace(missing_eos_penalty=0.0 if self.renderer.is_plain else 1.0)
         scorer, words = with_critic(policy, config, self.context, self.rewards)
-        rollouts = Rollouts(config, scorer, reference, rewards, self.renderer)
+        rollouts = Rollouts(config, scorer, reference, rewards, self.renderer, self.episodes)
         critic, rate = scorer.critic or scorer.value_head, config.critic_learning_rate
         rate = rate or (None if scorer.critic else _VALUE_HEAD_RATE)
         objective = ProximalPolicy(config, rollouts, self.headline, rewards.score_stats)

@@ -56,9 +56,11 @@ def identify(plan: Plan) -> dict[str, Any]:
     options, quantization = plan.source.options, plan.source.quantization  # which may come from its run
     identity |= dict.fromkeys(Quantization.FLAGS) | (quantization.settings() if quantization else {})
     # By name alone, since mending one is a common reason to resume.
-    for flag in ("reward_function", "metric"):
-        names = [Path(each).name if isinstance(each, str) else "in memory" for each in getattr(config, flag)]
-        identity[flag] = one_or_all(names)
+    code = {flag: getattr(config, flag) for flag in ("reward_function", "metric", "tools")}
+    for flag, given in (code | {"environment": filter(None, [config.environment])}).items():
+        identity[flag] = one_or_all(
+            [Path(each).name if isinstance(each, str) else "in memory" for each in given]
+        )
     identity |= {
         "reward_tokenizer": [
             tokenizer_digests(each.location) for name, each in plan.sources if name == "reward_model"

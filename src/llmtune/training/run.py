@@ -126,6 +126,8 @@ def _say_how_to_resume(plan: Plan) -> None:
         *config.eval_dataset.values(),
         *config.reward_function,
         *config.metric,
+        *config.tools,
+        config.environment or "",
     ]
     terminal.say(f"Saved in {shlex.quote(str(config.output_dir))}. {_pointer_to_report(plan)}")
     if (

@@ -7,14 +7,15 @@ reads back a call and a text as the chat template writes them.
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from llmtune import compat
 from llmtune.data.chat.rendering import CALL, COMPLETION, MARK, QUESTION, ChatRenderer
-from llmtune.data.chat.tokenizing import decode_continuation
+from llmtune.data.chat.tokenizing import decode_continuation, encode_continuation
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.messages import Message
 from llmtune.errors import UsageError
 from llmtune.result import Reply, ToolCall
 
@@ -71,12 +72,44 @@ class ResponseReader:
 
     def read(self, prompt: list[int], ids: list[int], tools: Tools, parses: bool = True) -> Reply:
         """Returns the completion as text and calls. One with a malformed call is all text."""
-        stopped = self._renderer.has_stopped(ids)
-        if parses and self.template:
-            with suppress(*_MALFORMED):
-                before, text = self._decoded([], prompt), self._decoded(prompt, ids)
-                return self._parse(self.template, before, text, tools, stopped)
-        return Reply(self._renderer.completion_text(prompt, ids), stopped=stopped)
+        reply = self.try_reading(prompt, ids, tools) if parses and self.template else None
+        if reply is None:
+            return Reply(self._renderer.completion_text(prompt, ids), stopped=self._renderer.has_stopped(ids))
+        return reply
+
+    def try_reading(self, prompt: list[int], ids: list[int], tools: Tools) -> Reply | None:
+        """Returns None if a call is malformed."""
+        before, text = self._decoded([], prompt), self._decoded(prompt, ids)
+        try:
+            return self._parse(self.template, before, text, tools, self._renderer.has_stopped(ids))
+        except _MALFORMED:
+            return None
+
+    def ids_of_results(
+        self,
+        calls: Sequence[ToolCall],
+        results: Sequence[str],
+        tools: Tools,
+        options: dict[str, Any] | None = None,
+    ) -> list[int]:
+        """Returns what the template puts between a turn that calls tools and the model's next turn.
+
+        The turn itself is a stand-in, because some templates rewrite it once something follows.
+        """
+        marked = Reply("", [*calls[:-1], ToolCall(calls[-1].name, {"place": MARK})]).message
+        chat = Chat([QUESTION, marked, *self.as_messages(calls, results)], tools, options or {})
+        rest = self._renderer.text(chat, add_generation_prompt=True).partition(MARK)[2]
+        ids = encode_continuation(self._tokenizer, rest)
+        if (end := next((at for at, token in enumerate(ids) if token in self._renderer.stops), None)) is None:
+            raise UsageError("The chat template writes no end token between a tool call and its result.")
+        return ids[end + 1 :]
+
+    def as_messages(self, calls: Sequence[ToolCall], results: Sequence[str]) -> list[Message]:
+        numbered = Reply("", calls).message["tool_calls"]
+        return [
+            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
+            for call, text in zip(numbered, results, strict=True)
+        ]
 
     def text_so_far(self, prompt: list[int], ids: list[int], tools: Tools) -> str:
         """Returns the part of an unfinished completion that is sure to be text, and not part of a call."""

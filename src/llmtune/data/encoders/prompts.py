@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from llmtune.data.chat.shaping import Shaper
@@ -73,6 +73,7 @@ class PromptEncoder(Encoder):
     shaper: Shaper
     limit: int
     passed: tuple[str, ...] | None = ()  # the columns that rewards take, or None if they take all
+    tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)  # the run's, for every prompt
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         return self._encode(index, record, report, *self._read(record))
@@ -80,6 +81,10 @@ class PromptEncoder(Encoder):
     def _encode(
         self, index: int, record: Record, report: Report, read: Chat, columns: list[str]
     ) -> Prompt | None:
+        if self.tools:
+            if read.tools and read.tools != self.tools:
+                report.note("have tools of their own, which the run's replace", record)
+            read = replace(read, tools=self.tools)
         passed = [plain_name(name) for name in record.original if self.passed is None or name in self.passed]
         # A column that only `**kwargs` takes may still be a misspelt one.
         report.note_columns(columns if self.passed is None else [*columns, *passed], record, has_loss=False)

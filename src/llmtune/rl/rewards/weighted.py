@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from llmtune.config.data_options import ChatConfig
@@ -26,6 +25,7 @@ from llmtune.rl.rewards.classifier import Classifier
 from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.metric import MetricReward
 from llmtune.rl.rewards.reward_model import RewardModel
+from llmtune.rl.user_code import Modules
 from llmtune.training import signals
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,15 @@ def require_finite(reward: Reward, score: float | None, completion: Completion) 
 class RewardSources:
     """These are opened before any weights are loaded, so that a wrong reward is refused at once."""
 
-    def __init__(self, options: RewardConfig, policy: ModelSource, shaper: Shaper) -> None:
+    def __init__(
+        self,
+        options: RewardConfig,
+        policy: ModelSource,
+        shaper: Shaper,
+        modules: Modules | None = None,
+        of_environment: RewardFunction | None = None,
+    ) -> None:
+        """An environment's own reward comes last, and has the weight 1."""
         check_device("reward_model_device", options.reward_model_device)
         self._device, bits = options.reward_model_device, options.reward_model_quantization_bit
         named = [
@@ -94,8 +102,7 @@ class RewardSources:
             for flag, text in instructions_of(source.tokenizer).items():
                 if (own := getattr(shaper.config, flag)) and own != text:
                     logger.warning("%s was trained with another --%s, and now sees the policy's.", name, flag)
-        modules: dict[Path, ModuleType] = {}
-        reader = ResponseReader(shaper.renderer)
+        modules, reader = {} if modules is None else modules, ResponseReader(shaper.renderer)
         self.functions: list[RewardFunction | MetricReward] = [
             MetricReward(METRICS[each](options, reader))
             if is_built_in(each)
@@ -110,6 +117,8 @@ class RewardSources:
             raise UsageError("--reward_weights has no effect without a reward.")
         if len(self.weights) != len(names):
             raise UsageError(f"--reward_weights needs one number for each of: {', '.join(names)}.")
+        if of_environment:
+            self.functions, self.weights = [*self.functions, of_environment], [*self.weights, 1.0]
 
     def encoder(
         self,

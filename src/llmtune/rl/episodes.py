@@ -1,0 +1,141 @@
+"""Plays episodes in which the policy calls tools. Sampled ids are kept, and never tokenized again."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.responses import ResponseReader
+from llmtune.data.encoders.prompts import Prompt
+from llmtune.data.examples import TokenSequence
+from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.messages import Message
+from llmtune.errors import RewardError
+from llmtune.generation.completion import Completion
+from llmtune.generation.generator import Generator
+from llmtune.result import ToolCall
+from llmtune.rl.toolbox import Result, Toolbox
+
+_MALFORMED = ToolCall("unknown", {})  # stands for a call that cannot be read
+
+
+@dataclass
+class _Episode:
+    prompt: Prompt
+    environment: Any
+    noise: random.Random
+    ids: list[int] = field(default_factory=list)
+    is_sampled: list[bool] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    stopped: bool = False  # it ended with an answer
+
+    def add(self, ids: list[int], is_sampled: bool) -> None:
+        self.ids += ids
+        self.is_sampled += [is_sampled] * len(ids)
+
+    def as_completion(self) -> Completion:
+        said = [each for each in self.messages if each["role"] == "assistant"]
+        metrics = {
+            "turns": len(said),
+            "tool_calls": len(self.results),
+            "tool_errors": sum(each.failed for each in self.results),
+        }
+        return Completion(
+            self.prompt,
+            self.ids,
+            said[-1]["content"],
+            self.stopped,
+            metrics=dict(metrics),
+            is_sampled=self.is_sampled,
+            messages=self.messages,
+            environment=self.environment,
+        )
+
+
+class Episodes:
+    """`--max_new_tokens` bounds a whole episode, with its tools' results."""
+
+    def __init__(self, toolbox: Toolbox, renderer: ChatRenderer, max_turns: int, longest_prompt: int) -> None:
+        self._toolbox, self._renderer, self._reader = toolbox, renderer, ResponseReader(renderer)
+        self._max_turns, self._longest_prompt = max_turns, longest_prompt
+        if toolbox.schemas:
+            self._reader.require("Training with tools")
+            self._reader.ids_of_results([_MALFORMED], ["It is a test."], toolbox.schemas)
+
+    def start(self, prompts: Sequence[Prompt]) -> list[tuple[Prompt, Any]]:
+        """Resets an environment for each prompt, and adds its first observation to the question."""
+        started = self._toolbox.reset([prompt.columns for prompt in prompts])
+        return [
+            (self._observing(prompt, text), environment)
+            for prompt, (environment, text) in zip(prompts, started, strict=True)
+        ]
+
+    def play(
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], generator: Generator, budget: int
+    ) -> list[Completion]:
+        episodes = [
+            _Episode(*start, random.Random(seed))
+            for start, seed in zip(self.start(prompts), seeds, strict=True)
+        ]
+        going, most = episodes, generator.decoding.max_new_tokens
+        for turn in range(1, self._max_turns + 1):
+            contexts, rooms = (
+                [each.prompt.ids + each.ids for each in going],
+                [most - len(each.ids) for each in going],
+            )
+            sampled = generator.generate(
+                contexts, [each.noise.getrandbits(63) for each in going], budget, limits=rooms
+            )
+            asked = [(each, self._take_turn(each, ids)) for each, ids in zip(going, sampled, strict=True)]
+            calling = [(each, calls) for each, calls in asked if calls and turn < self._max_turns]
+            results = self._toolbox.run(
+                [(each.environment, [] if calls == [_MALFORMED] else calls) for each, calls in calling]
+            )
+            going = [
+                each
+                for (each, calls), own in zip(calling, results, strict=True)
+                if self._answer(each, calls, own, most)
+            ]
+            if not going:
+                break
+        return [each.as_completion() for each in episodes]
+
+    def _take_turn(self, episode: _Episode, ids: list[int]) -> list[ToolCall]:
+        """Adds the policy's turn, and returns the calls that it waits for."""
+        context, tools = episode.prompt.ids + episode.ids, episode.prompt.tools
+        reply = self._reader.try_reading(context, ids, tools) if tools else None
+        is_malformed = bool(tools) and reply is None
+        reply = self._reader.read(context, ids, tools, parses=False) if reply is None else reply
+        episode.add(ids, is_sampled=True)
+        episode.messages.append(reply.message)
+        calls = ([_MALFORMED] if is_malformed else reply.tool_calls) if reply.stopped else []
+        episode.stopped = reply.stopped and not calls
+        return calls
+
+    def _answer(self, episode: _Episode, calls: list[ToolCall], results: list[Result], most: int) -> bool:
+        """Adds the tools' results, and tells whether that leaves the policy room to go on."""
+        results = results or [Result.of_error("The tool call is malformed.")]
+        episode.results += results
+        texts = [each.text for each in results]
+        ids = self._reader.ids_of_results(calls, texts, episode.prompt.tools, episode.prompt.options)
+        if has_room := len(episode.ids) + len(ids) < most:
+            episode.add(ids, is_sampled=False)
+            episode.messages += self._reader.as_messages(calls, texts)
+        return has_room
+
+    def _observing(self, prompt: Prompt, text: str) -> Prompt:
+        if not text:
+            return prompt
+        messages = [
+            *prompt.messages[:-1],
+            prompt.messages[-1] | {"content": prompt.messages[-1]["content"] + text},
+        ]
+        ids = self._renderer.prompt(Chat(messages, prompt.tools, prompt.options or {}))
+        if len(ids) > self._longest_prompt:
+            raise RewardError(
+                f"With the text from the environment's reset, the prompt of record {prompt.index + 1} has "
+                f"{len(ids):,} tokens, and there is room for {self._longest_prompt:,}. See --cutoff_len."
+            )
+        return replace(prompt, sequences=[TokenSequence.unlabelled(ids)], messages=messages)
