@@ -76,6 +76,12 @@ def test_calls_and_text_are_read_back(name):
     reply = reader.read(*generated(renderer, [], "Nothing to do."), TOOLS)
     assert (reply, reply.tool_calls) == ("Nothing to do.", [])
 
+    (prompt, called), answer = generated(renderer, calls), generated(renderer, [], "Done.")[1]
+    results = reader.ids_of_results(calls, ["Posted"] * len(calls), TOOLS)
+    assert renderer.tokenizer.decode(results).count("Posted") == len(calls)
+    reply = reader.read(prompt + called + results, answer, TOOLS)
+    assert (reply, reply.tool_calls) == ("Done.", [])
+
 
 def test_text_streams_without_the_call_that_follows_it():
     renderer, reader = reader_for("chatml")
@@ -86,7 +92,8 @@ def test_text_streams_without_the_call_that_follows_it():
 
 
 @pytest.mark.parametrize(
-    "broken", ['{"name": "post", "arguments": {', '{"arguments": {}}', '{"name": 3}', "[]"]
+    "broken",
+    ['{"name": "post", "arguments": {', '{"arguments": {}}', '{"name": 3}', '{"name": "\\ud83d"}', "[]"],
 )
 def test_a_malformed_call_stays_text(broken):
     renderer, reader = reader_for("chatml")

@@ -1,6 +1,7 @@
 """Episodes with tools, on a tiny model that knows by heart when to call one."""
 
 import asyncio
+import sqlite3
 import threading
 
 import pytest
@@ -199,6 +200,59 @@ def test_calls_run_at_once_and_a_slow_one_times_out():
         ["0", late, "0"],
         [late, "0", "{'error': 'Tool other not found.'}"],
     ]
+
+
+class Notes:
+    """Its state is bound to a thread, and it has members that are no tools."""
+
+    @classmethod
+    def from_file(cls, file): ...
+
+    @property
+    def last(self):
+        return self.table.execute("select max(rowid) from notes").fetchone()[0]
+
+    def reset(self, question):
+        self.table = sqlite3.connect(":memory:")
+        self.table.execute("create table notes (text)")
+        return question
+
+    @documented
+    def note(self):
+        return self.table.execute("insert into notes values ('')").lastrowid
+
+    @staticmethod
+    @documented
+    def spin():
+        while True:
+            pass
+
+
+def test_an_environments_plain_methods_run_in_order_on_its_own_thread():
+    toolbox = Toolbox(ToolOptions(environment=Notes, tool_timeout=0.5), {})
+    (first, _), (second, _) = toolbox.reset([{"question": "Hi"}] * 2)
+    note, spin = ToolCall("note", {}), ToolCall("spin", {})
+    results = toolbox.run([(first, [note, spin, note]), (second, [note])])
+    assert [[each.text for each in own if not each.failed] for own in results] == [["1", "2"], ["1"]]
+    assert toolbox.names == ["note", "spin"] and "took longer" in results[0][1].text
+
+
+@pytest.mark.parametrize("record", [{}, {"prompt": [{"role": "user", "content": ""}]}], ids=str)
+def test_reset_may_give_the_whole_question(record, play, caplog):
+    _, seen = play(environment=Weather, dataset=[record | {"rest": "Lima?"}])
+    assert seen["completions"][0][-1]["content"] == "It is wet." and "empty" not in caplog.text
+    with pytest.raises(UsageError, match="Record 1 has no question"):
+        play(environment=Weather, dataset=[record | {"rest": ""}])
+
+
+def test_a_plain_get_reward_may_run_its_own_event_loop(play):
+    class Own(Weather):
+        def get_reward(self):
+            return asyncio.run(asyncio.sleep(0, 3))
+
+    assert curve(
+        play(environment=Own, dataset=[{"rest": "Hello"}], reward_function=None)[0].history, "reward"
+    ) == [3]
 
 
 class Broken(Weather):

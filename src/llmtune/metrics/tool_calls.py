@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from llmtune.config.stage_options import MetricOptions
 from llmtune.data.chat.responses import ResponseReader
-from llmtune.data.encoders.prompts import Reference
+from llmtune.data.encoders.prompts import Reference, calls_in
 from llmtune.generation.completion import Completion
 from llmtune.metrics.answers import are_equal
 from llmtune.metrics.base import Grade, Metric
+from llmtune.result import ToolCall
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,10 @@ class ToolCalls(Metric):
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
         prompt = completion.prompt
-        given = self.reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls
+        if completion.messages:  # an episode, all of whose calls count
+            given = [ToolCall(**call) for each in completion.messages for call in calls_in(each) or ()]
+        else:
+            given = self.reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls
         said, meant = (
             ", ".join(sorted(each.name for each in calls)) or "(none)" for calls in (given, reference.calls)
         )

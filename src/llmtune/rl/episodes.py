@@ -57,7 +57,9 @@ class _Episode:
 class Episodes:
     """`--max_new_tokens` bounds a whole episode, with its tools' results."""
 
-    def __init__(self, toolbox: Toolbox, renderer: ChatRenderer, max_turns: int, longest_prompt: int) -> None:
+    def __init__(
+        self, toolbox: Toolbox, renderer: ChatRenderer, max_turns: int, longest_prompt: int | None
+    ) -> None:
         self._toolbox, self._renderer, self._reader = toolbox, renderer, ResponseReader(renderer)
         self._max_turns, self._longest_prompt = max_turns, longest_prompt
         if toolbox.schemas:
@@ -126,6 +128,10 @@ class Episodes:
         return has_room
 
     def _observing(self, prompt: Prompt, text: str) -> Prompt:
+        if not (text or prompt.messages[-1]["content"].strip()):
+            raise RewardError(
+                f"Record {prompt.index + 1} has no question, and the environment's reset gives none."
+            )
         if not text:
             return prompt
         messages = [
@@ -133,9 +139,10 @@ class Episodes:
             prompt.messages[-1] | {"content": prompt.messages[-1]["content"] + text},
         ]
         ids = self._renderer.prompt(Chat(messages, prompt.tools, prompt.options or {}))
-        if len(ids) > self._longest_prompt:
+        if self._longest_prompt and len(ids) > self._longest_prompt:
             raise RewardError(
                 f"With the text from the environment's reset, the prompt of record {prompt.index + 1} has "
-                f"{len(ids):,} tokens, and there is room for {self._longest_prompt:,}. See --cutoff_len."
+                f"{len(ids):,} tokens, and the model has room for {self._longest_prompt:,}. Shorten that "
+                "text."
             )
         return replace(prompt, sequences=[TokenSequence.unlabelled(ids)], messages=messages)

@@ -69,3 +69,8 @@ OF_PPO = (
     ),
     *_OF_BOTH,
 )
+FAILING_TOOLS = Sign(
+    "tool_errors",
+    lambda _, now: now["tool_errors"] > 0.9 * now["tool_calls"],
+    "Nearly every tool call fails. Read the errors in rollouts.jsonl.",
+)

@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -24,6 +26,10 @@ class Result(NamedTuple):
     failed: bool = False
 
     @classmethod
+    def of(cls, value: object) -> "Result":
+        return cls(str(value).encode(errors="replace").decode())
+
+    @classmethod
     def of_error(cls, message: str) -> "Result":
         return cls(str({"error": message}), failed=True)
 
@@ -39,14 +45,16 @@ class Toolbox:
         functions = [user_code.load(each, modules, "--tools") for each in options.tools]
         self._factory = options.environment and user_code.load(options.environment, modules, "--environment")
         self._pool: list[Any] = []
+        self._late = Result.of_error(f"The call took longer than {self._timeout:g} seconds.")
         methods: dict[str, Callable[..., Any]] = {}
         if self._factory:
             self._pool.append(sample := self._guarded(self._factory))
             if not callable(getattr(sample, "reset", None)):
                 raise UsageError(f"--environment {type(sample).__name__} needs a method reset.")
-            found = inspect.getmembers(sample, inspect.ismethod)
+            # On the class, so that no property is evaluated before the first reset.
+            found = (name for name, _ in inspect.getmembers(type(sample), inspect.isfunction))
             methods = {
-                name: each for name, each in found if not name.startswith("_") and name not in _NO_TOOLS
+                name: getattr(sample, name) for name in found if name[0] != "_" and name not in _NO_TOOLS
             }
         self.schemas = list(map(_schema, [*functions, *methods.values()]))
         self.names = names = [each["function"]["name"] for each in self.schemas]
@@ -59,10 +67,10 @@ class Toolbox:
         if not (self._pool and hasattr(self._pool[0], "get_reward")):
             return None
 
-        async def of_environments(environments: Sequence[Any]) -> list[Any]:
+        def of_environments(environments: Sequence[Any]) -> list[Any]:
             with user_code.importing_beside(self._given):
                 rewards = (each.get_reward() for each in environments)
-                return [await each if inspect.isawaitable(each) else each for each in rewards]
+                return [user_code.wait_for(each) if inspect.isawaitable(each) else each for each in rewards]
 
         of_environments.__name__ = type(self._pool[0]).__name__
         return RewardFunction(of_environments, {}, timeout)
@@ -85,39 +93,58 @@ class Toolbox:
         return started
 
     def run(self, turns: Sequence[tuple[Any, Sequence[ToolCall]]]) -> list[list[Result]]:
-        """Runs the calls of several episodes at once. Those on one environment keep their order."""
+        """Returns the results of each episode's calls. Those on one environment keep their order."""
+        results: list[list[Result]] = [[] for _ in turns]
+        rounds: dict[int, list[tuple[int, Any, ToolCall]]] = defaultdict(list)
+        for number, (environment, calls) in enumerate(turns):
+            for place, call in enumerate(calls):
+                rounds[0 if environment is None else place].append((number, environment, call))
+        with user_code.importing_beside(self._given):
+            for own in rounds.values():
+                for (number, *_), result in zip(
+                    own, self._run_round([each[1:] for each in own]), strict=True
+                ):
+                    results[number].append(result)
+        return results
 
-        async def of_turn(environment: Any, calls: Sequence[ToolCall]) -> list[Result]:
-            if environment is None:
-                return await asyncio.gather(*(self._call(None, each) for each in calls))
-            return [await self._call(environment, each) for each in calls]
+    def _run_round(self, calls: Sequence[tuple[Any, ToolCall]]) -> list[Result]:
+        """An environment's plain methods stay on this thread, because their state may be bound to it."""
+        results, concurrent = {}, {}
+        for place, (environment, call) in enumerate(calls):
+            if call.name not in self.names:
+                results[place] = Result.of_error(f"Tool {call.name} not found.")
+            elif call.name in self._functions:
+                concurrent[place] = self._functions[call.name], call.arguments
+            elif inspect.iscoroutinefunction(method := getattr(environment, call.name)):
+                concurrent[place] = method, call.arguments
+            else:
+                results[place] = self._call_here(method, call.arguments)
 
-        async def of_all() -> list[list[Result]]:
-            return await asyncio.gather(*(of_turn(*each) for each in turns))
+        async def call_all() -> list[Result]:
+            return await asyncio.gather(*itertools.starmap(self._call, concurrent.values()))
 
-        with user_code.importing_beside(self._given), signals.interruptible(None):
-            return user_code.wait_for(of_all())
+        with signals.interruptible(None):
+            results.update(zip(concurrent, user_code.wait_for(call_all()), strict=True))
+        return [results[place] for place in range(len(calls))]
 
-    async def _call(self, environment: Any, call: ToolCall) -> Result:
-        if call.name not in self.names:
-            return Result.of_error(f"Tool {call.name} not found.")
-        tool = self._functions.get(call.name) or getattr(environment, call.name)
+    def _call_here(self, tool: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:
         try:
-            async with asyncio.timeout(self._timeout) as limit:
-                result = await (
-                    tool(**call.arguments)
-                    if inspect.iscoroutinefunction(tool)
-                    else _in_thread(tool, call.arguments)
-                )
-            return Result(str(result).encode(errors="replace").decode())
+            with signals.interruptible(self._timeout):
+                return Result.of(tool(**arguments))
         except Stopped:
             raise
+        except signals.TimedOut:
+            return self._late
         except (Exception, SystemExit) as error:  # the user's code can fail in any way
-            if not limit.expired():
-                return Result.of_error(str(error) or type(error).__name__)
-        # Its thread may go on changing this environment, so no later episode gets it.
-        self._pool = [each for each in self._pool if each is not environment]
-        return Result.of_error(f"The call took longer than {self._timeout:g} seconds.")
+            return Result.of_error(str(error) or type(error).__name__)
+
+    async def _call(self, tool: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                is_async = inspect.iscoroutinefunction(tool)
+                return Result.of(await (tool(**arguments) if is_async else _in_thread(tool, arguments)))
+        except (Exception, SystemExit) as error:
+            return self._late if limit.expired() else Result.of_error(str(error) or type(error).__name__)
 
     def _guarded(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         try:

@@ -1,7 +1,7 @@
 """Trains a student on a teacher's whole distribution over each next token."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.training import memory
-from llmtune.training.objective import Loss, Objective
+from llmtune.training.objective import Evaluation, Loss, Objective
 from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup, Stage
 from llmtune.training.steps import RolloutSchedule
@@ -101,7 +101,8 @@ class Distillation(Objective[Taught]):
 
     def prepare(self, examples: list[Any], runtime: Runtime, step_of_draw: int = 0) -> list[Taught]:
         """Only the rank that trains on a sequence gets the teacher's states [targets, size] for it."""
-        parts = [part for example in self._completed(examples, runtime) for part in example.parts()]
+        completed = self._completed(examples, runtime, occasion=f"step {runtime.state.global_step}")
+        parts = [part for example in completed for part in example.parts()]
         states = runtime.keep_on_rank(lambda own: self._teacher.hidden_states(own, runtime.budget), parts)
         # A rank with nothing to do still runs some sequence, with no weight.
         blank = torch.zeros(
@@ -123,14 +124,19 @@ class Distillation(Objective[Taught]):
             {"sft_loss": -scores.logprobs.sum(), "token_accuracy": scores.is_top.sum()},
         )
 
-    def _completed(self, examples: list[Example], runtime: Runtime) -> list[Example]:
-        if not (generator := self._generator):
+    def evaluate(self, batches: Iterable[list[Any]], runtime: Runtime) -> Evaluation:
+        """Every evaluation samples with the same noise, so that only the student differs."""
+        return super().evaluate((self._completed(each, runtime, "evaluation") for each in batches), runtime)
+
+    def _completed(self, examples: list[Example], runtime: Runtime, occasion: str) -> list[Example]:
+        """Samples a completion for each prompt. Examples that have one already stay as they are."""
+        if not (generator := self._generator) or examples[0].targets:
             return examples
 
         def sample(own: list[Example]) -> list[Example]:
-            prompts, step = [each.sequences[0].ids for each in own], runtime.state.global_step
+            prompts = [each.sequences[0].ids for each in own]
             seeds = [
-                random.Random(f"{runtime.args.seed} {step} {each.index}").getrandbits(63) for each in own
+                random.Random(f"{runtime.args.seed} {occasion} {each.index}").getrandbits(63) for each in own
             ]
             with memory.advising(memory.for_generation(generator.batch_size)):
                 sampled = generator.generate(prompts, seeds, runtime.budget)

@@ -29,7 +29,7 @@ from llmtune.rl.episodes import Episodes
 from llmtune.rl.reference import Reference
 from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
-from llmtune.rl.signs import UNFINISHED
+from llmtune.rl.signs import FAILING_TOOLS, UNFINISHED
 from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group, Trajectory
 from llmtune.rl.user_code import Modules
@@ -73,8 +73,11 @@ class OnlineStage(Stage):
         self.encoder = self.rewards.encoder(self.shaper, limit, passed)
         self.episodes: Episodes | None = None
         if toolbox:
-            self.encoder = replace(self.encoder, tools=toolbox.schemas)
-            self.episodes = Episodes(toolbox, self.renderer, config.max_turns, limit)
+            self.encoder = replace(self.encoder, tools=toolbox.schemas, may_be_empty=bool(config.environment))
+            self.episodes = Episodes(
+                toolbox, self.renderer, config.max_turns, room if context.positions else None
+            )
+            self.signs = [*self.signs, FAILING_TOOLS]
             self.facts = {"tools": f"{', '.join(toolbox.names) or 'none'}; up to {config.max_turns} turns"}
         self.signs = [*self.signs, *([] if self.renderer.is_plain else [UNFINISHED])]
         self.headline = ("reward", "kl" if reference else "answer_length")

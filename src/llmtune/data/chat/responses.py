@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from llmtune import compat
-from llmtune.data.chat.rendering import CALL, COMPLETION, MARK, QUESTION, ChatRenderer
+from llmtune.data.chat.rendering import CALL, COMPLETION, MARK, QUESTION, RESULT, ChatRenderer
 from llmtune.data.chat.tokenizing import decode_continuation, encode_continuation
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import Message
@@ -127,6 +127,7 @@ class ResponseReader:
         calls = [ToolCall(each["name"], each.get("arguments") or {}) for each in functions]
         if not all(isinstance(each.name, str) and isinstance(each.arguments, dict) for each in calls):
             raise ValueError("A call is malformed.")
+        json.dumps(functions, ensure_ascii=False).encode()  # which refuses half of a surrogate pair
         reasoning = message.get("reasoning_content") or message.get("thinking")
         return Reply((message.get("content") or "").strip(), calls, reasoning, stopped)
 
@@ -136,8 +137,9 @@ class ResponseReader:
     def _candidates(self, prompt: str, written: str) -> Iterator[dict[str, Any]]:
         if own := getattr(self._tokenizer, "response_template", None):
             yield own
-        if derived := self._derived(prompt, written):
-            yield derived
+        with suppress(UsageError):  # from a template that takes no results
+            if derived := self._derived(prompt, written):
+                yield derived
         yield from compat.response_templates_of_trl()
 
     def _derived(self, prompt: str, written: str) -> dict[str, Any] | None:
@@ -154,8 +156,15 @@ class ResponseReader:
                 "close_pattern": f"(?={opening})|{ends}",
             }
             function = {"name": "{name}", "arguments": "{content}"}
-        if not (tags and (anchor := prompt.rpartition(QUESTION["content"])[2].partition("<think>")[0])):
+        if not tags:
             return None
+        # A turn starts after a question, or after a tool's result, where some templates write other text.
+        answered = Chat([QUESTION, _CALL, RESULT], _TOOLS)
+        prompts = {
+            QUESTION["content"]: prompt,
+            RESULT["content"]: self._renderer.text(answered, add_generation_prompt=True),
+        }
+        anchors = sorted({text.rpartition(last)[2].partition("<think>")[0] for last, text in prompts.items()})
         fields = {
             "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*"},
             "tool_calls": {
@@ -166,4 +175,4 @@ class ResponseReader:
             },
             "content": {"close": stops, "content_args": {"strip": False}},
         }
-        return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields}
+        return {"defaults": {"role": "assistant"}, "start_anchor": anchors, "fields": fields}

@@ -74,6 +74,7 @@ class PromptEncoder(Encoder):
     limit: int
     passed: tuple[str, ...] | None = ()  # the columns that rewards take, or None if they take all
     tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)  # the run's, for every prompt
+    may_be_empty: bool = field(default=False, kw_only=True)  # because an environment adds to it
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         return self._encode(index, record, report, *self._read(record))
@@ -84,20 +85,27 @@ class PromptEncoder(Encoder):
         if self.tools:
             if read.tools and read.tools != self.tools:
                 report.note("have tools of their own, which the run's replace", record)
+            if read.messages[-1]["role"] == "assistant":
+                raise UsageError("the prompt ends in an assistant's message, which cannot go with tools.")
             read = replace(read, tools=self.tools)
+        is_empty = not any(message["content"].strip() for message in read.messages)
         passed = [plain_name(name) for name in record.original if self.passed is None or name in self.passed]
         # A column that only `**kwargs` takes may still be a misspelt one.
         report.note_columns(columns if self.passed is None else [*columns, *passed], record, has_loss=False)
         report.columns += [name for name in passed if name not in report.columns]
-        if not (chat := self.shaper.shape(read, record, report, is_prompt=True)):
+        if not (
+            chat := self.shaper.shape(
+                read, record, report.blank() if self.may_be_empty and is_empty else report, is_prompt=True
+            )
+        ):
             return None
         ids = self.shaper.renderer.prompt(chat)
-        if not ids or not any(message["content"].strip() for message in read.messages):
+        if not ids or (is_empty and not self.may_be_empty):
             report.note("were dropped: the prompt is empty", record)
         elif len(ids) > self.limit:
             report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
         else:
-            is_text = not isinstance(record.fields[columns[0]], list | dict)
+            is_text = bool(columns) and not isinstance(record.fields[columns[0]], list | dict)
             sequences = [TokenSequence.unlabelled(ids)]
             return Prompt(
                 index,
@@ -111,6 +119,8 @@ class PromptEncoder(Encoder):
         return None
 
     def _read(self, record: Record) -> tuple[Chat, list[str]]:
+        if self.may_be_empty and not read_context(record.fields):
+            return complete_chat([{"role": "user", "content": ""}], record.fields)[0], []
         # `--prompt_column` may name a column of whole chats.
         return read_prompt(record.fields, may_prefill="prompt" not in record.names)
 
