@@ -15,8 +15,12 @@ class UsageError(ValueError):
         super().__init__(redact(message))
 
 
-class RewardError(UsageError):
-    """A reward failed. The weights are unharmed, so the run saves before it ends."""
+class RolloutError(UsageError):
+    """A rollout failed. The weights are unharmed, so the run saves before it ends."""
+
+
+class RewardError(RolloutError):
+    """A reward failed."""
 
 
 class Stopped(Exception):

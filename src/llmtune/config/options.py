@@ -27,6 +27,7 @@ from llmtune.config.stage_options import (
     RolloutOptions,
     SftOptions,
     ToolOptions,
+    VllmOptions,
     stages_with,
 )
 from llmtune.config.tuning_options import (
@@ -85,6 +86,7 @@ class Config(
     ReferenceOptions,
     RewardOptions,
     RolloutOptions,
+    VllmOptions,
     ToolOptions,
     GenerationOptions,
     PpoOptions,

@@ -1,6 +1,7 @@
 """Refuses training settings that have no effect, or contradict each other."""
 
 import os
+import re
 
 from llmtune.config.declaration import Methods
 from llmtune.config.options import Config
@@ -10,6 +11,7 @@ from llmtune.config.stage_options import (
     GenerationOptions,
     PpoOptions,
     RolloutOptions,
+    VllmOptions,
     stages_with,
 )
 from llmtune.errors import UsageError, did_you_mean
@@ -134,7 +136,34 @@ def _refuse_for_streaming(config: Config) -> None:
             raise UsageError(f"--{name} has no effect with --streaming.")
 
 
+def _refuse_for_vllm(config: Config) -> None:
+    given = {name for name in config.model_fields_set if getattr(config, name, None)} - {"rollout_engine"}
+    if config.rollout_engine != "vllm":
+        if idle := given & VllmOptions.model_fields.keys():
+            raise UsageError(f"--{min(idle)} has no effect without --rollout_engine vllm.")
+        return
+    if not config.vllm_server_url:
+        raise UsageError("--rollout_engine vllm needs --vllm_server_url, such as http://127.0.0.1:8000.")
+    for url in config.vllm_server_url:
+        if not re.match(r"https?://[^/]", url):
+            raise UsageError(f"--vllm_server_url must start with http:// or https://, unlike {url}.")
+    if config.finetuning_type != "lora":
+        raise UsageError(
+            f"--rollout_engine vllm cannot go with --finetuning_type {config.finetuning_type}: it sends only "
+            "LoRA adapters. Use lora, or the native engine."
+        )
+    if beyond := given & {"use_dora", "additional_target", "new_special_tokens"}:
+        raise UsageError(
+            f"--{min(beyond)} cannot go with --rollout_engine vllm: vLLM takes only a plain LoRA."
+        )
+    if idle := config.model_fields_set & {"generation_batch_size", "ds3_gather_for_generation"}:
+        raise UsageError(f"--{min(idle)} has no effect with --rollout_engine vllm. Remove it.")
+    if config.overlap_rollouts and (config.tools or config.environment):
+        raise UsageError("--overlap_rollouts cannot go with --tools or --environment.")
+
+
 def _refuse_for_rollouts(config: Config) -> None:
+    _refuse_for_vllm(config)
     for name in sorted(config.model_fields_set & {"max_turns", "tool_timeout"}):
         if not (config.tools or config.environment):
             raise UsageError(f"--{name} has no effect without --tools or --environment.")

@@ -7,7 +7,17 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.declaration import Markers, Needs, Options, Resume, Saved, Use
-from llmtune.config.types import Bits, Callables, Functions, Location, Locations, Pattern, Share, comma_list
+from llmtune.config.types import (
+    Bits,
+    Callables,
+    Functions,
+    Location,
+    Locations,
+    Names,
+    Pattern,
+    Share,
+    comma_list,
+)
 
 
 def _scaling(value: Any) -> Any:
@@ -159,6 +169,23 @@ class RolloutOptions(Options):
     """The sampling temperature. It applies to every probability in the loss too."""
 
 
+class VllmOptions(Options):
+    """Rollouts on vLLM servers"""
+
+    markers: ClassVar[Markers] = (Saved.IF_GIVEN,)
+
+    rollout_engine: Annotated[Literal["native", "vllm"], Resume.FREE] = "native"
+    """native samples in the training processes, and vllm on the servers of --vllm_server_url."""
+    vllm_server_url: Annotated[Names, Resume.FREE] = []
+    """The URL of a vLLM server that has the run's base model; or several, separated by commas."""
+    vllm_server_timeout: Annotated[PositiveFloat, Resume.FREE] = 600
+    """The run saves and stops once a server has been unavailable for this many seconds."""
+    vllm_importance_sampling_cap: Annotated[float, Field(ge=1), Resume.ADJUSTABLE] = 2.0
+    """A token's loss is weighted by the trainer's probability over the server's, up to this value."""
+    overlap_rollouts: Annotated[bool, Resume.FREE] = False
+    """Sample the next rollout during the step before it, with weights that are one step old."""
+
+
 class ToolOptions(Options):
     """Tools and environments"""
 
@@ -270,7 +297,14 @@ class DistillConfig(ChatConfig, DistillOptions, GenerationOptions): ...
 
 
 class OnlineConfig(
-    ChatConfig, PairOptions, ReferenceOptions, RewardConfig, RolloutOptions, ToolOptions, GenerationOptions
+    ChatConfig,
+    PairOptions,
+    ReferenceOptions,
+    RewardConfig,
+    RolloutOptions,
+    VllmOptions,
+    ToolOptions,
+    GenerationOptions,
 ): ...
 
 

@@ -18,6 +18,7 @@ class Completion:
     stopped: bool
     notes: dict[str, Any] = field(default_factory=dict)  # a reward's own, kept with the sample
     metrics: dict[str, float] = field(default_factory=dict)  # a reward's own, for the log
+    server_logprobs: list[float] = field(default_factory=list)  # of the sampled ids, if a server drew them
     # An episode with tools also has these.
     is_sampled: list[bool] | None = None  # for each id, and false in the tools' results
     messages: list[Message] | None = None  # all that followed the prompt

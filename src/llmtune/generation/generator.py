@@ -14,7 +14,7 @@ from llmtune.data.batches import pad
 from llmtune.data.examples import TokenSequence
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay, never_waiting
 from llmtune.generation.kv_cache import KVCache
-from llmtune.generation.sampling import Decoding, PartialCompletion, extend
+from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
 from llmtune.kernels.comparison import TOLERANCE, problem_of
 from llmtune.kernels.logprobs import from_logits
 from llmtune.models.loading.rope import positions, rope_of
@@ -50,6 +50,15 @@ class Generator:
         `budget` is the tokens in a micro-batch. `limits` give each completion its own `max_new_tokens`.
         """
         return [completion.ids for completion in self._generate(prompts, seeds, budget, on_token, limits)]
+
+    def sample(
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        budget: int,
+        limits: Sequence[int] | None = None,
+    ) -> list[Draw]:
+        return [Draw(ids, []) for ids in self.generate(prompts, seeds, budget, limits=limits)]
 
     def generate_with_scores(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], budget: int

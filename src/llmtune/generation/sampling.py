@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,11 @@ class Decoding:
         parts = [] if self.temperature else ["greedy"]
         parts += [f"{name} {getattr(self, name):g}" for name in changed]
         return ", ".join([*parts, f"up to {self.max_new_tokens} tokens"])
+
+
+class Draw(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]  # with which another model than the trainer's drew them, or else empty
 
 
 @dataclass

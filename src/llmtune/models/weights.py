@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
@@ -47,19 +47,24 @@ def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: S
             config.save_pretrained(folder)
         return
     assert base is not None
-    lora, weights = sparing_experts(model), _adapter_weights(model)
-    if stacking.is_stacked(model):
-        lora, weights = stacking.join(model, weights)
+    lora, weights = adapter_of(model)
     if has_prefix(model):
         save_file(_trained(model), folder / PREFIX_ENCODER)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
     if rewrites_base(lora) and not any(rewrites_base(each.config) for each in earlier[-1:]):
         recorded["init_lora_weights"] = True  # the base that the run keeps has been rewritten already
     dataclasses.replace(lora, **recorded).save_pretrained(folder)
-    weights = {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}  # none tied
     holds = sorted({digest for each in earlier for digest in (each.digest, *each.holds)})
     save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", HOLDS: json.dumps(holds)})
     model.generation_config.save_pretrained(folder)
+
+
+def adapter_of(model: PeftModel) -> tuple[PeftConfig, dict[str, torch.Tensor]]:
+    """Returns the trained adapter, joined to any earlier ones, with untied copies of its weights."""
+    lora, weights = sparing_experts(model), _adapter_weights(model)
+    if stacking.is_stacked(model):
+        lora, weights = stacking.join(model, weights)
+    return lora, {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}
 
 
 def restore_weights(scorer: Scorer, folder: Path) -> None:

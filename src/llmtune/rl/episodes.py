@@ -14,8 +14,10 @@ from llmtune.data.formats.messages import Message
 from llmtune.errors import RewardError
 from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Draw
 from llmtune.result import ToolCall
 from llmtune.rl.toolbox import Result, Toolbox
+from llmtune.rl.vllm_sampler import VllmSampler
 
 _MALFORMED = ToolCall("unknown", {})  # stands for a call that cannot be read
 
@@ -27,6 +29,7 @@ class _Episode:
     noise: random.Random
     ids: list[int] = field(default_factory=list)
     is_sampled: list[bool] = field(default_factory=list)
+    server_logprobs: list[float] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     stopped: bool = False  # it ended with an answer
@@ -48,6 +51,7 @@ class _Episode:
             said[-1]["content"],
             self.stopped,
             metrics=dict(metrics),
+            server_logprobs=self.server_logprobs,
             is_sampled=self.is_sampled,
             messages=self.messages,
             environment=self.environment,
@@ -75,22 +79,22 @@ class Episodes:
         ]
 
     def play(
-        self, prompts: Sequence[Prompt], seeds: Sequence[int], generator: Generator, budget: int
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], sampler: Generator | VllmSampler, budget: int
     ) -> list[Completion]:
         episodes = [
             _Episode(*start, random.Random(seed))
             for start, seed in zip(self.start(prompts), seeds, strict=True)
         ]
-        going, most = episodes, generator.decoding.max_new_tokens
+        going, most = episodes, sampler.decoding.max_new_tokens
         for turn in range(1, self._max_turns + 1):
             contexts, rooms = (
                 [each.prompt.ids + each.ids for each in going],
                 [most - len(each.ids) for each in going],
             )
-            sampled = generator.generate(
+            sampled = sampler.sample(
                 contexts, [each.noise.getrandbits(63) for each in going], budget, limits=rooms
             )
-            asked = [(each, self._take_turn(each, ids)) for each, ids in zip(going, sampled, strict=True)]
+            asked = [(each, self._take_turn(each, draw)) for each, draw in zip(going, sampled, strict=True)]
             calling = [(each, calls) for each, calls in asked if calls and turn < self._max_turns]
             results = self._toolbox.run(
                 [(each.environment, [] if calls == [_MALFORMED] else calls) for each, calls in calling]
@@ -104,13 +108,14 @@ class Episodes:
                 break
         return [each.as_completion() for each in episodes]
 
-    def _take_turn(self, episode: _Episode, ids: list[int]) -> list[ToolCall]:
+    def _take_turn(self, episode: _Episode, draw: Draw) -> list[ToolCall]:
         """Adds the policy's turn, and returns the calls that it waits for."""
-        context, tools = episode.prompt.ids + episode.ids, episode.prompt.tools
+        context, ids, tools = episode.prompt.ids + episode.ids, draw.ids, episode.prompt.tools
         reply = self._reader.try_reading(context, ids, tools) if tools else None
         is_malformed = bool(tools) and reply is None
         reply = self._reader.read(context, ids, tools, parses=False) if reply is None else reply
         episode.add(ids, is_sampled=True)
+        episode.server_logprobs += draw.logprobs
         episode.messages.append(reply.message)
         calls = ([_MALFORMED] if is_malformed else reply.tool_calls) if reply.stopped else []
         episode.stopped = reply.stopped and not calls

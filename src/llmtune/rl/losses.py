@@ -52,3 +52,17 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 def approx_kl(log_ratio: Tensor) -> Tensor:
     """Estimates KL(q || p) as p/q - 1 - log(p/q), from log(p/q) at samples of q. It is never negative."""
     return log_ratio.expm1() - log_ratio
+
+
+def importance_weights(
+    logprobs: Tensor, server_logprobs: Tensor, cap: float
+) -> tuple[Tensor | float, dict[str, Tensor]]:
+    """Returns min(p / p_server, cap), which corrects for tokens that a server drew, and sums to log.
+
+    This is truncated importance sampling (Ionides, 2008), token by token.
+    """
+    if not len(server_logprobs):
+        return 1.0, {}
+    log_ratio = logprobs - server_logprobs
+    ratio = log_ratio.exp()
+    return ratio.clamp(max=cap), {"vllm_gap": log_ratio.abs().sum(), "vllm_truncated": (ratio > cap).sum()}

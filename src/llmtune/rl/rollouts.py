@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from llmtune.generation.sampling import Decoding
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.rl.episodes import Episodes
 from llmtune.rl.rewards.weighted import Rewards
+from llmtune.rl.vllm_sampler import VllmSampler
 from llmtune.training import memory
 from llmtune.training.runtime import Runtime
 
@@ -81,9 +83,11 @@ class Rollouts:
         rewards: Rewards,
         renderer: ChatRenderer,
         episodes: Episodes | None = None,
+        servers: VllmSampler | None = None,
     ) -> None:
         self._config, self._policy, self._reference = config, policy, reference
         self._rewards, self._renderer, self._episodes = rewards, renderer, episodes
+        self._servers, self.overlap = servers, config.overlap_rollouts
         # Only the temperature shapes the distribution, because the loss must know the true probabilities.
         decoding = Decoding(config.max_new_tokens, policy.temperature)
         self._generator = Generator(policy, renderer.stops, decoding, config.generation_batch_size)
@@ -92,16 +96,26 @@ class Rollouts:
         self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], runtime: Runtime, scores_policy: bool
     ) -> list[Sample]:
         """Returns a sample for each seed of each prompt. Every rank gets all of them."""
-        seeds_of = {id(prompt): own for prompt, own in zip(prompts, seeds, strict=True)}
 
         def sample_groups(own: list[Prompt]) -> list[list[Sample]]:
-            repeated = [prompt for prompt in own for _ in seeds_of[id(prompt)]]
-            own_seeds = [seed for prompt in own for seed in seeds_of[id(prompt)]]
-            samples = iter(self._sample(repeated, own_seeds, runtime, scores_policy))
-            return [[next(samples) for _ in seeds_of[id(prompt)]] for prompt in own]
+            samples = iter(self._sample(*_repeated(own, prompts, seeds), runtime, scores_policy))
+            return [[next(samples) for _ in seeds[0]] for _ in own]
 
-        with runtime.generating(self._config):
+        if self._servers:
+            self._servers.update(self._policy, runtime)
+        with nullcontext() if self._servers else runtime.generating(self._config):
             return [sample for group in runtime.spread(sample_groups, prompts) for sample in group]
+
+    def start(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], runtime: Runtime) -> None:
+        """Has the servers start on what `collect` will ask for, with the policy as it is now."""
+        assert self._servers is not None
+        self._servers.update(self._policy, runtime)
+        own, own_seeds = _repeated(runtime.own_share(prompts), prompts, seeds)
+        self._servers.sample_ahead([prompt.ids for prompt in own], own_seeds)
+
+    def close(self) -> None:
+        if self._servers:
+            self._servers.close()
 
     def _sample(
         self, prompts: list[Prompt], seeds: list[int], runtime: Runtime, scores_policy: bool
@@ -137,13 +151,27 @@ class Rollouts:
     ) -> tuple[list[Completion], list[Scores] | None]:
         """Also returns the policy's scores, if generation could keep them."""
         if self._episodes:
-            return self._episodes.play(prompts, seeds, self._generator, budget), None
+            return self._episodes.play(prompts, seeds, self._servers or self._generator, budget), None
         starts, scores = [prompt.ids for prompt in prompts], None
+        if self._servers:
+            return [
+                replace(Completion.of(prompt, draw.ids, self._renderer), server_logprobs=draw.logprobs)
+                for prompt, draw in zip(prompts, self._servers.sample(starts, seeds, budget), strict=True)
+            ], None
         if wants_scores:
             sampled, scores = self._generator.generate_with_scores(starts, seeds, budget)
         else:
             sampled = self._generator.generate(starts, seeds, budget)
         return [Completion.of(*each, self._renderer) for each in zip(prompts, sampled, strict=True)], scores
+
+
+def _repeated(
+    own: Sequence[Prompt], prompts: Sequence[Prompt], seeds: Sequence[list[int]]
+) -> tuple[list[Prompt], list[int]]:
+    """Returns a prompt and a seed for each completion of a rank's `own` prompts."""
+    seeds_of = {id(prompt): each for prompt, each in zip(prompts, seeds, strict=True)}
+    pairs = [(prompt, seed) for prompt in own for seed in seeds_of[id(prompt)]]
+    return [prompt for prompt, _ in pairs], [seed for _, seed in pairs]
 
 
 def summarise(samples: Sequence[Sample]) -> dict[str, float]:

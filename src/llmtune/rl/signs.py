@@ -74,3 +74,13 @@ FAILING_TOOLS = Sign(
     lambda _, now: now["tool_errors"] > 0.9 * now["tool_calls"],
     "Nearly every tool call fails. Read the errors in rollouts.jsonl.",
 )
+
+
+def of_servers(most_gap: float) -> Sign:
+    return Sign(
+        "vllm_gap",
+        lambda _, now: now["vllm_gap"] > most_gap,
+        "The servers sample from another distribution than the policy's. Check that vLLM supports LoRA on "
+        "all "
+        "the adapted layers. With --overlap_rollouts, lower --learning_rate.",
+    )

@@ -28,6 +28,7 @@ class Trajectory(Example):
     old_values: Tensor = field(default_factory=_nothing)
     returns: Tensor = field(default_factory=_nothing)
     weights: Tensor = field(default_factory=_nothing)  # of each token's loss
+    server_logprobs: Tensor = field(default_factory=_nothing)  # with which a server drew the tokens
 
     def parts(self) -> Sequence[Example]:
         return [self]

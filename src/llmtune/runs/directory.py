@@ -33,6 +33,7 @@ from llmtune.secrecy import redact, redact_all
 logger = logging.getLogger(__name__)
 
 SAMPLES, REPORT = "samples.txt", "report.html"
+SENT_ADAPTERS = ".vllm"  # for the servers that sample to read, while the run trains
 # The final files are complete once they are in this folder. They then move out of it, one at a time.
 _FINAL, _IDENTITY = ".final", ".identity.json"
 _MOVED_LAST = ("config.json", "adapter_config.json", RESULTS)  # without these, nothing loads a half-moved run
@@ -48,7 +49,7 @@ _SHAREABLE = (
 )
 _WRITTEN = (
     *_SHAREABLE,
-    *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT, _FINAL),
+    *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT, SENT_ADAPTERS, _FINAL),
     *(logs.ROLLOUTS, logs.METRICS, "runs/*/events.out.tfevents.*"),
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )

@@ -51,7 +51,9 @@ class GrpoStage(OnlineStage):
         return tuple(name for name in super().evaluated(config) if name != "kl" or config.grpo_kl_coef)
 
     def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup:
-        rollouts = Rollouts(self.config, policy.scorer, reference, rewards, self.renderer, self.episodes)
+        rollouts = Rollouts(
+            self.config, policy.scorer, reference, rewards, self.renderer, self.episodes, self.servers
+        )
         return Setup(GroupRelative(self.config, rollouts, self.headline), policy.scorer)
 
 
@@ -110,6 +112,7 @@ class GroupRelative(OnlineObjective):
                     old_logprobs=sample.policy.logprobs,
                     ref_logprobs=sample.ref_logprobs,
                     weights=torch.full([length], mean_length / divisor),
+                    server_logprobs=torch.tensor(sample.completion.server_logprobs),
                 )
             )
         return [Group.of(trajectories[start : start + size]) for start in range(0, len(samples), size)]
@@ -117,19 +120,22 @@ class GroupRelative(OnlineObjective):
     def loss(self, scores: Scores, examples: Sequence[Trajectory]) -> Loss:
         config, logprobs = self._config, scores.logprobs
         rollout = joined(examples, logprobs.device)
-        log_ratio = logprobs - (rollout.old_logprobs if config.grpo_epochs > 1 else logprobs.detach())
-        clip = config.grpo_clip or _CLIP
+        old_logprobs = rollout.old_logprobs if config.grpo_epochs > 1 else logprobs.detach()
+        log_ratio, clip = logprobs - old_logprobs, config.grpo_clip or _CLIP
         clipped_ratio = log_ratio
         if config.importance_sampling_level == "sequence":
             parts = log_ratio.split([each.targets for each in examples])
             clipped_ratio = torch.cat([part.mean().expand(len(part)) for part in parts])
         total, clipped = losses.policy_loss(clipped_ratio, rollout.advantages, clip, config.grpo_clip_high)
-        sums = {"clip_fraction": clipped.sum()}
+        weights, sums = losses.importance_weights(
+            old_logprobs, rollout.server_logprobs, config.vllm_importance_sampling_cap
+        )
+        sums["clip_fraction"] = clipped.sum()
         if config.grpo_kl_coef:
             # Without the ratio, this estimate's gradient would be that of the KL the other way round.
             kl = losses.approx_kl(rollout.ref_logprobs - logprobs) * log_ratio.exp()
             total, sums["kl_per_token"] = total + config.grpo_kl_coef * kl, kl.sum()
-        return Loss((rollout.weights * total).sum(), sums)
+        return Loss((rollout.weights * weights * total).sum(), sums)
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         if self._config.grpo_kl_coef:

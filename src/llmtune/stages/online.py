@@ -29,10 +29,11 @@ from llmtune.rl.episodes import Episodes
 from llmtune.rl.reference import Reference
 from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
-from llmtune.rl.signs import FAILING_TOOLS, UNFINISHED
+from llmtune.rl.signs import FAILING_TOOLS, UNFINISHED, of_servers
 from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group, Trajectory
 from llmtune.rl.user_code import Modules
+from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
 from llmtune.runs import logs
 from llmtune.training.objective import Evaluation, Metrics, Objective
 from llmtune.training.runtime import Runtime
@@ -79,6 +80,11 @@ class OnlineStage(Stage):
             )
             self.signs = [*self.signs, FAILING_TOOLS]
             self.facts = {"tools": f"{', '.join(toolbox.names) or 'none'}; up to {config.max_turns} turns"}
+        self.servers: VllmSampler | None = None
+        if config.rollout_engine == "vllm":
+            self.servers = VllmSampler(config, context.source, self.renderer, limit + config.max_new_tokens)
+            self.signs = [*self.signs, of_servers(self.servers.most_gap)]
+            self.facts = {**self.facts, "rollouts": str(self.servers)}
         self.signs = [*self.signs, *([] if self.renderer.is_plain else [UNFINISHED])]
         self.headline = ("reward", "kl" if reference else "answer_length")
         self.copies_policy = bool(reference)
@@ -115,6 +121,8 @@ class OnlineStage(Stage):
         return {"reward": "\n".join(lines)} if lines else {}
 
     def setup(self, policy: Policy) -> Setup:
+        if self.servers:
+            require_plain_lora(policy)
         if switch_off_dropout(policy.scorer):
             logger.info("The adapter's dropout is off, so that completions are scored as they were sampled.")
         policy = replace(policy, scorer=policy.scorer.variant(temperature=self.config.temperature))
@@ -138,6 +146,7 @@ class OnlineObjective(Objective[Trajectory]):
         """With `scores_policy`, a rollout also has the probabilities that its tokens were drawn with."""
         self._rollouts, self._headline = rollouts, headline
         self._completions, self._scores_policy = completions, scores_policy
+        self.looks_ahead = rollouts.overlap
         self.groups: list[Group] = []  # of the rollout in use. With none, the next step samples anew.
         self.rollout_metrics: Metrics = {}
 
@@ -162,12 +171,18 @@ class OnlineObjective(Objective[Trajectory]):
     def prepare(self, examples: list[Prompt], runtime: Runtime, step_of_draw: int = 0) -> list[Group]:
         args, step = runtime.args, runtime.state.global_step
         if step_of_draw == 0 or not self.groups:
-            noise = random.Random(f"{args.seed} rollout {step}")
-            self.groups, self.rollout_metrics = self.roll_out(examples, noise, runtime)
+            self.groups, self.rollout_metrics = self.roll_out(examples, _noise(args.seed, step), runtime)
         batches = math.ceil(len(self.groups) / (args.per_device_train_batch_size * args.world_size))
         order = list(self.groups)
         random.Random(f"{args.seed} pass {step - step_of_draw % batches}").shuffle(order)
         return order[step_of_draw % batches :: batches]
+
+    def look_ahead(self, examples: list[Prompt], runtime: Runtime) -> None:
+        noise = _noise(runtime.args.seed, runtime.state.global_step + 1)
+        self._rollouts.start(examples, _seeds(noise, len(examples), self._completions), runtime)
+
+    def close(self) -> None:
+        self._rollouts.close()
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         return self.rollout_metrics
@@ -190,6 +205,10 @@ class OnlineObjective(Objective[Trajectory]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.groups, self.rollout_metrics = trajectories.from_tensors(state), state["metrics"]
+
+
+def _noise(seed: int, step: int) -> random.Random:
+    return random.Random(f"{seed} rollout {step}")
 
 
 def _seeds(noise: random.Random, prompts: int, each: int) -> list[list[int]]:

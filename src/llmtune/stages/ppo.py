@@ -43,7 +43,7 @@ class PpoStage(OnlineStage):
         if config.missing_eos_penalty is None:  # text that is only continued has no natural end
             config = config.replace(missing_eos_penalty=0.0 if self.renderer.is_plain else 1.0)
         scorer, words = with_critic(policy, config, self.context, self.rewards)
-        rollouts = Rollouts(config, scorer, reference, rewards, self.renderer, self.episodes)
+        rollouts = Rollouts(config, scorer, reference, rewards, self.renderer, self.episodes, self.servers)
         critic, rate = scorer.critic or scorer.value_head, config.critic_learning_rate
         rate = rate or (None if scorer.critic else _VALUE_HEAD_RATE)
         objective = ProximalPolicy(config, rollouts, self.headline, rewards.score_stats)
@@ -97,6 +97,7 @@ class ProximalPolicy(OnlineObjective):
                 old_logprobs=sample.policy.logprobs,
                 old_values=sample.policy.values,
                 returns=own_returns,
+                server_logprobs=torch.tensor(sample.completion.server_logprobs),
             )
             for sample, whitened, own_returns in zip(
                 samples, advantages.whiten(estimates), returns, strict=True
@@ -122,8 +123,11 @@ class ProximalPolicy(OnlineObjective):
             "clip_fraction": clipped,
             "drift": losses.approx_kl(log_ratio),  # from the policy that sampled
         }
-        total = policy + config.ppo_value_coef * value
-        return Loss(total.sum(), {name: values.sum() for name, values in per_token.items()})
+        weights, sums = losses.importance_weights(
+            rollout.old_logprobs, rollout.server_logprobs, config.vllm_importance_sampling_cap
+        )
+        total = weights * policy + config.ppo_value_coef * value
+        return Loss(total.sum(), {name: values.sum() for name, values in per_token.items()} | sums)
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         if stops_early := means["drift"] > self._config.ppo_max_drift:

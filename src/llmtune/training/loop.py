@@ -13,7 +13,7 @@ from transformers.trainer_utils import speed_metrics
 from llmtune.data.examples import Example
 from llmtune.distributed import ranks
 from llmtune.distributed.engine import Engine
-from llmtune.errors import RewardError, Stopped, UsageError
+from llmtune.errors import RewardError, RolloutError, Stopped, UsageError
 from llmtune.models.scorer import Scorer
 from llmtune.training import signals
 from llmtune.training.accumulation import Accumulator, Pass
@@ -65,11 +65,16 @@ def train(
                 )
             raise
 
+    def is_before_draw(place: int) -> bool:
+        return (
+            place + 1
+        ) % plan.stage.schedule.steps_per_draw == 0 and state.global_step + 1 < state.max_steps
+
     def log_evaluate_save() -> None:
         if progress.control.should_log:
             progress.log_steps(objective.metrics)
         if progress.control.should_evaluate:
-            with saving_on(RewardError):
+            with saving_on(RolloutError):
                 metrics = evaluate(plan, assembly, engine, progress)
                 if args.metric_for_best_model not in (None, *metrics):
                     raise RewardError(
@@ -101,16 +106,19 @@ def train(
 
     while state.global_step < state.max_steps and not progress.control.should_training_stop:
         progress.fire("on_epoch_begin")
-        draws = steps.draws(epoch, first)
+        draws, upcoming = steps.draws(epoch, first), None
         for place in range(first, steps.per_epoch):
             checkpointer.save_if_due()
             with saving_on(UsageError):  # a stream may come to a bad record hours into the run
                 signals.raise_if_received()
-                drawn = next(draws)
+                drawn = upcoming or next(draws)
+                upcoming = next(draws, None) if objective.looks_ahead and is_before_draw(place) else None
             progress.fire("on_step_begin")
             began, rate = time.perf_counter(), engine.learning_rate
-            with saving_on(RewardError):
+            with saving_on(RolloutError):
                 examples = objective.prepare(drawn, runtime, place % plan.stage.schedule.steps_per_draw)
+                if upcoming:
+                    objective.look_ahead(upcoming, runtime)
 
             # From here to the update, the host queues work and does not wait for the device.
             engine.set_mode(training=True)
@@ -144,7 +152,7 @@ def train(
         log_evaluate_save()
         epoch, first = epoch + 1, 0
 
-    with saving_on(RewardError):
+    with saving_on(RolloutError):
         metrics = progress.summary()
         progress.memory.stop_and_update_metrics(metrics)
         progress.log(metrics)

@@ -33,6 +33,7 @@ class Objective(ABC, Generic[Part]):
     """An objective defines `units` and `loss`. The other methods suit a fixed data set as they are."""
 
     stop_reason: str | None = None  # ends the run after this step
+    looks_ahead = False
 
     @abstractmethod
     def units(self, example: Part) -> int:
@@ -51,6 +52,9 @@ class Objective(ABC, Generic[Part]):
         This is the place to add a frozen model's scores to the drawn `examples`, or to generate from them.
         """
         return examples
+
+    def look_ahead(self, examples: list[Any], runtime: Runtime) -> None:
+        """With `looks_ahead`, sees a draw one step early, unless it starts an epoch."""
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         """Sees the step's means over all ranks, and returns any further metrics to log."""
@@ -71,6 +75,9 @@ class Objective(ABC, Generic[Part]):
     def finish(self, metrics: Mapping[str, float], train: datasets.Dataset, runtime: Runtime) -> Metrics:
         """Runs on the final weights before they are saved, and returns any further results."""
         return {}
+
+    def close(self) -> None:
+        """Frees what it holds outside this process, however the run ends."""
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold of the objective. Each value is a tensor or JSON."""

@@ -175,6 +175,7 @@ def _train_and_save(
             directory.settle_base(runtime.scorer.lm, plan.source, plan.tuning.changes_base)
         metrics_log.begin()
         stack.enter_context(_logging_early_end(metrics_log))
+        stack.enter_context(closing(assembly.setup.objective))
         ranks.wait()
 
         (enable_full_determinism if args.full_determinism else set_seed)(args.seed)

@@ -1,0 +1,191 @@
+"""Speaks to one stock vLLM server through its public API, with token ids in and out."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from llmtune.errors import RolloutError, first_line
+from llmtune.generation.sampling import Draw
+from llmtune.secrecy import redact
+
+logger = logging.getLogger(__name__)
+
+KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server reads
+_AT_ONCE, _SECONDS_BETWEEN_TRIES, _SECONDS_BETWEEN_LOOKS = 256, 1, 10
+# What a request leaves out, the server takes from the model's generation settings.
+_WHOLE_DISTRIBUTION = {
+    **{"top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True},
+    **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+}
+
+
+class Request(NamedTuple):
+    prompt: tuple[int, ...]
+    seed: int
+    limit: int  # the most tokens to sample
+
+
+class _Unavailable(Exception):
+    """The server may be restarting, so it is worth asking again."""
+
+
+class VllmServer:
+    """An adapter is named after its folder, and is sent whenever the server does not list it."""
+
+    def __init__(self, url: str, stops: Collection[int], temperature: float, patience: float) -> None:
+        self._url, self.name = url.rstrip("/").removesuffix("/v1"), f"The vLLM server at {redact(url)}"
+        self._stops, self._temperature, self._patience = stops, temperature, patience
+        self._base: dict[str, Any] = {}
+
+    async def check(self, text: str, ids: list[int], longest: int) -> None:
+        """Refuses a server that gives `text` other ids, or that cannot sample as the run must."""
+        await self._retrying(lambda session: self._check(session, text, ids, longest))
+
+    async def sample(self, adapter: Path, requests: Sequence[Request]) -> list[Draw]:
+        done: dict[Request, Draw] = {}  # which a restart does not lose
+        slots = asyncio.Semaphore(_AT_ONCE)
+
+        async def sample_one(session: aiohttp.ClientSession, request: Request) -> None:
+            async with slots:
+                done[request] = await self._complete(session, adapter.name, request)
+
+        async def sample_the_rest(session: aiohttp.ClientSession) -> None:
+            await self._send(session, adapter)
+            tasks = [asyncio.create_task(sample_one(session, each)) for each in requests if each not in done]
+            try:
+                # A long completion and a hung server are both silent, but only one answers other requests.
+                pending = set(tasks)
+                while pending:
+                    ended, pending = await asyncio.wait(
+                        pending, timeout=_SECONDS_BETWEEN_LOOKS, return_when=asyncio.FIRST_EXCEPTION
+                    )
+                    await (asyncio.gather(*ended) if ended else self._models(session))
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+        await self._retrying(sample_the_rest, progress=lambda: len(done))
+        return [done[each] for each in requests]
+
+    async def forget(self, adapter: Path) -> None:
+        """Unloads an adapter. A server that is down has lost it already."""
+        try:
+            async with self._session() as session:
+                body = {"lora_name": adapter.name}
+                await self._ask(session, "/v1/unload_lora_adapter", body, _SECONDS_BETWEEN_LOOKS)
+        except (_Unavailable, RolloutError) as error:
+            logger.debug("%s did not unload %s: %s", self.name, adapter.name, error)
+
+    async def _check(self, session: aiohttp.ClientSession, text: str, ids: list[int], longest: int) -> None:
+        await self._models(session)
+        base, positions = self._base["id"], self._base["max_model_len"]
+        if positions < longest:
+            raise RolloutError(
+                f"{self.name} takes {positions:,} tokens, and a prompt with its completion may have "
+                f"{longest:,}. Raise its --max-model-len, or lower --cutoff_len or --max_new_tokens."
+            )
+        body = {"model": base, "prompt": text, "add_special_tokens": False}
+        if (await self._ask(session, "/tokenize", body, self._patience))["tokens"] != ids:
+            raise RolloutError(f"{self.name} serves {self._base['root']}, which has another tokenizer.")
+        if self._temperature != 1:
+            body = {"model": base, "prompt": ids[:1], "max_tokens": 1, "logprobs": 1, "top_k": 1}
+            reply = await self._ask(session, "/v1/completions", body | {"temperature": 1}, None)
+            if reply["choices"][0]["logprobs"]["token_logprobs"][0] != 0:  # top-k has left one token
+                raise RolloutError(
+                    f"{self.name} gives log-probabilities without --temperature. Start it with "
+                    "--logprobs-mode processed_logprobs."
+                )
+
+    async def _models(self, session: aiohttp.ClientSession) -> set[str]:
+        """Returns the names of the base and the adapters."""
+        try:
+            models = (await self._ask(session, "/v1/models", None, self._patience))["data"]
+            base = {key: models[0][key] for key in ("id", "root", "max_model_len")}
+        except (LookupError, TypeError):
+            raise RolloutError(f"{self.name} does not answer as vLLM does.") from None
+        self._base = self._base or base
+        if base["root"] != self._base["root"]:
+            raise RolloutError(f"{self.name} served {self._base['root']}, and now serves {base['root']}.")
+        return {each["id"] for each in models}
+
+    async def _send(self, session: aiohttp.ClientSession, adapter: Path) -> None:
+        if adapter.name in await self._models(session):
+            return
+        try:
+            body = {"lora_name": adapter.name, "lora_path": str(adapter)}
+            await self._ask(session, "/v1/load_lora_adapter", body, self._patience)
+        except (RolloutError, _Unavailable) as error:
+            if adapter.name not in await self._models(session):  # or another rank was faster
+                raise RolloutError(
+                    f"{self.name} does not load the adapter. It needs --enable-lora, a --max-lora-rank that "
+                    "is "
+                    f"high enough and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and it must be able to read "
+                    f"{adapter.parent}.\n{error}"
+                ) from None
+
+    async def _complete(self, session: aiohttp.ClientSession, model: str, request: Request) -> Draw:
+        body = _WHOLE_DISTRIBUTION | {
+            **{"model": model, "prompt": request.prompt, "seed": request.seed, "max_tokens": request.limit},
+            **{"temperature": self._temperature, "stop_token_ids": list(self._stops)},
+            **{"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True},
+        }
+        choice = (await self._ask(session, "/v1/completions", body, None))["choices"][0]
+        ids = choice["token_ids"]
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise _Unavailable(f"a completion ended with {choice['finish_reason']}")
+        if len(ids) < request.limit and ids[-1] not in self._stops:
+            raise RolloutError(
+                f"{self.name} ends completions by the model's own generation settings. Start it with "
+                "--generation-config vllm."
+            )
+        return Draw(ids, choice["logprobs"]["token_logprobs"])
+
+    async def _retrying(
+        self, work: Callable[[aiohttp.ClientSession], Awaitable[None]], progress: Callable[[], int] = int
+    ) -> None:
+        deadline, reached = 0.0, None
+        while True:
+            try:
+                async with self._session() as session:
+                    return await work(session)
+            except _Unavailable as error:
+                if progress() != reached:
+                    deadline, reached = time.monotonic() + self._patience, progress()
+                    logger.warning(
+                        "%s is unavailable (%s). Trying for %g s.", self.name, error, self._patience
+                    )
+                if time.monotonic() > deadline:
+                    raise RolloutError(
+                        f"{self.name} has been unavailable for {self._patience:g} s: {error}"
+                    ) from None
+            await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
+
+    def _session(self) -> aiohttp.ClientSession:
+        key = os.environ.get(KEY_VARIABLE)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(limit=0))
+
+    async def _ask(
+        self, session: aiohttp.ClientSession, path: str, body: object, seconds: float | None
+    ) -> Any:
+        method, timeout = "POST" if body else "GET", aiohttp.ClientTimeout(seconds)
+        try:
+            async with session.request(method, self._url + path, json=body, timeout=timeout) as response:
+                if response.ok:
+                    return await response.json() if response.content_type == "application/json" else None
+                status, text = response.status, (await response.text(errors="replace"))[:500]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _Unavailable(redact(first_line(error))) from None
+        has_lost_adapter = status == HTTPStatus.NOT_FOUND and path == "/v1/completions"
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or has_lost_adapter:
+            raise _Unavailable(f"{path} gave {status}: {text}")
+        hint = f" Set {KEY_VARIABLE}." if status == HTTPStatus.UNAUTHORIZED else ""
+        raise RolloutError(f"{self.name} answered {path} with {status}: {text}{hint}")
