@@ -5,7 +5,7 @@ from llmtune.cli.main import main
 from reference import saved_weights
 from tiny import ROOT
 
-STAGES = ["pt", "sft", "rm", "dpo", "ppo", "grpo"]
+STAGES = ["pt", "sft", "rm", "dpo", "kto", "ppo", "grpo", "distill"]
 
 
 def test_every_example_runs_on_a_tiny_model_and_they_chain(chat_model, tmp_path, monkeypatch):
