@@ -1,7 +1,7 @@
 """Takes a spreadsheet of support tickets to a model that routes them in Ollama.
 
 The data is BANKING77 (Casanueva et al., 2020; CC BY 4.0): a CSV file with the columns text and category.
-It needs llama.cpp and Ollama on the PATH, and the openai package.
+It needs llama.cpp and Ollama on the PATH.
 """
 
 import argparse
@@ -15,8 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from openai import OpenAI
+from urllib.request import urlopen
 
 from commands import command, llmtune, print_table
 
@@ -54,8 +53,8 @@ def team_of(category: str) -> str:
 
 
 @contextmanager
-def ollama(export: Path, store: Path) -> Iterator[OpenAI]:
-    """Starts an Ollama of its own, and creates the model `tickets` in it."""
+def ollama(export: Path, store: Path) -> Iterator[str]:
+    """Starts an Ollama of its own, creates the model `tickets` in it, and yields its URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     own = {"OLLAMA_HOST": address, "OLLAMA_MODELS": str(store.resolve()), "OLLAMA_NO_CLOUD": "1"}
@@ -65,9 +64,17 @@ def ollama(export: Path, store: Path) -> Iterator[OpenAI]:
             while subprocess.run(["ollama", "list"], **options).returncode and server.poll() is None:
                 time.sleep(0.5)
             subprocess.run(["ollama", "create", "tickets", "-f", export / "Modelfile"], check=True, **options)
-            yield OpenAI(base_url=f"http://{address}/v1", api_key="unused")
+            yield f"http://{address}"
         finally:
             server.terminate()
+
+
+def ask(url: str, text: str) -> str:
+    """Leaves the system prompt and sampling to the Modelfile. Ollama's /v1 would ignore its temperature."""
+    messages = [{"role": "user", "content": text}]
+    body = {"model": "tickets", "messages": messages, "stream": False, "options": {"num_predict": 48}}
+    with urlopen(f"{url}/api/chat", json.dumps(body).encode()) as response:
+        return json.load(response)["message"]["content"]
 
 
 def accuracy(replies: list[str], tickets: list[dict[str, str]]) -> dict[str, float]:
@@ -121,12 +128,8 @@ def main() -> None:
         "base": [item["prediction"] for item in found["compared_items"]],
         "run": [item["prediction"] for item in found["items"]],
     }
-    with ollama(export, out / "ollama") as client:  # the requests have no system prompt and no settings
-        chats = ([{"role": "user", "content": ticket["text"]}] for ticket in tickets)
-        answers = (
-            client.chat.completions.create(model="tickets", messages=each, max_tokens=48) for each in chats
-        )
-        replies["q4_k_m in Ollama"] = served = [each.choices[0].message.content for each in answers]
+    with ollama(export, out / "ollama") as url:
+        replies["q4_k_m in Ollama"] = served = [ask(url, ticket["text"]) for ticket in tickets]
     print_table({name: accuracy(texts, tickets) for name, texts in replies.items()})
     same = sum(one == other for one, other in zip(served, replies["run"], strict=True))
     print(
