@@ -11,13 +11,14 @@ from contextlib import ExitStack
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmtune
 import trained_by_heart
 from llmtune import UsageError
 from llmtune.rl.losses import importance_weights
 from llmtune.servers import free_address, running
+from mishaps import AtStep
 from reference import curve, saved_weights
 from tiny import make_tokenizer, save_model, write_records
 from trained_by_heart import CALLS, rain
@@ -87,15 +88,6 @@ def vllm(tmp_path_factory):
 def flags(vllm):
     remote = {"rollout_engine": "vllm", "vllm_server_url": vllm.address.url}
     return GRPO | remote | {"model_name_or_path": vllm.model, "reward_function": vowels}
-
-
-class After(TrainerCallback):
-    def __init__(self, step, action):
-        self._step, self._action = step, action
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == self._step:
-            self._action()
 
 
 @pytest.fixture(params=["grpo", "ppo"])
@@ -207,12 +199,12 @@ def test_a_server_that_hangs_has_the_run_save_and_it_continues(settings, flags, 
     flags = settings(**flags, vllm_server_timeout=3)
     try:
         with pytest.raises(UsageError, match=r"(?s)has been unavailable for 3 s.*Step 2 is saved"):
-            llmtune.train(callbacks=[After(2, lambda: vllm.signal(signal.SIGSTOP))], **flags)
+            llmtune.train(callbacks=[AtStep(2, lambda: vllm.signal(signal.SIGSTOP))], **flags)
     finally:
         vllm.signal(signal.SIGCONT)
     steps = []
     llmtune.train(
-        callbacks=[After(each, lambda each=each: steps.append(each)) for each in (1, 2, 3)], **flags
+        callbacks=[AtStep(each, lambda each=each: steps.append(each)) for each in (1, 2, 3)], **flags
     )
     assert steps == [3]
 
@@ -227,7 +219,7 @@ def test_a_server_that_restarts_is_sent_the_adapter_again(train, flags, vllm, ca
         vllm.stop()
         restart.start()
 
-    history = train([After(2, kill)], **flags | {"temperature": 1}).history
+    history = train([AtStep(2, kill)], **flags | {"temperature": 1}).history
     restart.join()
     assert len(gaps := curve(history, "vllm_gap")) == 3 and max(gaps) < ROUNDING
     assert "is unavailable" in caplog.text

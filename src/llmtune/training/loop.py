@@ -66,9 +66,8 @@ def train(
             raise
 
     def is_before_draw(place: int) -> bool:
-        return (
-            place + 1
-        ) % plan.stage.schedule.steps_per_draw == 0 and state.global_step + 1 < state.max_steps
+        ends_draw = (place + 1) % plan.stage.schedule.steps_per_draw == 0
+        return ends_draw and state.global_step + 1 < state.max_steps
 
     def log_evaluate_save() -> None:
         if progress.control.should_log:
