@@ -30,12 +30,14 @@ from llmtune.config.stage_options import STAGE_CONFIGS
 
 _FORKS = multiprocessing.get_context("fork")
 _RECORDS, _MOST_KILLS_A_RUN = 11, 3
+_DATA_LIKE = {"pt": "sft", "kto": "dpo"}
 _ONLINE = {"reward_function": inputs.token_sum, "max_new_tokens": 6}
 _OF_STAGE = {
     "pt": {"cutoff_len": 48, "finetuning_type": "full"},
     "sft": {"lora_dropout": 0.2},
     "ppo": {**_ONLINE, "ppo_buffer_size": 2, "ppo_target": 1, "num_train_epochs": 1},
     "grpo": {**_ONLINE, "num_generations": 2, "grpo_epochs": 2, "grpo_kl_coef": 0.1, "num_train_epochs": 1},
+    "distill": {"distill_on": "samples", "max_new_tokens": 6},
 }
 _SAVING = [
     {"save_steps": 2},
@@ -47,11 +49,10 @@ _SAVING = [
 _COMPARED = ("*.safetensors", "tokenizer.json", "chat_template.jinja", "rollouts.jsonl")
 
 
-def settings(stage: str, model: Path, noise: random.Random) -> dict:
+def settings(stage: str, model: Path, teacher: Path, noise: random.Random) -> dict:
     size = SIZES["tiny"]
-    (records,) = inputs.records(
-        Work("sft" if stage == "pt" else stage, "small", _RECORDS * size.divisor, []), size, 1
-    )
+    work = Work(_DATA_LIKE.get(stage, stage), "small", _RECORDS * size.divisor, [])
+    (records,) = inputs.records(work, size, 1)
     if stage == "pt":
         records = [{"text": each["completion"][0]["content"]} for each in records]
     flags = {
@@ -62,6 +63,8 @@ def settings(stage: str, model: Path, noise: random.Random) -> dict:
         "use_cpu": True,
         "bf16": False,
     }
+    if stage == "distill":
+        flags["teacher_model"] = teacher
     flags |= {
         "per_device_train_batch_size": 2,
         "num_train_epochs": 2,
@@ -143,13 +146,17 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     noise, by_stage, by_kind, runs, losses = random.Random(args.seed), Counter(), Counter(), 0, 0
+    most = min(_MOST_KILLS_A_RUN, max(args.kills // len(STAGE_CONFIGS), 1))  # so that every stage has a turn
     with tempfile.TemporaryDirectory() as scratch:
         with _FORKS.Pool(1) as pool:  # torch's threads would not survive a fork
-            model = pool.apply(inputs.model_folder, (Path(scratch), SIZES["tiny"], "small"))
+            model, teacher = (
+                pool.apply(inputs.model_folder, (Path(scratch), SIZES["tiny"], name))
+                for name in ("small", "large")
+            )
         while (left := args.kills - by_stage.total()) > 0:
             stage, folder = min(STAGE_CONFIGS, key=by_stage.__getitem__), Path(tempfile.mkdtemp(dir=scratch))
-            flags = settings(stage, model, noise)
-            kills, lost = soak(flags, folder, min(left, _MOST_KILLS_A_RUN), noise)
+            flags = settings(stage, model, teacher, noise)
+            kills, lost = soak(flags, folder, min(left, most), noise)
             by_stage[stage] += len(kills)
             by_kind.update(kills)
             runs, losses = runs + 1, losses + bool(lost)
