@@ -15,6 +15,8 @@ from transformers import TrainerCallback
 
 from llmtune.distributed.precision import Precision, cast
 from llmtune.generation.cuda_graph import ReplayedCache
+from llmtune.generation.layout import in_rows
+from llmtune.generation.sampling import PartialCompletion
 from llmtune.kernels.attention import SDPA, TORCH_FLASH
 from llmtune.training.accumulation import Accumulator, Pass
 from llmtune.training.optimizer import start_engine
@@ -117,7 +119,15 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned):
     with torch.no_grad(), fake_mode(allow_non_fake_inputs=True):
         scorer = on_fake_gpu(keep.scorer, TORCH_FLASH)
         with scorer.fast_paths(), scorer.autocast():
-            cache = ReplayedCache(scorer, [[5, 6, 7], [8, 9]], new_tokens=4, budget=64)
-            cache.keep([1])
-            cache.add(torch.zeros(1, dtype=torch.long, device=CUDA))
-    assert (cache.logits.device, cache.logits.dtype, len(cache.logits)) == (CUDA, torch.bfloat16, 1)
+            completions = [PartialCompletion(ids, 2, (), None) for ids in ([5, 6, 7], [8, 9])]
+            completions[0].limit, seen = 1, []
+
+            def add_tokens(going, prediction):
+                seen.append(prediction.logits)
+                for each in going:
+                    each.ids.append(4)
+
+            ReplayedCache(scorer, in_rows(completions, 2), 2, budget=64).run(add_tokens)
+    assert [(each.device, each.dtype, len(each)) for each in seen] == [
+        (CUDA, torch.bfloat16, n) for n in (2, 1)
+    ]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from forest import probed
 from llmtune.distributed.precision import Precision, cast
@@ -15,26 +16,35 @@ PROMPTS = [[*SHARED, 5, 6], [0], [0, 40, 41], [*SHARED, 7], [*SHARED, 5, 6]]
 
 
 @pytest.fixture
-def generator(device, request):
-    if device.type == "cpu":
-        request.getfixturevalue("flash_on_cpu")
+def generator(device, monkeypatch):
+    monkeypatch.setattr("llmtune.generation.generator.may_replay", lambda scorer: True)
     dtype = torch.float32 if device.type == "cpu" else torch.float16
 
-    def make(model):
+    def make(model, batch_size=8):
         cast(model.to(device).parameters(), dtype)
-        return Generator(probed(model, Precision(dtype, dtype))[0], range(200, 215), Decoding(30), 8)
+        return Generator(probed(model, Precision(dtype, dtype))[0], range(200, 215), Decoding(30), batch_size)
 
     return make
 
 
-@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("gpt2", {"n_positions": 32})])
-def test_each_token_is_the_likeliest_while_others_finish(family, changes, generator, monkeypatch, caplog):
-    made, batches = generator(model := make_model(family, **changes)), []
+@pytest.mark.parametrize("batch_size", [8, 2])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen3", {}), ("gemma2", {"max_position_embeddings": 32}), ("gpt2", {"n_positions": 32})],
+)
+def test_each_token_is_the_likeliest_while_others_finish(
+    family, changes, batch_size, generator, monkeypatch, caplog
+):
+    made, batches = generator(model := make_model(family, **changes), batch_size), []
+    if batch_size == 2:  # the step then has several shapes
+        monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SEATS", 1)
+        monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SLOTS", 1)
 
     class Counted(ReplayedCache):
-        def add(self, tokens):
-            super().add(tokens)
-            batches.append((len(tokens), self._graph is not None))
+        def _step(self, inputs, *shape):
+            prediction = super()._step(inputs, *shape)
+            batches.append((len(inputs), any(each.graph for each in self.captures.values())))
+            return prediction
 
     monkeypatch.setattr("llmtune.generation.generator.ReplayedCache", Counted)
     answers = made.generate(PROMPTS, [0] * 5, budget=16)
@@ -43,6 +53,26 @@ def test_each_token_is_the_likeliest_while_others_finish(family, changes, genera
         assert (logits.amax(1) - logits[range(len(answer)), answer]).max() < 0.02
     assert not caplog.text and len(batches) > 16
     assert batches[-1][0] < 5 and batches[-1][1] == (model.device.type == "cuda")
+
+
+@pytest.mark.parametrize("room", [1e9, 0], ids=["folded", "unfolded"])
+def test_a_step_compiles_once_and_whole_while_prompts_come_and_go(room, monkeypatch):
+    monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device: room)
+    model = get_peft_model(make_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    made = Generator(probed(model)[0], range(200, 240), Decoding(30, 1.0), 4)
+    expected, graphs, steps = made.generate(PROMPTS * 2, range(10), 16), [], []
+
+    def keep_graph(graph, inputs):
+        graphs.append(graph)
+        return lambda *inputs: steps.append(1) or graph(*inputs)
+
+    class Compiled(ReplayedCache):
+        decode = torch.compile(ReplayedCache.decode, backend=keep_graph, fullgraph=True, dynamic=False)
+
+    torch.compiler.reset()
+    monkeypatch.setattr("llmtune.generation.generator.KVCache", Compiled)
+    assert made.generate(PROMPTS * 2, range(10), 16) == expected and len(set(map(len, expected))) > 2
+    assert len(graphs) == 1 and len(steps) >= max(map(len, expected))
 
 
 @pytest.mark.cuda

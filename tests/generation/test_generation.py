@@ -1,9 +1,14 @@
+import itertools
+import random
+
 import pytest
 import torch
+from scipy.stats import chisquare
 
 from llmtune.distributed.precision import Precision
 from llmtune.generation.generator import Generator
-from llmtune.generation.sampling import Decoding
+from llmtune.generation.kv_cache import KVCache
+from llmtune.generation.sampling import Decoding, PartialCompletion, extend
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
@@ -87,3 +92,61 @@ def test_rounding_in_bf16_does_not_fail_the_probe(device, caplog):
     model = make_model().to(device, torch.bfloat16)
     assert all(generator(model, Decoding(3), dtype=torch.bfloat16).generate(PROMPTS, [0] * 5, 64))
     assert not caplog.text
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("copies", [1, 3, 18])
+def test_new_prompts_take_the_places_of_finished_ones(family, copies, caplog):
+    model, decoding = make_model(family), Decoding(25, temperature=1.0)
+    distinct = [[first, *range(4, 12 + first % 3)] for first in range(36 // copies)]
+    prompts, seeds, passes = distinct * copies, range(36), []
+    made = generator(model, decoding, batch_size=6)
+    made.generate(prompts[:1], [0], 64)  # its first call also probes
+
+    def note(_, args, keywords, output):
+        passes.append((0 in keywords["position_ids"], output.logits.shape[1]))
+
+    with model.register_forward_hook(note, with_kwargs=True):
+        answers = made.generate(prompts, seeds, 512)
+    assert answers == generator(model, decoding, batch_size=1, pack=False).generate(prompts, seeds, 64)
+    assert max(size for _, size in passes) <= 6 and not caplog.text
+    if copies == 1:  # a step has more completions than the pass before it had prompts
+        assert any(is_prompt and size < after for (is_prompt, size), (_, after) in itertools.pairwise(passes))
+
+
+def caches_of(made, prompts, monkeypatch):
+    caches = []
+
+    class Kept(KVCache):
+        def run(self, extend):
+            caches.append(self)
+            super().run(extend)
+
+    monkeypatch.setattr("llmtune.generation.generator.KVCache", Kept)
+    return made.generate(prompts, range(len(prompts)), 512), caches[-1]
+
+
+def test_a_prompt_is_stored_once_for_all_its_samples(monkeypatch):
+    prompts = [[first, *range(5, 104)] for first in (0, 1, 2) for _ in range(8)]
+    _, cache = caches_of(generator(make_model(), Decoding(4, 1.0), None), prompts, monkeypatch)
+    assert cache.store.shape == (3, 128)  # 100 tokens of a prompt and 8 x 3 of its completions, rounded up
+
+
+def test_the_batch_follows_the_free_memory_unless_it_is_given(monkeypatch):
+    prompts, found = [[first, *range(5, 104)] for first in range(64)], {}
+    for size, free in [(None, 1e9), (None, 1e6), (None, 0), (64, 0)]:
+        monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device, free=free: free)
+        answers, cache = caches_of(generator(make_model(), Decoding(4, 1.0), size), prompts, monkeypatch)
+        found[size, free] = cache.store.shape[0], sum(each.nbytes for each in cache.store.buffers())
+        assert answers == found.setdefault("answers", answers)
+    assert [found[each][0] for each in [(None, 1e9), (None, 0), (64, 0)]] == [64, 1, 64]
+    assert 2e5 < found[None, 1e6][1] < 6e5
+
+
+def test_each_seed_and_each_token_has_noise_of_its_own():
+    """A model with equal logits shows the noise itself, here over four blocks of the vocabulary."""
+    completions = [PartialCompletion([0], 2, (), random.Random(seed)) for seed in range(20_000)]
+    first, second = (extend(completions, torch.zeros(len(completions), 1000), Decoding(2, 1.0)) for _ in "12")
+    pairs = {"alone": first, "in turn": (first + second) % 1000, "neighbours": (first - first.roll(1)) % 1000}
+    for name, tokens in pairs.items():
+        assert chisquare(tokens.bincount(minlength=1000)).pvalue > 1e-3, name

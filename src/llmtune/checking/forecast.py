@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 from llmtune.checking.survey import sample_steps
 from llmtune.data.batches import group_for_packing, group_for_padding, pack, share_of_rank
 from llmtune.data.examples import Example, TokenSequence
+from llmtune.distributed.memory import device_memory
 from llmtune.kernels import liger
 from llmtune.kernels.attention import kernel_choices
 from llmtune.kernels.fusing import liger_operators
@@ -105,7 +106,7 @@ def forecast(plan: Plan) -> Forecast:
         )
     resident = psutil.Process().memory_info().rss if placement.device.type == "cpu" else 0
     memory["program"] = _FURTHER_BYTES + resident
-    available = budget.device_memory(placement.device)
+    available = device_memory(placement.device)
     return Forecast(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
 
 

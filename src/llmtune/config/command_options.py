@@ -56,8 +56,8 @@ class DecodingOptions(Options):
     """Above 1, tokens that are in the prompt or the completion already become less likely."""
     seed: NonNegativeInt | None = None
     """The seed for sampling. Default: 42, and a random one in chat."""
-    generation_batch_size: Annotated[PositiveInt, Use.COMPLETING | Use.HARNESS] = 32
-    """Number of completions to generate at once. It affects only memory and speed."""
+    generation_batch_size: Annotated[PositiveInt | None, Use.COMPLETING | Use.HARNESS] = None
+    """Number of completions to generate at once. Default: what fits in the free memory."""
 
 
 class CommandOptions(Options):

@@ -204,8 +204,8 @@ class GenerationOptions(Options):
 
     max_new_tokens: PositiveInt = 128
     """Maximum length of a generated completion, in tokens."""
-    generation_batch_size: Annotated[PositiveInt, Resume.FREE] = 32
-    """Number of completions that a process generates at once. It affects only memory and speed."""
+    generation_batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
+    """Number of completions that a process generates at once. Default: what fits in the free memory."""
     ds3_gather_for_generation: Annotated[bool, Resume.FREE, Saved.IF_GIVEN] = True
     """Under ZeRO-3, gather the whole model to generate. With false, layers are gathered one by one."""
 

@@ -1,93 +1,153 @@
-"""Decodes from packed micro-batches: first the prompts, and then one token of each completion at a time."""
+"""Decodes in continuous batches: it reads new prompts whenever rows of the cache are free."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-from llmtune import compat
-from llmtune.data.batches import AttentionPlan, MicroBatch, group_for_packing, pack
+from llmtune.data.batches import group_for_packing, pack, to_device
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.kernels.fused import compute_type
+from llmtune.generation.layout import Row, seats_in
+from llmtune.generation.sampling import PartialCompletion
+from llmtune.kernels.attention import SDPA
+from llmtune.kernels.cached_attention import HIDDEN, Prefill, Step, Store
 from llmtune.models.scorer import Scorer
+
+_ALIGNMENT = 32  # attention kernels want aligned rows, and some plan anew for each shape
+_FREE_TO_ADMIT = 0.25  # of the rows, because reading prompts is a pass of its own
+
+
+class Prediction(NamedTuple):
+    hidden: Tensor  # [completions, size], lm_head's input
+    logits: Tensor
+
+
+class Input(NamedTuple):
+    """Describes a completion's latest token, which the next step reads."""
+
+    token: int
+    position: int
+    row: int
+    seat: int
+    slot: int
 
 
 class KVCache:
-    """Holds `hidden` and `logits` for each sequence's last token. Use it inside the scorer's `fast_paths`."""
+    """Completes `rows`, of which it holds `height` at a time. Use it inside the scorer's `fast_paths`."""
 
-    def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], new_tokens: int, budget: int) -> None:
-        self._scorer, self._lengths = scorer, list(map(len, prompts))
+    def __init__(self, scorer: Scorer, rows: Sequence[Row], height: int, budget: int) -> None:
+        self._scorer, self._budget, self._device = scorer, budget, scorer.placement.device
+        self._waiting, self._rows = deque(rows), list[Row]()
+        self._height, self._seats = min(height, len(rows)), seats_in(rows)
+        self._width = _aligned(max(row.width for row in rows) + 1)
+        self.store = Store(self._height, self._width)
+        # For each seat, this has the position of every key that it may see.
+        self._positions = torch.full(
+            (self._height, self._seats, self._width), HIDDEN, dtype=torch.int32, device=self._device
+        )
+        self._ends: Tensor | None = None
+        self._hidden = torch.zeros(0)
+
+    def run(self, extend: Callable[[list[PartialCompletion], Prediction], object]) -> None:
+        """`extend` must add a token to each completion that it is given."""
+        with self._scorer.lm.get_output_embeddings().register_forward_pre_hook(self._catch_hidden):
+            while self._waiting or self._rows:
+                count = min(self._height - len(self._rows), len(self._waiting))
+                if count and count >= min(_FREE_TO_ADMIT * self._height, len(self._waiting)):
+                    extend(*self._admit([self._waiting.popleft() for _ in range(count)]))
+                else:
+                    extend(*self._advance())
+                self._release()
+
+    def _admit(self, rows: list[Row]) -> tuple[list[PartialCompletion], Prediction]:
+        """Reads each distinct prompt once, in packed micro-batches."""
+        first, width = len(self._rows), _aligned(max(row.prompt_tokens for row in rows))
+        positions = torch.full((len(rows), self._seats, width), HIDDEN, dtype=torch.int32)
+        copies = defaultdict[tuple[int, ...], list[tuple[int, int, int]]](list)  # position, row and slot
+        for index, row in enumerate(rows):
+            for seat, slots in enumerate(row.prompt_slots()):
+                positions[index, seat, slots] = torch.arange(len(slots), dtype=torch.int32)
+                new = range(row.shared[seat], len(slots))
+                copies[tuple(row.completions[seat].prompt)] += [
+                    (each, first + index, slots[each]) for each in new
+                ]
+        self._rows += rows
+        self._positions[first : len(self._rows)] = HIDDEN
+        self._positions[first : len(self._rows), :, :width] = to_device(positions, self._device)
+        self.store.clear_up_to(width)
+
         # With every token a target, a micro-batch's positions say where each one went.
-        examples = [Example(number, [TokenSequence.labelled(ids)]) for number, ids in enumerate(prompts)]
-        groups = group_for_packing(examples, budget)
-        batches = [pack([each.sequences[0] for each in group]) for group in groups]
-        self._store = _Store(sum(batch.input_ids.numel() for batch in batches) + len(prompts) * new_tokens)
-        # This says where each sequence's tokens are in the store.
-        self._places = torch.zeros(len(prompts), max(self._lengths) + new_tokens, dtype=torch.long)
-        hidden, logits = {}, {}
-        for group, batch in zip(groups, batches, strict=True):
-            starts, first = batch.positions.split([each.targets for each in group]), self._store.used
-            for example, start, end, *last in zip(group, starts, batch.ends, *self._read(batch), strict=True):
-                self._places[example.index, : example.tokens] = first + torch.cat([start, end[None]])
-                hidden[example.index], logits[example.index] = last
-        self.hidden = torch.stack([hidden[number] for number in range(len(prompts))])
-        self.logits = torch.stack([logits[number] for number in range(len(prompts))])
-        self._store.gives_all = True
+        examples = [Example(0, [TokenSequence.labelled(list(prompt))]) for prompt in copies]
+        found: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+        for group in group_for_packing(examples, self._budget):
+            prompts = [tuple(each.sequences[0].ids) for each in group]
+            prediction = self._prefill(group, [copies[prompt] for prompt in prompts])
+            found.update(zip(prompts, zip(*prediction, strict=True), strict=True))
+        completions = [each for row in rows for each in row.completions]
+        columns = zip(*(found[tuple(each.prompt)] for each in completions), strict=True)
+        return completions, Prediction(*map(torch.stack, columns))
 
-    def keep(self, numbers: list[int]) -> None:
-        """Keeps only these sequences in the batch."""
-        self._places, self._lengths = self._places[numbers], [self._lengths[number] for number in numbers]
+    def _prefill(self, prompts: list[Example], copies: list[list[tuple[int, int, int]]]) -> Prediction:
+        batch, places = pack([each.sequences[0] for each in prompts]), []
+        starts = batch.positions.split([each.targets for each in prompts])
+        for start, end, own in zip(starts, batch.ends.tolist(), copies, strict=True):
+            tokens = [*start.tolist(), end]
+            places += [(tokens[position], row, slot) for position, row, slot in own]
+        inputs = self._scorer.inputs(batch := batch.to(self._device))
+        prefill = Prefill(inputs["packing"], self.store, to_device(torch.tensor(places).T, self._device))
+        return self._predict(inputs | {"packing": prefill}, batch.ends)
 
-    def add(self, tokens: Tensor) -> None:
-        """Reads one more token of each sequence."""
-        each, positions = torch.arange(len(tokens)), torch.tensor(self._lengths)
-        self._places[each, positions] = self._store.used + each
-        self._lengths = [length + 1 for length in self._lengths]
-        keys = self._places[torch.arange(self._places.shape[1]) <= positions[:, None]]
-        plan = AttentionPlan.of([1] * len(tokens), self._lengths, keys)
-        self.hidden, self.logits = self._read(
-            MicroBatch(tokens[None], each[:0], each[:0], each, positions[None], plan)
+    def _advance(self) -> tuple[list[PartialCompletion], Prediction]:
+        completions, inputs = [], []
+        for index, row in enumerate(self._rows):
+            for seat, each in enumerate(row.completions):
+                if each.is_open:
+                    position = len(each.prompt) + len(each.ids) - 1
+                    completions.append(each)
+                    inputs.append(Input(each.ids[-1], position, index, seat, row.latest_slot(seat)))
+        width = _aligned(max(each.slot for each in inputs) + 2)  # the last slot is a spare
+        return completions, self._step(inputs, len(self._rows), width)
+
+    def _step(self, inputs: list[Input], height: int, width: int) -> Prediction:
+        self.store.clear_up_to(width)
+        return self.decode(to_device(torch.tensor(inputs), self._device), height, width)
+
+    def decode(self, inputs: Tensor, height: int, width: int) -> Prediction:
+        """Reads `inputs` [completions, 5] against that corner of the cache. It never waits for the device."""
+        tokens, positions, rows, seats, slots = inputs.T.contiguous()
+        self._positions[rows, seats, slots] = positions.int()
+        order = inputs.new_zeros(height, self._seats)
+        order[rows, seats] = torch.arange(len(inputs), device=inputs.device)
+        distances = positions.int()[order][..., None] - self._positions[:height, :, :width]
+        step = Step(
+            self.store, (rows, seats, slots), order.flatten(), distances, SDPA in self._scorer.paths.kernels
+        )
+        return self._predict(
+            {"input_ids": tokens[None], "position_ids": positions[None], "packing": step}, None
         )
 
-    def _read(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        lm, batch = self._scorer.lm, batch.to(self._scorer.placement.device)
-        hidden = []
+    def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> Prediction:
+        self._ends = ends
+        logits = self._scorer.lm(**inputs, use_cache=False).logits
+        return Prediction(self._hidden[0].to(self._device), logits[0].to(self._device))
 
-        def at_last_tokens(_: object, args: tuple[Tensor, ...]) -> Tensor:
-            hidden.append(args[0][:, batch.ends.to(args[0].device)])
-            return hidden[0]
+    def _catch_hidden(self, _: object, args: tuple[Tensor, ...]) -> Tensor:
+        self._hidden = args[0] if self._ends is None else args[0][:, self._ends.to(args[0].device)]
+        return self._hidden
 
-        with lm.get_output_embeddings().register_forward_pre_hook(at_last_tokens):
-            logits = lm(
-                **self._scorer.inputs(batch), use_cache=True, **compat.cache_keyword(self._store)
-            ).logits[0]
-        self._store.used += batch.input_ids.numel()
-        return hidden[0][0].to(batch.ends.device), logits
+    def _release(self) -> None:
+        """Gives a finished row's place to the last row, so that attention never passes over gaps."""
+        for index in reversed(range(len(self._rows))):
+            if not any(each.is_open for each in self._rows[index].completions):
+                last = self._rows.pop()
+                if index < len(self._rows):
+                    self._rows[index] = last
+                    self._positions[index] = self._positions[len(self._rows)]
+                    self.store.move(len(self._rows), index)
 
 
-class _Store(DynamicCache):
-    """Stores every token's keys and values in order. A micro-batch's plan picks the ones that it needs."""
-
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
-        self.used, self.gives_all = 0, False  # a micro-batch of prompts needs only its own keys
-        self.slots: Tensor | None = None  # where new tokens go instead, if that is counted on the device
-        self._capacity, self._buffers = capacity, dict[int, list[Tensor]]()
-
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        new = [states[0].transpose(0, 1) for states in (keys, values)]  # [tokens, heads, dim]
-        if layer not in self._buffers:
-            self._buffers[layer] = [
-                each.new_empty(self._capacity, *each.shape[1:], dtype=compute_type(each)) for each in new
-            ]
-        if self.slots is not None:
-            for buffer, states in zip(self._buffers[layer], new, strict=True):
-                buffer.index_copy_(0, self.slots, states.to(buffer.dtype))
-            return tuple(buffer.transpose(0, 1)[None] for buffer in self._buffers[layer])
-        end = self.used + len(new[0])
-        for buffer, states in zip(self._buffers[layer], new, strict=True):
-            buffer[self.used : end] = states
-        start = 0 if self.gives_all else self.used
-        return tuple(buffer[start:end].transpose(0, 1)[None] for buffer in self._buffers[layer])
+def _aligned(slots: int) -> int:
+    return math.ceil(slots / _ALIGNMENT) * _ALIGNMENT

@@ -1,12 +1,29 @@
 """Samples the next token of each completion. Each has its own noise, so none depends on its batch."""
 
+import math
+import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from torch.nn.functional import pad
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from llmtune.data.batches import to_device
+from llmtune.models.scorer import Scores
+
+_BLOCK = 256  # tokens of the vocabulary
+# These are SplitMix64's constants (Steele et al., 2014), as signed integers.
+_STRIDE, *_MULTIPLIERS = (
+    each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 
 
 @dataclass(frozen=True)
@@ -26,8 +43,28 @@ class Decoding:
 
 
 class Draw(NamedTuple):
-    ids: list[int]
+    ids: list[int]  # with the stop token
     logprobs: list[float]  # with which another model than the trainer's drew them, or else empty
+    scores: Scores | None = None  # what `Scorer.infer` would give
+
+
+class Sampler(Protocol):
+    """This is what rollouts ask of an engine: the native `Generator`, or vLLM's servers."""
+
+    decoding: Decoding
+
+    def sample(
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        budget: int,
+        limits: Sequence[int] | None = None,
+        wants_scores: bool = False,
+    ) -> list[Draw]:
+        """`budget` is the tokens in a micro-batch, and `limits` give each prompt its own `max_new_tokens`.
+
+        An engine gives scores only if they are exact and cost it nothing.
+        """
 
 
 @dataclass
@@ -37,8 +74,9 @@ class PartialCompletion:
     prompt: list[int]
     limit: int  # the most tokens that it may have
     stops: Collection[int]
-    noise: torch.Generator
+    noise: random.Random
     on_token: Callable[[int], None] | None = None
+    on_end: Callable[[], object] | None = None
     ids: list[int] = field(default_factory=list)
     scores: list[list[float]] = field(default_factory=list)  # of each token, if they are kept
 
@@ -49,23 +87,49 @@ class PartialCompletion:
 
 def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: Decoding) -> Tensor:
     """Adds a token to each completion, from logits [completions, vocabulary], and returns those tokens."""
-    scores = logits.to(completions[0].noise.device, torch.float32, copy=True)
-    if (penalty := decoding.repetition_penalty) != 1:  # transformers' own would count padding as seen
-        for row, completion in zip(scores, completions, strict=True):
-            seen = torch.tensor([*{*completion.prompt, *completion.ids}], device=row.device)
-            row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+    scores = logits.float()
+    if (penalty := decoding.repetition_penalty) != 1:
+        scores = _penalised(scores, [[*{*each.prompt, *each.ids}] for each in completions], penalty)
     if decoding.temperature:
-        uniform = torch.empty_like(scores)
-        for row, completion in zip(uniform, completions, strict=True):
-            row.uniform_(generator=completion.noise)
-        # The highest score under Gumbel noise is an exact sample.
-        scores = _narrowed(scores / decoding.temperature, decoding) - uniform.log_().neg_().log_()
-    tokens = scores.argmax(1)
+        keys = to_device(torch.tensor([each.noise.getrandbits(63) for each in completions]), scores.device)
+        tokens = _draw(_narrowed(scores / decoding.temperature, decoding), keys)
+    else:
+        tokens = scores.argmax(1)
     for completion, token in zip(completions, tokens.tolist(), strict=True):
         completion.ids.append(token)
         if completion.on_token:
             completion.on_token(token)
+        if completion.on_end and not completion.is_open:
+            completion.on_end()
     return tokens
+
+
+def _draw(scores: Tensor, keys: Tensor) -> Tensor:
+    """Samples a block of the vocabulary and then a token in it, each as the top score under Gumbel noise.
+
+    That is exact, and needs little noise. With a cumulative sum, rounding would often change the token.
+    """
+    blocks = pad(scores, (0, -scores.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
+    noise = _gumbel(keys, _BLOCK + blocks.shape[1])
+    block = (blocks.logsumexp(2) + noise[:, _BLOCK:]).argmax(1)
+    within = blocks[torch.arange(len(block), device=block.device), block]
+    return block * _BLOCK + (within + noise[:, :_BLOCK]).argmax(1)
+
+
+def _gumbel(keys: Tensor, count: int) -> Tensor:
+    """Returns noise [keys, count]. It is hashed, because torch's generators serve one stream in a call."""
+    bits = keys[:, None] + torch.arange(count, device=keys.device) * _STRIDE
+    for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
+        bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * multiplier
+    uniform = ((bits >> 41) + 2**22 + 0.5) / 2**23  # from the top 23 bits, and never 0 or 1 in fp32
+    return -(-uniform.log()).log()
+
+
+def _penalised(scores: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
+    """Fills each row up with its own first token, where transformers would count padding as seen."""
+    width = max(map(len, seen))
+    ids = to_device(torch.tensor([row + row[:1] * (width - len(row)) for row in seen]), scores.device)
+    return RepetitionPenaltyLogitsProcessor(float(penalty))(ids, scores)
 
 
 def _narrowed(scores: Tensor, decoding: Decoding) -> Tensor:

@@ -18,6 +18,7 @@ from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by
 
 DEFAULT_SEED = 42
+_BATCHES_AT_ONCE = 4  # so that prompts are waiting to take the places of those that finish
 
 
 class Completing:
@@ -49,9 +50,10 @@ class Completing:
         size, seed = request.generation_batch_size, DEFAULT_SEED if request.seed is None else request.seed
         generator = Generator(policy.scorer, self._renderer.stops, self._decoding, size, self._longest)
         rewards = self._rewards.load(policy)
-        for batch in self.inputs.batches(size):
+        count_one = self.inputs.start_progress()
+        for batch in self.inputs.batches(_BATCHES_AT_ONCE * generator.largest_batch, shows_progress=False):
             seeds = [random.Random(f"{seed} row {each.index}").getrandbits(63) for each in batch]
-            sampled = generator.generate([each.ids for each in batch], seeds, budget)
+            sampled = generator.generate([each.ids for each in batch], seeds, budget, on_end=count_one)
             made = [
                 Completion.of(each, ids, self._renderer) for each, ids in zip(batch, sampled, strict=True)
             ]

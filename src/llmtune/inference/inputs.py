@@ -2,8 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llmtune.config.data_options import DataConfig
@@ -32,6 +33,7 @@ class Inputs:
                 logger.warning("%s", warning)
         require_named_columns(config, self._reports)
         self.count = sum(report.records for report in self._reports)  # including those that gave no example
+        self._examples = sum(report.examples for report in self._reports)
         self.files = [path for source in self._sources for path in source.paths]
 
     def __iter__(self) -> Iterator[Any]:
@@ -42,9 +44,15 @@ class Inputs:
                 yield replace(example, index=first + example.index)
             first += report.records
 
-    def batches(self, size: int) -> Iterator[list[Any]]:
-        examples = iter(terminal.counting(self, sum(report.examples for report in self._reports)))
+    def batches(self, size: int, shows_progress: bool = True) -> Iterator[list[Any]]:
+        examples = terminal.counting(self, self._examples) if shows_progress else iter(self)
         return iter(lambda: list(itertools.islice(examples, size)), [])
+
+    def start_progress(self) -> Callable[[], object]:
+        """Shows a progress bar, and returns a function that counts one more example as done."""
+        advance = partial(next, terminal.counting(range(self._examples), self._examples), None)
+        advance()
+        return advance
 
     def __str__(self) -> str:
         return "\n".join(report.summary("with a label") for report in self._reports)

@@ -31,6 +31,7 @@ _OF_A_POLICY = {
     "cutoff_len",
 }
 _OF_A_POLICY -= {"generation_batch_size", "reward_label"}
+_RECORDS_AT_ONCE = 32
 
 
 Scored = tuple[Example, list[float]]  # with a score for each of the example's completions
@@ -41,7 +42,7 @@ class Scoring:
         request.refuse(
             _OF_A_POLICY, f"on {model.name}, a reward model, which reads whole chats as it was trained"
         )
-        self._model, self._size = model, request.generation_batch_size
+        self._model, self._size = model, request.generation_batch_size or _RECORDS_AT_ONCE
         self._shaper = model.use_template() if model.source.is_reward_model else None
         self._reward_model = as_reward_models([(model.name, model.source)], model.rewards, model.chat)[0]
 

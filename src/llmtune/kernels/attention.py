@@ -178,17 +178,22 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, varian
 
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
-    keys = key.shape[2]
-    logits = query @ repeat_heads(key, query).mT * variant.scale  # [1, heads, queries, keys]
+    mask = _mask(query, key.shape[2], plan, variant.window)
+    sinks = None if variant.sinks is None else variant.sinks[:, None]
+    return plain_attention(query, repeat_heads(key, query), repeat_heads(value, query), mask, variant, sinks)
+
+
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: Variant, sinks: Tensor | None
+) -> Tensor:
+    """Takes states [batch, heads, tokens, dim], an additive mask, and any sinks as [heads, queries]."""
+    logits = query @ key.mT * variant.scale
     if variant.softcap is not None:
         logits = torch.tanh(logits / variant.softcap) * variant.softcap
-    logits = logits.float() + _mask(query, keys, plan, variant.window)
-    if variant.sinks is not None:
-        logits = torch.cat(
-            [logits, variant.sinks.float()[:, None, None].expand(*logits.shape[:3], 1)], dim=-1
-        )
-    weights = dropout(logits.softmax(-1)[..., :keys].to(value.dtype), variant.dropout)
-    return weights @ repeat_heads(value, query)
+    logits = logits.float() + mask
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.float()[..., None].expand(*logits.shape[:3], 1)], dim=-1)
+    return dropout(logits.softmax(-1)[..., : key.shape[2]].to(value.dtype), variant.dropout) @ value
 
 
 def repeat_heads(states: Tensor, query: Tensor) -> Tensor:

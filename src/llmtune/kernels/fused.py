@@ -46,13 +46,13 @@ def active_adapters(layer: LoraLayer) -> list[str]:
 
 def _factors(layer: LoraLayer, dtype: torch.dtype, prepared: Prepared | None) -> tuple[Tensor, Tensor]:
     if prepared is None or torch.is_grad_enabled():
-        return _prepare(layer, dtype)
+        return factors_of(layer, dtype)
     if (layer, dtype) not in prepared:
-        prepared[layer, dtype] = _prepare(layer, dtype)
+        prepared[layer, dtype] = factors_of(layer, dtype)
     return prepared[layer, dtype]
 
 
-def _prepare(layer: LoraLayer, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def factors_of(layer: LoraLayer, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns A [rank, in] and the scaled B [rank, out]. Several adapters are joined along the rank."""
     names = active_adapters(layer)
     downs = [layer.lora_A[name].weight for name in names]

@@ -46,7 +46,7 @@ def fusing(model: nn.Module, operators: Collection[str] = (), by_hand: bool = Tr
         for module in modules
         if (forward := _fused_forward(module, operators, by_hand, prepared))
     }
-    with _replacing(forwards), _rotating(_rope_sources(modules) if liger.ROPE in operators else []):
+    with replacing(forwards), _rotating(_rope_sources(modules) if liger.ROPE in operators else []):
         yield
 
 
@@ -63,11 +63,11 @@ def liger_operators(model: nn.Module) -> list[str]:
 
 def compiling(layers: Iterable[nn.Module], compiler: Compiler) -> AbstractContextManager[None]:
     """Compiles layer by layer, so that all share one program and the attention plan stays outside it."""
-    return _replacing({layer: compiler(type(layer).forward) for layer in layers})
+    return replacing({layer: compiler(type(layer).forward) for layer in layers})
 
 
 @contextmanager
-def _replacing(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replacing(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     modules = [module for module in forwards if "forward" not in vars(module)]  # accelerate's hooks stay
     for module in modules:
         module.forward = MethodType(forwards[module], module)
@@ -94,12 +94,12 @@ def _rotating(sources: Collection[ModuleType]) -> Iterator[None]:
 def _fused_forward(
     module: Any, operators: Collection[str], by_hand: bool, prepared: fused.Prepared
 ) -> Callable[..., Any] | None:
-    if by_hand and _is_plain_lora(module):
+    if by_hand and is_plain_lora(module):
         return partial(fused.lora_forward, prepared=prepared)
     if _formula_of(module) is None:
         return None
     if is_swiglu(module):
-        if by_hand and _is_plain_lora(module.down_proj):
+        if by_hand and is_plain_lora(module.down_proj):
             return partial(fused.gated_lora_forward, prepared=prepared, use_liger=liger.SWIGLU in operators)
         return liger.gated_mlp if liger.SWIGLU in operators else None
     if liger.NORM in operators:
@@ -192,8 +192,10 @@ def _rotates_like_llama(function: Callable[..., Any]) -> bool:
     return _agree(rotated, function, apply_rotary_pos_emb)
 
 
-def _is_plain_lora(layer: Any) -> bool:
+def is_plain_lora(layer: Any) -> bool:
     if not isinstance(layer, LoraLayer) or layer.lora_variant or layer.merged or layer.disable_adapters:
+        return False
+    if "forward" in vars(layer):  # it is folded, or fused already
         return False
     names = fused.active_adapters(layer)
     is_linear = isinstance(layer.base_layer, nn.Linear | Conv1D) and not hasattr(layer, "parameter_name")

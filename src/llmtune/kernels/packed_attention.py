@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,15 @@ class CannotPack(Exception):
     """The model needs something that packed micro-batches do not give it. The message says what."""
 
 
+class Attention(Protocol):
+    """Travels to every attention layer as a keyword."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+        """Takes and returns states [tokens, heads, dim]."""
+
+
 class Packing:
-    """Travels to every attention layer as a keyword, and records what the layers asked for."""
+    """Attends by a micro-batch's plan, and records what the layers asked for."""
 
     def __init__(
         self,
@@ -35,14 +42,28 @@ class Packing:
         self.used = {} if used is None else used  # kernel -> the kinds of layer that it ran
         self._copies: dict[torch.device, list[AttentionPlan]] = {}
 
-    def plans_on(self, device: torch.device) -> list[AttentionPlan]:
+    @torch.compiler.disable  # the segments differ in every micro-batch
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+        kind = LayerKind(
+            query.shape[1], key.shape[1], key.shape[2], value.shape[2], frozenset(variant.features)
+        )
+        if (kernel := best_kernel(self.kernels, kind)) is None:
+            raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
+        self.used.setdefault(kernel.name, set()).add(kind)
+        plan, *shifted = self._plans_on(query.device)
+        if shifted:
+            return _by_halves(kernel, query, key, value, [plan, *shifted], variant)
+        if (index := plan.key_index) is not None:
+            key, value = key.index_select(0, index), value.index_select(0, index)
+        return kernel.run(query, key, value, plan, variant)
+
+    def _plans_on(self, device: torch.device) -> list[AttentionPlan]:
         """Returns the plans on this device, because a model's layers may be on several."""
         if device not in self._copies:
             self._copies[device] = [plan.to(device) for plan in self.plans]
         return self._copies[device]
 
 
-@torch.compiler.disable  # the segments differ in every micro-batch
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, dim]
@@ -50,7 +71,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    packing: Packing | None = None,
+    packing: Attention | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -67,20 +88,10 @@ def packed_attention(
 
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     variant = Variant(scale, sliding_window or None, softcap, s_aux, dropout)
-    kind = LayerKind(query.shape[1], key.shape[1], key.shape[3], value.shape[3], frozenset(variant.features))
-    if (kernel := best_kernel(packing.kernels, kind)) is None:
-        raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
-    packing.used.setdefault(kernel.name, set()).add(kind)
-
     # Under autocast, RoPE and norms leave the query and key in fp32.
     dtype = compute_type(value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    plan, *shifted = packing.plans_on(query.device)
-    if shifted:
-        return _by_halves(kernel, query, key, value, [plan, *shifted], variant)[None], None
-    if (index := plan.key_index) is not None:
-        key, value = key.index_select(0, index), value.index_select(0, index)
-    return kernel.run(query, key, value, plan, variant)[None], None
+    return packing.attend(query, key, value, variant)[None], None
 
 
 def _by_halves(

@@ -13,11 +13,9 @@ from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import Message
 from llmtune.errors import RewardError
 from llmtune.generation.completion import Completion
-from llmtune.generation.generator import Generator
-from llmtune.generation.sampling import Draw
+from llmtune.generation.sampling import Draw, Sampler
 from llmtune.result import ToolCall
 from llmtune.rl.toolbox import Result, Toolbox
-from llmtune.rl.vllm_sampler import VllmSampler
 
 _MALFORMED = ToolCall("unknown", {})  # stands for a call that cannot be read
 
@@ -79,7 +77,7 @@ class Episodes:
         ]
 
     def play(
-        self, prompts: Sequence[Prompt], seeds: Sequence[int], sampler: Generator | VllmSampler, budget: int
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], sampler: Sampler, budget: int
     ) -> list[Completion]:
         episodes = [
             _Episode(*start, random.Random(seed))

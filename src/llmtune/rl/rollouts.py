@@ -15,7 +15,7 @@ from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.examples import Example
 from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
-from llmtune.generation.sampling import Decoding
+from llmtune.generation.sampling import Decoding, Sampler
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.rl.episodes import Episodes
 from llmtune.rl.rewards.weighted import Rewards
@@ -121,7 +121,7 @@ class Rollouts:
         self, prompts: list[Prompt], seeds: list[int], runtime: Runtime, scores_policy: bool
     ) -> list[Sample]:
         budget = runtime.budget
-        with memory.advising(memory.for_generation(self._config.generation_batch_size)):
+        with memory.advising(memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
             completions, own = self._complete(
                 prompts, seeds, budget, scores_policy and runtime.state.global_step > 0
@@ -150,19 +150,16 @@ class Rollouts:
         self, prompts: list[Prompt], seeds: list[int], budget: int, wants_scores: bool
     ) -> tuple[list[Completion], list[Scores] | None]:
         """Also returns the policy's scores, if generation could keep them."""
+        sampler: Sampler = self._servers or self._generator
         if self._episodes:
-            return self._episodes.play(prompts, seeds, self._servers or self._generator, budget), None
-        starts, scores = [prompt.ids for prompt in prompts], None
-        if self._servers:
-            return [
-                replace(Completion.of(prompt, draw.ids, self._renderer), server_logprobs=draw.logprobs)
-                for prompt, draw in zip(prompts, self._servers.sample(starts, seeds, budget), strict=True)
-            ], None
-        if wants_scores:
-            sampled, scores = self._generator.generate_with_scores(starts, seeds, budget)
-        else:
-            sampled = self._generator.generate(starts, seeds, budget)
-        return [Completion.of(*each, self._renderer) for each in zip(prompts, sampled, strict=True)], scores
+            return self._episodes.play(prompts, seeds, sampler, budget), None
+        draws = sampler.sample([prompt.ids for prompt in prompts], seeds, budget, wants_scores=wants_scores)
+        completions = [
+            replace(Completion.of(prompt, draw.ids, self._renderer), server_logprobs=draw.logprobs)
+            for prompt, draw in zip(prompts, draws, strict=True)
+        ]
+        scores = [draw.scores for draw in draws if draw.scores]
+        return completions, scores if len(scores) == len(draws) else None
 
 
 def _repeated(

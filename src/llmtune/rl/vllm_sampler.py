@@ -82,6 +82,7 @@ class VllmSampler:
         seeds: Sequence[int],
         budget: int,
         limits: Sequence[int] | None = None,
+        wants_scores: bool = False,
     ) -> list[Draw]:
         requests = self._requests(prompts, seeds, limits)
         if self._ahead and self._ahead[0] == requests:

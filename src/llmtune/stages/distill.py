@@ -138,7 +138,7 @@ class Distillation(Objective[Taught]):
             seeds = [
                 random.Random(f"{runtime.args.seed} {occasion} {each.index}").getrandbits(63) for each in own
             ]
-            with memory.advising(memory.for_generation(generator.batch_size)):
+            with memory.advising(memory.for_generation(generator.largest_batch)):
                 sampled = generator.generate(prompts, seeds, runtime.budget)
             return [
                 Example(each.index, [TokenSequence.labelled(prompt + ids, len(prompt))])

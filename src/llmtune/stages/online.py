@@ -42,6 +42,7 @@ from llmtune.training.stage import Context, Setup, Stage
 logger = logging.getLogger(__name__)
 
 _SAMPLES_LOGGED = 4  # of each rollout
+_EVALUATED_AT_ONCE = 256  # prompts, which the generator divides into batches that fit
 _STAND_IN = "This is a sample completion."
 
 
@@ -93,7 +94,10 @@ class OnlineStage(Stage):
 
     @classmethod
     def defaults(cls, config: OnlineConfig, tuning: TuningConfig) -> dict[str, Any]:
-        own = {"num_train_epochs": 1, "per_device_eval_batch_size": config.generation_batch_size}
+        own = {
+            "num_train_epochs": 1,
+            "per_device_eval_batch_size": config.generation_batch_size or _EVALUATED_AT_ONCE,
+        }
         return super().defaults(config, tuning) | own
 
     @classmethod

@@ -82,7 +82,7 @@ class NextTokenWithGeneration(NextToken):
 
     def _generate(self, prompts: list[PromptWithReference], runtime: Runtime) -> Metrics:
         def grade(own: list[PromptWithReference]) -> list[dict[str, float]]:
-            with memory.advising(memory.for_generation(self._config.generation_batch_size)):
+            with memory.advising(memory.for_generation(self._generator.largest_batch)):
                 sampled = self._generator.generate([each.ids for each in own], [0] * len(own), runtime.budget)
             made = [Completion.of(each, ids, self._renderer) for each, ids in zip(own, sampled, strict=True)]
             return [item.sums for item in self._suite.grade(made, runtime.state)]

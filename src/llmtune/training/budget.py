@@ -1,17 +1,14 @@
 """Chooses how many tokens go through the model at once, and how many layers recompute their activations."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from llmtune.distributed.memory import device_memory
 from llmtune.distributed.sharding import size_of
 from llmtune.models.placement import Placement
 from llmtune.models.scorer import Scorer
@@ -111,15 +108,3 @@ class Memory:
         if activations.experts_per_token(config):  # each sees only a few of a micro-batch's tokens
             return _GPU_TOKENS
         return min(max(_GPU_NUMBERS // activations.hidden_size(config), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
-
-
-def device_memory(device: torch.device) -> int:
-    """Returns all of the memory, not what is free, so that a command always makes the same micro-batches."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
-    allowed = limit.read_text().strip() if limit.exists() else ""
-    total = psutil.virtual_memory().total
-    total = min(total, int(allowed)) if allowed.isdigit() else total
-    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

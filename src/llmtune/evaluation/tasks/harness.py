@@ -59,12 +59,12 @@ class HarnessTask(Task):
         from lm_eval.models.huggingface import HFLM
 
         request, model = self._request, self._model
-        dtype, is_sized = model.placement.precision.compute, "generation_batch_size" in request.given
+        dtype = model.placement.precision.compute
         wrapped = HFLM(
             model.load().scorer.lm,
             tokenizer=model.source.tokenizer,
             backend="causal",
-            batch_size=request.generation_batch_size if is_sized else _BATCH_SIZE,
+            batch_size=request.generation_batch_size or _BATCH_SIZE,
             max_length=model.cutoff_len or model.source.text_positions,
             softmax_dtype=torch.float32,
             mixed_precision_dtype=None if dtype == torch.float32 else dtype,

@@ -1,0 +1,36 @@
+"""Measures a process's share of its device's memory."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def device_memory(device: torch.device) -> int:
+    """Returns all of the memory, not what is free, so that a command always makes the same micro-batches."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    total = psutil.virtual_memory().total
+    total = min(total, int(allowed)) if allowed.isdigit() else total
+    return total // _local_processes()
+
+
+def free_memory(device: torch.device) -> int:
+    """Returns what this process can still allocate, within its share and beside other programs."""
+    if device.type == "cuda":
+        used = torch.cuda.memory_allocated(device)
+        unused = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
+    else:
+        used, unused = (
+            psutil.Process().memory_info().rss,
+            psutil.virtual_memory().available // _local_processes(),
+        )
+    return min(device_memory(device) - used, unused)
+
+
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

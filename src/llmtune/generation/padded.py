@@ -1,0 +1,58 @@
+"""Generates with transformers' `generate`, which knows every kind of cache, but forces our tokens on it."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+
+from llmtune.generation.sampling import Decoding, PartialCompletion, extend
+from llmtune.models.modules import has_prefix, without_peft
+
+
+def generate_padded(
+    lm: PreTrainedModel | PeftModel,
+    completions: Sequence[PartialCompletion],
+    decoding: Decoding,
+    batch_size: int,
+) -> None:
+    waiting = sorted(completions, key=lambda each: (len(each.prompt), each.prompt))
+    for start in range(0, len(waiting), batch_size):
+        # A finished completion stays in its batch, and must not run out of positions.
+        for _, alike in itertools.groupby(waiting[start : start + batch_size], key=lambda each: each.limit):
+            _generate_batch(lm, list(alike), decoding)
+
+
+def _generate_batch(
+    lm: PreTrainedModel | PeftModel, completions: list[PartialCompletion], decoding: Decoding
+) -> None:
+    model, prompts = without_peft(lm), [each.prompt for each in completions]
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=lm.device)
+    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
+
+    def pick(_: Tensor, logits: Tensor) -> Tensor:
+        going, picked = [place for place, each in enumerate(completions) if each.is_open], logits * 0
+        picked[going, extend([completions[place] for place in going], logits[going], decoding)] = 1
+        return picked.nan_to_num_()
+
+    def are_finished(*_: Tensor) -> Tensor:
+        return torch.tensor([not completion.is_open for completion in completions], device=ids.device)
+
+    # A config given to `generate` would still be filled up with the model's top-k, penalties and so on.
+    own = model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=completions[0].limit, use_cache=True)
+    generate = lm.generate if has_prefix(lm) else model.generate  # peft's may bring another config
+    # Given a slice of the prompts' states, torch may copy a frozen head's weight once for each prompt.
+    try:
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous()):
+            generate(
+                input_ids=ids,
+                attention_mask=mask.to(ids),
+                logits_processor=LogitsProcessorList([pick]),
+                stopping_criteria=StoppingCriteriaList([are_finished]),
+            )
+    finally:
+        model.generation_config = own

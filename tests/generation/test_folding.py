@@ -1,0 +1,86 @@
+"""An adapter that is folded into copies of the weights, against peft's own layers."""
+
+from collections import Counter
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from forest import probed
+from llmtune.generation.generator import Generator
+from llmtune.generation.sampling import Decoding
+from llmtune.kernels.folding import folding
+from tiny import make_model
+
+IDS = torch.tensor([[0, 5, 6, 7, 8]])
+
+
+def adapted(family="llama", dtype=torch.float32, size=1.0, **changes):
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2")
+    model = get_peft_model(make_model(family, **changes).to(dtype), config).eval()
+    for name, weight in model.named_parameters():
+        weight.data *= size if "lora_B" in name else 1
+    return model
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen[operator.overloadpacket.__name__] += 1
+        return operator(*args, **kwargs or {})
+
+
+def operators_a_token(model, batch):
+    made, counts = Generator(probed(model)[0], (), Decoding(2, 1.0)), []
+    for tokens in (2, 2, 3):  # the first call also probes
+        made.decoding = Decoding(tokens, 1.0)
+        with Operators() as operators:
+            made.generate([[first, 5] for first in range(batch)], range(batch), 512)
+        counts.append(operators.seen)
+    return counts[2] - counts[1]
+
+
+def test_a_token_takes_the_bases_operators_and_one_attention_call_a_layer_in_any_batch():
+    base = operators_a_token(make_model().requires_grad_(False), 2)
+    assert operators_a_token(adapted(), 2) == operators_a_token(adapted(), 32) == base
+    assert base["_scaled_dot_product_flash_attention_for_cpu"] == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@torch.no_grad()
+def test_folded_copies_give_pefts_logits_and_leave_the_weights_alone(family):
+    model = adapted(family)
+    for name, weight in model.named_parameters():
+        weight += name.endswith("bias")
+    expected, before = model(IDS).logits, {name: each.clone() for name, each in model.state_dict().items()}
+    with folding(model, torch.float32, steps=9, room=1e9):
+        torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    with model.disable_adapter():
+        assert not torch.allclose(model(IDS).logits, expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "limits", "folds"),
+    [
+        (torch.float32, 1e-3, {}, True),
+        (torch.bfloat16, 1.0, {}, True),
+        (torch.bfloat16, 1e-3, {}, False),
+        (torch.float32, 1.0, {"room": 1e4}, False),
+        (torch.float32, 1.0, {"steps": 1}, False),
+    ],
+    ids=["fp32", "a large update", "an update that rounding eats", "no room", "too few steps"],
+)
+@torch.no_grad()
+def test_an_adapter_is_folded_only_where_that_is_sound_and_pays(dtype, size, limits, folds):
+    model, calls = adapted(dtype=dtype, size=size, hidden_size=256, intermediate_size=256), []
+    model.base_model.model.model.layers[0].mlp.up_proj.lora_B["default"].register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    with folding(model, dtype, **{"steps": 99, "room": 1e9} | limits):
+        model(IDS)
+    assert bool(calls) != folds
