@@ -22,7 +22,7 @@ from pathlib import Path
 from gpu.works import SIZES, WORKS
 
 HERE = Path(__file__).resolve().parent
-PARTS = ["correctness", *WORKS]
+PARTS = ["correctness", *WORKS, "decoding"]
 _SECONDS_A_JOB = 420
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 

@@ -74,10 +74,15 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="instead, show where llmtune's time goes")
+    parser.add_argument("--decoding", action="store_true", help="instead, time sampling beside transformers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--bf16", action="store_true", help="instead of fp32")
     parser.add_argument("--work_dir", type=Path, help="default: one under build/ for this model and type")
     args = parser.parse_args()
+    if args.decoding:
+        given = [args.folder, args.model, "bfloat16" if args.bf16 else "float32"]
+        subprocess.run([sys.executable, "-m", "benchmark.run_decoding", *given], env=VARIABLES, check=True)
+        return
     default = Path("build", f"speed-{Path(args.model).name}-{'bf16' if args.bf16 else 'fp32'}")
     args.work_dir = (args.work_dir or default).resolve()
     args.work_dir.mkdir(parents=True, exist_ok=True)
