@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from forest import probed
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
+from llmtune.kernels.few_tokens import in_blocks
 from llmtune.kernels.folding import folding
 from tiny import make_model
 
@@ -53,11 +54,11 @@ def test_a_token_takes_the_bases_operators_and_one_attention_call_a_layer_in_any
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
 @torch.no_grad()
 def test_folded_copies_give_pefts_logits_and_leave_the_weights_alone(family):
-    model = adapted(family)
+    model = adapted(family, hidden_size=64)
     for name, weight in model.named_parameters():
         weight += name.endswith("bias")
     expected, before = model(IDS).logits, {name: each.clone() for name, each in model.state_dict().items()}
-    with folding(model, torch.float32, steps=9, room=1e9):
+    with folding(model, torch.float32, steps=9, room=1e9), in_blocks(model):
         torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     with model.disable_adapter():
@@ -77,10 +78,19 @@ def test_folded_copies_give_pefts_logits_and_leave_the_weights_alone(family):
 )
 @torch.no_grad()
 def test_an_adapter_is_folded_only_where_that_is_sound_and_pays(dtype, size, limits, folds):
-    model, calls = adapted(dtype=dtype, size=size, hidden_size=256, intermediate_size=256), []
+    model, calls = adapted(dtype=dtype, size=size, hidden_size=256, intermediate_size=512), []
     model.base_model.model.model.layers[0].mlp.up_proj.lora_B["default"].register_forward_hook(
         lambda *_: calls.append(1)
     )
     with folding(model, dtype, **{"steps": 99, "room": 1e9} | limits):
         model(IDS)
     assert bool(calls) != folds
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 7), (3, 2), (0,), (65,)], ids=str)
+def test_a_product_in_blocks_is_the_layers_own(shape):
+    layer, inputs = torch.nn.Linear(10, 192), torch.randn(*shape, 10)
+    expected = layer(inputs)
+    with in_blocks(layer), Operators() as operators:
+        torch.testing.assert_close(layer(inputs), expected)
+    assert operators.seen["bmm"] == (shape not in [(0,), (65,)])

@@ -4,8 +4,8 @@ import functools
 import itertools
 import logging
 import random
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +20,7 @@ from llmtune.generation.layout import Row, in_rows, seats_in
 from llmtune.generation.padded import generate_padded
 from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
 from llmtune.kernels.comparison import TOLERANCE, problem_of
+from llmtune.kernels.few_tokens import in_blocks
 from llmtune.kernels.folding import folding
 from llmtune.kernels.logprobs import from_logits
 from llmtune.models.loading.rope import positions, rope_of
@@ -108,17 +109,22 @@ class Generator:
         steps = max(each.limit for each in waiting)
         with self.scorer.autocast():
             if not self._can_pack:
-                with self._folding(steps), self.scorer.fast_layers():
+                with self._decoding_layers(steps), self.scorer.fast_layers():
                     generate_padded(self.scorer.lm, waiting, self.decoding, self.batch_size or _PADDED_BATCH)
                 return
             kind = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache
-            with self._folding(steps), self.scorer.fast_paths():
+            with self._decoding_layers(steps), self.scorer.fast_paths():
                 kind(self.scorer, *self._lay_out(waiting), budget).run(add_tokens)
 
-    def _folding(self, steps: int) -> AbstractContextManager[None]:
-        placement = self.scorer.placement
-        room = _SHARE_FOR_FOLDING * free_memory(placement.device) if placement.allows_fusing else 0
-        return folding(self.scorer.lm, placement.precision.compute, steps, room)
+    @contextmanager
+    def _decoding_layers(self, steps: int) -> Iterator[None]:
+        lm, placement = self.scorer.lm, self.scorer.placement
+        with ExitStack() as stack:
+            if placement.allows_fusing:
+                room = _SHARE_FOR_FOLDING * free_memory(placement.device)
+                stack.enter_context(folding(lm, placement.precision.compute, steps, room))
+                stack.enter_context(in_blocks(lm))
+            yield
 
     def _lay_out(self, completions: list[PartialCompletion]) -> tuple[list[Row], int]:
         """Returns the cache's rows, and how many it holds at once. Halving keeps that number steady."""

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from llmtune.kernels.few_tokens import blocked_linear
 from llmtune.kernels.fused import factors_of
 from llmtune.kernels.fusing import is_plain_lora, replacing
 
-# Copying this many bytes takes about as long as a layer's adapter takes in one step.
-_CPU_BYTES_A_STEP, _GPU_BYTES_A_STEP = 32_000, 2_000_000
+# Copying this many bytes takes about half as long as a layer's adapter takes in one step.
+_CPU_BYTES_A_STEP, _GPU_BYTES_A_STEP = 64_000, 2_000_000
 _SAMPLED_ROWS, _LEAST_KEPT = 64, 0.99
 
 
@@ -35,7 +35,7 @@ def folding(model: nn.Module, dtype: torch.dtype, steps: int, room: float) -> It
 
 
 def _forward(layer: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-    return linear(inputs, weight, layer.base_layer.bias)
+    return blocked_linear(inputs, weight, layer.base_layer.bias)
 
 
 def _parts(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

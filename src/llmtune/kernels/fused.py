@@ -32,6 +32,8 @@ def gated_lora_forward(
 
 
 def frozen_norm_forward(norm: Any, inputs: Tensor) -> Tensor:
+    if not inputs.requires_grad:  # in a decoding step, autograd's wrapper takes longer than the norm
+        return _normed(inputs, norm.weight, norm.variance_epsilon)[0]
     return _FrozenNorm.apply(inputs, norm.weight, norm.variance_epsilon)
 
 
@@ -66,6 +68,12 @@ def _add_update(layer: LoraLayer, inputs: Tensor, low: Tensor, up: Tensor) -> Te
     output = layer.base_layer(inputs)
     # Other kinds of layer return a view, which cannot be changed in place.
     return output.addmm_(low, up) if type(layer.base_layer) is nn.Linear else output.addmm(low, up)
+
+
+def _normed(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    wide = inputs.float()
+    scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return weight * (wide * scale).to(inputs.dtype), scale
 
 
 class _Down(torch.autograd.Function):
@@ -110,10 +118,9 @@ class _GatedDown(torch.autograd.Function):
 class _FrozenNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = inputs.float()
-        scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        output, scale = _normed(inputs, weight, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
-        return weight * (wide * scale).to(inputs.dtype)
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
