@@ -119,7 +119,7 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned):
     with torch.no_grad(), fake_mode(allow_non_fake_inputs=True):
         scorer = on_fake_gpu(keep.scorer, TORCH_FLASH)
         with scorer.fast_paths(), scorer.autocast():
-            completions = [PartialCompletion(ids, 2, (), None) for ids in ([5, 6, 7], [8, 9])]
+            completions = [PartialCompletion(ids, 2, (), 0) for ids in ([5, 6, 7], [8, 9])]
             completions[0].limit, seen = 1, []
 
             def add_tokens(going, prediction):

@@ -1,14 +1,18 @@
 import itertools
-import random
 
 import pytest
 import torch
-from scipy.stats import chisquare
+from scipy.stats import chi2_contingency, chisquare
 
 from llmtune.distributed.precision import Precision
 from llmtune.generation.generator import Generator
 from llmtune.generation.kv_cache import KVCache
-from llmtune.generation.sampling import Decoding, PartialCompletion, extend
+from llmtune.generation.sampling import (
+    Decoding,
+    PartialCompletion,
+    draw_by_generators,
+    draw_by_hashing,
+)
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.scorer import Scorer
@@ -143,10 +147,25 @@ def test_the_batch_follows_the_free_memory_unless_it_is_given(monkeypatch):
     assert 2e5 < found[None, 1e6][1] < 6e5
 
 
-def test_each_seed_and_each_token_has_noise_of_its_own():
-    """A model with equal logits shows the noise itself, here over four blocks of the vocabulary."""
-    completions = [PartialCompletion([0], 2, (), random.Random(seed)) for seed in range(20_000)]
-    first, second = (extend(completions, torch.zeros(len(completions), 1000), Decoding(2, 1.0)) for _ in "12")
-    pairs = {"alone": first, "in turn": (first + second) % 1000, "neighbours": (first - first.roll(1)) % 1000}
-    for name, tokens in pairs.items():
-        assert chisquare(tokens.bincount(minlength=1000)).pvalue > 1e-3, name
+@pytest.mark.parametrize("draw", [draw_by_generators, draw_by_hashing])
+def test_each_seed_and_each_token_has_noise_of_its_own(draw):
+    """The vocabulary has three blocks, of which one is ruled out and one is partial."""
+    scores = torch.randn(600, generator=torch.Generator().manual_seed(0)) / 2
+    scores[256:512] = -torch.inf
+
+    def two_tokens(seeds):
+        completions = [PartialCompletion([0], 2, (), seed) for seed in seeds]
+        for _ in range(2):
+            for each, token in zip(
+                completions, draw(completions, scores.expand(len(seeds), -1)), strict=True
+            ):
+                each.ids.append(token.item())
+        return torch.tensor([each.ids for each in completions])
+
+    tokens, allowed = two_tokens(range(20_000)), scores.isfinite()
+    seen = tokens.flatten().bincount(minlength=600)
+    assert chisquare(seen[allowed], tokens.numel() * scores.double().softmax(0)[allowed]).pvalue > 1e-3
+    first, second = (tokens % 7).T
+    for other in (second, first.roll(1), second.roll(1)):
+        assert chi2_contingency((7 * first + other).bincount().view(7, 7)).pvalue > 1e-3
+    assert two_tokens([77, 5]).equal(tokens[[77, 5]])

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -88,7 +87,7 @@ class Generator:
         own = positions(self.scorer.config)
         longest = self.longest or (own and own - prefix_length(self.scorer.lm))
         limit = min(most, longest - len(prompt)) if longest else most
-        return PartialCompletion(prompt, limit, self.stops, random.Random(seed))
+        return PartialCompletion(prompt, limit, self.stops, seed)
 
     @torch.no_grad()
     def _complete(self, completions: list[PartialCompletion], budget: int, keeps_scores: bool) -> None:
@@ -187,8 +186,7 @@ class Generator:
     def _check(self, kind: type[KVCache]) -> None:
         """Decodes the probes' last tokens, and raises unless the model by itself then has the same logits."""
         completions = [
-            PartialCompletion(ids[:-_PROBE_STEPS], _PROBE_STEPS + 1, (), random.Random(0))
-            for ids in self._probes
+            PartialCompletion(ids[:-_PROBE_STEPS], _PROBE_STEPS + 1, (), seed=0) for ids in self._probes
         ]
         forced = {
             id(each): [*ids[-_PROBE_STEPS:], 0] for each, ids in zip(completions, self._probes, strict=True)

@@ -1,7 +1,7 @@
 """Samples the next token of each completion. Each has its own noise, so none depends on its batch."""
 
+import functools
 import math
-import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -74,11 +74,15 @@ class PartialCompletion:
     prompt: list[int]
     limit: int  # the most tokens that it may have
     stops: Collection[int]
-    noise: random.Random
+    seed: int
     on_token: Callable[[int], None] | None = None
     on_end: Callable[[], object] | None = None
     ids: list[int] = field(default_factory=list)
     scores: list[list[float]] = field(default_factory=list)  # of each token, if they are kept
+
+    @functools.cached_property
+    def noise(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed)
 
     @property
     def is_open(self) -> bool:
@@ -91,8 +95,8 @@ def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: D
     if (penalty := decoding.repetition_penalty) != 1:
         scores = _penalised(scores, [[*{*each.prompt, *each.ids}] for each in completions], penalty)
     if decoding.temperature:
-        keys = to_device(torch.tensor([each.noise.getrandbits(63) for each in completions]), scores.device)
-        tokens = _draw(_narrowed(scores / decoding.temperature, decoding), keys)
+        draw = draw_by_generators if scores.is_cpu else draw_by_hashing
+        tokens = draw(completions, _narrowed(scores / decoding.temperature, decoding))
     else:
         tokens = scores.argmax(1)
     for completion, token in zip(completions, tokens.tolist(), strict=True):
@@ -104,21 +108,31 @@ def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: D
     return tokens
 
 
-def _draw(scores: Tensor, keys: Tensor) -> Tensor:
-    """Samples a block of the vocabulary and then a token in it, each as the top score under Gumbel noise.
+def draw_by_generators(completions: Sequence[PartialCompletion], scores: Tensor) -> Tensor:
+    """The top score under Gumbel noise is an exact sample. Stored runs resume on this very noise."""
+    uniform = torch.empty_like(scores)
+    for row, completion in zip(uniform, completions, strict=True):
+        row.uniform_(generator=completion.noise)
+    return (scores - uniform.log_().neg_().log_()).argmax(1)
 
-    That is exact, and needs little noise. With a cumulative sum, rounding would often change the token.
+
+def draw_by_hashing(completions: Sequence[PartialCompletion], scores: Tensor) -> Tensor:
+    """Draws all noise at once, because a GPU would launch a kernel for each generator.
+
+    It samples a block of the vocabulary and then a token in it, which is exact and needs little noise.
     """
     blocks = pad(scores, (0, -scores.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
-    noise = _gumbel(keys, _BLOCK + blocks.shape[1])
+    count, device = _BLOCK + blocks.shape[1], scores.device
+    seeds, steps = to_device(torch.tensor([(each.seed, len(each.ids)) for each in completions]), device).T
+    noise = _gumbel(seeds[:, None], steps[:, None] * count + torch.arange(1, count + 1, device=device))
     block = (blocks.logsumexp(2) + noise[:, _BLOCK:]).argmax(1)
-    within = blocks[torch.arange(len(block), device=block.device), block]
+    within = blocks[torch.arange(len(block), device=device), block]
     return block * _BLOCK + (within + noise[:, :_BLOCK]).argmax(1)
 
 
-def _gumbel(keys: Tensor, count: int) -> Tensor:
-    """Returns noise [keys, count]. It is hashed, because torch's generators serve one stream in a call."""
-    bits = keys[:, None] + torch.arange(count, device=keys.device) * _STRIDE
+def _gumbel(seeds: Tensor, places: Tensor) -> Tensor:
+    """Returns the noise at those places in each seed's stream."""
+    bits = seeds + places * _STRIDE
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
         bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * multiplier
     uniform = ((bits >> 41) + 2**22 + 0.5) / 2**23  # from the top 23 bits, and never 0 or 1 in fp32
