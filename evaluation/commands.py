@@ -20,6 +20,15 @@ def llmtune(**flags: object) -> float:
     return (time.monotonic() - began) / 60
 
 
+def train_once(output_dir: Path, **flags: object) -> Path:
+    """Trains unless this very command has finished there. Delete the folder to measure afresh."""
+    mark, asked = output_dir / "command.txt", repr(sorted(flags.items()))
+    if not (mark.exists() and mark.read_text() == asked):
+        llmtune(output_dir=output_dir, **flags)
+        mark.write_text(asked)
+    return output_dir
+
+
 def evaluate(**flags: object) -> None:
     command("eval", **flags)
 
