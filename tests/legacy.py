@@ -3,11 +3,12 @@
 import base64
 import io
 import json
+import re
 
 import sentencepiece
 import torch
 from safetensors.torch import save_file
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import gelu, layer_norm, linear, rms_norm, silu
 from transformers import LlamaTokenizer
 
 from tiny import CHATS, make_model
@@ -42,6 +43,7 @@ QWEN = {
     "rotary_emb_base": 500,
     "seq_length": 512,
 }
+SOP = 6  # of the first ChatGLM
 RANKS = {
     piece: rank
     for rank, piece in enumerate([*(bytes([n]) for n in range(256)), b"th", b"the", b" the", b"er"])
@@ -53,13 +55,15 @@ def write_sentencepiece(path, **options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(message["content"] for row in CHATS for message in row["messages"]),
         model_writer=model,
-        model_type="bpe",
-        vocab_size=380,
         byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
         minloglevel=2,
-        **options,
+        **{
+            "model_type": "bpe",
+            "vocab_size": 380,
+            "normalization_rule_name": "identity",
+            "remove_extra_whitespaces": False,
+        }
+        | options,
     )
     path.write_bytes(model.getvalue())
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
@@ -136,6 +140,90 @@ def save_qwen(folder, **changes):
     return weights
 
 
+def save_baichuan(folder, **changes):
+    layer = {
+        "input_layernorm.weight": [WIDTH],
+        "self_attn.W_pack.weight": [3 * WIDTH, WIDTH],
+        "self_attn.o_proj.weight": [WIDTH, WIDTH],
+        "post_attention_layernorm.weight": [WIDTH],
+        "mlp.gate_proj.weight": [INNER, WIDTH],
+        "mlp.up_proj.weight": [INNER, WIDTH],
+        "mlp.down_proj.weight": [WIDTH, INNER],
+    }
+    shapes = {
+        "model.embed_tokens.weight": [VOCABULARY, WIDTH],
+        **{f"model.layers.{n}.{name}": layer[name] for n in range(LAYERS) for name in layer},
+        "model.norm.weight": [WIDTH],
+        "lm_head.weight": [VOCABULARY, WIDTH],
+    }
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "intermediate_size": INNER,
+        "max_position_embeddings": 512,
+    }
+    config = {
+        "model_type": "baichuan",
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "rms_norm_eps": 1e-2,
+    }
+    weights = _save(folder, config | sizes | changes, shapes, "pytorch_model", ".bin", torch.save)
+    write_sentencepiece(
+        folder / "tokenizer.model",
+        add_dummy_prefix=False,
+        control_symbols=["<reserved_106>", "<reserved_107>"],
+    )
+    (folder / "generation_config.json").write_text(json.dumps({"user_token_id": 3, "assistant_token_id": 4}))
+    (folder / "modeling_baichuan.py").write_text("class NormHead: raise SystemExit('This must not run.')")
+    return weights
+
+
+def save_first_chatglm(folder, **changes):
+    layer = {
+        "input_layernorm": [WIDTH],
+        "attention.query_key_value": [3 * WIDTH, WIDTH],
+        "attention.dense": [WIDTH, WIDTH],
+        "post_attention_layernorm": [WIDTH],
+        "mlp.dense_h_to_4h": [INNER, WIDTH],
+        "mlp.dense_4h_to_h": [WIDTH, INNER],
+    }
+    modules = {f"layers.{n}.{name}": layer[name] for n in range(LAYERS) for name in layer} | {
+        "final_layernorm": [WIDTH]
+    }
+    shapes = {"transformer.word_embeddings.weight": [VOCABULARY, WIDTH]}
+    for name, shape in modules.items():
+        shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": shape[:1]}
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "inner_hidden_size": INNER,
+        "max_sequence_length": 512,
+    }
+    tokens = {
+        "mask_token_id": 4,
+        "gmask_token_id": 5,
+        "bos_token_id": SOP,
+        "eos_token_id": 7,
+        "pad_token_id": 3,
+    }
+    config = {
+        "model_type": "chatglm",
+        "num_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "layernorm_epsilon": 1e-2,
+    }
+    weights = _save(folder, config | sizes | tokens | changes, shapes, "pytorch_model", ".bin", torch.save)
+    pieces = ["[MASK]", "[gMASK]", "<sop>", "<eop>", "<n>", "<|tab|>", "<|blank_2|>", "<|blank_3|>"]
+    own = {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True, "hard_vocab_limit": False}
+    write_sentencepiece(
+        folder / "ice_text.model", model_type="unigram", pad_id=3, user_defined_symbols=pieces, **own
+    )
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "ChatGLMTokenizer"}))
+    (folder / "modeling_chatglm.py").write_text("raise SystemExit('This must not run.')")
+    return weights
+
+
 def _save(folder, config, shapes, stem, suffix, save):
     folder.mkdir()
     torch.manual_seed(0)
@@ -148,7 +236,7 @@ def _save(folder, config, shapes, stem, suffix, save):
     return weights
 
 
-def chatglm_logits(weights, ids, theta=10_000, stretch=1):
+def chatglm_logits(weights, ids, theta=10_000, stretch=1, prefix=None):
     """RoPE turns neighbouring pairs, in the first half of each head."""
     turn = _turns(len(ids), SIZE // 4, theta, stretch)
 
@@ -162,8 +250,8 @@ def chatglm_logits(weights, ids, theta=10_000, stretch=1):
         fused = w["self_attention.query_key_value.weight"], w["self_attention.query_key_value.bias"]
         heads = linear(_norm(x, w["input_layernorm.weight"]), *fused).unflatten(1, (-1, SIZE))
         q, k, v = heads.split([HEADS, 2, 2], 1)
-        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        x = x + linear(_attend(rotate(q), rotate(k), v), w["self_attention.dense.weight"])
+        k, v = (each.repeat_interleave(2, 1) for each in _after(prefix, n, rotate(k), v))
+        x = x + linear(_attend(rotate(q), k, v), w["self_attention.dense.weight"])
         gate, up = linear(
             _norm(x, w["post_attention_layernorm.weight"]), w["mlp.dense_h_to_4h.weight"]
         ).chunk(2, 1)
@@ -172,9 +260,9 @@ def chatglm_logits(weights, ids, theta=10_000, stretch=1):
     return linear(x, weights["transformer.output_layer.weight"])
 
 
-def qwen_logits(weights, ids):
+def qwen_logits(weights, ids, theta=QWEN["rotary_emb_base"]):
     """RoPE pairs each number of a head's first half with one of its second."""
-    turn = _turns(len(ids), SIZE // 2, QWEN["rotary_emb_base"])
+    turn = _turns(len(ids), SIZE // 2, theta)
 
     def rotate(states):
         turned = torch.complex(*states.chunk(2, -1)) * turn
@@ -192,6 +280,54 @@ def qwen_logits(weights, ids):
     return linear(_norm(x, weights["transformer.ln_f.weight"]), weights["lm_head.weight"])
 
 
+def baichuan_logits(weights, ids):
+    """It is Qwen by other names, without biases, and with rows of length 1 in its head."""
+    names = {"input_layernorm": "ln_1", "post_attention_layernorm": "ln_2", "self_attn.W_pack": "attn.c_attn"}
+    names |= {"self_attn.o_proj": "attn.c_proj", "up_proj": "w1", "gate_proj": "w2", "down_proj": "c_proj"}
+    names |= {
+        "model.layers": "transformer.h",
+        "model.embed_tokens": "transformer.wte",
+        "model.norm": "transformer.ln_f",
+    }
+    own = {re.sub("|".join(names), lambda old: names[old[0]], name): each for name, each in weights.items()}
+    own["lm_head.weight"] = own["lm_head.weight"] / own["lm_head.weight"].norm(dim=1, keepdim=True)
+    return qwen_logits(
+        own | {f"transformer.h.{n}.attn.c_attn.bias": None for n in range(LAYERS)}, ids, 10_000
+    )
+
+
+def first_chatglm_logits(weights, ids, prefix=None):
+    """Half of a head turns by the position in the prompt, and half by that in the completion."""
+    start = ids.index(SOP)
+    positions = [(place, 0) if place < start else (start - 1, place - start + 1) for place in range(len(ids))]
+    angles = (
+        torch.tensor(positions)[..., None]
+        * (10_000 ** -(torch.arange(SIZE // 4) / (SIZE // 4))).half().float()
+    )
+
+    def rotate(states):
+        halves = zip(states.chunk(2, -1), torch.polar(torch.ones_like(angles), angles).unbind(1), strict=True)
+        turned = [torch.complex(*half.chunk(2, -1)) * turn[:, None] for half, turn in halves]
+        return torch.cat([part for each in turned for part in (each.real, each.imag)], -1)
+
+    def apply(name, x):
+        weight, bias = (weights[f"transformer.{name}.{part}"] for part in ("weight", "bias"))
+        return layer_norm(x, [WIDTH], weight, bias, 1e-2) if "norm" in name else linear(x, weight, bias)
+
+    x = weights["transformer.word_embeddings.weight"][ids]
+    for n in range(LAYERS):
+        x = apply(f"layers.{n}.input_layernorm", x)
+        q, k, v = apply(f"layers.{n}.attention.query_key_value", x).view(len(ids), HEADS, -1).chunk(3, -1)
+        attended = _attend(rotate(q), *_after(prefix, n, rotate(k), v), both_ways=start)
+        x = apply(
+            f"layers.{n}.post_attention_layernorm",
+            56**0.5 * x + apply(f"layers.{n}.attention.dense", attended),
+        )
+        inner = gelu(apply(f"layers.{n}.mlp.dense_h_to_4h", x), approximate="tanh")
+        x = 56**0.5 * x + apply(f"layers.{n}.mlp.dense_4h_to_h", inner)
+    return linear(apply("final_layernorm", x), weights["transformer.word_embeddings.weight"])
+
+
 def _under(weights, prefix):
     return {name.removeprefix(prefix): weight for name, weight in weights.items()}
 
@@ -205,6 +341,16 @@ def _turns(length, pairs, theta, stretch=1):
     return torch.polar(torch.ones_like(angles), angles)[:, None]
 
 
-def _attend(q, k, v):
-    scores = torch.einsum("qhd,khd->hqk", q, k) / SIZE**0.5 + torch.full((len(q), len(q)), -torch.inf).triu(1)
+def _attend(q, k, v, both_ways=0):
+    """Any surplus of keys is a prefix. All queries see the `both_ways` keys that follow it."""
+    mask = torch.full((len(q), len(k)), -torch.inf).triu(1 + len(k) - len(q))
+    mask[:, : len(k) - len(q) + both_ways] = 0
+    scores = torch.einsum("qhd,khd->hqk", q, k) / SIZE**0.5 + mask
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+
+
+def _after(prefix, layer, k, v):
+    if prefix is None:
+        return k, v
+    own = prefix.view(len(prefix), LAYERS, 2, -1, SIZE)[:, layer]
+    return torch.cat([own[:, 0], k]), torch.cat([own[:, 1], v])

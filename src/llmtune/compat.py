@@ -42,6 +42,11 @@ def sanitizes_control_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
     return getattr(tokenizer, "sanitize_control_tokens", False)
 
 
+def cache_in(keywords: Mapping[str, Any]) -> Any:
+    """Returns the cache among a model's keywords, or None."""
+    return keywords.get(next(iter(cache_keyword(None))))
+
+
 def cache_keyword(cache: Any) -> dict[str, Any]:
     """Returns the keyword that gives a model its key-value cache, which older releases name otherwise."""
     return {"cache" if _takes(LlamaForCausalLM.forward, "cache") else "past_key_values": cache}

@@ -3,7 +3,8 @@
 import difflib
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from llmtune.secrecy import redact
 
@@ -21,6 +22,27 @@ class RolloutError(UsageError):
 
 class RewardError(RolloutError):
     """A reward failed."""
+
+
+class Refusals:
+    """Collects mistakes, so that the user learns of them all at once."""
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+
+    def add(self, message: str) -> None:
+        self._messages.append(message)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self.add(str(error))
+
+    def raise_any(self) -> None:
+        if self._messages:
+            raise UsageError("\n".join(self._messages))
 
 
 class Stopped(Exception):

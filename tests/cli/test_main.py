@@ -11,6 +11,7 @@ from llmtune.cli.argv import read_arguments
 from llmtune.cli.main import main
 from llmtune.config.parse import OWN_NAMES
 from llmtune.config.spellings import translate
+from llmtune.errors import Refusals
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -95,7 +96,7 @@ def test_a_run_prints_a_summary_progress_and_the_next_command_only(terminal, cha
 )
 def test_a_flag_for_a_part_of_a_setting_leaves_the_rest(stored, flags, expected, tmp_path):
     (file := tmp_path / "run.json").write_text(json.dumps(stored))
-    assert translate(read_arguments([str(file), *flags])) == expected
+    assert translate(read_arguments([str(file), *flags]), (), Refusals()) == expected
 
 
 def test_a_command_takes_its_own_spellings_over_a_file_and_a_launchers_rank(chat_model, chats, tmp_path):

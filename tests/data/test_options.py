@@ -54,7 +54,7 @@ def test_named_columns_beat_the_usual_ones(dump, capsys):
         (CHATS[0] | {"doc": "3"}, {"context_column": "doc"}, "--context_column has no effect"),
         ({"text": "a", "image": "a.png"}, {"stage": "pt"}, "'image' holds media"),
         ({"messages": CHATS[0]["messages"] * 1001}, {}, "more than 2,000 messages"),
-        (CHATS[0], {"chat_template_kwargs": {"enable_thinking": False}}, "no option of this template"),
+        (CHATS[0], {"chat_template_kwargs": {"effort": "low"}}, "no option of this template"),
         (CHATS[0], {"interleave_probs": "1,2"}, "a weight for each --dataset"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

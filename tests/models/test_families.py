@@ -6,6 +6,7 @@ import pytest
 import sentencepiece
 import tiktoken
 import torch
+from peft import LoraConfig
 from transformers import AutoTokenizer, GenerationConfig
 
 import legacy
@@ -17,6 +18,11 @@ SAVE = {
     "chatglm2": lambda folder, **changes: legacy.save_chatglm(folder, 2, **changes),
     "chatglm3": lambda folder, **changes: legacy.save_chatglm(folder, 3, **changes),
     "qwen": legacy.save_qwen,
+    "baichuan2": legacy.save_baichuan,
+}
+LOGITS = dict.fromkeys(SAVE, legacy.chatglm_logits) | {
+    "qwen": legacy.qwen_logits,
+    "baichuan2": legacy.baichuan_logits,
 }
 TEXTS = ("Is philosophy  for people?", "Yes, 是的.", " And the sea?", "No.")
 QWEN_PIECES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
@@ -39,12 +45,13 @@ def trained(line):
         ("chatglm3", {}, {}),
         ("chatglm3", {"rope_ratio": 50}, {"theta": 500_000}),
         ("qwen", {}, {}),
+        ("baichuan2", {}, {}),
     ],
     ids=str,
 )
 def test_the_native_model_computes_the_original(family, changes, rope, folder, export):
     weights = SAVE[family](folder, **changes)
-    expected = (legacy.qwen_logits if family == "qwen" else legacy.chatglm_logits)(weights, PROMPT[0], **rope)
+    expected = LOGITS[family](weights, PROMPT[0], **rope)
     torch.testing.assert_close(logits(load_plain(export(folder)))[0], expected, atol=1e-4, rtol=0)
 
 
@@ -113,7 +120,7 @@ def test_old_target_names_work_in_four_bits(family, old, new, folder, train):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("chatglm2", {"position_encoding_2d": True}, "the first ChatGLM-6B"),
+        ("chatglm2", {"inner_hidden_size": 64}, "an early revision of ChatGLM-6B"),
         ("chatglm2", {"quantization_bit": 4}, "variant with quantization_bit 4"),
         ("chatglm3", {"rmsnorm": False}, "variant with rmsnorm False"),
         ("chatglm3", {"padded_vocab_size": 151552}, "GLM-4 in its original layout"),
@@ -139,3 +146,32 @@ def test_a_pickle_cannot_run_code(folder, train, tmp_path):
     with pytest.raises(UsageError, match="holds more than weights"):
         train(model_name_or_path=folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_baichuan2_gets_the_ids_of_its_own_chat_code(folder, dump):
+    SAVE["baichuan2"](folder)
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    turns = [
+        token
+        for role, text in zip((3, 4, 3, 4), TEXTS, strict=True)
+        for token in (role, *pieces.encode(text))
+    ]
+    line = dump([chat(*TEXTS, system="Be brief.")], model_name_or_path=folder)[-1]
+    assert line["input_ids"] == [*pieces.encode("Be brief."), *turns, 2]
+    assert trained(line)[-3:] == [*pieces.encode(TEXTS[3]), 2][-3:]
+
+
+@pytest.mark.parametrize(
+    ("family", "fused"), [("chatglm3", "query_key_value"), ("qwen", "c_attn"), ("baichuan2", "W_pack")]
+)
+def test_a_lora_from_the_original_code_carries_over(family, fused, folder, export, tmp_path):
+    weights, factors = SAVE[family](folder), {}
+    for name in [name for name in weights if name.endswith(f"{fused}.weight")]:
+        up, down = torch.randn(len(weights[name]), 2), torch.randn(2, weights[name].shape[1]) / 20
+        weights[name] = weights[name] + 3 * up @ down
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        factors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    LoraConfig(r=2, lora_alpha=6, target_modules=[fused]).save_pretrained(tmp_path / "lora")
+    torch.save(factors, tmp_path / "lora" / "adapter_model.bin")
+    found = logits(load_plain(export(folder, adapter_name_or_path=tmp_path / "lora")))[0]
+    torch.testing.assert_close(found, LOGITS[family](weights, PROMPT[0]), atol=2e-4, rtol=0)

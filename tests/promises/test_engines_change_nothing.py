@@ -66,6 +66,8 @@ CASES = {
     "padded": {"model_name_or_path": "@hybrid"},
     "freeze": {"finetuning_type": "freeze", "freeze_trainable_layers": 1},
     "prefix": {"finetuning_type": "prefix", "pre_seq_len": 4},
+    "oft": {"finetuning_type": "oft", "oft_block_size": 8},
+    "loraplus": {"loraplus_lr_ratio": 4},
     "dora-on-lora": {"model_name_or_path": "@sft", "use_dora": True},
     "ppo-dora": STAGES["ppo"] | {"model_name_or_path": "@dora", "critic": "separate"},
     "ppo-prefix": STAGES["ppo"] | {"finetuning_type": "prefix", "pre_seq_len": 4, "prefix_projection": True},

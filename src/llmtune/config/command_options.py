@@ -119,6 +119,8 @@ class ExportOptions(Options):
     """Replace the export that is there."""
     export_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """float32, bfloat16 or float16. auto is the type that the weights are stored in."""
+    template: Location | None = None
+    """The chat template to export with, if an adapter from another tool was not trained with its base's."""
     export_size: PositiveFloat = 5
     """Maximum size of a file of weights, in GB."""
     export_device: str = "cpu"

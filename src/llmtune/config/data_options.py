@@ -64,7 +64,7 @@ class ChatOptions(Options):
     """Chats"""
 
     template: Annotated[Location | None, Resume.BY_CONTENT, Use.INFERENCE] = None
-    """A built-in chat template's name, or a Jinja file. Default: the model's own template."""
+    """A built-in template, a Jinja file, or a LLaMA-Factory name. Default: the model's own template."""
     chat_template_kwargs: Annotated[JsonObject, Use.INFERENCE] = {}
     """The template's options as JSON, such as {"enable_thinking": false}. They are saved into it."""
     template_date: Annotated[date | None, Use.INFERENCE] = None
@@ -97,6 +97,7 @@ class DataConfig(DataOptions):
     """Says where records come from, and how they are read."""
 
     cache_dir: str | None = None
+    hub: str | None = None
     hub_token: Annotated[str | None, Field(repr=False)] = None
     columns: dict[str, str] = {}  # from the flags that end in `_column`, such as {"prompt": "ticket"}
     jinja: dict[str, str] = {}  # from the flags that end in `_jinja`

@@ -29,6 +29,8 @@ class ModelOptions(Options):
     """A branch, tag or commit of a Hub model."""
     adapter_name_or_path: Annotated[Locations, Resume.FREE] = []
     """Adapters for this model, oldest first and separated by commas. Training continues the last one."""
+    ptuning_checkpoint: Annotated[Location | None, Resume.FREE, Use.INFERENCE] = None
+    """A checkpoint of ChatGLM's own P-tuning v2, to load as a prefix. It implies --finetuning_type prefix."""
     tokenizer_name_or_path: Annotated[Source, Resume.FREE] = None
     """The tokenizer, if it is not the model's."""
     use_fast_tokenizer: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
@@ -39,6 +41,8 @@ class ModelOptions(Options):
     """Let transformers download kernels from the Hub, and run them."""
     cache_dir: Annotated[Location | None, Resume.FREE] = None
     """Where downloads, converted models and tokenized data are kept. Default: Hugging Face's cache."""
+    hub: Annotated[Literal["huggingface", "modelscope"] | None, Resume.FREE] = None
+    """Where names are looked up: huggingface, or modelscope. Default: that one if USE_MODELSCOPE_HUB is 1."""
     hub_token: Annotated[str | None, Field(repr=False), Resume.FREE, Saved.NEVER] = None
     """The token for private or gated models and uploads. Default: HF_TOKEN, or that of `hf auth login`."""
     cutoff_len: Annotated[int, Field(ge=2)] | None = None
@@ -79,6 +83,7 @@ class LoaderConfig(ModelOptions):
 
     train_from_scratch: bool = False
     trains_adapter: bool = False
+    has_value_head: bool = False  # which takes the place of its lm_head
     trains_experts_by: str | None = None  # the flag that asks for it
     has_4_bit_companion: bool = False  # a reference or a reward model
     resumed_run: Path | None = None

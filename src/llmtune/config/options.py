@@ -33,6 +33,7 @@ from llmtune.config.stage_options import (
 from llmtune.config.tuning_options import (
     FreezeOptions,
     LoraOptions,
+    OftOptions,
     PrefixOptions,
     TuningConfig,
     TuningOptions,
@@ -69,6 +70,7 @@ class Config(
     ModelOptions,
     TuningOptions,
     LoraOptions,
+    OftOptions,
     FreezeOptions,
     PrefixOptions,
     DataOptions,
@@ -109,7 +111,8 @@ class Config(
     def for_loader(self) -> LoaderConfig:
         return self.part(
             LoaderConfig,
-            trains_adapter=self.finetuning_type in ("lora", "prefix"),
+            trains_adapter=self.finetuning_type in ("lora", "oft", "prefix"),
+            has_value_head=self.stage_has(RmOptions),
             trains_experts_by=self.trains_experts_by,
             has_4_bit_companion=4
             in (

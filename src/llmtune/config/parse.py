@@ -6,14 +6,15 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
+from llmtune.config import recipes
 from llmtune.config.command_options import AgreementOptions, ExportConfig, GgufOptions, ServeConfig
 from llmtune.config.declaration import Needs, Options, Use
 from llmtune.config.options import GROUPS, Config
-from llmtune.config.rules import check_rules
+from llmtune.config.rules import check_options, check_rules
 from llmtune.config.spellings import OLD_NAMES, current_name, translate
 from llmtune.config.trainer_flags import flag_types, parse_trainer_flag
 from llmtune.config.values import convert, explain
-from llmtune.errors import UsageError, did_you_mean
+from llmtune.errors import Refusals, UsageError, did_you_mean
 from llmtune.secrecy import keep_secret
 
 OWN_NAMES = {name for group in GROUPS for name in group.model_fields}
@@ -21,9 +22,21 @@ Settings = TypeVar("Settings", bound=Options)
 
 
 def parse_settings(settings: Mapping[str, Any]) -> Config:
-    given = known_settings(settings, {*OWN_NAMES, *flag_types()})
+    refusals, trainer = Refusals(), {}
+    given = _sorted_out(recipes.for_training(settings, refusals), {*OWN_NAMES, *flag_types()}, refusals)
     own = {name: value for name, value in given.items() if name in OWN_NAMES}
-    trainer = {name: parse_trainer_flag(name, value) for name, value in given.items() if name not in own}
+    for name in (name for name in given if name not in own):
+        with refusals.collecting():
+            trainer[name] = parse_trainer_flag(name, given[name])
+    with refusals.collecting():
+        config = build(Config, _with_implied(own) | {"trainer": trainer})
+        check_options(config, refusals)
+    refusals.raise_any()
+    check_rules(config)
+    return config
+
+
+def _with_implied(own: dict[str, Any]) -> dict[str, Any]:
     if convert("train_from_scratch", own.get("train_from_scratch", False), bool):
         own.setdefault("finetuning_type", "full")
     if (loss := str(own.get("stage")).lower()) in ("orpo", "simpo"):
@@ -32,15 +45,15 @@ def parse_settings(settings: Mapping[str, Any]) -> Config:
                 f"--stage {loss} is --stage dpo --pref_loss {loss}. Remove the other --pref_loss."
             )
         own |= {"stage": "dpo", "pref_loss": loss}
+    if own.get("ptuning_checkpoint"):
+        own.setdefault("finetuning_type", "prefix")
     if own.get("metric"):
         own.setdefault("predict_with_generate", True)
-    config = build(Config, own | {"trainer": trainer})
-    check_rules(config)
-    return config
+    return own
 
 
 def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
-    config = build(ExportConfig, known_settings(settings, ExportConfig.model_fields))
+    config = build(ExportConfig, known_settings(recipes.for_inference(settings), ExportConfig.model_fields))
     if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
         raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
     _refuse_loading_options(config, Use.EXPORT, "on an export: whoever loads it chooses")
@@ -73,19 +86,25 @@ def _refuse_loading_options(config: Options, use: Use, reason: str) -> None:
 
 def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Returns the settings under today's names. None restores a default, and so can undo a file's key."""
+    given = _sorted_out(settings, names, refusals := Refusals())
+    refusals.raise_any()
+    return given
+
+
+def _sorted_out(settings: Mapping[str, Any], names: Collection[str], refusals: Refusals) -> dict[str, Any]:
     for name, value in settings.items():
         if current_name(str(name)) == "hub_token":
             keep_secret(value)
-    given = translate(settings, names)
-    for name in given:
-        if name not in names:
+    given = translate(settings, names, refusals)
+    for name, value in given.items():
+        if name not in names and not recipes.refuse_lacking(name, value, refusals):
             spellings = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
             hint = did_you_mean(name, spellings, prefix="--")
-            raise UsageError(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
+            refusals.add(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
     return {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in given.items()
-        if value is not None
+        if name in names and value is not None
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from llmtune.config import recipes
 from llmtune.config.command_options import CommandOptions, DecodingOptions, Request, SharedConfig
 from llmtune.config.data_options import COLUMN_SUFFIXES, ChatOptions
 from llmtune.config.declaration import Use
@@ -37,7 +38,7 @@ SPELLINGS = {
 
 def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     names = _options_of(Use.INFERENCE)
-    given = known_settings(settings, {*names, *SPELLINGS})
+    given = known_settings(recipes.for_inference(settings, command == "predict"), {*names, *SPELLINGS})
     for other in sorted(given.keys() & SPELLINGS.keys()):
         if SPELLINGS[other] in given:
             raise UsageError(f"--{other} and --{SPELLINGS[other]} are one setting. Give only one.")

@@ -1,5 +1,6 @@
 """Refuses training settings that have no effect, or contradict each other."""
 
+import logging
 import os
 import re
 
@@ -14,16 +15,20 @@ from llmtune.config.stage_options import (
     VllmOptions,
     stages_with,
 )
-from llmtune.errors import UsageError, did_you_mean
+from llmtune.errors import Refusals, UsageError, did_you_mean
 
-_OF_LOADING = ("model_revision", "adapter_name_or_path", "rope_scaling", "quantization_bit")
+logger = logging.getLogger(__name__)
+
+_OF_LOADING = (
+    "model_revision",
+    "adapter_name_or_path",
+    "ptuning_checkpoint",
+    "rope_scaling",
+    "quantization_bit",
+)
 
 
 def check_rules(config: Config) -> None:
-    if config.stage not in STAGE_CONFIGS:
-        hint = did_you_mean(config.stage, STAGE_CONFIGS)
-        raise UsageError(f"--stage must be one of {', '.join(STAGE_CONFIGS)}, not {config.stage}.{hint}")
-    _refuse_options_without_effect(config)
     _refuse_contradictions(config)
     check_metrics(config, has_default=config.predict_with_generate)
     if config.streaming:
@@ -61,31 +66,34 @@ def check_metrics(config: Config, has_default: bool) -> None:
         )
 
 
-def _refuse_options_without_effect(config: Config) -> None:
+def check_options(config: Config, refusals: Refusals) -> None:
+    """Finds the options that have no effect."""
+    if config.stage not in STAGE_CONFIGS:
+        hint = did_you_mean(config.stage, STAGE_CONFIGS)
+        raise UsageError(f"--stage must be one of {', '.join(STAGE_CONFIGS)}, not {config.stage}.{hint}")
     methods = config.marked(Methods)
     for name in sorted(config.model_fields_set):
         if config.stage not in (stages := stages_with(name)):
-            raise UsageError(
+            refusals.add(
                 f"--{name} has no effect with --stage {config.stage}. "
                 f"Remove it, or use --stage {' or '.join(stages)}."
             )
-        if name in GenerationOptions.model_fields and not config.generates:
+        elif name in GenerationOptions.model_fields and not config.generates:
             switch = "--distill_on samples" if config.stage_has(DistillOptions) else "--predict_with_generate"
-            raise UsageError(
-                f"--{name} has no effect with --stage {config.stage}. Remove it, or add {switch}."
-            )
-        if name in methods and getattr(config, name) and config.finetuning_type not in methods[name].names:
-            raise UsageError(
+            refusals.add(f"--{name} has no effect with --stage {config.stage}. Remove it, or add {switch}.")
+        elif name in methods and getattr(config, name) and config.finetuning_type not in methods[name].names:
+            refusals.add(
                 f"--{name} has no effect with --finetuning_type {config.finetuning_type}. "
                 f"Remove it, or use --finetuning_type {' or '.join(methods[name].names)}."
             )
     for name in (*_OF_LOADING, "train_from_scratch", "device_map", "create_new_adapter"):
         if getattr(config, name) and not isinstance(config.model_name_or_path, str):
-            raise UsageError(f"--{name} has no effect on a model in memory.")
-    trackers = config.trainer.get("report_to", [])
-    for name, tracker in (("wandb_tags", "wandb"), ("logging_dir", "tensorboard")):
-        if getattr(config, name) and not {tracker, "all"} & set(trackers):
-            raise UsageError(f"--{name} has no effect without --report_to {tracker}.")
+            refusals.add(f"--{name} has no effect on a model in memory.")
+    trackers = set(config.trainer.get("report_to", []))
+    if config.wandb_tags and not {"wandb", "all"} & trackers:
+        refusals.add("--wandb_tags has no effect without --report_to wandb.")
+    if config.logging_dir and not {"tensorboard", "all"} & trackers:
+        logger.info("Nothing is written to --logging_dir without --report_to tensorboard.")
 
 
 def _refuse_contradictions(config: Config) -> None:
@@ -224,8 +232,11 @@ def check_engine(config: Config) -> None:
     if engines and flags.get("save_only_model") and flags.get("load_best_model_at_end"):
         raise UsageError(f"Under --{engines[0]}, --load_best_model_at_end cannot go with --save_only_model.")
     for section, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
-        if section in flags.get("deepspeed", {}) and config.stage_has(PpoOptions):
+        if section in flags.get("deepspeed", {}) and (
+            config.stage_has(PpoOptions) or config.loraplus_lr_ratio
+        ):
+            part = "the critic the policy's" if config.stage_has(PpoOptions) else "both of LoRA's factors one"
             raise UsageError(
-                f"The section {section} in --deepspeed would give the critic the policy's learning rate. "
+                f"The section {section} in --deepspeed would give {part} learning rate. "
                 f"Remove it, and use --{flag}."
             )

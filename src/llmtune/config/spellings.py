@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from llmtune.config.values import convert
-from llmtune.errors import UsageError
+from llmtune.errors import Refusals, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -18,11 +18,13 @@ RENAMED = {
     "block_size": "cutoff_len",
     "bnb_4bit_quant_type": "quantization_type",
     "bnb_4bit_use_double_quant": "double_quantization",
+    "chat_template_path": "template",
     "checkpoint_dir": "adapter_name_or_path",
     "cliprange": "ppo_clip",
     "cliprange_value": "ppo_value_clip",
     "dataset_name": "dataset",
     "dataset_num_proc": "preprocessing_num_workers",
+    "dataset_streaming": "streaming",
     "dataset_text_field": "text_column",
     "default_system": "system_prompt",
     "desirable_weight": "kto_chosen_weight",
@@ -42,6 +44,7 @@ RENAMED = {
     "init_kl_coef": "ppo_kl_coef",
     "kl_coef": "ppo_kl_coef",
     "label_smoothing": "dpo_label_smoothing",
+    "lora_modules_to_save": "additional_target",
     "lora_r": "lora_rank",
     "lora_target_modules": "lora_target",
     "max_completion_length": "max_new_tokens",
@@ -69,6 +72,7 @@ RENAMED = {
     "train_file": "dataset",
     "train_on_inputs": "train_on_prompt",
     "undesirable_weight": "kto_rejected_weight",
+    "use_bnb_nested_quant": "double_quantization",
     "validation_file": "eval_dataset",
     "vf_coef": "ppo_value_coef",
     "wandb_project": "project",
@@ -77,6 +81,7 @@ RENAMED = {
 
 # The value of these changes too.
 CONVERTED = {
+    "disable_gradient_checkpointing": "activation_checkpointing",
     "enable_thinking": "chat_template_kwargs",
     "group_by_length": "train_sampling_strategy",
     "load_in_4bit": "quantization_bit",
@@ -103,19 +108,22 @@ def current_name(name: str) -> str:
     return (ALIASES | RENAMED | CONVERTED).get(name, name)
 
 
-def translate(settings: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
+def translate(settings: Mapping[str, Any], known: Collection[str], refusals: Refusals) -> dict[str, Any]:
     """Returns the same settings under today's names, and announces each translation."""
     translated: dict[str, Any] = {}
     spelt_as: dict[str, str] = {}
     for key, value in settings.items():
         name = str(key).replace("-", "_")
         samples_freely = name in _NEUTRAL_SAMPLING and name in known  # as the commands that do not train do
-        for new_name, new_value in ({name: value} if samples_freely else _translate_one(name, value)).items():
-            if new_name in translated:
-                raise UsageError(f"--{spelt_as[new_name]} and --{name} are one setting. Give only one.")
-            if name in OLD_NAMES:
-                logger.info("Reading --%s as --%s.", name, new_name)
-            translated[new_name], spelt_as[new_name] = new_value, name
+        with refusals.collecting():
+            for new_name, new_value in (
+                {name: value} if samples_freely else _translate_one(name, value)
+            ).items():
+                if new_name in translated:
+                    raise UsageError(f"--{spelt_as[new_name]} and --{name} are one setting. Give only one.")
+                if name in OLD_NAMES:
+                    logger.info("Reading --%s as --%s.", name, new_name)
+                translated[new_name], spelt_as[new_name] = new_value, name
     return translated
 
 
@@ -126,6 +134,8 @@ def _translate_one(name: str, value: Any) -> dict[str, Any]:
             raise UsageError(f"--warmup_ratio must be between 0 and 1, not {value}.")
         # warmup_steps takes a value below 1 as a share, but 1 itself as one step.
         return {CONVERTED[name]: min(ratio, math.nextafter(1, 0))} if ratio else {}
+    if name == "disable_gradient_checkpointing":
+        return {CONVERTED[name]: False} if convert(name, value, bool | None) else {}
     if name == "group_by_length":
         return {CONVERTED[name]: name} if convert(name, value, bool | None) else {}
     if name in ("load_in_4bit", "load_in_8bit"):

@@ -36,6 +36,8 @@ class SftOptions(Options):
 
     mask_history: Annotated[bool, Use.LOSS] = False
     """Put loss only on each chat's last completion."""
+    use_dft_loss: bool = False
+    """Weight each token's loss by its probability (dynamic fine-tuning)."""
     predict_with_generate: bool = False
     """In evaluation, also generate each chat's last completion, and grade it. --metric implies this."""
     metric: Annotated[Functions, Use.GENERATION] = []

@@ -13,10 +13,12 @@ _LORA, _ALL_BUT_PREFIX = Methods(("lora",)), Methods(("lora", "full", "freeze"))
 class TuningOptions(Options):
     """Tuning"""
 
-    finetuning_type: Literal["lora", "full", "freeze", "prefix"] = "lora"
-    """lora trains an adapter, full trains every weight, freeze a few layers, and prefix is P-tuning v2."""
+    finetuning_type: Literal["lora", "oft", "full", "freeze", "prefix"] = "lora"
+    """lora and oft train an adapter, full every weight, freeze a few layers, and prefix is P-tuning v2."""
     create_new_adapter: Annotated[bool, _LORA] = False
     """Keep every earlier adapter as it is, and train a new one on top."""
+    loraplus_lr_ratio: Annotated[PositiveFloat | None, _LORA] = None
+    """Train LoRA's B matrices at this many times the learning rate (LoRA+)."""
     new_special_tokens: Annotated[Names, _ALL_BUT_PREFIX] = []
     """Tokens to add to the vocabulary and train, separated by commas."""
     shift_attn: Annotated[bool, _ALL_BUT_PREFIX] = False
@@ -69,6 +71,17 @@ class LoraOptions(Options):
         return "--additional_target experts" if is_whole else None
 
 
+class OftOptions(Options):
+    """Orthogonal fine-tuning"""
+
+    markers: ClassVar[Markers] = (Methods(("oft",)),)
+
+    oft_block_size: PositiveInt = 32
+    """Size of the blocks of the rotation."""
+    oft_target: Annotated[Names, Field(min_length=1)] = ["all"]
+    """Names of the modules to adapt. all means every linear layer but lm_head."""
+
+
 class FreezeOptions(Options):
     """Freezing"""
 
@@ -80,6 +93,8 @@ class FreezeOptions(Options):
     """Names of the modules in those layers to train."""
     freeze_extra_modules: Names = []
     """Names of modules to train wherever they are."""
+    use_llama_pro: bool = False
+    """Spread the trained layers evenly, as the blocks that LLaMA Pro has added to a model are."""
 
 
 class PrefixOptions(Options):
@@ -93,5 +108,5 @@ class PrefixOptions(Options):
     """Train the prefix through a small network."""
 
 
-class TuningConfig(TuningOptions, LoraOptions, FreezeOptions, PrefixOptions):
+class TuningConfig(TuningOptions, LoraOptions, OftOptions, FreezeOptions, PrefixOptions):
     """Says which weights are trained, and how."""

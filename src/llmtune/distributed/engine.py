@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
-from accelerate.utils import GradientAccumulationPlugin
+from accelerate.utils import GradientAccumulationPlugin, send_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -136,7 +137,21 @@ class Engine(Generic[Model]):
     def _load_optimizer(self, folder: Path) -> None:
         # Several ranks' copies may not fit in one host's memory, and one process may span several devices.
         device = self.args.device if self.args.world_size > 1 and self.args.device.type != "cpu" else "cpu"
-        self.optimizer.load_state_dict(read(folder / OPTIMIZER, device))
+        with torch.serialization.safe_globals(_projectors()):
+            self.optimizer.load_state_dict(read(folder / OPTIMIZER, device))
+        for weight, state in self.optimizer.state.items():
+            if projector := state.get("projector"):  # torch moves only the tensors that it can see
+                projector.ortho_matrix = send_to_device(projector.ortho_matrix, weight.device)
+
+
+def _projectors() -> list[Any]:
+    """Lists the classes that GaLore and APOLLO keep in their state, if they are in use."""
+    modules = [
+        each
+        for name, each in sys.modules.copy().items()
+        if name.startswith(("galore_torch.", "apollo_torch."))
+    ]
+    return [each for module in modules for name, each in vars(module).items() if name.endswith("Projector")]
 
 
 def read(path: Path, device: torch.device | str = "cpu") -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,23 @@ def with_fsdp(given: dict[str, Any]) -> dict[str, Any]:
     if used := {name: value for name, value in settings.items() if name in _USED}:
         flags["fsdp_config"] = used
     return flags
+
+
+def take_launcher_settings() -> dict[str, Any]:
+    """Takes `accelerate launch`'s settings out of the environment, where transformers would act on them."""
+    names = [name for name in os.environ if name.startswith("FSDP_")]
+    given = {name.removeprefix("FSDP_"): os.environ.pop(name).lower() for name in names}
+    if given.get("VERSION") == "1" or _is_on(given.get("CPU_RAM_EFFICIENT_LOADING")):
+        logger.info("Whatever accelerate's config says, this is FSDP2, and every process loads the model.")
+    keeps_weights = {given.get("RESHARD_AFTER_FORWARD"), given.get("SHARDING_STRATEGY")} & {
+        "false",
+        "shard_grad_op",
+    }
+    switches = {"cpu_offload": "OFFLOAD_PARAMS", "activation_checkpointing": "ACTIVATION_CHECKPOINTING"}
+    settings: dict[str, Any] = {
+        name: True for name, variable in switches.items() if _is_on(given.get(variable))
+    }
+    return settings | ({"reshard_after_forward": False} if keeps_weights else {})
 
 
 def asks_for_offload(flags: dict[str, Any]) -> bool:

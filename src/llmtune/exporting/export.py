@@ -1,6 +1,7 @@
 """Runs an export from start to end. Each step loads its own model, so that one is in memory at a time."""
 
 import functools
+import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,10 @@ from pathlib import Path
 import torch
 
 from llmtune.config.command_options import ExportConfig
+from llmtune.config.data_options import ChatConfig
 from llmtune.config.model_options import LoaderConfig
+from llmtune.data.chat.instructions import instructions_of
+from llmtune.data.chat.shaping import open_shaper
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
 from llmtune.exporting.gguf import modelfile, writer
@@ -17,16 +21,21 @@ from llmtune.exporting.merge import save_merged
 from llmtune.exporting.outputs import Difference
 from llmtune.exporting.trained import Trained
 from llmtune.exporting.verification import reloaded_outputs, require_close, require_tuning
+from llmtune.models.first_glm import FirstGlmConfig
+from llmtune.models.loading.families.first_chatglm import as_published
 from llmtune.models.loading.inheritance import columns_of
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.locations import read_json
 from llmtune.models.loading.source import ModelSource, open_model
+from llmtune.models.loading.vocabulary import saved_stops
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import find_value_head
 from llmtune.runs.card import Card, as_text, published_base
 from llmtune.runs.outcome import evaluations_of
 from llmtune.runs.upload import Upload
 from llmtune.training import terminal
+
+logger = logging.getLogger(__name__)
 
 _OF_ONE_MACHINE = {"output_dir", "cache_dir", "logging_dir"}
 
@@ -40,6 +49,10 @@ def run(config: ExportConfig) -> Path:
     upload = Upload(target, config, config.hub_token) if config.push_to_hub else None
     with folder.staged(target) as staged:
         facts = save(staged)
+        if isinstance(source.config, FirstGlmConfig):
+            for name in instructions_of(source.tokenizer):
+                logger.warning("ChatGLM-6B's own code has no place for --%s. Put it before each chat.", name)
+            as_published(staged, source.config, config)
         _write_card(source, config, facts, staged)
         revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
         files = folder.write_record(
@@ -70,12 +83,20 @@ def prepare(config: ExportConfig) -> tuple[ModelSource, Callable[[Path], dict[st
     check_device("export_device", config.export_device)
     source = open_model(config.part(LoaderConfig))
     require_exportable(source, config)
+    if config.template:
+        _use_template(source, config.template)
     merge = functools.partial(save_model, source, config)
     if not llama_cpp:
         return source, merge
     return source, lambda staged: writer.save_gguf(
         Trained(source, config), llama_cpp, staged, _name(config), merge
     )
+
+
+def _use_template(source: ModelSource, template: str) -> None:
+    chat = ChatConfig.model_validate({"template": template, **instructions_of(source.tokenizer)})
+    end = open_shaper(source.tokenizer, source.stops, chat).renderer.end_id
+    source.generation.eos_token_id = saved_stops(source, [end])
 
 
 def require_exportable(source: ModelSource, config: ExportConfig) -> None:

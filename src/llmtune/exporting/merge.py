@@ -20,7 +20,7 @@ from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.quantization import dequantize
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
-from llmtune.models.value_head import ValueHead
+from llmtune.models.value_head import ValueHead, find_value_head
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     if stops := source.stops:  # some servers read them here
         model.config.eos_token_id = stops if len(stops) > 1 else stops[0]
     if trained.is_reward:
+        if bias := ValueHead(model, find_value_head(source)).bias:
+            logger.warning("A classifier has no bias, so every score of the export differs by %+.4g.", -bias)
         model = _as_classifier(model, trained.value_head(model), trained.renderer)
     model.save_pretrained(folder, max_shard_size=int(config.export_size * 1e9))
     save_tokenizer(source, folder)

@@ -32,7 +32,8 @@ class Difference(NamedTuple):
     @classmethod
     def between(cls, expected: Tensor, found: Tensor) -> "Difference":
         """Compares outputs of shape [positions, vocabulary], or [chats, 1]."""
-        by_token = (expected - found[:, : expected.shape[1]]).abs().mean(0).nan_to_num(torch.inf)
+        size = min(expected.shape[1], found.shape[1])  # an adapter may have resized the vocabulary
+        by_token = (expected[:, :size] - found[:, :size]).abs().mean(0).nan_to_num(torch.inf)
         return cls(by_token.mean().item(), by_token.max().item(), max(expected.abs().mean().item(), 1))
 
     def __str__(self) -> str:

@@ -70,4 +70,7 @@ class Trained:
         return likeliest(load_frozen(self.source, self.placement, self.dtype), sequences)
 
     def value_head(self, model: PreTrainedModel) -> ValueHead:
-        return ValueHead(model, find_value_head(self.source))
+        """A classifier has no bias, so neither has the head that it is made from and compared with."""
+        head = ValueHead(model, find_value_head(self.source))
+        head.bias = 0.0
+        return head

@@ -129,7 +129,9 @@ class Model:
             lm, self.placement, choose_paths(lm, self.placement, source.tokenizer.encode(PROBE_TEXT))
         )
         return Policy(
-            scorer, source, has_merged=bool(source.adapters and Start.continuing(source.adapters).merged)
+            scorer,
+            source,
+            has_merged=bool(source.adapters and Start.continuing(source.adapters).changes_base),
         )
 
     def _base(self) -> tuple[str, ModelSource]:

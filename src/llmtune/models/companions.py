@@ -46,6 +46,7 @@ def can_share(source: ModelSource, policy: Policy) -> bool:
     own, other = lm.active_peft_config, source.adapters[-1].config
     return (
         not policy.has_merged
+        and not any(each.embedding_rows for each in source.adapters)
         and not any(rewrites_base(each) or getattr(each, "bias", "none") != "none" for each in (own, other))
         # What the policy has changed in the base is harmless where the adapter brings its own.
         and _replaced(own) <= _replaced(other)

@@ -1,5 +1,6 @@
 """Maps a hidden state to one number: a reward at a sequence's end, or a critic's value anywhere."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from llmtune.errors import UsageError, first_line
+from llmtune.models.loading.heads import Head
 from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 FILE = "value_head.safetensors"
 
@@ -22,36 +26,46 @@ class MeanStd(NamedTuple):
 
 
 class ValueHead(nn.Module):
-    """A head starts at zero, or as `saved`. Like transformers' `score` head, it has no bias."""
+    """A head starts at zero, or as `saved`. Only another tool's has a bias, which no ranking could train."""
 
-    def __init__(self, lm: PreTrainedModel, saved: Path | None = None) -> None:
+    def __init__(self, lm: PreTrainedModel, saved: Path | Head | None = None) -> None:
         super().__init__()
         size = lm.get_output_embeddings().weight.shape[1]
-        self.weight = nn.Parameter(torch.zeros(1, size, device=lm.device))
+        self.weight, self.bias = nn.Parameter(torch.zeros(1, size, device=lm.device)), 0.0
         self.score_stats: MeanStd | None = None  # of a finished reward model's scores
-        if saved:
+        if isinstance(saved, Head):
+            self._take(saved, "The reward model's head")
+        elif saved:
             self.load(saved)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return (hidden.float() * self.weight).sum(-1)  # autocast would round a matrix product
+        values = (hidden.float() * self.weight).sum(-1)  # autocast would round a matrix product
+        return values + self.bias if self.bias else values
 
     def save(self, folder: Path) -> None:
         stats = self.score_stats
         metadata = {"mean": repr(stats.mean), "std": repr(stats.std)} if stats else {}
-        save_file({"weight": self.weight.detach().float()}, folder / FILE, metadata)
+        bias = {"bias": torch.tensor([self.bias])} if self.bias else {}
+        save_file({"weight": self.weight.detach().float(), **bias}, folder / FILE, metadata)
 
-    @torch.no_grad()
     def load(self, path: Path) -> None:
         try:
             with safe_open(path, "pt") as file:
                 weight, metadata = file.get_tensor("weight"), file.metadata() or {}
+                bias = file.get_tensor("bias").item() if "bias" in list(file.keys()) else 0.0
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot read the value head {path}: {first_line(error)}") from None
-        if weight.shape != self.weight.shape:
-            raise UsageError(f"The value head {path} is for a model of another width.")
-        self.weight.copy_(weight)
+        self._take(Head(weight, bias), f"The value head {path}")
         if "std" in metadata:
             self.score_stats = MeanStd(float(metadata["mean"]), float(metadata["std"]))
+
+    @torch.no_grad()
+    def _take(self, head: Head, name: str) -> None:
+        if head.weight.shape != self.weight.shape:
+            shapes = f"its shape is {list(head.weight.shape)}, not {list(self.weight.shape)}"
+            raise UsageError(f"{name} is for a model of another width, or has several outputs: {shapes}.")
+        self.weight.copy_(head.weight)
+        self.bias = head.bias
 
 
 def find_value_head(reward_model: ModelSource) -> Path:
@@ -65,8 +79,15 @@ def find_value_head(reward_model: ModelSource) -> Path:
 
 
 def starting_value_head(lm: PreTrainedModel, source: ModelSource, stage: str) -> ValueHead:
-    """Returns a head to train. It continues the source's, if that is a run of the same stage and has one."""
+    """Returns a head to train. It continues that of a run of the same stage, or of any reward model."""
     path = find_file(source.location, FILE, source.options) if source.location else None
-    head = ValueHead(lm, path if source.stage == stage else None)
+    saved: Path | Head | None = path if source.stage == stage else None
+    if source.options.has_value_head and (foreign := source.foreign_head()):
+        if len(foreign.weight) == 1:
+            logger.info("The run trains the model's own reward head further.")
+            saved = foreign
+        else:
+            logger.warning("The model's head has %d classes, so a new one is trained.", len(foreign.weight))
+    head = ValueHead(lm, saved)
     head.score_stats = None  # training will change them
     return head

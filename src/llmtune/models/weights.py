@@ -15,6 +15,7 @@ from llmtune.errors import UsageError
 from llmtune.models import value_head
 from llmtune.models.loading.lineage import HOLDS, Adapter
 from llmtune.models.loading.locations import Location
+from llmtune.models.loading.nesting import Nesting
 from llmtune.models.methods import stacking
 from llmtune.models.methods.lora import sparing_experts
 from llmtune.models.methods.stacking import rewrites_base
@@ -32,7 +33,9 @@ def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
     return [weight for name, weight in named if weight.requires_grad or weight in whole or ".lora_" in name]
 
 
-def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: Sequence[Adapter]) -> None:
+def save_weights(
+    scorer: Scorer, folder: Path, base: Location | None, earlier: Sequence[Adapter], nesting: Nesting | None
+) -> None:
     """Saves the trained weights. An adapter records its `base`, and the `earlier` adapters that it holds."""
     if scorer.value_head:
         scorer.value_head.save(folder)
@@ -47,10 +50,11 @@ def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: S
             config.save_pretrained(folder)
         return
     assert base is not None
-    lora, weights = adapter_of(model)
+    lora, weights = adapter_of(model, nesting)
     if has_prefix(model):
         save_file(_trained(model), folder / PREFIX_ENCODER)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
+    recorded |= {"task_type": "CAUSAL_LM", "auto_mapping": None}  # another tool's adapter may have none
     if rewrites_base(lora) and not any(rewrites_base(each.config) for each in earlier[-1:]):
         recorded["init_lora_weights"] = True  # the base that the run keeps has been rewritten already
     dataclasses.replace(lora, **recorded).save_pretrained(folder)
@@ -59,15 +63,17 @@ def save_weights(scorer: Scorer, folder: Path, base: Location | None, earlier: S
     model.generation_config.save_pretrained(folder)
 
 
-def adapter_of(model: PeftModel) -> tuple[PeftConfig, dict[str, torch.Tensor]]:
+def adapter_of(model: PeftModel, nesting: Nesting | None) -> tuple[PeftConfig, dict[str, torch.Tensor]]:
     """Returns the trained adapter, joined to any earlier ones, with untied copies of its weights."""
     lora, weights = sparing_experts(model), _adapter_weights(model)
     if stacking.is_stacked(model):
         lora, weights = stacking.join(model, weights)
+    if nesting:
+        lora, weights = nesting.published(lora, weights)
     return lora, {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}
 
 
-def restore_weights(scorer: Scorer, folder: Path) -> None:
+def restore_weights(scorer: Scorer, folder: Path, nesting: Nesting | None) -> None:
     """Puts what `save_weights` wrote back into the live model."""
     model = scorer.lm
     if scorer.value_head:
@@ -79,6 +85,8 @@ def restore_weights(scorer: Scorer, folder: Path) -> None:
             _restore_trained(model, folder / PREFIX_ENCODER)
         elif isinstance(model, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+            if nesting:
+                saved = nesting.own(model.active_peft_config, saved)[1]
             if stacking.is_stacked(model):
                 saved = stacking.new_part(saved, like=_adapter_weights(model))
             set_peft_model_state_dict(model, saved, model.active_adapter)

@@ -35,6 +35,7 @@ def with_critic(
         like_policy = replace(reward.source, quantization=policy.source.quantization)
         start, origin = reward.build(like_policy, scorer.placement, policy)[0], "the reward model"
         assert start.value_head is not None
+        start.value_head.bias = 0.0  # it would not follow the scaling below
         if config.ppo_score_norm and (stats := start.value_head.score_stats):  # it predicts normalised scores
             start.value_head.weight.data /= stats.std or 1.0
         if rewards.weights[0] < 0:

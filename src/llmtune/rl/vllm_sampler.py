@@ -54,6 +54,7 @@ class VllmSampler:
         ]
         self._probe = renderer.tokenizer.encode(_PROBE, add_special_tokens=False)
         self._longest, self._overlaps = longest, config.overlap_rollouts
+        self._nesting = source.nesting
         self.most_gap = _QUANTIZED_GAP if source.is_quantized else _GAP
         self._adapters: dict[int, Path] = {}  # by the step whose weights each has; the last is the current
         self._ahead: tuple[list[Request], Future[list[Draw]], Path] | None = None
@@ -132,7 +133,7 @@ class VllmSampler:
         """Each adapter has a new name, because a server caches prompts by it, and may serve other runs."""
         parent = Path(runtime.args.output_dir, SENT_ADAPTERS).resolve()
         folder = parent / f"llmtune-{runtime.state.global_step}-{secrets.token_hex(4)}"
-        config, weights = adapter_of(policy.lm)
+        config, weights = adapter_of(policy.lm, self._nesting)
         with atomic.saving(parent.parent):
             if not self._adapters:
                 shutil.rmtree(parent, ignore_errors=True)  # a run that was killed leaves it

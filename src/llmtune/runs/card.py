@@ -11,6 +11,7 @@ import yaml
 from huggingface_hub.repocard import metadata_load
 
 from llmtune.data.readers.records import texts_in
+from llmtune.models.first_glm import FirstGlmConfig
 from llmtune.models.loading.locations import Location, find_file
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import ModelSource
@@ -23,6 +24,20 @@ inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")"""
 _CLOSING = 'inputs = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor([%s])], dim=1)}'
 _BY_VALUE_HEAD = """head = load_file(f"{folder}/value_head.safetensors")["weight"][0]
 score = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head"""
+
+_WITH_BIAS = 'score += load_file(f"{folder}/value_head.safetensors")["bias"][0]'
+
+_ON_NESTED_BASE = """config = PeftConfig.from_pretrained(folder)
+base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_path, revision=config.revision%s)
+base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))
+model = PeftModel.from_pretrained(base, folder)"""
+
+_AS_CHATGLM = """from transformers import AutoModel, AutoTokenizer  # of the version that ChatGLM-6B asks for
+
+folder = "path/to/this/folder"
+tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+model = AutoModel.from_pretrained(folder, trust_remote_code=True).half().cuda()
+reply, history = model.chat(tokenizer, "Hello")"""
 
 _QUESTION = """
 chat = [{"role": "user", "content": "Hello"}]
@@ -68,6 +83,8 @@ class Card:
     run: Mapping[str, Any]  # the settings of the run that trained it last, if there is one
     base: str | None  # a Hub name, because the Hub rejects a card whose base is a local path
     is_adapter: bool = False
+    is_nested: bool = False  # the adapter has the key names of a class that also reads images
+    has_bias: bool = False  # in the value head
     quantization: Quantization | None = None  # it was trained with this, and should be loaded with it
     is_export: bool = False
     gguf: str | None = None  # the file's name
@@ -145,6 +162,8 @@ class Card:
         return sorted((form for form in forms if os.sep in form and Path(form).name), key=len, reverse=True)
 
     def _usage(self) -> str:
+        if self.is_export and isinstance(self.source.config, FirstGlmConfig):
+            return _AS_CHATGLM
         is_classifier = self.gives_scores and self.is_export
         by_head = self.gives_scores and not self.is_export
         kind = "AutoModelForSequenceClassification" if is_classifier else "AutoModelForCausalLM"
@@ -163,13 +182,21 @@ class Card:
                 # peft takes the stop tokens from the base, which may lack the one that was trained.
                 "model.base_model.generation_config = GenerationConfig.from_pretrained(folder)",
             ]
+            if self.is_nested:
+                imports, names = (
+                    ["from peft import PeftConfig, PeftModel"],
+                    ["AutoModelForImageTextToText", *names],
+                )
+                load[0] = _ON_NESTED_BASE % options
         else:
             names, load = [kind, *names], [f"model = {kind}.from_pretrained(folder)"]
+        if isinstance(self.source.config, FirstGlmConfig):
+            imports.insert(0, "import llmtune.models.first_glm  # transformers lacks this architecture")
         if closing := [_CLOSING % list(self.closing)] if self.closing else []:
             imports.insert(0, "import torch")
         if by_head:
             imports.append("from safetensors.torch import load_file")
-            load += [_CHAT, *closing, _BY_VALUE_HEAD]
+            load += [_CHAT, *closing, _BY_VALUE_HEAD, *[_WITH_BIAS] * self.has_bias]
         elif is_classifier:
             load += [_CHAT, "score = model(**inputs).logits[0, 0]"]
         else:
@@ -184,7 +211,7 @@ def published_base(source: ModelSource) -> str | None:
     if source.origin and source.origin.revision:
         return source.origin.name
     run = source.run
-    if not run or run.get("train_from_scratch"):
+    if not run or run.get("train_from_scratch") or run.get("hub") == "modelscope":
         return None
     # A checkpoint has no card. Only a model of the Hub has a revision.
     return base_in_card(source) or (run["model_name_or_path"] if run.get("model_revision") else None)

@@ -19,7 +19,8 @@ from llmtune.models import value_head
 from llmtune.models.loading import provenance
 from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.lineage import Adapter
-from llmtune.models.loading.locations import Location
+from llmtune.models.loading.locations import Location, read_json
+from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
@@ -64,6 +65,7 @@ class RunDirectory:
         self._base: Location | None = None
         self._base_stamps: provenance.Stamps = {}
         self._earlier: Sequence[Adapter] = ()
+        self.nesting: Nesting | None = None  # of the adapter's base
         self._published: list[str] = []
         if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
             raise UsageError(
@@ -123,6 +125,11 @@ class RunDirectory:
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
             self._base_stamps = provenance.stamp_base(self._base) if self.writes else {}
+            # A base that the run has saved anew is the language model alone.
+            is_nested = source.nesting and "text_config" in read_json(
+                self._base, "config.json", source.options
+            )
+            self.nesting = source.nesting if is_nested else None
 
     def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
@@ -130,7 +137,7 @@ class RunDirectory:
         with whole_on_host(scorer, saved_parameters(scorer), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
-                save_weights(scorer, folder, self._base, self._earlier)
+                save_weights(scorer, folder, self._base, self._earlier, self.nesting)
                 tokenizer.save_pretrained(folder)
                 provenance.write_record(folder, self._base_stamps)
                 if folder.resolve() != self.path:

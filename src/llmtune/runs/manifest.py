@@ -10,6 +10,7 @@ from llmtune.config.declaration import Saved
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import NEVER_SAVED
 from llmtune.config.tuning_options import LoraOptions
+from llmtune.data import modelscope
 from llmtune.data.chat.templates import built_in_names
 from llmtune.data.readers.sources import data_folder, is_in_data_folder
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
@@ -34,6 +35,13 @@ def resolved_settings(
     parts = [*(adapter.at for adapter in source.adapters), source.origin]
     given = (at for at in parts if at and source.in_memory is None and at.name == config.model_name_or_path)
     settings["model_revision"] = next((at.revision for at in given), config.model_revision)
+    if modelscope.is_chosen(config.hub):
+        is_named = source.in_memory is None and not Path(config.model_name_or_path).exists()
+        settings |= {
+            "hub": "modelscope",
+            "model_revision": (config.model_revision or modelscope.BRANCH) if is_named else None,
+        }
+    settings["ptuning_checkpoint"] = _lasting(config.ptuning_checkpoint)
     settings["adapter_name_or_path"] = [_lasting(name) for name in config.adapter_name_or_path]
 
     for name in ("model_name_or_path", "tokenizer_name_or_path", "template", "ref_model", "teacher_model"):

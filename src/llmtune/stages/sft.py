@@ -58,7 +58,7 @@ class SftStage(Stage):
     def setup(self, policy: Policy) -> Setup:
         config, context = self.config, self.context
         if not config.predict_with_generate:
-            return Setup(NextToken(), policy.scorer)
+            return Setup(NextToken(config.use_dft_loss), policy.scorer)
         greedy, longest = (
             Decoding(config.max_new_tokens),
             context.positions and max(context.positions, context.cutoff_len),
@@ -73,6 +73,7 @@ class NextTokenWithGeneration(NextToken):
     """In evaluation, this also generates each chat's last completion, and compares it with the record's."""
 
     def __init__(self, config: SftConfig, generator: Generator, renderer: ChatRenderer, suite: Suite) -> None:
+        super().__init__(config.use_dft_loss)
         self._config, self._generator, self._renderer, self._suite = config, generator, renderer, suite
 
     def evaluate(self, batches: Iterable[list[Example]], runtime: Runtime) -> Evaluation:

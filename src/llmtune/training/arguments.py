@@ -12,6 +12,7 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from llmtune import compat
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import CHECKPOINTING, examples_per_process
+from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.data.splits import eval_set_names
 from llmtune.distributed.precision import Precision, runs_on_cpu
 from llmtune.errors import UsageError, did_you_mean, first_line
@@ -41,13 +42,27 @@ _TRACKER_MODULES = {
 
 def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
     """Returns the flags of `TrainingArguments` for this run, as they are saved with it."""
-    flags = stage.defaults(config.for_stage(), config.for_tuning()) | config.trainer
+    flags = (
+        stage.defaults(config.for_stage(), config.for_tuning()) | _former_rate(config, stage) | config.trainer
+    )
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
     _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config.for_stage()))
     _check_trackers(flags.get("report_to", []))
     if flags.get("activation_checkpointing_kwargs"):
         flags.setdefault("activation_checkpointing", True)
     return flags
+
+
+def _former_rate(config: Config, stage: type[Stage]) -> dict[str, Any]:
+    """A run that began under an earlier release's default rate resumes at that rate."""
+    resumed, former = config.for_loader().resumed_run, stage.former_rates.get(config.finetuning_type)
+    if not (resumed and former) or (
+        config.overwrite_output_dir and not config.trainer.get("resume_from_checkpoint")
+    ):
+        return {}
+    return (
+        {"learning_rate": former} if read_settings(resumed / MANIFEST).get("learning_rate") == former else {}
+    )
 
 
 def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:

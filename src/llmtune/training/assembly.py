@@ -1,7 +1,7 @@
 """Loads the weights of a planned run, has the stage set up its objective, and fits the run to memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -41,6 +41,9 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
     set_seed(args.seed)  # new weights are random
     setup = plan.stage.setup(_load_policy(plan))
     scorer, lm = setup.scorer, setup.scorer.lm
+    setup = replace(
+        setup, learning_rates={**method.learning_rates(scorer, args.learning_rate), **setup.learning_rates}
+    )
     counts = ParameterCounts(*count_parameters(scorer))
     events.parameters(counts)
 
@@ -84,7 +87,7 @@ def _load_policy(plan: Plan) -> Policy:
     if config.shift_attn and not paths.kernels:
         raise UsageError("--shift_attn needs packing, which this model cannot take.")
     scorer = Scorer(lm, placement, paths, router_weight=weight, shifts_attention=config.shift_attn)
-    return Policy(scorer, plan.source, has_merged=bool(plan.tuning.start.merged))
+    return Policy(scorer, plan.source, has_merged=plan.tuning.start.changes_base)
 
 
 def _logging_steps(plan: Plan) -> int:

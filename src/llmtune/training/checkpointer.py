@@ -155,7 +155,7 @@ class Checkpointer:
         if self._engine.is_sharded:
             self._engine.load_shards(folder)
         else:
-            restore_weights(self._runtime.scorer, folder)
+            restore_weights(self._runtime.scorer, folder, self._plan.source.nesting)
 
     def _locate_best(self, run: Path, coming: int | None = None) -> None:
         """Finds the best checkpoint by its step, because the run may have moved."""

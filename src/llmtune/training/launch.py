@@ -20,7 +20,7 @@ from llmtune.config.options import Config
 from llmtune.config.rules import check_engine
 from llmtune.distributed import ranks
 from llmtune.distributed.deepspeed_config import with_deepspeed
-from llmtune.distributed.fsdp_config import asks_for_offload, with_fsdp
+from llmtune.distributed.fsdp_config import asks_for_offload, take_launcher_settings, with_fsdp
 from llmtune.distributed.precision import choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
 from llmtune.kernels import liger
@@ -148,6 +148,7 @@ def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:
         flags.setdefault("gradient_accumulation_steps", int(steps))
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
         flags.setdefault("fsdp", True)
+        flags.setdefault("fsdp_config", take_launcher_settings())
     return flags
 
 

@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 from llmtune import collector
 from llmtune.config.options import Config
+from llmtune.config.stage_options import PtOptions
 from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.data.batches import pack
 from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
@@ -19,6 +20,7 @@ from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
+from llmtune.models.first_glm import FirstGlmConfig
 from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
@@ -42,6 +44,11 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     with collector.paused():
         source = open_model(config.for_loader())
     config = _inherit(config, source)
+    if isinstance(source.config, FirstGlmConfig) and (config.train_on_prompt or config.stage_has(PtOptions)):
+        raise UsageError(
+            "The first ChatGLM reads its prompt both ways, and so would see the tokens that --stage pt or "
+            "--train_on_prompt has it predict. Train it on completions."
+        )
     tuning = Tuning(source, config.for_tuning())
     taken = tuning.method.prefix_length
     context = Context(

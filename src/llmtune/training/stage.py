@@ -65,6 +65,7 @@ class Stage(ABC):
     metric_names: ClassVar[tuple[str, ...]] = ("loss",)  # of an evaluation; the first picks the best model
     # The default learning rate of each method. "projected" is a prefix behind a network.
     rates: ClassVar = {"lora": 2e-4, "full": 2e-5, "freeze": 1e-4, "prefix": 1e-2, "projected": 2e-4}
+    former_rates: ClassVar[Mapping[str, float]] = {}  # the defaults of earlier releases, where those differ
     gives_scores: ClassVar = False  # the result is a reward model
 
     encoder: Encoder
@@ -84,9 +85,8 @@ class Stage(ABC):
     @classmethod
     def defaults(cls, config: Any, tuning: TuningConfig) -> dict[str, Any]:
         """Returns the stage's defaults for the flags of `TrainingArguments`."""
-        return {
-            "learning_rate": cls.rates["projected" if tuning.prefix_projection else tuning.finetuning_type]
-        }
+        kind = "projected" if tuning.prefix_projection else tuning.finetuning_type
+        return {"learning_rate": cls.rates["lora" if kind == "oft" else kind]}
 
     @classmethod
     def evaluated(cls, config: Any) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """Chooses the chat template and puts it on the tokenizer, which is saved with the run."""
 
+import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,22 @@ from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.layouts import CHAT_COLUMNS, PROMPT_COLUMNS, RARE_PROMPT_COLUMNS
 from llmtune.data.formats.messages import read_transcript
 from llmtune.errors import UsageError, did_you_mean
+
+logger = logging.getLogger(__name__)
+
+# LLaMA-Factory names a template after one of these makers or families, with a version or a variant behind it.
+_FAMILY = re.compile(
+    "(aeva|baichuan|bailing|breeze|chatglm|chatml|codegeex|cohere|cpm|dbrx|deepseek(r|coder)?|dots|ernie"
+    "|exaone|falcon|gemma|glmz?|gpt|granite|hunyuan|hy|index|intern|keye|kimi|lfm|llama|llava|mimo|minicpm"
+    "|minimax|ministral|mistral|mllama|moonlight|moss|olmo|openchat|opencoder|paligemma|phi|pixtral|qwen"
+    r"|sailor|seed|smollm|solar|starchat|telechat|video|xuanyuan|yi|youtu|yuan)([\d_-][\w.]*)?"
+)
+_SAMPLE = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Bye"},
+]
+_THINKS = "enable_thinking"
 
 
 def built_in_names() -> list[str]:
@@ -28,7 +46,15 @@ def apply_template_options(
 ) -> str:
     """Installs the template with its options, and returns a description of it."""
     template = install_template(tokenizer, options.template, first_record)
-    set_template_defaults(tokenizer, options.chat_template_kwargs)
+    implied = {_THINKS: False} if (options.template or "").endswith("_nothink") else {}
+    values = implied | options.chat_template_kwargs
+    if _THINKS in values and not is_option(str(tokenizer.chat_template), _THINKS):
+        if not values.pop(_THINKS) and _always_thinks(tokenizer):
+            raise UsageError(
+                "This model's template always opens its reasoning, and cannot be told not to think."
+            )
+        logger.info("The template has no switch for thinking, and needs none.")
+    set_template_defaults(tokenizer, values)
     if options.template_date and not prints_date(tokenizer):
         raise UsageError("--template_date has no effect: the template prints no date.")
     return template
@@ -45,8 +71,25 @@ def install_template(
     if name in names:
         # Servers add no special tokens to a rendered chat, so the template must write the model's BOS.
         opening = "".join(tokenizer.decode([token]) for token in opening_ids(tokenizer))
-        tokenizer.chat_template = opening + built_in(name)
+        own, tokenizer.chat_template = _sample(tokenizer), opening + built_in(name)
+        if choice not in (None, "plain") and own and own != (new := _sample(tokenizer)):
+            logger.warning(
+                "--template %s differs from the model's own template. Leave it out to keep that one."
+                "\n  its own: %r\n  %7s: %r",
+                name,
+                own,
+                name,
+                new,
+            )
         return name + reason
+    if _FAMILY.fullmatch(name) and not name.endswith(".jinja") and not Path(name).is_file():
+        if not tokenizer.chat_template:
+            raise UsageError(
+                f"--template {name} stands for a model's own template, and this model has none. Give its "
+                "chat "
+                f"model as --tokenizer_name_or_path, a Jinja file, or one of: {', '.join(names)}."
+            )
+        return f"the model's own, for {name}"
     try:
         tokenizer.chat_template = Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
@@ -72,6 +115,20 @@ def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[st
         tokenizer.chat_template = {name: opening + text for name, text in templates.items()}
     else:
         tokenizer.chat_template = opening + templates
+
+
+def _sample(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Renders a short chat. The text is empty if there is no template, or if that refuses the chat."""
+    try:
+        return str(tokenizer.apply_chat_template(_SAMPLE, add_generation_prompt=True, tokenize=False))
+    except Exception:  # a template is a program, and can fail in any way
+        return ""
+
+
+def _always_thinks(tokenizer: PreTrainedTokenizerBase) -> bool:
+    opening = _sample(tokenizer).rpartition(_SAMPLE[-1]["content"])[2]
+    is_open = "<think>" in opening and "</think>" not in opening
+    return is_open or is_option(str(tokenizer.chat_template), "reasoning_effort")
 
 
 def _default(has_own: bool, record: Mapping[str, Any]) -> tuple[str | None, str]:

@@ -23,9 +23,19 @@ _ROLE_TAGS = {
     "function_tag": "function_call",
     "system_tag": "system",
 }
-_READ = {"file_name", "hf_hub_url", "subset", "split", "folder", "num_samples", "columns", "tags"}
+_READ = {
+    "file_name",
+    "hf_hub_url",
+    "ms_hub_url",
+    "subset",
+    "split",
+    "folder",
+    "num_samples",
+    "columns",
+    "tags",
+}
 # The records show their own layout, and the other keys name mirrors of `file_name` or `hf_hub_url`.
-_NOT_NEEDED = {"formatting", "ranking", "file_sha1", "ms_hub_url", "om_hub_url"}
+_NOT_NEEDED = {"formatting", "ranking", "file_sha1", "om_hub_url"}
 
 
 @dataclass(frozen=True)
@@ -36,13 +46,14 @@ class Entry:
     folder: str | None = None
     samples: int | None = None
     naming: Naming = field(default_factory=Naming)
+    is_on_modelscope: bool = False
 
 
 def registered(folder: str) -> dict[str, Any]:
     return read_mapping(Path(folder, FILE)) if Path(folder, FILE).is_file() else {}
 
 
-def read_entry(name: str, folder: str) -> Entry:
+def read_entry(name: str, folder: str, prefers_modelscope: bool = False) -> Entry:
     entry, where = registered(folder)[name], f"{name} in {Path(folder, FILE)}"
     if not isinstance(entry, dict) or not all(
         isinstance(entry.get(key, {}), dict) for key in ("columns", "tags")
@@ -59,8 +70,10 @@ def read_entry(name: str, folder: str) -> Entry:
     if unknown:
         raise UsageError(f"{where} has the key {min(unknown)}, which is not supported.")
     location = entry.get("hf_hub_url") or (entry.get("file_name") and str(Path(folder, entry["file_name"])))
+    if is_on_modelscope := bool(entry.get("ms_hub_url") and (prefers_modelscope or not location)):
+        location = entry["ms_hub_url"]
     if not location:
-        raise UsageError(f"{where} needs file_name or hf_hub_url.")
+        raise UsageError(f"{where} needs file_name, hf_hub_url or ms_hub_url.")
     if (records := entry.get("num_samples")) is not None and (not isinstance(records, int) or records < 1):
         raise UsageError(f"num_samples of {where} must be a positive number.")
     naming = Naming(
@@ -69,7 +82,15 @@ def read_entry(name: str, folder: str) -> Entry:
         {tags[key]: usual for key, usual in _ROLE_TAGS.items() if key in tags},
         hidden=_unread(columns),
     )
-    return Entry(location, entry.get("subset"), entry.get("split"), entry.get("folder"), records, naming)
+    return Entry(
+        location,
+        entry.get("subset"),
+        entry.get("split"),
+        entry.get("folder"),
+        records,
+        naming,
+        is_on_modelscope,
+    )
 
 
 def _unread(columns: dict[str, str]) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from datasets.fingerprint import Hasher
 from llmtune import compat
 from llmtune.config.data_options import DataConfig
 from llmtune.config.types import files_matching
+from llmtune.data import modelscope
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
 from llmtune.data.readers import dataset_info
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 TRAIN_SPLITS = ("train", "train_sft", "train_prefs")
 EVAL_SPLITS = ("validation", "test", "test_sft", "test_prefs")
 _HUB_NAME = re.compile(r"(?P<location>\w[\w.-]*(/[\w.-]+)?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?")
-_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|(dataset_infos?|configuration)\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _find_entry(spec: str, config: DataConfig) -> dataset_info.Entry:
     if (folder := data_folder(config)) and is_in_data_folder(spec, config):
         is_registered = spec in dataset_info.registered(folder)
         return (
-            dataset_info.read_entry(spec, folder)
+            dataset_info.read_entry(spec, folder, modelscope.is_chosen(config.hub))
             if is_registered
             else dataset_info.Entry(str(Path(folder, spec)))
         )
@@ -139,7 +140,9 @@ def _find_entry(spec: str, config: DataConfig) -> dataset_info.Entry:
             raise UsageError(
                 f"{spec}: {name['location']} is local, and has no splits or subsets. Name the files to read."
             )
-        return dataset_info.Entry(name["location"], name["subset"], name["split"])
+        return dataset_info.Entry(
+            name["location"], name["subset"], name["split"], is_on_modelscope=modelscope.is_chosen(config.hub)
+        )
     return dataset_info.Entry(spec)
 
 
@@ -159,8 +162,14 @@ def _open_named(
             f"There is no data file {name}.{did_you_mean(name, map(str, path.parent.glob('*')))}"
         )
     access = {"cache_dir": config.cache_dir, "token": config.hub_token, "streaming": streaming}
+    place = name
+    if entry.is_on_modelscope:
+        place = str(snapshot := modelscope.download(name, "dataset", None, config.cache_dir))
+        if files := modelscope.listed_splits(snapshot, name, entry.subset):
+            split = _choose_split(name, files, splits)
+            return Source(f"{name} ({split})", [files[split]])
     try:
-        loaded = datasets.load_dataset(name, name=entry.subset, data_dir=entry.folder, **access)
+        loaded = datasets.load_dataset(place, name=entry.subset, data_dir=entry.folder, **access)
     except Exception as error:  # datasets and its HTTP client share no base class
         known = dataset_info.registered(folder) if (folder := data_folder(config)) else []
         raise UsageError(
@@ -188,7 +197,8 @@ def _open_object(data: Any, splits: Sequence[str], streaming: bool, name: str = 
             "A data set must be a name, a list of dicts, a pandas DataFrame or a datasets.Dataset, "
             f"not {type(data).__name__}."
         )
-    return _pick_split(name, data, splits)
+    split = _choose_split(name, data, splits)
+    return Source(f"{name} ({split})", items=data[split])
 
 
 def _frame_as_dicts(frame: pandas.DataFrame) -> list[dict[str, Any]]:
@@ -203,10 +213,10 @@ def _frame_as_dicts(frame: pandas.DataFrame) -> list[dict[str, Any]]:
         raise UsageError(f"Cannot read the DataFrame: {first_line(error)}") from None
 
 
-def _pick_split(name: str, loaded: Mapping[str, datasets.Dataset], splits: Sequence[str]) -> Source:
+def _choose_split(name: str, loaded: Mapping[str, object], splits: Sequence[str]) -> str:
     for split in splits:
         if split in loaded:
-            return Source(f"{name} ({split})", items=loaded[split])
+            return split
     raise UsageError(
         f"{name} has no split called {' or '.join(splits)}. It has: {', '.join(loaded)}. Use NAME@SPLIT."
     )

@@ -20,15 +20,18 @@ from llmtune.models.modules import without_peft
 
 
 def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = False) -> PeftModel:
+    if adapter.embedding_rows:
+        model.resize_token_embeddings(adapter.embedding_rows, mean_resizing=False)
     try:
         with while_adapting(model, adapter.config):
             return PeftModel.from_pretrained(
                 model, adapter.file.parent, is_trainable=trainable, strict_adapter_check="error"
             )
     except (ValueError, RuntimeError, KeyError) as error:
-        raise UsageError(
-            f"The adapter {adapter.at.name} does not fit this model: {first_line(error)[:300]}"
-        ) from None
+        problem = first_line(error)[:300]
+        if sizes := re.search(r"size mismatch for (\S+):.*?(\[.*?\]).*?(\[.*?\])", str(error)):
+            problem = f"its {sizes[1]} has the shape {sizes[2]}, and the model needs {sizes[3]}."
+        raise UsageError(f"The adapter {adapter.at.name} does not fit this model: {problem}") from None
 
 
 def stack_under(model: PeftModel, adapters: Sequence[Adapter]) -> None:
@@ -105,7 +108,7 @@ def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
     return {
         re.sub(r"\.(token_adapter|base_layer|original_module)", "", key): tensor
         for key, tensor in base.state_dict().items()
-        if not re.search(r"\.(lora_|trainable_tokens_|modules_to_save)", key)
+        if not re.search(r"\.(lora_|oft_|trainable_tokens_|modules_to_save)", key)
     }
 
 

@@ -44,6 +44,9 @@ def _base_of(adapter: Adapter, options: ModelOptions) -> Location:
     name = adapter.config.base_model_name_or_path or ""
     if Path(name).name == KEPT_BASE and (kept := _kept_base(adapter, options)):
         return kept
+    run = run_settings(adapter.at, options)
+    if run.get("hub") == "modelscope" and run.get("model_revision") and not Path(name).exists():
+        return locate(run["model_name_or_path"], run["model_revision"], options.replace(hub="modelscope"))
     if not name or (Path(name).is_absolute() and not Path(name).exists()):
         raise UsageError(
             f"The base of {adapter.at.name}, {name or 'unnamed'}, is gone. Give the base as "

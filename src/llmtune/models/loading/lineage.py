@@ -1,21 +1,25 @@
 """Reads the adapters that a model comes with, and decides what a new run does with each."""
 
+import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
 
 from peft import PeftConfig, load_peft_weights
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
-from llmtune.models.loading.locations import Location, find_file, hub_access, need_file
+from llmtune.models.loading.locations import Location, find_file, hub_access, need_file, read_json
 from llmtune.models.methods import stacking
 
 logger = logging.getLogger(__name__)
@@ -31,9 +35,15 @@ class Adapter:
     keys: Sequence[str]
     digest: str
     holds: Sequence[str]
+    embedding_rows: int | None = None  # if it brings embeddings that its base must be resized for
 
     @classmethod
     def read(cls, at: Location, options: ModelOptions) -> "Adapter":
+        if "lora_parameters" in read_json(at, "adapter_config.json", options):
+            raise UsageError(
+                f"{at.name} is an MLX adapter, which peft cannot read. Merge it with mlx_lm.fuse, and give "
+                "that model."
+            )
         need_file(at, "adapter_config.json", options)
         found = (find_file(at, name, options) for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME))
         file = next(filter(None, found), None) or need_file(at, SAFETENSORS_WEIGHTS_NAME, options)
@@ -70,8 +80,25 @@ class Adapter:
     def token_ids(self) -> set[int]:
         return stacking.token_ids(self.config)
 
+    def rewritten(self, config: PeftConfig, weights: Mapping[str, Tensor]) -> "Adapter":
+        """Returns the same adapter in another form."""
+        return replace(self, config=config, file=write_adapter(config, weights), keys=list(weights))
+
     def weights(self) -> dict[str, Tensor]:
         return load_peft_weights(str(self.file.parent), "cpu")
+
+
+def write_adapter(config: PeftConfig, weights: Mapping[str, Tensor]) -> Path:
+    """peft loads only from folders, so this writes one that lasts as long as the process."""
+    file = Path(tempfile.mkdtemp(dir=_scratch(os.getpid()).name), SAFETENSORS_WEIGHTS_NAME)
+    config.save_pretrained(file.parent)
+    save_file({key: each.clone().contiguous() for key, each in weights.items()}, file)
+    return file
+
+
+@functools.cache
+def _scratch(process: int) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="llmtune-adapters-")
 
 
 @dataclass(frozen=True)
@@ -91,6 +118,10 @@ class Start:
             and not (last.config.rank_pattern or last.config.alpha_pattern)
         )
         return cls(stacked=earlier, continued=last) if stacks else cls(merged=earlier, continued=last)
+
+    @property
+    def changes_base(self) -> bool:
+        return bool(self.merged or (self.continued and self.continued.embedding_rows))
 
     def refuse_to_merge(self, into_quantized: bool) -> None:
         for adapter in self.merged:

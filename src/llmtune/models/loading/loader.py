@@ -19,6 +19,7 @@ from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of
 from llmtune.models.loading.adapters import load_all
+from llmtune.models.loading.heads import HEAD, WRAPPERS
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.loading.locations import from_pretrained
 from llmtune.models.loading.quantization import avoid_repacking
@@ -56,6 +57,8 @@ def load_base(
                 "Use zero2, or start from the 16-bit model that `llmtune export` makes of it."
             )
         settings["quantization_config"] = Mxfp4Config(dequantize=True)
+    if is_scorer := options.has_value_head or source.is_reward_model:
+        settings["key_mapping"] = WRAPPERS
     if source.conversion:
         source.conversion.write_weights()
     # transformers' own table of the weights that did not load would only repeat the error.
@@ -73,6 +76,10 @@ def load_base(
         raise UsageError(f"The weights of {name} are damaged: {first_line(error)}") from None
     finally:
         report.removeFilter(_is_no_report)
+    if is_scorer:  # its head is read apart, and stands in for lm_head
+        head = next(path for path, each in model.named_modules() if each is model.get_output_embeddings())
+        supplied = [*supplied, f"{head}.weight"]
+        loading["unexpected_keys"] = [key for key in loading["unexpected_keys"] if not HEAD.fullmatch(key)]
     _require_whole(model, loading, supplied, name)
     if source.is_mxfp4:
         compat.settle_dequantized(model, fused_experts(model).values(), settings["dtype"])

@@ -1,11 +1,14 @@
 """Finds a model's files, on disk or on the Hub."""
 
 import hashlib
+import pickle
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import (
     GatedRepoError,
@@ -13,11 +16,15 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
     StrictDataclassError,
 )
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
 
 from llmtune import compat
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.types import parse_json
 from llmtune.config.yaml_files import MANIFEST, is_run, read_settings
+from llmtune.data import modelscope
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
@@ -47,6 +54,8 @@ def locate(name: str, revision: str | None, options: ModelOptions) -> Location:
         if is_run(path):
             read_settings(path / MANIFEST)  # refuses a newer format
         return Location(str(path.resolve()))
+    if modelscope.is_chosen(options.hub):
+        return Location(str(modelscope.download(name, "model", revision, options.cache_dir).resolve()))
     reason = "the Hub has no model of that name, or cannot be reached"
     if is_offline_mode():
         reason = "it is not in the cache, and HF_HUB_OFFLINE forbids downloads"
@@ -103,6 +112,16 @@ def weight_files(at: Location, options: ModelOptions) -> list[Path]:
             names = [*sorted(set(shards.values())), f"{name}.index.json"]
             return [need_file(at, each, options) for each in names]
     raise UsageError(f"{at.name} has no weights: neither {' nor '.join(_WEIGHTS)}.")
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Maps a file of weights into memory. No pickled code runs."""
+    try:
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except (pickle.UnpicklingError, RuntimeError, SafetensorError) as error:
+        raise UsageError(f"{file} is damaged, or holds more than weights: {first_line(error)[:80]}") from None
 
 
 def from_pretrained(

@@ -33,6 +33,14 @@ from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.bases import find_parts
 from llmtune.models.loading.earlier import model_run, quantizes_experts, uses_4_bits
 from llmtune.models.loading.families.conversion import Conversion
+from llmtune.models.loading.foreign_adapters import (
+    on_language_model,
+    on_native_model,
+    with_embeddings_noted,
+    without_copies,
+    without_head,
+)
+from llmtune.models.loading.heads import Head, find_head
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import (
     Location,
@@ -42,14 +50,16 @@ from llmtune.models.loading.locations import (
     locate,
     run_settings,
 )
+from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.provenance import require_unchanged
+from llmtune.models.loading.ptuning import read_ptuning
 from llmtune.models.loading.quantization import Quantization, stored_format
 from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_tokens
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CUTOFF = 2048
-_OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub_token")
+_OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub", "hub_token")
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class ModelSource:
     quantization: Quantization | None = None  # to apply as it loads
     conversion: Conversion | None = None  # writes `base`, if the checkpoint is not native
     is_rescaled: bool = False  # `config` has other RoPE settings than `base`
+    nesting: Nesting | None = None
 
     def __post_init__(self) -> None:
         if self.is_mxfp4 and self.bits == 8:
@@ -166,6 +177,11 @@ class ModelSource:
             )
         return replace(self, quantization=fitted)
 
+    def foreign_head(self) -> Head | None:
+        """Returns the head that another tool's reward model has, or a classifier. This reads the weights."""
+        places = [*(each.at for each in reversed(self.adapters)), *filter(None, [self.origin])]
+        return None if self.run or self.in_memory is not None else find_head(places, self.options)
+
     def fingerprint(self) -> str:
         if self.in_memory is None:
             return fingerprint(*filter(None, [self.origin]), *(each.at for each in self.adapters))
@@ -252,8 +268,20 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         quantization = None
     _refuse_idle_flag(options, quantization)
     is_rescaled = rope.scale(config, options)
+    if conversion:
+        adapters = [on_native_model(each, conversion.family, config) for each in adapters]
+    if options.ptuning_checkpoint:
+        adapters.append(read_ptuning(locate(options.ptuning_checkpoint, None, options), config, options))
+    if nesting := Nesting.of(config) if causal else None:
+        adapters = [on_language_model(each, nesting) for each in adapters]
+    if options.has_value_head:
+        adapters = list(map(without_head, adapters))
+    rows = max(len(tokenizer), getattr(config.get_text_config(), "vocab_size", 0))
+    adapters = [with_embeddings_noted(without_copies(each), rows) for each in adapters]
     parts = base, config, tokenizer, generation, adapters
-    source = ModelSource(options, *parts, run=run, conversion=conversion, is_rescaled=is_rescaled)
+    source = ModelSource(
+        options, *parts, run=run, conversion=conversion, is_rescaled=is_rescaled, nesting=nesting
+    )
     return source.quantized(quantization) if quantization else source
 
 

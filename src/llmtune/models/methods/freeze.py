@@ -34,6 +34,12 @@ class Freeze(Method):
                 f"--freeze_trainable_layers must be from 1 to the model's {len(layers)}, not {count}."
             )
         trained = layers[-count:] if count > 0 else layers[:-count]
+        if config.use_llama_pro:
+            if count < 1 or len(layers) % count:
+                raise UsageError(
+                    f"With --use_llama_pro, --freeze_trainable_layers must divide {len(layers)}."
+                )
+            trained = layers[len(layers) // count - 1 :: len(layers) // count]
         if (names := config.freeze_trainable_modules) != ["all"]:
             inside = {module for layer in trained for module in layer.modules()}
             trained = []
@@ -53,4 +59,6 @@ class Freeze(Method):
 
     def describe(self, model: PreTrainedModel) -> str:
         count = self.config.freeze_trainable_layers
+        if self.config.use_llama_pro:
+            return f"{count} evenly spaced layers"
         return f"the {'first' if count < 0 else 'last'} {abs(count)} layers"

@@ -3,18 +3,17 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.config.tuning_options import LoraOptions, TuningConfig
-from llmtune.distributed.sharding import runnable, while_adapting
+from llmtune.distributed.sharding import while_adapting
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.models.experts import fused_experts
 from llmtune.models.loading.adapters import load_adapter
@@ -23,6 +22,14 @@ from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.methods.stacking import rewrites_base
+from llmtune.models.methods.targets import (
+    EXPERT_LAYERS,
+    are_adapted,
+    briefly,
+    is_linear,
+    linear_layers,
+    means_all,
+)
 from llmtune.models.modules import select, text_modules
 
 logger = logging.getLogger(__name__)
@@ -48,8 +55,6 @@ _NOT_SUPPORTED = (
 _INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
 _PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
 _EMBEDDINGS = re.compile("embed|wte|lm_head")
-# The layers that experts had before they were fused. peft takes these names to mean the fused tensors too.
-_EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 class Lora(Method):
@@ -58,7 +63,7 @@ class Lora(Method):
     def __init__(self, config: TuningConfig, source: ModelSource) -> None:
         super().__init__(config, source)
         self.rewrites_base = rewrites_base(_settings(config))
-        self.is_fusable = _takes_all(config) and not (config.use_dora or config.lora_dropout)
+        self.is_fusable = means_all(config.lora_target) and not (config.use_dora or config.lora_dropout)
 
     def plan_start(self, adapters: Sequence[Adapter]) -> Start:
         config, last = self.config, adapters[-1]
@@ -67,7 +72,7 @@ class Lora(Method):
         is_lora = isinstance(last.config, LoraConfig)
         if self.source.options.adapter_name_or_path and not config.create_new_adapter:
             self._refuse_new_shape(
-                f"{last.at.name} is trained on as it is. For a new one, add --create_new_adapter"
+                last.config, f"{last.at.name} is trained on as it is. For a new one, add --create_new_adapter"
             )
             if not is_lora:
                 raise UsageError(
@@ -81,21 +86,31 @@ class Lora(Method):
         return Start(merged=adapters)
 
     def check_adapter_in_memory(self, model: PeftModel) -> None:
-        self._refuse_new_shape("the model in memory has its adapter")
+        self._refuse_new_shape(model.active_peft_config, "the model in memory has its adapter")
         if model.active_peft_config.peft_type != "LORA":
             super().check_adapter_in_memory(model)
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
         # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
         options = self.source.options
-        had_experts = not options.quantize_experts and bool(_EXPERT_LAYERS & set(resumed_targets(options)))
+        had_experts = not options.quantize_experts and bool(EXPERT_LAYERS & set(resumed_targets(options)))
         return _add_lora(model, self.config, token_ids, had_experts)
 
     def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
         if self.start.continued:
             model = load_adapter(model, self.start.continued, trainable=True)
+        is_given = "lora_target" in self.config.model_fields_set
+        if is_given and not are_adapted(model.get_base_model(), "lora_target", self.config.lora_target):
+            raise UsageError("--lora_target has no effect: the adapter that is trained on has other targets.")
         model.set_requires_grad(model.active_adapter, True)
         return model
+
+    def learning_rates(self, model: nn.Module, rate: float) -> dict[nn.Module, float]:
+        if not (ratio := self.config.loraplus_lr_ratio):
+            return {}
+        layers: list[Any] = [each for each in model.modules() if isinstance(each, LoraLayer)]
+        parts = (part for each in layers for part in (each.lora_B, each.lora_magnitude_vector))
+        return {nn.ModuleList(parts): ratio * rate}
 
     def count_added(self, skeleton: PreTrainedModel) -> int:
         named, whole = _named_targets(skeleton, self.config)
@@ -120,10 +135,20 @@ class Lora(Method):
         given = [name for name in LoraOptions.model_fields if name in self.config.model_fields_set]
         return [*given, "new_special_tokens"] if self.config.new_special_tokens else given
 
-    def _refuse_new_shape(self, reason: str) -> None:
-        """An adapter that exists already has its rank, scale and targets."""
-        if flags := self._shape_flags():
-            raise UsageError(f"--{flags[0]} has no effect: {reason}.")
+    def _refuse_new_shape(self, adapter: PeftConfig, reason: str) -> None:
+        """An adapter that exists has its rank and scale. Its targets are compared once it is loaded."""
+        fields = {flag: field for field, flag in _HAVE_FLAGS.items()}
+        for flag in self._shape_flags():
+            value = getattr(self.config, flag)
+            asked = value if flag == "lora_config" else {fields[flag]: value}
+            has = {field: getattr(adapter, field, None) for field in asked}
+            is_same = (
+                set(value) == set(has["modules_to_save"] or ())
+                if flag == "additional_target"
+                else asked == has
+            )
+            if flag != "lora_target" and not is_same:
+                raise UsageError(f"--{flag} has no effect: {reason}.")
 
 
 def _settings(options: LoraOptions) -> LoraConfig:
@@ -154,15 +179,11 @@ def _settings(options: LoraOptions) -> LoraConfig:
         raise UsageError(f"--lora_config is wrong: {first_line(error)}") from None
 
 
-def _takes_all(options: LoraOptions) -> bool:
-    return options.lora_target in (["all"], ["all-linear"])
-
-
 def _named_targets(
     model: PreTrainedModel, options: LoraOptions
 ) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
     """Returns the modules that are named for an adapter, and those to train whole. `all` names none."""
-    adapted = {} if _takes_all(options) else select(model, "lora_target", options.lora_target)
+    adapted = {} if means_all(options.lora_target) else select(model, "lora_target", options.lora_target)
     whole = select(model, "additional_target", options.additional_target)
     if set(adapted.values()) & set(whole.values()):
         raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
@@ -173,16 +194,16 @@ def _add_lora(
     model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int], resumes_with_experts: bool
 ) -> PeftModel:
     """Adds a LoRA. It also trains the rows of `token_ids` in the embeddings and lm_head, as no LoRA can."""
-    lora, is_all = _settings(options), _takes_all(options)
+    lora, is_all = _settings(options), means_all(options.lora_target)
     named, whole = _named_targets(model, options)
-    targets = _linear_layers(model) if is_all else named
+    targets = linear_layers(model) if is_all else named
     inside_whole = {part for module in whole.values() for part in module.modules()}
     if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
         raise UsageError("--additional_target names a quantized layer, which cannot be trained whole.")
     if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
         raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
     targets = {name: module for name, module in targets.items() if module not in inside_whole}
-    lora.target_modules = set(_briefly(model, targets, spare_experts=not resumes_with_experts))
+    lora.target_modules = set(briefly(model, targets, spare_experts=not resumes_with_experts))
     lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
     _train_embeddings(lora, model, whole, token_ids)
     try:
@@ -203,26 +224,11 @@ def sparing_experts(model: PeftModel) -> PeftConfig:
     peft shortens a long list of targets to the last parts of their names, which would.
     """
     lora, base = model.active_peft_config, model.get_base_model()
-    is_shortened = isinstance(lora, LoraConfig) and _EXPERT_LAYERS.intersection(lora.target_modules or ())
+    is_shortened = isinstance(lora, LoraConfig) and EXPERT_LAYERS.intersection(lora.target_modules or ())
     if not is_shortened or lora.target_parameters or not fused_experts(base):
         return lora
     layers = {name: module for name, module in base.named_modules() if isinstance(module, LoraLayer)}
-    return dataclasses.replace(lora, target_modules=set(_briefly(base, layers, spare_experts=True)))
-
-
-def _briefly(
-    model: PreTrainedModel, modules: Mapping[str, nn.Module], spare_experts: bool = False
-) -> list[str]:
-    """Returns the shortest suffixes that name the modules. `layers_to_transform` ignores whole names."""
-    names = [name for name, _ in model.named_modules()]
-    if spare_experts:
-        owners = {name.rpartition(".")[0] for name in fused_experts(model)}
-        names += [f"{owner}.{layer}" for owner in owners for layer in _EXPERT_LAYERS]
-    for depth in range(1, 1 + max((name.count(".") for name in modules), default=0)):
-        suffixes = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
-        if {name for name in names if f".{name}".endswith(tuple(suffixes))} == modules.keys():
-            return sorted(suffix[1:] for suffix in suffixes)
-    return list(modules)
+    return dataclasses.replace(lora, target_modules=set(briefly(base, layers, spare_experts=True)))
 
 
 def _train_embeddings(
@@ -233,45 +239,7 @@ def _train_embeddings(
     is_tied = embedding.weight is head.weight
     if is_tied and embeddings.keys() & whole.keys():
         whole, lora.ensure_weight_tying = whole | embeddings, True
-    lora.modules_to_save = _briefly(model, whole) or None
+    lora.modules_to_save = briefly(model, whole) or None
     rows: Any = {name: list(token_ids) for name in embeddings if name not in whole}
     if token_ids and rows:
         lora.trainable_token_indices = list(token_ids) if is_tied else rows  # peft ties a list's rows
-
-
-def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Finds the linear layers that text passes through, by running the model.
-
-    That leaves out layers whose weight is read without calling them, where an adapter would do nothing.
-    Layers and experts are numbered, so one that is called stands for its kind.
-    """
-    head = model.get_output_embeddings()
-    kinds = {
-        module: (name, re.sub(r"\d+", "N", name))
-        for name, module in text_modules(model).items()
-        if is_linear(module) and module is not head and not _is_mamba_output(model, name)
-    }
-    called = set()
-
-    def note_call(layer: nn.Module, _: object, output: object) -> None:
-        if isinstance(output, Tensor):  # a router may subclass Linear, and return more
-            called.add(kinds[layer][1])
-
-    hooks = [module.register_forward_hook(note_call) for module in kinds]
-    try:
-        with torch.no_grad(), runnable(model):
-            model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return {name: module for module, (name, kind) in kinds.items() if kind in called}
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "qweight")  # GPTQ's and AWQ's
-
-
-def _is_mamba_output(model: PreTrainedModel, name: str) -> bool:
-    """Mamba's fused CUDA kernel reads this weight directly, so peft refuses it on any device."""
-    parent, _, leaf = name.rpartition(".")
-    return leaf == "out_proj" and type(model.get_submodule(parent)).__name__.endswith("Mixer")

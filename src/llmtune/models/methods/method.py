@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from peft import PeftModel
+from torch import nn
 from transformers import PreTrainedModel
 
 from llmtune.config.tuning_options import TuningConfig
@@ -45,6 +46,10 @@ class Method(ABC):
         """Marks the trained weights of a model on the meta device, and counts those that it would gain."""
         self.apply(skeleton, self.source.tokenizer.convert_tokens_to_ids(self.config.new_special_tokens))
         return 0
+
+    def learning_rates(self, model: nn.Module, rate: float) -> dict[nn.Module, float]:
+        """Returns the modules that train at another rate than `rate`."""
+        return {}
 
     @abstractmethod
     def describe(self, model: PreTrainedModel | PeftModel) -> str: ...

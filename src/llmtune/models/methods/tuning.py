@@ -22,13 +22,20 @@ from llmtune.models.methods import stacking
 from llmtune.models.methods.freeze import Freeze, Full
 from llmtune.models.methods.lora import Lora
 from llmtune.models.methods.method import Method
+from llmtune.models.methods.oft import Oft
 from llmtune.models.methods.prefix import Prefix
 from llmtune.models.modules import without_peft
 from llmtune.models.placement import Placement
 
 logger = logging.getLogger(__name__)
 
-METHODS: dict[str, type[Method]] = {"lora": Lora, "full": Full, "freeze": Freeze, "prefix": Prefix}
+METHODS: dict[str, type[Method]] = {
+    "lora": Lora,
+    "oft": Oft,
+    "full": Full,
+    "freeze": Freeze,
+    "prefix": Prefix,
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Tuning:
 
     @property
     def changes_base(self) -> bool:
-        return bool(self.start.merged) or self.method.rewrites_base
+        return self.start.changes_base or self.method.rewrites_base
 
     @property
     def is_new_adapter(self) -> bool:

@@ -32,7 +32,7 @@ class Classifier:
         if not is_classifier(source.config) and not self._adapter_weights:
             raise UsageError(
                 f"--reward_model {name} has no reward head. It must be a run of --stage rm, "
-                "or a sequence-classification model."
+                "a model with a value head, or a sequence-classification model."
             )
         labels = self.source.config.id2label
         self.has_classes = len(labels) > 1

@@ -1,14 +1,17 @@
-"""Uses a run of the rm stage as the reward. It reads each completion as text, under its own template."""
+"""Uses a language model with a value head as the reward. It reads completions as text, under its template."""
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.templates import install_template
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.formats.layouts import Chat
 from llmtune.models.companions import Policy, can_share, on_base_of
+from llmtune.models.loading.heads import Head
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.modules import has_prefix
@@ -22,8 +25,14 @@ logger = logging.getLogger(__name__)
 
 
 class RewardModel:
-    def __init__(self, name: str, source: ModelSource, chat: ChatConfig) -> None:
-        self.name, self.source, self._head_file = name, source, find_value_head(source)
+    def __init__(self, name: str, source: ModelSource, chat: ChatConfig, head: Head | None = None) -> None:
+        """`head` is that of another tool's model. A run has its own."""
+        if head:
+            source = replace(source, options=source.options.replace(has_value_head=True))
+            if not source.tokenizer.chat_template:
+                logger.warning("%s has no chat template, so it reads the messages as plain text.", name)
+                install_template(source.tokenizer, "plain")
+        self.name, self.source, self._head = name, source, head or find_value_head(source)
         self._renderer = ChatRenderer(
             source.tokenizer, source.stops, chat.split_special_tokens, chat.template_date
         )
@@ -51,9 +60,7 @@ class RewardModel:
         else:
             lm, is_shared = load_frozen(source, placement), False
             paths = choose_paths(lm, placement, source.tokenizer.encode(self._renderer.sample))
-        return Scorer(
-            lm, placement, paths, value_head=ValueHead(lm, self._head_file), values_only=True
-        ), is_shared
+        return Scorer(lm, placement, paths, value_head=ValueHead(lm, self._head), values_only=True), is_shared
 
     def encode(self, chat: Chat) -> list[int]:
         ids = self._renderer.ended(chat)

@@ -155,12 +155,13 @@ def as_reward_models(
     chat: ChatConfig,
     separator: str = "\n\n",
 ) -> list[RewardModel | Classifier]:
-    models = [
-        RewardModel(name, source, chat)
-        if source.is_reward_model
-        else Classifier(name, source, options, separator)
-        for name, source in named
-    ]
+    models: list[RewardModel | Classifier] = []
+    for name, source in named:
+        head = None if source.gives_scores else source.foreign_head()
+        is_ours = head or source.is_reward_model
+        models.append(
+            RewardModel(name, source, chat, head) if is_ours else Classifier(name, source, options, separator)
+        )
     takes_label = any(
         isinstance(each, Classifier) and (each.has_classes or len(models) == 1) for each in models
     )

@@ -1,4 +1,4 @@
-"""Converts checkpoints whose own code no longer runs, and which are a native architecture by other names.
+"""Converts checkpoints whose own code no longer runs, into an architecture that does.
 
 A family is one module here, with a `Family` subclass.
 """
@@ -18,7 +18,7 @@ def native(at: Location, options: ModelOptions) -> tuple[Location, Conversion | 
     """Returns where transformers can load the model from, and any conversion that writes it there."""
     stored = read_json(at, "config.json", options)
     for family in Family.__subclasses__():
-        if stored.get("model_type") == family.model_type:
+        if family.takes(stored):
             conversion = Conversion(family(stored, at, options))
             return Location(str(conversion.folder)), conversion
     return at, None

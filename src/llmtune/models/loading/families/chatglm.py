@@ -4,17 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from google.protobuf.message import DecodeError
 from tokenizers import processors
 from transformers import GenerationConfig, GlmConfig, PreTrainedTokenizerBase, TokenizersBackend
-from transformers.convert_slow_tokenizer import import_protobuf
 
-from llmtune import compat
 from llmtune.config.model_options import ModelOptions
 from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
 from llmtune.models.loading.families.conversion import Family
-from llmtune.models.loading.locations import Location, find_file, need_file
+from llmtune.models.loading.locations import Location, find_file
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +20,6 @@ _COMMANDS = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 _OPENING = ["[gMASK]", "<sop>"]
 _GLM4_VOCABULARY = 151552
-_SENTENCEPIECE_BPE = 2
 
 
 class ChatGlm(Family):
@@ -42,10 +38,12 @@ class ChatGlm(Family):
         "post_attention_layernorm": ["post_attention_layernorm"],
     }
 
+    @classmethod
+    def takes(cls, stored: Mapping[str, Any]) -> bool:
+        return super().takes(stored) and "inner_hidden_size" not in stored
+
     def __init__(self, stored: Mapping[str, Any], at: Location, options: ModelOptions) -> None:
         super().__init__({"multi_query_attention": False, **stored}, at, options)
-        if "position_encoding_2d" in stored or "inner_hidden_size" in stored:
-            self.refuse("the first ChatGLM-6B, with two-dimensional positions")
         if stored.get("padded_vocab_size") == _GLM4_VOCABULARY:
             raise UsageError(f"{at.name} is GLM-4 in its original layout. Use its release that ends in -hf.")
         self.require(rmsnorm=True, post_layer_norm=True, apply_residual_connection_post_layernorm=False)
@@ -78,16 +76,7 @@ class ChatGlm(Family):
         )
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        file, model = need_file(self.at, "tokenizer.model", self.options), import_protobuf().ModelProto()
-        try:
-            model.ParseFromString(file.read_bytes())
-        except DecodeError:
-            raise UsageError(f"{file} is not a SentencePiece model. Was it downloaded whole?") from None
-        is_bpe, pieces = model.trainer_spec.model_type == _SENTENCEPIECE_BPE, model.pieces
-        ids = {each.piece: index for index, each in enumerate(pieces)}
-        backend = compat.tokenizer_from_sentencepiece(
-            model, ids if is_bpe else [(each.piece, each.score) for each in pieces]
-        )
+        backend = self.sentencepiece_backend()
         added = _COMMANDS + _ROLES if self.version == 3 else _COMMANDS
         backend.add_special_tokens(["<unk>", "<s>", "</s>", *added])
         backend.post_processor = processors.TemplateProcessing(

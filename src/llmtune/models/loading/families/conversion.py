@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import pickle
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,20 +11,31 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from filelock import FileLock
+from google.protobuf.message import DecodeError
 from huggingface_hub.constants import HF_HOME
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import import_protobuf
 
-from llmtune import atomic
+from llmtune import atomic, compat
 from llmtune.config.model_options import ModelOptions
-from llmtune.errors import UsageError, first_line
-from llmtune.models.loading.locations import Location, fingerprint, weight_files
+from llmtune.errors import UsageError
+from llmtune.models.loading.locations import (
+    Location,
+    fingerprint,
+    need_file,
+    read_json,
+    read_weights,
+    weight_files,
+)
 
 logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class Family(ABC):
@@ -33,12 +43,17 @@ class Family(ABC):
 
     model_type: ClassVar[str]
     native_type: ClassVar[str]
+    keeps_names: ClassVar = False  # or else the next three say how they change
     outer_modules: ClassVar[Mapping[str, str]]  # original -> native
     layers: ClassVar[str]  # the original name of the list of layers
-    layer_modules: ClassVar[Mapping[str, Sequence[str]]]  # three native names split query, key and value
+    layer_modules: ClassVar[Mapping[str, Sequence[str]]] = {}  # three native names split query, key and value
 
     def __init__(self, stored: Mapping[str, Any], at: Location, options: ModelOptions) -> None:
         self.stored, self.at, self.options = stored, at, options
+
+    @classmethod
+    def takes(cls, stored: Mapping[str, Any]) -> bool:
+        return stored.get("model_type") == cls.model_type
 
     @abstractmethod
     def config(self) -> PreTrainedConfig: ...
@@ -50,6 +65,26 @@ class Family(ABC):
     @abstractmethod
     def generation(self, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig: ...
 
+    def sampling(self) -> dict[str, Any]:
+        stored = read_json(self.at, "generation_config.json", self.options)
+        return {name: stored[name] for name in _SAMPLING if name in stored and stored.get("do_sample")}
+
+    def sentencepiece(self, name: str) -> Any:
+        file, proto = need_file(self.at, name, self.options), import_protobuf().ModelProto()
+        try:
+            proto.ParseFromString(file.read_bytes())
+        except DecodeError:
+            raise UsageError(f"{file} is not a SentencePiece model. Was it downloaded whole?") from None
+        return proto
+
+    def sentencepiece_backend(self) -> Tokenizer:
+        proto = self.sentencepiece("tokenizer.model")
+        is_bpe, pieces = proto.trainer_spec.model_type == proto.trainer_spec.BPE, proto.pieces
+        ids = {each.piece: index for index, each in enumerate(pieces)}
+        return compat.tokenizer_from_sentencepiece(
+            proto, ids if is_bpe else [(each.piece, each.score) for each in pieces]
+        )
+
     def refuse(self, what: str) -> NoReturn:
         raise UsageError(
             f"{self.at.name} is {what}, which cannot be loaded as a native {self.native_type} model."
@@ -59,6 +94,10 @@ class Family(ABC):
         for name, value in values.items():
             if self.stored.get(name, value) != value:
                 self.refuse(f"a {self.model_type} variant with {name} {self.stored[name]}")
+
+    def is_original(self, key: str) -> bool:
+        """Tells whether an adapter's weight is on a layer that the conversion renames."""
+        return any(f".{old}." in key for old, new in self.layer_modules.items() if new != [old])
 
     def weights(self, name: str, weight: Tensor, config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
         module, _, leaf = name.rpartition(".")
@@ -78,7 +117,7 @@ class Conversion:
     """The config and tokenizer are written at once, and the weights only when they are needed."""
 
     def __init__(self, family: Family) -> None:
-        self._family, self.origin = family, family.at
+        self.family, self.origin = family, family.at
         try:
             config, tokenizer = family.config(), family.tokenizer()
         except KeyError as error:
@@ -118,7 +157,7 @@ class Conversion:
             raise UsageError(f"Cannot convert {self.origin.name} into {self.folder}: {error}") from None
 
     def _write_shards(self) -> str:
-        family, size = self._family, 0
+        family, size = self.family, 0
         places: dict[str, str] = {}
         logger.info(
             "Converting %s to a native %s model, in %s.", self.origin.name, family.native_type, self.folder
@@ -128,7 +167,7 @@ class Conversion:
             file = f"model-{number:05}-of-{len(shards):05}.safetensors"
             weights = {
                 native: part.clone(memory_format=torch.contiguous_format)  # parts may not share storage
-                for name, weight in _read(shard).items()
+                for name, weight in read_weights(shard).items()
                 for native, part in family.weights(name, weight, self._config)
             }
             save_file(weights, self.folder / file, {"format": "pt"})
@@ -136,14 +175,3 @@ class Conversion:
             size += sum(weight.nbytes for weight in weights.values())
             del weights  # or two shards would be in memory
         return json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
-
-
-def _read(shard: Path) -> dict[str, Tensor]:
-    try:
-        if shard.suffix == ".safetensors":
-            return load_file(shard)
-        return torch.load(shard, "cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, SafetensorError) as error:
-        raise UsageError(
-            f"{shard} is damaged, or holds more than weights: {first_line(error)[:80]}"
-        ) from None

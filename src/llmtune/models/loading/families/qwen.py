@@ -25,7 +25,6 @@ _EARLY_NAMES = {
     "n_layer": "num_hidden_layers",
     "ffn_hidden_size": "intermediate_size",
 }
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class Qwen(Family):
@@ -84,8 +83,7 @@ class Qwen(Family):
     def generation(self, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:
         stored = read_json(self.at, "generation_config.json", self.options)
         stops = [_END] if stored.get("chat_format") == "raw" else [_TURN_END, _TURN_START, _END]
-        sampling = {name: stored[name] for name in _SAMPLING if name in stored and stored.get("do_sample")}
-        return GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids(stops), **sampling)
+        return GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids(stops), **self.sampling())
 
 
 class _Converter(TikTokenConverter):

@@ -1,0 +1,86 @@
+"""Finds the layers that an adapter goes on, and names them for peft."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llmtune.distributed.sharding import runnable
+from llmtune.models.experts import fused_experts
+from llmtune.models.modules import select, text_modules
+
+# The layers that experts had before they were fused. peft takes these names to mean the fused tensors too.
+EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+
+
+def means_all(names: Sequence[str]) -> bool:
+    return list(names) in (["all"], ["all-linear"])
+
+
+def are_adapted(model: PreTrainedModel, flag: str, names: Sequence[str]) -> bool:
+    """Tells whether the names stand for just the layers that have an adapter already."""
+    adapted = {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    if not means_all(names):
+        return adapted == select(model, flag, names).keys()
+    return all(
+        name.startswith(tuple(f"{each}." for each in adapted))
+        for name in linear_layers(model)
+        if "lm_head" not in name
+    )
+
+
+def briefly(
+    model: PreTrainedModel, modules: Mapping[str, nn.Module], spare_experts: bool = False
+) -> list[str]:
+    """Returns the shortest suffixes that name the modules. `layers_to_transform` ignores whole names."""
+    names = [name for name, _ in model.named_modules()]
+    if spare_experts:
+        owners = {name.rpartition(".")[0] for name in fused_experts(model)}
+        names += [f"{owner}.{layer}" for owner in owners for layer in EXPERT_LAYERS]
+    for depth in range(1, 1 + max((name.count(".") for name in modules), default=0)):
+        suffixes = {"." + ".".join(name.split(".")[-depth:]) for name in modules}
+        if {name for name in names if f".{name}".endswith(tuple(suffixes))} == modules.keys():
+            return sorted(suffix[1:] for suffix in suffixes)
+    return list(modules)
+
+
+def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Finds the linear layers that text passes through, by running the model.
+
+    That leaves out layers whose weight is read without calling them, where an adapter would do nothing.
+    Layers and experts are numbered, so one that is called stands for its kind.
+    """
+    head = model.get_output_embeddings()
+    kinds = {
+        module: (name, re.sub(r"\d+", "N", name))
+        for name, module in text_modules(model).items()
+        if is_linear(module) and module is not head and not _is_mamba_output(model, name)
+    }
+    called = set()
+
+    def note_call(layer: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):  # a router may subclass Linear, and return more
+            called.add(kinds[layer][1])
+
+    hooks = [module.register_forward_hook(note_call) for module in kinds]
+    try:
+        with torch.no_grad(), runnable(model):
+            model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {name: module for module, (name, kind) in kinds.items() if kind in called}
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "qweight")  # GPTQ's and AWQ's
+
+
+def _is_mamba_output(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's fused CUDA kernel reads this weight directly, so peft refuses it on any device."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and type(model.get_submodule(parent)).__name__.endswith("Mixer")
