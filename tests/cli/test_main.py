@@ -78,7 +78,7 @@ def test_a_run_prints_a_summary_progress_and_the_next_command_only(terminal, cha
         re.search(r"micro-batch +packed", printed)
         and "llmtune --stage rm --model_name_or_path run" in printed
     )
-    assert printed.count("\n") < 20
+    assert re.sub(r"(step .*━.*\n)+", r"\1", printed).count("\n") < 20  # a bar is redrawn as time passes
 
 
 @pytest.mark.parametrize(

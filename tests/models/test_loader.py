@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, BertConfig, GenerationConfig, T5Config
+from transformers import AutoModelForImageTextToText, AutoTokenizer, BertConfig, GenerationConfig, T5Config
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
@@ -185,7 +186,12 @@ def test_a_multimodal_checkpoint_is_tuned_on_text(family, flags, train, export, 
     assert trained and not [
         name for name in trained if "vision" in name or "visual" in name or "multi_modal" in name
     ]
-    assert_same(load_plain(result.output_dir), result.model)
+    if family == "qwen3_5" and isinstance(result.model, PeftModel):  # it has the published class's key names
+        base = AutoModelForImageTextToText.from_pretrained(tmp_path / family)
+        base.resize_token_embeddings(result.model.get_input_embeddings().weight.shape[0], mean_resizing=False)
+        assert_same(PeftModel.from_pretrained(base, result.output_dir), result.model)
+    else:
+        assert_same(load_plain(result.output_dir), result.model)
     assert_same(load_plain(export(result)), result.model)
 
 

@@ -21,7 +21,8 @@ def test_dense_layers_and_shared_experts_are_adapted_without_the_fused_ones(fami
 def test_a_released_run_that_adapted_the_experts_resumes_and_exports(train, export, tmp_path, monkeypatch):
     command = {"model_name_or_path": save_model(tmp_path / "model", "deepseek_v3"), "save_steps": 1}
     with monkeypatch.context() as released:
-        released.setattr("llmtune.models.methods.lora._EXPERT_LAYERS", set())
+        for module in ("lora", "targets"):
+            released.setattr(f"llmtune.models.methods.{module}.EXPERT_LAYERS", set())
         unbroken = train(**command)
         with pytest.raises(ConnectionAbortedError):
             train([Crash(2)], output_dir=tmp_path / "stopped", **command)

@@ -222,7 +222,7 @@ def test_adapters_that_do_not_go_together_are_refused(train, sft_run, chat_model
     with pytest.raises(UsageError, match="has tokens that the tokenizer lacks"):
         train(adapter_name_or_path=[train(new_special_tokens="<a>").output_dir, sft_run])
     with pytest.raises(UsageError, match="--use_dora has no effect"):
-        train(adapter_name_or_path=sft_run, use_dora=False)
+        train(adapter_name_or_path=sft_run, use_dora=True)
     scaled = train(rope_scaling="linear", rope_factor=2)
     assert_same(train(adapter_name_or_path=scaled.output_dir, learning_rate=0).model, scaled.model)
     with pytest.raises(UsageError, match="has a base of its own"):

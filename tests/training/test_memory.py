@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from llmtune import UsageError
+from llmtune.kernels.cached_attention import Step
 from mishaps import Crash
 from reference import curve, saved_weights
 
@@ -20,10 +21,9 @@ def fits():
         name = type(module).__name__
         if name == "LlamaMLP" and module.training and output.shape[1] > most.get("tokens", 1e9):
             output.register_hook(allocate_too_much)
-        if name == "LlamaAttention" and keywords.get("use_cache"):
-            answers = (
-                len(keywords["packing"].plans[0].query_lengths) if "packing" in keywords else len(output[0])
-            )
+        is_step = isinstance(keywords.get("packing"), Step)
+        if name == "LlamaAttention" and (is_step or keywords.get("use_cache")):
+            answers = output[0].shape[1 if is_step else 0]
             if answers > most.get("answers", 1e9):
                 allocate_too_much()
 
@@ -35,7 +35,7 @@ def test_the_error_names_the_setting_to_lower(fits, train, ppo):
     fits(tokens=100, answers=2)
     with pytest.raises(UsageError, match=r"Out of memory\. Lower --micro_batch_tokens from 512"):
         train(**FLAGS)
-    with pytest.raises(UsageError, match=r"Out of memory\. Lower --generation_batch_size from 32"):
+    with pytest.raises(UsageError, match=r"Out of memory\. Lower --generation_batch_size from 64"):
         ppo()
     fits(tokens=10)
     with pytest.raises(UsageError, match="One example is too much: lower --cutoff_len"):

@@ -51,7 +51,9 @@ class Completing:
         generator = Generator(policy.scorer, self._renderer.stops, self._decoding, size, self._longest)
         rewards = self._rewards.load(policy)
         count_one = self.inputs.start_progress()
-        for batch in self.inputs.batches(_BATCHES_AT_ONCE * generator.largest_batch, shows_progress=False):
+        for batch in self.inputs.batches(
+            size or _BATCHES_AT_ONCE * generator.largest_batch, shows_progress=False
+        ):
             seeds = [random.Random(f"{seed} row {each.index}").getrandbits(63) for each in batch]
             sampled = generator.generate([each.ids for each in batch], seeds, budget, on_end=count_one)
             made = [
