@@ -1,4 +1,4 @@
-"""Runs sft, rm and then ppo or dpo in chat form, to make SmolLM2-135M-Instruct answer more politely.
+"""Runs sft, rm and then dpo or ppo in chat form, to make SmolLM2-135M-Instruct answer more politely.
 
     python evaluation/chat_rlhf.py DATA_FOLDER
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/chat"))
     parser.add_argument("--start", choices=["rewritten", "plain"], default="rewritten", help="sft's answers")
-    parser.add_argument("--methods", nargs="*", choices=["ppo", "dpo"], default=["ppo"])
+    parser.add_argument("--methods", nargs="*", choices=["ppo", "dpo"], default=["dpo"])
     parser.add_argument("--rates", nargs="+", type=float, default=[None], help="instead of the default")
     args = parser.parse_args()
     out = args.output_dir

@@ -14,17 +14,19 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from commands import distinct_bigrams, print_table, results, sample, train_once, write_records
+from commands import distinct_bigrams, llmtune, print_table, results, sample, train_once, write_records
 
 MODEL = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 METHODS = ("ppo", "dpo", "grpo")
 PROMPT_TOKENS, NEW_TOKENS = 4, 16
-ROLLOUTS, ANSWERS = 40, 32  # in each
+ROLLOUTS, ANSWERS = 80, 32  # in each
+POINTS = 4  # on each method's curve
 
 
 def read_sentences(path: Path) -> list[tuple[str, bool]]:
@@ -102,18 +104,44 @@ def _load(run: Path) -> PeftModel:
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL), run)
 
 
+def plot(curves: dict[str, list[dict[str, float]]], path: Path) -> None:
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for method, points in curves.items():
+        axes.plot(
+            *([point[name] for point in points] for name in ("KL, nats", "reward")),
+            marker="o",
+            label=method.upper(),
+        )
+    axes.set(xlabel="KL, nats", ylabel="reward")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def compare_rates(rates: list[float], settings: dict[str, dict], judge: Judge, out: Path) -> None:
+    """Trains each method at each learning rate, with nothing else changed from its defaults."""
+    table = {"before": judge.measure(out / "rm", is_tuned=False)}
+    for (method, flags), rate in itertools.product(settings.items(), rates):
+        run = train_once(out / f"{method}-{rate}", stage=method, learning_rate=rate, **flags)
+        table[f"{method} at {rate:g}"] = judge.measure(run)
+    print_table(table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/sentiment"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--rates", nargs="+", type=float, default=[None], help="instead of the default")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[42], help="they share one reward model")
+    parser.add_argument("--rollouts", type=int, default=ROLLOUTS)
+    parser.add_argument("--rates", nargs="+", type=float, help="instead, compare these learning rates")
     parser.add_argument("--max_samples", type=int, help="sentences of each file, for a quick trial")
-    parser.add_argument("--dev_prompts", type=int, default=300, help="how many the judge takes")
+    parser.add_argument("--dev_prompts", type=int, help="how many the judge takes; by default all")
+    parser.add_argument("--seed", type=int, default=42)
+    parser.add_argument("--fp32", action="store_true", help="even where bf16 is fast")
     args = parser.parse_args()
     out, tokenizer = args.output_dir, AutoTokenizer.from_pretrained(MODEL)
-    shared = {"model_name_or_path": MODEL, "bf16": False}
+    shared = {"model_name_or_path": MODEL, "seed": args.seed, **({"bf16": False} if args.fp32 else {})}
     train, dev = (
         read_sentences(args.folder / "sentiment" / f"sst2_{part}.tsv")[: args.max_samples]
         for part in ("train", "dev")
@@ -124,23 +152,36 @@ def main() -> None:
     pairs = write_records(out / "pairs.jsonl", make_pairs(train))
     prompts = write_records(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings)))
     dev_pairs = write_records(out / "dev_pairs.jsonl", make_pairs(dev))
-    rm = train_once(out / "rm", stage="rm", dataset=pairs, eval_dataset=dev_pairs, **shared)
+    rm_minutes = llmtune(stage="rm", dataset=pairs, eval_dataset=dev_pairs, output_dir=out / "rm", **shared)
 
-    online = {"reward_model": rm, "dataset": prompts, "max_new_tokens": NEW_TOKENS}
+    online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}
     settings = {
-        # With the clip, a review that is positive already gains nothing from more praise.
-        "ppo": online | {"max_steps": 8 * ROLLOUTS, "ppo_score_clip": 1, "ppo_target": 5},
-        "dpo": {"dataset": pairs, "max_samples": ROLLOUTS * ANSWERS // 2},  # as many texts as the others
-        "grpo": online | {"max_steps": ROLLOUTS, "per_device_train_batch_size": 4},
+        "ppo": online | {"max_steps": 8 * args.rollouts},
+        "dpo": {"dataset": pairs, "max_samples": args.rollouts * ANSWERS // 2},  # as many texts as the others
+        "grpo": online | {"max_steps": args.rollouts, "per_device_train_batch_size": 4},
     }
-    judge = Judge(dev_openings[: args.dev_prompts], tokenizer, rm)
-    table = {"before": judge.measure(rm, is_tuned=False)}
-    for method, rate, seed in itertools.product(args.methods, args.rates, args.seeds):
-        name = f"{method}-{rate or 'default'}-{seed}"
-        flags = shared | settings[method] | ({"learning_rate": rate} if rate else {})
-        table[name] = judge.measure(train_once(out / name, stage=method, seed=seed, **flags))
+    judge, table, curves = Judge(dev_openings[: args.dev_prompts], tokenizer, out / "rm"), {}, {}
+    if args.rates:
+        compare_rates(args.rates, {each: shared | settings[each] for each in args.methods}, judge, out)
+        return
+    settings["grpo"] |= {
+        "max_steps": 2 * args.rollouts,
+        "grpo_epochs": 2,
+        "grpo_kl_coef": 0.1,
+        "learning_rate": 2e-4,
+    }
+    table["before"] = judge.measure(out / "rm", is_tuned=False) | {"minutes": 0.0}
+    for method in args.methods:
+        minutes = llmtune(
+            stage=method, output_dir=out / method, save_steps=1 / POINTS, **shared, **settings[method]
+        )
+        saved = sorted((out / method).glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+        curves[method] = [table["before"], *map(judge.measure, saved)]
+        table[method] = curves[method][-1] | {"minutes": minutes}
     print_table(table)
-    print(f"\nThe reward model's accuracy on dev pairs is {results(rm)['eval_accuracy']:.3f}.")
+    plot(curves, out / "curve.png")
+    accuracy = results(out / "rm")["eval_accuracy"]
+    print(f"\nReward model: accuracy {accuracy:.3f} on dev pairs, in {rm_minutes:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ _SIMPO_GAMMA = 0.5
 
 
 class DpoStage(PairStage):
-    rates: ClassVar = {"lora": 5e-5, "full": 1e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    rates: ClassVar = {"lora": 5e-4, "full": 1e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    former_rates: ClassVar = {"lora": 5e-5}
     signs = (
         Sign(
             "sft_loss",

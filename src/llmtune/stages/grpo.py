@@ -28,7 +28,8 @@ _CLIP = 0.2
 
 
 class GrpoStage(OnlineStage):
-    rates: ClassVar = {"lora": 2e-4, "full": 2e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    rates: ClassVar = {"lora": 5e-4, "full": 2e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    former_rates: ClassVar = {"lora": 2e-4}
     signs = OF_GRPO
 
     def __init__(self, config: GrpoConfig, context: Context) -> None:
