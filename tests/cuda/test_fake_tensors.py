@@ -110,7 +110,13 @@ def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatc
     assert loss.total.requires_grad and len(pinned) >= 7
 
 
-def test_a_replayed_step_reads_nothing_on_the_host(train, pinned):
+def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
+    for name in (
+        "get_sync_debug_mode",
+        "set_sync_debug_mode",
+    ):  # they need a driver, and a fake read raises anyway
+        monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
+
     class Keep(TrainerCallback):
         def on_train_end(self, *_, model, **__):
             self.scorer = in_bf16(model).eval()

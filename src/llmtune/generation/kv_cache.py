@@ -93,11 +93,11 @@ class KVCache:
     def _prefill(self, prompts: list[Example], copies: list[list[tuple[int, int, int]]]) -> Prediction:
         batch, places = pack([each.sequences[0] for each in prompts]), []
         starts = batch.positions.split([each.targets for each in prompts])
-        for start, end, own in zip(starts, batch.ends.tolist(), copies, strict=True):
-            tokens = [*start.tolist(), end]
-            places += [(tokens[position], row, slot) for position, row, slot in own]
+        for start, end, own in zip(starts, batch.ends, copies, strict=True):
+            positions, rows, slots = torch.tensor(own).T
+            places.append(torch.stack([torch.cat([start, end[None]])[positions], rows, slots]))
         inputs = self._scorer.inputs(batch := batch.to(self._device))
-        prefill = Prefill(inputs["packing"], self.store, to_device(torch.tensor(places).T, self._device))
+        prefill = Prefill(inputs["packing"], self.store, to_device(torch.cat(places, dim=1), self._device))
         return self._predict(inputs | {"packing": prefill}, batch.ends)
 
     def _advance(self) -> tuple[list[PartialCompletion], Prediction]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from itertools import product
-from types import MethodType, ModuleType
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -70,7 +70,7 @@ def compiling(layers: Iterable[nn.Module], compiler: Compiler) -> AbstractContex
 def replacing(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     modules = [module for module in forwards if "forward" not in vars(module)]  # accelerate's hooks stay
     for module in modules:
-        module.forward = MethodType(forwards[module], module)
+        module.forward = partial(forwards[module], module)
     try:
         yield
     finally:
