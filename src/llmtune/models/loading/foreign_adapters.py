@@ -6,11 +6,14 @@ import re
 
 from transformers import PreTrainedConfig
 
+from llmtune.config.model_options import LoaderConfig
 from llmtune.errors import UsageError
-from llmtune.models.loading.families.conversion import Family
+from llmtune.models.loading.families.conversion import Conversion, Family
 from llmtune.models.loading.heads import HEAD
 from llmtune.models.loading.lineage import Adapter
+from llmtune.models.loading.locations import locate
 from llmtune.models.loading.nesting import IN_PEFT, Nesting
+from llmtune.models.loading.ptuning import read_ptuning
 from llmtune.models.methods.stacking import is_stackable
 
 logger = logging.getLogger(__name__)
@@ -21,9 +24,33 @@ _EMBEDDINGS = re.compile(
 )
 
 
+def as_loadable(
+    adapters: list[Adapter],
+    config: PreTrainedConfig,
+    tokens: int,
+    options: LoaderConfig,
+    conversion: Conversion | None,
+    nesting: Nesting | None,
+) -> list[Adapter]:
+    """Returns the adapters, followed by any P-tuning checkpoint. `tokens` is the tokenizer's size."""
+    if conversion:
+        adapters = [on_native_model(each, conversion.family, config) for each in adapters]
+    if options.ptuning_checkpoint:
+        adapters = [
+            *adapters,
+            read_ptuning(locate(options.ptuning_checkpoint, None, options), config, options),
+        ]
+    if nesting:
+        adapters = [on_language_model(each, nesting) for each in adapters]
+    if options.has_value_head:
+        adapters = list(map(without_head, adapters))
+    rows = max(tokens, getattr(config.get_text_config(), "vocab_size", 0))
+    return [with_embeddings_noted(without_copies(each), rows) for each in adapters]
+
+
 def on_native_model(adapter: Adapter, family: Family, config: PreTrainedConfig) -> Adapter:
     """Converts a LoRA that was trained on a family's own code. A fused layer's parts all get its A."""
-    if family.keeps_names or not any(map(family.is_original, adapter.keys)):
+    if not any(map(family.is_original, adapter.keys)):
         return adapter
     lora, weights = adapter.config, {}
     if not is_stackable(lora, adapter.keys) or lora.rank_pattern or lora.alpha_pattern:

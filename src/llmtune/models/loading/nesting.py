@@ -33,11 +33,13 @@ class Nesting:
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Nesting | None":
+        if config.get_text_config() is config:  # before the mappings, which import a model's code
+            return None
         kinds = [
             each.get(type(config), None)
             for each in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
         ]
-        if config.get_text_config() is config or None in kinds or kinds[0] is kinds[1]:
+        if None in kinds or kinds[0] is kinds[1]:
             return None
         found = []
         for kind, own in (

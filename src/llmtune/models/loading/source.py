@@ -34,11 +34,7 @@ from llmtune.models.loading.bases import find_parts
 from llmtune.models.loading.earlier import model_run, quantizes_experts, uses_4_bits
 from llmtune.models.loading.families.conversion import Conversion
 from llmtune.models.loading.foreign_adapters import (
-    on_language_model,
-    on_native_model,
-    with_embeddings_noted,
-    without_copies,
-    without_head,
+    as_loadable,
 )
 from llmtune.models.loading.heads import Head, find_head
 from llmtune.models.loading.lineage import Adapter
@@ -52,7 +48,6 @@ from llmtune.models.loading.locations import (
 )
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.provenance import require_unchanged
-from llmtune.models.loading.ptuning import read_ptuning
 from llmtune.models.loading.quantization import Quantization, stored_format
 from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_tokens
 
@@ -268,16 +263,8 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         quantization = None
     _refuse_idle_flag(options, quantization)
     is_rescaled = rope.scale(config, options)
-    if conversion:
-        adapters = [on_native_model(each, conversion.family, config) for each in adapters]
-    if options.ptuning_checkpoint:
-        adapters.append(read_ptuning(locate(options.ptuning_checkpoint, None, options), config, options))
-    if nesting := Nesting.of(config) if causal else None:
-        adapters = [on_language_model(each, nesting) for each in adapters]
-    if options.has_value_head:
-        adapters = list(map(without_head, adapters))
-    rows = max(len(tokenizer), getattr(config.get_text_config(), "vocab_size", 0))
-    adapters = [with_embeddings_noted(without_copies(each), rows) for each in adapters]
+    nesting = Nesting.of(config) if causal else None
+    adapters = as_loadable(adapters, config, len(tokenizer), options, conversion, nesting)
     parts = base, config, tokenizer, generation, adapters
     source = ModelSource(
         options, *parts, run=run, conversion=conversion, is_rescaled=is_rescaled, nesting=nesting

@@ -43,7 +43,6 @@ class Family(ABC):
 
     model_type: ClassVar[str]
     native_type: ClassVar[str]
-    keeps_names: ClassVar = False  # or else the next three say how they change
     outer_modules: ClassVar[Mapping[str, str]]  # original -> native
     layers: ClassVar[str]  # the original name of the list of layers
     layer_modules: ClassVar[Mapping[str, Sequence[str]]] = {}  # three native names split query, key and value

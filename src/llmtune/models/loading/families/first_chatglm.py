@@ -25,7 +25,7 @@ _CODE = ("configuration_chatglm.py", "modeling_chatglm.py", "tokenization_chatgl
 
 
 class FirstChatGlm(Family):
-    model_type, native_type, keeps_names = "chatglm", FirstGlmConfig.model_type, True
+    model_type, native_type = "chatglm", FirstGlmConfig.model_type
 
     @classmethod
     def takes(cls, stored: Mapping[str, Any]) -> bool:
