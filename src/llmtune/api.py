@@ -47,13 +47,18 @@ def check(*, dump: str | os.PathLike[str] | None = None, trial: bool = False, **
         return run(STAGES[config.stage], config, os.fspath(dump) if dump else None, trial)
 
 
-def load(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> LoadedModel:
-    """Loads a run, a checkpoint, an export or a Hub model, with the flags of `llmtune chat`."""
+def load(
+    model_name_or_path: str | os.PathLike[str] | None = None, *, base: bool = False, **settings: Any
+) -> LoadedModel:
+    """Loads a run, a checkpoint, an export or a Hub model, with the flags of `llmtune chat`.
+
+    With `base`, it loads the model that the run started from instead, and gives it the run's prompts.
+    """
     from llmtune.inference.loaded import LoadedModel
     from llmtune.training import terminal
 
     with terminal.showing_notices():
-        return LoadedModel(_with_model(model_name_or_path, settings))
+        return LoadedModel(_with_model(model_name_or_path, settings), base)
 
 
 def predict(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> list[Prediction]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,6 +35,15 @@ class TrainResult:
         return str(self.output_dir)
 
 
+class Sample(NamedTuple):
+    """A sample is one sequence of an example, as the model sees it."""
+
+    record: int  # its index, from 0
+    tokens: int
+    trained_tokens: int
+    spans: list[tuple[str, bool]]  # pieces of its text, and whether loss falls on each
+
+
 @dataclass(frozen=True)
 class CheckResult:
     examples: int
@@ -47,6 +56,8 @@ class CheckResult:
     memory_bytes: int  # the estimate
     available_bytes: int
     findings: dict[str, Any] = field(repr=False)  # all that `llmtune check --json` prints
+    # It decodes the training example with this index. A pair has two samples.
+    example: Callable[[int], list[Sample]] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

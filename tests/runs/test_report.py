@@ -53,10 +53,10 @@ def report(tmp_path):
     """Writes the report of a history that no run made, and reads it."""
     (tmp_path / MANIFEST).write_text("{format_version: 2, stage: sft}")
 
-    def write(history, pairs=(), eval_prefixes=None):
+    def write(history, pairs=()):
         state = TrainerState(log_history=history)
         directory, scores = RunDirectory(tmp_path, overwrite=False, writes=True), PairScores(list(pairs))
-        Report(directory, state, {}, [], ["loss"], eval_prefixes or {}, scores).write()
+        Report(directory, state, {}, [], ["loss"], scores).write()
         return Page(tmp_path)
 
     return write
@@ -133,7 +133,7 @@ def test_names_stay_text_and_the_callers_matplotlib_settings_are_left_alone(repo
     history = [{"step": step, "loss": 1 / step, f"eval_{name}_loss": step} for step in (1, 2)]
     with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path", "savefig.facecolor": "black"}):
         before = matplotlib.rcParams.copy()
-        page = report(history, eval_prefixes={name: f"eval_{name}"})
+        page = report([*history, {"step": 1, f"eval_{name}_runtime": 1.0}])
         charts.plot_loss(history, tmp_path)
         assert matplotlib.rcParams.copy() == before
     assert f"evaluation {name} 2" in page.text and page.ticks["loss"]

@@ -1,19 +1,25 @@
 """Runs a check from start to end."""
 
+import functools
 import json
 import logging
 import os
 from pathlib import Path
+
+import datasets
+from transformers import PreTrainedTokenizerBase
 
 from llmtune.checking.findings import findings, in_words
 from llmtune.checking.forecast import forecast
 from llmtune.checking.survey import examples_of
 from llmtune.checking.trial import trial
 from llmtune.config.options import Config
+from llmtune.data.examples import from_row
 from llmtune.data.readers.sources import open_source
 from llmtune.distributed import ranks
 from llmtune.models.loading.locations import weight_files
-from llmtune.result import CheckResult
+from llmtune.result import CheckResult, Sample
+from llmtune.runs import samples
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.output import Output
 from llmtune.training import terminal
@@ -53,7 +59,12 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         memory_bytes=found["memory"]["estimate_bytes"],
         available_bytes=expected.available,
         findings=found,
+        example=functools.partial(_example, plan.data.train, plan.source.tokenizer),
     )
+
+
+def _example(data: datasets.Dataset, tokenizer: PreTrainedTokenizerBase, index: int) -> list[Sample]:
+    return samples.decode(from_row(data[index]), tokenizer)
 
 
 def _refuse_what_training_would(plan: Plan) -> None:

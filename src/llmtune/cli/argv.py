@@ -3,23 +3,18 @@
 argparse would need every flag declared, and those of `TrainingArguments` cannot be had without torch.
 """
 
-import functools
-import types
-import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.command_options import ExportConfig, Request, ServeConfig
-from llmtune.config.options import Config
+from llmtune.config.kinds import kinds_of, takes_list, takes_text
 from llmtune.config.spellings import current_name
 from llmtune.config.types import names_in
 from llmtune.config.values import convert
 from llmtune.config.yaml_files import read_settings
 from llmtune.errors import UsageError, did_you_mean
 
-COMMANDS = ("check", "chat", "predict", "eval", "export", "serve", "runs")
-_OF_THE_TRAINER = {"run_name": str, "project": str, "report_to": list}
+COMMANDS = ("check", "chat", "predict", "eval", "export", "serve", "runs", "ui")
 
 
 def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -48,41 +43,12 @@ def _joined(name: str, places: list[list[str]], spellings: Mapping[str, str]) ->
     if len(places) == 1:
         return places[0]
     setting = spellings.get(current_name(name), current_name(name))
-    has_weights = _takes_list(setting) and float in _kinds(_annotations().get(setting))  # which may be equal
+    has_weights = takes_list(setting) and float in kinds_of(setting)  # which may be equal
     if all(values == places[0] for values in places) and not has_weights:
         return places[0]
-    if not _takes_list(setting):
+    if not takes_list(setting):
         raise UsageError(f"--{name} is given more than once, with different values. Keep one.")
     return [item for values in places for value in values for item in names_in(value)]
-
-
-@functools.cache
-def _annotations() -> dict[str, Any]:
-    own = {
-        name: field.annotation
-        for kind in (Request, ExportConfig, ServeConfig, Config)
-        for name, field in kind.model_fields.items()
-    }
-    return own | _OF_THE_TRAINER
-
-
-def _takes_list(name: str) -> bool:
-    return name == "eval_dataset" or list in _kinds(_annotations().get(name))
-
-
-def _takes_text(key: str) -> bool:
-    kinds = _kinds(_annotations().get(current_name(key)))
-    return bool(kinds & {str, Any}) and kinds <= {str, list, type(None), Any}
-
-
-def _kinds(annotation: Any) -> set[Any]:
-    """Returns the plain types in an annotation, such as list and str for `list[Location]`."""
-    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _kinds(members[0])
-    if origin in (typing.Union, types.UnionType, list):
-        return {kind for member in members for kind in _kinds(member)} | ({list} if origin is list else set())
-    return {origin or annotation} if annotation else set()
 
 
 def _overriding(
@@ -123,4 +89,4 @@ def _read_file(words: list[str]) -> dict[str, Any]:
         raise UsageError(f"{words[0]} is neither a command nor a YAML or JSON file.{hint}")
     if len(words) > 1:
         raise UsageError(f"Unexpected {words[1]} after the settings file. Write a flag as --name value.")
-    return {str(name): value for name, value in read_settings(Path(words[0]), _takes_text).items()}
+    return {str(name): value for name, value in read_settings(Path(words[0]), takes_text).items()}

@@ -1,5 +1,6 @@
 """Starts the commands that do not train. Their work is imported late, so `--help` needs no torch."""
 
+import importlib.util
 import io
 import json
 import os
@@ -7,10 +8,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from llmtune import api
-from llmtune.config.parse import parse_serve_settings
+from llmtune.cli.argv import read_arguments
+from llmtune.config.parse import known_settings, parse_serve_settings
 from llmtune.config.requests import parse_request
 from llmtune.config.values import convert
 from llmtune.errors import UsageError
@@ -74,6 +79,19 @@ def runs(words: Sequence[str]) -> None:
         print(json.dumps(list(map(asdict, found)), indent=2, default=str))
     else:
         print(printable(tables(found) or f"There is no run in {', '.join(folders or [os.curdir])}."))
+
+
+def ui(words: Sequence[str]) -> None:
+    has_folder = bool(words) and not words[0].startswith("--")
+    if len(words) > has_folder and not words[has_folder].startswith("--"):
+        raise UsageError("`llmtune ui` takes one folder, and then --port.")
+    flags = known_settings(read_arguments(words[has_folder:]), ["port"])
+    port = convert("port", flags.get("port"), Annotated[int, Field(ge=0, le=65535)] | None)
+    if not importlib.util.find_spec("nicegui"):
+        raise UsageError("`llmtune ui` needs NiceGUI. In llmtune's folder, run: pip install '.[ui]'")
+    from llmtune.ui import app
+
+    app.run(Path(words[0] if has_folder else os.curdir).expanduser(), port)
 
 
 def _run_and_print(work: Callable[[], object], as_json: bool) -> None:

@@ -29,6 +29,7 @@ Trains one stage. `llmtune --stage STAGE --help` shows only that stage's options
   export    merges a run into a standalone model, or a GGUF file for llama.cpp and Ollama
   serve     gives a model an OpenAI-compatible URL
   runs      tabulates the runs in a folder
+  ui        opens a web app for all of that
 `llmtune COMMAND --help` shows the options of one of them.""",
     "check": """\
 usage: llmtune check [SETTINGS.yaml] [the options of training] [--dump FILE] [--json] [--trial]
@@ -62,6 +63,11 @@ Starts transformers' server, vLLM or llama-server on a run or an export, with an
 usage: llmtune runs [FOLDER ...] [--json]
 
 Tabulates the runs in the folders, at any depth, by the settings that differ and by their results.""",
+    "ui": """\
+usage: llmtune ui [FOLDER] [--port N]
+
+Opens a web app on a folder of data and runs, by default the working folder. It listens on this machine only,
+on port 7860 or else a free one, and prints a link with its token.""",
 }
 _SYNTAX = """\
 A settings file has the flags as its keys, and flags override it. Dashes and underscores are alike, a flag
@@ -80,7 +86,7 @@ _HARDWARE = "--bf16, --fp16 and --use_cpu choose the precision and the device, a
 
 def help_text(command: str = "train", stage: str | None = None) -> str:
     sections = [_USAGES[command], _SYNTAX]
-    if command == "runs":
+    if command in ("runs", "ui"):
         return sections[0]
     if command == "check":
         return "\n\n".join(sections)

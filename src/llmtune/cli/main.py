@@ -59,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(version("llmtune"))
         elif words[0] == "runs":
             commands.runs(words[1:])
+        elif words[0] == "ui":
+            commands.ui(words[1:])
         elif words[0] in _COMMANDS:
             spellings = SPELLINGS if words[0] in ("chat", "predict", "eval") else None
             _COMMANDS[words[0]](read_arguments(words[1:], spellings) | passed_on)

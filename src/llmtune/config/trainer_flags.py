@@ -95,7 +95,7 @@ def parse_trainer_flag(name: str, value: Any) -> Any:
     if name in ("resume_from_checkpoint", "fsdp") and str(value).lower() in _SWITCH_WORDS:
         return str(value).lower() == "true"
 
-    if choices := _choices(name, annotation):
+    if choices := choices_of(name):
         # YAML reads a bare `no` as false.
         value = "no" if value is False else str(getattr(value, "value", value)).lower()
         if value not in choices:
@@ -120,8 +120,13 @@ def parse_trainer_flag(name: str, value: Any) -> Any:
     return value
 
 
-def _choices(name: str, annotation: Any) -> list[str]:
-    for member in typing.get_args(annotation):
+def is_fixed(name: str) -> bool:
+    """Tells whether llmtune refuses every value that would change something."""
+    return name in _FIXED
+
+
+def choices_of(name: str) -> list[str]:
+    for member in typing.get_args(flag_types()[name]):
         if isinstance(member, enum.EnumType):
             return [choice.value for choice in member]  # type: ignore[var-annotated]
     return _CHOICES.get(name, [])

@@ -17,8 +17,9 @@ RESULTS = "train_results.json"  # written last, so it marks a run as finished
 FORMAT_VERSION = 2
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the folder inside the package; a checkout has it at the top.
+# A wheel carries these folders inside the package; a checkout has them at the top.
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1] / "templates"
+SAMPLES = _PACKAGE / "samples" if (_PACKAGE / "samples").is_dir() else _PACKAGE.parents[1] / "examples/data"
 
 
 class _StrictLoader(yaml.SafeLoader):

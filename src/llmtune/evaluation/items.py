@@ -36,8 +36,12 @@ class Item:
     case: Case | None = None
 
     def as_json(self) -> dict[str, Any]:
-        failure = {"failure": self.case.failure} if self.case and self.case.failure else {}
-        return {"item": self.key, **self.details, **failure}
+        found, case = {"item": self.key, **self.details}, self.case
+        if case and case.failure:  # it can then be read without the data
+            texts = {"prompt": case.prompt, "reference": case.reference, "prediction": case.output}
+            found |= {name: text for name, text in texts.items() if name not in found}
+            found["failure"] = case.failure
+        return found
 
 
 def add_up(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -14,21 +14,22 @@ from llmtune.data.encoders.prompts import read_prompt
 from llmtune.errors import UsageError
 from llmtune.inference.assistant import Assistant, open_tools
 from llmtune.inference.decoding import OF_SAMPLING
-from llmtune.inference.model import Model
+from llmtune.inference.model import BASE, Model
 from llmtune.inference.scoring import Scoring
 from llmtune.result import Reply, ToolCall
 from llmtune.training import terminal
 
 Prompt = str | Sequence[dict[str, Any]]  # a user's message, or a whole chat
+Stream = Generator[str | ToolCall, None, Reply]
 
 
 class LoadedModel:
     """A model in memory, which reads its inputs as it was trained to. It keeps no history."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], base: bool = False) -> None:
         self._settings, self._lock = settings, threading.Lock()
         request = parse_request("load", settings)
-        self._model = model = Model.open(request)
+        self._model = model = Model.open(request).other(BASE) if base else Model.open(request)
         with model.running():
             self._assistant = None if model.source.gives_scores else Assistant(request, model)
             self._scoring = Scoring(request, model).load() if model.source.gives_scores else None
@@ -41,8 +42,8 @@ class LoadedModel:
         with terminal.showing_notices():
             return self._prepare(prompt, tools, decoding)(None)
 
-    def stream(self, prompt: Prompt, tools: Any = None, **decoding: Any) -> Iterator[str | ToolCall]:
-        """Yields the reply's text piece by piece, and then any tool calls. Closing it stops the model."""
+    def stream(self, prompt: Prompt, tools: Any = None, **decoding: Any) -> Stream:
+        """Yields the text piece by piece, then any tool calls, and returns the `Reply`. Closing stops it."""
         return _streamed(self._prepare(prompt, tools, decoding))
 
     def score(self, prompt: Prompt, completion: str | None = None) -> float:
@@ -103,7 +104,7 @@ def _as_messages(prompt: Prompt) -> list[Any]:
     return list(prompt)
 
 
-def _streamed(generate: Callable[[Callable[[str], None]], Reply]) -> Iterator[str | ToolCall]:
+def _streamed(generate: Callable[[Callable[[str], None]], Reply]) -> Stream:
     pieces, is_closed = queue.SimpleQueue[str | None](), threading.Event()
 
     def on_text(text: str) -> None:
@@ -119,3 +120,4 @@ def _streamed(generate: Callable[[Callable[[str], None]], Reply]) -> Iterator[st
         finally:
             is_closed.set()
     yield from reply.result().tool_calls
+    return reply.result()

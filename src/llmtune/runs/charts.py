@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+from numpy.typing import ArrayLike
 
 PLOT = "training_loss.png"
 COLOURS = ("#2f7ed8", "#e8710a", "#1a9e6e", "#b455c6", "#d6455d", "#9a8a1c")  # legible on white and on black
@@ -33,8 +34,6 @@ _STYLE = {
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _CHINESE_FONTS = {"Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Heiti TC", "Microsoft YaHei"}
 
-Point = tuple[float, float]
-
 
 @dataclass(frozen=True)
 class Series:
@@ -51,14 +50,14 @@ class Chart:
     is_histogram: bool = False
 
 
-def curves(title: str, lines: Mapping[str, Sequence[Point]]) -> Chart:
-    """Makes a line chart. Neighbouring points of a long run are averaged, so that its file stays small."""
+def curves(title: str, lines: Mapping[str, ArrayLike]) -> Chart:
+    """Makes a line chart of steps and their values. A long run's neighbouring points are averaged."""
     series = []
-    for name, points in lines.items():
-        size = math.ceil(len(points) / _MOST_POINTS)
-        means = (numpy.mean(points[start : start + size], axis=0) for start in range(0, len(points), size))
-        xs, ys = zip(*means, strict=True)
-        series.append(Series(name, f"{points[-1][1]:.4g}", xs, ys))
+    for name, line in lines.items():
+        points = numpy.array(line, float).reshape(-1, 2)
+        starts = numpy.arange(0, len(points), math.ceil(len(points) / _MOST_POINTS))
+        xs, ys = numpy.add.reduceat(points, starts).T / numpy.diff(starts, append=len(points))
+        series.append(Series(name, f"{points[-1, 1]:.4g}", tuple(xs.tolist()), tuple(ys.tolist())))
     return Chart(title, tuple(series))
 
 

@@ -51,7 +51,7 @@ _SHAREABLE = (
 _WRITTEN = (
     *_SHAREABLE,
     *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT, SENT_ADAPTERS, _FINAL),
-    *(logs.ROLLOUTS, logs.METRICS, "runs/*/events.out.tfevents.*"),
+    *(logs.ROLLOUTS, logs.METRICS, logs.WARNINGS, "runs/*/events.out.tfevents.*"),
     MANIFEST,  # last, so that a folder that is half cleared is still known as a run
 )
 

@@ -1,8 +1,7 @@
 """Writes a run's report, which leads with its result."""
 
+import json
 import logging
-import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +14,13 @@ from llmtune import atomic
 from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.errors import first_line
 from llmtune.runs import charts, logs, pages
+from llmtune.runs.curves import Curves
 from llmtune.runs.directory import REPORT, SAMPLES, RunDirectory
 from llmtune.runs.outcome import costs_in, results_in
+from llmtune.secrecy import redact_all
 
 logger = logging.getLogger(__name__)
 
-# A numbered reward is charted under its name.
-_NOT_CHARTED = re.compile(r"(step|epoch|runtime|(samples|steps)_per_second|input_tokens_seen|^reward_\d+)$")
 _STEPS_WITH_COMPLETIONS, _PAIRS_SHOWN = 8, 512
 
 
@@ -59,7 +58,6 @@ class Report:
     facts: Mapping[str, str]
     warnings: Sequence[str]  # about the data
     headline: Sequence[str]  # the metrics to chart first
-    eval_prefixes: Mapping[str, str]  # by the name of their set
     pair_scores: PairScores
     signs: Collection[str] = ()  # the warnings about the metrics, so far
 
@@ -68,9 +66,11 @@ class Report:
         if self.directory.writes:
             with atomic.saving(run := self.directory.path):
                 atomic.write(run / REPORT, self._render(run, metrics).encode(errors="backslashreplace"))
+                if warnings := [*self.warnings, *self.signs]:
+                    atomic.write(run / logs.WARNINGS, json.dumps(redact_all(warnings), indent=2) + "\n")
 
     def _render(self, run: Path, metrics: Mapping[str, float] | None) -> str:
-        curves = [charts.curves(*each) for each in self._curves(self.state.log_history).items()]
+        curves = Curves(self.state.log_history).charts(self.headline)
         histograms = self.pair_scores.histograms()
         return pages.render(
             REPORT,
@@ -102,30 +102,6 @@ class Report:
         return {
             name: (value, next((log for log in history if name in log), None))
             for name, value in results_in(metrics or latest).items()
-        }
-
-    def _curves(self, history: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, list[charts.Point]]]:
-        """Returns each metric's points in training and on each evaluation set."""
-        found: dict[str, dict[str, list[charts.Point]]] = defaultdict(lambda: defaultdict(list))
-        prefixes = sorted(self.eval_prefixes.items(), key=lambda each: -len(each[1]))
-        for log in (log for log in history if "train_loss" not in log):  # that one sums up the run
-            for key, value in log.items():
-                name, prefix = next((each for each in prefixes if key.startswith(f"{each[1]}_")), (None, ""))
-                metric = key.removeprefix(f"{prefix}_")
-                if (
-                    not _NOT_CHARTED.search(metric)
-                    and isinstance(value, int | float)
-                    and math.isfinite(value)
-                ):
-                    line = "training" if name is None else f"evaluation {name}".strip()
-                    found[metric][line].append((log["step"], value))
-        order = dict.fromkeys([*self.headline, "loss", "learning_rate", *found])
-        return {
-            metric.replace("_", " "): dict(
-                sorted(found[metric].items(), key=lambda line: line[0] != "training")
-            )
-            for metric in order
-            if metric in found
         }
 
 

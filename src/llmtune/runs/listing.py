@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from llmtune.text import aligned
 logger = logging.getLogger(__name__)
 
 _OF_ONE_RUN = {"output_dir", "logging_dir", "cache_dir", "run_name"}
-_RESULTS_SHOWN, _WIDEST_CELL = 2, 40
+_RESULTS_SHOWN, _WIDEST_CELL, _RECENT_LOGS = 2, 40, 5000
 
 
 def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
@@ -29,7 +29,7 @@ def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
             raise UsageError(f"{folder} is not a folder.")
         for path in _candidates(folder):
             try:
-                runs += [_summary(path)] if is_run(path) else []
+                runs += [summarise(path)] if is_run(path) else []
             except (ValueError, KeyError, TypeError, OSError) as error:
                 logger.warning("%s is left out: %s", path, error)
     return runs
@@ -51,14 +51,17 @@ def _candidates(folder: Path) -> Iterator[Path]:
             yield Path(parent)
 
 
-def _summary(path: Path) -> RunSummary:
-    settings, log = read_settings(path / MANIFEST), logs.read(path / logs.METRICS)
-    last: dict[str, Any] = log[-1] if log else {"status": "training", "step": 0, "max_steps": 0}
+def summarise(path: Path) -> RunSummary:
+    settings, log = read_settings(path / MANIFEST), logs.read_backwards(path / logs.METRICS)
+    last: dict[str, Any] = next(log, {"status": "training", "step": 0, "max_steps": 0})
     if (path / RESULTS).exists():
         status, metrics = "finished", read_mapping(path / RESULTS)
     else:
         status = "killed" if last["status"] == "training" and not lock.is_held(path) else last["status"]
-        logged = {name: value for entry in log for name, value in entry.items() if isinstance(value, float)}
+        recent = reversed([last, *itertools.islice(log, _RECENT_LOGS)])
+        logged = {
+            name: value for entry in recent for name, value in entry.items() if isinstance(value, float)
+        }
         metrics = {
             name: logged[name] for name in logged if name.startswith("eval_") or name in ("loss", "reward")
         }
@@ -75,13 +78,16 @@ def _summary(path: Path) -> RunSummary:
     )
 
 
+def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Returns each run's value of the settings in which the runs differ."""
+    names = dict.fromkeys(name for each in settings for name in each if name not in _OF_ONE_RUN)
+    values = {name: [each.get(name) for each in settings] for name in names}
+    return {name: own for name, own in values.items() if own.count(own[0]) < len(own)}
+
+
 def _table(stage: str, runs: list[RunSummary]) -> str:
-    names = dict.fromkeys(name for run in runs for name in run.settings if name not in _OF_ONE_RUN)
-    settings = {name: [run.settings.get(name) for run in runs] for name in names}
     columns = {stage: [str(run.path) for run in runs], "status": list(map(_status, runs))}
-    columns |= {
-        name: _cells(values) for name, values in settings.items() if values.count(values[0]) < len(runs)
-    }
+    columns |= {name: _cells(values) for name, values in differing([run.settings for run in runs]).items()}
 
     results = [_results(run) for run in runs]
     for name in dict.fromkeys(name for each in results for name in each):

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+import mmap
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +14,7 @@ from llmtune.secrecy import redact_all
 if TYPE_CHECKING:  # `llmtune runs` does not wait for torch
     from transformers import TrainerState
 
-METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
+METRICS, ROLLOUTS, WARNINGS = "metrics.jsonl", "rollouts.jsonl", "llmtune_warnings.json"
 RunStatus = Literal["training", "finished", "cancelled", "stopped", "failed"]
 
 
@@ -53,6 +54,17 @@ def append(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
 def read(path: Path) -> list[dict[str, Any]]:
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill may have cut the last
     return list(map(json.loads, lines))
+
+
+def read_backwards(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the entries from the last one on, and reads no more of a long log than is asked for."""
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n")
+            while end > 0:
+                start = content.rfind(b"\n", 0, end)
+                yield json.loads(content[start + 1 : end])
+                end = start
 
 
 def rewind_rollouts(run: Path, step: int, is_evaluated: bool) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.data.examples import Example
+from llmtune.result import Sample
 from llmtune.text import printable
 
 SHOWN = 3
@@ -19,11 +20,20 @@ def describe(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) ->
 def spans(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, bool]]:
     """Yields pieces of printable text, and whether loss falls on each."""
     for example in examples:
-        for sequence in example.sequences:
-            labels = f", {sum(sequence.loss_mask)} trained" if example.targets else ""
-            yield f"--- record {example.index}: {len(sequence.ids)} tokens{labels}\n", False
-            pairs = zip(sequence.ids, sequence.loss_mask, strict=True)
-            for has_loss, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
-                text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-                yield printable(text), has_loss
+        for sequence in decode(example, tokenizer):
+            labels = f", {sequence.trained_tokens} trained" if example.targets else ""
+            yield f"--- record {example.index}: {sequence.tokens} tokens{labels}\n", False
+            yield from ((printable(text), has_loss) for text, has_loss in sequence.spans)
             yield "\n\n", False
+
+
+def decode(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
+    samples = []
+    for sequence in example.sequences:
+        runs = itertools.groupby(zip(sequence.ids, sequence.loss_mask, strict=True), key=lambda pair: pair[1])
+        texts = [
+            (tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False), has_loss)
+            for has_loss, run in runs
+        ]
+        samples.append(Sample(example.index, len(sequence.ids), sum(sequence.loss_mask), texts))
+    return samples

@@ -28,7 +28,6 @@ from llmtune.runs.manifest import resolved_settings
 from llmtune.runs.upload import Upload
 from llmtune.secrecy import redact
 from llmtune.training import loop, memory, signals, terminal
-from llmtune.training.arguments import metric_prefix
 from llmtune.training.assembly import Assembly, assemble
 from llmtune.training.checkpointer import Checkpointer
 from llmtune.training.events import Events
@@ -219,7 +218,8 @@ def _logging_early_end(metrics_log: MetricsLog) -> Iterator[None]:
             if isinstance(error, Cancel | Stopped | KeyboardInterrupt):
                 metrics_log.add("cancelled" if isinstance(error, Cancel) else "stopped", {})
             else:
-                metrics_log.add("failed", {"error": redact(first_line(error))})
+                cause = str(error) if isinstance(error, UsageError) else first_line(error)
+                metrics_log.add("failed", {"error": redact(cause)})
         raise
 
 
@@ -232,7 +232,6 @@ def _report(plan: Plan, assembly: Assembly, directory: RunDirectory, progress: P
         warnings=[warning for report in reports for warning in report.warnings()],
         signs=progress.lookout.warnings.values(),
         headline=plan.stage.headline,
-        eval_prefixes={name: metric_prefix(name) for name in plan.data.evaluation},
         pair_scores=progress.pair_scores,
     )
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from llmtune.data.readers.file_names import KINDS, suffix_of
 from llmtune.data.readers.json_files import read_json
 from llmtune.data.readers.records import Record, from_arrow
 from llmtune.data.readers.tables import read_table
@@ -22,14 +23,6 @@ from llmtune.data.readers.text_files import read_document, read_lines
 from llmtune.data.readers.workbooks import read_workbook
 from llmtune.errors import UsageError, first_line
 
-KINDS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "table"),
-    **dict.fromkeys((".txt", ".md"), "text"),
-    ".xlsx": "workbook",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
@@ -44,10 +37,6 @@ class Reading:
     encoding: str | None = None
     streaming: bool = False
     header: Sequence[str] = ()  # for a table that has none
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_file(path: Path, by_line: bool, reading: Reading) -> Iterator[Record]:

@@ -21,7 +21,8 @@ from llmtune.data import modelscope
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
 from llmtune.data.readers import dataset_info
-from llmtune.data.readers.data_files import KINDS, Reading, read_file, suffix_of
+from llmtune.data.readers.data_files import Reading, read_file
+from llmtune.data.readers.file_names import KINDS, is_data, suffix_of
 from llmtune.data.readers.records import Record, from_arrow, make_record
 from llmtune.errors import UsageError, did_you_mean, first_line
 
@@ -30,7 +31,6 @@ logger = logging.getLogger(__name__)
 TRAIN_SPLITS = ("train", "train_sft", "train_prefs")
 EVAL_SPLITS = ("validation", "test", "test_sft", "test_prefs")
 _HUB_NAME = re.compile(r"(?P<location>\w[\w.-]*(/[\w.-]+)?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?")
-_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|(dataset_infos?|configuration)\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -227,7 +227,7 @@ def _files_under(folder: Path) -> list[Path]:
     for path in sorted(folder.rglob("*")):
         if not path.is_file() or any(part.startswith(".") for part in path.relative_to(folder).parts):
             continue
-        if suffix_of(path) in KINDS and not _NOT_DATA.fullmatch(path.name):
+        if is_data(path):
             paths.append(path)
         else:
             logger.warning("Skipping %s, which is not a data file by its name.", path)

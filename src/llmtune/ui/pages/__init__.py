@@ -1,0 +1,1 @@
+"""Each module draws one page of the app."""

@@ -1,0 +1,341 @@
+"""Drives the app in Chromium, with real tiny runs. A page may load nothing from elsewhere."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import llmtune
+from llmtune.cli.main import main
+from llmtune.runs import lock
+from processes import as_flags, finish, start
+from tiny import CHATS, read_records, write_records
+from web import App, eventually
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect, pytestmark = playwright.expect, pytest.mark.browser
+
+MARKUP = "<img src=x onerror=\"document.title='ran'\"> ${1+1} {{ 7*7 }} `</script>"
+# It holds a run back for as long as the file `slow` is there.
+REWARD = """\
+import pathlib, time
+
+def length(completions, trainer_state, **_):
+    if pathlib.Path("broken").exists() and trainer_state.global_step:
+        raise KeyError("no such answer")
+    time.sleep(3 * (trainer_state.global_step > 1 and pathlib.Path("slow").exists()))
+    return [len(str(each)) for each in completions]
+"""
+GRPO = {
+    "stage": "grpo",
+    "model_name_or_path": "tiny",
+    "dataset": "chats.jsonl",
+    "reward_function": "reward.py:length",
+}
+GRPO |= {
+    "max_steps": 40,
+    "max_new_tokens": 4,
+    "num_generations": 2,
+    "per_device_train_batch_size": 2,
+    "bf16": False,
+}
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory, chat_model):
+    shutil.copytree(chat_model, (folder := tmp_path_factory.mktemp("ui") / "folder") / "tiny")
+    write_records(folder / "chats.jsonl", CHATS)
+    (folder / "reward.py").write_text(REWARD)
+    app = App(folder).start()
+    yield app
+    app.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")  # or else Playwright's own
+    flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    expect.set_options(timeout=40_000)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=flags, chromium_sandbox=os.geteuid() != 0)
+
+
+@pytest.fixture
+def page(browser, app):
+    context, problems = browser.new_context(viewport={"width": 1280, "height": 900}), []
+    context.set_default_timeout(40_000)
+    page = context.new_page()
+    page.on("pageerror", problems.append)
+    page.on(
+        "request",
+        lambda request: re.match("http://127.0.0.1:|data:", request.url) or problems.append(request.url),
+    )
+    page.goto(app.link)
+    yield page
+    assert not problems and page.title() != "ran"
+    context.close()
+
+
+def visit(page, app, path):
+    page.goto(app.url + path)
+    page.wait_for_function("window.socket?.connected")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def enter(page, label, value):
+    page.get_by_label(label, exact=True).fill(str(value))
+    page.get_by_label(label, exact=True).press("Enter")
+
+
+def field(page, label):
+    return page.locator(".q-field", has=page.get_by_text(label, exact=True))
+
+
+def choose(page, label, option):
+    field(page, label).click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def upload(page, button, name, text):
+    with page.expect_file_chooser() as chooser:
+        press(page, button)
+    chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": text.encode()})
+
+
+def load_form(page, app, settings):
+    visit(page, app, "/new")
+    with page.expect_navigation():
+        upload(
+            page, "Load YAML", "form.yaml", "".join(f"{name}: {value}\n" for name, value in settings.items())
+        )
+    expect(page.get_by_role("button", name="Start")).to_be_enabled()
+
+
+def has_status(page, word):
+    expect(page.locator(".titled .pill")).to_have_text(word)
+
+
+def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
+    assert "token" not in page.url
+    press(page, "Choose data")
+    enter(page, "Model", "tiny")
+    press(page, "Try the sample data")
+    expect(page.get_by_role("heading", name="Chat messages")).to_be_visible()
+
+    rows = [{"ticket": f"Ticket {number}", "reply": f"Reply {number}"} for number in range(1, 1201)]
+    rows[1]["reply"] = MARKUP
+    lines = write_records(app.folder.parent / "tickets.jsonl", rows).read_text().splitlines()
+    upload(page, "Upload", "tickets.jsonl", "\n".join([*lines[:1100], "{broken", *lines[1100:]]))
+    expect(field(page, "Data")).to_contain_text("no known layout")
+    choose(page, "Prompt column", "ticket")
+    choose(page, "Response column", "reply")
+    expect(page.locator(".card.bad")).to_contain_text("data/tickets.jsonl, line 1101")
+    expect(page.locator(".sample mark")).to_have_text("Reply 1<|im_end|>")
+    press(page, "Next example")
+    expect(page.locator(".sample mark")).to_have_text(f"{MARKUP}<|im_end|>")
+    enter(page, "Example", 1200)
+    expect(page.locator(".sample mark")).to_have_text("Reply 1200<|im_end|>")
+    enter(page, "Cutoff, in tokens", 64)
+    expect(page.locator(".notice.warning")).to_contain_text("--cutoff_len 64")
+    expect(page.locator("svg").get_by_text("cutoff 64")).to_be_visible()
+
+    press(page, "Train on this")
+    enter(page, "Learning rate", "fast")
+    expect(field(page, "Learning rate")).to_contain_text("--learning_rate cannot be 'fast'")
+    expect(page.get_by_role("button", name="Start")).to_be_disabled()
+    enter(page, "Learning rate", "1e-2")
+    page.get_by_label("Search the settings").fill("max steps")
+    enter(page, "--max_steps", 3)
+    expect(page.locator(".code").first).to_contain_text("--max_steps 3")
+    page.reload()  # which loses nothing
+    expect(page.get_by_label("--max_steps")).to_have_value("3")
+    enter(page, "Processes", 2)
+    expect(page.locator(".code").first).to_contain_text("torchrun")
+    expect(page.get_by_text(re.compile(r"about [\d.]+ GB of the [\d.]+ GB here"))).to_be_visible()
+    press(page, "Start")
+    has_status(page, "finished")
+    expect(page.locator(".notice.warning").first).to_contain_text("records")
+    page.get_by_role("tab", name="Log").click()
+    expect(page.get_by_role("log")).to_contain_text("2 x cpu")
+    [run] = llmtune.list_runs(app.folder / "runs/sft-tickets")
+    assert (run.step, run.settings["learning_rate"], run.settings["response_column"]) == (3, 0.01, "reply")
+
+    press(page, "Delete")
+    press(page, "Cancel")
+    assert run.path.exists()
+    press(page, "Delete")
+    press(page, "Delete the run")
+    expect(page.get_by_role("heading", name="Runs", exact=True)).to_be_visible()
+    assert not run.path.exists()
+
+
+def test_a_run_outlives_the_app_holds_up_the_next_and_resumes_to_the_commands_weights(page, app, monkeypatch):
+    (app.folder / "slow").touch()
+    load_form(page, app, GRPO | {"output_dir": "runs/long"})
+    command = shlex.split(page.locator(".code pre").first.inner_text().replace("\\\n", ""))
+    press(page, "Start")
+    has_status(page, "training")
+    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Time left.*Memory[\d.]+ GB"))
+    expect(page.locator(".exchange").first).to_contain_text("reward")
+    expect(page.locator("figure svg").first).to_be_visible()
+
+    press(page, "Clone")
+    expect(page.get_by_label("Reward function", exact=True)).to_have_value("reward.py:length")
+    press(page, "Start")
+    has_status(page, "queued")
+
+    app.kill()
+    steps = llmtune.list_runs(app.folder / "runs/long")[0].step
+    page.goto("about:blank")
+    page.goto(app.start().link)
+    expect(page.get_by_role("row", name="runs/long")).to_contain_text("training")
+    expect(page.get_by_role("row", name="runs/grpo-chats")).to_contain_text("queued")
+    eventually(lambda: llmtune.list_runs(app.folder / "runs/long")[0].step > steps)
+
+    page.get_by_role("link", name="runs/long").click()
+    press(page, "Stop")
+    has_status(page, "stopped")
+    (app.folder / "broken").touch()
+    expect(page.get_by_text("Resume goes on from checkpoint-")).to_be_visible()
+
+    visit(page, app, "/run?name=runs/grpo-chats")
+    has_status(page, "failed")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("no such answer.*Resume", re.S))
+    for name in ("slow", "broken"):
+        (app.folder / name).unlink()
+
+    visit(page, app, "/run?name=runs/long")
+    press(page, "Resume")
+    monkeypatch.chdir(app.folder)
+    assert main([word.replace("runs/long", "runs/typed") for word in command[1:]]) == 0
+    has_status(page, "finished")
+    weights = [load_file(f"runs/{name}/adapter_model.safetensors") for name in ("long", "typed")]
+    torch.testing.assert_close(*weights)
+
+
+def test_a_run_from_a_terminal_is_shown_stopped_and_resumed(page, app, monkeypatch):
+    monkeypatch.chdir(app.folder)
+    (app.folder / "slow").touch()
+    process = start(
+        "-m", "llmtune", *as_flags(GRPO | {"output_dir": "runs/terminal", "cache_dir": "../cache"})
+    )
+    page.get_by_role("link", name="runs/terminal").click()
+    expect(page.locator(".tiles")).to_contain_text(re.compile("Time left.*Memory"))
+    press(page, "Stop")
+    assert finish(process).returncode == 128 + signal.SIGTERM
+    press(page, "Resume")
+    has_status(page, "training")
+    lock.holder(app.folder / "runs/terminal").kill()
+    has_status(page, "failed")
+    expect(page.get_by_role("alert")).to_contain_text("killed")
+    (app.folder / "slow").unlink()
+
+
+@pytest.fixture(scope="module")
+def trained(app):
+    """The first run knows its replies by heart."""
+    rows = [
+        {"prompt": prompt, "completion": reply} for prompt, reply in (("Hi", "Aye"), ("Code", MARKUP[:24]))
+    ]
+    flags = {
+        "model": app.folder / "tiny",
+        "dataset": write_records(app.folder / "heart.jsonl", rows),
+        "bf16": False,
+    }
+    flags |= {"finetuning_type": "full", "learning_rate": 1e-2, "cache_dir": app.folder.parent / "cache"}
+    for name, steps in {"good": 80, "weak": 2}.items():
+        llmtune.train(**flags, max_steps=steps, output_dir=app.folder / "runs" / name)
+
+
+def test_runs_are_compared_and_evaluated(page, app, trained):
+    for name in ("weak", "good"):
+        page.get_by_role("checkbox", name=f"Select runs/{name}").press("Space")
+    press(page, "Compare")
+    expect(page.locator("figcaption").first).to_contain_text(re.compile("loss.*runs/weak.*runs/good"))
+    expect(page.get_by_role("row", name="max_steps")).to_have_text("max_steps280")
+    press(page, "Evaluate")
+    expect(field(page, "Test data")).to_contain_text("--dataset is required")
+    for label, value in {"Test data": "heart.jsonl", "Metric": "text", "Completion length": 40}.items():
+        enter(page, label, value)
+    press(page, "Evaluate")
+    expect(page.locator(".intervals").first).to_contain_text(
+        re.compile(r"runs/weak0 \(0 to 0\)runs/good1 \(1 to 1\).*tiny")
+    )
+    expect(page.locator(".exchange", has_text="Code")).to_contain_text(f"runs/good{MARKUP[:24]}")
+    with page.expect_popup() as report:
+        page.get_by_role("link", name="Open the full report").click()
+    expect(report.value.get_by_text("runs/good").first).to_be_visible()
+
+
+def test_a_chat_streams_stops_and_saves_votes(page, app, trained):
+    visit(page, app, "/chat?run=runs/good")
+    page.get_by_text("Decoding").click()
+    enter(page, "Length", 40)
+    enter(page, "Message", "Code")
+    press(page, "The run's is better")
+    expect(page.locator(".reply .lines").first).to_have_text(MARKUP[:24])
+    expect(page.get_by_text("Your vote for the run")).to_be_visible()
+    [vote] = read_records(app.folder / "data/feedback.jsonl")
+    base = llmtune.load(app.folder / "tiny").chat("Code", max_new_tokens=40)
+    assert (vote["chosen"][0]["content"], vote["rejected"][0]["content"]) == (MARKUP[:24], base)
+
+    enter(page, "Length", 100_000)
+    enter(page, "Message", "Go on")
+    expect(page.locator(".turn").last.locator(".reply").last.locator("> .lines")).not_to_be_empty()
+    press(page, "Stop")
+    press(page, "Correct")
+    page.get_by_label("Better reply").fill("Gladly.")
+    press(page, "Save")
+    expect(page.get_by_text("Your correction")).to_be_visible()
+    correction = read_records(app.folder / "data/feedback.jsonl")[1]
+    assert [each["content"] for each in correction["prompt"] + correction["chosen"]] == [
+        "Code",
+        MARKUP[:24],
+        "Go on",
+        "Gladly.",
+    ]
+    page.reload()
+    expect(page.locator(".turn")).to_have_count(2)
+
+
+def test_an_export_shows_its_verdict_and_how_to_serve_it(page, app, trained):
+    visit(page, app, "/export?run=runs/good")
+    enter(page, "Save as", "../outside")
+    press(page, "Export")
+    expect(field(page, "Save as")).to_contain_text("not inside the app's folder")
+    enter(page, "Save as", "")
+    press(page, "Export")
+    expect(page.get_by_text("That is fine")).to_be_visible()
+    expect(page.get_by_text("llmtune serve --model_name_or_path exports/good")).to_be_visible()
+    weights = [
+        AutoModelForCausalLM.from_pretrained(app.folder / name).state_dict()
+        for name in ("exports/good", "runs/good")
+    ]
+    torch.testing.assert_close(*weights)
+
+
+def test_every_page_fits_a_narrow_window_and_the_keyboard_switches_the_theme(page, app, trained):
+    page.set_viewport_size({"width": 380, "height": 700})
+    page.get_by_role("button", name="Switch between light and dark").press("Enter")
+    for path in (
+        "/",
+        "/run?name=runs/good",
+        "/data",
+        "/new",
+        "/compare?run=runs/good&run=runs/weak",
+        "/chat",
+        "/export",
+    ):
+        visit(page, app, path)
+        expect(page.locator("body")).to_have_class(re.compile("body--dark"))
+        expect(page.get_by_text("Reading the run")).to_have_count(0)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380, path

@@ -1,0 +1,88 @@
+import shlex
+import subprocess
+
+import pytest
+
+import llmtune
+from llmtune.cli.argv import read_arguments
+from llmtune.config.options import GROUPS
+from llmtune.config.parse import parse_settings
+from llmtune.config.yaml_files import read_settings
+from llmtune.ui.settings import (
+    as_command,
+    as_yaml,
+    blame,
+    from_text,
+    options_of,
+    training_options,
+    without_defaults,
+)
+
+TYPED = {
+    "model_name_or_path": "1.10",
+    "dataset": "my data; $(touch x).jsonl,second.csv",
+    "eval_dataset": "a=one.jsonl,b=two.jsonl",
+    "system_prompt": "--be 'brief'\n  and kind: #1",
+    "prompt_column": "007",
+    "learning_rate": "1e-5",
+    "lora_target": "q_proj,v_proj",
+    "use_dora": "true",
+    "chat_template_kwargs": '{"enable_thinking": false}',
+}
+
+
+def test_a_shell_and_the_yaml_both_give_what_was_typed(tmp_path):
+    settings = {name: from_text(text, name) for name, text in TYPED.items()}
+    script = "llmtune() { printf '%s\\0' \"$@\"; }\n" + as_command("train", settings)
+    words = subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True).split("\0")[:-1]
+    (file := tmp_path / "form.yaml").write_text(as_yaml(settings))
+    assert (
+        parse_settings(read_arguments(words))
+        == parse_settings(TYPED)
+        == parse_settings(read_arguments([str(file)]))
+    )
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_several_processes_or_an_engine_get_a_launcher():
+    assert (
+        shlex.split(as_command("train", {"stage": "sft"}, 4).replace("\\\n", ""))[3] == "--nproc_per_node=4"
+    )
+    assert as_command("train", {"deepspeed": "zero2"}).startswith("torchrun")
+
+
+def test_a_clone_of_a_saved_run_has_only_what_was_chosen_and_trains_the_same(train, tmp_path):
+    first = train(lora_rank=4, max_steps=2)
+    clone = without_defaults(read_settings(first.output_dir / "llmtune.yaml"))
+    assert clone["lora_rank"] == 4 and not {"output_dir", "use_dora", "packing"} & clone.keys()
+    assert (
+        llmtune.train(**clone, output_dir=tmp_path / "clone").metrics["train_loss"]
+        == first.metrics["train_loss"]
+    )
+
+
+def test_options_come_from_the_declarations():
+    options = options_of(*GROUPS)
+    assert options["quantization_bit"].choices == ("0", "4", "8") and options["lora_rank"].default == "8"
+    assert options["packing"].choices == ("true", "false") and all(each.help for each in options.values())
+    of_dpo = training_options("dpo", "full")
+    assert "pref_beta" in of_dpo and not {"lora_rank", "ppo_clip", "hub_token"} & of_dpo.keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "fields"),
+    [
+        ({"learning_rate": "fast", "lora_rank": 0}, {"learning_rate", "lora_rank"}),
+        ({"dataset": "absent.jsonl"}, {"dataset"}),
+        ({"model_name_or_path": "./absent"}, {"model_name_or_path"}),
+        ({"pref_beta": 0.2}, {"pref_beta"}),
+        ({"stage": "grpo"}, {"reward_model"}),
+        ({"lora_rnak": 2}, {"lora_rnak"}),
+    ],
+    ids=str,
+)
+def test_a_real_error_goes_to_the_fields_that_it_is_about(changes, fields, settings):
+    given = settings(**changes)
+    with pytest.raises(llmtune.UsageError) as caught:
+        llmtune.check(**given)
+    assert blame(str(caught.value), {*given, "lora_rank", "reward_model"}, given).keys() == fields

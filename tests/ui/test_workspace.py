@@ -1,0 +1,151 @@
+import json
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+import llmtune
+from llmtune.data.formats.recognition import recognise
+from llmtune.runs import lock
+from llmtune.ui import devices
+from llmtune.ui.conversation import Conversation, Turn
+from llmtune.ui.history import History
+from llmtune.ui.workspace import Workspace
+from reference import curve
+from tiny import read_records
+
+
+@pytest.fixture
+def workspace(sft_run, tmp_path):
+    shutil.copytree(sft_run, tmp_path / "folder/runs/first")
+    return Workspace(tmp_path / "folder")
+
+
+def test_it_lists_runs_models_and_data_but_nothing_through_a_link(workspace, chat_model, chats):
+    shutil.copytree(chat_model, workspace.root / "tiny")
+    for name, target in {"linked.jsonl": chats, "linked-run": workspace.root.parent}.items():
+        (workspace.root / name).symlink_to(target)
+    (workspace.root / "README.md").touch()
+    (workspace.root / "llmtune.yaml").write_text("stage: sft\n")  # the user's own
+    samples = workspace.add_samples()
+    found = workspace.contents()
+    assert (found.runs, found.models, found.data) == (["runs/first"], ["tiny"], samples)
+    assert workspace.place_for_upload("new.jsonl.gz") == "data/new.jsonl.gz"
+    assert workspace.unused(samples[0]) == samples[0].replace(".jsonl", "-2.jsonl")
+    with pytest.raises(llmtune.UsageError, match="no data file"):
+        workspace.place_for_upload("rewards.py")
+
+
+def test_a_damaged_run_or_one_that_links_out_is_listed_with_the_cause(workspace, chats):
+    shutil.copytree(first := workspace.root / "runs/first", second := workspace.root / "runs/second")
+    (first / "llmtune.yaml").write_text("format_version: 2\nstage: [")
+    (second / "metrics.jsonl").unlink()
+    (second / "metrics.jsonl").symlink_to(chats)
+    errors = {run.name: run.error for run in workspace.runs() if run.status == "unreadable"}
+    assert "Cannot parse" in errors["runs/first"] and "link out of its run" in errors["runs/second"]
+
+
+def test_a_run_is_training_while_it_is_locked_and_is_not_deleted_then(workspace):
+    (run := workspace.root / "runs/first").joinpath("train_results.json").unlink()
+    (run / "metrics.jsonl").write_text('{"status": "training", "step": 1, "max_steps": 9}\n{"sta')
+    with lock.holding(run):
+        assert workspace.run("runs/first").status == "training" and workspace.has_training_run()
+        with pytest.raises(llmtune.UsageError, match="in use"):
+            workspace.delete("runs/first")
+    assert workspace.run("runs/first").status == "killed"
+    for name in ("runs", ".", ".."):
+        with pytest.raises(llmtune.UsageError):
+            workspace.delete(name)
+    workspace.delete("runs/first")
+    assert not run.exists() and not workspace.runs()
+
+
+def test_a_terminals_run_keeps_its_warnings_and_its_whole_error(train, settings, tmp_path):
+    def reward(completions, trainer_state, **_):
+        raise llmtune.UsageError("The cause.\nThe remedy.")
+
+    cut = train(cutoff_len=30, max_steps=1).output_dir
+    with pytest.raises(llmtune.UsageError):
+        train(stage="grpo", reward_function=reward, max_new_tokens=2, output_dir=tmp_path / "failed")
+    workspace = Workspace(tmp_path)
+    assert any("--cutoff_len 30" in each for each in workspace.run(cut.name).warnings())
+    assert "The remedy." in workspace.run("failed").error
+
+
+def test_the_history_is_the_runs_and_follows_a_log_that_grows_or_is_replaced(train, tmp_path):
+    run = train(val_size=2, eval_steps=1, logging_steps=1, max_steps=3)
+    lines = (run.output_dir / "metrics.jsonl").read_bytes()
+    history = History(file := tmp_path / "metrics.jsonl")
+    assert history.charts() == []
+    for end in range(0, len(lines) + 97, 97):  # which cuts lines in two
+        with file.open("ab") as growing:
+            growing.write(lines[end : end + 97])
+        charts = history.charts()
+    trained, evaluated = charts[0].series
+    assert (list(trained.ys), list(evaluated.ys)) == (
+        curve(run.history, "loss"),
+        curve(run.history, "eval_loss"),
+    )
+
+    entries = (
+        {"status": "training", "step": step, "max_steps": 20_000, "loss": step % 2} for step in range(10_000)
+    )
+    (tmp_path / "new").write_text("".join(json.dumps(each) + "\n" for each in entries))
+    (tmp_path / "new").replace(file)
+    [[series]] = [chart.series for chart in history.charts()]
+    assert len(series.ys) == 400 and sum(series.ys) == pytest.approx(200)
+    (tmp_path / "llmtune.yaml").touch()
+    os.utime(tmp_path / "llmtune.yaml", (0, file.stat().st_mtime - 50))
+    assert history.seconds_left(10_000, 30_000) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo", "kto"])
+def test_votes_and_corrections_train_as_they_are(stage, settings, tmp_path):
+    chat = Conversation(tmp_path / "chat.json", file := tmp_path / "data/feedback.jsonl")
+    chat.turns += [first := Turn("Hi", ["Aye", "Hello"]), second := Turn("Sum?", ["5", "6"])]
+    chat.prefer(first, "Hello")
+    with pytest.raises(llmtune.UsageError, match="no worse reply"):
+        chat.prefer(Turn("Hi", ["Same", "Same"]), "Same")
+    chat.prefer(second, "It is\u20284.")
+    assert Conversation(tmp_path / "chat.json", file).turns == chat.turns
+
+    checked = llmtune.check(**settings(stage=stage, dataset=file))
+    assert (checked.examples, checked.warnings) == (2, [])
+    trained = [[text for text, has_loss in each.spans if has_loss] for each in checked.example(1)]
+    assert trained == [["It is\u20284.<|im_end|>"], ["5<|im_end|>"]][: 1 if stage == "sft" else 2]
+    assert "Hello" in checked.example(1)[0].spans[0][0]  # the chat went on from the vote
+
+
+def test_each_sample_is_recognised_as_something_that_its_stage_takes(workspace, settings):
+    stages = {}
+    for name in (each for each in workspace.add_samples() if each.endswith(".jsonl")):
+        stages[name] = stage = recognise(read_records(workspace.root / name)[0]).stage
+        assert llmtune.check(**settings(stage=stage, dataset=workspace.root / name)).examples
+    assert {"sft", "dpo"} <= {*stages.values()} and recognise({"title": "", "body": ""}) is None
+
+
+@pytest.fixture
+def four_gpus(tmp_path, monkeypatch):
+    """A script stands in for nvidia-smi. Another program has most of GPU 1."""
+    lines = "".join(f"{index}, GPU-{index}, {60000 if index == 1 else index}, 81559\\n" for index in range(4))
+    (script := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{lines}'\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_jobs_get_free_gpus_in_the_order_in_which_they_came(four_gpus, monkeypatch):
+    first, second, third = (
+        devices.Ticket(number, count, False, bool) for number, count in enumerate((2, 2, 1))
+    )
+    with ExitStack() as later:
+        with ExitStack() as held:
+            assert second.claim(later) == [] and first.claim(held) == ["0", "2"]
+            assert second.claim(later) == third.claim(later) == []  # the third may not overtake
+            assert devices.free_gpus() == ["3"]
+        assert (second.claim(later), third.claim(later)) == (["0", "2"], ["3"])
+        assert devices.Ticket(9, 1, False, bool).claim(later, at_once=True) == ["0"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-3")
+    assert devices.free_gpus() == ["3"]
