@@ -6,7 +6,7 @@ SIZE ?= full
 KILLS ?= 100
 REPORT ?= build/gpu-report
 
-.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers soak gpu-report ppo-peer lint
+.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers test-browser soak gpu-report ppo-peer lint
 
 install: .venv/installed
 
@@ -66,6 +66,11 @@ build/vllm/installed: tests/serving/install_vllm.sh
 test-servers: install build/llama.cpp build/ollama build/vllm/installed
 	PATH="$$PATH:$(CURDIR)/build/llama.cpp/bin:$(CURDIR)/build/ollama/bin:$(CURDIR)/build/vllm/program" \
 		$(BIN)/pytest --quiet -m servers
+
+test-browser: install
+	command -v chromium || command -v chromium-browser || \
+		{ apt-get update -qq && apt-get install --yes -qq --no-install-recommends chromium >/dev/null; }
+	$(BIN)/pytest --quiet -m browser tests/ui
 
 soak: install
 	$(BIN)/python evaluation/soak.py --kills $(KILLS)

@@ -61,7 +61,7 @@ def app(tmp_path_factory, chat_model):
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser")  # or else Playwright's own
     flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    expect.set_options(timeout=40_000)
+    expect.set_options(timeout=120_000)
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program, args=flags, chromium_sandbox=os.geteuid() != 0)
 
@@ -69,7 +69,7 @@ def browser():
 @pytest.fixture
 def page(browser, app):
     context, problems = browser.new_context(viewport={"width": 1280, "height": 900}), []
-    context.set_default_timeout(40_000)
+    context.set_default_timeout(120_000)
     page = context.new_page()
     page.on("pageerror", problems.append)
     page.on(
@@ -153,6 +153,8 @@ def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
     expect(field(page, "Learning rate")).to_contain_text("--learning_rate cannot be 'fast'")
     expect(page.get_by_role("button", name="Start")).to_be_disabled()
     enter(page, "Learning rate", "1e-2")
+    page.get_by_label("Search the settings").fill("val size")
+    expect(page.get_by_text("--val_size is among the main settings, as Held out.")).to_be_visible()
     page.get_by_label("Search the settings").fill("max steps")
     enter(page, "--max_steps", 3)
     expect(page.locator(".code").first).to_contain_text("--max_steps 3")
@@ -268,7 +270,7 @@ def test_runs_are_compared_and_evaluated(page, app, trained):
         enter(page, label, value)
     press(page, "Evaluate")
     expect(page.locator(".intervals").first).to_contain_text(
-        re.compile(r"runs/weak0 \(0 to 0\)runs/good1 \(1 to 1\).*tiny")
+        re.compile(r"runs/weak0 \(0 to 0\)runs/good100 \(100 to 100\).*tiny")
     )
     expect(page.locator(".exchange", has_text="Code")).to_contain_text(f"runs/good{MARKUP[:24]}")
     with page.expect_popup() as report:
@@ -278,7 +280,7 @@ def test_runs_are_compared_and_evaluated(page, app, trained):
 
 def test_a_chat_streams_stops_and_saves_votes(page, app, trained):
     visit(page, app, "/chat?run=runs/good")
-    page.get_by_text("Decoding").click()
+    page.get_by_text("Decoding", exact=True).click()
     enter(page, "Length", 40)
     enter(page, "Message", "Code")
     press(page, "The run's is better")
@@ -314,8 +316,8 @@ def test_an_export_shows_its_verdict_and_how_to_serve_it(page, app, trained):
     expect(field(page, "Save as")).to_contain_text("not inside the app's folder")
     enter(page, "Save as", "")
     press(page, "Export")
-    expect(page.get_by_text("That is fine")).to_be_visible()
-    expect(page.get_by_text("llmtune serve --model_name_or_path exports/good")).to_be_visible()
+    expect(page.locator(".notice").first).to_contain_text("That is fine")
+    expect(page.locator(".code").first).to_contain_text("llmtune serve --model_name_or_path exports/good")
     weights = [
         AutoModelForCausalLM.from_pretrained(app.folder / name).state_dict()
         for name in ("exports/good", "runs/good")

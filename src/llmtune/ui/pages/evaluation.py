@@ -157,7 +157,7 @@ def _intervals(metric: str, models: Sequence[Mapping[str, Any]]) -> None:
                 text(_figure(value, model["intervals"].get(metric)))
                 if gap := model.get("differences", {}).get(metric) if number else None:
                     text(
-                        f"The first differs by {_figure(gap['difference'], gap['interval'], '+')}",
+                        f"Difference of the first: {_figure(gap['difference'], gap['interval'], '+')}",
                         "faint small",
                     )
 

@@ -182,7 +182,8 @@ class NewRunPage:
         ]
         self._set.show(self._draw_fields, chosen)
         if query:
-            self._matches.show(self._draw_matches, matches)
+            above = [name for name in main if options[name].matches(query)]
+            self._matches.show(self._draw_matches, matches, above)
         else:
             self._matches.show(
                 self._draw_headings, list(dict.fromkeys(each.heading for each in others.values()))
@@ -202,11 +203,13 @@ class NewRunPage:
         for option in options:
             self._form.field(option)
 
-    def _draw_matches(self, options: list[Option]) -> None:
+    def _draw_matches(self, options: list[Option], above: list[str]) -> None:
+        for name in above:
+            text(f"--{name} is among the main settings, as {_MAIN[name]}.", "faint whole")
         self._draw_fields(options[:_MOST_MATCHES])
         if rest := options[_MOST_MATCHES:]:
             text(f"{len(rest)} more settings match. Add a word to find them.", "faint whole")
-        elif not options:
+        elif not (options or above):
             text("No setting of this stage and method matches.", "faint whole")
 
     def _draw_headings(self, headings: list[str]) -> None:
