@@ -14,19 +14,17 @@ the same command goes on from there. Delete results.jsonl to measure afresh. It 
 import argparse
 import itertools
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from benchmark import environments, inputs, table
+from benchmark.measuring import VARIABLES, timed
 from benchmark.works import WORKS, Contender
 
 RUNNERS = Path(__file__).parent / "benchmark"
-VARIABLES = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(RUNNERS.parent)}
 
 
 def new_job(name: str, args: argparse.Namespace, options: dict) -> dict:
@@ -46,25 +44,13 @@ def profile(name: str, args: argparse.Namespace) -> str:
 def run(name: str, contender: Contender, args: argparse.Namespace) -> dict:
     job = new_job(name, args, contender.options)
     python = environments.python_for(contender.tool, args.work_dir / "environments")
-    command = [python, "-m", f"benchmark.run_{environments.RUNNER[contender.tool]}", json.dumps(job)]
-    with (log := args.work_dir / name / f"{contender.name}.log").open("w") as output:
-        began = time.time()
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=VARIABLES)
-        _, status, usage = os.wait4(process.pid, 0)
-        whole = time.time() - began
-    if status:  # a peer may run out of memory, or lack the method on this hardware
+    log = args.work_dir / name / f"{contender.name}.log"
+    if not (found := timed(python, environments.RUNNER[contender.tool], job, log)):
+        # A peer may run out of memory, or lack the method on this hardware.
         print(f"{name}, {contender.name}: failed; see {log}", file=sys.stderr)
         return {"failed": True}
-    found = json.loads(Path(job["result"]).read_bytes())
-    print(f"{name}, {contender.name}: {found['ended'] - found['began']:.1f} s", file=sys.stderr)
-    return {
-        "training": found["ended"] - found["began"],
-        "whole": whole,
-        "start": found["began"] - began,
-        "peak": (found["gpu_bytes"] or usage.ru_maxrss * 1024) / 1e9,
-        "loss": found["loss"],
-        "operations": job["operations"],
-    }
+    print(f"{name}, {contender.name}: {found['training']:.1f} s", file=sys.stderr)
+    return found | {"operations": job["operations"]}
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from llmtune.servers import free_address
 from processes import TORCHRUN, as_flags, finish, start
 from reference import curve
 from tiny import CHATS, EOS, PAIRS, make_model, read_records, save_model, write_records
+from tiny_vision import save_vision_model, without_video
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -261,3 +262,12 @@ def ollama_server(tmp_path, monkeypatch):
             yield address
         finally:
             server.terminate()
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a family's tiny vision-language model."""
+    with without_video():
+        yield functools.cache(
+            lambda family="idefics3": save_vision_model(tmp_path_factory.mktemp(family), family)
+        )

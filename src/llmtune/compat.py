@@ -57,6 +57,19 @@ def forget_stored_format(model: PreTrainedModel) -> None:
     vars(model).pop("_weight_conversions", None)
 
 
+def note_stored_names(model: PreTrainedModel, keys: Iterable[str]) -> None:
+    """Under ZeRO-3, transformers does not note how it renamed these keys, and saves under other names."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules, names = get_model_conversion_mapping(model), dict.fromkeys(model.state_dict(), True)
+    renamings = [each for each in rules if isinstance(each, WeightRenaming)]
+    converters = [each for each in rules if not isinstance(each, WeightRenaming)]
+    for key in keys:
+        rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+    model._weight_conversions = [each for each in rules if each.was_used()]
+
+
 def settle_dequantized(model: PreTrainedModel, weights: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
     """Older releases dequantize MXFP4 weights to bf16, whatever type is asked for."""
     forget_stored_format(model)
@@ -84,6 +97,11 @@ def tokenizer_from_sentencepiece(
             [tokenizer.decoder, decoders.Fuse(), decoders.Strip(" ", left=1)]
         )
     return tokenizer
+
+
+def takes(method: Any, parameter: str) -> bool:
+    """Tells whether a model's method has a parameter, which depends on its family and on the release."""
+    return parameter in inspect.signature(method).parameters
 
 
 @functools.cache

@@ -42,6 +42,7 @@ class Sample(NamedTuple):
     tokens: int
     trained_tokens: int
     spans: list[tuple[str, bool]]  # pieces of its text, and whether loss falls on each
+    images: Sequence[Any] = ()  # as PIL images, before the model's processor
 
 
 @dataclass(frozen=True)

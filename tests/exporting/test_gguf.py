@@ -91,7 +91,10 @@ def test_another_template_and_awkward_instructions_reach_ollama(
 
 @LLAMA_CPP
 @pytest.mark.parametrize("family", ["gemma2", "phi3"])
-def test_a_fully_tuned_sentencepiece_model_converts_and_agrees(family, train, export, tmp_path, capsys):
+def test_a_fully_tuned_sentencepiece_model_converts_and_agrees(
+    family, train, export, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # as in a job of the web app
     base = save_with_sentencepiece(tmp_path / "base", family)
     export(
         train(

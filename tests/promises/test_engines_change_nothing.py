@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import llmtune
+import tiny_vision
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from rounding import BF16, assert_same_in_bf16
@@ -42,6 +43,8 @@ COMMON = {
 PPO = {"stage": "ppo", "max_new_tokens": 6, "ppo_buffer_size": 1, "ppo_target": 1}
 GRPO = {"stage": "grpo", "max_new_tokens": 4, "num_generations": 2, "grpo_kl_coef": 0.1, "grpo_epochs": 2}
 FULL = {"finetuning_type": "full"}
+# Two of these seven records have no image, so some ranks and micro-batches get none.
+IMAGES = {"model_name_or_path": "@seeing", "dataset": "@seen", "val_size": 1}
 STAGES = {
     "pt": {"stage": "pt", "dataset": "@text", "cutoff_len": 32},
     "sft": {},
@@ -80,6 +83,11 @@ CASES = {
         "metric_for_best_model": "loss",
         **FULL,
     },
+    "images": IMAGES,
+    "images-every-part": IMAGES
+    | {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, **FULL},
+    "images-dpo-tower": IMAGES | {"stage": "dpo", "dataset": "@seen-pairs", "freeze_vision_tower": False},
+    "grpo-images": IMAGES | GRPO | {"reward_function": "text"},
     "streaming": {"streaming": True, "buffer_size": 3, "max_steps": 4, "num_train_epochs": None},
 }
 ZERO3_CASES = {
@@ -105,7 +113,7 @@ EVERY_CASE = CASES | ZERO3_CASES | FSDP_CASES | BF16_CASES
 RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic", "dpo-lora", "grpo-lora")
 FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16", "version-1")
 COVERING = {
-    "ddp": ["streaming"],
+    "ddp": ["streaming", "images-every-part"],
     "zero1": ["pt-lora", "rm-full", "grpo-full"],
     "zero2": ["sft-lora", "ppo-lora"],
     "zero2-offload": ["pt-full"],
@@ -120,6 +128,8 @@ COVERING = {
         "kto-lora",
         "distill-full",
         "new-tokens-tied",
+        "images",
+        "images-every-part",
     ],
     "zero3-offload": ["sft-full"],
     "fsdp": [
@@ -151,7 +161,7 @@ def pairs(cases, engines=ENGINES):
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory, chat_model, sft_run, rm_run):
+def job(tmp_path_factory, chat_model, sft_run, rm_run, vision_model):
     folder = tmp_path_factory.mktemp("engines")
     larger = make_tokenizer()
     larger.add_tokens(["colour", "harbour"])
@@ -167,6 +177,11 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run):
         "@hybrid": save_model(folder / "hybrid", "lfm2"),
         "@classifier": save_classifier(folder / "classifier"),
         "@larger": folder / "larger",
+        "@seeing": vision_model("llava"),
+        "@seen": write_records(folder / "seen.jsonl", tiny_vision.with_files(tiny_vision.RECORDS, folder)),
+        "@seen-pairs": write_records(
+            folder / "sides.jsonl", tiny_vision.with_files(tiny_vision.PAIRS, folder)
+        ),
     }
     dora = {"dataset": CHATS, "use_dora": True, "output_dir": folder / "dora", "cache_dir": folder}
     made["@dora"] = llmtune.train(model=chat_model, **COMMON | dora).output_dir
@@ -234,8 +249,14 @@ def test_two_ranks_equal_one_process(engine, case, job):
         assert curve(history(together), name) == pytest.approx(curve(history(alone), name), abs=1e-4) != []
     weights = [saved_weights(each["output_dir"]) for each in (together, alone)]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+    if "images" in case:  # no gradient reaches the last layer of LLaVA's tower, and its biases start at zero
+        weights[0] = {name: each for name, each in weights[0].items() if "language_model" in name}
+        tiny_vision.load_stock(
+            together["output_dir"], None if "finetuning_type" in alone else alone["model_name_or_path"]
+        )
+    else:
+        load_plain(together["output_dir"])
     assert all(weight.any() for weight in weights[0].values())
-    load_plain(together["output_dir"])
     if is_online:
         answers = [read_records(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]

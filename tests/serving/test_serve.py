@@ -1,5 +1,7 @@
 """Real servers, asked through OpenAI's own client."""
 
+import base64
+import io
 import json
 import signal
 import socket
@@ -13,6 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig
 import llmtune
 from llmtune.errors import UsageError
 from processes import finish, start
+from tiny_vision import RECORDS, picture
 from trained_by_heart import PUBLISHED, SYSTEM, TICKETS, TOOLS, as_object
 
 openai = pytest.importorskip("openai")  # which a GPU machine may lack
@@ -196,3 +199,19 @@ def test_other_mistakes_are_named(rm_run, chat_model, tmp_path):
         engine_args="--no-such-flag",
         cache_dir=tmp_path,
     )
+
+
+def test_a_run_on_images_is_served_with_its_processor(vision_model, train):
+    flags = {"dataset": RECORDS, "processor_kwargs": {"do_image_splitting": False}}
+    run = train(model_name_or_path=vision_model(), **flags).output_dir
+    picture(0).save(file := io.BytesIO(), "PNG")
+    image = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    chat = [
+        {
+            "role": "user",
+            "content": [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What?"}],
+        }
+    ]
+    with llmtune.serve(run, port=0, engine="transformers", **CPU) as server:
+        [choice] = Served(server, run).ask(chat, max_tokens=8).choices
+    assert choice.message.content == llmtune.load(run, **CPU).chat(chat, max_new_tokens=8)

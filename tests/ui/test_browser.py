@@ -16,6 +16,7 @@ from llmtune.cli.main import main
 from llmtune.runs import lock
 from processes import as_flags, finish, start
 from tiny import CHATS, read_records, write_records
+from tiny_vision import RECORDS, picture, with_files
 from web import App, eventually
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -341,3 +342,34 @@ def test_every_page_fits_a_narrow_window_and_the_keyboard_switches_the_theme(pag
         expect(page.locator("body")).to_have_class(re.compile("body--dark"))
         expect(page.get_by_text("Reading the run")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380, path
+
+
+def test_images_are_shown_with_their_examples_and_go_into_a_chat_and_its_votes(page, app, vision_model):
+    shutil.copytree(vision_model(), app.folder / "seeing")
+    data = write_records(app.folder / "seen.jsonl", with_files(RECORDS, app.folder))
+    visit(page, app, "/data")
+    enter(page, "Model", "seeing")
+    enter(page, "Data", "seen.jsonl")
+    expect(page.locator(".sample")).to_contain_text("[4 image tokens]")
+    expect(page.get_by_role("img", name="Image 1")).to_have_js_property("naturalWidth", 24)
+
+    flags = {"model": app.folder / "seeing", "bf16": False, "cache_dir": app.folder.parent / "cache"}
+    llmtune.train(**flags, dataset=data, max_steps=1, output_dir=app.folder / "runs/seeing")
+    visit(page, app, "/chat?run=runs/seeing")
+    page.get_by_text("Decoding", exact=True).click()
+    enter(page, "Length", 4)
+    picture(9).save(app.folder.parent / "photo.png")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Add an image")
+    chooser.value.set_files(app.folder.parent / "photo.png")
+    expect(page.get_by_role("img", name="Image 1")).to_be_visible()
+    enter(page, "Message", "What is it?")
+    press(page, "Correct")
+    question = [{"role": "user", "content": "What is it?", "images": [picture(9)]}]
+    reply = llmtune.load(app.folder / "runs/seeing").chat(question, max_new_tokens=4)
+    assert page.get_by_label("Better reply").input_value() == reply
+    page.get_by_label("Better reply").fill("Noise.")
+    press(page, "Save")
+    expect(page.get_by_text("Your correction")).to_be_visible()
+    checked = llmtune.check(**flags, stage="dpo", dataset=app.folder / "data/feedback.jsonl")
+    assert checked.example(checked.examples - 1)[0].images[0].tobytes() == picture(9).tobytes()

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import datasets
 from transformers import PreTrainedTokenizerBase
@@ -15,6 +16,8 @@ from llmtune.checking.survey import examples_of
 from llmtune.checking.trial import trial
 from llmtune.config.options import Config
 from llmtune.data.examples import from_row
+from llmtune.data.images.ids import keys_in, with_placeholder
+from llmtune.data.images.reader import ImageReader
 from llmtune.data.readers.sources import open_source
 from llmtune.distributed import ranks
 from llmtune.models.loading.locations import weight_files
@@ -59,12 +62,18 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         memory_bytes=found["memory"]["estimate_bytes"],
         available_bytes=expected.available,
         findings=found,
-        example=functools.partial(_example, plan.data.train, plan.source.tokenizer),
+        example=functools.partial(_example, plan.data.train, plan.source.tokenizer, plan.images),
     )
 
 
-def _example(data: datasets.Dataset, tokenizer: PreTrainedTokenizerBase, index: int) -> list[Sample]:
-    return samples.decode(from_row(data[index]), tokenizer)
+def _example(
+    data: datasets.Dataset, tokenizer: PreTrainedTokenizerBase, images: ImageReader | None, index: int
+) -> list[Sample]:
+    example = from_row(data[index])
+    return [
+        sample._replace(images=list(map(images.open, keys_in(sequence.ids)))) if images else sample
+        for sample, sequence in zip(samples.decode(example, tokenizer), example.sequences, strict=True)
+    ]
 
 
 def _refuse_what_training_would(plan: Plan) -> None:
@@ -87,5 +96,12 @@ def _dump(plan: Plan, name: str) -> None:
     with Output(name, read, "--dump").writing() as file:
         for example in data.stream.first_pass() if data.stream else examples_of(data.train):
             for sequence in example.sequences:
-                line = {"row": example.index, "input_ids": sequence.ids, "labels": sequence.labels}
+                line: dict[str, Any] = {
+                    "row": example.index,
+                    "input_ids": sequence.ids,
+                    "labels": sequence.labels,
+                }
+                if plan.images:
+                    line["input_ids"] = with_placeholder(sequence.ids, plan.images.placeholder)
+                    line["images"] = [f"{key:015x}" for key in keys_in(sequence.ids)]
                 print(json.dumps(line), file=file)

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 
 from llmtune.checking.survey import sample_steps
 from llmtune.data.batches import group_for_packing, group_for_padding, pack, share_of_rank
@@ -84,7 +84,7 @@ class Forecast:
 
 def forecast(plan: Plan) -> Forecast:
     placement, shares, models = plan.launch.placement, plan.launch.shares, plan.stage.trained_models
-    model = _skeleton(AutoModelForCausalLM, plan.source)
+    model = _skeleton(plan.source.kind, plan.source)
     trained = plan.tuning.method.count_added(model)  # this also refuses a misspelt module
     trained += sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = _frozen_bytes(model, plan.source, plan)

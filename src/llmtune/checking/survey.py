@@ -79,7 +79,7 @@ def sample_steps(plan: Plan, most: int) -> list[list[Example]]:
 
 
 def _key(parts: Iterable[list[int]]) -> int:
-    content = b"|".join(array("i", ids).tobytes() for ids in parts)
+    content = b"|".join(array("q", ids).tobytes() for ids in parts)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
 

@@ -65,6 +65,8 @@ class CommandOptions(Options):
 
     prompt: Annotated[str | None, Use.CHAT] = None
     """Reply to this prompt, and end."""
+    image: Annotated[Locations, Use.CHAT] = []
+    """Images for the first message, separated by commas."""
     tools: Annotated[Source, Use.CHAT] = None
     """The tools that the model may call: a JSON list of their schemas, or a file that holds one."""
     output_file: Annotated[Location | None, Use.PREDICT | Use.EVAL] = None

@@ -77,6 +77,8 @@ class ChatOptions(Options):
     """The column that holds earlier turns."""
     system_column: Annotated[str | None, Use.RECORDS] = None
     """The column that holds the system message."""
+    images_column: Annotated[str | None, Use.RECORDS] = None
+    """The column that holds an image, or a list of images."""
     response_column: Annotated[Columns | None, Use.RECORDS] = None
     """The column that holds the completion, or in rm and dpo a ranked list. Several make a JSON object."""
     prompt_jinja: Annotated[Jinja | None, Use.RECORDS] = None

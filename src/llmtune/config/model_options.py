@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from llmtune.config.declaration import Markers, Needs, Options, Resume, Saved, Use
-from llmtune.config.types import Location, Locations, Source, whole_number
+from llmtune.config.types import JsonObject, Location, Locations, Source, whole_number
 
 _SWITCH = {"true": "fa2", "false": "disabled"}
 
@@ -63,6 +63,21 @@ class ModelOptions(Options):
     """In 4 bits, quantize fused experts too. Default: as the model's 4-bit run did, or else true."""
 
 
+class ImageOptions(Options):
+    """Images"""
+
+    markers: ClassVar[Markers] = (Use.RECORDS | Use.CHAT,)
+
+    image_max_pixels: PositiveInt | None = None
+    """Scale larger images down to this many pixels. Default: as the model's run or processor does."""
+    image_min_pixels: PositiveInt | None = None
+    """Scale smaller images up to this many pixels. Default: as the model's run or processor does."""
+    processor_kwargs: JsonObject = {}
+    """Settings of the model's processor as JSON, such as {"do_image_splitting": false}. They are saved."""
+    fetch_image_urls: Annotated[bool, Resume.FREE, Saved.IF_GIVEN] = False
+    """Download the images that the data gives as URLs."""
+
+
 class HubOptions(Options):
     """Uploading"""
 
@@ -78,7 +93,7 @@ class HubOptions(Options):
     """The branch to upload to."""
 
 
-class LoaderConfig(ModelOptions):
+class LoaderConfig(ModelOptions, ImageOptions):
     """Says which model to load. The further fields are what the loader must know about a training run."""
 
     train_from_scratch: bool = False

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from llmtune.config.data_options import ChatOptions, DataConfig, DataOptions
 from llmtune.config.declaration import Methods, Options, Resume, Saved, Use
-from llmtune.config.model_options import HardwareConfig, HubOptions, LoaderConfig, ModelOptions
+from llmtune.config.model_options import HardwareConfig, HubOptions, ImageOptions, LoaderConfig, ModelOptions
 from llmtune.config.stage_options import (
     STAGE_CONFIGS,
     DistillOptions,
@@ -37,6 +37,7 @@ from llmtune.config.tuning_options import (
     PrefixOptions,
     TuningConfig,
     TuningOptions,
+    VisionOptions,
 )
 from llmtune.config.types import Location, Names
 from llmtune.config.yaml_files import RESULTS, is_run
@@ -75,6 +76,8 @@ class Config(
     PrefixOptions,
     DataOptions,
     ChatOptions,
+    ImageOptions,
+    VisionOptions,
     LabelOptions,
     SftOptions,
     MetricOptions,

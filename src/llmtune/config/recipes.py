@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
+_OF_OTHER_MEDIA = "(video|audio)_.*"
 # These say only how the other tool goes about its work. A notice says what llmtune does instead.
 _HARMLESS = {
     "neat_packing|packing_strategy|padding_free|pad_to_multiple_of|eval_packing": (
@@ -28,6 +29,7 @@ _HARMLESS = {
     "tokenized_path": "--dataset is tokenized into --cache_dir",
     "(torch_)?dtype": "the weights' type follows --bf16 and --fp16",
     "eos_token|pad_token": "completions end as the chat template ends them",
+    _OF_OTHER_MEDIA: "a record with video or audio is refused",
     "lora_task_type": "it follows --stage",
     "precompute_ref_log_probs|precompute_ref_batch_size": "the reference model scores each step as it comes",
     "log_completions|num_completions_to_print": "samples are always in rollouts.jsonl and the report",
@@ -47,9 +49,7 @@ _LACKING = {
     "use_(badam|adam_mini|muon)|badam_.*": "transformers lacks that optimizer. Choose one with --optim",
     "use_(asft|eaft)_loss|(asft|eaft)_alpha": "llmtune lacks that loss. Remove it for the usual one",
     "mixture_of_depths": "llmtune does not rebuild a model's layers. Remove it",
-    "(image|video|audio)_.*|freeze_(vision_tower|multi_modal_projector|language_model)": (
-        "llmtune trains only on text. Remove it"
-    ),
+    "image_do_pan_and_scan|crop_to_patches": "give the processor's own setting in --processor_kwargs",
     "export_quantization_.*": "only --gguf_type quantizes an export. Apply GPTQ to the export afterwards",
     "use_vllm|vllm_mode": "start `vllm serve`, and give --rollout_engine vllm with --vllm_server_url",
     "accelerate_config|num_processes": "give it to `accelerate launch -m llmtune`",
@@ -95,7 +95,9 @@ def for_inference(settings: Mapping[str, Any], writes_predictions: bool = False)
         raise UsageError(
             f"--infer_backend {backend} is not supported here. Use `llmtune serve --engine vllm`."
         )
-    return _without(given, {_OF_TRAINING: "this command trains nothing"})
+    return _without(
+        given, {_OF_TRAINING: "this command trains nothing", _OF_OTHER_MEDIA: _HARMLESS[_OF_OTHER_MEDIA]}
+    )
 
 
 def refuse_lacking(name: str, value: Any, refusals: Refusals) -> bool:

@@ -54,7 +54,7 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     request = build(Request, own)
 
     where = f"with --task {','.join(tasks)}" if tasks and command == "eval" else f"in `llmtune {command}`"
-    request.refuse(names - request.takes | ({"prompt"} if command == "load" else set()), where)
+    request.refuse(names - request.takes | ({"prompt", "image"} if command == "load" else set()), where)
     if use in Use.BENCHMARK and not request.apply_chat_template:
         request.refuse(TEMPLATE, "without --apply_chat_template")
     if use in Use.RECORDS and not request.shared.dataset:

@@ -35,6 +35,25 @@ class TuningOptions(Options):
     """Weight of a mixture-of-experts model's router loss. Default: the model's own."""
 
 
+class VisionOptions(Options):
+    """Parts of a vision-language model"""
+
+    markers: ClassVar[Markers] = (_ALL_BUT_PREFIX,)
+
+    freeze_vision_tower: bool = True
+    """With false, the image encoder is trained too: by LoRA under lora, and otherwise whole."""
+    freeze_multi_modal_projector: bool = True
+    """With false, the layers between the image encoder and the language model are trained too, whole."""
+    freeze_language_model: bool = False
+    """With true, only the other two parts can be trained."""
+
+    @property
+    def changed_parts(self) -> list[str]:
+        """Lists the flags that differ from their defaults."""
+        fields = VisionOptions.model_fields
+        return [name for name, field in fields.items() if getattr(self, name) != field.default]
+
+
 class LoraOptions(Options):
     """LoRA"""
 
@@ -108,5 +127,5 @@ class PrefixOptions(Options):
     """Train the prefix through a small network."""
 
 
-class TuningConfig(TuningOptions, LoraOptions, OftOptions, FreezeOptions, PrefixOptions):
+class TuningConfig(TuningOptions, VisionOptions, LoraOptions, OftOptions, FreezeOptions, PrefixOptions):
     """Says which weights are trained, and how."""

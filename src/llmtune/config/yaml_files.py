@@ -13,6 +13,7 @@ from llmtune.errors import UsageError
 
 MANIFEST = "llmtune.yaml"
 EXPORT_RECORD = "llmtune_export.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 RESULTS = "train_results.json"  # written last, so it marks a run as finished
 FORMAT_VERSION = 2
 

@@ -17,6 +17,8 @@ from llmtune import atomic, compat
 from llmtune.config.data_options import DataConfig
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import SCHEMA, digest, to_batch
+from llmtune.data.images.ids import keys_in
+from llmtune.data.images.store import ImageStore
 from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
@@ -28,9 +30,14 @@ class Cache:
     """With `--overwrite_cache`, the cache rebuilds any entry that is older than the Unix time `began`."""
 
     def __init__(
-        self, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, config: DataConfig, began: float
+        self,
+        encoder: Encoder,
+        tokenizer: PreTrainedTokenizerBase,
+        config: DataConfig,
+        began: float,
+        images: ImageStore | None = None,
     ) -> None:
-        self._encoder, self._config = encoder, config
+        self._encoder, self._config, self._images = encoder, config, images
         self._stale_before = began if config.overwrite_cache else 0
         self._folder = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE) / "llmtune"
         self._recipe = [type(encoder).__name__, encoder.settings, _describe(tokenizer), _code_version()]
@@ -54,7 +61,15 @@ class Cache:
 
     def _has(self, table: Path) -> bool:
         report = table.with_suffix(".json")
-        return table.is_file() and report.is_file() and report.stat().st_mtime >= self._stale_before
+        if not (
+            table.is_file() and report.is_file() and (made := report.stat().st_mtime) >= self._stale_before
+        ):
+            return False
+        if not (images := self._images):
+            return True
+        columns = datasets.Dataset.from_file(str(table)).data["image_ids"].chunks
+        keys = (key for column in columns for key in keys_in(column.flatten().to_pylist()))
+        return all(images.is_unchanged(key, since=made) for key in keys)
 
     def _make(self, source: Source, table: Path) -> None:
         scratch = atomic.staging(self._folder, table.name)

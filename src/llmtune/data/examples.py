@@ -11,6 +11,8 @@ import datasets
 import pyarrow
 from torch import Tensor
 
+from llmtune.data.images.ids import end_at_most, has_images
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -31,7 +33,12 @@ class TokenSequence:
     def labels(self) -> list[int]:
         return [token if has_loss else -100 for token, has_loss in zip(self.ids, self.loss_mask, strict=True)]
 
+    def without_loss_on_images(self) -> "TokenSequence":
+        pairs = zip(self.ids, self.loss_mask, strict=True)
+        return TokenSequence(self.ids, [has_loss and token >= 0 for token, has_loss in pairs])
+
     def cut(self, length: int) -> "TokenSequence":
+        length = end_at_most(self.ids, length)
         return TokenSequence(self.ids[:length], self.loss_mask[:length])
 
 
@@ -51,6 +58,10 @@ class Example:
     @property
     def tokens(self) -> int:
         return sum(len(sequence.ids) for sequence in self.sequences)
+
+    @property
+    def has_images(self) -> bool:
+        return any(has_images(sequence.ids) for sequence in self.sequences)
 
     @property
     def targets(self) -> int:
@@ -91,7 +102,12 @@ def _further_fields(example: Example, only_compared: bool = False) -> str:
         for each in fields(example)[2:]
         if (value := getattr(example, each.name)) != each.default and (each.compare or not only_compared)
     }
-    return json.dumps(values, default=str)
+    return json.dumps(values, default=_as_text)
+
+
+def _as_text(value: Any) -> str:
+    """An image in a record's columns is named by its kind alone, because it is kept elsewhere."""
+    return type(value).__name__ if isinstance(value, bytes) or hasattr(value, "getexif") else str(value)
 
 
 def digest(examples: Iterable[Example], earlier: str = "") -> str:
@@ -99,7 +115,8 @@ def digest(examples: Iterable[Example], earlier: str = "") -> str:
     for example in examples:
         content = hashlib.sha256((earlier + _further_fields(example, only_compared=True)).encode())
         for sequence in example.sequences:
-            content.update(array("i", sequence.ids).tobytes() + bytes(sequence.loss_mask))
+            ids = array("q" if has_images(sequence.ids) else "i", sequence.ids)
+            content.update(ids.tobytes() + bytes(sequence.loss_mask))
         earlier = content.hexdigest()
     return earlier
 
@@ -123,23 +140,31 @@ SCHEMA = pyarrow.schema(
         "ids": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "loss_mask": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
         "fields": pyarrow.large_string(),
+        "image_ids": pyarrow.list_(pyarrow.int64()),  # too wide for `ids`, which has their indices instead
     }
 )
 
 
 def to_row(example: Example) -> dict[str, Any]:
+    ids, wide = [sequence.ids for sequence in example.sequences], dict[int, int]()
+    if example.has_images:
+        ids = [[wide.setdefault(token, ~len(wide)) if token < 0 else token for token in own] for own in ids]
     return {
         "kind": type(example).__name__,
         "index": example.index,
         "length": example.tokens,
-        "ids": [sequence.ids for sequence in example.sequences],
+        "ids": ids,
         "loss_mask": [sequence.loss_mask for sequence in example.sequences],
         "fields": _further_fields(example),
+        "image_ids": list(wide),
     }
 
 
 def from_row(row: Mapping[str, Any]) -> Example:
-    sequences = list(map(TokenSequence, row["ids"], row["loss_mask"]))
+    ids = row["ids"]
+    if wide := row["image_ids"]:
+        ids = [[wide[~token] if token < 0 else token for token in own] for own in ids]
+    sequences = list(map(TokenSequence, ids, row["loss_mask"]))
     return _KINDS[row["kind"]](row["index"], sequences, **json.loads(row["fields"]))
 
 

@@ -30,6 +30,7 @@ class Report(BaseModel):
     repeated_to: int = 0  # examples in an epoch, if num_samples asks for more than there are
     tokens: int = 0
     targets: int = 0
+    with_images: int = 0  # of the examples
     longest: int = 0
     digest: str = ""  # of the examples
     columns: list[str] = []
@@ -76,7 +77,7 @@ class Report(BaseModel):
 
     def absorb(self, later: "Report") -> list[str]:
         """Adds the report of further records, and returns the warnings that are of a new kind."""
-        for name in ("records", "kept", "cut", "bad", "examples", "tokens", "targets"):
+        for name in ("records", "kept", "cut", "bad", "examples", "tokens", "targets", "with_images"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
         self.longest = max(self.longest, later.longest)
         self.columns = list(dict.fromkeys(self.columns + later.columns))
@@ -99,9 +100,10 @@ class Report(BaseModel):
         unused = f" (unused: {', '.join(never)})" if never else ""
         trained = f", {self.targets:,} {labelled}" if self.targets else ""
         repeated = f"; repeated to make {self.repeated_to:,} examples" if self.repeated_to else ""
+        images = f"; {self.with_images:,} with images" if self.with_images else ""
         return (
             f"{self.name}: {counted(self.examples, 'example')} from {counted(self.records, 'record')} "
-            f"of {', '.join(self.columns)}{unused}; {self.tokens:,} tokens{trained}{repeated}"
+            f"of {', '.join(self.columns)}{unused}; {self.tokens:,} tokens{trained}{images}{repeated}"
         )
 
     def warnings(self) -> Iterator[str]:

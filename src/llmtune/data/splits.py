@@ -18,6 +18,8 @@ from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import digest, to_dataset
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import named_columns
+from llmtune.data.images.ids import without_images
+from llmtune.data.images.store import ImageStore
 from llmtune.data.readers.sources import Source, open_source
 from llmtune.data.report import Report
 from llmtune.data.stream import Stream
@@ -86,6 +88,15 @@ class Splits:
     stream: Stream | None = None  # then `train` is only the start of it
 
     @property
+    def has_images(self) -> bool:
+        return any(report.with_images for report in self.train_reports + self.eval_reports)
+
+    @property
+    def first_text(self) -> list[int]:
+        """Returns real ids to try a model on."""
+        return without_images(self.train[0]["ids"][0])
+
+    @property
     def longest(self) -> int:
         return max(report.longest for report in self.train_reports + self.eval_reports)
 
@@ -107,13 +118,18 @@ def first_record(config: DataConfig, by_line: bool = False, for_training: bool =
 
 
 def prepare_splits(
-    config: DataConfig, encoder: Encoder, tokenizer: PreTrainedTokenizerBase, seed: int, began: float
+    config: DataConfig,
+    encoder: Encoder,
+    tokenizer: PreTrainedTokenizerBase,
+    seed: int,
+    began: float,
+    images: ImageStore | None = None,
 ) -> Splits:
     """Tokenizes and splits the data. `began` is the Unix time at which the job started."""
     # Every source is opened first, so that a wrong name is not reported after a long tokenization.
     train_sources = [open_source(spec, config) for spec in config.dataset]
     eval_sources = [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
-    cache = Cache(encoder, tokenizer, config, began)
+    cache = Cache(encoder, tokenizer, config, began, images)
     training = [cache.load(source) for source in train_sources if not config.streaming]
     evaluation = [cache.load(source) for source in eval_sources]
     ranks.wait_without_limit()

@@ -56,7 +56,11 @@ def run(config: ExportConfig) -> Path:
         _write_card(source, config, facts, staged)
         revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
         files = folder.write_record(
-            staged, facts.get("difference") or facts["agreement"], revision, columns_of(source)
+            staged,
+            facts.get("difference") or facts["agreement"],
+            revision,
+            columns_of(source),
+            source.images.bounds if source.images else {},
         )
     terminal.show_facts(facts)
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")

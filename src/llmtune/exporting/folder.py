@@ -32,11 +32,11 @@ def refuse_to_replace(target: Path, overwrite: bool) -> None:
 
 
 def write_record(
-    folder: Path, difference: str, base_revision: str | None, columns: dict[str, str]
+    folder: Path, difference: str, base_revision: str | None, columns: dict[str, str], images: dict[str, int]
 ) -> list[str]:
     files = sorted([EXPORT_RECORD, *(path.name for path in folder.iterdir())])
     record = {"files": files, "difference": difference, "base_revision": base_revision, "columns": columns}
-    (folder / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    (folder / EXPORT_RECORD).write_text(json.dumps({**record, "images": images}, indent=2) + "\n")
     return files
 
 

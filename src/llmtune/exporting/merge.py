@@ -1,7 +1,6 @@
 """Merges a run's adapters into its base, and saves the result. A reward run becomes a standard classifier."""
 
 import logging
-import shutil
 from pathlib import Path
 
 import torch
@@ -16,7 +15,6 @@ from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.adapters import merge_all
 from llmtune.models.loading.loader import load_base
-from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.quantization import dequantize
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
@@ -24,7 +22,6 @@ from llmtune.models.value_head import ValueHead, find_value_head
 
 logger = logging.getLogger(__name__)
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _NEW_PAD = "<|pad|>"
 
 
@@ -52,16 +49,18 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
         model = _as_classifier(model, trained.value_head(model), trained.renderer)
     model.save_pretrained(folder, max_shard_size=int(config.export_size * 1e9))
     save_tokenizer(source, folder)
-    copy_processor(source, folder)
+    save_processor(source, folder)
 
 
-def copy_processor(source: ModelSource, folder: Path) -> None:
-    """Copies the files without which a multimodal model does not load in a server."""
-    if source.origin and source.config.get_text_config() is not source.config:
-        for file in filter(
-            None, (find_file(source.origin, name, source.options) for name in _PROCESSOR_FILES)
-        ):
-            shutil.copy(file, folder)
+def save_processor(source: ModelSource, folder: Path) -> None:
+    if not (images := source.images):
+        return
+    images.save(folder)
+    if images.scales_first:
+        flags = " and ".join(f"--{name} {value}" for name, value in images.bounds.items())
+        logger.warning(
+            "This model's processor has no place for %s. Scale images before a server gets them.", flags
+        )
 
 
 def _as_classifier(lm: PreTrainedModel, head: ValueHead, renderer: ChatRenderer) -> PreTrainedModel:

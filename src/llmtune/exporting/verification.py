@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from llmtune import compat
 from llmtune.errors import UsageError
@@ -23,7 +23,7 @@ _INT8_TOLERANCE = 5e-2  # an 8-bit layer rounds its inputs too
 
 def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     source, config, at = trained.source, trained.config, Location(str(folder))
-    kind = AutoModelForSequenceClassification if trained.is_reward else AutoModelForCausalLM
+    kind = AutoModelForSequenceClassification if trained.is_reward else source.kind
     options = {
         "device_map": {"": trained.placement.device},
         "output_loading_info": True,

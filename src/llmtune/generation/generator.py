@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llmtune.data.batches import pad
 from llmtune.data.examples import TokenSequence
+from llmtune.data.images.ids import without_images
 from llmtune.distributed.memory import free_memory
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay
 from llmtune.generation.kv_cache import KVCache, Prediction
@@ -87,7 +88,13 @@ class Generator:
         own = positions(self.scorer.config)
         longest = self.longest or (own and own - prefix_length(self.scorer.lm))
         limit = min(most, longest - len(prompt)) if longest else most
-        return PartialCompletion(prompt, limit, self.stops, seed)
+        completion = PartialCompletion(prompt, limit, self.stops, seed)
+        if vision := self.scorer.paths.vision:
+            completion.shift, completion.placeholder = (
+                vision.shift(self.scorer.lm, prompt),
+                vision.reader.placeholder,
+            )
+        return completion
 
     @torch.no_grad()
     def _complete(self, completions: list[PartialCompletion], budget: int, keeps_scores: bool) -> None:
@@ -95,7 +102,7 @@ class Generator:
             return
         if not self._probes:
             # They are real text, because on rare tokens bf16's rounding grows until it looks like a fault.
-            longest = max((each.prompt for each in waiting), key=len)
+            longest = max((without_images(each.prompt) for each in waiting), key=len)
             text = list(itertools.islice(itertools.cycle(longest), 12 + _PROBE_STEPS))
             self._probes = [text, text[4 : 5 + _PROBE_STEPS], [*text[:10], *text[3 : 3 + _PROBE_STEPS]]]
 
@@ -109,7 +116,13 @@ class Generator:
         with self.scorer.autocast():
             if not self._can_pack:
                 with self._decoding_layers(steps), self.scorer.fast_layers():
-                    generate_padded(self.scorer.lm, waiting, self.decoding, self.batch_size or _PADDED_BATCH)
+                    generate_padded(
+                        self.scorer.lm,
+                        waiting,
+                        self.decoding,
+                        self.batch_size or _PADDED_BATCH,
+                        self.scorer.paths.vision,
+                    )
                 return
             kind = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache
             with self._decoding_layers(steps), self.scorer.fast_paths():

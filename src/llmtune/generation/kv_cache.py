@@ -33,6 +33,7 @@ class Input(NamedTuple):
     row: int
     seat: int
     slot: int
+    shift: int = 0  # of the position that the model is told
 
 
 class KVCache:
@@ -107,7 +108,9 @@ class KVCache:
                 if each.is_open:
                     position = len(each.prompt) + len(each.ids) - 1
                     completions.append(each)
-                    inputs.append(Input(each.ids[-1], position, index, seat, row.latest_slot(seat)))
+                    inputs.append(
+                        Input(each.ids[-1], position, index, seat, row.latest_slot(seat), each.shift)
+                    )
         width = _aligned(max(each.slot for each in inputs) + 2)  # the last slot is a spare
         return completions, self._step(inputs, len(self._rows), width)
 
@@ -116,8 +119,8 @@ class KVCache:
         return self.decode(to_device(torch.tensor(inputs), self._device), height, width)
 
     def decode(self, inputs: Tensor, height: int, width: int) -> Prediction:
-        """Reads `inputs` [completions, 5] against that corner of the cache. It never waits for the device."""
-        tokens, positions, rows, seats, slots = inputs.T.contiguous()
+        """Reads `inputs` [completions, 6] against that corner of the cache. It never waits for the device."""
+        tokens, positions, rows, seats, slots, shifts = inputs.T.contiguous()
         self._positions[rows, seats, slots] = positions.int()
         order = inputs.new_zeros(height, self._seats)
         order[rows, seats] = torch.arange(len(inputs), device=inputs.device)
@@ -126,7 +129,7 @@ class KVCache:
             self.store, (rows, seats, slots), order.flatten(), distances, SDPA in self._scorer.paths.kernels
         )
         return self._predict(
-            {"input_ids": tokens[None], "position_ids": positions[None], "packing": step}, None
+            {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}, None
         )
 
     def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> Prediction:

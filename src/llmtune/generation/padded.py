@@ -10,6 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 
 from llmtune.generation.sampling import Decoding, PartialCompletion, extend
 from llmtune.models.modules import has_prefix, without_peft
+from llmtune.models.vision import Vision
 
 
 def generate_padded(
@@ -17,16 +18,20 @@ def generate_padded(
     completions: Sequence[PartialCompletion],
     decoding: Decoding,
     batch_size: int,
+    vision: Vision | None = None,
 ) -> None:
     waiting = sorted(completions, key=lambda each: (len(each.prompt), each.prompt))
     for start in range(0, len(waiting), batch_size):
         # A finished completion stays in its batch, and must not run out of positions.
         for _, alike in itertools.groupby(waiting[start : start + batch_size], key=lambda each: each.limit):
-            _generate_batch(lm, list(alike), decoding)
+            _generate_batch(lm, list(alike), decoding, vision)
 
 
 def _generate_batch(
-    lm: PreTrainedModel | PeftModel, completions: list[PartialCompletion], decoding: Decoding
+    lm: PreTrainedModel | PeftModel,
+    completions: list[PartialCompletion],
+    decoding: Decoding,
+    vision: Vision | None,
 ) -> None:
     model, prompts = without_peft(lm), [each.prompt for each in completions]
     width = max(map(len, prompts))
@@ -49,7 +54,7 @@ def _generate_batch(
     try:
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous()):
             generate(
-                input_ids=ids,
+                **vision.inputs(lm, ids) if vision and ids.min() < 0 else {"input_ids": ids},
                 attention_mask=mask.to(ids),
                 logits_processor=LogitsProcessorList([pick]),
                 stopping_criteria=StoppingCriteriaList([are_finished]),

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from llmtune.data.batches import to_device
+from llmtune.data.images.ids import without_images
 from llmtune.models.scorer import Scores
 
 _BLOCK = 256  # tokens of the vocabulary
@@ -79,6 +80,8 @@ class PartialCompletion:
     on_end: Callable[[], object] | None = None
     ids: list[int] = field(default_factory=list)
     scores: list[list[float]] = field(default_factory=list)  # of each token, if they are kept
+    shift: int = 0  # of its positions from its indices, where an image takes fewer positions than tokens
+    placeholder: int | None = None  # is never drawn, because a model reads it as a part of an image
 
     @functools.cached_property
     def noise(self) -> torch.Generator:
@@ -92,8 +95,14 @@ class PartialCompletion:
 def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: Decoding) -> Tensor:
     """Adds a token to each completion, from logits [completions, vocabulary], and returns those tokens."""
     scores = logits.float()
+    if (placeholder := completions[0].placeholder) is not None:
+        scores = scores.masked_fill(
+            torch.arange(scores.shape[1], device=scores.device) == placeholder, -math.inf
+        )
     if (penalty := decoding.repetition_penalty) != 1:
-        scores = _penalised(scores, [[*{*each.prompt, *each.ids}] for each in completions], penalty)
+        scores = _penalised(
+            scores, [without_images({*each.prompt, *each.ids}) for each in completions], penalty
+        )
     if decoding.temperature:
         draw = draw_by_generators if scores.is_cpu else draw_by_hashing
         tokens = draw(completions, _narrowed(scores / decoding.temperature, decoding))

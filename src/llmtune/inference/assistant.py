@@ -4,6 +4,7 @@ import logging
 import os
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from llmtune.config.types import parse_json
 from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.responses import ResponseReader, Tools
 from llmtune.data.formats.layouts import Chat, read_tools
+from llmtune.data.images.ids import has_images
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError, first_line
@@ -46,6 +48,10 @@ class Assistant:
         """Calls `on_text` after each token with the text that is new, which may be empty."""
         self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
         prompt, ids, shown = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
+        if has_images(prompt) and not (scorer := self._generator.scorer).paths.vision:
+            self._generator = replace(
+                self._generator, scorer=self._model.scorer_of(scorer.lm, with_images=True)
+            )
 
         def show(text: str) -> None:
             nonlocal shown

@@ -9,6 +9,7 @@ from typing import TextIO
 
 from llmtune.config.command_options import Request
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.media import place_images
 from llmtune.data.formats.messages import Message
 from llmtune.data.formats.values import as_text
 from llmtune.errors import UsageError
@@ -20,7 +21,10 @@ from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
 
-_COMMANDS = "/clear forgets the chat, /exit ends it, and Ctrl-C stops a reply."
+_COMMANDS = (
+    "/image FILE adds an image to the next message, /clear forgets the chat, /exit ends it, and Ctrl-C stops "
+    "a reply."
+)
 
 
 def run(request: Request, out: TextIO) -> None:
@@ -44,8 +48,10 @@ class Conversation:
     def __init__(self, request: Request, assistant: Assistant, out: TextIO) -> None:
         self._request, self._assistant, self._out = request, assistant, out
         self.clear()
+        self.images.extend(request.image)
 
     def clear(self) -> None:
+        self.images: list[str] = []  # for the next message
         self._history: list[Message] = []
         self._unanswered: list[Message] = []  # tool calls
 
@@ -57,6 +63,10 @@ class Conversation:
     def say(self, line: str) -> None:
         """Adds the user's message or a tool's result, and streams the reply if one is due."""
         message: Message = {"role": "user", "content": as_text(line, "prompt")}
+        if images := self.images:
+            self.images, placed = [], [message]
+            place_images(placed, {"images": images})
+            [message] = placed
         if self._unanswered:
             call = self._unanswered[0]
             message |= {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
@@ -99,6 +109,8 @@ def _converse(conversation: Conversation, out: TextIO) -> None:
         if line.strip() == "/clear":
             conversation.clear()
             terminal.say("The chat is cleared.", "dim")
+        elif line.strip().startswith("/image "):
+            conversation.images.append(line.strip().removeprefix("/image ").strip())
         elif re.fullmatch(r"/\w*", line.strip()):
             terminal.say(_COMMANDS, "dim")
         elif line.strip():

@@ -34,6 +34,7 @@ class Inputs:
         require_named_columns(config, self._reports)
         self.count = sum(report.records for report in self._reports)  # including those that gave no example
         self._examples = sum(report.examples for report in self._reports)
+        self.has_images = any(report.with_images for report in self._reports)
         self.files = [path for source in self._sources for path in source.paths]
 
     def __iter__(self) -> Iterator[Any]:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
+from peft import PeftModel
+from transformers import PreTrainedModel
 
 from llmtune.config.command_options import Request
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
@@ -103,7 +105,11 @@ class Model:
         tokenizer = self.source.tokenizer
         # The data decides only for a model that has no template of its own.
         shaper = open_shaper(
-            tokenizer, self.source.stops, self.chat, None if tokenizer.chat_template else first_record
+            tokenizer,
+            self.source.stops,
+            self.chat,
+            None if tokenizer.chat_template else first_record,
+            images=self.source.images,
         )
         self.facts |= shaper.facts
         return shaper
@@ -121,18 +127,20 @@ class Model:
             "use --quantization_bit or --device_map auto."
         )
 
-    def load(self) -> Policy:
+    def load(self, with_images: bool = False) -> Policy:
         source = self.source
         lm = load_frozen(source, self.placement)
         without_peft(lm).generation_config = generation_config(source, [])  # the harness stops on these
-        scorer = Scorer(
-            lm, self.placement, choose_paths(lm, self.placement, source.tokenizer.encode(PROBE_TEXT))
-        )
+        scorer = self.scorer_of(lm, with_images)
         return Policy(
             scorer,
             source,
             has_merged=bool(source.adapters and Start.continuing(source.adapters).changes_base),
         )
+
+    def scorer_of(self, lm: PreTrainedModel | PeftModel, with_images: bool) -> Scorer:
+        ids, images = self.source.tokenizer.encode(PROBE_TEXT), self.source.images if with_images else None
+        return Scorer(lm, self.placement, choose_paths(lm, self.placement, ids, images))
 
     def _base(self) -> tuple[str, ModelSource]:
         own = self.source
@@ -140,7 +148,9 @@ class Model:
             raise UsageError("--compare base needs a language model: a reward model's base gives no scores.")
         name, source = _find_base(self.name, own)
         base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
-        return name, replace(base, quantization=own.quantization, run=own.run)
+        return name, replace(
+            base, quantization=own.quantization, run=own.run, images=source.images and own.images
+        )
 
 
 def _as_trained(request: Request, source: ModelSource, like: Config | None) -> Config:

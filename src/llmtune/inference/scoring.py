@@ -51,13 +51,14 @@ class Scoring:
         self._model.facts["data"] = str(inputs)
         return inputs
 
-    def load(self) -> Self:
-        self._loaded = self._reward_model.load(self._model.placement)
+    def load(self, with_images: bool = False) -> Self:
+        self._loaded = self._reward_model.load(self._model.placement, with_images=with_images)
+        self._takes_images = with_images
         return self
 
     def batches(self, inputs: Inputs) -> Iterator[list[Scored]]:
         """Yields the records in order. It holds the weights only while it runs."""
-        loaded = self._reward_model.load(self._model.placement)
+        loaded = self._reward_model.load(self._model.placement, with_images=inputs.has_images)
         for batch in inputs.batches(self._size):
             chats = [sequence.ids for example in batch for sequence in example.sequences]
             scores = iter(loaded.score(chats, self._model.budget))
@@ -71,6 +72,9 @@ class Scoring:
         report.require_examples()
         for note in report.notes:
             logger.warning("Messages %s.", note)
+        if report.with_images and not self._takes_images:
+            del self._loaded  # so that two copies are never in memory
+            self.load(with_images=True)
         return self._loaded.score([examples[0].sequences[0].ids], self._model.budget)[0]
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:

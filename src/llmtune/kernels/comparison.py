@@ -35,6 +35,13 @@ def problem_of(check: Callable[[], object]) -> str | None:
     return None
 
 
+def scores_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Tells whether log-probabilities differ only by rounding."""
+    if found.shape != expected.shape:
+        return False
+    return bool((found - expected).abs().mean() <= TOLERANCE[dtype] * expected.abs().mean().clamp(min=1))
+
+
 def proven_kernels(
     kernels: Sequence[Kernel], kinds: Collection[LayerKind], device: torch.device, dtype: torch.dtype
 ) -> tuple[Kernel, ...]:

@@ -116,9 +116,13 @@ AttentionInterface.register(NAME, packed_attention)
 @contextmanager
 def packed_attention_on(model: PreTrainedModel) -> Iterator[None]:
     """Turns packed attention on for the block. Outside it, `generate` and padding masks work as usual."""
-    stock = compat.attention_implementation(model.config)
-    model.set_attn_implementation(NAME)
+    config, text = model.config, model.config.get_text_config()
+    stock = compat.attention_implementation(text)
+    part = next(
+        (name for name in config.sub_configs if getattr(config, name) is text), None
+    )  # spares a tower
+    model.set_attn_implementation({part: NAME} if part else NAME)
     try:
         yield
     finally:
-        model.set_attn_implementation(stock)
+        model.set_attn_implementation({part: stock} if part else stock)

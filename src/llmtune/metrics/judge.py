@@ -60,6 +60,10 @@ class Judge(Metric):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
+        if completion.prompt.has_images:
+            raise UsageError(
+                f"Record {completion.prompt.index + 1} has an image, which the judge would not see."
+            )
         given, wanted = without_reasoning(completion.text), without_reasoning(reference.text)
         first = second = "tie"
         if given != wanted:

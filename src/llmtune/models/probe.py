@@ -14,14 +14,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from llmtune import compat
 from llmtune.data.batches import MIN_SHARED, pad
 from llmtune.data.examples import Example, TokenSequence
+from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import gathering_in_backward, runnable
 from llmtune.errors import UsageError
 from llmtune.kernels import liger
 from llmtune.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
-from llmtune.kernels.comparison import TOLERANCE, check_liger, problem_of, proven_kernels
+from llmtune.kernels.comparison import check_liger, problem_of, proven_kernels, scores_agree
 from llmtune.kernels.fusing import liger_operators
 from llmtune.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.kernels.packed_attention import CannotPack
+from llmtune.models.image_probe import with_images
 from llmtune.models.modules import has_prefix, other_layer_types
 from llmtune.models.placement import Placement
 from llmtune.models.scorer import FastPaths, Scorer
@@ -32,7 +34,12 @@ PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."  # w
 _NO_LOGITS = "This model's logits are not finite, or do not come from its output embeddings."
 
 
-def choose_paths(lm: PreTrainedModel | PeftModel, placement: Placement, ids: Sequence[int]) -> FastPaths:
+def choose_paths(
+    lm: PreTrainedModel | PeftModel,
+    placement: Placement,
+    ids: Sequence[int],
+    images: ImageReader | None = None,
+) -> FastPaths:
     """Returns the fast paths on which this model gives its own results. `ids` are any real tokens."""
     device, precision, was_training = placement.device, placement.precision, lm.training
     lm.eval()
@@ -48,7 +55,9 @@ def choose_paths(lm: PreTrainedModel | PeftModel, placement: Placement, ids: Seq
                     paths = probe.with_flash_kernels(paths, kernels)
             else:
                 probe.check_padding(paths)
-            return probe.with_liger(paths) if placement.liger and liger.runs_on(device) else paths
+            if placement.liger and liger.runs_on(device):
+                paths = probe.with_liger(paths)
+            return with_images(lm, placement, paths, images) if images else paths
     finally:
         lm.train(was_training)
 
@@ -167,10 +176,7 @@ class _Probe:
             return scorer(scorer.lay_out(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
-        if logprobs.shape != self.expected.shape:
-            return False
-        difference, size = (logprobs - self.expected).abs().mean(), self.expected.abs().mean().clamp(min=1)
-        return bool(difference <= TOLERANCE[self.placement.precision.compute] * size)
+        return scores_agree(logprobs, self.expected, self.placement.precision.compute)
 
 
 def _has_window(config: PreTrainedConfig) -> bool:

@@ -24,6 +24,7 @@ from llmtune.data.batches import (
     pad,
 )
 from llmtune.data.examples import Example, Taught
+from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
 from llmtune.kernels.attention import Kernel, LayerKind
@@ -34,6 +35,7 @@ from llmtune.kernels.packed_attention import Packing, packed_attention_on
 from llmtune.models.modules import decoder_layers, has_prefix, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead
+from llmtune.models.vision import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +69,11 @@ class FastPaths:
     liger: Sequence[str] = ()  # the operators that run as Liger's kernels
     chunked_head: ChunkedHead | None = None
     kernels_used: dict[str, set[LayerKind]] = field(default_factory=dict)  # filled as layers run
+    vision: Vision | None = None  # if the data has images
+
+    @property
+    def images(self) -> ImageReader | None:
+        return self.vision.reader if self.vision else None
 
     def padded(self) -> "FastPaths":
         return replace(self, kernels=(), kernels_used={})
@@ -144,7 +151,11 @@ class Scorer(nn.Module):
     def lay_out(self, examples: Sequence[Example]) -> MicroBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         packed = pack_shifted if self.shifts_attention and self.training else pack
-        batch = (packed if self.paths.kernels else pad)(sequences)
+        filler = self.paths.vision.filler if self.paths.vision else None
+        fillers = [filler] if filler and not any(each.has_images for each in examples) else []
+        batch = (packed if self.paths.kernels else pad)(sequences + fillers)
+        if fillers:
+            batch = replace(batch, ends=batch.ends[:-1])
         if states := [each.teacher_states for each in examples if isinstance(each, Taught)]:
             batch = replace(batch, teacher_states=torch.cat(states))
         return batch.to(self.placement.device)
@@ -200,11 +211,18 @@ class Scorer(nn.Module):
 
     def inputs(self, batch: MicroBatch) -> dict[str, Any]:
         """Returns the micro-batch as the model's keywords."""
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids}
         if batch.plan is None:
-            return {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-        plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
-        packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
-        return {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "packing": packing}
+            inputs["attention_mask"] = batch.attention_mask
+        else:
+            plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
+            packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
+            inputs |= {"position_ids": batch.position_ids, "packing": packing}
+        if (vision := self.paths.vision) and batch.input_ids.min() < 0:
+            inputs |= vision.inputs(self.lm, batch.input_ids)
+            if (position_ids := vision.position_ids(self.lm, batch)) is not None:
+                inputs["position_ids"] = position_ids
+        return inputs
 
     def _run(self, batch: MicroBatch, needs_logits: bool, **keywords: Any) -> tuple[Any, Tensor, Tensor]:
         """Returns the model's output, and lm_head's input at the targets and at the sequences' ends."""

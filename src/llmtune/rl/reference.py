@@ -51,5 +51,5 @@ class Reference:
             )
         else:
             lm = load_frozen(source, placement)
-            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT))
+            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), policy.paths.images)
         return Scorer(lm, placement, paths, temperature=policy.temperature), words

@@ -64,11 +64,12 @@ def to_tensors(groups: Sequence[Group]) -> dict[str, Tensor]:
     if not groups:
         return {}
     whole = joined([each for group in groups for each in group.trajectories], torch.device("cpu"))
+    ids = [token for each in whole.sequences for token in each.ids]
     return {name: getattr(whole, name) for name in _PER_TOKEN} | {
         "indices": torch.tensor([group.index for group in groups]),
         "group_sizes": torch.tensor([len(group.trajectories) for group in groups]),
         "lengths": torch.tensor([len(each.ids) for each in whole.sequences]),
-        "ids": torch.tensor([token for each in whole.sequences for token in each.ids], dtype=torch.int32),
+        "ids": torch.tensor(ids, dtype=torch.int64 if whole.has_images else torch.int32),
         "loss_mask": torch.tensor([flag for each in whole.sequences for flag in each.loss_mask]),
     }
 

@@ -166,7 +166,7 @@ class Card:
             return _AS_CHATGLM
         is_classifier = self.gives_scores and self.is_export
         by_head = self.gives_scores and not self.is_export
-        kind = "AutoModelForSequenceClassification" if is_classifier else "AutoModelForCausalLM"
+        kind = "AutoModelForSequenceClassification" if is_classifier else self.source.kind.__name__
         imports, names, options = [], ["AutoTokenizer"], ""
         if self.quantization and self.quantization.from_mxfp4:
             names.append("Mxfp4Config")

@@ -11,7 +11,8 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune import atomic
-from llmtune.config.yaml_files import MANIFEST, RESULTS, as_manifest, is_run, read_settings
+from llmtune.config.yaml_files import MANIFEST, PROCESSOR_FILES, RESULTS, as_manifest, is_run, read_settings
+from llmtune.data.images.reader import ImageReader
 from llmtune.distributed import ranks
 from llmtune.distributed.sharding import reshard, whole_on_host
 from llmtune.errors import UsageError
@@ -46,7 +47,7 @@ _SHAREABLE = (
     *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
     *(value_head.FILE, provenance.RECORD, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates"),
+    *("chat_template.jinja", "additional_chat_templates", *PROCESSOR_FILES),
 )
 _WRITTEN = (
     *_SHAREABLE,
@@ -66,6 +67,7 @@ class RunDirectory:
         self._base_stamps: provenance.Stamps = {}
         self._earlier: Sequence[Adapter] = ()
         self.nesting: Nesting | None = None  # of the adapter's base
+        self._images: ImageReader | None = None
         self._published: list[str] = []
         if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
             raise UsageError(
@@ -121,7 +123,7 @@ class RunDirectory:
             logs.rewind_rollouts(self.path, start.step, is_evaluated)
 
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
-        self._earlier = source.adapters
+        self._earlier, self._images = source.adapters, source.images
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
             self._base_stamps = provenance.stamp_base(self._base) if self.writes else {}
@@ -139,6 +141,8 @@ class RunDirectory:
                 folder.mkdir(parents=True, exist_ok=True)
                 save_weights(scorer, folder, self._base, self._earlier, self.nesting)
                 tokenizer.save_pretrained(folder)
+                if self._images:
+                    self._images.save(folder)
                 provenance.write_record(folder, self._base_stamps)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)

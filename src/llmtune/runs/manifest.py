@@ -9,11 +9,12 @@ from llmtune.config.data_options import DataConfig
 from llmtune.config.declaration import Saved
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import NEVER_SAVED
-from llmtune.config.tuning_options import LoraOptions
+from llmtune.config.tuning_options import LoraOptions, VisionOptions
 from llmtune.data import modelscope
 from llmtune.data.chat.templates import built_in_names
 from llmtune.data.readers.sources import data_folder, is_in_data_folder
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
+from llmtune.models.loading.multimodal import OF_A_WHOLE_MODEL
 from llmtune.models.loading.source import ModelSource
 from llmtune.secrecy import redact
 
@@ -28,6 +29,10 @@ def resolved_settings(
         settings = {name: value for name, value in settings.items() if name not in LoraOptions.model_fields}
     elif "lora_alpha" in settings:
         settings["lora_alpha"] = config.alpha
+    if source.images:
+        settings |= source.images.bounds | {OF_A_WHOLE_MODEL: config.freeze_vision_tower}
+    else:
+        settings = {name: value for name, value in settings.items() if name not in VisionOptions.model_fields}
     if source.quantization:
         settings |= source.quantization.settings()
     if uses_4_bits(source.options, source.quantization):

@@ -31,9 +31,16 @@ def decode(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[Sample]
     samples = []
     for sequence in example.sequences:
         runs = itertools.groupby(zip(sequence.ids, sequence.loss_mask, strict=True), key=lambda pair: pair[1])
-        texts = [
-            (tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False), has_loss)
-            for has_loss, run in runs
-        ]
+        texts = [(_as_text([token for token, _ in run], tokenizer), has_loss) for has_loss, run in runs]
         samples.append(Sample(example.index, len(sequence.ids), sum(sequence.loss_mask), texts))
     return samples
+
+
+def _as_text(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
+    runs = ((is_image, list(run)) for is_image, run in itertools.groupby(ids, key=lambda token: token < 0))
+    return "".join(
+        f"[{len(run)} image tokens]"
+        if is_image
+        else tokenizer.decode(run, clean_up_tokenization_spaces=False)
+        for is_image, run in runs
+    )

@@ -13,7 +13,7 @@ from llmtune.data.chat.responses import ResponseReader
 from llmtune.distributed.precision import choose_precision
 from llmtune.errors import UsageError
 from llmtune.exporting import export
-from llmtune.exporting.merge import copy_processor
+from llmtune.exporting.merge import save_processor
 from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.models.loading.locations import weight_files
 from llmtune.models.loading.source import ModelSource, open_model
@@ -85,7 +85,7 @@ def _link(source: ModelSource, folder: Path) -> None:
     weights = weight_files(source.base, source.options)
     source.config.save_pretrained(folder)
     save_tokenizer(source, folder)
-    copy_processor(source, folder)
+    save_processor(source, folder)
     for file in (*weights, *weights[0].parent.glob("*.py")):
         if not (folder / file.name).exists():
             (folder / file.name).symlink_to(file.absolute())

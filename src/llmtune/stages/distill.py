@@ -73,7 +73,8 @@ class DistillStage(Stage):
     def setup(self, policy: Policy) -> Setup:
         config, source, own = self.config, self._teacher, policy.scorer.placement
         lm = load_frozen(source, placement := own.moved(config.teacher_model_device))
-        teacher = Scorer(lm, placement, choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT)))
+        paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), policy.scorer.paths.images)
+        teacher = Scorer(lm, placement, paths)
         if not teacher.paths.chunked_head:
             raise UsageError(
                 f"The lm_head of {config.teacher_model} cannot run by itself. Give an export of that model."

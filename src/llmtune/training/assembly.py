@@ -83,7 +83,7 @@ def _load_policy(plan: Plan) -> Policy:
     placement, config = plan.launch.placement, plan.tuning.method.config
     lm = plan.tuning.load(placement, plan.template_tokens)
     weight = router_weight(lm, config.moe_aux_loss_coef)
-    paths = choose_paths(lm, placement, plan.data.train[0]["ids"][0])
+    paths = choose_paths(lm, placement, plan.data.first_text, plan.images)
     if config.shift_attn and not paths.kernels:
         raise UsageError("--shift_attn needs packing, which this model cannot take.")
     scorer = Scorer(lm, placement, paths, router_weight=weight, shifts_attention=config.shift_attn)

@@ -17,6 +17,7 @@ from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.data.batches import pack
 from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
+from llmtune.data.images.reader import ImageReader
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
@@ -71,7 +72,9 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
         )
 
     events.status("preparing data")
-    data = prepare_splits(context.data, stage.encoder, source.tokenizer, data_seed(args), launch.began)
+    store = source.images.store if source.images else None
+    data = prepare_splits(context.data, stage.encoder, source.tokenizer, data_seed(args), launch.began, store)
+    _check_images(config, source, stage, data)
     steps = Steps(data, stage.schedule, args)
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
@@ -79,6 +82,23 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
         settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
         config = config.replace(**{name: getattr(stage.shaper.config, name) for name in settled})
     return Plan(config, launch, source, tuning, stage, data, steps)
+
+
+def _check_images(config: Config, source: ModelSource, stage: Stage, data: Splits) -> None:
+    if not data.has_images:
+        if config.changed_parts:
+            raise UsageError(f"--{config.changed_parts[0]} has no effect: the data has no images.")
+        if source.images and data.stream:  # the model is not set up for any
+            source.images.refusal = "the first --buffer_size records have no image. Put one among them."
+        return
+    unfit = {
+        "--finetuning_type prefix": config.finetuning_type == "prefix",
+        "--shift_attn": config.shift_attn,
+        "--rollout_engine vllm": config.rollout_engine == "vllm",
+        **{f"a --{flag} that reads only text": True for flag, each in stage.companions if not each.images},
+    }
+    if name := next((name for name, applies in unfit.items() if applies), None):
+        raise UsageError(f"The data has images, which cannot go with {name}.")
 
 
 def _inherit(config: Config, source: ModelSource) -> Config:
@@ -119,6 +139,11 @@ class Plan:
         return [("model_name_or_path", self.source), *self.stage.companions]
 
     @property
+    def images(self) -> ImageReader | None:
+        """Returns the model's reader of images, if the data has any."""
+        return self.source.images if self.data.has_images else None
+
+    @property
     def template_tokens(self) -> TemplateTokens | None:
         shaper = self.stage.shaper
         return TemplateTokens(shaper.renderer.end_id, shaper.renderer.control_ids()) if shaper else None
@@ -157,6 +182,7 @@ class Plan:
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
             **self.source.facts(),
             **(stage.shaper.facts if stage.shaper else {}),
+            **({"images": str(self.images)} if self.images else {}),
             **stage.facts,
             "data": "\n".join(report.summary() for report in data.train_reports),
         }
@@ -195,5 +221,7 @@ class Plan:
         """Estimates the prefix that a sequence typically has in common with another of its step."""
         data = self.data.train
         places = range(0, len(data), math.ceil(len(data) / _EXAMPLES_COMPARED))
-        starts = sorted([data[place]["ids"][0] for place in places] * self.stage.schedule.completions)
+        starts = sorted(
+            [from_row(data[place]).sequences[0].ids for place in places] * self.stage.schedule.completions
+        )
         return statistics.median_high([*itertools.starmap(shared_length, itertools.pairwise(starts))] or [0])

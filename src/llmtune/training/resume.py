@@ -55,6 +55,7 @@ def identify(plan: Plan) -> dict[str, Any]:
         identity[flag] = one_or_all([source.fingerprint() for name, source in plan.sources if name == flag])
     options, quantization = plan.source.options, plan.source.quantization  # which may come from its run
     identity |= dict.fromkeys(Quantization.FLAGS) | (quantization.settings() if quantization else {})
+    identity |= plan.source.images.bounds if plan.source.images else {}
     # By name alone, since mending one is a common reason to resume.
     code = {flag: getattr(config, flag) for flag in ("reward_function", "metric", "tools")}
     for flag, given in (code | {"environment": filter(None, [config.environment])}).items():

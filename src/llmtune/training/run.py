@@ -261,7 +261,7 @@ def _save(
                 run=saved,
                 base=None if source.options.train_from_scratch else card.published_base(source),
                 is_adapter=isinstance(scorer.lm, PeftModel),
-                is_nested=bool(directory.nesting),
+                is_nested=bool(directory.nesting or source.images),
                 has_bias=bool(scorer.value_head and scorer.value_head.bias),
                 quantization=source.quantization,
                 gives_scores=stage.gives_scores,

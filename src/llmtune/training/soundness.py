@@ -14,7 +14,7 @@ _TOKENS_READ = 16
 
 def require_sound(plan: Plan, runtime: Runtime) -> None:
     """Every rank must call this. Weights can all be finite, and still so large that the outputs are not."""
-    example = Example(0, [TokenSequence.labelled(plan.data.train[0]["ids"][0][:_TOKENS_READ])])
+    example = Example(0, [TokenSequence.labelled(plan.data.first_text[:_TOKENS_READ])])
     was_training, (scores,) = runtime.scorer.training, runtime.score(runtime.scorer, [example])
     runtime.scorer.train(was_training)
     tensors = [own_shard(each) for each in runtime.scorer.parameters() if each.requires_grad]

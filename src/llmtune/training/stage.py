@@ -35,7 +35,9 @@ class Context:
     first_day: date  # of the run
 
     def open_shaper(self, config: ChatConfig, first_record: Mapping[str, Any] | None = None) -> Shaper:
-        return open_shaper(self.source.tokenizer, self.source.stops, config, first_record, self.first_day)
+        return open_shaper(
+            self.source.tokenizer, self.source.stops, config, first_record, self.first_day, self.source.images
+        )
 
     def require_policy(self) -> None:
         if self.source.is_reward_model:

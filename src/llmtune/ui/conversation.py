@@ -3,12 +3,13 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from llmtune import atomic
 from llmtune.errors import UsageError
 from llmtune.runs.output import as_line
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 @dataclass
@@ -19,6 +20,11 @@ class Turn:
     replies: list[str] = field(default_factory=lambda: ["", ""])
     is_whole: list[bool] = field(default_factory=lambda: [False, False])
     chosen: str | None = None
+    images: list[str] = field(default_factory=list)  # paths from the folder of the feedback file
+
+    def question(self, folder: Path) -> Message:
+        images = {"images": [str(folder / each) for each in self.images]} if self.images else {}
+        return {"role": "user", "content": self.prompt, **images}
 
 
 class Conversation:
@@ -28,16 +34,16 @@ class Conversation:
         self._file, self._feedback = file, feedback
         self.turns = [Turn(**each) for each in json.loads(file.read_bytes())] if file.exists() else []
 
-    def messages(self, turn: Turn) -> list[Message]:
+    def messages(self, turn: Turn, folder: Path = Path()) -> list[Message]:
         """Returns the prompt of a turn. The chat went on from each chosen reply, or else from the run's."""
         messages = []
         for earlier in self.turns[: next(place for place, each in enumerate(self.turns) if each is turn)]:
             if reply := earlier.chosen or earlier.replies[0]:
                 messages += [
-                    {"role": "user", "content": earlier.prompt},
+                    earlier.question(folder),
                     {"role": "assistant", "content": reply},
                 ]
-        return [*messages, {"role": "user", "content": turn.prompt}]
+        return [*messages, turn.question(folder)]
 
     def prefer(self, turn: Turn, chosen: str) -> None:
         """Saves a vote or a correction. dpo and kto read the record's pair, and sft its completion."""

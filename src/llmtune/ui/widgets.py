@@ -57,7 +57,9 @@ def button(label: str, action: Callable[[], Any], icon: str | None = None, kind:
     return made.props("unelevated no-caps").classes(kind)
 
 
-def file_button(label: str, icon: str, take: Callable[[ui.upload.FileUpload], Any], most_bytes: int) -> None:
+def file_button(
+    label: str, icon: str, take: Callable[[ui.upload.FileUpload], Any], most_bytes: int, kind: str = "plain"
+) -> None:
     async def on_upload(event: events.UploadEventArguments) -> None:
         upload.reset()
         await reporting(lambda: take(event.file))()
@@ -66,7 +68,9 @@ def file_button(label: str, icon: str, take: Callable[[ui.upload.FileUpload], An
     upload = ui.upload(max_file_size=most_bytes, auto_upload=True, on_upload=on_upload).classes("picker")
     upload.on_rejected(lambda: ui.notify(refusal, type="negative"))
     upload.on_begin_upload(lambda: ui.notify("Uploading…", timeout=1000))
-    button(label, lambda: None, icon).on("click", js_handler=f"() => runMethod({upload.id}, 'pickFiles', [])")
+    button(label, lambda: None, icon, kind).on(
+        "click", js_handler=f"() => runMethod({upload.id}, 'pickFiles', [])"
+    )
 
 
 def reporting(action: Callable[..., Any]) -> Callable[..., Any]:
@@ -197,6 +201,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], classes: str 
                 with box(tag="tr"):
                     for cell in row:
                         text(cell, tag="td")
+
+
+def pictures(thumbnails: Sequence[str]) -> None:
+    if thumbnails:
+        with box("pictures"):
+            for number, url in enumerate(thumbnails, 1):
+                box(tag="img").props.update({"src": url, "alt": f"Image {number}"})
 
 
 def code(content: str, name: str) -> None:

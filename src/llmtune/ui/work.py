@@ -21,6 +21,7 @@ import llmtune.stages
 from llmtune.config.parse import OWN_NAMES, parse_settings
 from llmtune.config.trainer_flags import CHECKPOINTING, choices_of, is_fixed
 from llmtune.data.formats.recognition import recognise
+from llmtune.data.images.decoding import thumbnail
 from llmtune.data.readers.sources import open_source
 from llmtune.errors import UsageError, first_line
 from llmtune.inference.loaded import LoadedModel
@@ -78,14 +79,16 @@ class Work:
 
     def example(self, index: int) -> list[Sample]:
         assert self._checked and self._checked.example
-        return self._checked.example(index)
+        return [
+            each._replace(images=list(map(thumbnail, each.images))) for each in self._checked.example(index)
+        ]
 
     def load(self, name: str, base: bool, gpu: str | None) -> None:
         os.environ.update(devices.environment([gpu or devices.CPU]))
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # another model replies beside this one
         self._model = llmtune.load(name, base=base)
 
-    def reply(self, messages: list[dict[str, str]], decoding: Settings) -> tuple[str, bool]:
+    def reply(self, messages: list[dict[str, Any]], decoding: Settings) -> tuple[str, bool]:
         """Streams a reply until the app interrupts. Returns its text, and whether it came to its end."""
         assert self._model
         said: list[str] = []
@@ -137,5 +140,8 @@ def _no_reward(completions: list[Any], **_: Any) -> list[float]:
 
 
 def _cell(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list) else as_text(value)
+    if isinstance(value, list | dict):
+        text = json.dumps(value, ensure_ascii=False, default=lambda each: f"<{type(each).__name__}>")
+    else:
+        text = as_text(value)
     return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…"

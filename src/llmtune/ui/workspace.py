@@ -1,5 +1,6 @@
 """Knows the app's folder: what is in it, and that nothing outside it is read or written."""
 
+import hashlib
 import itertools
 import os
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from llmtune import atomic
 from llmtune.config.yaml_files import EXPORT_RECORD, MANIFEST, SAMPLES, read_mapping
+from llmtune.data.images.decoding import as_png, decode
 from llmtune.data.readers.file_names import KINDS, is_data
 from llmtune.errors import UsageError
 from llmtune.runs import lock
@@ -91,6 +93,14 @@ class Workspace:
         if not is_data(Path(file_name)) or file_name.startswith("."):
             raise UsageError(f"{file_name} is no data file. Its name must end in one of {', '.join(KINDS)}.")
         return self.unused(f"{DATA}/{file_name}")
+
+    def add_image(self, content: bytes, file_name: str) -> str:
+        """Keeps an uploaded image, and returns its path from the data folder."""
+        png = as_png(decode(content, file_name))
+        name = f"images/{hashlib.sha256(png).hexdigest()[:16]}.png"
+        (file := self.inside(f"{DATA}/{name}")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(png)
+        return name
 
     def add_samples(self) -> list[str]:
         """Copies the sample data in, but never over a file that is there."""

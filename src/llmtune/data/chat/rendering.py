@@ -18,11 +18,20 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 
 from llmtune import compat
 from llmtune.data.chat.reasoning import has_reasoning, split_reasoning
-from llmtune.data.chat.tokenizing import PieceTokenizer, Splitter, decode_continuation, encode_continuation
+from llmtune.data.chat.tokenizing import (
+    PieceTokenizer,
+    Splitter,
+    decode_continuation,
+    encode,
+    encode_continuation,
+)
 from llmtune.data.examples import shared_length
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.media import IMAGE, as_parts, images_in
 from llmtune.data.formats.messages import REASONING_FIELDS, Message
 from llmtune.data.formats.unknown import mentions
+from llmtune.data.images.ids import with_placeholder
+from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError, first_line
 
 # Stand-ins that show how a template treats a message.
@@ -89,8 +98,10 @@ class ChatRenderer:
         model_stops: Collection[int],
         split_special: bool = False,
         today: date | None = None,
+        images: ImageReader | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.images = tokenizer, images
+        self._compared: set[bool] = set()  # with the processor: a chat with one image, and one with several
         self._splitter: Splitter | None = None
         self._pieces: PieceTokenizer | None = None
         self._today = today or date.today()
@@ -100,6 +111,10 @@ class ChatRenderer:
         self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
         self._model_stops, self.template = model_stops, "".join(self._templates)
         self._reasoning: dict[str, Reasoning] = {}
+        self._takes_only_parts = False
+        if not self._writes_texts():  # some templates of multimodal models take no plain text
+            self._takes_only_parts = True
+            self._takes_only_parts = self._writes_texts()
         self.sample = self.text(Chat([QUESTION, COMPLETION]))
         if MARK not in self.sample:
             raise UsageError("The chat template does not write the assistant's message. Check --template.")
@@ -114,7 +129,7 @@ class ChatRenderer:
 
     def text(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         is_bare = not (chat.tools or chat.options) and all(len(message) == 2 for message in chat.messages)
-        if self._pieces and not self._splitter and is_bare and chat.messages:
+        if self._pieces and not (self._splitter or self._takes_only_parts) and is_bare and chat.messages:
             # With only roles and texts, skipping transformers' conversions halves the time.
             with suppress(Exception):  # the call below reports the error
                 return compat.compile_template(self._templates[0]).render(
@@ -123,6 +138,8 @@ class ChatRenderer:
         return self._apply(chat, add_generation_prompt, tokenize=False)
 
     def ids(self, chat: Chat, add_generation_prompt: bool = False) -> list[int]:
+        if files := images_in(chat.messages):
+            return self._with_images(self.text(chat, add_generation_prompt), files)
         if self._pieces:
             return self._pieces.encode(self.text(chat, add_generation_prompt))
         return self._apply(
@@ -133,6 +150,10 @@ class ChatRenderer:
         """Tokenizes a prompt. An assistant's message at its end is the start of the completion."""
         if chat.messages[-1]["role"] != "assistant":
             return self.ids(chat, add_generation_prompt=True)
+        if files := images_in(chat.messages):
+            return self._with_images(
+                self._apply(chat, False, continue_final_message=True, tokenize=False), files
+            )
         options = {
             "continue_final_message": True,
             "return_dict": False,
@@ -151,7 +172,7 @@ class ChatRenderer:
             return Turn(
                 prompt, *self._split_end(encode_continuation(self.tokenizer, added), message), text + added
             )
-        whole = self._pieces.encode(text) if self._pieces else self.ids(through)
+        whole = self._pieces.encode(text) if self._pieces and not self.images else self.ids(through)
         if whole[: len(prompt)] == prompt:
             completion = whole[len(prompt) :]
         else:
@@ -225,6 +246,7 @@ class ChatRenderer:
             "stops": sorted(self.stops),
             "today": str(self._today) if prints_date(self.tokenizer) else None,
             "split": bool(self._splitter),
+            "images": self.images and self.images.settings,
         }
 
     def control_ids(self) -> list[int]:
@@ -232,7 +254,42 @@ class ChatRenderer:
         written = {*self.ids(Chat([QUESTION, COMPLETION, QUESTION]), add_generation_prompt=True), self.end_id}
         return sorted(written & self.tokenizer.added_tokens_decoder.keys())
 
+    def require_images(self) -> ImageReader:
+        if not self.images:
+            raise UsageError(f"the chat has an image, and {self.tokenizer.name_or_path} reads only text.")
+        return self.images
+
+    def _writes_texts(self) -> bool:
+        with suppress(UsageError):
+            text = self.text(Chat([QUESTION, COMPLETION]))
+            return MARK in text and QUESTION["content"] in text
+        return False
+
+    def _with_images(self, text: str, files: list[str]) -> list[int]:
+        tokenize = self._pieces.encode if self._pieces else functools.partial(encode, self.tokenizer)
+        ids = self.require_images().encode(text, files, tokenize)
+        if (several := len(files) > 1) not in self._compared:
+            self._compared.add(several)
+            self._compare_with_processor(files[:2])
+        return ids
+
+    def _compare_with_processor(self, files: list[str]) -> None:
+        """The processor is asked only once for each size of image, which must lead to the same ids."""
+        images, question = self.require_images(), QUESTION | {"content": f"{IMAGE}{MARK}" * len(files)}
+        opened = [images.open(images.key_of(file)) for file in files]
+        [wanted] = images.processor.apply_chat_template(
+            [as_parts(question | {"images": opened})],
+            self._templates[0],
+            add_generation_prompt=True,
+            tokenize=True,
+        )
+        found = self.ids(Chat([question | {"images": files}]), add_generation_prompt=True)
+        if with_placeholder(found, images.placeholder) != list(map(int, wanted)):
+            images.refusal = "llmtune cannot tokenize images as this model's processor does. Tune it on text."
+            raise UsageError(images.refusal)
+
     def _apply(self, chat: Chat, add_generation_prompt: bool, **options: Any) -> Any:
+        chat = chat.of([as_parts(message, self._takes_only_parts) for message in chat.messages])
         if self._splitter:
             chat = Chat(*map(self._splitter.defuse, (chat.messages, chat.tools, chat.options)))
         try:

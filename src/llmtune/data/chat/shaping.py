@@ -16,9 +16,11 @@ from llmtune.data.chat.rendering import MARK, ChatRenderer, is_option, prints_da
 from llmtune.data.chat.templates import apply_template_options
 from llmtune.data.chat.tokenizing import any_of
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.media import IMAGE, images_in, with_images, without_marks
 from llmtune.data.formats.messages import REASONING_FIELDS, Message
 from llmtune.data.formats.unknown import unknown_keys
 from llmtune.data.formats.values import as_text
+from llmtune.data.images.reader import ImageReader
 from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
@@ -95,7 +97,7 @@ def _shape(message: Message) -> tuple[object, ...]:
 
 
 def _marked(message: Message, mark: Callable[[str], str]) -> Message:
-    role, marked = message["role"], dict(message)
+    role, marked = message["role"], dict(without_marks(message))
     if message["content"]:
         beside = " beside a tool call" if "tool_calls" in message else ""
         marked["content"] = mark("tool results" if role == "tool" else f"{role} messages{beside}")
@@ -123,6 +125,7 @@ def open_shaper(
     config: ChatConfig,
     first_record: Mapping[str, Any] | None = None,
     today: date | None = None,
+    images: ImageReader | None = None,
 ) -> "Shaper":
     """Installs the chat template on the tokenizer. If it prints a date, that is `today` by default."""
     config = without_secrets(config)
@@ -130,12 +133,20 @@ def open_shaper(
     template = apply_template_options(tokenizer, config, first_record)
     if prints_date(tokenizer) and (day := config.template_date or today):
         config, template = config.replace(template_date=day), f"{template}, dated {day}"
-    renderer = ChatRenderer(tokenizer, stops, config.split_special_tokens, config.template_date)
+    renderer = ChatRenderer(tokenizer, stops, config.split_special_tokens, config.template_date, images)
     # The renderer keeps the bare template. The shaper adds the same text to each chat, where rewards see it.
     set_instructions(
         tokenizer, {"system_prompt": config.system_prompt, "source_prefix": config.source_prefix}
     )
     return Shaper(renderer, config, f"{template}; completions end in {tokenizer.decode([renderer.end_id])}")
+
+
+def with_image_files(chat: Chat, record: Record, renderer: ChatRenderer) -> Chat:
+    """Replaces each of the chat's images, however the record gives it, with the path of a file."""
+    if not images_in(chat.messages):
+        return chat
+    store = renderer.require_images().store
+    return chat.of(with_images(chat.messages, lambda image: str(store.file_for(image, record.folder))))
 
 
 class Shaper:
@@ -165,7 +176,7 @@ class Shaper:
 
     def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
         """Returns the chat, or None if no prompt fits. In a mere prompt, earlier reasoning may be dropped."""
-        chat = instructed(chat, self._system, self._prefix)
+        chat = with_image_files(instructed(chat, self._system, self._prefix), record, self.renderer)
         style, template = self.renderer.reasoning(chat.options), self.renderer.template
         if style.field and any(map(has_reasoning, chat.messages)):
             chat = chat.of([moved(each, style.field, "</think>" in template) for each in chat.messages])
@@ -186,11 +197,13 @@ class Shaper:
         ):
             report.note("have an empty or missing question", record)
         said = [
-            self.renderer.without_end_token(each) if each["role"] == "assistant" else each
+            self.renderer.without_end_token(each) if each["role"] == "assistant" else without_marks(each)
             for each in messages
         ]
         text = "\n".join(texts_in([said, chat.tools]))
         as_text(text, "messages")  # a tool's arguments and schemas have not been looked at yet
+        if self.renderer.images:
+            self._check_for_image_tokens(text, record, report)
         if self._is_rendered(messages):
             report.note(
                 "have a prompt that is in the template's format already, and would be formatted twice; "
@@ -202,6 +215,14 @@ class Shaper:
                 f"have the control token {found[0]} in a message, which is read as {self._read_as}", record
             )
         return self._fit_source(chat, record, report, is_prompt) if self._most_source else chat
+
+    def _check_for_image_tokens(self, text: str, record: Record, report: Report) -> None:
+        """A placeholder in the text would take a part of another record's image."""
+        token = self.renderer.tokenizer.convert_ids_to_tokens(self.renderer.require_images().placeholder)
+        if token and token in text and not self.config.split_special_tokens:
+            raise UsageError(f"the text has the model's image token {token}, and there is no image for it.")
+        if IMAGE in text:
+            report.note(f"have the mark {IMAGE} and no image for it, so it is read as text", record)
 
     def _is_rendered(self, messages: list[Message]) -> bool:
         handover = self.renderer.handover
@@ -237,9 +258,10 @@ def _shortened(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> 
     def cut_to(length: int) -> list[Message]:
         return [*opening, question | {"content": question["content"][:length]}, *rest]
 
-    lengths = range(1, len(question["content"]) + 1)
-    length = bisect.bisect_left(lengths, True, key=lambda length: not fits(cut_to(length)))
-    return cut_to(length) if length else None
+    least = question["content"].rfind(IMAGE) + len(IMAGE) if "images" in question else 1
+    lengths = range(least, len(question["content"]) + 1)
+    fitting = bisect.bisect_left(lengths, True, key=lambda length: not fits(cut_to(length)))
+    return cut_to(lengths[fitting - 1]) if fitting else None
 
 
 def _places_of(role: str, messages: list[Message]) -> list[int]:

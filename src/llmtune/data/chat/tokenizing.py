@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune import compat
 from llmtune.data.examples import shared_length
+from llmtune.data.images.ids import without_images
 from llmtune.errors import UsageError
 
 _TOKENS_OF_CONTEXT = 8
@@ -44,7 +45,7 @@ def decode_continuation(
 ) -> str:
     """Decodes ids that follow others. It needs the context, because SentencePiece drops a leading space."""
     options = {"skip_special_tokens": not keeps_special, "clean_up_tokenization_spaces": False}
-    context = before[-_TOKENS_OF_CONTEXT:]
+    context = without_images(before[-_TOKENS_OF_CONTEXT:])
     start, whole = (tokenizer.decode(each, **options) for each in (context, context + ids))
     return whole[shared_length(start, whole) :]
 

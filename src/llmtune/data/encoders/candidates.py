@@ -6,7 +6,8 @@ from typing import Any
 
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Comparison, Example, TokenSequence
-from llmtune.data.formats.layouts import Chat, read_chat, read_context, refuse_media
+from llmtune.data.formats.layouts import Chat, read_chat, read_context
+from llmtune.data.formats.media import refuse_media
 from llmtune.data.formats.preferences import has_pair, has_ranking, read_ranking
 from llmtune.data.formats.values import as_text
 from llmtune.data.readers.records import Record

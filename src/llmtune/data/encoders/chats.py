@@ -12,6 +12,7 @@ from llmtune.data.encoders.masking import completion_mask, read_masked
 from llmtune.data.encoders.prompts import PromptWithReference, calls_in
 from llmtune.data.examples import Example, TokenSequence, shared_length
 from llmtune.data.formats.layouts import Chat, UnknownLayout, read_chat
+from llmtune.data.formats.media import IMAGE_COLUMNS, without_marks
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
@@ -51,7 +52,8 @@ class ChatEncoder(Encoder):
             report.note_columns(masked[1], record)
             return Example(index, kept) if (kept := self._fit([masked[0]], record, report)) else None
         report.note_columns([*columns, *_verdict_columns(record.fields)], record)
-        if isinstance(given := record.fields.get(columns[-1]), list) and given and isinstance(given[0], str):
+        given = None if columns[-1] in IMAGE_COLUMNS else record.fields.get(columns[-1])
+        if isinstance(given, list) and given and isinstance(given[0], str):
             report.note(
                 "have a list as their completion, which is trained as JSON; a ranking is for rm or dpo",
                 record,
@@ -98,7 +100,7 @@ class ChatEncoder(Encoder):
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
         for index in completions:
             turn = renderer.turn(chat, index)
-            new = [each for each in chat.messages[start:index] if each["role"] != "assistant"]
+            new = [without_marks(each) for each in chat.messages[start:index] if each["role"] != "assistant"]
             new.append(renderer.without_end_token(chat.messages[index]))
             if not all(is_written(each["content"], turn.text) for each in new):
                 report.note("have text that the chat template changes or leaves out", record)
@@ -128,9 +130,8 @@ class ChatEncoder(Encoder):
         for sequence in sequences:
             if len(sequence.ids) <= limit:
                 kept.append(sequence)
-            elif any(sequence.loss_mask[:limit]):
-                untrained_tail = sequence.loss_mask[:limit][::-1].index(True)
-                kept.append(sequence.cut(limit - untrained_tail))
+            elif any((start := sequence.cut(limit)).loss_mask):
+                kept.append(start.cut(len(start.ids) - start.loss_mask[::-1].index(True)))
         if not kept:
             report.note(f"were dropped: the prompt alone fills --cutoff_len {limit}", record)
         elif any(any(sequence.loss_mask[limit:]) for sequence in sequences):
@@ -153,7 +154,8 @@ def join_turns(turns: list[Turn], train_on_prompt: bool) -> list[TokenSequence]:
         loss_mask += turn.loss_mask or [True] * len(turn.completion)
         loss_mask[0] = False
         ids, trailer = turn.prompt + turn.completion, turn.trailer
-    return [*sequences, TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer))]
+    sequences.append(TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer)))
+    return [each.without_loss_on_images() for each in sequences] if train_on_prompt else sequences
 
 
 def _verdict_columns(fields: Mapping[str, Any]) -> list[str]:

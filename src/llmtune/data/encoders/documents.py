@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from llmtune.data.chat.tokenizing import encode, encode_continuation, opening_ids
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.data.formats.layouts import UnknownLayout, refuse_media
+from llmtune.data.formats.layouts import UnknownLayout
+from llmtune.data.formats.media import refuse_media
 from llmtune.data.formats.messages import read_messages
 from llmtune.data.formats.values import as_text
 from llmtune.data.readers.records import Record

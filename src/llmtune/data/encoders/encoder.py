@@ -53,6 +53,7 @@ def encode_all(
         report.examples += 1
         report.tokens += example.tokens
         report.targets += example.targets
+        report.with_images += example.has_images
         report.longest = max(report.longest, *(len(sequence.ids) for sequence in example.sequences))
         yield example
 

@@ -83,13 +83,11 @@ class LabelledPairEncoder(PairEncoder):
         if not all(any(sequence.loss_mask) for sequence in example.sequences):
             report.note(f"were dropped: a prompt alone fills --cutoff_len {self.cutoff_len}", record)
             return None
-        counts = [
-            (each.loss_mask.index(True) - 1) if self.train_on_prompt else 0 for each in example.sequences
-        ]
         sequences = [
-            TokenSequence(each.ids, [False, *[True] * count, *each.loss_mask[count + 1 :]])
-            for each, count in zip(example.sequences, counts, strict=True)
+            _with_loss_on_prompt(each) if self.train_on_prompt else each for each in example.sequences
         ]
+        pairs = zip(sequences, example.sequences, strict=True)
+        counts = [sum(whole.loss_mask) - sum(own.loss_mask) for whole, own in pairs]
         return LabelledComparison(index, sequences, example.pairs, counts)
 
     def _read(self, record: Record) -> Ranking:
@@ -117,3 +115,9 @@ class LabelledPairEncoder(PairEncoder):
         # If the record has only bare texts, their common prefix is the prompt.
         opening = min(shared_length(sequences[0].ids[:-1], each.ids[:-1]) for each in sequences)
         return [TokenSequence(each.ids, [False] * opening + each.loss_mask[opening:]) for each in sequences]
+
+
+def _with_loss_on_prompt(sequence: TokenSequence) -> TokenSequence:
+    start = sequence.loss_mask.index(True)
+    mask = [False, *[True] * (start - 1), *sequence.loss_mask[start:]]
+    return TokenSequence(sequence.ids, mask).without_loss_on_images()

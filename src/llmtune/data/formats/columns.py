@@ -14,6 +14,7 @@ from llmtune.data.formats.layouts import (
     RARE_PROMPT_COLUMNS,
     SYSTEM_COLUMNS,
 )
+from llmtune.data.formats.media import IMAGE_COLUMNS
 from llmtune.data.readers.records import Record, plain_name
 from llmtune.errors import UsageError
 
@@ -23,10 +24,14 @@ RIVALS = {
     "messages": CHAT_COLUMNS,
     "response": COMPLETION_COLUMNS,
     "system": SYSTEM_COLUMNS,
+    "images": IMAGE_COLUMNS,
     "label": ("label", "kto_tag"),
     **{name: (name,) for name in ("context", "history", "tools", "text", "chosen", "rejected")},
 }
-USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names) - {"label"}
+USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names) - {
+    "label",
+    *IMAGE_COLUMNS,
+}
 _OF_THE_PROMPT = {*PROMPT_COLUMNS, *RARE_PROMPT_COLUMNS, *CONTEXT_COLUMNS, *SYSTEM_COLUMNS}
 
 

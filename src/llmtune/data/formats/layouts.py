@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llmtune.data.formats.media import place_images
 from llmtune.data.formats.messages import Message, is_message, read_messages, read_transcript
 from llmtune.data.formats.parts import are_parts
 from llmtune.data.formats.values import as_list, as_text, as_text_or_json
@@ -19,7 +20,6 @@ CONTEXT_COLUMNS = ("input", "context")
 COMPLETION_COLUMNS = ("output", "completion", "response", "answer")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 TOOL_COLUMNS = ("tools", "functions")
-MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path")
 # These often mean something else, so they count only where a record has none of the usual names.
 RARE_PROMPT_COLUMNS = ("input", "problem", "inputs")
 RARE_COMPLETION_COLUMNS = ("solution", "targets", "target")
@@ -90,15 +90,9 @@ def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     return chat, columns + used
 
 
-def refuse_media(fields: Mapping[str, Any]) -> None:
-    if media := [name for name in MEDIA_COLUMNS if fields.get(name) not in (None, "", [], "[]")]:
-        raise UsageError(f"the field {media[0]!r} holds media, and llmtune trains on text only.")
-
-
 def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """Adds the record's system message, tools and template options."""
-    refuse_media(fields)
-    columns, tools, options = [], None, {}
+    """Adds the record's images, system message, tools and template options."""
+    columns, tools, options = place_images(messages, fields), None, {}
     if name := _first_of(SYSTEM_COLUMNS, fields):
         columns.append(name)
         if system := as_text(fields[name], name):

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from llmtune.data.formats.marks import DETAILS, take_mark, untrained_spans
+from llmtune.data.formats.media import IMAGE, images_of
 from llmtune.data.formats.parts import Body, take_tool_results
 from llmtune.data.formats.values import as_list, plain_keys
 from llmtune.data.readers.records import parse_field, plain_name
@@ -41,7 +42,6 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MOST_MESSAGES = 2000
 _CONTENTS = ("content", "value", "text", "message")
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))  # two turns in one object
-_MEDIA_FIELDS = ("image", "images", "audio", "video")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -106,8 +106,9 @@ def _read_message(item: dict[str, Any], field: str) -> Message:
     if not (role := ROLES.get(speaker)):
         problem = f"the role {speaker!r}" if speaker else f"no role, only {', '.join(item) or 'nulls'}"
         raise UsageError(f"{field} has {problem}. Known roles: {', '.join(ROLES)}.")
-    if media := [name for name in _MEDIA_FIELDS if message.get(name)]:
-        raise UsageError(f"{field} holds media in {media[0]!r}, and llmtune trains on text only.")
+    images, name = images_of(message, f"in {field}, the key")
+    if name:
+        del message[name]
 
     body = Body(field, role, take_mark(message, field))
     body.calls += as_list(message.pop("tool_calls", []), f"{field}.tool_calls")
@@ -121,6 +122,9 @@ def _read_message(item: dict[str, Any], field: str) -> Message:
     for name in filter(message.__contains__, REASONING_FIELDS):
         body.add(name, message.pop(name))
     body.add("content", content)
+    if images and IMAGE not in body.texts["content"]:  # as in Ollama's API
+        body.texts["content"] = IMAGE * len(images) + body.texts["content"]
+    body.images += images
     for key in message.keys() & DETAILS:
         spans = untrained_spans(message.pop(key), len(body.texts["content"]), f"{field}.{key}")
         body.untrained += [["content", *span] for span in spans]

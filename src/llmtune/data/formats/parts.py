@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from llmtune.data.formats.marks import MARKS, take_mark
+from llmtune.data.formats.media import IMAGE, IMAGE_PARTS, ONLY_TEXT_AND_IMAGES, image_in
 from llmtune.data.formats.values import as_text, as_text_or_json, plain_keys
 from llmtune.data.readers.records import parse_field
 from llmtune.errors import UsageError
@@ -23,6 +24,7 @@ class Body:
         self._unknown: dict[str, Any] = {}
         self.texts = {"content": ""}
         self.calls: list[Any] = []
+        self.images: list[Any] = []
         self.untrained: list[list[Any]] = []
 
     def add(self, name: str, value: Any) -> None:
@@ -38,6 +40,8 @@ class Body:
         keys = dict(self._unknown)
         if self.calls:
             keys["tool_calls"] = [_read_call(call, self._field) for call in self.calls]
+        if self.images:
+            keys["images"] = self._marked_images()
         if self._role != "assistant":
             return keys | {"weight": 1} if self._mark else keys
         has_loss = sum(end - start for _, start, end in self.untrained) < sum(map(len, self.texts.values()))
@@ -57,8 +61,22 @@ class Body:
             if mark is False:
                 raise UsageError(f"{field} marks a tool call as not trained. Mark the whole message.")
             self.calls.append(parse_field(text, field) if isinstance(text, str) else text or _as_call(part))
+        elif kind in IMAGE_PARTS:
+            self.images.append(image_in(part))
+            self.texts["content"] += IMAGE
         else:
-            raise UsageError(f"{field} has a part of type {kind!r}, and llmtune trains on text only.")
+            raise UsageError(f"{field} has a part of type {kind!r}, and {ONLY_TEXT_AND_IMAGES}.")
+
+    def _marked_images(self) -> list[Any]:
+        if self._role == "assistant":
+            raise UsageError(
+                f"{self._field} is the assistant's and has an image, which a model cannot write."
+            )
+        if (marks := self.texts["content"].count(IMAGE)) != len(self.images):
+            raise UsageError(
+                f"{self._field} has {len(self.images)} images, and {marks} places or {IMAGE} marks."
+            )
+        return self.images
 
     def _add_text(self, name: str, text: str, mark: bool | None) -> None:
         earlier = self.texts.get(name, "")

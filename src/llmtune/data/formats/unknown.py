@@ -20,6 +20,7 @@ _OF_A_MESSAGE = {
     "weight",
     "untrained",
     "prefix",
+    "images",
 }
 _ABOUT_THE_PROMPT = re.compile(
     r"system|instruction|context|history|tools?\b|functions|documents|thinking|template|prefi(x|ll)"

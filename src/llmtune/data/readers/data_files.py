@@ -27,6 +27,7 @@ _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arr
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _START_BYTES = 4096
+_RECORDS_AT_ONCE, IMAGES_AT_ONCE = 1024, 32
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,10 @@ def _find_kind(path: Path, start: bytes, encoding: str) -> str:
 
 def _read_arrow(file: io.BufferedIOBase, path: Path, kind: str, start: bytes) -> Iterator[Record]:
     if kind == "parquet":
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+        table = pyarrow.parquet.ParquetFile(file)
+        batches = table.iter_batches(
+            IMAGES_AT_ONCE if "binary" in str(table.schema_arrow) else _RECORDS_AT_ONCE
+        )
     elif start.startswith(b"ARROW1"):
         reader = pyarrow.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))

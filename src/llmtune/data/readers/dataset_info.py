@@ -13,7 +13,17 @@ from llmtune.errors import UsageError
 FILE, DEFAULT_FOLDER = "dataset_info.json", "data"
 _COLUMNS = {"query": "context", "kto_tag": "label"} | {
     name: name
-    for name in ("prompt", "response", "history", "messages", "system", "tools", "chosen", "rejected")
+    for name in (
+        "prompt",
+        "response",
+        "history",
+        "messages",
+        "system",
+        "tools",
+        "chosen",
+        "rejected",
+        "images",
+    )
 }
 _KEY_TAGS = {"role_tag": "role", "content_tag": "content"}
 _ROLE_TAGS = {

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TextIO
 
 from llmtune import bounds
@@ -27,6 +28,7 @@ class Record:
     opens: bool = True  # false for all but the first piece of a text file
     closes: bool = True
     is_counted: bool = True  # the pieces of a text file count as one record, unless they are streamed
+    folder: Path = Path()  # at which the paths of its images start
 
     @property
     def columns(self) -> list[str]:

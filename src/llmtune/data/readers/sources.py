@@ -20,10 +20,11 @@ from llmtune.config.types import files_matching
 from llmtune.data import modelscope
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
+from llmtune.data.formats.media import IMAGE_COLUMNS
 from llmtune.data.readers import dataset_info
-from llmtune.data.readers.data_files import Reading, read_file
+from llmtune.data.readers.data_files import IMAGES_AT_ONCE, Reading, read_file
 from llmtune.data.readers.file_names import KINDS, is_data, suffix_of
-from llmtune.data.readers.records import Record, from_arrow, make_record
+from llmtune.data.readers.records import Record, from_arrow, make_record, plain_name
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
@@ -77,12 +78,23 @@ class Source:
 
     def _read(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:
-            yield from read_file(path, by_line, self.reading)
+            folder = path.parent
+            for record in read_file(path, by_line, self.reading):
+                yield replace(record, folder=folder)
         make = (
             from_arrow if isinstance(self.items, datasets.Dataset | datasets.IterableDataset) else make_record
         )
-        for number, item in enumerate(self.items, 1):
+        for number, item in enumerate(_undecoded(self.items), 1):
             yield make(f"{self.name}, record {number}", item)
+
+
+def _undecoded(items: Iterable[Any]) -> Iterable[Any]:
+    """Keeps datasets from decoding images, which would have to be encoded again for the cache."""
+    if isinstance(items, datasets.Dataset) and not items.format["type"] and "Image(" in repr(items.features):
+        return (
+            item for table in items.with_format("arrow").iter(IMAGES_AT_ONCE) for item in table.to_pylist()
+        )
+    return items
 
 
 def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Source:
@@ -205,10 +217,14 @@ def _frame_as_dicts(frame: pandas.DataFrame) -> list[dict[str, Any]]:
     """Goes through JSON, which turns NumPy's arrays and pandas' missing values into plain ones."""
     try:
         frame = frame.reset_index() if any(frame.index.names) else frame
+        images = frame[[name for name in frame.columns if plain_name(name) in IMAGE_COLUMNS]]  # not JSON
         # A missing cell makes pandas store whole numbers as floats, and 7 would be trained as 7.0.
-        return json.loads(
-            frame.convert_dtypes().to_json(orient="records", date_format="iso", double_precision=15)
-        )
+        rest = frame.drop(columns=images.columns).convert_dtypes()
+        items = json.loads(rest.to_json(orient="records", date_format="iso", double_precision=15))
+        for name, cells in images.items():
+            for item, cell in zip(items, cells, strict=True):
+                item[name] = cell.tolist() if hasattr(cell, "tolist") else cell
+        return items
     except (ValueError, OverflowError) as error:
         raise UsageError(f"Cannot read the DataFrame: {first_line(error)}") from None
 

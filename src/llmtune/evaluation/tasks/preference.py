@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from llmtune.config.command_options import Request
 from llmtune.data.examples import Comparison, shared_length
+from llmtune.data.images.ids import without_images
 from llmtune.evaluation.items import Case, Item
 from llmtune.evaluation.tasks.task import Task
 from llmtune.inference.model import Model
@@ -36,7 +37,7 @@ class PreferenceTask(Task):
     def _case(self, example: Comparison, margins: list[float]) -> Case:
         """Shows the pair with the lowest margin. Its chosen completion is the reference."""
         margin, pair = min(zip(margins, example.pairs, strict=True))
-        chosen, rejected = (example.sequences[place].ids for place in pair)
+        chosen, rejected = (without_images(example.sequences[place].ids) for place in pair)
         start = shared_length(chosen, rejected)
         prompt, *texts = self._tokenizer.decode(
             [chosen[:start], chosen[start:], rejected[start:]], skip_special_tokens=True

@@ -54,8 +54,11 @@ def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat
             name = ", ".join(
                 Path(each).name if isinstance(each, str) else "data in memory" for each in dataset
             )
+            texts = [each for each in prompts if not each.has_images]
+            if not texts:
+                raise UsageError("Every prompt of --dataset has an image, which the GGUF file cannot read.")
             return [
-                Chat(each.messages, each.tools, each.options or {}) for each in prompts
+                Chat(each.messages, each.tools, each.options or {}) for each in texts
             ], f"prompts of {name}"
         except UsageError:
             if config.dataset:

@@ -25,6 +25,7 @@ SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 _KEPT = (CONVERTER, "conversion/", "gguf-py/gguf/", "models/templates/", "LICENSE")
 _PROGRAM_FOLDERS = (".", "bin", "build/bin")
 _LINES_QUOTED = 6
+_HIDING_MODULES = ("NO_LOCAL_GGUF", "PYTHONSAFEPATH")  # from the converter, which has its own beside it
 
 
 class LlamaCpp:
@@ -109,7 +110,7 @@ def _fetch(target: Path) -> None:
 
 
 def _run(what: str, command: Sequence[str], remedy: str) -> None:
-    environment = {name: value for name, value in os.environ.items() if name != "NO_LOCAL_GGUF"}
+    environment = {name: value for name, value in os.environ.items() if name not in _HIDING_MODULES}
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment)
     if done.returncode:
         raise UsageError(f"{what} failed:\n{last_lines(done.stdout)}\n{remedy}")

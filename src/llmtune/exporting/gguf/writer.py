@@ -52,6 +52,10 @@ def save_gguf(
     source, config = trained.source, trained.config
     if source.gives_scores:
         raise UsageError("A reward model cannot be exported as GGUF: llama.cpp would not give its scores.")
+    if source.images:
+        logger.warning(
+            "The GGUF file has only the language model, and reads no images. A merged export does."
+        )
     if not source.tokenizer.chat_template:
         install_template(source.tokenizer, "plain")
         logger.info("The model has no chat template, so the export simply continues the prompt's text.")

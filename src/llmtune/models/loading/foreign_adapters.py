@@ -31,6 +31,7 @@ def as_loadable(
     options: LoaderConfig,
     conversion: Conversion | None,
     nesting: Nesting | None,
+    is_whole: bool,
 ) -> list[Adapter]:
     """Returns the adapters, followed by any P-tuning checkpoint. `tokens` is the tokenizer's size."""
     if conversion:
@@ -41,7 +42,7 @@ def as_loadable(
             read_ptuning(locate(options.ptuning_checkpoint, None, options), config, options),
         ]
     if nesting:
-        adapters = [on_language_model(each, nesting) for each in adapters]
+        adapters = [(on_whole_model if is_whole else on_language_model)(each, nesting) for each in adapters]
     if options.has_value_head:
         adapters = list(map(without_head, adapters))
     rows = max(tokens, getattr(config.get_text_config(), "vocab_size", 0))
@@ -68,6 +69,12 @@ def on_native_model(adapter: Adapter, family: Family, config: PreTrainedConfig) 
         dataclasses.replace(lora, target_modules=targets, layers_to_transform=None, layers_pattern=None),
         weights,
     )
+
+
+def on_whole_model(adapter: Adapter, nesting: Nesting) -> Adapter:
+    if not nesting.has_own_names(adapter.keys):
+        return adapter
+    return adapter.rewritten(*nesting.published(adapter.config, adapter.weights()))
 
 
 def on_language_model(adapter: Adapter, nesting: Nesting) -> Adapter:

@@ -12,7 +12,8 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationMixin, Mxfp4Config, PreTrainedModel
+from transformers import GenerationMixin, Mxfp4Config, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
 from llmtune import compat
 from llmtune.distributed import sharding
@@ -21,7 +22,7 @@ from llmtune.models.experts import fused_experts, shape_of
 from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.heads import HEAD, WRAPPERS
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
-from llmtune.models.loading.locations import from_pretrained
+from llmtune.models.loading.locations import from_pretrained, weight_files
 from llmtune.models.loading.quantization import avoid_repacking
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary
@@ -34,13 +35,13 @@ def load_base(
     source: ModelSource,
     placement: Placement,
     dtype: torch.dtype | None = None,
-    kind: Any = AutoModelForCausalLM,
+    kind: Any = None,
     supplied: Collection[str] = (),
 ) -> PreTrainedModel:
     """Loads the model without adapters. Only the weights in `supplied` may be missing from its files."""
     assert source.base is not None and source.origin is not None
     options, name = source.options, source.origin.name
-    settings = placement.loading_options(kind is AutoModelForCausalLM)
+    settings, kind = placement.loading_options(causal=kind is None), kind or source.kind
     settings |= {"dtype": dtype or placement.precision.compute, "config": copy.deepcopy(source.config)}
     if not options.use_kernels:
         refuse_hub_kernels(source.config, settings.get("attn_implementation"), name)
@@ -65,7 +66,9 @@ def load_base(
     report = logging.getLogger("transformers.modeling_utils")
     report.addFilter(_is_no_report)
     try:
-        with sharding.while_loading(placement.zero3):
+        # Under ZeRO-3 some towers draw random numbers as they are built, which would change a new adapter.
+        devices = [] if placement.device.type == "cpu" else [placement.device]
+        with sharding.while_loading(placement.zero3), torch.random.fork_rng(devices, bool(placement.zero3)):
             settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
             model, loading = from_pretrained(
                 kind.from_pretrained, "weights", source.base, options, **settings
@@ -81,6 +84,9 @@ def load_base(
         supplied = [*supplied, f"{head}.weight"]
         loading["unexpected_keys"] = [key for key in loading["unexpected_keys"] if not HEAD.fullmatch(key)]
     _require_whole(model, loading, supplied, name)
+    if placement.zero3 and source.images:
+        files = (each for each in weight_files(source.base, options) if each.suffix != ".json")
+        compat.note_stored_names(model, (key for file in files for key in load_state_dict(str(file), "meta")))
     if source.is_mxfp4:
         compat.settle_dequantized(model, fused_experts(model).values(), settings["dtype"])
     avoid_repacking(model)

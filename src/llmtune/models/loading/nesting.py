@@ -1,8 +1,9 @@
-"""Renames an adapter's modules where a checkpoint nests its language model, which llmtune loads alone."""
+"""Renames an adapter's modules between a multimodal model and the class of its language model alone."""
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,12 @@ class Nesting:
 
     def is_published(self, key: str) -> bool:
         return key.removeprefix(IN_PEFT).startswith(f"{next(iter(self.paths.values()))}.")
+
+    def has_own_names(self, keys: Collection[str]) -> bool:
+        """Tells whether an adapter was made on the language model alone."""
+        return any(
+            re.match(rf"{IN_PEFT}{next(iter(self.paths))}\.(layers|embed_tokens)\.", key) for key in keys
+        )
 
     def published(
         self, config: PeftConfig, weights: Mapping[str, Tensor]

@@ -16,6 +16,7 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
     Mxfp4Config,
     PreTrainedConfig,
@@ -23,12 +24,13 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from llmtune.config.model_options import LoaderConfig
+from llmtune.config.model_options import ImageOptions, LoaderConfig
 from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of, set_instructions
+from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
-from llmtune.models.loading import families, rope
+from llmtune.models.loading import families, multimodal, rope
 from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.bases import find_parts
 from llmtune.models.loading.earlier import model_run, quantizes_experts, uses_4_bits
@@ -70,14 +72,23 @@ class ModelSource:
     quantization: Quantization | None = None  # to apply as it loads
     conversion: Conversion | None = None  # writes `base`, if the checkpoint is not native
     is_rescaled: bool = False  # `config` has other RoPE settings than `base`
-    nesting: Nesting | None = None
+    nesting: Nesting | None = None  # if only the language model of a multimodal one is loaded
+    images: ImageReader | None = None  # if the model is multimodal
 
     def __post_init__(self) -> None:
+        given = [name for name in ImageOptions.model_fields if getattr(self.options, name)]
+        if given and not self.images:
+            raise UsageError(f"--{given[0]} has no effect: this model reads only text.")
         if self.is_mxfp4 and self.bits == 8:
             raise UsageError(
                 "A model in MXFP4 cannot be loaded in 8 bits: nearly all of it is fused experts, which "
                 "bitsandbytes quantizes only to 4. Use 4 bits, or none."
             )
+
+    @property
+    def kind(self) -> Any:
+        """Returns the auto class that loads it as a language model."""
+        return AutoModelForImageTextToText if self.images else AutoModelForCausalLM
 
     @property
     def origin(self) -> Location | None:
@@ -237,6 +248,8 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         causal = not is_classifier(config, adapters)
     if causal:
         _require_causal(config, given)
+    nesting, is_whole = Nesting.of(config), multimodal.is_multimodal(config)
+    is_whole &= not (is_classifier(config) or (nesting and multimodal.resumes_on_text_alone(options)))
     generation = GenerationConfig.from_model_config(config)
     if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
         try:
@@ -244,6 +257,8 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"Cannot read {file}: {first_line(error)}") from None
     tokenizer = open_tokenizer(newest_with("tokenizer_config.json"), options)
+    if is_whole and not options.tokenizer_name_or_path:
+        multimodal.use_processors_template(tokenizer, newest_with("tokenizer_config.json"), options)
     for adapter in adapters:
         if max(adapter.token_ids, default=0) >= len(tokenizer):
             raise UsageError(
@@ -263,11 +278,15 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         quantization = None
     _refuse_idle_flag(options, quantization)
     is_rescaled = rope.scale(config, options)
-    nesting = Nesting.of(config) if causal else None
-    adapters = as_loadable(adapters, config, len(tokenizer), options, conversion, nesting)
-    parts = base, config, tokenizer, generation, adapters
+    adapters = as_loadable(adapters, config, len(tokenizer), options, conversion, nesting, is_whole)
+    places = [*(each.at for each in reversed(adapters)), base]
     source = ModelSource(
-        options, *parts, run=run, conversion=conversion, is_rescaled=is_rescaled, nesting=nesting
+        *(options, base, config, tokenizer, generation, adapters),
+        run=run,
+        conversion=conversion,
+        is_rescaled=is_rescaled,
+        nesting=None if is_whole else nesting,
+        images=multimodal.open_images(config, tokenizer, places, run, options) if is_whole else None,
     )
     return source.quantized(quantization) if quantization else source
 
@@ -320,9 +339,14 @@ def _open_in_memory(model: Any, options: LoaderConfig) -> ModelSource:
             origin = locate(model.name_or_path, None, options)
     tokenizer, generation = open_tokenizer(origin, options), copy.deepcopy(model.generation_config)
     supply_special_tokens(tokenizer, generation)
+    images = None
+    if multimodal.is_multimodal(model.config):
+        if origin and not options.tokenizer_name_or_path:
+            multimodal.use_processors_template(tokenizer, origin, options)
+        images = multimodal.open_images(model.config, tokenizer, [origin] if origin else [], {}, options)
     if origin and options.trains_adapter and not _is_unchanged(model, origin, options):
         origin = None  # so the run keeps a copy, for its adapter to load on
-    return ModelSource(options, origin, model.config, tokenizer, generation, in_memory=model)
+    return ModelSource(options, origin, model.config, tokenizer, generation, in_memory=model, images=images)
 
 
 def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options: LoaderConfig) -> bool:
@@ -331,7 +355,8 @@ def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options:
     try:
         if stored_format(from_pretrained(AutoConfig.from_pretrained, "config", origin, options)) == "mxfp4":
             settings["quantization_config"] = Mxfp4Config(dequantize=True)
-        stored = from_pretrained(AutoModelForCausalLM.from_pretrained, "weights", origin, options, **settings)
+        kind = AutoModelForImageTextToText if multimodal.is_multimodal(model.config) else AutoModelForCausalLM
+        stored = from_pretrained(kind.from_pretrained, "weights", origin, options, **settings)
     except UsageError:
         return False
     live, weights = base_weights(model), stored.state_dict()
@@ -353,7 +378,9 @@ def _require_causal(config: PreTrainedConfig, name: str) -> None:
         what = "an encoder-decoder"
     elif kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         what = "an encoder-only"
-    elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    elif not (
+        kind in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map") or multimodal.is_multimodal(config)
+    ):
         what = "a"
     else:
         return

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from llmtune.errors import UsageError
@@ -16,10 +17,7 @@ class Full(Method):
     trains_all_weights = True
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PreTrainedModel:
-        model.requires_grad_(False)
-        for module in text_modules(model).values():
-            module.requires_grad_(True)
-        return model
+        return _train_only(self, model, list(text_modules(model).values()))
 
     def describe(self, model: PreTrainedModel) -> str:
         return "full"
@@ -52,13 +50,22 @@ class Freeze(Method):
         if token_ids:
             logger.info("The embeddings and lm_head are trained too, since they have tokens to learn.")
             trained += [model.get_input_embeddings(), model.get_output_embeddings()]
-        model.requires_grad_(False)
-        for module in trained:
-            module.requires_grad_(True)
-        return model
+        return _train_only(self, model, trained)
 
     def describe(self, model: PreTrainedModel) -> str:
         count = self.config.freeze_trainable_layers
         if self.config.use_llama_pro:
             return f"{count} evenly spaced layers"
         return f"the {'first' if count < 0 else 'last'} {abs(count)} layers"
+
+
+def _train_only(method: Method, model: PreTrainedModel, of_text: list[nn.Module]) -> PreTrainedModel:
+    tower, projector = method.trained_image_parts(model)
+    model.requires_grad_(False)
+    for module in (
+        *([] if method.config.freeze_language_model else of_text),
+        *tower.values(),
+        *projector.values(),
+    ):
+        module.requires_grad_(True)
+    return model

@@ -29,6 +29,7 @@ from llmtune.models.methods.targets import (
     is_linear,
     linear_layers,
     means_all,
+    tower_layers,
 )
 from llmtune.models.modules import select, text_modules
 
@@ -94,7 +95,7 @@ class Lora(Method):
         # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
         options = self.source.options
         had_experts = not options.quantize_experts and bool(EXPERT_LAYERS & set(resumed_targets(options)))
-        return _add_lora(model, self.config, token_ids, had_experts)
+        return _add_lora(model, self.config, token_ids, had_experts, *self.trained_image_parts(model))
 
     def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
         if self.start.continued:
@@ -115,10 +116,11 @@ class Lora(Method):
     def count_added(self, skeleton: PreTrainedModel) -> int:
         named, whole = _named_targets(skeleton, self.config)
         linear = set(filter(is_linear, text_modules(skeleton).values())) - {skeleton.get_output_embeddings()}
-        matrices = (
-            weight for each in named.values() or linear for weight in each.parameters() if weight.ndim > 1
-        )
-        copied = sum(weight.numel() for each in whole.values() for weight in each.parameters())
+        tower, projector = self.trained_image_parts(skeleton)
+        layers = [] if self.config.freeze_language_model else list(named.values() or linear)
+        layers += tower_layers(tower, self.config.lora_target).values()
+        matrices = (weight for each in layers for weight in each.parameters() if weight.ndim > 1)
+        copied = sum(weight.numel() for each in (whole | projector).values() for weight in each.parameters())
         return self.config.lora_rank * sum(sum(weight.shape) for weight in matrices) + copied
 
     def describe(self, model: PeftModel) -> str:
@@ -128,11 +130,17 @@ class Lora(Method):
     def _is_stackable(self) -> bool:
         """Tells whether the new adapter will only add a product of two matrices to linear layers."""
         config = self.config
-        more = config.use_dora or config.additional_target or config.lora_config.keys() - _PICK_LAYERS
+        more = (
+            config.use_dora
+            or config.additional_target
+            or not config.freeze_multi_modal_projector
+            or config.lora_config.keys() - _PICK_LAYERS
+        )
         return not more and not any(map(_EMBEDDINGS.search, config.lora_target))
 
     def _shape_flags(self) -> list[str]:
         given = [name for name in LoraOptions.model_fields if name in self.config.model_fields_set]
+        given += self.config.changed_parts
         return [*given, "new_special_tokens"] if self.config.new_special_tokens else given
 
     def _refuse_new_shape(self, adapter: PeftConfig, reason: str) -> None:
@@ -140,7 +148,7 @@ class Lora(Method):
         fields = {flag: field for field, flag in _HAVE_FLAGS.items()}
         for flag in self._shape_flags():
             value = getattr(self.config, flag)
-            asked = value if flag == "lora_config" else {fields[flag]: value}
+            asked = value if flag == "lora_config" else {fields.get(flag, flag): value}
             has = {field: getattr(adapter, field, None) for field in asked}
             is_same = (
                 set(value) == set(has["modules_to_save"] or ())
@@ -191,15 +199,22 @@ def _named_targets(
 
 
 def _add_lora(
-    model: PreTrainedModel, options: LoraOptions, token_ids: Sequence[int], resumes_with_experts: bool
+    model: PreTrainedModel,
+    options: TuningConfig,
+    token_ids: Sequence[int],
+    resumes_with_experts: bool,
+    tower: dict[str, nn.Module],
+    projector: dict[str, nn.Module],
 ) -> PeftModel:
     """Adds a LoRA. It also trains the rows of `token_ids` in the embeddings and lm_head, as no LoRA can."""
     lora, is_all = _settings(options), means_all(options.lora_target)
     named, whole = _named_targets(model, options)
-    targets = linear_layers(model) if is_all else named
+    targets = {} if options.freeze_language_model else linear_layers(model) if is_all else named
+    targets, whole = targets | tower_layers(tower, options.lora_target), whole | projector
     inside_whole = {part for module in whole.values() for part in module.modules()}
     if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
-        raise UsageError("--additional_target names a quantized layer, which cannot be trained whole.")
+        owner = "The projector has" if projector else "--additional_target names"
+        raise UsageError(f"{owner} a quantized layer, which cannot be trained whole.")
     if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
         raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
     targets = {name: module for name, module in targets.items() if module not in inside_whole}

@@ -12,6 +12,7 @@ from llmtune.config.tuning_options import TuningConfig
 from llmtune.errors import UsageError
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.modules import image_parts
 
 
 class Method(ABC):
@@ -46,6 +47,17 @@ class Method(ABC):
         """Marks the trained weights of a model on the meta device, and counts those that it would gain."""
         self.apply(skeleton, self.source.tokenizer.convert_tokens_to_ids(self.config.new_special_tokens))
         return 0
+
+    def trained_image_parts(
+        self, model: PreTrainedModel
+    ) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+        """Returns the modules of the vision tower and of the projector, or none of a part that is frozen."""
+        config = self.config
+        tower, projector = image_parts(model) if config.changed_parts else ({}, {})
+        return (
+            {} if config.freeze_vision_tower else tower,
+            {} if config.freeze_multi_modal_projector else projector,
+        )
 
     def learning_rates(self, model: nn.Module, rate: float) -> dict[nn.Module, float]:
         """Returns the modules that train at another rate than `rate`."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.distributed.sharding import runnable
+from llmtune.errors import UsageError
 from llmtune.models.experts import fused_experts
 from llmtune.models.modules import select, text_modules
 
@@ -74,6 +75,23 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
         for hook in hooks:
             hook.remove()
     return {name: module for module, (name, kind) in kinds.items() if kind in called}
+
+
+def tower_layers(tower: Mapping[str, nn.Module], names: Sequence[str]) -> dict[str, nn.Module]:
+    """Finds the linear layers of a vision tower that the names stand for."""
+    ends = ("",) if means_all(names) else tuple(f".{name}" for name in names)
+    found = {
+        path: layer
+        for name, part in tower.items()
+        for path, layer in part.named_modules(prefix=name)
+        # torch's own attention reads its layer's weight without calling it.
+        if is_linear(layer) and path.endswith(ends) and "NonDynamically" not in type(layer).__name__
+    }
+    if tower and not found:
+        raise UsageError(
+            "--freeze_vision_tower false has no effect: --lora_target names no layer of the tower."
+        )
+    return found
 
 
 def is_linear(module: nn.Module) -> bool:

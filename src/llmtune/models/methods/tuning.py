@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from llmtune.config.tuning_options import TuningConfig
 from llmtune.distributed import sharding
@@ -91,6 +91,13 @@ class Tuning:
 
     def _check(self) -> None:
         source, config = self._source, self._config
+        if config.changed_parts and not source.images:
+            raise UsageError(f"--{config.changed_parts[0]} has no effect: this model reads only text.")
+        if config.freeze_language_model and config.freeze_vision_tower:
+            if config.freeze_multi_modal_projector:
+                raise UsageError("--freeze_language_model leaves nothing to train. Unfreeze another part.")
+            if self.method.trains_adapter:
+                raise UsageError("The projector alone is trained whole. Use --finetuning_type full.")
         if source.is_quantized and not self.method.trains_adapter:
             how = "with --quantization_bit 0, or " if source.quantization else ""
             raise UsageError(
@@ -131,7 +138,7 @@ class Tuning:
         if not config.use_kernels:
             refuse_hub_kernels(source.config, attention.get("attn_implementation"), config.model_name_or_path)
         with sharding.while_loading(placement.zero3):
-            model = AutoModelForCausalLM.from_config(
+            model = source.kind.from_config(
                 source.config, dtype=dtype, trust_remote_code=config.trust_remote_code, **attention
             )
         placement.settle(model)

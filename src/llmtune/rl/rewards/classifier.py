@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from llmtune.config.stage_options import RewardOptions
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.media import images_in
 from llmtune.errors import UsageError, first_line
 from llmtune.models.companions import Policy
 from llmtune.models.loading.adapters import load_all
@@ -42,7 +43,9 @@ class Classifier:
         self._has_cut = False
         source.tokenizer.truncation_side, source.tokenizer.padding_side = "left", "right"
 
-    def load(self, placement: Placement, policy: Policy | None = None) -> LoadedModel:
+    def load(
+        self, placement: Placement, policy: Policy | None = None, with_images: bool = False
+    ) -> LoadedModel:
         kind, supplied = AutoModelForSequenceClassification, self._adapter_weights
         model = load_all(
             load_base(self.source, placement, kind=kind, supplied=supplied), self.source.adapters
@@ -51,6 +54,8 @@ class Classifier:
         return LoadedModel(self.name, model, words, self.encode, partial(self._score, model, placement))
 
     def encode(self, chat: Chat) -> list[int]:
+        if images_in(chat.messages):
+            raise UsageError(f"the chat has an image, and the classifier {self.name} is given only text.")
         tokenizer = self.source.tokenizer
         text = self._separator.join(filter(None, (message["content"] for message in chat.messages)))
         if tokenizer.chat_template:

@@ -1,11 +1,16 @@
 """Uses a Python function as the reward, and calls it as trl does."""
 
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence, Set
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerState
 
+from llmtune.data.formats.media import IMAGE_COLUMNS, as_parts, images_in, with_images
+from llmtune.data.images.decoding import decode
+from llmtune.data.readers.records import plain_name
 from llmtune.errors import RewardError, Stopped
 from llmtune.generation.completion import Completion
 from llmtune.rl import user_code
@@ -76,11 +81,17 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
         for completion in completions:
             completion.metrics[name] = float(value)
 
-    records = [completion.prompt.columns for completion in completions]
-    prompts, replies = [], []
+    opened = functools.cache(lambda file: decode(Path(file).read_bytes(), f"The image {file}"))
+    records, prompts, replies = [], [], []
     for completion in completions:
-        messages, reply = list(completion.prompt.messages), {"role": "assistant", "content": completion.text}
-        prompts.append(messages[-1]["content"] if completion.prompt.is_text else messages)
+        messages, reply = (
+            with_images(completion.prompt.messages, opened),
+            {"role": "assistant", "content": completion.text},
+        )
+        records.append(_with_opened_images(completion.prompt.columns, images_in(messages)))
+        prompts.append(
+            messages[-1]["content"] if completion.prompt.is_text else list(map(as_parts, messages))
+        )
         replies.append(completion.text if completion.prompt.is_text else completion.messages or [reply])
     columns = {name: [each.get(name) for each in records] for name in set().union(*records) - {"prompt"}}
     if completions[0].environment is not None:
@@ -93,3 +104,10 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
         "log_extra": log_extra,
         "log_metric": log_metric,
     }
+
+
+def _with_opened_images(record: dict[str, Any], images: list[Any]) -> dict[str, Any]:
+    """As in trl, a function gets PIL images: one for a column that has one, and otherwise a list."""
+    names = [name for name in record if images and record[name] and plain_name(name) in IMAGE_COLUMNS]
+    is_one = len(images) == 1
+    return record | {name: images[0] if is_one and plain_name(name) != "images" else images for name in names}

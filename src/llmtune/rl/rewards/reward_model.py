@@ -10,6 +10,7 @@ from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.templates import install_template
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.formats.layouts import Chat
+from llmtune.data.images.ids import start_at_least
 from llmtune.models.companions import Policy, can_share, on_base_of
 from llmtune.models.loading.heads import Head
 from llmtune.models.loading.loader import load_frozen
@@ -34,12 +35,14 @@ class RewardModel:
                 install_template(source.tokenizer, "plain")
         self.name, self.source, self._head = name, source, head or find_value_head(source)
         self._renderer = ChatRenderer(
-            source.tokenizer, source.stops, chat.split_special_tokens, chat.template_date
+            source.tokenizer, source.stops, chat.split_special_tokens, chat.template_date, source.images
         )
         self._has_cut = False
 
-    def load(self, placement: Placement, policy: Policy | None = None) -> LoadedModel:
-        scorer, is_shared = self.build(self.source, placement, policy)
+    def load(
+        self, placement: Placement, policy: Policy | None = None, with_images: bool = False
+    ) -> LoadedModel:
+        scorer, is_shared = self.build(self.source, placement, policy, with_images)
         assert scorer.value_head is not None
         if policy and policy.source.quantization and not self.source.is_quantized:
             logger.info(
@@ -51,15 +54,22 @@ class RewardModel:
         score, stats = partial(_score, scorer), scorer.value_head.score_stats
         return LoadedModel(self.name, scorer.requires_grad_(False), words, self.encode, score, stats)
 
-    def build(self, source: ModelSource, placement: Placement, policy: Policy | None) -> tuple[Scorer, bool]:
+    def build(
+        self, source: ModelSource, placement: Placement, policy: Policy | None, with_images: bool = False
+    ) -> tuple[Scorer, bool]:
         """Returns a new instance of the model, and whether it shares the policy's base."""
+        images, paths = (
+            source.images if with_images or (policy and policy.scorer.paths.vision) else None,
+            None,
+        )
         if policy and placement == policy.scorer.placement and can_share(source, policy):
             lm, is_shared = on_base_of(policy.scorer.lm, source), True
-            paths = policy.scorer.paths  # which were compared on that very base
-            paths = paths.padded() if has_prefix(lm) else paths
+            if not images:  # which its own processor and its own adapter may turn into other features
+                paths = policy.scorer.paths  # they were compared on that very base
+                paths = paths.padded() if has_prefix(lm) else paths
         else:
             lm, is_shared = load_frozen(source, placement), False
-            paths = choose_paths(lm, placement, source.tokenizer.encode(self._renderer.sample))
+        paths = paths or choose_paths(lm, placement, source.tokenizer.encode(self._renderer.sample), images)
         return Scorer(lm, placement, paths, value_head=ValueHead(lm, self._head), values_only=True), is_shared
 
     def encode(self, chat: Chat) -> list[int]:
@@ -68,7 +78,7 @@ class RewardModel:
         if len(ids) > limit and not self._has_cut:
             self._has_cut = True
             logger.warning("%s reads %d tokens, so it sees only the end of longer chats.", self.name, limit)
-        return ids[-limit:]
+        return ids[start_at_least(ids, max(len(ids) - limit, 0)) :]
 
 
 def _score(scorer: Scorer, chats: Sequence[list[int]], budget: int) -> list[float]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+from collections.abc import Sequence
+from pathlib import Path
 
 from nicegui import ui
 from nicegui.elements.mixins.text_element import TextElement
@@ -9,6 +11,8 @@ from starlette.datastructures import QueryParams
 
 from llmtune.config.command_options import DecodingOptions
 from llmtune.config.requests import parse_request
+from llmtune.config.yaml_files import PROCESSOR_FILES
+from llmtune.data.images import decoding
 from llmtune.errors import UsageError
 from llmtune.ui import devices
 from llmtune.ui.conversation import Conversation, Turn
@@ -25,9 +29,11 @@ from llmtune.ui.widgets import (
     card,
     clean,
     empty,
+    file_button,
     heading,
     notice,
     notices,
+    pictures,
     reporting,
     text,
     waiting,
@@ -72,6 +78,7 @@ class _Chat:
     def __init__(self, workspace: Workspace, run: Run, version: str) -> None:
         self._name = run.name if version == _FINAL else f"{run.name}/{version}"
         self._chat = Conversation(run.file(f"{FOLDER}/chat-{version}.json"), workspace.inside(FEEDBACK))
+        self._workspace, self._images = workspace, list[str]()  # for the next message
         self._workers: list[Worker | None] = [None, None]
         self._replying: set[Worker] = set()
         self._is_stopped = False
@@ -85,6 +92,7 @@ class _Chat:
             for turn in self._chat.turns:
                 self._draw_turn(turn)
         with card(classes="composer"):
+            self._attached = Region()
             with box("spread nowrap"):
                 self._input = ui.textarea(
                     placeholder="Write a message. Enter sends it, and Shift+Enter starts a line."
@@ -95,6 +103,8 @@ class _Chat:
                     reporting(self._send),
                     js_handler="e => { if (!e.isComposing) { e.preventDefault(); emit(); } }",
                 )
+                if any(workspace.inside(f"{self._name}/{name}").exists() for name in PROCESSOR_FILES):
+                    file_button("Add an image", "image", self._attach, decoding.MOST_BYTES, "bare")
                 self._sending = button("Send", self._send, "send", "primary")
                 self._stopping = button("Stop", self._stop, "stop")
                 self._clearing = button("Clear the chat", self._clear, "delete_sweep", "bare")
@@ -112,10 +122,19 @@ class _Chat:
         )
         self._welcome.show(None if self._chat.turns else _welcome)
 
+    async def _attach(self, file: ui.upload.FileUpload) -> None:
+        self._images.append(await asyncio.to_thread(self._workspace.add_image, await file.read(), file.name))
+        self._attached.show(self._draw_images, tuple(self._images))
+
+    def _draw_images(self, names: Sequence[str]) -> None:
+        files = filter(Path.is_file, (self._workspace.inside(f"{DATA}/{name}") for name in names))
+        pictures([decoding.thumbnail(decoding.decode(each.read_bytes(), each.name)) for each in files])
+
     def _draw_turn(self, turn: Turn) -> list[tuple[TextElement, Region]]:
         """Returns each side's text, and the place below it."""
         sides = []
         with box("turn"):
+            self._draw_images(turn.images)
             text(turn.prompt, "asked lines")
             with box("pair"):
                 for side, owner in enumerate((self._name, "Base model")):
@@ -182,8 +201,9 @@ class _Chat:
             self._decoding.open()
             self._form.show_error(str(error))
             return
-        self._chat.turns.append(turn := Turn(self._input.value))
-        self._input.value, self._is_stopped = "", False
+        self._chat.turns.append(turn := Turn(self._input.value, images=self._images))
+        self._input.value, self._images, self._is_stopped = "", [], False
+        self._attached.show()
         with self._turns:
             sides = self._draw_turn(turn)
         self._set_busy(True)
@@ -212,7 +232,7 @@ class _Chat:
                 raise Superseded
             below.show(waiting, "Replying…")
             self._replying.add(worker)
-            messages = self._chat.messages(turn)
+            messages = self._chat.messages(turn, Path(DATA))
             turn.replies[side], turn.is_whole[side] = await worker.call(
                 "reply", messages, self._form.values, on_piece=on_piece
             )
@@ -251,6 +271,8 @@ class _Chat:
 
     def _clear(self) -> None:
         self._chat.turns.clear()
+        self._images.clear()
+        self._attached.show()
         self._chat.save()
         self._turns.clear()
         self._set_busy(False)

@@ -45,14 +45,19 @@ _PURPOSES = {
 }
 _SHOWN_AS = {"rm": "dpo", "ppo": "grpo", "distill": "sft"}  # these stages read the same data
 _COLUMNS = {
-    "sft": ("prompt", "response", "context", "system", "history"),
-    "dpo": ("prompt", "chosen", "rejected", "system"),
-    "kto": ("prompt", "response", "label", "system"),
-    "grpo": ("prompt", "context", "system"),
+    "sft": ("prompt", "response", "context", "system", "history", "images"),
+    "dpo": ("prompt", "chosen", "rejected", "system", "images"),
+    "kto": ("prompt", "response", "label", "system", "images"),
+    "grpo": ("prompt", "context", "system", "images"),
     "pt": ("text",),
 }
 _OF_THE_FILE = {f"{name}_column" for names in _COLUMNS.values() for name in names} | {"encoding"}
-_OWN = {"dataset", "model_name_or_path", "cutoff_len", "template", *_OF_THE_FILE}
+_OF_IMAGES = {
+    "image_max_pixels": "Most pixels",
+    "processor_kwargs": "Processor settings",
+    "fetch_image_urls": "Download URLs",
+}
+_OWN = {"dataset", "model_name_or_path", "cutoff_len", "template", *_OF_IMAGES, *_OF_THE_FILE}
 _FIRST_RECORDS = 1000  # are shown while a long file is still being read
 _OPTIONS = options_of(*GROUPS)
 
@@ -101,6 +106,14 @@ class DataPage:
             self._form.field(_OPTIONS["model_name_or_path"], "Model", models_in(self._workspace), hint)
             self._form.field(_OPTIONS["cutoff_len"], "Cutoff, in tokens", hint="")
             self._form.field(_OPTIONS["template"], "Chat template", hint="By default, the model's own.")
+            with (
+                ui.expansion("Images", value=not _OF_IMAGES.keys().isdisjoint(self._form.values)).classes(
+                    "fold"
+                ),
+                box("stack"),
+            ):
+                for name, label in _OF_IMAGES.items():
+                    self._form.field(_OPTIONS[name], label)
 
     def _draw_mapping(self, stage: str, columns: list[str]) -> None:
         with card("Columns", "Name one only if it is not found by itself."):

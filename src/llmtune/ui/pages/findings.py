@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmtune.result import Sample
-from llmtune.ui.widgets import box, gigabytes, meter, notice, text
+from llmtune.ui.widgets import box, gigabytes, meter, notice, pictures, text
 
 Findings = dict[str, Any]
 
@@ -31,6 +31,7 @@ def sample(shown: Sample, label: str = "") -> None:
     trained = f", {shown.trained_tokens:,} trained" if shown.trained_tokens else ""
     with box("stack tight"):
         text(f"{label}{shown.tokens:,} tokens{trained}", "faint small")
+        pictures(shown.images)
         with box("sample"):
             for piece, has_loss in shown.spans:
                 text(piece, tag="mark" if has_loss else "span")

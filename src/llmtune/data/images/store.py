@@ -1,0 +1,153 @@
+"""Finds images again by their keys, so that an example need not hold its images."""
+
+import base64
+import hashlib
+import json
+import os
+import secrets
+import urllib.request
+from collections.abc import Callable
+from http.client import HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from llmtune.data.images import decoding
+from llmtune.data.images.ids import KEY_BITS
+from llmtune.errors import UsageError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SECONDS_TO_WAIT, _LONGEST_PATH = 30, 1024
+_TOO_LONG = f"has more than {decoding.MOST_BYTES // 10**6} MB, which is the limit."
+
+
+class ImageStore:
+    """It is a folder in the data cache. For each key, it lists the files that have that content.
+
+    An image that is not a file already, such as a cell of a Parquet file, gets a file there.
+    """
+
+    def __init__(self, folder: Path, fetches_urls: bool = False) -> None:
+        self._folder, self.fetches_urls = folder.absolute(), fetches_urls
+
+    def file_for(self, given: Any, folder: Path) -> Path:
+        """Returns the file of an image, however a record gives it. A relative path starts at `folder`."""
+        if isinstance(given, dict):  # as the datasets library or OpenAI's API has it
+            given = next((given[key] for key in ("bytes", "path", "url") if given.get(key)), given)
+        if isinstance(given, os.PathLike):
+            given = os.fspath(given)
+        if hasattr(given, "getexif"):  # one of Pillow's, which a run on text must not import
+            return self._keep(decoding.as_png(decoding.in_rgb(given, "the image")))
+        if isinstance(given, bytes):
+            return self._keep(given)
+        if not isinstance(given, str):
+            raise UsageError(f"an image must be a path, a URL, bytes or a PIL image, not {given!r:.60}.")
+        if (scheme := given[:8].lower()).startswith(("http://", "https://")):
+            return self._written(_digest(given.encode()), lambda: self._fetch(given))
+        if scheme.startswith("data:"):
+            try:
+                return self._keep(base64.b64decode(given.partition(",")[2]))
+            except ValueError as error:
+                raise UsageError(f"the data: URL of an image is not valid base64: {error}.") from None
+        if len(given) > _LONGEST_PATH:
+            raise UsageError(
+                "an image is too long for a path. Base64 needs data:image/png;base64, before it."
+            )
+        if scheme.startswith("file://"):
+            given = urllib.request.url2pathname(urlsplit(given).path)
+        return (folder / given.strip()).absolute()
+
+    def add(self, file: Path) -> tuple[int, "Image"]:
+        """Checks an image by decoding it, and returns its key with it."""
+        content, stamp = self._read(file), _stamp(file)
+        image, key = decoding.decode(content, self._name(file)), _key(content)
+        if (known := self._files(key)).get(str(file)) != stamp or not _are_unchanged(known):
+            kept = {name: each for name, each in known.items() if _stamp(Path(name)) == each}
+            self._write(self._entry(key), json.dumps(kept | {str(file): stamp}).encode())
+        return key, image
+
+    def open(self, key: int) -> "Image":
+        files = list(map(Path, self._files(key)))
+        for file in filter(Path.is_file, files):
+            if _key(content := self._read(file)) == key:
+                return decoding.decode(content, self._name(file))
+        raise UsageError(
+            f"The image {files[0] if files else f'with the key {key:x}'} has changed or gone since the data "
+            "was read. Put it back, and run the command again."
+        )
+
+    def is_unchanged(self, key: int, since: float) -> bool:
+        """Tells whether every file that had this content at that Unix time still has it."""
+        known = self._files(key)
+        return bool(known) and self._entry(key).stat().st_mtime <= since and _are_unchanged(known)
+
+    def _entry(self, key: int) -> Path:
+        return self._folder / f"{key % 256:02x}" / f"{key:x}.json"
+
+    def _files(self, key: int) -> dict[str, list[int]]:
+        return json.loads(entry.read_bytes()) if (entry := self._entry(key)).is_file() else {}
+
+    def _name(self, file: Path) -> str:
+        return "the image" if file.is_relative_to(self._folder) else f"the image {file}"
+
+    def _read(self, file: Path) -> bytes:
+        try:
+            if not file.is_file():
+                raise UsageError(
+                    f"there is no image {file}. A relative path starts at its data file's folder."
+                )
+            if file.stat().st_size > decoding.MOST_BYTES:
+                raise UsageError(f"{self._name(file)} {_TOO_LONG}")
+            return file.read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read {self._name(file)}: {error.strerror}.") from None
+
+    def _fetch(self, url: str) -> bytes:
+        if not self.fetches_urls:
+            raise UsageError(
+                f"the image {url:.200} is a URL. Add --fetch_image_urls to download such images."
+            )
+        try:
+            with urllib.request.urlopen(url, timeout=_SECONDS_TO_WAIT) as response:
+                content = response.read(decoding.MOST_BYTES + 1)
+        except (OSError, ValueError, HTTPException) as error:
+            raise UsageError(f"cannot download the image {url:.200}: {first_line(error)}.") from None
+        if len(content) > decoding.MOST_BYTES:
+            raise UsageError(f"the image {url:.200} {_TOO_LONG}")
+        decoding.decode(content, f"the image {url:.200}")  # so that an error page is not kept
+        return content
+
+    def _keep(self, content: bytes) -> Path:
+        return self._written(_digest(content), lambda: content)
+
+    def _written(self, name: str, content: Callable[[], bytes]) -> Path:
+        if not (file := self._folder / name[:2] / name).is_file():
+            self._write(file, content())
+        return file
+
+    def _write(self, file: Path, content: bytes) -> None:
+        """Several processes may write one file at once, so each has a scratch file of its own."""
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            (scratch := file.with_name(secrets.token_hex())).write_bytes(content)
+            scratch.replace(file)
+        except OSError as error:
+            raise UsageError(f"cannot write the data cache: {error}. Set --cache_dir.") from None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _key(content: bytes) -> int:
+    return int(_digest(content)[: KEY_BITS // 4], 16)
+
+
+def _stamp(file: Path) -> list[int]:
+    return [(status := file.stat()).st_size, status.st_mtime_ns] if file.is_file() else []
+
+
+def _are_unchanged(files: dict[str, list[int]]) -> bool:
+    return all(_stamp(Path(name)) == stamp for name, stamp in files.items())
