@@ -101,6 +101,21 @@ THUMBS = [
     for index, row in enumerate(CHATS)
 ]
 
+# Two records share a context, two others their prompt, and the last context is long.
+DOCUMENTED = [
+    {"context": context, "prompt": prompt, "response": response}
+    for context, prompt, response in (
+        ("Bees make honey.", "What do they make?", "Honey."),
+        ("Bees make honey.", "Who makes it?", "Bees."),
+        ("Cows give milk.", "What do they make?", "Milk."),
+        (
+            "Owls sleep in hollow trees, mostly by day. Snow melts in spring, and the rivers rise.",
+            "Where?",
+            "In trees.",
+        ),
+    )
+]
+
 
 @functools.cache
 def _trained_tokenizer():

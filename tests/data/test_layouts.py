@@ -67,7 +67,7 @@ def test_a_tool_result_is_data_unless_it_has_typed_parts():
 
     assert read([{"type": "trawler", "crew": "four"}]) == '[{"type": "trawler", "crew": "four"}]'
     assert read([{"type": "text", "text": "A trawler."}]) == "A trawler."
-    with pytest.raises(UsageError, match="text only"):
+    with pytest.raises(UsageError, match="only text and images"):
         read([{"type": "trawler"}, {"type": "image_url"}])
 
 
@@ -79,8 +79,8 @@ def test_a_tool_result_is_data_unless_it_has_typed_parts():
         ({"messages": []}, "has no messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, r"messages\[0\] has the role 'wizard'"),
         ({"messages": [{"role": "user"}]}, "has no content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text only"),
-        ({**ONE_TURN, "images": ["a.png"]}, "'images' holds media"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "only text and images"),
+        ({**ONE_TURN, "audios": ["a.wav"]}, "'audios' holds media"),
         ({**TWO_TURNS, "system": "Be long."}, "differs from the system message"),
     ],
 )

@@ -393,7 +393,7 @@ def test_typed_parts_are_not_taken_for_data(dump, refusal, caplog):
         for each in (part, [part], RIGHT | {"content": part})
     ]
     assert text(dump(records)) == text(dump([chat("Bees?", "Honey.")])) * 3
-    assert "text only" in refusal(
+    assert "reads only text" in refusal(
         [{"prompt": [part, {"type": "image_url", "image_url": "a"}], "output": "b"}]
     )
     dump([{"prompt": "a", "output": [part | {"trainable": False}]}, {"prompt": "a", "output": ["b", "c"]}])

@@ -142,7 +142,19 @@ def test_our_adapter_works_on_the_published_class_and_the_former_names_still_loa
     resumed = train(**flags, resume_from_checkpoint=str(checkpoint)).output_dir
     torch.testing.assert_close(saved_weights(resumed), saved_weights(run), atol=0, rtol=0)
 
-    former = run.parent / "former"
-    result.model.save_pretrained(former)
+    stock = saved_by_peft(
+        nested, former := run.parent / "former", peft.LoraConfig(target_modules="all-linear")
+    )
     assert not any("language_model" in key for key in load_file(former / "adapter_model.safetensors"))
-    assert_same(loaded(former), result.model)
+    assert_same(loaded(former), stock)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_that_began_on_the_language_model_alone_resumes_on_it(method, nested, train, monkeypatch):
+    flags = {"model_name_or_path": nested, "max_steps": 3, "save_steps": 2, "finetuning_type": method}
+    with monkeypatch.context() as earlier:  # as releases did that read no images
+        earlier.setattr("llmtune.models.loading.multimodal.is_multimodal", lambda _: False)
+        run = train(**flags, save_total_limit=9)
+    resumed = train(**flags, resume_from_checkpoint=str(run.output_dir / "checkpoint-2")).output_dir
+    torch.testing.assert_close(saved_weights(resumed), saved_weights(run.output_dir), atol=0, rtol=0)
+    assert_same(loaded(resumed), run.model)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification, AutoProcessor
 
 import llmtune
 from llmtune import UsageError, compat
@@ -118,3 +119,20 @@ def test_a_stream_must_show_an_image_at_its_start(vision_model, train):
     assert train(**flags, dataset=RECORDS).steps == 3
     with pytest.raises(UsageError, match="record 5: the first --buffer_size records have no image"):
         train(**flags, dataset=[RECORDS[3]] * 4 + RECORDS)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"quantization_bit": 4}, {"bf16": True}, {"activation_checkpointing": True}], ids=str
+)
+def test_images_train_in_less_memory(flags, vision_model, train):
+    shared = {"model_name_or_path": vision_model("qwen3_vl"), "dataset": RECORDS, "logging_steps": 1}
+    losses = [curve(train(**shared, freeze_vision_tower=False, **own).history) for own in (flags, {})]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4 if "activation_checkpointing" in flags else 0.15)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_reward_model_is_exported_as_its_familys_classifier(family, vision_model, train, export):
+    run = train(stage="rm", model_name_or_path=vision_model(family), dataset=PAIRS).output_dir
+    classifier = AutoModelForSequenceClassification.from_pretrained(exported := export(run))
+    score = classifier(**stock_inputs(AutoProcessor.from_pretrained(exported), CHATS[0])).logits.item()
+    assert score == pytest.approx(llmtune.load(run, bf16=False).score(CHATS[0]), abs=1e-4)

@@ -10,7 +10,17 @@ import tiny_vision
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from rounding import BF16, assert_same_in_bf16
-from tiny import CHATS, EOS, PAIRS, make_tokenizer, read_records, save_classifier, save_model, write_records
+from tiny import (
+    CHATS,
+    DOCUMENTED,
+    EOS,
+    PAIRS,
+    make_tokenizer,
+    read_records,
+    save_classifier,
+    save_model,
+    write_records,
+)
 
 ENGINES = {
     "ddp": None,
@@ -45,6 +55,7 @@ GRPO = {"stage": "grpo", "max_new_tokens": 4, "num_generations": 2, "grpo_kl_coe
 FULL = {"finetuning_type": "full"}
 # Two of these seven records have no image, so some ranks and micro-batches get none.
 IMAGES = {"model_name_or_path": "@seeing", "dataset": "@seen", "val_size": 1}
+HYPERNET = {"finetuning_type": "hypernet", "dataset": "@documented", "hypernet_chunk_len": 16}
 STAGES = {
     "pt": {"stage": "pt", "dataset": "@text", "cutoff_len": 32},
     "sft": {},
@@ -83,6 +94,8 @@ CASES = {
         "metric_for_best_model": "loss",
         **FULL,
     },
+    "hypernet": HYPERNET,
+    "distill-hypernet": HYPERNET | {"stage": "distill"},
     "images": IMAGES,
     "images-every-part": IMAGES
     | {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, **FULL},
@@ -110,12 +123,21 @@ BF16_CASES = {
     )
 }
 EVERY_CASE = CASES | ZERO3_CASES | FSDP_CASES | BF16_CASES
-RESUMED = ("sft-lora", "pt-full", "rm-lora", "ppo-lora", "ppo-full-separate-critic", "dpo-lora", "grpo-lora")
+RESUMED = (
+    "sft-lora",
+    "hypernet",
+    "pt-full",
+    "rm-lora",
+    "ppo-lora",
+    "ppo-full-separate-critic",
+    "dpo-lora",
+    "grpo-lora",
+)
 FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16", "version-1")
 COVERING = {
     "ddp": ["streaming", "images-every-part"],
     "zero1": ["pt-lora", "rm-full", "grpo-full"],
-    "zero2": ["sft-lora", "ppo-lora"],
+    "zero2": ["sft-lora", "ppo-lora", "distill-hypernet"],
     "zero2-offload": ["pt-full"],
     "zero3": [
         "sft-lora",
@@ -130,6 +152,7 @@ COVERING = {
         "new-tokens-tied",
         "images",
         "images-every-part",
+        "hypernet",
     ],
     "zero3-offload": ["sft-full"],
     "fsdp": [
@@ -177,6 +200,7 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run, vision_model):
         "@hybrid": save_model(folder / "hybrid", "lfm2"),
         "@classifier": save_classifier(folder / "classifier"),
         "@larger": folder / "larger",
+        "@documented": write_records(folder / "documented.jsonl", (DOCUMENTED * 3)[:10]),
         "@seeing": vision_model("llava"),
         "@seen": write_records(folder / "seen.jsonl", tiny_vision.with_files(tiny_vision.RECORDS, folder)),
         "@seen-pairs": write_records(
@@ -256,7 +280,8 @@ def test_two_ranks_equal_one_process(engine, case, job):
         )
     else:
         load_plain(together["output_dir"])
-    assert all(weight.any() for weight in weights[0].values())
+    is_blank = "hypernet" in case  # of the adapter beside it
+    assert all(each.any() for name, each in weights[0].items() if not (is_blank and "lora_B" in name))
     if is_online:
         answers = [read_records(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]

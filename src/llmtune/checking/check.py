@@ -104,4 +104,6 @@ def _dump(plan: Plan, name: str) -> None:
                 if plan.images:
                     line["input_ids"] = with_placeholder(sequence.ids, plan.images.placeholder)
                     line["images"] = [f"{key:015x}" for key in keys_in(sequence.ids)]
-                print(json.dumps(line), file=file)
+                print(
+                    json.dumps(line | {"context": sequence.context} if sequence.context else line), file=file
+                )

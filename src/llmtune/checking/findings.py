@@ -95,7 +95,15 @@ def in_words(found: dict[str, Any]) -> dict[str, str]:
 
 
 def _report_as_json(report: Report) -> dict[str, Any]:
-    counts = report.model_dump(by_alias=True, exclude={"digest", "repeated_to", "skips_bad_records"})
+    counts = report.model_dump(
+        by_alias=True,
+        exclude={
+            "digest",
+            "repeated_to",
+            "skips_bad_records",
+            *([] if report.with_images else ["with_images"]),
+        },
+    )
     return counts | {"dropped": report.records - report.kept}
 
 

@@ -35,7 +35,7 @@ def survey(plan: Plan, end: int | None, stops: Sequence[int]) -> Survey:
     found, lengths, wholes, prompts = Survey(), Counter[int](), array("q"), array("q")
     for example in examples_of(plan.data.train):
         found.examples += 1
-        wholes.append(_key(each.ids for each in example.sequences))
+        wholes.append(_whole_key(example))
         prompts.append(_prompt_key(example))
         for sequence in example.sequences:
             lengths[max(1 << (len(sequence.ids) - 1).bit_length(), _SHORTEST_BUCKET)] += 1
@@ -50,10 +50,7 @@ def survey(plan: Plan, end: int | None, stops: Sequence[int]) -> Survey:
     found.sequences, found.lengths = lengths.total(), dict(sorted(lengths.items()))
     found.duplicates = len(wholes) - len(numpy.unique(wholes))
     for name, held_out in plan.data.evaluation.items():
-        keys = [
-            (_key(each.ids for each in example.sequences), _prompt_key(example))
-            for example in examples_of(held_out)
-        ]
+        keys = [(_whole_key(example), _prompt_key(example)) for example in examples_of(held_out)]
         own_wholes, own_prompts = zip(*keys, strict=True)
         found.overlap[name or "evaluation"] = {
             "examples": len(keys),
@@ -78,7 +75,11 @@ def sample_steps(plan: Plan, most: int) -> list[list[Example]]:
     return [drawn[start : start + size] for start in range(0, count, size)]
 
 
-def _key(parts: Iterable[list[int]]) -> int:
+def _whole_key(example: Example) -> int:
+    return _key([*(each.ids for each in example.sequences), *example.sequences[0].context])
+
+
+def _key(parts: Iterable[Sequence[int]]) -> int:
     content = b"|".join(array("q", ids).tobytes() for ids in parts)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
@@ -92,4 +93,4 @@ def _prompt_key(example: Example) -> int:
     elif any(sequence.loss_mask):
         backwards = sequence.loss_mask[::-1]
         end -= backwards.index(False, backwards.index(True))
-    return _key([sequence.ids[: end if end > 1 else None]])
+    return _key([sequence.ids[: end if end > 1 else None], *sequence.context])

@@ -67,6 +67,8 @@ class CommandOptions(Options):
     """Reply to this prompt, and end."""
     image: Annotated[Locations, Use.CHAT] = []
     """Images for the first message, separated by commas."""
+    context: Annotated[Location | None, Use.CHAT] = None
+    """A text file, which the model's hypernetwork turns into an adapter."""
     tools: Annotated[Source, Use.CHAT] = None
     """The tools that the model may call: a JSON list of their schemas, or a file that holds one."""
     output_file: Annotated[Location | None, Use.PREDICT | Use.EVAL] = None
@@ -115,8 +117,10 @@ class ExportOptions(Options):
 
     export_dir: Location
     """Where the standalone model is saved."""
-    export_format: Literal["transformers", "gguf"] | None = None
-    """transformers (the default), or gguf for llama.cpp and Ollama. --gguf_type implies gguf."""
+    export_format: Literal["transformers", "gguf", "peft"] | None = None
+    """transformers (the default), gguf for llama.cpp and Ollama, or with --context peft for an adapter."""
+    context: Location | None = None
+    """A text file, which the model's hypernetwork turns into an adapter."""
     overwrite_export_dir: bool = False
     """Replace the export that is there."""
     export_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -32,6 +32,7 @@ from llmtune.config.stage_options import (
 )
 from llmtune.config.tuning_options import (
     FreezeOptions,
+    HypernetOptions,
     LoraOptions,
     OftOptions,
     PrefixOptions,
@@ -74,6 +75,7 @@ class Config(
     OftOptions,
     FreezeOptions,
     PrefixOptions,
+    HypernetOptions,
     DataOptions,
     ChatOptions,
     ImageOptions,
@@ -114,7 +116,7 @@ class Config(
     def for_loader(self) -> LoaderConfig:
         return self.part(
             LoaderConfig,
-            trains_adapter=self.finetuning_type in ("lora", "oft", "prefix"),
+            trains_adapter=self.finetuning_type not in ("full", "freeze"),
             has_value_head=self.stage_has(RmOptions),
             trains_experts_by=self.trains_experts_by,
             has_4_bit_companion=4

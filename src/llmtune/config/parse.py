@@ -57,8 +57,12 @@ def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
     if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
         raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
     _refuse_loading_options(config, Use.EXPORT, "on an export: whoever loads it chooses")
-    kind = "gguf" if config.is_gguf else "transformers"
+    kind = "gguf" if config.is_gguf else config.export_format or "transformers"
     idle = {"export_size"} if config.is_gguf else {*GgufOptions.model_fields, *AgreementOptions.model_fields}
+    if kind == "peft":
+        idle |= {"export_size", "export_dtype", "merge_into"}
+        if not config.context:
+            raise UsageError("--export_format peft needs --context. Any other run is a peft adapter already.")
     if flags := sorted(idle & config.model_fields_set):
         raise UsageError(f"--{flags[0]} has no effect with --export_format {kind}. Remove it.")
     if not config.verify_gguf and (

@@ -97,6 +97,8 @@ def check_options(config: Config, refusals: Refusals) -> None:
 
 
 def _refuse_contradictions(config: Config) -> None:
+    if config.finetuning_type == "hypernet" and (config.stage not in ("sft", "distill") or config.samples):
+        raise UsageError("--finetuning_type hypernet is for --stage sft, and for --stage distill on data.")
     if config.train_from_scratch and config.finetuning_type != "full":
         raise UsageError(
             "--train_from_scratch needs --finetuning_type full: LoRA would freeze random weights."

@@ -123,7 +123,7 @@ class DistillOptions(Options):
     """Distillation"""
 
     teacher_model: Annotated[Location | None, Resume.BY_CONTENT] = None
-    """The model to learn from. It must have the student's vocabulary."""
+    """The model to learn from. It must have the student's vocabulary. A hypernetwork's is its own model."""
     teacher_model_quantization_bit: Bits | None = None
     """Load the teacher in 4 or 8 bits."""
     teacher_model_device: Annotated[str | None, Resume.FREE] = None

@@ -8,13 +8,14 @@ from llmtune.config.declaration import Markers, Methods, Options, Resume, Use
 from llmtune.config.types import JsonObject, Names
 
 _LORA, _ALL_BUT_PREFIX = Methods(("lora",)), Methods(("lora", "full", "freeze"))
+_ANY_LORA = Methods(("lora", "hypernet"))
 
 
 class TuningOptions(Options):
     """Tuning"""
 
-    finetuning_type: Literal["lora", "oft", "full", "freeze", "prefix"] = "lora"
-    """lora and oft train an adapter, full every weight, freeze a few layers, and prefix is P-tuning v2."""
+    finetuning_type: Literal["lora", "oft", "full", "freeze", "prefix", "hypernet"] = "lora"
+    """lora, oft, full, freeze (a few layers), prefix (P-tuning v2), or hypernet (a LoRA from a context)."""
     create_new_adapter: Annotated[bool, _LORA] = False
     """Keep every earlier adapter as it is, and train a new one on top."""
     loraplus_lr_ratio: Annotated[PositiveFloat | None, _LORA] = None
@@ -59,13 +60,13 @@ class LoraOptions(Options):
 
     markers: ClassVar[Markers] = (_LORA,)
 
-    lora_rank: PositiveInt = 8
+    lora_rank: Annotated[PositiveInt, _ANY_LORA] = 8
     """Rank of the update."""
-    lora_alpha: PositiveFloat | None = None
+    lora_alpha: Annotated[PositiveFloat | None, _ANY_LORA] = None
     """The update is scaled by alpha / rank. Default: twice the rank."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
-    lora_target: Annotated[Names, Field(min_length=1)] = ["all"]
+    lora_target: Annotated[Names, Field(min_length=1), _ANY_LORA] = ["all"]
     """Names of the modules to adapt. all means every linear layer but lm_head."""
     additional_target: Names = []
     """Names of modules to train whole, and save with the adapter."""
@@ -127,5 +128,18 @@ class PrefixOptions(Options):
     """Train the prefix through a small network."""
 
 
-class TuningConfig(TuningOptions, VisionOptions, LoraOptions, OftOptions, FreezeOptions, PrefixOptions):
+class HypernetOptions(Options):
+    """Hypernetwork"""
+
+    markers: ClassVar[Markers] = (Methods(("hypernet",)),)
+
+    hypernet_size: Annotated[PositiveInt, Field(multiple_of=32)] = 128
+    """Width of the network that writes adapters. --lora_rank, --lora_alpha and --lora_target apply too."""
+    hypernet_chunk_len: Annotated[int, Field(ge=4)] = 512
+    """A longer context is read in chunks of up to this many tokens, and each adds --lora_rank to the rank."""
+
+
+class TuningConfig(
+    TuningOptions, VisionOptions, LoraOptions, OftOptions, FreezeOptions, PrefixOptions, HypernetOptions
+):
     """Says which weights are trained, and how."""

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from llmtune.data.examples import Example, TokenSequence, shared_length
+from llmtune.data.examples import Context, Example, TokenSequence, shared_length
 
 Item = TypeVar("Item", bound=Example)
 
@@ -58,9 +59,35 @@ class MicroBatch:
     shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
     attention_mask: Tensor | None = None  # padded only
     teacher_states: Tensor | None = None  # [targets, size], in distillation
+    contexts: "Contexts | None" = None
 
     def to(self, device: torch.device) -> "MicroBatch":
         return _moved(self, device)
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Holds the distinct contexts of a micro-batch, whose chunks are the sequences of another."""
+
+    chunks: MicroBatch
+    places: Tensor  # [chunks, longest], where each chunk's tokens are in that one, and then -1
+    owners: Tensor  # [chunks], the context that each is a part of
+    of_tokens: Tensor  # the context of each of the micro-batch's own tokens
+
+    @classmethod
+    def of(cls, contexts: Sequence[Context], lay_out: "LayOut", of_tokens: Sequence[int] = ()) -> "Contexts":
+        chunks = [TokenSequence.labelled(list(chunk)) for context in contexts for chunk in context]
+        batch = lay_out(chunks)  # with every token a target, its positions say where each one went
+        starts = batch.positions.split([len(each.ids) - 1 for each in chunks])
+        places = [torch.cat([start, end[None]]) for start, end in zip(starts, batch.ends, strict=True)]
+        owners = [number for number, context in enumerate(contexts) for _ in context]
+        return cls(batch, pad_sequence(places, True, -1), torch.tensor(owners), torch.tensor(of_tokens))
+
+    def to(self, device: torch.device) -> "Contexts":
+        return _moved(self, device)
+
+
+LayOut = Callable[[Sequence[TokenSequence]], MicroBatch]
 
 
 def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
@@ -70,7 +97,11 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
     places: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
     query_lengths, keys = [], []
 
-    pending = [(0, sorted(range(len(sequences)), key=lambda index: sequences[index].ids))]
+    # Under another context the same tokens have other keys, so each context starts trees of its own.
+    ordered = sorted(range(len(sequences)), key=lambda index: _order(sequences[index]))
+    pending = [
+        (0, list(alike)) for _, alike in itertools.groupby(ordered, lambda index: sequences[index].context)
+    ]
     while pending:
         start, members = pending.pop()  # in order, and all with the same first `start` tokens
         openings = {index: sequences[index].ids[start : start + MIN_SHARED] for index in members}
@@ -90,7 +121,8 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
     key_lengths = [len(segment) for segment in keys]
     key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
     plan = AttentionPlan.of(query_lengths, key_lengths, key_index)
-    return MicroBatch(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
+    batch = MicroBatch(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
+    return _with_contexts(batch, sequences, places, pack)
 
 
 def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
@@ -121,7 +153,25 @@ def pad(sequences: Sequence[TokenSequence]) -> MicroBatch:
     input_ids = torch.tensor([sequence.ids + [0] * (width - len(sequence.ids)) for sequence in sequences])
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     places = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
-    return MicroBatch(input_ids, *_marks(sequences, places), attention_mask=mask.long())
+    batch = MicroBatch(input_ids, *_marks(sequences, places), attention_mask=mask.long())
+    return _with_contexts(batch, sequences, places, pad)
+
+
+def _order(sequence: TokenSequence) -> tuple[Context, list[int]]:
+    return sequence.context, sequence.ids
+
+
+def _with_contexts(
+    batch: MicroBatch, sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]], lay_out: LayOut
+) -> MicroBatch:
+    if not any(each.context for each in sequences):
+        return batch
+    numbers, of_tokens = dict[Context, int](), [-1] * batch.input_ids.numel()
+    for sequence, own in zip(sequences, places, strict=True):
+        number = numbers.setdefault(sequence.context, len(numbers))
+        for place in own:
+            of_tokens[place] = number
+    return replace(batch, contexts=Contexts.of(list(numbers), lay_out, of_tokens))
 
 
 def _marks(
@@ -155,13 +205,18 @@ def tensor_like(values: Sequence[Any], other: Tensor) -> Tensor:
 def _moved(holder: Any, device: torch.device) -> Any:
     fields = vars(holder).items()
     tensors = {name: to_device(each, device) for name, each in fields if isinstance(each, Tensor)}
-    plans = {name: each.to(device) for name, each in fields if isinstance(each, AttentionPlan)}
-    return replace(holder, **tensors, **plans)
+    parts = {
+        name: each.to(device)
+        for name, each in fields
+        if isinstance(each, AttentionPlan | Contexts | MicroBatch)
+    }
+    return replace(holder, **tensors, **parts)
 
 
 # A shared token is computed once, but its keys and values are gathered again for each segment under it.
 # They take about this share of the memory that a computed token does.
 GATHERED_KEY_COST = 1 / 8
+_CONTEXT_COST = 1 / 8  # of a context's token, which keeps nothing of the model's for the backward pass
 
 
 def share_of_rank(examples: Sequence[Item], rank: int, world_size: int) -> list[Item]:
@@ -180,13 +235,13 @@ def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = 
     groups: list[list[Example]] = []
     used = 0.0
     # Sorting makes neighbours of the examples that start alike.
-    for example in sorted(examples, key=lambda example: example.sequences[0].ids):
-        if groups and used + (cost := _cost(example, groups[-1][-1].sequences[-1].ids, sharing)) <= budget:
+    for example in sorted(examples, key=lambda example: _order(example.sequences[0])):
+        if groups and used + (cost := _cost(example, groups[-1][-1].sequences[-1], sharing)) <= budget:
             groups[-1].append(example)
             used += cost
         else:
             groups.append([example])
-            used = _cost(example, [], sharing)
+            used = _cost(example, TokenSequence([], []), sharing)
     return groups
 
 
@@ -208,12 +263,14 @@ def _width(example: Example) -> int:
     return max(len(sequence.ids) for sequence in example.sequences)
 
 
-def _cost(example: Example, after: list[int], sharing: bool) -> float:
+def _cost(example: Example, after: TokenSequence, sharing: bool) -> float:
     """Returns an upper bound on the tokens that the example adds to a micro-batch that holds `after`."""
     cost = 0.0
     for sequence in example.sequences:
         # A micro-batch may leave the last few tokens of a common prefix unshared.
-        shared = max(shared_length(after, sequence.ids) - (MIN_SHARED - 1), 0) * sharing
+        shared = max(shared_length(after.ids, sequence.ids) - (MIN_SHARED - 1), 0) * sharing
+        if sequence.context != after.context:
+            shared, cost = 0, cost + _CONTEXT_COST * sum(map(len, sequence.context))
         cost += len(sequence.ids) - shared * (1 - GATHERED_KEY_COST)
-        after = sequence.ids
+        after = sequence
     return cost

@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import datasets
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from llmtune.data.images.ids import end_at_most, has_images
 
+Context = tuple[tuple[int, ...], ...]  # the ids of each chunk
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -20,6 +22,7 @@ class TokenSequence:
 
     ids: list[int]
     loss_mask: list[bool]
+    context: Context = ()  # which the model reads apart, and which changes how it reads `ids`
 
     @classmethod
     def unlabelled(cls, ids: list[int]) -> "TokenSequence":
@@ -35,11 +38,11 @@ class TokenSequence:
 
     def without_loss_on_images(self) -> "TokenSequence":
         pairs = zip(self.ids, self.loss_mask, strict=True)
-        return TokenSequence(self.ids, [has_loss and token >= 0 for token, has_loss in pairs])
+        return replace(self, loss_mask=[has_loss and token >= 0 for token, has_loss in pairs])
 
     def cut(self, length: int) -> "TokenSequence":
         length = end_at_most(self.ids, length)
-        return TokenSequence(self.ids[:length], self.loss_mask[:length])
+        return TokenSequence(self.ids[:length], self.loss_mask[:length], self.context)
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ def digest(examples: Iterable[Example], earlier: str = "") -> str:
         for sequence in example.sequences:
             ids = array("q" if has_images(sequence.ids) else "i", sequence.ids)
             content.update(ids.tobytes() + bytes(sequence.loss_mask))
+            content.update(str(sequence.context or "").encode())
         earlier = content.hexdigest()
     return earlier
 
@@ -139,6 +143,7 @@ SCHEMA = pyarrow.schema(
         "length": pyarrow.int64(),
         "ids": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "loss_mask": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
+        "context": pyarrow.list_(pyarrow.list_(pyarrow.int32())),  # an example's sequences have the same one
         "fields": pyarrow.large_string(),
         "image_ids": pyarrow.list_(pyarrow.int64()),  # too wide for `ids`, which has their indices instead
     }
@@ -155,6 +160,7 @@ def to_row(example: Example) -> dict[str, Any]:
         "length": example.tokens,
         "ids": ids,
         "loss_mask": [sequence.loss_mask for sequence in example.sequences],
+        "context": example.sequences[0].context,
         "fields": _further_fields(example),
         "image_ids": list(wide),
     }
@@ -164,7 +170,8 @@ def from_row(row: Mapping[str, Any]) -> Example:
     ids = row["ids"]
     if wide := row["image_ids"]:
         ids = [[wide[~token] if token < 0 else token for token in own] for own in ids]
-    sequences = list(map(TokenSequence, ids, row["loss_mask"]))
+    context = tuple(map(tuple, row["context"]))
+    sequences = [TokenSequence(*each, context) for each in zip(ids, row["loss_mask"], strict=True)]
     return _KINDS[row["kind"]](row["index"], sequences, **json.loads(row["fields"]))
 
 

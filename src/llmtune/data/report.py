@@ -67,7 +67,11 @@ class Report(BaseModel):
             self.note(what, record)
 
     def note_columns(self, used: Sequence[str], record: Record, has_loss: bool = True) -> None:
-        used = [own for name in used for own in record.built_from.get(name, [record.names.get(name, name)])]
+        used = [
+            own
+            for name in (*used, *record.read_apart)
+            for own in record.built_from.get(name, [record.names.get(name, name)])
+        ]
         for doubt in doubts(record, used, has_loss):
             self.note_key(doubt, record)
         for name in record.columns:

@@ -16,6 +16,7 @@ from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.shaping import open_shaper
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
+from llmtune.exporting.context import save_adapter, with_context
 from llmtune.exporting.gguf import modelfile, writer
 from llmtune.exporting.merge import save_merged
 from llmtune.exporting.outputs import Difference
@@ -86,9 +87,13 @@ def prepare(config: ExportConfig) -> tuple[ModelSource, Callable[[Path], dict[st
     llama_cpp = writer.find_llama_cpp(config) if config.is_gguf else None
     check_device("export_device", config.export_device)
     source = open_model(config.part(LoaderConfig))
+    if config.context:
+        source = with_context(Trained(source, config), config.context)
     require_exportable(source, config)
     if config.template:
         _use_template(source, config.template)
+    if config.export_format == "peft":
+        return source, functools.partial(save_adapter, Trained(source, config))
     merge = functools.partial(save_model, source, config)
     if not llama_cpp:
         return source, merge
@@ -172,6 +177,7 @@ def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str]
         run=source.run,
         base=published_base(source),
         is_export=True,
+        is_adapter=config.export_format == "peft",
         gguf=next((each.name for each in staged.glob("*.gguf")), None),
         gives_scores=source.is_reward_model,
         settings=[source.run, dict(config), {"base": source.origin.name}],

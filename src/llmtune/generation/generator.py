@@ -3,15 +3,16 @@
 import functools
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from llmtune.data.batches import pad
-from llmtune.data.examples import TokenSequence
+from llmtune.data.examples import Context, TokenSequence
 from llmtune.data.images.ids import without_images
 from llmtune.distributed.memory import free_memory
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay
@@ -23,6 +24,7 @@ from llmtune.kernels.comparison import TOLERANCE, problem_of
 from llmtune.kernels.few_tokens import in_blocks
 from llmtune.kernels.folding import folding
 from llmtune.kernels.logprobs import from_logits
+from llmtune.models.hypernet import hypernet_of
 from llmtune.models.loading.rope import positions, rope_of
 from llmtune.models.modules import prefix_length
 from llmtune.models.scorer import Scorer, Scores
@@ -60,6 +62,7 @@ class Generator:
         budget: int,
         on_token: Callable[[int], None] | None = None,
         on_end: Callable[[], object] | None = None,
+        contexts: Sequence[Context] = (),
     ) -> list[list[int]]:
         """Returns each completion's ids, with its stop token. `budget` is the tokens in a micro-batch."""
         completions = [
@@ -68,7 +71,13 @@ class Generator:
         ]
         for each in completions:
             each.on_token, each.on_end = on_token, on_end
-        self._complete(completions, budget, keeps_scores=False)
+        by_context = defaultdict[Context, list[PartialCompletion]](list)
+        for each, context in zip(completions, contexts or [()] * len(completions), strict=True):
+            by_context[context].append(each)
+        for context, alike in by_context.items():  # a cache holds the keys of one adapter
+            hypernet = hypernet_of(self.scorer.lm) if context else None
+            with hypernet.holding(self.scorer.read_context(context)) if hypernet else nullcontext():
+                self._complete(alike, budget, keeps_scores=False)
         return [each.ids for each in completions]
 
     def sample(

@@ -14,6 +14,7 @@ from llmtune.config.command_options import Request
 from llmtune.config.types import parse_json
 from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.responses import ResponseReader, Tools
+from llmtune.data.examples import Context
 from llmtune.data.formats.layouts import Chat, read_tools
 from llmtune.data.images.ids import has_images
 from llmtune.data.readers.records import Record
@@ -34,6 +35,7 @@ class Assistant:
         self._shaper, decoding = model.use_template(), choose_decoding(request, model.source.generation)
         self._renderer, self._reader = self._shaper.renderer, ResponseReader(self._shaper.renderer)
         self.tools, model.facts["decoding"] = open_tools(request.tools), str(decoding)
+        self._contexts = _open_context(request, model)
         # The template may refuse the system prompt or the tools, which should show before the weights load.
         self._prompt_for(Chat([QUESTION], self.tools), 0)
         self._generator = Generator(model.load().scorer, self._renderer.stops, decoding, 1, self._longest)
@@ -70,7 +72,7 @@ class Assistant:
 
         noise = (self._seeds if seed is None else random.Random(seed)).getrandbits(63)
         [made] = self._generator.generate(
-            [prompt], [noise], self._model.budget, on_token if on_text else None
+            [prompt], [noise], self._model.budget, on_token if on_text else None, contexts=self._contexts
         )
         show(reply := self._reader.read(prompt, made, chat.tools, parses=bool(chat.tools)))
         if not reply.stopped:
@@ -97,6 +99,17 @@ class Assistant:
         for note in report.notes:
             logger.warning("Messages %s.", note)
         return ids
+
+
+def _open_context(request: Request, model: Model) -> list[Context]:
+    if not (contexts := model.source.contexts):
+        request.refuse(["context"], f"on {model.name}, which has no hypernetwork")
+        return []
+    if not request.context:
+        raise UsageError(
+            f"{model.name} is a hypernetwork. Give the document to talk about as --context FILE."
+        )
+    return [contexts.read_file(request.context)]
 
 
 def open_tools(given: Any) -> Tools:

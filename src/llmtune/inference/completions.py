@@ -12,7 +12,6 @@ from llmtune.data.splits import first_record
 from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
 from llmtune.inference.decoding import choose_decoding
-from llmtune.inference.inputs import Inputs
 from llmtune.inference.model import Model
 from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by
@@ -37,7 +36,7 @@ class Completing:
             request.refuse(["reward_label"], "without a reward model")
         self._rewards = RewardSources(model.rewards, model.source, shaper)
         self._longest, passed = model.longest, columns_read_by([*self._rewards.functions, *functions])
-        self.inputs = Inputs(model.data, self._rewards.encoder(shaper, self._longest - 1, passed, kind))
+        self.inputs = model.read(self._rewards.encoder(shaper, self._longest - 1, passed, kind))
         model.facts |= {"data": str(self.inputs), "decoding": str(self._decoding)}
 
     @staticmethod
@@ -55,7 +54,13 @@ class Completing:
             size or _BATCHES_AT_ONCE * generator.largest_batch, shows_progress=False
         ):
             seeds = [random.Random(f"{seed} row {each.index}").getrandbits(63) for each in batch]
-            sampled = generator.generate([each.ids for each in batch], seeds, budget, on_end=count_one)
+            sampled = generator.generate(
+                [each.ids for each in batch],
+                seeds,
+                budget,
+                on_end=count_one,
+                contexts=[each.context for each in batch],
+            )
             made = [
                 Completion.of(each, ids, self._renderer) for each, ids in zip(batch, sampled, strict=True)
             ]

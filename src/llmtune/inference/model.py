@@ -15,14 +15,18 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from llmtune.config.command_options import Request
+from llmtune.config.data_options import DataConfig
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.config.options import Config
 from llmtune.config.stage_options import RewardConfig, SftConfig
 from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import INSTRUCTIONS
 from llmtune.data.chat.shaping import Shaper, open_shaper
+from llmtune.data.encoders.contexts import ContextEncoder
+from llmtune.data.encoders.encoder import Encoder
 from llmtune.distributed.precision import Precision, choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
+from llmtune.inference.inputs import Inputs
 from llmtune.models.companions import Policy
 from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.inheritance import inherit
@@ -52,6 +56,10 @@ class Model:
     def __init__(self, name: str, source: ModelSource, request: Request, like: Config | None = None) -> None:
         """A model that is compared by loss takes its token settings from the other's config, `like`."""
         self.name, self.source, self._request = name, source, request
+        if source.contexts and "n_shot" in request.takes:
+            raise UsageError(
+                f"{name} is a hypernetwork, and a benchmark has no contexts. Export it with --context."
+            )
         self._config = config = _as_trained(request, source, like)
         self.data = config.for_data().replace(max_eval_samples=config.max_samples, is_for_training=False)
         self.chat, self.rewards = config.part(SftConfig), config.part(RewardConfig)
@@ -113,6 +121,11 @@ class Model:
         )
         self.facts |= shaper.facts
         return shaper
+
+    def read(self, encoder: Encoder, data: DataConfig | None = None) -> Inputs:
+        """Opens the command's records. A hypernetwork gets their contexts, which others find in the chat."""
+        contexts = self.source.contexts
+        return Inputs(data or self.data, ContextEncoder(encoder, contexts) if contexts else encoder)
 
     @contextmanager
     def running(self) -> Iterator[None]:

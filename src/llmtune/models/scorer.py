@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from llmtune import compat
 from llmtune.data.batches import (
+    Contexts,
     MicroBatch,
     group_for_packing,
     group_for_padding,
@@ -23,7 +24,7 @@ from llmtune.data.batches import (
     pack_shifted,
     pad,
 )
-from llmtune.data.examples import Example, Taught
+from llmtune.data.examples import Context, Example, Taught
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
@@ -32,6 +33,7 @@ from llmtune.kernels.divergence import TeacherHead
 from llmtune.kernels.fusing import compiling, fusing
 from llmtune.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.kernels.packed_attention import Packing, packed_attention_on
+from llmtune.models.hypernet import Adapters, hypernet_of
 from llmtune.models.modules import decoder_layers, has_prefix, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead
@@ -204,6 +206,15 @@ class Scorer(nn.Module):
                 found.update(zip(map(id, group), states.split([each.targets for each in group]), strict=True))
         return [found[id(example)] for example in examples]
 
+    @torch.no_grad()
+    def read_context(self, context: Context) -> Adapters:
+        """Returns the adapter that the model's hypernetwork writes for a context."""
+        hypernet = hypernet_of(self.eval().lm)
+        assert hypernet is not None
+        contexts = Contexts.of([context], pack if self.paths.kernels else pad).to(self.placement.device)
+        with self.fast_paths(), self.autocast():
+            return hypernet.read(self.lm, contexts, self.inputs(contexts.chunks))
+
     def forward(self, batch: MicroBatch, entropy: bool = False) -> Scores:
         assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
@@ -218,6 +229,8 @@ class Scorer(nn.Module):
             plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
             packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
             inputs |= {"position_ids": batch.position_ids, "packing": packing}
+        if batch.contexts:
+            inputs["contexts"] = batch.contexts, self.inputs(batch.contexts.chunks)
         if (vision := self.paths.vision) and batch.input_ids.min() < 0:
             inputs |= vision.inputs(self.lm, batch.input_ids)
             if (position_ids := vision.position_ids(self.lm, batch)) is not None:

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from llmtune.errors import UsageError
 from llmtune.models import value_head
-from llmtune.models.loading.lineage import HOLDS, Adapter
+from llmtune.models.hypernet import hypernet_of
+from llmtune.models.loading.lineage import HOLDS, HYPERNET, Adapter
 from llmtune.models.loading.locations import Location
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.methods import stacking
@@ -53,6 +54,8 @@ def save_weights(
     lora, weights = adapter_of(model, nesting)
     if has_prefix(model):
         save_file(_trained(model), folder / PREFIX_ENCODER)
+    if hypernet := hypernet_of(model):
+        hypernet.save(folder)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
     recorded |= {"task_type": "CAUSAL_LM", "auto_mapping": None}  # another tool's adapter may have none
     if rewrites_base(lora) and not any(rewrites_base(each.config) for each in earlier[-1:]):
@@ -83,6 +86,8 @@ def restore_weights(scorer: Scorer, folder: Path, nesting: Nesting | None) -> No
             _restore_trained(scorer.critic, folder / CRITIC)
         if has_prefix(model):
             _restore_trained(model, folder / PREFIX_ENCODER)
+        elif hypernet := hypernet_of(model):
+            hypernet.load(folder / HYPERNET)
         elif isinstance(model, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
             if nesting:

@@ -49,6 +49,14 @@ _IN_OLLAMA = (
     "ollama create {name} -f Modelfile\nollama run {name} Hello\n\n# or\nllama-server --model {file} --jinja"
 )
 
+_OF_A_HYPERNETWORK = """This is a hypernetwork, which turns a document into an adapter.
+By itself, peft finds only a blank adapter here.
+
+```sh
+llmtune chat --model_name_or_path path/to/this/folder --context document.txt
+llmtune export --model_name_or_path path/to/this/folder --context document.txt --export_dir model
+```"""
+
 _WHAT_WAS_DONE = {
     "pt": "pretrained further",
     "sft": "fine-tuned",
@@ -113,6 +121,8 @@ class Card:
             if self.gguf
             else f"```python\n{self._usage()}\n```"
         )
+        if self.run.get("finetuning_type") == "hypernet" and not self.is_export:
+            usage = _OF_A_HYPERNETWORK
         parts = [
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
             f"# {_escaped(self._title())}",

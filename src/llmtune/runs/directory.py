@@ -19,7 +19,7 @@ from llmtune.errors import UsageError
 from llmtune.models import value_head
 from llmtune.models.loading import provenance
 from llmtune.models.loading.bases import KEPT_BASE
-from llmtune.models.loading.lineage import Adapter
+from llmtune.models.loading.lineage import HYPERNET, Adapter
 from llmtune.models.loading.locations import Location, read_json
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.source import ModelSource
@@ -45,7 +45,7 @@ _SHAREABLE = (
     RESULTS,
     *_WEIGHTS,
     *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
-    *(value_head.FILE, provenance.RECORD, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
+    *(value_head.FILE, HYPERNET, provenance.RECORD, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates", *PROCESSOR_FILES),
 )

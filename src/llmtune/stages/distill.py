@@ -8,6 +8,7 @@ import torch
 
 from llmtune.config.stage_options import DistillConfig
 from llmtune.data.encoders.chats import ChatEncoder
+from llmtune.data.encoders.contexts import ReadByTeacher
 from llmtune.data.encoders.prompts import PromptEncoder
 from llmtune.data.examples import Example, Taught, TokenSequence
 from llmtune.data.splits import first_record
@@ -15,7 +16,7 @@ from llmtune.errors import UsageError
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.kernels.divergence import TeacherHead
-from llmtune.models.companions import Policy
+from llmtune.models.companions import Policy, frozen_copy
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import open_other
 from llmtune.models.placement import check_device
@@ -34,12 +35,17 @@ class DistillStage(Stage):
     def __init__(self, config: DistillConfig, context: Context) -> None:
         super().__init__(config, context)
         context.require_policy()
-        if not (name := config.teacher_model):
+        name, teacher = config.teacher_model, context.source
+        if name:
+            check_device("teacher_model_device", config.teacher_model_device)
+            teacher = open_other(name, context.source.options, config.teacher_model_quantization_bit)
+        elif (
+            not context.method.contexts
+        ):  # else the teacher is the frozen model, with the context in its chat
             raise UsageError("--stage distill needs --teacher_model.")
-        check_device("teacher_model_device", config.teacher_model_device)
-        self._teacher = teacher = open_other(
-            name, context.source.options, config.teacher_model_quantization_bit
-        )
+        elif config.teacher_model_device or config.teacher_model_quantization_bit:
+            raise UsageError("The teacher's device and bits have no effect without --teacher_model.")
+        self._teacher = teacher
         samples, longest = (
             config.distill_on == "samples",
             min(filter(None, (context.positions, teacher.text_positions)), default=None),
@@ -54,7 +60,7 @@ class DistillStage(Stage):
             raise UsageError(
                 f"--teacher_model {name} {problem}, so its distribution is not over the student's tokens."
             )
-        self.companions, self._stops = [("teacher_model", teacher)], shaper.renderer.stops
+        self.companions, self._stops = [("teacher_model", teacher)] if name else [], shaper.renderer.stops
         if samples:
             if longest and longest <= config.max_new_tokens:
                 raise UsageError(f"--max_new_tokens leaves no room for a prompt in {longest} positions.")
@@ -68,17 +74,18 @@ class DistillStage(Stage):
                 f"{name} has only {teacher.text_positions} positions. Lower --cutoff_len to that."
             )
         else:
-            self.encoder = ChatEncoder(shaper, context.cutoff_len)
+            self.encoder = context.with_contexts(ChatEncoder(shaper, context.cutoff_len), for_teacher=True)
 
     def setup(self, policy: Policy) -> Setup:
         config, source, own = self.config, self._teacher, policy.scorer.placement
-        lm = load_frozen(source, placement := own.moved(config.teacher_model_device))
-        paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), policy.scorer.paths.images)
+        name, paths = config.teacher_model or "the model that reads the context", policy.scorer.paths
+        placement = own.moved(config.teacher_model_device)
+        lm = load_frozen(source, placement) if config.teacher_model else frozen_copy(policy.scorer.lm)
+        if config.teacher_model:
+            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), paths.images)
         teacher = Scorer(lm, placement, paths)
         if not teacher.paths.chunked_head:
-            raise UsageError(
-                f"The lm_head of {config.teacher_model} cannot run by itself. Give an export of that model."
-            )
+            raise UsageError(f"The lm_head of {name} cannot run by itself. Give an export of that model.")
         head, samples = lm.get_output_embeddings(), config.distill_on == "samples"
         direction = config.distill_loss or ("reverse" if samples else "forward")
         teacher_head = TeacherHead.of(head, teacher.paths.chunked_head, own.device, direction == "reverse")
@@ -86,8 +93,13 @@ class DistillStage(Stage):
         if samples:
             decoding = Decoding(config.max_new_tokens, temperature=1.0)
             generator = Generator(student, self._stops, decoding, config.generation_batch_size)
-        words = f"{config.teacher_model} {placement}{source.in_bits}; {direction} KL on {config.distill_on}"
-        return Setup(Distillation(config, teacher, generator), student, [teacher], {"teacher": words})
+        words = f"{name} {placement}{source.in_bits}; {direction} KL on {config.distill_on}"
+        return Setup(
+            Distillation(config, teacher, generator),
+            student,
+            [teacher],
+            {"teacher": words},
+        )
 
 
 class Distillation(Objective[Taught]):
@@ -104,7 +116,11 @@ class Distillation(Objective[Taught]):
         """Only the rank that trains on a sequence gets the teacher's states [targets, size] for it."""
         completed = self._completed(examples, runtime, occasion=f"step {runtime.state.global_step}")
         parts = [part for example in completed for part in example.parts()]
-        states = runtime.keep_on_rank(lambda own: self._teacher.hidden_states(own, runtime.budget), parts)
+        sequences = (sequence for example in completed for sequence in _for_teacher(example))
+        read = {id(part): Example(part.index, [each]) for part, each in zip(parts, sequences, strict=True)}
+        states = runtime.keep_on_rank(
+            lambda own: self._teacher.hidden_states([read[id(part)] for part in own], runtime.budget), parts
+        )
         # A rank with nothing to do still runs some sequence, with no weight.
         blank = torch.zeros(
             1,
@@ -148,3 +164,7 @@ class Distillation(Objective[Taught]):
 
         with runtime.generating(self._config):
             return runtime.spread(sample, examples)
+
+
+def _for_teacher(example: Example) -> list[TokenSequence]:
+    return example.for_teacher() if isinstance(example, ReadByTeacher) else example.sequences

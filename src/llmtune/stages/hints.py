@@ -21,14 +21,21 @@ def next_commands(plan: Plan) -> list[list[str]]:
     config, run = plan.config, str(plan.config.output_dir)
     model = ["--model_name_or_path", run]
     held_out = next((each for each in config.eval_dataset.values() if isinstance(each, str)), "TEST_DATA")
-    commands = [["chat", *model]] if plan.stage.shaper and not plan.stage.gives_scores else []
+    document = ["--context", "FILE"] if plan.tuning.method.contexts else []
+    commands = [["chat", *model, *document]] if plan.stage.shaper and not plan.stage.gives_scores else []
     if not (config.tools or config.environment):  # eval runs no tools
         commands.append(["eval", *model, "--dataset", held_out, *_measuring(plan)])
     if not plan.tuning.method.prefix_length:
         commands.append(
-            ["export", *model, "--export_dir", f"{Path(run).parent / Path(run).resolve().name}-model"]
+            [
+                "export",
+                *model,
+                *document,
+                "--export_dir",
+                f"{Path(run).parent / Path(run).resolve().name}-model",
+            ]
         )
-    return [*commands, [*_next_stage(plan), "--output_dir", "DIR"]]
+    return commands if document else [*commands, [*_next_stage(plan), "--output_dir", "DIR"]]
 
 
 def _measuring(plan: Plan) -> list[str]:

@@ -29,7 +29,7 @@ class SftStage(Stage):
         super().__init__(config, context)
         self.shaper = shaper = context.open_shaper(config)
         self._renderer, self._suite = shaper.renderer, Suite(config, shaper.renderer)
-        self.encoder = ChatEncoder(
+        chats = ChatEncoder(
             shaper,
             context.cutoff_len,
             config.train_on_prompt,
@@ -37,6 +37,7 @@ class SftStage(Stage):
             config.predict_with_generate,
             asks_for_calls="tool_call" in config.metric,
         )
+        self.encoder = context.with_contexts(chats)
 
     @classmethod
     def evaluated(cls, config: SftConfig) -> tuple[str, ...]:
@@ -84,7 +85,12 @@ class NextTokenWithGeneration(NextToken):
     def _generate(self, prompts: list[PromptWithReference], runtime: Runtime) -> Metrics:
         def grade(own: list[PromptWithReference]) -> list[dict[str, float]]:
             with memory.advising(memory.for_generation(self._generator.largest_batch)):
-                sampled = self._generator.generate([each.ids for each in own], [0] * len(own), runtime.budget)
+                sampled = self._generator.generate(
+                    [each.ids for each in own],
+                    [0] * len(own),
+                    runtime.budget,
+                    contexts=[each.context for each in own],
+                )
             made = [Completion.of(each, ids, self._renderer) for each, ids in zip(own, sampled, strict=True)]
             return [item.sums for item in self._suite.grade(made, runtime.state)]
 

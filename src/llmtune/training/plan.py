@@ -65,6 +65,8 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     for flag, each in [("model_name_or_path", source), *stage.companions]:
         if launch.zero.get("stage") == 3 and each.is_quantized:
             raise UsageError(f"--{flag} is quantized, and ZeRO-3 cannot shard quantized weights. Use zero2.")
+    if flags := [flag for flag, each in stage.companions if each.contexts]:
+        raise UsageError(f"--{flags[0]} is a hypernetwork. Give its export for a --context.")
     if config.rope_scaling == "dynamic":
         logger.warning(
             "Dynamic RoPE scaling follows the longest sequence of a micro-batch, so batching changes the "
@@ -92,7 +94,7 @@ def _check_images(config: Config, source: ModelSource, stage: Stage, data: Split
             source.images.refusal = "the first --buffer_size records have no image. Put one among them."
         return
     unfit = {
-        "--finetuning_type prefix": config.finetuning_type == "prefix",
+        f"--finetuning_type {config.finetuning_type}": not stage.context.method.takes_images,
         "--shift_attn": config.shift_attn,
         "--rollout_engine vllm": config.rollout_engine == "vllm",
         **{f"a --{flag} that reads only text": True for flag, each in stage.companions if not each.images},

@@ -11,6 +11,7 @@ from torch import nn
 from llmtune.config.data_options import ChatConfig, DataConfig
 from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.chat.shaping import Shaper, open_shaper
+from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.errors import UsageError
 from llmtune.models.companions import Policy
@@ -39,6 +40,10 @@ class Context:
             self.source.tokenizer, self.source.stops, config, first_record, self.first_day, self.source.images
         )
 
+    def with_contexts(self, encoder: Encoder, for_teacher: bool = False) -> Encoder:
+        """Takes the context out of each chat, if the tuning method reads it apart."""
+        return ContextEncoder(encoder, self.method.contexts, for_teacher) if self.method.contexts else encoder
+
     def require_policy(self) -> None:
         if self.source.is_reward_model:
             raise UsageError(
@@ -66,7 +71,14 @@ class Stage(ABC):
 
     metric_names: ClassVar[tuple[str, ...]] = ("loss",)  # of an evaluation; the first picks the best model
     # The default learning rate of each method. "projected" is a prefix behind a network.
-    rates: ClassVar = {"lora": 2e-4, "full": 2e-5, "freeze": 1e-4, "prefix": 1e-2, "projected": 2e-4}
+    rates: ClassVar = {
+        "lora": 2e-4,
+        "full": 2e-5,
+        "freeze": 1e-4,
+        "prefix": 1e-2,
+        "projected": 2e-4,
+        "hypernet": 1e-3,
+    }
     former_rates: ClassVar[Mapping[str, float]] = {}  # the defaults of earlier releases, where those differ
     gives_scores: ClassVar = False  # the result is a reward model
 

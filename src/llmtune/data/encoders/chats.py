@@ -30,7 +30,7 @@ class Question(Example):
     context: dict[str, Any] = field(compare=False)  # the other fields of a `PromptWithReference`
 
     def as_prompt(self) -> PromptWithReference:
-        sequences = [TokenSequence.unlabelled(self.prompt)]
+        sequences = [replace(TokenSequence.unlabelled(self.prompt), context=self.sequences[0].context)]
         return PromptWithReference(self.index, sequences, reference=self.reference, **self.context)
 
 

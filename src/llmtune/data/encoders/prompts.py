@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.encoder import Encoder
-from llmtune.data.examples import Example, TokenSequence, shared_length
+from llmtune.data.examples import Context, Example, TokenSequence, shared_length
 from llmtune.data.formats.layouts import (
     COMPLETION_COLUMNS,
     PROMPT_COLUMNS,
@@ -39,6 +39,10 @@ class Prompt(Example):
     @property
     def ids(self) -> list[int]:
         return self.sequences[0].ids
+
+    @property
+    def context(self) -> Context:
+        return self.sequences[0].context
 
 
 class Reference(NamedTuple):

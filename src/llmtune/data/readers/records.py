@@ -28,6 +28,7 @@ class Record:
     opens: bool = True  # false for all but the first piece of a text file
     closes: bool = True
     is_counted: bool = True  # the pieces of a text file count as one record, unless they are streamed
+    read_apart: tuple[str, ...] = ()  # the fields that were taken out of it, to be read elsewhere
     folder: Path = Path()  # at which the paths of its images start
 
     @property

@@ -12,7 +12,6 @@ from llmtune.data.formats.layouts import CHAT_COLUMNS, COMPLETION_COLUMNS
 from llmtune.data.splits import first_record
 from llmtune.evaluation.items import Item
 from llmtune.evaluation.tasks.task import Task
-from llmtune.inference.inputs import Inputs
 from llmtune.inference.model import Model
 from llmtune.metrics.text import perplexity
 
@@ -36,7 +35,7 @@ class LossTask(Task):
             encoder = ChatEncoder(
                 model.use_template(), model.longest, model.chat.train_on_prompt, model.chat.mask_history
             )
-        self._inputs, self._by_record = Inputs(data, encoder), isinstance(encoder, ChatEncoder)
+        self._inputs, self._by_record = model.read(encoder, data), isinstance(encoder, ChatEncoder)
         self.files, model.facts["data"] = self._inputs.files, str(self._inputs)
 
     def run(self) -> Iterator[Item]:

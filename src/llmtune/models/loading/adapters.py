@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from llmtune.distributed.sharding import gathered, is_sharded, while_adapting
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
-from llmtune.models.loading.lineage import Adapter, Start
+from llmtune.models.hypernet import Hypernet
+from llmtune.models.loading.lineage import HYPERNET, Adapter, Start
 from llmtune.models.methods import stacking
 from llmtune.models.modules import without_peft
 
@@ -24,9 +25,12 @@ def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = Fal
         model.resize_token_embeddings(adapter.embedding_rows, mean_resizing=False)
     try:
         with while_adapting(model, adapter.config):
-            return PeftModel.from_pretrained(
+            adapted = PeftModel.from_pretrained(
                 model, adapter.file.parent, is_trainable=trainable, strict_adapter_check="error"
             )
+        if adapter.hypernet:
+            Hypernet(adapted, adapter.hypernet).attach(adapted).load(adapter.file.with_name(HYPERNET))
+        return adapted
     except (ValueError, RuntimeError, KeyError) as error:
         problem = first_line(error)[:300]
         if sizes := re.search(r"size mismatch for (\S+):.*?(\[.*?\]).*?(\[.*?\])", str(error)):

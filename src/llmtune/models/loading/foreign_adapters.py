@@ -31,7 +31,7 @@ def as_loadable(
     options: LoaderConfig,
     conversion: Conversion | None,
     nesting: Nesting | None,
-    is_whole: bool,
+    is_whole: bool = False,
 ) -> list[Adapter]:
     """Returns the adapters, followed by any P-tuning checkpoint. `tokens` is the tokenizer's size."""
     if conversion:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import NamedTuple
 
 from peft import PeftConfig, load_peft_weights
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
@@ -25,6 +26,12 @@ from llmtune.models.methods import stacking
 logger = logging.getLogger(__name__)
 
 HOLDS = "llmtune_holds"  # in an adapter's metadata: the digests of the earlier ones whose effect it includes
+HYPERNET = "hypernet.safetensors"
+
+
+class HypernetShape(NamedTuple):
+    size: int
+    chunk_len: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Adapter:
     digest: str
     holds: Sequence[str]
     embedding_rows: int | None = None  # if it brings embeddings that its base must be resized for
+    hypernet: HypernetShape | None = None  # of the network beside it, which writes its weights from a context
 
     @classmethod
     def read(cls, at: Location, options: ModelOptions) -> "Adapter":
@@ -54,6 +62,10 @@ class Adapter:
             else:
                 with safe_open(file, "pt") as weights:
                     keys, holds = weights.keys(), (weights.metadata() or {}).get(HOLDS, "[]")
+            shape = None
+            if network := find_file(at, HYPERNET, options):
+                with safe_open(network, "pt") as weights:
+                    shape = HypernetShape(**json.loads(weights.metadata()["shape"]))
         except (
             ValueError,
             KeyError,
@@ -66,7 +78,7 @@ class Adapter:
             raise UsageError(f"The adapter {at.name} is damaged: {first_line(error)}") from None
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
-        return cls(at, config, file, keys, digest, json.loads(holds))
+        return cls(at, config, file, keys, digest, json.loads(holds), hypernet=shape)
 
     @property
     def is_prefix(self) -> bool:
@@ -74,7 +86,7 @@ class Adapter:
 
     @property
     def is_stackable(self) -> bool:
-        return stacking.is_stackable(self.config, self.keys)
+        return not self.hypernet and stacking.is_stackable(self.config, self.keys)
 
     @property
     def token_ids(self) -> set[int]:
@@ -129,6 +141,11 @@ class Start:
                 raise UsageError(
                     f"{adapter.at.name} is a prefix, which cannot be merged. "
                     "It can be loaded as it is, or trained on with --finetuning_type prefix."
+                )
+            if adapter.hypernet:
+                raise UsageError(
+                    f"{adapter.at.name} is a hypernetwork, which has an adapter only for a context. Use "
+                    "`llmtune export --context FILE`, or train it on with --finetuning_type hypernet."
                 )
             if into_quantized:
                 raise UsageError(

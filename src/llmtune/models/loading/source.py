@@ -27,6 +27,7 @@ from transformers import (
 from llmtune.config.model_options import ImageOptions, LoaderConfig
 from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of, set_instructions
+from llmtune.data.encoders.contexts import ContextReader
 from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
@@ -116,6 +117,12 @@ class ModelSource:
     @property
     def prefix_length(self) -> int:
         return sum(each.config.num_virtual_tokens for each in self.adapters[-1:] if each.is_prefix)
+
+    @property
+    def contexts(self) -> ContextReader | None:
+        """Returns how it reads a context, if it has a hypernetwork."""
+        shape = self.adapters[-1].hypernet if self.adapters else None
+        return ContextReader(self.tokenizer, shape.chunk_len) if shape else None
 
     @property
     def is_reward_model(self) -> bool:

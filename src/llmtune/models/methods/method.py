@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from llmtune.config.tuning_options import TuningConfig
+from llmtune.data.encoders.contexts import ContextReader
 from llmtune.errors import UsageError
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
@@ -20,6 +21,8 @@ class Method(ABC):
 
     trains_adapter: ClassVar = False
     trains_all_weights: ClassVar = False
+    takes_images: ClassVar = True
+    contexts: ContextReader | None = None  # if the model reads a record's context apart from its chat
     rewrites_base = False
     prefix_length = 0  # positions that it puts before the text, which rule out packing and checkpointing
     is_fusable = False  # it is plain LoRA on every linear layer, for which there are fused layers

@@ -26,6 +26,7 @@ OPENING = (
 
 class Prefix(Method):
     trains_adapter = True
+    takes_images = False
 
     def __init__(self, config: TuningConfig, source: ModelSource) -> None:
         super().__init__(config, source)

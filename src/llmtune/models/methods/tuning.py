@@ -20,6 +20,7 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config, seed_end_token, seed_tokens
 from llmtune.models.methods import stacking
 from llmtune.models.methods.freeze import Freeze, Full
+from llmtune.models.methods.hypernet import Hypernet
 from llmtune.models.methods.lora import Lora
 from llmtune.models.methods.method import Method
 from llmtune.models.methods.oft import Oft
@@ -35,6 +36,7 @@ METHODS: dict[str, type[Method]] = {
     "full": Full,
     "freeze": Freeze,
     "prefix": Prefix,
+    "hypernet": Hypernet,
 }
 
 

@@ -1,0 +1,100 @@
+"""Trains a hypernetwork that turns each record's context into a LoRA for the frozen model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llmtune.config.tuning_options import TuningConfig
+from llmtune.data.encoders.contexts import ContextReader
+from llmtune.errors import UsageError
+from llmtune.models import hypernet
+from llmtune.models.loading.adapters import load_adapter
+from llmtune.models.loading.lineage import Adapter, HypernetShape, Start
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.method import Method
+from llmtune.models.methods.targets import are_adapted, briefly, is_linear, linear_layers, means_all
+from llmtune.models.modules import select, text_modules
+
+
+class Hypernet(Method):
+    trains_adapter = True
+    takes_images = False
+
+    def __init__(self, config: TuningConfig, source: ModelSource) -> None:
+        super().__init__(config, source)
+        asked = HypernetShape(config.hypernet_size, min(config.hypernet_chunk_len, source.positions or 2**31))
+        self._shape = (self.start.continued and self.start.continued.hypernet) or asked
+        self.contexts = ContextReader(source.tokenizer, self._shape.chunk_len)
+
+    def plan_start(self, adapters: Sequence[Adapter]) -> Start:
+        *earlier, last = adapters
+        if not (shape := last.hypernet):
+            return Start(merged=adapters)
+        has = {"hypernet_size": shape.size, "hypernet_chunk_len": shape.chunk_len}
+        for flag, value in (has | {"lora_rank": last.config.r, "lora_alpha": last.config.lora_alpha}).items():
+            if flag in self.config.model_fields_set and getattr(self.config, flag) != value:
+                raise UsageError(f"--{flag} must be {value}, as in {last.at.name}.")
+        return Start(merged=earlier, continued=last)
+
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
+        if token_ids:
+            raise UsageError(
+                "A hypernetwork cannot learn the template's tokens. Use the model's own template."
+            )
+        config, targets = (
+            self.config,
+            linear_layers(model) if means_all(self.config.lora_target) else self._named(model),
+        )
+        blank = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=config.lora_rank,
+            lora_alpha=config.alpha,
+            target_modules=briefly(model, targets, spare_experts=True),
+            fan_in_fan_out=Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()},
+        )
+        adapted = get_peft_model(model, blank)
+        hypernet.Hypernet(adapted, self._shape).attach(adapted)
+        return adapted
+
+    def resume(self, model: PreTrainedModel) -> PeftModel:
+        assert self.start.continued is not None
+        adapted = load_adapter(model, self.start.continued, trainable=True)
+        if "lora_target" in self.config.model_fields_set and not are_adapted(
+            model, "lora_target", self.config.lora_target
+        ):
+            raise UsageError(
+                "--lora_target has no effect: the hypernetwork that is trained on has other targets."
+            )
+        return adapted
+
+    def count_added(self, skeleton: PreTrainedModel) -> int:
+        layers: dict[str, Any] = (
+            text_modules(skeleton) if means_all(self.config.lora_target) else self._named(skeleton)
+        )
+        head = skeleton.get_output_embeddings()
+        shapes = [
+            tuple(each.weight.shape) for each in layers.values() if is_linear(each) and each is not head
+        ]
+        return hypernet.count_weights(shapes, self.config.lora_rank, self._shape.size)
+
+    def describe(self, model: PeftModel) -> str:
+        rank = model.active_peft_config.r
+        return f"a hypernetwork that writes rank {rank} for each {self._shape.chunk_len} tokens"
+
+    def _named(self, model: PreTrainedModel) -> dict[str, Any]:
+        named = select(model, "lora_target", self.config.lora_target)
+        if other := next(
+            (
+                name
+                for name, each in named.items()
+                if not is_linear(each) or each is model.get_output_embeddings()
+            ),
+            None,
+        ):
+            raise UsageError(
+                f"--lora_target names {other}, and a hypernetwork adapts only the layers' linear modules."
+            )
+        return named
