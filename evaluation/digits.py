@@ -68,7 +68,7 @@ def benchmark(data: Path, repeats: int) -> None:
     contenders = {"llmtune": ("llmtune", {})} | {
         f"trl, micro-batch {size}": (
             "trl_images",
-            {"per_device_train_batch_size": size, "gradient_checkpointing": False},
+            {"per_device_train_batch_size": size, "activation_checkpointing": False},
         )
         for size in (8, 4, 2)
     }

@@ -117,6 +117,9 @@ def train(job):
     watch = Watch(job.pop("mishaps", {}))
     torch.save = watch.save
     with (
+        patch.object(
+            torch.nn.functional, "linear", torch.nn.functional.linear
+        ),  # ZeRO-3 leaves its own there
         torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
         patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
         saving_as_version_1() if watch.mishaps.get("saves_as_version_1") else nullcontext(),

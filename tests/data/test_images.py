@@ -186,6 +186,15 @@ def test_the_cache_notices_a_changed_image(check):
         check(data, in_file=False)
 
 
+def test_the_same_file_in_another_folder_has_that_folders_images(check, tmp_path, monkeypatch):
+    for seed in (0, 1):
+        (folder := tmp_path / str(seed)).mkdir()
+        monkeypatch.chdir(folder)
+        picture(seed).save("a.png")
+        write_records(folder / "set.jsonl", [asking("What?", image="a.png")])
+        assert first(check("set.jsonl", in_file=False))[1] == [picture(seed).tobytes()]
+
+
 def test_no_cut_splits_an_image():
     first, second = ids.ids_for(7, 2), ids.ids_for(7, 3)
     sequence = [5, *first, second[0], 6, *second[1:], 5]  # a tile's marker stands inside the second

@@ -177,3 +177,9 @@ def test_it_trains_and_exports_on_any_frozen_model(flags, train, sft_run, for_co
     first, *_, last = curve(result.history)
     assert last < first and "eval_accuracy" in result.metrics
     assert saved_weights(for_context(result.output_dir, DOCUMENTED[-1]))
+
+
+def test_a_teacher_never_reads_a_part_of_a_context(settings):
+    for limit in ({"max_source_length": 40}, {"cutoff_len": 40}):
+        checked = llmtune.check(**settings(**HYPERNET, stage="distill", **limit))
+        assert checked.dropped == 1 and "the teacher's chat is too long (record 4)" in checked.warnings[0]

@@ -61,9 +61,12 @@ EXTRA_ROWS = {
 }
 
 
-def served_prompts(tokenizer, row):
-    messages = row["messages"]
-    for index, message in enumerate(messages):
+def served_prompts(tokenizer, row, in_parts=False):
+    messages = [
+        each | {"content": [{"type": "text", "text": each["content"]}]} if in_parts else each
+        for each in row["messages"]
+    ]
+    for index, message in enumerate(row["messages"]):
         if message["role"] == "assistant":
             options = {"tools": row.get("tools"), "add_generation_prompt": True, "return_dict": False}
             yield tokenizer.apply_chat_template(messages[:index], **options), message
@@ -80,8 +83,8 @@ def trained_answers(lines):
                 yield ids[:start], ids[start:end]
 
 
-def assert_served_as_trained(tokenizer, rows, lines):
-    served = [pair for row in rows for pair in served_prompts(tokenizer, row)]
+def assert_served_as_trained(tokenizer, rows, lines, in_parts=False):
+    served = [pair for row in rows for pair in served_prompts(tokenizer, row, in_parts)]
     for (prompt, message), (context, answer) in zip(served, trained_answers(lines), strict=True):
         assert context == prompt
         text = tokenizer.decode(answer)
@@ -139,11 +142,8 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
     )
     for name in names:
         install_template(tokenizer := make_tokenizer(), name)
-        try:
-            encoder = ChatEncoder(Shaper(ChatRenderer(tokenizer, [tokenizer.eos_token_id]), config), 10**5)
-        except UsageError:
-            assert re.search("llava|smolvlm|idefics", name)  # these take only lists of parts
-            continue
+        encoder = ChatEncoder(Shaper(ChatRenderer(tokenizer, [tokenizer.eos_token_id]), config), 10**5)
+        in_parts = bool(re.search("llava|smolvlm|idefics", name))  # these take only lists of parts
         for kind, row in kinds.items():
             try:
                 (example,) = encode_all(encoder, [make_record(name, row)], Report(name=name))
@@ -151,7 +151,7 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
                 assert "the chat template" in str(error)
                 continue
             lines = [{"input_ids": each.ids, "labels": each.labels} for each in example.sequences]
-            assert_served_as_trained(tokenizer, [row], lines)
+            assert_served_as_trained(tokenizer, [row], lines, in_parts)
             kept[kind] += 1
     print(len(published), len(names), kept)
     assert kept["single turn"] == kept["several turns"] >= len(names) - 5

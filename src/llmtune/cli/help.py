@@ -128,7 +128,7 @@ def option_groups(command: str, stage: str | None = None) -> dict[str, dict[str,
 
 def _scoped_heading(group: type[Options]) -> str:
     first = next(iter(group.model_fields))
-    if methods := group.marked(Methods).get(first):
+    if methods := next((each for each in group.markers if isinstance(each, Methods)), None):
         return f"{group.__doc__} (--finetuning_type {', '.join(methods.names)})"
     if len(stages := stages_with(first)) < len(STAGE_CONFIGS):
         return f"{group.__doc__} (--stage {', '.join(stages)})"

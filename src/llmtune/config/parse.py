@@ -60,7 +60,7 @@ def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
     kind = "gguf" if config.is_gguf else config.export_format or "transformers"
     idle = {"export_size"} if config.is_gguf else {*GgufOptions.model_fields, *AgreementOptions.model_fields}
     if kind == "peft":
-        idle |= {"export_size", "export_dtype", "merge_into"}
+        idle |= {"export_size", "export_dtype", "merge_into", "rope_scaling"}
         if not config.context:
             raise UsageError("--export_format peft needs --context. Any other run is a peft adapter already.")
     if flags := sorted(idle & config.model_fields_set):

@@ -44,8 +44,10 @@ class Cache:
 
     def load(self, source: Source) -> tuple[datasets.Dataset, Report]:
         """Returns the source's examples, mapped from disk. It tokenizes them first if they are not cached."""
+        # The same records name other images in another folder.
+        folders = [str(each.parent.resolve()) for each in source.paths or [Path("here")] if self._images]
         ingredients = json.dumps(
-            [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows]
+            [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows, folders]
         )
         table = self._folder / f"{hashlib.sha256(ingredients.encode()).hexdigest()[:32]}.arrow"
         if not self._has(table):

@@ -32,7 +32,12 @@ def with_context(trained: Trained, file: str) -> ModelSource:
         last.config, r=last.config.r * len(context), lora_alpha=last.config.lora_alpha * len(context)
     )
     plain = dataclasses.replace(last.rewritten(config, hypernet.as_lora(adapters)), hypernet=None)
-    return dataclasses.replace(source, adapters=[*earlier, plain])
+    with hypernet.holding(adapters):
+        expected = outputs(lm, trained.sequences)
+    del lm
+    written = Trained(dataclasses.replace(source, adapters=[*earlier, plain]), trained.config)
+    require_close(Difference.between(expected, written.outputs()), trained, trained.dtype)
+    return written.source
 
 
 def save_adapter(trained: Trained, folder: Path) -> dict[str, str]:

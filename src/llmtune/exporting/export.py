@@ -178,6 +178,8 @@ def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str]
         base=published_base(source),
         is_export=True,
         is_adapter=config.export_format == "peft",
+        is_nested=bool(source.images),
+        quantization=source.quantization if config.export_format == "peft" else None,
         gguf=next((each.name for each in staged.glob("*.gguf")), None),
         gives_scores=source.is_reward_model,
         settings=[source.run, dict(config), {"base": source.origin.name}],

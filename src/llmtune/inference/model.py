@@ -152,6 +152,8 @@ class Model:
         )
 
     def scorer_of(self, lm: PreTrainedModel | PeftModel, with_images: bool) -> Scorer:
+        if with_images and self.source.contexts:
+            raise UsageError(f"{self.name} is a hypernetwork, which cannot go with images.")
         ids, images = self.source.tokenizer.encode(PROBE_TEXT), self.source.images if with_images else None
         return Scorer(lm, self.placement, choose_paths(lm, self.placement, ids, images))
 

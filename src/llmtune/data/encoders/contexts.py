@@ -90,18 +90,22 @@ class ContextEncoder(Encoder):
         if not (example := self.encoder.encode(index, rest, report)):
             return None
         sequences = [replace(each, context=context) for each in example.sequences]
+        if fields.keys() & CHAT_COLUMNS:
+            if self.for_teacher:
+                raise UsageError(
+                    "a list of messages has no place for the teacher's context. Give a prompt column."
+                )
+            report.note(
+                "have a list of messages, so a model without a hypernetwork would not get their context",
+                record,
+            )
         if not self.for_teacher:
             return replace(example, sequences=sequences)
-        whole = self.encoder.encode(index, record, report.blank())
-        if not whole or list(map(_targets, whole.sequences)) != list(map(_targets, sequences)):
-            report.note(
-                "were dropped: with its context, the teacher's chat does not fit --cutoff_len", record
-            )
+        whole = self.encoder.encode(index, record, notes := report.blank())
+        is_cut = any("had their prompt cut" in each for each in notes.notes)
+        if not whole or is_cut or list(map(_targets, whole.sequences)) != list(map(_targets, sequences)):
+            report.note("were dropped: with its context, the teacher's chat is too long", record)
             return None
-        if whole.sequences == example.sequences:
-            raise UsageError(
-                "a list of messages has no place for the teacher's context. Give a prompt column."
-            )
         return ReadByTeacher(index, sequences, [[each.ids, each.loss_mask] for each in whole.sequences])
 
 
