@@ -42,7 +42,6 @@ def trained_parts(result):
         ),
         ({"freeze_vision_tower": False, "finetuning_type": "freeze"}, {"text", "tower"}),
     ],
-    ids=str,
 )
 def test_the_flags_choose_the_parts(flags, parts, vision_model, train):
     result = train(model_name_or_path=vision_model("qwen3_vl"), dataset=RECORDS[:4], logging_steps=1, **flags)
