@@ -79,7 +79,6 @@ def test_options_come_from_the_declarations():
         ({"stage": "grpo"}, {"reward_model"}),
         ({"lora_rnak": 2}, {"lora_rnak"}),
     ],
-    ids=str,
 )
 def test_a_real_error_goes_to_the_fields_that_it_is_about(changes, fields, settings):
     given = settings(**changes)
