@@ -128,6 +128,16 @@ def compare_rates(rates: list[float], settings: dict[str, dict], judge: Judge, o
     print_table(table)
 
 
+def repeat(seeds: list[int], flags: dict, judge: Judge, out: Path) -> None:
+    """Runs PPO once for each seed, with the same reward model."""
+    table = {}
+    for seed in seeds:
+        run = train_once(out / f"ppo-seed-{seed}", stage="ppo", **flags | {"seed": seed})
+        table[f"seed {seed}"] = judge.measure(run)
+    rows = list(table.values())
+    print_table(table | {"mean": {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -135,6 +145,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--rollouts", type=int, default=ROLLOUTS)
     parser.add_argument("--rates", nargs="+", type=float, help="instead, compare these learning rates")
+    parser.add_argument("--seeds", nargs="+", type=int, help="instead, run PPO with each of these seeds")
     parser.add_argument("--max_samples", type=int, help="sentences of each file, for a quick trial")
     parser.add_argument("--dev_prompts", type=int, help="how many the judge takes; by default all")
     parser.add_argument("--seed", type=int, default=42)
@@ -152,7 +163,7 @@ def main() -> None:
     pairs = write_records(out / "pairs.jsonl", make_pairs(train))
     prompts = write_records(out / "prompts.jsonl", ({"prompt": text} for text in tokenizer.decode(openings)))
     dev_pairs = write_records(out / "dev_pairs.jsonl", make_pairs(dev))
-    rm_minutes = llmtune(stage="rm", dataset=pairs, eval_dataset=dev_pairs, output_dir=out / "rm", **shared)
+    reward_run = train_once(out / "rm", stage="rm", dataset=pairs, eval_dataset=dev_pairs, **shared)
 
     online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}
     settings = {
@@ -163,6 +174,9 @@ def main() -> None:
     judge, table, curves = Judge(dev_openings[: args.dev_prompts], tokenizer, out / "rm"), {}, {}
     if args.rates:
         compare_rates(args.rates, {each: shared | settings[each] for each in args.methods}, judge, out)
+        return
+    if args.seeds:
+        repeat(args.seeds, shared | settings["ppo"], judge, out)
         return
     settings["grpo"] |= {
         "max_steps": 2 * args.rollouts,
@@ -180,7 +194,7 @@ def main() -> None:
         table[method] = curves[method][-1] | {"minutes": minutes}
     print_table(table)
     plot(curves, out / "curve.png")
-    accuracy = results(out / "rm")["eval_accuracy"]
+    accuracy, rm_minutes = results(reward_run)["eval_accuracy"], results(reward_run)["train_runtime"] / 60
     print(f"\nReward model: accuracy {accuracy:.3f} on dev pairs, in {rm_minutes:.1f} minutes.")
 
 
