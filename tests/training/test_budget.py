@@ -6,6 +6,7 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from forest import example, probed, score, tokens
+from llmtune.config.model_options import LoaderConfig
 from llmtune.config.tuning_options import TuningConfig
 from llmtune.distributed.precision import Precision
 from llmtune.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
@@ -81,7 +82,8 @@ def test_only_the_layers_that_memory_demands_are_checkpointed(train, command, mo
 
 
 def memory_of(model, kernels, longest, device="cuda", dtype=torch.bfloat16):
-    method = Lora(TuningConfig(), ModelSource(None, None, model.config, None, None))
+    options = LoaderConfig(model_name_or_path="tiny")
+    method = Lora(TuningConfig(), ModelSource(options, None, model.config, None, None))
     footprint = footprint_of(model, method, kernels, has_liger=False, is_whole=True)
     return budget.Memory(
         model, Placement(torch.device(device), Precision(dtype, dtype)), 0, 1, longest, footprint
