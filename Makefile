@@ -36,7 +36,7 @@ build/oldest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)[";].*/\1==\2/p' pyproject.toml | grep -v hatchling > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt \
-		hypothesis pytest pytest-xdist tiktoken --editable '.[deepspeed,quantization,tensorboard,wandb]'
+		hypothesis pytest pytest-xdist tiktoken --editable '.[deepspeed,quantization,tensorboard,vision,wandb]'
 	touch $@
 
 test-oldest: build/oldest/installed

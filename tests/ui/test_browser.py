@@ -75,7 +75,7 @@ def page(browser, app):
     page.on("pageerror", problems.append)
     page.on(
         "request",
-        lambda request: re.match("http://127.0.0.1:|data:", request.url) or problems.append(request.url),
+        lambda sent: re.match("(blob:)?http://127.0.0.1:|data:", sent.url) or problems.append(sent.url),
     )
     page.goto(app.link)
     yield page
