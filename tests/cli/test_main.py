@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -106,3 +107,11 @@ def test_a_command_takes_its_own_spellings_over_a_file_and_a_launchers_rank(chat
         main(["--local_rank=0", "predict", str(file), "--limit=2", f"--output_file={tmp_path / 'out'}"]) == 0
     )
     assert len((tmp_path / "out").read_text().splitlines()) == 2
+
+
+def test_a_terminal_that_has_only_ascii_gets_escapes(chat_model, tmp_path, monkeypatch):
+    (data := tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Hi", "completion": "Olé"}))
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["check", "--model_name_or_path", str(chat_model), "--dataset", str(data)]) == 0
+    terminal.flush()
+    assert rb"Ol\xe9" in terminal.buffer.getvalue()

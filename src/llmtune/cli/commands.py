@@ -1,7 +1,6 @@
 """Starts the commands that do not train. Their work is imported late, so `--help` needs no torch."""
 
 import importlib.util
-import io
 import json
 import os
 import sys
@@ -34,8 +33,7 @@ def chat(settings: dict[str, Any]) -> None:
     from llmtune.inference import chat
     from llmtune.training import terminal
 
-    if isinstance(replies := sys.stdout, io.TextIOWrapper):
-        replies.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
+    replies = sys.stdout
     with redirect_stdout(sys.stderr), terminal.showing_notices():
         chat.run(parse_request("chat", settings), replies)
 

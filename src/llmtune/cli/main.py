@@ -1,5 +1,6 @@
 """Runs the `llmtune` command, and turns a user's mistake into a message and exit status 2."""
 
+import io
 import os
 import re
 import sys
@@ -45,6 +46,8 @@ def run() -> NoReturn:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data and replies may hold what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     if (
         len(words) > 1 and words[0].startswith("--local_rank=") and words[1] in _COMMANDS
     ):  # DeepSpeed's launcher
