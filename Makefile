@@ -34,7 +34,7 @@ test-cuda:
 # This has every dependency at its lower bound in pyproject.toml.
 build/oldest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)[";].*/\1==\2/p' pyproject.toml | grep -v hatchling > $(@D)/constraints.txt
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' | grep -v hatchling > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt \
 		hypothesis pytest pytest-xdist tiktoken --editable '.[deepspeed,quantization,tensorboard,vision,wandb]'
 	touch $@
