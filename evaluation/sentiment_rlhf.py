@@ -165,13 +165,13 @@ def main() -> None:
     dev_pairs = write_records(out / "dev_pairs.jsonl", make_pairs(dev))
     reward_run = train_once(out / "rm", stage="rm", dataset=pairs, eval_dataset=dev_pairs, **shared)
 
-    online = {"reward_model": out / "rm", "dataset": prompts, "max_new_tokens": NEW_TOKENS}
+    online = {"reward_model": reward_run, "dataset": prompts, "max_new_tokens": NEW_TOKENS}
     settings = {
         "ppo": online | {"max_steps": 8 * args.rollouts},
         "dpo": {"dataset": pairs, "max_samples": args.rollouts * ANSWERS // 2},  # as many texts as the others
         "grpo": online | {"max_steps": args.rollouts, "per_device_train_batch_size": 4},
     }
-    judge, table, curves = Judge(dev_openings[: args.dev_prompts], tokenizer, out / "rm"), {}, {}
+    judge, table, curves = Judge(dev_openings[: args.dev_prompts], tokenizer, reward_run), {}, {}
     if args.rates:
         compare_rates(args.rates, {each: shared | settings[each] for each in args.methods}, judge, out)
         return
@@ -184,7 +184,7 @@ def main() -> None:
         "grpo_kl_coef": 0.1,
         "learning_rate": 2e-4,
     }
-    table["before"] = judge.measure(out / "rm", is_tuned=False) | {"minutes": 0.0}
+    table["before"] = judge.measure(reward_run, is_tuned=False) | {"minutes": 0.0}
     for method in args.methods:
         minutes = llmtune(
             stage=method, output_dir=out / method, save_steps=1 / POINTS, **shared, **settings[method]
