@@ -34,10 +34,11 @@ class Job:
     options: dict = field(default_factory=dict)
 
 
-def jobs_of(part: str) -> list[Job]:
+def jobs_of(part: str, args: argparse.Namespace) -> list[Job]:
     if part not in WORKS:
         return [Job(part, part)]
-    return [Job(part, "run_llmtune"), *(Job(part, "run_trl", options) for options in WORKS[part].peers)]
+    peers = [] if args.alone else WORKS[part].peers
+    return [Job(part, "run_llmtune", args.flags), *(Job(part, "run_trl", options) for options in peers)]
 
 
 def run_all(jobs: list[Job], args: argparse.Namespace, folder: Path) -> Iterator[tuple[Job, dict]]:
@@ -124,6 +125,8 @@ def main() -> int:
         "--ppo_peer", type=Path, default=Path("build/ppo-peer"), help="holds a trl that has PPO"
     )
     parser.add_argument("--work_dir", type=Path, help="keeps the models, 20 GB; default: a temporary folder")
+    parser.add_argument("--alone", action="store_true", help="times llmtune without trl")
+    parser.add_argument("--flags", type=json.loads, default={}, help="more flags for llmtune, as JSON")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}. Choose from: {', '.join(PARTS)}")
@@ -132,7 +135,7 @@ def main() -> int:
     for part in parts:
         (args.out / f"{part}.log").write_text("")
 
-    jobs, reports = [job for part in parts for job in jobs_of(part)], {part: {} for part in parts}
+    jobs, reports = [job for part in parts for job in jobs_of(part, args)], {part: {} for part in parts}
     with tempfile.TemporaryDirectory(prefix="gpu-report-") as temporary:
         (folder := (args.work_dir or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
         for job, found in run_all(jobs, args, folder):
@@ -146,7 +149,7 @@ def main() -> int:
                 if "failure" in found:
                     sys.exit((args.out / "machine.log").read_text())
                 print(describe(found["device"], found).strip())
-            elif job == jobs_of(job.part)[-1]:
+            elif job == jobs_of(job.part, args)[-1]:
                 show(job.part, report)
     return int(bool(faults_in(list(reports.values()))))
 

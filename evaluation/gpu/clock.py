@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from gpu import inputs
 from gpu.job import HAS_GPU, Job
 
-_OPERATORS_SHOWN = 15
+_OPERATORS_SHOWN = 25
 
 
 class Clock(TrainerCallback):

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import DummyOptim, DummyScheduler
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
