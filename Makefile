@@ -29,7 +29,7 @@ test-matrix: install
 
 test-cuda:
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA GPU here.'"
-	$(GPU_PYTHON) -m pytest --quiet -m cuda --ignore tests/evaluation/test_benchmarks.py  # it needs lm-eval
+	$(GPU_PYTHON) -m pytest --quiet -m cuda $$(grep -rlE 'mark\.cuda' tests --include='test_*.py') tests/cuda
 
 # This has every dependency at its lower bound in pyproject.toml.
 build/oldest/installed: pyproject.toml

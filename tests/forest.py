@@ -48,6 +48,11 @@ def score(scorer, examples):
         return scorer(scorer.lay_out(examples))
 
 
+def notices(caplog):
+    """Returns what llmtune has logged. On a GPU, torch's compiler logs too."""
+    return [record.message for record in caplog.records if record.name.startswith("llmtune")]
+
+
 def gradients(model, loss):
     model.zero_grad()
     loss.backward()

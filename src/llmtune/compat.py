@@ -113,6 +113,11 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 
 
+def set_attention_implementation(config: PreTrainedConfig, name: str | None) -> None:
+    """Sets it for this config alone. The model's public method walks all its modules at every call."""
+    config._attn_implementation_internal = name
+
+
 def experts_implementation(config: PreTrainedConfig) -> str | None:
     return config._experts_implementation
 

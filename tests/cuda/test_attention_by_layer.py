@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forest import assert_like_stock
+from forest import assert_like_stock, notices
 from llmtune.kernels.attention import FLASH_ATTN, FLEX, PLAIN, SDPA, TORCH_FLASH, LayerKind, best_kernel
 from tiny import make_model
 
@@ -69,7 +69,10 @@ def test_deepseeks_smaller_values_take_the_flash_kernel(flash, caplog):
 
 
 def test_only_gemma_4s_large_heads_leave_the_flash_kernel(flash, caplog):
-    sizes = head_sizes(assert_like_stock(make_model("gemma4_text", **GEMMA_4), flash))
+    model = make_model("gemma4_text", **GEMMA_4)
+    for layer in model.model.layers:  # Gemma 4 leaves the scale to this norm. With ones, bf16 is half wrong.
+        layer.self_attn.q_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)
+    sizes = head_sizes(assert_like_stock(model, flash))
     assert sizes == {TORCH_FLASH.name: {(8, 8)}, SDPA.name: {(512, 512)}} and not caplog.text
 
 
@@ -92,4 +95,4 @@ def test_flash_attn_gets_no_soft_cap_with_dropout(features, kernel):
 def test_soft_caps_and_sinks_leave_plain_attention(family, caplog):
     experts = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}  # rounding then picks no other ones
     scorer = assert_like_stock(make_model(family, **experts), torch.device("cuda"))
-    assert PLAIN.name not in scorer.paths.kernels_used and scorer.paths.kernels and not caplog.text
+    assert PLAIN.name not in scorer.paths.kernels_used and scorer.paths.kernels and not notices(caplog)

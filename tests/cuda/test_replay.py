@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from forest import probed
+from forest import notices, probed
 from llmtune.distributed.precision import Precision, cast
 from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.generator import Generator
@@ -51,7 +51,7 @@ def test_each_token_is_the_likeliest_while_others_finish(
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         logits = model(torch.tensor([prompt + answer], device=model.device)).logits[0, len(prompt) - 1 : -1]
         assert (logits.amax(1) - logits[range(len(answer)), answer]).max() < 0.02
-    assert not caplog.text and len(batches) > 16
+    assert not notices(caplog) and len(batches) > 16
     assert batches[-1][0] < 5 and batches[-1][1] == (model.device.type == "cuda")
 
 

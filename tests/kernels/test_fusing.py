@@ -13,11 +13,15 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from llmtune import Callback
-from llmtune.kernels.fusing import fusing, is_swiglu, liger_operators
+from llmtune.kernels.fusing import Fusion, is_swiglu, liger_operators
 from reference import PROMPT, curve, load_plain, logits, saved_weights
 from tiny import CHATS, make_model
 
 MLP = SimpleNamespace(hidden_size=8, intermediate_size=16, hidden_act="silu", mlp_bias=False)
+
+
+def fusing(*arguments):
+    return Fusion(*arguments).applied()
 
 
 def adapted(family="llama", **options):

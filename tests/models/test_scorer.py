@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from forest import FOREST, SEQUENCES, example, gradients, probed, score, tokens
+from forest import FOREST, SEQUENCES, example, gradients, notices, probed, score, tokens
 from llmtune import UsageError
 from llmtune.distributed.precision import Precision, cast
 from llmtune.models.scorer import router_weight
@@ -77,7 +77,7 @@ def test_sixteen_bits_stay_packed_and_near_fp32(family, device, dtype, caplog):
         logprobs = score(scorer, FOREST).logprobs
     gradient = gradients(model, -logprobs.mean())
 
-    assert path.startswith("packed") and not caplog.text
+    assert path.startswith("packed") and not notices(caplog)
     assert logprobs.dtype == torch.float32
     assert -logprobs.mean().item() == pytest.approx(expected.item(), rel=1e-2)
     ours, stock = (

@@ -132,6 +132,8 @@ def test_a_device_map_keeps_the_curve(stage, device, train, ppo):
 )
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_sharding_on_gpus_keeps_the_weights(engine, method, settings, train):
+    if "deepspeed" in engine:
+        pytest.importorskip("deepspeed")
     processes = min(torch.cuda.device_count(), 2)
     flags = {"use_cpu": False, "fp16": False, "finetuning_type": method, "optim": "sgd", "val_size": 2}
     given = settings(per_device_train_batch_size=4 // processes, **flags, **engine)

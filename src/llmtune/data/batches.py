@@ -1,5 +1,6 @@
 """Divides examples into micro-batches, and lays each out as the input of one forward pass."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -231,18 +232,30 @@ def share_of_rank(examples: Sequence[Item], rank: int, world_size: int) -> list[
 
 
 def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = True) -> list[list[Example]]:
-    """Groups whole examples into packed micro-batches. One that exceeds the budget gets its own."""
-    groups: list[list[Example]] = []
-    used = 0.0
+    """Groups whole examples into packed micro-batches. One that exceeds the budget gets its own.
+
+    The micro-batches are as even as their number allows, because a small one costs nearly a large one's time.
+    """
     # Sorting makes neighbours of the examples that start alike.
-    for example in sorted(examples, key=lambda example: _order(example.sequences[0])):
-        if groups and used + (cost := _cost(example, groups[-1][-1].sequences[-1], sharing)) <= budget:
-            groups[-1].append(example)
-            used += cost
-        else:
-            groups.append([example])
-            used = _cost(example, TokenSequence([], []), sharing)
-    return groups
+    ordered = sorted(examples, key=lambda example: _order(example.sequences[0]))
+    nothing = TokenSequence([], [])
+    alone = [_cost(example, nothing, sharing) for example in ordered]
+    added = [_cost(example, before.sequences[-1], sharing) for before, example in itertools.pairwise(ordered)]
+
+    def grouped(limit: int) -> list[list[Example]]:
+        groups, used = [ordered[:1]], alone[0]
+        for example, cost_alone, cost in zip(ordered[1:], alone[1:], added, strict=True):
+            if (used := used + cost) <= limit:
+                groups[-1].append(example)
+            else:
+                groups.append([example])
+                used = cost_alone
+        return groups
+
+    if not ordered:
+        return []
+    count = len(grouped(budget))
+    return grouped(bisect.bisect_left(range(budget), True, key=lambda limit: len(grouped(limit)) <= count))
 
 
 def group_for_padding(examples: Sequence[Example], budget: int) -> list[list[Example]]:

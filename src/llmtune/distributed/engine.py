@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
 from accelerate.utils import GradientAccumulationPlugin, send_to_device
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers import TrainingArguments
@@ -26,6 +28,10 @@ Model = TypeVar("Model", bound=nn.Module)
 # These are the names that transformers' Trainer gives its files.
 OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
 _DDP_FLAGS = ("find_unused_parameters", "bucket_cap_mb", "broadcast_buffers", "static_graph")
+_DDP_DEFAULTS = {
+    "find_unused_parameters": True,  # a rank's micro-batches may leave an expert or the lm_head unused
+    "gradient_as_bucket_view": True,  # or every gradient would be held twice
+}
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,17 @@ class Engine(Generic[Model]):
     is_sharded: ClassVar = False
 
     def __init__(self, args: TrainingArguments, workload: Workload[Model]) -> None:
-        self.args = args
+        self.args, self._overflow = args, torch.tensor(False)
         self.model = self._adopt(workload)
         self.accelerator = _start_accelerator(args)
         self.wrapped, self.optimizer, self.scheduler = self._prepare(workload)
+        # A gradient must stay in DDP's bucket to save memory. An expert that no token reaches must have none.
+        is_ddp = isinstance(self.wrapped, DistributedDataParallel)
+        self._trained = {
+            weight: is_ddp and not re.search(r"experts\.\d", name)
+            for name, weight in self.wrapped.named_parameters()
+            if weight.requires_grad
+        }
 
     @property
     def learning_rate(self) -> float:
@@ -60,7 +73,7 @@ class Engine(Generic[Model]):
     @property
     def has_skipped(self) -> bool:
         """Tells whether the last update was left out, as fp16 does when it overflows."""
-        return self.accelerator.optimizer_step_was_skipped
+        return bool(self._overflow) or self.accelerator.optimizer_step_was_skipped
 
     def set_mode(self, training: bool) -> None:
         self.wrapped.train(training)
@@ -79,12 +92,14 @@ class Engine(Generic[Model]):
     def clip(self) -> Tensor | float | None:
         """Clips the gradient, and returns the norm that it had."""
         limit = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
-        return self.accelerator.clip_grad_norm_(self.wrapped.parameters(), limit)
+        return self.accelerator.clip_grad_norm_(list(self._trained), limit)
 
     def update(self, loss: Tensor, norm: Any) -> None:
         """Steps the optimizer, unless the loss or the gradient's norm is not finite."""
         if self.args.fp16:  # its scaler does the same
             self.optimizer.step()
+            # accelerate cannot see that a fused optimizer left the weights alone.
+            self._overflow = ~norm.isfinite()
         elif self.args.optim == "adamw_torch_fused" and not self.is_sharded:
             # A fused optimizer reads this flag on the device, so the host need not wait.
             self.optimizer.optimizer.found_inf = (~(loss + norm).isfinite()).float()
@@ -95,7 +110,8 @@ class Engine(Generic[Model]):
     def end_step(self) -> None:
         if not (self.has_skipped or self._follows_metric):
             self.scheduler.step()
-        self.wrapped.zero_grad()
+        for weight, is_in_bucket in self._trained.items():
+            weight.grad = weight.grad.zero_() if is_in_bucket and weight.grad is not None else None
 
     def note_evaluation(self, metric: float) -> None:
         if self._follows_metric:
@@ -165,8 +181,7 @@ def _start_accelerator(args: TrainingArguments) -> Accelerator:
         mixed_precision=args.mixed_precision,
         deepspeed_plugin=args.deepspeed_plugin,
         fsdp_plugin=FullyShardedDataParallelPlugin(**args.fsdp_plugin_args) if args.fsdp else None,
-        # A rank's micro-batches may leave an expert or the lm_head unused.
-        kwargs_handlers=[DistributedDataParallelKwargs(**{"find_unused_parameters": True} | ddp)],
+        kwargs_handlers=[DistributedDataParallelKwargs(**_DDP_DEFAULTS | ddp)],
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the loop weights each pass
     )
     unset_hf_deepspeed_config()  # the loader says which models are sharded

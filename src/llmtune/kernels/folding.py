@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.kernels.few_tokens import blocked_linear
-from llmtune.kernels.fused import factors_of
-from llmtune.kernels.fusing import is_plain_lora, replacing
+from llmtune.kernels.fusing import replacing
+from llmtune.kernels.lora import LoraGroup, is_plain_lora
 
 # Copying this many bytes takes about half as long as a layer's adapter takes in one step.
 _CPU_BYTES_A_STEP, _GPU_BYTES_A_STEP = 64_000, 2_000_000
@@ -40,7 +40,7 @@ def _forward(layer: Any, inputs: Tensor, weight: Tensor) -> Tensor:
 
 def _parts(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Returns W [out, in], and the two factors whose product is its update."""
-    (down, up), weight = factors_of(layer, dtype), layer.weight.to(dtype)
+    (down, (up,)), weight = LoraGroup([layer]).factors(dtype), layer.weight.to(dtype)
     return weight.T if isinstance(layer.base_layer, Conv1D) else weight, up.T, down
 
 

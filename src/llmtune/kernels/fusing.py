@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
-from transformers.pytorch_utils import Conv1D
 
-from llmtune.kernels import fused, liger
+from llmtune.kernels import liger, lora
+from llmtune.kernels.norm import frozen_norm_forward
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+Forwards = dict[nn.Module, Callable[..., Any]]
 Attributes = tuple[tuple[str, object], ...]
 
 # The classes whose forward methods have faster versions, and the attributes that those versions read.
@@ -30,6 +31,7 @@ _FORMULAS: dict[type[nn.Module], set[str]] = {
     GemmaRMSNorm: {"weight", "eps"},
     LlamaMLP: {"gate_proj", "up_proj", "down_proj", "act_fn"},
 }
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _DTYPES = [*product((torch.float32, torch.bfloat16), repeat=2), (torch.float16, torch.float16)]
 _WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
 _OPAQUE = object()  # stands for an attribute that is not copied, and raises if it is used
@@ -37,17 +39,69 @@ _OPAQUE = object()  # stands for an attribute that is not copied, and raises if 
 _verdicts: WeakKeyDictionary[nn.Module, type[nn.Module] | None] = WeakKeyDictionary()
 
 
-@contextmanager
-def fusing(model: nn.Module, operators: Collection[str] = (), by_hand: bool = True) -> Iterator[None]:
-    """Runs the named operators as Liger's kernels. Fusing by hand needs the weights whole and in place."""
-    modules, prepared = list(model.modules()), fused.Prepared()
-    forwards = {
-        module: forward
-        for module in modules
-        if (forward := _fused_forward(module, operators, by_hand, prepared))
-    }
-    with replacing(forwards), _rotating(_rope_sources(modules) if liger.ROPE in operators else []):
-        yield
+class Fusion:
+    """Finds a model's faster forward methods once, since a large model has thousands of modules to look at.
+
+    The named operators run as Liger's kernels. Fusing by hand needs the weights whole and in place.
+    """
+
+    def __init__(self, model: nn.Module, operators: Collection[str] = (), by_hand: bool = True) -> None:
+        self._modules, self._operators, self._by_hand = list(model.modules()), operators, by_hand
+        self._lora_layers: list[Any] = [module for module in self._modules if isinstance(module, LoraLayer)]
+        self._rope_sources = _rope_sources(self._modules) if liger.ROPE in operators else []
+        self._plans: dict[object, tuple[Forwards, list[lora.LoraGroup]]] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The adapters' weights must not change inside the block."""
+        state = tuple(map(_state_of, self._lora_layers))
+        if state not in self._plans:
+            self._plans[state] = self._plan()
+        forwards, groups = self._plans[state]
+        try:
+            with replacing(forwards), _rotating(self._rope_sources):
+                yield
+        finally:
+            for group in groups:
+                group.clear()
+
+    def _plan(self) -> tuple[Forwards, list[lora.LoraGroup]]:
+        forwards: Forwards = {}
+        groups = {}
+        for layers in _lora_groups(self._modules) if self._by_hand else ():
+            group = groups[layers[0]] = lora.LoraGroup(layers)
+            forwards |= {layer: partial(lora.layer_forward, group, i) for i, layer in enumerate(layers)}
+        for module in filter(_formula_of, self._modules):
+            if forward := self._forward_of(module, groups):
+                forwards[module] = forward
+        return forwards, list(groups.values())
+
+    def _forward_of(self, module: Any, groups: dict[nn.Module, lora.LoraGroup]) -> Callable[..., Any] | None:
+        if is_swiglu(module):
+            use_liger = liger.SWIGLU in self._operators
+            if module.down_proj in groups:
+                return partial(lora.gated_forward, groups[module.down_proj], use_liger)
+            return liger.gated_mlp if use_liger else None
+        if liger.NORM in self._operators:
+            return _liger_norm(module)
+        is_frozen_norm = _formula_of(module) is LlamaRMSNorm and not module.weight.requires_grad
+        return frozen_norm_forward if self._by_hand and is_frozen_norm else None
+
+
+def _state_of(layer: Any) -> tuple[object, ...]:
+    """Returns what folding may change in a LoRA layer between two passes, and what a user's callback may."""
+    switches = "forward" in vars(layer), layer.disable_adapters, layer.merged
+    return *switches, *layer.active_adapters, *layer.scaling.values()
+
+
+def _lora_groups(modules: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
+    """Yields the plain LoRA layers. Those that read the same input come together."""
+    for parent in modules:
+        layers = {name: child for name, child in parent.named_children() if lora.is_plain_lora(child)}
+        for names in _SAME_INPUT:
+            if len({layers[name].in_features for name in names if name in layers}) == 1:
+                yield [layers.pop(name) for name in names if name in layers]
+        yield from ([layer] for layer in layers.values())
 
 
 def liger_operators(model: nn.Module) -> list[str]:
@@ -67,45 +121,28 @@ def compiling(layers: Iterable[nn.Module], compiler: Compiler) -> AbstractContex
 
 
 @contextmanager
-def replacing(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replacing(forwards: Forwards) -> Iterator[None]:
     modules = [module for module in forwards if "forward" not in vars(module)]  # accelerate's hooks stay
     for module in modules:
-        module.forward = partial(forwards[module], module)
+        vars(module)["forward"] = partial(forwards[module], module)
     try:
         yield
     finally:
         for module in modules:
-            del module.forward
+            del vars(module)["forward"]
 
 
 @contextmanager
 def _rotating(sources: Collection[ModuleType]) -> Iterator[None]:
     """Replaces RoPE in these source files, since attention calls it as a function of its own file."""
-    stock = {source: source.apply_rotary_pos_emb for source in sources}
-    for source, function in stock.items():
-        vars(source)["apply_rotary_pos_emb"] = partial(liger.rope, function)
+    earlier = {source: source.apply_rotary_pos_emb for source in sources}
+    for source in sources:
+        vars(source)["apply_rotary_pos_emb"] = partial(liger.rope, _stock_rope(source))
     try:
         yield
     finally:
-        for source, function in stock.items():
+        for source, function in earlier.items():
             vars(source)["apply_rotary_pos_emb"] = function
-
-
-def _fused_forward(
-    module: Any, operators: Collection[str], by_hand: bool, prepared: fused.Prepared
-) -> Callable[..., Any] | None:
-    if by_hand and is_plain_lora(module):
-        return partial(fused.lora_forward, prepared=prepared)
-    if _formula_of(module) is None:
-        return None
-    if is_swiglu(module):
-        if by_hand and is_plain_lora(module.down_proj):
-            return partial(fused.gated_lora_forward, prepared=prepared, use_liger=liger.SWIGLU in operators)
-        return liger.gated_mlp if liger.SWIGLU in operators else None
-    if liger.NORM in operators:
-        return _liger_norm(module)
-    is_frozen_norm = _formula_of(module) is LlamaRMSNorm and not module.weight.requires_grad
-    return fused.frozen_norm_forward if by_hand and is_frozen_norm else None
 
 
 def _liger_norm(module: nn.Module) -> Callable[..., Any] | None:
@@ -173,14 +210,16 @@ def _agree(run: Callable[[Any], object], candidate: object, reference: object) -
 
 
 def _rope_sources(modules: Collection[nn.Module]) -> list[ModuleType]:
-    """Returns the source files of these modules whose RoPE is Llama's, and is not replaced already."""
-    sources = (sys.modules.get(name) for name in {type(module).__module__ for module in modules})
-    found = ((source, getattr(source, "apply_rotary_pos_emb", None)) for source in sources)
-    return [
-        source
-        for source, function in found
-        if source and function and not isinstance(function, partial) and _rotates_like_llama(function)
-    ]
+    """Returns the source files of these modules whose RoPE is Llama's."""
+    sources = filter(
+        None, (sys.modules.get(name) for name in {type(module).__module__ for module in modules})
+    )
+    return [source for source in sources if (rope := _stock_rope(source)) and _rotates_like_llama(rope)]
+
+
+def _stock_rope(source: ModuleType) -> Any:
+    function = getattr(source, "apply_rotary_pos_emb", None)
+    return function.args[0] if isinstance(function, partial) else function  # a critic runs inside the policy
 
 
 @cache
@@ -190,19 +229,3 @@ def _rotates_like_llama(function: Callable[..., Any]) -> bool:
         return rope(query, key, cos[0], sin[0])
 
     return _agree(rotated, function, apply_rotary_pos_emb)
-
-
-def is_plain_lora(layer: Any) -> bool:
-    if not isinstance(layer, LoraLayer) or layer.lora_variant or layer.merged or layer.disable_adapters:
-        return False
-    if "forward" in vars(layer):  # it is folded, or fused already
-        return False
-    names = fused.active_adapters(layer)
-    is_linear = isinstance(layer.base_layer, nn.Linear | Conv1D) and not hasattr(layer, "parameter_name")
-    return (is_linear and bool(names)) and all(
-        # FSDP wraps these, and gathers their weights only when they are called.
-        type(layer.lora_A[name]) is type(layer.lora_B[name]) is nn.Linear
-        and layer.lora_B[name].bias is None
-        and not getattr(layer.lora_dropout[name], "p", 0)
-        for name in names
-    )

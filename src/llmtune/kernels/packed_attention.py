@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from llmtune import compat
 from llmtune.data.batches import AttentionPlan
 from llmtune.kernels.attention import Kernel, LayerKind, Variant, best_kernel, repeat_heads
-from llmtune.kernels.fused import compute_type
+from llmtune.kernels.lora import compute_type
 
 NAME = "llmtune_packed"
 
@@ -113,16 +113,21 @@ def _by_halves(
 AttentionInterface.register(NAME, packed_attention)
 
 
+def text_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """Returns the configs from which the language model's layers read their attention, and no tower's."""
+    text = model.config.get_text_config()
+    parts = (module.config for module in model.modules() if isinstance(module, PreTrainedModel))
+    return list({id(config): config for config in (text, *parts) if type(config) is type(text)}.values())
+
+
 @contextmanager
-def packed_attention_on(model: PreTrainedModel) -> Iterator[None]:
+def packed_attention_on(configs: Sequence[PreTrainedConfig]) -> Iterator[None]:
     """Turns packed attention on for the block. Outside it, `generate` and padding masks work as usual."""
-    config, text = model.config, model.config.get_text_config()
-    stock = compat.attention_implementation(text)
-    part = next(
-        (name for name in config.sub_configs if getattr(config, name) is text), None
-    )  # spares a tower
-    model.set_attn_implementation({part: NAME} if part else NAME)
+    stock = [compat.attention_implementation(config) for config in configs]
+    for config in configs:
+        compat.set_attention_implementation(config, NAME)
     try:
         yield
     finally:
-        model.set_attn_implementation({part: stock} if part else stock)
+        for config, name in zip(configs, stock, strict=True):
+            compat.set_attention_implementation(config, name)

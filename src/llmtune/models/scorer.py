@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune import compat
 from llmtune.data.batches import (
@@ -30,9 +31,9 @@ from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
 from llmtune.kernels.attention import Kernel, LayerKind
 from llmtune.kernels.divergence import TeacherHead
-from llmtune.kernels.fusing import compiling, fusing
+from llmtune.kernels.fusing import Fusion, compiling
 from llmtune.kernels.logprobs import ChunkedHead, from_logits
-from llmtune.kernels.packed_attention import Packing, packed_attention_on
+from llmtune.kernels.packed_attention import Packing, packed_attention_on, text_configs
 from llmtune.models.hypernet import Adapters, hypernet_of
 from llmtune.models.modules import decoder_layers, has_prefix, without_peft
 from llmtune.models.placement import Placement
@@ -110,7 +111,12 @@ class Scorer(nn.Module):
         self.value_head, self.critic, self.values_only = value_head, critic, values_only
         self.temperature, self.router_weight = temperature, router_weight
         self.shifts_attention, self.teacher_head = shifts_attention, teacher_head
-        self._in_pass = False
+        self._in_pass, self._has_mode = False, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other modules, and finds their fast paths for itself."""
+        found = {"_fusion", "_text_configs"}
+        return {name: value for name, value in super().__getstate__().items() if name not in found}
 
     def __getattr__(self, name: str) -> Any:
         """Callbacks and trackers take this for the model, and ask it for `config`, `generate` and so on."""
@@ -118,6 +124,13 @@ class Scorer(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("lm"), name)
+
+    def train(self, mode: bool = True) -> "Scorer":
+        """Visits the modules only if the mode changes. At first they may be in different modes."""
+        if not (self._has_mode and self.training == self.lm.training == mode):
+            super().train(mode)
+        self._has_mode = True
+        return self
 
     def variant(self, **changes: Any) -> "Scorer":
         """Returns a scorer on the same weights, with these of the constructor's arguments changed."""
@@ -165,14 +178,22 @@ class Scorer(nn.Module):
     def fast_layers(self) -> AbstractContextManager[None]:
         if self.placement.compiler and self.training:
             return compiling(decoder_layers(self.lm), self.placement.compiler)
-        return fusing(self.lm, self.paths.liger, self.placement.allows_fusing)
+        return self._fusion.applied()
+
+    @cached_property
+    def _fusion(self) -> Fusion:
+        return Fusion(self.lm, self.paths.liger, self.placement.allows_fusing)
+
+    @cached_property
+    def _text_configs(self) -> list[PreTrainedConfig]:
+        return text_configs(self.lm)
 
     @contextmanager
     def fast_paths(self) -> Iterator[None]:
         """Turns the fast paths on. Keep them on for the backward pass, which may run layers again."""
         with ExitStack() as stack:
             if self.paths.kernels:
-                stack.enter_context(packed_attention_on(self.lm))
+                stack.enter_context(packed_attention_on(self._text_configs))
             stack.enter_context(self.fast_layers())
             if self.critic:
                 stack.enter_context(self.critic.fast_paths())
