@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from commands import curve, print_table, train_once, write_records
 
-TRAINED, HELD_OUT, ORDINARY, STEPS, BATCH = 800, 200, 32, 100, 16
+TRAINED, HELD_OUT, STEPS, BATCH = 800, 200, 100, 16
 REWARD_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Sampling is what takes the time on a CPU. Smaller steps are noisier, and so no safer.
 ONLINE = {"ppo": {}, "grpo": {"per_device_train_batch_size": 2, "num_generations": 4}}
@@ -49,20 +49,16 @@ def answer_logprobs(model, tokenizer, records: list[dict], column: str) -> torch
     return found
 
 
-def measure(name: str, run: Path | None, pairs: list[dict], ordinary: list[dict]) -> dict:
+def measure(name: str, run: Path | None, pairs: list[dict], ordinary: dict[str, list[dict]]) -> dict:
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     if run:
         model = PeftModel.from_pretrained(model, run, autocast_adapter_dtype=False)
     chosen, rejected = (answer_logprobs(model, tokenizer, pairs, side) for side in ("chosen", "rejected"))
-    # A plain answer is one side of its pair.
-    is_chosen = torch.tensor([pair["output"] == pair["chosen"] for pair in pairs])
-    plain = torch.where(is_chosen[:, None], chosen, rejected).sum(0)
-    alpaca = answer_logprobs(model, tokenizer, ordinary, "output").sum(0)
-    return {
-        "margins": (chosen - rejected)[:, 0].tolist(),
-        "loss on Alpaca answers": -(alpaca[0] / alpaca[1]).item(),
-        "loss on the pairs' plain answers": -(plain[0] / plain[1]).item(),
-    }
+    found = {"margins": (chosen - rejected)[:, 0].tolist()}
+    for kind, records in ordinary.items():
+        logprob, tokens = answer_logprobs(model, tokenizer, records, "output").sum(0).tolist()
+        found[f"loss on {kind}"] = -logprob / tokens
+    return found
 
 
 def main() -> None:
@@ -76,7 +72,10 @@ def main() -> None:
     pairs = json.loads((args.folder / "preference" / "rasbt_short_pairs.json").read_bytes())
     random.Random(0).shuffle(pairs)
     held_out = [pair for pair in pairs[TRAINED:] if pair["chosen"] != pair["rejected"]][:HELD_OUT]
-    ordinary = json.loads((args.folder / "sft" / "alpaca_en_demo.json").read_bytes())[:ORDINARY]
+    alpaca = json.loads((args.folder / "sft" / "alpaca_en_demo.json").read_bytes())
+    # A change of tone shows in an answer's first words, and so short answers are the harder test.
+    short = [record for record in alpaca if len(record["output"]) < 300]
+    ordinary = {"Alpaca answers": alpaca[:32], "short Alpaca answers": short[:48]}
     data = write_records(args.output_dir / "pairs.jsonl", pairs[:TRAINED])
     (out := args.output_dir / Path(args.model).name).mkdir(exist_ok=True)
     if not (cached := out / "base.json").exists():

@@ -66,6 +66,7 @@ def _download_problem(name):
 def _private_data_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data-cache")
     monkeypatch.setattr("llmtune.models.loading.families.conversion.HF_HOME", tmp_path / "model-cache")
+    monkeypatch.setattr("llmtune.models.loading.provenance.HF_HOME", tmp_path / "model-cache")
 
 
 @pytest.fixture(scope="session")

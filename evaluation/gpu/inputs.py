@@ -30,11 +30,11 @@ def model_folder(folder: Path, size: Size, name: str, kind: type = AutoModelForC
         torch.manual_seed(0)
         with DEVICE:
             kind.from_config(config, dtype=torch.bfloat16).save_pretrained(place)
-        _tokenizer(shape["vocab_size"]).save_pretrained(place)
+        tokenizer(shape["vocab_size"]).save_pretrained(place)
     return place
 
 
-def _tokenizer(size: int) -> PreTrainedTokenizerFast:
+def tokenizer(size: int) -> PreTrainedTokenizerFast:
     words = [*SPECIAL, *(f"w{token}" for token in range(len(SPECIAL), size))]
     backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -24,6 +24,7 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.convert_slow_tokenizer import SpmConverter, generate_merges
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import cached_file, chat_template_utils
 
 from llmtune.errors import UsageError
@@ -55,6 +56,13 @@ def cache_keyword(cache: Any) -> dict[str, Any]:
 def forget_stored_format(model: PreTrainedModel) -> None:
     """Keeps older releases from saving dequantized weights under the names of the quantized ones."""
     vars(model).pop("_weight_conversions", None)
+
+
+def without_tied_copies(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Returns the tensors that `save_pretrained` would save."""
+    ignored = model._keys_to_ignore_on_save or ()
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in ignored}
+    return remove_tied_weights_from_state_dict(state, model)
 
 
 def note_stored_names(model: PreTrainedModel, keys: Iterable[str]) -> None:

@@ -5,10 +5,11 @@ import signal
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from llmtune import UsageError
 from llmtune.cli.main import main
+from llmtune.exporting.shards import Shards
 from reference import assert_same, load_plain, plain_scores, saved_weights
 from tiny import END, EOS, FAMILIES, PAIRS, save_model
 
@@ -58,18 +59,18 @@ def test_a_wrong_export_fails_and_leaves_the_last_one(
     fault, dtype, export, sft_run, chat_model, tmp_path, monkeypatch
 ):
     folder = export(sft_run, export_dir=tmp_path / "exports/model")
-    before, save = saved_weights(folder), PreTrainedModel.save_pretrained
+    before, write, untuned = saved_weights(folder), Shards.write, saved_weights(chat_model)
 
-    def save_wrongly(model, path, **options):
+    def write_wrongly(shards, name, tensor):
         if fault == "the tuning is lost":
-            model.load_state_dict(load_plain(chat_model).state_dict())
-        elif fault == "one token is wrong":
-            model.lm_head.weight.data[200] = 0
-        save(model, path, **options)
+            tensor = untuned[f"model.{name}"].to(tensor)
+        elif fault == "one token is wrong" and name == "lm_head.weight":
+            tensor = tensor.index_fill(0, torch.tensor(200), 0)
+        write(shards, name, tensor)
         if fault == "the disk is full":
             raise OSError("No space left on device")
 
-    monkeypatch.setattr(PreTrainedModel, "save_pretrained", save_wrongly)
+    monkeypatch.setattr(Shards, "write", write_wrongly)
     with pytest.raises(UsageError, match=r"The export is not kept|No space left"):
         export(sft_run, export_dir=folder, overwrite_export_dir=True, export_dtype=dtype)
     assert list(folder.parent.iterdir()) == [folder]
@@ -151,7 +152,7 @@ def test_an_update_that_rounding_drowns_is_pointed_out(train, export, chat_model
     run = train(model_name_or_path=export(chat_model, export_dtype="bfloat16"), learning_rate=5e-5)
     export(run)
     assert "--export_dtype float32 would keep it whole" in caplog.text
-    monkeypatch.setattr("llmtune.exporting.merge.merge_all", lambda model, adapters: model)
+    monkeypatch.setattr("llmtune.models.loading.adapters._add_update", lambda layer: None)
     with pytest.raises(UsageError, match="nothing of the tuning is in it"):
         export(run)
 

@@ -128,7 +128,7 @@ def test_a_file_that_builds_other_prompts_is_not_kept(served_router, export, mon
 @LLAMA_CPP
 @HUB
 def test_a_file_with_other_weights_is_not_kept(served_router, export, monkeypatch):
-    monkeypatch.setattr("llmtune.exporting.merge.merge_all", lambda model, _: model)
+    monkeypatch.setattr("llmtune.models.loading.adapters._add_update", lambda layer: None)
     monkeypatch.setattr("llmtune.exporting.export.require_close", lambda *_: 1)
     monkeypatch.setattr("llmtune.exporting.export.require_tuning", lambda *_: True)
     with pytest.raises(UsageError, match="chooses the run's token only"):

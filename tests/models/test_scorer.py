@@ -6,7 +6,7 @@ import torch
 from forest import FOREST, SEQUENCES, example, gradients, notices, probed, score, tokens
 from llmtune import UsageError
 from llmtune.distributed.precision import Precision, cast
-from llmtune.models.scorer import router_weight
+from llmtune.models.router import router_weight
 from reference import curve, mean_loss
 from tiny import CANNOT_PACK, FAMILIES, make_model, save_model
 
@@ -104,7 +104,7 @@ def test_the_router_loss_is_the_one_that_transformers_adds():
     expected = model(input_ids=ids, labels=ids, output_router_logits=True).loss
     expected_gradients = gradients(model, expected)
     scorer, _ = probed(model)
-    scorer = scorer.variant(router_weight=router_weight(model, None))
+    scorer = scorer.variant(router_weight=router_weight(model, "auto", True))
     scores = score(scorer, [example(ids[0].tolist(), 1)])
     loss = -scores.logprobs.mean() + scores.router_loss
     assert scores.router_loss > 0.1
@@ -122,8 +122,7 @@ def test_the_model_is_stock_again_after_a_pass():
 
 def test_a_prefix_on_a_mixture_of_experts_trains_without_the_router_loss(train, tmp_path, caplog):
     flags = {"model_name_or_path": save_model(tmp_path / "experts", "qwen3_moe"), "finetuning_type": "prefix"}
-    assert (
-        curve(train(**flags).history, "grad_norm")[0] > 0 and "without the model's router loss" in caplog.text
-    )
+    assert curve(train(moe_aux_loss_coef="config", **flags).history, "grad_norm")[0] > 0
+    assert "without the model's router loss" in caplog.text
     with pytest.raises(UsageError, match="--moe_aux_loss_coef cannot go with"):
         train(moe_aux_loss_coef=0.1, **flags)

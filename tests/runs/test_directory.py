@@ -35,7 +35,7 @@ def test_what_a_run_holds(train):
     }
     assert json.loads((run / "train_results.json").read_text()) == result.metrics
     assert "assistant\n⟦Blue.<|im_end|>⟧" in (run / "samples.txt").read_text(encoding="utf-8")
-    assert yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] == 2
+    assert yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] == 3
     assert not [path for path in run.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
 
 

@@ -151,12 +151,3 @@ def test_dividing_changes_neither_training_nor_evaluation(train):
 def test_mistakes(flags, error, train):
     with pytest.raises(UsageError, match=error):
         train(stage="dpo", dataset=PAIRS, **flags)
-
-
-def test_a_run_that_began_at_the_former_default_rate_resumes_at_it(train):
-    flags = {"stage": "dpo", "dataset": PAIRS, "max_steps": 3, "save_steps": 2, "save_total_limit": 9}
-    whole = train(**flags, learning_rate=5e-5).output_dir
-    resumed = train(
-        **flags, learning_rate=None, resume_from_checkpoint=str(whole / "checkpoint-2")
-    ).output_dir
-    torch.testing.assert_close(saved_weights(resumed), saved_weights(whole), atol=0, rtol=0)

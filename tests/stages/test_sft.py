@@ -6,7 +6,7 @@ import trl
 from peft import LoraConfig
 
 from reference import curve, load_plain
-from tiny import CHATS, chat, make_tokenizer, save_model
+from tiny import CHATS, chat, make_tokenizer
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -48,9 +48,3 @@ def test_a_one_token_answer_gives_the_loss_worked_out_from_logits(train, chat_mo
     logprobs = load_plain(chat_model)(torch.tensor([[*prompt, four]])).logits[0].log_softmax(-1)
     expected = -(logprobs[-2, four] + logprobs[-1, end]).item() / 2
     assert curve(train(dataset=[chat("Sum?", "4")]).history) == pytest.approx([expected], abs=1e-5)
-
-
-def test_a_mixture_of_experts_trains_with_its_router_loss(train, tmp_path):
-    flags = {"model_name_or_path": save_model(tmp_path / "moe", "qwen3_moe", router_aux_loss_coef=0.5)}
-    with_loss, without = (curve(train(**flags, moe_aux_loss_coef=coef).history)[0] for coef in (None, 0))
-    assert with_loss - without > 0.5  # balanced routing to two experts gives 2, times the coefficient

@@ -31,3 +31,18 @@ def test_wandb_gets_the_project_name_tags_and_loss(train):
         "loss": curve(result.history)[-1],
     }
     assert list(result.output_dir.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_wandb_gets_the_adapter_as_the_model(train, monkeypatch):
+    import wandb
+
+    logged = []
+    monkeypatch.setenv("WANDB_LOG_MODEL", "end")
+    monkeypatch.setattr(
+        wandb.Run, "log_artifact", lambda _, artifact, aliases: logged.append((artifact, aliases))
+    )
+    run = train(report_to="wandb").output_dir
+    wandb.teardown()
+    [files] = [artifact.manifest.entries for artifact, aliases in logged if aliases == ["final_model"]]
+    assert files["adapter_model.safetensors"].size == (run / "adapter_model.safetensors").stat().st_size
+    assert "adapter_config.json" in files and not {"model.safetensors", "samples.txt"} & files.keys()

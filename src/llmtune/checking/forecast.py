@@ -1,12 +1,10 @@
 """Estimates the memory that a run will need, from a model with no weights."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
-import torch
 from torch import nn
 from transformers import AutoModel, PreTrainedModel
 
@@ -18,6 +16,7 @@ from llmtune.kernels import liger
 from llmtune.kernels.attention import kernel_choices
 from llmtune.kernels.fusing import liger_operators
 from llmtune.models.experts import fused_experts
+from llmtune.models.loading.layered import skeleton
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods import lora
 from llmtune.models.modules import decoder_layers, other_layer_types
@@ -117,16 +116,11 @@ def _footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     kernels = kernel_choices(placement.attention, placement.device, placement.precision.compute)[0]
     has_liger = placement.liger and liger.runs_on(placement.device) and liger.NORM in liger_operators(model)
     is_whole = plan.launch.shares.weights == 1 and not placement.over_devices
-    return footprint_of(model, method, kernels if packs else (), has_liger, is_whole)
+    return footprint_of(model, method, kernels if packs else (), has_liger, is_whole, plan.args.device)
 
 
 def _skeleton(kind: Any, source: ModelSource) -> PreTrainedModel:
-    with torch.device("meta"):
-        model = kind.from_config(
-            copy.deepcopy(source.config),
-            attn_implementation="eager",
-            trust_remote_code=source.options.trust_remote_code,
-        )
+    model = skeleton(kind, source.config, source.options.trust_remote_code)
     model.is_quantized = source.is_quantized
     return model.requires_grad_(False)
 

@@ -129,8 +129,8 @@ class ExportOptions(Options):
     """The chat template to export with, if an adapter from another tool was not trained with its base's."""
     export_size: PositiveFloat = 5
     """Maximum size of a file of weights, in GB."""
-    export_device: str = "cpu"
-    """The device on which to merge and check the model."""
+    export_device: str | None = None
+    """The device on which to merge and check the model. Default: a CUDA GPU if there is one."""
     merge_into: Literal["dequantized", "original"] | None = None
     """For a quantized run, merge into the dequantized weights (the default) or the original ones."""
 

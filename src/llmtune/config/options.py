@@ -125,7 +125,7 @@ class Config(
                 self.reward_model_quantization_bit,
                 self.teacher_model_quantization_bit,
             ),
-            resumed_run=self._resumed_run(),
+            resumed_run=self.resumed_run(),
         )
 
     def for_data(self) -> DataConfig:
@@ -171,7 +171,7 @@ class Config(
             and (name not in methods or self.finetuning_type in methods[name].names)
         }
 
-    def _resumed_run(self) -> Path | None:
+    def resumed_run(self) -> Path | None:
         """Finds the run that would be resumed. Its checkpoint is chosen only once the model is open."""
         if not self.output_dir:
             return None

@@ -204,8 +204,8 @@ class ToolOptions(Options):
 class GenerationOptions(Options):
     """Generation, which sft does with --predict_with_generate, and distill on samples"""
 
-    max_new_tokens: PositiveInt = 128
-    """Maximum length of a generated completion, in tokens."""
+    max_new_tokens: PositiveInt = 1024
+    """Maximum tokens of a completion. The default is 4096 with reasoning, and at most half the context."""
     generation_batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
     """Number of completions that a process generates at once. Default: what fits in the free memory."""
     ds3_gather_for_generation: Annotated[bool, Resume.FREE, Saved.IF_GIVEN] = True

@@ -32,8 +32,8 @@ class TuningOptions(Options):
     """Keep the weights of frozen norms in fp32."""
     disable_dropout: bool = True
     """Switch off the model's own dropout, so that batching cannot change the result."""
-    moe_aux_loss_coef: NonNegativeFloat | None = None
-    """Weight of a mixture-of-experts model's router loss. Default: the model's own."""
+    moe_aux_loss_coef: NonNegativeFloat | Literal["auto", "config"] = "auto"
+    """Weight of the router loss. config is the model's own, which auto takes if pt or sft trains routers."""
 
 
 class VisionOptions(Options):

@@ -15,7 +15,9 @@ MANIFEST = "llmtune.yaml"
 EXPORT_RECORD = "llmtune_export.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 RESULTS = "train_results.json"  # written last, so it marks a run as finished
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Up to version 2, a run did this wherever its settings say nothing.
+UNRECORDED_BEFORE_3 = {"warmup_steps": 0, "save_total_limit": 0, "moe_aux_loss_coef": "config"}
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries these folders inside the package; a checkout has them at the top.
@@ -58,7 +60,7 @@ def read_settings(path: Path, is_text: Callable[[str], bool] = lambda _: False) 
             f"{path} has format version {version}, and this llmtune reads up to version "
             f"{FORMAT_VERSION}. Upgrade llmtune."
         )
-    return settings
+    return UNRECORDED_BEFORE_3 | settings if version < 3 else settings
 
 
 def as_manifest(settings: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -21,9 +22,11 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.optimization import GreedyLR
 
+from llmtune import digests
 from llmtune.errors import UsageError
 
 Model = TypeVar("Model", bound=nn.Module)
+SaveFile = Callable[[Any, Path | str], None]  # in the place of torch.save
 
 # These are the names that transformers' Trainer gives its files.
 OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
@@ -117,13 +120,20 @@ class Engine(Generic[Model]):
         if self._follows_metric:
             self.scheduler.step(metric)
 
-    def save(self, folder: Path) -> None:
-        """Saves all that resuming needs beside the model. Every rank must call this."""
-        self._save_optimizer(folder)
+    def save(self, folder: Path) -> dict[str, str]:
+        """Every rank saves its part of what resuming needs, and returns the digests of its large files."""
+        written = {}
+
+        def save_file(state: Any, path: Path | str) -> None:
+            name = Path(path).relative_to(folder).as_posix()
+            written[name] = digests.while_writing(folder / name, partial(torch.save, state))
+
+        self._save_optimizer(folder, save_file)
         if self.args.should_save:
             torch.save(self.scheduler.state_dict(), folder / SCHEDULER)
             if self.accelerator.scaler:
                 torch.save(self.accelerator.scaler.state_dict(), folder / SCALER)
+        return written
 
     def load(self, folder: Path) -> None:
         self._load_optimizer(folder)
@@ -146,9 +156,9 @@ class Engine(Generic[Model]):
         wrapped, optimizer = self.accelerator.prepare(self.model, workload.make_optimizer(self.model))
         return wrapped, optimizer, workload.make_scheduler(optimizer)
 
-    def _save_optimizer(self, folder: Path) -> None:
+    def _save_optimizer(self, folder: Path, save_file: SaveFile) -> None:
         if self.args.should_save:
-            torch.save(self.optimizer.state_dict(), folder / OPTIMIZER)
+            save_file(self.optimizer.state_dict(), folder / OPTIMIZER)
 
     def _load_optimizer(self, folder: Path) -> None:
         # Several ranks' copies may not fit in one host's memory, and one process may span several devices.

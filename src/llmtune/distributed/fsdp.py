@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 
 from llmtune.distributed import ranks
-from llmtune.distributed.engine import Engine, Model, Workload, read
+from llmtune.distributed.engine import Engine, Model, SaveFile, Workload, read
 from llmtune.distributed.precision import cast
 from llmtune.distributed.sharding import reshard
 
@@ -72,11 +72,11 @@ class FsdpEngine(Engine[Model]):
         )
         return super()._prepare(workload)
 
-    def _save_optimizer(self, folder: Path) -> None:
+    def _save_optimizer(self, folder: Path, save_file: SaveFile) -> None:
         saved = self.optimizer.state_dict()
         state = {number: _local(each) for number, each in saved["state"].items()}
-        torch.save(self._trained_shards(), _own_file(folder, "weights"))
-        torch.save(saved | {"state": state}, _own_file(folder, "optimizer"))
+        save_file(self._trained_shards(), _own_file(folder, "weights"))
+        save_file(saved | {"state": state}, _own_file(folder, "optimizer"))
 
     def _load_optimizer(self, folder: Path) -> None:
         if not (file := _own_file(folder, "optimizer")).is_file():

@@ -26,6 +26,10 @@ def index() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
+def local_count() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def linger_at_exit() -> None:
     """Gives gloo's threads time to free the last collective's tensors.
 
@@ -66,6 +70,21 @@ def gather(work: Callable[[], Result]) -> list[Result]:
         if isinstance(result, UsageError | Stopped):
             raise result
     return results
+
+
+def gather_without_limit(work: Callable[[], Result]) -> list[Result]:
+    """Does what `gather` does, for work that may take one rank longer than a collective would wait."""
+
+    def work_and_wait() -> Result:
+        try:
+            result = work()
+        except (UsageError, Stopped):
+            wait_without_limit()
+            raise
+        wait_without_limit()
+        return result
+
+    return gather(work_and_wait)
 
 
 def wait() -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from llmtune.distributed import sharding
-from llmtune.distributed.engine import Engine, Model, Workload
+from llmtune.distributed.engine import Engine, Model, SaveFile, Workload
 from llmtune.distributed.precision import cast
 
 
@@ -68,7 +68,11 @@ class ZeroEngine(Engine[Model]):
             self.model, optimizer, DummyScheduler(optimizer, lr_scheduler_callable=make)
         )
 
-    def _save_optimizer(self, folder: Path) -> None:
+    def _save_optimizer(self, folder: Path, save_file: SaveFile) -> None:
+        from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
+
+        if type(writer := self.wrapped.checkpoint_engine) is TorchCheckpointEngine:  # a JSON may name another
+            writer.save = lambda state_dict, path: save_file(state_dict, path)
         self.wrapped.save_checkpoint(str(folder), exclude_frozen_parameters=True)
 
     def _load_optimizer(self, folder: Path) -> None:

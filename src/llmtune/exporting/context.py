@@ -8,7 +8,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 
 from llmtune.errors import UsageError
-from llmtune.exporting.outputs import Difference, outputs
+from llmtune.exporting.outputs import Difference, logprobs
 from llmtune.exporting.trained import Trained
 from llmtune.exporting.verification import require_close
 from llmtune.models.hypernet import hypernet_of
@@ -33,10 +33,10 @@ def with_context(trained: Trained, file: str) -> ModelSource:
     )
     plain = dataclasses.replace(last.rewritten(config, hypernet.as_lora(adapters)), hypernet=None)
     with hypernet.holding(adapters):
-        expected = outputs(lm, trained.sequences)
+        expected = logprobs(lm, *trained.sequences)
     del lm
     written = Trained(dataclasses.replace(source, adapters=[*earlier, plain]), trained.config)
-    require_close(Difference.between(expected, written.outputs()), trained, trained.dtype)
+    require_close(Difference.between(expected, written.outputs("Running the written adapter")), trained.dtype)
     return written.source
 
 
@@ -53,11 +53,10 @@ def save_adapter(trained: Trained, folder: Path) -> dict[str, str]:
     save_file(adapter.weights(), folder / adapter.file.name, {"format": "pt"})
     source.tokenizer.save_pretrained(folder)
     generation_config(source, []).save_pretrained(folder)
-    expected = trained.outputs()
+    expected = trained.outputs("Running the run")
     reloaded = PeftModel.from_pretrained(load_base(source, trained.placement, trained.dtype), folder)
     require_close(
-        difference := Difference.between(expected, outputs(reloaded, trained.sequences)),
-        trained,
+        difference := Difference.between(expected, logprobs(reloaded, *trained.sequences)),
         torch.float32,
     )
     return {

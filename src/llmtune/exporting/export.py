@@ -1,8 +1,9 @@
-"""Runs an export from start to end. Each step loads its own model, so that one is in memory at a time."""
+"""Runs an export from start to end. Each step reads the model layer by layer, and none holds all of it."""
 
 import functools
 import logging
 import shlex
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -129,15 +130,18 @@ def save_model(
     dtype = dtype or (
         trained.stored_dtype if config.export_dtype == "auto" else getattr(torch, config.export_dtype)
     )
-    if not (expected := trained.outputs()).isfinite().all():
-        raise UsageError(
-            f"{config.model_name_or_path} is ruined, and is not exported: its outputs are not finite."
-        )
-    as_quantized = Trained(source, config).outputs() if into_original else None
-    untuned = trained.outputs(tuned=False) if source.adapters else None
-    save_merged(trained, dtype, staged)
+    with tempfile.TemporaryDirectory(dir=staged) as scratch:
+        is_slow = trained.source.quantization and trained.placement.device.type == "cpu"
+        trained = replace(trained, export_dtype=dtype, spool=Path(scratch) if is_slow else None)
+        if not (expected := trained.outputs("Running the run")).isfinite().all():
+            raise UsageError(
+                f"{config.model_name_or_path} is ruined, and is not exported: its outputs are not finite."
+            )
+        as_quantized = Trained(source, config).outputs("Running the quantized run") if into_original else None
+        untuned = trained.outputs("Running its base", tuned=False) if source.adapters else None
+        save_merged(trained, dtype, staged)
     found = reloaded_outputs(staged, trained)
-    allowed = require_close(difference := Difference.between(expected, found), trained, dtype)
+    allowed = require_close(difference := Difference.between(expected, found), dtype)
     keeps_tuning = untuned is None or require_tuning(expected, found, untuned)
 
     facts = {"model": config.model_name_or_path, **source.facts(), "type": str(dtype).removeprefix("torch.")}

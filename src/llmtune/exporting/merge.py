@@ -1,24 +1,29 @@
 """Merges a run's adapters into its base, and saves the result. A reward run becomes a standard classifier."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import nn
+from peft import PeftModel
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
+from llmtune import compat
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError
 from llmtune.exporting.outputs import CHATS
+from llmtune.exporting.shards import Shards
 from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.exporting.trained import Trained
-from llmtune.models.loading.adapters import merge_all
-from llmtune.models.loading.loader import load_base
-from llmtune.models.loading.quantization import dequantize
+from llmtune.models.loading.adapters import merge_layer, merged
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
 from llmtune.models.value_head import ValueHead, find_value_head
+from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
 
@@ -26,30 +31,72 @@ _NEW_PAD = "<|pad|>"
 
 
 def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
-    source, config = trained.source, trained.config
-    model = load_base(source, trained.placement, trained.dtype)
-    if source.is_quantized:
-        dequantize(model)
-    # In the wider of the two types, so that each sum is rounded only once.
-    cast(model.parameters(), torch.promote_types(trained.dtype, dtype))
-    fit_vocabulary(model, source.tokenizer)
-    model = merge_all(model, source.adapters)
-    cast(model.parameters(), dtype)
-    if name := next((name for name, each in model.named_parameters() if not each.isfinite().all()), None):
-        raise UsageError(
-            f"The export is not kept: {name} is not finite in {str(dtype).removeprefix('torch.')}."
-        )
+    """Merges and writes what lies outside the layers first, and then one layer at a time."""
+    source = trained.source
+    layered, model = trained.load()
+    with layered.without_layers():
+        model = _ready_to_save(merged(model) if isinstance(model, PeftModel) else model, trained, dtype)
+        outside = compat.without_tied_copies(model)
+    # The layers have other paths in a classifier.
+    paths = {module: path for path, module in model.named_modules()}
 
+    def as_stored(state: Mapping[str, Tensor], layer: nn.Module | None = None) -> dict[str, Tensor]:
+        prefix = f"{paths[layer]}." if layer else ""
+        typed = {
+            prefix + name: each.to(dtype) if each.is_floating_point() else each
+            for name, each in state.items()
+        }
+        return revert_weight_conversion(model, typed)
+
+    def write(tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if (
+                tensor.is_floating_point()
+                and tensor.numel()
+                and not torch.stack(tensor.aminmax()).isfinite().all()
+            ):
+                kind = str(dtype).removeprefix("torch.")
+                raise UsageError(f"The export is not kept: {name} is not finite in {kind}.")
+            shards.write(name, tensor)
+            advance(tensor.nbytes / shards.size)
+
+    plan = as_stored({name: tensor.to("meta") for name, tensor in outside.items()})
+    for path, layer in layered.layers.items():
+        plan |= as_stored(layered.shapes[path], layer)
+    shards = Shards(folder, plan, trained.config.export_size * 1e9)
+    with terminal.task("Merging and writing the weights") as advance:
+        write(as_stored(outside))
+        for path in layered.layers:
+            with layered.holding(path) as layer:
+                merge_layer(layer)
+                write(as_stored(layer.state_dict(), layer))
+    assert not shards.unwritten, shards.unwritten
+    _save_configs(model, dtype, folder)
+    save_tokenizer(source, folder)
+    save_processor(source, folder)
+
+
+def _ready_to_save(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
+    source = trained.source
+    cast(model.parameters(), dtype)
     model.generation_config = generation_config(source, [])
     if stops := source.stops:  # some servers read them here
         model.config.eos_token_id = stops if len(stops) > 1 else stops[0]
-    if trained.is_reward:
-        if bias := ValueHead(model, find_value_head(source)).bias:
-            logger.warning("A classifier has no bias, so every score of the export differs by %+.4g.", -bias)
-        model = _as_classifier(model, trained.value_head(model), trained.renderer)
-    model.save_pretrained(folder, max_shard_size=int(config.export_size * 1e9))
-    save_tokenizer(source, folder)
-    save_processor(source, folder)
+    if not trained.is_reward:
+        return model
+    if bias := ValueHead(model, find_value_head(source)).bias:
+        logger.warning("A classifier has no bias, so every score of the export differs by %+.4g.", -bias)
+    return _as_classifier(model, trained.value_head(model), trained.renderer)
+
+
+def _save_configs(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    """Saves what `save_pretrained` would beside the weights."""
+    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=model.config)
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
 
 
 def save_processor(source: ModelSource, folder: Path) -> None:

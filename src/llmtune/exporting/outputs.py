@@ -1,17 +1,22 @@
 """Compares two models' outputs, in fp32, so that only their weights can set them apart."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding, linear
+from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.data.formats.layouts import Chat
 from llmtune.distributed.precision import cast
-from llmtune.distributed.sharding import layers_of
+from llmtune.models.loading.layered import LayeredModel
 from llmtune.models.value_head import ValueHead
+from llmtune.training import terminal
 
 CHATS = [
     Chat([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
@@ -21,7 +26,8 @@ CHATS = [
         ("Why is the sea salty?", "Rivers carry minerals into it, and only the water evaporates. " * 6),
     )
 ]
-_NEWEST_TOKENS = 32
+_OPENING_TOKENS, _NEWEST_TOKENS = 16, 32
+_NUMBERS_AT_ONCE = 2**22
 
 
 class Difference(NamedTuple):
@@ -41,57 +47,96 @@ class Difference(NamedTuple):
         return f"{self.mean:.2g} on average{worst}"
 
 
-def sample_ids(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
-    """Returns ids to compare on: some text, and the tokens that a run may have added or trained."""
-    texts = [tokenizer.encode(" ".join(message["content"] for message in chat.messages)) for chat in CHATS]
+def sample_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Returns ids to compare on: the tokens that a run may have added or trained, and some text."""
+    text = tokenizer.encode(" ".join(message["content"] for chat in CHATS for message in chat.messages))
     added = sorted(tokenizer.added_tokens_decoder)
-    return [*texts, texts[0] + added[:_NEWEST_TOKENS] + added[-_NEWEST_TOKENS:]]
+    newest = list(dict.fromkeys(added[-_NEWEST_TOKENS:] + added[:_NEWEST_TOKENS]))
+    return text[:_OPENING_TOKENS] + newest + text[_OPENING_TOKENS:]
+
+
+def logprobs(model: nn.Module, ids: Sequence[int]) -> Tensor:
+    """Returns the log-probabilities [tokens, vocabulary]."""
+    return _run(model, [ids]).logits[0].log_softmax(-1).cpu()
+
+
+def scores(model: nn.Module, sequences: Sequence[list[int]], head: ValueHead | None = None) -> Tensor:
+    """Returns the scores [sequences, 1] of a value `head`, or else of a classifier."""
+    if not head:
+        return _run(model, sequences).logits.cpu()
+    ends = [(row, len(ids) - 1) for row, ids in enumerate(sequences)]
+    with _only_at(model, ends) as states:
+        _run(model, sequences)
+    return head(states[0][0])[:, None].detach().cpu()
+
+
+def likeliest(model: nn.Module, sequences: Sequence[list[int]], starts: Sequence[int]) -> list[list[int]]:
+    """Returns the token that the model would choose at each place of a sequence, from its start on."""
+    spans = [range(start - 1, len(ids) - 1) for ids, start in zip(sequences, starts, strict=True)]
+    with _only_at(model, [(row, index) for row, span in enumerate(spans) for index in span]):
+        tokens = _run(model, sequences).logits[0].argmax(-1)
+    return [part.tolist() for part in tokens.split(list(map(len, spans)))]
+
+
+@contextmanager
+def runnable(layered: LayeredModel, title: str) -> Iterator[None]:
+    """Reads each layer as a pass comes to it, and shows how far the pass is."""
+    with ExitStack() as stack:
+        held, advance = stack.enter_context(ExitStack()), stack.enter_context(terminal.task(title))
+
+        def before(path: str, *_: object) -> None:
+            _widen(held.enter_context(layered.holding(path)))
+
+        def after(*_: object) -> None:
+            held.close()
+            advance(1 / len(layered.layers))
+
+        for path, layer in layered.layers.items():
+            stack.enter_context(layer.register_forward_pre_hook(functools.partial(before, path)))
+            stack.enter_context(layer.register_forward_hook(after))
+        yield
 
 
 @torch.no_grad()
-def outputs(
-    model: nn.Module, sequences: Sequence[list[int]], head: ValueHead | None = None, scores: bool = False
-) -> Tensor:
-    """Returns log-probabilities, or else a classifier's `scores` or those of a value `head`."""
-    found = []
-    with ExitStack() as stack:
-        _widen(model, stack)
-        for ids in sequences:
-            inputs = torch.tensor([ids], device=next(model.parameters()).device)
-            result = model.eval()(
-                input_ids=inputs, use_cache=False, **({"output_hidden_states": True} if head else {})
-            )
-            if head:
-                found.append(head(result.hidden_states[-1][0, -1:])[None])
-            else:
-                found.append(result.logits if scores else result.logits[0].log_softmax(-1))
-    return torch.cat(found).float().cpu()
+def _run(model: Any, sequences: Sequence[Sequence[int]]) -> Any:
+    """Runs one batch, so that each layer is read once. No real token sees the padding on the right."""
+    pad = model.config.get_text_config().pad_token_id if len(sequences) > 1 else None
+    ids = pad_sequence([torch.tensor(row) for row in sequences], True, max(pad or 0, 0))
+    _widen(model)
+    with _InFp32():
+        return model.eval()(input_ids=ids.to(model.device), use_cache=False)
 
 
-@torch.no_grad()
-def likeliest(model: nn.Module, sequences: Sequence[list[int]]) -> list[list[int]]:
-    with ExitStack() as stack:
-        _widen(model, stack)
-        inputs = (torch.tensor([ids], device=next(model.parameters()).device) for ids in sequences)
-        return [model.eval()(input_ids=ids, use_cache=False).logits[0].argmax(-1).tolist() for ids in inputs]
+@contextmanager
+def _only_at(model: Any, places: Sequence[tuple[int, int]]) -> Iterator[list[Tensor]]:
+    """Gives lm_head only these places of the batch, and keeps its input."""
+    states: list[Tensor] = []
+
+    def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        states.append(args[0][tuple(zip(*places, strict=True))][None])
+        return states[-1]
+
+    with model.get_output_embeddings().register_forward_pre_hook(narrow):
+        yield states
 
 
-def _widen(model: nn.Module, stack: ExitStack) -> None:
-    """Casts to fp32 one layer at a time, since the whole model may not fit. Do not reuse the model."""
-    layers = layers_of(model)
-    inside = {weight for layer in layers for weight in layer.parameters()}
-    cast((weight for weight in model.parameters() if weight not in inside), torch.float32)
-    stored: dict[nn.Parameter, Tensor] = {}
+def _widen(model: nn.Module) -> None:
+    """Casts to fp32 all but empty weights and the large matrices, which `_InFp32` widens as they run."""
+    for module in model.modules():
+        if not isinstance(module, nn.Linear | nn.Embedding):
+            weights = module.parameters(recurse=False)
+            cast((weight for weight in weights if any(weight.stride())), torch.float32)
 
-    def before(layer: nn.Module, _: object) -> None:
-        stored.update((weight, weight.data) for weight in layer.parameters() if weight.is_floating_point())
-        cast(stored, torch.float32)
 
-    def after(*_: object) -> None:
-        for weight, data in stored.items():
-            weight.data = data
-        stored.clear()
+class _InFp32(TorchFunctionMode):
+    """Widens a few rows of a matrix at a time, since an fp32 copy of even lm_head would take gigabytes."""
 
-    for layer in layers:
-        stack.enter_context(layer.register_forward_pre_hook(before))
-        stack.enter_context(layer.register_forward_hook(after))
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = (_linear if function is linear else function)(*args, **kwargs or {})
+        return result.float() if function is embedding else result
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = max(_NUMBERS_AT_ONCE // weight.shape[1], 1)
+    output = torch.cat([linear(input.float(), part.float()) for part in weight.split(rows)], -1)
+    return output if bias is None else output + bias

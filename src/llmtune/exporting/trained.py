@@ -1,28 +1,40 @@
-"""Loads the model as it was trained, which an export is made from and compared with."""
+"""Loads the model as it was trained, layer by layer, which an export is made from and compared with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from llmtune.config.command_options import ExportConfig
 from llmtune.data.chat.rendering import ChatRenderer
-from llmtune.distributed.precision import Precision
-from llmtune.exporting.outputs import CHATS, likeliest, outputs, sample_ids
-from llmtune.models.loading.loader import load_frozen
+from llmtune.distributed.precision import Precision, cast
+from llmtune.exporting.outputs import CHATS, likeliest, logprobs, runnable, sample_ids, scores
+from llmtune.models.loading.adapters import load_all
+from llmtune.models.loading.layered import LayeredModel, skeleton
+from llmtune.models.loading.lineage import Start
+from llmtune.models.loading.loader import frozen, load_base
 from llmtune.models.loading.locations import weight_files
+from llmtune.models.loading.quantization import dequantize
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.vocabulary import fit_vocabulary
+from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead, find_value_head
+
+_TOKENS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Trained:
     source: ModelSource
     config: ExportConfig
+    export_dtype: torch.dtype | None = None
+    spool: Path | None = None  # keeps the dequantized layers, which a CPU takes minutes to make
 
     @property
     def is_reward(self) -> bool:
@@ -30,7 +42,8 @@ class Trained:
 
     @property
     def placement(self) -> Placement:
-        return Placement(torch.device(self.config.export_device), Precision(torch.float32, torch.float32))
+        device = self.config.export_device or ("cuda" if torch.cuda.is_available() else "cpu")
+        return Placement(torch.device(device), Precision(torch.float32, torch.float32))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,21 +69,49 @@ class Trained:
     @cached_property
     def sequences(self) -> list[list[int]]:
         """Returns the token ids that models are compared on."""
-        sequences = map(self.renderer.ended, CHATS) if self.is_reward else sample_ids(self.source.tokenizer)
+        sequences = map(self.renderer.ended, CHATS) if self.is_reward else [sample_ids(self.source.tokenizer)]
         return [ids[: self.source.positions] for ids in sequences]
 
-    def outputs(self, tuned: bool = True) -> Tensor:
-        """Computes the outputs with the adapters unmerged, and the weights quantized if they were."""
-        source = self.source if tuned else replace(self.source, adapters=())
-        model = load_frozen(source, self.placement, self.dtype)
-        return outputs(model, self.sequences, self.value_head(model) if self.is_reward else None)
+    def load(self, tuned: bool = True) -> tuple[LayeredModel, PreTrainedModel | PeftModel]:
+        """Returns the layers, and the model around them, with its adapters unmerged."""
+        source, adapters = self.source, self.source.adapters if tuned else ()
+        # These are put on the base's real weights, and so need all of them at once.
+        is_whole = any(rewrites_base(adapter.config) for adapter in adapters) or (
+            adapters and Start.continuing(adapters).merged
+        )
+        bare = None if is_whole else skeleton(source.kind, source.config, self.config.trust_remote_code)
+        layered = LayeredModel(self._load_base, bare, self.spool)
+        fit_vocabulary(layered.model, source.tokenizer)
+        return layered, frozen(load_all(layered.model, adapters))
 
-    def likeliest(self, sequences: list[list[int]]) -> list[list[int]]:
-        """Returns the token that the model would choose after each token of each sequence."""
-        return likeliest(load_frozen(self.source, self.placement, self.dtype), sequences)
+    def outputs(self, title: str, tuned: bool = True) -> Tensor:
+        layered, model = self.load(tuned)
+        with runnable(layered, title):
+            if self.is_reward:
+                return scores(model, self.sequences, self.value_head(model))
+            return logprobs(model, *self.sequences)
+
+    def likeliest(self, prompts: list[list[int]], completions: list[list[int]]) -> list[list[int]]:
+        """Returns the token that the model would choose at each place of each completion."""
+        (layered, model), chosen = self.load(), []
+        sequences = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        size = max(_TOKENS_AT_ONCE // max(map(len, sequences)), 1)
+        for batch in (slice(start, start + size) for start in range(0, len(sequences), size)):
+            with runnable(layered, "Running the run on llama.cpp's completions"):
+                chosen += likeliest(model, sequences[batch], list(map(len, prompts[batch])))
+        return chosen
 
     def value_head(self, model: PreTrainedModel) -> ValueHead:
         """A classifier has no bias, so neither has the head that it is made from and compared with."""
         head = ValueHead(model, find_value_head(self.source))
         head.bias = 0.0
         return head
+
+    def _load_base(self) -> PreTrainedModel:
+        """A quantized base gets exactly the weights that it computed with."""
+        model = load_base(self.source, self.placement, self.dtype)
+        if self.source.is_quantized:
+            dequantize(model)
+        # In the wider of the two types, so that each sum is rounded only once.
+        cast(model.parameters(), torch.promote_types(self.dtype, self.export_dtype or self.dtype))
+        return model

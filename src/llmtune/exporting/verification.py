@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from llmtune import compat
 from llmtune.errors import UsageError
-from llmtune.exporting.outputs import CHATS, Difference, outputs, sample_ids
+from llmtune.exporting.outputs import CHATS, Difference, logprobs, runnable, sample_ids, scores
 from llmtune.exporting.trained import Trained
+from llmtune.models.loading.layered import LayeredModel, skeleton
 from llmtune.models.loading.locations import Location, from_pretrained
 from llmtune.models.loading.rope import rope_of
 
@@ -18,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 # This is the difference that rounding the weights explains, as a share of the outputs' size.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-_INT8_TOLERANCE = 5e-2  # an 8-bit layer rounds its inputs too
 
 
 def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
@@ -29,11 +29,19 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
         "output_loading_info": True,
         "use_kernels": False,
     }
-    model, loading = from_pretrained(kind.from_pretrained, "export", at, config, **options)
+
+    def load() -> PreTrainedModel:
+        model, loading = from_pretrained(kind.from_pretrained, "export", at, config, **options)
+        if loading["missing_keys"]:
+            raise UsageError("The export is not kept: reloaded, it differs from the run in its weights.")
+        return model
+
+    exported = from_pretrained(AutoConfig.from_pretrained, "exported config", at, config)
+    layered = LayeredModel(load, skeleton(kind, exported, config.trust_remote_code))
+    model = layered.model
     tokenizer = from_pretrained(AutoTokenizer.from_pretrained, "exported tokenizer", at, config)
     compat.mend_tokenizer(tokenizer)
     same = {
-        "weights": not loading["missing_keys"],
         "RoPE settings": rope_of(model.config) == rope_of(source.config),
         "tokens": sample_ids(tokenizer) == sample_ids(source.tokenizer),
         "chat template": tokenizer.chat_template == source.tokenizer.chat_template,
@@ -45,15 +53,13 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
         same["stop tokens"] = model.generation_config.eos_token_id == (source.stops or None)
     if changed := [name for name, is_same in same.items() if not is_same]:
         raise UsageError(f"The export is not kept: reloaded, it differs from the run in its {changed[0]}.")
-    return outputs(model, trained.sequences, scores=trained.is_reward)
+    with runnable(layered, "Running the reloaded export"):
+        return scores(model, trained.sequences) if trained.is_reward else logprobs(model, *trained.sequences)
 
 
-def require_close(difference: Difference, trained: Trained, dtype: torch.dtype) -> float:
+def require_close(difference: Difference, dtype: torch.dtype) -> float:
     """Returns the difference that rounding explains."""
-    source, tolerance = trained.source, _TOLERANCE[dtype]
-    if source.is_quantized:
-        tolerance = max(tolerance, _INT8_TOLERANCE if source.bits == 8 else _TOLERANCE[trained.dtype])
-    if not difference.worst <= (allowed := tolerance * difference.size):
+    if not difference.worst <= (allowed := _TOLERANCE[dtype] * difference.size):
         remedy = "" if dtype == torch.float32 else " Try --export_dtype float32."
         raise UsageError(
             f"The export is not kept: its outputs differ from the run's by {difference}, and rounding "

@@ -24,6 +24,7 @@ from llmtune.kernels import flex
 # So it is given a block of queries with the keys up to its end, unless a segment is long and needs no mask.
 _CPU_QUERIES, _CPU_LONG = 128, 1024
 _LARGEST_FLASH_HEAD = 256
+_HAS_AMX = torch.cpu.get_capabilities().get("amx_bf16")
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,18 @@ def _by_segment(attend: Run) -> Run:
     return run
 
 
+def _widened_on_cpu(run: Run) -> Run:
+    """Without AMX, torch's CPU kernel emulates bf16, and its backward pass takes up to three times fp32's."""
+
+    def widened(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
+        if not (query.is_cpu and query.dtype == torch.bfloat16) or _HAS_AMX:
+            return run(query, key, value, plan, variant)
+        with torch.autocast("cpu", enabled=False):
+            return run(query.float(), key.float(), value.float(), plan, variant).to(query.dtype)
+
+    return widened
+
+
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
     attend = partial(scaled_dot_product_attention, dropout_p=variant.dropout, scale=variant.scale)
@@ -232,7 +245,7 @@ FLEX = Kernel(
     {"window", "softcap", "sinks"},
     lambda features: "softcap" in features or "sinks" in features,
 )
-SDPA = Kernel("SDPA by segment", _by_segment(_sdpa), {"window", "dropout"})
+SDPA = Kernel("SDPA by segment", _widened_on_cpu(_by_segment(_sdpa)), {"window", "dropout"})
 PLAIN = Kernel("plain attention by segment", _by_segment(_plain), {"window", "softcap", "sinks", "dropout"})
 PORTABLE = (SDPA, PLAIN)
 

@@ -1,7 +1,6 @@
 """Wraps a model so that it gives log-probabilities and values at a micro-batch's target positions."""
 
 import inspect
-import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -27,20 +26,16 @@ from llmtune.data.batches import (
 )
 from llmtune.data.examples import Context, Example, Taught
 from llmtune.data.images.reader import ImageReader
-from llmtune.distributed.sharding import runnable
-from llmtune.errors import UsageError
 from llmtune.kernels.attention import Kernel, LayerKind
 from llmtune.kernels.divergence import TeacherHead
 from llmtune.kernels.fusing import Fusion, compiling
 from llmtune.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.kernels.packed_attention import Packing, packed_attention_on, text_configs
 from llmtune.models.hypernet import Adapters, hypernet_of
-from llmtune.models.modules import decoder_layers, has_prefix, without_peft
+from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead
 from llmtune.models.vision import Vision
-
-logger = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -296,24 +291,3 @@ class Scorer(nn.Module):
             )
         router_loss = self.router_weight * output.aux_loss if balance else 0.0
         return Scores(logprobs, is_top, entropies, values, end_values, kl, router_loss)
-
-
-def router_weight(lm: PreTrainedModel | PeftModel, asked: float | None) -> float:
-    """Returns the weight of a mixture's router loss, which transformers drops unless it is asked for."""
-    config = lm.config.get_text_config()
-    own = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
-    if own and has_prefix(lm):  # peft lengthens the mask, which then no longer fits the router's logits
-        if asked:
-            raise UsageError("--moe_aux_loss_coef cannot go with --finetuning_type prefix.")
-        if asked is None:
-            logger.warning("A prefix is trained without the model's router loss.")
-        return 0.0
-    if own is not None:
-        with torch.no_grad(), runnable(lm):  # some models declare a weight, but compute no such loss
-            output = lm(
-                input_ids=torch.arange(4, device=lm.device)[None], use_cache=False, output_router_logits=True
-            )
-        own = None if getattr(output, "aux_loss", None) is None else own
-    if own is None and asked:
-        raise UsageError("--moe_aux_loss_coef has no effect: this model has no router loss.")
-    return (own or 0.0) if asked is None else asked

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class Checkpoint(BaseModel):
     overwrote: bool  # the command that made it had --overwrite_output_dir
     identity: dict[str, Any]  # all that a resumed run must have in common with this one
     progress: dict[str, Any]  # llmtune's own state, beside trainer_state.json
+    defaults: dict[str, Any] = {}  # that the run chose, and that a resumed one takes over
     serial: int = 0  # after going back to an earlier checkpoint, the highest step is not the newest
     is_timed: bool = False  # it was saved for --save_minutes alone, and goes once there is a newer one
     sizes: dict[str, int] = {}
@@ -42,12 +44,17 @@ class Checkpoint(BaseModel):
     def is_in(self, run: Path) -> bool:
         return self.path.parent == run
 
-    def publish(self, staged: Path) -> None:
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def publish(self, staged: Path, written: Mapping[str, str]) -> None:
+        """`written` has the digests that the ranks took as they wrote. Only the small files are read here."""
         files = {
             file.relative_to(staged).as_posix(): file for file in sorted(staged.rglob("*")) if file.is_file()
         }
         self.sizes = {name: file.stat().st_size for name, file in files.items()}
-        known = provenance.weight_digests(staged)  # so that the weights are read once
+        known = {**written, **provenance.weight_digests(staged)}
         others = [name for name in files if name not in known]
         known |= zip(others, digests.of_files(files[name] for name in others), strict=True)
         self.digests = {name: known[name] for name in files}
@@ -57,13 +64,14 @@ class Checkpoint(BaseModel):
         (staged / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
         atomic.publish(staged, self.path)
 
-    def damage(self) -> str | None:
-        """Reads every file, and describes the first that is not as it was written."""
+    def damage(self, reader: int = 0, readers: int = 1) -> str | None:
+        """Reads one reader's share of the files, and describes the first that is not as it was written."""
+        names = sorted(self.sizes, key=self.sizes.__getitem__, reverse=True)[reader::readers]
         try:
-            changed = digests.changed(self.path, self.digests)
+            changed = digests.changed(self.path, {name: self.digests[name] for name in names if self.digests})
         except OSError as error:
             return f"it cannot be read ({error})"
-        changed += [name for name in self.sizes if name not in self.digests and not _opens(self.path / name)]
+        changed += [name for name in names if not self.digests and not _opens(self.path / name)]
         return f"its {changed[0]} is damaged" if changed else None
 
 
@@ -119,10 +127,10 @@ def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: checkpoint.serial)
 
 
-def prune(run: Path, limit: int | None, best_step: int | None) -> None:
+def prune(run: Path, limit: int, best_step: int | None) -> None:
     """Removes old checkpoints. The newest and the best stay, even if that is one more than `limit`."""
     others = whole_checkpoints(run)[:-1]
     spare = sorted((each for each in others if each.step != best_step), key=lambda each: not each.is_timed)
-    surplus = len(others) + 1 - limit if limit and limit > 0 else 0
+    surplus = len(others) + 1 - limit if limit > 0 else 0
     for checkpoint in spare[: max(surplus, sum(each.is_timed for each in spare))]:
         atomic.remove(checkpoint.path)

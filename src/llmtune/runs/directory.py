@@ -3,9 +3,9 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,6 +33,8 @@ from llmtune.runs.outcome import EVALUATIONS
 from llmtune.secrecy import redact, redact_all
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 SAMPLES, REPORT = "samples.txt", "report.html"
 SENT_ADAPTERS = ".vllm"  # for the servers that sample to read, while the run trains
@@ -75,6 +77,10 @@ class RunDirectory:
                 "Choose another --output_dir."
             )
         self.refuse_if_finished()
+
+    def on_every_rank(self, write: Callable[[], Result]) -> list[Result]:
+        """Waits for all ranks' writing, however long it takes. If one cannot write, all get its error."""
+        return ranks.gather_without_limit(atomic.saving(self.path)(write))
 
     def refuse_if_finished(self) -> None:
         if self.is_finished and not self._overwrite:
@@ -126,7 +132,7 @@ class RunDirectory:
         self._earlier, self._images = source.adapters, source.images
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
-            self._base_stamps = provenance.stamp_base(self._base) if self.writes else {}
+            self._base_stamps = provenance.stamp_base(self._base, source.options) if self.writes else {}
             # A base that the run has saved anew is the language model alone.
             is_nested = source.nesting and "text_config" in read_json(
                 self._base, "config.json", source.options

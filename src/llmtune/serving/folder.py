@@ -1,9 +1,12 @@
 """Turns a run into what a server can load. Weights are copied only if they must be merged or converted."""
 
+import functools
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from llmtune.config.command_options import ExportConfig, ServeConfig
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
@@ -18,6 +21,7 @@ from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.models.loading.locations import weight_files
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.loading.vocabulary import generation_config
+from llmtune.serving.cache import cached_export
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
@@ -42,9 +46,8 @@ def find_gguf(model: str) -> Path | None:
 def as_gguf(config: ServeConfig, folder: Path) -> Prepared:
     if not (file := find_gguf(config.model_name_or_path)):
         settings = config.part(ExportConfig, export_dir=str(folder), gguf_type=config.gguf_type or _GGUF_TYPE)
-        folder.mkdir()
-        terminal.show_facts(export.prepare(settings)[1](folder))
-        file = next(folder.glob("*.gguf"))
+        source, save = export.prepare(settings)
+        file = next(cached_export(source, settings, lambda at: terminal.show_facts(save(at))).glob("*.gguf"))
     return Prepared(file)
 
 
@@ -58,10 +61,12 @@ def as_transformers(config: ServeConfig, folder: Path) -> Prepared:
         )
     folder.mkdir()
     if source.adapters or source.conversion or source.quantization:
-        logger.info("Merging the model into a temporary folder. An export would start faster next time.")
         settings = config.part(ExportConfig, export_dir=str(folder), export_dtype=dtype)
         export.require_exportable(source, settings)
-        export.save_model(source, settings, folder)
+        merged = cached_export(source, settings, functools.partial(export.save_model, source, settings))
+        for file in merged.iterdir():
+            if file.name != GENERATION_CONFIG_NAME:  # which is written anew below
+                (folder / file.name).hardlink_to(file)  # so that the cache may drop its copy
     else:
         _link(source, folder)
 

@@ -62,6 +62,7 @@ class DistillStage(Stage):
             )
         self.companions, self._stops = [("teacher_model", teacher)] if name else [], shaper.renderer.stops
         if samples:
+            self.config = config = context.with_new_tokens(config, shaper, longest)
             if longest and longest <= config.max_new_tokens:
                 raise UsageError(f"--max_new_tokens leaves no room for a prompt in {longest} positions.")
             self.schedule = RolloutSchedule(new_tokens=config.max_new_tokens)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from llmtune.rl import losses
 from llmtune.rl.reference import Reference
 from llmtune.stages.pairwise import PairStage, by_pair
 from llmtune.training.objective import Loss, Metrics, Objective
+from llmtune.training.rates import PREFERENCE
 from llmtune.training.runtime import Runtime
 from llmtune.training.signs import Sign
 from llmtune.training.stage import Context, Setup
@@ -26,8 +26,7 @@ _SIMPO_GAMMA = 0.5
 
 
 class DpoStage(PairStage):
-    rates: ClassVar = {"lora": 5e-4, "full": 1e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
-    former_rates: ClassVar = {"lora": 5e-5}
+    rates = PREFERENCE
     signs = (
         Sign(
             "sft_loss",

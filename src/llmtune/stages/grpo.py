@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -28,8 +28,6 @@ _CLIP = 0.2
 
 
 class GrpoStage(OnlineStage):
-    rates: ClassVar = {"lora": 5e-4, "full": 2e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
-    former_rates: ClassVar = {"lora": 2e-4}
     signs = OF_GRPO
 
     def __init__(self, config: GrpoConfig, context: Context) -> None:
@@ -37,7 +35,9 @@ class GrpoStage(OnlineStage):
             config, context, no_reference_with=None if config.grpo_kl_coef else "--grpo_kl_coef 0"
         )
         self.schedule = RolloutSchedule(
-            passes=config.grpo_epochs, completions=config.num_generations, new_tokens=config.max_new_tokens
+            passes=config.grpo_epochs,
+            completions=config.num_generations,
+            new_tokens=self.config.max_new_tokens,
         )
         of_ratios = {
             "--grpo_clip": config.grpo_clip,

@@ -4,13 +4,12 @@ import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmtune.config.stage_options import KtoConfig
-from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.batches import tensor_like
 from llmtune.data.encoders.verdicts import Judged, VerdictEncoder
 from llmtune.data.examples import Example, TokenSequence
@@ -20,6 +19,7 @@ from llmtune.models.companions import Policy
 from llmtune.models.scorer import Scorer, Scores
 from llmtune.rl.reference import Reference
 from llmtune.training.objective import Evaluation, Loss, Metrics, Objective
+from llmtune.training.rates import PREFERENCE
 from llmtune.training.runtime import Runtime
 from llmtune.training.signs import Sign
 from llmtune.training.stage import Context, Setup, Stage
@@ -31,7 +31,7 @@ _UNBALANCED = 0.75  # of the weight, on one side
 
 class KtoStage(Stage):
     metric_names = ("loss", "kl", "chosen_reward", "rejected_reward", "margin")
-    rates: ClassVar = {"lora": 5e-5, "full": 1e-6, "freeze": 1e-5, "prefix": 1e-3, "projected": 1e-5}
+    rates = PREFERENCE
     copies_policy = True
     signs = (
         Sign(
@@ -53,8 +53,8 @@ class KtoStage(Stage):
         self.encoder = VerdictEncoder(self.shaper, context.cutoff_len)
 
     @classmethod
-    def defaults(cls, config: Any, tuning: TuningConfig) -> dict[str, Any]:
-        return super().defaults(config, tuning) | {"num_train_epochs": 1}
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        return {"num_train_epochs": 1}
 
     def setup(self, policy: Policy) -> Setup:
         reference, words = self._reference.load(policy.scorer)

@@ -13,7 +13,6 @@ import datasets
 from transformers import TrainerState
 
 from llmtune.config.stage_options import OnlineConfig
-from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.chat.rendering import COMPLETION, QUESTION
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.formats.layouts import Chat
@@ -36,6 +35,7 @@ from llmtune.rl.user_code import Modules
 from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
 from llmtune.runs import logs
 from llmtune.training.objective import Evaluation, Metrics, Objective
+from llmtune.training.rates import REINFORCEMENT
 from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup, Stage
 
@@ -48,17 +48,19 @@ _STAND_IN = "This is a sample completion."
 
 class OnlineStage(Stage):
     metric_names = ("reward", "kl", "entropy", "answer_length", "stop_rate")
+    rates = REINFORCEMENT
 
     def __init__(self, config: OnlineConfig, context: Context, no_reference_with: str | None = None) -> None:
         super().__init__(config, context)
         context.require_policy()
+        self.shaper = context.open_shaper(config, first_record(context.data, by_line=True))
+        self.config = config = context.with_new_tokens(config, self.shaper, context.positions)
         room = context.positions - config.max_new_tokens if context.positions else context.cutoff_len
         if room < 1:
             limit = context.source.positions
             raise UsageError(
                 f"--max_new_tokens leaves no room for a prompt in the model's {limit} positions."
             )
-        self.shaper = context.open_shaper(config, first_record(context.data, by_line=True))
         self.renderer = self.shaper.renderer
         self._reference = reference = Reference.if_needed(config, context, unless=no_reference_with)
         modules: Modules = {}
@@ -93,12 +95,11 @@ class OnlineStage(Stage):
         self.companions += reference.companions if reference else []
 
     @classmethod
-    def defaults(cls, config: OnlineConfig, tuning: TuningConfig) -> dict[str, Any]:
-        own = {
+    def defaults(cls, config: OnlineConfig) -> dict[str, Any]:
+        return {
             "num_train_epochs": 1,
             "per_device_eval_batch_size": config.generation_batch_size or _EVALUATED_AT_ONCE,
         }
-        return super().defaults(config, tuning) | own
 
     @classmethod
     def evaluated(cls, config: OnlineConfig) -> tuple[str, ...]:

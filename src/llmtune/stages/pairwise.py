@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.batches import to_device
 from llmtune.data.examples import Comparison
 from llmtune.training.stage import Stage
@@ -17,9 +16,8 @@ class PairStage(Stage):
     headline = ("loss", "accuracy")
 
     @classmethod
-    def defaults(cls, config: Any, tuning: TuningConfig) -> dict[str, Any]:
-        # A second epoch mostly learns the pairs by heart.
-        return super().defaults(config, tuning) | {"num_train_epochs": 1}
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        return {"num_train_epochs": 1}  # a second one mostly learns the pairs by heart
 
 
 def by_pair(values: Tensor, examples: Sequence[Comparison]) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -28,13 +28,12 @@ _VALUE_HEAD_RATE, _NORMALISED_SCORE_CLIP = 3e-4, 5.0
 
 
 class PpoStage(OnlineStage):
-    rates: ClassVar = {"lora": 5e-4, "full": 5e-6, "freeze": 2e-5, "prefix": 2e-3, "projected": 2e-5}
     signs = OF_PPO
 
     def __init__(self, config: PpoConfig, context: Context) -> None:
         super().__init__(config, context)
         self.schedule = RolloutSchedule(
-            config.ppo_buffer_size, config.ppo_epochs, new_tokens=config.max_new_tokens
+            config.ppo_buffer_size, config.ppo_epochs, new_tokens=self.config.max_new_tokens
         )
         self.trained_models = 2 if config.critic == "separate" else 1
 

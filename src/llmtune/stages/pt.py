@@ -1,19 +1,19 @@
 """Pretrains with the next-token loss on all of a text."""
 
 import copy
-from typing import Any
 
 from llmtune.config.stage_options import PtConfig
-from llmtune.config.tuning_options import TuningConfig
 from llmtune.data.encoders.documents import DocumentEncoder
 from llmtune.errors import UsageError
 from llmtune.models.companions import Policy
 from llmtune.stages.next_token import METRIC_NAMES, NextToken
+from llmtune.training.rates import FROM_SCRATCH, size_of
 from llmtune.training.stage import Context, Setup, Stage
 
 
 class PtStage(Stage):
     metric_names = METRIC_NAMES
+    balances_router = True
 
     def __init__(self, config: PtConfig, context: Context) -> None:
         super().__init__(config, context)
@@ -29,9 +29,10 @@ class PtStage(Stage):
         joint = tokenizer.eos_token if config.add_eos_token else "nothing"
         self.facts = {"blocks": f"{context.cutoff_len:,} tokens, with {joint} between documents"}
 
-    @classmethod
-    def defaults(cls, config: PtConfig, tuning: TuningConfig) -> dict[str, Any]:
-        return {"learning_rate": 5e-4} if config.train_from_scratch else super().defaults(config, tuning)
+    def learning_rate(self) -> float:
+        if self.config.train_from_scratch:
+            return FROM_SCRATCH.at(size_of(self.context.source.config))
+        return super().learning_rate()
 
     def setup(self, policy: Policy) -> Setup:
         return Setup(NextToken(), policy.scorer)

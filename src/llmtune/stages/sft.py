@@ -25,9 +25,13 @@ from llmtune.training.stage import Context, Setup, Stage
 
 
 class SftStage(Stage):
+    balances_router = True
+
     def __init__(self, config: SftConfig, context: Context) -> None:
         super().__init__(config, context)
         self.shaper = shaper = context.open_shaper(config)
+        if config.predict_with_generate:
+            self.config = config = context.with_new_tokens(config, shaper, context.positions)
         self._renderer, self._suite = shaper.renderer, Suite(config, shaper.renderer)
         chats = ChatEncoder(
             shaper,

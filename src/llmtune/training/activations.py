@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune import compat
@@ -21,7 +22,12 @@ class Footprint(NamedTuple):
 
 
 def footprint_of(
-    model: PreTrainedModel, method: Method, kernels: Sequence[Kernel], has_liger: bool, is_whole: bool
+    model: PreTrainedModel,
+    method: Method,
+    kernels: Sequence[Kernel],
+    has_liger: bool,
+    is_whole: bool,
+    device: torch.device,
 ) -> Footprint:
     """Predicts how the layers are computed. With no `kernels`, batches are padded and use stock attention."""
     text = model.config.get_text_config()
@@ -34,6 +40,7 @@ def footprint_of(
     features = {name for name, is_present in present.items() if is_present}
     kernel = next((each for each in kernels if each.allows(features) and not each.barred), None)
     is_quadratic = kernel is PLAIN if kernels else compat.attention_implementation(model.config) == "eager"
+    is_quadratic |= device.type == "mps"  # where SDPA keeps the weights for its backward pass too
     is_fused = method.is_fusable and is_whole and any(map(is_swiglu, model.modules()))
     is_lean = is_fused and has_liger and kernel not in (None, *PORTABLE) and not experts_per_token(text)
     return Footprint(is_fused, is_lean, is_quadratic)

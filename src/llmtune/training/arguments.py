@@ -1,25 +1,23 @@
 """Builds the `TrainingArguments`, with llmtune's defaults under the user's flags."""
 
+import copy
 import functools
 import importlib.util
-import logging
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from llmtune import compat
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import CHECKPOINTING, examples_per_process
-from llmtune.config.yaml_files import MANIFEST, read_settings
 from llmtune.data.splits import eval_set_names
 from llmtune.distributed.precision import Precision, runs_on_cpu
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.kernels.fusing import Compiler
 from llmtune.training.stage import Stage
-
-logger = logging.getLogger(__name__)
 
 # llmtune acts on these itself.
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
@@ -42,9 +40,7 @@ _TRACKER_MODULES = {
 
 def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
     """Returns the flags of `TrainingArguments` for this run, as they are saved with it."""
-    flags = (
-        stage.defaults(config.for_stage(), config.for_tuning()) | _former_rate(config, stage) | config.trainer
-    )
+    flags = stage.defaults(config.for_stage()) | config.trainer
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
     _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config.for_stage()))
     _check_trackers(flags.get("report_to", []))
@@ -53,21 +49,10 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
     return flags
 
 
-def _former_rate(config: Config, stage: type[Stage]) -> dict[str, Any]:
-    """A run that began under an earlier release's default rate resumes at that rate."""
-    resumed, former = config.for_loader().resumed_run, stage.former_rates.get(config.finetuning_type)
-    if not (resumed and former) or (
-        config.overwrite_output_dir and not config.trainer.get("resume_from_checkpoint")
-    ):
-        return {}
-    return (
-        {"learning_rate": former} if read_settings(resumed / MANIFEST).get("learning_rate") == former else {}
-    )
-
-
-def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
-    """Builds the arguments. Under a launcher, this also joins the process group."""
-    own = {name: value for name, value in flags.items() if name not in _OWN}
+def build_arguments(config: Config, flags: dict[str, Any], dry: bool) -> TrainingArguments:
+    """Builds the arguments. Under a launcher, this also joins the process group, unless it is `dry`."""
+    left_out = _OWN | {"deepspeed", "fsdp", "fsdp_config"} if dry else _OWN
+    own = copy.deepcopy({name: value for name, value in flags.items() if name not in left_out})
     # The loop takes a whole step at once, so that packing and sharing reach across all of it.
     own |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
     own |= {"output_dir": config.output_dir, "use_cpu": runs_on_cpu(config.for_hardware())}
@@ -75,10 +60,7 @@ def build_arguments(config: Config, flags: dict[str, Any]) -> TrainingArguments:
         args = TrainingArguments(**own)
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
-    if args.n_gpu > 1 and not config.device_map:
-        logger.warning(
-            "Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", args.n_gpu
-        )
+    unset_hf_deepspeed_config()  # the loader says which models are sharded
     compat.use_one_gpu(args)
     return args
 

@@ -14,7 +14,8 @@ from llmtune.kernels import liger
 from llmtune.models.companions import Policy
 from llmtune.models.modules import count_parameters
 from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer, router_weight
+from llmtune.models.router import router_weight
+from llmtune.models.scorer import Scorer
 from llmtune.runs.checkpoints import TRAINER_STATE, Checkpoint
 from llmtune.training.activations import footprint_of
 from llmtune.training.budget import Memory
@@ -49,7 +50,7 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
 
     has_liger = {liger.NORM, liger.SWIGLU} <= set(scorer.paths.liger)
     is_whole = shares.weights == 1 and scorer.placement.allows_fusing
-    footprint = footprint_of(lm, method, scorer.paths.kernels, has_liger, is_whole)
+    footprint = footprint_of(lm, method, scorer.paths.kernels, has_liger, is_whole, args.device)
     memory = Memory.of(scorer, setup.frozen, plan.longest, shares, footprint)
     budget, checkpointed = plan.fit(memory)
     if checkpoint and plan.launch.may_lower_budget:
@@ -72,6 +73,7 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
         **plan.facts(),
         **setup.facts,
         "tuning": f"{method.describe(lm)}; {counts.trainable:,} of {counts.total:,} parameters",
+        **({"router loss": f"weighted by {scorer.router_weight:g}"} if scorer.router_weight else {}),
         "hardware": str(plan.launch),
         "micro-batch": layout,
     }
@@ -82,7 +84,7 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
 def _load_policy(plan: Plan) -> Policy:
     placement, config = plan.launch.placement, plan.tuning.method.config
     lm = plan.tuning.load(placement, plan.template_tokens)
-    weight = router_weight(lm, config.moe_aux_loss_coef)
+    weight = router_weight(lm, config.moe_aux_loss_coef, plan.stage.balances_router)
     paths = choose_paths(lm, placement, plan.data.first_text, plan.images)
     if config.shift_attn and not paths.kernels:
         raise UsageError("--shift_attn needs packing, which this model cannot take.")

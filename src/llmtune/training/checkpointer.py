@@ -4,12 +4,14 @@ import logging
 import math
 import random
 import time
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy
 import torch
 from safetensors.torch import save_file
+from transformers import TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
 
 from llmtune import atomic
@@ -21,10 +23,11 @@ from llmtune.models.weights import restore_weights
 from llmtune.runs import checkpoints
 from llmtune.runs.checkpoints import OBJECTIVE, TRAINER_STATE, Checkpoint
 from llmtune.runs.html_report import Report
+from llmtune.training import disk
 from llmtune.training.assembly import Assembly
 from llmtune.training.plan import Plan
 from llmtune.training.progress import Progress
-from llmtune.training.resume import Resumption
+from llmtune.training.resume import Resumption, damage_of
 from llmtune.training.soundness import require_sound
 
 logger = logging.getLogger(__name__)
@@ -82,21 +85,32 @@ class Checkpointer:
             and self._saved[0] != state.global_step,  # or it replaces one that was asked for
             overwrote=self._plan.config.overwrite_output_dir,
             identity=self._resumption.identity,
+            defaults=self._plan.defaults,
             progress=self._progress.state_dict() | own,
         )
-        with atomic.saving(run):
-            (staged := atomic.staging(run, checkpoint.path.name)).mkdir(exist_ok=True)
+        staged = run / atomic.SCRATCH / checkpoint.path.name
+
+        def write_model() -> None:
+            staged.mkdir(parents=True, exist_ok=True)
             self._directory.save_model(staged, self._runtime.scorer, self._plan.source.tokenizer)
-            if with_optimizer:
-                self._engine.save(staged)
-                torch.save(_random_state(args.device), _random_state_file(staged))
-            ranks.wait()
-            if args.should_save:
-                if tensors:
-                    save_file(tensors, staged / OBJECTIVE)
-                self.save_state(staged)
-                checkpoint.publish(staged)
-                checkpoints.prune(run, args.save_total_limit, state.best_global_step)
+
+        def write_shard() -> dict[str, str]:
+            torch.save(_random_state(args.device), _random_state_file(staged))
+            return self._engine.save(staged)
+
+        def publish() -> None:
+            if not args.should_save:
+                return
+            if tensors:
+                save_file(tensors, staged / OBJECTIVE)
+            self.save_state(staged)
+            # Under --save_on_each_node, each node has its own file of one name.
+            checkpoint.publish(staged, ChainMap(*written[ranks.index() :], *written))
+            checkpoints.prune(run, disk.checkpoints_to_keep(run, self._plan.launch), state.best_global_step)
+
+        self._directory.on_every_rank(write_model)
+        written = self._directory.on_every_rank(write_shard) if with_optimizer else []
+        self._directory.on_every_rank(publish)
         self._saved = (state.global_step, with_optimizer)
         self._saved_at = time.monotonic() if with_optimizer else self._saved_at
         self._report.write()
@@ -139,9 +153,7 @@ class Checkpointer:
             return state.global_step
         best = Path(state.best_model_checkpoint)
         if args.load_best_model_at_end:
-            if damage := next(
-                filter(None, ranks.gather(lambda: _damage(best) if args.should_save else None)), None
-            ):
+            if damage := _damage(best, args):
                 logger.warning("The run keeps its last weights, and not those of %s: %s.", best, damage)
                 return state.global_step
             self._load_weights(best)
@@ -172,11 +184,17 @@ def _seconds_between_saves(plan: Plan) -> float:
     return 60 * (minutes or math.inf)
 
 
-def _damage(folder: Path) -> str | None:
-    try:
-        return checkpoints.read_checkpoint(folder).damage()
-    except checkpoints.Incomplete as problem:
-        return str(problem)
+def _damage(folder: Path, args: TrainingArguments) -> str | None:
+    def lack() -> str | None:
+        try:
+            checkpoints.read_checkpoint(folder)
+        except checkpoints.Incomplete as problem:
+            return str(problem)
+        return None
+
+    return next(filter(None, ranks.gather(lack)), None) or damage_of(
+        checkpoints.read_checkpoint(folder), args
+    )
 
 
 def _random_state(device: torch.device) -> Mapping[str, object]:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -14,7 +14,7 @@ import torch
 import transformers
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.training_args import ParallelMode
 
 from llmtune.config.options import Config
 from llmtune.config.rules import check_engine
@@ -44,6 +44,17 @@ class Launch:
     args: TrainingArguments
     placement: Placement
     began: float  # before any rank went on, as a Unix time
+    dry: bool
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Launch":
+        """Builds the arguments again, because they copy some values into DeepSpeed's settings."""
+        flags = {**defaults, **self.flags}
+        as_read = {name: value for name, value in self.config.trainer.items() if name == "deepspeed"}
+        return replace(self, flags=flags, args=build_arguments(self.config, flags | as_read, self.dry))
+
+    def starting_over(self) -> "Launch":
+        trainer = self.config.trainer | {"resume_from_checkpoint": False}
+        return replace(self, config=self.config.replace(trainer=trainer))
 
     @property
     def zero(self) -> dict[str, Any]:
@@ -119,10 +130,11 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     flags = resolve_flags(config, stage, precision)
     if not dry:
         _join(config.trainer, on_cpu)
-    engines = ("deepspeed", "fsdp", "fsdp_config") if dry else ()
-    args = build_arguments(config, {name: value for name, value in flags.items() if name not in engines})
+    args = build_arguments(config, flags, dry)
     ranks.linger_at_exit()
-    unset_hf_deepspeed_config()  # the loader says which models are sharded
+    gpus = torch.cuda.device_count() if args.device.type == "cuda" else 0
+    if gpus > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED and not config.device_map:
+        logger.warning("Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", gpus)
     transformers.logging.set_verbosity(args.get_process_log_level())
 
     if hardware.use_liger_kernel and not liger.runs_on(args.device):
@@ -134,7 +146,7 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     )
     placement = replace(Placement.of(hardware, args.device, precision), zero3=zero3, compiler=compiler)
     flags |= {"deepspeed": given} if isinstance(given, str) else {}
-    return Launch(config, flags, args, placement, began)
+    return Launch(config, flags, args, placement, began, dry)
 
 
 def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import statistics
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from transformers import TrainingArguments
 
@@ -29,6 +30,7 @@ from llmtune.runs import samples
 from llmtune.runs.directory import unfinished_settings
 from llmtune.text import counted
 from llmtune.training.budget import Memory
+from llmtune.training.defaults import recorded_defaults, warmup_steps
 from llmtune.training.events import Events
 from llmtune.training.launch import Launch
 from llmtune.training.stage import Context, Stage
@@ -44,7 +46,9 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     events.status("loading")
     with collector.paused():
         source = open_model(config.for_loader())
-    config = _inherit(config, source)
+    recorded = recorded_defaults(config)
+    kept = {name: recorded[name] for name in (recorded.keys() & config.in_effect()) - config.model_fields_set}
+    config = _inherit(config.replace(**kept), source)
     if isinstance(source.config, FirstGlmConfig) and (config.train_on_prompt or config.stage_has(PtOptions)):
         raise UsageError(
             "The first ChatGLM reads its prompt both ways, and so would see the tokens that --stage pt or "
@@ -83,7 +87,14 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     if stage.shaper:
         settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
         config = config.replace(**{name: getattr(stage.shaper.config, name) for name in settled})
-    return Plan(config, launch, source, tuning, stage, data, steps)
+    options = {"max_new_tokens": stage.config.max_new_tokens} if config.generates else {}
+    flags = {"learning_rate": stage.learning_rate(), "warmup_steps": warmup_steps(config, steps.total)}
+    flags |= {name: value for name, value in recorded.items() if name not in Config.model_fields}
+    given = launch.config.trainer.keys() | launch.config.model_fields_set
+    defaults = recorded | {name: value for name, value in (flags | options).items() if name not in given}
+    return Plan(
+        config.replace(**options), launch.with_defaults(flags), source, tuning, stage, data, steps, defaults
+    )
 
 
 def _check_images(config: Config, source: ModelSource, stage: Stage, data: Splits) -> None:
@@ -130,6 +141,7 @@ class Plan:
     stage: Stage
     data: Splits
     steps: Steps
+    defaults: dict[str, Any]  # that were chosen for this run, and that its checkpoints record
 
     @property
     def args(self) -> TrainingArguments:
@@ -152,10 +164,7 @@ class Plan:
 
     @property
     def max_steps(self) -> int:
-        args = self.args
-        return (
-            args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps.per_epoch)
-        )
+        return self.steps.total
 
     @property
     def longest(self) -> int:
@@ -200,9 +209,12 @@ class Plan:
             f"{counted(self.max_steps, 'step')} of {counted(self.steps.size, 'example')}, "
             f"learning rate {self.args.learning_rate:g}"
         )
+        if warmup := self.args.get_warmup_steps(self.max_steps):
+            facts["schedule"] += f" after a warm-up of {counted(warmup, 'step')}"
         if (schedule := stage.schedule).new_tokens:
             rollout = counted(schedule.batches * self.steps.size * schedule.completions, "completion")
             facts["schedule"] += f"; a rollout of {rollout} feeds {counted(schedule.steps_per_draw, 'step')}"
+            facts["schedule"] += f"; up to {schedule.new_tokens:,} new tokens"
         return facts
 
     def largest_example(self) -> Example:

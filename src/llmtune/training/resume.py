@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainingArguments
+
 from llmtune.config.declaration import Resume
 from llmtune.config.options import Config
 from llmtune.config.trainer_flags import DECISIVE
@@ -22,12 +24,10 @@ from llmtune.models.loading.quantization import Quantization
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import one_or_all
-from llmtune.training.migrations import read_progress
+from llmtune.training.migrations import read_identity, read_progress
 from llmtune.training.plan import Plan
 
 logger = logging.getLogger(__name__)
-
-_BEFORE_THE_FLAG = {"quantize_experts": False}  # what a checkpoint did that does not record it
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
     asked, overwrite = plan.config.trainer.get("resume_from_checkpoint"), plan.config.overwrite_output_dir
     for _, source in plan.sources:
         directory.refuse_as_input(source)
-    checkpoint, intact = _find(asked, directory, plan.args.should_save)
+    checkpoint, intact = _find(asked, directory, plan.args)
     if (
         checkpoint
         and overwrite
@@ -100,12 +100,16 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
         directory.refuse_to_start_over(has_checkpoint=intact)
     if checkpoint:
         _compare(checkpoint, identity, is_asked=bool(asked))
-        ranks.gather(lambda: _require_same_base(checkpoint, plan) if plan.args.should_save else None)
+        ranks.gather_without_limit(
+            lambda: _require_same_base(checkpoint, plan) if plan.args.should_save else None
+        )
         logger.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
     return checkpoint
 
 
-def _find(asked: str | bool | None, directory: RunDirectory, reads: bool) -> tuple[Checkpoint | None, bool]:
+def _find(
+    asked: str | bool | None, directory: RunDirectory, args: TrainingArguments
+) -> tuple[Checkpoint | None, bool]:
     """Returns the checkpoint to resume from, and whether the directory holds any that is not damaged."""
     own = (
         []
@@ -117,13 +121,13 @@ def _find(asked: str | bool | None, directory: RunDirectory, reads: bool) -> tup
             checkpoint = read_checkpoint(Path(asked))
             if not checkpoint.has_optimizer:
                 raise Incomplete("it was saved with --save_only_model")
-            if problems := _damage([checkpoint], reads):
+            if problems := _damage([checkpoint], args):
                 raise Incomplete(*problems.values())
         except Incomplete as problem:
             raise UsageError(f"--resume_from_checkpoint cannot use {asked}: {problem}.") from None
         return checkpoint, bool(own)
     usable = [each for each in own if each.has_optimizer and asked is not False]
-    problems = _damage(usable, reads)
+    problems = _damage(usable, args)
     for name, damage in problems.items():
         logger.warning("Skipping %s: %s.", directory.path / name, damage)
     usable = [each for each in usable if each.path.name not in problems]
@@ -132,18 +136,22 @@ def _find(asked: str | bool | None, directory: RunDirectory, reads: bool) -> tup
     return usable[-1] if usable else None, len(own) > len(problems)
 
 
-def _damage(checkpoints: Sequence[Checkpoint], reads: bool) -> dict[str, str]:
-    """Verifies from the newest back, until one is intact. The ranks that write read for all."""
+def damage_of(checkpoint: Checkpoint, args: TrainingArguments) -> str | None:
+    """Every rank must call this. Those that see one copy of the checkpoint divide its files among them."""
+    share = ranks.index(), ranks.count()
+    if args.save_on_each_node:
+        share = args.local_process_index, ranks.local_count()
+    return next(filter(None, ranks.gather_without_limit(lambda: checkpoint.damage(*share))), None)
 
-    def verify() -> dict[str, str]:
-        problems = {}
-        for checkpoint in reversed(checkpoints) if reads else ():
-            if not (problem := checkpoint.damage()):
-                break
-            problems[checkpoint.path.name] = problem
-        return problems
 
-    return {name: problem for own in ranks.gather(verify) for name, problem in own.items()}
+def _damage(checkpoints: Sequence[Checkpoint], args: TrainingArguments) -> dict[str, str]:
+    """Verifies from the newest back, until one is intact. One that some rank cannot see is left out."""
+    problems, seen = {}, ranks.gather(lambda: {each.path.name for each in checkpoints})
+    for checkpoint in reversed([each for each in checkpoints if each.path.name in set.intersection(*seen)]):
+        if not (problem := damage_of(checkpoint, args)):
+            break
+        problems[checkpoint.path.name] = problem
+    return problems
 
 
 def _require_same_base(checkpoint: Checkpoint, plan: Plan) -> None:
@@ -156,7 +164,7 @@ def _require_same_base(checkpoint: Checkpoint, plan: Plan) -> None:
         base = named
     else:  # there is no adapter, or its base has moved
         return
-    if changed := changed_base_file(checkpoint.path, base):
+    if changed := changed_base_file(checkpoint.path, base, plan.source.options):
         raise UsageError(f"Cannot resume from {checkpoint.path}: {changed} has changed since. Restore it.")
 
 
@@ -164,7 +172,7 @@ def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]
     """Describes each changed setting. One that only one side has is newer, or belongs to another stage."""
     return {
         name: _describe(name, was, identity[name])
-        for name, was in (_BEFORE_THE_FLAG | checkpoint.identity).items()
+        for name, was in read_identity(checkpoint).items()
         if name in identity and identity[name] != was
     }
 

@@ -27,7 +27,7 @@ from llmtune.runs.logs import MetricsLog
 from llmtune.runs.manifest import resolved_settings
 from llmtune.runs.upload import Upload
 from llmtune.secrecy import redact
-from llmtune.training import loop, memory, signals, terminal
+from llmtune.training import disk, loop, memory, signals, terminal
 from llmtune.training.assembly import Assembly, assemble
 from llmtune.training.checkpointer import Checkpointer
 from llmtune.training.events import Events
@@ -39,7 +39,7 @@ from llmtune.training.progress import Progress, evaluation_at
 from llmtune.training.resume import Resumption, identify, plan_resumption
 from llmtune.training.soundness import require_sound
 from llmtune.training.stage import Stage
-from llmtune.training.trackers import tracking
+from llmtune.training.trackers import log_model, tracking
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +62,9 @@ def run(
             if not was_saving:
                 directory.refuse_if_finished()
                 resumption = plan_resumption(plan, directory, identity)
+                if plan.source.options.resumed_run and not resumption.checkpoint:
+                    plan = make_plan(stage, launch.starting_over(), events)  # without that run's choices
+                    resumption = Resumption(identify(plan))
             upload = (
                 Upload(path, config, config.hub_token) if config.push_to_hub and ranks.index() == 0 else None
             )
@@ -70,6 +73,7 @@ def run(
             events.status("loading weights")
             stack.enter_context(memory.advising(memory.FOR_WEIGHTS))
             assembly = assemble(plan, resumption.checkpoint, events)
+            directory.on_every_rank(lambda: disk.require_room(path, assembly.runtime.scorer, plan.launch))
             events.status("training")
             terminal.show_facts(assembly.facts)
             metrics, grave_warning = _train_and_save(plan, assembly, directory, resumption, events)
@@ -166,12 +170,12 @@ def _train_and_save(
     metrics_log = MetricsLog(directory.path, runtime.state, directory.writes)
     with ExitStack() as stack:
         stack.enter_context(signals.held_back())
-        with atomic.saving(directory.path):
-            shown = samples.describe(plan.first_examples(), plan.source.tokenizer)
-            directory.begin(
-                settings, shown, start, bool(evaluation_at(runtime.state, runtime.state.global_step))
-            )
-            directory.settle_base(runtime.scorer.lm, plan.source, plan.tuning.changes_base)
+        shown = samples.describe(plan.first_examples(), plan.source.tokenizer)
+        is_evaluated = bool(evaluation_at(runtime.state, runtime.state.global_step))
+        directory.on_every_rank(lambda: directory.begin(settings, shown, start, is_evaluated))
+        directory.on_every_rank(
+            lambda: directory.settle_base(runtime.scorer.lm, plan.source, plan.tuning.changes_base)
+        )
         metrics_log.begin()
         stack.enter_context(_logging_early_end(metrics_log))
         stack.enter_context(closing(assembly.setup.objective))
@@ -206,6 +210,8 @@ def _train_and_save(
         _save(plan, assembly, checkpointer, report, metrics, resumption, is_finished=not events.cancelled)
         metrics_log.add("cancelled" if events.cancelled else "finished", metrics)
         directory.end_publishing()
+        if directory.writes and not events.cancelled:
+            log_model(args, directory, metrics)
     return metrics, progress.lookout.grave_warning
 
 
@@ -246,8 +252,8 @@ def _save(
     is_finished: bool,
 ) -> None:
     directory, scorer, stage, source = report.directory, assembly.runtime.scorer, plan.stage, plan.source
-    ranks.wait()
-    with atomic.saving(directory.path):
+
+    def write() -> None:
         staged = directory.path / atomic.SCRATCH / "final"
         directory.save_model(staged, scorer, source.tokenizer)
         if directory.writes:
@@ -270,4 +276,5 @@ def _save(
             ).write(staged, {"Results": card.as_text(metrics), "Training": assembly.facts})
             report.write(metrics if is_finished else None)
             directory.publish(staged, metrics if is_finished else None, resumption.identity)
-    ranks.wait()
+
+    directory.on_every_rank(write)

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
 from llmtune.config.data_options import ChatConfig, DataConfig
-from llmtune.config.tuning_options import TuningConfig
+from llmtune.config.stage_options import GenerationOptions
 from llmtune.data.chat.shaping import Shaper, open_shaper
 from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
@@ -19,8 +19,13 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.scorer import Scorer
 from llmtune.training.objective import Objective
+from llmtune.training.rates import SUPERVISED, Rate, size_of
 from llmtune.training.signs import Sign
 from llmtune.training.steps import RolloutSchedule
+
+Generating = TypeVar("Generating", bound=GenerationOptions)
+
+_TOKENS_WITH_REASONING = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,15 @@ class Context:
     def with_contexts(self, encoder: Encoder, for_teacher: bool = False) -> Encoder:
         """Takes the context out of each chat, if the tuning method reads it apart."""
         return ContextEncoder(encoder, self.method.contexts, for_teacher) if self.method.contexts else encoder
+
+    def with_new_tokens(self, config: Generating, shaper: Shaper, positions: int | None) -> Generating:
+        """Fits the default of `--max_new_tokens` to the model. The prompt keeps half of its positions."""
+        if "max_new_tokens" in config.model_fields_set:
+            return config
+        style, options = shaper.renderer.reasoning({}), shaper.config.chat_template_kwargs
+        reasons = (style.is_opened or style.field) and options.get("enable_thinking") is not False
+        wanted = _TOKENS_WITH_REASONING if reasons else config.max_new_tokens
+        return config.replace(max_new_tokens=min(wanted, positions // 2) if positions else wanted)
 
     def require_policy(self) -> None:
         if self.source.is_reward_model:
@@ -70,16 +84,8 @@ class Stage(ABC):
     """
 
     metric_names: ClassVar[tuple[str, ...]] = ("loss",)  # of an evaluation; the first picks the best model
-    # The default learning rate of each method. "projected" is a prefix behind a network.
-    rates: ClassVar = {
-        "lora": 2e-4,
-        "full": 2e-5,
-        "freeze": 1e-4,
-        "prefix": 1e-2,
-        "projected": 2e-4,
-        "hypernet": 1e-3,
-    }
-    former_rates: ClassVar[Mapping[str, float]] = {}  # the defaults of earlier releases, where those differ
+    rates: ClassVar[Mapping[str, Rate]] = SUPERVISED  # the default learning rate of each tuning method
+    balances_router: ClassVar = False  # by default, a router that is trained gets its model's balancing loss
     gives_scores: ClassVar = False  # the result is a reward model
 
     encoder: Encoder
@@ -97,10 +103,15 @@ class Stage(ABC):
         self.config, self.context = config, context
 
     @classmethod
-    def defaults(cls, config: Any, tuning: TuningConfig) -> dict[str, Any]:
+    def defaults(cls, config: Any) -> dict[str, Any]:
         """Returns the stage's defaults for the flags of `TrainingArguments`."""
+        return {}
+
+    def learning_rate(self) -> float:
+        """Returns the default for this tuning method and this model's size."""
+        tuning = self.context.method.config
         kind = "projected" if tuning.prefix_projection else tuning.finetuning_type
-        return {"learning_rate": cls.rates["lora" if kind == "oft" else kind]}
+        return self.rates["lora" if kind == "oft" else kind].at(size_of(self.context.source.config))
 
     @classmethod
     def evaluated(cls, config: Any) -> tuple[str, ...]:

@@ -46,6 +46,7 @@ class Steps(Sampler[Sequence[int]]):
         self.size = args.per_device_train_batch_size * args.world_size
         in_data = schedule.steps(len(data.train), self.size, args.dataloader_drop_last)
         self.per_epoch = args.max_steps if data.stream else in_data
+        self.total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_data)
         self._epoch = self._first = 0
         if data.stream:
             self.loader = _loader(_Streamed(data.stream), self, args, collate=list)

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -28,6 +28,8 @@ from llmtune.text import printable
 from llmtune.training import notebook
 
 Item = TypeVar("Item")
+
+_SECONDS_BETWEEN_LINES = 10
 
 # accelerate imports DeepSpeed for any run, which then warns that it has no GPU.
 logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
@@ -77,6 +79,24 @@ def counting(items: Iterable[Item], total: int) -> Iterator[Item]:
     else:
         console = Console(stderr=True)
         yield from track(items, "", total, console=console, transient=True) if console.is_terminal else items
+
+
+@contextmanager
+def task(title: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that adds a share to a progress bar. A log gets a line now and then instead."""
+    console, done, said_at = Console(stderr=True), 0.0, time.monotonic()
+    say(f"{title}.", "dim")
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        own = bar.add_task("", total=1)
+
+        def advance(share: float) -> None:
+            nonlocal done, said_at
+            bar.update(own, completed=(done := done + share))
+            if not console.is_terminal and time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
+                say(f"{title}: {done:.0%}", "dim")
+                said_at = time.monotonic()
+
+        yield advance
 
 
 def in_one_line(metrics: Mapping[str, float]) -> str:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
-from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
+from transformers.integrations import TensorBoardCallback, WandbCallback, get_reporting_integration_callbacks
+from transformers.integrations.integration_utils import WandbLogModel
 
 from llmtune.config.options import RunOptions
 from llmtune.errors import UsageError, first_line
+from llmtune.runs.directory import RunDirectory
 from llmtune.secrecy import redact
 
 
@@ -24,13 +26,33 @@ def tracking(
             # Trackers upload the command line, so a token is hidden from it while they run.
             stack.callback(setattr, sys, "argv", sys.argv)
             sys.argv = redacted
-        trackers = [kind() for kind in get_reporting_integration_callbacks(args.report_to)]
+        kinds = get_reporting_integration_callbacks(args.report_to)
+        trackers = [_Wandb() if kind is WandbCallback else kind() for kind in kinds]
         for tracker in trackers:
             if isinstance(tracker, TensorBoardCallback) and options.logging_dir:
                 tracker.logging_dir = options.logging_dir
         if "wandb" in args.report_to and args.process_index == 0:
             stack.enter_context(_wandb_run(args, options.wandb_tags, settings))
         yield trackers
+
+
+def log_model(args: TrainingArguments, directory: RunDirectory, metrics: Mapping[str, float]) -> None:
+    """If WANDB_LOG_MODEL asks for it, uploads the files that `--push_to_hub` would."""
+    is_asked = WandbLogModel(os.environ.get("WANDB_LOG_MODEL", "false")).is_enabled
+    if not (is_asked and "wandb" in args.report_to and args.process_index == 0):
+        return
+    import wandb
+
+    artifact = wandb.Artifact(f"model-{wandb.run.id}", "model", metadata={**metrics, "final_model": True})
+    for name in directory.shareable():
+        add = artifact.add_dir if (directory.path / name).is_dir() else artifact.add_file
+        add(str(directory.path / name), name=name)
+    wandb.run.log_artifact(artifact, aliases=["final_model"])
+
+
+class _Wandb(WandbCallback):
+    def on_train_end(self, *_: object, **__: object) -> None:
+        """Leaves the model to `log_model`. transformers would upload every weight of the live one."""
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import http.client
 import json
 import logging
+import operator
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -88,11 +89,8 @@ def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], or
         ]
 
     # The run reads llama.cpp's tokens. If it would have chosen each of them, its own completion is the same.
-    chosen = trained.likeliest([ids + own for ids, own in zip(prompts, completions, strict=True)])
-    matches = [
-        [one == other for one, other in zip(own, likeliest[len(ids) - 1 :], strict=False)]
-        for ids, own, likeliest in zip(prompts, completions, chosen, strict=True)
-    ]
+    chosen = trained.likeliest(prompts, completions)
+    matches = [list(map(operator.eq, *pair)) for pair in zip(completions, chosen, strict=True)]
     share = sum(map(sum, matches)) / sum(map(len, matches))
     if share < _BROKEN:
         raise UsageError(

@@ -6,18 +6,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from llmtune.distributed.sharding import gathered, is_sharded, while_adapting
 from llmtune.errors import UsageError, first_line
+from llmtune.kernels.lora import LoraGroup, is_plain_lora
 from llmtune.models.experts import fused_experts
 from llmtune.models.hypernet import Hypernet
 from llmtune.models.loading.lineage import HYPERNET, Adapter, Start
 from llmtune.models.methods import stacking
 from llmtune.models.modules import without_peft
+
+_ROWS_AT_ONCE = 128
 
 
 def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = False) -> PeftModel:
@@ -104,6 +109,30 @@ def merged(model: PeftModel) -> PreTrainedModel:
         if stays_tied:
             head.weight = embedding.weight
     return base
+
+
+@torch.no_grad()
+def merge_layer(layer: nn.Module) -> None:
+    """Does for one decoder layer what `merged` does for a model."""
+    for name, child in list(layer.named_children()):
+        if isinstance(child, ModulesToSaveWrapper):
+            child = child.modules_to_save[child.active_adapters[0]]
+        while isinstance(child, BaseTunerLayer):  # adapters on fused experts are nested
+            if is_plain_lora(child) and type(child.base_layer) is nn.Linear:
+                _add_update(child)
+            else:
+                child.merge()
+            child = child.base_layer
+        setattr(layer, name, child)
+        merge_layer(child)
+
+
+def _add_update(layer: Any) -> None:
+    """Adds a few rows at a time in fp32. peft makes three fp32 copies of the matrix, and takes far longer."""
+    down, (up,) = LoraGroup([layer]).factors(torch.float32)
+    weight = layer.base_layer.weight
+    for rows, factor in zip(weight.split(_ROWS_AT_ONCE), up.T.split(_ROWS_AT_ONCE), strict=True):
+        rows.copy_(rows.float().addmm_(factor, down))
 
 
 def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:

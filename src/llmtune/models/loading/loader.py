@@ -22,6 +22,7 @@ from llmtune.models.experts import fused_experts, shape_of
 from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.heads import HEAD, WRAPPERS
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
+from llmtune.models.loading.layered import without_left_out
 from llmtune.models.loading.locations import from_pretrained, weight_files
 from llmtune.models.loading.quantization import avoid_repacking
 from llmtune.models.loading.source import ModelSource
@@ -148,7 +149,7 @@ def _require_whole(
             f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
             f"which would be random. Is it a whole {type(model).__name__}?"
         )
-    spare = sorted(loading["unexpected_keys"])
+    spare = sorted(without_left_out(model, loading["unexpected_keys"]))
     lists = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, nn.ModuleList))
     lost = [
         key for key in spare if key.startswith(lists) and re.search(r"\.weight$|(proj|fc\d?)\.bias$", key)

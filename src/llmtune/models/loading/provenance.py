@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.constants import HF_HOME
+
 from llmtune import digests
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.yaml_files import read_mapping
@@ -23,9 +25,9 @@ _TRUSTED_FROM = 2**30  # a larger file is read only if its size or its time has 
 Stamps = dict[str, dict[str, Any]]  # by the file's name
 
 
-def stamp_base(base: Location) -> Stamps:
+def stamp_base(base: Location, options: ModelOptions) -> Stamps:
     """A model of the Hub needs no record, because a run names its commit."""
-    return {} if base.revision else _stamp(Path(base.name), ("config.json", *_WEIGHTS))
+    return {} if base.revision else _stamp(Path(base.name), ("config.json", *_WEIGHTS), _cache(options))
 
 
 def write_record(folder: Path, base: Stamps) -> None:
@@ -38,10 +40,10 @@ def weight_digests(folder: Path) -> dict[str, str]:
     return {name: stamp["digest"] for name, stamp in read_mapping(folder / RECORD)["weights"].items()}
 
 
-def changed_base_file(saved: Path, base: Path) -> Path | None:
+def changed_base_file(saved: Path, base: Path, options: ModelOptions) -> Path | None:
     """Returns a file of the base that differs from what the weights in `saved` were trained on."""
     stamps = read_mapping(saved / RECORD).get("base", {}) if (saved / RECORD).is_file() else {}
-    return base / name if (name := _changed(base, stamps)) else None
+    return base / name if (name := _changed(base, stamps, _cache(options))) else None
 
 
 def tokenizer_digests(at: Location | None) -> list[str]:
@@ -63,18 +65,22 @@ def require_unchanged(
             if is_reward_model:
                 raise UsageError(f"{problem} than it learned to score. {remedy}")
             logger.warning("%s than it was trained on.", problem)
-        if not base.revision and (changed := changed_base_file(file.parent, Path(base.name))):
+        if not base.revision and (changed := changed_base_file(file.parent, Path(base.name), options)):
             problem = f"{changed} is not the file that {at.name} was trained on."
             if not options.adapter_name_or_path:  # else the user chose this base for it
                 raise UsageError(f"{problem} {remedy}")
             logger.warning("%s", problem)
 
 
-def _stamp(folder: Path, patterns: Iterable[str]) -> Stamps:
+def _cache(options: ModelOptions) -> Path:
+    return Path(options.cache_dir or HF_HOME, "llmtune", "digests")
+
+
+def _stamp(folder: Path, patterns: Iterable[str], cache: Path | None = None) -> Stamps:
     files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
     return {
         file.name: _status(file) | {"digest": digest}
-        for file, digest in zip(files, digests.of_files(files), strict=True)
+        for file, digest in zip(files, digests.of_files(files, cache), strict=True)
     }
 
 
@@ -82,7 +88,7 @@ def _status(file: Path) -> dict[str, Any]:
     return {"bytes": file.stat().st_size, "modified_ns": file.stat().st_mtime_ns}
 
 
-def _changed(folder: Path, stamps: Mapping[str, Mapping[str, Any]]) -> str | None:
+def _changed(folder: Path, stamps: Mapping[str, Mapping[str, Any]], cache: Path | None = None) -> str | None:
     if gone := [name for name in stamps if not (folder / name).is_file()]:
         return gone[0]
     doubted = {
@@ -90,4 +96,4 @@ def _changed(folder: Path, stamps: Mapping[str, Mapping[str, Any]]) -> str | Non
         for name, stamp in stamps.items()
         if stamp["bytes"] < _TRUSTED_FROM or not _status(folder / name).items() <= stamp.items()
     }
-    return next(iter(digests.changed(folder, doubted)), None)
+    return next(iter(digests.changed(folder, doubted, cache)), None)

@@ -112,6 +112,10 @@ def quantization_states(model: nn.Module) -> list[object]:
     return [state for state in found if type(state).__module__.startswith("bitsandbytes")]
 
 
+def _is_quantized(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("bitsandbytes")
+
+
 def upcast_norms(model: nn.Module) -> None:
     for module in model.modules():
         if "Norm" in type(module).__name__:
@@ -123,7 +127,10 @@ def dequantize(model: PreTrainedModel) -> None:
     modules = model.named_modules()
     transposed = [name for name, module in modules if getattr(module, "source_cls", None) is Conv1D]
     try:
-        model.dequantize()
+        if model.quantization_method != "bitsandbytes" or any(map(_is_quantized, model.modules())):
+            model.dequantize()
+        else:  # its layers are left out, and transformers fails if it finds none
+            model.hf_quantizer.remove_quantization_config(model)
     except NotImplementedError:
         raise UsageError(
             "Only weights that bitsandbytes quantized can be merged into. Give the unquantized model as "

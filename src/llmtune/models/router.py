@@ -1,0 +1,47 @@
+"""Chooses the weight of a mixture of experts' balancing loss, which transformers drops by default."""
+
+import logging
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from llmtune.distributed.sharding import runnable
+from llmtune.errors import UsageError
+from llmtune.models.modules import has_prefix
+
+logger = logging.getLogger(__name__)
+
+_ROUTER_NAMES = {"gate", "router"}
+
+
+def router_weight(lm: PreTrainedModel | PeftModel, asked: float | str, stage_balances: bool) -> float:
+    """With a frozen router, the loss falls only by bending the hidden states, so "auto" leaves it out."""
+    if not asked or (asked == "auto" and not (stage_balances and _trains_router(lm))):
+        return 0.0
+    config = lm.config.get_text_config()
+    weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+    if weight and has_prefix(lm):  # peft lengthens the mask, which then no longer fits the router's logits
+        if not isinstance(asked, str):
+            raise UsageError("--moe_aux_loss_coef cannot go with --finetuning_type prefix.")
+        logger.warning("A prefix is trained without the model's router loss.")
+        return 0.0
+    if weight is not None and _computes_router_loss(lm):
+        return weight if isinstance(asked, str) else asked
+    if not isinstance(asked, str):
+        raise UsageError("--moe_aux_loss_coef has no effect: this model has no router loss.")
+    return 0.0
+
+
+def _trains_router(lm: PreTrainedModel | PeftModel) -> bool:
+    trained = (name for name, weight in lm.named_parameters() if weight.requires_grad)
+    return any(_ROUTER_NAMES.intersection(name.split(".")) for name in trained)
+
+
+@torch.no_grad()
+def _computes_router_loss(lm: PreTrainedModel | PeftModel) -> bool:
+    """Some models declare a weight, but compute no such loss."""
+    with runnable(lm):
+        ids = torch.arange(4, device=lm.device)[None]
+        output = lm(input_ids=ids, use_cache=False, output_router_logits=True)
+    return getattr(output, "aux_loss", None) is not None
