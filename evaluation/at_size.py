@@ -29,8 +29,8 @@ import llmtune
 from commands import curve, print_table, write_records
 from gpu import inputs
 from gpu.works import SIZES, Work
-from llmtune.exporting.shards import Shards
 from llmtune.models.loading.layered import skeleton
+from llmtune.models.shards import Shards
 
 REAL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CATEGORIES, HELD_OUT, SERVED = 10, 40, 8

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from processes import as_flags, finish, start
 from tiny import ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -54,3 +55,12 @@ def test_an_installed_copy_trains_with_its_templates(build, base_model, chats, t
     ]
     run(site / "bin" / "llmtune", *flags, "--output_dir", "run", **outside)
     assert "<tools>" in (tmp_path / "run" / "chat_template.jinja").read_text()
+
+
+def test_training_needs_none_of_the_extras(settings):
+    hidden = "deepspeed", "bitsandbytes", "wandb", "tensorboard", "lm_eval", "nicegui", "openai"
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({hidden})); from llmtune.cli.main import run; run()"
+    )
+    done = finish(start("-c", program, *as_flags(settings(max_steps=1))))
+    assert done.returncode == 0, done.stderr

@@ -20,6 +20,7 @@ from transformers import TrainerCallback
 import llmtune
 import llmtune.stages
 import llmtune.training.run
+from llmtune import digests
 from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.training import launch
 
@@ -48,6 +49,8 @@ class Watch(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         step, mishaps = state.global_step, self.mishaps
         self.seen["steps"].append(step)
+        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        self.seen["gradient_buffers"] = len({each.untyped_storage().data_ptr() for each in gradients})
         if step == mishaps.get("crash_at"):
             raise ConnectionAbortedError
         if step == mishaps.get("kill_at"):
@@ -72,10 +75,16 @@ class Watch(TrainerCallback):
         self.seen["reduced_in"] = sorted({str(input.dtype), *self.seen.get("reduced_in", [])})
         return reduce(output, input, **options)
 
+    def hash_file(self, path, hash_file=digests._of_file):
+        self.seen["hashed"] = [*self.seen.get("hashed", []), path.name]
+        return hash_file(path)
+
     def save(self, content, path, *others, save=torch.save, **options):
         save(content, path, *others, **options)
-        if str(path).endswith(f"checkpoint-{self.mishaps.get('kill_saving')}/optimizer.pt"):
-            os.truncate(path, Path(path).stat().st_size // 2)
+        if str(name := getattr(path, "name", "")).endswith(
+            f"-{self.mishaps.get('kill_saving')}/optimizer.pt"
+        ):
+            os.truncate(name, Path(name).stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -105,7 +114,7 @@ def fsdp_on_cpus():
 def saving_as_version_1():
     """Under FSDP, that format left the weights' shards and the optimizer to accelerate."""
 
-    def save(engine, folder):
+    def save(engine, folder, _):
         accelerator, plugin = engine.accelerator, engine.accelerator.state.fsdp_plugin
         save_fsdp_model(plugin, accelerator, engine.model, str(folder), adapter_only=True)
         save_fsdp_optimizer(plugin, accelerator, engine.optimizer, engine.model, str(folder))
@@ -122,6 +131,7 @@ def train(job):
         ),  # ZeRO-3 leaves its own there
         torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
         patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
+        patch.object(digests, "_of_file", watch.hash_file),
         saving_as_version_1() if watch.mishaps.get("saves_as_version_1") else nullcontext(),
         fsdp_on_cpus() if job.get("fsdp") and job["use_cpu"] else nullcontext(),
     ):

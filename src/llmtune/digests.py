@@ -42,7 +42,8 @@ def while_writing(path: Path, write: Callable[[Any], object]) -> str:
 
 class _Hashing:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self.flush, self.digest = file, file.flush, xxhash.xxh3_128()
+        self._file, self.digest = file, xxhash.xxh3_128()
+        self.name, self.flush = file.name, file.flush
 
     def write(self, data: bytes) -> int:
         self.digest.update(data)

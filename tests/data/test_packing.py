@@ -63,3 +63,8 @@ def test_ranks_get_each_example_once_and_about_equal_tokens():
     assert sorted(example.index for share in shares for example in share) == list(range(len(examples)))
     loads = [sum(example.tokens for example in share) for share in shares]
     assert max(loads) < 1.1 * min(loads)
+
+
+def test_micro_batches_are_as_even_as_their_number_allows():
+    examples = [Example(index, [TokenSequence.labelled([index] * 10)]) for index in range(10)]
+    assert [len(group) for group in group_for_packing(examples, 90)] == [5, 5]

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 
 from llmtune import UsageError
 from llmtune.cli.main import main
-from llmtune.exporting.shards import Shards
+from llmtune.models.shards import Shards
 from reference import assert_same, load_plain, plain_scores, saved_weights
 from tiny import END, EOS, FAMILIES, PAIRS, save_model
 

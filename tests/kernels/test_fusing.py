@@ -207,3 +207,31 @@ def test_compiled_layers_take_micro_batches_of_any_length(train):
 def test_quantized_layers_without_lora_may_feed_one_with_it(train):
     flags = {"quantization_bit": 4, "bf16": True, "upcast_layernorm": True, "lora_target": "down_proj"}
     assert curve(train(**flags).history, "grad_norm")[0] > 0
+
+
+def test_layers_that_usually_share_an_input_may_get_different_ones():
+    model = adapted()
+    attention, (first, second) = model.get_decoder().layers[0].self_attn, torch.randn(2, 1, 5, 32)
+    expected = attention.q_proj(first), attention.k_proj(second), attention.k_proj(first)
+    with fusing(model):
+        found = attention.q_proj(first), attention.k_proj(second), attention.k_proj(first)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_plan_follows_the_weights_and_the_adapters_switches():
+    model = adapted()
+    fusion = Fusion(model)
+
+    def assert_like_peft():
+        with fusion.applied():
+            found = logits(model)
+        torch.testing.assert_close(found, logits(model), atol=1e-5, rtol=1e-4)
+
+    assert_like_peft()
+    layer = model.get_decoder().layers[0].mlp.up_proj
+    layer.lora_B["default"].weight.data.mul_(2)
+    assert_like_peft()
+    layer.set_scale("default", 0.1)
+    assert_like_peft()
+    with model.disable_adapter():
+        assert_like_peft()

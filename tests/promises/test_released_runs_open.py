@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from processes import run_jobs, seen_by_worker
 from reference import assert_same, curve, load_plain, plain_answer, plain_scores, saved_weights
-from tiny import CHATS, PAIRS, ROOT, chat, read_records, write_records
+from tiny import CHATS, PAIRS, ROOT, chat, read_records, save_model, write_records
 
 pytestmark = pytest.mark.released
 
-VERSION_1 = "d0d89d5"
+VERSION_1, VERSION_2 = "d0d89d5", "22d1457"
 TEXT = [{"text": message["content"]} for record in CHATS for message in record["messages"]]
 ONLINE = {"reward_function": f"{ROOT}/tests/first_token.py:reward", "max_new_tokens": 5}
 PPO = {"stage": "ppo", **ONLINE, "ppo_buffer_size": 2, "ppo_target": 1.0, "ppo_max_drift": 100}
@@ -44,12 +44,19 @@ LAUNCHED = {
 }
 
 
+def check_out(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, chat_model, chats):
     """Returns for each case the released code's unbroken run, and its broken one that today's has resumed."""
-    folder, checkout = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", VERSION_1], cwd=ROOT, capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", checkout], input=archive.stdout, check=True)
+    folder, checkout = (
+        tmp_path_factory.mktemp("runs"),
+        check_out(VERSION_1, tmp_path_factory.mktemp("released")),
+    )
     with (checkout / "tests/worker.py").open("a") as worker:  # that release lacks `ranks.linger_at_exit`
         worker.write("import time\ntime.sleep(0.3)\n")
     shared = {"model_name_or_path": chat_model, "dataset": chats, "cache_dir": folder, "max_steps": 7}
@@ -84,7 +91,7 @@ def test_a_checkpoint_resumes_onto_the_weights_of_the_released_codes_unbroken_ru
     versions = [
         yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] for run in (whole, resumed)
     ]
-    assert versions == [1, 2]
+    assert versions == [1, 3]
     for metric in ("loss", "grad_norm", "learning_rate", "eval_loss", "reward", "kl_coef", "train_loss"):
         assert curve(history(resumed), metric) == pytest.approx(
             curve(history(whole), metric), rel=1e-4, abs=1e-6
@@ -132,3 +139,32 @@ def test_the_saved_settings_run_again(name, runs, command, tmp_path):
     data = {"dataset": write_records(tmp_path / "pairs.jsonl", PAIRS)} if name == "dpo" else {}
     command(str(run / "llmtune.yaml"), output_dir=tmp_path / "again", **data)
     torch.testing.assert_close(saved_weights(tmp_path / "again"), saved_weights(run), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("commit", [VERSION_1, VERSION_2])
+def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats, export, tmp_path):
+    """Today's have other rates, a warm-up, longer completions, no router loss and fewer checkpoints."""
+    experts = save_model(tmp_path / "experts", "qwen3_moe", router_aux_loss_coef=0.5)
+    shared = {"model_name_or_path": chat_model, "dataset": chats, "cache_dir": tmp_path, "max_steps": 10}
+    shared |= {"per_device_train_batch_size": 2, "save_steps": 3, "bf16": False, "use_cpu": True}
+    cases = {
+        "dpo": {"stage": "dpo", "dataset": PAIRS, "overwrite_output_dir": True},
+        "grpo": {"stage": "grpo", "reward_function": ONLINE["reward_function"], "num_generations": 2},
+        "experts": {"model_name_or_path": experts},
+    }
+    whole, broken = (
+        [shared | flags | {"output_dir": tmp_path / f"{name}-{side}"} for name, flags in cases.items()]
+        for side in ("whole", "broken")
+    )
+    (checkout := tmp_path / "released").mkdir()
+    crashing = [job | {"mishaps": {"crash_at": 5}} for job in broken]
+    for jobs, options in ((whole + crashing, {"checkout": check_out(commit, checkout)}), (broken, {})):
+        done = run_jobs(jobs, tmp_path, 1, **options)
+        assert done.returncode == 0, done.stderr[-9000:]
+    for unbroken, resumed in zip(whole, broken, strict=True):
+        assert seen_by_worker(resumed)["steps"] == list(range(4, 11))
+        one, other = unbroken["output_dir"], resumed["output_dir"]
+        assert curve(history(other), "learning_rate") == curve(history(one), "learning_rate")
+        torch.testing.assert_close(saved_weights(other), saved_weights(one), atol=1e-5, rtol=0)
+        assert (other / "checkpoint-3").is_dir()
+        assert_same(AutoModelForCausalLM.from_pretrained(export(one)), load_plain(one))

@@ -84,7 +84,9 @@ def test_only_the_layers_that_memory_demands_are_checkpointed(train, command, mo
 def memory_of(model, kernels, longest, device="cuda", dtype=torch.bfloat16):
     options = LoaderConfig(model_name_or_path="tiny")
     method = Lora(TuningConfig(), ModelSource(options, None, model.config, None, None))
-    footprint = footprint_of(model, method, kernels, has_liger=False, is_whole=True)
+    footprint = footprint_of(
+        model, method, kernels, has_liger=False, is_whole=True, device=torch.device(device)
+    )
     return budget.Memory(
         model, Placement(torch.device(device), Precision(dtype, dtype)), 0, 1, longest, footprint
     )
@@ -95,6 +97,13 @@ def test_plain_attention_is_counted_for_gpt_oss_unless_a_kernel_takes_its_sinks(
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", num_hidden_layers=24))
     plain, flexible = (memory_of(model, (*fast, *PORTABLE), 2048) for fast in ([TORCH_FLASH], [FLEX]))
     assert 2048 * (plain.per_token(0) - flexible.per_token(0)) == pytest.approx(51.5e9, rel=0.01)
+
+
+def test_mps_has_only_its_share_of_the_memory_and_keeps_attentions_weights(monkeypatch):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 12345)
+    assert budget.device_memory(torch.device("mps")) == 12345
+    short, long = (memory_of(make_model(), PORTABLE, longest, "mps").per_token(0) for longest in (100, 10000))
+    assert long > 10 * short
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])

@@ -63,10 +63,13 @@ def test_a_disk_without_room_for_two_is_refused_before_the_first_step(small_disk
     assert train(**FULL, output_dir=tmp_path / "run", save_strategy="no").steps == 8
 
 
-def test_the_optimizers_state_is_hashed_as_it_is_written(train, files_read):
-    checkpoint = read_checkpoint(train(max_steps=1).output_dir / "checkpoint-1")
-    assert files_read and "optimizer.pt" not in [path.name for path in files_read]
-    assert "optimizer.pt" in checkpoint.digests and checkpoint.damage() is None
+def test_the_large_files_are_hashed_as_they_are_written(train, files_read):
+    checkpoint, large = (
+        read_checkpoint(train(**FULL).output_dir / "checkpoint-8"),
+        {"optimizer.pt", "model.safetensors"},
+    )
+    assert files_read and not large & {path.name for path in files_read}
+    assert large <= checkpoint.digests.keys() and checkpoint.damage() is None
 
 
 def test_readers_divide_a_checkpoint_and_one_of_them_finds_its_damage(train, files_read):

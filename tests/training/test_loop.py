@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ from contextlib import suppress
 import pytest
 import torch
 import transformers
+from accelerate.optimizer import patch_optimizer_step
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
@@ -242,3 +244,27 @@ def test_the_callers_process_and_tokenizer_are_left_as_they_were(train, monkeypa
     flags |= {"stage": "grpo", "reward_function": f"{tmp_path}/reward.py:score", "max_new_tokens": 2}
     train(model_name_or_path=make_model(), tokenizer=tokenizer, max_steps=1, **flags)
     assert surroundings() == before and torch.are_deterministic_algorithms_enabled() == was_deterministic
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_schedule_waits_for_a_step_that_fp16_skips(device, train):
+    class Overflow(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, optimizer, **_):
+            if device == "cpu":  # which refuses --fp16, although torch has a scaler for it
+                args.fp16, optimizer.scaler = True, torch.amp.GradScaler("cpu", init_scale=1)
+                optimizer.scaler.scale(torch.ones(1))
+                optimizer._accelerate_step_called = False
+                optimizer._optimizer_original_step_method = optimizer.optimizer.step
+                optimizer._optimizer_patched_step_method = patch_optimizer_step(
+                    optimizer, optimizer.optimizer.step
+                )
+            weight = next(each for each in model.parameters() if each.requires_grad)
+            weight.register_hook(lambda gradient: gradient + (math.inf if state.global_step == 1 else 0))
+
+    flags = {"use_cpu": device == "cpu", "fp16": device == "cuda", "max_steps": 4, "logging_steps": 1}
+    history = train([Overflow()], **flags).history
+    is_skipped = [not math.isfinite(norm) for norm in curve(history, "grad_norm")]
+    updates = [step - sum(is_skipped[:step]) for step in range(4)]
+    assert is_skipped[1] and curve(history, "learning_rate") == pytest.approx(
+        [1e-2 * (1 - n / 4) for n in updates]
+    )

@@ -7,6 +7,7 @@ import torch
 
 import llmtune
 from llmtune import UsageError
+from llmtune.runs.checkpoints import read_checkpoint
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from tiny import CHATS, write_records
@@ -72,6 +73,18 @@ def test_a_signal_to_one_rank_saves_all_and_one_process_can_go_on(jobs):
         llmtune.train(**job)
     llmtune.train(**job, gradient_accumulation_steps=2)
     assert_same_weights(job, jobs["alone"])
+
+
+def test_ddp_keeps_its_gradients_in_one_bucket(jobs):
+    assert seen_by_worker(jobs["short-of-memory"])["gradient_buffers"] == 1
+
+
+def test_each_rank_hashes_its_shard_as_it_writes_and_reads_only_its_part_to_resume(jobs):
+    checkpoint = read_checkpoint(jobs["bf16-zero3"]["output_dir"] / "checkpoint-6")
+    assert sum("optim_states" in name for name in checkpoint.digests) == 2 and checkpoint.damage() is None
+    for name, reads in (("bf16-zero3", 0), ("own-optimizer-resumed", 1)):
+        hashed = (seen_by_worker(jobs[name], rank).get("hashed", []) for rank in (0, 1))
+        assert [sum("optim_states" in file for file in files) for files in hashed] == [reads, reads]
 
 
 def test_a_sharded_optimizer_needs_the_same_processes(jobs):

@@ -9,19 +9,18 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from llmtune import compat
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError
 from llmtune.exporting.outputs import CHATS
-from llmtune.exporting.shards import Shards
 from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.exporting.trained import Trained
 from llmtune.models.loading.adapters import merge_layer, merged
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
+from llmtune.models.shards import Shards, save_configs
 from llmtune.models.value_head import ValueHead, find_value_head
 from llmtune.training import terminal
 
@@ -71,7 +70,7 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
                 merge_layer(layer)
                 write(as_stored(layer.state_dict(), layer))
     assert not shards.unwritten, shards.unwritten
-    _save_configs(model, dtype, folder)
+    save_configs(model, folder, dtype)
     save_tokenizer(source, folder)
     save_processor(source, folder)
 
@@ -87,16 +86,6 @@ def _ready_to_save(model: PreTrainedModel, trained: Trained, dtype: torch.dtype)
     if bias := ValueHead(model, find_value_head(source)).bias:
         logger.warning("A classifier has no bias, so every score of the export differs by %+.4g.", -bias)
     return _as_classifier(model, trained.value_head(model), trained.renderer)
-
-
-def _save_configs(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
-    """Saves what `save_pretrained` would beside the weights."""
-    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
-    if model.is_remote_code():
-        custom_object_save(model, folder, config=model.config)
-    model.config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)
 
 
 def save_processor(source: ModelSource, folder: Path) -> None:

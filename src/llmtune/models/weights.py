@@ -22,6 +22,7 @@ from llmtune.models.methods.lora import sparing_experts
 from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.modules import has_prefix
 from llmtune.models.scorer import Scorer
+from llmtune.models.shards import save_whole
 
 CRITIC = "critic.safetensors"
 PREFIX_ENCODER = "prefix_encoder.safetensors"  # peft saves only the keys and values that it gives
@@ -36,20 +37,20 @@ def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
 
 def save_weights(
     scorer: Scorer, folder: Path, base: Location | None, earlier: Sequence[Adapter], nesting: Nesting | None
-) -> None:
-    """Saves the trained weights. An adapter records its `base`, and the `earlier` adapters that it holds."""
+) -> dict[str, str]:
+    """Saves the trained weights, and returns the digests of any large files.
+
+    An adapter records its `base`, and the `earlier` adapters that it holds.
+    """
     if scorer.value_head:
         scorer.value_head.save(folder)
     if scorer.critic:
         save_file(_trained(scorer.critic), folder / CRITIC)
     model = scorer.lm
     if not isinstance(model, PeftModel):
-        model.save_pretrained(folder)
-        if any(weight.dtype == torch.float32 and weight.requires_grad for weight in model.parameters()):
-            config = copy.deepcopy(model.config)
-            config.dtype = torch.float32  # or the trained layers would load in the frozen ones' type
-            config.save_pretrained(folder)
-        return
+        # Layers that are trained in fp32 must not load in the frozen ones' type.
+        is_fp32 = any(weight.dtype == torch.float32 and weight.requires_grad for weight in model.parameters())
+        return save_whole(model, folder, torch.float32 if is_fp32 else model.dtype)
     assert base is not None
     lora, weights = adapter_of(model, nesting)
     if has_prefix(model):
@@ -64,6 +65,7 @@ def save_weights(
     holds = sorted({digest for each in earlier for digest in (each.digest, *each.holds)})
     save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", HOLDS: json.dumps(holds)})
     model.generation_config.save_pretrained(folder)
+    return {}
 
 
 def adapter_of(model: PeftModel, nesting: Nesting | None) -> tuple[PeftConfig, dict[str, torch.Tensor]]:

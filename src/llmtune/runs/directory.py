@@ -145,11 +145,11 @@ class RunDirectory:
         with whole_on_host(scorer, saved_parameters(scorer), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
-                save_weights(scorer, folder, self._base, self._earlier, self.nesting)
+                written = save_weights(scorer, folder, self._base, self._earlier, self.nesting)
                 tokenizer.save_pretrained(folder)
                 if self._images:
                     self._images.save(folder)
-                provenance.write_record(folder, self._base_stamps)
+                provenance.write_record(folder, self._base_stamps, written)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 

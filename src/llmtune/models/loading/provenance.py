@@ -30,8 +30,10 @@ def stamp_base(base: Location, options: ModelOptions) -> Stamps:
     return {} if base.revision else _stamp(Path(base.name), ("config.json", *_WEIGHTS), _cache(options))
 
 
-def write_record(folder: Path, base: Stamps) -> None:
-    record = {"base": base, "weights": _stamp(folder, _WEIGHTS), "tokenizer": _stamp(folder, _TOKENIZER)}
+def write_record(folder: Path, base: Stamps, written: Mapping[str, str]) -> None:
+    """The files in `written` have their digests already."""
+    weights = _stamp(folder, _WEIGHTS, known=written)
+    record = {"base": base, "weights": weights, "tokenizer": _stamp(folder, _TOKENIZER)}
     (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
@@ -76,12 +78,16 @@ def _cache(options: ModelOptions) -> Path:
     return Path(options.cache_dir or HF_HOME, "llmtune", "digests")
 
 
-def _stamp(folder: Path, patterns: Iterable[str], cache: Path | None = None) -> Stamps:
+def _stamp(
+    folder: Path, patterns: Iterable[str], cache: Path | None = None, known: Mapping[str, str] = {}
+) -> Stamps:
     files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
-    return {
-        file.name: _status(file) | {"digest": digest}
-        for file, digest in zip(files, digests.of_files(files, cache), strict=True)
+    unread = [file for file in files if file.name not in known]
+    found = {
+        **known,
+        **dict(zip((file.name for file in unread), digests.of_files(unread, cache), strict=True)),
     }
+    return {file.name: _status(file) | {"digest": found[file.name]} for file in files}
 
 
 def _status(file: Path) -> dict[str, Any]:
