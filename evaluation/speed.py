@@ -6,7 +6,7 @@ DATA_FOLDER has bench/sft32.json and bench/pair16.json, the first rows of alpaca
 GPT-4; CC BY-NC 4.0) and dpo_en_demo.json (Apache-2.0) from hiyouga/LLaMA-Factory on GitHub;
 sft/openai_drone_tools.jsonl from the OpenAI cookbook (MIT); and pretrain/c4_demo.jsonl (C4; ODC-BY).
 
-The peers are installed from PyPI into environments of their own. Every run has its own process, and the
+LLaMA-Factory and the trl that has PPO get an environment of their own. Every run has its own process, and the
 contenders take turns. All of it takes hours on a CPU, so each result is kept in --work_dir as it comes, and
 the same command goes on from there. Delete results.jsonl to measure afresh. It needs Linux.
 """
@@ -56,13 +56,13 @@ def run(name: str, contender: Contender, args: argparse.Namespace) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=["sft", "rm", "dpo"])
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="instead, show where llmtune's time goes")
     parser.add_argument("--decoding", action="store_true", help="instead, time sampling beside transformers")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--bf16", action="store_true", help="instead of fp32")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--fp32", action="store_false", dest="bf16", help="instead of bf16")
     parser.add_argument("--work_dir", type=Path, help="default: one under build/ for this model and type")
     args = parser.parse_args()
     if args.decoding:

@@ -1,4 +1,4 @@
-"""Installs each peer from PyPI into an environment of its own, with the torch that llmtune has."""
+"""Installs each older peer from PyPI into an environment of its own, with the torch that llmtune has."""
 
 import subprocess
 import sys
@@ -13,13 +13,13 @@ from benchmark.works import FACTORY, OLD_TRL, TRL
 RUNNER = {"llmtune": "llmtune", TRL: "trl", FACTORY: "factory", OLD_TRL: "old_trl"}
 
 # LLaMA-Factory needs trl 0.24, the last with PPO, so the two share one.
-_PACKAGE = {TRL: "trl==1.20.0", FACTORY: "llamafactory==0.9.5", OLD_TRL: "llamafactory==0.9.5"}
+_PACKAGE = {FACTORY: "llamafactory==0.9.5", OLD_TRL: "llamafactory==0.9.5"}
 # Text runs never use these, and the first two would replace torch.
 _LEFT_OUT = {"torchaudio", "torchvision", "gradio", "av", "modelscope", "fastapi", "uvicorn", "sse-starlette"}
 
 
 def python_for(tool: str, folder: Path) -> Path:
-    if tool == "llmtune":
+    if tool in ("llmtune", TRL):  # llmtune depends on that very trl
         return Path(sys.executable)
     environment = folder / _PACKAGE[tool].replace("==", "-")
     python = environment / "bin" / "python"
@@ -37,7 +37,6 @@ def python_for(tool: str, folder: Path) -> Path:
         ]
         torch = f"torch=={metadata.version('torch').partition('+')[0]}"
         subprocess.run([*pip, "--no-warn-conflicts", torch, "peft", "bitsandbytes", *needed], check=True)
-        if tool != TRL:
-            (site / "torchaudio.py").touch()  # it is imported all the same
+        (site / "torchaudio.py").touch()  # it is imported all the same
         done.touch()
     return python

@@ -46,7 +46,7 @@ _ONLINE = {"max_new_tokens": 32, "temperature": 1.0}
 _SMALL = both(tuned(TRL, 2, padding_free=True), tuned(FACTORY, 1))
 
 WORKS = {
-    "sft": Work("bench/sft32.json", _SFT, _SMALL),
+    "sft": Work("bench/sft32.json", _SFT, [*_SMALL, tuned(TRL, 1)]),
     "rm": Work("bench/pair16.json", {"stage": "rm", **_PAIRS}, both(tuned(TRL, 1), tuned(FACTORY, 1))),
     "ppo": Work(
         "bench/sft32.json",

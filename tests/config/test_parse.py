@@ -18,6 +18,7 @@ def parse(**settings):
         ({"train_on_inputs": "true"}, {"train_on_prompt": True}),
         ({"checkpoint_dir": "adapter"}, {"adapter_name_or_path": "adapter"}),
         ({"warmup_ratio": "0.1"}, {"warmup_steps": 0.1}),
+        ({"warmup_ratio": "0"}, {"warmup_steps": 0}),
         ({"evaluation_strategy": False}, {"eval_strategy": "no"}),
         ({"gradient_checkpointing": True}, {"activation_checkpointing": True}),
         ({"group_by_length": True}, {"train_sampling_strategy": "group_by_length"}),

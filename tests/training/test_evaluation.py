@@ -40,6 +40,7 @@ def test_the_best_model_is_the_one_saved(method, train, tmp_path):
     model = save_model(tmp_path / "model", initializer_range=0.02)
     unlike = [chat("Name a colour.", "QZXJ" * 10)]  # so that learning the other chats makes it less likely
     flags = {"eval_steps": 2, "num_train_epochs": 6, "save_total_limit": 1, "finetuning_type": method}
+    flags["warmup_steps"] = 0  # so that it overfits before the end
     result = train(model_name_or_path=model, eval_dataset=unlike, load_best_model_at_end=True, **flags)
     losses = curve(result.history, "eval_loss")
     assert result.metrics["eval_loss"] == min(losses) < losses[-1]

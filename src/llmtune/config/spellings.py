@@ -129,11 +129,12 @@ def translate(settings: Mapping[str, Any], known: Collection[str], refusals: Ref
 
 def _translate_one(name: str, value: Any) -> dict[str, Any]:
     if name == "warmup_ratio":
-        ratio = convert(name, value, float | None) or 0.0
+        if (ratio := convert(name, value, float | None)) is None:
+            return {}
         if not 0 <= ratio <= 1:
             raise UsageError(f"--warmup_ratio must be between 0 and 1, not {value}.")
         # warmup_steps takes a value below 1 as a share, but 1 itself as one step.
-        return {CONVERTED[name]: min(ratio, math.nextafter(1, 0))} if ratio else {}
+        return {CONVERTED[name]: min(ratio, math.nextafter(1, 0))}
     if name == "disable_gradient_checkpointing":
         return {CONVERTED[name]: False} if convert(name, value, bool | None) else {}
     if name == "group_by_length":

@@ -246,7 +246,7 @@ class PpoOptions(Options):
     critic: Literal["shared", "separate"] = "shared"
     """shared puts a value head on the policy. separate trains another adapter or model as the critic."""
     critic_learning_rate: PositiveFloat | None = None
-    """The critic's learning rate. Default: 3e-4 for a value head, and the policy's for a separate critic."""
+    """The critic's learning rate. Default: by the model's size for a value head, or else the policy's."""
 
 
 class GrpoOptions(Options):

@@ -16,8 +16,6 @@ EXPORT_RECORD = "llmtune_export.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 RESULTS = "train_results.json"  # written last, so it marks a run as finished
 FORMAT_VERSION = 3
-# Up to version 2, a run did this wherever its settings say nothing.
-UNRECORDED_BEFORE_3 = {"warmup_steps": 0, "save_total_limit": 0, "moe_aux_loss_coef": "config"}
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries these folders inside the package; a checkout has them at the top.
@@ -60,7 +58,13 @@ def read_settings(path: Path, is_text: Callable[[str], bool] = lambda _: False) 
             f"{path} has format version {version}, and this llmtune reads up to version "
             f"{FORMAT_VERSION}. Upgrade llmtune."
         )
-    return UNRECORDED_BEFORE_3 | settings if version < 3 else settings
+    return unrecorded_before_3(settings) | settings if version < 3 else settings
+
+
+def unrecorded_before_3(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what a run of format version 1 or 2 did wherever its settings say nothing."""
+    of_value_head = {"critic_learning_rate": 3e-4} if settings.get("critic") == "shared" else {}
+    return {"warmup_steps": 0, "save_total_limit": 0, "moe_aux_loss_coef": "config", **of_value_head}
 
 
 def as_manifest(settings: Mapping[str, Any]) -> str:

@@ -36,7 +36,7 @@ def with_context(trained: Trained, file: str) -> ModelSource:
         expected = logprobs(lm, *trained.sequences)
     del lm
     written = Trained(dataclasses.replace(source, adapters=[*earlier, plain]), trained.config)
-    require_close(Difference.between(expected, written.outputs("Running the written adapter")), trained.dtype)
+    require_close(Difference.between(expected, written.outputs("the written adapter")), trained.dtype)
     return written.source
 
 
@@ -53,7 +53,7 @@ def save_adapter(trained: Trained, folder: Path) -> dict[str, str]:
     save_file(adapter.weights(), folder / adapter.file.name, {"format": "pt"})
     source.tokenizer.save_pretrained(folder)
     generation_config(source, []).save_pretrained(folder)
-    expected = trained.outputs("Running the run")
+    expected = trained.outputs("the run")
     reloaded = PeftModel.from_pretrained(load_base(source, trained.placement, trained.dtype), folder)
     require_close(
         difference := Difference.between(expected, logprobs(reloaded, *trained.sequences)),

@@ -133,12 +133,12 @@ def save_model(
     with tempfile.TemporaryDirectory(dir=staged) as scratch:
         is_slow = trained.source.quantization and trained.placement.device.type == "cpu"
         trained = replace(trained, export_dtype=dtype, spool=Path(scratch) if is_slow else None)
-        if not (expected := trained.outputs("Running the run")).isfinite().all():
+        if not (expected := trained.outputs("the run")).isfinite().all():
             raise UsageError(
                 f"{config.model_name_or_path} is ruined, and is not exported: its outputs are not finite."
             )
-        as_quantized = Trained(source, config).outputs("Running the quantized run") if into_original else None
-        untuned = trained.outputs("Running its base", tuned=False) if source.adapters else None
+        as_quantized = Trained(source, config).outputs("the quantized run") if into_original else None
+        untuned = trained.outputs("its base", tuned=False) if source.adapters else None
         save_merged(trained, dtype, staged)
     found = reloaded_outputs(staged, trained)
     allowed = require_close(difference := Difference.between(expected, found), dtype)

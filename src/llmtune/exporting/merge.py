@@ -49,13 +49,7 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
 
     def write(tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            if (
-                tensor.is_floating_point()
-                and tensor.numel()
-                and not torch.stack(tensor.aminmax()).isfinite().all()
-            ):
-                kind = str(dtype).removeprefix("torch.")
-                raise UsageError(f"The export is not kept: {name} is not finite in {kind}.")
+            _require_finite(name, tensor)
             shards.write(name, tensor)
             advance(tensor.nbytes / shards.size)
 
@@ -73,6 +67,13 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     save_configs(model, folder, dtype)
     save_tokenizer(source, folder)
     save_processor(source, folder)
+
+
+def _require_finite(name: str, tensor: Tensor) -> None:
+    """The extremes tell, and need no second tensor of that size."""
+    if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        kind = str(tensor.dtype).removeprefix("torch.")
+        raise UsageError(f"The export is not kept: {name} is not finite in {kind}.")
 
 
 def _ready_to_save(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:

@@ -79,10 +79,11 @@ def likeliest(model: nn.Module, sequences: Sequence[list[int]], starts: Sequence
 
 
 @contextmanager
-def runnable(layered: LayeredModel, title: str) -> Iterator[None]:
+def runnable(layered: LayeredModel, name: str) -> Iterator[None]:
     """Reads each layer as a pass comes to it, and shows how far the pass is."""
     with ExitStack() as stack:
-        held, advance = stack.enter_context(ExitStack()), stack.enter_context(terminal.task(title))
+        advance = stack.enter_context(terminal.task(f"Computing the outputs of {name}"))
+        held = stack.enter_context(ExitStack())
 
         def before(path: str, *_: object) -> None:
             _widen(held.enter_context(layered.holding(path)))

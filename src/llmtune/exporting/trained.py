@@ -84,9 +84,9 @@ class Trained:
         fit_vocabulary(layered.model, source.tokenizer)
         return layered, frozen(load_all(layered.model, adapters))
 
-    def outputs(self, title: str, tuned: bool = True) -> Tensor:
+    def outputs(self, name: str, tuned: bool = True) -> Tensor:
         layered, model = self.load(tuned)
-        with runnable(layered, title):
+        with runnable(layered, name):
             if self.is_reward:
                 return scores(model, self.sequences, self.value_head(model))
             return logprobs(model, *self.sequences)
@@ -97,7 +97,7 @@ class Trained:
         sequences = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
         size = max(_TOKENS_AT_ONCE // max(map(len, sequences)), 1)
         for batch in (slice(start, start + size) for start in range(0, len(sequences), size)):
-            with runnable(layered, "Running the run on llama.cpp's completions"):
+            with runnable(layered, "the run"):
                 chosen += likeliest(model, sequences[batch], list(map(len, prompts[batch])))
         return chosen
 

@@ -53,7 +53,7 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
         same["stop tokens"] = model.generation_config.eos_token_id == (source.stops or None)
     if changed := [name for name, is_same in same.items() if not is_same]:
         raise UsageError(f"The export is not kept: reloaded, it differs from the run in its {changed[0]}.")
-    with runnable(layered, "Running the reloaded export"):
+    with runnable(layered, "the reloaded export"):
         return scores(model, trained.sequences) if trained.is_reward else logprobs(model, *trained.sequences)
 
 

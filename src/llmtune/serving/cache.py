@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,6 +11,7 @@ from huggingface_hub.constants import HF_HOME
 
 from llmtune import digests
 from llmtune.config.command_options import ExportConfig
+from llmtune.config.yaml_files import FORMAT_VERSION
 from llmtune.exporting import folder
 from llmtune.models.loading.source import ModelSource
 
@@ -54,4 +54,4 @@ def _identity(source: ModelSource, config: ExportConfig) -> list[object]:
     files = [file for each in folders for file in sorted(each.glob("*")) if file.is_file()]
     stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     settings = {name: value for name, value in config if name not in _FREE_SETTINGS}
-    return [metadata.version("llmtune"), places, stamps, settings]
+    return [FORMAT_VERSION, places, stamps, settings]

@@ -66,7 +66,7 @@ def as_transformers(config: ServeConfig, folder: Path) -> Prepared:
         merged = cached_export(source, settings, functools.partial(export.save_model, source, settings))
         for file in merged.iterdir():
             if file.name != GENERATION_CONFIG_NAME:  # which is written anew below
-                (folder / file.name).hardlink_to(file)  # so that the cache may drop its copy
+                (folder / file.name).symlink_to(file)
     else:
         _link(source, folder)
 

@@ -20,11 +20,12 @@ from llmtune.rl.signs import OF_PPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
 from llmtune.training.objective import Loss, Metrics
+from llmtune.training.rates import VALUE_HEAD, size_of
 from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup
 from llmtune.training.steps import RolloutSchedule
 
-_VALUE_HEAD_RATE, _NORMALISED_SCORE_CLIP = 3e-4, 5.0
+_NORMALISED_SCORE_CLIP = 5.0
 
 
 class PpoStage(OnlineStage):
@@ -36,6 +37,10 @@ class PpoStage(OnlineStage):
             config.ppo_buffer_size, config.ppo_epochs, new_tokens=self.config.max_new_tokens
         )
         self.trained_models = 2 if config.critic == "separate" else 1
+        if config.critic == "shared" and not config.critic_learning_rate:
+            self.config = self.config.replace(
+                critic_learning_rate=VALUE_HEAD.at(size_of(context.source.config))
+            )
 
     def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup:
         config = self.config
@@ -44,7 +49,6 @@ class PpoStage(OnlineStage):
         scorer, words = with_critic(policy, config, self.context, self.rewards)
         rollouts = Rollouts(config, scorer, reference, rewards, self.renderer, self.episodes, self.servers)
         critic, rate = scorer.critic or scorer.value_head, config.critic_learning_rate
-        rate = rate or (None if scorer.critic else _VALUE_HEAD_RATE)
         objective = ProximalPolicy(config, rollouts, self.headline, rewards.score_stats)
         return Setup(
             objective,

@@ -192,9 +192,8 @@ def _damage(folder: Path, args: TrainingArguments) -> str | None:
             return str(problem)
         return None
 
-    return next(filter(None, ranks.gather(lack)), None) or damage_of(
-        checkpoints.read_checkpoint(folder), args
-    )
+    problem = next(filter(None, ranks.gather(lack)), None)
+    return problem or damage_of(checkpoints.read_checkpoint(folder), args)
 
 
 def _random_state(device: torch.device) -> Mapping[str, object]:

@@ -1,27 +1,43 @@
 """Chooses the defaults that depend on the model or on the run's length. A resumed run keeps those it had."""
 
+from contextlib import suppress
 from typing import Any
 
 from llmtune.config.options import Config
+from llmtune.errors import UsageError
 from llmtune.runs import checkpoints
 from llmtune.training.migrations import read_defaults
+from llmtune.training.stage import Stage
 
 _WARMUP_PARTS = 10
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+_FITTED_BY_STAGES = {"max_new_tokens", "critic_learning_rate"}
 
 
 def recorded_defaults(config: Config) -> dict[str, Any]:
     """Returns the defaults of the run that this one would resume, if there is one."""
-    if not (folder := config.resumed_run()):
-        return {}
-    saved = checkpoints.whole_checkpoints(folder)
-    try:
-        return read_defaults(saved[-1] if saved else checkpoints.read_checkpoint(folder))
-    except checkpoints.Incomplete:  # which is reported when the checkpoint is chosen
-        return {}
+    if folder := config.resumed_run():
+        for path in [*(each.path for each in reversed(checkpoints.whole_checkpoints(folder))), folder]:
+            with suppress(checkpoints.Incomplete, UsageError):  # damage is reported when one is chosen
+                return read_defaults(checkpoints.read_checkpoint(path))
+    return {}
 
 
-def warmup_steps(config: Config, steps: int) -> int:
+def chosen_defaults(config: Config, stage: Stage, steps: int) -> dict[str, Any]:
+    """Returns today's defaults, for the settings that `config` was not given."""
+    chosen = {"learning_rate": stage.learning_rate(), "warmup_steps": _warmup_steps(config, steps)}
+    chosen |= {name: getattr(stage.config, name) for name in _FITTED_BY_STAGES & config.in_effect().keys()}
+    given = config.trainer.keys() | config.model_fields_set
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
+def with_options(config: Config, defaults: dict[str, Any]) -> Config:
+    """Fills in those of the defaults that are llmtune's own options, where they were not given."""
+    names = (defaults.keys() & config.in_effect()) - config.model_fields_set
+    return config.replace(**{name: defaults[name] for name in names})
+
+
+def _warmup_steps(config: Config, steps: int) -> int:
     """Rounds down, because the first step of a warm-up has a rate of 0, and a short run cannot spare it."""
     has_own_schedule = "scheduler" in config.trainer.get("deepspeed", {})
     if has_own_schedule or config.trainer.get("lr_scheduler_type") in _SCHEDULES_WITHOUT_WARMUP:

@@ -18,6 +18,7 @@ from transformers.training_args import ParallelMode
 
 from llmtune.config.options import Config
 from llmtune.config.rules import check_engine
+from llmtune.config.trainer_flags import flag_types
 from llmtune.distributed import ranks
 from llmtune.distributed.deepspeed_config import with_deepspeed
 from llmtune.distributed.fsdp_config import asks_for_offload, take_launcher_settings, with_fsdp
@@ -48,7 +49,7 @@ class Launch:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Launch":
         """Builds the arguments again, because they copy some values into DeepSpeed's settings."""
-        flags = {**defaults, **self.flags}
+        flags = {name: value for name, value in defaults.items() if name in flag_types()} | self.flags
         as_read = {name: value for name, value in self.config.trainer.items() if name == "deepspeed"}
         return replace(self, flags=flags, args=build_arguments(self.config, flags | as_read, self.dry))
 

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from llmtune.config.yaml_files import MANIFEST, UNRECORDED_BEFORE_3, read_settings
+from llmtune.config.yaml_files import MANIFEST, read_settings, unrecorded_before_3
 from llmtune.runs.checkpoints import OBJECTIVE, Checkpoint
-
-_CHANGED_IN_3 = ("learning_rate", "max_new_tokens", *UNRECORDED_BEFORE_3)
 
 
 def read_progress(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -26,14 +24,14 @@ def read_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.format_version >= 3:
         return checkpoint.defaults
     settings = read_settings(checkpoint.path / MANIFEST)
-    return {name: settings[name] for name in _CHANGED_IN_3 if name in settings}
+    changed = ("learning_rate", "max_new_tokens", *unrecorded_before_3(settings))
+    return {name: settings[name] for name in changed if name in settings}
 
 
 def read_identity(checkpoint: Checkpoint) -> dict[str, Any]:
     identity = {"quantize_experts": False} | checkpoint.identity  # which is older than the flag
-    if checkpoint.format_version < 3 and identity.get("moe_aux_loss_coef") is None:
-        identity["moe_aux_loss_coef"] = UNRECORDED_BEFORE_3["moe_aux_loss_coef"]
-    return identity
+    unrecorded = unrecorded_before_3(identity) if checkpoint.format_version < 3 else {}
+    return identity | {name: value for name, value in unrecorded.items() if identity.get(name) is None}
 
 
 def _from_version_1(progress: dict[str, Any]) -> dict[str, Any]:

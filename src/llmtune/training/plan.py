@@ -30,7 +30,7 @@ from llmtune.runs import samples
 from llmtune.runs.directory import unfinished_settings
 from llmtune.text import counted
 from llmtune.training.budget import Memory
-from llmtune.training.defaults import recorded_defaults, warmup_steps
+from llmtune.training.defaults import chosen_defaults, recorded_defaults, with_options
 from llmtune.training.events import Events
 from llmtune.training.launch import Launch
 from llmtune.training.stage import Context, Stage
@@ -47,8 +47,7 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     with collector.paused():
         source = open_model(config.for_loader())
     recorded = recorded_defaults(config)
-    kept = {name: recorded[name] for name in (recorded.keys() & config.in_effect()) - config.model_fields_set}
-    config = _inherit(config.replace(**kept), source)
+    config = _inherit(with_options(config, recorded), source)
     if isinstance(source.config, FirstGlmConfig) and (config.train_on_prompt or config.stage_has(PtOptions)):
         raise UsageError(
             "The first ChatGLM reads its prompt both ways, and so would see the tokens that --stage pt or "
@@ -87,14 +86,9 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     if stage.shaper:
         settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
         config = config.replace(**{name: getattr(stage.shaper.config, name) for name in settled})
-    options = {"max_new_tokens": stage.config.max_new_tokens} if config.generates else {}
-    flags = {"learning_rate": stage.learning_rate(), "warmup_steps": warmup_steps(config, steps.total)}
-    flags |= {name: value for name, value in recorded.items() if name not in Config.model_fields}
-    given = launch.config.trainer.keys() | launch.config.model_fields_set
-    defaults = recorded | {name: value for name, value in (flags | options).items() if name not in given}
-    return Plan(
-        config.replace(**options), launch.with_defaults(flags), source, tuning, stage, data, steps, defaults
-    )
+    defaults = chosen_defaults(config, stage, steps.total) | recorded
+    config, launch = with_options(config, defaults), launch.with_defaults(defaults)
+    return Plan(config, launch, source, tuning, stage, data, steps, defaults)
 
 
 def _check_images(config: Config, source: ModelSource, stage: Stage, data: Splits) -> None:

@@ -47,10 +47,5 @@ PREFERENCE = {
     "prefix": Rate(1e-3, 1e-3),
     "projected": Rate(1e-5, 5e-6),
 }
-REINFORCEMENT = {
-    "lora": Rate(5e-4, 1e-5),
-    "full": Rate(5e-6, 1e-6),
-    "freeze": Rate(2e-5, 4e-6),
-    "prefix": Rate(2e-3, 2e-3),
-    "projected": Rate(2e-5, 1e-5),
-}
+REINFORCEMENT = PREFERENCE | {"lora": Rate(5e-4, 1e-5), "full": Rate(2e-6, 1e-6)}
+VALUE_HEAD = Rate(3e-4, 5e-5)  # a step moves its output in proportion to the model's width
