@@ -1,6 +1,5 @@
 """Decodes with fixed shapes, so that a GPU replays each step as a CUDA graph and does not wait for Python."""
 
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -59,26 +58,10 @@ class ReplayedCache(KVCache):
         capture.inputs.copy_(inputs)
         if capture.graph is None:
             capture.graph = torch.cuda.CUDAGraph()
-            with _capturing(capture.graph, self._device):
+            with torch.cuda.graph(capture.graph, capture_error_mode="thread_local"):
                 capture.prediction = self.decode(capture.inputs, height, width)
         capture.graph.replay()
         return capture.prediction
-
-
-@contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
-    """`torch.cuda.graph` would empty the allocator's cache, which the next training step must then refill."""
-    with torch.cuda.stream(_capture_stream(device)):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
-
-
-@functools.cache  # cuBLAS keeps a workspace for each stream
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _power_of_two(least: int) -> int:
