@@ -1,6 +1,7 @@
 """Only a failure to write is blamed on the disk."""
 
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,3 +47,14 @@ def test_any_other_error_in_a_save_shows_itself_and_spares_the_checkpoints(train
         train([AtStep(3, lambda: patch.setattr(torch, "save", fail))], **flags)
     assert [each.step for each in checkpoints.whole_checkpoints(tmp_path / "run")] == [2]
     assert train(**flags).steps == 4
+
+
+def test_a_folder_stays_if_its_replacement_cannot_move_in(tmp_path, monkeypatch):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    real = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda path, to: 1 / 0 if path.name == "new" else real(path, to))
+    with pytest.raises(ZeroDivisionError):
+        atomic.publish(tmp_path / "new", tmp_path / "old")
+    assert (tmp_path / "old" / "file").read_text() == "old" and len(list(tmp_path.iterdir())) == 2

@@ -33,14 +33,14 @@ def test_a_misplaced_hub_token_is_not_echoed(capsys):
     assert "xxx" not in capsys.readouterr().err
 
 
-def test_no_secret_reaches_a_runs_files_or_its_export(train, export, monkeypatch, caplog):
+def test_no_secret_reaches_a_runs_files_or_its_export(train, export, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", secret := 'sesame"é-1234')
     flags = {"stage": "grpo", "max_new_tokens": 2, "reward_function": lambda prompts: range(len(prompts))}
-    flags |= {"run_name": "https://me:sesame@host.invalid/a", "system_prompt": f"Use {secret}."}
+    flags |= {"run_name": "https://me:sesame@host.invalid/a"}
     run = train(dataset=[{"prompt": f"Is it {secret}?"}], **flags).output_dir
     files = [path for folder in (run, export(run)) for path in folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"sesame" in path.read_bytes()]
-    assert "Is it ***?" in (run / "rollouts.jsonl").read_text() and "--system_prompt holds" in caplog.text
+    assert "Is it ***?" in (run / "rollouts.jsonl").read_text()
 
 
 def test_a_card_names_no_local_folder(ppo, export, tmp_path, monkeypatch):
@@ -72,7 +72,14 @@ def test_every_file_follows_the_umask(umask, mode, train, export):
     assert {path.stat().st_mode & 0o777 for path in files} == {mode}
 
 
-def test_a_path_with_a_secret_is_not_saved_as_a_glob(train, tmp_path, monkeypatch):
-    monkeypatch.setenv("DB_PASSWORD", "helpdesk")
-    run = train(dataset=write_records(tmp_path / "helpdesk.jsonl", CHATS)).output_dir
-    assert "dataset" not in yaml.safe_load((run / "llmtune.yaml").read_text())
+def test_what_shapes_the_model_is_trained_and_saved_as_it_is(train, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    data = write_records(tmp_path / "postgres.jsonl", [{"q": "All users", "response": "SELECT 1"}])
+    texts = {"prompt_jinja": "Write postgres SQL for: {{ q }}", "system_prompt": "ssh://git@example.com"}
+    result = train(dataset=data, **texts)
+    saved = yaml.safe_load((result.output_dir / "llmtune.yaml").read_text())
+    assert saved.items() >= texts.items() and saved["dataset"] == [str(data)]
+    assert texts["system_prompt"] in result.tokenizer.apply_chat_template(
+        CHATS[0]["messages"], tokenize=False
+    )
+    assert "--system_prompt holds" in caplog.text

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from llmtune.errors import UsageError, first_line
@@ -48,10 +49,21 @@ def publish(staged: Path, target: Path) -> None:
     for path in (*staged.rglob("*"), staged):
         _follow_umask(path)
         _flush(path)
-    if target.is_dir():
-        remove(target)
-    staged.replace(target)
-    _flush(target.parent)
+    with replacing(target) if target.is_dir() else nullcontext():
+        staged.replace(target)
+        _flush(target.parent)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[None]:
+    """Moves a folder out of the way, and deletes it only once the block has put another in its place."""
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", suffix=".old", dir=folder.parent) as scratch:
+        old = folder.replace(Path(scratch, folder.name))
+        try:
+            yield
+        finally:
+            if not folder.exists():
+                old.replace(folder)
 
 
 def write(target: Path, content: str | bytes) -> None:

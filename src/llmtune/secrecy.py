@@ -2,10 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 _SECRET_VARIABLE = re.compile(r"TOKEN$|API_?KEY|ACCESS_KEY|SECRET|PASSWORD", re.IGNORECASE)
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s]+(?=@)")  # a Hub token; a login in a URL
+_URL = re.compile(r"\w+://\S+")
+_TEXT_SETTING = re.compile(
+    r"system_prompt|source_prefix|new_special_tokens|answer_pattern|\w+_(jinja|column)"
+)
 _SHORTEST = 8  # a shorter value would also blank out ordinary words
 _given: set[str] = set()
 
@@ -20,6 +25,19 @@ def redact(text: str) -> str:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "***")
     return _SECRET_TEXT.sub("***", text)
+
+
+def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Redacts the settings that are URLs, which may have a login. Text that shapes a model stays as it is."""
+
+    def saved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(saved, value))
+        return redact(value) if isinstance(value, str) and _URL.fullmatch(value) else value
+
+    return {
+        name: value if _TEXT_SETTING.fullmatch(name) else saved(value) for name, value in settings.items()
+    }
 
 
 def redact_all(value: Any) -> Any:

@@ -58,7 +58,7 @@ def test_every_refused_key_is_listed_at_once_with_its_remedy():
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ({"neat_packing": False, "loraplus_lr_ratio": None, "use_galore": False, "galore_rank": 4}, {}),
+        ({"neat_packing": False, "loraplus_lr_ratio": None, "use_galore": False, "galore_rank": 16}, {}),
         ({"disable_gradient_checkpointing": False, "use_unsloth": False, "pissa_init": False}, {}),
         ({"disable_gradient_checkpointing": True}, {"activation_checkpointing": False}),
         ({"pissa_init": True, "pissa_iter": -1}, {"lora_config": {"init_lora_weights": "pissa"}}),
@@ -289,3 +289,22 @@ def test_trls_fsdp_files_shard_with_every_rank_loading_the_model(name, settings,
     with launching(STAGES["sft"], parse_settings(settings(bf16=True)), dry=True) as launch:
         assert launch.sharding == "FSDP" and launch.flags["fsdp_config"] == {"cpu_offload": True}
         assert "FSDP_CPU_RAM_EFFICIENT_LOADING" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"galore_rank": 4}, "--galore_rank has no effect without --use_galore"),
+        ({"apollo_scale": 1, "use_apollo": False}, "--apollo_scale has no effect without --use_apollo"),
+        ({"pissa_iter": 4}, "--pissa_iter has no effect without --pissa_init"),
+        ({"attn_implementation": "flash_atention_2"}, "Did you mean flash_attention_2"),
+    ],
+    ids=str,
+)
+def test_a_key_that_would_be_ignored_is_refused(flags, message, settings):
+    with pytest.raises(UsageError, match=message):
+        parse_settings(settings(**flags))
+
+
+def test_simpo_takes_trls_beta(settings):
+    assert parse_settings(settings(stage="simpo", beta=2)).pref_beta == 2

@@ -210,3 +210,13 @@ def test_each_group_has_its_own_interval_which_is_the_same_every_time():
     found = intervals(own, other, mean_and_sum)
     assert found["few/mean"] == (0, 1) and found == intervals(own, other, mean_and_sum)
     assert found["many/sum"] == pytest.approx(stats.binom.interval(0.95, 398, 0.5), abs=2)
+
+
+@pytest.mark.parametrize(("completion", "reference"), [("1.10", "1.1"), ("007", "7")])
+def test_a_label_that_is_another_numeral_is_wrong(completion, reference):
+    assert measure([(completion, reference), (reference, reference)], name="label")["accuracy"] == 0.5
+
+
+@pytest.mark.parametrize(("text", "other"), [("\U0001f44d", "\U0001f44e"), ("?!", "...")])
+def test_rouge_sees_texts_without_words(text, other):
+    assert (measure([(text, text)])["rouge_l"], measure([(other, text)])["rouge_l"]) == (100, 0)

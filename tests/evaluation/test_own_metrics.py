@@ -101,13 +101,15 @@ def test_tool_calls_are_graded_by_name_and_arguments_in_any_order(run):
     assert result.confusion["tool"]["rain"] == {"rain": 1, "(none)": 1}
 
 
-def test_named_the_metric_grades_the_last_call_of_a_longer_chat(run, train):
+@pytest.mark.parametrize("metric", ["tool_call", None])
+def test_the_last_call_of_a_longer_chat_is_graded(metric, run, train):
     wrong = CALLS[0] | {"messages": calling("Lima?", "Rome")["messages"] + CALLS[0]["messages"][2:]}
-    flags = {"metric": "tool_call", "max_new_tokens": 160}
+    flags = {"metric": metric, "max_new_tokens": 160}
     assert (
         llmtune.evaluate(run, dataset=[CALLS[0], wrong], **flags, **CPU).metrics["tool_call_accuracy"] == 0.5
     )
     data = {"dataset": TICKETS, "eval_dataset": [CALLS[0], wrong], "max_steps": 1, "learning_rate": 1e-9}
+    flags["predict_with_generate"] = True
     assert train(model_name_or_path=run, **data, **flags).metrics["eval_tool_call_accuracy"] == 0.5
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from llmtune.config.types import JsonObject, Names
 from llmtune.config.values import convert
-from llmtune.errors import Refusals, UsageError
+from llmtune.errors import Refusals, UsageError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
@@ -65,10 +65,19 @@ _LOW_RANK = {
     },
 }
 _BY_STAGE = {
-    "beta": {"dpo": "pref_beta", "kto": "pref_beta", "orpo": "pref_beta", "grpo": "grpo_kl_coef"},
+    "beta": {
+        "dpo": "pref_beta",
+        "kto": "pref_beta",
+        "orpo": "pref_beta",
+        "simpo": "pref_beta",
+        "grpo": "grpo_kl_coef",
+    },
     "loss_type": {"dpo": "pref_loss", "grpo": "grpo_loss"},
 }
 _ATTENTION = {"flash_attention_2": "fa2", "sdpa": "sdpa", "eager": "disabled"}
+# For these, llmtune takes the best kernel that is installed.
+_OTHER_ATTENTION = re.compile(r"auto|flash_attention_\d|flex_attention|[\w.-]+/\S+")
+_PISSA_STEPS = 16
 
 
 def for_training(settings: Mapping[str, Any], refusals: Refusals) -> Settings:
@@ -143,11 +152,13 @@ def _read_prediction(given: Settings) -> None:
 
 
 def _read_pissa(given: Settings) -> None:
-    steps = _take(given, "pissa_iter", int, 16)
+    steps = _take(given, "pissa_iter", int, _PISSA_STEPS)
     if _take(given, "pissa_init", bool):
         further = _take(given, "lora_config", JsonObject, {})
         _set(further, "pissa_init", "init_lora_weights", "pissa" if steps < 0 else f"pissa_niter_{steps}")
         given["lora_config"] = further
+    elif steps != _PISSA_STEPS:
+        raise UsageError("--pissa_iter has no effect without --pissa_init.")
 
 
 def _read_low_rank(given: Settings) -> None:
@@ -162,6 +173,10 @@ def _read_low_rank(given: Settings) -> None:
             _set(given, switch, "optim_args", ",".join(f"{name}={value}" for name, value in own.items()))
             # `all` is every linear layer but lm_head, and only the decoder's layers have a number.
             _set(given, switch, "optim_target_modules", [r".*\.\d+\..*"] if targets == ["all"] else targets)
+        elif idle := [name for name in own if own[name] != defaults[name]] + ["target"] * (
+            targets != ["all"]
+        ):
+            raise UsageError(f"--{kind}_{idle[0]} has no effect without --{switch}.")
 
 
 def _read_trl_data(given: Settings) -> None:
@@ -198,6 +213,9 @@ def _read_trl_switches(given: Settings) -> None:
         if _take(given, name, bool) is False:
             _set(given, name, "train_on_prompt", True)
     if kernel := _take(given, "attn_implementation", str):
+        if kernel not in _ATTENTION and not _OTHER_ATTENTION.fullmatch(kernel):
+            hint = did_you_mean(kernel, _ATTENTION) or f" Choose from: {', '.join(_ATTENTION)}."
+            raise UsageError(f"--attn_implementation cannot be {kernel!r}.{hint}")
         _set(given, "attn_implementation", "flash_attn", _ATTENTION.get(kernel, "auto"))
 
 

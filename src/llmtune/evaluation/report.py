@@ -1,5 +1,7 @@
 """Writes an evaluation's HTML page, and records its results in the run that was evaluated."""
 
+import itertools
+import json
 import logging
 import os
 import re
@@ -14,7 +16,7 @@ from llmtune.evaluation.tables import classes_of, commonest_confusions
 from llmtune.inference.model import BASE, Model
 from llmtune.result import CONFIDENCE, EvalResult
 from llmtune.runs import pages
-from llmtune.runs.outcome import EVALUATIONS, Evaluation
+from llmtune.runs.outcome import EVALUATIONS, Evaluation, evaluations_of
 from llmtune.runs.output import Output
 from llmtune.secrecy import redact
 
@@ -55,6 +57,7 @@ class Report:
         tasks = [] if request.task == ["generation"] else request.task
         name = _as_file_name([*tasks, *(_SUFFIXES.sub("", each) for each in sets)])
         self._record = run and run / EVALUATIONS / f"{name}.json"
+        self._is_in_run = False
 
         if request.report_file:
             self._page = Path(request.report_file)
@@ -64,6 +67,7 @@ class Report:
         elif (beside := Path(request.output_file or "")).suffix.lower() == ".json":
             self._page = beside.with_suffix(".eval.html")
         elif run:
+            self._is_in_run = True
             self._page = (
                 (Path(model.name) if Path(model.name).resolve() == run else run)
                 / EVALUATIONS
@@ -102,7 +106,10 @@ class Report:
             facts=facts,
         )
         if self._record:
-            self._save(self._record, redact(self._as_record(result, names).as_json()))
+            record = self._as_record(result, names)
+            path = _place_for(record, self._record)
+            self._save(path, redact(record.as_json()))
+            self._page = self._page.with_stem(path.stem) if self._is_in_run else self._page
         return self._page if self._save(self._page, page) else None
 
     def _save(self, path: Path, text: str) -> bool:
@@ -127,6 +134,20 @@ class Report:
             flags={name: _as_flag(values[name]) for name in sorted(request.given - _NOT_RECORDED)},
             base=compared[BASE].metrics if BASE in compared else {},
         )
+
+
+def _place_for(record: Evaluation, path: Path) -> Path:
+    """An evaluation replaces only one of the same kind. Any other gets a number."""
+
+    def kind(evaluation: Evaluation) -> tuple[object, ...]:
+        return evaluation.task, evaluation.data, evaluation.count, evaluation.flags, list(evaluation.metrics)
+
+    earlier, own = (
+        evaluations_of(path.parent.parent),
+        kind(Evaluation(**json.loads(redact(record.as_json())))),
+    )
+    names = itertools.chain([path.stem], (f"{path.stem}-{number}" for number in itertools.count(2)))
+    return path.with_stem(next(name for name in names if name not in earlier or kind(earlier[name]) == own))
 
 
 def _as_flag(value: object) -> str:

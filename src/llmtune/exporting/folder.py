@@ -50,13 +50,6 @@ def staged(target: Path) -> Iterator[Path]:
         ) as scratch:
             (new := Path(scratch, "new")).mkdir()
             yield new
-            old = Path(scratch, "old")
-            try:
-                if target.exists():
-                    target.replace(old)
-                atomic.publish(new, target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.replace(target)
+            atomic.publish(new, target)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write {target}: {first_line(error)}") from None

@@ -27,10 +27,14 @@ def final_answer(text: str, pattern: str | re.Pattern[str] | None) -> str:
     return text if not pattern or (found := last_match(pattern, text)) is None else found
 
 
-def plain(answer: str) -> str | Decimal:
-    """Normalises an answer: a number to its value, and text by case, spaces and a closing full stop."""
+def plain(answer: str) -> str:
+    """Normalises case, spaces and a full stop. A number keeps its digits, as 1.10 and 007 may be names."""
     text = " ".join(answer.casefold().split()).rstrip(".\u3002")
-    return Decimal(re.sub("[$,]", "", text)) if re.fullmatch(_NUMBER, text) else text
+    return re.sub("[$,]", "", text) if re.fullmatch(_NUMBER, text) else text
+
+
+def value_of(answer: str) -> str | Decimal:
+    return Decimal(text) if re.fullmatch(_NUMBER, text := plain(answer)) else text
 
 
 def are_equal(one: Any, other: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 
 from llmtune.data.encoders.prompts import Reference
 from llmtune.generation.completion import Completion
@@ -16,7 +15,7 @@ class Label(Metric):
     """Macro F1 is the mean of 2 hits / (references + completions) over the references' classes."""
 
     name, keys, needs = "label", ("accuracy", "macro_f1"), "a label"
-    _classes: Mapping[str | Decimal, str] = {}  # each as the references first spell it
+    _classes: Mapping[str, str] = {}  # each as the references first spell it
 
     def suits(self, reference: Reference) -> bool:
         return not reference.calls

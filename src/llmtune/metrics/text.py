@@ -9,14 +9,22 @@ import regex
 
 from llmtune.data.encoders.prompts import Reference
 from llmtune.generation.completion import Completion
-from llmtune.metrics.answers import GSM8K, ends_as_gsm8k, final_answer, last_match, plain, without_reasoning
+from llmtune.metrics.answers import (
+    GSM8K,
+    ends_as_gsm8k,
+    final_answer,
+    last_match,
+    plain,
+    value_of,
+    without_reasoning,
+)
 from llmtune.metrics.base import Grade, Metric
 
 _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
 _ORDERS = range(1, 5)
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # scripts that put no space between words
 UNSPACED = regex.compile(f"[{_UNSPACED}]")
-_WORD = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]+", regex.VERSION1)
+_WORD = regex.compile(rf"[{_UNSPACED}\p{{So}}]|[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]+", regex.VERSION1)
 _HAN = regex.compile(r"\p{Han}")
 _CHINESE_SHARE = 0.05  # of the references; an English set may quote a few characters
 
@@ -65,14 +73,15 @@ class Text(Metric):
     def _matches(self, given: str, wanted: str) -> bool:
         pattern = self.options.answer_pattern or (GSM8K if ends_as_gsm8k(wanted) else None)
         answer = last_match(pattern, given) if pattern else given
-        return answer is not None and plain(answer) == plain(final_answer(wanted, pattern))
+        normal = value_of if pattern is GSM8K else plain
+        return answer is not None and normal(answer) == normal(final_answer(wanted, pattern))
 
 
 class _Words:
-    """Splits words in any script. rouge-score keeps only ASCII, so any two Chinese texts would score 0."""
+    """Splits words and emoji in any script. rouge-score keeps only ASCII, and would score Chinese as 0."""
 
     def tokenize(self, text: str) -> list[str]:
-        return _WORD.findall(text.lower())
+        return _WORD.findall(text.lower()) or text.split()  # a text may be all punctuation
 
 
 # These two are imported late, since they take seconds and most runs need neither.

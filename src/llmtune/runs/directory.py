@@ -30,7 +30,7 @@ from llmtune.runs.charts import PLOT
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.kept_base import settle_base
 from llmtune.runs.outcome import EVALUATIONS
-from llmtune.secrecy import redact, redact_all
+from llmtune.secrecy import redact, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ SAMPLES, REPORT = "samples.txt", "report.html"
 SENT_ADAPTERS = ".vllm"  # for the servers that sample to read, while the run trains
 # The final files are complete once they are in this folder. They then move out of it, one at a time.
 _FINAL, _IDENTITY = ".final", ".identity.json"
+# A finished run waits in this folder until its replacement has saved. The mark says that all of it is there.
+_REPLACED, _WHOLE = ".replaced", ".whole"
 _MOVED_LAST = ("config.json", "adapter_config.json", RESULTS)  # without these, nothing loads a half-moved run
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 # An upload sends these: no checkpoint, and nothing that quotes the data.
@@ -120,13 +122,27 @@ class RunDirectory:
         continues = start and start.is_in(self.path)
         # A damaged checkpoint may still hold weights that are worth having.
         spared = [] if self._overwrite else checkpoints.folders(self.path)
+        if self.is_finished and not continues:
+            self._set_aside()
         for path in _find(self.path, [RESULTS, _FINAL, *stale] if continues else [*stale, *_WRITTEN]):
             if path not in spared:
                 atomic.remove(path)
-        atomic.write(self.path / MANIFEST, as_manifest(redact_all(dict(settings))))
+        atomic.write(self.path / MANIFEST, as_manifest(without_credentials(settings)))
         atomic.write(self.path / SAMPLES, redact(samples))
         if start:
             logs.rewind_rollouts(self.path, start.step, is_evaluated)
+
+    def _set_aside(self) -> None:
+        for path in _find(self.path, [EVALUATIONS, *_WRITTEN]):
+            (target := self.path / _REPLACED / path.relative_to(self.path)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            path.replace(target)
+        (self.path / _REPLACED / _WHOLE).touch()
+
+    def drop_replaced(self) -> None:
+        if (self.path / _REPLACED).exists():
+            atomic.remove(self.path / _REPLACED)
 
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
         self._earlier, self._images = source.adapters, source.images
@@ -159,6 +175,7 @@ class RunDirectory:
             (staged / RESULTS).write_text(json.dumps(results, indent=2) + "\n")
         (staged / _IDENTITY).write_text(json.dumps(identity))
         atomic.publish(staged, self.path / _FINAL)
+        self.drop_replaced()
         self._move_in()
 
     def complete_publishing(self) -> dict[str, Any] | None:
@@ -193,6 +210,24 @@ class RunDirectory:
     def shareable(self) -> list[str]:
         """Lists a published run's files to upload. A model's own code and tokenizer may have any names."""
         return sorted({*self._published, *(path.name for path in _find(self.path, _SHAREABLE))} - {CRITIC})
+
+
+def restore_replaced(run: Path) -> None:
+    """Puts back a run whose replacement has saved nothing. After a kill, this may be called again."""
+    if not (replaced := run / _REPLACED).exists():
+        return
+    if (replaced / _WHOLE).exists():
+        if checkpoints.whole_checkpoints(run) or (run / _FINAL).exists():
+            atomic.remove(replaced)
+            return
+        for path in _find(run, _WRITTEN):
+            atomic.remove(path)
+        (replaced / _WHOLE).unlink()
+    for path in reversed(_find(replaced, [EVALUATIONS, *_WRITTEN])):
+        (target := run / path.relative_to(replaced)).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+    atomic.remove(replaced)
+    logger.warning("The run that was to replace %s saved nothing, so the earlier one is back.", run)
 
 
 def unfinished_settings(path: Path) -> dict[str, Any]:

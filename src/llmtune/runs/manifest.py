@@ -16,7 +16,6 @@ from llmtune.data.readers.sources import data_folder, is_in_data_folder
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.loading.multimodal import OF_A_WHOLE_MODEL
 from llmtune.models.loading.source import ModelSource
-from llmtune.secrecy import redact
 
 
 def resolved_settings(
@@ -89,8 +88,6 @@ def _lasting_function(given: Any) -> str | None:
 
 
 def _lasting_data(spec: Any, config: DataConfig) -> str | None:
-    if isinstance(spec, str) and redact(path := str(Path(spec).resolve())) != path:
-        return None  # saved with ***, it would be a glob that matches other files
     if isinstance(spec, str) and is_in_data_folder(spec, config):
         return spec
     return str(Path(spec).absolute()) if isinstance(spec, str) and glob.has_magic(spec) else _lasting(spec)

@@ -24,7 +24,7 @@ def spans(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase) -> It
             labels = f", {sequence.trained_tokens} trained" if example.targets else ""
             if context := example.sequences[0].context:
                 labels += f", beside a context of {sum(map(len, context))} tokens"
-            yield f"--- record {example.index}: {sequence.tokens} tokens{labels}\n", False
+            yield f"--- record {example.index + 1}: {sequence.tokens} tokens{labels}\n", False
             yield from ((printable(text), has_loss) for text, has_loss in sequence.spans)
             yield "\n\n", False
 

@@ -39,7 +39,7 @@ class SftStage(Stage):
             config.train_on_prompt,
             config.mask_history,
             config.predict_with_generate,
-            asks_for_calls="tool_call" in config.metric,
+            asks_for_calls=not config.metric or "tool_call" in config.metric,
         )
         self.encoder = context.with_contexts(chats)
 

@@ -53,6 +53,7 @@ class Checkpointer:
         self._saved = (self._runtime.state.global_step, True)  # the step, and whether with the optimizer
         self._saved_at = self._asked_at = time.monotonic()
         self._seconds = _seconds_between_saves(plan)
+        self._best: Path | None = None  # once the run has settled on it
 
     def save_if_due(self) -> None:
         """Saves before a step if, at the last step's pace, the next chance would come too late."""
@@ -106,6 +107,7 @@ class Checkpointer:
             self.save_state(staged)
             # Under --save_on_each_node, each node has its own file of one name.
             checkpoint.publish(staged, ChainMap(*written[ranks.index() :], *written))
+            self._directory.drop_replaced()
             checkpoints.prune(run, disk.checkpoints_to_keep(run, self._plan.launch), state.best_global_step)
 
         self._directory.on_every_rank(write_model)
@@ -157,11 +159,19 @@ class Checkpointer:
                 logger.warning("The run keeps its last weights, and not those of %s: %s.", best, damage)
                 return state.global_step
             self._load_weights(best)
-        if args.save_total_limit == 1 and args.should_save and best.parent == self._directory.path:
-            for other in checkpoints.whole_checkpoints(best.parent):
-                if other.path != best:
-                    atomic.remove(other.path)
+        self._best = best
         return int(best.name.rpartition("-")[2]) if args.load_best_model_at_end else state.global_step
+
+    def keep_only_best(self) -> None:
+        """Under a limit of 1, removes the newest checkpoint. Call this once the run is saved as finished."""
+        if (
+            self._runtime.args.save_total_limit == 1
+            and self._best
+            and self._best.parent == self._directory.path
+        ):
+            for other in checkpoints.whole_checkpoints(self._best.parent):
+                if other.path != self._best:
+                    atomic.remove(other.path)
 
     def _load_weights(self, folder: Path) -> None:
         if self._engine.is_sharded:

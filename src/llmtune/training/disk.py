@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from llmtune.config.yaml_files import RESULTS
 from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError
 from llmtune.models.scorer import Scorer
@@ -48,7 +49,10 @@ def checkpoints_to_keep(run: Path, launch: Launch) -> int:
 
 def _room(run: Path) -> int:
     """Counts the free bytes, and those of the run's checkpoints, which later ones may replace."""
-    return shutil.disk_usage(run).free + sum(each.size for each in checkpoints.whole_checkpoints(run))
+    own = (
+        [] if (run / RESULTS).exists() else checkpoints.whole_checkpoints(run)
+    )  # a finished run stays at first
+    return shutil.disk_usage(run).free + sum(checkpoint.size for checkpoint in own)
 
 
 def _state_bytes(weight: nn.Parameter, launch: Launch) -> int:

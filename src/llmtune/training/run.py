@@ -21,7 +21,7 @@ from llmtune.errors import Stopped, UsageError, first_line
 from llmtune.result import TrainResult
 from llmtune.runs import card, charts, lock, samples
 from llmtune.runs.checkpoints import TRAINER_STATE
-from llmtune.runs.directory import REPORT, RunDirectory
+from llmtune.runs.directory import REPORT, RunDirectory, restore_replaced
 from llmtune.runs.html_report import Report
 from llmtune.runs.logs import MetricsLog
 from llmtune.runs.manifest import resolved_settings
@@ -55,6 +55,7 @@ def run(
     events, path = Events(callbacks), Path(output_dir).resolve()
     with launching(stage, config) as launch, ExitStack() as stack:
         ranks.gather(lambda: stack.enter_context(lock.holding(path)) if launch.args.should_save else None)
+        ranks.gather(lambda: restore_replaced(path) if launch.args.should_save else None)  # after a kill
         directory = RunDirectory(output_dir, config.overwrite_output_dir, launch.args.should_save)
         try:
             plan = make_plan(stage, launch, events)
@@ -170,6 +171,8 @@ def _train_and_save(
     metrics_log = MetricsLog(directory.path, runtime.state, directory.writes)
     with ExitStack() as stack:
         stack.enter_context(signals.held_back())
+        if directory.writes:
+            stack.callback(restore_replaced, directory.path)
         shown = samples.describe(plan.first_examples(), plan.source.tokenizer)
         is_evaluated = bool(evaluation_at(runtime.state, runtime.state.global_step))
         directory.on_every_rank(lambda: directory.begin(settings, shown, start, is_evaluated))
@@ -211,6 +214,7 @@ def _train_and_save(
         metrics_log.add("cancelled" if events.cancelled else "finished", metrics)
         directory.end_publishing()
         if directory.writes and not events.cancelled:
+            checkpointer.keep_only_best()
             log_model(args, directory, metrics)
     return metrics, progress.lookout.grave_warning
 

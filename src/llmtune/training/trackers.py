@@ -43,6 +43,7 @@ def log_model(args: TrainingArguments, directory: RunDirectory, metrics: Mapping
         return
     import wandb
 
+    assert wandb.run is not None
     artifact = wandb.Artifact(f"model-{wandb.run.id}", "model", metadata={**metrics, "final_model": True})
     for name in directory.shareable():
         add = artifact.add_dir if (directory.path / name).is_dir() else artifact.add_file

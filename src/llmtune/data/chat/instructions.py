@@ -82,17 +82,14 @@ def bare_template(tokenizer: PreTrainedTokenizerBase) -> object:
     return _each(tokenizer, lambda template: _PREAMBLE.sub("", template))
 
 
-def without_secrets(config: ChatConfig) -> ChatConfig:
-    """Masks a secret before training, because the saved template must hold what was trained."""
+def warn_of_secrets(config: ChatConfig) -> None:
     for name in (*INSTRUCTIONS, "chat_template_kwargs"):
-        if (masked := redact_all(getattr(config, name))) != getattr(config, name):
+        if redact_all(getattr(config, name)) != getattr(config, name):
             logger.warning(
-                "--%s holds a token, a login or a secret variable's value. It is read with *** in that place, "
-                "because the text is saved with the model.",
+                "--%s holds what looks like a token, a login or a secret variable's value. It is used as it "
+                "is, and is saved with the model.",
                 name,
             )
-            config = config.replace(**{name: masked})
-    return config
 
 
 def _each(tokenizer: PreTrainedTokenizerBase, change: Callable[[str], str]) -> object:

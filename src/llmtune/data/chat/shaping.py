@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.data_options import ChatConfig
-from llmtune.data.chat.instructions import instructed, set_instructions, without_secrets
+from llmtune.data.chat.instructions import instructed, set_instructions, warn_of_secrets
 from llmtune.data.chat.reasoning import has_reasoning, moved, without_reasoning
 from llmtune.data.chat.rendering import MARK, ChatRenderer, is_option, prints_date
 from llmtune.data.chat.templates import apply_template_options
@@ -128,7 +128,7 @@ def open_shaper(
     images: ImageReader | None = None,
 ) -> "Shaper":
     """Installs the chat template on the tokenizer. If it prints a date, that is `today` by default."""
-    config = without_secrets(config)
+    warn_of_secrets(config)
     set_instructions(tokenizer, {})
     template = apply_template_options(tokenizer, config, first_record)
     if prints_date(tokenizer) and (day := config.template_date or today):

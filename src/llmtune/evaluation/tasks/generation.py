@@ -30,7 +30,10 @@ class GenerationTask(Task):
         )
         is_optional = may_borrow or bool(is_scored and not named)
         encoder = functools.partial(
-            QuestionEncoder, check=suite.check, is_optional=is_optional, asks_for_calls="tool_call" in named
+            QuestionEncoder,
+            check=suite.check,
+            is_optional=is_optional,
+            asks_for_calls=not is_scored or "tool_call" in named,
         )
         self._work = Completing(
             request, model, shaper, None if request.task == ["preference"] else encoder, suite.functions

@@ -117,7 +117,7 @@ class LayeredModel:
         if self._kinds:  # transformers would warn of what is missing
             transformers.logging.set_verbosity_error()
         try:
-            with register_module_module_registration_hook(leave_out):
+            with register_module_module_registration_hook(leave_out):  # type: ignore[arg-type]
                 return self._load()
         finally:
             transformers.logging.set_verbosity(verbosity)
