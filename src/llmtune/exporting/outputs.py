@@ -26,7 +26,7 @@ CHATS = [
         ("Why is the sea salty?", "Rivers carry minerals into it, and only the water evaporates. " * 6),
     )
 ]
-_OPENING_TOKENS, _NEWEST_TOKENS = 16, 32
+_NEWEST_TOKENS = 32
 _NUMBERS_AT_ONCE = 2**22
 
 
@@ -47,12 +47,13 @@ class Difference(NamedTuple):
         return f"{self.mean:.2g} on average{worst}"
 
 
-def sample_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Returns ids to compare on: the tokens that a run may have added or trained, and some text."""
+def sample_ids(tokenizer: PreTrainedTokenizerBase, positions: int | None = None) -> list[int]:
+    """Returns ids to compare on: some text, and then the tokens that a run may have added or trained."""
     text = tokenizer.encode(" ".join(message["content"] for chat in CHATS for message in chat.messages))
     added = sorted(tokenizer.added_tokens_decoder)
-    newest = list(dict.fromkeys(added[-_NEWEST_TOKENS:] + added[:_NEWEST_TOKENS]))
-    return text[:_OPENING_TOKENS] + newest + text[_OPENING_TOKENS:]
+    newest = list(dict.fromkeys(added[::-1][:_NEWEST_TOKENS] + added[:_NEWEST_TOKENS]))
+    half = positions and positions // 2
+    return text[:half] + newest[:half]
 
 
 def logprobs(model: nn.Module, ids: Sequence[int]) -> Tensor:

@@ -69,8 +69,9 @@ class Trained:
     @cached_property
     def sequences(self) -> list[list[int]]:
         """Returns the token ids that models are compared on."""
-        sequences = map(self.renderer.ended, CHATS) if self.is_reward else [sample_ids(self.source.tokenizer)]
-        return [ids[: self.source.positions] for ids in sequences]
+        if self.is_reward:
+            return [self.renderer.ended(chat)[: self.source.positions] for chat in CHATS]
+        return [sample_ids(self.source.tokenizer, self.source.positions)]
 
     def load(self, tuned: bool = True) -> tuple[LayeredModel, PreTrainedModel | PeftModel]:
         """Returns the layers, and the model around them, with its adapters unmerged."""
