@@ -4,7 +4,7 @@
 
 `real` takes SmolLM2-1.7B-Instruct through sft, a kill, a resume, eval, export and serve. Its data is ten
 categories of BANKING77 (Casanueva et al., 2020; CC BY 4.0). `lora` and `qlora` take a model in the shape of
-Llama 3.1 8B, with random weights, through two steps, with a kill and a resume between them, and an export.
+Llama 3.1 8B, with random weights, through two steps and an export. `lora` is killed and resumed between them.
 
 It needs Linux, 24 GB of memory and 50 GB of disk.
 """
@@ -125,7 +125,11 @@ def shaped(name: str, out: Path, **flags: object) -> None:
     [records] = inputs.records(Work("sft", "large", 4, [], length=64), SIZES["full"], 1)
     (dataset := out / "words.json").write_text(json.dumps(records))
     flags |= {"model_name_or_path": random_8b(out / "8b"), "dataset": dataset, "max_steps": 2}
-    killed_and_resumed(f"8B {name}", out / name, 1, per_device_train_batch_size=2, **flags)
+    flags |= {"per_device_train_batch_size": 2}
+    if "quantization_bit" in flags:  # a CPU takes minutes to quantize at each start
+        measured(f"8B {name}", output_dir=out / name, overwrite_output_dir=True, **flags)
+    else:
+        killed_and_resumed(f"8B {name}", out / name, 1, **flags)
     measured(f"8B {name} export", "export", model_name_or_path=out / name, export_dir=out / "8b-export")
     shutil.rmtree(out / "8b-export")
 

@@ -139,6 +139,7 @@ class _InFp32(TorchFunctionMode):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = max(_NUMBERS_AT_ONCE // weight.shape[1], 1)
-    output = torch.cat([linear(input.float(), part.float()) for part in weight.split(rows)], -1)
+    parts = weight.split(max(_NUMBERS_AT_ONCE // weight.shape[1], 1))
+    wide = torch.empty_like(parts[0], dtype=torch.float32)  # one for all, or the heap grows with every part
+    output = torch.cat([linear(input.float(), wide[: len(part)].copy_(part)) for part in parts], -1)
     return output if bias is None else output + bias
