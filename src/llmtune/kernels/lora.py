@@ -43,7 +43,7 @@ class LoraGroup:
 
     def output(self, index: int, inputs: Tensor) -> Tensor:
         """Returns one layer's output. The others' are kept until the model calls them on the same input."""
-        if index not in self._unclaimed or id(inputs) != id(self._inputs):
+        if index not in self._unclaimed or inputs is not self._inputs:
             if torch.is_grad_enabled():
                 outputs = _Lora.apply(self, inputs, *self.weights())
             else:
