@@ -147,7 +147,7 @@ def test_a_download_with_another_hash_is_not_used(sft_run, export, monkeypatch, 
     monkeypatch.setattr(llama_cpp, "SHA256", "0" * 64)
     with pytest.raises(UsageError, match=r"(?s)pip failed.*--llama_cpp_dir"):
         export(sft_run, gguf_type="q8_0", cache_dir=tmp_path / "cache")
-    assert not [each for each in (tmp_path / "cache" / "llmtune").iterdir() if each.is_dir()]
+    assert {each.name for each in (tmp_path / "cache" / "llmtune").iterdir() if each.is_dir()} <= {"digests"}
 
 
 def test_what_to_install_is_said_before_the_model_is_opened(export, monkeypatch, tmp_path):

@@ -67,6 +67,7 @@ def save_gguf(
         merged, whole = Path(scratch, name), Path(scratch, "whole.gguf")
         _try_converter(source, llama_cpp, Path(scratch, "trial.d"))
         logger.info("Merging the model, and converting it to %s.", kind)
+        merged.mkdir()
         facts = merge(merged, _UNQUANTIZED.get(kind))
         if "eos_token" not in trained.renderer.template:  # llama.cpp stops at EOS, and at some tokens by name
             tokenizer_files.update_config(
