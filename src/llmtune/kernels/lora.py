@@ -122,7 +122,7 @@ def is_plain_lora(layer: Any) -> bool:
         return False
     base, names = layer.base_layer, active_adapters(layer)
     is_dense = type(base) in (nn.Linear, Conv1D) and not type(base.weight).__module__.startswith("torchao")
-    if not (names and (is_dense or _is_bitsandbytes(base))):
+    if not (names and (is_dense or is_bitsandbytes(base))):
         return False
     return not any(weight.requires_grad for weight in base.parameters()) and all(
         # FSDP wraps these, and gathers their weights only when they are called.
@@ -137,13 +137,13 @@ def _swiglu(gate: Tensor, value: Tensor, use_liger: bool) -> Tensor:
     return liger.swiglu(gate, value) if use_liger else silu(gate).mul_(value)
 
 
-def _is_bitsandbytes(layer: nn.Module) -> bool:
+def is_bitsandbytes(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("bitsandbytes")
 
 
 def _dense_weight(layer: Any) -> Tensor:
     """Returns W [out, in]."""
-    if _is_bitsandbytes(layer):
+    if is_bitsandbytes(layer):
         return dequantize_bnb_weight(layer.weight, vars(layer).get("state"))
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 

@@ -13,6 +13,7 @@ from transformers.utils import is_bitsandbytes_available
 
 from llmtune import compat
 from llmtune.errors import UsageError
+from llmtune.kernels.lora import is_bitsandbytes
 from llmtune.models.experts import expert_sizes
 
 # peft imports bitsandbytes for any adapter, which then warns of a kernel that `avoid_repacking` never needs.
@@ -112,10 +113,6 @@ def quantization_states(model: nn.Module) -> list[object]:
     return [state for state in found if type(state).__module__.startswith("bitsandbytes")]
 
 
-def _is_quantized(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("bitsandbytes")
-
-
 def upcast_norms(model: nn.Module) -> None:
     for module in model.modules():
         if "Norm" in type(module).__name__:
@@ -127,7 +124,7 @@ def dequantize(model: PreTrainedModel) -> None:
     modules = model.named_modules()
     transposed = [name for name, module in modules if getattr(module, "source_cls", None) is Conv1D]
     try:
-        if model.quantization_method != "bitsandbytes" or any(map(_is_quantized, model.modules())):
+        if model.quantization_method != "bitsandbytes" or any(map(is_bitsandbytes, model.modules())):
             model.dequantize()
         else:  # its layers are left out, and transformers fails if it finds none
             model.hf_quantizer.remove_quantization_config(model)
