@@ -46,10 +46,10 @@ def measured(name: str, *words: object, kill_at: Path | None = None, **flags: ob
         *words,
         *(f"--{flag}={value}" for flag, value in flags.items()),
     ]
-    began, process, own, resident = time.monotonic(), psutil.Popen(command), 0, 0
+    began, process, private, resident = time.monotonic(), psutil.Popen(command), 0, 0
     while process.poll() is None:
         memory = process.memory_info()
-        own, resident = max(own, memory.rss - memory.shared), max(resident, memory.rss)
+        private, resident = max(private, memory.rss - memory.shared), max(resident, memory.rss)
         if kill_at and kill_at.exists():
             process.kill()
         time.sleep(0.02)
@@ -57,7 +57,7 @@ def measured(name: str, *words: object, kill_at: Path | None = None, **flags: ob
         raise subprocess.CalledProcessError(process.returncode, command)
     table[name] = {
         "seconds": time.monotonic() - began,
-        "own GB": own / 1e9,
+        "own GB": private / 1e9,
         "with mapped files": resident / 1e9,
     }
     print_table(table)

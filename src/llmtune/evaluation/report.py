@@ -142,12 +142,10 @@ def _place_for(record: Evaluation, path: Path) -> Path:
     def kind(evaluation: Evaluation) -> tuple[object, ...]:
         return evaluation.task, evaluation.data, evaluation.count, evaluation.flags, list(evaluation.metrics)
 
-    earlier, own = (
-        evaluations_of(path.parent.parent),
-        kind(Evaluation(**json.loads(redact(record.as_json())))),
-    )
+    earlier = evaluations_of(path.parent.parent)
+    new = kind(Evaluation(**json.loads(redact(record.as_json()))))
     names = itertools.chain([path.stem], (f"{path.stem}-{number}" for number in itertools.count(2)))
-    return path.with_stem(next(name for name in names if name not in earlier or kind(earlier[name]) == own))
+    return path.with_stem(next(name for name in names if name not in earlier or kind(earlier[name]) == new))
 
 
 def _as_flag(value: object) -> str:

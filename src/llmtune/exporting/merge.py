@@ -42,8 +42,8 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     def as_stored(state: Mapping[str, Tensor], layer: nn.Module | None = None) -> dict[str, Tensor]:
         prefix = f"{paths[layer]}." if layer else ""
         typed = {
-            prefix + name: each.to(dtype) if each.is_floating_point() else each
-            for name, each in state.items()
+            prefix + name: tensor.to(dtype) if tensor.is_floating_point() else tensor
+            for name, tensor in state.items()
         }
         return revert_weight_conversion(model, typed)
 

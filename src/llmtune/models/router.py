@@ -15,20 +15,20 @@ logger = logging.getLogger(__name__)
 _ROUTER_NAMES = {"gate", "router"}
 
 
-def router_weight(lm: PreTrainedModel | PeftModel, asked: float | str, stage_balances: bool) -> float:
+def router_weight(lm: PreTrainedModel | PeftModel, setting: float | str, stage_balances: bool) -> float:
     """With a frozen router, the loss falls only by bending the hidden states, so "auto" leaves it out."""
-    if not asked or (asked == "auto" and not (stage_balances and _trains_router(lm))):
+    if not setting or (setting == "auto" and not (stage_balances and _trains_router(lm))):
         return 0.0
     config = lm.config.get_text_config()
     weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
     if weight and has_prefix(lm):  # peft lengthens the mask, which then no longer fits the router's logits
-        if not isinstance(asked, str):
+        if not isinstance(setting, str):
             raise UsageError("--moe_aux_loss_coef cannot go with --finetuning_type prefix.")
         logger.warning("A prefix is trained without the model's router loss.")
         return 0.0
     if weight is not None and _computes_router_loss(lm):
-        return weight if isinstance(asked, str) else asked
-    if not isinstance(asked, str):
+        return weight if isinstance(setting, str) else setting
+    if not isinstance(setting, str):
         raise UsageError("--moe_aux_loss_coef has no effect: this model has no router loss.")
     return 0.0
 

@@ -51,7 +51,7 @@ def _identity(source: ModelSource, config: ExportConfig) -> list[object]:
     """A model of the Hub is known by its commit, and a local one by the sizes and times of its files."""
     places = [*filter(None, [source.origin]), *(adapter.at for adapter in source.adapters)]
     folders = [Path(name) for name in (*(at.name for at in places), config.tokenizer_name_or_path) if name]
-    files = [file for each in folders for file in sorted(each.glob("*")) if file.is_file()]
+    files = [file for path in folders for file in sorted(path.glob("*")) if file.is_file()]
     stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     settings = {name: value for name, value in config if name not in _FREE_SETTINGS}
     return [FORMAT_VERSION, places, stamps, settings]

@@ -52,12 +52,12 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
 def build_arguments(config: Config, flags: dict[str, Any], dry: bool) -> TrainingArguments:
     """Builds the arguments. Under a launcher, this also joins the process group, unless it is `dry`."""
     left_out = _OWN | {"deepspeed", "fsdp", "fsdp_config"} if dry else _OWN
-    own = copy.deepcopy({name: value for name, value in flags.items() if name not in left_out})
+    passed = copy.deepcopy({name: value for name, value in flags.items() if name not in left_out})
     # The loop takes a whole step at once, so that packing and sharing reach across all of it.
-    own |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
-    own |= {"output_dir": config.output_dir, "use_cpu": runs_on_cpu(config.for_hardware())}
+    passed |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
+    passed |= {"output_dir": config.output_dir, "use_cpu": runs_on_cpu(config.for_hardware())}
     try:
-        args = TrainingArguments(**own)
+        args = TrainingArguments(**passed)
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
     unset_hf_deepspeed_config()  # the loader says which models are sharded

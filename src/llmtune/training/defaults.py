@@ -17,7 +17,7 @@ _FITTED_BY_STAGES = {"max_new_tokens", "critic_learning_rate"}
 def recorded_defaults(config: Config) -> dict[str, Any]:
     """Returns the defaults of the run that this one would resume, if there is one."""
     if folder := config.resumed_run():
-        for path in [*(each.path for each in reversed(checkpoints.whole_checkpoints(folder))), folder]:
+        for path in [*(saved.path for saved in reversed(checkpoints.whole_checkpoints(folder))), folder]:
             with suppress(checkpoints.Incomplete, UsageError):  # damage is reported when one is chosen
                 return read_defaults(checkpoints.read_checkpoint(path))
     return {}
@@ -27,8 +27,8 @@ def chosen_defaults(config: Config, stage: Stage, steps: int) -> dict[str, Any]:
     """Returns today's defaults, for the settings that `config` was not given."""
     chosen = {"learning_rate": stage.learning_rate(), "warmup_steps": _warmup_steps(config, steps)}
     chosen |= {name: getattr(stage.config, name) for name in _FITTED_BY_STAGES & config.in_effect().keys()}
-    given = config.trainer.keys() | config.model_fields_set
-    return {name: value for name, value in chosen.items() if name not in given}
+    explicit = config.trainer.keys() | config.model_fields_set
+    return {name: value for name, value in chosen.items() if name not in explicit}
 
 
 def with_options(config: Config, defaults: dict[str, Any]) -> Config:

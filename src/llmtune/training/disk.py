@@ -39,8 +39,8 @@ def require_room(run: Path, scorer: Scorer, launch: Launch) -> None:
 
 def checkpoints_to_keep(run: Path, launch: Launch) -> int:
     """Returns the limit, or 0 for none. Without a flag, it follows the size of the newest checkpoint."""
-    if (asked := launch.args.save_total_limit) is not None:
-        return asked
+    if (limit := launch.args.save_total_limit) is not None:
+        return limit
     size = checkpoints.whole_checkpoints(run)[-1].size
     fitting = max(int(_SHARE_OF_ROOM * _room(run) / size), 1)
     is_scheduled = launch.config.trainer.keys() & {"save_steps", "save_strategy"}  # so each one is wanted
@@ -49,10 +49,9 @@ def checkpoints_to_keep(run: Path, launch: Launch) -> int:
 
 def _room(run: Path) -> int:
     """Counts the free bytes, and those of the run's checkpoints, which later ones may replace."""
-    own = (
-        [] if (run / RESULTS).exists() else checkpoints.whole_checkpoints(run)
-    )  # a finished run stays at first
-    return shutil.disk_usage(run).free + sum(checkpoint.size for checkpoint in own)
+    # A finished run stays until its replacement has saved.
+    replaceable = [] if (run / RESULTS).exists() else checkpoints.whole_checkpoints(run)
+    return shutil.disk_usage(run).free + sum(checkpoint.size for checkpoint in replaceable)
 
 
 def _state_bytes(weight: nn.Parameter, launch: Launch) -> int:

@@ -146,8 +146,9 @@ def damage_of(checkpoint: Checkpoint, args: TrainingArguments) -> str | None:
 
 def _damage(checkpoints: Sequence[Checkpoint], args: TrainingArguments) -> dict[str, str]:
     """Verifies from the newest back, until one is intact. One that some rank cannot see is left out."""
-    problems, seen = {}, ranks.gather(lambda: {each.path.name for each in checkpoints})
-    for checkpoint in reversed([each for each in checkpoints if each.path.name in set.intersection(*seen)]):
+    seen_by_all = set.intersection(*ranks.gather(lambda: {saved.path.name for saved in checkpoints}))
+    problems = {}
+    for checkpoint in reversed([saved for saved in checkpoints if saved.path.name in seen_by_all]):
         if not (problem := damage_of(checkpoint, args)):
             break
         problems[checkpoint.path.name] = problem

@@ -87,11 +87,11 @@ def task(title: str) -> Iterator[Callable[[float], None]]:
     console, done, said_at = Console(stderr=True), 0.0, time.monotonic()
     say(f"{title}.", "dim")
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        own = bar.add_task("", total=1)
+        task_id = bar.add_task("", total=1)
 
         def advance(share: float) -> None:
             nonlocal done, said_at
-            bar.update(own, completed=(done := done + share))
+            bar.update(task_id, completed=(done := done + share))
             if not console.is_terminal and time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
                 say(f"{title}: {done:.0%}", "dim")
                 said_at = time.monotonic()
