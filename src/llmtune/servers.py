@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from llmtune import processes
 from llmtune.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -70,30 +71,27 @@ def find_program(name: str, first: Sequence[Path] = ()) -> str | None:
 @contextmanager
 def running(command: Sequence[str], address: Address, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Yields the process once its /health answers, or once it has ended. `options` are Popen's."""
-    # In a session of its own, all that it starts can be ended together, even if it dies first.
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
-    try:
-        while process.poll() is None and not _is_healthy(address):
-            time.sleep(_TICK)
-        yield process
-    finally:
+    with processes.child(command, **options) as process:
+        group = os.getpgid(process.pid)
         try:
+            while process.poll() is None and not _is_healthy(address):
+                time.sleep(_TICK)
+            yield process
+        finally:  # a second Ctrl-C cuts this short
             process.send_signal(signal.SIGINT)
             deadline = time.monotonic() + _SECONDS_TO_STOP
-            while any(_members(process)) and time.monotonic() < deadline:
+            while _has_members(group) and time.monotonic() < deadline:
                 time.sleep(_TICK)
-        finally:  # which a second Ctrl-C reaches at once
-            with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for zombies
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
 
 
-def _members(process: subprocess.Popen[bytes]) -> Iterator[psutil.Process]:
-    """Yields the living processes of the server's group."""
-    for each in psutil.process_iter(["status"]):
+def _has_members(group: int) -> bool:
+    """Tells whether the group has a living process besides its leader, which only waits to kill it."""
+    for process in psutil.process_iter(["status"]):
         with suppress(OSError):
-            if each.info["status"] != psutil.STATUS_ZOMBIE and os.getpgid(each.pid) == process.pid:
-                yield each
+            is_alive = process.info["status"] != psutil.STATUS_ZOMBIE
+            if is_alive and process.pid != group and os.getpgid(process.pid) == group:
+                return True
+    return False
 
 
 def _is_healthy(address: Address) -> bool:

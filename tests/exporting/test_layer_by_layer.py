@@ -4,10 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llmtune.config.parse import parse_serve_settings
 from llmtune.exporting import trained
 from llmtune.models.loading.layered import LeftOut
-from llmtune.serving import folder as serving
 from reference import load_plain, saved_weights
 from tiny import save_model
 
@@ -68,20 +66,3 @@ def test_a_gpu_gives_the_cpus_export(bits, train, export):
     run = train(quantization_bit=bits)
     weights = (saved_weights(export(run, export_device=device)) for device in (None, "cpu"))
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
-
-
-def test_serving_merges_a_run_once_and_again_after_it_changes(train, layers_loaded, tmp_path):
-    def prepared(name):
-        layers_loaded.clear()
-        config = parse_serve_settings(
-            {"model_name_or_path": str(run), "cache_dir": str(tmp_path), "bf16": False}
-        )
-        return saved_weights(serving.as_transformers(config, tmp_path / name).path), bool(layers_loaded)
-
-    run = train().output_dir
-    (first, merged_first), (second, merged_second) = prepared("first"), prepared("second")
-    assert merged_first and not merged_second
-    torch.testing.assert_close(first, second)
-    train(output_dir=run, overwrite_output_dir=True, seed=1)
-    load_plain(run).merge_and_unload().save_pretrained(tmp_path / "stock")
-    torch.testing.assert_close(prepared("third")[0], saved_weights(tmp_path / "stock"))

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import llmtune
 from llmtune.errors import UsageError
+from llmtune.serving.scratch import scratch_folder
 from processes import finish, start
 from tiny_vision import RECORDS, picture
 from trained_by_heart import PUBLISHED, SYSTEM, TICKETS, TOOLS, as_object
@@ -119,6 +120,50 @@ def test_tools_are_called_and_their_results_are_read(served):
     assert served.ask(chat, tools=TOOLS).choices[0].message.content == "It is wet."
 
 
+only_transformers = pytest.mark.parametrize("served", ["transformers"], indirect=True)
+
+
+@only_transformers
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"n": 2},
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "function", "function": {"name": "rain"}}},
+        {"parallel_tool_calls": False},
+        {"response_format": {"type": "json_object"}},
+        {"logprobs": True},
+        {"presence_penalty": 1},
+        {"verbosity": "low"},
+    ],
+    ids=str,
+)
+def test_a_field_that_would_be_ignored_is_refused_by_name(field, served):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        served.ask("Both?", tools=TOOLS, **field)
+    assert [refusal.value.param] == list(field) and refusal.value.type == "invalid_request_error"
+
+
+@only_transformers
+def test_the_other_endpoints_refuse_such_fields_too(served):
+    with pytest.raises(openai.BadRequestError, match="logit_bias"):
+        served.client.completions.create(model=served.name, prompt="No", logit_bias={"5": 100})
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        served.client.responses.create(model=served.name, input="No", previous_response_id="1")
+
+
+@only_transformers
+def test_neutral_fields_tool_choice_none_and_a_temperature_take_effect(served):
+    neutral = {"n": 1, "tool_choice": "auto", "presence_penalty": 0, "logprobs": False, "user": "me"}
+    assert served.ask("Both?", tools=TOOLS, **neutral).choices[0].message.tool_calls
+    [choice] = served.ask("Both?", tools=TOOLS, tool_choice="none", max_tokens=20).choices
+    assert not choice.message.tool_calls and choice == served.ask("Both?", max_tokens=20).choices[0]
+    first, again, other = (
+        served.ask("No power", temperature=50, seed=seed, max_tokens=8).choices[0] for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -163,6 +208,28 @@ def test_the_command_serves_an_export_on_loopback_and_a_signal_leaves_nothing(
     assert finish(process).returncode == 128 + number and not any(map(is_alive, children))
     assert not list((tmp_path / "cache").glob("llmtune/serve-*"))
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_sigkill_leaves_no_process_of_the_engine_and_no_merged_copy(router, tmp_path, monkeypatch):
+    (engine := tmp_path / "vllm").write_text("#!/bin/sh\nsleep 600 &\necho forked\nwait\n")
+    engine.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    flags = [f"--model_name_or_path={router}", f"--cache_dir={tmp_path}", "--port=0", "--engine=vllm"]
+    with start("-m", "llmtune", "serve", *flags) as process:
+        assert "forked\n" in process.stdout
+        children = psutil.Process(process.pid).children(recursive=True)
+        copies = [file for file in tmp_path.glob("llmtune/**/*.safetensors") if not file.is_symlink()]
+        process.kill()
+        finish(process, seconds=30)  # every descendant holds its output open
+    assert copies and len(children) >= 2 and not list(tmp_path.glob("llmtune/serve*"))
+
+
+def test_a_start_removes_an_abandoned_copy_and_not_one_in_use(tmp_path):
+    (abandoned := tmp_path / "llmtune/serve-1").mkdir(parents=True)
+    abandoned.with_suffix(".lock").touch()
+    with scratch_folder(tmp_path) as first, scratch_folder(tmp_path):
+        assert first.exists() and not abandoned.exists()
+    assert not list(tmp_path.glob("llmtune/*"))
 
 
 def refused(message, model, **flags):

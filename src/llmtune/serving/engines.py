@@ -52,7 +52,7 @@ class Transformers(Engine):
                 "--engine transformers needs its server's packages: pip install 'transformers[serving]'"
             )
         # With -P, a model's name cannot shadow a module.
-        return [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve"]
+        return [sys.executable, "-P", "-m", "llmtune.serving.transformers_server", "serve"]
 
     def flags(self, model: Prepared, name: str, folder: Path) -> list[str]:
         # This server knows a model only by the path that it was given.

@@ -1,12 +1,9 @@
 """Turns a run into what a server can load. Weights are copied only if they must be merged or converted."""
 
-import functools
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from llmtune.config.command_options import ExportConfig, ServeConfig
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
@@ -21,7 +18,6 @@ from llmtune.exporting.tokenizer_files import save_tokenizer
 from llmtune.models.loading.locations import weight_files
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.loading.vocabulary import generation_config
-from llmtune.serving.cache import cached_export
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
@@ -46,8 +42,10 @@ def find_gguf(model: str) -> Path | None:
 def as_gguf(config: ServeConfig, folder: Path) -> Prepared:
     if not (file := find_gguf(config.model_name_or_path)):
         settings = config.part(ExportConfig, export_dir=str(folder), gguf_type=config.gguf_type or _GGUF_TYPE)
-        source, save = export.prepare(settings)
-        file = next(cached_export(source, settings, lambda at: terminal.show_facts(save(at))).glob("*.gguf"))
+        _, save = export.prepare(settings)
+        folder.mkdir()
+        terminal.show_facts(save(folder))
+        file = next(folder.glob("*.gguf"))
     return Prepared(file)
 
 
@@ -63,10 +61,7 @@ def as_transformers(config: ServeConfig, folder: Path) -> Prepared:
     if source.adapters or source.conversion or source.quantization:
         settings = config.part(ExportConfig, export_dir=str(folder), export_dtype=dtype)
         export.require_exportable(source, settings)
-        merged = cached_export(source, settings, functools.partial(export.save_model, source, settings))
-        for file in merged.iterdir():
-            if file.name != GENERATION_CONFIG_NAME:  # which is written anew below
-                (folder / file.name).symlink_to(file)
+        export.save_model(source, settings, folder)
     else:
         _link(source, folder)
 

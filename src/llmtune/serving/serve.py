@@ -7,12 +7,9 @@ import re
 import shlex
 import signal
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-
-from huggingface_hub.constants import HF_HOME
 
 from llmtune import servers
 from llmtune.config.command_options import ServeConfig
@@ -20,6 +17,7 @@ from llmtune.errors import Stopped, UsageError
 from llmtune.result import Server
 from llmtune.serving import folder
 from llmtune.serving.engines import ENGINES
+from llmtune.serving.scratch import scratch_folder
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
@@ -55,7 +53,7 @@ def serving(config: ServeConfig) -> Iterator[tuple[Server, subprocess.Popen[byte
         with terminal.showing_notices():
             if not _is_loopback(config.host):
                 logger.warning("Whoever can reach %s can use the model: llmtune sets up no key.", config.host)
-            scratch = stack.enter_context(_scratch(config))
+            scratch = stack.enter_context(scratch_folder(config.cache_dir))
             model = (folder.as_gguf if engine.takes_gguf else folder.as_transformers)(
                 config, scratch / "model"
             )
@@ -123,16 +121,3 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-@contextmanager
-def _scratch(config: ServeConfig) -> Iterator[Path]:
-    """Yields a folder in the cache, because the system's temporary one may be too small for a model."""
-    parent = Path(config.cache_dir or HF_HOME).resolve() / "llmtune"
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="serve-", dir=parent)
-    except OSError as error:
-        raise UsageError(f"Cannot write in {parent}: {error.strerror}. Set --cache_dir.") from None
-    with scratch as name:
-        yield Path(name)
