@@ -124,7 +124,7 @@ class Episodes:
         results = results or [Result.of_error("The tool call is malformed.")]
         episode.results += results
         texts = [each.text for each in results]
-        ids = self._reader.ids_of_results(calls, texts, episode.prompt.tools, episode.prompt.options)
+        ids = self._reader.ids_of_results(calls, texts, episode.prompt.tools, episode.prompt.options, most)
         if has_room := len(episode.ids) + len(ids) < most:
             episode.add(ids, is_sampled=False)
             episode.messages += self._reader.as_messages(calls, texts)
@@ -141,11 +141,11 @@ class Episodes:
             *prompt.messages[:-1],
             prompt.messages[-1] | {"content": prompt.messages[-1]["content"] + text},
         ]
-        ids = self._renderer.prompt(Chat(messages, prompt.tools, prompt.options or {}))
+        ids = self._renderer.prompt(Chat(messages, prompt.tools, prompt.options or {}), self._longest_prompt)
         if self._longest_prompt and len(ids) > self._longest_prompt:
             raise RewardError(
                 f"With the text from the environment's reset, the prompt of record {prompt.index + 1} has "
-                f"{len(ids):,} tokens, and the model has room for {self._longest_prompt:,}. Shorten that "
+                f"more than the {self._longest_prompt:,} tokens that the model has room for. Shorten that "
                 "text."
             )
         return replace(prompt, sequences=[TokenSequence.unlabelled(ids)], messages=messages)

@@ -21,6 +21,7 @@ from llmtune.data.chat.reasoning import has_reasoning, split_reasoning
 from llmtune.data.chat.tokenizing import (
     PieceTokenizer,
     Splitter,
+    clip,
     decode_continuation,
     encode,
     encode_continuation,
@@ -137,53 +138,39 @@ class ChatRenderer:
                 )
         return self._apply(chat, add_generation_prompt, tokenize=False)
 
-    def ids(self, chat: Chat, add_generation_prompt: bool = False) -> list[int]:
-        if files := images_in(chat.messages):
-            return self._with_images(self.text(chat, add_generation_prompt), files)
-        if self._pieces:
-            return self._pieces.encode(self.text(chat, add_generation_prompt))
-        return self._apply(
-            chat, add_generation_prompt, return_dict=False, tokenizer_kwargs={"verbose": False}
-        )
+    def ids(self, chat: Chat, add_generation_prompt: bool = False, limit: int | None = None) -> list[int]:
+        """Tokenizes a chat. With a `limit`, only that many ids are sure to be right: see `clip`."""
+        return self._ids(self.text(chat, add_generation_prompt), chat, add_generation_prompt, limit)
 
-    def prompt(self, chat: Chat) -> list[int]:
+    def prompt(self, chat: Chat, limit: int | None = None) -> list[int]:
         """Tokenizes a prompt. An assistant's message at its end is the start of the completion."""
         if chat.messages[-1]["role"] != "assistant":
-            return self.ids(chat, add_generation_prompt=True)
-        if files := images_in(chat.messages):
-            return self._with_images(
-                self._apply(chat, False, continue_final_message=True, tokenize=False), files
-            )
-        options = {
-            "continue_final_message": True,
-            "return_dict": False,
-            "tokenizer_kwargs": {"verbose": False},
-        }
-        return self._apply(chat, False, **options)
+            return self.ids(chat, add_generation_prompt=True, limit=limit)
+        text = self._apply(chat, False, continue_final_message=True, tokenize=False)
+        return self._ids(text, chat, False, limit, continue_final_message=True)
 
-    def turn(self, chat: Chat, index: int) -> Turn:
+    def turn(self, chat: Chat, index: int, limit: int | None = None) -> Turn:
         """Renders message `index` as the last of its chat, which it is while it is generated."""
         before = chat.of(chat.messages[:index])
         message = self.without_end_token(chat.messages[index])
         through = chat.of([*before.messages, message])
-        prompt, text = self.ids(before, add_generation_prompt=True), self.text(through)
+        prompt, text = self.ids(before, add_generation_prompt=True, limit=limit), self.text(through)
+        if "untrained" in message and limit and len(prompt) < limit:
+            limit = None  # the marked parts are looked for in the whole completion
         if has_reasoning(message) and self.reasoning(chat.options).is_stripped:
             added = self._with_reasoning(before, message)
-            return Turn(
-                prompt, *self._split_end(encode_continuation(self.tokenizer, added), message), text + added
-            )
-        whole = self._pieces.encode(text) if self._pieces and not self.images else self.ids(through)
-        if whole[: len(prompt)] == prompt:
-            completion = whole[len(prompt) :]
+            completion, text = encode_continuation(self.tokenizer, added, limit), text + added
+        elif (ids := self._ids(text, through, False, limit))[: len(prompt)] == prompt:
+            completion = ids[len(prompt) :]
         else:
-            completion = encode_continuation(self.tokenizer, self._added_text(before, through))
-
+            completion = encode_continuation(self.tokenizer, self._added_text(before, through), limit)
         return Turn(prompt, *self._split_end(completion, message), text)
 
-    def ended(self, chat: Chat) -> list[int]:
+    def ended(self, chat: Chat, limit: int | None = None) -> list[int]:
         """Tokenizes a chat that ends in a completion. It adds an end token if the template writes none."""
         message = self.without_end_token(chat.messages[-1])
-        ids, trailer = self._split_end(self.ids(chat.of([*chat.messages[:-1], message])), message)
+        ids = self.ids(chat.of([*chat.messages[:-1], message]), limit=limit)
+        ids, trailer = self._split_end(ids, message)
         return ids + trailer
 
     @property
@@ -265,10 +252,26 @@ class ChatRenderer:
             return MARK in text and QUESTION["content"] in text
         return False
 
+    def _ids(
+        self, text: str, chat: Chat, add_generation_prompt: bool, limit: int | None, **options: Any
+    ) -> list[int]:
+        """Tokenizes `text`, which is the chat as it was rendered with these options."""
+        start = clip(text, limit, self._tokenize)
+        if files := images_in(chat.messages):
+            clipped_images = text.count(token := self.require_images().token) - start.count(token)
+            return self._with_images(start, files[: len(files) - clipped_images])
+        if self._pieces or (start != text and not compat.sanitizes_control_tokens(self.tokenizer)):
+            return self._tokenize(start)
+        return self._apply(
+            chat, add_generation_prompt, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
+        )
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self._pieces.encode(text) if self._pieces else encode(self.tokenizer, text)
+
     def _with_images(self, text: str, files: list[str]) -> list[int]:
-        tokenize = self._pieces.encode if self._pieces else functools.partial(encode, self.tokenizer)
-        ids = self.require_images().encode(text, files, tokenize)
-        if (several := len(files) > 1) not in self._compared:
+        ids = self.require_images().encode(text, files, self._tokenize)
+        if files and (several := len(files) > 1) not in self._compared:
             self._compared.add(several)
             self._compare_with_processor(files[:2])
         return ids

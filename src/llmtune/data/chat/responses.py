@@ -91,6 +91,7 @@ class ResponseReader:
         results: Sequence[str],
         tools: Tools,
         options: dict[str, Any] | None = None,
+        limit: int | None = None,
     ) -> list[int]:
         """Returns what the template puts between a turn that calls tools and the model's next turn.
 
@@ -99,7 +100,7 @@ class ResponseReader:
         marked = Reply("", [*calls[:-1], ToolCall(calls[-1].name, {"place": MARK})]).message
         chat = Chat([QUESTION, marked, *self.as_messages(calls, results)], tools, options or {})
         rest = self._renderer.text(chat, add_generation_prompt=True).partition(MARK)[2]
-        ids = encode_continuation(self._tokenizer, rest)
+        ids = encode_continuation(self._tokenizer, rest, limit)
         if (end := next((at for at, token in enumerate(ids) if token in self._renderer.stops), None)) is None:
             raise UsageError("The chat template writes no end token between a tool call and its result.")
         return ids[end + 1 :]

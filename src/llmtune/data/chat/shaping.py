@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
@@ -25,22 +26,31 @@ from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
 
-_SHAPES_KEPT, _CHARACTERS_SHOWN = 10_000, 80
+_SHAPES_KEPT, _CHARACTERS_SHOWN, _CHARACTERS_SOUGHT = 10_000, 80, 4000
 _SHORTEST_HANDOVER = 4  # a shorter one could be in any text
 _WORD = re.compile(r"\w+")
 
 
 class TemplateSupport:
-    """Renders each shape of chat once, with a mark in place of every text, and looks for the marks."""
+    """Renders each shape of exchange once, with a mark in place of every text, and looks for the marks.
+
+    An exchange is a completion with the messages that lead up to it. Its shape counts together with those
+    of the chat's first exchange and of the one before it, which may change how a template writes it.
+    """
 
     def __init__(self, renderer: ChatRenderer) -> None:
         self._renderer = renderer
         self._supported: set[tuple[object, ...]] = set()
 
     def check(self, chat: Chat) -> None:
-        shape = (bool(chat.tools), str(chat.options), *map(_shape, chat.messages))
-        if shape not in self._supported:
-            if lost := self._find_lost(chat):
+        shapes = tuple(map(_shape, chat.messages))
+        ends = [index + 1 for index in _indices_of("assistant", chat.messages[:-1]) if index] + [len(shapes)]
+        setting, previous = (bool(chat.tools), str(chat.options), shapes[: ends[0]]), 0
+        for start, end in itertools.pairwise([0, *ends]):
+            shape, previous = (setting, shapes[previous:start], shapes[start:end]), start
+            if shape in self._supported:
+                continue
+            if lost := self._find_lost(chat.of(chat.messages[:end]), start):
                 raise UsageError(
                     f"the chat template leaves out {lost}, which this record has. "
                     "Use a template that writes them, such as --template chatml."
@@ -48,40 +58,39 @@ class TemplateSupport:
             if len(self._supported) < _SHAPES_KEPT:
                 self._supported.add(shape)
 
-    def _find_lost(self, chat: Chat) -> str | None:
-        """Names a part that the template drops before the next completion is written. Later it may go."""
-        marks: dict[str, str] = {}  # each mark not yet looked for -> what it stands for
+    def _find_lost(self, chat: Chat, start: int) -> str | None:
+        """Names a part of the last exchange that the template drops. Those before `start` may go."""
+        marks: dict[str, str] = {}  # each mark to look for -> what it stands for
 
-        def mark(what: str, number: object) -> str:
-            marks[text := f"{MARK}{number}x{len(marks)}x"] = what
+        def mark(what: str, index: int) -> str:
+            text = f"{MARK}{index}x{len(marks)}x"
+            if index >= start:
+                marks[text] = what
             return text
 
         function = {"description": "Looks.", "parameters": {"type": "object", "properties": {}}}
         tools = (
-            [{"type": "function", "function": {"name": mark("tool definitions", ""), **function}}]
+            [{"type": "function", "function": {"name": mark("tool definitions", 0), **function}}]
             if chat.tools
             else None
         )
-        messages: list[Message] = []
-        for index, message in enumerate(chat.messages):
-            messages.append(_marked(message, functools.partial(mark, number=index)))
-            is_completion = message["role"] == "assistant"
-            if (is_completion and index) or index == len(chat.messages) - 1:
-                text = self._renderer.text(
-                    Chat(messages, tools, chat.options), add_generation_prompt=not is_completion
-                )
-                if lost := next((what for each, what in marks.items() if each not in text), None):
-                    return lost
-                marks.clear()
-        return None
+        messages = [
+            _marked(message, functools.partial(mark, index=index))
+            for index, message in enumerate(chat.messages)
+        ]
+        is_prompt = messages[-1]["role"] != "assistant"
+        rendered = self._renderer.text(Chat(messages, tools, chat.options), add_generation_prompt=is_prompt)
+        return next((what for text, what in marks.items() if text not in rendered), None)
 
 
 def is_written(content: str, text: str) -> bool:
     """Tells whether the template kept a message's words. It may trim them, and rewrite reasoning tags."""
     if content.strip() in text:
         return True
+    # Each word takes a search of the text, so only a long message's two ends are looked for.
+    words = _WORD.findall(f"{content[:_CHARACTERS_SOUGHT]} {content[-_CHARACTERS_SOUGHT:]}".casefold())
     text = text.casefold()
-    return all(word in text or "think" in word for word in _WORD.findall(content.casefold()))
+    return all(word in text or "think" in word for word in set(words))
 
 
 def _shape(message: Message) -> tuple[object, ...]:
@@ -193,7 +202,7 @@ class Shaper:
                 f"have {key!r} in chat_template_kwargs, which is no option of the template", record
             )
         if not self.renderer.is_plain and not all(
-            messages[place]["content"].strip() for place in _places_of("user", messages)
+            messages[place]["content"].strip() for place in _indices_of("user", messages)
         ):
             report.note("have an empty or missing question", record)
         said = [
@@ -231,11 +240,13 @@ class Shaper:
 
     def _fit_source(self, chat: Chat, record: Record, report: Report, is_prompt: bool) -> Chat | None:
         limit, messages = self._most_source or 0, chat.messages
-        completions = [] if is_prompt else _places_of("assistant", messages)
+        completions = [] if is_prompt else _indices_of("assistant", messages)
         end = completions[-1] if completions else len(messages)
 
         def fits(candidate: list[Message]) -> bool:
-            return len(self.renderer.ids(chat.of(candidate), add_generation_prompt=True)) <= limit
+            return (
+                len(self.renderer.ids(chat.of(candidate), add_generation_prompt=True, limit=limit)) <= limit
+            )
 
         if not end or fits(messages[:end]):
             return chat
@@ -248,7 +259,7 @@ class Shaper:
 
 def _shortened(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message] | None:
     """Drops the oldest exchanges, then the end of the last question. The template's own tokens stay."""
-    if not (users := _places_of("user", prompt)):
+    if not (users := _indices_of("user", prompt)):
         return None
     opening, (question, *rest) = prompt[: users[0]], prompt[users[-1] :]
     first = bisect.bisect_left(users, True, key=lambda user: fits(opening + prompt[user:]))
@@ -264,5 +275,5 @@ def _shortened(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> 
     return cut_to(lengths[fitting - 1]) if fitting else None
 
 
-def _places_of(role: str, messages: list[Message]) -> list[int]:
+def _indices_of(role: str, messages: list[Message]) -> list[int]:
     return [place for place, message in enumerate(messages) if message["role"] == role]

@@ -1,8 +1,9 @@
 """Turns rendered chats into token ids, and parts of sequences back into text."""
 
 import copy
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
@@ -14,6 +15,8 @@ from llmtune.data.images.ids import without_images
 from llmtune.errors import UsageError
 
 _TOKENS_OF_CONTEXT = 8
+_CHARACTERS_PER_TOKEN = 6  # more than most text has, so that a text that fits is tokenized only once
+_TOKENS_NEAR_CUT = 256  # far more than a cut in the text can change
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -21,12 +24,29 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+def clip(text: str, limit: int | None, tokenize: Callable[[str], list[int]]) -> str:
+    """Returns the text, or a start of it that has the same first `limit` tokens and some more.
+
+    A tokenizer needs hundreds of bytes for each character, so it must not read what is cut off anyway.
+    Wherever this package tokenizes with a `limit`, the ids after that many say only that the text goes on.
+    """
+    if limit is None:
+        return text
+    enough = limit + _TOKENS_NEAR_CUT
+    size = enough * _CHARACTERS_PER_TOKEN
+    while size < len(text) and len(tokenize(text[:size])) < enough:
+        size *= 2
+    return text[:size]
 
 
-def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+def encode(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None) -> list[int]:
+    tokenize = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    return tokenize(clip(text, limit, tokenize))
+
+
+def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None) -> list[int]:
     """Tokenizes text that follows other text, without the space that SentencePiece puts at a start."""
+    text = clip(text, limit, functools.partial(encode, tokenizer))
     for anchor in ("\n", "0"):
         anchor_ids, ids = encode(tokenizer, anchor), encode(tokenizer, anchor + text)
         if ids[: len(anchor_ids)] == anchor_ids:

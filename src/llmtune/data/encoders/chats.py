@@ -47,7 +47,7 @@ class ChatEncoder(Encoder):
         try:
             read, columns = read_chat(record.fields)
         except UnknownLayout:
-            if not (masked := read_masked(record.fields, self.shaper.renderer.tokenizer)):
+            if not (masked := read_masked(record.fields, self.shaper.renderer.tokenizer, self.cutoff_len)):
                 raise
             report.note_columns(masked[1], record)
             return Example(index, kept) if (kept := self._fit([masked[0]], record, report)) else None
@@ -74,7 +74,7 @@ class ChatEncoder(Encoder):
                 "mark a message to be trained that is not the assistant's; see --train_on_prompt", record
             )
         turns = self.turns(chat, completions, record, report)
-        sequences = self._fit(join_turns(turns, self.train_on_prompt), record, report)
+        sequences = self._fit(join_turns(turns, self.cutoff_len, self.train_on_prompt), record, report)
         if not sequences:
             return None
         fitting = {
@@ -97,9 +97,10 @@ class ChatEncoder(Encoder):
         )
 
     def turns(self, chat: Chat, completions: list[int], record: Record, report: Report) -> list[Turn]:
+        """Renders the completions, as far as they can be trained within the cutoff."""
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
         for index in completions:
-            turn = renderer.turn(chat, index)
+            turn = renderer.turn(chat, index, self.cutoff_len)
             new = [without_marks(each) for each in chat.messages[start:index] if each["role"] != "assistant"]
             new.append(renderer.without_end_token(chat.messages[index]))
             if not all(is_written(each["content"], turn.text) for each in new):
@@ -109,7 +110,10 @@ class ChatEncoder(Encoder):
                     "have no reasoning for the block that the prompt opens; the completion is still trained",
                     record,
                 )
-            if mask := completion_mask(renderer.tokenizer, turn.completion, chat.messages[index]):
+            is_past_cutoff, message = len(turn.prompt) >= self.cutoff_len, chat.messages[index]
+            if is_past_cutoff:  # its completion may be clipped away, with the parts that are marked
+                message = {key: value for key, value in message.items() if key != "untrained"}
+            if mask := completion_mask(renderer.tokenizer, turn.completion, message):
                 turn = replace(turn, loss_mask=mask)
             if most and len(turn.completion) > most:
                 report.note_cut(
@@ -120,9 +124,19 @@ class ChatEncoder(Encoder):
                 )
             turns.append(turn)
             start = index + 1
-            if len(turn.prompt) > _HOPELESS_PROMPT * self.cutoff_len:
+            if is_past_cutoff and not self._may_shrink(chat, turn.prompt, index, completions[-1]):
                 break
         return turns
+
+    def _may_shrink(self, chat: Chat, prompt: list[int], index: int, last: int) -> bool:
+        """Tells whether a later prompt may fit, although that of message `index` does not."""
+
+        def prompt_of(end: int, limit: int) -> list[int]:
+            return self.shaper.renderer.ids(chat.of(chat.messages[:end]), True, limit)
+
+        cutoff, hopeless = self.cutoff_len, _HOPELESS_PROMPT * self.cutoff_len
+        is_rewritten = index < last and prompt_of(last, cutoff)[:cutoff] != prompt[:cutoff]
+        return is_rewritten and len(prompt_of(index, hopeless)) <= hopeless
 
     def _fit(self, sequences: list[TokenSequence], record: Record, report: Report) -> list[TokenSequence]:
         """Cuts sequences at the end, so a completion keeps its context and a cut one has no end token."""
@@ -139,18 +153,21 @@ class ChatEncoder(Encoder):
         return kept
 
 
-def join_turns(turns: list[Turn], train_on_prompt: bool) -> list[TokenSequence]:
-    """Joins turns into one sequence, and starts another wherever the template rewrote an earlier turn."""
+def join_turns(turns: list[Turn], cutoff_len: int, train_on_prompt: bool = False) -> list[TokenSequence]:
+    """Joins turns into one sequence, and starts another wherever the template rewrote an earlier turn.
+
+    A change past the cutoff starts none, because it is cut off.
+    """
     sequences = []
     ids: list[int] = []
     loss_mask: list[bool] = []
     trailer: list[int] = []
     for turn in turns:
         shared = shared_length(ids, turn.prompt)
-        if shared < len(ids):
+        if shared < min(len(ids), cutoff_len):
             sequences.append(TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer)))
             loss_mask = [False] * shared  # the sequence before has trained these
-        loss_mask += [train_on_prompt] * (len(turn.prompt) - shared)
+        loss_mask[shared:] = [train_on_prompt] * (len(turn.prompt) - shared)
         loss_mask += turn.loss_mask or [True] * len(turn.completion)
         loss_mask[0] = False
         ids, trailer = turn.prompt + turn.completion, turn.trailer

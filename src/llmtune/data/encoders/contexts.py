@@ -32,12 +32,14 @@ class ContextReader:
 
     def chunks(self, text: str) -> Context:
         """Tokenizes a context into chunks of about equal length, each of which opens as a text does."""
-        opening, ids = opening_ids(self.tokenizer), encode(self.tokenizer, text)
+        opening = opening_ids(self.tokenizer)
+        limit = MOST_CHUNKS * (self.chunk_len - len(opening))
+        ids = encode(self.tokenizer, text, limit)
         if not text.strip():
             raise UsageError("the context is empty, and a hypernetwork makes its adapter from that.")
         if (count := math.ceil(len(ids) / (self.chunk_len - len(opening)))) > MOST_CHUNKS:
             raise UsageError(
-                f"the context has {len(ids):,} tokens, which is more than {MOST_CHUNKS} chunks of "
+                f"the context has over {limit:,} tokens, which is more than {MOST_CHUNKS} chunks of "
                 f"--hypernet_chunk_len {self.chunk_len}."
             )
         size = math.ceil(len(ids) / count)

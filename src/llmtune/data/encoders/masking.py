@@ -45,7 +45,7 @@ def completion_mask(
 
 
 def read_masked(
-    fields: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
+    fields: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, limit: int
 ) -> tuple[TokenSequence, list[str]] | None:
     """Reads axolotl's segments, or trl's tokenized records. No template and no end token is added."""
     ids: list[int] = []
@@ -55,9 +55,10 @@ def read_masked(
         for segment in as_list(fields["segments"], "segments"):
             if not isinstance(segment, dict) or not segment.keys() >= {"text", "label"}:
                 raise UsageError("each item of 'segments' needs a text and a label.")
-            own = (encode_continuation if ids else encode)(tokenizer, as_text(segment["text"], "segments"))
-            ids += own
-            mask += [bool(take_mark({"train": segment["label"]}, "a segment"))] * len(own)
+            text = as_text(segment["text"], "segments")
+            added = (encode_continuation if ids else encode)(tokenizer, text, limit)
+            ids += added
+            mask += [bool(take_mark({"train": segment["label"]}, "a segment"))] * len(added)
     elif "input_ids" in fields:
         columns = ["input_ids", *filter(fields.__contains__, _MASKS)]
         ids = as_list(fields["input_ids"], "input_ids")

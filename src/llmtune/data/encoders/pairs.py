@@ -37,7 +37,11 @@ class PairEncoder(Encoder):
             return None
         whole = self._sequences(chats, record, report)
         cut = [sequence.cut(limit) for sequence in whole]
-        different = [(a, b) for a, b in ranking.pairs if whole[a].ids != whole[b].ids]
+        different = [
+            (a, b)
+            for a, b in ranking.pairs
+            if whole[a].ids != whole[b].ids or (len(whole[a].ids) > limit and chats[a] != chats[b])
+        ]
         pairs = [(cut[a], cut[b]) for a, b in different if cut[a].ids != cut[b].ids]
         if not ranking.pairs:
             report.note("were dropped: all their completions have one score", record)
@@ -62,13 +66,13 @@ class PairEncoder(Encoder):
         return [TokenSequence.unlabelled(self._ids(chat, record, report)) for chat in chats]
 
     def _ids(self, chat: Chat, record: Record, report: Report) -> list[int]:
-        renderer, most = self.shaper.renderer, self.shaper.most_target
+        renderer, most, limit = self.shaper.renderer, self.shaper.most_target, self.cutoff_len
         if renderer.reasoning(chat.options).is_stripped and has_reasoning(chat.messages[-1]):
             report.note("have reasoning that the chat template leaves out, so it is not scored", record)
-        if most and len((turn := renderer.turn(chat, len(chat.messages) - 1)).completion) > most:
+        if most and len((turn := renderer.turn(chat, len(chat.messages) - 1, limit)).completion) > most:
             report.note_cut(f"were cut at --max_target_length {most}, and are scored there", record)
             return turn.prompt + turn.completion[:most]
-        return renderer.ended(chat)
+        return renderer.ended(chat, limit)
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class LabelledPairEncoder(PairEncoder):
                 raise UsageError("the last completion of a side is marked as not trained.")
             spoken = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
             turns = encoder.turns(chat, [place for place in spoken if place >= common], record, report)
-            sequence, *others = join_turns(turns, train_on_prompt=False)
+            sequence, *others = join_turns(turns, self.cutoff_len)
             if others:
                 raise UsageError(
                     "the chats differ before their last completion, and the template rewrites earlier ones, "

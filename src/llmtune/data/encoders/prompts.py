@@ -103,7 +103,7 @@ class PromptEncoder(Encoder):
             )
         ):
             return None
-        ids = self.shaper.renderer.prompt(chat)
+        ids = self.shaper.renderer.prompt(chat, self.limit)
         if not ids or (is_empty and not self.may_be_empty):
             report.note("were dropped: the prompt is empty", record)
         elif len(ids) > self.limit:

@@ -53,10 +53,10 @@ class VerdictEncoder(Encoder):
         if chat.messages[-1].get("weight") == 0:
             raise UsageError("the completion that has the verdict is marked as not trained.")
         # The verdict is about a completion column's messages, or else about the chat's last one.
-        judged = range(len(chat.messages) - (chat.completed or 1), len(chat.messages))
+        judged = range(max(len(chat.messages) - (chat.completed or 1), 1), len(chat.messages))
         places = [place for place in judged if chat.messages[place]["role"] == "assistant"]
         turns = ChatEncoder(self.shaper, self.cutoff_len).turns(chat, places, record, report)
-        whole, *others = join_turns(turns, train_on_prompt=False)
+        whole, *others = join_turns(turns, self.cutoff_len)
         if others:
             raise UsageError(
                 "the template rewrites the completion's earlier messages, so no sequence holds them all."
