@@ -12,11 +12,15 @@ import numpy
 import pandas
 import pytest
 from PIL import Image
+from transformers import TrainerCallback
 
 import llmtune
 from llmtune import UsageError
 from llmtune.data.images import ids
+from llmtune.data.images.store import ImageStore
+from mishaps import Crash
 from processes import as_flags, finish, start
+from reference import curve
 from tiny import CHATS, write_records
 from tiny_vision import RECORDS, load_stock, picture, stock_inputs
 
@@ -193,6 +197,67 @@ def test_the_same_file_in_another_folder_has_that_folders_images(check, tmp_path
         picture(seed).save("a.png")
         write_records(folder / "set.jsonl", [asking("What?", image="a.png")])
         assert first(check("set.jsonl", in_file=False))[1] == [picture(seed).tobytes()]
+
+
+STREAM = {"streaming": True, "buffer_size": 2, "per_device_train_batch_size": 2, "num_train_epochs": None}
+
+
+def files_in(cache):
+    return [path for path in (cache / "llmtune" / "images").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_stream_keeps_few_images_and_leaves_none(in_files, vision_model, train, tmp_path):
+    images, counts = [picture(seed) for seed in range(16)], []
+    for seed in range(16 * in_files):
+        images[seed].save(path := tmp_path / f"{seed}.png")
+        images[seed] = str(path)
+
+    class Counting(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            counts.append(len(files_in(tmp_path)))
+
+    flags = {"model_name_or_path": vision_model(), "cache_dir": tmp_path, "val_size": 2, "max_steps": 10}
+    result = train([Counting()], dataset=[asking("What?", image=image) for image in images], **STREAM | flags)
+    # An image takes an entry, and a file if it is none. The lock and the start-up sample take three.
+    # The eight images are the held-out ones, and those of the first window and the last two.
+    assert len(counts) == 10 and max(counts) == 3 + 8 * (1 if in_files else 2)
+    assert result.metrics["eval_loss"] > 0 and not files_in(tmp_path)
+    assert not in_files or len(list(tmp_path.glob("*.png"))) == 16
+
+
+def test_a_stream_of_prompts_with_images_resumes(vision_model, train, tmp_path):
+    def brightness(completions, image, **_):
+        return [
+            picture.getpixel((0, 0))[0] * len(text) for text, picture in zip(completions, image, strict=True)
+        ]
+
+    flags = STREAM | {"stage": "grpo", "model_name_or_path": vision_model(), "cache_dir": tmp_path}
+    flags |= {"dataset": [{"prompt": "What?", "image": picture(seed)} for seed in range(10)], "max_steps": 4}
+    flags |= {"reward_funcs": [brightness], "num_generations": 2, "max_new_tokens": 3, "save_steps": 2}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(3)], output_dir=tmp_path / "run", **flags)
+    assert not files_in(tmp_path)
+    assert curve(train(output_dir=tmp_path / "run", **flags).history) == curve(train(**flags).history)
+
+
+def test_a_stream_deletes_the_images_of_a_killed_run_and_not_of_a_live_one(tmp_path):
+    live = ImageStore(tmp_path)
+    live.open_scratch()
+    file = live.file_for(b"live", tmp_path)
+    (left := tmp_path / f"stream-{'0' * 32}" / "0").mkdir(parents=True)
+    left.parent.with_suffix(".lock").touch()
+    ImageStore(tmp_path).open_scratch().close()
+    assert file.is_file() and not left.parent.exists()
+
+
+def test_images_far_past_the_cutoff_change_nothing(check):
+    def record(words):
+        later = [{"role": "user", "content": "Look. " * words + "<image>"}, REPLY]
+        return {"messages": asking("<image>What?")["messages"] + later, "images": ["a.png"] * 2}
+
+    cutoff = check([asking("What?", image="a.png")]).tokens + 5
+    assert first(check([record(20_000)], cutoff_len=cutoff)) == first(check([record(20)], cutoff_len=cutoff))
 
 
 def test_no_cut_splits_an_image():

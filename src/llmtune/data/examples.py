@@ -12,6 +12,7 @@ import pyarrow
 from torch import Tensor
 
 from llmtune.data.images.ids import end_at_most, has_images
+from llmtune.data.images.scratch import without_scratch
 
 Context = tuple[tuple[int, ...], ...]  # the ids of each chunk
 
@@ -116,7 +117,8 @@ def _as_text(value: Any) -> str:
 def digest(examples: Iterable[Example], earlier: str = "") -> str:
     """Hashes all that is trained on, continuing from the digest of the `earlier` examples."""
     for example in examples:
-        content = hashlib.sha256((earlier + _further_fields(example, only_compared=True)).encode())
+        compared = without_scratch(_further_fields(example, only_compared=True))
+        content = hashlib.sha256((earlier + compared).encode())
         for sequence in example.sequences:
             ids = array("q" if has_images(sequence.ids) else "i", sequence.ids)
             content.update(ids.tobytes() + bytes(sequence.loss_mask))

@@ -139,7 +139,7 @@ def prepare_splits(
 
     stream, held_out = None, None
     if config.streaming:
-        stream, held_out = _start_stream(train_sources, encoder, config, seed)
+        stream, held_out = _start_stream(train_sources, encoder, config, seed, images)
         train, reports, digests = to_dataset(stream.window), stream.reports, [digest(stream.window)]
     else:
         sets, reports = [examples for examples, _ in training], [report for _, report in training]
@@ -184,10 +184,11 @@ def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None
 
 
 def _start_stream(
-    sources: list[Source], encoder: Encoder, config: DataConfig, seed: int
+    sources: list[Source], encoder: Encoder, config: DataConfig, seed: int, images: ImageStore | None
 ) -> tuple[Stream, datasets.Dataset | None]:
     """Opens the stream. It holds out the first records, because a random choice would need all the data."""
     count, held_out = int(config.val_size), None
+    scratch = images.open_scratch() if images else None
     if count:
         report = Report(
             name=f"The held-out start of {sources[0].name}", skips_bad_records=config.skip_bad_rows
@@ -198,4 +199,4 @@ def _start_stream(
         for warning in report.warnings():
             logger.warning("%s", warning)
     order = None if config.keeps_order else seed
-    return Stream(sources, encoder, config.buffer_size, order, count, config.skip_bad_rows), held_out
+    return Stream(sources, encoder, config.buffer_size, order, count, config.skip_bad_rows, scratch), held_out

@@ -6,10 +6,12 @@ import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import Example, digest, from_row, to_row
+from llmtune.data.images.scratch import Scratch
 from llmtune.data.readers.records import Record
 from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
@@ -34,6 +36,7 @@ class Window(NamedTuple):
 
     start: Position
     examples: list[Example]
+    images: Path | None  # the scratch folder
 
     @property
     def end(self) -> int:
@@ -56,6 +59,7 @@ class Stream:
     seed: int | None  # None keeps the order
     held_out: int  # records at the start of the first source
     skips_bad_records: bool
+    scratch: Scratch | None = None  # if the model reads images
 
     def __post_init__(self) -> None:
         # These cover the first pass.
@@ -63,6 +67,7 @@ class Stream:
             Report(name=source.name, skips_bad_records=self.skips_bad_records) for source in self.sources
         ]
         self._start = Position(0, [self.held_out] + [0] * (len(self.sources) - 1), 0)
+        self._open = deque[Window]()
         self._seek(self._start)
         for report in self.reports[1 if self.held_out else 0 :]:  # the first may be held out whole
             if not report.records:
@@ -97,6 +102,10 @@ class Stream:
         if digest(self.window) != state["digest"]:
             raise UsageError("Cannot resume: --dataset no longer has the records that the run had reached.")
 
+    def close(self) -> None:
+        if self.scratch:
+            self.scratch.close()
+
     def _seek(self, position: Position) -> None:
         self._coming = self._windows(position)
         self._open = deque([next(self._coming)])
@@ -105,10 +114,15 @@ class Stream:
         while True:
             readers = [self._chunks(source, first) for source, first in enumerate(at.records)]
             while chunks := [chunk for reader in readers for chunk in self._share_of_window(reader)]:
-                if examples := self._encode(chunks, is_first_pass=not at.passes):
+                if self.scratch and at.examples:
+                    self.scratch.add_folder()
+                examples = self._encode(chunks, is_first_pass=not at.passes)
+                if self.scratch:  # every rank has joined in the encoding, and so is done with closed windows
+                    self.scratch.keep_only([window.images for window in self._open])
+                if examples:
                     if self.seed is not None:
                         random.Random(f"{self.seed} {at.examples}").shuffle(examples)
-                    yield Window(at, examples)
+                    yield Window(at, examples, self.scratch.folders[-1] if self.scratch else None)
                 ends = {chunk.source: chunk.first_record + len(chunk.records) for chunk in chunks}
                 read = [ends.get(source, first) for source, first in enumerate(at.records)]
                 at = Position(at.passes, read, at.examples + len(examples))

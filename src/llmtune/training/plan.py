@@ -78,6 +78,9 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
 
     events.status("preparing data")
     store = source.images.store if source.images else None
+    for _, companion in stage.companions:
+        if store and companion.images:  # so that what it notes of a stream's images is deleted with them
+            companion.images.store = store
     data = prepare_splits(context.data, stage.encoder, source.tokenizer, data_seed(args), launch.began, store)
     _check_images(config, source, stage, data)
     steps = Steps(data, stage.schedule, args)

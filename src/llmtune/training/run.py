@@ -66,6 +66,8 @@ def run(
                 if plan.source.options.resumed_run and not resumption.checkpoint:
                     plan = make_plan(stage, launch.starting_over(), events)  # without that run's choices
                     resumption = Resumption(identify(plan))
+            if plan.data.stream:
+                stack.callback(plan.data.stream.close)
             upload = (
                 Upload(path, config, config.hub_token) if config.push_to_hub and ranks.index() == 0 else None
             )

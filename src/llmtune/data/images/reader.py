@@ -138,9 +138,9 @@ class ImageReader:
         if self.refusal:
             raise UsageError(self.refusal)
         path = Path(file)
-        return self._add(path, path.is_file() and path.stat().st_mtime_ns)
+        return self._add(path, path.is_file() and path.stat().st_mtime_ns, self.store.folders[-1])
 
-    def _add_file(self, file: Path, _modified: int) -> tuple[int, Shape]:
+    def _add_file(self, file: Path, _modified: int, _folder: Path) -> tuple[int, Shape]:
         key, image = self.store.add(file)
         return key, self._shape_of(self._fitted(image))
 

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from llmtune.data.images import decoding
 from llmtune.data.images.ids import KEY_BITS
+from llmtune.data.images.scratch import Scratch
 from llmtune.errors import UsageError, first_line
 
 if TYPE_CHECKING:
@@ -26,11 +27,23 @@ _TOO_LONG = f"has more than {decoding.MOST_BYTES // 10**6} MB, which is the limi
 class ImageStore:
     """It is a folder in the data cache. For each key, it lists the files that have that content.
 
-    An image that is not a file already, such as a cell of a Parquet file, gets a file there.
+    An image that is not a file already, such as a cell of a Parquet file, gets a file there. While a run
+    streams, both go into a scratch area instead.
     """
 
     def __init__(self, folder: Path, fetches_urls: bool = False) -> None:
         self._folder, self.fetches_urls = folder.absolute(), fetches_urls
+        self._scratch: Scratch | None = None
+
+    @property
+    def folders(self) -> list[Path]:
+        """Lists where images are looked for. New ones go into the last folder."""
+        return [self._folder, *(self._scratch.folders if self._scratch else [])]
+
+    def open_scratch(self) -> Scratch:
+        """Every rank must call this together."""
+        self._scratch = Scratch(self._folder)
+        return self._scratch
 
     def file_for(self, given: Any, folder: Path) -> Path:
         """Returns the file of an image, however a record gives it. A relative path starts at `folder`."""
@@ -63,13 +76,14 @@ class ImageStore:
         """Checks an image by decoding it, and returns its key with it."""
         content, stamp = self._read(file), _stamp(file)
         image, key = decoding.decode(content, self._name(file)), _key(content)
-        if (known := self._files(key)).get(str(file)) != stamp or not _are_unchanged(known):
-            kept = {name: each for name, each in known.items() if _stamp(Path(name)) == each}
-            self._write(self._entry(key), json.dumps(kept | {str(file): stamp}).encode())
+        entry = _entry(self.folders[-1], key)
+        if (known := _files_in(entry)).get(str(file)) != stamp or not _are_unchanged(known):
+            unchanged = {name: before for name, before in known.items() if _stamp(Path(name)) == before}
+            self._write(entry, json.dumps(unchanged | {str(file): stamp}).encode())
         return key, image
 
     def open(self, key: int) -> "Image":
-        files = list(map(Path, self._files(key)))
+        files = [Path(name) for folder in self.folders for name in _files_in(_entry(folder, key))]
         for file in filter(Path.is_file, files):
             if _key(content := self._read(file)) == key:
                 return decoding.decode(content, self._name(file))
@@ -80,14 +94,8 @@ class ImageStore:
 
     def is_unchanged(self, key: int, since: float) -> bool:
         """Tells whether every file that had this content at that Unix time still has it."""
-        known = self._files(key)
-        return bool(known) and self._entry(key).stat().st_mtime <= since and _are_unchanged(known)
-
-    def _entry(self, key: int) -> Path:
-        return self._folder / f"{key % 256:02x}" / f"{key:x}.json"
-
-    def _files(self, key: int) -> dict[str, list[int]]:
-        return json.loads(entry.read_bytes()) if (entry := self._entry(key)).is_file() else {}
+        known = _files_in(entry := _entry(self._folder, key))
+        return bool(known) and entry.stat().st_mtime <= since and _are_unchanged(known)
 
     def _name(self, file: Path) -> str:
         return "the image" if file.is_relative_to(self._folder) else f"the image {file}"
@@ -123,7 +131,7 @@ class ImageStore:
         return self._written(_digest(content), lambda: content)
 
     def _written(self, name: str, content: Callable[[], bytes]) -> Path:
-        if not (file := self._folder / name[:2] / name).is_file():
+        if not (file := self.folders[-1] / name[:2] / name).is_file():
             self._write(file, content())
         return file
 
@@ -135,6 +143,14 @@ class ImageStore:
             scratch.replace(file)
         except OSError as error:
             raise UsageError(f"cannot write the data cache: {error}. Set --cache_dir.") from None
+
+
+def _entry(folder: Path, key: int) -> Path:
+    return folder / f"{key % 256:02x}" / f"{key:x}.json"
+
+
+def _files_in(entry: Path) -> dict[str, list[int]]:
+    return json.loads(entry.read_bytes()) if entry.is_file() else {}
 
 
 def _digest(content: bytes) -> str:

@@ -1,0 +1,72 @@
+"""Holds a stream's images on the disk only for as long as they can be trained on."""
+
+import itertools
+import re
+import secrets
+import shutil
+import weakref
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from llmtune.distributed import ranks
+
+_IN_A_PATH = re.compile(r"stream-[0-9a-f]{32}[\\/]+\d+[\\/]+")
+
+
+def without_scratch(text: str) -> str:
+    """Takes the scratch folders out of the paths in a text, because a resumed run has other ones."""
+    return _IN_A_PATH.sub("", text)
+
+
+class Scratch:
+    """A scratch area has a folder for each window of a stream. All ranks write there, and the first deletes.
+
+    The first folder stays to the end, because evaluation and the run's samples read its images.
+    """
+
+    def __init__(self, parent: Path) -> None:
+        self._root = parent / f"stream-{ranks.gather(lambda: secrets.token_hex(16))[0]}"
+        self._numbers, self.folders = itertools.count(), list[Path]()
+        self._deletes, lock = (
+            ranks.index() == 0,
+            FileLock(self._root.with_suffix(".lock"), thread_local=False),
+        )
+        self._remove = weakref.finalize(self, _remove, lock)
+        if self._deletes:
+            _remove_abandoned(parent)
+            with suppress(OSError):  # the first image reports a cache that cannot be written
+                lock.acquire()
+        self.add_folder()
+
+    def add_folder(self) -> None:
+        """Starts the folder that new images go into."""
+        self.folders.append(self._root / str(next(self._numbers)))
+
+    def keep_only(self, needed: Collection[Path | None]) -> None:
+        """Deletes the other folders between the first and the newest. No rank may still be reading them."""
+        for folder in [folder for folder in self.folders[1:-1] if folder not in needed]:
+            self.folders.remove(folder)
+            if self._deletes:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self.folders.clear()
+        self._remove()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A run that was killed leaves its folder behind, with a lock that nobody holds."""
+    for file in parent.glob("stream-*.lock"):
+        with suppress(OSError):  # such as the Timeout of a lock that is held
+            (lock := FileLock(file)).acquire(blocking=False)
+            _remove(lock)
+
+
+def _remove(lock: FileLock) -> None:
+    if lock.is_locked:
+        shutil.rmtree(Path(lock.lock_file).with_suffix(""), ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
