@@ -254,6 +254,17 @@ def test_the_judge_sees_both_orders(run, judge, monkeypatch):
     assert all(key == "Bearer the-judges-key" and "Which is {urgent}?" in text for _, key, text in judge.seen)
 
 
+def test_the_judge_reads_the_records_system_message_and_not_the_runs(run, judge, train):
+    chats = [[{"role": "user", "content": "No power"}]]
+    chats.append([{"role": "system", "content": "Be kind."}, *chats[0]])
+    records = [{"prompt": chat, "completion": "meh"} for chat in chats]
+    flags = {"metric": "judge", "max_new_tokens": 2, "system_prompt": "Be long.", "source_prefix": "Q: "}
+    llmtune.evaluate(run, dataset=records, **flags, **judge.flags, **CPU)
+    train(dataset=records, eval_dataset=records, max_steps=1, **flags, **judge.flags)
+    seen = [case["conversation"] for case, *_ in judge.seen if "2 + 2" not in str(case)]
+    assert len(seen) == 8 and [seen.count(chat) for chat in chats] == [4, 4]
+
+
 def test_without_references_the_judge_compares_the_models(run, judge):
     asked = [{"prompt": "No power"}, {"prompt": "Paid twice"}]
     result = llmtune.evaluate(

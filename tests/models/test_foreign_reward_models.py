@@ -1,14 +1,24 @@
 """Reward models in other tools' layouts, against a plain head on stock hidden states."""
 
+import json
+
 import peft
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
 
-from tiny import CHATS, PAIRS, make_tokenizer
+import llmtune
+from llmtune.models.loading import heads
+from tiny import CHATS, PAIRS, make_tokenizer, save_model
 
 MESSAGES = [each["messages"] for each in CHATS[:3]]
+CPU = {"use_cpu": True, "bf16": False}
 LORA = {"target_modules": ["q_proj", "up_proj"], "init_lora_weights": False}
 
 
@@ -83,15 +93,84 @@ def test_it_rewards_with_its_own_scores(foreign, chat_model, predict):
         assert line["score"] == pytest.approx(score([*record["messages"], reply]), abs=1e-4)
 
 
-def test_training_goes_on_from_its_scores(foreign, train, predict, caplog):
+def stock_scores(folder):
+    """Runs the code in the export's card, which needs only transformers, and then scores with its model."""
+    found, code = {}, (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    exec(code.replace("path/to/this/folder", str(folder)), found)
+    inputs = (found["tokenizer"].apply_chat_template(chat, return_tensors="pt") for chat in MESSAGES)
+    return [found["model"](**ids).logits.flatten()[-1].item() for ids in inputs]
+
+
+def test_every_command_takes_it_for_a_reward_model(foreign, predict, export, command, train):
+    folder, score = foreign
+    expected = pytest.approx(list(map(score, MESSAGES)), abs=1e-4)
+    records, exported = [{"messages": chat} for chat in MESSAGES], export(folder)
+    assert [line["score"] for line in predict(folder, records)] == expected
+    assert list(map(llmtune.load(folder, **CPU).score, MESSAGES)) == expected
+    assert stock_scores(exported) == expected
+    assert [line["score"] for line in predict(exported, records)] == expected
+    pair = {"chosen": MESSAGES[0], "rejected": [MESSAGES[0][0], {"role": "assistant", "content": "No."}]}
+    margin = llmtune.evaluate(folder, dataset=[pair], **CPU).metrics["margin"]
+    assert margin == pytest.approx(score(pair["chosen"]) - score(pair["rejected"]), abs=1e-4)
+    command("chat", error="is a reward model", model=folder, prompt="Hi")
+    command("serve", error="is a reward model", model=folder)
+    for flag in ("model_name_or_path", "ref_model"):
+        with pytest.raises(llmtune.UsageError, match="is a reward model"):
+            train(stage="dpo", dataset=PAIRS, **{flag: folder})
+
+
+def test_training_goes_on_from_its_scores(foreign, train, predict, export, caplog):
     folder, score = foreign
     run = train(stage="rm", model_name_or_path=folder, dataset=PAIRS, learning_rate=0, max_steps=1).output_dir
-    lines = predict(run, [{"messages": each} for each in MESSAGES])
-    assert [each["score"] for each in lines] == pytest.approx(list(map(score, MESSAGES)), abs=1e-4)
+    expected = pytest.approx(list(map(score, MESSAGES)), abs=1e-4)
+    assert [line["score"] for line in predict(run, [{"messages": chat} for chat in MESSAGES])] == expected
+    assert stock_scores(export(run)) == expected
     assert "not used" not in caplog.text
 
 
-def test_an_export_says_by_how_much_a_bias_shifts_its_scores(chat_model, train, export, tmp_path, caplog):
-    _, head = saved_as("value_head.bin with a bias", tmp_path / "foreign", chat_model)
-    export(train(stage="rm", model_name_or_path=tmp_path / "foreign", dataset=PAIRS, max_steps=1))
-    assert f"differs by {-head.bias.item():+.4g}" in caplog.text
+@pytest.mark.parametrize(("family", "method"), [("llama", "full"), ("gpt2", "lora")])
+def test_an_export_has_the_trained_scores_with_their_bias(family, method, train, export, tmp_path):
+    folder = save_model(tmp_path / family, family)
+    write(
+        {"v_head.summary.weight": torch.randn(1, 32), "v_head.summary.bias": torch.tensor([2.5])},
+        folder / "value_head.bin",
+    )
+    run = train(stage="rm", model_name_or_path=folder, dataset=PAIRS, finetuning_type=method).output_dir
+    expected, exported = list(map(llmtune.load(run, **CPU).score, MESSAGES)), export(run)
+    model = AutoModelForTokenClassification.from_pretrained(exported)
+    ids = AutoTokenizer.from_pretrained(exported).apply_chat_template(MESSAGES[0], return_tensors="pt")
+    assert model(**ids).logits[0, -1, 0].item() == pytest.approx(expected[0], abs=1e-4)
+    assert list(map(llmtune.load(exported, **CPU).score, MESSAGES)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_without_a_template_every_command_reads_plain_text(chat_model, train, export, tmp_path):
+    decoder, head = saved_as("value_head.bin with a bias", folder := tmp_path / "foreign", chat_model)
+    (folder / "chat_template.jinja").unlink()
+    tokenizer = make_tokenizer()
+    ids = torch.tensor([[*tokenizer.encode("Late? Yes."), tokenizer.eos_token_id]])
+    expected = head(decoder(ids).last_hidden_state[0, -1]).item()
+    run = train(stage="rm", model_name_or_path=folder, dataset=PAIRS, learning_rate=0, max_steps=1).output_dir
+    for model in (folder, run, export(folder)):
+        assert llmtune.load(model, **CPU).score("Late?", " Yes.") == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_ppo_policy_is_known_by_its_log_or_by_a_flag(chat_model, tmp_path):
+    saved_as("value_head.bin with a bias", folder := tmp_path / "policy", chat_model)
+    reply = llmtune.load(chat_model, **CPU).chat("Hi", max_new_tokens=3)
+    with pytest.raises(llmtune.UsageError, match="add --ignore_value_head"):
+        llmtune.load(folder, **CPU).chat("Hi")
+    assert llmtune.load(folder, ignore_value_head=True, **CPU).chat("Hi", max_new_tokens=3) == reply
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": [{"loss": 0.1, "reward": 1.2}]}))
+    assert llmtune.load(folder, **CPU).chat("Hi", max_new_tokens=3) == reply
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_only_the_shard_with_the_head_is_opened(has_head, chat_model, tmp_path, monkeypatch):
+    model, opened, read_weights = AutoModelForCausalLM.from_pretrained(chat_model), set(), heads.read_weights
+    model.v_head = torch.nn.Linear(32, 1, bias=False) if has_head else None
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    make_tokenizer().save_pretrained(tmp_path)
+    shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    monkeypatch.setattr(heads, "read_weights", lambda file: opened.add(file.name) or read_weights(file))
+    llmtune.load(tmp_path, **CPU)
+    assert len(set(shards.values())) > 2 and opened == ({shards["v_head.weight"]} if has_head else set())

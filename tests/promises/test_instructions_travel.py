@@ -6,9 +6,10 @@ from importlib.resources import files
 import pytest
 from transformers import AutoTokenizer
 
+import llmtune
 from llmtune.data.chat.instructions import instructions_of, set_instructions
 from mishaps import Crash
-from tiny import CHATS, PAIRS, ROOT, TEMPLATE, chat, make_tokenizer, write_records
+from tiny import CHATS, PAIRS, ROOT, TEMPLATE, chat, make_tokenizer, read_records, write_records
 
 SYSTEM, PREFIX = 'Say "{{ 7 * 7 }}" %} #}\\n\n海😀\t', "Ticket: "
 FLAGS = {"system_prompt": SYSTEM, "source_prefix": PREFIX}
@@ -53,14 +54,34 @@ def test_a_request_or_a_later_run_may_bring_its_own(train, dump):
     assert AutoTokenizer.from_pretrained(bare).chat_template == TEMPLATE
 
 
-def test_a_reward_model_reads_chats_as_it_was_trained_to(train, predict, ppo, caplog):
+def test_a_reward_model_reads_chats_as_it_was_trained_to(train, predict):
     run = train(stage="rm", dataset=PAIRS, **FLAGS).output_dir
     records = [{"messages": each[:-1]} for each in (ASKED, INSTRUCTED)]
     plain, instructed = (line["score"] for line in predict(run, records))
     assert plain == pytest.approx(instructed)
     assert predict(run, records[:1], system_prompt="")[0]["score"] != pytest.approx(plain)
-    ppo(reward_model=run, system_prompt="Be long.", max_steps=1)
-    assert "trained with another --system_prompt" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["on the policy's base", "whole", "classifier", "with no instructions"])
+def test_a_reward_is_the_score_of_the_reward_model_alone(kind, train, export, predict, ppo):
+    flags = {} if kind == "with no instructions" else FLAGS
+    method = "full" if kind == "whole" else "lora"
+    reward = train(stage="rm", dataset=PAIRS, finetuning_type=method, **flags).output_dir
+    reward = export(reward) if kind == "classifier" else reward
+    policy = train(system_prompt="Be long.", source_prefix="Q: ", template="default").output_dir
+    systems = {"Late?": None, "Early?": "Be long.", "Why?": "Be kind.", "Q: How?": None}
+    records = [chat(question, system=system) for question, system in systems.items()]
+    alone = llmtune.load(reward, use_cpu=True, bf16=False)
+
+    for record, line in zip(
+        records, predict(policy, records, reward_model=reward, max_new_tokens=3), strict=True
+    ):
+        assert line["score"] == pytest.approx(alone.score(record["messages"], line["prediction"]), abs=1e-4)
+    run = ppo(model_name_or_path=policy, reward_model=reward, dataset=records, max_steps=1).output_dir
+    for line in (lines := read_records(run / "rollouts.jsonl")):
+        [record] = (each for each in records if line["prompt"].endswith(each["messages"][-1]["content"]))
+        assert line["reward"] == pytest.approx(alone.score(record["messages"], line["answer"]), abs=1e-4)
+    assert len(lines) == len(records)
 
 
 def test_under_every_published_template():

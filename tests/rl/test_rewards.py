@@ -90,6 +90,17 @@ def test_a_classifier_with_another_tokenizer_gives_log_odds(label, ppo, bert, ca
     assert "sees only the end" in caplog.text
 
 
+def test_a_classifiers_adapter_is_exported_with_all_its_classes(bert, export, tmp_path):
+    _, tokenizer, folder = bert
+    lora = LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    model = get_peft_model(AutoModelForSequenceClassification.from_pretrained(folder), lora).eval()
+    model.classifier.weight.data.normal_()
+    model.save_pretrained(tmp_path / "adapter")
+    exported = AutoModelForSequenceClassification.from_pretrained(export(tmp_path / "adapter"))
+    inputs = tokenizer("why not?", return_tensors="pt")
+    torch.testing.assert_close(exported(**inputs).logits, model(**inputs).logits)
+
+
 @pytest.mark.parametrize("label", [None, "great"])
 def test_a_classifiers_label_is_never_guessed(label, ppo, bert):
     with pytest.raises(UsageError, match="has: BAD, DULL, GOOD"):

@@ -8,6 +8,7 @@ import pytest
 from llmtune import UsageError
 from reference import assert_same
 from stand_in_hub import COMMIT, TOKEN, Hub
+from tiny import PAIRS
 
 PUSH = {"push_to_hub": True, "hub_token": TOKEN, "hub_model_id": "me/tuned"}
 
@@ -29,6 +30,14 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         yield server
         server.shutdown()
+
+
+def test_check_tells_a_policy_from_a_reward_model_without_its_weights(hub, chat_model, dump, tmp_path):
+    hub.files["me/chat"] = {file.name: file.read_bytes() for file in chat_model.iterdir()}
+    hub.private["me/chat"] = False
+    assert dump(PAIRS, stage="dpo", model_name_or_path="me/chat")
+    downloads = {file.name for file in (tmp_path / "downloads").glob("*/snapshots/*/*")}
+    assert "config.json" in downloads and "model.safetensors" not in downloads
 
 
 @pytest.mark.parametrize("flags", [{}, {"rope_scaling": "linear", "rope_factor": 2}], ids=str)

@@ -31,6 +31,8 @@ class ModelOptions(Options):
     """Adapters for this model, oldest first and separated by commas. Training continues the last one."""
     ptuning_checkpoint: Annotated[Location | None, Resume.FREE, Use.INFERENCE] = None
     """A checkpoint of ChatGLM's own P-tuning v2, to load as a prefix. It implies --finetuning_type prefix."""
+    ignore_value_head: Annotated[bool, Resume.FREE] = False
+    """Take another tool's model as a language model although it has a value head, as a PPO policy does."""
     tokenizer_name_or_path: Annotated[Source, Resume.FREE] = None
     """The tokenizer, if it is not the model's."""
     use_fast_tokenizer: Annotated[bool, Resume.FREE, Use.INFERENCE] = True

@@ -15,6 +15,7 @@ from llmtune.config.data_options import ChatConfig
 from llmtune.config.model_options import LoaderConfig
 from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.shaping import open_shaper
+from llmtune.data.chat.templates import install_template
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
 from llmtune.exporting.context import save_adapter, with_context
@@ -68,7 +69,7 @@ def run(config: ExportConfig) -> Path:
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:
         terminal.say(f"Uploaded to {upload.send(files)}")
-    elif not source.is_reward_model:
+    elif not source.gives_scores:
         serve = ["llmtune", "serve", "--model_name_or_path", config.export_dir]
         terminal.say(f"To serve it:\n  {shlex.join(serve)}", "bold")
         if config.is_gguf:
@@ -87,12 +88,14 @@ def prepare(config: ExportConfig) -> tuple[ModelSource, Callable[[Path], dict[st
         raise UsageError("An export takes the name of a run or a model, not a model in memory.")
     llama_cpp = writer.find_llama_cpp(config) if config.is_gguf else None
     check_device("export_device", config.export_device)
-    source = open_model(config.part(LoaderConfig))
+    source = open_model(config.part(LoaderConfig), causal=False)
     if config.context:
         source = with_context(Trained(source, config), config.context)
     require_exportable(source, config)
     if config.template:
         _use_template(source, config.template)
+    elif source.is_reward_model and not source.tokenizer.chat_template:
+        install_template(source.tokenizer, "plain")  # as it is read when it gives scores
     if config.export_format == "peft":
         return source, functools.partial(save_adapter, Trained(source, config))
     merge = functools.partial(save_model, source, config)
@@ -138,7 +141,8 @@ def save_model(
                 f"{config.model_name_or_path} is ruined, and is not exported: its outputs are not finite."
             )
         as_quantized = Trained(source, config).outputs("the quantized run") if into_original else None
-        untuned = trained.outputs("its base", tuned=False) if source.adapters else None
+        has_base = source.adapters and not source.is_classifier  # whose head may be in the adapter
+        untuned = trained.outputs("its base", tuned=False) if has_base else None
         save_merged(trained, dtype, staged)
     found = reloaded_outputs(staged, trained)
     allowed = require_close(difference := Difference.between(expected, found), dtype)
@@ -149,7 +153,7 @@ def save_model(
         facts["weights"] = (
             f"trained {facts['weights']}; merged into the {config.merge_into or 'dequantized'} ones"
         )
-    what = "scores" if trained.is_reward else "log-probabilities"
+    what = "scores" if source.gives_scores else "log-probabilities"
     facts["difference"] = f"{difference}, between the reloaded export's {what} and the run's"
     if as_quantized is not None:
         facts["difference"] += " on the original weights"
@@ -185,7 +189,8 @@ def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str]
         is_nested=bool(source.images),
         quantization=source.quantization if config.export_format == "peft" else None,
         gguf=next((each.name for each in staged.glob("*.gguf")), None),
-        gives_scores=source.is_reward_model,
+        gives_scores=source.gives_scores,
+        has_bias=Trained(source, config).has_bias,
         settings=[source.run, dict(config), {"base": source.origin.name}],
     )
     card.write(staged, sections)

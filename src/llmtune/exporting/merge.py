@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
 from llmtune import compat
@@ -21,7 +21,6 @@ from llmtune.models.loading.adapters import merge_layer, merged
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
 from llmtune.models.shards import Shards, save_configs
-from llmtune.models.value_head import ValueHead, find_value_head
 from llmtune.training import terminal
 
 logger = logging.getLogger(__name__)
@@ -79,14 +78,12 @@ def _require_finite(name: str, tensor: Tensor) -> None:
 def _ready_to_save(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     source = trained.source
     cast(model.parameters(), dtype)
+    if source.is_classifier:
+        return model
     model.generation_config = generation_config(source, [])
     if stops := source.stops:  # some servers read them here
         model.config.eos_token_id = stops if len(stops) > 1 else stops[0]
-    if not trained.is_reward:
-        return model
-    if bias := ValueHead(model, find_value_head(source)).bias:
-        logger.warning("A classifier has no bias, so every score of the export differs by %+.4g.", -bias)
-    return _as_classifier(model, trained.value_head(model), trained.renderer)
+    return _as_classifier(model, trained) if trained.is_reward else model
 
 
 def save_processor(source: ModelSource, folder: Path) -> None:
@@ -100,9 +97,9 @@ def save_processor(source: ModelSource, folder: Path) -> None:
         )
 
 
-def _as_classifier(lm: PreTrainedModel, head: ValueHead, renderer: ChatRenderer) -> PreTrainedModel:
+def _as_classifier(lm: PreTrainedModel, trained: Trained) -> PreTrainedModel:
     """Builds the classifier, and sets up the tokenizer so that it reads the score where the run did."""
-    tokenizer = renderer.tokenizer
+    head, renderer, tokenizer = trained.value_head(lm), trained.renderer, trained.renderer.tokenizer
     _choose_pad(tokenizer, renderer)
     fit_vocabulary(lm, tokenizer)
     if closing := renderer.closing:
@@ -113,15 +110,23 @@ def _as_classifier(lm: PreTrainedModel, head: ValueHead, renderer: ChatRenderer)
     config = lm.config
     config.num_labels, config.pad_token_id = 1, tokenizer.pad_token_id
     config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    vars(config).pop("normalize_reward", None)  # OpenRLHF's, which the head includes by now
+    if head.bias:
+        logger.info("The head has a bias, so the export is a token classifier. Read its last token's score.")
+        config.token_classification_bias = True
     try:
         with torch.device("meta"):
-            classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
+            classifier = trained.exported_kind.from_config(config, trust_remote_code=False)
     except ValueError:
         classifier = None
-    if not isinstance(getattr(classifier, "score", None), nn.Linear):
-        raise UsageError(f"transformers has no classifier of the usual form for a {config.model_type} model.")
+    score = getattr(classifier, "score", None) or getattr(classifier, "classifier", None)
+    if not isinstance(score, nn.Linear) or (score.bias is not None) != bool(head.bias):
+        form = "with a bias" if head.bias else "of the usual form"
+        raise UsageError(f"transformers has no classifier {form} for a {config.model_type} model.")
     setattr(classifier, classifier.base_model_prefix, lm.base_model)
-    classifier.score.weight = nn.Parameter(head.weight.detach().to(lm.device, lm.dtype))
+    score.weight = nn.Parameter(head.weight.detach().to(lm.device, lm.dtype))
+    if head.bias:
+        score.bias = nn.Parameter(score.weight.new_tensor([head.bias]))
     return classifier
 
 

@@ -63,9 +63,12 @@ def logprobs(model: nn.Module, ids: Sequence[int]) -> Tensor:
 
 def scores(model: nn.Module, sequences: Sequence[list[int]], head: ValueHead | None = None) -> Tensor:
     """Returns the scores [sequences, 1] of a value `head`, or else of a classifier."""
-    if not head:
-        return _run(model, sequences).logits.cpu()
     ends = [(row, len(ids) - 1) for row, ids in enumerate(sequences)]
+    if not head:
+        logits = _run(model, sequences).logits.cpu()
+        return (
+            logits if logits.ndim == 2 else logits[tuple(zip(*ends, strict=True))]
+        )  # a score for each token
     with _only_at(model, ends) as states:
         _run(model, sequences)
     return head(states[0][0])[:, None].detach().cpu()

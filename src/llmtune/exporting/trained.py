@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from llmtune.config.command_options import ExportConfig
@@ -17,7 +18,7 @@ from llmtune.exporting.outputs import CHATS, likeliest, logprobs, runnable, samp
 from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.layered import LayeredModel, skeleton
 from llmtune.models.loading.lineage import Start
-from llmtune.models.loading.loader import frozen, load_base
+from llmtune.models.loading.loader import frozen, load_base, load_classifier
 from llmtune.models.loading.locations import weight_files
 from llmtune.models.loading.quantization import dequantize
 from llmtune.models.loading.source import ModelSource
@@ -39,6 +40,17 @@ class Trained:
     @property
     def is_reward(self) -> bool:
         return self.source.is_reward_model
+
+    @property
+    def has_bias(self) -> bool:
+        return self.is_reward and bool(find_value_head(self.source).bias)
+
+    @property
+    def exported_kind(self) -> Any:
+        """Returns the auto class that loads the export. Of the two classifiers, only one has a bias."""
+        if self.has_bias:
+            return AutoModelForTokenClassification
+        return AutoModelForSequenceClassification if self.source.gives_scores else self.source.kind
 
     @property
     def placement(self) -> Placement:
@@ -80,7 +92,8 @@ class Trained:
         is_whole = any(rewrites_base(adapter.config) for adapter in adapters) or (
             adapters and Start.continuing(adapters).merged
         )
-        bare = None if is_whole else skeleton(source.kind, source.config, self.config.trust_remote_code)
+        kind = self.exported_kind if source.is_classifier else source.kind
+        bare = None if is_whole else skeleton(kind, source.config, self.config.trust_remote_code)
         layered = LayeredModel(self._load_base, bare, self.spool)
         fit_vocabulary(layered.model, source.tokenizer)
         return layered, frozen(load_all(layered.model, adapters))
@@ -90,7 +103,11 @@ class Trained:
         with runnable(layered, name):
             if self.is_reward:
                 return scores(model, self.sequences, self.value_head(model))
-            return logprobs(model, *self.sequences)
+            return (
+                scores(model, self.sequences)
+                if self.source.is_classifier
+                else logprobs(model, *self.sequences)
+            )
 
     def likeliest(self, prompts: list[list[int]], completions: list[list[int]]) -> list[list[int]]:
         """Returns the token that the model would choose at each place of each completion."""
@@ -103,14 +120,12 @@ class Trained:
         return chosen
 
     def value_head(self, model: PreTrainedModel) -> ValueHead:
-        """A classifier has no bias, so neither has the head that it is made from and compared with."""
-        head = ValueHead(model, find_value_head(self.source))
-        head.bias = 0.0
-        return head
+        return ValueHead(model, find_value_head(self.source))
 
     def _load_base(self) -> PreTrainedModel:
         """A quantized base gets exactly the weights that it computed with."""
-        model = load_base(self.source, self.placement, self.dtype)
+        load = load_classifier if self.source.is_classifier else load_base
+        model = load(self.source, self.placement, self.dtype)
         if self.source.is_quantized:
             dequantize(model)
         # In the wider of the two types, so that each sum is rounded only once.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from llmtune import compat
 from llmtune.errors import UsageError
@@ -23,7 +23,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     source, config, at = trained.source, trained.config, Location(str(folder))
-    kind = AutoModelForSequenceClassification if trained.is_reward else source.kind
+    kind = trained.exported_kind
     options = {
         "device_map": {"": trained.placement.device},
         "output_loading_info": True,
@@ -54,7 +54,9 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
     if changed := [name for name, is_same in same.items() if not is_same]:
         raise UsageError(f"The export is not kept: reloaded, it differs from the run in its {changed[0]}.")
     with runnable(layered, "the reloaded export"):
-        return scores(model, trained.sequences) if trained.is_reward else logprobs(model, *trained.sequences)
+        return (
+            scores(model, trained.sequences) if source.gives_scores else logprobs(model, *trained.sequences)
+        )
 
 
 def require_close(difference: Difference, dtype: torch.dtype) -> float:

@@ -41,11 +41,9 @@ class Completion:
 
     @property
     def chat(self) -> Chat:
-        messages = list(self.prompt.messages)
+        """Returns the record's own question with this completion, for a reward model to read."""
+        question = self.prompt.question
+        messages = list(question.messages)
         prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
         first, *rest = self.messages or [{"role": "assistant", "content": self.text}]
-        return Chat(
-            [*messages, first | {"content": prefill + first["content"]}, *rest],
-            self.prompt.tools,
-            self.prompt.options or {},
-        )
+        return question.of([*messages, first | {"content": prefill + first["content"]}, *rest])

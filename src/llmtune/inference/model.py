@@ -78,7 +78,7 @@ class Model:
         options = request.shared.part(
             LoaderConfig, has_4_bit_companion=request.shared.reward_model_quantization_bit == 4
         )
-        return cls(options.model_name_or_path, open_model(options, causal=None), request)
+        return cls(options.model_name_or_path, open_model(options, causal=False), request)
 
     def other(self, name: str) -> "Model":
         """Opens a model to compare with. The base gets this one's prompts, so only the weights differ."""
@@ -88,7 +88,7 @@ class Model:
             model = Model(name, base, self._request, like)
             model.facts["model"] += f", with the tokenizer and template of {self.name}"
         else:
-            source = open_other(name, options, options.quantization_bit, causal=None)
+            source = open_other(name, options, options.quantization_bit, causal=False)
             if source.gives_scores != self.source.gives_scores:
                 raise UsageError(f"--compare {name}: only one of the two is a reward model.")
             model = Model(name, source, self._request, like)
@@ -107,6 +107,7 @@ class Model:
             raise UsageError(
                 f"{self.name} is a reward model, and {purpose} needs a language model. "
                 "`llmtune predict`, `llmtune eval --task preference` and `score` take reward models."
+                + self.source.if_a_policy
             )
 
     def use_template(self, first_record: Mapping[str, Any] | None = None) -> Shaper:
@@ -162,6 +163,7 @@ class Model:
         if own.gives_scores:
             raise UsageError("--compare base needs a language model: a reward model's base gives no scores.")
         name, source = _find_base(self.name, own)
+        source = replace(source, options=source.options.replace(ignore_value_head=True))
         base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
         return name, replace(
             base, quantization=own.quantization, run=own.run, images=source.images and own.images

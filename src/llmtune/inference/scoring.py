@@ -8,7 +8,6 @@ from typing import Any, Self
 from llmtune.config.command_options import DecodingOptions, Request
 from llmtune.config.requests import TEMPLATE
 from llmtune.config.stage_options import RewardConfig
-from llmtune.data.chat.instructions import instructed
 from llmtune.data.encoders.candidates import CandidateEncoder
 from llmtune.data.encoders.encoder import encode_all
 from llmtune.data.examples import Example
@@ -17,7 +16,8 @@ from llmtune.data.readers.records import Record, make_record
 from llmtune.data.report import Report
 from llmtune.inference.inputs import Inputs
 from llmtune.inference.model import Model
-from llmtune.rl.rewards.weighted import as_reward_models
+from llmtune.rl.rewards.reward_model import RewardModel
+from llmtune.rl.rewards.weighted import as_reward_model, refuse_idle_label
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,12 @@ class Scoring:
             _OF_A_POLICY, f"on {model.name}, a reward model, which reads whole chats as it was trained"
         )
         self._model, self._size = model, request.generation_batch_size or _RECORDS_AT_ONCE
-        self._shaper = model.use_template() if model.source.is_reward_model else None
-        self._reward_model = as_reward_models([(model.name, model.source)], model.rewards, model.chat)[0]
+        self._reward_model = reward_model = as_reward_model(
+            model.name, model.source, model.chat, model.rewards
+        )
+        refuse_idle_label([reward_model], model.rewards)
+        self._shaper = reward_model.shaper if isinstance(reward_model, RewardModel) else None
+        model.facts |= self._shaper.facts if self._shaper else {}
 
     def read_inputs(self, only_pairs: bool = False) -> Inputs:
         inputs = Inputs(self._model.data, CandidateEncoder(self._tokenize, only_pairs))
@@ -78,8 +82,5 @@ class Scoring:
         return self._loaded.score([examples[0].sequences[0].ids], self._model.budget)[0]
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:
-        config = self._model.chat
         shaped = self._shaper and self._shaper.shape(chat, record, report)
-        return self._reward_model.encode(
-            shaped or instructed(chat, config.system_prompt, config.source_prefix)
-        )
+        return self._reward_model.encode(shaped or chat)

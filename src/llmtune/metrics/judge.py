@@ -67,7 +67,7 @@ class Judge(Metric):
         given, wanted = without_reasoning(completion.text), without_reasoning(reference.text)
         first = second = "tie"
         if given != wanted:
-            messages = completion.prompt.messages
+            messages = completion.prompt.question.messages
             first, second = self._ask(messages, given, wanted), self._ask(messages, wanted, given)
         points = [{"a": 1, "b": 0}.get(first, 0.5), {"a": 0, "b": 1}.get(second, 0.5)]
         unread = [first, second].count("") / 2

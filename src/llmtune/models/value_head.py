@@ -28,15 +28,13 @@ class MeanStd(NamedTuple):
 class ValueHead(nn.Module):
     """A head starts at zero, or as `saved`. Only another tool's has a bias, which no ranking could train."""
 
-    def __init__(self, lm: PreTrainedModel, saved: Path | Head | None = None) -> None:
+    def __init__(self, lm: PreTrainedModel, saved: Head | None = None) -> None:
         super().__init__()
         size = lm.get_output_embeddings().weight.shape[1]
         self.weight, self.bias = nn.Parameter(torch.zeros(1, size, device=lm.device)), 0.0
         self.score_stats: MeanStd | None = None  # of a finished reward model's scores
-        if isinstance(saved, Head):
+        if saved:
             self._take(saved, "The reward model's head")
-        elif saved:
-            self.load(saved)
 
     def forward(self, hidden: Tensor) -> Tensor:
         values = (hidden.float() * self.weight).sum(-1)  # autocast would round a matrix product
@@ -49,15 +47,7 @@ class ValueHead(nn.Module):
         save_file({"weight": self.weight.detach().float(), **bias}, folder / FILE, metadata)
 
     def load(self, path: Path) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                weight, metadata = file.get_tensor("weight"), file.metadata() or {}
-                bias = file.get_tensor("bias").item() if "bias" in list(file.keys()) else 0.0
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"Cannot read the value head {path}: {first_line(error)}") from None
-        self._take(Head(weight, bias), f"The value head {path}")
-        if "std" in metadata:
-            self.score_stats = MeanStd(float(metadata["mean"]), float(metadata["std"]))
+        self._take(_read(path), f"The value head {path}")
 
     @torch.no_grad()
     def _take(self, head: Head, name: str) -> None:
@@ -66,12 +56,27 @@ class ValueHead(nn.Module):
             raise UsageError(f"{name} is for a model of another width, or has several outputs: {shapes}.")
         self.weight.copy_(head.weight)
         self.bias = head.bias
+        self.score_stats = MeanStd(*head.score_stats) if head.score_stats else self.score_stats
 
 
-def find_value_head(reward_model: ModelSource) -> Path:
+def _read(path: Path) -> Head:
+    try:
+        with safe_open(path, "pt") as file:
+            weight, metadata = file.get_tensor("weight"), file.metadata() or {}
+            bias = file.get_tensor("bias").item() if "bias" in list(file.keys()) else 0.0
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot read the value head {path}: {first_line(error)}") from None
+    return Head(
+        weight, bias, (float(metadata["mean"]), float(metadata["std"])) if "std" in metadata else None
+    )
+
+
+def find_value_head(reward_model: ModelSource) -> Head:
+    if reward_model.foreign_head:
+        return reward_model.foreign_head
     assert reward_model.location is not None
     if path := find_file(reward_model.location, FILE, reward_model.options):
-        return path
+        return _read(path)
     raise UsageError(
         f"The reward model {reward_model.location.name} has lost its head, {FILE}, without which its scores "
         "mean nothing. Restore the file, or train it again."
@@ -81,8 +86,8 @@ def find_value_head(reward_model: ModelSource) -> Path:
 def starting_value_head(lm: PreTrainedModel, source: ModelSource, stage: str) -> ValueHead:
     """Returns a head to train. It continues that of a run of the same stage, or of any reward model."""
     path = find_file(source.location, FILE, source.options) if source.location else None
-    saved: Path | Head | None = path if source.stage == stage else None
-    if source.options.has_value_head and (foreign := source.foreign_head()):
+    saved = _read(path) if path and source.stage == stage else None
+    if source.options.has_value_head and (foreign := source.foreign_head):
         if len(foreign.weight) == 1:
             logger.info("The run trains the model's own reward head further.")
             saved = foreign

@@ -137,10 +137,12 @@ class Episodes:
             )
         if not text:
             return prompt
-        messages = [
-            *prompt.messages[:-1],
-            prompt.messages[-1] | {"content": prompt.messages[-1]["content"] + text},
-        ]
+
+        def observed(messages: list[Message]) -> list[Message]:
+            return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+
+        messages = observed(prompt.messages)
+        uninstructed = prompt.uninstructed and observed(prompt.uninstructed)
         ids = self._renderer.prompt(Chat(messages, prompt.tools, prompt.options or {}), self._longest_prompt)
         if self._longest_prompt and len(ids) > self._longest_prompt:
             raise RewardError(
@@ -148,4 +150,6 @@ class Episodes:
                 f"more than the {self._longest_prompt:,} tokens that the model has room for. Shorten that "
                 "text."
             )
-        return replace(prompt, sequences=[TokenSequence.unlabelled(ids)], messages=messages)
+        return replace(
+            prompt, sequences=[TokenSequence.unlabelled(ids)], messages=messages, uninstructed=uninstructed
+        )

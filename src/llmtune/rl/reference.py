@@ -21,6 +21,8 @@ class Reference:
         source, bits = context.source, options.ref_model_quantization_bit
         if options.ref_model:
             source = open_other(options.ref_model, source.options, bits)
+            if source.gives_scores:
+                raise UsageError(f"--ref_model {options.ref_model} is a reward model, and not a policy.")
             if not source.reads_ids_of(context.source):
                 raise UsageError(f"--ref_model {options.ref_model} has another vocabulary than the policy.")
         elif bits and bits != getattr(source.quantization, "bits", None):

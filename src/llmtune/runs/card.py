@@ -176,7 +176,8 @@ class Card:
             return _AS_CHATGLM
         is_classifier = self.gives_scores and self.is_export
         by_head = self.gives_scores and not self.is_export
-        kind = "AutoModelForSequenceClassification" if is_classifier else self.source.kind.__name__
+        unit, index = ("Token", "0, -1, 0") if self.has_bias else ("Sequence", "0, 0")
+        kind = f"AutoModelFor{unit}Classification" if is_classifier else self.source.kind.__name__
         imports, names, options = [], ["AutoTokenizer"], ""
         if self.quantization and self.quantization.from_mxfp4:
             names.append("Mxfp4Config")
@@ -208,7 +209,10 @@ class Card:
             imports.append("from safetensors.torch import load_file")
             load += [_CHAT, *closing, _BY_VALUE_HEAD, *[_WITH_BIAS] * self.has_bias]
         elif is_classifier:
-            load += [_CHAT, "score = model(**inputs).logits[0, 0]"]
+            load += [
+                _CHAT if self.source.tokenizer.chat_template else _OPENING,
+                f"score = model(**inputs).logits[{index}]",
+            ]
         else:
             is_chat = self.source.tokenizer.chat_template and self.run.get("stage") != "pt"
             load += [_QUESTION if is_chat else _OPENING, _GENERATING]

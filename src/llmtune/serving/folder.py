@@ -51,11 +51,11 @@ def as_gguf(config: ServeConfig, folder: Path) -> Prepared:
 
 def as_transformers(config: ServeConfig, folder: Path) -> Prepared:
     dtype = str(choose_precision(config.part(HardwareConfig)).compute).removeprefix("torch.")
-    source = open_model(config.part(LoaderConfig), causal=None)
+    source = open_model(config.part(LoaderConfig), causal=False)
     if source.gives_scores:
         raise UsageError(
             f"{config.model_name_or_path} is a reward model, which gives no text. Use llmtune.load or "
-            "`llmtune predict`."
+            f"`llmtune predict`.{source.if_a_policy}"
         )
     folder.mkdir()
     if source.adapters or source.conversion or source.quantization:

@@ -30,6 +30,8 @@ class RmStage(PairStage):
         super().__init__(config, context)
         if context.source.is_reward_model:
             find_value_head(context.source)
+            if not (config.template or context.source.tokenizer.chat_template):
+                config = config.replace(template="plain")  # as it is read when it gives scores
         self.shaper = context.open_shaper(config, first_record(context.data))
         self.encoder = PairEncoder(self.shaper, context.cutoff_len)
 

@@ -59,10 +59,10 @@ class Context:
         return config.replace(max_new_tokens=min(wanted, positions // 2) if positions else wanted)
 
     def require_policy(self) -> None:
-        if self.source.is_reward_model:
+        if self.source.gives_scores:
             raise UsageError(
                 f"The model is a reward model, which --stage {self.stage} cannot tune. Give the "
-                "policy as the model; ppo and grpo take this one as --reward_model."
+                f"policy as the model; ppo and grpo take this one as --reward_model.{self.source.if_a_policy}"
             )
 
 

@@ -60,6 +60,20 @@ def instructed(chat: Chat, system_prompt: str | None, source_prefix: str | None)
     return chat.of(messages)
 
 
+def uninstructed(chat: Chat, original: Chat, system_prompt: str | None, source_prefix: str | None) -> Chat:
+    """Takes out what `instructed` added to the `original`, which leaves what another model should read."""
+    messages = list(chat.messages)
+    if system_prompt and original.messages[0]["role"] not in ("system", "developer"):
+        del messages[0]
+    question = next((message["content"] for message in original.messages if message["role"] == "user"), "")
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    if source_prefix and first is not None and not question.startswith(source_prefix):
+        messages[first] = messages[first] | {
+            "content": messages[first]["content"].removeprefix(source_prefix)
+        }
+    return chat.of(messages)
+
+
 def instructions_of(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
     templates = tokenizer.chat_template or ""
     template = next(iter(templates.values())) if isinstance(templates, dict) else templates

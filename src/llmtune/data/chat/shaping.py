@@ -11,7 +11,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.config.data_options import ChatConfig
-from llmtune.data.chat.instructions import instructed, set_instructions, warn_of_secrets
+from llmtune.data.chat.instructions import (
+    instructed,
+    instructions_of,
+    set_instructions,
+    uninstructed,
+    warn_of_secrets,
+)
 from llmtune.data.chat.reasoning import has_reasoning, moved, without_reasoning
 from llmtune.data.chat.rendering import MARK, ChatRenderer, is_option, prints_date
 from llmtune.data.chat.templates import apply_template_options
@@ -150,6 +156,15 @@ def open_shaper(
     return Shaper(renderer, config, f"{template}; completions end in {tokenizer.decode([renderer.end_id])}")
 
 
+def own_format(tokenizer: PreTrainedTokenizerBase, run: ChatConfig) -> ChatConfig:
+    """Returns the chat settings of a teacher or a reward model. The `run` only says how to read the data."""
+    settings = {
+        "split_special_tokens": run.split_special_tokens,
+        "template_date": run.template_date if prints_date(tokenizer) else None,
+    }
+    return ChatConfig.model_validate(settings | instructions_of(tokenizer))
+
+
 def with_image_files(chat: Chat, record: Record, renderer: ChatRenderer) -> Chat:
     """Replaces each of the chat's images, however the record gives it, with the path of a file."""
     if not images_in(chat.messages):
@@ -183,12 +198,21 @@ class Shaper:
         }
         return {"template": self.description, **shown}
 
+    def formatted(self, chat: Chat) -> Chat:
+        """Adds the model's instructions, and puts any reasoning where its template expects that."""
+        chat = instructed(chat, self._system, self._prefix)
+        field, reads_block = self.renderer.reasoning(chat.options).field, "</think>" in self.renderer.template
+        if field and any(map(has_reasoning, chat.messages)):
+            return chat.of([moved(message, field, reads_block) for message in chat.messages])
+        return chat
+
+    def uninstructed(self, shaped: Chat, original: Chat) -> Chat:
+        return uninstructed(shaped, original, self._system, self._prefix)
+
     def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
         """Returns the chat, or None if no prompt fits. In a mere prompt, earlier reasoning may be dropped."""
-        chat = with_image_files(instructed(chat, self._system, self._prefix), record, self.renderer)
+        chat = with_image_files(self.formatted(chat), record, self.renderer)
         style, template = self.renderer.reasoning(chat.options), self.renderer.template
-        if style.field and any(map(has_reasoning, chat.messages)):
-            chat = chat.of([moved(each, style.field, "</think>" in template) for each in chat.messages])
         messages = chat.messages
         self._support.check(
             chat.of(list(map(without_reasoning, messages))) if is_prompt or style.is_stripped else chat

@@ -87,6 +87,7 @@ class ChatEncoder(Encoder):
         place = max(fitting, key=lambda at: (self.asks_for_calls and "tool_calls" in chat.messages[at], at))
         context = {
             "messages": chat.messages[:place],
+            "uninstructed": self.shaper.uninstructed(chat.of(chat.messages[:place]), read).messages,
             "tools": chat.tools,
             "is_text": not isinstance(record.fields[columns[0]], list | dict),
             "columns": record.original,

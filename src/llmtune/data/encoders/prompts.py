@@ -35,6 +35,13 @@ class Prompt(Example):
     is_text: bool  # the record has a string, rather than messages
     columns: dict[str, Any]  # the whole record
     options: dict[str, Any] | None = field(default=None, kw_only=True)  # the record's own, for the template
+    # The messages without the run's system prompt and source prefix, if it has either.
+    uninstructed: list[Message] | None = field(default=None, kw_only=True, compare=False)
+
+    @property
+    def question(self) -> Chat:
+        """Returns the record's own chat, to which a reward model, a judge or a teacher adds its format."""
+        return Chat(self.uninstructed or self.messages, self.tools, self.options or {})
 
     @property
     def ids(self) -> list[int]:
@@ -110,7 +117,7 @@ class PromptEncoder(Encoder):
             report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
         else:
             is_text = bool(columns) and not isinstance(record.fields[columns[0]], list | dict)
-            sequences = [TokenSequence.unlabelled(ids)]
+            sequences, question = [TokenSequence.unlabelled(ids)], self.shaper.uninstructed(chat, read)
             return Prompt(
                 index,
                 sequences,
@@ -119,6 +126,7 @@ class PromptEncoder(Encoder):
                 is_text,
                 record.original,
                 options=chat.options or None,
+                uninstructed=None if question == chat else question.messages,
             )
         return None
 

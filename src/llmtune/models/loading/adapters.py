@@ -83,7 +83,8 @@ def load_all(model: PreTrainedModel, adapters: Sequence[Adapter]) -> PreTrainedM
 
 
 def merged(model: PeftModel) -> PreTrainedModel:
-    base, head = model.get_base_model(), _innermost(model.get_output_embeddings())
+    base, head = model.get_base_model(), model.get_output_embeddings()
+    head = head and _innermost(head)  # a classifier has none
     is_tied = head is not None and head.weight is _innermost(model.get_input_embeddings()).weight
     is_untied = is_tied and (
         head is not base.get_output_embeddings() or _is_wrapped(base.get_input_embeddings())

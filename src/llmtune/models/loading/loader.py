@@ -12,7 +12,7 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import GenerationMixin, Mxfp4Config, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, GenerationMixin, Mxfp4Config, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from llmtune import compat
@@ -24,6 +24,7 @@ from llmtune.models.loading.heads import HEAD, WRAPPERS
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.loading.layered import without_left_out
 from llmtune.models.loading.locations import from_pretrained, weight_files
+from llmtune.models.loading.nesting import IN_PEFT
 from llmtune.models.loading.quantization import avoid_repacking
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary
@@ -59,7 +60,7 @@ def load_base(
                 "Use zero2, or start from the 16-bit model that `llmtune export` makes of it."
             )
         settings["quantization_config"] = Mxfp4Config(dequantize=True)
-    if is_scorer := options.has_value_head or source.is_reward_model:
+    if options.has_value_head:
         settings["key_mapping"] = WRAPPERS
     if source.conversion:
         source.conversion.write_weights()
@@ -80,7 +81,7 @@ def load_base(
         raise UsageError(f"The weights of {name} are damaged: {first_line(error)}") from None
     finally:
         report.removeFilter(_is_no_report)
-    if is_scorer:  # its head is read apart, and stands in for lm_head
+    if options.has_value_head:  # its head is read apart, and stands in for lm_head
         head = next(path for path, each in model.named_modules() if each is model.get_output_embeddings())
         supplied = [*supplied, f"{head}.weight"]
         loading["unexpected_keys"] = [key for key in loading["unexpected_keys"] if not HEAD.fullmatch(key)]
@@ -96,6 +97,14 @@ def load_base(
     if options.use_kernels:  # apart from the loading, so that a failure is not blamed on the weights
         use_hub_kernels(model)
     return model
+
+
+def load_classifier(
+    source: ModelSource, placement: Placement, dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """Loads a sequence classifier without its adapters, which may bring its head."""
+    supplied = [key.removeprefix(IN_PEFT) for adapter in source.adapters for key in adapter.keys]
+    return load_base(source, placement, dtype, AutoModelForSequenceClassification, supplied)
 
 
 def load_frozen(

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ from llmtune.models.loading.locations import (
     locate,
     run_settings,
 )
-from llmtune.models.loading.nesting import Nesting
+from llmtune.models.loading.nesting import IN_PEFT, Nesting
 from llmtune.models.loading.provenance import require_unchanged
 from llmtune.models.loading.quantization import Quantization, stored_format
 from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_tokens
@@ -57,6 +58,7 @@ from llmtune.models.loading.tokenizer import open_tokenizer, supply_special_toke
 logger = logging.getLogger(__name__)
 
 DEFAULT_CUTOFF = 2048
+_CLASSIFIER_HEADS = tuple(f"{IN_PEFT}{name}.weight" for name in ("classifier", "classifier.out_proj"))
 _OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub", "hub_token")
 
 
@@ -125,13 +127,33 @@ class ModelSource:
         return ContextReader(self.tokenizer, shape.chunk_len) if shape else None
 
     @property
+    def is_classifier(self) -> bool:
+        """Tells whether it is a sequence classifier of transformers. A run is what its stage made of it."""
+        return not self.run and _is_classifier(self.config, self.adapters)
+
+    @property
     def is_reward_model(self) -> bool:
-        """Tells whether it is a run whose value head gives rewards."""
-        return self.stage == "rm"
+        """Tells whether it has a value head that gives rewards, from an rm run or from another tool."""
+        return self.stage == "rm" or not (self.is_classifier or self.foreign_head is None)
 
     @property
     def gives_scores(self) -> bool:
-        return self.is_reward_model or is_classifier(self.config, self.adapters)
+        """Tells whether it gives scores rather than text. Every command goes by this."""
+        return self.is_classifier or self.is_reward_model
+
+    @property
+    def if_a_policy(self) -> str:
+        """Returns an ending for an error that refuses a reward model. A critic's head looks the same."""
+        is_in_doubt = self.is_reward_model and not self.run
+        return " If it is another tool's PPO policy, add --ignore_value_head." if is_in_doubt else ""
+
+    @cached_property
+    def foreign_head(self) -> Head | None:
+        """Returns the head of another tool's reward model, or of a classifier."""
+        if self.run or self.in_memory is not None or self.options.ignore_value_head:
+            return None
+        locations = [*(adapter.at for adapter in reversed(self.adapters)), *filter(None, [self.origin])]
+        return None if self.options.train_from_scratch else find_head(locations, self.options)
 
     @property
     def is_mxfp4(self) -> bool:
@@ -190,11 +212,6 @@ class ModelSource:
             )
         return replace(self, quantization=fitted)
 
-    def foreign_head(self) -> Head | None:
-        """Returns the head that another tool's reward model has, or a classifier. This reads the weights."""
-        places = [*(each.at for each in reversed(self.adapters)), *filter(None, [self.origin])]
-        return None if self.run or self.in_memory is not None else find_head(places, self.options)
-
     def fingerprint(self) -> str:
         if self.in_memory is None:
             return fingerprint(*filter(None, [self.origin]), *(each.at for each in self.adapters))
@@ -224,8 +241,8 @@ class ModelSource:
         return asked
 
 
-def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource:
-    """Opens a model. If `causal` is None, it must be a causal language model or a classifier."""
+def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
+    """Opens a model to load with its lm_head. If not `causal`, a reward model gets its own head instead."""
     given = options.model_name_or_path
     if not isinstance(given, str):
         return _open_in_memory(given, options)
@@ -251,12 +268,10 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         config.dtype = config.dtype or torch.bfloat16  # which holds every MXFP4 value exactly
         if options.train_from_scratch:
             del config.quantization_config
-    if causal is None:
-        causal = not is_classifier(config, adapters)
-    if causal:
+    if is_language_model := causal or not _is_classifier(config, adapters):
         _require_causal(config, given)
     nesting, is_whole = Nesting.of(config), multimodal.is_multimodal(config)
-    is_whole &= not (is_classifier(config) or (nesting and multimodal.resumes_on_text_alone(options)))
+    is_whole &= not (_is_classifier(config) or (nesting and multimodal.resumes_on_text_alone(options)))
     generation = GenerationConfig.from_model_config(config)
     if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
         try:
@@ -271,7 +286,7 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
             raise UsageError(
                 f"{adapter.at.name} has tokens that the tokenizer lacks. Give it as --tokenizer_name_or_path."
             )
-    if causal:
+    if is_language_model:
         supply_special_tokens(tokenizer, generation, config.get_text_config())
 
     run = run_settings(newest, options)
@@ -295,6 +310,10 @@ def open_model(options: LoaderConfig, causal: bool | None = True) -> ModelSource
         nesting=None if is_whole else nesting,
         images=multimodal.open_images(config, tokenizer, places, run, options) if is_whole else None,
     )
+    if not causal and source.is_reward_model:
+        source = replace(source, options=options.replace(has_value_head=True))
+    elif not causal and source.is_classifier and adapters:
+        _count_classes(config, adapters[-1])
     return source.quantized(quantization) if quantization else source
 
 
@@ -302,7 +321,7 @@ def open_other(
     name: str,
     options: LoaderConfig,
     bits: int | None,
-    causal: bool | None = True,
+    causal: bool = True,
     revision: str | None = None,
 ) -> ModelSource:
     """Opens a model beside the trained one. It inherits only the flags that give access."""
@@ -374,9 +393,17 @@ def _is_unchanged(model: PreTrainedModel | PeftModel, origin: Location, options:
     )
 
 
-def is_classifier(config: PreTrainedConfig, adapters: Sequence[Adapter] = ()) -> bool:
-    has_head = any("SequenceClassification" in name for name in config.architectures or [])
-    return has_head or any(each.config.task_type == "SEQ_CLS" for each in adapters)
+def _is_classifier(config: PreTrainedConfig, adapters: Sequence[Adapter] = ()) -> bool:
+    return any("SequenceClassification" in name for name in config.architectures or []) or any(
+        adapter.config.task_type == "SEQ_CLS" or any(key in adapter.keys for key in _CLASSIFIER_HEADS)
+        for adapter in adapters
+    )
+
+
+def _count_classes(config: PreTrainedConfig, adapter: Adapter) -> None:
+    """The base's config does not know the classes of a head that an adapter brings."""
+    for key in {f"{IN_PEFT}score.weight", *_CLASSIFIER_HEADS}.intersection(adapter.keys):
+        config.num_labels = len(adapter.weights()[key])
 
 
 def _require_causal(config: PreTrainedConfig, name: str) -> None:

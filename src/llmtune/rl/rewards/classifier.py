@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import PreTrainedModel
 
+from llmtune.config.data_options import ChatConfig
 from llmtune.config.stage_options import RewardOptions
+from llmtune.data.chat.instructions import instructed, set_instructions
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.media import images_in
 from llmtune.errors import UsageError, first_line
 from llmtune.models.companions import Policy
 from llmtune.models.loading.adapters import load_all
-from llmtune.models.loading.loader import load_base
-from llmtune.models.loading.source import ModelSource, is_classifier
+from llmtune.models.loading.loader import load_classifier
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.placement import Placement
 from llmtune.rl.rewards.base import LoadedModel
 
@@ -26,15 +28,13 @@ _NO_LIMIT = 10**9
 class Classifier:
     """The score is a lone output as it is, or else the log-odds of the class that `--reward_label` names."""
 
-    def __init__(self, name: str, source: ModelSource, options: RewardOptions, separator: str) -> None:
+    def __init__(
+        self, name: str, source: ModelSource, chat: ChatConfig, options: RewardOptions, separator: str
+    ) -> None:
         """`separator` goes between the messages, if the model has no chat template."""
         self.name, self.source, self._separator = name, source, separator
-        self._adapter_weights = self._read_adapter()
-        if not is_classifier(source.config) and not self._adapter_weights:
-            raise UsageError(
-                f"--reward_model {name} has no reward head. It must be a run of --stage rm, "
-                "a model with a value head, or a sequence-classification model."
-            )
+        self._instructions = chat.system_prompt, chat.source_prefix
+        set_instructions(source.tokenizer, {})  # a flag may have changed them
         labels = self.source.config.id2label
         self.has_classes = len(labels) > 1
         is_meant = self.has_classes or len(options.reward_model) < 2  # the flag may be for another model
@@ -46,17 +46,14 @@ class Classifier:
     def load(
         self, placement: Placement, policy: Policy | None = None, with_images: bool = False
     ) -> LoadedModel:
-        kind, supplied = AutoModelForSequenceClassification, self._adapter_weights
-        model = load_all(
-            load_base(self.source, placement, kind=kind, supplied=supplied), self.source.adapters
-        )
+        model = load_all(load_classifier(self.source, placement), self.source.adapters)
         model, words = model.requires_grad_(False).eval(), f"a classifier {placement}{self.source.in_bits}"
         return LoadedModel(self.name, model, words, self.encode, partial(self._score, model, placement))
 
     def encode(self, chat: Chat) -> list[int]:
         if images_in(chat.messages):
             raise UsageError(f"the chat has an image, and the classifier {self.name} is given only text.")
-        tokenizer = self.source.tokenizer
+        tokenizer, chat = self.source.tokenizer, instructed(chat, *self._instructions)
         text = self._separator.join(filter(None, (message["content"] for message in chat.messages)))
         if tokenizer.chat_template:
             try:
@@ -90,16 +87,6 @@ class Classifier:
             others = [label for label in range(logits.shape[1]) if label != self._label]
             scores += (logits[:, self._label] - (logits[:, others].logsumexp(1) if others else 0)).tolist()
         return scores
-
-    def _read_adapter(self) -> list[str]:
-        """Names the head's weights, if an adapter brings them. Their shape gives the classes."""
-        weights = self.source.adapters[-1].weights() if self.source.adapters else {}
-        whole = {key.removeprefix("base_model.model."): weight for key, weight in weights.items()}
-        for head in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
-            if head in whole:
-                self.source.config.num_labels = len(whole[head])
-                return list(whole)
-        return []
 
 
 def _find_label(names: dict[int, str], asked: str | None, model: str) -> int:

@@ -2,17 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from llmtune.config.data_options import ChatConfig
-from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.shaping import open_shaper
 from llmtune.data.chat.templates import install_template
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.images.ids import start_at_least
 from llmtune.models.companions import Policy, can_share, on_base_of
-from llmtune.models.loading.heads import Head
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.modules import has_prefix
@@ -26,17 +24,13 @@ logger = logging.getLogger(__name__)
 
 
 class RewardModel:
-    def __init__(self, name: str, source: ModelSource, chat: ChatConfig, head: Head | None = None) -> None:
-        """`head` is that of another tool's model. A run has its own."""
-        if head:
-            source = replace(source, options=source.options.replace(has_value_head=True))
-            if not source.tokenizer.chat_template:
-                logger.warning("%s has no chat template, so it reads the messages as plain text.", name)
-                install_template(source.tokenizer, "plain")
-        self.name, self.source, self._head = name, source, head or find_value_head(source)
-        self._renderer = ChatRenderer(
-            source.tokenizer, source.stops, chat.split_special_tokens, chat.template_date, source.images
-        )
+    def __init__(self, name: str, source: ModelSource, chat: ChatConfig) -> None:
+        if not source.tokenizer.chat_template:
+            logger.warning("%s has no chat template, so it reads the messages as plain text.", name)
+            install_template(source.tokenizer, "plain")
+        self.name, self.source, self._head = name, source, find_value_head(source)
+        self.shaper = open_shaper(source.tokenizer, source.stops, chat, images=source.images)
+        self._renderer = self.shaper.renderer
         self._has_cut = False
 
     def load(
@@ -73,7 +67,7 @@ class RewardModel:
         return Scorer(lm, placement, paths, value_head=ValueHead(lm, self._head), values_only=True), is_shared
 
     def encode(self, chat: Chat) -> list[int]:
-        ids = self._renderer.ended(chat)
+        ids = self._renderer.ended(self.shaper.formatted(chat))
         limit = self.source.text_positions or len(ids)
         if len(ids) > limit and not self._has_cut:
             self._has_cut = True

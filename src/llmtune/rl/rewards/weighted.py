@@ -1,6 +1,5 @@
 """Opens a run's reward models and functions, and adds up their scores."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +8,8 @@ from typing import Any
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.stage_options import RewardConfig, RewardOptions
-from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.responses import ResponseReader
-from llmtune.data.chat.shaping import Shaper
+from llmtune.data.chat.shaping import Shaper, own_format
 from llmtune.data.encoders.prompts import PromptEncoder, QuestionEncoder
 from llmtune.errors import RewardError, UsageError
 from llmtune.generation.completion import Completion
@@ -27,8 +25,6 @@ from llmtune.rl.rewards.metric import MetricReward
 from llmtune.rl.rewards.reward_model import RewardModel
 from llmtune.rl.user_code import Modules
 from llmtune.training import signals
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,16 +88,15 @@ class RewardSources:
         """An environment's own reward comes last, and has the weight 1."""
         check_device("reward_model_device", options.reward_model_device)
         self._device, bits = options.reward_model_device, options.reward_model_quantization_bit
-        named = [
-            (name, open_other(name, policy.options, bits, causal=False)) for name in options.reward_model
-        ]
-        self.models = as_reward_models(
-            named, options, shaper.config, "" if shaper.renderer.is_plain else "\n\n"
-        )
-        for name, source in named:
-            for flag, text in instructions_of(source.tokenizer).items():
-                if (own := getattr(shaper.config, flag)) and own != text:
-                    logger.warning("%s was trained with another --%s, and now sees the policy's.", name, flag)
+        self.models: list[RewardModel | Classifier] = []
+        for name in options.reward_model:
+            source = open_other(name, policy.options, bits, causal=False)
+            chat, separator = (
+                own_format(source.tokenizer, shaper.config),
+                "" if shaper.renderer.is_plain else "\n\n",
+            )
+            self.models.append(as_reward_model(name, source, chat, options, separator))
+        refuse_idle_label(self.models, options)
         modules, reader = {} if modules is None else modules, ResponseReader(shaper.renderer)
         self.functions: list[RewardFunction | MetricReward] = [
             MetricReward(METRICS[each](options, reader))
@@ -149,22 +144,22 @@ def columns_read_by(functions: Sequence[RewardFunction | MetricReward]) -> tuple
     return None if None in keywords else tuple(name for own in keywords for name in own or ())
 
 
-def as_reward_models(
-    named: Sequence[tuple[str, ModelSource]],
-    options: RewardOptions,
-    chat: ChatConfig,
-    separator: str = "\n\n",
-) -> list[RewardModel | Classifier]:
-    models: list[RewardModel | Classifier] = []
-    for name, source in named:
-        head = None if source.gives_scores else source.foreign_head()
-        is_ours = head or source.is_reward_model
-        models.append(
-            RewardModel(name, source, chat, head) if is_ours else Classifier(name, source, options, separator)
-        )
+def as_reward_model(
+    name: str, source: ModelSource, chat: ChatConfig, options: RewardOptions, separator: str = "\n\n"
+) -> RewardModel | Classifier:
+    if source.is_reward_model:
+        return RewardModel(name, source, chat)
+    if source.is_classifier:
+        return Classifier(name, source, chat, options, separator)
+    raise UsageError(
+        f"--reward_model {name} has no reward head. It must be a run of --stage rm, "
+        "a model with a value head, or a sequence-classification model."
+    )
+
+
+def refuse_idle_label(models: Sequence[RewardModel | Classifier], options: RewardOptions) -> None:
     takes_label = any(
         isinstance(each, Classifier) and (each.has_classes or len(models) == 1) for each in models
     )
-    if options.reward_label is not None and not takes_label:
+    if options.reward_label is not None and models and not takes_label:
         raise UsageError(f"--reward_label has no effect: {models[0].name} gives one score.")
-    return models
