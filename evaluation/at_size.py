@@ -1,10 +1,10 @@
 """Takes models of real size from a data file to an export, through the commands that a user would give.
 
-    python evaluation/at_size.py DATA/banking77_test.csv [--parts real lora qlora]
+    python evaluation/at_size.py DATA [--parts real lora qlora]
 
 `real` takes SmolLM2-1.7B-Instruct through sft, a kill, a resume, eval, export and serve. Its data is ten
-categories of BANKING77 (Casanueva et al., 2020; CC BY 4.0). `lora` and `qlora` take a model in the shape of
-Llama 3.1 8B, with random weights, through two steps and an export. `lora` is killed and resumed between them.
+categories of BANKING77. `lora` and `qlora` take a model in the shape of Llama 3.1 8B, with random weights,
+through two steps and an export. `lora` is killed and resumed between the steps.
 
 It needs Linux, 24 GB of memory and 50 GB of disk.
 """
@@ -16,21 +16,20 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import torch
+from huggingface_hub import split_torch_state_dict_into_shards
 from openai import OpenAI
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 import llmtune
-from commands import curve, print_table, write_records
-from gpu import inputs
-from gpu.works import SIZES, Work
-from llmtune.models.loading.layered import skeleton
-from llmtune.models.shards import Shards
+from harness import synthetic
+from harness.commands import command_line, curve, print_table, write_records
+from harness.shapes import SIZES
 
 REAL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CATEGORIES, HELD_OUT, SERVED = 10, 40, 8
@@ -38,14 +37,8 @@ table: dict[str, dict[str, float]] = {}
 
 
 def measured(name: str, *words: object, kill_at: Path | None = None, **flags: object) -> None:
-    """Runs a command, and kills it once `kill_at` exists. Its own memory leaves out mapped files."""
-    command = [
-        sys.executable,
-        "-m",
-        "llmtune",
-        *words,
-        *(f"--{flag}={value}" for flag, value in flags.items()),
-    ]
+    """Runs a command, and kills it once `kill_at` exists. Its private memory leaves out mapped files."""
+    command = command_line(*words, **flags)
     began, process, private, resident = time.monotonic(), psutil.Popen(command), 0, 0
     while process.poll() is None:
         memory = process.memory_info()
@@ -57,7 +50,7 @@ def measured(name: str, *words: object, kill_at: Path | None = None, **flags: ob
         raise subprocess.CalledProcessError(process.returncode, command)
     table[name] = {
         "seconds": time.monotonic() - began,
-        "own GB": private / 1e9,
+        "private GB": private / 1e9,
         "with mapped files": resident / 1e9,
     }
     print_table(table)
@@ -103,28 +96,37 @@ def real(data: Path, out: Path) -> None:
         )
 
 
-def random_8b(folder: Path) -> Path:
-    """Writes it one tensor at a time, from one pool of random numbers, which is quick."""
-    if not (folder / "tokenizer.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        tokens = {"bos_token_id": None, "eos_token_id": inputs.END, "pad_token_id": inputs.PAD}
-        config = AutoConfig.for_model(**SIZES["full"].models["large"], **tokens, dtype=torch.bfloat16)
-        shapes = skeleton(AutoModelForCausalLM, config, False).state_dict()
-        shards = Shards(folder, shapes, 5e9)
-        pool = torch.empty(600_000_000, dtype=torch.bfloat16).normal_(std=config.initializer_range)
-        for name, meta in shapes.items():
-            start = random.Random(name).randrange(len(pool) - meta.numel())
-            numbers = pool[start : start + meta.numel()]
-            shards.write(name, torch.ones_like(numbers) if "norm" in name else numbers)
-        config.save_pretrained(folder)
-        inputs.tokenizer(config.vocab_size).save_pretrained(folder)
+def save_random_model(folder: Path, shape: dict) -> Path:
+    """Fills one shard at a time from one pool of random numbers, which is quick and needs little memory."""
+    if (folder / "tokenizer.json").exists():
+        return folder
+    config = synthetic.model_config(shape)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+    largest = max(weight.numel() for weight in skeleton.values())
+    pool = torch.empty(2 * largest, dtype=torch.bfloat16).normal_(std=config.initializer_range)
+
+    def random_weight(name: str) -> torch.Tensor:
+        start = random.Random(name).randrange(largest)
+        weight = pool[start : start + skeleton[name].numel()].view(skeleton[name].shape)
+        return torch.ones_like(weight) if "norm" in name else weight.clone()
+
+    config.save_pretrained(folder)
+    shards = split_torch_state_dict_into_shards(skeleton, max_shard_size="5GB")
+    for file, names in shards.filename_to_tensors.items():
+        save_file({name: random_weight(name) for name in names}, folder / file, {"format": "pt"})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    synthetic.tokenizer(config.vocab_size).save_pretrained(folder)
     return folder
 
 
-def shaped(name: str, out: Path, **flags: object) -> None:
-    [records] = inputs.records(Work("sft", "large", 4, [], length=64), SIZES["full"], 1)
-    (dataset := out / "words.json").write_text(json.dumps(records))
-    flags |= {"model_name_or_path": random_8b(out / "8b"), "dataset": dataset, "max_steps": 2}
+def random_8b(name: str, out: Path, **flags: object) -> None:
+    [records] = synthetic.make_rounds("sft", SIZES["full"], "large", 4, length=64)
+    model = save_random_model(out / "8b", SIZES["full"].models["large"])
+    dataset = write_records(out / "words.jsonl", records)
+    flags |= {"model_name_or_path": model, "dataset": dataset, "max_steps": 2}
     flags |= {"per_device_train_batch_size": 2}
     if "quantization_bit" in flags:  # a CPU takes minutes to quantize at each start
         measured(f"8B {name}", output_dir=out / name, overwrite_output_dir=True, **flags)
@@ -144,11 +146,11 @@ def main() -> None:
     args = parser.parse_args()
     (out := args.output_dir.resolve()).mkdir(parents=True, exist_ok=True)
     if "real" in args.parts:
-        real(args.data, out)
+        real(args.data / "pretrain" / "banking77_test.csv", out)
     if "lora" in args.parts:
-        shaped("LoRA", out)
+        random_8b("LoRA", out)
     if "qlora" in args.parts:
-        shaped("QLoRA", out, quantization_bit=4)
+        random_8b("QLoRA", out, quantization_bit=4)
 
 
 if __name__ == "__main__":

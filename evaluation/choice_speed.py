@@ -1,14 +1,13 @@
 """Puts the same 5-shot MMLU questions to SmolLM2-135M through llmtune and through lm-evaluation-harness.
 
-    python evaluation/choice_speed.py DATA_FOLDER
+    python evaluation/choice_speed.py DATA
 
-DATA_FOLDER/mmlu has dev/ and test/ of MMLU (MIT), in the CSV files of hendrycks/test on GitHub. The harness
-uses its own prompt. Both compute in fp32, and each one's time includes loading the model and the questions.
+The harness uses its own prompt. Both compute in fp32, and each one's time includes loading the model and the
+questions.
 """
 
 import argparse
 import csv
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -19,9 +18,8 @@ import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-import llmtune.evaluation.evaluate  # noqa: F401 (neither side is timed importing)
-from commands import print_table, write_records
-from llmtune.cli.main import main as command
+import llmtune
+from harness.commands import print_table, write_records
 
 MODEL, LETTERS = "HuggingFaceTB/SmolLM2-135M", "ABCD"
 Answers = dict[str, list[float]]  # each question's log-probabilities of the letters
@@ -33,13 +31,13 @@ def write_task(exam: Path, subject: str, scratch: Path) -> None:
     for split in ("dev", "test"):
         with (exam / split / f"{subject}_{split}.csv").open(encoding="utf-8", newline="") as file:
             rows = [
-                {"question": q, "choices": rest, "answer": LETTERS.index(a)}
-                for q, *rest, a in csv.reader(file)
+                {"question": question, "choices": choices, "answer": LETTERS.index(answer)}
+                for question, *choices, answer in csv.reader(file)
             ]
         files[split] = str(write_records(scratch / f"{subject}_{split}.jsonl", rows))
-    own = Path(lm_eval.__file__).parent / "tasks" / "mmlu" / "default"
-    task = yaml.safe_load((own / f"mmlu_{subject}.yaml").read_bytes())
-    task = yaml.safe_load((own / task.pop("include")).read_bytes()) | task
+    tasks = Path(lm_eval.__file__).parent / "tasks" / "mmlu" / "default"
+    task = yaml.safe_load((tasks / f"mmlu_{subject}.yaml").read_bytes())
+    task = yaml.safe_load((tasks / task.pop("include")).read_bytes()) | task
     task |= {
         "task": subject,
         "dataset_path": "json",
@@ -51,7 +49,7 @@ def write_task(exam: Path, subject: str, scratch: Path) -> None:
 
 def by_harness(args: argparse.Namespace, scratch: Path) -> Answers:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    found = lm_eval.simple_evaluate(
+    results = lm_eval.simple_evaluate(
         HFLM(MODEL, dtype=torch.float32, device=device, batch_size=args.harness_batch_size),
         tasks=args.subjects,
         task_manager=TaskManager(include_path=scratch, include_defaults=False),
@@ -61,33 +59,31 @@ def by_harness(args: argparse.Namespace, scratch: Path) -> Answers:
     )
     return {
         f"{subject} {sample['doc_id']}": [logprob for logprob, _ in sample["filtered_resps"]]
-        for subject, samples in found["samples"].items()
+        for subject, samples in results["samples"].items()
         for sample in samples
     }
 
 
-def by_llmtune(args: argparse.Namespace, scratch: Path) -> Answers:
-    flags = {"model_name_or_path": MODEL, "task": "mmlu", "dataset": args.folder / "mmlu", "bf16": False}
-    flags |= {
-        "subjects": ",".join(args.subjects),
-        "max_samples": args.max_samples or "null",
-        "output_file": scratch / "out.json",
-    }
-    if status := command(["eval", *(f"--{name}={value}" for name, value in flags.items())]):
-        raise SystemExit(status)
-    return {
-        item["item"]: item["logprobs"] for item in json.loads((scratch / "out.json").read_bytes())["items"]
-    }
+def by_llmtune(args: argparse.Namespace, _: Path) -> Answers:
+    results = llmtune.evaluate(
+        MODEL,
+        task="mmlu",
+        dataset=args.data / "mmlu",
+        subjects=",".join(args.subjects),
+        max_samples=args.max_samples,
+        bf16=False,
+    )
+    return {item["item"]: item["logprobs"] for item in results.items}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("data", type=Path)
     parser.add_argument("--subjects", nargs="+", help="default: all in the folder")
     parser.add_argument("--max_samples", type=int, help="questions of each subject")
     parser.add_argument("--harness_batch_size", type=int, default=1)
     args = parser.parse_args()
-    exam = args.folder / "mmlu"
+    exam = args.data / "mmlu"
     args.subjects = args.subjects or sorted(
         path.stem.removesuffix("_test") for path in exam.glob("test/*.csv")
     )

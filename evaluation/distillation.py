@@ -1,6 +1,6 @@
 """Has SmolLM2-360M-Instruct teach the 135M model, beside sft on the same records and steps.
 
-The data is a JSON list of databricks-dolly-15k's records (written by Databricks' staff; CC BY-SA 3.0).
+python evaluation/distillation.py DATA
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from commands import llmtune, print_table, write_records
+from harness.commands import print_table, train_once, write_records
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TRAINED, HELD_OUT, MOST_CHARACTERS = 160, 48, 600
@@ -44,27 +44,27 @@ def predictions(name: str, adapter: Path | None, chats: list) -> tuple[torch.Ten
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("runs/distillation"))
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/distillation"))
     args = parser.parse_args()
-    out, chats = args.out, short_chats(args.data)
+    out, chats = args.output_dir, short_chats(args.data / "sft" / "dolly_shard.json")
     held_out, trained = chats[:HELD_OUT], chats[HELD_OUT : HELD_OUT + TRAINED]
     shared = {
         "model_name_or_path": STUDENT,
-        "dataset": write_records(out / "train.jsonl", ({"messages": each} for each in trained)),
+        "dataset": write_records(out / "train.jsonl", ({"messages": chat} for chat in trained)),
         **{"learning_rate": 1e-3, "per_device_train_batch_size": 4, "num_train_epochs": 1, "bf16": False},
     }
-    llmtune(stage="sft", output_dir=out / "sft", **shared)
-    llmtune(stage="distill", teacher_model=TEACHER, output_dir=out / "distill", **shared)
+    train_once(out / "sft", stage="sft", **shared)
+    train_once(out / "distill", stage="distill", teacher_model=TEACHER, **shared)
 
     teacher, targets = predictions(TEACHER, None, held_out)
 
-    def measure(own: torch.Tensor) -> dict[str, float]:
+    def measure(student: torch.Tensor) -> dict[str, float]:
         return {
-            "KL from the teacher": (teacher.exp() * (teacher - own)).sum(1).mean().item(),
-            "same likeliest token": (own.argmax(1) == teacher.argmax(1)).float().mean().item(),
-            "loss": torch.nn.functional.nll_loss(own, targets).item(),
+            "KL from the teacher": (teacher.exp() * (teacher - student)).sum(1).mean().item(),
+            "same likeliest token": (student.argmax(1) == teacher.argmax(1)).float().mean().item(),
+            "loss": torch.nn.functional.nll_loss(student, targets).item(),
         }
 
     runs = {"student": None, "after sft": out / "sft", "after distill": out / "distill"}

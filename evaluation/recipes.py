@@ -6,9 +6,8 @@ A recipe that needs a launcher goes through `llmtune check` instead. Those in ex
 """
 
 import argparse
-import contextlib
-import io
 import os
+import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -16,7 +15,7 @@ from pathlib import Path
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from llmtune.cli.main import main as llmtune
+from harness.commands import command_line, run_command
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These stand in for a recipe's own values, where it has the key. All are about size or hardware.
@@ -46,41 +45,35 @@ def command_for(recipe: dict) -> list[str]:
     return ["check" if recipe.keys() & {"deepspeed", "fsdp"} else "train", "--max_steps=1", "--max_samples=2"]
 
 
-def problem_of(file: Path, recipe: dict, own: dict) -> str:
+def error_of(file: Path, recipe: dict, overrides: dict) -> str:
     """Returns the first line of the error, or nothing if the recipe runs."""
     name, *flags = command_for(recipe)
-    flags += [
-        f"--{key}={value}" for key, value in own.items() if key in recipe and f"--{key}={value}" not in flags
-    ]
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(said := io.StringIO()):
-        status = llmtune([name, str(file), *flags])
-    return said.getvalue().partition("llmtune: error: ")[2].partition("\n")[0] if status else ""
+    overriding = [f"--{key}={value}" for key, value in overrides.items() if key in recipe]
+    command = command_line(name, file, *dict.fromkeys([*flags, *overriding]))
+    process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if not process.returncode:
+        return ""
+    error = process.stderr.partition("llmtune: error: ")[2].partition("\n")[0]
+    return error or f"The command crashed with status {process.returncode}."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
     os.chdir(parser.parse_args().checkout)  # its recipes name files from there
-    found = defaultdict(list)
+    outcomes = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         model, adapter = save_tiny_model(Path(scratch, "model")), Path(scratch, "adapter")
-        llmtune(
-            [
-                f"--model={model}",
-                "--dataset=identity",
-                "--max_steps=1",
-                "--learning_rate=0.01",
-                f"--output_dir={adapter}",
-            ]
-        )
+        run_command(model=model, dataset="identity", max_steps=1, learning_rate=0.01, output_dir=adapter)
         for number, file in enumerate(sorted(Path("examples").rglob("*.yaml"))):
             recipe = yaml.safe_load(file.read_bytes())
             if "v1" not in file.parts and "model_name_or_path" in recipe and "vl" not in file.stem:
-                places = dict.fromkeys(("output_dir", "export_dir"), Path(scratch, str(number)))
-                own = SMALL | places | {"model_name_or_path": model, "adapter_name_or_path": adapter}
-                found[problem_of(file, recipe, own) or "It runs."].append(str(file.relative_to("examples")))
-    for verdict, files in sorted(found.items(), key=lambda each: -len(each[1])):
-        print(f"\n{len(files)}: {verdict}", *files, sep="\n  ")
+                outputs = dict.fromkeys(("output_dir", "export_dir"), Path(scratch, str(number)))
+                models = {"model_name_or_path": model, "adapter_name_or_path": adapter}
+                outcome = error_of(file, recipe, SMALL | outputs | models) or "These run."
+                outcomes[outcome].append(str(file.relative_to("examples")))
+    for outcome, files in sorted(outcomes.items(), key=lambda item: -len(item[1])):
+        print(f"\n{len(files)}: {outcome}", *files, sep="\n  ")
 
 
 if __name__ == "__main__":

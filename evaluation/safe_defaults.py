@@ -1,10 +1,6 @@
 """Checks that a stage's defaults teach a preference, and do not damage the model's other answers.
 
-    python evaluation/safe_defaults.py DATA_FOLDER --stages dpo kto ppo grpo
-
-DATA_FOLDER/preference/rasbt_short_pairs.json is the preference data of rasbt/LLMs-from-scratch on GitHub
-(Apache-2.0), in which Llama 3.1 rewrote each plain Alpaca-style answer to be either polite or impolite.
-DATA_FOLDER/sft/alpaca_en_demo.json is from hiyouga/LLaMA-Factory (written by GPT-4; CC BY-NC 4.0).
+    python evaluation/safe_defaults.py DATA --stages dpo kto ppo grpo
 
 Stock transformers and peft take the measures. A pair is right if tuning has raised the log-probability of its
 chosen answer by more than that of its rejected one.
@@ -20,7 +16,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from commands import curve, print_table, train_once, write_records
+from harness.commands import curve, print_table, train_once, write_records
 
 TRAINED, HELD_OUT, STEPS, BATCH = 800, 200, 100, 16
 REWARD_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +32,7 @@ def answer_logprobs(model, tokenizer, records: list[dict], column: str) -> torch
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     answers = [[*tokenizer.encode(record[column]), tokenizer.eos_token_id] for record in records]
     order = sorted(range(len(records)), key=lambda index: len(prompts[index]) + len(answers[index]))
-    found = torch.zeros(len(records), 2)
+    totals = torch.zeros(len(records), 2)
     for batch in torch.tensor(order).split(BATCH):
         rows = [torch.tensor(prompts[index] + answers[index]) for index in batch]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)  # no real token sees the padding
@@ -45,8 +41,8 @@ def answer_logprobs(model, tokenizer, records: list[dict], column: str) -> torch
             answer = torch.tensor(answers[index])
             logits = model.get_output_embeddings()(states[len(prompts[index]) - 1 :][: len(answer)])
             loss = torch.nn.functional.cross_entropy(logits.float(), answer, reduction="sum")
-            found[index] = torch.tensor([-loss, len(answer)])
-    return found
+            totals[index] = torch.tensor([-loss, len(answer)])
+    return totals
 
 
 def measure(name: str, run: Path | None, pairs: list[dict], ordinary: dict[str, list[dict]]) -> dict:
@@ -54,25 +50,25 @@ def measure(name: str, run: Path | None, pairs: list[dict], ordinary: dict[str, 
     if run:
         model = PeftModel.from_pretrained(model, run, autocast_adapter_dtype=False)
     chosen, rejected = (answer_logprobs(model, tokenizer, pairs, side) for side in ("chosen", "rejected"))
-    found = {"margins": (chosen - rejected)[:, 0].tolist()}
+    figures = {"margins": (chosen - rejected)[:, 0].tolist()}
     for kind, records in ordinary.items():
         logprob, tokens = answer_logprobs(model, tokenizer, records, "output").sum(0).tolist()
-        found[f"loss on {kind}"] = -logprob / tokens
-    return found
+        figures[f"loss on {kind}"] = -logprob / tokens
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--stages", nargs="+", choices=["dpo", "kto", *ONLINE], default=["dpo"])
     parser.add_argument("--flags", nargs="+", type=json.loads, default=[{}], help="to try, each as JSON")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/safe-defaults"))
     args = parser.parse_args()
-    pairs = json.loads((args.folder / "preference" / "rasbt_short_pairs.json").read_bytes())
+    pairs = json.loads((args.data / "preference" / "rasbt_short_pairs.json").read_bytes())
     random.Random(0).shuffle(pairs)
     held_out = [pair for pair in pairs[TRAINED:] if pair["chosen"] != pair["rejected"]][:HELD_OUT]
-    alpaca = json.loads((args.folder / "sft" / "alpaca_en_demo.json").read_bytes())
+    alpaca = json.loads((args.data / "sft" / "alpaca_en_demo.json").read_bytes())
     # A change of tone shows in an answer's first words, and so short answers are the harder test.
     short = [record for record in alpaca if len(record["output"]) < 300]
     ordinary = {"Alpaca answers": alpaca[:32], "short Alpaca answers": short[:48]}

@@ -23,15 +23,17 @@ import torch
 from safetensors.numpy import load
 
 import llmtune
-import llmtune.stages
-from gpu import inputs
-from gpu.works import SIZES, Work
-from llmtune.config.stage_options import STAGE_CONFIGS
+import llmtune.stages  # every fork would import it
+from harness import synthetic
+from harness.commands import read_records
+from harness.reward import token_sum
+from harness.shapes import SIZES
 
+STAGES = ("pt", "sft", "rm", "dpo", "kto", "ppo", "grpo", "distill")
 _FORKS = multiprocessing.get_context("fork")
 _RECORDS, _MOST_KILLS_A_RUN = 11, 3
 _DATA_LIKE = {"pt": "sft", "kto": "dpo"}
-_ONLINE = {"reward_function": inputs.token_sum, "max_new_tokens": 6}
+_ONLINE = {"reward_function": token_sum, "max_new_tokens": 6}
 _OF_STAGE = {
     "pt": {"cutoff_len": 48, "finetuning_type": "full"},
     "sft": {"lora_dropout": 0.2},
@@ -49,12 +51,10 @@ _SAVING = [
 _COMPARED = ("*.safetensors", "tokenizer.json", "chat_template.jinja", "rollouts.jsonl")
 
 
-def settings(stage: str, model: Path, teacher: Path, noise: random.Random) -> dict:
-    size = SIZES["tiny"]
-    work = Work(_DATA_LIKE.get(stage, stage), "small", _RECORDS * size.divisor, [])
-    (records,) = inputs.records(work, size, 1)
+def settings(stage: str, model: Path, teacher: Path, rng: random.Random) -> dict:
+    [records] = synthetic.make_rounds(_DATA_LIKE.get(stage, stage), SIZES["tiny"], "small", _RECORDS)
     if stage == "pt":
-        records = [{"text": each["completion"][0]["content"]} for each in records]
+        records = [{"text": record["completion"][0]["content"]} for record in records]
     flags = {
         "stage": stage,
         "model": model,
@@ -68,9 +68,9 @@ def settings(stage: str, model: Path, teacher: Path, noise: random.Random) -> di
     flags |= {
         "per_device_train_batch_size": 2,
         "num_train_epochs": 2,
-        "logging_steps": noise.choice([1, 3, 4]),
+        "logging_steps": rng.choice([1, 3, 4]),
     }
-    return flags | _OF_STAGE.get(stage, {}) | noise.choice(_SAVING)
+    return flags | _OF_STAGE.get(stage, {}) | rng.choice(_SAVING)
 
 
 def start(flags: dict, run: Path) -> multiprocessing.Process:
@@ -86,58 +86,53 @@ def start(flags: dict, run: Path) -> multiprocessing.Process:
     return process
 
 
-def kill(process: multiprocessing.Process, run: Path, seconds: float, noise: random.Random) -> str | None:
+def kill(process: multiprocessing.Process, run: Path, seconds: float, rng: random.Random) -> str | None:
     """Kills the run and says how, unless it ends first. Some kills wait for the short final save."""
-    how = noise.choices(["SIGKILL", "SIGTERM", "SIGKILL in the final save"], [5, 2, 3])[0]
+    how = rng.choices(["SIGKILL", "SIGTERM", "SIGKILL in the final save"], [5, 2, 3])[0]
     if "final" in how:
-        awaited, seconds = noise.choice([(".partial/final", 0.05), (".final", 0.005)])
+        awaited, seconds = rng.choice([(".partial/final", 0.05), (".final", 0.005)])
         while process.is_alive() and not (run / awaited).exists():
             time.sleep(0.0005)
-    process.join(noise.uniform(0, seconds))
+    process.join(rng.uniform(0, seconds))
     if process.exitcode is None:
         os.kill(process.pid, signal.Signals[how.split()[0]])
     process.join()
     return how if process.exitcode in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM) else None
 
 
+def without_times(logs: list[dict]) -> list[dict]:
+    timeless = [
+        {key: value for key, value in log.items() if not key.endswith(("runtime", "second"))} for log in logs
+    ]
+    return [log for log in timeless if log.keys() - {"status", "step", "max_steps"}]
+
+
 def contents(run: Path) -> dict:
-    def timeless(logs: list[dict]) -> list[dict]:
-        kept = [
-            {key: value for key, value in each.items() if not key.endswith(("runtime", "second"))}
-            for each in logs
-        ]
-        return [each for each in kept if each.keys() - {"status", "step", "max_steps"}]
-
-    found: dict = {file.name: file.read_bytes() for pattern in _COMPARED for file in run.glob(pattern)}
-    for name in filter(
-        lambda name: name.endswith(".safetensors"), found
-    ):  # their headers have no fixed order
-        found[name] = {key: each.tolist() for key, each in load(found[name]).items()}
-    found["metrics.jsonl"] = timeless(
-        list(map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()))
-    )
-    found["trainer_state.json"] = timeless(
-        json.loads((run / "trainer_state.json").read_bytes())["log_history"]
-    )
-    return found
+    files: dict = {file.name: file.read_bytes() for pattern in _COMPARED for file in run.glob(pattern)}
+    for file in run.glob("*.safetensors"):  # their headers have no fixed order
+        files[file.name] = {key: weight.tolist() for key, weight in load(files[file.name]).items()}
+    files["metrics.jsonl"] = without_times(read_records(run / "metrics.jsonl"))
+    state = json.loads((run / "trainer_state.json").read_bytes())
+    files["trainer_state.json"] = without_times(state["log_history"])
+    return files
 
 
-def soak(flags: dict, folder: Path, most: int, noise: random.Random) -> tuple[list[str], list[str]]:
+def soak(flags: dict, folder: Path, max_kills: int, rng: random.Random) -> tuple[list[str], list[str]]:
     """Returns the kills of one run, and what it has lost."""
-    whole, broken, began = folder / "whole", folder / "broken", time.monotonic()
-    (process := start(flags, whole)).join()
-    assert process.exitcode == 0, whole.with_suffix(".log").read_text()
+    unbroken, broken, began = folder / "unbroken", folder / "broken", time.monotonic()
+    (process := start(flags, unbroken)).join()
+    assert process.exitcode == 0, unbroken.with_suffix(".log").read_text()
     seconds, kills = time.monotonic() - began, []
     while not (broken / "train_results.json").exists() or (broken / ".final").exists():
         process = start(flags, broken)
-        if len(kills) < most and (how := kill(process, broken, seconds / (len(kills) + 1), noise)):
+        if len(kills) < max_kills and (how := kill(process, broken, seconds / (len(kills) + 1), rng)):
             kills.append(how)
             continue
         process.join()
         if process.exitcode:
             return kills, [broken.with_suffix(".log").read_text()[-2000:]]
-    expected, found = contents(whole), contents(broken)
-    return kills, [name for name in expected if found.get(name) != expected[name]]
+    expected, actual = contents(unbroken), contents(broken)
+    return kills, [name for name in expected if actual.get(name) != expected[name]]
 
 
 def main() -> int:
@@ -145,18 +140,18 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    noise, by_stage, by_kind, runs, losses = random.Random(args.seed), Counter(), Counter(), 0, 0
-    most = min(_MOST_KILLS_A_RUN, max(args.kills // len(STAGE_CONFIGS), 1))  # so that every stage has a turn
+    rng, by_stage, by_kind, runs, losses = random.Random(args.seed), Counter(), Counter(), 0, 0
+    max_kills = min(_MOST_KILLS_A_RUN, max(args.kills // len(STAGES), 1))  # every stage gets a turn
     with tempfile.TemporaryDirectory() as scratch:
         with _FORKS.Pool(1) as pool:  # torch's threads would not survive a fork
             model, teacher = (
-                pool.apply(inputs.model_folder, (Path(scratch), SIZES["tiny"], name))
+                pool.apply(synthetic.save_model, (Path(scratch, name), SIZES["tiny"].models[name]))
                 for name in ("small", "large")
             )
         while (left := args.kills - by_stage.total()) > 0:
-            stage, folder = min(STAGE_CONFIGS, key=by_stage.__getitem__), Path(tempfile.mkdtemp(dir=scratch))
-            flags = settings(stage, model, teacher, noise)
-            kills, lost = soak(flags, folder, min(left, most), noise)
+            stage, folder = min(STAGES, key=by_stage.__getitem__), Path(tempfile.mkdtemp(dir=scratch))
+            flags = settings(stage, model, teacher, rng)
+            kills, lost = soak(flags, folder, min(left, max_kills), rng)
             by_stage[stage] += len(kills)
             by_kind.update(kills)
             runs, losses = runs + 1, losses + bool(lost)

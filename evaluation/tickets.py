@@ -1,6 +1,7 @@
 """Takes a spreadsheet of support tickets to a model that routes them in Ollama.
 
-The data is BANKING77 (Casanueva et al., 2020; CC BY 4.0): a CSV file with the columns text and category.
+    python evaluation/tickets.py DATA
+
 It needs llama.cpp and Ollama on the PATH.
 """
 
@@ -17,7 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import urlopen
 
-from commands import command, llmtune, print_table
+from harness.commands import print_table, run_command, train_once
 
 BASE, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", 400
 INSTRUCTION = "Reply with the ticket's category and team as JSON."
@@ -57,8 +58,8 @@ def ollama(export: Path, store: Path) -> Iterator[str]:
     """Starts an Ollama of its own, creates the model `tickets` in it, and yields its URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    own = {"OLLAMA_HOST": address, "OLLAMA_MODELS": str(store.resolve()), "OLLAMA_NO_CLOUD": "1"}
-    options = {"env": os.environ | own, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    variables = {"OLLAMA_HOST": address, "OLLAMA_MODELS": str(store.resolve()), "OLLAMA_NO_CLOUD": "1"}
+    options = {"env": os.environ | variables, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(["ollama", "serve"], **options) as server:
         try:
             while subprocess.run(["ollama", "list"], **options).returncode and server.poll() is None:
@@ -77,33 +78,38 @@ def ask(url: str, text: str) -> str:
         return json.load(response)["message"]["content"]
 
 
+def parse_object(reply: str) -> dict | None:
+    try:
+        value = json.loads(reply)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def accuracy(replies: list[str], tickets: list[dict[str, str]]) -> dict[str, float]:
     """Grades with plain Python, so that all three models are measured alike and apart from llmtune."""
-    objects = []
-    for reply in replies:
-        try:
-            objects.append(found if isinstance(found := json.loads(reply), dict) else None)
-        except ValueError:
-            objects.append(None)
-    wanted = [{name: ticket[name] for name in ("category", "team")} for ticket in tickets]
-    pairs = list(zip(objects, wanted, strict=True))
+    objects = list(map(parse_object, replies))
+    labels = [{name: ticket[name] for name in ("category", "team")} for ticket in tickets]
+    pairs = list(zip(objects, labels, strict=True))
     counts = {
-        "valid": sum(found is not None for found in objects),
-        **{name: sum((found or {}).get(name) == own[name] for found, own in pairs) for name in wanted[0]},
-        "both": sum(found == own for found, own in pairs),
+        "valid": sum(reply is not None for reply in objects),
+        **{name: sum((reply or {}).get(name) == label[name] for reply, label in pairs) for name in labels[0]},
+        "both": sum(reply == label for reply, label in pairs),
     }
     return {name: count / len(tickets) for name, count in counts.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a CSV file of BANKING77")
-    parser.add_argument("--out", type=Path, default=Path("runs/banking77"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/banking77"))
     args = parser.parse_args()
-    out, tickets = args.out, write_spreadsheets(args.data, args.out)
+    out = args.output_dir
+    tickets = write_spreadsheets(args.data / "pretrain" / "banking77_test.csv", out)
     run, export, test = out / "tickets", out / "tickets-gguf", out / "test.csv"
 
-    minutes = llmtune(
+    train_once(
+        run,
         model_name_or_path=BASE,
         dataset=out / "train.csv",
         prompt_column="text",
@@ -113,29 +119,25 @@ def main() -> None:
         lora_rank=16,
         per_device_train_batch_size=16,
         num_train_epochs=3,
-        output_dir=run,
     )
     results = out / "eval.json"
-    command(
+    run_command(
         "eval", model_name_or_path=run, dataset=test, compare="base", max_new_tokens=48, output_file=results
     )
-    command(
+    run_command(
         "export", model_name_or_path=run, export_dir=export, gguf_type="q4_k_m", overwrite_export_dir=True
     )
 
-    found = json.loads(results.read_bytes())
+    evaluation = json.loads(results.read_bytes())
     replies = {
-        "base": [item["prediction"] for item in found["compared_items"]],
-        "run": [item["prediction"] for item in found["items"]],
+        "base": [item["prediction"] for item in evaluation["compared_items"]],
+        "run": [item["prediction"] for item in evaluation["items"]],
     }
     with ollama(export, out / "ollama") as url:
         replies["q4_k_m in Ollama"] = served = [ask(url, ticket["text"]) for ticket in tickets]
     print_table({name: accuracy(texts, tickets) for name, texts in replies.items()})
     same = sum(one == other for one, other in zip(served, replies["run"], strict=True))
-    print(
-        f"\nTraining took {minutes:.1f} minutes. Ollama gave the run's reply to {same} of {len(tickets)} "
-        "tickets."
-    )
+    print(f"\nOllama gave the run's reply to {same} of {len(tickets)} tickets.")
 
 
 if __name__ == "__main__":

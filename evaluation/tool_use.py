@@ -1,6 +1,6 @@
 """Teaches SmolLM2-135M-Instruct by grpo to call a tool for sums that it cannot do by itself.
 
-    python evaluation/tool_use.py [--rates 2e-4 5e-4]
+    python evaluation/tool_use.py
 
 The problems are random numbers. In the chats that sft sees first, only some answers come from the tool.
 """
@@ -12,12 +12,12 @@ from pathlib import Path
 
 from transformers.utils import get_json_schema
 
-from commands import curve, print_table, train_once, write_records
+from harness.commands import curve, print_table, train_once, write_records
 
 MODEL, EXAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).resolve().parents[1] / "examples"
 CHATS, STEPS, PROMPTS, HELD_OUT = 96, 16, 4, 100
 WITH_TOOL = 3  # one chat in so many
-METRICS = {"right": "reward", "calls": "tool_calls", "failed calls": "tool_errors", "tokens": "answer_length"}
+METRICS = {"right": "reward", "calls": "tool_calls", "failed calls": "tool_errors"}
 
 
 def problem(first: int, second: int) -> dict[str, str]:
@@ -37,7 +37,6 @@ def chat(first: int, second: int, calls: bool, tools: list[dict]) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/tool_use"))
-    parser.add_argument("--rates", nargs="+", type=float, default=[None], help="instead of the default")
     args = parser.parse_args()
     out, tools = args.output_dir, [get_json_schema(runpy.run_path(EXAMPLES / "tools.py")["add"])]
     numbers = iter(random.Random(0).sample(range(10**5, 10**6), 2 * (CHATS + STEPS * PROMPTS + HELD_OUT)))
@@ -70,14 +69,12 @@ def main() -> None:
         "eval_on_start": True,
         "bf16": False,
     }
-    table = {}
-    for rate in args.rates:
-        name = f"grpo-{rate or 'default'}"
-        run = train_once(out / name, stage="grpo", **flags, **({"learning_rate": rate} if rate else {}))
-        curves = {title: curve(run, f"eval_{key}") for title, key in METRICS.items()}
-        for row, step in {"sft": 0, name: STEPS}.items():
-            table[row] = {title: values[step] for title, values in curves.items()}
-    print_table(table)
+    run = train_once(out / "grpo", stage="grpo", **flags)
+    curves = {title: curve(run, f"eval_{key}") for title, key in METRICS.items()}
+    rows = {"after sft": 0, "after grpo": STEPS}
+    print_table(
+        {row: {title: values[step] for title, values in curves.items()} for row, step in rows.items()}
+    )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ from llmtune.cli.options_page import reference
 from reference import curve
 from tiny import ROOT, read_records
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples" / "README.md"])
+PAGES = sorted(
+    [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md", ROOT / "evaluation/README.md"]
+)
 
 
 def test_the_page_of_options_is_the_codes():

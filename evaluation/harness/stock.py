@@ -8,7 +8,7 @@ from peft import PeftModel
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gpu import inputs
+from harness import synthetic
 
 BETA, LAMBDA, TEMPERATURE = 0.1, 0.95, 0.2
 
@@ -20,7 +20,7 @@ def logprobs(model: PeftModel, prompt: list[int], completion: list[int], tempera
     return (logits.float() / temperature).log_softmax(-1)
 
 
-def own_logprobs(
+def token_logprobs(
     model: PeftModel, prompt: list[int], completion: list[int], temperature: float = 1.0
 ) -> Tensor:
     return logprobs(model, prompt, completion, temperature)[range(len(completion)), completion]
@@ -29,7 +29,7 @@ def own_logprobs(
 def next_token(model: PeftModel, sequences: list[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
     """Like the other losses here, it yields parts that add up to the step's loss."""
     count = sum(len(completion) for _, completion in sequences)
-    return (-own_logprobs(model, *sequence).sum() / count for sequence in sequences)
+    return (-token_logprobs(model, *sequence).sum() / count for sequence in sequences)
 
 
 def rm(model: PeftModel, records: list[dict], head: Tensor) -> Iterator[Tensor]:
@@ -38,49 +38,58 @@ def rm(model: PeftModel, records: list[dict], head: Tensor) -> Iterator[Tensor]:
         return (states.last_hidden_state[0, -1].float() * head).sum()
 
     for record in records:
-        chosen, rejected = (score(inputs.prompt_ids(record) + each) for each in inputs.completion_ids(record))
+        chosen, rejected = (
+            score(synthetic.prompt_ids(record) + ids) for ids in synthetic.completion_ids(record)
+        )
         yield -logsigmoid(chosen - rejected) / len(records)
 
 
 def dpo(model: PeftModel, records: list[dict]) -> Iterator[Tensor]:
     """The policy has not moved, so it is its own reference."""
     for record in records:
-        prompt = inputs.prompt_ids(record)
-        chosen, rejected = (own_logprobs(model, prompt, each).sum() for each in inputs.completion_ids(record))
+        prompt = synthetic.prompt_ids(record)
+        chosen, rejected = (
+            token_logprobs(model, prompt, ids).sum() for ids in synthetic.completion_ids(record)
+        )
         margin = chosen - rejected
         yield -logsigmoid(BETA * (margin - margin.detach())) / len(records)
 
 
 def policy_gradient(model: PeftModel, rollout: list[dict], advantages: list[list[float]]) -> Iterator[Tensor]:
     count = sum(map(len, advantages))
-    for each, own in zip(rollout, advantages, strict=True):
-        found = own_logprobs(model, inputs.prompt_ids(each), each["ids"], TEMPERATURE)
-        yield -((found - found.detach()).exp() * found.new_tensor(own)).sum() / count
+    for sample, token_advantages in zip(rollout, advantages, strict=True):
+        logprob = token_logprobs(model, synthetic.prompt_ids(sample), sample["ids"], TEMPERATURE)
+        ratio = (logprob - logprob.detach()).exp()
+        yield -(ratio * ratio.new_tensor(token_advantages)).sum() / count
 
 
 def grpo_advantages(rollout: list[dict]) -> list[list[float]]:
-    groups = [[other["reward"] for other in rollout if other["prompt"] == each["prompt"]] for each in rollout]
-    return [
-        [(each["reward"] - statistics.fmean(group)) / (statistics.stdev(group) + 1e-4)] * len(each["ids"])
-        for each, group in zip(rollout, groups, strict=True)
-    ]
+    advantages = []
+    for sample in rollout:
+        group = [other["reward"] for other in rollout if other["prompt"] == sample["prompt"]]
+        advantage = (sample["reward"] - statistics.fmean(group)) / (statistics.stdev(group) + 1e-4)
+        advantages.append([advantage] * len(sample["ids"]))
+    return advantages
 
 
 def ppo_advantages(rollout: list[dict]) -> list[list[float]]:
     """The values and the KL are zero, so a token's advantage is the discounted reward, whitened."""
-    raw = [[each["reward"] * LAMBDA**left for left in range(len(each["ids"]))][::-1] for each in rollout]
-    flat = [value for each in raw for value in each]
+    discounted = [
+        [sample["reward"] * LAMBDA**distance for distance in reversed(range(len(sample["ids"])))]
+        for sample in rollout
+    ]
+    flat = [reward for rewards in discounted for reward in rewards]
     mean, deviation = statistics.fmean(flat), statistics.pstdev(flat)
-    return [[(value - mean) / deviation for value in each] for each in raw]
+    return [[(reward - mean) / deviation for reward in rewards] for rewards in discounted]
 
 
 @torch.no_grad()
 def sampling_error(model: PeftModel, rollout: list[dict]) -> float:
     """Returns how far the tokens' summed log-probability is from its mean under the model, in deviations."""
     total = variance = 0.0
-    for each in rollout:
-        found = logprobs(model, inputs.prompt_ids(each), each["ids"], TEMPERATURE)
-        centred = found - (found.exp() * found).sum(1, keepdim=True)
-        total += centred[range(len(found)), each["ids"]].sum().item()
-        variance += (found.exp() * centred.square()).sum().item()
+    for sample in rollout:
+        distribution = logprobs(model, synthetic.prompt_ids(sample), sample["ids"], TEMPERATURE)
+        centred = distribution - (distribution.exp() * distribution).sum(1, keepdim=True)
+        total += centred[range(len(centred)), sample["ids"]].sum().item()
+        variance += (distribution.exp() * centred.square()).sum().item()
     return abs(total) / variance**0.5
