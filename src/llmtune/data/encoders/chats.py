@@ -11,7 +11,7 @@ from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.masking import completion_mask, read_masked
 from llmtune.data.encoders.prompts import PromptWithReference, calls_in
 from llmtune.data.examples import Example, TokenSequence, shared_length
-from llmtune.data.formats.layouts import Chat, UnknownLayout, read_chat
+from llmtune.data.formats.layouts import LABEL_COLUMNS, Chat, UnknownLayout, read_chat
 from llmtune.data.formats.media import IMAGE_COLUMNS, without_marks
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
@@ -178,7 +178,7 @@ def join_turns(turns: list[Turn], cutoff_len: int, train_on_prompt: bool = False
 
 def _verdict_columns(fields: Mapping[str, Any]) -> list[str]:
     """Refuses a thumbs-down completion. Returns the columns that hold a thumbs-up."""
-    verdicts = {name: str(fields.get(name)).lower() for name in ("label", "kto_tag")}
+    verdicts = {name: str(fields.get(name)).lower() for name in LABEL_COLUMNS}
     if bad := [name for name, verdict in verdicts.items() if verdict == "false"]:
         raise UsageError(
             f"{bad[0]!r} is false, which marks a bad completion, and sft would teach the model to give it. "

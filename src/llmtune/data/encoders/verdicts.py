@@ -7,7 +7,7 @@ from llmtune.data.encoders.chats import ChatEncoder, join_turns
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.pairs import LabelledPairEncoder
 from llmtune.data.examples import Example
-from llmtune.data.formats.layouts import UnknownLayout, read_chat
+from llmtune.data.formats.layouts import LABEL_COLUMNS, UnknownLayout, read_chat
 from llmtune.data.formats.preferences import has_ranking
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
@@ -32,7 +32,7 @@ class VerdictEncoder(Encoder):
     cutoff_len: int
 
     def encode(self, index: int, record: Record, report: Report) -> Judged | None:
-        column = next((name for name in ("label", "kto_tag") if record.fields.get(name, "") != ""), None)
+        column = next((name for name in LABEL_COLUMNS if record.fields.get(name, "") != ""), None)
         if has_ranking(record.fields):
             return self._from_ranking(index, record, report)
         if not column:

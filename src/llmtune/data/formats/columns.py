@@ -10,6 +10,7 @@ from llmtune.data.formats.layouts import (
     CHAT_COLUMNS,
     COMPLETION_COLUMNS,
     CONTEXT_COLUMNS,
+    LABEL_COLUMNS,
     PROMPT_COLUMNS,
     RARE_PROMPT_COLUMNS,
     SYSTEM_COLUMNS,
@@ -25,7 +26,7 @@ RIVALS = {
     "response": COMPLETION_COLUMNS,
     "system": SYSTEM_COLUMNS,
     "images": IMAGE_COLUMNS,
-    "label": ("label", "kto_tag"),
+    "label": LABEL_COLUMNS,
     **{name: (name,) for name in ("context", "history", "tools", "text", "chosen", "rejected")},
 }
 USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names) - {

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmtune.data.formats.media import place_images
 from llmtune.data.formats.messages import Message, is_message, read_messages, read_transcript
@@ -20,6 +20,7 @@ CONTEXT_COLUMNS = ("input", "context")
 COMPLETION_COLUMNS = ("output", "completion", "response", "answer")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 TOOL_COLUMNS = ("tools", "functions")
+LABEL_COLUMNS = ("label", "kto_tag")  # of a thumbs-up or a thumbs-down
 # These often mean something else, so they count only where a record has none of the usual names.
 RARE_PROMPT_COLUMNS = ("input", "problem", "inputs")
 RARE_COMPLETION_COLUMNS = ("solution", "targets", "target")
@@ -72,22 +73,10 @@ def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
 
 def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     """Reads the chat without a completion that has its own column. Returns None if there is no prompt."""
-    if (whole := _first_of(CHAT_COLUMNS, fields)) and (
-        fields[whole] != "" or not _first_of(PROMPT_COLUMNS, fields)
-    ):
-        messages, columns = read_messages(fields[whole], whole), [whole]
-    elif prompt := _first_of(PROMPT_COLUMNS, fields):
-        messages, columns = _read_prompt(fields, prompt)
-    elif isinstance(request := fields.get("input"), dict) and "messages" in request:  # OpenAI's preferences
-        messages = read_messages(request["messages"], "input")
-        chat, used = complete_chat(messages, {**fields, "tools": request.get("tools") or []})
-        return chat, ["input", *(name for name in used if name != "tools")]
-    elif prompt := next((name for name in RARE_PROMPT_COLUMNS if fields.get(name) not in (None, "")), None):
-        messages, columns = _read_prompt(fields, prompt)
-    else:
-        return None
-    chat, used = complete_chat(messages, fields)
-    return chat, columns + used
+    for layout in _LAYOUTS:
+        if column := layout.find(fields):
+            return layout.read(fields, column)
+    return None
 
 
 def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
@@ -119,7 +108,30 @@ def _first_of(names: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
     return next((name for name in present if fields[name] != ""), next(iter(present), None))
 
 
-def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message], list[str]]:
+def _find_chat(fields: Mapping[str, Any]) -> str | None:
+    """In a table that has both, an empty cell of messages leaves the record to its prompt."""
+    column = _first_of(CHAT_COLUMNS, fields)
+    return column if column and (fields[column] != "" or not _find_prompt(fields)) else None
+
+
+def _find_prompt(fields: Mapping[str, Any]) -> str | None:
+    return _first_of(PROMPT_COLUMNS, fields)
+
+
+def _find_request(fields: Mapping[str, Any]) -> str | None:
+    return "input" if isinstance(request := fields.get("input"), dict) and "messages" in request else None
+
+
+def _find_rare_prompt(fields: Mapping[str, Any]) -> str | None:
+    return next((name for name in RARE_PROMPT_COLUMNS if fields.get(name) not in (None, "")), None)
+
+
+def _read_messages(fields: Mapping[str, Any], column: str) -> tuple[Chat, list[str]]:
+    chat, others = complete_chat(read_messages(fields[column], column), fields)
+    return chat, [column, *others]
+
+
+def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[Chat, list[str]]:
     messages, columns = read_turns(fields[column], column, "user"), [column]
     for context in (name for name in CONTEXT_COLUMNS if name in fields and name != column):
         columns.append(context)
@@ -129,7 +141,29 @@ def _read_prompt(fields: Mapping[str, Any], column: str) -> tuple[list[Message],
     if "history" in fields:
         columns.append("history")
         messages = _read_history(fields["history"]) + messages
-    return messages, columns
+    chat, others = complete_chat(messages, fields)
+    return chat, columns + others
+
+
+def _read_request(fields: Mapping[str, Any], column: str) -> tuple[Chat, list[str]]:
+    request = fields[column]
+    messages = read_messages(request["messages"], column)
+    chat, others = complete_chat(messages, {**fields, "tools": request.get("tools") or []})
+    return chat, [column, *(name for name in others if name != "tools")]
+
+
+class _Layout(NamedTuple):
+    find: Callable[[Mapping[str, Any]], str | None]  # the column that holds the prompt, if the record has it
+    read: Callable[[Mapping[str, Any], str], tuple[Chat, list[str]]]
+
+
+# A record is read in the first layout that finds its column.
+_LAYOUTS = (
+    _Layout(_find_chat, _read_messages),  # OpenAI's messages, and ShareGPT
+    _Layout(_find_prompt, _read_prompt),  # Alpaca, and trl's prompts
+    _Layout(_find_request, _read_request),  # OpenAI's preferences, whose `input` is a whole request
+    _Layout(_find_rare_prompt, _read_prompt),
+)
 
 
 def read_turns(value: Any, column: str, role: str) -> list[Message]:

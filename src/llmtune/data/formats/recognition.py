@@ -1,6 +1,6 @@
 """Names the format of a record, and the stage that it is most likely meant for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from llmtune.data.formats import layouts
@@ -12,22 +12,28 @@ class Format(NamedTuple):
     stage: str
 
 
+def _having(*groups: Collection[str]) -> Callable[[Mapping[str, Any]], bool]:
+    """Returns a test for a record that has a column of each group."""
+    return lambda fields: all(not fields.keys().isdisjoint(group) for group in groups)
+
+
+_PROMPT = (*layouts.PROMPT_COLUMNS, *layouts.RARE_PROMPT_COLUMNS)
+_COMPLETION = (*layouts.COMPLETION_COLUMNS, *layouts.RARE_COMPLETION_COLUMNS)
+# The first test that a record passes gives its format.
+_FORMATS = (
+    (has_pair, Format("Preference pairs", "dpo")),
+    (has_ranking, Format("Ranked completions", "dpo")),
+    (_having(layouts.LABEL_COLUMNS, layouts.CHAT_COLUMNS), Format("Thumbs up and down", "kto")),
+    (_having(layouts.LABEL_COLUMNS, _PROMPT, _COMPLETION), Format("Thumbs up and down", "kto")),
+    (_having(["messages"]), Format("Chat messages", "sft")),
+    (_having(layouts.CHAT_COLUMNS), Format("ShareGPT conversations", "sft")),
+    (_having(["instruction"], _COMPLETION), Format("Alpaca instructions", "sft")),
+    (_having(_PROMPT, _COMPLETION), Format("Prompts and completions", "sft")),
+    (_having(_PROMPT), Format("Prompts", "grpo")),
+    (_having(["text"]), Format("Documents", "pt")),
+)
+
+
 def recognise(fields: Mapping[str, Any]) -> Format | None:
     """Goes by the columns alone. Only a stage's encoder finds out whether their values are right."""
-
-    def has(*names: str) -> bool:
-        return not fields.keys().isdisjoint(names)
-
-    has_prompt = has(*layouts.PROMPT_COLUMNS, *layouts.RARE_PROMPT_COLUMNS)
-    has_completion = has_prompt and has(*layouts.COMPLETION_COLUMNS, *layouts.RARE_COMPLETION_COLUMNS)
-    if has_ranking(fields):
-        return Format("Preference pairs" if has_pair(fields) else "Ranked completions", "dpo")
-    if has("label", "kto_tag") and (has_completion or has(*layouts.CHAT_COLUMNS)):
-        return Format("Thumbs up and down", "kto")
-    if has(*layouts.CHAT_COLUMNS):
-        return Format("Chat messages" if has("messages") else "ShareGPT conversations", "sft")
-    if has_completion:
-        return Format("Alpaca instructions" if has("instruction") else "Prompts and completions", "sft")
-    if has_prompt:
-        return Format("Prompts", "grpo")
-    return Format("Documents", "pt") if has("text") else None
+    return next((found for matches, found in _FORMATS if matches(fields)), None)
