@@ -79,10 +79,12 @@ class Contexts:
     def of(cls, contexts: Sequence[Context], lay_out: "LayOut", of_tokens: Sequence[int] = ()) -> "Contexts":
         chunks = [TokenSequence.labelled(list(chunk)) for context in contexts for chunk in context]
         batch = lay_out(chunks)  # with every token a target, its positions say where each one went
-        starts = batch.positions.split([len(each.ids) - 1 for each in chunks])
-        places = [torch.cat([start, end[None]]) for start, end in zip(starts, batch.ends, strict=True)]
+        starts = batch.positions.split([len(chunk.ids) - 1 for chunk in chunks])
+        token_indices = [torch.cat([start, end[None]]) for start, end in zip(starts, batch.ends, strict=True)]
         owners = [number for number, context in enumerate(contexts) for _ in context]
-        return cls(batch, pad_sequence(places, True, -1), torch.tensor(owners), torch.tensor(of_tokens))
+        return cls(
+            batch, pad_sequence(token_indices, True, -1), torch.tensor(owners), torch.tensor(of_tokens)
+        )
 
     def to(self, device: torch.device) -> "Contexts":
         return _moved(self, device)
@@ -95,7 +97,7 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
     """Lays the sequences out as a forest, in which a shared prefix is one segment."""
     tokens: list[int] = []
     position_ids: list[int] = []
-    places: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
+    token_indices: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
     query_lengths, keys = [], []
 
     # Under another context the same tokens have other keys, so each context starts trees of its own.
@@ -111,19 +113,21 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
             first, last = sequences[branch[0]].ids, sequences[branch[-1]].ids
             end = len(first) if first is last else shared_length(first, last)
             for index in branch:
-                places[index] += range(len(tokens), len(tokens) + end - start)
+                token_indices[index] += range(len(tokens), len(tokens) + end - start)
             tokens += first[start:end]
             position_ids += range(start, end)
             query_lengths.append(end - start)
-            keys.append(places[branch[0]].copy())
+            keys.append(token_indices[branch[0]].copy())
             if longer := [index for index in branch if len(sequences[index].ids) > end]:
                 pending.append((end, longer))
 
     key_lengths = [len(segment) for segment in keys]
     key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
     plan = AttentionPlan.of(query_lengths, key_lengths, key_index)
-    batch = MicroBatch(torch.tensor([tokens]), *_marks(sequences, places), torch.tensor([position_ids]), plan)
-    return _with_contexts(batch, sequences, places, pack)
+    batch = MicroBatch(
+        torch.tensor([tokens]), *_marks(sequences, token_indices), torch.tensor([position_ids]), plan
+    )
+    return _with_contexts(batch, sequences, token_indices, pack)
 
 
 def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
@@ -132,7 +136,7 @@ def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
     Moving the boundaries, rather than rolling the tokens, keeps the first tokens from seeing the last.
     """
     lengths = [len(sequence.ids) for sequence in sequences]
-    places = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+    token_indices = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
     def plan(offset: float) -> AttentionPlan:
         groups: list[int] = []
@@ -144,7 +148,7 @@ def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
 
     tokens = torch.tensor([[token for sequence in sequences for token in sequence.ids]])
     position_ids = torch.cat([torch.arange(length) for length in lengths])[None]
-    return MicroBatch(tokens, *_marks(sequences, places), position_ids, plan(0), plan(0.5))
+    return MicroBatch(tokens, *_marks(sequences, token_indices), position_ids, plan(0), plan(0.5))
 
 
 def pad(sequences: Sequence[TokenSequence]) -> MicroBatch:
@@ -153,9 +157,9 @@ def pad(sequences: Sequence[TokenSequence]) -> MicroBatch:
     width = max(lengths)
     input_ids = torch.tensor([sequence.ids + [0] * (width - len(sequence.ids)) for sequence in sequences])
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
-    places = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
-    batch = MicroBatch(input_ids, *_marks(sequences, places), attention_mask=mask.long())
-    return _with_contexts(batch, sequences, places, pad)
+    token_indices = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
+    batch = MicroBatch(input_ids, *_marks(sequences, token_indices), attention_mask=mask.long())
+    return _with_contexts(batch, sequences, token_indices, pad)
 
 
 def _order(sequence: TokenSequence) -> tuple[Context, list[int]]:
@@ -163,27 +167,30 @@ def _order(sequence: TokenSequence) -> tuple[Context, list[int]]:
 
 
 def _with_contexts(
-    batch: MicroBatch, sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]], lay_out: LayOut
+    batch: MicroBatch,
+    sequences: Sequence[TokenSequence],
+    token_indices: Sequence[Sequence[int]],
+    lay_out: LayOut,
 ) -> MicroBatch:
-    if not any(each.context for each in sequences):
+    if not any(sequence.context for sequence in sequences):
         return batch
     numbers, of_tokens = dict[Context, int](), [-1] * batch.input_ids.numel()
-    for sequence, own in zip(sequences, places, strict=True):
+    for sequence, indices in zip(sequences, token_indices, strict=True):
         number = numbers.setdefault(sequence.context, len(numbers))
-        for place in own:
-            of_tokens[place] = number
+        for index in indices:
+            of_tokens[index] = number
     return replace(batch, contexts=Contexts.of(list(numbers), lay_out, of_tokens))
 
 
 def _marks(
-    sequences: Sequence[TokenSequence], places: Sequence[Sequence[int]]
+    sequences: Sequence[TokenSequence], token_indices: Sequence[Sequence[int]]
 ) -> tuple[Tensor, Tensor, Tensor]:
     positions: list[int] = []
     targets: list[int] = []
-    for sequence, place in zip(sequences, places, strict=True):
-        positions += itertools.compress(place, sequence.loss_mask[1:])
+    for sequence, indices in zip(sequences, token_indices, strict=True):
+        positions += itertools.compress(indices, sequence.loss_mask[1:])
         targets += itertools.compress(sequence.ids[1:], sequence.loss_mask[1:])
-    ends = torch.tensor([place[-1] for place in places])
+    ends = torch.tensor([indices[-1] for indices in token_indices])
     return torch.tensor(positions, dtype=torch.long), torch.tensor(targets, dtype=torch.long), ends
 
 
@@ -205,11 +212,11 @@ def tensor_like(values: Sequence[Any], other: Tensor) -> Tensor:
 
 def _moved(holder: Any, device: torch.device) -> Any:
     fields = vars(holder).items()
-    tensors = {name: to_device(each, device) for name, each in fields if isinstance(each, Tensor)}
+    tensors = {name: to_device(value, device) for name, value in fields if isinstance(value, Tensor)}
     parts = {
-        name: each.to(device)
-        for name, each in fields
-        if isinstance(each, AttentionPlan | Contexts | MicroBatch)
+        name: value.to(device)
+        for name, value in fields
+        if isinstance(value, AttentionPlan | Contexts | MicroBatch)
     }
     return replace(holder, **tensors, **parts)
 

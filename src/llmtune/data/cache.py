@@ -45,7 +45,7 @@ class Cache:
     def load(self, source: Source) -> tuple[datasets.Dataset, Report]:
         """Returns the source's examples, mapped from disk. It tokenizes them first if they are not cached."""
         # The same records name other images in another folder.
-        folders = [str(each.parent.resolve()) for each in source.paths or [Path("here")] if self._images]
+        folders = [str(path.parent.resolve()) for path in source.paths or [Path("here")] if self._images]
         ingredients = json.dumps(
             [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows, folders]
         )
@@ -64,14 +64,16 @@ class Cache:
     def _has(self, table: Path) -> bool:
         report = table.with_suffix(".json")
         if not (
-            table.is_file() and report.is_file() and (made := report.stat().st_mtime) >= self._stale_before
+            table.is_file()
+            and report.is_file()
+            and (modified := report.stat().st_mtime) >= self._stale_before
         ):
             return False
         if not (images := self._images):
             return True
         columns = datasets.Dataset.from_file(str(table)).data["image_ids"].chunks
         keys = (key for column in columns for key in keys_in(column.flatten().to_pylist()))
-        return all(images.is_unchanged(key, since=made) for key in keys)
+        return all(images.is_unchanged(key, since=modified) for key in keys)
 
     def _make(self, source: Source, table: Path) -> None:
         scratch = atomic.staging(self._folder, table.name)

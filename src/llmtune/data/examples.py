@@ -102,9 +102,9 @@ class Taught(Example):
 def _further_fields(example: Example, only_compared: bool = False) -> str:
     """Leaves out a field at its default, so that a new one does not change the digests in old checkpoints."""
     values = {
-        each.name: value
-        for each in fields(example)[2:]
-        if (value := getattr(example, each.name)) != each.default and (each.compare or not only_compared)
+        field.name: value
+        for field in fields(example)[2:]
+        if (value := getattr(example, field.name)) != field.default and (field.compare or not only_compared)
     }
     return json.dumps(values, default=_as_text)
 
@@ -155,7 +155,9 @@ SCHEMA = pyarrow.schema(
 def to_row(example: Example) -> dict[str, Any]:
     ids, wide = [sequence.ids for sequence in example.sequences], dict[int, int]()
     if example.has_images:
-        ids = [[wide.setdefault(token, ~len(wide)) if token < 0 else token for token in own] for own in ids]
+        ids = [
+            [wide.setdefault(token, ~len(wide)) if token < 0 else token for token in tokens] for tokens in ids
+        ]
     return {
         "kind": type(example).__name__,
         "index": example.index,
@@ -171,9 +173,9 @@ def to_row(example: Example) -> dict[str, Any]:
 def from_row(row: Mapping[str, Any]) -> Example:
     ids = row["ids"]
     if wide := row["image_ids"]:
-        ids = [[wide[~token] if token < 0 else token for token in own] for own in ids]
+        ids = [[wide[~token] if token < 0 else token for token in tokens] for tokens in ids]
     context = tuple(map(tuple, row["context"]))
-    sequences = [TokenSequence(*each, context) for each in zip(ids, row["loss_mask"], strict=True)]
+    sequences = [TokenSequence(*pair, context) for pair in zip(ids, row["loss_mask"], strict=True)]
     return _KINDS[row["kind"]](row["index"], sequences, **json.loads(row["fields"]))
 
 

@@ -68,9 +68,9 @@ class Report(BaseModel):
 
     def note_columns(self, used: Sequence[str], record: Record, has_loss: bool = True) -> None:
         used = [
-            own
+            column
             for name in (*used, *record.read_apart)
-            for own in record.built_from.get(name, [record.names.get(name, name)])
+            for column in record.built_from.get(name, [record.names.get(name, name)])
         ]
         for doubt in doubts(record, used, has_loss):
             self.note_key(doubt, record)
@@ -89,9 +89,9 @@ class Report(BaseModel):
         known, had_bad = len(self.notes), bool(self.bad_records)
         self.bad_records = (self.bad_records + later.bad_records)[:BAD_RECORDS_KEPT]
         for what, note in later.notes.items():
-            own = self.notes.setdefault(what, Note())
-            own.records += note.records
-            own.places = (own.places + note.places)[:PLACES_KEPT]
+            merged = self.notes.setdefault(what, Note())
+            merged.records += note.records
+            merged.places = (merged.places + note.places)[:PLACES_KEPT]
         return list(self.warnings())[known : len(self.notes) if had_bad else None]
 
     def require_examples(self) -> None:
@@ -112,8 +112,8 @@ class Report(BaseModel):
 
     def warnings(self) -> Iterator[str]:
         for what, note in self.notes.items():
-            places = "; ".join(note.places) + ("; ..." if note.records > len(note.places) else "")
-            yield f"{self.name}: {note.records:,} of {self.records:,} records {what} ({places})."
+            locations = "; ".join(note.places) + ("; ..." if note.records > len(note.places) else "")
+            yield f"{self.name}: {note.records:,} of {self.records:,} records {what} ({locations})."
         if self.bad:
             more = [f"and {self.bad - _BAD_RECORDS_SHOWN:,} more"] if self.bad > _BAD_RECORDS_SHOWN else []
             heading = f"{self.name}: {self.bad:,} of {self.records:,} records are bad, and were skipped:"

@@ -43,36 +43,36 @@ def hold_out(
     is_held = numpy.zeros(total, bool)
     is_held[random.Random(seed).sample(range(total), count)] = True
     masks = numpy.split(is_held, list(itertools.accumulate(map(len, sets)))[:-1])
-    kept = [
-        each.select(numpy.flatnonzero(~mask), keep_in_memory=True)
-        for each, mask in zip(sets, masks, strict=True)
+    remaining = [
+        examples.select(numpy.flatnonzero(~mask), keep_in_memory=True)
+        for examples, mask in zip(sets, masks, strict=True)
     ]
-    whole = datasets.concatenate_datasets(list(sets))
-    return kept, whole.select(numpy.flatnonzero(is_held), keep_in_memory=True)
+    joined = datasets.concatenate_datasets(list(sets))
+    return remaining, joined.select(numpy.flatnonzero(is_held), keep_in_memory=True)
 
 
 def mix(
     sets: Sequence[datasets.Dataset], names: Sequence[str], config: DataConfig, seed: int
 ) -> datasets.Dataset:
     """Joins the sets. When interleaved, each has exactly its share, spread evenly over an epoch."""
-    joined = datasets.concatenate_datasets([each for each in sets if len(each)])
+    joined = datasets.concatenate_datasets([examples for examples in sets if len(examples)])
     if not config.interleaves:
         return joined
     if not all(map(len, sets)):
         raise UsageError("--val_size leaves one of the sets no example to interleave. Lower it.")
     weights = config.interleave_probs or [1.0] * len(sets)
     pick = min if config.mix_strategy == "interleave_under" else max
-    scale = pick(len(each) / weight for each, weight in zip(sets, weights, strict=True))
+    scale = pick(len(examples) / weight for examples, weight in zip(sets, weights, strict=True))
     generator, first, indices, times = numpy.random.default_rng(seed), 0, [], []
-    for each, name, weight in zip(sets, names, weights, strict=True):
+    for examples, name, weight in zip(sets, names, weights, strict=True):
         count = max(round(scale * weight), 1)
-        level = logging.WARNING if count < len(each) else logging.INFO
+        level = logging.WARNING if count < len(examples) else logging.INFO
         logger.log(
-            level, "Interleaving takes %d examples an epoch from the %d of %s.", count, len(each), name
+            level, "Interleaving takes %d examples an epoch from the %d of %s.", count, len(examples), name
         )
-        indices.append(first + numpy.resize(generator.permutation(len(each)), count))
+        indices.append(first + numpy.resize(generator.permutation(len(examples)), count))
         times.append((numpy.arange(count) + 0.5) / count)
-        first += len(each)
+        first += len(examples)
     return joined.select(
         numpy.concatenate(indices)[numpy.concatenate(times).argsort(kind="stable")], keep_in_memory=True
     )
@@ -145,7 +145,7 @@ def prepare_splits(
         sets, reports = [examples for examples, _ in training], [report for _, report in training]
         if config.val_size:
             sets, held_out = hold_out(sets, config.val_size, seed)
-        sets = [_repeated(*each, seed) for each in zip(sets, train_sources, reports, strict=True)]
+        sets = [_repeated(*arguments, seed) for arguments in zip(sets, train_sources, reports, strict=True)]
         train = mix(sets, [report.name for report in reports], config, seed)
         digests = [report.digest for report in reports]
     require_named_columns(config, [*reports, *(report for _, report in evaluation)])
@@ -168,12 +168,15 @@ def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None
     found = list(dict.fromkeys(name for report in reports for name in report.columns + report.unused_columns))
     used = {name for report in reports for name in report.columns}
     named, builders = named_columns(config), builders_of(config)
-    for usual in sorted({*named, *builders} - {*config.inherited_columns}):
-        flag = f"--{usual}_jinja" if usual in config.jinja else f"--{usual}_column"
-        if usual in builders and named.get(usual) not in found:
-            names, columns = builders[usual].names, builders[usual].found_in(found)
+    for standard in sorted({*named, *builders} - {*config.inherited_columns}):
+        flag = f"--{standard}_jinja" if standard in config.jinja else f"--{standard}_column"
+        if standard in builders and named.get(standard) not in found:
+            names, columns = builders[standard].names, builders[standard].found_in(found)
         else:
-            names, columns = [named[usual]], {each: each for each in found if each == named[usual]}
+            names, columns = (
+                [named[standard]],
+                {column: column for column in found if column == named[standard]},
+            )
         if missing := next((name for name in names if name not in columns), None):
             raise UsageError(
                 f"{flag} {missing} names no column. There are: {', '.join(found)}."

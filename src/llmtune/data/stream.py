@@ -157,14 +157,14 @@ class Stream:
     def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[Example]:
         def encode(chunk: _Chunk) -> tuple[list[Example], Report]:
             report = self.reports[chunk.source].blank()
-            made = encode_all(self.encoder, chunk.records, report)
-            return [_as_if_cached(example, chunk.first_record) for example in made], report
+            encoded = encode_all(self.encoder, chunk.records, report)
+            return [_as_if_cached(example, chunk.first_record) for example in encoded], report
 
         shares = ranks.gather(lambda: list(map(encode, chunks[ranks.index() :: ranks.count()])))
         examples = []
-        for place, chunk in enumerate(chunks):
-            made, report = shares[place % len(shares)][place // len(shares)]
-            examples += made
+        for index, chunk in enumerate(chunks):
+            encoded, report = shares[index % len(shares)][index // len(shares)]
+            examples += encoded
             if is_first_pass:
                 for warning in self.reports[chunk.source].absorb(report):
                     logger.warning("So far, %s", warning)

@@ -50,7 +50,7 @@ def instructed(chat: Chat, system_prompt: str | None, source_prefix: str | None)
     messages = list(chat.messages)
     if system_prompt and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system_prompt})
-    first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
     if (
         source_prefix
         and first is not None

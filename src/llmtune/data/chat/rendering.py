@@ -329,13 +329,13 @@ class ChatRenderer:
         )
 
     def _added_text(self, before: Chat, through: Chat) -> str:
-        prompt, whole = self.text(before, add_generation_prompt=True), self.text(through)
-        if whole.startswith(prompt):
-            return whole[len(prompt) :]  # only the tokens merged across the boundary
+        prompt, full_text = self.text(before, add_generation_prompt=True), self.text(through)
+        if full_text.startswith(prompt):
+            return full_text[len(prompt) :]  # only the tokens merged across the boundary
         # The template rewrites the context once a completion follows. Of two other completions that start
         # differently, at least one departs from the real one exactly where that begins.
         others = (before.of([*before.messages, {**COMPLETION, "content": text}]) for text in "AB")
-        return whole[min(shared_length(whole, self.text(other)) for other in others) :]
+        return full_text[min(shared_length(full_text, self.text(other)) for other in others) :]
 
     def without_end_token(self, message: Message) -> Message:
         for token in self._end_texts:

@@ -51,10 +51,12 @@ class ResponseReader:
             return None
         prompt = self._renderer.text(Chat([QUESTION], _TOOLS), add_generation_prompt=True)
         turn = self._renderer.turn(Chat([QUESTION, COMPLETION], _TOOLS), 1)
-        said = self._decoded(turn.prompt, turn.completion)
+        answer = self._decoded(turn.prompt, turn.completion)
         for candidate in self._candidates(prompt, written):
             with suppress(*_MALFORMED):
-                called, text = (self._parse(candidate, prompt, each, _TOOLS) for each in (written, said))
+                called, text = (
+                    self._parse(candidate, prompt, sample, _TOOLS) for sample in (written, answer)
+                )
                 if (called, called.tool_calls, text) == ("", [_SAMPLE], MARK):
                     return candidate
         return None
@@ -119,14 +121,16 @@ class ResponseReader:
             events = self._tokenizer.get_response_parser(self.template, prefix=before, tools=tools).feed(text)
         except _MALFORMED:
             return ""
-        chunks = (each for each in events if each["type"] == "region_chunk" and each["field"] == "content")
-        return "".join(each["text"] for each in chunks).strip()
+        chunks = (
+            event for event in events if event["type"] == "region_chunk" and event["field"] == "content"
+        )
+        return "".join(chunk["text"] for chunk in chunks).strip()
 
     def _parse(self, template: Any, before: str, text: str, tools: Tools, stopped: bool = True) -> Reply:
         message = self._tokenizer.parse_response(text, template, prefix=before, tools=tools)
         functions = [call["function"] for call in message.get("tool_calls") or []]
-        calls = [ToolCall(each["name"], each.get("arguments") or {}) for each in functions]
-        if not all(isinstance(each.name, str) and isinstance(each.arguments, dict) for each in calls):
+        calls = [ToolCall(function["name"], function.get("arguments") or {}) for function in functions]
+        if not all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls):
             raise ValueError("A call is malformed.")
         json.dumps(functions, ensure_ascii=False).encode()  # which refuses half of a surrogate pair
         reasoning = message.get("reasoning_content") or message.get("thinking")
@@ -136,8 +140,8 @@ class ResponseReader:
         return decode_continuation(self._tokenizer, before, ids, keeps_special=True)
 
     def _candidates(self, prompt: str, written: str) -> Iterator[dict[str, Any]]:
-        if own := getattr(self._tokenizer, "response_template", None):
-            yield own
+        if declared := getattr(self._tokenizer, "response_template", None):
+            yield declared
         with suppress(UsageError):  # from a template that takes no results
             if derived := self._derived(prompt, written):
                 yield derived
@@ -146,8 +150,8 @@ class ResponseReader:
     def _derived(self, prompt: str, written: str) -> dict[str, Any] | None:
         """Describes the two commonest forms: a JSON object between tags, and a name before JSON arguments."""
         stops = sorted(self._tokenizer.decode([token]) for token in self._renderer.stops)
-        whole, arguments = (re.escape(json.dumps(each)) for each in (vars(_SAMPLE), _SAMPLE.arguments))
-        if tags := re.search(rf"(\S+)\s*{whole}\s*(\S+?[>\]])", written):
+        call_json, arguments = (re.escape(json.dumps(value)) for value in (vars(_SAMPLE), _SAMPLE.arguments))
+        if tags := re.search(rf"(\S+)\s*{call_json}\s*(\S+?[>\]])", written):
             form = {"open_pattern": rf"\s*{re.escape(tags[1])}", "close": tags[2]}
             function: Any = "{content}"
         elif tags := re.match(rf"(\S+){_SAMPLE.name}(\S+){arguments}", written):

@@ -191,12 +191,12 @@ class Shaper:
     @property
     def facts(self) -> dict[str, str]:
         texts = {"system prompt": self._system, "source prefix": self._prefix}
-        shown = {
+        previews = {
             name: repr(text[:_CHARACTERS_SHOWN]) + ("..." if len(text) > _CHARACTERS_SHOWN else "")
             for name, text in texts.items()
             if text
         }
-        return {"template": self.description, **shown}
+        return {"template": self.description, **previews}
 
     def formatted(self, chat: Chat) -> Chat:
         """Adds the model's instructions, and puts any reasoning where its template expects that."""
@@ -226,14 +226,16 @@ class Shaper:
                 f"have {key!r} in chat_template_kwargs, which is no option of the template", record
             )
         if not self.renderer.is_plain and not all(
-            messages[place]["content"].strip() for place in _indices_of("user", messages)
+            messages[index]["content"].strip() for index in _indices_of("user", messages)
         ):
             report.note("have an empty or missing question", record)
-        said = [
-            self.renderer.without_end_token(each) if each["role"] == "assistant" else without_marks(each)
-            for each in messages
+        stripped = [
+            self.renderer.without_end_token(message)
+            if message["role"] == "assistant"
+            else without_marks(message)
+            for message in messages
         ]
-        text = "\n".join(texts_in([said, chat.tools]))
+        text = "\n".join(texts_in([stripped, chat.tools]))
         as_text(text, "messages")  # a tool's arguments and schemas have not been looked at yet
         if self.renderer.images:
             self._check_for_image_tokens(text, record, report)
@@ -259,7 +261,7 @@ class Shaper:
 
     def _is_rendered(self, messages: list[Message]) -> bool:
         handover = self.renderer.handover
-        questions = [each["content"] for each in messages if each["role"] == "user"]
+        questions = [message["content"] for message in messages if message["role"] == "user"]
         return len(questions) == 1 and len(handover) > _SHORTEST_HANDOVER and handover in questions[0]
 
     def _fit_source(self, chat: Chat, record: Record, report: Report, is_prompt: bool) -> Chat | None:
@@ -300,4 +302,4 @@ def _shortened(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> 
 
 
 def _indices_of(role: str, messages: list[Message]) -> list[int]:
-    return [place for place, message in enumerate(messages) if message["role"] == role]
+    return [index for index, message in enumerate(messages) if message["role"] == role]

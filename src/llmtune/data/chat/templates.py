@@ -71,13 +71,13 @@ def install_template(
     if name in names:
         # Servers add no special tokens to a rendered chat, so the template must write the model's BOS.
         opening = "".join(tokenizer.decode([token]) for token in opening_ids(tokenizer))
-        own, tokenizer.chat_template = _sample(tokenizer), opening + built_in(name)
-        if choice not in (None, "plain") and own and own != (new := _sample(tokenizer)):
+        original, tokenizer.chat_template = _sample(tokenizer), opening + built_in(name)
+        if choice not in (None, "plain") and original and original != (new := _sample(tokenizer)):
             logger.warning(
                 "--template %s differs from the model's own template. Leave it out to keep that one."
                 "\n  its own: %r\n  %7s: %r",
                 name,
-                own,
+                original,
                 name,
                 new,
             )

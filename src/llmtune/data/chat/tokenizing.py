@@ -66,8 +66,8 @@ def decode_continuation(
     """Decodes ids that follow others. It needs the context, because SentencePiece drops a leading space."""
     options = {"skip_special_tokens": not keeps_special, "clean_up_tokenization_spaces": False}
     context = without_images(before[-_TOKENS_OF_CONTEXT:])
-    start, whole = (tokenizer.decode(each, **options) for each in (context, context + ids))
-    return whole[shared_length(start, whole) :]
+    start, text = (tokenizer.decode(tokens, **options) for tokens in (context, context + ids))
+    return text[shared_length(start, text) :]
 
 
 _MOST_CHARACTERS = 2**20  # in the cache of pieces
@@ -128,8 +128,8 @@ class Splitter:
         special = [token for token in backend.get_added_tokens_decoder().values() if token.special]
         if found := next((token for token in special if token.normalized or len(token.content) < 2), None):
             raise UsageError(f"--split_special_tokens cannot split this tokenizer's {found.content}.")
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        existing = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *existing])
         self._special = any_of(token.content for token in special)
 
     def defuse(self, data: Any) -> Any:
@@ -138,4 +138,4 @@ class Splitter:
             return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], data)
         if isinstance(data, dict):
             return {self.defuse(key): self.defuse(value) for key, value in data.items()}
-        return [self.defuse(each) for each in data] if isinstance(data, list) else data
+        return [self.defuse(item) for item in data] if isinstance(data, list) else data

@@ -50,10 +50,10 @@ class ChatEncoder(Encoder):
             if not (masked := read_masked(record.fields, self.shaper.renderer.tokenizer, self.cutoff_len)):
                 raise
             report.note_columns(masked[1], record)
-            return Example(index, kept) if (kept := self._fit([masked[0]], record, report)) else None
+            return Example(index, fitted) if (fitted := self._fit([masked[0]], record, report)) else None
         report.note_columns([*columns, *_verdict_columns(record.fields)], record)
-        given = None if columns[-1] in IMAGE_COLUMNS else record.fields.get(columns[-1])
-        if isinstance(given, list) and given and isinstance(given[0], str):
+        completion = None if columns[-1] in IMAGE_COLUMNS else record.fields.get(columns[-1])
+        if isinstance(completion, list) and completion and isinstance(completion[0], str):
             report.note(
                 "have a list as their completion, which is trained as JSON; a ranking is for rm or dpo",
                 record,
@@ -64,12 +64,12 @@ class ChatEncoder(Encoder):
         completions = completions[-1:] if self.mask_history else completions
         if self.train_on_prompt:  # which would otherwise train the marked ones, as parts of a prompt
             marked = (
-                place
-                for place, each in enumerate(chat.messages[: completions[-1]])
-                if each.get("weight") == 0
+                position
+                for position, message in enumerate(chat.messages[: completions[-1]])
+                if message.get("weight") == 0
             )
             completions = sorted({*completions, *marked} - {0})
-        elif any(each.get("weight") for each in chat.messages):
+        elif any(message.get("weight") for message in chat.messages):
             report.note(
                 "mark a message to be trained that is not the assistant's; see --train_on_prompt", record
             )
@@ -78,23 +78,24 @@ class ChatEncoder(Encoder):
         if not sequences:
             return None
         fitting = {
-            place: turn.prompt
-            for place, turn in zip(completions, turns, strict=False)
+            position: turn.prompt
+            for position, turn in zip(completions, turns, strict=False)
             if len(turn.prompt) < self.cutoff_len
         }
         if not (self.keeps_question and fitting):
             return Example(index, sequences)
-        place = max(fitting, key=lambda at: (self.asks_for_calls and "tool_calls" in chat.messages[at], at))
+        calling = [position for position in fitting if "tool_calls" in chat.messages[position]]
+        position = max(calling if self.asks_for_calls and calling else fitting)
         context = {
-            "messages": chat.messages[:place],
-            "uninstructed": self.shaper.uninstructed(chat.of(chat.messages[:place]), read).messages,
+            "messages": chat.messages[:position],
+            "uninstructed": self.shaper.uninstructed(chat.of(chat.messages[:position]), read).messages,
             "tools": chat.tools,
             "is_text": not isinstance(record.fields[columns[0]], list | dict),
             "columns": record.original,
-            "reference_calls": calls_in(chat.messages[place]),
+            "reference_calls": calls_in(chat.messages[position]),
         }
         return Question(
-            index, sequences, fitting[place], self.shaper.renderer.reference(chat, place), context
+            index, sequences, fitting[position], self.shaper.renderer.reference(chat, position), context
         )
 
     def turns(self, chat: Chat, completions: list[int], record: Record, report: Report) -> list[Turn]:
@@ -102,9 +103,13 @@ class ChatEncoder(Encoder):
         renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
         for index in completions:
             turn = renderer.turn(chat, index, self.cutoff_len)
-            new = [without_marks(each) for each in chat.messages[start:index] if each["role"] != "assistant"]
+            new = [
+                without_marks(earlier)
+                for earlier in chat.messages[start:index]
+                if earlier["role"] != "assistant"
+            ]
             new.append(renderer.without_end_token(chat.messages[index]))
-            if not all(is_written(each["content"], turn.text) for each in new):
+            if not all(is_written(written["content"], turn.text) for written in new):
                 report.note("have text that the chat template changes or leaves out", record)
             if renderer.reasoning(chat.options).is_opened and not has_reasoning(chat.messages[index]):
                 report.note(
@@ -141,17 +146,17 @@ class ChatEncoder(Encoder):
 
     def _fit(self, sequences: list[TokenSequence], record: Record, report: Report) -> list[TokenSequence]:
         """Cuts sequences at the end, so a completion keeps its context and a cut one has no end token."""
-        limit, kept = self.cutoff_len, []
+        limit, fitted = self.cutoff_len, []
         for sequence in sequences:
             if len(sequence.ids) <= limit:
-                kept.append(sequence)
+                fitted.append(sequence)
             elif any((start := sequence.cut(limit)).loss_mask):
-                kept.append(start.cut(len(start.ids) - start.loss_mask[::-1].index(True)))
-        if not kept:
+                fitted.append(start.cut(len(start.ids) - start.loss_mask[::-1].index(True)))
+        if not fitted:
             report.note(f"were dropped: the prompt alone fills --cutoff_len {limit}", record)
         elif any(any(sequence.loss_mask[limit:]) for sequence in sequences):
             report.note_cut(f"were cut at --cutoff_len {limit}; a cut completion has no end token", record)
-        return kept
+        return fitted
 
 
 def join_turns(turns: list[Turn], cutoff_len: int, train_on_prompt: bool = False) -> list[TokenSequence]:
@@ -173,7 +178,7 @@ def join_turns(turns: list[Turn], cutoff_len: int, train_on_prompt: bool = False
         loss_mask[0] = False
         ids, trailer = turn.prompt + turn.completion, turn.trailer
     sequences.append(TokenSequence(ids + trailer, loss_mask + [train_on_prompt] * len(trailer)))
-    return [each.without_loss_on_images() for each in sequences] if train_on_prompt else sequences
+    return [sequence.without_loss_on_images() for sequence in sequences] if train_on_prompt else sequences
 
 
 def _verdict_columns(fields: Mapping[str, Any]) -> list[str]:

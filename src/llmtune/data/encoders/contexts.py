@@ -60,7 +60,7 @@ class ReadByTeacher(Example):
     with_context: list[list[Any]]
 
     def for_teacher(self) -> list[TokenSequence]:
-        return [TokenSequence(*each) for each in self.with_context]
+        return [TokenSequence(*row) for row in self.with_context]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ class ContextEncoder(Encoder):
         fields = record.fields
         # Alpaca's `input` is a context too, unless it is the prompt itself.
         names = ("context", "input") if fields.keys() & {*PROMPT_COLUMNS, *CHAT_COLUMNS} else ("context",)
-        if not (name := next((each for each in names if fields.get(each) not in (None, "", [], {})), None)):
+        if not (
+            name := next((column for column in names if fields.get(column) not in (None, "", [], {})), None)
+        ):
             raise UsageError(
                 "there is no context, which a hypernetwork needs. Name its column with --context_column."
             )
@@ -91,7 +93,7 @@ class ContextEncoder(Encoder):
         rest = replace(record, fields={key: fields[key] for key in fields if key != name}, read_apart=(name,))
         if not (example := self.encoder.encode(index, rest, report)):
             return None
-        sequences = [replace(each, context=context) for each in example.sequences]
+        sequences = [replace(sequence, context=context) for sequence in example.sequences]
         if fields.keys() & CHAT_COLUMNS:
             if self.for_teacher:
                 raise UsageError(
@@ -103,12 +105,18 @@ class ContextEncoder(Encoder):
             )
         if not self.for_teacher:
             return replace(example, sequences=sequences)
-        whole = self.encoder.encode(index, record, notes := report.blank())
-        is_cut = any("had their prompt cut" in each for each in notes.notes)
-        if not whole or is_cut or list(map(_targets, whole.sequences)) != list(map(_targets, sequences)):
+        with_context = self.encoder.encode(index, record, notes := report.blank())
+        is_cut = any("had their prompt cut" in note for note in notes.notes)
+        if (
+            not with_context
+            or is_cut
+            or list(map(_targets, with_context.sequences)) != list(map(_targets, sequences))
+        ):
             report.note("were dropped: with its context, the teacher's chat is too long", record)
             return None
-        return ReadByTeacher(index, sequences, [[each.ids, each.loss_mask] for each in whole.sequences])
+        return ReadByTeacher(
+            index, sequences, [[sequence.ids, sequence.loss_mask] for sequence in with_context.sequences]
+        )
 
 
 def _targets(sequence: TokenSequence) -> list[int]:

@@ -44,12 +44,12 @@ def encode_all(
     encoder: Encoder, records: Iterable[Record], report: Report, workers: int = 1
 ) -> Iterator[Example]:
     numbered = _numbered(records)
-    made = (
+    examples = (
         _in_processes(encoder, numbered, report, workers)
         if workers > 1
         else _encode(encoder, numbered, report)
     )
-    for example in encoder.arrange(made):
+    for example in encoder.arrange(examples):
         report.examples += 1
         report.tokens += example.tokens
         report.targets += example.targets
@@ -107,8 +107,8 @@ def _any_is_good(encoder: Encoder, records: Iterator[tuple[int, Record]], report
 def _in_own_names(error: UsageError, record: Record) -> str:
     """Rewrites an error so that it names the record's own columns, and not what they were renamed to."""
     problem = error.problem if isinstance(error, UnknownLayout) else str(error)
-    for usual, own in record.names.items():
-        problem = problem.replace(f"'{usual}'", f"'{own}'").replace(f"{usual}[", f"{own}[")
+    for standard, column in record.names.items():
+        problem = problem.replace(f"'{standard}'", f"'{column}'").replace(f"{standard}[", f"{column}[")
     if not isinstance(error, UnknownLayout):
         return problem
     lacks = "".join(f" There is no {name!r}.{did_you_mean(name, record.columns)}" for name in record.absent)

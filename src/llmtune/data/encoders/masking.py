@@ -28,13 +28,13 @@ def completion_mask(
     def decoded(count: int) -> str:
         return tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False).rstrip("\ufffd")
 
-    whole, mask, counts = decoded(len(ids)), [True] * len(ids), range(len(ids) + 1)
+    completion, mask, counts = decoded(len(ids)), [True] * len(ids), range(len(ids) + 1)
     for name, start, end in message["untrained"]:
         text = message[name].strip()  # as templates do
-        if (place := whole.rfind(text) if name == "content" else whole.find(text)) < 0:
+        if (found_at := completion.rfind(text) if name == "content" else completion.find(text)) < 0:
             raise UsageError("the chat template rewrites a completion, so its marked parts cannot be found.")
-        offset = place - message[name].index(text)
-        start, end = max(offset + start, place), min(offset + end, place + len(text))
+        offset = found_at - message[name].index(text)
+        start, end = max(offset + start, found_at), min(offset + end, found_at + len(text))
         if start < end:
             before = bisect.bisect_right(counts, start, key=lambda count: len(decoded(count))) - 1
             # A character of several tokens adds no text until its last one.
@@ -78,10 +78,13 @@ def _apply_masks(ids: list[int], masks: dict[str, list[Any]]) -> tuple[list[int]
     for name, values in masks.items():
         allowed = [(token, -100) if name == "labels" else (1, 0) for token in ids]
         if len(values) != len(ids) or any(
-            value not in own for value, own in zip(values, allowed, strict=True)
+            value not in choices for value, choices in zip(values, allowed, strict=True)
         ):
             what = "its id or -100" if name == "labels" else "1 or 0"
             raise UsageError(f"the field {name!r} must hold, for each of 'input_ids', {what}.")
-        mask = [kept and value == own[0] for kept, value, own in zip(mask, values, allowed, strict=True)]
-    real = [place for place, is_real in enumerate(masks.get("attention_mask", [1] * len(ids))) if is_real]
-    return [ids[place] for place in real], [mask[place] for place in real]
+        mask = [
+            has_loss and value == choices[0]
+            for has_loss, value, choices in zip(mask, values, allowed, strict=True)
+        ]
+    real = [index for index, is_real in enumerate(masks.get("attention_mask", [1] * len(ids))) if is_real]
+    return [ids[index] for index in real], [mask[index] for index in real]

@@ -32,15 +32,15 @@ class PairEncoder(Encoder):
     def encode(self, index: int, record: Record, report: Report) -> Comparison | None:
         ranking, limit = self._read(record), self.cutoff_len
         report.note_columns(ranking.columns, record)
-        chats = [chat for each in ranking.chats if (chat := self.shaper.shape(each, record, report))]
+        chats = [chat for side in ranking.chats if (chat := self.shaper.shape(side, record, report))]
         if len(chats) < len(ranking.chats):
             return None
-        whole = self._sequences(chats, record, report)
-        cut = [sequence.cut(limit) for sequence in whole]
+        uncut = self._sequences(chats, record, report)
+        cut = [sequence.cut(limit) for sequence in uncut]
         different = [
             (a, b)
             for a, b in ranking.pairs
-            if whole[a].ids != whole[b].ids or (len(whole[a].ids) > limit and chats[a] != chats[b])
+            if uncut[a].ids != uncut[b].ids or (len(uncut[a].ids) > limit and chats[a] != chats[b])
         ]
         pairs = [(cut[a], cut[b]) for a, b in different if cut[a].ids != cut[b].ids]
         if not ranking.pairs:
@@ -51,7 +51,7 @@ class PairEncoder(Encoder):
             report.note(f"have a pair that is identical up to --cutoff_len {limit}, and was dropped", record)
         if not pairs:
             return None
-        if cut != whole:
+        if cut != uncut:
             report.note_cut(f"were cut at --cutoff_len {limit}, and are scored there", record)
 
         distinct = list({tuple(sequence.ids): sequence for pair in pairs for sequence in pair}.values())
@@ -88,10 +88,11 @@ class LabelledPairEncoder(PairEncoder):
             report.note(f"were dropped: a prompt alone fills --cutoff_len {self.cutoff_len}", record)
             return None
         sequences = [
-            _with_loss_on_prompt(each) if self.train_on_prompt else each for each in example.sequences
+            _with_loss_on_prompt(sequence) if self.train_on_prompt else sequence
+            for sequence in example.sequences
         ]
         pairs = zip(sequences, example.sequences, strict=True)
-        counts = [sum(whole.loss_mask) - sum(own.loss_mask) for whole, own in pairs]
+        counts = [sum(with_prompt.loss_mask) - sum(without.loss_mask) for with_prompt, without in pairs]
         return LabelledComparison(index, sequences, example.pairs, counts)
 
     def _read(self, record: Record) -> Ranking:
@@ -105,8 +106,8 @@ class LabelledPairEncoder(PairEncoder):
         for chat in chats:
             if chat.messages[-1].get("weight") == 0:
                 raise UsageError("the last completion of a side is marked as not trained.")
-            spoken = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
-            turns = encoder.turns(chat, [place for place in spoken if place >= common], record, report)
+            spoken = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+            turns = encoder.turns(chat, [index for index in spoken if index >= common], record, report)
             sequence, *others = join_turns(turns, self.cutoff_len)
             if others:
                 raise UsageError(
@@ -117,8 +118,8 @@ class LabelledPairEncoder(PairEncoder):
         if any(message["content"] for message in chats[0].messages[:-1]):
             return sequences
         # If the record has only bare texts, their common prefix is the prompt.
-        opening = min(shared_length(sequences[0].ids[:-1], each.ids[:-1]) for each in sequences)
-        return [TokenSequence(each.ids, [False] * opening + each.loss_mask[opening:]) for each in sequences]
+        opening = min(shared_length(sequences[0].ids[:-1], sequence.ids[:-1]) for sequence in sequences)
+        return [TokenSequence(side.ids, [False] * opening + side.loss_mask[opening:]) for side in sequences]
 
 
 def _with_loss_on_prompt(sequence: TokenSequence) -> TokenSequence:

@@ -68,13 +68,13 @@ class PromptWithReference(Prompt):
     @property
     def wanted(self) -> Reference:
         return Reference(
-            self.reference, [ToolCall(**each) for each in self.reference_calls or []], bool(self.tools)
+            self.reference, [ToolCall(**call) for call in self.reference_calls or []], bool(self.tools)
         )
 
 
 def calls_in(message: Message) -> list[dict[str, Any]] | None:
     functions = (call["function"] for call in message.get("tool_calls", ()))
-    return [{"name": each["name"], "arguments": each["arguments"]} for each in functions] or None
+    return [{"name": function["name"], "arguments": function["arguments"]} for function in functions] or None
 
 
 @dataclass(frozen=True)
@@ -147,26 +147,30 @@ class QuestionEncoder(PromptEncoder):
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         try:
-            whole, columns = read_chat(record.fields)
+            chat, columns = read_chat(record.fields)
         except UnknownLayout:
             if not self.is_optional:
                 raise
             return super().encode(index, record, report)
-        read, own = self._read(record)
+        read, prompt_columns = self._read(record)
         if self.asks_for_calls and (
-            calling := [at for at, each in enumerate(whole.messages) if at and "tool_calls" in each]
+            calling := [
+                position
+                for position, message in enumerate(chat.messages)
+                if position and "tool_calls" in message
+            ]
         ):
-            read = read.of(whole.messages[: calling[-1]])
-        if (asked := len(read.messages)) >= len(whole.messages):
+            read = read.of(chat.messages[: calling[-1]])
+        if (prompt_end := len(read.messages)) >= len(chat.messages):
             if not self.is_optional:
                 raise UsageError("the last question has no completion to compare with.")
             return super().encode(index, record, report)
-        if not (prompt := self._encode(index, record, report, read, [*own, *columns])):
+        if not (prompt := self._encode(index, record, report, read, [*prompt_columns, *columns])):
             return None
         question = PromptWithReference(
             **vars(prompt),
-            reference=self.shaper.renderer.reference(whole, asked),
-            reference_calls=calls_in(whole.messages[asked]),
+            reference=self.shaper.renderer.reference(chat, prompt_end),
+            reference_calls=calls_in(chat.messages[prompt_end]),
         )
         if self.check:
             self.check(question.wanted)

@@ -54,17 +54,17 @@ class VerdictEncoder(Encoder):
             raise UsageError("the completion that has the verdict is marked as not trained.")
         # The verdict is about a completion column's messages, or else about the chat's last one.
         judged = range(max(len(chat.messages) - (chat.completed or 1), 1), len(chat.messages))
-        places = [place for place in judged if chat.messages[place]["role"] == "assistant"]
-        turns = ChatEncoder(self.shaper, self.cutoff_len).turns(chat, places, record, report)
-        whole, *others = join_turns(turns, self.cutoff_len)
+        completions = [position for position in judged if chat.messages[position]["role"] == "assistant"]
+        turns = ChatEncoder(self.shaper, self.cutoff_len).turns(chat, completions, record, report)
+        uncut, *others = join_turns(turns, self.cutoff_len)
         if others:
             raise UsageError(
                 "the template rewrites the completion's earlier messages, so no sequence holds them all."
             )
-        if not any((sequence := whole.cut(self.cutoff_len)).loss_mask):
+        if not any((sequence := uncut.cut(self.cutoff_len)).loss_mask):
             report.note(f"were dropped: the prompt alone fills --cutoff_len {self.cutoff_len}", record)
             return None
-        if any(whole.loss_mask[self.cutoff_len :]):
+        if any(uncut.loss_mask[self.cutoff_len :]):
             report.note_cut(f"were cut at --cutoff_len {self.cutoff_len}, and are scored there", record)
         return Judged(index, [sequence], [verdict])
 
@@ -75,11 +75,11 @@ class VerdictEncoder(Encoder):
         ):
             return None
         winners, losers = map(set, zip(*ranked.pairs, strict=True))
-        if not (kept := sorted(winners ^ losers)):
+        if not (extremes := sorted(winners ^ losers)):
             report.note("were dropped: each of their completions is both chosen and rejected", record)
             return None
         if winners & losers:
             report.note("rank completions between the best and the worst, which are left out", record)
         return Judged(
-            index, [ranked.sequences[place] for place in kept], [place in winners for place in kept]
+            index, [ranked.sequences[side] for side in extremes], [side in winners for side in extremes]
         )

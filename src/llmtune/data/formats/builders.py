@@ -99,7 +99,7 @@ class JinjaBuilder(Builder):
 def builders_of(config: DataConfig) -> dict[str, Builder]:
     """Returns the builders that the flags ask for, under the usual names of what they build."""
     builders: dict[str, Builder] = {
-        usual: JinjaBuilder(f"--{usual}_jinja", text) for usual, text in config.jinja.items()
+        standard: JinjaBuilder(f"--{standard}_jinja", text) for standard, text in config.jinja.items()
     }
     if "," in (listed := config.columns.get("response", "")):
         builders["response"] = JsonBuilder("--response_column", listed)
@@ -129,7 +129,7 @@ def _compile(source: str, flag: str) -> tuple[jinja2.Template, list[str]]:
     environment.filters["tojson"] = _as_json  # Jinja's own escapes the text for HTML
     try:
         tree = environment.parse(source)
-        if any("\\n" in each.data for each in tree.find_all(jinja2.nodes.TemplateData)):
+        if any("\\n" in node.data for node in tree.find_all(jinja2.nodes.TemplateData)):
             raise UsageError(
                 f"{flag} has a backslash before an n, which Jinja does not read as a line break. Write "
                 "{{ '\\n' }} for a line break, or {{ '\\\\n' }} for those two characters."

@@ -1,4 +1,4 @@
-"""Gives the user's columns the usual names, by which layouts are recognised."""
+"""Gives the user's columns the standard names, by which layouts are recognised."""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from llmtune.data.formats.media import IMAGE_COLUMNS
 from llmtune.data.readers.records import Record, plain_name
 from llmtune.errors import UsageError
 
-# This maps each usual name to the fields that could otherwise be taken in its place.
+# This maps each standard name to the fields that could otherwise be taken in its place.
 RIVALS = {
     "prompt": (*CHAT_COLUMNS, *PROMPT_COLUMNS),
     "messages": CHAT_COLUMNS,
@@ -29,7 +29,7 @@ RIVALS = {
     "label": LABEL_COLUMNS,
     **{name: (name,) for name in ("context", "history", "tools", "text", "chosen", "rejected")},
 }
-USUAL_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names) - {
+STANDARD_COLUMNS = frozenset(name for names in (*RIVALS.values(), CONTEXT_COLUMNS) for name in names) - {
     "label",
     *IMAGE_COLUMNS,
 }
@@ -37,7 +37,7 @@ _OF_THE_PROMPT = {*PROMPT_COLUMNS, *RARE_PROMPT_COLUMNS, *CONTEXT_COLUMNS, *SYST
 
 
 def named_columns(config: DataConfig) -> dict[str, str]:
-    """Maps each usual name to the column that a flag such as `--prompt_column` gives it."""
+    """Maps each standard name to the column that a flag such as `--prompt_column` gives it."""
     return {name: plain_name(config.columns[name]) for name in RIVALS if name in config.columns}
 
 
@@ -45,17 +45,20 @@ def named_columns(config: DataConfig) -> dict[str, str]:
 class Naming:
     columns: dict[str, str] = field(default_factory=dict)
     message_keys: dict[str, str] = field(default_factory=dict)  # the user's -> role or content
-    roles: dict[str, str] = field(default_factory=dict)  # the user's -> the usual
-    hidden: tuple[str, ...] = ()  # usual names that are read only through `columns`
+    roles: dict[str, str] = field(default_factory=dict)  # the user's -> the standard
+    hidden: tuple[str, ...] = ()  # standard names that are read only through `columns`
     inherited: tuple[str, ...] = ()  # those of `columns` that a run gave, and not a flag
-    prefers_own: bool = False  # a record's usual column, to an inherited one
+    prefers_own: bool = False  # a record's standard column, to an inherited one
     builders: dict[str, Builder] = field(default_factory=dict)  # of the fields that take several columns
 
     @property
     def wanted(self) -> set[str]:
         """Lists the columns that it may read, by which a table's header can be found."""
         built = {
-            form for each in self.builders.values() for name in each.names for form in (name, each.key(name))
+            form
+            for builder in self.builders.values()
+            for name in builder.names
+            for form in (name, builder.key(name))
         }
         return {*self.columns.values(), *map(plain_name, built)}
 
@@ -70,49 +73,51 @@ class Naming:
 
     def _apply(self, record: Record) -> Record:
         present = record.columns
-        names = {usual: own for usual, own in self.columns.items() if own in present}
+        names = {standard: column for standard, column in self.columns.items() if column in present}
         built_from, texts = {}, {}
-        for usual, builder in self.builders.items():
-            if usual not in names and (found := builder.found_in(present)):
+        for standard, builder in self.builders.items():
+            if standard not in names and (found := builder.found_in(present)):
                 try:
-                    texts[usual] = builder.build(record)
+                    texts[standard] = builder.build(record)
                 except MissingColumn:
-                    if usual in self.inherited:
-                        if usual == "prompt":
+                    if standard in self.inherited:
+                        if standard == "prompt":
                             record = record.remarking(
                                 f"lack a column of the run's {builder.flag}, which is not applied"
                             )
                         continue
-                    if usual == "prompt":  # a missing completion is an error only where one is needed
+                    if standard == "prompt":  # a missing completion is an error only where one is needed
                         raise
-                built_from[usual] = list(found.values())
+                built_from[standard] = list(found.values())
         taken = {*names.values(), *itertools.chain(*built_from.values())}
-        for usual in sorted({*names, *built_from}.intersection(self.inherited)):
+        for standard in sorted({*names, *built_from}.intersection(self.inherited)):
             if rival := next(
-                (each for each in RIVALS[usual] if each not in taken and record.fields.get(each)), None
+                (name for name in RIVALS[standard] if name not in taken and record.fields.get(name)), None
             ):
-                own = names.get(usual) or ",".join(built_from[usual])
-                read, other = (rival, own) if self.prefers_own else (own, rival)
+                inherited = names.get(standard) or ",".join(built_from[standard])
+                read, other = (rival, inherited) if self.prefers_own else (inherited, rival)
                 record = record.remarking(
-                    f"have both {read!r}, which is read, and {other!r}; --{usual}_column chooses"
+                    f"have both {read!r}, which is read, and {other!r}; --{standard}_column chooses"
                 )
                 if self.prefers_own:
-                    del (names if usual in names else built_from)[usual]
+                    del (names if standard in names else built_from)[standard]
 
         hidden = {
             *self.hidden,
             *names.values(),
-            *(rival for usual in (*names, *built_from) for rival in RIVALS[usual]),
+            *(rival for standard in (*names, *built_from) for rival in RIVALS[standard]),
         }
         if "prompt" in built_from:  # and so it is the whole prompt
             hidden |= {*built_from["prompt"], *CONTEXT_COLUMNS}
         if columns := built_from.get("response"):
             hidden |= set(columns) - _OF_THE_PROMPT  # a completion may quote its prompt
-            if any(record.fields.get(each, "") == "" for each in columns):
+            if any(record.fields.get(column, "") == "" for column in columns):
                 record = record.remarking(f"have an empty cell among {', '.join(columns)}")
         fields = {name: value for name, value in record.fields.items() if name not in hidden}
-        fields |= {usual: record.fields[own] for usual, own in names.items() if own in record.fields}
-        fields |= {usual: text for usual, text in texts.items() if usual in built_from}
+        fields |= {
+            standard: record.fields[column] for standard, column in names.items() if column in record.fields
+        }
+        fields |= {standard: text for standard, text in texts.items() if standard in built_from}
         for name in (*CHAT_COLUMNS, "chosen", "rejected"):
             if name in fields and (self.message_keys or self.roles):
                 fields[name] = self._retag(fields[name])
@@ -122,7 +127,9 @@ class Naming:
 
     def _absent(self, present: list[str]) -> tuple[str, ...]:
         absent = [
-            own for usual, own in self.columns.items() if own not in present and usual not in self.builders
+            column
+            for standard, column in self.columns.items()
+            if column not in present and standard not in self.builders
         ]
         for builder in self.builders.values():
             found = builder.found_in(present)
@@ -131,7 +138,7 @@ class Naming:
 
     def _retag(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._retag(each) for each in value]
+            return [self._retag(turn) for turn in value]
         if not isinstance(value, dict):
             return value
         message = {self.message_keys.get(key, key): item for key, item in value.items()}

@@ -21,7 +21,7 @@ COMPLETION_COLUMNS = ("output", "completion", "response", "answer")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 TOOL_COLUMNS = ("tools", "functions")
 LABEL_COLUMNS = ("label", "kto_tag")  # of a thumbs-up or a thumbs-down
-# These often mean something else, so they count only where a record has none of the usual names.
+# These often mean something else, so they count only where a record has none of the standard names.
 RARE_PROMPT_COLUMNS = ("input", "problem", "inputs")
 RARE_COMPLETION_COLUMNS = ("solution", "targets", "target")
 # One object as JSON text is far more often a structured reply than a message.
@@ -96,7 +96,7 @@ def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[C
         tools = read_tools(fields[name]) or None
     if (name := "chat_template_kwargs") in fields:
         columns.append(name)
-        options = parse_field(given or "{}", name) if isinstance(given := fields[name], str) else given
+        options = parse_field(value or "{}", name) if isinstance(value := fields[name], str) else value
         if not isinstance(options, dict):
             raise UsageError(f"the field {name!r} must be an object, not {type(options).__name__}.")
     return Chat(messages, tools, options), columns

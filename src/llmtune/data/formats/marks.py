@@ -34,8 +34,8 @@ def take_mark(item: dict[str, Any], field: str) -> bool | None:
 def untrained_spans(details: Any, length: int, field: str) -> list[Span]:
     """Reads axolotl's ranges. Their ends are inclusive, and only what one of them marks is trained."""
     try:
-        marked = (each for each in details if take_mark(dict(each), field))
-        trained = sorted((int(each["begin_offset"]), int(each["end_offset"]) + 1) for each in marked)
+        marked = (detail for detail in details if take_mark(dict(detail), field))
+        trained = sorted((int(detail["begin_offset"]), int(detail["end_offset"]) + 1) for detail in marked)
     except UsageError:
         raise
     except (KeyError, TypeError, ValueError):

@@ -35,7 +35,7 @@ def images_of(fields: Mapping[str, Any], where: str = "the field") -> tuple[list
     if other := next((name for name in OTHER_MEDIA if _is_filled(fields.get(name))), None):
         raise UsageError(f"{where} {other!r} holds media, and {ONLY_TEXT_AND_IMAGES}.")
     present = [name for name in IMAGE_COLUMNS if name in fields]
-    if not (name := next((each for each in present if _is_filled(fields[each])), None)):
+    if not (name := next((column for column in present if _is_filled(fields[column])), None)):
         return [], next(iter(present), None)
     value = fields[name]
     if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[{")):  # in a table's cell
@@ -57,7 +57,7 @@ def place_images(messages: list[_Message], fields: Mapping[str, Any]) -> list[st
     A place is a typed part without an image, or else a mark. With neither, the first question gets them.
     """
     images, column = images_of(fields)
-    if not column and not any("images" in each for each in messages):
+    if not column and not any("images" in message for message in messages):
         return []
     for message in messages:
         if (
@@ -67,13 +67,13 @@ def place_images(messages: list[_Message], fields: Mapping[str, Any]) -> list[st
             and IMAGE in message["content"]
         ):
             message["images"] = [None] * message["content"].count(IMAGE)
-    places = sum(image is None for image in images_in(messages))
-    question = next((each for each in messages if each["role"] == "user"), None)
+    vacancies = sum(image is None for image in images_in(messages))
+    question = next((message for message in messages if message["role"] == "user"), None)
     if images and question and not images_in(messages):
         question |= {"content": IMAGE * len(images) + question["content"], "images": images}
-    elif places != len(images):
+    elif vacancies != len(images):
         raise UsageError(
-            f"the chat has {places} {IMAGE} marks or empty image parts, and {column or 'images'!r} has "
+            f"the chat has {vacancies} {IMAGE} marks or empty image parts, and {column or 'images'!r} has "
             f"{len(images)} images."
         )
     else:
@@ -88,8 +88,8 @@ def images_in(messages: Sequence[_Message]) -> list[Any]:
 
 def with_images(messages: Sequence[_Message], change: Callable[[Any], Any]) -> list[_Message]:
     return [
-        each | {"images": list(map(change, each["images"]))} if "images" in each else each
-        for each in messages
+        message | {"images": list(map(change, message["images"]))} if "images" in message else message
+        for message in messages
     ]
 
 

@@ -71,11 +71,13 @@ def is_message(value: Any) -> bool:
 def read_transcript(text: str, field: str) -> list[Message] | None:
     """Reads a Human:/Assistant: transcript, or returns None. An empty last Assistant: turn is dropped."""
     before, *parts = _SPEAKER.split(text)
-    speakers, said = parts[::2], parts[1::2]
+    speakers, contents = parts[::2], parts[1::2]
     if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
         return None
-    turns = [{"role": speaker, "content": content} for speaker, content in zip(speakers, said, strict=True)]
-    is_open = speakers[-1] == "Assistant" and not said[-1].strip() and field not in ("chosen", "rejected")
+    turns = [
+        {"role": speaker, "content": content} for speaker, content in zip(speakers, contents, strict=True)
+    ]
+    is_open = speakers[-1] == "Assistant" and not contents[-1].strip() and field not in ("chosen", "rejected")
     if speakers[-1] == "Assistant" and not is_open and field not in ("chosen", "rejected"):
         return None  # a question that quotes a dialogue
     return read_messages(turns[: len(turns) - is_open], field)
@@ -90,7 +92,7 @@ def _turns_in(item: Any, field: str) -> list[dict[str, Any]]:
     if not isinstance(item, dict):
         raise UsageError(f"{field} must be an object with a role and content, not {type(item).__name__}.")
     item = plain_keys(item)
-    if not _speaker(item) and (keys := next((each for each in _EXCHANGES if item.keys() >= set(each)), None)):
+    if not _speaker(item) and (keys := next((pair for pair in _EXCHANGES if item.keys() >= set(pair)), None)):
         system = [{"role": "system", "content": text}] if (text := item.pop("system", None)) else []
         question = {"role": "user", "content": item.pop(keys[0])}
         answer = {"role": "assistant", "content": item.pop(keys[1])}

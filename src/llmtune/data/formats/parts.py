@@ -30,9 +30,9 @@ class Body:
     def add(self, name: str, value: Any) -> None:
         if (isinstance(value, dict) and not are_parts(value)) or (self._role == "tool" and _is_data(value)):
             value = as_text_or_json(value, self._field)
-        for given in value if isinstance(value, list) else [] if value is None else [value]:
+        for part in value if isinstance(value, list) else [] if value is None else [value]:
             self._add_part(
-                name, plain_keys(given) if isinstance(given, dict) else {"type": "text", "text": given}
+                name, plain_keys(part) if isinstance(part, dict) else {"type": "text", "text": part}
             )
 
     def further_keys(self) -> dict[str, Any]:
@@ -97,11 +97,11 @@ def take_tool_results(content: Any) -> tuple[list[dict[str, Any]], list[Any]]:
     """Returns the results among a user's parts as tools' messages, and the other parts."""
     parts = content if isinstance(content, list) else []
     results = [
-        {"role": "tool", "content": each.get("content", ""), "tool_call_id": each.get("tool_use_id", "")}
-        for each in parts
-        if _kind(each) == "tool_result"
+        {"role": "tool", "content": part.get("content", ""), "tool_call_id": part.get("tool_use_id", "")}
+        for part in parts
+        if _kind(part) == "tool_result"
     ]
-    return results, [each for each in parts if _kind(each) != "tool_result"]
+    return results, [part for part in parts if _kind(part) != "tool_result"]
 
 
 def _kind(part: Any) -> str:

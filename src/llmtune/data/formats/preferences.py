@@ -73,16 +73,19 @@ def read_ranking(fields: Mapping[str, Any]) -> Ranking:
 def _read_beside_chat(fields: Mapping[str, Any]) -> Ranking:
     """In ms-swift's layout, the rejected completion replaces all that follows the chat's last question."""
     chat, columns = read_chat(fields)
-    asked = max((place for place, each in enumerate(chat.messages) if each["role"] == "user"), default=0) + 1
+    prompt_end = (
+        max((index for index, message in enumerate(chat.messages) if message["role"] == "user"), default=0)
+        + 1
+    )
     rejected = read_turns(fields["rejected_response"], "rejected_response", "assistant")
-    chats = [chat, chat.of(chat.messages[:asked] + rejected)]
+    chats = [chat, chat.of(chat.messages[:prompt_end] + rejected)]
     return _ranked(chats, [*columns, "rejected_response"], False, fields)
 
 
 def _ranked(chats: list[Chat], columns: list[str], is_bare: bool, fields: Mapping[str, Any]) -> Ranking:
     if any(chat.messages[-1]["role"] != "assistant" for chat in chats):
         raise UsageError("each side of a pair must end with an assistant's message.")
-    merits = [-float(place) for place in range(len(chats))]
+    merits = [-float(rank) for rank in range(len(chats))]
     if "scores" in fields and not any(worse in columns for _, worse in PAIR_COLUMNS):
         merits = [_number(score, "scores") for score in as_list(fields["scores"], "scores")]
         columns.append("scores")

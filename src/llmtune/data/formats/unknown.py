@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from llmtune.data.formats.columns import USUAL_COLUMNS
+from llmtune.data.formats.columns import STANDARD_COLUMNS
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import REASONING_FIELDS
 from llmtune.data.readers.records import Record
@@ -46,15 +46,19 @@ def doubts(record: Record, used: list[str], has_loss: bool) -> Iterator[str]:
     for name, value in zip(record.columns, record.original.values(), strict=True):
         if name in used or value is None or (isinstance(value, str | list | dict) and not value):
             continue
-        if (usual := _meant(name)) and usual not in record.fields:
-            yield f"have the column {name!r}, which is not read, and looks like {usual!r}"
+        if (standard := _meant(name)) and standard not in record.fields:
+            yield f"have the column {name!r}, which is not read, and looks like {standard!r}"
         elif _may_matter(name, has_loss):
             yield f"have the column {name!r}, which is not read, and may be meant to change what is trained"
 
 
 @functools.lru_cache(maxsize=1024)
 def _meant(name: str) -> str | None:
-    close = [] if name in USUAL_COLUMNS else difflib.get_close_matches(name, USUAL_COLUMNS, n=1, cutoff=0.82)
+    close = (
+        []
+        if name in STANDARD_COLUMNS
+        else difflib.get_close_matches(name, STANDARD_COLUMNS, n=1, cutoff=0.82)
+    )
     return next(iter(close), None)
 
 

@@ -56,8 +56,8 @@ def within(image: "Image", least: int | None, most: int | None) -> "Image":
     area = image.width * image.height
     if (wanted := min(max(area, least or 0), most or math.inf)) == area:
         return image
-    whole, scale = math.floor if wanted < area else math.ceil, math.sqrt(wanted / area)
-    return image.resize((max(whole(image.width * scale), 1), max(whole(image.height * scale), 1)))
+    rounded, scale = math.floor if wanted < area else math.ceil, math.sqrt(wanted / area)
+    return image.resize((max(rounded(image.width * scale), 1), max(rounded(image.height * scale), 1)))
 
 
 def as_png(image: "Image") -> bytes:

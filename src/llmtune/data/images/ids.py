@@ -35,15 +35,15 @@ def end_at_most(ids: Sequence[int], length: int) -> int:
     """Returns the last place up to `length` at which the ids can be cut without splitting an image."""
     if not has_images(rest := ids[length:]) or _is_first(next(token for token in rest if token < 0)):
         return length
-    return max(place for place in range(length) if _is_first(ids[place]))
+    return max(index for index in range(length) if _is_first(ids[index]))
 
 
 def start_at_least(ids: Sequence[int], start: int) -> int:
     """Returns the first such place from `start` on."""
     if end_at_most(ids, start) == start:
         return start
-    following = next((place for place in range(start, len(ids)) if _is_first(ids[place])), len(ids))
-    return max(place for place in range(following) if ids[place] < 0) + 1
+    following = next((index for index in range(start, len(ids)) if _is_first(ids[index])), len(ids))
+    return max(index for index in range(following) if ids[index] < 0) + 1
 
 
 def _is_first(token: int) -> bool:

@@ -65,9 +65,9 @@ class ImageReader:
     @functools.cached_property
     def processor(self) -> ProcessorMixin:
         processor = self._open_processor()
-        if self.bounds and _takes_bounds(own := processor.image_processor):
+        if self.bounds and _takes_bounds(original := processor.image_processor):
             bounds = {name.removeprefix("image_"): value for name, value in self.bounds.items()}
-            processor.image_processor = type(own).from_dict(own.to_dict() | bounds)
+            processor.image_processor = type(original).from_dict(original.to_dict() | bounds)
         return processor
 
     @property
@@ -90,12 +90,14 @@ class ImageReader:
             raise UsageError("the chat template leaves out images, which this record has.")
         images = list(map(self._added, files))
         ids = tokenize(
-            first + "".join(each.text + piece for (_, each), piece in zip(images, pieces, strict=False))
+            first + "".join(shape.text + piece for (_, shape), piece in zip(images, pieces, strict=False))
         )
-        if len(pieces) > len(files) or ids.count(self.placeholder) != sum(each.tokens for _, each in images):
+        if len(pieces) > len(files) or ids.count(self.placeholder) != sum(
+            shape.tokens for _, shape in images
+        ):
             raise UsageError(f"the text has the model's image token {self.token} where there is no image.")
-        own = itertools.chain.from_iterable(ids_for(key, each.tokens) for key, each in images)
-        return [next(own) if token == self.placeholder else token for token in ids]
+        image_ids = itertools.chain.from_iterable(ids_for(key, shape.tokens) for key, shape in images)
+        return [next(image_ids) if token == self.placeholder else token for token in ids]
 
     def open(self, key: int) -> "Image":
         return self._fitted(self.store.open(key))
@@ -160,14 +162,16 @@ class ImageReader:
                 self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
                 ids.count(self.placeholder),
                 [name for name in inputs if name.endswith("token_type_ids")],
-                {name: each for name, each in _of_images(inputs).items() if "grid" in name},
+                {name: tensor for name, tensor in _of_images(inputs).items() if "grid" in name},
             )
         return self._shapes[image.size]
 
 
 def _of_images(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     of_text = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-    return {name: each for name, each in inputs.items() if name not in of_text and isinstance(each, Tensor)}
+    return {
+        name: value for name, value in inputs.items() if name not in of_text and isinstance(value, Tensor)
+    }
 
 
 def _takes_bounds(image_processor: Any) -> bool:

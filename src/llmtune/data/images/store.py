@@ -45,32 +45,32 @@ class ImageStore:
         self._scratch = Scratch(self._folder)
         return self._scratch
 
-    def file_for(self, given: Any, folder: Path) -> Path:
+    def file_for(self, image: Any, folder: Path) -> Path:
         """Returns the file of an image, however a record gives it. A relative path starts at `folder`."""
-        if isinstance(given, dict):  # as the datasets library or OpenAI's API has it
-            given = next((given[key] for key in ("bytes", "path", "url") if given.get(key)), given)
-        if isinstance(given, os.PathLike):
-            given = os.fspath(given)
-        if hasattr(given, "getexif"):  # one of Pillow's, which a run on text must not import
-            return self._keep(decoding.as_png(decoding.in_rgb(given, "the image")))
-        if isinstance(given, bytes):
-            return self._keep(given)
-        if not isinstance(given, str):
-            raise UsageError(f"an image must be a path, a URL, bytes or a PIL image, not {given!r:.60}.")
-        if (scheme := given[:8].lower()).startswith(("http://", "https://")):
-            return self._written(_digest(given.encode()), lambda: self._fetch(given))
+        if isinstance(image, dict):  # as the datasets library or OpenAI's API has it
+            image = next((image[key] for key in ("bytes", "path", "url") if image.get(key)), image)
+        if isinstance(image, os.PathLike):
+            image = os.fspath(image)
+        if hasattr(image, "getexif"):  # one of Pillow's, which a run on text must not import
+            return self._keep(decoding.as_png(decoding.in_rgb(image, "the image")))
+        if isinstance(image, bytes):
+            return self._keep(image)
+        if not isinstance(image, str):
+            raise UsageError(f"an image must be a path, a URL, bytes or a PIL image, not {image!r:.60}.")
+        if (scheme := image[:8].lower()).startswith(("http://", "https://")):
+            return self._written(_digest(image.encode()), lambda: self._fetch(image))
         if scheme.startswith("data:"):
             try:
-                return self._keep(base64.b64decode(given.partition(",")[2]))
+                return self._keep(base64.b64decode(image.partition(",")[2]))
             except ValueError as error:
                 raise UsageError(f"the data: URL of an image is not valid base64: {error}.") from None
-        if len(given) > _LONGEST_PATH:
+        if len(image) > _LONGEST_PATH:
             raise UsageError(
                 "an image is too long for a path. Base64 needs data:image/png;base64, before it."
             )
         if scheme.startswith("file://"):
-            given = urllib.request.url2pathname(urlsplit(given).path)
-        return (folder / given.strip()).absolute()
+            image = urllib.request.url2pathname(urlsplit(image).path)
+        return (folder / image.strip()).absolute()
 
     def add(self, file: Path) -> tuple[int, "Image"]:
         """Checks an image by decoding it, and returns its key with it."""

@@ -88,8 +88,8 @@ def read_entry(name: str, folder: str, prefers_modelscope: bool = False) -> Entr
         raise UsageError(f"num_samples of {where} must be a positive number.")
     naming = Naming(
         {_COLUMNS[key]: plain_name(column) for key, column in columns.items()},
-        {tags[key]: usual for key, usual in _KEY_TAGS.items() if key in tags},
-        {tags[key]: usual for key, usual in _ROLE_TAGS.items() if key in tags},
+        {tags[key]: standard for key, standard in _KEY_TAGS.items() if key in tags},
+        {tags[key]: standard for key, standard in _ROLE_TAGS.items() if key in tags},
         hidden=_unread(columns),
     )
     return Entry(

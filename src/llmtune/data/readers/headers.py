@@ -34,8 +34,8 @@ def are_titles(
 
 
 def title_remark(titles: Iterable[str]) -> str:
-    shown = ", ".join(repr(title.strip()[:60]) for title in titles)
-    return f"follow a title above the header, which is left out: {shown}"
+    quoted = ", ".join(repr(title.strip()[:60]) for title in titles)
+    return f"follow a title above the header, which is left out: {quoted}"
 
 
 def check_header(where: str, header: Sequence[str], known: Collection[str]) -> list[str]:
@@ -60,8 +60,8 @@ def as_records(
 ) -> Iterator[Record]:
     """The `remarks` about the whole table go on its first good record."""
     is_doubtful = not known_names(header, known)
-    for place, row in enumerate(rows):
-        if is_doubtful and place < ROWS_SEARCHED and known_names(row.cells, known) == _filled(row.cells) > 0:
+    for index, row in enumerate(rows):
+        if is_doubtful and index < ROWS_SEARCHED and known_names(row.cells, known) == _filled(row.cells) > 0:
             row = row._replace(
                 remark="look like a header, but are read as records, as are all rows but the first"
             )

@@ -59,9 +59,9 @@ def make_record(where: str, original: Any, remark: str | None = None) -> Record:
         return bad_record(where, f"a record must be an object with named fields, not {kind}.")
     if excess := bounds.excess(original):
         return bad_record(where, f"the record {excess}")
-    given = {name: value for name, value in original.items() if not _is_missing(value)}
-    fields = {plain_name(name): value for name, value in given.items()}
-    if len(fields) < len(given):
+    present = {name: value for name, value in original.items() if not _is_missing(value)}
+    fields = {plain_name(name): value for name, value in present.items()}
+    if len(fields) < len(present):
         names = ", ".join(map(str, original))
         return bad_record(where, f"two fields differ only in case or spaces: {names}.")
     return Record(where, fields, original, remark=remark)
@@ -123,10 +123,10 @@ def _number(text: str) -> Number:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(made := dict(pairs)) < len(pairs):
+    if len(parsed := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {next(key for key in made if keys.count(key) > 1)!r} is given twice")
-    return made
+        raise ValueError(f"the key {next(key for key in parsed if keys.count(key) > 1)!r} is given twice")
+    return parsed
 
 
 DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)

@@ -19,7 +19,7 @@ from llmtune.config.data_options import DataConfig
 from llmtune.config.types import files_matching
 from llmtune.data import modelscope
 from llmtune.data.formats.builders import builders_of
-from llmtune.data.formats.columns import USUAL_COLUMNS, Naming, named_columns
+from llmtune.data.formats.columns import STANDARD_COLUMNS, Naming, named_columns
 from llmtune.data.formats.media import IMAGE_COLUMNS
 from llmtune.data.readers import dataset_info
 from llmtune.data.readers.data_files import IMAGES_AT_ONCE, Reading, read_file
@@ -65,12 +65,15 @@ class Source:
         return Hasher.hash([*rules, list(map(_digest, self.paths)), compat.fingerprint_or_self(self.items)])
 
     def _chosen(self, by_line: bool) -> Iterator[Record]:
-        drawn, place, taken = None, -1, 0
-        if self.samples and (total := sum(each.is_counted for each in self._read(by_line))) > self.samples:
+        drawn, index, taken = None, -1, 0
+        if (
+            self.samples
+            and (total := sum(record.is_counted for record in self._read(by_line))) > self.samples
+        ):
             drawn = set(random.Random(0).sample(range(total), self.samples))
         for record in self._read(by_line):
-            place += record.is_counted
-            if drawn is None or place in drawn:
+            index += record.is_counted
+            if drawn is None or index in drawn:
                 yield record
                 taken += record.closes or self.reading.streaming
                 if taken == self.max_records:
@@ -112,14 +115,14 @@ def open_source(spec: Any, config: DataConfig, for_training: bool = True) -> Sou
     naming = replace(
         entry.naming,
         columns=named_columns(config) | columns,
-        inherited=tuple(each for each in config.inherited_columns if each not in columns),
+        inherited=tuple(name for name in config.inherited_columns if name not in columns),
         prefers_own=config.is_for_training,
         builders={} if is_text else builders_of(config),
     )
     most, samples = config.max_samples if for_training else config.max_eval_samples, entry.samples
     if streaming:  # a random choice would need all the data
         most, samples = min(filter(None, (most, samples)), default=None), None
-    reading = Reading(USUAL_COLUMNS | naming.wanted, config.encoding, streaming)
+    reading = Reading(STANDARD_COLUMNS | naming.wanted, config.encoding, streaming)
     return replace(source, reading=reading, naming=naming, max_records=most, samples=samples, is_text=is_text)
 
 
@@ -167,21 +170,21 @@ def _open_named(
         return _open_object(datasets.load_from_disk(name), splits, streaming, name)
     if found := files_matching(name):
         return Source(
-            name, [file for each in found for file in (_files_under(each) if each.is_dir() else [each])]
+            name, [file for match in found for file in (_files_under(match) if match.is_dir() else [match])]
         )
     if suffix_of(path) in KINDS or not _HUB_NAME.fullmatch(name):
         raise UsageError(
             f"There is no data file {name}.{did_you_mean(name, map(str, path.parent.glob('*')))}"
         )
     access = {"cache_dir": config.cache_dir, "token": config.hub_token, "streaming": streaming}
-    place = name
+    location = name
     if entry.is_on_modelscope:
-        place = str(snapshot := modelscope.download(name, "dataset", None, config.cache_dir))
+        location = str(snapshot := modelscope.download(name, "dataset", None, config.cache_dir))
         if files := modelscope.listed_splits(snapshot, name, entry.subset):
             split = _choose_split(name, files, splits)
             return Source(f"{name} ({split})", [files[split]])
     try:
-        loaded = datasets.load_dataset(place, name=entry.subset, data_dir=entry.folder, **access)
+        loaded = datasets.load_dataset(location, name=entry.subset, data_dir=entry.folder, **access)
     except Exception as error:  # datasets and its HTTP client share no base class
         known = dataset_info.registered(folder) if (folder := data_folder(config)) else []
         raise UsageError(

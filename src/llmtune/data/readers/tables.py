@@ -23,28 +23,30 @@ def read_table(
 ) -> Iterator[Record]:
     """Each row under the header is a record. A table with no known column name gets the given columns."""
     csv.field_size_limit(MOST_CHARACTERS)
-    filled = ((place, line) for place, line in enumerate(bounded_lines(file, name)) if _has_content(line))
+    filled = ((index, line) for index, line in enumerate(bounded_lines(file, name)) if _has_content(line))
     if not (start := dict(itertools.islice(filled, headers.ROWS_SEARCHED))):
         return
     default = "\t" if ".tsv" in name.lower() else ","
-    place, delimiter = _find_header(start, known, default)
-    header = [] if headers.known_names(_split([start[place]], delimiter), known) else list(columns)
+    header_index, delimiter = _find_header(start, known, default)
+    header = [] if headers.known_names(_split([start[header_index]], delimiter), known) else list(columns)
     if header:
-        fitting = (each for each in _DELIMITERS if len(_split(start.values(), each)) == len(header))
+        fitting = (
+            candidate for candidate in _DELIMITERS if len(_split(start.values(), candidate)) == len(header)
+        )
         delimiter = next(fitting, delimiter)
-    titles = [line for above, line in start.items() if above < place]
+    titles = [line for above, line in start.items() if above < header_index]
     remarks = [headers.title_remark(titles)] if titles else []
     if is_unquoted := delimiter == "\t" and _has_stray_quotes(file, name):
         remarks.append("open a file that quotes no cell, so its quotation marks are kept as text")
     reader = csv.reader(
-        itertools.islice(bounded_lines(file, name), place, None),
+        itertools.islice(bounded_lines(file, name), header_index, None),
         quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
         delimiter=delimiter,
         strict=True,
         # A space after each delimiter is the file's style, not its text, if the header has one too.
-        skipinitialspace=not header and f"{delimiter} " in start[place],
+        skipinitialspace=not header and f"{delimiter} " in start[header_index],
     )
-    rows = _rows(reader, name, place)
+    rows = _rows(reader, name, header_index)
     if not header:
         where, header, *_ = next(rows)
         remarks += headers.check_header(where, header, known)
@@ -60,7 +62,7 @@ def _rows(reader: Any, name: str, skipped: int) -> Iterator[headers.Row]:
             if (
                 len(lines) > 1
                 and len(cells) > 1
-                and all(each.count(delimiter) == len(cells) - 1 for each in lines)
+                and all(line.count(delimiter) == len(cells) - 1 for line in lines)
             ):
                 remark = "have a cell whose lines each look like a row, so a stray quote may have joined them"
                 yield headers.Row(f"{name}, lines {first} to {last}", cells, remark)
@@ -83,20 +85,20 @@ def _find_header(lines: dict[int, str], known: Collection[str], default: str) ->
         return max(_DELIMITERS, key=merit)
 
     texts = list(lines.values())
-    for count, (place, line) in enumerate(lines.items()):
+    for count, (index, line) in enumerate(lines.items()):
         cells = _split([line], delimiter := best_delimiter(line))
         if not headers.known_names(cells, known):
             continue
-        above, below = [_widest(each, line) for each in texts[:count]], texts[count + 1 :]
+        above, below = [_widest(text, line) for text in texts[:count]], texts[count + 1 :]
         is_in_a_cell = "".join(texts[:count]).count('"') % 2
         fits = bool(below) and (len(_split(below, delimiter)) > 1) == (len(cells) > 1)
         if (
             above
             and fits
             and not is_in_a_cell
-            and headers.are_titles(above, cells, known, place - 1 not in lines)
+            and headers.are_titles(above, cells, known, index - 1 not in lines)
         ):
-            return place, delimiter
+            return index, delimiter
         break
     return min(lines), best_delimiter(texts[0])
 
@@ -104,8 +106,8 @@ def _find_header(lines: dict[int, str], known: Collection[str], default: str) ->
 def _widest(line: str, header: str) -> list[str]:
     """Splits a line into the most cells that it could have. In prose, punctuation has a space after it."""
     rows = (
-        _split([line if f"{each} " in header else line.replace(f"{each} ", " ")], each)
-        for each in _DELIMITERS
+        _split([line if f"{delimiter} " in header else line.replace(f"{delimiter} ", " ")], delimiter)
+        for delimiter in _DELIMITERS
     )
     return max(rows, key=lambda cells: sum(map(bool, map(str.strip, cells))))
 

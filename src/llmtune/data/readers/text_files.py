@@ -32,18 +32,21 @@ def read_document(file: TextIO, name: str, streaming: bool) -> Iterator[Record]:
 
 def in_pieces(parts: Iterable[str]) -> Iterator[str]:
     """Cuts the joined parts into pieces that can be tokenized apart. The cuts do not depend on the parts."""
-    held, size = [], 0
+    pending, size = [], 0
     for part in parts:
-        held.append(part)
+        pending.append(part)
         if (size := size + len(part)) > _LONGEST_PIECE:
-            text, start = "".join(held), 0
+            text, start = "".join(pending), 0
             while len(text) - start > _LONGEST_PIECE:
-                cuts = (each.search(text, start + PIECE_CHARACTERS, start + _LONGEST_PIECE) for each in _CUTS)
+                cuts = (
+                    pattern.search(text, start + PIECE_CHARACTERS, start + _LONGEST_PIECE)
+                    for pattern in _CUTS
+                )
                 end = next((cut.start() for cut in cuts if cut), start + _LONGEST_PIECE)
                 yield text[start:end]
                 start = end
-            held, size = [text[start:]], len(text) - start
-    text = "".join(held)
+            pending, size = [text[start:]], len(text) - start
+    text = "".join(pending)
     while cut := _CUTS[0].search(text, PIECE_CHARACTERS):
         yield text[: cut.start()]
         text = text[cut.start() :]

@@ -26,7 +26,7 @@ def read_workbook(file: io.BufferedIOBase, name: str, known: Collection[str]) ->
         return
     starts = {title: list(itertools.islice(rows, headers.ROWS_SEARCHED)) for title, rows in sheets.items()}
     title = max(starts, key=lambda title: any(headers.known_names(row.cells, known) for row in starts[title]))
-    start, rows, others = starts[title], sheets[title], [repr(each) for each in sheets if each != title]
+    start, rows, others = starts[title], sheets[title], [repr(other) for other in sheets if other != title]
     filled = [row for row in start if any(map(str.strip, row.cells))]
     header = next((row for row in filled if headers.known_names(row.cells, known)), filled[0])
     above, has_gap = filled[: filled.index(header)], start[start.index(header) - 1] not in filled
@@ -51,10 +51,10 @@ def _sheets(file: io.BufferedIOBase, name: str) -> dict[str, Iterator[headers.Ro
                 f"{name} unpacks into {part.file_size:,} bytes, which is too many. Save it as CSV."
             )
     values, formulas = (
-        openpyxl.load_workbook(file, read_only=True, data_only=each) for each in (True, False)
+        openpyxl.load_workbook(file, read_only=True, data_only=data_only) for data_only in (True, False)
     )
     sheets: dict[str, Iterator[headers.Row]] = {}
-    for sheet in (each for each in values.worksheets if each.sheet_state == "visible"):
+    for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
         rows = _rows(sheet, formulas[sheet.title], name)
         if first := next((row for row in rows if any(map(str.strip, row.cells))), None):
             sheets[sheet.title] = itertools.chain([first], rows)
@@ -62,8 +62,8 @@ def _sheets(file: io.BufferedIOBase, name: str) -> dict[str, Iterator[headers.Ro
 
 
 def _rows(sheet: Any, formulas: Any, name: str) -> Iterator[headers.Row]:
-    for each in (sheet, formulas):
-        each.reset_dimensions()  # some writers state too few rows, and openpyxl would stop there
+    for view in (sheet, formulas):
+        view.reset_dimensions()  # some writers state too few rows, and openpyxl would stop there
     width = 0
     try:
         for number, (cells, written) in enumerate(zip(sheet.rows, formulas.rows, strict=True), 1):
