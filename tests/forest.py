@@ -45,7 +45,7 @@ def probed(model, precision=FP32, pack=True):
 
 def score(scorer, examples):
     with scorer.fast_paths():
-        return scorer(scorer.lay_out(examples))
+        return scorer(scorer.collate(examples))
 
 
 def notices(caplog):
@@ -66,7 +66,7 @@ def assert_like_stock(model, device, dtype=None):
     cast(model.to(device).parameters(), dtype)
     scorer, _ = probed(model, Precision(dtype, dtype))
     with scorer.fast_paths():
-        found = gradients(model, -scorer(scorer.lay_out(FOREST)).logprobs.mean())
+        found = gradients(model, -scorer(scorer.collate(FOREST)).logprobs.mean())
     ours, stock = (
         torch.cat([each[name].flatten().float().cpu() for name in expected]) for each in (found, expected)
     )

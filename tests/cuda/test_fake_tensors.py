@@ -103,7 +103,7 @@ def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatc
     (objective,), ((scorer, examples),) = objectives, seen
     with fake_mode(), on_fake_gpu(scorer, kernel).fast_paths():
         examples = list(map(on_fake_host, examples))
-        scores = scorer(batch := scorer.lay_out(examples))
+        scores = scorer(batch := scorer.collate(examples))
         loss = objective.loss(scores, examples)
         sums = Pass.of(examples, batch, scores, loss, 1, loss.total).stacked_sums()
     assert sums.device == CUDA and loss.total.dtype == torch.float32

@@ -5,15 +5,15 @@ from importlib.resources import files
 import pytest
 
 from llmtune.config.data_options import ChatConfig
+from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.responses import ResponseReader
-from llmtune.data.chat.shaping import open_shaper
 from llmtune.data.chat.tokenizing import PieceTokenizer, clip, encode
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.contexts import ContextReader
+from llmtune.data.encoders.kto import KTOEncoder
 from llmtune.data.encoders.pairs import LabelledPairEncoder, PairEncoder
 from llmtune.data.encoders.prompts import PromptEncoder
-from llmtune.data.encoders.verdicts import VerdictEncoder
 from llmtune.data.readers.records import make_record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
@@ -27,7 +27,7 @@ CALL = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {}}]}
 
 def preprocessor(template="chatml", **flags):
     tokenizer = make_tokenizer()
-    return open_shaper(tokenizer, [tokenizer.eos_token_id], ChatConfig(template=template, **flags))
+    return open_preprocessor(tokenizer, [tokenizer.eos_token_id], ChatConfig(template=template, **flags))
 
 
 def encoded(encoder, fields):
@@ -76,7 +76,7 @@ LONG_FIELDS = {
         lambda text: {"prompt": text, "chosen": "Yes", "rejected": "No"},
         "identical up to",
     ),
-    "kto": (VerdictEncoder, lambda text: {"prompt": "Hi", "completion": text, "label": True}, "were cut"),
+    "kto": (KTOEncoder, lambda text: {"prompt": "Hi", "completion": text, "label": True}, "were cut"),
 }
 
 
@@ -93,7 +93,7 @@ def test_only_the_start_of_a_huge_field_is_tokenized(field, in_pieces, tokenized
 
 def test_a_cut_completion_has_the_ids_of_the_whole_text():
     record, encoder = chat("Hi", HUGE[:50_000]), ChatEncoder(preprocessor(), CUTOFF)
-    ids = encoder.shaper.renderer.tokenizer.apply_chat_template(record["messages"], return_dict=False)
+    ids = encoder.preprocessor.renderer.tokenizer.apply_chat_template(record["messages"], return_dict=False)
     assert encoded(encoder, record)[0].sequences[0].ids == ids[:CUTOFF]
 
 
@@ -107,7 +107,7 @@ def test_a_text_of_long_tokens_is_clipped_later():
 def test_the_other_limits_tokenize_only_a_start(tokenized):
     encoder = ChatEncoder(preprocessor(max_source_length=50), CUTOFF)
     assert encoded(encoder, chat(HUGE, "Yes")) == encoded(encoder, chat(HUGE[:1000], "Yes"))
-    reader, calls = ResponseReader(encoder.shaper.renderer), [ToolCall("look", {})]
+    reader, calls = ResponseReader(encoder.preprocessor.renderer), [ToolCall("look", {})]
     ids = reader.ids_of_results(calls, [HUGE], None, limit=CUTOFF)
     assert ids[: CUTOFF + 1] == reader.ids_of_results(calls, [HUGE[:2000]], None)[: CUTOFF + 1]
     with pytest.raises(UsageError, match="more than 64 chunks"):
@@ -137,7 +137,7 @@ def test_a_completion_that_fits_once_earlier_reasoning_is_dropped_is_trained():
 
 def test_a_thumb_is_for_what_is_left_of_a_completion_of_several_exchanges():
     first, *others = chat(*["Go on.", "Yes."] * 6, "And now?", "Milk.")["messages"]
-    encoder = VerdictEncoder(preprocessor(max_source_length=25), CUTOFF)
+    encoder = KTOEncoder(preprocessor(max_source_length=25), CUTOFF)
     example, _ = encoded(encoder, {"prompt": [first], "completion": others, "label": True})
     trained = [token for token in example.sequences[0].labels if token >= 0]
     assert make_tokenizer().decode(trained) == "Milk.<|im_end|>"

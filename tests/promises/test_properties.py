@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from llmtune import UsageError
 from llmtune.config.data_options import ChatConfig
 from llmtune.data.batches import group_for_packing, pack
-from llmtune.data.chat.shaping import open_shaper
+from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.encoder import encode_all
 from llmtune.data.examples import Example, TokenSequence
@@ -31,7 +31,7 @@ seeded = settings(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 TOKENIZER = make_tokenizer()
-SHAPER = open_shaper(make_tokenizer(), [TOKENIZER.eos_token_id], ChatConfig())
+PREPROCESSOR = open_preprocessor(make_tokenizer(), [TOKENIZER.eos_token_id], ChatConfig())
 KNOWN = Reading({"prompt", "completion", "text"})
 
 
@@ -94,7 +94,7 @@ def test_labels_are_the_unmarked_completions_in_their_served_context(earlier, la
 
     def encoded(limit):
         examples = encode_all(
-            ChatEncoder(SHAPER, limit), [make_record("", {"messages": messages})], Report(name="")
+            ChatEncoder(PREPROCESSOR, limit), [make_record("", {"messages": messages})], Report(name="")
         )
         return [sequence for example in examples for sequence in example.sequences]
 
@@ -118,7 +118,7 @@ def test_labels_are_the_unmarked_parts_of_a_completion(parts):
     parts = [("So", True), *parts]
     content = [{"type": "text", "text": text, "train": is_trained} for text, is_trained in parts]
     record = make_record("", {"prompt": "Say.", "completion": [{"role": "assistant", "content": content}]})
-    (example,) = encode_all(ChatEncoder(SHAPER, 10**4), [record], Report(name=""))
+    (example,) = encode_all(ChatEncoder(PREPROCESSOR, 10**4), [record], Report(name=""))
     labels = [each for each in example.sequences[0].labels if each != -100]
     assert TOKENIZER.decode(labels) == "".join(text for text, is_trained in parts if is_trained) + END
 

@@ -11,8 +11,8 @@ from transformers import AddedToken, AutoTokenizer
 
 from llmtune import UsageError
 from llmtune.config.parse import parse_settings
+from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.chat.rendering import ChatRenderer
-from llmtune.data.chat.shaping import Shaper
 from llmtune.data.chat.templates import built_in_names, install_template
 from llmtune.data.chat.tokenizing import PieceTokenizer
 from llmtune.data.encoders.chats import ChatEncoder
@@ -142,7 +142,9 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
     )
     for name in names:
         install_template(tokenizer := make_tokenizer(), name)
-        encoder = ChatEncoder(Shaper(ChatRenderer(tokenizer, [tokenizer.eos_token_id]), config), 10**5)
+        encoder = ChatEncoder(
+            ChatPreprocessor(ChatRenderer(tokenizer, [tokenizer.eos_token_id]), config), 10**5
+        )
         in_parts = bool(re.search("llava|smolvlm|idefics", name))  # these take only lists of parts
         for kind, row in kinds.items():
             try:

@@ -29,7 +29,7 @@ def trial(plan: Plan, examples: Sequence[Example]) -> dict[str, float]:
     for _ in range(_PASSES):
         began = time.perf_counter()
         with memory.advising(memory.for_micro_batches(runtime.budget)), scorer.fast_paths():
-            scores = scorer(scorer.lay_out(examples))
+            scores = scorer(scorer.collate(examples))
             # Any loss of these takes the same time and memory.
             total = scores.logprobs.sum() + scores.values.sum() + scores.end_values.sum()
             total.backward()

@@ -71,14 +71,14 @@ class Contexts:
     """Holds the distinct contexts of a micro-batch, whose chunks are the sequences of another."""
 
     chunks: MicroBatch
-    places: Tensor  # [chunks, longest], where each chunk's tokens are in that one, and then -1
+    token_indices: Tensor  # [chunks, longest], where each chunk's tokens are in that one, and then -1
     owners: Tensor  # [chunks], the context that each is a part of
     of_tokens: Tensor  # the context of each of the micro-batch's own tokens
 
     @classmethod
-    def of(cls, contexts: Sequence[Context], lay_out: "LayOut", of_tokens: Sequence[int] = ()) -> "Contexts":
+    def of(cls, contexts: Sequence[Context], collate: "Collate", of_tokens: Sequence[int] = ()) -> "Contexts":
         chunks = [TokenSequence.labelled(list(chunk)) for context in contexts for chunk in context]
-        batch = lay_out(chunks)  # with every token a target, its positions say where each one went
+        batch = collate(chunks)  # with every token a target, its positions say where each one went
         starts = batch.positions.split([len(chunk.ids) - 1 for chunk in chunks])
         token_indices = [torch.cat([start, end[None]]) for start, end in zip(starts, batch.ends, strict=True)]
         owners = [number for number, context in enumerate(contexts) for _ in context]
@@ -90,7 +90,7 @@ class Contexts:
         return _moved(self, device)
 
 
-LayOut = Callable[[Sequence[TokenSequence]], MicroBatch]
+Collate = Callable[[Sequence[TokenSequence]], MicroBatch]
 
 
 def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
@@ -170,7 +170,7 @@ def _with_contexts(
     batch: MicroBatch,
     sequences: Sequence[TokenSequence],
     token_indices: Sequence[Sequence[int]],
-    lay_out: LayOut,
+    collate: Collate,
 ) -> MicroBatch:
     if not any(sequence.context for sequence in sequences):
         return batch
@@ -179,7 +179,7 @@ def _with_contexts(
         number = numbers.setdefault(sequence.context, len(numbers))
         for index in indices:
             of_tokens[index] = number
-    return replace(batch, contexts=Contexts.of(list(numbers), lay_out, of_tokens))
+    return replace(batch, contexts=Contexts.of(list(numbers), collate, of_tokens))
 
 
 def _marks(

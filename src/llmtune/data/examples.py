@@ -90,8 +90,8 @@ class Comparison(Example):
 
 
 @dataclass(frozen=True, eq=False)
-class Taught(Example):
-    """A taught example has one sequence, with a teacher's hidden states where each target is predicted."""
+class DistillExample(Example):
+    """It has one sequence, with a teacher's hidden states where each target is predicted."""
 
     teacher_states: Tensor  # [targets, size]
 

@@ -14,7 +14,7 @@ from llmtune.config.command_options import ExportConfig
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.model_options import LoaderConfig
 from llmtune.data.chat.instructions import instructions_of
-from llmtune.data.chat.shaping import open_shaper
+from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.templates import install_template
 from llmtune.errors import UsageError
 from llmtune.exporting import folder
@@ -108,7 +108,7 @@ def prepare(config: ExportConfig) -> tuple[ModelSource, Callable[[Path], dict[st
 
 def _use_template(source: ModelSource, template: str) -> None:
     chat = ChatConfig.model_validate({"template": template, **instructions_of(source.tokenizer)})
-    end = open_shaper(source.tokenizer, source.stops, chat).renderer.end_id
+    end = open_preprocessor(source.tokenizer, source.stops, chat).renderer.end_id
     source.generation.eos_token_id = saved_stops(source, [end])
 
 

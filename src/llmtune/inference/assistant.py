@@ -32,8 +32,11 @@ class Assistant:
     def __init__(self, request: Request, model: Model) -> None:
         model.require_language_model("a chat")
         self._model, self._seeds, self._longest = model, random.Random(request.seed), model.longest
-        self._shaper, decoding = model.use_template(), choose_decoding(request, model.source.generation)
-        self._renderer, self._reader = self._shaper.renderer, ResponseReader(self._shaper.renderer)
+        self._preprocessor, decoding = model.use_template(), choose_decoding(request, model.source.generation)
+        self._renderer, self._reader = (
+            self._preprocessor.renderer,
+            ResponseReader(self._preprocessor.renderer),
+        )
         self.tools, model.facts["decoding"] = open_tools(request.tools), str(decoding)
         self._contexts = _open_context(request, model)
         # The template may refuse the system prompt or the tools, which should show before the weights load.
@@ -88,7 +91,11 @@ class Assistant:
         starts = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
         for dropped, start in enumerate(starts):  # noqa: B007
             recent = chat.of(messages[: starts[0]] + messages[start:])
-            if not (shaped := self._shaper.shape(recent, Record("chat", {}, {}), report, is_prompt=True)):
+            if not (
+                shaped := self._preprocessor.preprocess(
+                    recent, Record("chat", {}, {}), report, is_prompt=True
+                )
+            ):
                 raise UsageError("No question fits in --max_source_length.")
             if len(ids := self._renderer.prompt(shaped)) <= wanted:
                 break

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from transformers import TrainerState
 
 from llmtune.config.command_options import Request
-from llmtune.data.chat.shaping import Shaper
+from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.encoders.prompts import PromptEncoder
 from llmtune.data.splits import first_record
 from llmtune.generation.completion import Completion
@@ -25,22 +25,22 @@ class Completing:
         self,
         request: Request,
         model: Model,
-        shaper: Shaper,
+        preprocessor: ChatPreprocessor,
         kind: Callable[..., PromptEncoder] | None = None,
         functions: Sequence[RewardFunction] = (),
     ) -> None:
         """`functions` are the caller's, which may read the records' other columns."""
         self._request, self._model = request, model
-        self._renderer, self._decoding = shaper.renderer, choose_decoding(request)
+        self._renderer, self._decoding = preprocessor.renderer, choose_decoding(request)
         if not model.rewards.reward_model:
             request.refuse(["reward_label"], "without a reward model")
-        self._rewards = RewardSources(model.rewards, model.source, shaper)
+        self._rewards = RewardSources(model.rewards, model.source, preprocessor)
         self._longest, passed = model.longest, columns_read_by([*self._rewards.functions, *functions])
-        self.inputs = model.read(self._rewards.encoder(shaper, self._longest - 1, passed, kind))
+        self.inputs = model.read(self._rewards.encoder(preprocessor, self._longest - 1, passed, kind))
         model.facts |= {"data": str(self.inputs), "decoding": str(self._decoding)}
 
     @staticmethod
-    def open_template(model: Model) -> Shaper:
+    def open_template(model: Model) -> ChatPreprocessor:
         return model.use_template(first_record(model.data, by_line=True, for_training=False))
 
     def batches(self) -> Iterator[list[Completion]]:

@@ -21,7 +21,7 @@ from llmtune.config.options import Config
 from llmtune.config.stage_options import RewardConfig, SftConfig
 from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import INSTRUCTIONS
-from llmtune.data.chat.shaping import Shaper, open_shaper
+from llmtune.data.chat.preprocessing import ChatPreprocessor, open_preprocessor
 from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.distributed.precision import Precision, choose_precision, runs_on_cpu
@@ -110,18 +110,18 @@ class Model:
                 + self.source.if_a_policy
             )
 
-    def use_template(self, first_record: Mapping[str, Any] | None = None) -> Shaper:
+    def use_template(self, first_record: Mapping[str, Any] | None = None) -> ChatPreprocessor:
         tokenizer = self.source.tokenizer
         # The data decides only for a model that has no template of its own.
-        shaper = open_shaper(
+        preprocessor = open_preprocessor(
             tokenizer,
             self.source.stops,
             self.chat,
             None if tokenizer.chat_template else first_record,
             images=self.source.images,
         )
-        self.facts |= shaper.facts
-        return shaper
+        self.facts |= preprocessor.facts
+        return preprocessor
 
     def read(self, encoder: Encoder, data: DataConfig | None = None) -> Inputs:
         """Opens the command's records. A hypernetwork gets their contexts, which others find in the chat."""

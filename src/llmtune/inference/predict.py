@@ -28,9 +28,13 @@ def run(request: Request) -> Iterator[Prediction]:
         inputs, blank = scoring.read_inputs(), "score"
         made = _scores(scoring.batches(inputs))
     else:
-        shaper = Completing.open_template(model)
-        work = Completing(request, model, shaper)
-        inputs, blank, made = work.inputs, "prediction", _completions(work, ResponseReader(shaper.renderer))
+        preprocessor = Completing.open_template(model)
+        work = Completing(request, model, preprocessor)
+        inputs, blank, made = (
+            work.inputs,
+            "prediction",
+            _completions(work, ResponseReader(preprocessor.renderer)),
+        )
     output = Output(request.output_file, inputs.files) if request.output_file else None
     terminal.show_facts(model.facts)
 

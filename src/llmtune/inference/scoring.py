@@ -47,8 +47,8 @@ class Scoring:
             model.name, model.source, model.chat, model.rewards
         )
         refuse_idle_label([reward_model], model.rewards)
-        self._shaper = reward_model.shaper if isinstance(reward_model, RewardModel) else None
-        model.facts |= self._shaper.facts if self._shaper else {}
+        self._preprocessor = reward_model.preprocessor if isinstance(reward_model, RewardModel) else None
+        model.facts |= self._preprocessor.facts if self._preprocessor else {}
 
     def read_inputs(self, only_pairs: bool = False) -> Inputs:
         inputs = Inputs(self._model.data, CandidateEncoder(self._tokenize, only_pairs))
@@ -82,5 +82,5 @@ class Scoring:
         return self._loaded.score([examples[0].sequences[0].ids], self._model.budget)[0]
 
     def _tokenize(self, chat: Chat, record: Record, report: Report) -> list[int]:
-        shaped = self._shaper and self._shaper.shape(chat, record, report)
+        shaped = self._preprocessor and self._preprocessor.preprocess(chat, record, report)
         return self._reward_model.encode(shaped or chat)

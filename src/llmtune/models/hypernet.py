@@ -84,7 +84,7 @@ class Hypernet(nn.Module):
 
         def catch(_: nn.Module, args: tuple[Tensor, ...], keywords: dict[str, Any]) -> None:
             hidden = (args[0] if args else keywords["hidden_states"]).flatten(0, 1)
-            states.append(_normed(hidden.float()).to(contexts.places.device)[contexts.places])
+            states.append(_normed(hidden.float()).to(contexts.token_indices.device)[contexts.token_indices])
 
         with torch.no_grad(), ExitStack() as hooks:
             for depth in _DEPTHS:
@@ -92,7 +92,7 @@ class Hypernet(nn.Module):
                     layers[int(depth * len(layers))].register_forward_pre_hook(catch, with_kwargs=True)
                 )
             without_peft(model).get_decoder()(**inputs, use_cache=False)
-        factors = self(torch.cat(states, dim=2), contexts.places >= 0)
+        factors = self(torch.cat(states, dim=2), contexts.token_indices >= 0)
         return Adapters(
             factors, contexts.owners.repeat_interleave(len(factors[0][0]) // len(contexts.owners))
         )

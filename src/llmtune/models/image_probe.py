@@ -87,7 +87,7 @@ class _ImageProbe:
     def _score(self, paths: FastPaths) -> Tensor:
         scorer = Scorer(self._lm, self._placement, paths)
         with scorer.fast_paths():
-            return scorer(scorer.lay_out([Example(0, [self._other, self.sequence])])).logprobs
+            return scorer(scorer.collate([Example(0, [self._other, self.sequence])])).logprobs
 
     def _stock(self, inputs: dict[str, Tensor], start: int) -> Tensor:
         head = self._lm.get_output_embeddings()

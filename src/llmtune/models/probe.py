@@ -146,7 +146,7 @@ class _Probe:
 
     def _check_isolation(self, scorer: Scorer, logprobs: Tensor, embedded: Tensor) -> None:
         """A leak too small to tell from rounding still has a gradient, which is otherwise exactly zero."""
-        batch = scorer.lay_out(self.examples)
+        batch = scorer.collate(self.examples)
         # A causal layer leaks into later tokens, so the last sequence is exposed to all the others.
         last, targets = int(batch.ends.argmax()), [example.targets for example in self.examples]
         with scorer.fast_paths():
@@ -173,7 +173,7 @@ class _Probe:
     def _score(self, paths: FastPaths) -> Tensor:
         scorer = Scorer(self.lm, self.placement, paths)
         with scorer.fast_paths():
-            return scorer(scorer.lay_out(self.examples)).logprobs
+            return scorer(scorer.collate(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
         return scores_agree(logprobs, self.expected, self.placement.precision.compute)

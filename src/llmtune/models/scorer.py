@@ -24,7 +24,7 @@ from llmtune.data.batches import (
     pack_shifted,
     pad,
 )
-from llmtune.data.examples import Context, Example, Taught
+from llmtune.data.examples import Context, DistillExample, Example
 from llmtune.data.images.reader import ImageReader
 from llmtune.kernels.attention import Kernel, LayerKind
 from llmtune.kernels.divergence import TeacherHead
@@ -94,7 +94,8 @@ class Scorer(nn.Module):
         *,
         value_head: ValueHead | None = None,
         critic: "Scorer | None" = None,  # gives the values instead of a head
-        teacher_head: TeacherHead | None = None,  # gives the divergence, for examples that are `Taught`
+        teacher_head: TeacherHead
+        | None = None,  # gives the divergence, for examples that are `DistillExample`
         values_only: bool = False,
         temperature: float = 1.0,
         router_weight: float = 0.0,
@@ -158,7 +159,7 @@ class Scorer(nn.Module):
             return group_for_padding(examples, budget)
         return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
 
-    def lay_out(self, examples: Sequence[Example]) -> MicroBatch:
+    def collate(self, examples: Sequence[Example]) -> MicroBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         packed = pack_shifted if self.shifts_attention and self.training else pack
         filler = self.paths.vision.filler if self.paths.vision else None
@@ -166,7 +167,7 @@ class Scorer(nn.Module):
         batch = (packed if self.paths.kernels else pad)(sequences + fillers)
         if fillers:
             batch = replace(batch, ends=batch.ends[:-1])
-        if states := [each.teacher_states for each in examples if isinstance(each, Taught)]:
+        if states := [each.teacher_states for each in examples if isinstance(each, DistillExample)]:
             batch = replace(batch, teacher_states=torch.cat(states))
         return batch.to(self.placement.device)
 
@@ -204,7 +205,7 @@ class Scorer(nn.Module):
         self.eval()
         groups, found = self.group(examples, budget), dict[int, Scores]()
         with self.fast_paths():  # all passes are under way before the host waits for any
-            scores = [self(self.lay_out(group), entropy) for group in groups]
+            scores = [self(self.collate(group), entropy) for group in groups]
         for group, own in zip(groups, scores, strict=True):
             found.update(zip(map(id, group), own.by_example(group), strict=True))
         return [found[id(example)] for example in examples]
@@ -216,7 +217,7 @@ class Scorer(nn.Module):
         found = dict[int, Tensor]()
         with self.fast_paths(), self.autocast():
             for group in self.group(examples, budget):
-                states = self._run(self.lay_out(group), needs_logits=False)[1].to(
+                states = self._run(self.collate(group), needs_logits=False)[1].to(
                     "cpu", self.placement.precision.compute
                 )
                 found.update(zip(map(id, group), states.split([each.targets for each in group]), strict=True))

@@ -10,7 +10,7 @@ from llmtune.config.stage_options import DistillConfig
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.contexts import ReadByTeacher
 from llmtune.data.encoders.prompts import PromptEncoder
-from llmtune.data.examples import Example, Taught, TokenSequence
+from llmtune.data.examples import DistillExample, Example, TokenSequence
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
 from llmtune.generation.generator import Generator
@@ -50,7 +50,7 @@ class DistillStage(Stage):
             config.distill_on == "samples",
             min(filter(None, (context.positions, teacher.text_positions)), default=None),
         )
-        self.shaper = shaper = context.open_shaper(
+        self.preprocessor = preprocessor = context.open_preprocessor(
             config, first_record(context.data, by_line=True) if samples else None
         )
         if teacher.gives_scores or not teacher.reads_ids_of(context.source):
@@ -60,14 +60,17 @@ class DistillStage(Stage):
             raise UsageError(
                 f"--teacher_model {name} {problem}, so its distribution is not over the student's tokens."
             )
-        self.companions, self._stops = [("teacher_model", teacher)] if name else [], shaper.renderer.stops
+        self.companions, self._stops = (
+            [("teacher_model", teacher)] if name else [],
+            preprocessor.renderer.stops,
+        )
         if samples:
-            self.config = config = context.with_new_tokens(config, shaper, longest)
+            self.config = config = context.with_new_tokens(config, preprocessor, longest)
             if longest and longest <= config.max_new_tokens:
                 raise UsageError(f"--max_new_tokens leaves no room for a prompt in {longest} positions.")
             self.schedule = RolloutSchedule(new_tokens=config.max_new_tokens)
             self.encoder = PromptEncoder(
-                shaper,
+                preprocessor,
                 min(context.cutoff_len, longest - config.max_new_tokens if longest else context.cutoff_len),
             )
         elif teacher.text_positions and teacher.text_positions < context.cutoff_len:
@@ -75,7 +78,9 @@ class DistillStage(Stage):
                 f"{name} has only {teacher.text_positions} positions. Lower --cutoff_len to that."
             )
         else:
-            self.encoder = context.with_contexts(ChatEncoder(shaper, context.cutoff_len), for_teacher=True)
+            self.encoder = context.with_contexts(
+                ChatEncoder(preprocessor, context.cutoff_len), for_teacher=True
+            )
 
     def setup(self, policy: Policy) -> Setup:
         config, source, own = self.config, self._teacher, policy.scorer.placement
@@ -103,7 +108,7 @@ class DistillStage(Stage):
         )
 
 
-class Distillation(Objective[Taught]):
+class Distillation(Objective[DistillExample]):
     """The loss is the mean over completion tokens of KL(teacher || student), or of the reverse.
 
     The KL is exact, over the whole vocabulary. No gradient flows through the choice of a sample. See Agarwal
@@ -113,7 +118,7 @@ class Distillation(Objective[Taught]):
     def __init__(self, config: DistillConfig, teacher: Scorer, generator: Generator | None) -> None:
         self._config, self._teacher, self._generator = config, teacher, generator
 
-    def prepare(self, examples: list[Any], runtime: Runtime, step_of_draw: int = 0) -> list[Taught]:
+    def prepare(self, examples: list[Any], runtime: Runtime, step_of_draw: int = 0) -> list[DistillExample]:
         """Only the rank that trains on a sequence gets the teacher's states [targets, size] for it."""
         completed = self._completed(examples, runtime, occasion=f"step {runtime.state.global_step}")
         parts = [part for example in completed for part in example.parts()]
@@ -129,14 +134,14 @@ class Distillation(Objective[Taught]):
             dtype=self._teacher.placement.precision.compute,
         )
         return [
-            Taught(each.index, each.sequences, states.get(place, blank.expand(each.targets, -1)))
+            DistillExample(each.index, each.sequences, states.get(place, blank.expand(each.targets, -1)))
             for place, each in enumerate(parts)
         ]
 
-    def units(self, example: Taught) -> int:
+    def units(self, example: DistillExample) -> int:
         return example.targets
 
-    def loss(self, scores: Scores, examples: Sequence[Taught]) -> Loss:
+    def loss(self, scores: Scores, examples: Sequence[DistillExample]) -> Loss:
         return Loss(
             scores.divergence.sum(),
             {"sft_loss": -scores.logprobs.sum(), "token_accuracy": scores.is_top.sum()},

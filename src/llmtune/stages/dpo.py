@@ -49,8 +49,8 @@ class DpoStage(PairStage):
         if context.method.config.shift_attn and reference:
             raise UsageError("--shift_attn cannot go with a reference, which has full attention.")
         self.companions, self.copies_policy = reference.companions if reference else [], bool(reference)
-        self.shaper = context.open_shaper(config, first_record(context.data))
-        self.encoder = LabelledPairEncoder(self.shaper, context.cutoff_len, config.train_on_prompt)
+        self.preprocessor = context.open_preprocessor(config, first_record(context.data))
+        self.encoder = LabelledPairEncoder(self.preprocessor, context.cutoff_len, config.train_on_prompt)
 
     def setup(self, policy: Policy) -> Setup:
         if not self._reference:

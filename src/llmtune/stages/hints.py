@@ -22,7 +22,9 @@ def next_commands(plan: Plan) -> list[list[str]]:
     model = ["--model_name_or_path", run]
     held_out = next((each for each in config.eval_dataset.values() if isinstance(each, str)), "TEST_DATA")
     document = ["--context", "FILE"] if plan.tuning.method.contexts else []
-    commands = [["chat", *model, *document]] if plan.stage.shaper and not plan.stage.gives_scores else []
+    commands = (
+        [["chat", *model, *document]] if plan.stage.preprocessor and not plan.stage.gives_scores else []
+    )
     if not (config.tools or config.environment):  # eval runs no tools
         commands.append(["eval", *model, "--dataset", held_out, *_measuring(plan)])
     if not plan.tuning.method.prefix_length:
@@ -41,7 +43,7 @@ def next_commands(plan: Plan) -> list[list[str]]:
 def _measuring(plan: Plan) -> list[str]:
     config = plan.config
     compare = [] if plan.stage.gives_scores or config.train_from_scratch else ["--compare", "base"]
-    if not plan.stage.shaper:
+    if not plan.stage.preprocessor:
         return ["--task", "loss", *compare]
     if config.stage in ("dpo", "kto"):
         return ["--reward_model", "REWARD_MODEL", *compare]

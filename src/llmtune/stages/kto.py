@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmtune.config.stage_options import KtoConfig
 from llmtune.data.batches import tensor_like
-from llmtune.data.encoders.verdicts import Judged, VerdictEncoder
+from llmtune.data.encoders.kto import KTOEncoder, KTOExample
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
@@ -49,8 +49,8 @@ class KtoStage(Stage):
             raise UsageError("--shift_attn cannot go with a reference, which has full attention.")
         self._reference = Reference(config, context)
         self.companions = self._reference.companions
-        self.shaper = context.open_shaper(config, first_record(context.data))
-        self.encoder = VerdictEncoder(self.shaper, context.cutoff_len)
+        self.preprocessor = context.open_preprocessor(config, first_record(context.data))
+        self.encoder = KTOEncoder(self.preprocessor, context.cutoff_len)
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class KtoStage(Stage):
 
 
 @dataclass(frozen=True)
-class Prepared(Judged):
+class Prepared(KTOExample):
     ref_logprobs: list[float]  # of each completion
     kl: float  # the step's estimate
 
@@ -79,7 +79,7 @@ class Prospect(Objective[Prepared]):
     def __init__(self, config: KtoConfig, reference: Scorer, cutoff_len: int) -> None:
         self._config, self._reference, self._cutoff_len = config, reference, cutoff_len
 
-    def prepare(self, examples: list[Judged], runtime: Runtime, step_of_draw: int = 0) -> list[Prepared]:
+    def prepare(self, examples: list[KTOExample], runtime: Runtime, step_of_draw: int = 0) -> list[Prepared]:
         if runtime.state.global_step == 0 and runtime.args.train_batch_size * runtime.args.world_size == 1:
             logger.warning("With one record in a step, KTO cannot estimate its KL, and takes 0.")
         mismatched = self._mismatched(examples)
@@ -136,11 +136,11 @@ class Prospect(Objective[Prepared]):
         weight = share * self._config.kto_chosen_weight
         return metrics | {"chosen_weight": weight / (weight + (1 - share) * self._config.kto_rejected_weight)}
 
-    def evaluate(self, batches: Iterable[list[Judged]], runtime: Runtime) -> Evaluation:
+    def evaluate(self, batches: Iterable[list[KTOExample]], runtime: Runtime) -> Evaluation:
         """One KL is estimated for the whole set, so that the batch size does not change the loss."""
         return super().evaluate([[each for batch in batches for each in batch]], runtime)
 
-    def _mismatched(self, examples: Sequence[Judged]) -> list[Example]:
+    def _mismatched(self, examples: Sequence[KTOExample]) -> list[Example]:
         """Gives each record's prompts the completions of the record before it."""
 
         def joined(own: TokenSequence, other: TokenSequence) -> TokenSequence:

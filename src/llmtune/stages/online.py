@@ -53,15 +53,15 @@ class OnlineStage(Stage):
     def __init__(self, config: OnlineConfig, context: Context, no_reference_with: str | None = None) -> None:
         super().__init__(config, context)
         context.require_policy()
-        self.shaper = context.open_shaper(config, first_record(context.data, by_line=True))
-        self.config = config = context.with_new_tokens(config, self.shaper, context.positions)
+        self.preprocessor = context.open_preprocessor(config, first_record(context.data, by_line=True))
+        self.config = config = context.with_new_tokens(config, self.preprocessor, context.positions)
         room = context.positions - config.max_new_tokens if context.positions else context.cutoff_len
         if room < 1:
             limit = context.source.positions
             raise UsageError(
                 f"--max_new_tokens leaves no room for a prompt in the model's {limit} positions."
             )
-        self.renderer = self.shaper.renderer
+        self.renderer = self.preprocessor.renderer
         self._reference = reference = Reference.if_needed(config, context, unless=no_reference_with)
         modules: Modules = {}
         toolbox = Toolbox(config, modules) if config.tools or config.environment else None
@@ -69,12 +69,12 @@ class OnlineStage(Stage):
         if not (config.reward_model or config.reward_function or own_reward):
             also = ", or an --environment with get_reward" if config.environment else ""
             raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function{also}.")
-        self.rewards = RewardSources(config, context.source, self.shaper, modules, own_reward)
+        self.rewards = RewardSources(config, context.source, self.preprocessor, modules, own_reward)
         limit, passed = (
             min(context.cutoff_len, room),
             None if config.environment else columns_read_by(self.rewards.functions),
         )
-        self.encoder = self.rewards.encoder(self.shaper, limit, passed)
+        self.encoder = self.rewards.encoder(self.preprocessor, limit, passed)
         self.episodes: Episodes | None = None
         if toolbox:
             self.encoder = replace(self.encoder, tools=toolbox.schemas, may_be_empty=bool(config.environment))

@@ -32,8 +32,8 @@ class RmStage(PairStage):
             find_value_head(context.source)
             if not (config.template or context.source.tokenizer.chat_template):
                 config = config.replace(template="plain")  # as it is read when it gives scores
-        self.shaper = context.open_shaper(config, first_record(context.data))
-        self.encoder = PairEncoder(self.shaper, context.cutoff_len)
+        self.preprocessor = context.open_preprocessor(config, first_record(context.data))
+        self.encoder = PairEncoder(self.preprocessor, context.cutoff_len)
 
     def setup(self, policy: Policy) -> Setup:
         head = starting_value_head(policy.scorer.lm, policy.source, self.context.stage)

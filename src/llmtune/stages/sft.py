@@ -29,12 +29,12 @@ class SftStage(Stage):
 
     def __init__(self, config: SftConfig, context: Context) -> None:
         super().__init__(config, context)
-        self.shaper = shaper = context.open_shaper(config)
+        self.preprocessor = preprocessor = context.open_preprocessor(config)
         if config.predict_with_generate:
-            self.config = config = context.with_new_tokens(config, shaper, context.positions)
-        self._renderer, self._suite = shaper.renderer, Suite(config, shaper.renderer)
+            self.config = config = context.with_new_tokens(config, preprocessor, context.positions)
+        self._renderer, self._suite = preprocessor.renderer, Suite(config, preprocessor.renderer)
         chats = ChatEncoder(
-            shaper,
+            preprocessor,
             context.cutoff_len,
             config.train_on_prompt,
             config.mask_history,

@@ -120,7 +120,7 @@ class Accumulator:
     ) -> list[Pass]:
         """A DDP rank retries alone, so gradients are exchanged in a last pass that is sure to fit."""
         groups, last = self._scorer.group(own, self._runtime.budget), filler
-        if groups and self._scorer.lay_out(groups[-1]).input_ids.numel() <= self._fitted[len(groups) > 1]:
+        if groups and self._scorer.collate(groups[-1]).input_ids.numel() <= self._fitted[len(groups) > 1]:
             last = groups.pop(), weight
         passes = self._retrying([example for group in groups for example in group], weight)
         passes.append(self._pass(self._engine.wrapped, *last))

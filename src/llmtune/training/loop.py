@@ -43,7 +43,7 @@ def train(
     args, state = runtime.args, runtime.state
 
     def forward_backward(model: nn.Module, examples: list[Example], weight: float, is_last: bool) -> Pass:
-        batch = engine.model.lay_out(examples)
+        batch = engine.model.collate(examples)
         scores = model(batch)
         loss, units = objective.loss(scores, examples), sum(map(objective.units, examples))
         weighted = weight * (loss.total + units * scores.router_loss)

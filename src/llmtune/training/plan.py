@@ -86,9 +86,9 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     steps = Steps(data, stage.schedule, args)
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
-    if stage.shaper:
+    if stage.preprocessor:
         settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
-        config = config.replace(**{name: getattr(stage.shaper.config, name) for name in settled})
+        config = config.replace(**{name: getattr(stage.preprocessor.config, name) for name in settled})
     defaults = chosen_defaults(config, stage, steps.total) | recorded
     config, launch = with_options(config, defaults), launch.with_defaults(defaults)
     return Plan(config, launch, source, tuning, stage, data, steps, defaults)
@@ -156,8 +156,12 @@ class Plan:
 
     @property
     def template_tokens(self) -> TemplateTokens | None:
-        shaper = self.stage.shaper
-        return TemplateTokens(shaper.renderer.end_id, shaper.renderer.control_ids()) if shaper else None
+        preprocessor = self.stage.preprocessor
+        return (
+            TemplateTokens(preprocessor.renderer.end_id, preprocessor.renderer.control_ids())
+            if preprocessor
+            else None
+        )
 
     @property
     def max_steps(self) -> int:
@@ -189,7 +193,7 @@ class Plan:
         facts = {
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
             **self.source.facts(),
-            **(stage.shaper.facts if stage.shaper else {}),
+            **(stage.preprocessor.facts if stage.preprocessor else {}),
             **({"images": str(self.images)} if self.images else {}),
             **stage.facts,
             "data": "\n".join(report.summary() for report in data.train_reports),

@@ -277,7 +277,9 @@ def _save(
                 has_bias=bool(scorer.value_head and scorer.value_head.bias),
                 quantization=source.quantization,
                 gives_scores=stage.gives_scores,
-                closing=stage.shaper.renderer.closing if stage.shaper and stage.gives_scores else (),
+                closing=stage.preprocessor.renderer.closing
+                if stage.preprocessor and stage.gives_scores
+                else (),
                 settings=[plan.config.in_effect(), saved],
             ).write(staged, {"Results": card.as_text(metrics), "Training": assembly.facts})
             report.write(metrics if is_finished else None)

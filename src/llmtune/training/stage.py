@@ -10,7 +10,7 @@ from torch import nn
 
 from llmtune.config.data_options import ChatConfig, DataConfig
 from llmtune.config.stage_options import GenerationOptions
-from llmtune.data.chat.shaping import Shaper, open_shaper
+from llmtune.data.chat.preprocessing import ChatPreprocessor, open_preprocessor
 from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.errors import UsageError
@@ -40,8 +40,10 @@ class Context:
     positions: int | None  # that the model has for text
     first_day: date  # of the run
 
-    def open_shaper(self, config: ChatConfig, first_record: Mapping[str, Any] | None = None) -> Shaper:
-        return open_shaper(
+    def open_preprocessor(
+        self, config: ChatConfig, first_record: Mapping[str, Any] | None = None
+    ) -> ChatPreprocessor:
+        return open_preprocessor(
             self.source.tokenizer, self.source.stops, config, first_record, self.first_day, self.source.images
         )
 
@@ -49,11 +51,13 @@ class Context:
         """Takes the context out of each chat, if the tuning method reads it apart."""
         return ContextEncoder(encoder, self.method.contexts, for_teacher) if self.method.contexts else encoder
 
-    def with_new_tokens(self, config: Generating, shaper: Shaper, positions: int | None) -> Generating:
+    def with_new_tokens(
+        self, config: Generating, preprocessor: ChatPreprocessor, positions: int | None
+    ) -> Generating:
         """Fits the default of `--max_new_tokens` to the model. The prompt keeps half of its positions."""
         if "max_new_tokens" in config.model_fields_set:
             return config
-        style, options = shaper.renderer.reasoning({}), shaper.config.chat_template_kwargs
+        style, options = preprocessor.renderer.reasoning({}), preprocessor.config.chat_template_kwargs
         reasons = (style.is_opened or style.field) and options.get("enable_thinking") is not False
         wanted = _TOKENS_WITH_REASONING if reasons else config.max_new_tokens
         return config.replace(max_new_tokens=min(wanted, positions // 2) if positions else wanted)
@@ -89,7 +93,7 @@ class Stage(ABC):
     gives_scores: ClassVar = False  # the result is a reward model
 
     encoder: Encoder
-    shaper: Shaper | None = None  # if the stage renders chats
+    preprocessor: ChatPreprocessor | None = None  # if the stage renders chats
     headline: tuple[str, ...] = ("loss",)  # the metrics that the progress bar shows
     signs: Sequence[Sign] = ()  # of trouble, which the run warns of
     schedule = RolloutSchedule()

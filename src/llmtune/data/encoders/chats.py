@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llmtune.data.chat.preprocessing import ChatPreprocessor, is_written
 from llmtune.data.chat.reasoning import has_reasoning
 from llmtune.data.chat.rendering import Turn
-from llmtune.data.chat.shaping import Shaper, is_written
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.masking import completion_mask, read_masked
 from llmtune.data.encoders.prompts import PromptWithReference, calls_in
@@ -36,7 +36,7 @@ class Question(Example):
 
 @dataclass(frozen=True)
 class ChatEncoder(Encoder):
-    shaper: Shaper
+    preprocessor: ChatPreprocessor
     cutoff_len: int
     train_on_prompt: bool = False
     mask_history: bool = False
@@ -47,7 +47,9 @@ class ChatEncoder(Encoder):
         try:
             read, columns = read_chat(record.fields)
         except UnknownLayout:
-            if not (masked := read_masked(record.fields, self.shaper.renderer.tokenizer, self.cutoff_len)):
+            if not (
+                masked := read_masked(record.fields, self.preprocessor.renderer.tokenizer, self.cutoff_len)
+            ):
                 raise
             report.note_columns(masked[1], record)
             return Example(index, fitted) if (fitted := self._fit([masked[0]], record, report)) else None
@@ -58,7 +60,7 @@ class ChatEncoder(Encoder):
                 "have a list as their completion, which is trained as JSON; a ranking is for rm or dpo",
                 record,
             )
-        if not (chat := self.shaper.shape(read, record, report)):
+        if not (chat := self.preprocessor.preprocess(read, record, report)):
             return None
         completions = _completions(chat, record, report)
         completions = completions[-1:] if self.mask_history else completions
@@ -88,19 +90,19 @@ class ChatEncoder(Encoder):
         position = max(calling if self.asks_for_calls and calling else fitting)
         context = {
             "messages": chat.messages[:position],
-            "uninstructed": self.shaper.uninstructed(chat.of(chat.messages[:position]), read).messages,
+            "uninstructed": self.preprocessor.uninstructed(chat.of(chat.messages[:position]), read).messages,
             "tools": chat.tools,
             "is_text": not isinstance(record.fields[columns[0]], list | dict),
             "columns": record.original,
             "reference_calls": calls_in(chat.messages[position]),
         }
         return Question(
-            index, sequences, fitting[position], self.shaper.renderer.reference(chat, position), context
+            index, sequences, fitting[position], self.preprocessor.renderer.reference(chat, position), context
         )
 
     def turns(self, chat: Chat, completions: list[int], record: Record, report: Report) -> list[Turn]:
         """Renders the completions, as far as they can be trained within the cutoff."""
-        renderer, most, turns, start = self.shaper.renderer, self.shaper.most_target, [], 0
+        renderer, most, turns, start = self.preprocessor.renderer, self.preprocessor.most_target, [], 0
         for index in completions:
             turn = renderer.turn(chat, index, self.cutoff_len)
             new = [
@@ -138,7 +140,7 @@ class ChatEncoder(Encoder):
         """Tells whether a later prompt may fit, although that of message `index` does not."""
 
         def prompt_of(end: int, limit: int) -> list[int]:
-            return self.shaper.renderer.ids(chat.of(chat.messages[:end]), True, limit)
+            return self.preprocessor.renderer.ids(chat.of(chat.messages[:end]), True, limit)
 
         cutoff, hopeless = self.cutoff_len, _HOPELESS_PROMPT * self.cutoff_len
         is_rewritten = index < last and prompt_of(last, cutoff)[:cutoff] != prompt[:cutoff]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.chat.reasoning import has_reasoning
-from llmtune.data.chat.shaping import Shaper
 from llmtune.data.encoders.chats import ChatEncoder, join_turns
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Comparison, TokenSequence, shared_length
@@ -26,13 +26,15 @@ class LabelledComparison(Comparison):
 
 @dataclass(frozen=True)
 class PairEncoder(Encoder):
-    shaper: Shaper
+    preprocessor: ChatPreprocessor
     cutoff_len: int
 
     def encode(self, index: int, record: Record, report: Report) -> Comparison | None:
         ranking, limit = self._read(record), self.cutoff_len
         report.note_columns(ranking.columns, record)
-        chats = [chat for side in ranking.chats if (chat := self.shaper.shape(side, record, report))]
+        chats = [
+            chat for side in ranking.chats if (chat := self.preprocessor.preprocess(side, record, report))
+        ]
         if len(chats) < len(ranking.chats):
             return None
         uncut = self._sequences(chats, record, report)
@@ -66,7 +68,7 @@ class PairEncoder(Encoder):
         return [TokenSequence.unlabelled(self._ids(chat, record, report)) for chat in chats]
 
     def _ids(self, chat: Chat, record: Record, report: Report) -> list[int]:
-        renderer, most, limit = self.shaper.renderer, self.shaper.most_target, self.cutoff_len
+        renderer, most, limit = self.preprocessor.renderer, self.preprocessor.most_target, self.cutoff_len
         if renderer.reasoning(chat.options).is_stripped and has_reasoning(chat.messages[-1]):
             report.note("have reasoning that the chat template leaves out, so it is not scored", record)
         if most and len((turn := renderer.turn(chat, len(chat.messages) - 1, limit)).completion) > most:
@@ -102,7 +104,7 @@ class LabelledPairEncoder(PairEncoder):
 
     def _sequences(self, chats: list[Chat], record: Record, report: Report) -> list[TokenSequence]:
         common = min(shared_length(chats[0].messages[:-1], chat.messages[:-1]) for chat in chats)
-        sequences, encoder = [], ChatEncoder(self.shaper, self.cutoff_len)
+        sequences, encoder = [], ChatEncoder(self.preprocessor, self.cutoff_len)
         for chat in chats:
             if chat.messages[-1].get("weight") == 0:
                 raise UsageError("the last completion of a side is marked as not trained.")

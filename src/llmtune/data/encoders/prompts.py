@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from llmtune.data.chat.shaping import Shaper
+from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Context, Example, TokenSequence, shared_length
 from llmtune.data.formats.layouts import (
@@ -81,7 +81,7 @@ def calls_in(message: Message) -> list[dict[str, Any]] | None:
 class PromptEncoder(Encoder):
     by_line = True
 
-    shaper: Shaper
+    preprocessor: ChatPreprocessor
     limit: int
     passed: tuple[str, ...] | None = ()  # the columns that rewards take, or None if they take all
     tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)  # the run's, for every prompt
@@ -105,19 +105,19 @@ class PromptEncoder(Encoder):
         report.note_columns(columns if self.passed is None else [*columns, *passed], record, has_loss=False)
         report.columns += [name for name in passed if name not in report.columns]
         if not (
-            chat := self.shaper.shape(
+            chat := self.preprocessor.preprocess(
                 read, record, report.blank() if self.may_be_empty and is_empty else report, is_prompt=True
             )
         ):
             return None
-        ids = self.shaper.renderer.prompt(chat, self.limit)
+        ids = self.preprocessor.renderer.prompt(chat, self.limit)
         if not ids or (is_empty and not self.may_be_empty):
             report.note("were dropped: the prompt is empty", record)
         elif len(ids) > self.limit:
             report.note(f"were dropped: the prompt has over {self.limit} tokens (--cutoff_len)", record)
         else:
             is_text = bool(columns) and not isinstance(record.fields[columns[0]], list | dict)
-            sequences, question = [TokenSequence.unlabelled(ids)], self.shaper.uninstructed(chat, read)
+            sequences, question = [TokenSequence.unlabelled(ids)], self.preprocessor.uninstructed(chat, read)
             return Prompt(
                 index,
                 sequences,
@@ -169,7 +169,7 @@ class QuestionEncoder(PromptEncoder):
             return None
         question = PromptWithReference(
             **vars(prompt),
-            reference=self.shaper.renderer.reference(chat, prompt_end),
+            reference=self.preprocessor.renderer.reference(chat, prompt_end),
             reference_calls=calls_in(chat.messages[prompt_end]),
         )
         if self.check:

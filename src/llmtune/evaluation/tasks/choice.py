@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 
 from llmtune.config.command_options import Request
+from llmtune.data.chat.preprocessing import TemplateSupport, instructed
 from llmtune.data.chat.rendering import COMPLETION, QUESTION, ChatRenderer
-from llmtune.data.chat.shaping import TemplateSupport, instructed
 from llmtune.data.chat.tokenizing import encode
 from llmtune.data.formats.layouts import Chat
 from llmtune.errors import UsageError

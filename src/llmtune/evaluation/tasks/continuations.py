@@ -34,7 +34,7 @@ def _starts(choices: list[list[int]]) -> list[tuple[int, ...]]:
 def _score_micro_batch(
     scorer: Scorer, group: list[Example], questions: Sequence[Question]
 ) -> Iterator[tuple[int, list[float]]]:
-    batch, choices = scorer.lay_out(group), [questions[example.index][1] for example in group]
+    batch, choices = scorer.collate(group), [questions[example.index][1] for example in group]
     read_from, first = [], 0  # for each choice, the sequence that holds all but its last token
     for own in choices:
         starts = _starts(own)

@@ -21,8 +21,8 @@ class GenerationTask(Task):
     def __init__(self, request: Request, model: Model, first: "GenerationTask | None" = None) -> None:
         """A model that is compared gets the metrics and the classes of the `first` model's task."""
         model.require_language_model("--task generation")
-        shaper, config, rewards = Completing.open_template(model), model.chat, model.rewards
-        self._suite = suite = Suite(config, shaper.renderer)
+        preprocessor, config, rewards = Completing.open_template(model), model.chat, model.rewards
+        self._suite = suite = Suite(config, preprocessor.renderer)
         named = {each.name for each in suite.check.metrics}
         may_borrow = named == {"judge"} and bool(request.compare)
         is_scored = (
@@ -36,7 +36,7 @@ class GenerationTask(Task):
             asks_for_calls=not is_scored or "tool_call" in named,
         )
         self._work = Completing(
-            request, model, shaper, None if request.task == ["preference"] else encoder, suite.functions
+            request, model, preprocessor, None if request.task == ["preference"] else encoder, suite.functions
         )
 
         prompts = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from llmtune.config.data_options import ChatConfig
-from llmtune.data.chat.shaping import open_shaper
+from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.templates import install_template
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.formats.layouts import Chat
@@ -29,8 +29,8 @@ class RewardModel:
             logger.warning("%s has no chat template, so it reads the messages as plain text.", name)
             install_template(source.tokenizer, "plain")
         self.name, self.source, self._head = name, source, find_value_head(source)
-        self.shaper = open_shaper(source.tokenizer, source.stops, chat, images=source.images)
-        self._renderer = self.shaper.renderer
+        self.preprocessor = open_preprocessor(source.tokenizer, source.stops, chat, images=source.images)
+        self._renderer = self.preprocessor.renderer
         self._has_cut = False
 
     def load(
@@ -67,7 +67,7 @@ class RewardModel:
         return Scorer(lm, placement, paths, value_head=ValueHead(lm, self._head), values_only=True), is_shared
 
     def encode(self, chat: Chat) -> list[int]:
-        ids = self._renderer.ended(self.shaper.formatted(chat))
+        ids = self._renderer.ended(self.preprocessor.formatted(chat))
         limit = self.source.text_positions or len(ids)
         if len(ids) > limit and not self._has_cut:
             self._has_cut = True

@@ -8,8 +8,8 @@ from typing import Any
 
 from llmtune.config.data_options import ChatConfig
 from llmtune.config.stage_options import RewardConfig, RewardOptions
+from llmtune.data.chat.preprocessing import ChatPreprocessor, own_format
 from llmtune.data.chat.responses import ResponseReader
-from llmtune.data.chat.shaping import Shaper, own_format
 from llmtune.data.encoders.prompts import PromptEncoder, QuestionEncoder
 from llmtune.errors import RewardError, UsageError
 from llmtune.generation.completion import Completion
@@ -81,7 +81,7 @@ class RewardSources:
         self,
         options: RewardConfig,
         policy: ModelSource,
-        shaper: Shaper,
+        preprocessor: ChatPreprocessor,
         modules: Modules | None = None,
         of_environment: RewardFunction | None = None,
     ) -> None:
@@ -92,12 +92,12 @@ class RewardSources:
         for name in options.reward_model:
             source = open_other(name, policy.options, bits, causal=False)
             chat, separator = (
-                own_format(source.tokenizer, shaper.config),
-                "" if shaper.renderer.is_plain else "\n\n",
+                own_format(source.tokenizer, preprocessor.config),
+                "" if preprocessor.renderer.is_plain else "\n\n",
             )
             self.models.append(as_reward_model(name, source, chat, options, separator))
         refuse_idle_label(self.models, options)
-        modules, reader = {} if modules is None else modules, ResponseReader(shaper.renderer)
+        modules, reader = {} if modules is None else modules, ResponseReader(preprocessor.renderer)
         self.functions: list[RewardFunction | MetricReward] = [
             MetricReward(METRICS[each](options, reader))
             if is_built_in(each)
@@ -117,21 +117,21 @@ class RewardSources:
 
     def encoder(
         self,
-        shaper: Shaper,
+        preprocessor: ChatPreprocessor,
         limit: int,
         passed: tuple[str, ...] | None,
         kind: Callable[..., PromptEncoder] | None = None,
     ) -> PromptEncoder:
         """Returns the encoder of prompts, which must keep their references if a metric is a reward."""
         if not (metrics := [each.metric for each in self.functions if isinstance(each, MetricReward)]):
-            return (kind or PromptEncoder)(shaper, limit, passed)
+            return (kind or PromptEncoder)(preprocessor, limit, passed)
         asked: dict[str, Any] = {"is_optional": False}
         if any(each.name == "tool_call" for each in metrics):
             asked["asks_for_calls"] = True
         # Another reward may score the records whose references no metric suits.
         if not kind and len(metrics) == len(self.weights):
             asked["check"] = ReferenceCheck(metrics)
-        return (kind or QuestionEncoder)(shaper, limit, passed, **asked)
+        return (kind or QuestionEncoder)(preprocessor, limit, passed, **asked)
 
     def load(self, policy: Policy) -> Rewards:
         placement = policy.scorer.placement.moved(self._device)

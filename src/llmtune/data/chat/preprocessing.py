@@ -134,14 +134,14 @@ def _marked(message: Message, mark: Callable[[str], str]) -> Message:
 _FLAGS = ("system_prompt", "source_prefix", "max_source_length", "max_target_length")
 
 
-def open_shaper(
+def open_preprocessor(
     tokenizer: PreTrainedTokenizerBase,
     stops: Sequence[int],
     config: ChatConfig,
     first_record: Mapping[str, Any] | None = None,
     today: date | None = None,
     images: ImageReader | None = None,
-) -> "Shaper":
+) -> "ChatPreprocessor":
     """Installs the chat template on the tokenizer. If it prints a date, that is `today` by default."""
     warn_of_secrets(config)
     set_instructions(tokenizer, {})
@@ -149,11 +149,13 @@ def open_shaper(
     if prints_date(tokenizer) and (day := config.template_date or today):
         config, template = config.replace(template_date=day), f"{template}, dated {day}"
     renderer = ChatRenderer(tokenizer, stops, config.split_special_tokens, config.template_date, images)
-    # The renderer keeps the bare template. The shaper adds the same text to each chat, where rewards see it.
+    # The renderer keeps the bare template. The preprocessor adds the same text to chats, for rewards to see.
     set_instructions(
         tokenizer, {"system_prompt": config.system_prompt, "source_prefix": config.source_prefix}
     )
-    return Shaper(renderer, config, f"{template}; completions end in {tokenizer.decode([renderer.end_id])}")
+    return ChatPreprocessor(
+        renderer, config, f"{template}; completions end in {tokenizer.decode([renderer.end_id])}"
+    )
 
 
 def own_format(tokenizer: PreTrainedTokenizerBase, run: ChatConfig) -> ChatConfig:
@@ -173,7 +175,7 @@ def with_image_files(chat: Chat, record: Record, renderer: ChatRenderer) -> Chat
     return chat.of(with_images(chat.messages, lambda image: str(store.file_for(image, record.folder))))
 
 
-class Shaper:
+class ChatPreprocessor:
     """Applies the flags that change a chat, such as `--system_prompt`, before its renderer tokenizes it."""
 
     def __init__(self, renderer: ChatRenderer, config: ChatConfig, description: str = "") -> None:
@@ -209,7 +211,7 @@ class Shaper:
     def uninstructed(self, shaped: Chat, original: Chat) -> Chat:
         return uninstructed(shaped, original, self._system, self._prefix)
 
-    def shape(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
+    def preprocess(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
         """Returns the chat, or None if no prompt fits. In a mere prompt, earlier reasoning may be dropped."""
         chat = with_image_files(self.formatted(chat), record, self.renderer)
         style, template = self.renderer.reasoning(chat.options), self.renderer.template

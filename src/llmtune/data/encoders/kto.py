@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmtune.data.chat.shaping import Shaper
+from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.encoders.chats import ChatEncoder, join_turns
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.pairs import LabelledPairEncoder
@@ -19,7 +19,7 @@ _VERDICTS = dict.fromkeys(("true", "1", "1.0", "yes", "up"), True) | dict.fromke
 
 
 @dataclass(frozen=True)
-class Judged(Example):
+class KTOExample(Example):
     desirable: list[bool]  # for each sequence
 
     def parts(self) -> list[Example]:
@@ -27,11 +27,11 @@ class Judged(Example):
 
 
 @dataclass(frozen=True)
-class VerdictEncoder(Encoder):
-    shaper: Shaper
+class KTOEncoder(Encoder):
+    preprocessor: ChatPreprocessor
     cutoff_len: int
 
-    def encode(self, index: int, record: Record, report: Report) -> Judged | None:
+    def encode(self, index: int, record: Record, report: Report) -> KTOExample | None:
         column = next((name for name in LABEL_COLUMNS if record.fields.get(name, "") != ""), None)
         if has_ranking(record.fields):
             return self._from_ranking(index, record, report)
@@ -46,7 +46,7 @@ class VerdictEncoder(Encoder):
             )
         read, columns = read_chat(record.fields)
         report.note_columns([*columns, column], record)
-        if not (chat := self.shaper.shape(read, record, report)):
+        if not (chat := self.preprocessor.preprocess(read, record, report)):
             return None
         if len(chat.messages) < 2 or chat.messages[-1]["role"] != "assistant":
             raise UsageError("the chat does not end in a completion, so the verdict is about nothing.")
@@ -55,7 +55,7 @@ class VerdictEncoder(Encoder):
         # The verdict is about a completion column's messages, or else about the chat's last one.
         judged = range(max(len(chat.messages) - (chat.completed or 1), 1), len(chat.messages))
         completions = [position for position in judged if chat.messages[position]["role"] == "assistant"]
-        turns = ChatEncoder(self.shaper, self.cutoff_len).turns(chat, completions, record, report)
+        turns = ChatEncoder(self.preprocessor, self.cutoff_len).turns(chat, completions, record, report)
         uncut, *others = join_turns(turns, self.cutoff_len)
         if others:
             raise UsageError(
@@ -66,12 +66,14 @@ class VerdictEncoder(Encoder):
             return None
         if any(uncut.loss_mask[self.cutoff_len :]):
             report.note_cut(f"were cut at --cutoff_len {self.cutoff_len}, and are scored there", record)
-        return Judged(index, [sequence], [verdict])
+        return KTOExample(index, [sequence], [verdict])
 
-    def _from_ranking(self, index: int, record: Record, report: Report) -> Judged | None:
+    def _from_ranking(self, index: int, record: Record, report: Report) -> KTOExample | None:
         """A completion that only wins is desirable, and one that only loses is not."""
         if not (
-            ranked := LabelledPairEncoder(self.shaper, self.cutoff_len, False).encode(index, record, report)
+            ranked := LabelledPairEncoder(self.preprocessor, self.cutoff_len, False).encode(
+                index, record, report
+            )
         ):
             return None
         winners, losers = map(set, zip(*ranked.pairs, strict=True))
@@ -80,6 +82,6 @@ class VerdictEncoder(Encoder):
             return None
         if winners & losers:
             report.note("rank completions between the best and the worst, which are left out", record)
-        return Judged(
+        return KTOExample(
             index, [ranked.sequences[side] for side in extremes], [side in winners for side in extremes]
         )
