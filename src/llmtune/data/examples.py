@@ -75,6 +75,10 @@ class Example:
         """Returns the parts that may go into different micro-batches. A loss sees each part whole."""
         return [Example(self.index, [sequence]) for sequence in self.sequences]
 
+    def for_teacher(self) -> list[TokenSequence]:
+        """Returns what a teacher reads in distillation, which has the same targets in the same order."""
+        return self.sequences
+
 
 _KINDS = {"Example": Example}
 

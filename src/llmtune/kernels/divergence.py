@@ -21,9 +21,12 @@ class TeacherHead:
     bias: Tensor | None
     form: ChunkedHead
     is_reverse: bool  # KL(student || teacher), rather than KL(teacher || student)
+    end_ids: list[int]  # the teacher's end token and the student's, whose logits change places; or none
 
     @classmethod
-    def of(cls, head: Any, form: ChunkedHead, device: torch.device, is_reverse: bool) -> Self:
+    def of(
+        cls, head: Any, form: ChunkedHead, device: torch.device, is_reverse: bool, end_ids: list[int]
+    ) -> Self:
         """Takes new tensors on the same memory, which keep that memory if an engine shards the teacher."""
         bias = bias_of(head)
         return cls(
@@ -31,6 +34,7 @@ class TeacherHead:
             bias if bias is None else bias.detach().to(device),
             form,
             is_reverse,
+            end_ids,
         )
 
     def __deepcopy__(self, _: Any) -> Self:
@@ -68,6 +72,8 @@ class TeacherHead:
             other = self.form.logits(linear(teacher.to(self.weight.dtype), self.weight, self.bias))[
                 :, :width
             ].log_softmax(1)
+            if self.end_ids:
+                other[:, self.end_ids] = other[:, self.end_ids[::-1]]
         first, second = (own, other) if self.is_reverse else (other, own)
         kl = (first.exp() * (first - second)).sum(1)
         return [own.gather(1, targets[:, None])[:, 0], own.argmax(1) == targets, kl]

@@ -1,15 +1,17 @@
 """Trains a student on a teacher's whole distribution over each next token."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from llmtune.config.stage_options import DistillConfig
+from llmtune.data.chat.preprocessing import open_preprocessor, own_format
 from llmtune.data.encoders.chats import ChatEncoder
-from llmtune.data.encoders.contexts import ReadByTeacher
+from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.prompts import PromptEncoder
+from llmtune.data.encoders.teacher import Reformatted, TeacherEncoder
 from llmtune.data.examples import DistillExample, Example, TokenSequence
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
@@ -45,7 +47,7 @@ class DistillStage(Stage):
             raise UsageError("--stage distill needs --teacher_model.")
         elif config.teacher_model_device or config.teacher_model_quantization_bit:
             raise UsageError("The teacher's device and bits have no effect without --teacher_model.")
-        self._teacher = teacher
+        self._teacher, self._end_ids = teacher, list[int]()
         samples, longest = (
             config.distill_on == "samples",
             min(filter(None, (context.positions, teacher.text_positions)), default=None),
@@ -69,18 +71,35 @@ class DistillStage(Stage):
             if longest and longest <= config.max_new_tokens:
                 raise UsageError(f"--max_new_tokens leaves no room for a prompt in {longest} positions.")
             self.schedule = RolloutSchedule(new_tokens=config.max_new_tokens)
-            self.encoder = PromptEncoder(
+            encoder = PromptEncoder(
                 preprocessor,
                 min(context.cutoff_len, longest - config.max_new_tokens if longest else context.cutoff_len),
             )
+            self.encoder = self._in_teachers_format(encoder, config.max_new_tokens)
         elif teacher.text_positions and teacher.text_positions < context.cutoff_len:
             raise UsageError(
                 f"{name} has only {teacher.text_positions} positions. Lower --cutoff_len to that."
             )
         else:
             self.encoder = context.with_contexts(
-                ChatEncoder(preprocessor, context.cutoff_len), for_teacher=True
+                self._in_teachers_format(ChatEncoder(preprocessor, context.cutoff_len)), for_teacher=True
             )
+
+    def _in_teachers_format(self, encoder: ChatEncoder | PromptEncoder, new_tokens: int = 0) -> Encoder:
+        """A teacher without a template has no format of its own. A template includes its system prompt."""
+        teacher, student, context = self._teacher, encoder.preprocessor, self.context
+        if teacher.tokenizer.chat_template in (None, "", context.source.tokenizer.chat_template):
+            return encoder
+        chat = own_format(teacher.tokenizer, student.config)
+        preprocessor = open_preprocessor(
+            teacher.tokenizer, teacher.stops, chat, today=context.first_day, images=context.source.images
+        )
+        if preprocessor.renderer.end_id != student.renderer.end_id:
+            self._end_ids = [preprocessor.renderer.end_id, student.renderer.end_id]
+        self.facts = {f"teacher's {name}": text for name, text in preprocessor.facts.items()}
+        return TeacherEncoder(
+            encoder, preprocessor, teacher.text_positions and teacher.text_positions - new_tokens
+        )
 
     def setup(self, policy: Policy) -> Setup:
         config, source, own = self.config, self._teacher, policy.scorer.placement
@@ -94,7 +113,9 @@ class DistillStage(Stage):
             raise UsageError(f"The lm_head of {name} cannot run by itself. Give an export of that model.")
         head, samples = lm.get_output_embeddings(), config.distill_on == "samples"
         direction = config.distill_loss or ("reverse" if samples else "forward")
-        teacher_head = TeacherHead.of(head, teacher.paths.chunked_head, own.device, direction == "reverse")
+        teacher_head = TeacherHead.of(
+            head, teacher.paths.chunked_head, own.device, direction == "reverse", self._end_ids
+        )
         student, generator = policy.scorer.variant(teacher_head=teacher_head), None
         if samples:
             decoding = Decoding(config.max_new_tokens, temperature=1.0)
@@ -122,11 +143,15 @@ class Distillation(Objective[DistillExample]):
         """Only the rank that trains on a sequence gets the teacher's states [targets, size] for it."""
         completed = self._completed(examples, runtime, occasion=f"step {runtime.state.global_step}")
         parts = [part for example in completed for part in example.parts()]
-        sequences = (sequence for example in completed for sequence in _for_teacher(example))
-        read = {id(part): Example(part.index, [each]) for part, each in zip(parts, sequences, strict=True)}
-        states = runtime.keep_on_rank(
-            lambda own: self._teacher.hidden_states([read[id(part)] for part in own], runtime.budget), parts
-        )
+        groups = (group for example in completed for group in _teacher_parts(example))
+        inputs = dict(zip(map(id, parts), groups, strict=True))
+
+        def read(shard: list[Example]) -> list[torch.Tensor]:
+            flat = [example for part in shard for example in inputs[id(part)]]
+            states = iter(self._teacher.hidden_states(flat, runtime.budget))
+            return [torch.cat([next(states) for _ in inputs[id(part)]]) for part in shard]
+
+        states = runtime.keep_on_rank(read, parts)
         # A rank with nothing to do still runs some sequence, with no weight.
         blank = torch.zeros(
             1,
@@ -163,14 +188,25 @@ class Distillation(Objective[DistillExample]):
             ]
             with memory.advising(memory.for_generation(generator.largest_batch)):
                 sampled = generator.generate(prompts, seeds, runtime.budget)
-            return [
-                Example(each.index, [TokenSequence.labelled(prompt + ids, len(prompt))])
-                for each, prompt, ids in zip(own, prompts, sampled, strict=True)
-            ]
+            return list(map(_with_completion, own, sampled))
 
         with runtime.generating(self._config):
             return runtime.spread(sample, examples)
 
 
-def _for_teacher(example: Example) -> list[TokenSequence]:
-    return example.for_teacher() if isinstance(example, ReadByTeacher) else example.sequences
+def _with_completion(prompt: Example, completion: list[int]) -> Example:
+    student, teacher = (
+        TokenSequence.labelled(sequence.ids + completion, len(sequence.ids))
+        for sequence in (*prompt.sequences, *prompt.for_teacher())
+    )
+    return Reformatted.of(Example(prompt.index, [student]), [teacher])
+
+
+def _teacher_parts(example: Example) -> Iterator[list[Example]]:
+    """Yields, for each of the student's sequences, the teacher's that have its targets."""
+    remaining = (Example(example.index, [sequence]) for sequence in example.for_teacher())
+    for part in example.parts():
+        group = [next(remaining)]
+        while sum(member.targets for member in group) < part.targets:
+            group.append(next(remaining))
+        yield group

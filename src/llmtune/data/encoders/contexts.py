@@ -115,7 +115,7 @@ class ContextEncoder(Encoder):
             report.note("were dropped: with its context, the teacher's chat is too long", record)
             return None
         return ReadByTeacher(
-            index, sequences, [[sequence.ids, sequence.loss_mask] for sequence in with_context.sequences]
+            index, sequences, [[sequence.ids, sequence.loss_mask] for sequence in with_context.for_teacher()]
         )
 
 
