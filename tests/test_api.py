@@ -1,5 +1,6 @@
 """The Python functions give what the commands give."""
 
+import contextlib
 import json
 import pickle
 import subprocess
@@ -9,6 +10,7 @@ import threading
 import pandas
 import pytest
 import torch
+import transformers
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -152,3 +154,16 @@ def test_check_returns_what_the_command_prints(chat_model, command, tmp_path):
     ) == 2
     assert (found.trained_tokens, found.steps) == (printed["trained_tokens"], printed["steps"])
     assert found.findings.keys() == printed.keys() and (tmp_path / "dump.jsonl").exists()
+
+
+@pytest.mark.parametrize("extra", [0, 0.01])
+def test_a_model_with_a_loss_of_its_own_is_refused(extra, train, chat_model):
+    class WithZLoss(transformers.LlamaForCausalLM):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            if self.training and output.loss is not None:
+                output.loss = output.loss + extra * output.logits.logsumexp(-1).square().mean()
+            return output
+
+    with pytest.raises(llmtune.UsageError, match="loss of its own") if extra else contextlib.nullcontext():
+        assert train(model_name_or_path=WithZLoss.from_pretrained(chat_model), max_steps=1).steps == 1

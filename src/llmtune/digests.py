@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +13,9 @@ from typing import Any, BinaryIO
 import xxhash
 
 _SECONDS_TO_SETTLE = 2  # a file that changes twice within a tick of its clock keeps its time
+_SAMPLED = ("config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+# Training changes nearly every number in a tensor, so evenly spaced samples show it.
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def of_files(files: Iterable[Path], cache: Path | None = None) -> list[str]:
@@ -67,3 +70,13 @@ def _remembered(cache: Path, path: Path) -> str:
             cache.mkdir(parents=True, exist_ok=True)
             entry.write_text(digest)
     return digest
+
+
+def samples(model: Path) -> Iterator[bytes]:
+    """Yields pieces of a model's config and weights."""
+    for path in (path for pattern in _SAMPLED for path in sorted(model.glob(pattern))):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(start)
+                yield file.read(_SAMPLE_BYTES)

@@ -9,7 +9,7 @@ _SECRET_VARIABLE = re.compile(r"TOKEN$|API_?KEY|ACCESS_KEY|SECRET|PASSWORD", re.
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s]+(?=@)")  # a Hub token; a login in a URL
 _URL = re.compile(r"\w+://\S+")
 _TEXT_SETTING = re.compile(
-    r"system_prompt|source_prefix|new_special_tokens|answer_pattern|\w+_(jinja|column)"
+    r"system_prompt|chat_template_kwargs|source_prefix|new_special_tokens|answer_pattern|\w+_(jinja|column)"
 )
 _SHORTEST = 8  # a shorter value would also blank out ordinary words
 _given: set[str] = set()
@@ -27,6 +27,11 @@ def redact(text: str) -> str:
     return _SECRET_TEXT.sub("***", text)
 
 
+def shapes_text(setting: str) -> bool:
+    """Tells whether a setting is text that the model reads, which must never be altered."""
+    return bool(_TEXT_SETTING.fullmatch(setting))
+
+
 def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Redacts the settings that are URLs, which may have a login. Text that shapes a model stays as it is."""
 
@@ -35,9 +40,7 @@ def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
             return list(map(saved, value))
         return redact(value) if isinstance(value, str) and _URL.fullmatch(value) else value
 
-    return {
-        name: value if _TEXT_SETTING.fullmatch(name) else saved(value) for name, value in settings.items()
-    }
+    return {name: value if shapes_text(name) else saved(value) for name, value in settings.items()}
 
 
 def redact_all(value: Any) -> Any:

@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 
+from llmtune import UsageError
 from llmtune.cli.argv import read_arguments
 from llmtune.cli.main import main
 from llmtune.config.parse import OWN_NAMES
@@ -115,3 +116,14 @@ def test_a_terminal_that_has_only_ascii_gets_escapes(chat_model, tmp_path, monke
     assert main(["check", "--model_name_or_path", str(chat_model), "--dataset", str(data)]) == 0
     terminal.flush()
     assert rb"Ol\xe9" in terminal.buffer.getvalue()
+
+
+@pytest.mark.parametrize("text", ["--- rules ---", "---", "--be brief", "--mode=strict is on", "-- a\nb"])
+def test_a_value_may_start_with_dashes(text):
+    assert read_arguments(["--system_prompt", text, "--bf16"]) == {"system_prompt": text, "bf16": True}
+
+
+def test_a_text_that_looks_like_a_flag_needs_an_equals_sign():
+    assert read_arguments(["--system_prompt=--brief"]) == {"system_prompt": "--brief"}
+    with pytest.raises(UsageError, match="--system_prompt needs a value"):
+        read_arguments(["--system_prompt", "--brief"])

@@ -55,7 +55,21 @@ def test_a_run_is_uploaded_without_its_data_and_loads_by_name(flags, hub, train,
     result.output_dir.rename(tmp_path / "moved")
     with pytest.raises(UsageError, match="If it is private, log in"):
         train(model_name_or_path="me/tuned")
-    assert_same(train(model_name_or_path="me/tuned", hub_token=TOKEN, learning_rate=0).model, result.model)
+    model = {"model_name_or_path": "me/tuned"}
+    if not flags:  # so the base is not in the upload
+        with pytest.raises(UsageError, match="is not here"):
+            train(**model, hub_token=TOKEN)
+        model = {"adapter_name_or_path": "me/tuned"}
+    assert_same(train(**model, hub_token=TOKEN, learning_rate=0).model, result.model)
+
+
+def test_an_upload_names_no_local_folder_and_keeps_its_text(hub, train, tmp_path):
+    best = {"val_size": 2, "load_best_model_at_end": True}
+    train(model_name_or_path=train().output_dir, system_prompt="/no_think/at/all", **best, **PUSH)
+    files = hub.files["me/tuned"]
+    assert [name for name, content in files.items() if str(tmp_path.parent).encode() in content] == []
+    assert b"best_model_checkpoint" in files["trainer_state.json"]
+    assert b"system_prompt: /no_think/at/all" in files["llmtune.yaml"]
 
 
 def test_an_export_replaces_an_earlier_upload_and_then_works_offline(hub, train, export, monkeypatch):

@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from transformers import TrainerCallback, TrainerState
 
-from llmtune.config.yaml_files import MANIFEST
+from llmtune.file_names import MANIFEST
 from llmtune.runs import charts
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.html_report import PairScores, Report

@@ -53,7 +53,7 @@ def test_a_change_is_refused_by_name(change, named, again, tmp_path):
 
 
 def test_models_and_data_may_move_but_not_change(again, train, tmp_path, chat_model):
-    with pytest.raises(UsageError, match="--model_name_or_path does not give"):
+    with pytest.raises(UsageError, match="--model_name_or_path has changed since"):
         other = shutil.copytree(chat_model, tmp_path / "other")
         shutil.copy(save_model(tmp_path / "new", initializer_range=0.1) / "model.safetensors", other)
         again(model_name_or_path=other)

@@ -46,6 +46,17 @@ def test_a_damaged_run_or_one_that_links_out_is_listed_with_the_cause(workspace,
     assert "Cannot parse" in errors["runs/first"] and "link out of its run" in errors["runs/second"]
 
 
+def test_deleting_a_run_leaves_the_files_that_it_did_not_write(train, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    mine = [folder / "chats.jsonl", folder / "checkpoint-1-keep/notes.txt", folder / "runs/old/notes.txt"]
+    for file in mine:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("mine")
+    train(output_dir=folder, plot_loss=True, report_to="tensorboard")
+    Workspace(tmp_path).delete("data")
+    assert {path for path in folder.rglob("*") if path.is_file()} == set(mine)
+
+
 def test_a_run_is_training_while_it_is_locked_and_is_not_deleted_then(workspace):
     (run := workspace.root / "runs/first").joinpath("train_results.json").unlink()
     (run / "metrics.jsonl").write_text('{"status": "training", "step": 1, "max_steps": 9}\n{"sta')

@@ -3,6 +3,7 @@
 argparse would need every flag declared, and those of `TrainingArguments` cannot be had without torch.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from llmtune.config.yaml_files import read_settings
 from llmtune.errors import UsageError, did_you_mean
 
 COMMANDS = ("check", "chat", "predict", "eval", "export", "serve", "runs", "ui")
+_FLAG = re.compile(r"--[^\W\d][\w.-]*(=|\Z)")  # any other word is a value, such as a line of dashes
 
 
 def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -24,9 +26,10 @@ def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = N
     """
     positional: list[str] = []
     given: dict[str, list[list[str]]] = {}  # the values at each place where a flag is given
-    values = positional
+    name, values = "", positional
     for word in words:
-        if word.startswith("--"):
+        awaits_text = not values and takes_text(name) and len(word.split()) > 1
+        if _FLAG.match(word) and not awaits_text:
             name, has_value, value = word[2:].partition("=")
             given.setdefault(name.replace("-", "_"), []).append(values := [value] if has_value else [])
         else:
@@ -34,6 +37,8 @@ def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = N
     # DeepSpeed's and torch's older launchers put --local_rank=N first, even before a settings file.
     positional += given.pop("local_rank", [[]])[0][1:]
 
+    for name in (name for name, places in given.items() if [] in places and takes_text(name)):
+        raise UsageError(f"--{name} needs a value. Write one that looks like a flag as --{name}=VALUE.")
     flags = {name: _value(_joined(name, places, spellings or {})) for name, places in given.items()}
     return _overriding(_read_file(positional), flags, spellings or {})
 

@@ -41,7 +41,8 @@ from llmtune.config.tuning_options import (
     VisionOptions,
 )
 from llmtune.config.types import Location, Names
-from llmtune.config.yaml_files import RESULTS, is_run
+from llmtune.config.yaml_files import is_run
+from llmtune.file_names import RESULTS
 
 
 class RunOptions(Options):

@@ -10,11 +10,8 @@ import yaml
 
 from llmtune import bounds
 from llmtune.errors import UsageError
+from llmtune.file_names import MANIFEST
 
-MANIFEST = "llmtune.yaml"
-EXPORT_RECORD = "llmtune_export.json"
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-RESULTS = "train_results.json"  # written last, so it marks a run as finished
 FORMAT_VERSION = 3
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llmtune.config.command_options import Request
-from llmtune.config.yaml_files import RESULTS
 from llmtune.errors import UsageError
 from llmtune.evaluation.items import Item
 from llmtune.evaluation.tables import classes_of, commonest_confusions
+from llmtune.file_names import EVALUATIONS, RESULTS
 from llmtune.inference.model import BASE, Model
 from llmtune.result import CONFIDENCE, EvalResult
 from llmtune.runs import pages
-from llmtune.runs.outcome import EVALUATIONS, Evaluation, evaluations_of
+from llmtune.runs.outcome import Evaluation, evaluations_of
 from llmtune.runs.output import Output
 from llmtune.secrecy import redact
 

@@ -68,7 +68,7 @@ def run(config: ExportConfig) -> Path:
     terminal.show_facts(facts)
     terminal.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:
-        terminal.say(f"Uploaded to {upload.send(files)}")
+        terminal.say(f"Uploaded to {upload.send([target / name for name in files])}")
     elif not source.gives_scores:
         serve = ["llmtune", "serve", "--model_name_or_path", config.export_dir]
         terminal.say(f"To serve it:\n  {shlex.join(serve)}", "bold")

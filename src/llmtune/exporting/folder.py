@@ -9,8 +9,10 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from llmtune import atomic
-from llmtune.config.yaml_files import EXPORT_RECORD, read_mapping
+from llmtune.config.yaml_files import read_mapping
 from llmtune.errors import UsageError, first_line
+from llmtune.file_names import CHILDREN, EXPORT_RECORD
+from llmtune.runs import parents
 
 
 def refuse_to_replace(target: Path, overwrite: bool) -> None:
@@ -21,7 +23,7 @@ def refuse_to_replace(target: Path, overwrite: bool) -> None:
             f"--export_dir {target} is a mount point or the working folder, which an export cannot take the "
             "place of. Name a folder inside it."
         )
-    present = {path.name for path in target.glob("*")}
+    present = {path.name for path in target.glob("*")} - {CHILDREN}
     ours = set(read_mapping(target / EXPORT_RECORD)["files"]) if EXPORT_RECORD in present else set()
     if foreign := sorted(present - ours):
         raise UsageError(f"{target} holds {foreign[0]}, which is no export's. Choose another --export_dir.")
@@ -29,6 +31,7 @@ def refuse_to_replace(target: Path, overwrite: bool) -> None:
         raise UsageError(
             f"{target} holds an export. Choose another --export_dir, or add --overwrite_export_dir."
         )
+    parents.refuse_to_orphan(target)
 
 
 def write_record(

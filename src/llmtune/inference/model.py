@@ -19,20 +19,20 @@ from llmtune.config.data_options import DataConfig
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.config.options import Config
 from llmtune.config.stage_options import RewardConfig, SftConfig
-from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import INSTRUCTIONS
 from llmtune.data.chat.preprocessing import ChatPreprocessor, open_preprocessor
 from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.distributed.precision import Precision, choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
+from llmtune.file_names import EXPORT_RECORD, KEPT_BASE
 from llmtune.inference.inputs import Inputs
 from llmtune.models.companions import Policy
-from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.locations import read_json
+from llmtune.models.loading.provenance import recorded_first_model
 from llmtune.models.loading.source import DEFAULT_CUTOFF, ModelSource, open_model, open_other
 from llmtune.models.loading.vocabulary import generation_config
 from llmtune.models.modules import without_peft
@@ -218,6 +218,8 @@ def _find_base(name: str, source: ModelSource) -> tuple[str, ModelSource]:
 
 def _started_from(source: ModelSource) -> tuple[str | None, str | None]:
     """Returns the name and revision of the model that this one started from. A published one has neither."""
+    if source.location and (first := recorded_first_model(source.location, source.options)):
+        return first.name, first.revision
     if source.run:
         return source.run.get("model_name_or_path"), source.run.get("model_revision")
     record = read_json(source.location, EXPORT_RECORD, source.options) if source.location else {}

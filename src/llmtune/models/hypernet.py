@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
 from llmtune.data.batches import Contexts
-from llmtune.models.loading.lineage import HYPERNET, HypernetShape
+from llmtune.file_names import HYPERNET
+from llmtune.models.loading.lineage import HypernetShape
 from llmtune.models.modules import decoder_layers, without_peft
 
 _DEPTHS = (0.0, 0.25, 0.5, 0.75)  # of the layers whose inputs are read

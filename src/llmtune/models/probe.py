@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -60,6 +61,31 @@ def choose_paths(
             return with_images(lm, placement, paths, images) if images else paths
     finally:
         lm.train(was_training)
+
+
+@torch.no_grad()
+def refuse_custom_loss(lm: PreTrainedModel | PeftModel, ids: Sequence[int]) -> None:
+    """Refuses a model whose `forward` makes another loss of its labels than the next-token one."""
+    input_ids, was_training = torch.tensor([ids[: 3 * MIN_SHARED]], device=lm.device), lm.training
+    # The router's loss is llmtune's to add.
+    routing = {"output_router_logits": False} if getattr(lm.config, "output_router_logits", False) else {}
+
+    def forward(**labels: Tensor) -> Any:
+        with torch.random.fork_rng([lm.device] if lm.device.type == "cuda" else []):  # for the same dropout
+            return lm(input_ids=input_ids, use_cache=False, **routing, **labels)
+
+    lm.train()
+    try:
+        logits, loss = forward().logits, getattr(forward(labels=input_ids), "loss", None)
+    finally:
+        lm.train(was_training)
+    expected = nn.functional.cross_entropy(logits[0, :-1].float(), input_ids[0, 1:])
+    if loss is not None and not torch.allclose(loss.float(), expected, 1e-4 + torch.finfo(loss.dtype).eps):
+        raise UsageError(
+            f"The model's forward computes a loss of its own, {loss.mean():.4g} where the next-token loss is "
+            f"{expected:.4g}, and llmtune would not train with it. Write that loss as a stage: see "
+            "docs/adding-a-stage.md."
+        )
 
 
 class _Probe:

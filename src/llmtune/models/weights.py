@@ -12,9 +12,10 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
 from llmtune.errors import UsageError
+from llmtune.file_names import CRITIC, HYPERNET, PREFIX_ENCODER
 from llmtune.models import value_head
 from llmtune.models.hypernet import hypernet_of
-from llmtune.models.loading.lineage import HOLDS, HYPERNET, Adapter
+from llmtune.models.loading.lineage import HOLDS, Adapter
 from llmtune.models.loading.locations import Location
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.methods import stacking
@@ -23,9 +24,6 @@ from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.modules import has_prefix
 from llmtune.models.scorer import Scorer
 from llmtune.models.shards import save_whole
-
-CRITIC = "critic.safetensors"
-PREFIX_ENCODER = "prefix_encoder.safetensors"  # peft saves only the keys and values that it gives
 
 
 def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:

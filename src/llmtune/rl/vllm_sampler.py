@@ -22,6 +22,7 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed import ranks
 from llmtune.distributed.sharding import gathered
 from llmtune.errors import RolloutError, UsageError
+from llmtune.file_names import SENT_ADAPTERS
 from llmtune.generation.sampling import Decoding, Draw
 from llmtune.generation.vllm_server import Request, VllmServer
 from llmtune.models.companions import Policy
@@ -29,7 +30,6 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import is_stackable
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import adapter_of
-from llmtune.runs.directory import SENT_ADAPTERS
 from llmtune.training import signals
 from llmtune.training.runtime import Runtime
 

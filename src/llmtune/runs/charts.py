@@ -15,7 +15,8 @@ from typing import Any
 import numpy
 from numpy.typing import ArrayLike
 
-PLOT = "training_loss.png"
+from llmtune.file_names import PLOT
+
 COLOURS = ("#2f7ed8", "#e8710a", "#1a9e6e", "#b455c6", "#d6455d", "#9a8a1c")  # legible on white and on black
 
 _MOST_POINTS, _MOST_MARKED, _BINS = 400, 30, 24

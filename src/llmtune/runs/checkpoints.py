@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 
 from llmtune import atomic, digests
 from llmtune.models.loading import provenance
+from llmtune.runs import files
 
 logger = logging.getLogger(__name__)
 
-PATTERN = "checkpoint-[0-9]*"
-RECORD, TRAINER_STATE, OBJECTIVE = "checkpoint.json", "trainer_state.json", "objective.safetensors"
+RECORD, OBJECTIVE = "checkpoint.json", "objective.safetensors"
 _OWN_DIGEST = "record_digest"
 
 
@@ -50,14 +49,14 @@ class Checkpoint(BaseModel):
 
     def publish(self, staged: Path, written: Mapping[str, str]) -> None:
         """`written` has the digests that the ranks took as they wrote. Only the small files are read here."""
-        files = {
+        paths = {
             file.relative_to(staged).as_posix(): file for file in sorted(staged.rglob("*")) if file.is_file()
         }
-        self.sizes = {name: file.stat().st_size for name, file in files.items()}
+        self.sizes = {name: file.stat().st_size for name, file in paths.items()}
         known = {**written, **provenance.weight_digests(staged)}
-        others = [name for name in files if name not in known]
-        known |= zip(others, digests.of_files(files[name] for name in others), strict=True)
-        self.digests = {name: known[name] for name in files}
+        others = [name for name in paths if name not in known]
+        known |= zip(others, digests.of_files(paths[name] for name in others), strict=True)
+        self.digests = {name: known[name] for name in paths}
         self.serial = max((each.serial for each in whole_checkpoints(self.path.parent)), default=0) + 1
         record = json.loads(self.model_dump_json())
         record[_OWN_DIGEST] = digests.of_text(json.dumps(record))
@@ -94,11 +93,6 @@ def folder_name(step: int) -> str:
     return f"checkpoint-{step}"
 
 
-def folders(run: Path) -> list[Path]:
-    """Lists the checkpoint folders, but not a user's copies such as checkpoint-500-keep."""
-    return [path for path in sorted(run.glob(PATTERN)) if re.fullmatch(r"checkpoint-\d+", path.name)]
-
-
 def read_checkpoint(path: Path) -> Checkpoint:
     """Reads a checkpoint, and checks its files' sizes, because a copy between machines can be cut short."""
     try:
@@ -118,7 +112,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
     """Returns the run's complete checkpoints, oldest first."""
     found = []
-    for path in folders(run):
+    for path in files.checkpoint_folders(run):
         try:
             found.append(read_checkpoint(path).model_copy(update={"path": path}))  # a link stays a link
         except Incomplete as problem:

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,54 +11,38 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune import atomic
-from llmtune.config.yaml_files import MANIFEST, PROCESSOR_FILES, RESULTS, as_manifest, is_run, read_settings
+from llmtune.config.yaml_files import as_manifest, is_run, read_settings
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed import ranks
 from llmtune.distributed.sharding import reshard, whole_on_host
 from llmtune.errors import UsageError
-from llmtune.models import value_head
+from llmtune.file_names import (
+    EVALUATIONS,
+    FINAL,
+    MANIFEST,
+    REPLACED,
+    RESULTS,
+    SAMPLES,
+)
 from llmtune.models.loading import provenance
-from llmtune.models.loading.bases import KEPT_BASE
-from llmtune.models.loading.lineage import HYPERNET, Adapter
+from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import Location, read_json
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.scorer import Scorer
-from llmtune.models.weights import CRITIC, PREFIX_ENCODER, save_weights, saved_parameters
-from llmtune.runs import checkpoints, logs
-from llmtune.runs.charts import PLOT
+from llmtune.models.weights import save_weights, saved_parameters
+from llmtune.runs import checkpoints, files, logs, parents
 from llmtune.runs.checkpoints import Checkpoint
 from llmtune.runs.kept_base import settle_base
-from llmtune.runs.outcome import EVALUATIONS
 from llmtune.secrecy import redact, without_credentials
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-SAMPLES, REPORT = "samples.txt", "report.html"
-SENT_ADAPTERS = ".vllm"  # for the servers that sample to read, while the run trains
-# The final files are complete once they are in this folder. They then move out of it, one at a time.
-_FINAL, _IDENTITY = ".final", ".identity.json"
-# A finished run waits in this folder until its replacement has saved. The mark says that all of it is there.
-_REPLACED, _WHOLE = ".replaced", ".whole"
+_IDENTITY = ".identity.json"
+_WHOLE = ".whole"  # marks that all of a replaced run has been set aside
 _MOVED_LAST = ("config.json", "adapter_config.json", RESULTS)  # without these, nothing loads a half-moved run
-_WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
-# An upload sends these: no checkpoint, and nothing that quotes the data.
-_SHAREABLE = (
-    RESULTS,
-    *_WEIGHTS,
-    *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
-    *(value_head.FILE, HYPERNET, provenance.RECORD, KEPT_BASE, "README.md", "trainer_state.json", PLOT),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates", *PROCESSOR_FILES),
-)
-_WRITTEN = (
-    *_SHAREABLE,
-    *(CRITIC, PREFIX_ENCODER, checkpoints.PATTERN, SAMPLES, REPORT, SENT_ADAPTERS, _FINAL),
-    *(logs.ROLLOUTS, logs.METRICS, logs.WARNINGS, "runs/*/events.out.tfevents.*"),
-    MANIFEST,  # last, so that a folder that is half cleared is still known as a run
-)
 
 
 class RunDirectory:
@@ -66,14 +50,14 @@ class RunDirectory:
 
     def __init__(self, path: str, overwrite: bool, writes: bool) -> None:
         self.path, self.writes, self._overwrite = Path(path).resolve(), writes, overwrite
-        self.is_finished = (self.path / RESULTS).exists() and not (self.path / _FINAL).exists()
+        self.is_finished = (self.path / RESULTS).exists() and not (self.path / FINAL).exists()
         self._base: Location | None = None
         self._base_stamps: provenance.Stamps = {}
         self._earlier: Sequence[Adapter] = ()
         self.nesting: Nesting | None = None  # of the adapter's base
         self._images: ImageReader | None = None
-        self._published: list[str] = []
-        if not is_run(self.path) and (foreign := _find(self.path, _WRITTEN)):
+        self._origin: dict[str, Any] | None = None
+        if not is_run(self.path) and (foreign := files.written(self.path)):
             raise UsageError(
                 f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
                 "Choose another --output_dir."
@@ -95,7 +79,7 @@ class RunDirectory:
         """Refuses to start over if that would lose the run that is here, unless the user asked for it."""
         if self._overwrite or not is_run(self.path):
             return
-        if _find(self.path, _WEIGHTS) or has_checkpoint:
+        if files.find(self.path, files.WEIGHTS) or has_checkpoint:
             raise UsageError(
                 f"{self.path} holds a run already, which this command does not continue. Choose another "
                 "--output_dir, or replace it with --overwrite_output_dir."
@@ -106,7 +90,7 @@ class RunDirectory:
         for location in (source.base, *(adapter.at for adapter in source.adapters)):
             if location and source.in_memory is None and Path(location.name).is_relative_to(self.path):
                 top = Path(location.name).relative_to(self.path).parts[:1]
-                if not top or self.path / top[0] in _find(self.path, _WRITTEN):
+                if not top or self.path / top[0] in files.written(self.path):
                     raise UsageError(
                         f"--output_dir would replace a model that the run reads, {location.name}. "
                         "Choose another."
@@ -118,34 +102,38 @@ class RunDirectory:
         """Removes the run that was here, unless it continues. Call this when only training can fail."""
         if not self.writes:
             return
-        stale = [EVALUATIONS] if is_run(self.path) else []  # they are of weights that are about to change
+        was_run = is_run(self.path)
         continues = start and start.is_in(self.path)
         # A damaged checkpoint may still hold weights that are worth having.
-        spared = [] if self._overwrite else checkpoints.folders(self.path)
+        spared = [] if self._overwrite else files.checkpoint_folders(self.path)
         if self.is_finished and not continues:
             self._set_aside()
-        for path in _find(self.path, [RESULTS, _FINAL, *stale] if continues else [*stale, *_WRITTEN]):
+        stale = list(self.path.glob(EVALUATIONS)) if was_run else []  # they are of weights that will change
+        stale += files.find(self.path, [RESULTS, FINAL]) if continues else files.written(self.path)
+        for path in stale:
             if path not in spared:
                 atomic.remove(path)
         atomic.write(self.path / MANIFEST, as_manifest(without_credentials(settings)))
+        parents.keep(self.path)
         atomic.write(self.path / SAMPLES, redact(samples))
         if start:
             logs.rewind_rollouts(self.path, start.step, is_evaluated)
 
     def _set_aside(self) -> None:
-        for path in _find(self.path, [EVALUATIONS, *_WRITTEN]):
-            (target := self.path / _REPLACED / path.relative_to(self.path)).parent.mkdir(
+        for path in [*self.path.glob(EVALUATIONS), *files.written(self.path)]:
+            (target := self.path / REPLACED / path.relative_to(self.path)).parent.mkdir(
                 parents=True, exist_ok=True
             )
             path.replace(target)
-        (self.path / _REPLACED / _WHOLE).touch()
+        (self.path / REPLACED / _WHOLE).touch()
 
     def drop_replaced(self) -> None:
-        if (self.path / _REPLACED).exists():
-            atomic.remove(self.path / _REPLACED)
+        if (self.path / REPLACED).exists():
+            atomic.remove(self.path / REPLACED)
 
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
         self._earlier, self._images = source.adapters, source.images
+        self._origin = provenance.first_model(source.location, source.origin, source.options)
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
             self._base_stamps = provenance.stamp_base(self._base, source.options) if self.writes else {}
@@ -165,7 +153,7 @@ class RunDirectory:
                 tokenizer.save_pretrained(folder)
                 if self._images:
                     self._images.save(folder)
-                provenance.write_record(folder, self._base_stamps, written)
+                provenance.write_record(folder, self._base_stamps, written, self._origin)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 
@@ -174,7 +162,7 @@ class RunDirectory:
         if results is not None:
             (staged / RESULTS).write_text(json.dumps(results, indent=2) + "\n")
         (staged / _IDENTITY).write_text(json.dumps(identity))
-        atomic.publish(staged, self.path / _FINAL)
+        atomic.publish(staged, self.path / FINAL)
         self.drop_replaced()
         self._move_in()
 
@@ -182,7 +170,7 @@ class RunDirectory:
         """Completes a final save that was killed. If that finishes the run, returns the run's identity."""
 
         def complete() -> dict[str, Any] | None:
-            final = self.path / _FINAL
+            final = self.path / FINAL
             if not (self.writes and final.is_dir()):
                 return None
             identity = json.loads((final / _IDENTITY).read_bytes())
@@ -197,33 +185,29 @@ class RunDirectory:
     def end_publishing(self) -> None:
         """Call this once the log has the run's outcome. Until then, the same command completes the run."""
         if self.writes:
-            atomic.remove(self.path / _FINAL)
+            atomic.remove(self.path / FINAL)
+            if (self.path / RESULTS).exists():
+                parents.release(self.path)
 
     def _move_in(self) -> None:
-        final = self.path / _FINAL
-        self._published = sorted(path.name for path in final.iterdir() if path.name != _IDENTITY)
-        for name in sorted(
-            self._published, key=lambda name: _MOVED_LAST.index(name) if name in _MOVED_LAST else -1
-        ):
+        final = self.path / FINAL
+        names = sorted(path.name for path in final.iterdir() if path.name != _IDENTITY)
+        for name in sorted(names, key=lambda name: _MOVED_LAST.index(name) if name in _MOVED_LAST else -1):
             atomic.publish(final / name, self.path / name)
-
-    def shareable(self) -> list[str]:
-        """Lists a published run's files to upload. A model's own code and tokenizer may have any names."""
-        return sorted({*self._published, *(path.name for path in _find(self.path, _SHAREABLE))} - {CRITIC})
 
 
 def restore_replaced(run: Path) -> None:
     """Puts back a run whose replacement has saved nothing. After a kill, this may be called again."""
-    if not (replaced := run / _REPLACED).exists():
+    if not (replaced := run / REPLACED).exists():
         return
     if (replaced / _WHOLE).exists():
-        if checkpoints.whole_checkpoints(run) or (run / _FINAL).exists():
+        if checkpoints.whole_checkpoints(run) or (run / FINAL).exists():
             atomic.remove(replaced)
             return
-        for path in _find(run, _WRITTEN):
+        for path in files.written(run):
             atomic.remove(path)
         (replaced / _WHOLE).unlink()
-    for path in reversed(_find(replaced, [EVALUATIONS, *_WRITTEN])):
+    for path in reversed([*replaced.glob(EVALUATIONS), *files.written(replaced)]):
         (target := run / path.relative_to(replaced)).parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
     atomic.remove(replaced)
@@ -233,11 +217,3 @@ def restore_replaced(run: Path) -> None:
 def unfinished_settings(path: Path) -> dict[str, Any]:
     """Returns the settings of the unfinished run in this folder, or nothing if there is none."""
     return read_settings(path / MANIFEST) if is_run(path) and not (path / RESULTS).exists() else {}
-
-
-def _find(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    found = []
-    for pattern in patterns:
-        is_numbered = pattern == checkpoints.PATTERN
-        found += checkpoints.folders(folder) if is_numbered else sorted(folder.glob(pattern))
-    return found

@@ -11,11 +11,12 @@ from typing import Any
 from transformers import TrainerState
 
 from llmtune import atomic
-from llmtune.config.yaml_files import MANIFEST, read_settings
+from llmtune.config.yaml_files import read_settings
 from llmtune.errors import first_line
+from llmtune.file_names import MANIFEST, REPORT, ROLLOUTS, SAMPLES, WARNINGS
 from llmtune.runs import charts, logs, pages
 from llmtune.runs.curves import Curves
-from llmtune.runs.directory import REPORT, SAMPLES, RunDirectory
+from llmtune.runs.directory import RunDirectory
 from llmtune.runs.outcome import costs_in, results_in
 from llmtune.secrecy import redact_all
 
@@ -67,7 +68,7 @@ class Report:
             with atomic.saving(run := self.directory.path):
                 atomic.write(run / REPORT, self._render(run, metrics).encode(errors="backslashreplace"))
                 if warnings := [*self.warnings, *self.signs]:
-                    atomic.write(run / logs.WARNINGS, json.dumps(redact_all(warnings), indent=2) + "\n")
+                    atomic.write(run / WARNINGS, json.dumps(redact_all(warnings), indent=2) + "\n")
 
     def _render(self, run: Path, metrics: Mapping[str, float] | None) -> str:
         curves = Curves(self.state.log_history).charts(self.headline)
@@ -83,7 +84,7 @@ class Report:
             warnings=[*self.warnings, *self.signs],
             charts=_drawn((*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :])),
             colours=charts.COLOURS,
-            completions=_completions(run / logs.ROLLOUTS),
+            completions=_completions(run / ROLLOUTS),
             samples=_samples(run / SAMPLES),
             settings={name: str(value) for name, value in read_settings(run / MANIFEST).items()},
         )

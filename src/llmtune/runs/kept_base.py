@@ -7,11 +7,11 @@ from pathlib import Path
 from peft import PeftModel
 
 from llmtune import atomic
-from llmtune.config.yaml_files import EXPORT_RECORD, is_run
+from llmtune.config.yaml_files import is_run
 from llmtune.distributed import ranks
 from llmtune.distributed.sharding import whole_on_host
+from llmtune.file_names import EXPORT_RECORD, KEPT_BASE
 from llmtune.models.loading.adapters import base_weights
-from llmtune.models.loading.bases import KEPT_BASE
 from llmtune.models.loading.locations import Location, weight_files
 from llmtune.models.loading.source import ModelSource
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.yaml_files import MANIFEST, RESULTS, is_run, read_mapping, read_settings
+from llmtune.config.yaml_files import is_run, read_mapping, read_settings
 from llmtune.errors import UsageError
+from llmtune.file_names import MANIFEST, METRICS, RESULTS
 from llmtune.result import RunSummary
 from llmtune.runs import lock, logs
 from llmtune.runs.outcome import evaluations_of, results_in
@@ -52,7 +53,7 @@ def _candidates(folder: Path) -> Iterator[Path]:
 
 
 def summarise(path: Path) -> RunSummary:
-    settings, log = read_settings(path / MANIFEST), logs.read_backwards(path / logs.METRICS)
+    settings, log = read_settings(path / MANIFEST), logs.read_backwards(path / METRICS)
     last: dict[str, Any] = next(log, {"status": "training", "step": 0, "max_steps": 0})
     if (path / RESULTS).exists():
         status, metrics = "finished", read_mapping(path / RESULTS)

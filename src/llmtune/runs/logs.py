@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from llmtune import atomic
+from llmtune.file_names import METRICS, ROLLOUTS
 from llmtune.secrecy import redact_all
 
 if TYPE_CHECKING:  # `llmtune runs` does not wait for torch
     from transformers import TrainerState
 
-METRICS, ROLLOUTS, WARNINGS = "metrics.jsonl", "rollouts.jsonl", "llmtune_warnings.json"
 RunStatus = Literal["training", "finished", "cancelled", "stopped", "failed"]
 
 

@@ -16,6 +16,7 @@ from llmtune.data.readers.sources import data_folder, is_in_data_folder
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.loading.multimodal import OF_A_WHOLE_MODEL
 from llmtune.models.loading.source import ModelSource
+from llmtune.runs import parents
 
 
 def resolved_settings(
@@ -65,6 +66,7 @@ def resolved_settings(
     evaluation = {name: _lasting_data(spec, data) for name, spec in config.eval_dataset.items()}
     settings["dataset"] = training if all(training) else None
     settings["eval_dataset"] = evaluation if all(evaluation.values()) else None
+    settings |= parents.originals(settings)
     left_out = {*NEVER_SAVED, "num_train_epochs"} if config.streaming else set(NEVER_SAVED)
     for name, marker in config.marked(Saved).items():
         if marker is Saved.NEVER or name not in config.model_fields_set:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from llmtune.config.yaml_files import read_mapping
 from llmtune.errors import UsageError
+from llmtune.file_names import EVALUATIONS
 
 logger = logging.getLogger(__name__)
 
-EVALUATIONS = "llmtune_eval"
 _COST = re.compile(r"(runtime|_per_second|flos|epoch|tokens_seen|_(mem|cpu|gpu)_\w+|before_init_mem_\w+)$")
 _NUMBERED = re.compile(r"reward_\d+$")  # it is also logged under its name
 

@@ -1,22 +1,27 @@
 """Uploads a run or an export to the Hugging Face Hub."""
 
+import json
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi
 
 from llmtune.config.model_options import HubOptions
-from llmtune.config.yaml_files import EXPORT_RECORD, MANIFEST
+from llmtune.config.yaml_files import as_manifest, read_mapping
 from llmtune.errors import UsageError, first_line
-from llmtune.models import value_head
-from llmtune.models.loading.bases import KEPT_BASE
+from llmtune.file_names import DIGESTS, EXPORT_RECORD, KEPT_BASE, MANIFEST, TRAINER_STATE, VALUE_HEAD
+from llmtune.secrecy import shapes_text
 
 # These are deleted, or loaders would take the repository for the earlier upload. Its history keeps them.
 _OF_AN_EARLIER_UPLOAD = [
-    *("model*.safetensors*", "config.json", "adapter_model.*", "adapter_config.json", value_head.FILE),
-    *(MANIFEST, EXPORT_RECORD, f"{KEPT_BASE}/*", "train_results.json", "trainer_state.json"),
+    *("model*.safetensors*", "config.json", "adapter_model.*", "adapter_config.json", VALUE_HEAD),
+    *(MANIFEST, EXPORT_RECORD, f"{KEPT_BASE}/*", "train_results.json", TRAINER_STATE),
 ]
+_WITH_PATHS = (MANIFEST, "adapter_config.json", TRAINER_STATE, DIGESTS, EXPORT_RECORD)
+_OF_ONE_MACHINE = ("output_dir", "cache_dir", "logging_dir", "dataset_dir")
 
 
 class Upload:
@@ -32,19 +37,48 @@ class Upload:
             if self._branch:
                 self._api.create_branch(self._repository.repo_id, branch=self._branch, exist_ok=True)
 
-    def send(self, names: Sequence[str]) -> str:
+    def send(self, paths: Sequence[Path]) -> str:
         """Sends these files and folders, and returns the repository's address."""
-        patterns = [f"{name}/*" if (self._folder / name).is_dir() else name for name in names]
-        with _blaming("The upload failed", f"All is saved in {self._folder}, which `hf upload` can send."):
+        remedy = f"All is saved in {self._folder}, which `hf upload` can send."
+        with without_local_paths(paths) as folder, _blaming("The upload failed", remedy):
             self._api.upload_folder(
                 repo_id=self._repository.repo_id,
-                folder_path=self._folder,
+                folder_path=folder,
                 revision=self._branch,
-                allow_patterns=patterns,
                 delete_patterns=_OF_AN_EARLIER_UPLOAD,
                 commit_message="Upload from llmtune",
             )
         return str(self._repository)
+
+
+@contextmanager
+def without_local_paths(paths: Sequence[Path]) -> Iterator[Path]:
+    """Yields a folder of links to these files and folders. A file that names local paths is rewritten."""
+    with tempfile.TemporaryDirectory(prefix="llmtune-upload-") as folder:
+        for path in paths:
+            for file in sorted(path.glob("*")) if path.is_dir() else [path]:
+                target = Path(folder, file.relative_to(path.parent))
+                target.parent.mkdir(exist_ok=True)
+                if file.name not in _WITH_PATHS:
+                    target.symlink_to(file)
+                elif file.name == MANIFEST:
+                    target.write_text(as_manifest(_public(read_mapping(file))), encoding="utf-8")
+                else:
+                    target.write_text(json.dumps(_public(json.loads(file.read_bytes())), indent=2))
+        yield Path(folder)
+
+
+def _public(value: Any) -> Any:
+    """Leaves only the last name of a path. With ./ before it, no loader takes that for a model of the Hub."""
+    if isinstance(value, dict):
+        return {
+            key: item if shapes_text(key) else _public(item)
+            for key, item in value.items()
+            if key not in _OF_ONE_MACHINE
+        }
+    if isinstance(value, list):
+        return list(map(_public, value))
+    return f"./{Path(value).name}" if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 @contextmanager

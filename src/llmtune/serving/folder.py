@@ -7,7 +7,6 @@ from pathlib import Path
 
 from llmtune.config.command_options import ExportConfig, ServeConfig
 from llmtune.config.model_options import HardwareConfig, LoaderConfig
-from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.responses import ResponseReader
 from llmtune.distributed.precision import choose_precision
@@ -15,6 +14,7 @@ from llmtune.errors import UsageError
 from llmtune.exporting import export
 from llmtune.exporting.merge import save_processor
 from llmtune.exporting.tokenizer_files import save_tokenizer
+from llmtune.file_names import EXPORT_RECORD
 from llmtune.models.loading.locations import weight_files
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.loading.vocabulary import generation_config

@@ -18,6 +18,7 @@ from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
+from llmtune.file_names import ROLLOUTS
 from llmtune.generation.completion import Completion
 from llmtune.metrics.built_in import METRICS, is_built_in
 from llmtune.models.companions import Policy
@@ -223,4 +224,4 @@ def _seeds(noise: random.Random, prompts: int, each: int) -> list[list[int]]:
 def _log(samples: Sequence[Sample], runtime: Runtime, split: str) -> None:
     if runtime.args.should_save:
         entries = (each.log_entry(runtime.state.global_step, split) for each in samples[:_SAMPLES_LOGGED])
-        logs.append(Path(runtime.args.output_dir, logs.ROLLOUTS), entries)
+        logs.append(Path(runtime.args.output_dir, ROLLOUTS), entries)

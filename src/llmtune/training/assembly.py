@@ -9,14 +9,16 @@ from transformers import TrainerState, set_seed
 
 from llmtune import collector
 from llmtune.callbacks import ParameterCounts
+from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
+from llmtune.file_names import TRAINER_STATE
 from llmtune.kernels import liger
 from llmtune.models.companions import Policy
 from llmtune.models.modules import count_parameters
-from llmtune.models.probe import choose_paths
+from llmtune.models.probe import choose_paths, refuse_custom_loss
 from llmtune.models.router import router_weight
 from llmtune.models.scorer import Scorer
-from llmtune.runs.checkpoints import TRAINER_STATE, Checkpoint
+from llmtune.runs.checkpoints import Checkpoint
 from llmtune.training.activations import footprint_of
 from llmtune.training.budget import Memory
 from llmtune.training.events import Events
@@ -84,6 +86,9 @@ def assemble(plan: Plan, checkpoint: Checkpoint | None, events: Events) -> Assem
 def _load_policy(plan: Plan) -> Policy:
     placement, config = plan.launch.placement, plan.tuning.method.config
     lm = plan.tuning.load(placement, plan.template_tokens)
+    if plan.stage.balances_router and (plan.source.in_memory is not None or plan.config.trust_remote_code):
+        with runnable(lm), placement.precision.autocast(placement.device):
+            refuse_custom_loss(lm, plan.data.first_text)
     weight = router_weight(lm, config.moe_aux_loss_coef, plan.stage.balances_router)
     paths = choose_paths(lm, placement, plan.data.first_text, plan.images)
     if config.shift_attn and not paths.kernels:

@@ -18,10 +18,11 @@ from llmtune import atomic
 from llmtune.config.yaml_files import FORMAT_VERSION
 from llmtune.distributed import ranks
 from llmtune.distributed.engine import Engine, read
+from llmtune.file_names import TRAINER_STATE
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import restore_weights
 from llmtune.runs import checkpoints
-from llmtune.runs.checkpoints import OBJECTIVE, TRAINER_STATE, Checkpoint
+from llmtune.runs.checkpoints import OBJECTIVE, Checkpoint
 from llmtune.runs.html_report import Report
 from llmtune.training import disk
 from llmtune.training.assembly import Assembly

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import nn
 
-from llmtune.config.yaml_files import RESULTS
 from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError
+from llmtune.file_names import RESULTS
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import saved_parameters
 from llmtune.runs import checkpoints

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from llmtune.config.yaml_files import MANIFEST, read_settings, unrecorded_before_3
+from llmtune.config.yaml_files import read_settings, unrecorded_before_3
+from llmtune.file_names import MANIFEST
 from llmtune.runs.checkpoints import OBJECTIVE, Checkpoint
 
 

@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 from llmtune import collector
 from llmtune.config.options import Config
 from llmtune.config.stage_options import PtOptions
-from llmtune.config.yaml_files import MANIFEST, read_settings
+from llmtune.config.yaml_files import read_settings
 from llmtune.data.batches import pack
 from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
@@ -22,11 +22,12 @@ from llmtune.data.images.reader import ImageReader
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
+from llmtune.file_names import MANIFEST
 from llmtune.models.first_glm import FirstGlmConfig
 from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
-from llmtune.runs import samples
+from llmtune.runs import parents, samples
 from llmtune.runs.directory import unfinished_settings
 from llmtune.text import counted
 from llmtune.training.budget import Memory
@@ -44,6 +45,8 @@ _EXAMPLES_COMPARED = 16
 def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan":
     config, args = launch.config, launch.args
     events.status("loading")
+    if resumed := config.resumed_run():
+        config = config.replace(**parents.stand_ins(dict(config), resumed, not config.overwrite_output_dir))
     with collector.paused():
         source = open_model(config.for_loader())
     recorded = recorded_defaults(config)

@@ -17,10 +17,11 @@ from llmtune.config.yaml_files import read_mapping
 from llmtune.data.chat.instructions import bare_template
 from llmtune.distributed import ranks
 from llmtune.errors import UsageError
-from llmtune.models.loading.bases import KEPT_BASE
+from llmtune.file_names import KEPT_BASE
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.loading.provenance import changed_base_file, tokenizer_digests
 from llmtune.models.loading.quantization import Quantization
+from llmtune.runs import parents
 from llmtune.runs.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.directory import RunDirectory
 from llmtune.runs.manifest import one_or_all
@@ -81,8 +82,6 @@ def identify(plan: Plan) -> dict[str, Any]:
 
 def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Checkpoint | None:
     asked, overwrite = plan.config.trainer.get("resume_from_checkpoint"), plan.config.overwrite_output_dir
-    for _, source in plan.sources:
-        directory.refuse_as_input(source)
     checkpoint, intact = _find(asked, directory, plan.args)
     if (
         checkpoint
@@ -97,7 +96,10 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
             "they share, unless the run had --save_on_each_node."
         )
     if not (checkpoint and checkpoint.is_in(directory.path)):
+        for _, source in plan.sources:
+            directory.refuse_as_input(source)
         directory.refuse_to_start_over(has_checkpoint=intact)
+    parents.refuse_to_orphan(directory.path)
     if checkpoint:
         _compare(checkpoint, identity, is_asked=bool(asked))
         ranks.gather_without_limit(
@@ -195,7 +197,7 @@ def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -
 
 def _describe(name: str, was: Any, now: Any) -> str:
     if name in _marked(Resume.BY_CONTENT) or name == "deepspeed":
-        return f"--{name} does not give what it gave then."
+        return f"--{name} has changed since the checkpoint was saved."
     if name == "reward_tokenizer":
         return "The tokenizer or the chat template of --reward_model has changed."
     if name == "step_size":

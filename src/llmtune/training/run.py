@@ -15,13 +15,13 @@ from transformers.integrations.neftune import activate_neftune, deactivate_neftu
 from llmtune import atomic
 from llmtune.callbacks import Callback, Cancel
 from llmtune.config.options import Config
-from llmtune.config.yaml_files import MANIFEST, RESULTS, read_settings
+from llmtune.config.yaml_files import read_settings
 from llmtune.distributed import ranks
 from llmtune.errors import Stopped, UsageError, first_line
+from llmtune.file_names import MANIFEST, REPORT, RESULTS, TRAINER_STATE
 from llmtune.result import TrainResult
-from llmtune.runs import card, charts, lock, samples
-from llmtune.runs.checkpoints import TRAINER_STATE
-from llmtune.runs.directory import REPORT, RunDirectory, restore_replaced
+from llmtune.runs import card, charts, files, lock, samples
+from llmtune.runs.directory import RunDirectory, restore_replaced
 from llmtune.runs.html_report import Report
 from llmtune.runs.logs import MetricsLog
 from llmtune.runs.manifest import resolved_settings
@@ -110,7 +110,7 @@ def run(
         for words in next_commands(plan):
             terminal.say(f"  {shlex.join(['llmtune', *words])}", "bold")
     if upload and not events.cancelled:
-        terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
+        terminal.say(f"Uploaded to {upload.send(files.shareable(directory.path))}")
     is_whole = not (launch.placement.zero3 or launch.args.fsdp)
     model = assembly.runtime.scorer.for_inference() if is_whole else None
     return TrainResult(
@@ -158,7 +158,7 @@ def _as_saved(plan: Plan, directory: RunDirectory, upload: Upload | None) -> Tra
     terminal.say(f"Done: {terminal.in_one_line(metrics)}")
     terminal.say(f"Saved in {shlex.quote(str(directory.path))}. Only the final save was left to complete.")
     if upload:
-        terminal.say(f"Uploaded to {upload.send(directory.shareable())}")
+        terminal.say(f"Uploaded to {upload.send(files.shareable(directory.path))}")
     return TrainResult(
         directory.path, False, state.global_step, metrics, state.log_history, None, plan.source.tokenizer
     )

@@ -13,7 +13,9 @@ from transformers.integrations.integration_utils import WandbLogModel
 
 from llmtune.config.options import RunOptions
 from llmtune.errors import UsageError, first_line
+from llmtune.runs import files
 from llmtune.runs.directory import RunDirectory
+from llmtune.runs.upload import without_local_paths
 from llmtune.secrecy import redact
 
 
@@ -45,9 +47,8 @@ def log_model(args: TrainingArguments, directory: RunDirectory, metrics: Mapping
 
     assert wandb.run is not None
     artifact = wandb.Artifact(f"model-{wandb.run.id}", "model", metadata={**metrics, "final_model": True})
-    for name in directory.shareable():
-        add = artifact.add_dir if (directory.path / name).is_dir() else artifact.add_file
-        add(str(directory.path / name), name=name)
+    with without_local_paths(files.shareable(directory.path)) as folder:
+        artifact.add_dir(str(folder))
     wandb.run.log_artifact(artifact, aliases=["final_model"])
 
 

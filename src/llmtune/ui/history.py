@@ -5,7 +5,7 @@ import json
 import threading
 from pathlib import Path
 
-from llmtune.config.yaml_files import MANIFEST
+from llmtune.file_names import MANIFEST
 from llmtune.runs.charts import Chart
 from llmtune.runs.curves import Curves
 

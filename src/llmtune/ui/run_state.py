@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from llmtune.config.trainer_flags import examples_per_process
-from llmtune.config.yaml_files import MANIFEST, RESULTS, read_mapping
+from llmtune.config.yaml_files import read_mapping
 from llmtune.errors import UsageError
+from llmtune.file_names import EVALUATIONS, MANIFEST, METRICS, RESULTS, WARNINGS
 from llmtune.result import RunSummary
 from llmtune.runs import lock, logs
 from llmtune.runs.listing import summarise
-from llmtune.runs.outcome import EVALUATIONS
 from llmtune.ui.jobs import FOLDER, KILLED, Job, State, warnings_in
 from llmtune.ui.settings import Settings
 
@@ -84,7 +84,7 @@ class Run:
         return 1
 
     def warnings(self) -> list[str]:
-        saved = json.loads(path.read_bytes()) if (path := self.file(logs.WARNINGS)).exists() else []
+        saved = json.loads(path.read_bytes()) if (path := self.file(WARNINGS)).exists() else []
         return list(dict.fromkeys([*saved, *warnings_in(self.job.log())]))
 
     def stop(self, saving: bool = True) -> None:
@@ -117,7 +117,7 @@ def _read_run(path: Path, name: str) -> Run | None:
     job, summary = Job(path, "train"), _summary(path)
     if isinstance(summary, Exception):
         raise summary
-    state, logged = job.state(), _stamp(path / logs.METRICS)
+    state, logged = job.state(), _stamp(path / METRICS)
     # The run's own files have the last word, if it has gone on without its job.
     if summary and not (state and (state.is_active or _ends_the_story(job, state, summary, logged))):
         kept = state if state and state.status == "killed" else None
@@ -147,7 +147,7 @@ def _unstarted(path: Path, status: str, settings: Settings) -> RunSummary:
 
 def _own_error(summary: RunSummary) -> str:
     if summary.status == "failed":
-        return next(logs.read_backwards(summary.path / logs.METRICS)).get("error", "")
+        return next(logs.read_backwards(summary.path / METRICS)).get("error", "")
     return KILLED if summary.status == "killed" else ""
 
 
@@ -157,7 +157,7 @@ _reading = threading.Lock()
 
 def _summary(path: Path) -> RunSummary | Exception | None:
     """Reads a run again only if its files have changed, or it may have been killed since."""
-    files = [path / MANIFEST, path / logs.METRICS, path / RESULTS, *(path / EVALUATIONS).glob("*.json")]
+    files = [path / MANIFEST, path / METRICS, path / RESULTS, *(path / EVALUATIONS).glob("*.json")]
     stamps = list(map(_stamp, files))
     with _reading:
         known, found = _summaries.get(path, (None, None))

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmtune import atomic
-from llmtune.config.yaml_files import EXPORT_RECORD, MANIFEST, SAMPLES, read_mapping
+from llmtune.config.yaml_files import SAMPLES, read_mapping
 from llmtune.data.images.decoding import as_png, decode
 from llmtune.data.readers.file_names import KINDS, is_data
 from llmtune.errors import UsageError
-from llmtune.runs import lock
+from llmtune.file_names import EXPORT_RECORD, MANIFEST
+from llmtune.runs import files, lock, parents
 from llmtune.ui import jobs
 from llmtune.ui.run_state import Run, is_run_or_job, read_run
 from llmtune.ui.settings import Settings, as_yaml
@@ -72,12 +73,14 @@ class Workspace:
     def delete(self, name: str) -> None:
         run = self.run(name)
         self.forget()
-        others = [each for each in self.contents().runs if Path(each).is_relative_to(name) and each != name]
-        if run.path == self.root or others:
-            raise UsageError(f"{name} is the app's folder, or holds other runs, and so is not deleted.")
+        if run.path == self.root:
+            raise UsageError(f"{name} is the app's folder, and so is not deleted.")
         if run.is_active or run.has_other_job:
             raise UsageError(f"{name} is in use. Stop what is running first.")
-        shutil.rmtree(run.path)
+        parents.refuse_to_orphan(run.path)
+        for folder in run.path.glob(jobs.FOLDER):
+            shutil.rmtree(folder)
+        files.delete(run.path)
         self.forget()
 
     def unused(self, name: str) -> str:
@@ -122,28 +125,28 @@ class Workspace:
 
     def _scan(self) -> Contents:
         found = Contents()
-        for folder, children, files in self._walk():
+        for folder, children, names in self._walk():
             name = folder.relative_to(self.root).as_posix()
-            if (MANIFEST in files or jobs.FOLDER in children) and is_run_or_job(folder):
+            if (MANIFEST in names or jobs.FOLDER in children) and is_run_or_job(folder):
                 found.runs.append(name)
                 children[:] = [
                     each for each in children if not each.startswith(("checkpoint-", "llmtune_", "base"))
                 ]
-            elif EXPORT_RECORD in files:
+            elif EXPORT_RECORD in names:
                 found.exports.append(name)
-            elif {"config.json", "adapter_config.json"} & {*files} and any(map(_is_weights, files)):
+            elif {"config.json", "adapter_config.json"} & {*names} and any(map(_is_weights, names)):
                 found.models.append(name)
             else:
-                paths = (folder / each for each in sorted(files) if not each.startswith("."))
+                paths = (folder / each for each in sorted(names) if not each.startswith("."))
                 own = (path for path in paths if is_data(path) and path.resolve().is_relative_to(self.root))
                 found.data += [path.relative_to(self.root).as_posix() for path in own]
         return found
 
     def _walk(self) -> Iterator[tuple[Path, list[str], list[str]]]:
-        for parent, children, files in os.walk(self.root):
-            is_environment = "pyvenv.cfg" in files
+        for parent, children, names in os.walk(self.root):
+            is_environment = "pyvenv.cfg" in names
             children[:] = [] if is_environment else sorted(each for each in children if each[0] != ".")
-            yield Path(parent), children, files
+            yield Path(parent), children, names
 
 
 def _is_weights(name: str) -> bool:

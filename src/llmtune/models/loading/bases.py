@@ -8,12 +8,11 @@ from huggingface_hub import snapshot_download
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.yaml_files import is_run
 from llmtune.errors import UsageError
+from llmtune.file_names import KEPT_BASE
 from llmtune.models.loading.lineage import Adapter, without_repeats
 from llmtune.models.loading.locations import Location, find_file, hub_access, locate, run_settings
 
 logger = logging.getLogger(__name__)
-
-KEPT_BASE = "base"  # a run's own copy of a base that is changed, or could change or vanish
 
 
 def find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter]]:
@@ -47,9 +46,9 @@ def _base_of(adapter: Adapter, options: ModelOptions) -> Location:
     run = run_settings(adapter.at, options)
     if run.get("hub") == "modelscope" and run.get("model_revision") and not Path(name).exists():
         return locate(run["model_name_or_path"], run["model_revision"], options.replace(hub="modelscope"))
-    if not name or (Path(name).is_absolute() and not Path(name).exists()):
+    if not name or ((Path(name).is_absolute() or name.startswith("./")) and not Path(name).exists()):
         raise UsageError(
-            f"The base of {adapter.at.name}, {name or 'unnamed'}, is gone. Give the base as "
+            f"The base of {adapter.at.name}, {name or 'unnamed'}, is not here. Give the base as "
             "--model_name_or_path, and this as --adapter_name_or_path."
         )
     return locate(name, None if Path(name).exists() else adapter.config.revision, options)

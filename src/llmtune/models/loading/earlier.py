@@ -4,8 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 from llmtune.config.model_options import LoaderConfig
-from llmtune.config.yaml_files import MANIFEST, read_mapping, read_settings
+from llmtune.config.yaml_files import read_mapping, read_settings
 from llmtune.errors import UsageError
+from llmtune.file_names import MANIFEST
 from llmtune.models.loading.locations import locate, run_settings
 from llmtune.models.loading.quantization import Quantization
 

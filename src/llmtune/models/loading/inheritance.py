@@ -7,8 +7,8 @@ from typing import Any
 
 from llmtune.config.data_options import COLUMN_SUFFIXES
 from llmtune.config.options import Config
-from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of
+from llmtune.file_names import EXPORT_RECORD
 from llmtune.models.loading.locations import read_json
 from llmtune.models.loading.source import ModelSource
 

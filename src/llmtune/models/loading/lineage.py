@@ -20,13 +20,13 @@ from torch import Tensor
 
 from llmtune.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
+from llmtune.file_names import HYPERNET
 from llmtune.models.loading.locations import Location, find_file, hub_access, need_file, read_json
 from llmtune.models.methods import stacking
 
 logger = logging.getLogger(__name__)
 
 HOLDS = "llmtune_holds"  # in an adapter's metadata: the digests of the earlier ones whose effect it includes
-HYPERNET = "hypernet.safetensors"
 
 
 class HypernetShape(NamedTuple):

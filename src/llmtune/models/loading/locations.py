@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from llmtune import compat
+from llmtune import compat, digests
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.types import parse_json
-from llmtune.config.yaml_files import MANIFEST, is_run, read_settings
+from llmtune.config.yaml_files import is_run, read_settings
 from llmtune.data import modelscope
 from llmtune.errors import UsageError, did_you_mean, first_line
+from llmtune.file_names import MANIFEST
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
-_SAMPLED = ("config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
-# Training changes nearly every number in a tensor, so evenly spaced samples show it.
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
@@ -151,19 +149,7 @@ def from_pretrained(
 def fingerprint(*locations: Location) -> str:
     """Hashes samples of the models' files, which tells them apart without reading everything."""
     digest = hashlib.sha256()
-    for location in locations:
-        for sample in _samples(location):
+    for at in locations:
+        for sample in [at.revision.encode()] if at.revision else digests.samples(Path(at.name)):
             digest.update(sample)
     return digest.hexdigest()
-
-
-def _samples(location: Location) -> Iterator[bytes]:
-    if location.revision:
-        yield location.revision.encode()
-        return
-    for path in (path for pattern in _SAMPLED for path in sorted(Path(location.name).glob(pattern))):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(start)
-                yield file.read(_SAMPLE_BYTES)

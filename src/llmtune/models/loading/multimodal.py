@@ -16,13 +16,14 @@ from transformers import (
 )
 
 from llmtune.config.model_options import ImageOptions, LoaderConfig
-from llmtune.config.yaml_files import EXPORT_RECORD, MANIFEST, PROCESSOR_FILES, read_settings
+from llmtune.config.yaml_files import read_settings
 from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.media import as_parts
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.images.store import ImageStore
 from llmtune.errors import UsageError
+from llmtune.file_names import EXPORT_RECORD, MANIFEST, PROCESSOR_FILES
 from llmtune.models.loading.locations import Location, find_file, from_pretrained, read_json
 
 # Every run on a whole multimodal model saves this setting.

@@ -12,12 +12,12 @@ from llmtune import digests
 from llmtune.config.model_options import ModelOptions
 from llmtune.config.yaml_files import read_mapping
 from llmtune.errors import UsageError
+from llmtune.file_names import DIGESTS, KEPT_BASE
 from llmtune.models.loading.lineage import Adapter
-from llmtune.models.loading.locations import Location
+from llmtune.models.loading.locations import Location, fingerprint, read_json
 
 logger = logging.getLogger(__name__)
 
-RECORD = "llmtune_digests.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
 _TRUSTED_FROM = 2**30  # a larger file is read only if its size or its time has changed
@@ -30,21 +30,45 @@ def stamp_base(base: Location, options: ModelOptions) -> Stamps:
     return {} if base.revision else _stamp(Path(base.name), ("config.json", *_WEIGHTS), _cache(options))
 
 
-def write_record(folder: Path, base: Stamps, written: Mapping[str, str]) -> None:
+def first_model(
+    parent: Location | None, base: Location | None, options: ModelOptions
+) -> dict[str, Any] | None:
+    """Describes the model that a chain of runs began with, so that finding it needs none of those runs."""
+    if not (parent and base) or getattr(options, "train_from_scratch", False):
+        return None
+    if inherited := read_json(parent, DIGESTS, options).get("first_model"):
+        return inherited
+    first = parent if Path(base.name).name == KEPT_BASE else base
+    return {"name": first.name, "revision": first.revision, "fingerprint": fingerprint(first)}
+
+
+def recorded_first_model(run: Location, options: ModelOptions) -> Location | None:
+    if not (record := read_json(run, DIGESTS, options).get("first_model")):
+        return None
+    first = Location(record["name"], record["revision"])
+    if fingerprint(first) != record["fingerprint"]:
+        raise UsageError(f"{run.name} began from {first.name}, which has changed since or is gone.")
+    return first
+
+
+def write_record(
+    folder: Path, base: Stamps, written: Mapping[str, str], first_model: Mapping[str, Any] | None
+) -> None:
     """The files in `written` have their digests already."""
     weights = _stamp(folder, _WEIGHTS, known=written)
-    record = {"base": base, "weights": weights, "tokenizer": _stamp(folder, _TOKENIZER)}
-    (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    record: dict[str, Any] = {"base": base, "weights": weights, "tokenizer": _stamp(folder, _TOKENIZER)}
+    record |= {"files": sorted(path.name for path in folder.iterdir()), "first_model": first_model}
+    (folder / DIGESTS).write_text(json.dumps(record, indent=2) + "\n")
 
 
 def weight_digests(folder: Path) -> dict[str, str]:
     """Returns the digests that `write_record` took of this folder's weights."""
-    return {name: stamp["digest"] for name, stamp in read_mapping(folder / RECORD)["weights"].items()}
+    return {name: stamp["digest"] for name, stamp in read_mapping(folder / DIGESTS)["weights"].items()}
 
 
 def changed_base_file(saved: Path, base: Path, options: ModelOptions) -> Path | None:
     """Returns a file of the base that differs from what the weights in `saved` were trained on."""
-    stamps = read_mapping(saved / RECORD).get("base", {}) if (saved / RECORD).is_file() else {}
+    stamps = read_mapping(saved / DIGESTS).get("base", {}) if (saved / DIGESTS).is_file() else {}
     return base / name if (name := _changed(base, stamps, _cache(options))) else None
 
 
@@ -56,7 +80,7 @@ def require_unchanged(
     base: Location, adapters: Sequence[Adapter], options: ModelOptions, is_reward_model: bool
 ) -> None:
     for at in (base, *(each.at for each in adapters)):
-        if not (file := Path(at.name, RECORD)).is_file():
+        if not (file := Path(at.name, DIGESTS)).is_file():
             continue
         record, remedy = read_mapping(file), f"Restore it, or delete {file} to go on with it as it is."
         # Whatever loads the weights says best what a missing file means.

@@ -26,11 +26,11 @@ from transformers import (
 )
 
 from llmtune.config.model_options import ImageOptions, LoaderConfig
-from llmtune.config.yaml_files import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of, set_instructions
 from llmtune.data.encoders.contexts import ContextReader
 from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError, first_line
+from llmtune.file_names import EXPORT_RECORD
 from llmtune.models.experts import fused_experts
 from llmtune.models.loading import families, multimodal, rope
 from llmtune.models.loading.adapters import base_weights

@@ -11,9 +11,9 @@ from starlette.datastructures import QueryParams
 
 from llmtune.config.command_options import DecodingOptions
 from llmtune.config.requests import parse_request
-from llmtune.config.yaml_files import PROCESSOR_FILES
 from llmtune.data.images import decoding
 from llmtune.errors import UsageError
+from llmtune.file_names import PROCESSOR_FILES
 from llmtune.ui import devices
 from llmtune.ui.conversation import Conversation, Turn
 from llmtune.ui.form import Form

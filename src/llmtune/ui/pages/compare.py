@@ -5,7 +5,7 @@ from dataclasses import replace
 from nicegui import ui
 from starlette.datastructures import QueryParams
 
-from llmtune.runs import logs
+from llmtune.file_names import METRICS
 from llmtune.runs.charts import Chart, Series
 from llmtune.runs.curves import TRAINING
 from llmtune.runs.listing import differing
@@ -67,7 +67,7 @@ def _overlaid(runs: list[Run]) -> list[Chart]:
     """Makes a chart for each metric and data set, with a line for each run."""
     lines: dict[str, list[Series]] = {}
     for run in runs:
-        for chart in history_of(run.file(logs.METRICS)).charts():
+        for chart in history_of(run.file(METRICS)).charts():
             for series in chart.series:
                 title = chart.title if series.name == TRAINING else f"{chart.title}, {series.name}"
                 lines.setdefault(title, []).append(replace(series, name=run.name))

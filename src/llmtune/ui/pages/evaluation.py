@@ -12,8 +12,9 @@ from llmtune.config.requests import parse_request
 from llmtune.config.types import METRIC_NAMES
 from llmtune.config.yaml_files import read_mapping
 from llmtune.errors import UsageError
+from llmtune.file_names import EVALUATIONS
 from llmtune.runs.charts import COLOURS
-from llmtune.runs.outcome import EVALUATIONS, evaluations_of
+from llmtune.runs.outcome import evaluations_of
 from llmtune.ui import job_view
 from llmtune.ui.form import Form
 from llmtune.ui.jobs import FOLDER, Job

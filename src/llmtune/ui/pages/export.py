@@ -10,8 +10,9 @@ from starlette.datastructures import QueryParams
 
 from llmtune.config.command_options import AgreementOptions, ExportOptions, GgufOptions
 from llmtune.config.parse import parse_export_settings
-from llmtune.config.yaml_files import EXPORT_RECORD, read_mapping
+from llmtune.config.yaml_files import read_mapping
 from llmtune.errors import UsageError
+from llmtune.file_names import EXPORT_RECORD
 from llmtune.ui import job_view
 from llmtune.ui.form import Form
 from llmtune.ui.jobs import Job, warnings_in

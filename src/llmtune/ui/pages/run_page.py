@@ -13,7 +13,8 @@ import psutil
 from nicegui import ui
 from starlette.datastructures import QueryParams
 
-from llmtune.runs import lock, logs
+from llmtune.file_names import METRICS, ROLLOUTS
+from llmtune.runs import lock, logs, parents
 from llmtune.runs.charts import Chart
 from llmtune.ui import devices, job_view
 from llmtune.ui.charts import Charts
@@ -91,7 +92,7 @@ class RunPage:
     def _read(self) -> _Look | str:
         try:
             run = self._workspace.run(self._run.name)
-            history = history_of(run.file(logs.METRICS))
+            history = history_of(run.file(METRICS))
             charts, examples = history.charts(), run.file("samples.txt")
             left = (
                 history.seconds_left(run.summary.step, run.summary.max_steps)
@@ -104,7 +105,7 @@ class RunPage:
                 _figures(run, left) | self._memory(run),
                 run.warnings(),
                 run.job.log() or _logged_metrics(run),
-                list(itertools.islice(logs.read_backwards(run.file(logs.ROLLOUTS)), _SAMPLES_READ)),
+                list(itertools.islice(logs.read_backwards(run.file(ROLLOUTS)), _SAMPLES_READ)),
                 examples.read_text(encoding="utf-8") if examples.exists() else "",
             )
         except (ValueError, OSError) as error:
@@ -222,9 +223,11 @@ class RunPage:
 
     async def _delete(self) -> None:
         consequence = (
-            f"This removes {self._run.path} with its weights, its checkpoints and any other files in it. "
-            "It cannot be undone."
+            f"This removes the weights, checkpoints and logs in {self._run.path}, and cannot be undone. "
+            "Files that llmtune did not write stay."
         )
+        if children := parents.children(self._run.path):
+            consequence += f" These runs began from it: {', '.join(map(str, children))}."
         if await confirm(f"Delete {self._run.name}?", consequence, "Delete the run"):
             await asyncio.to_thread(self._workspace.delete, self._run.name)
             ui.navigate.to("/")
@@ -239,7 +242,7 @@ def _figures(run: Run, seconds_left: float | None) -> dict[str, str]:
 
 
 def _logged_metrics(run: Run) -> str:
-    entries = list(itertools.islice(logs.read_backwards(run.file(logs.METRICS)), _LOGS_SHOWN))
+    entries = list(itertools.islice(logs.read_backwards(run.file(METRICS)), _LOGS_SHOWN))
     lines = (
         "  ".join(
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
