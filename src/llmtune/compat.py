@@ -184,3 +184,8 @@ def response_templates_of_trl() -> list[dict[str, Any]]:
     return [
         each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each
     ]
+
+
+def set_cuda_device_lazily(index: int) -> None:
+    """Chooses the default GPU, but takes none of its memory unless CUDA is used."""
+    torch.cuda._lazy_call(lambda: torch.cuda.set_device(index % torch.cuda.device_count()))

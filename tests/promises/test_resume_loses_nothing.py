@@ -251,7 +251,7 @@ def test_a_failing_reward_saves_and_then_stops(call, mishap, error, train, tmp_p
     def reward(completion_ids):
         return (mishap if next(calls) == call else list)(first_id(completion_ids))
 
-    monkeypatch.setattr("llmtune.training.signals._GRACE", 0.1)
+    monkeypatch.setattr("llmtune.rl.time_limit._GRACE", 0.1)
     flags = {"stage": "grpo", "reward_function": reward, "max_new_tokens": 3, "save_strategy": "no"}
     flags |= {"max_steps": 3, "eval_steps": 2, "eval_dataset": {"a": CHATS[:2], "b": CHATS[2:4]}}
     ending = (

@@ -13,6 +13,7 @@ import trained_by_heart
 from llmtune import ToolCall, UsageError
 from llmtune.config.stage_options import ToolOptions
 from llmtune.data.chat.responses import ResponseReader
+from llmtune.rl.host import Host
 from llmtune.rl.toolbox import Toolbox
 from reference import curve, saved_weights
 from tiny import chat, read_records, write_records
@@ -188,7 +189,7 @@ def test_calls_run_at_once_and_a_slow_one_times_out():
     async def sleep():
         await asyncio.sleep(1000)
 
-    toolbox = Toolbox(ToolOptions(tools=[meet, hang, sleep], tool_timeout=2), {})
+    toolbox = Toolbox(ToolOptions(tools=[meet, hang, sleep], tool_timeout=2), Host([meet]))
     calls = [
         [ToolCall(name, {}) for name in names]
         for names in (["meet", "hang", "meet"], ["sleep", "meet", "other"])
@@ -229,7 +230,7 @@ class Notes:
 
 
 def test_an_environments_plain_methods_run_in_order_on_its_own_thread():
-    toolbox = Toolbox(ToolOptions(environment=Notes, tool_timeout=0.5), {})
+    toolbox = Toolbox(ToolOptions(environment=Notes, tool_timeout=0.5), Host([Notes]))
     (first, _), (second, _) = toolbox.reset([{"question": "Hi"}] * 2)
     note, spin = ToolCall("note", {}), ToolCall("spin", {})
     results = toolbox.run([(first, [note, spin, note]), (second, [note])])

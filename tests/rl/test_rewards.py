@@ -250,7 +250,7 @@ def test_sigterm_ends_a_process_whose_rewards_threads_hang(settings, tmp_path):
         "import concurrent.futures, os, threading\n"
         "def reward(completions, trainer_state):\n"
         "    if trainer_state.global_step:\n"
-        "        os.kill(os.getpid(), 15)\n"
+        "        os.kill(os.getppid(), 15)\n"
         "        with concurrent.futures.ThreadPoolExecutor() as pool:\n"
         "            pool.submit(threading.Event().wait).result()\n"
         "    return range(len(completions))\n"

@@ -45,7 +45,7 @@ class SftOptions(Options):
 
 
 class MetricOptions(Options):
-    """Built-in metrics and rewards"""
+    """Metrics and reward functions"""
 
     markers: ClassVar[Markers] = (Use.COMPLETING,)
 
@@ -57,6 +57,8 @@ class MetricOptions(Options):
     """The judge's name at that URL."""
     judge_criteria: str | None = None
     """What the judge is asked. Default: which reply is more correct and helpful."""
+    reward_timeout: Annotated[PositiveFloat | None, Resume.FREE, Saved.IF_GIVEN] = 1200
+    """Save and stop if one call of your reward function, metric or environment's reset takes more seconds."""
 
 
 class PtOptions(Options):
@@ -158,8 +160,6 @@ class RewardOptions(Options):
     """Another device for the reward model, such as cpu or cuda:1."""
     reward_function: Annotated[Functions, Use.COMPLETING] = []
     """FILE.py:NAME, or the metric json, label, tool_call, math, judge or text; or several, with commas."""
-    reward_timeout: Annotated[PositiveFloat | None, Needs("reward_function"), Resume.FREE] = None
-    """Save and stop if one call of a reward function takes more than this many seconds."""
     reward_weights: Annotated[list[float], BeforeValidator(comma_list), Use.COMPLETING] = []
     """A weight for each reward model and then each function. The reward is their sum. Default: 1 each."""
 

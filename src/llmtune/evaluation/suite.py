@@ -17,9 +17,10 @@ from llmtune.generation.completion import Completion
 from llmtune.metrics.base import Grade, Metric
 from llmtune.metrics.built_in import METRICS, ReferenceCheck, default_metrics, is_built_in
 from llmtune.metrics.text import Text
+from llmtune.rl.host import Host
 from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.weighted import require_finite
-from llmtune.rl.user_code import Modules, label_of
+from llmtune.rl.user_code import label_of
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +42,11 @@ class Suite:
         if twice := next((key for key in keys_of(config) if keys_of(config).count(key) > 1), None):
             raise UsageError(f"--metric gives two results that are called {twice}. Drop or rename one.")
         self._config, self._reader = config, ResponseReader(renderer)
-        modules: Modules = {}
+        host = Host(config.metric)
         self._sources: list[Metric | RewardFunction] = [
             METRICS[each](config, self._reader)
             if is_built_in(each)
-            else RewardFunction(each, modules, flag="--metric")
+            else RewardFunction(each, host, config.reward_timeout, flag="--metric")
             for each in config.metric
         ]
         self.check = ReferenceCheck([each for each in self._sources if isinstance(each, Metric)])

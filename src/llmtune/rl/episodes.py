@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.responses import ResponseReader
@@ -23,7 +22,7 @@ _MALFORMED = ToolCall("unknown", {})  # stands for a call that cannot be read
 @dataclass
 class _Episode:
     prompt: Prompt
-    environment: Any
+    environment: int | None
     noise: random.Random
     ids: list[int] = field(default_factory=list)
     is_sampled: list[bool] = field(default_factory=list)
@@ -68,7 +67,7 @@ class Episodes:
             self._reader.require("Training with tools")
             self._reader.ids_of_results([_MALFORMED], ["It is a test."], toolbox.schemas)
 
-    def start(self, prompts: Sequence[Prompt]) -> list[tuple[Prompt, Any]]:
+    def start(self, prompts: Sequence[Prompt]) -> list[tuple[Prompt, int | None]]:
         """Resets an environment for each prompt, and adds its first observation to the question."""
         started = self._toolbox.reset([prompt.columns for prompt in prompts])
         return [

@@ -137,7 +137,7 @@ class Rollouts:
         frozen = self._reference.infer(examples, budget) if self._reference else unscored
         return [
             Sample(
-                replace(each, environment=None),  # which cannot be sent to other ranks
+                each,
                 dict(zip(labels, scores, strict=True)),
                 self._rewards.total(each, scores),
                 policy,

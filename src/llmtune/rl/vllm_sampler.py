@@ -30,7 +30,7 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import is_stackable
 from llmtune.models.scorer import Scorer
 from llmtune.models.weights import adapter_of
-from llmtune.training import signals
+from llmtune.rl.time_limit import TimeLimit
 from llmtune.training.runtime import Runtime
 
 Result = TypeVar("Result")
@@ -198,8 +198,7 @@ def _start(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
 
 def _wait(future: Future[Result]) -> Result:
     try:
-        with signals.interruptible(None):
-            return future.result()
+        return TimeLimit(None).run(future.result)
     finally:
         future.cancel()
 

@@ -26,13 +26,13 @@ from llmtune.models.loading.loader import switch_off_dropout
 from llmtune.models.scorer import Scorer
 from llmtune.rl import trajectories
 from llmtune.rl.episodes import Episodes
+from llmtune.rl.host import Host
 from llmtune.rl.reference import Reference
 from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
 from llmtune.rl.signs import FAILING_TOOLS, UNFINISHED, of_servers
 from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group, Trajectory
-from llmtune.rl.user_code import Modules
 from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
 from llmtune.runs import logs
 from llmtune.training.objective import Evaluation, Metrics, Objective
@@ -64,13 +64,13 @@ class OnlineStage(Stage):
             )
         self.renderer = self.preprocessor.renderer
         self._reference = reference = Reference.if_needed(config, context, unless=no_reference_with)
-        modules: Modules = {}
-        toolbox = Toolbox(config, modules) if config.tools or config.environment else None
-        own_reward = toolbox.reward(config.reward_timeout) if toolbox else None
+        host = Host([*config.reward_function, *config.tools, config.environment])
+        toolbox = Toolbox(config, host, config.reward_timeout) if config.tools or config.environment else None
+        own_reward = toolbox.reward() if toolbox else None
         if not (config.reward_model or config.reward_function or own_reward):
             also = ", or an --environment with get_reward" if config.environment else ""
             raise UsageError(f"--stage {context.stage} needs --reward_model or --reward_function{also}.")
-        self.rewards = RewardSources(config, context.source, self.preprocessor, modules, own_reward)
+        self.rewards = RewardSources(config, context.source, self.preprocessor, host, own_reward)
         limit, passed = (
             min(context.cutoff_len, room),
             None if config.environment else columns_read_by(self.rewards.functions),

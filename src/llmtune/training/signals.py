@@ -1,10 +1,8 @@
-"""Holds back SIGTERM and Ctrl-C until the run can save, and interrupts a user's code that hangs."""
+"""Holds back SIGTERM and Ctrl-C until the run can save."""
 
-import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,13 +10,12 @@ from llmtune.distributed import ranks
 from llmtune.errors import Stopped
 
 _NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
-_LAST_WORDS = b"\nllmtune: a reward function cannot be interrupted, so the run ends without saving.\n"
-_GRACE, _PATIENCE, _TICK = 5, 20, 0.1  # seconds: to finish after a signal, to give way, between two looks
 _received = 0
 
 
-class TimedOut(BaseException):
-    """It is no `Exception`, so that the interrupted code does not catch it by accident."""
+def received() -> int:
+    """Returns the signal that is being held back on this rank, or 0."""
+    return _received
 
 
 def raise_if_received() -> None:
@@ -42,47 +39,6 @@ def held_back() -> Iterator[None]:
 
 def can_interrupt() -> bool:
     return _is_main_thread() and hasattr(signal, "pthread_kill")
-
-
-@contextmanager
-def interruptible(seconds: float | None) -> Iterator[None]:
-    """Raises `TimedOut` in the block after so many seconds, or `Stopped` soon after a held-back signal.
-
-    The block stays on the main thread, and SIGALRM stays free, because graders such as math-verify need both.
-    """
-    if not can_interrupt():
-        yield
-        return
-    done, main, deadline = threading.Event(), threading.get_ident(), time.monotonic() + (seconds or math.inf)
-
-    def watch() -> None:
-        due, sent = deadline, -math.inf
-        while not done.wait(_TICK):
-            now = time.monotonic()
-            due = min(due, now + _GRACE) if _received else due
-            if now > due + _PATIENCE:
-                os.write(2, _LAST_WORDS)
-                os._exit(128 + _received if _received else 2)
-            if now >= max(due, sent + 1):  # again and again, since cleaning up may hang too
-                signal.pthread_kill(main, signal.SIGVTALRM)
-                sent = now
-
-    def interrupt(*_: object) -> None:
-        if not done.is_set():
-            raise TimedOut
-
-    earlier, watcher = signal.signal(signal.SIGVTALRM, interrupt), threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    except TimedOut:
-        if _received:
-            raise Stopped(_received) from None
-        raise
-    finally:
-        done.set()
-        watcher.join()
-        signal.signal(signal.SIGVTALRM, earlier or signal.SIG_DFL)
 
 
 def _is_main_thread() -> bool:

@@ -1,8 +1,9 @@
 """Uses a Python function as the reward, and calls it as trl does."""
 
 import functools
-import inspect
-from collections.abc import Iterator, Mapping, Sequence, Set
+import json
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,76 +12,117 @@ from transformers import TrainerState
 from llmtune.data.formats.media import IMAGE_COLUMNS, as_parts, images_in, with_images
 from llmtune.data.images.decoding import decode
 from llmtune.data.readers.records import plain_name
-from llmtune.errors import RewardError, Stopped
+from llmtune.errors import RewardError
 from llmtune.generation.completion import Completion
 from llmtune.rl import user_code
-from llmtune.training import signals
+from llmtune.rl.host import Host, Namespace, WorkerDied
+
+
+@dataclass
+class _Scores:
+    rewards: list[float | None]
+    notes: list[dict[str, Any]]  # for each completion
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Function:
+    """Its public methods are the jobs that the host runs."""
+
+    code: user_code.Given
+    flag: str
+    title: str
+    timeout: float | None
+
+    def load(self, namespace: Namespace) -> Callable[..., Any]:
+        return user_code.load(self.code, namespace.modules, self.flag)
+
+    def keywords(self, namespace: Namespace) -> tuple[str, ...] | None:
+        return user_code.keywords_of(self.load(namespace))
+
+    def score(
+        self, namespace: Namespace, arguments: dict[str, Any], environments: Sequence[int | None]
+    ) -> _Scores:
+        scores = _Scores([], [{} for _ in environments], {})
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for notes, value in zip(scores.notes, values, strict=True):
+                notes[column] = json.loads(json.dumps(value, default=str))  # the user's classes stay here
+
+        def log_metric(name: str, value: float) -> None:
+            scores.metrics[name] = float(value)
+
+        arguments |= {"log_extra": log_extra, "log_metric": log_metric}
+        if instances := [namespace.environments[index] for index in environments if index is not None]:
+            arguments["environments"] = instances
+        call = functools.partial(self.load(namespace), **_only(self.keywords(namespace), arguments))
+        with user_code.importing_beside([self.code]):
+            result = user_code.run(call, self.timeout, self.title)
+        try:
+            if isinstance(result, Mapping | Set | str | bytes):  # which iterate, but not over rewards
+                raise TypeError(f"it returned a {type(result).__name__}")
+            scores.rewards = [None if reward is None else float(reward) for reward in result]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RewardError(f"{self.title} must return a list of numbers: {error}.") from None
+        return scores
+
+
+class _GetReward(_Function):
+    def load(self, namespace: Namespace) -> Callable[..., Any]:
+        return lambda environments: [user_code.wait_for(instance.get_reward()) for instance in environments]
 
 
 class RewardFunction:
+    _kind = _Function
+
     def __init__(
         self,
-        given: user_code.Given,
-        modules: user_code.Modules,
-        timeout: float | None = None,
+        code: user_code.Given,
+        host: Host,
+        timeout: float | None,
+        name: str | None = None,
         flag: str = "--reward_function",
     ) -> None:
-        self._given, self._function = given, user_code.load(given, modules, flag)
-        self.label = user_code.label_of(given)
-        self.name = given if isinstance(given, str) else self.label
-        self._title = f"The {flag.removeprefix('--').replace('_', ' ')} {self.name}"
-        self._timeout, parameters = timeout, inspect.signature(self._function).parameters
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        self.keywords = None if takes_all else tuple(parameters)
+        self.label = name or user_code.label_of(code)
+        self.name = name or (code if isinstance(code, str) else self.label)
+        title = f"The {flag.removeprefix('--').replace('_', ' ')} {self.name}"
+        self._host, self._function = host, self._kind(code, flag, title, timeout)
+        self.keywords: tuple[str, ...] | None = self._ask(self._function.keywords)
 
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState, budget: int
     ) -> list[float | None]:
-        arguments = _arguments(completions, state)
-        if self.keywords is not None:
-            arguments = {name: value for name, value in arguments.items() if name in self.keywords}
-        result = self._run(arguments)
-        try:
-            if isinstance(
-                result, Mapping | Set | str | bytes
-            ):  # these iterate, but not over rewards in order
-                raise TypeError(f"it returned a {type(result).__name__}")
-            scores = [None if score is None else float(score) for score in result]
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise RewardError(f"{self._title} must return a list of numbers: {error}.") from None
-        if len(scores) != len(completions):
+        arguments = _only(self.keywords, _arguments(completions, state))
+        environments = [completion.environment for completion in completions]
+        scores: _Scores = self._ask(self._function.score, arguments, environments)
+        if len(scores.rewards) != len(completions):
             raise RewardError(
-                f"{self._title} returned {len(scores)} rewards for {len(completions)} "
+                f"{self._function.title} returned {len(scores.rewards)} rewards for {len(completions)} "
                 "completions. It must return one for each."
             )
-        return scores
+        for completion, notes in zip(completions, scores.notes, strict=True):
+            completion.notes.update(notes)
+            completion.metrics.update(scores.metrics)
+        return scores.rewards
 
-    def _run(self, arguments: dict[str, Any]) -> Any:
+    def _ask(self, job: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            with user_code.importing_beside([self._given]), signals.interruptible(self._timeout):
-                result = self._function(**arguments)
-                result = user_code.wait_for(result) if inspect.isawaitable(result) else result
-                return list(result) if isinstance(result, Iterator) else result  # a generator runs only now
-        except Stopped:
-            raise
-        except signals.TimedOut as error:
-            raise RewardError(
-                f"{self._title} took longer than --reward_timeout "
-                f"{self._timeout:g}{user_code.place_of(error)}."
-            ) from None
-        except (Exception, SystemExit) as error:  # the user's code can fail in any way
-            raise RewardError(f"{self._title} failed: {user_code.describe(error)}") from error
+            return self._host.call(job, *arguments)
+        except WorkerDied as error:
+            raise RewardError(f"{self._function.title} failed: {error}") from None
+
+
+class EnvironmentReward(RewardFunction):
+    """Asks each completion's environment for its reward."""
+
+    _kind = _GetReward
+
+
+def _only(keywords: Sequence[str] | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if keywords is None or name in keywords}
 
 
 def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[str, Any]:
-    def log_extra(column: str, values: Sequence[Any]) -> None:
-        for completion, value in zip(completions, values, strict=True):
-            completion.notes[column] = value
-
-    def log_metric(name: str, value: float) -> None:
-        for completion in completions:
-            completion.metrics[name] = float(value)
-
     opened = functools.cache(lambda file: decode(Path(file).read_bytes(), f"The image {file}"))
     records, prompts, replies = [], [], []
     for completion in completions:
@@ -94,15 +136,11 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
         )
         replies.append(completion.text if completion.prompt.is_text else completion.messages or [reply])
     columns = {name: [each.get(name) for each in records] for name in set().union(*records) - {"prompt"}}
-    if completions[0].environment is not None:
-        columns["environments"] = [completion.environment for completion in completions]
     return columns | {
         "prompts": prompts,
         "completions": replies,
         "completion_ids": [list(completion.ids) for completion in completions],
         "trainer_state": state,
-        "log_extra": log_extra,
-        "log_metric": log_metric,
     }
 
 

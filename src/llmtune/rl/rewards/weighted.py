@@ -18,13 +18,12 @@ from llmtune.models.companions import Policy
 from llmtune.models.loading.source import ModelSource, open_other
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import MeanStd
+from llmtune.rl.host import Host
 from llmtune.rl.rewards.base import LoadedModel, Reward
 from llmtune.rl.rewards.classifier import Classifier
 from llmtune.rl.rewards.function import RewardFunction
 from llmtune.rl.rewards.metric import MetricReward
 from llmtune.rl.rewards.reward_model import RewardModel
-from llmtune.rl.user_code import Modules
-from llmtune.training import signals
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class RewardSources:
         options: RewardConfig,
         policy: ModelSource,
         preprocessor: ChatPreprocessor,
-        modules: Modules | None = None,
+        host: Host | None = None,
         of_environment: RewardFunction | None = None,
     ) -> None:
         """An environment's own reward comes last, and has the weight 1."""
@@ -97,15 +96,13 @@ class RewardSources:
             )
             self.models.append(as_reward_model(name, source, chat, options, separator))
         refuse_idle_label(self.models, options)
-        modules, reader = {} if modules is None else modules, ResponseReader(preprocessor.renderer)
+        host, reader = host or Host(options.reward_function), ResponseReader(preprocessor.renderer)
         self.functions: list[RewardFunction | MetricReward] = [
             MetricReward(METRICS[each](options, reader))
             if is_built_in(each)
-            else RewardFunction(each, modules, options.reward_timeout)
+            else RewardFunction(each, host, options.reward_timeout)
             for each in options.reward_function
         ]
-        if options.reward_timeout and not signals.can_interrupt():
-            raise UsageError("--reward_timeout needs Unix signals, and a run on the program's main thread.")
         names = [each.name for each in self.models] + [each.name for each in self.functions]
         self.weights = options.reward_weights or [1.0] * len(names)
         if options.reward_weights and not names:
