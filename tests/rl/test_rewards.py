@@ -275,15 +275,17 @@ def test_rewards_are_logged_under_their_functions_names(train):
 
 def test_check_calls_each_function_once_on_a_real_record(command, chat_model, tmp_path):
     (tmp_path / "rewards.py").write_text(
-        "def shown(completions, answer):\n    print('called with', answer)\n    return [2] * len(answer)\n"
+        "def shown(completions, answer):\n"
+        "    with open(__file__ + '.log', 'a') as log:\n"
+        "        print(answer, file=log)\n"
+        "    return [2] * len(answer)\n"
         "def broken(completions, solution): ...\n"
         "def mute(completions):\n    return [None] * len(completions)\n"
     )
     records = write_records(tmp_path / "sums.jsonl", [{"prompt": "3 + 4?", "answer": "7", "id": 1}])
     flags = {"model": chat_model, "dataset": records, **ONLINE}
     printed = command("check", reward_function=f"{tmp_path}/rewards.py:shown", **flags).out
-    assert (
-        printed.count("called with ['7', '7']") == 1 and "gives 2.0" in printed and "(unused: id)" in printed
-    )
+    assert (tmp_path / "rewards.py.log").read_text() == "['7', '7']\n"
+    assert "gives 2.0" in printed and "(unused: id)" in printed
     command("check", error="'solution'", reward_function=f"{tmp_path}/rewards.py:broken", **flags)
     command("check", error="is None", reward_function=f"{tmp_path}/rewards.py:mute", **flags)

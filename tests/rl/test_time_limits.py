@@ -100,7 +100,9 @@ def test_a_reward_given_as_an_object_fails_with_its_cause(name, where, error):
 
 def test_a_reward_that_no_signal_reaches_saves_and_resumes_to_the_unbroken_run(train, tmp_path, monkeypatch):
     flags = {"stage": "grpo", "max_new_tokens": 2, "num_generations": 2, "reward_function": f"{FILE}:noise"}
+    before = set(psutil.Process().children())
     unbroken = train(**flags).history
+    assert set(psutil.Process().children()) <= before  # the worker may hold a GPU
     monkeypatch.setenv("STUCK_AT", "1")
     with pytest.raises(UsageError, match=r"(?s)noise failed: it ran past its time limit.*Step 1 is saved"):
         train(output_dir=tmp_path / "run", reward_timeout=0.5, **flags)
