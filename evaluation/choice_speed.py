@@ -19,6 +19,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import llmtune
+import llmtune.evaluation.evaluate  # neither side is timed importing
 from harness.commands import print_table, write_records
 
 MODEL, LETTERS = "HuggingFaceTB/SmolLM2-135M", "ABCD"
@@ -64,7 +65,7 @@ def by_harness(args: argparse.Namespace, scratch: Path) -> Answers:
     }
 
 
-def by_llmtune(args: argparse.Namespace, _: Path) -> Answers:
+def by_llmtune(args: argparse.Namespace, scratch: Path) -> Answers:
     results = llmtune.evaluate(
         MODEL,
         task="mmlu",
@@ -72,6 +73,7 @@ def by_llmtune(args: argparse.Namespace, _: Path) -> Answers:
         subjects=",".join(args.subjects),
         max_samples=args.max_samples,
         bf16=False,
+        output_file=scratch / "results.json",
     )
     return {item["item"]: item["logprobs"] for item in results.items}
 

@@ -24,7 +24,13 @@ TRAINED, HELD_OUT = 240, 120
 # An image of 8 by 8 pixels needs no tiles. At half the usual side, it takes 16 tokens.
 _SIDE = {"longest_edge": 256}
 PROCESSOR = {"do_image_splitting": False, "size": _SIDE, "max_image_size": _SIDE, "image_seq_len": 16}
-SETTINGS = {"learning_rate": 1e-3, "num_train_epochs": 2, "per_device_train_batch_size": 8, "bf16": False}
+SETTINGS = {
+    "learning_rate": 1e-3,
+    "warmup_steps": 0,
+    "num_train_epochs": 2,
+    "per_device_train_batch_size": 8,
+    "bf16": False,
+}
 _WORDS = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
 
 

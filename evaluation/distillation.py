@@ -53,7 +53,11 @@ def main() -> None:
     shared = {
         "model_name_or_path": STUDENT,
         "dataset": write_records(out / "train.jsonl", ({"messages": chat} for chat in trained)),
-        **{"learning_rate": 1e-3, "per_device_train_batch_size": 4, "num_train_epochs": 1, "bf16": False},
+        "learning_rate": 1e-3,
+        "warmup_steps": 0,
+        "per_device_train_batch_size": 4,
+        "num_train_epochs": 1,
+        "bf16": False,
     }
     train_once(out / "sft", stage="sft", **shared)
     train_once(out / "distill", stage="distill", teacher_model=TEACHER, **shared)

@@ -116,6 +116,7 @@ def main() -> None:
         response_column="category,team",
         system_prompt=INSTRUCTION,
         learning_rate=1e-3,
+        warmup_steps=0,
         lora_rank=16,
         per_device_train_batch_size=16,
         num_train_epochs=3,
