@@ -162,6 +162,7 @@ def test_neutral_fields_tool_choice_none_and_a_temperature_take_effect(served):
         served.ask("No power", temperature=50, seed=seed, max_tokens=8).choices[0] for seed in (1, 1, 2)
     )
     assert first == again != other
+    assert served.ask("No power", max_tokens=None, max_completion_tokens=3).usage.completion_tokens == 3
 
 
 def is_alive(process):

@@ -14,7 +14,7 @@ _COMMON = {"model", "stream", "stream_options", "temperature", "top_p", "seed", 
 _CHAT = {"tools", "chat_template_kwargs"}
 _LEGACY = {"max_tokens", "stop", "frequency_penalty"}
 _HONOURED = {
-    ChatCompletionHandler: _COMMON | _CHAT | _LEGACY | {"messages", "max_completion_tokens", "logit_bias"},
+    ChatCompletionHandler: _COMMON | _CHAT | _LEGACY | {"messages", "logit_bias"},
     CompletionHandler: _COMMON | _LEGACY | {"prompt"},
     ResponseHandler: _COMMON | _CHAT | {"input", "instructions", "max_output_tokens"},
 }
@@ -49,6 +49,8 @@ def _translate(body: dict[str, Any]) -> None:
         del body["tool_choice"]
     if not body.get("tools"):
         body.pop("parallel_tool_calls", None)
+    if limit := body.pop("max_completion_tokens", None):  # which transformers 5.17 does not read
+        body["max_tokens"] = limit
     if body.get("temperature"):  # the server samples only if the model's own settings say so
         generation = json.loads(body.get("generation_config") or "{}")
         body["generation_config"] = json.dumps({"do_sample": True, **generation})
