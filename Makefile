@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 docs: install
-	$(BIN)/python -m llmtune.cli.options_page > docs/options.md
+	$(BIN)/python -m llmtune.apps.cli.options_page > docs/options.md
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile

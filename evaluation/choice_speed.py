@@ -19,7 +19,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import llmtune
-import llmtune.evaluation.evaluate  # neither side is timed importing
+import llmtune.commands.evaluation.evaluate  # neither side is timed importing
 from harness.commands import print_table, write_records
 
 MODEL, LETTERS = "HuggingFaceTB/SmolLM2-135M", "ABCD"

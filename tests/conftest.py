@@ -16,8 +16,8 @@ import interpreter  # noqa: F401
 import llmtune
 import llmtune.training.run
 import trained_by_heart
-from llmtune.cli.main import main
-from llmtune.servers import free_address
+from llmtune.apps.cli.main import main
+from llmtune.core.servers import free_address
 from processes import TORCHRUN, as_flags, finish, start
 from reference import curve
 from tiny import CHATS, EOS, PAIRS, make_model, read_records, save_model, write_records
@@ -65,7 +65,7 @@ def _download_problem(name):
 @pytest.fixture(autouse=True)
 def _private_data_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data-cache")
-    monkeypatch.setattr("llmtune.models.loading.families.conversion.HF_HOME", tmp_path / "model-cache")
+    monkeypatch.setattr("llmtune.models.families.conversion.HF_HOME", tmp_path / "model-cache")
     monkeypatch.setattr("llmtune.models.loading.provenance.HF_HOME", tmp_path / "model-cache")
 
 

@@ -8,7 +8,7 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.precision import Precision, cast
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 from reference import mean_loss
 from tiny import VOCABULARY
 

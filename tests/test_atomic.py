@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from llmtune import UsageError, atomic
-from llmtune.runs import checkpoints
+from llmtune import UsageError
+from llmtune.core import atomic
+from llmtune.runs.store import checkpoints
 from mishaps import AtStep
 from tiny import make_tokenizer
 

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmtune
-from llmtune.cli.main import main
-from llmtune.cli.options_page import reference
+from llmtune.apps.cli.main import main
+from llmtune.apps.cli.options_page import reference
 from reference import curve
 from tiny import ROOT, read_records
 

@@ -1,7 +1,7 @@
 import yaml
 
 from legacy import save_chatglm
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from reference import saved_weights
 from tiny import ROOT
 

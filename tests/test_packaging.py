@@ -59,8 +59,7 @@ def test_an_installed_copy_trains_with_its_templates(build, base_model, chats, t
 
 def test_training_needs_none_of_the_extras(settings):
     hidden = "deepspeed", "bitsandbytes", "wandb", "tensorboard", "lm_eval", "nicegui", "openai"
-    program = (
-        f"import sys; sys.modules.update(dict.fromkeys({hidden})); from llmtune.cli.main import run; run()"
-    )
+    program = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"
+    program += "from llmtune.apps.cli.main import run; run()"
     done = finish(start("-c", program, *as_flags(settings(max_steps=1))))
     assert done.returncode == 0, done.stderr

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from processes import as_flags, finish, start
 from tiny import CHATS, PAIRS, ROOT, TEMPLATE, write_records
 

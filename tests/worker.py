@@ -20,7 +20,7 @@ from transformers import TrainerCallback
 import llmtune
 import llmtune.stages
 import llmtune.training.run
-from llmtune import digests
+from llmtune.core import digests
 from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.training import launch
 

@@ -32,7 +32,7 @@ from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 
 Prompts = list[list[int]]
 Engine = Callable[[Prompts], list[list[int]]]

@@ -1,4 +1,4 @@
-from llmtune.cli.main import run
+from llmtune.apps.cli.main import run
 
 if __name__ == "__main__":
     run()

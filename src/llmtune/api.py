@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llmtune import collector
 from llmtune.callbacks import Callback
+from llmtune.core import collector
 from llmtune.result import CheckResult, EvalResult, Prediction, RunSummary, Server, TrainResult
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
 
-    from llmtune.inference.loaded import LoadedModel
+    from llmtune.commands.inference.loaded import LoadedModel
 
 
 def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: Any) -> TrainResult:
@@ -27,22 +27,22 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
     `model_name_or_path` (or `model`), `tokenizer`, `dataset` and `eval_dataset` also take objects in memory.
     """
     with collector.paused():
-        from llmtune.config.parse import parse_settings
+        from llmtune.core import console
+        from llmtune.core.config.parse import parse_settings
         from llmtune.stages import dispatch
-        from llmtune.training import terminal
 
-    with terminal.showing_notices():
+    with console.showing_notices():
         return dispatch(parse_settings(settings), callbacks)
 
 
 def check(*, dump: str | os.PathLike[str] | None = None, trial: bool = False, **settings: Any) -> CheckResult:
     """Prepares the data as `train` would, and describes the run without loading weights."""
-    from llmtune.checking.check import run
-    from llmtune.config.parse import parse_settings
+    from llmtune.commands.check.check import run
+    from llmtune.core import console
+    from llmtune.core.config.parse import parse_settings
     from llmtune.stages import STAGES
-    from llmtune.training import terminal
 
-    with terminal.showing_notices():
+    with console.showing_notices():
         config = parse_settings(settings)
         return run(STAGES[config.stage], config, os.fspath(dump) if dump else None, trial)
 
@@ -54,48 +54,48 @@ def load(
 
     With `base`, it loads the model that the run started from instead, and gives it the run's prompts.
     """
-    from llmtune.inference.loaded import LoadedModel
-    from llmtune.training import terminal
+    from llmtune.commands.inference.loaded import LoadedModel
+    from llmtune.core import console
 
-    with terminal.showing_notices():
+    with console.showing_notices():
         return LoadedModel(_with_model(model_name_or_path, settings), base)
 
 
 def predict(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> list[Prediction]:
     """Completes or scores each record of `dataset`, which may be in memory. `output_file` is optional."""
-    from llmtune.config.requests import parse_request
-    from llmtune.inference.predict import run
-    from llmtune.training import terminal
+    from llmtune.commands.predict import run
+    from llmtune.core import console
+    from llmtune.core.config.requests import parse_request
 
-    with terminal.showing_notices():
+    with console.showing_notices():
         return list(run(parse_request("predict", _with_model(model_name_or_path, settings))))
 
 
 def evaluate(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> EvalResult:
     """Evaluates a model on `dataset`, which may be in memory. `metric` also takes Python functions."""
-    from llmtune.config.requests import parse_request
-    from llmtune.evaluation.evaluate import run
-    from llmtune.training import terminal
+    from llmtune.commands.evaluation.evaluate import run
+    from llmtune.core import console
+    from llmtune.core.config.requests import parse_request
 
-    with terminal.showing_notices():
+    with console.showing_notices():
         return run(parse_request("eval", _with_model(model_name_or_path, settings)))
 
 
 def export(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> Path:
     """Saves a run as a standalone model or a GGUF file in `export_dir`, and returns that folder."""
-    from llmtune.config.parse import parse_export_settings
-    from llmtune.exporting.export import run
-    from llmtune.training import terminal
+    from llmtune.commands.export.export import run
+    from llmtune.core import console
+    from llmtune.core.config.parse import parse_export_settings
 
-    with terminal.showing_notices():
+    with console.showing_notices():
         return run(parse_export_settings(_with_model(model_name_or_path, settings)))
 
 
 @contextmanager
 def serve(model_name_or_path: str | os.PathLike[str] | None = None, **settings: Any) -> Iterator[Server]:
     """Serves a model behind an OpenAI-compatible URL, for the length of a `with` block."""
-    from llmtune.config.parse import parse_serve_settings
-    from llmtune.serving.serve import serving
+    from llmtune.commands.serve.serve import serving
+    from llmtune.core.config.parse import parse_serve_settings
 
     with serving(parse_serve_settings(_with_model(model_name_or_path, settings))) as (server, _):
         yield server
@@ -103,7 +103,7 @@ def serve(model_name_or_path: str | os.PathLike[str] | None = None, **settings: 
 
 def list_runs(*folders: str | os.PathLike[str]) -> list[RunSummary]:
     """Finds the runs in these folders, at any depth."""
-    from llmtune.runs.listing import find_runs
+    from llmtune.commands.runs import find_runs
 
     return find_runs([Path(each).expanduser() for each in folders or ["."]])
 

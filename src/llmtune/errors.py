@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from llmtune.secrecy import redact
+from llmtune.core.redaction import redact
 
 
 class UsageError(ValueError):

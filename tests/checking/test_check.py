@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from processes import as_flags
 from tiny import CHATS, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, write_records
 

@@ -9,17 +9,16 @@ import pytest
 import yaml
 
 from llmtune import UsageError
-from llmtune.cli.argv import read_arguments
-from llmtune.cli.main import main
-from llmtune.config.parse import OWN_NAMES
-from llmtune.config.spellings import translate
+from llmtune.apps.cli.argv import read_arguments
+from llmtune.apps.cli.main import main
+from llmtune.core.config.aliases import translate
+from llmtune.core.config.parse import OWN_NAMES
 from llmtune.errors import Refusals
 
 
 def test_help_lists_every_option_without_importing_torch():
-    code = (
-        "import sys; from llmtune.cli.main import main; main(['--help']); assert 'torch' not in sys.modules"
-    )
+    code = "from llmtune.apps.cli.main import main; main(['--help'])\n"
+    code += "import sys; assert 'torch' not in sys.modules"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert set(re.findall(r"^  --(\w+)", printed, re.MULTILINE)) >= OWN_NAMES
 

@@ -1,8 +1,8 @@
 import pytest
 
 from llmtune import UsageError
-from llmtune.cli.argv import read_arguments
-from llmtune.config.parse import parse_settings
+from llmtune.apps.cli.argv import read_arguments
+from llmtune.core.config.parse import parse_settings
 
 
 def parse(**settings):

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import llmtune
 from llmtune import UsageError
-from llmtune.cli.main import main
-from llmtune.config.parse import parse_settings
+from llmtune.apps.cli.main import main
+from llmtune.core.config.parse import parse_settings
 from llmtune.stages import STAGES
 from llmtune.training.launch import launching
 from reference import assert_same, load_plain, saved_weights

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from forest import assert_like_stock, notices
-from llmtune.kernels.attention import FLASH_ATTN, FLEX, PLAIN, SDPA, TORCH_FLASH, LayerKind, best_kernel
+from llmtune.models.kernels.attention import (
+    FLASH_ATTN,
+    FLEX,
+    PLAIN,
+    SDPA,
+    TORCH_FLASH,
+    LayerKind,
+    best_kernel,
+)
 from tiny import make_model
 
 CPU = torch.device("cpu")

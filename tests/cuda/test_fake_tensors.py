@@ -17,8 +17,8 @@ from llmtune.distributed.precision import Precision, cast
 from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.layout import in_rows
 from llmtune.generation.sampling import PartialCompletion
-from llmtune.kernels.attention import SDPA, TORCH_FLASH
-from llmtune.training.accumulation import Accumulator, Pass
+from llmtune.models.kernels.attention import SDPA, TORCH_FLASH
+from llmtune.training.memory.packer import Accumulator, Pass
 from llmtune.training.optimizer import start_engine
 from tiny import PAIRS
 

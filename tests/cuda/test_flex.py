@@ -7,8 +7,8 @@ import torch
 
 from llmtune.data.batches import pack
 from llmtune.data.examples import TokenSequence
-from llmtune.kernels import flex
-from llmtune.kernels.attention import FLEX, PLAIN, Variant
+from llmtune.models.kernels import flex
+from llmtune.models.kernels.attention import FLEX, PLAIN, Variant
 
 
 def plan_of(lengths, shared=150):

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
 from forest import assert_like_stock
-from llmtune.kernels import liger
+from llmtune.models.kernels import liger
 from reference import curve
 from tiny import CHATS, make_model
 

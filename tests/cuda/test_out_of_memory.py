@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from llmtune.training import budget
+from llmtune.training.memory import budget
 from reference import curve
 from tiny import chat, save_model
 

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import pytest
 
-from llmtune.config.data_options import ChatConfig
+from llmtune.core.config.data_options import ChatConfig
 from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.responses import ResponseReader

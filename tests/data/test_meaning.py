@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from trl.data_utils import apply_chat_template
 
 import llmtune
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from processes import as_flags
 from tiny import END, ROOT, chat, make_tokenizer, write_records
 

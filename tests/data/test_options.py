@@ -11,7 +11,7 @@ import yaml
 from transformers import AutoTokenizer
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from mishaps import Crash
 from reference import curve
 from tiny import CHATS, END, PAIRS, TEMPLATE, chat, make_tokenizer, write_records

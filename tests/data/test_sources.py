@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from llmtune import UsageError
-from llmtune.config.parse import parse_settings
+from llmtune.core.config.parse import parse_settings
 from llmtune.data.readers import json_files, tables, text_files
 from llmtune.data.readers.data_files import Reading, read_file
 from llmtune.data.readers.sources import open_source

@@ -6,12 +6,12 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
-from llmtune.config.stage_options import MetricOptions
-from llmtune.config.types import METRIC_NAMES
+from llmtune.core.config.stage_options import MetricOptions
+from llmtune.core.config.types import METRIC_NAMES
 from llmtune.data.encoders.prompts import PromptWithReference, Reference
-from llmtune.evaluation.items import Item, add_up, intervals
 from llmtune.generation.completion import Completion
-from llmtune.metrics.built_in import METRICS, default_metrics
+from llmtune.rewards.items import Item, add_up, intervals
+from llmtune.rewards.metrics.built_in import METRICS, default_metrics
 
 ENGLISH = [
     ("The cat sat on the mat, and slept.", "A cat sat on the red mat and then slept."),

@@ -284,7 +284,7 @@ def test_a_judge_without_a_verdict_or_with_a_wrong_name_is_reported(run, judge, 
         1,
         0.5,
     ) and "gave no verdict" in caplog.text
-    monkeypatch.setattr("llmtune.inference.model.load_frozen", None)  # no weights may load
+    monkeypatch.setattr("llmtune.commands.inference.model.load_frozen", None)  # no weights may load
     with pytest.raises(UsageError, match=r"The judge foolish at .* failed: Error code: 404"):
         llmtune.evaluate(run, **flags | {"judge_model": "foolish"})
 

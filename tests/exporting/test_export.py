@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from llmtune.models.shards import Shards
 from reference import assert_same, load_plain, plain_scores, saved_weights
 from tiny import END, EOS, FAMILIES, PAIRS, save_model

@@ -9,11 +9,11 @@ from transformers import AutoTokenizer
 
 import llmtune
 from legacy import save_with_sentencepiece
+from llmtune.commands.export.gguf import llama_cpp, writer
+from llmtune.commands.export.gguf.modelfile import Modelfile
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
-from llmtune.exporting.gguf import llama_cpp, writer
-from llmtune.exporting.gguf.modelfile import Modelfile
 from tiny import CHATS, chat, make_tokenizer
 from trained_by_heart import PUBLISHED, TICKETS, as_object
 
@@ -129,15 +129,15 @@ def test_a_file_that_builds_other_prompts_is_not_kept(served_router, export, mon
 @HUB
 def test_a_file_with_other_weights_is_not_kept(served_router, export, monkeypatch):
     monkeypatch.setattr("llmtune.models.loading.adapters._add_update", lambda layer: None)
-    monkeypatch.setattr("llmtune.exporting.export.require_close", lambda *_: 1)
-    monkeypatch.setattr("llmtune.exporting.export.require_tuning", lambda *_: True)
+    monkeypatch.setattr("llmtune.commands.export.export.require_close", lambda *_: 1)
+    monkeypatch.setattr("llmtune.commands.export.export.require_tuning", lambda *_: True)
     with pytest.raises(UsageError, match="chooses the run's token only"):
         export(served_router, gguf_type="f16")
 
 
 @LLAMA_CPP
 def test_a_tokenizer_that_llama_cpp_does_not_know_is_refused_before_merging(sft_run, export, monkeypatch):
-    monkeypatch.setattr("llmtune.exporting.export.save_merged", None)
+    monkeypatch.setattr("llmtune.commands.export.export.save_merged", None)
     with pytest.raises(UsageError, match=r"(?s)converter failed.*pre-tokenizer was not recognized"):
         export(sft_run, gguf_type="q8_0")
 

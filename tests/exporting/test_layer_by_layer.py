@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llmtune.exporting import trained
+from llmtune.commands.export import trained
 from llmtune.models.loading.layered import LeftOut
 from reference import load_plain, saved_weights
 from tiny import save_model

@@ -11,8 +11,8 @@ from forest import probed
 from llmtune.generation import sampling
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
-from llmtune.kernels.few_tokens import in_blocks
-from llmtune.kernels.folding import folding
+from llmtune.models.kernels.few_tokens import in_blocks
+from llmtune.models.kernels.folding import folding
 from tiny import make_model
 
 IDS = torch.tensor([[0, 5, 6, 7, 8]])

@@ -7,15 +7,10 @@ from scipy.stats import chi2_contingency, chisquare
 from llmtune.distributed.precision import Precision
 from llmtune.generation.generator import Generator
 from llmtune.generation.kv_cache import KVCache
-from llmtune.generation.sampling import (
-    Decoding,
-    PartialCompletion,
-    draw_by_generators,
-    draw_by_hashing,
-)
+from llmtune.generation.sampling import Decoding, PartialCompletion, draw_by_generators, draw_by_hashing
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 from tiny import CANNOT_PACK, FAMILIES, make_model
 
 SHARED = [0, *range(20, 32)]

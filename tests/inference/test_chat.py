@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 import llmtune
-from llmtune.text import printable
+from llmtune.core.text import printable
 from reference import load_plain, plain_answer
 from tiny import CHATS, chat
 from trained_by_heart import TOOLS

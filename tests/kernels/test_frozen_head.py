@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from llmtune.kernels.logprobs import FrozenHeadLogProbs
+from llmtune.models.kernels.logprobs import FrozenHeadLogProbs
 
 
 @pytest.mark.parametrize("width", [1, 7, 64])

@@ -13,7 +13,7 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from llmtune import Callback
-from llmtune.kernels.fusing import Fusion, is_swiglu, liger_operators
+from llmtune.models.kernels.fusing import Fusion, is_swiglu, liger_operators
 from reference import PROMPT, curve, load_plain, logits, saved_weights
 from tiny import CHATS, make_model
 

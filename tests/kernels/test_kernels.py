@@ -9,8 +9,8 @@ import torch
 
 from llmtune.data.batches import pack
 from llmtune.data.examples import TokenSequence
-from llmtune.kernels import attention
-from llmtune.kernels.attention import FLASH_ATTN, PLAIN, SDPA, TORCH_FLASH, Variant
+from llmtune.models.kernels import attention
+from llmtune.models.kernels.attention import FLASH_ATTN, PLAIN, SDPA, TORCH_FLASH, Variant
 
 PREFIX = list(range(10))
 IDS = [PREFIX + [20] * 9 + [21, 22], PREFIX + [20] * 9 + [23], [*PREFIX, 30, 31, 32], [40, 41, 42, 43]]

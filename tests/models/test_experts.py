@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
 from llmtune import UsageError
-from llmtune.cli.main import main
-from llmtune.models.companions import frozen_copy
+from llmtune.apps.cli.main import main
+from llmtune.models.auxiliary import frozen_copy
 from llmtune.models.loading import expert_quantizer
 from llmtune.models.modules import count_parameters
 from mishaps import Crash

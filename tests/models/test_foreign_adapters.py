@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from llmtune import UsageError
-from llmtune.config.model_options import LoaderConfig
+from llmtune.core.config.model_options import LoaderConfig
 from llmtune.distributed.precision import Precision
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import open_model

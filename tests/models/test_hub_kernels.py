@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from llmtune import UsageError
-from llmtune.config.model_options import LoaderConfig
+from llmtune.core.config.model_options import LoaderConfig
 from llmtune.models.loading import hub_kernels
 from llmtune.models.loading.locations import Location, from_pretrained
 from mishaps import Crash

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, BertConfig, GenerationConfig, T5Config
 
 from llmtune import UsageError
-from llmtune.config.parse import parse_settings
+from llmtune.core.config.parse import parse_settings
 from llmtune.distributed import precision
 from reference import adapted, assert_same, curve, load_plain, logits
 from tiny import END, EOS, FAMILIES, chat, save_model, save_multimodal

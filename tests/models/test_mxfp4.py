@@ -5,8 +5,8 @@ import torch
 from transformers import Mxfp4Config
 
 from llmtune import UsageError
-from llmtune.cli.main import main
-from llmtune.config.model_options import LoaderConfig
+from llmtune.apps.cli.main import main
+from llmtune.core.config.model_options import LoaderConfig
 from llmtune.distributed.precision import Precision
 from llmtune.models.loading.loader import load_base
 from llmtune.models.loading.source import open_model

@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from mishaps import Crash
 from reference import assert_same, curve, load_plain, logits, saved_weights
 from tiny import chat, make_model, read_records, save_model

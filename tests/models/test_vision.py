@@ -6,11 +6,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoProcessor
 
 import llmtune
-from llmtune import UsageError, compat
-from llmtune.config.model_options import LoaderConfig
+from llmtune import UsageError
+from llmtune.core import compat
+from llmtune.core.config.model_options import LoaderConfig
+from llmtune.core.text import printable
 from llmtune.models import vision
 from llmtune.models.loading.source import open_model
-from llmtune.text import printable
 from reference import curve
 from tiny_vision import (
     CHATS,

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import llmtune
-from llmtune import compat
+from llmtune.core import compat
 from reference import curve, saved_weights
 from tiny import write_records
 from tiny_vision import (

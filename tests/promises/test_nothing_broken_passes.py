@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmtune import UsageError
-from llmtune.rl.signs import OF_GRPO, OF_PPO
-from llmtune.training.signs import Lookout
+from llmtune.rl.alerts import OF_GRPO, OF_PPO
+from llmtune.training.monitor.alerts import Lookout
 from mishaps import Crash
 from tiny import CHATS, PAIRS, ROOT, read_records, save_model
 
@@ -137,7 +137,7 @@ def test_a_resumed_run_remembers_its_signs(tied_from, is_done, train, tmp_path, 
 
 
 def test_a_resume_reads_all_of_the_base(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmtune.models.loading.locations._SAMPLES", 1)  # as few as a large model gets
+    monkeypatch.setattr("llmtune.core.digests._SAMPLES", 1)  # as few as a large model gets
     flags = {
         "model_name_or_path": save_model(tmp_path / "base"),
         "output_dir": tmp_path / "run",

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmtune import UsageError
-from llmtune.config.data_options import ChatConfig
+from llmtune.core.config.data_options import ChatConfig
 from llmtune.data.batches import group_for_packing, pack
 from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.encoders.chats import ChatEncoder

@@ -251,7 +251,7 @@ def test_a_failing_reward_saves_and_then_stops(call, mishap, error, train, tmp_p
     def reward(completion_ids):
         return (mishap if next(calls) == call else list)(first_id(completion_ids))
 
-    monkeypatch.setattr("llmtune.rl.time_limit._GRACE", 0.1)
+    monkeypatch.setattr("llmtune.rewards.user_code.time_limit._GRACE", 0.1)
     flags = {"stage": "grpo", "reward_function": reward, "max_new_tokens": 3, "save_strategy": "no"}
     flags |= {"max_steps": 3, "eval_steps": 2, "eval_dataset": {"a": CHATS[:2], "b": CHATS[2:4]}}
     ending = (
@@ -277,7 +277,7 @@ def test_a_run_that_its_kl_ended_does_not_go_on_after_a_kill(ppo):
 
 
 def test_a_run_is_also_saved_by_time_and_keeps_one_such_checkpoint(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmtune.training.checkpointer._MINUTES_BETWEEN_SAVES", 1e-9)
+    monkeypatch.setattr("llmtune.training.checkpoint.checkpointer._MINUTES_BETWEEN_SAVES", 1e-9)
     flags = THREE_EPOCHS | {"save_steps": 3, "lora_dropout": 0.3}
     for name, changes, left in [
         ("run", {}, ["checkpoint-3", "checkpoint-5"]),

@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers
 from transformers import AddedToken, AutoTokenizer
 
 from llmtune import UsageError
-from llmtune.config.parse import parse_settings
+from llmtune.core.config.parse import parse_settings
 from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.templates import built_in_names, install_template

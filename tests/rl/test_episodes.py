@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trained_by_heart
 from llmtune import ToolCall, UsageError
-from llmtune.config.stage_options import ToolOptions
+from llmtune.core.config.stage_options import ToolOptions
 from llmtune.data.chat.responses import ResponseReader
-from llmtune.rl.host import Host
+from llmtune.rewards.user_code.host import Host
 from llmtune.rl.toolbox import Toolbox
 from reference import curve, saved_weights
 from tiny import chat, read_records, write_records

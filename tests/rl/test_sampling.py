@@ -7,8 +7,8 @@ from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.scorer import FastPaths, Scorer
 from llmtune.models.value_head import ValueHead
+from llmtune.models.wrapper import FastPaths, Scorer
 from tiny import VOCABULARY, make_model
 
 PROMPTS = [[0, 9, 8, 7, 6, 5, 30, 31, 32], [0], [0, 40, 41], [0, 50, 51, 52, 53]]

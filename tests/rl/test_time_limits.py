@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from llmtune import ToolCall, UsageError
-from llmtune.config.stage_options import ToolOptions
+from llmtune.core.config.stage_options import ToolOptions
 from llmtune.errors import RewardError
-from llmtune.rl import user_code
-from llmtune.rl.host import Host
+from llmtune.rewards.user_code import calling
+from llmtune.rewards.user_code.host import Host
 from llmtune.rl.toolbox import Toolbox
 from reference import curve
 
@@ -94,8 +94,8 @@ def test_a_tool_given_as_an_object_gives_an_error(where):
 )
 def test_a_reward_given_as_an_object_fails_with_its_cause(name, where, error):
     with pytest.raises(RewardError, match=error):
-        where(lambda: user_code.run(CODE[name], 0.2, "The reward"))
-    assert where(lambda: user_code.run(CODE["awaited"], 5, "The reward")) == "fine"
+        where(lambda: calling.run(CODE[name], 0.2, "The reward"))
+    assert where(lambda: calling.run(CODE["awaited"], 5, "The reward")) == "fine"
 
 
 def test_a_reward_that_no_signal_reaches_saves_and_resumes_to_the_unbroken_run(train, tmp_path, monkeypatch):

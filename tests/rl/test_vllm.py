@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import llmtune
 import trained_by_heart
 from llmtune import UsageError
+from llmtune.core.servers import free_address, running
 from llmtune.rl.losses import importance_weights
-from llmtune.servers import free_address, running
 from mishaps import AtStep
 from reference import curve, saved_weights
 from tiny import make_tokenizer, save_model, write_records

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from transformers import TrainerCallback
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from reference import logits, saved_weights
 from tiny import CHATS, chat, write_records
 

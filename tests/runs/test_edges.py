@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 import llmtune
-from llmtune.cli.main import main
-from llmtune.runs import lock
+from llmtune.apps.cli.main import main
+from llmtune.runs.store import lock
 from reference import load_plain, plain_answer, saved_weights
 from tiny import CHATS, PAIRS, write_records
 

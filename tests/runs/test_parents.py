@@ -7,7 +7,7 @@ import pytest
 
 import llmtune
 from llmtune import UsageError
-from llmtune.config.yaml_files import read_settings
+from llmtune.core.config.yaml_files import read_settings
 from mishaps import Crash
 from reference import assert_same
 from tiny import save_model

@@ -4,7 +4,7 @@ import pytest
 
 import llmtune
 from llmtune import UsageError
-from llmtune.runs.outcome import evaluations_of
+from llmtune.runs.store.outcome import evaluations_of
 from mishaps import Crash
 from reference import assert_same, load_plain
 

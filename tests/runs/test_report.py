@@ -11,10 +11,10 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from transformers import TrainerCallback, TrainerState
 
-from llmtune.file_names import MANIFEST
-from llmtune.runs import charts
-from llmtune.runs.directory import RunDirectory
-from llmtune.runs.html_report import PairScores, Report
+from llmtune.core.file_names import MANIFEST
+from llmtune.runs.report import charts
+from llmtune.runs.report.html_report import PairScores, Report
+from llmtune.runs.store.directory import RunDirectory
 from reference import curve
 from tiny import PAIRS, chat, read_records, write_records
 

@@ -13,8 +13,8 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import llmtune
+from llmtune.commands.serve.scratch import scratch_folder
 from llmtune.errors import UsageError
-from llmtune.serving.scratch import scratch_folder
 from processes import finish, start
 from tiny_vision import RECORDS, picture
 from trained_by_heart import PUBLISHED, SYSTEM, TICKETS, TOOLS, as_object

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 import llmtune
 from llmtune import UsageError
 from llmtune.generation.generator import Generator
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 from reference import curve
 from tiny import CHATS, EOS, VOCABULARY, chat, make_tokenizer, save_model
 
@@ -60,7 +60,7 @@ def step_by_hand(student, teacher, sequences, is_reverse):
     ids=str,
 )
 def test_a_step_equals_a_plain_loop(family, flags, teacher, train, dump, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmtune.kernels.divergence._LOGITS_AT_ONCE", 7 * VOCABULARY)
+    monkeypatch.setattr("llmtune.models.kernels.divergence._LOGITS_AT_ONCE", 7 * VOCABULARY)
     student = save_model(tmp_path / "student", family)
     sequences = [(line["input_ids"], [each != -100 for each in line["labels"]]) for line in dump(CHATS)]
     loss, model = step_by_hand(student, teacher, sequences, "distill_loss" in flags)
@@ -232,7 +232,7 @@ def test_a_model_has_nothing_to_learn_from_itself(train, chat_model):
 
 
 def test_a_micro_batchs_logits_are_never_whole(teacher, train, monkeypatch):
-    monkeypatch.setattr("llmtune.kernels.divergence._LOGITS_AT_ONCE", 8 * (VOCABULARY + 16))
+    monkeypatch.setattr("llmtune.models.kernels.divergence._LOGITS_AT_ONCE", 8 * (VOCABULARY + 16))
     rows = []
 
     class Watch(TorchDispatchMode):

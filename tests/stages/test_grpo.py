@@ -9,7 +9,7 @@ import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from reference import assert_same, curve, load_plain, saved_weights
 from tiny import CHATS, END, ROOT, make_tokenizer, save_model
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig, TrainerCallback
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from reference import curve, load_plain, logits, plain_scores, saved_weights
 from tiny import (
     CHATS,

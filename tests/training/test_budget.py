@@ -6,16 +6,16 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from forest import example, probed, score, tokens
-from llmtune.config.model_options import LoaderConfig
-from llmtune.config.tuning_options import TuningConfig
+from llmtune.core.config.model_options import LoaderConfig
+from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.distributed.precision import Precision
-from llmtune.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
+from llmtune.models.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.lora import Lora
 from llmtune.models.placement import Placement
-from llmtune.models.scorer import FastPaths, Scorer
-from llmtune.training import budget
-from llmtune.training.activations import Footprint, footprint_of
+from llmtune.models.wrapper import FastPaths, Scorer
+from llmtune.training.memory import budget
+from llmtune.training.memory.activations import Footprint, footprint_of
 from reference import curve
 from tiny import chat, make_model, save_model
 

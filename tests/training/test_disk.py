@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmtune import UsageError, digests
-from llmtune.runs.checkpoints import read_checkpoint
+from llmtune import UsageError
+from llmtune.core import digests
+from llmtune.runs.store.checkpoints import read_checkpoint
 from mishaps import AtStep
 
 FULL = {"finetuning_type": "full", "max_steps": 8}

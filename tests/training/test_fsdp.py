@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from processes import as_flags, run_jobs, seen_by_worker
 from rounding import BF16, assert_same_in_bf16
 

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
 
 from llmtune import UsageError
-from llmtune.cli.main import main
+from llmtune.apps.cli.main import main
 from llmtune.distributed.deepspeed_config import with_deepspeed
 from processes import as_flags, finish, start
 from reference import curve, saved_weights

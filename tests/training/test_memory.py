@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from llmtune import UsageError
-from llmtune.kernels.cached_attention import Step
+from llmtune.models.kernels.cached_attention import Step
 from mishaps import Crash
 from reference import curve, saved_weights
 

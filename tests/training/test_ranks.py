@@ -7,7 +7,7 @@ import torch
 
 import llmtune
 from llmtune import UsageError
-from llmtune.runs.checkpoints import read_checkpoint
+from llmtune.runs.store.checkpoints import read_checkpoint
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from tiny import CHATS, write_records

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import llmtune
-from llmtune.cli.main import main
-from llmtune.runs import lock
+from llmtune.apps.cli.main import main
+from llmtune.runs.store import lock
 from processes import as_flags, finish, start
 from tiny import CHATS, read_records, write_records
 from tiny_vision import RECORDS, picture, with_files

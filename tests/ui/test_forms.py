@@ -4,11 +4,8 @@ import subprocess
 import pytest
 
 import llmtune
-from llmtune.cli.argv import read_arguments
-from llmtune.config.options import GROUPS
-from llmtune.config.parse import parse_settings
-from llmtune.config.yaml_files import read_settings
-from llmtune.ui.settings import (
+from llmtune.apps.cli.argv import read_arguments
+from llmtune.apps.ui.settings import (
     as_command,
     as_yaml,
     blame,
@@ -17,6 +14,9 @@ from llmtune.ui.settings import (
     training_options,
     without_defaults,
 )
+from llmtune.core.config.options import GROUPS
+from llmtune.core.config.parse import parse_settings
+from llmtune.core.config.yaml_files import read_settings
 
 TYPED = {
     "model_name_or_path": "1.10",

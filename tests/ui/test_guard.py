@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from llmtune.cli.main import main
-from llmtune.ui.guard import UPLOAD_BYTES
+from llmtune.apps.cli.main import main
+from llmtune.apps.ui.guard import UPLOAD_BYTES
 from web import App
 
 SECRET = "<p>not for the app</p>"

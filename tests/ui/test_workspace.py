@@ -6,12 +6,12 @@ from contextlib import ExitStack
 import pytest
 
 import llmtune
+from llmtune.apps.ui import devices
+from llmtune.apps.ui.conversation import Conversation, Turn
+from llmtune.apps.ui.history import History
+from llmtune.apps.ui.workspace import Workspace
 from llmtune.data.formats.recognition import recognise
-from llmtune.runs import lock
-from llmtune.ui import devices
-from llmtune.ui.conversation import Conversation, Turn
-from llmtune.ui.history import History
-from llmtune.ui.workspace import Workspace
+from llmtune.runs.store import lock
 from reference import curve
 from tiny import read_records
 

@@ -13,8 +13,8 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from llmtune import atomic, compat
-from llmtune.config.data_options import DataConfig
+from llmtune.core import atomic, compat
+from llmtune.core.config.data_options import DataConfig
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import SCHEMA, digest, to_batch
 from llmtune.data.images.ids import keys_in

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, Field
 
+from llmtune.core.text import counted
 from llmtune.data.formats.unknown import doubts
 from llmtune.data.readers.records import Record
 from llmtune.errors import UsageError
-from llmtune.text import counted
 
 PLACES_KEPT, BAD_RECORDS_KEPT, _BAD_RECORDS_SHOWN, _KINDS_KEPT = 3, 1000, 20, 50
 

@@ -12,7 +12,7 @@ import datasets
 import numpy
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.config.data_options import DataConfig
+from llmtune.core.config.data_options import DataConfig
 from llmtune.data.cache import Cache
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import digest, to_dataset
@@ -23,7 +23,7 @@ from llmtune.data.images.store import ImageStore
 from llmtune.data.readers.sources import Source, open_source
 from llmtune.data.report import Report
 from llmtune.data.stream import Stream
-from llmtune.distributed import ranks
+from llmtune.distributed import mesh
 from llmtune.errors import UsageError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def prepare_splits(
     cache = Cache(encoder, tokenizer, config, began, images)
     training = [cache.load(source) for source in train_sources if not config.streaming]
     evaluation = [cache.load(source) for source in eval_sources]
-    ranks.wait_without_limit()
+    mesh.wait_without_limit()
     for _, report in training + evaluation:
         for warning in report.warnings():
             logger.warning("%s", warning)

@@ -11,8 +11,8 @@ from typing import Any
 from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
 from pydantic import ValidationError
 
-from llmtune.config.trainer_flags import examples_per_process
-from llmtune.config.yaml_files import TEMPLATES, read_mapping
+from llmtune.core.config.trainer_flags import examples_per_process
+from llmtune.core.config.yaml_files import TEMPLATES, read_mapping
 from llmtune.errors import UsageError, did_you_mean
 
 _SAME_SETTING = {

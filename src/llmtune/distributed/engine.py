@@ -22,7 +22,7 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.optimization import GreedyLR
 
-from llmtune import digests
+from llmtune.core import digests
 from llmtune.errors import UsageError
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from llmtune.distributed import ranks
+from llmtune.distributed import mesh
 from llmtune.distributed.engine import Engine, Model, SaveFile, Workload, read
 from llmtune.distributed.precision import cast
 from llmtune.distributed.sharding import reshard
@@ -53,7 +53,7 @@ class FsdpEngine(Engine[Model]):
         """
         device = self.args.device
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, (ranks.count(),)),
+            "mesh": init_device_mesh(device.type, (mesh.count(),)),
             # Gradients are summed over ranks in fp32. Inputs are left to autocast, as they are without FSDP.
             "mp_policy": MixedPrecisionPolicy(workload.dtype, torch.float32, cast_forward_inputs=False),
             "ignored_params": set(filter(_is_quantized, self.model.parameters())),
@@ -109,4 +109,4 @@ def _local(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _own_file(folder: Path, part: str) -> Path:
-    return folder / f"fsdp_{part}_rank{ranks.index()}.pt"
+    return folder / f"fsdp_{part}_rank{mesh.index()}.pt"

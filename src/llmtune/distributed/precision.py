@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.utils import is_torch_bf16_gpu_available
 
-from llmtune.config.model_options import HardwareConfig
+from llmtune.core.config.model_options import HardwareConfig
 from llmtune.errors import UsageError
 
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from llmtune import compat
-from llmtune.distributed import ranks
+from llmtune.core import compat
+from llmtune.distributed import mesh
 from llmtune.errors import Stopped, UsageError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -98,7 +98,7 @@ def runnable(*models: nn.Module) -> Iterator[None]:
     running = ExitStack()
 
     def wait_for_turn(number: int) -> None:
-        while (asked := ranks.lowest(number)) != number:
+        while (asked := mesh.lowest(number)) != number:
             with gathered(layers[asked].parameters()):
                 pass
 

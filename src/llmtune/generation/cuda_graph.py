@@ -11,7 +11,7 @@ from torch import Tensor
 from llmtune.data.batches import to_device
 from llmtune.generation.kv_cache import Input, KVCache, Prediction
 from llmtune.generation.layout import Row
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 
 # Below these, a smaller step would save less time than its graph takes to capture.
 _FEWEST_SEATS, _FEWEST_SLOTS = 64, 1024

@@ -20,14 +20,14 @@ from llmtune.generation.kv_cache import KVCache, Prediction
 from llmtune.generation.layout import Row, in_rows, seats_in
 from llmtune.generation.padded import generate_padded
 from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
-from llmtune.kernels.comparison import TOLERANCE, problem_of
-from llmtune.kernels.few_tokens import in_blocks
-from llmtune.kernels.folding import folding
-from llmtune.kernels.logprobs import from_logits
 from llmtune.models.hypernet import hypernet_of
+from llmtune.models.kernels.comparison import TOLERANCE, problem_of
+from llmtune.models.kernels.few_tokens import in_blocks
+from llmtune.models.kernels.folding import folding
+from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.loading.rope import positions, rope_of
 from llmtune.models.modules import prefix_length
-from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.wrapper import Scorer, Scores
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from llmtune.data.batches import group_for_packing, pack, to_device
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.generation.layout import Row, seats_in
 from llmtune.generation.sampling import PartialCompletion
-from llmtune.kernels.attention import SDPA
-from llmtune.kernels.cached_attention import HIDDEN, Prefill, Step, Store
-from llmtune.models.scorer import Scorer
+from llmtune.models.kernels.attention import SDPA
+from llmtune.models.kernels.cached_attention import HIDDEN, Prefill, Step, Store
+from llmtune.models.wrapper import Scorer
 
 _ALIGNMENT = 32  # attention kernels want aligned rows, and some plan anew for each shape
 _FREE_TO_ADMIT = 0.25  # of the rows, because reading prompts is a pass of its own

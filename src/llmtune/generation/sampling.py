@@ -18,7 +18,7 @@ from transformers import (
 
 from llmtune.data.batches import to_device
 from llmtune.data.images.ids import without_images
-from llmtune.models.scorer import Scores
+from llmtune.models.wrapper import Scores
 
 _BLOCK = 256  # tokens of the vocabulary
 # These are SplitMix64's constants (Steele et al., 2014), as signed integers.

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from llmtune.core.redaction import redact
 from llmtune.errors import RolloutError, first_line
 from llmtune.generation.sampling import Draw
-from llmtune.secrecy import redact
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from llmtune import compat
+from llmtune.core import compat
 
 _RESIDUAL_SCALE = (2 * 28) ** 0.5  # DeepNorm's, for 28 layers, whatever the config says
 

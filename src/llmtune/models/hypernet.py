@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
+from llmtune.core.file_names import HYPERNET
 from llmtune.data.batches import Contexts
-from llmtune.file_names import HYPERNET
 from llmtune.models.loading.lineage import HypernetShape
 from llmtune.models.modules import decoder_layers, without_peft
 

@@ -10,18 +10,18 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.data.chat.tokenizing import encode
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError
-from llmtune.kernels.comparison import problem_of, scores_agree
-from llmtune.kernels.logprobs import from_logits
-from llmtune.kernels.packed_attention import CannotPack
+from llmtune.models.kernels.comparison import problem_of, scores_agree
+from llmtune.models.kernels.logprobs import from_logits
+from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, image_parameters, without_peft
 from llmtune.models.placement import Placement
-from llmtune.models.scorer import FastPaths, Scorer
 from llmtune.models.vision import Vision, moved_to
+from llmtune.models.wrapper import FastPaths, Scorer
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError, did_you_mean
-from llmtune.models.loading import families
+from llmtune.models import families
 
 
 def without_peft(model: PreTrainedModel | PeftModel) -> PreTrainedModel:

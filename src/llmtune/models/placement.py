@@ -8,12 +8,12 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import PreTrainedModel
 
-from llmtune.config.model_options import HardwareConfig
+from llmtune.core.config.model_options import HardwareConfig
 from llmtune.distributed.precision import Precision, has_fast_bf16
 from llmtune.distributed.sharding import unshard_outside_layers
 from llmtune.errors import UsageError, first_line
-from llmtune.kernels.attention import kernel_choices
-from llmtune.kernels.fusing import Compiler
+from llmtune.models.kernels.attention import kernel_choices
+from llmtune.models.kernels.fusing import Compiler
 
 _STOCK_ATTENTION = {"fa2": "flash_attention_2", "sdpa": "sdpa", "disabled": "eager"}
 

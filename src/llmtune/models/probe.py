@@ -12,22 +12,22 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.data.batches import MIN_SHARED, pad
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import gathering_in_backward, runnable
 from llmtune.errors import UsageError
-from llmtune.kernels import liger
-from llmtune.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
-from llmtune.kernels.comparison import check_liger, problem_of, proven_kernels, scores_agree
-from llmtune.kernels.fusing import liger_operators
-from llmtune.kernels.logprobs import ChunkedHead, from_logits
-from llmtune.kernels.packed_attention import CannotPack
 from llmtune.models.image_probe import with_images
+from llmtune.models.kernels import liger
+from llmtune.models.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
+from llmtune.models.kernels.comparison import check_liger, problem_of, proven_kernels, scores_agree
+from llmtune.models.kernels.fusing import liger_operators
+from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
+from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, other_layer_types
 from llmtune.models.placement import Placement
-from llmtune.models.scorer import FastPaths, Scorer
+from llmtune.models.wrapper import FastPaths, Scorer
 
 logger = logging.getLogger(__name__)
 

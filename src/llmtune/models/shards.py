@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from llmtune import compat, digests
+from llmtune.core import compat, digests
 from llmtune.errors import UsageError
 
 _TYPES = {

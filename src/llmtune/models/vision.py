@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.data.batches import MicroBatch, to_device
 from llmtune.data.examples import TokenSequence
 from llmtune.data.images.ids import has_images, keys_in

@@ -11,8 +11,8 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_mode
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
+from llmtune.core.file_names import CRITIC, HYPERNET, PREFIX_ENCODER
 from llmtune.errors import UsageError
-from llmtune.file_names import CRITIC, HYPERNET, PREFIX_ENCODER
 from llmtune.models import value_head
 from llmtune.models.hypernet import hypernet_of
 from llmtune.models.loading.lineage import HOLDS, Adapter
@@ -22,8 +22,8 @@ from llmtune.models.methods import stacking
 from llmtune.models.methods.lora import sparing_experts
 from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.modules import has_prefix
-from llmtune.models.scorer import Scorer
 from llmtune.models.shards import save_whole
+from llmtune.models.wrapper import Scorer
 
 
 def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:

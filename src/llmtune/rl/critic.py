@@ -6,16 +6,16 @@ from dataclasses import replace
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from llmtune.config.stage_options import PpoConfig
+from llmtune.core.config.stage_options import PpoConfig
 from llmtune.distributed.precision import cast
-from llmtune.models.companions import Policy, frozen_copy
+from llmtune.models.auxiliary import Policy, frozen_copy
 from llmtune.models.loading.adapters import merged
 from llmtune.models.methods.method import Method
 from llmtune.models.modules import has_prefix
-from llmtune.models.scorer import Scorer
 from llmtune.models.value_head import ValueHead, starting_value_head
-from llmtune.rl.rewards.reward_model import RewardModel
-from llmtune.rl.rewards.weighted import RewardSources
+from llmtune.models.wrapper import Scorer
+from llmtune.rewards.reward_model import RewardModel
+from llmtune.rewards.weighted import RewardSources
 from llmtune.training.stage import Context
 
 logger = logging.getLogger(__name__)

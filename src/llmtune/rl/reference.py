@@ -1,14 +1,14 @@
 """Chooses and loads the frozen policy that KL is measured against."""
 
-from llmtune.config.stage_options import ReferenceOptions
+from llmtune.core.config.stage_options import ReferenceOptions
 from llmtune.errors import UsageError
-from llmtune.models.companions import frozen_copy
+from llmtune.models.auxiliary import frozen_copy
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import open_other
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 from llmtune.training.stage import Context
 
 

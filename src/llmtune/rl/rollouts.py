@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmtune.config.stage_options import OnlineConfig
+from llmtune.core import out_of_memory
+from llmtune.core.config.stage_options import OnlineConfig
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.examples import Example
 from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding, Sampler
-from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.wrapper import Scorer, Scores
+from llmtune.rewards.weighted import Rewards
 from llmtune.rl.episodes import Episodes
-from llmtune.rl.rewards.weighted import Rewards
 from llmtune.rl.vllm_sampler import VllmSampler
-from llmtune.training import memory
 from llmtune.training.runtime import Runtime
 
 _NOT_SCORED = Scores(*[torch.zeros(0)] * 5)
@@ -121,7 +121,7 @@ class Rollouts:
         self, prompts: list[Prompt], seeds: list[int], runtime: Runtime, scores_policy: bool
     ) -> list[Sample]:
         budget = runtime.budget
-        with memory.advising(memory.for_generation(self._generator.largest_batch)):
+        with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
             completions, own = self._complete(
                 prompts, seeds, budget, scores_policy and runtime.state.global_step > 0

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
-from llmtune.config.stage_options import ToolOptions
+from llmtune.core.config.stage_options import ToolOptions
 from llmtune.errors import RewardError, UsageError, first_line
 from llmtune.result import ToolCall
-from llmtune.rl import user_code
-from llmtune.rl.host import Host, Namespace, WorkerDied
-from llmtune.rl.rewards.function import EnvironmentReward
-from llmtune.rl.time_limit import TimedOut, TimeLimit
+from llmtune.rewards.function import EnvironmentReward
+from llmtune.rewards.user_code import calling
+from llmtune.rewards.user_code.host import Host, Namespace, WorkerDied
+from llmtune.rewards.user_code.time_limit import TimedOut, TimeLimit
 
 _NO_TOOLS = ("reset", "get_reward")
 
@@ -103,8 +103,8 @@ class Toolbox:
 class _Tools(NamedTuple):
     """Its public methods are the jobs that the host runs."""
 
-    functions: Sequence[user_code.Given]
-    factory: user_code.Given | None
+    functions: Sequence[calling.Given]
+    factory: calling.Given | None
     tool_timeout: float
     reward_timeout: float | None
 
@@ -124,7 +124,7 @@ class _Tools(NamedTuple):
     def reset(self, namespace: Namespace, records: Sequence[Mapping[str, Any]]) -> list[str]:
         observations = []
         for environment, record in zip(self._environments(namespace, len(records)), records, strict=True):
-            keywords = user_code.keywords_of(environment.reset)
+            keywords = calling.keywords_of(environment.reset)
             columns = {name: value for name, value in record.items() if keywords is None or name in keywords}
             if not isinstance(text := self._guarded(environment.reset, **columns), str | None):
                 raise RewardError(
@@ -137,7 +137,7 @@ class _Tools(NamedTuple):
         """An environment's plain methods run in turn on one thread, as their state may be bound to it."""
         functions = {tool.__name__: tool for tool in self._load(namespace)}
         concurrent = []
-        with user_code.importing_beside([*self.functions, self.factory]):
+        with calling.importing_beside([*self.functions, self.factory]):
             for call in calls:
                 tool = functions.get(call.name)
                 tool = tool or getattr(namespace.environments[call.environment or 0], call.name)
@@ -148,18 +148,18 @@ class _Tools(NamedTuple):
             _Round(namespace.report, self.tool_timeout).run_together(concurrent)
 
     def _load(self, namespace: Namespace) -> list[Callable[..., Any]]:
-        return [user_code.load(function, namespace.modules, "--tools") for function in self.functions]
+        return [calling.load(function, namespace.modules, "--tools") for function in self.functions]
 
     def _environments(self, namespace: Namespace, count: int) -> list[Any]:
         assert self.factory is not None
-        factory = user_code.load(self.factory, namespace.modules, "--environment")
+        factory = calling.load(self.factory, namespace.modules, "--environment")
         namespace.environments += [self._guarded(factory) for _ in range(count - len(namespace.environments))]
         return namespace.environments[:count]
 
     def _guarded(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
-        with user_code.importing_beside([*self.functions, self.factory]):
+        with calling.importing_beside([*self.functions, self.factory]):
             job = functools.partial(function, **arguments)
-            return user_code.run(job, self.reward_timeout, "The environment")
+            return calling.run(job, self.reward_timeout, "The environment")
 
 
 class _Round:
@@ -184,7 +184,7 @@ class _Round:
         def run_all() -> None:
             for thread in threads:
                 thread.start()
-            user_code.wait_for(await_all())
+            calling.wait_for(await_all())
             for thread in threads:
                 thread.join()
 
@@ -215,7 +215,7 @@ class _Round:
                     self._fail(call, error)
 
     def _fail(self, call: _Call, error: BaseException) -> None:
-        if user_code.is_ctrl_c(error):
+        if calling.is_ctrl_c(error):
             raise error
         if not isinstance(error, TimedOut):
             self._report(call, Result.of_error(error))
@@ -235,6 +235,6 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         return get_json_schema(tool)
     except Exception as error:  # transformers has its own kinds for a function that it cannot describe
         raise UsageError(
-            f"The tool {user_code.label_of(tool)} needs type hints, and a docstring that describes each "
+            f"The tool {calling.label_of(tool)} needs type hints, and a docstring that describes each "
             f"argument: {first_line(error)}"
         ) from None

@@ -15,22 +15,22 @@ import torch
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 
-from llmtune import atomic
-from llmtune.config.stage_options import OnlineConfig
+from llmtune.core import atomic
+from llmtune.core.config.stage_options import OnlineConfig
+from llmtune.core.file_names import SENT_ADAPTERS
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.distributed import ranks
+from llmtune.distributed import mesh
 from llmtune.distributed.sharding import gathered
 from llmtune.errors import RolloutError, UsageError
-from llmtune.file_names import SENT_ADAPTERS
 from llmtune.generation.sampling import Decoding, Draw
 from llmtune.generation.vllm_server import Request, VllmServer
-from llmtune.models.companions import Policy
+from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import is_stackable
-from llmtune.models.scorer import Scorer
 from llmtune.models.weights import adapter_of
-from llmtune.rl.time_limit import TimeLimit
+from llmtune.models.wrapper import Scorer
+from llmtune.rewards.user_code.time_limit import TimeLimit
 from llmtune.training.runtime import Runtime
 
 Result = TypeVar("Result")
@@ -70,7 +70,7 @@ class VllmSampler:
         if step in self._adapters:
             return
         with gathered(weight for name, weight in policy.lm.named_parameters() if ".lora_" in name):
-            adapter = ranks.gather(lambda: None if ranks.index() else self._write(policy, runtime))[0]
+            adapter = mesh.gather(lambda: None if mesh.index() else self._write(policy, runtime))[0]
         assert adapter is not None
         self._drop(keep=self._ahead[2] if self._ahead else None)
         self._adapters[step] = adapter
@@ -99,7 +99,7 @@ class VllmSampler:
     def close(self) -> None:
         if self._ahead:
             self._ahead[1].cancel()
-        folders = {each.parent for each in self._adapters.values() if not ranks.index()}
+        folders = {each.parent for each in self._adapters.values() if not mesh.index()}
         self._drop()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
@@ -121,7 +121,7 @@ class VllmSampler:
         }
         shares: dict[VllmServer, list[Request]] = {}
         for each in requests:
-            server = self._servers[(places[each.prompt] + ranks.index()) % len(self._servers)]
+            server = self._servers[(places[each.prompt] + mesh.index()) % len(self._servers)]
             shares.setdefault(server, []).append(each)
         found: dict[Request, Draw] = {}
         results = await _all(server.sample(adapter, share) for server, share in shares.items())
@@ -145,7 +145,7 @@ class VllmSampler:
         for step, adapter in list(self._adapters.items()):
             if adapter != keep:
                 del self._adapters[step]
-                if not ranks.index():
+                if not mesh.index():
                     _start(_all(server.forget(adapter) for server in self._servers)).result()
                     shutil.rmtree(adapter, ignore_errors=True)
 
@@ -156,10 +156,10 @@ class VllmSampler:
         requests = [Request(tuple(prompt), seed, limit) for seed in range(_PROBES)]
 
         def ask() -> list[list[Draw]]:
-            asked = [] if ranks.index() else self._servers
+            asked = [] if mesh.index() else self._servers
             return _wait(_start(_all(server.sample(self._current, requests) for server in asked)))
 
-        for server, draws in zip(self._servers, ranks.gather(ask)[0], strict=True):
+        for server, draws in zip(self._servers, mesh.gather(ask)[0], strict=True):
             masks = ([False] * len(prompt) + [True] * len(each.ids) for each in draws)
             sequences = map(TokenSequence, (prompt + each.ids for each in draws), masks)
             own = runtime.score(policy, [Example(0, list(sequences))])[0].logprobs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transformers import TrainerCallback
 
 from llmtune.callbacks import Callback
-from llmtune.config.options import Config
+from llmtune.core.config.options import Config
 from llmtune.result import TrainResult
 from llmtune.stages.distill import DistillStage
 from llmtune.stages.dpo import DpoStage

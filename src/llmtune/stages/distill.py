@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from llmtune.config.stage_options import DistillConfig
+from llmtune.core import out_of_memory
+from llmtune.core.config.stage_options import DistillConfig
 from llmtune.data.chat.preprocessing import open_preprocessor, own_format
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.encoder import Encoder
@@ -17,18 +18,17 @@ from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
-from llmtune.kernels.divergence import TeacherHead
-from llmtune.models.companions import Policy, frozen_copy
+from llmtune.models.auxiliary import Policy, frozen_copy
+from llmtune.models.kernels.divergence import TeacherHead
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.source import open_other
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
-from llmtune.models.scorer import Scorer, Scores
-from llmtune.training import memory
-from llmtune.training.objective import Evaluation, Loss, Objective
+from llmtune.models.wrapper import Scorer, Scores
+from llmtune.training.loss import Evaluation, Loss, Objective
 from llmtune.training.runtime import Runtime
+from llmtune.training.schedule import RolloutSchedule
 from llmtune.training.stage import Context, Setup, Stage
-from llmtune.training.steps import RolloutSchedule
 
 
 class DistillStage(Stage):
@@ -186,7 +186,7 @@ class Distillation(Objective[DistillExample]):
             seeds = [
                 random.Random(f"{runtime.args.seed} {occasion} {each.index}").getrandbits(63) for each in own
             ]
-            with memory.advising(memory.for_generation(generator.largest_batch)):
+            with out_of_memory.advising(out_of_memory.for_generation(generator.largest_batch)):
                 sampled = generator.generate(prompts, seeds, runtime.budget)
             return list(map(_with_completion, own, sampled))
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmtune.config.stage_options import DpoConfig
+from llmtune.core.config.stage_options import DpoConfig
 from llmtune.data.batches import tensor_like, to_device
 from llmtune.data.encoders.pairs import LabelledComparison, LabelledPairEncoder
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
-from llmtune.models.companions import Policy
-from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.auxiliary import Policy
+from llmtune.models.wrapper import Scorer, Scores
 from llmtune.rl import losses
 from llmtune.rl.reference import Reference
 from llmtune.stages.pairwise import PairStage, by_pair
-from llmtune.training.objective import Loss, Metrics, Objective
+from llmtune.training.loss import Loss, Metrics, Objective
+from llmtune.training.monitor.alerts import Sign
 from llmtune.training.rates import PREFERENCE
 from llmtune.training.runtime import Runtime
-from llmtune.training.signs import Sign
 from llmtune.training.stage import Context, Setup
 
 _SIMPO_GAMMA = 0.5

@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
-from llmtune.config.stage_options import GrpoConfig
+from llmtune.core.config.stage_options import GrpoConfig
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.errors import UsageError
-from llmtune.models.companions import Policy
-from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.auxiliary import Policy
+from llmtune.models.wrapper import Scorer, Scores
+from llmtune.rewards.weighted import Rewards
 from llmtune.rl import losses
 from llmtune.rl.advantages import group_advantages
-from llmtune.rl.rewards.weighted import Rewards
+from llmtune.rl.alerts import OF_GRPO
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
-from llmtune.rl.signs import OF_GRPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
-from llmtune.training.objective import Loss, Metrics
+from llmtune.training.loss import Loss, Metrics
 from llmtune.training.runtime import Runtime
+from llmtune.training.schedule import RolloutSchedule
 from llmtune.training.stage import Context, Setup
-from llmtune.training.steps import RolloutSchedule
 
 _CLIP = 0.2
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from llmtune.rl.user_code import Given, label_of
+from llmtune.rewards.user_code.calling import Given, label_of
 from llmtune.stages.online import OnlineStage
 from llmtune.training.plan import Plan
 

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmtune.config.stage_options import KtoConfig
+from llmtune.core.config.stage_options import KtoConfig
 from llmtune.data.batches import tensor_like
 from llmtune.data.encoders.kto import KTOEncoder, KTOExample
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
-from llmtune.models.companions import Policy
-from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.auxiliary import Policy
+from llmtune.models.wrapper import Scorer, Scores
 from llmtune.rl.reference import Reference
-from llmtune.training.objective import Evaluation, Loss, Metrics, Objective
+from llmtune.training.loss import Evaluation, Loss, Metrics, Objective
+from llmtune.training.monitor.alerts import Sign
 from llmtune.training.rates import PREFERENCE
 from llmtune.training.runtime import Runtime
-from llmtune.training.signs import Sign
 from llmtune.training.stage import Context, Setup, Stage
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from llmtune.data.examples import Example
-from llmtune.metrics.text import perplexity
-from llmtune.models.scorer import Scores
-from llmtune.training.objective import Loss, Metrics, Objective
+from llmtune.models.wrapper import Scores
+from llmtune.rewards.metrics.text import perplexity
+from llmtune.training.loss import Loss, Metrics, Objective
 
 METRIC_NAMES = ("loss", "token_accuracy", "perplexity")
 

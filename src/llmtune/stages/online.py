@@ -12,30 +12,30 @@ from typing import Any
 import datasets
 from transformers import TrainerState
 
-from llmtune.config.stage_options import OnlineConfig
+from llmtune.core.config.stage_options import OnlineConfig
+from llmtune.core.file_names import ROLLOUTS
 from llmtune.data.chat.rendering import COMPLETION, QUESTION
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.splits import first_record
 from llmtune.errors import UsageError
-from llmtune.file_names import ROLLOUTS
 from llmtune.generation.completion import Completion
-from llmtune.metrics.built_in import METRICS, is_built_in
-from llmtune.models.companions import Policy
+from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.loader import switch_off_dropout
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
+from llmtune.rewards.metrics.built_in import METRICS, is_built_in
+from llmtune.rewards.user_code.host import Host
+from llmtune.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl import trajectories
+from llmtune.rl.alerts import FAILING_TOOLS, UNFINISHED, of_servers
 from llmtune.rl.episodes import Episodes
-from llmtune.rl.host import Host
 from llmtune.rl.reference import Reference
-from llmtune.rl.rewards.weighted import Rewards, RewardSources, columns_read_by, require_finite
 from llmtune.rl.rollouts import Rollouts, Sample, summarise
-from llmtune.rl.signs import FAILING_TOOLS, UNFINISHED, of_servers
 from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group, Trajectory
 from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
-from llmtune.runs import logs
-from llmtune.training.objective import Evaluation, Metrics, Objective
+from llmtune.runs.store import logs
+from llmtune.training.loss import Evaluation, Metrics, Objective
 from llmtune.training.rates import REINFORCEMENT
 from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup, Stage

@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
-from llmtune.config.stage_options import PpoConfig
+from llmtune.core.config.stage_options import PpoConfig
 from llmtune.data.encoders.prompts import Prompt
-from llmtune.models.companions import Policy
-from llmtune.models.scorer import Scorer, Scores
+from llmtune.models.auxiliary import Policy
 from llmtune.models.value_head import MeanStd
+from llmtune.models.wrapper import Scorer, Scores
+from llmtune.rewards.weighted import Rewards
 from llmtune.rl import advantages, losses
+from llmtune.rl.alerts import OF_PPO
 from llmtune.rl.critic import with_critic
-from llmtune.rl.rewards.weighted import Rewards
 from llmtune.rl.rollouts import Rollouts, summarise
-from llmtune.rl.signs import OF_PPO
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineObjective, OnlineStage
-from llmtune.training.objective import Loss, Metrics
+from llmtune.training.loss import Loss, Metrics
 from llmtune.training.rates import VALUE_HEAD, size_of
 from llmtune.training.runtime import Runtime
+from llmtune.training.schedule import RolloutSchedule
 from llmtune.training.stage import Context, Setup
-from llmtune.training.steps import RolloutSchedule
 
 _NORMALISED_SCORE_CLIP = 5.0
 

@@ -2,10 +2,10 @@
 
 import copy
 
-from llmtune.config.stage_options import PtConfig
+from llmtune.core.config.stage_options import PtConfig
 from llmtune.data.encoders.documents import DocumentEncoder
 from llmtune.errors import UsageError
-from llmtune.models.companions import Policy
+from llmtune.models.auxiliary import Policy
 from llmtune.stages.next_token import METRIC_NAMES, NextToken
 from llmtune.training.rates import FROM_SCRATCH, size_of
 from llmtune.training.stage import Context, Setup, Stage

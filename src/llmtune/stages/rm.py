@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 
 import datasets
 
-from llmtune.config.stage_options import RmConfig
+from llmtune.core.config.stage_options import RmConfig
 from llmtune.data.batches import tensor_like
 from llmtune.data.encoders.pairs import PairEncoder, ScoredComparison
 from llmtune.data.examples import from_row
 from llmtune.data.splits import first_record
-from llmtune.models.companions import Policy
-from llmtune.models.scorer import Scores
+from llmtune.models.auxiliary import Policy
 from llmtune.models.value_head import MeanStd, ValueHead, find_value_head, starting_value_head
+from llmtune.models.wrapper import Scores
 from llmtune.rl import losses
 from llmtune.stages.pairwise import PairStage, by_pair
-from llmtune.training.objective import Loss, Metrics, Objective
+from llmtune.training.loss import Loss, Metrics, Objective
 from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup
 

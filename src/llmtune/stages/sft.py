@@ -5,21 +5,21 @@ from typing import Any
 
 from transformers import TrainerState
 
-from llmtune.config.stage_options import SftConfig
+from llmtune.core import out_of_memory
+from llmtune.core.config.stage_options import SftConfig
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.tokenizing import encode_continuation
 from llmtune.data.encoders.chats import ChatEncoder, Question
 from llmtune.data.encoders.prompts import PromptWithReference
 from llmtune.data.examples import Example
-from llmtune.evaluation.items import add_up
-from llmtune.evaluation.suite import Suite, keys_of
 from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
-from llmtune.models.companions import Policy
+from llmtune.models.auxiliary import Policy
+from llmtune.rewards.items import add_up
+from llmtune.rewards.suite import Suite, keys_of
 from llmtune.stages.next_token import METRIC_NAMES, NextToken
-from llmtune.training import memory
-from llmtune.training.objective import Evaluation, Metrics
+from llmtune.training.loss import Evaluation, Metrics
 from llmtune.training.runtime import Runtime
 from llmtune.training.stage import Context, Setup, Stage
 
@@ -88,7 +88,7 @@ class NextTokenWithGeneration(NextToken):
 
     def _generate(self, prompts: list[PromptWithReference], runtime: Runtime) -> Metrics:
         def grade(own: list[PromptWithReference]) -> list[dict[str, float]]:
-            with memory.advising(memory.for_generation(self._generator.largest_batch)):
+            with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
                 sampled = self._generator.generate(
                     [each.ids for each in own],
                     [0] * len(own),

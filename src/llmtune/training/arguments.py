@@ -10,13 +10,13 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from llmtune import compat
-from llmtune.config.options import Config
-from llmtune.config.trainer_flags import CHECKPOINTING, examples_per_process
+from llmtune.core import compat
+from llmtune.core.config.options import Config
+from llmtune.core.config.trainer_flags import CHECKPOINTING, examples_per_process
 from llmtune.data.splits import eval_set_names
 from llmtune.distributed.precision import Precision, runs_on_cpu
 from llmtune.errors import UsageError, did_you_mean, first_line
-from llmtune.kernels.fusing import Compiler
+from llmtune.models.kernels.fusing import Compiler
 from llmtune.training.stage import Stage
 
 # llmtune acts on these itself.

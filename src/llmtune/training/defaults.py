@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from llmtune.config.options import Config
+from llmtune.core.config.options import Config
 from llmtune.errors import UsageError
-from llmtune.runs import checkpoints
-from llmtune.training.migrations import read_defaults
+from llmtune.runs.store import checkpoints
+from llmtune.runs.store.upgrade import read_defaults
 from llmtune.training.stage import Stage
 
 _WARMUP_PARTS = 10

@@ -16,18 +16,18 @@ from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
 
-from llmtune.config.options import Config
-from llmtune.config.rules import check_engine
-from llmtune.config.trainer_flags import flag_types
-from llmtune.distributed import ranks
+from llmtune.core.config.options import Config
+from llmtune.core.config.rules import check_engine
+from llmtune.core.config.trainer_flags import flag_types
+from llmtune.distributed import mesh
 from llmtune.distributed.deepspeed_config import with_deepspeed
 from llmtune.distributed.fsdp_config import asks_for_offload, take_launcher_settings, with_fsdp
 from llmtune.distributed.precision import choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
-from llmtune.kernels import liger
+from llmtune.models.kernels import liger
 from llmtune.models.placement import Placement
 from llmtune.training.arguments import build_arguments, choose_compiler, resolve_flags
-from llmtune.training.budget import Shares
+from llmtune.training.memory.budget import Shares
 from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     if not dry:
         _join(config.trainer, on_cpu)
     args = build_arguments(config, flags, dry)
-    ranks.linger_at_exit()
+    mesh.linger_at_exit()
     gpus = torch.cuda.device_count() if args.device.type == "cuda" else 0
     if gpus > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED and not config.device_map:
         logger.warning("Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", gpus)

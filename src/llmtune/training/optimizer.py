@@ -13,7 +13,7 @@ from llmtune.distributed.engine import Engine, Workload
 from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.distributed.zero import ZeroEngine
 from llmtune.models.modules import decoder_layers
-from llmtune.models.scorer import Scorer
+from llmtune.models.wrapper import Scorer
 from llmtune.training.stage import Setup
 
 # As in transformers' Trainer, these weights get no decay.

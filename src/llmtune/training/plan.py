@@ -11,31 +11,32 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from llmtune import collector
-from llmtune.config.options import Config
-from llmtune.config.stage_options import PtOptions
-from llmtune.config.yaml_files import read_settings
+from llmtune.core import collector
+from llmtune.core.config.options import Config
+from llmtune.core.config.stage_options import PtOptions
+from llmtune.core.config.yaml_files import read_settings
+from llmtune.core.file_names import MANIFEST
+from llmtune.core.text import counted
 from llmtune.data.batches import pack
 from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.splits import Splits, prepare_splits
-from llmtune.distributed import ranks
+from llmtune.distributed import mesh
 from llmtune.errors import UsageError
-from llmtune.file_names import MANIFEST
 from llmtune.models.first_glm import FirstGlmConfig
 from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
-from llmtune.runs import parents, samples
-from llmtune.runs.directory import unfinished_settings
-from llmtune.text import counted
-from llmtune.training.budget import Memory
+from llmtune.runs.report import samples
+from llmtune.runs.store import parents
+from llmtune.runs.store.directory import unfinished_settings
 from llmtune.training.defaults import chosen_defaults, recorded_defaults, with_options
-from llmtune.training.events import Events
 from llmtune.training.launch import Launch
+from llmtune.training.memory.budget import Memory
+from llmtune.training.monitor.events import Events
+from llmtune.training.schedule import Steps, data_seed
 from llmtune.training.stage import Context, Stage
-from llmtune.training.steps import Steps, data_seed
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def _inherit(config: Config, source: ModelSource) -> Config:
 def _first_day(output_dir: str | None) -> date:
     """Returns today, or the first day of the run that is resumed, whose prompts must stay as they were."""
     began = unfinished_settings(Path(output_dir)).get("template_date") if output_dir else None
-    return ranks.gather(lambda: began or date.today())[0]
+    return mesh.gather(lambda: began or date.today())[0]
 
 
 @dataclass(frozen=True)

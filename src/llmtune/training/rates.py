@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
-from llmtune.training.activations import hidden_size, layer_count
+from llmtune.training.memory.activations import hidden_size, layer_count
 
 _SMALL, _LARGE = 50e6, 12 * 32 * 4096**2  # the second is Llama 3.1 8B
 

@@ -12,34 +12,37 @@ from transformers import TrainerCallback, TrainerState, enable_full_determinism,
 from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
-from llmtune import atomic
 from llmtune.callbacks import Callback, Cancel
-from llmtune.config.options import Config
-from llmtune.config.yaml_files import read_settings
-from llmtune.distributed import ranks
+from llmtune.core import atomic, console, out_of_memory
+from llmtune.core.config.options import Config
+from llmtune.core.config.yaml_files import read_settings
+from llmtune.core.file_names import MANIFEST, REPORT, RESULTS, TRAINER_STATE
+from llmtune.core.redaction import redact
+from llmtune.distributed import mesh, signals
 from llmtune.errors import Stopped, UsageError, first_line
-from llmtune.file_names import MANIFEST, REPORT, RESULTS, TRAINER_STATE
 from llmtune.result import TrainResult
-from llmtune.runs import card, charts, files, lock, samples
-from llmtune.runs.directory import RunDirectory, restore_replaced
-from llmtune.runs.html_report import Report
-from llmtune.runs.logs import MetricsLog
-from llmtune.runs.manifest import resolved_settings
-from llmtune.runs.upload import Upload
-from llmtune.secrecy import redact
-from llmtune.training import disk, loop, memory, signals, terminal
-from llmtune.training.assembly import Assembly, assemble
-from llmtune.training.checkpointer import Checkpointer
-from llmtune.training.events import Events
+from llmtune.runs.report import card, charts, samples
+from llmtune.runs.report.html_report import Report
+from llmtune.runs.store import files, lock
+from llmtune.runs.store.directory import RunDirectory, restore_replaced
+from llmtune.runs.store.logs import MetricsLog
+from llmtune.runs.store.manifest import resolved_settings
+from llmtune.runs.store.upload import Upload
+from llmtune.training import trainer
+from llmtune.training.checkpoint import disk
+from llmtune.training.checkpoint.checkpointer import Checkpointer
+from llmtune.training.checkpoint.resume import Resumption, identify, plan_resumption
 from llmtune.training.launch import launching
-from llmtune.training.objective import Metrics
+from llmtune.training.loading import Assembly, assemble
+from llmtune.training.loss import Metrics
+from llmtune.training.monitor import display
+from llmtune.training.monitor.events import Events
+from llmtune.training.monitor.monitor import Progress, evaluation_at
+from llmtune.training.monitor.trackers import log_model, tracking
 from llmtune.training.optimizer import start_engine
 from llmtune.training.plan import Plan, make_plan
-from llmtune.training.progress import Progress, evaluation_at
-from llmtune.training.resume import Resumption, identify, plan_resumption
 from llmtune.training.soundness import require_sound
 from llmtune.training.stage import Stage
-from llmtune.training.trackers import log_model, tracking
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +57,8 @@ def run(
         raise UsageError("--output_dir is required.")
     events, path = Events(callbacks), Path(output_dir).resolve()
     with launching(stage, config) as launch, ExitStack() as stack:
-        ranks.gather(lambda: stack.enter_context(lock.holding(path)) if launch.args.should_save else None)
-        ranks.gather(lambda: restore_replaced(path) if launch.args.should_save else None)  # after a kill
+        mesh.gather(lambda: stack.enter_context(lock.holding(path)) if launch.args.should_save else None)
+        mesh.gather(lambda: restore_replaced(path) if launch.args.should_save else None)  # after a kill
         directory = RunDirectory(output_dir, config.overwrite_output_dir, launch.args.should_save)
         try:
             plan = make_plan(stage, launch, events)
@@ -69,25 +72,25 @@ def run(
             if plan.data.stream:
                 stack.callback(plan.data.stream.close)
             upload = (
-                Upload(path, config, config.hub_token) if config.push_to_hub and ranks.index() == 0 else None
+                Upload(path, config, config.hub_token) if config.push_to_hub and mesh.index() == 0 else None
             )
             if was_saving:
                 return _as_saved(plan, directory, upload)
             events.status("loading weights")
-            stack.enter_context(memory.advising(memory.FOR_WEIGHTS))
+            stack.enter_context(out_of_memory.advising(out_of_memory.FOR_WEIGHTS))
             assembly = assemble(plan, resumption.checkpoint, events)
             directory.on_every_rank(lambda: disk.require_room(path, assembly.runtime.scorer, plan.launch))
             events.status("training")
-            terminal.show_facts(assembly.facts)
+            console.show_summary(assembly.facts)
             metrics, grave_warning = _train_and_save(plan, assembly, directory, resumption, events)
         except Cancel:
-            terminal.say("Cancelled before the first step.")
+            console.say("Cancelled before the first step.")
             return TrainResult(path, cancelled=True)
         except Stopped as stop:
             step = assembly.runtime.state.global_step
-            terminal.say(f"{stop.signal.name} stopped the run after step {step}, and no step is lost.")
+            console.say(f"{stop.signal.name} stopped the run after step {step}, and no step is lost.")
             _say_how_to_resume(plan)
-            ranks.wait()  # a launcher kills the others as soon as one exits
+            mesh.wait()  # a launcher kills the others as soon as one exits
             raise stop.as_exit() from None
 
     state = assembly.runtime.state
@@ -101,16 +104,16 @@ def run(
     outcome = (
         "Cancelled" if events.cancelled else "Ended, but learned next to nothing" if grave_warning else "Done"
     )
-    terminal.say(f"{outcome}: {terminal.in_one_line(metrics)}")
+    console.say(f"{outcome}: {display.in_one_line(metrics)}")
     if events.cancelled:
         _say_how_to_resume(plan)
     else:
-        terminal.say(f"Saved in {shlex.quote(output_dir)}. {_pointer_to_report(plan)}")
-        terminal.say("What may come next:")
+        console.say(f"Saved in {shlex.quote(output_dir)}. {_pointer_to_report(plan)}")
+        console.say("What may come next:")
         for words in next_commands(plan):
-            terminal.say(f"  {shlex.join(['llmtune', *words])}", "bold")
+            console.say(f"  {shlex.join(['llmtune', *words])}", "bold")
     if upload and not events.cancelled:
-        terminal.say(f"Uploaded to {upload.send(files.shareable(directory.path))}")
+        console.say(f"Uploaded to {upload.send(files.shareable(directory.path))}")
     is_whole = not (launch.placement.zero3 or launch.args.fsdp)
     model = assembly.runtime.scorer.for_inference() if is_whole else None
     return TrainResult(
@@ -135,16 +138,16 @@ def _say_how_to_resume(plan: Plan) -> None:
         *config.tools,
         config.environment or "",
     ]
-    terminal.say(f"Saved in {shlex.quote(str(config.output_dir))}. {_pointer_to_report(plan)}")
+    console.say(f"Saved in {shlex.quote(str(config.output_dir))}. {_pointer_to_report(plan)}")
     if (
         all(isinstance(each, str) for each in given)
         and plan.args.world_size == 1
         and not (config.hub_token or config.push_to_hub)
     ):
         command = shlex.join(["llmtune", str(Path(plan.args.output_dir, MANIFEST))])
-        terminal.say(f"Run the same command again to continue, or:\n  {command}", "bold")
+        console.say(f"Run the same command again to continue, or:\n  {command}", "bold")
     else:
-        terminal.say("Run the same command again to continue.", "bold")
+        console.say("Run the same command again to continue.", "bold")
 
 
 def _as_saved(plan: Plan, directory: RunDirectory, upload: Upload | None) -> TrainResult:
@@ -155,10 +158,10 @@ def _as_saved(plan: Plan, directory: RunDirectory, upload: Upload | None) -> Tra
     metrics_log.begin()
     metrics_log.add("finished", metrics)
     directory.end_publishing()
-    terminal.say(f"Done: {terminal.in_one_line(metrics)}")
-    terminal.say(f"Saved in {shlex.quote(str(directory.path))}. Only the final save was left to complete.")
+    console.say(f"Done: {display.in_one_line(metrics)}")
+    console.say(f"Saved in {shlex.quote(str(directory.path))}. Only the final save was left to complete.")
     if upload:
-        terminal.say(f"Uploaded to {upload.send(files.shareable(directory.path))}")
+        console.say(f"Uploaded to {upload.send(files.shareable(directory.path))}")
     return TrainResult(
         directory.path, False, state.global_step, metrics, state.log_history, None, plan.source.tokenizer
     )
@@ -184,7 +187,7 @@ def _train_and_save(
         metrics_log.begin()
         stack.enter_context(_logging_early_end(metrics_log))
         stack.enter_context(closing(assembly.setup.objective))
-        ranks.wait()
+        mesh.wait()
 
         (enable_full_determinism if args.full_determinism else set_seed)(args.seed)
         engine = start_engine(assembly.setup, args, plan.max_steps)
@@ -195,8 +198,8 @@ def _train_and_save(
         if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
             DebugUnderflowOverflow(engine.model)
         trackers = stack.enter_context(tracking(args, plan.config, settings))
-        display = terminal.ProgressDisplay(plan.stage.headline, plan.launch.flags.get("disable_tqdm", False))
-        callbacks = [*trackers, *events.trainer_callbacks, stack.enter_context(closing(display))]
+        bar = display.ProgressDisplay(plan.stage.headline, plan.launch.flags.get("disable_tqdm", False))
+        callbacks = [*trackers, *events.trainer_callbacks, stack.enter_context(closing(bar))]
         progress = Progress(plan, runtime.state, engine, callbacks, metrics_log, resumption.progress)
         report = _report(plan, assembly, directory, progress)
         checkpointer = Checkpointer(plan, assembly, engine, progress, report, resumption)
@@ -205,7 +208,7 @@ def _train_and_save(
             report.write()
 
         try:
-            metrics = loop.train(plan, assembly, engine, progress, checkpointer)
+            metrics = trainer.train(plan, assembly, engine, progress, checkpointer)
             require_sound(plan, runtime)
         except UsageError:
             with suppress(UsageError):

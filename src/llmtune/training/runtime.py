@@ -8,13 +8,13 @@ from typing import TypeVar
 from torch import nn
 from transformers import TrainerState, TrainingArguments
 
-from llmtune.config.stage_options import GenerationOptions
+from llmtune.core import out_of_memory
+from llmtune.core.config.stage_options import GenerationOptions
 from llmtune.data.batches import share_of_rank
 from llmtune.data.examples import Example
-from llmtune.distributed import ranks
+from llmtune.distributed import mesh
 from llmtune.distributed.sharding import gathered, runnable
-from llmtune.models.scorer import Scorer, Scores
-from llmtune.training import memory
+from llmtune.models.wrapper import Scorer, Scores
 
 Item = TypeVar("Item", bound=Example)
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ class Runtime:
         """Has each rank run the models on its share, and returns all the results in the examples' order."""
         by_place = {
             place: each
-            for share in ranks.gather(lambda: self._on_share(work, examples))
+            for share in mesh.gather(lambda: self._on_share(work, examples))
             for place, each in share.items()
         }
         return [by_place[place] for place in range(len(examples))]
@@ -45,7 +45,7 @@ class Runtime:
     ) -> dict[int, Result]:
         """Does the same for results that are too large to send. Each rank gets its own, by their places."""
         own: dict[int, Result] = {}
-        ranks.gather(lambda: own.update(self._on_share(work, examples)))  # which still shares an error
+        mesh.gather(lambda: own.update(self._on_share(work, examples)))  # which still shares an error
         return own
 
     def _on_share(
@@ -54,7 +54,10 @@ class Runtime:
         places = {id(example): place for place, example in enumerate(examples)}
         # FSDP needs the same calls on every rank.
         own = list(examples) if self.args.fsdp else self.own_share(examples)
-        with runnable(self.scorer, *self.frozen), memory.advising(memory.for_micro_batches(self.budget)):
+        with (
+            runnable(self.scorer, *self.frozen),
+            out_of_memory.advising(out_of_memory.for_micro_batches(self.budget)),
+        ):
             results = work(own) if own else []
         return {places[id(example)]: result for example, result in zip(own, results, strict=True)}
 
@@ -67,5 +70,5 @@ class Runtime:
         """Under ZeRO-3, makes the model whole for the length of the block, unless that was declined."""
         weights = self.scorer.lm.parameters() if options.ds3_gather_for_generation else []
         remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
-        with memory.advising(remedy), gathered(weights):
+        with out_of_memory.advising(remedy), gathered(weights):
             yield

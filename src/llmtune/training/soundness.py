@@ -3,7 +3,7 @@
 import torch
 
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.distributed import ranks
+from llmtune.distributed import mesh
 from llmtune.distributed.sharding import own_shard
 from llmtune.errors import UsageError
 from llmtune.training.plan import Plan
@@ -22,7 +22,7 @@ def require_sound(plan: Plan, runtime: Runtime) -> None:
         is_finite = all(
             each.isfinite().all() for each in (scores.logprobs, scores.values, scores.end_values, *tensors)
         )
-    if not ranks.lowest(is_finite):
+    if not mesh.lowest(is_finite):
         raise UsageError(
             f"The model's weights or outputs are not finite after step {runtime.state.global_step}, so they "
             "are not saved. The run stops, and its checkpoints stay as they are. Lower --learning_rate."

@@ -8,20 +8,20 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from llmtune.config.data_options import ChatConfig, DataConfig
-from llmtune.config.stage_options import GenerationOptions
+from llmtune.core.config.data_options import ChatConfig, DataConfig
+from llmtune.core.config.stage_options import GenerationOptions
 from llmtune.data.chat.preprocessing import ChatPreprocessor, open_preprocessor
 from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.errors import UsageError
-from llmtune.models.companions import Policy
+from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
-from llmtune.models.scorer import Scorer
-from llmtune.training.objective import Objective
+from llmtune.models.wrapper import Scorer
+from llmtune.training.loss import Objective
+from llmtune.training.monitor.alerts import Sign
 from llmtune.training.rates import SUPERVISED, Rate, size_of
-from llmtune.training.signs import Sign
-from llmtune.training.steps import RolloutSchedule
+from llmtune.training.schedule import RolloutSchedule
 
 Generating = TypeVar("Generating", bound=GenerationOptions)
 

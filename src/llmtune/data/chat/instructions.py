@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.config.data_options import ChatConfig
+from llmtune.core.config.data_options import ChatConfig
+from llmtune.core.redaction import redact_all
 from llmtune.data.formats.layouts import Chat
-from llmtune.secrecy import redact_all
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.config.data_options import ChatConfig
+from llmtune.core.config.data_options import ChatConfig
 from llmtune.data.chat.instructions import (
     instructed,
     instructions_of,

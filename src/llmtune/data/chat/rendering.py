@@ -16,7 +16,7 @@ from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.data.chat.reasoning import has_reasoning, split_reasoning
 from llmtune.data.chat.tokenizing import (
     PieceTokenizer,

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.data.chat.rendering import CALL, COMPLETION, MARK, QUESTION, RESULT, ChatRenderer
 from llmtune.data.chat.tokenizing import decode_continuation, encode_continuation
 from llmtune.data.formats.layouts import Chat

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from llmtune.config.data_options import ChatOptions
-from llmtune.config.yaml_files import TEMPLATES
+from llmtune.core.config.data_options import ChatOptions
+from llmtune.core.config.yaml_files import TEMPLATES
 from llmtune.data.chat.rendering import is_option, prints_date
 from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.layouts import CHAT_COLUMNS, PROMPT_COLUMNS, RARE_PROMPT_COLUMNS

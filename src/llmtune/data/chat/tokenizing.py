@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.data.examples import shared_length
 from llmtune.data.images.ids import without_images
 from llmtune.errors import UsageError

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from llmtune import bounds
+from llmtune.core import limits
 from llmtune.data.chat.tokenizing import encode, opening_ids
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Context, Example, TokenSequence
@@ -48,7 +48,7 @@ class ContextReader:
     def read_file(self, name: str) -> Context:
         try:
             with Path(name).open(encoding="utf-8-sig") as file:
-                return self.chunks(file.read(bounds.MOST_CHARACTERS))
+                return self.chunks(file.read(limits.MOST_CHARACTERS))
         except (OSError, UnicodeError, UsageError) as error:
             raise UsageError(f"--context {name}: {first_line(error)}") from None
 

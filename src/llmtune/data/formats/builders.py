@@ -11,9 +11,9 @@ import jinja2
 from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from llmtune import bounds
-from llmtune.config.data_options import DataConfig
-from llmtune.config.types import comma_list
+from llmtune.core import limits
+from llmtune.core.config.data_options import DataConfig
+from llmtune.core.config.types import comma_list
 from llmtune.data.formats.values import as_text_or_json
 from llmtune.data.readers.records import Record, plain_name
 from llmtune.errors import UsageError, first_line
@@ -91,8 +91,8 @@ class JinjaBuilder(Builder):
             if is_missing:
                 raise MissingColumn(f"{problem} The columns are: {', '.join(record.columns)}.") from None
             raise UsageError(problem) from None
-        if len(text) > bounds.MOST_CHARACTERS:
-            raise UsageError(f"the text from {self.flag} {bounds.TOO_LONG}")
+        if len(text) > limits.MOST_CHARACTERS:
+            raise UsageError(f"the text from {self.flag} {limits.TOO_LONG}")
         return text
 
 

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmtune.config.data_options import DataConfig
+from llmtune.core.config.data_options import DataConfig
 from llmtune.data.formats.builders import Builder, MissingColumn
 from llmtune.data.formats.layouts import (
     CHAT_COLUMNS,

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
-from llmtune.config.model_options import ImageOptions
+from llmtune.core.config.model_options import ImageOptions
+from llmtune.core.file_names import PROCESSOR_FILES
 from llmtune.data.images import decoding
 from llmtune.data.images.ids import ids_for
 from llmtune.data.images.store import ImageStore
 from llmtune.errors import UsageError, first_line
-from llmtune.file_names import PROCESSOR_FILES
 
 if TYPE_CHECKING:
     from PIL.Image import Image

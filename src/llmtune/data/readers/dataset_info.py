@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmtune.config.yaml_files import read_mapping
+from llmtune.core.config.yaml_files import read_mapping
 from llmtune.data.formats.columns import Naming
 from llmtune.data.formats.layouts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from llmtune.data.readers.records import plain_name

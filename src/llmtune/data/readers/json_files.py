@@ -9,15 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from llmtune.bounds import MOST_CHARACTERS
-from llmtune.data.readers.records import (
-    DECODER,
-    TOO_DEEP,
-    TOO_LONG,
-    Record,
-    bad_record,
-    make_record,
-)
+from llmtune.core.limits import MOST_CHARACTERS
+from llmtune.data.readers.records import DECODER, TOO_DEEP, TOO_LONG, Record, bad_record, make_record
 from llmtune.errors import UsageError
 
 _BLOCK = 2**16

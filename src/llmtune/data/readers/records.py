@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from llmtune import bounds
+from llmtune.core import limits
 from llmtune.errors import UsageError
 
-TOO_LONG, TOO_DEEP = f"the record {bounds.TOO_LONG}", f"the record {bounds.TOO_DEEP}"
+TOO_LONG, TOO_DEEP = f"the record {limits.TOO_LONG}", f"the record {limits.TOO_DEEP}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def make_record(where: str, original: Any, remark: str | None = None) -> Record:
     if not isinstance(original, dict):
         kind = type(original).__name__
         return bad_record(where, f"a record must be an object with named fields, not {kind}.")
-    if excess := bounds.excess(original):
+    if excess := limits.excess(original):
         return bad_record(where, f"the record {excess}")
     present = {name: value for name, value in original.items() if not _is_missing(value)}
     fields = {plain_name(name): value for name, value in present.items()}
@@ -83,8 +83,8 @@ def texts_in(value: Any) -> Iterator[str]:
 def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
     """Yields a file's lines from its start, and refuses an endless one without reading all of it."""
     file.seek(0)
-    for number, line in enumerate(iter(lambda: file.readline(bounds.MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > bounds.MOST_CHARACTERS:
+    for number, line in enumerate(iter(lambda: file.readline(limits.MOST_CHARACTERS + 1), ""), 1):
+        if len(line) > limits.MOST_CHARACTERS:
             raise UsageError(f"{name}, line {number}: {TOO_LONG}")
         yield line
 
@@ -101,7 +101,7 @@ def parse_field(text: str, field: str) -> Any:
             value = json.loads(json.dumps(ast.literal_eval(re.sub(r"(?<=})\n +(?={)", ", ", text.strip()))))
         except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
             raise UsageError(f"the field {field!r} is not valid JSON ({error}).") from None
-    if excess := bounds.excess(value):
+    if excess := limits.excess(value):
         raise UsageError(f"the record {excess}")
     return value
 

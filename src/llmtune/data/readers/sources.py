@@ -14,9 +14,9 @@ import datasets
 import pandas
 from datasets.fingerprint import Hasher
 
-from llmtune import compat
-from llmtune.config.data_options import DataConfig
-from llmtune.config.types import files_matching
+from llmtune.core import compat
+from llmtune.core.config.data_options import DataConfig
+from llmtune.core.config.types import files_matching
 from llmtune.data import modelscope
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import STANDARD_COLUMNS, Naming, named_columns

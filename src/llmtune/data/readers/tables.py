@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from llmtune.bounds import MOST_CHARACTERS
+from llmtune.core.limits import MOST_CHARACTERS
 from llmtune.data.readers import headers
 from llmtune.data.readers.records import TOO_LONG, Record, bounded_lines
 from llmtune.errors import UsageError

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from llmtune.config.model_options import ModelOptions
-from llmtune.config.yaml_files import is_run
+from llmtune.core.config.model_options import ModelOptions
+from llmtune.core.config.yaml_files import is_run
+from llmtune.core.file_names import KEPT_BASE
 from llmtune.errors import UsageError
-from llmtune.file_names import KEPT_BASE
 from llmtune.models.loading.lineage import Adapter, without_repeats
 from llmtune.models.loading.locations import Location, find_file, hub_access, locate, run_settings
 

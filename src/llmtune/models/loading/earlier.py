@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from llmtune.config.model_options import LoaderConfig
-from llmtune.config.yaml_files import read_mapping, read_settings
+from llmtune.core.config.model_options import LoaderConfig
+from llmtune.core.config.yaml_files import read_mapping, read_settings
+from llmtune.core.file_names import MANIFEST
 from llmtune.errors import UsageError
-from llmtune.file_names import MANIFEST
 from llmtune.models.loading.locations import locate, run_settings
 from llmtune.models.loading.quantization import Quantization
 

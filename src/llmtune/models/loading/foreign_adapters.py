@@ -6,9 +6,9 @@ import re
 
 from transformers import PreTrainedConfig
 
-from llmtune.config.model_options import LoaderConfig
+from llmtune.core.config.model_options import LoaderConfig
 from llmtune.errors import UsageError
-from llmtune.models.loading.families.conversion import Conversion, Family
+from llmtune.models.families.conversion import Conversion, Family
 from llmtune.models.loading.heads import HEAD
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import locate

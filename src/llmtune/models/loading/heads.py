@@ -9,7 +9,7 @@ from huggingface_hub import is_offline_mode, parse_safetensors_file_metadata, tr
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
-from llmtune.config.model_options import ModelOptions
+from llmtune.core.config.model_options import ModelOptions
 from llmtune.models.loading.locations import Location, find_file, need_file, read_json, read_weights
 
 # In turn, these are the names of trl and LLaMA-Factory, DeepSpeed-Chat, OpenRLHF, Safe RLHF and transformers.

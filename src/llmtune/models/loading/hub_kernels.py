@@ -5,7 +5,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 from transformers.integrations.hub_kernels import is_kernel
 from transformers.utils import is_flash_attn_2_available
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.quantization import stored_format
 

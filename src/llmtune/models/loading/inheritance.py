@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Collection
 from typing import Any
 
-from llmtune.config.data_options import COLUMN_SUFFIXES
-from llmtune.config.options import Config
+from llmtune.core.config.data_options import COLUMN_SUFFIXES
+from llmtune.core.config.options import Config
+from llmtune.core.file_names import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of
-from llmtune.file_names import EXPORT_RECORD
 from llmtune.models.loading.locations import read_json
 from llmtune.models.loading.source import ModelSource
 

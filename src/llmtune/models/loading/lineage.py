@@ -18,9 +18,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from llmtune.config.model_options import ModelOptions
+from llmtune.core.config.model_options import ModelOptions
+from llmtune.core.file_names import HYPERNET
 from llmtune.errors import UsageError, first_line
-from llmtune.file_names import HYPERNET
 from llmtune.models.loading.locations import Location, find_file, hub_access, need_file, read_json
 from llmtune.models.methods import stacking
 

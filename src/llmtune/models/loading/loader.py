@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, GenerationMixin, Mxfp4Config, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of

@@ -20,13 +20,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from llmtune import compat, digests
-from llmtune.config.model_options import ModelOptions
-from llmtune.config.types import parse_json
-from llmtune.config.yaml_files import is_run, read_settings
+from llmtune.core import compat, digests
+from llmtune.core.config.model_options import ModelOptions
+from llmtune.core.config.types import parse_json
+from llmtune.core.config.yaml_files import is_run, read_settings
+from llmtune.core.file_names import MANIFEST
 from llmtune.data import modelscope
 from llmtune.errors import UsageError, did_you_mean, first_line
-from llmtune.file_names import MANIFEST
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

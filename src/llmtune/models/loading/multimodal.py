@@ -15,15 +15,15 @@ from transformers import (
     ProcessorMixin,
 )
 
-from llmtune.config.model_options import ImageOptions, LoaderConfig
-from llmtune.config.yaml_files import read_settings
+from llmtune.core.config.model_options import ImageOptions, LoaderConfig
+from llmtune.core.config.yaml_files import read_settings
+from llmtune.core.file_names import EXPORT_RECORD, MANIFEST, PROCESSOR_FILES
 from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.media import as_parts
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.images.store import ImageStore
 from llmtune.errors import UsageError
-from llmtune.file_names import EXPORT_RECORD, MANIFEST, PROCESSOR_FILES
 from llmtune.models.loading.locations import Location, find_file, from_pretrained, read_json
 
 # Every run on a whole multimodal model saves this setting.

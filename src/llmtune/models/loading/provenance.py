@@ -8,11 +8,11 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HOME
 
-from llmtune import digests
-from llmtune.config.model_options import ModelOptions
-from llmtune.config.yaml_files import read_mapping
+from llmtune.core import digests
+from llmtune.core.config.model_options import ModelOptions
+from llmtune.core.config.yaml_files import read_mapping
+from llmtune.core.file_names import DIGESTS, KEPT_BASE
 from llmtune.errors import UsageError
-from llmtune.file_names import DIGESTS, KEPT_BASE
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import Location, fingerprint, read_json
 

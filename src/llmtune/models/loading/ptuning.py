@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from transformers import GlmConfig, PreTrainedConfig
 from transformers.models.glm.modeling_glm import GlmRotaryEmbedding, apply_rotary_pos_emb
 
-from llmtune.config.model_options import ModelOptions
+from llmtune.core.config.model_options import ModelOptions
 from llmtune.errors import UsageError
 from llmtune.models.first_glm import FirstGlmConfig
 from llmtune.models.loading.lineage import Adapter, write_adapter

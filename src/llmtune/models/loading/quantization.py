@@ -11,10 +11,10 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_bitsandbytes_available
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.errors import UsageError
-from llmtune.kernels.lora import is_bitsandbytes
 from llmtune.models.experts import expert_sizes
+from llmtune.models.kernels.lora import is_bitsandbytes
 
 # peft imports bitsandbytes for any adapter, which then warns of a kernel that `avoid_repacking` never needs.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in record.msg)
@@ -82,7 +82,7 @@ class Quantization:
     def config(self, compute: torch.dtype, from_mxfp4: bool = False) -> BitsAndBytesConfig:
         if not (self.experts or from_mxfp4):
             return BitsAndBytesConfig(**self.keywords(), bnb_4bit_compute_dtype=compute)
-        from llmtune.models.loading.expert_quantizer import ExpertsConfig  # it imports bitsandbytes
+        from llmtune.models.loading.expert_quantizer import ExpertsConfig
 
         return ExpertsConfig(
             bool(self.experts), from_mxfp4, **self.keywords(), bnb_4bit_compute_dtype=compute

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from llmtune.config.model_options import ModelOptions
+from llmtune.core.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)

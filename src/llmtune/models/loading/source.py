@@ -25,21 +25,20 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from llmtune.config.model_options import ImageOptions, LoaderConfig
+from llmtune.core.config.model_options import ImageOptions, LoaderConfig
+from llmtune.core.file_names import EXPORT_RECORD
 from llmtune.data.chat.instructions import instructions_of, set_instructions
 from llmtune.data.encoders.contexts import ContextReader
 from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError, first_line
-from llmtune.file_names import EXPORT_RECORD
+from llmtune.models import families
 from llmtune.models.experts import fused_experts
-from llmtune.models.loading import families, multimodal, rope
+from llmtune.models.families.conversion import Conversion
+from llmtune.models.loading import multimodal, rope
 from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.bases import find_parts
 from llmtune.models.loading.earlier import model_run, quantizes_experts, uses_4_bits
-from llmtune.models.loading.families.conversion import Conversion
-from llmtune.models.loading.foreign_adapters import (
-    as_loadable,
-)
+from llmtune.models.loading.foreign_adapters import as_loadable
 from llmtune.models.loading.heads import Head, find_head
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import (

@@ -7,10 +7,10 @@ from typing import Any
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
-from llmtune import compat
-from llmtune.config.model_options import ModelOptions
+from llmtune.core import compat
+from llmtune.core.config.model_options import ModelOptions
 from llmtune.errors import UsageError
-from llmtune.models.loading import families
+from llmtune.models import families
 from llmtune.models.loading.locations import Location, find_file, from_pretrained, locate, read_json
 
 logger = logging.getLogger(__name__)

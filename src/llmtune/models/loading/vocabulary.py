@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from llmtune import compat
+from llmtune.core import compat
 from llmtune.models.loading.source import ModelSource
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llmtune.config.tuning_options import TuningConfig
+from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.data.encoders.contexts import ContextReader
 from llmtune.errors import UsageError
 from llmtune.models import hypernet

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llmtune.config.tuning_options import LoraOptions, TuningConfig
+from llmtune.core.config.tuning_options import LoraOptions, TuningConfig
 from llmtune.distributed.sharding import while_adapting
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.models.experts import fused_experts

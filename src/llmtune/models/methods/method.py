@@ -8,7 +8,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from llmtune.config.tuning_options import TuningConfig
+from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.data.encoders.contexts import ContextReader
 from llmtune.errors import UsageError
 from llmtune.models.loading.lineage import Adapter, Start

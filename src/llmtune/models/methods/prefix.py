@@ -9,8 +9,8 @@ from peft.tuners.cartridge.utils import prompt_embeddings_from_past_key_values
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from llmtune import compat
-from llmtune.config.tuning_options import TuningConfig
+from llmtune.core import compat
+from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.lineage import Adapter, Start

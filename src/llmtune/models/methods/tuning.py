@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from llmtune.config.tuning_options import TuningConfig
+from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.distributed import sharding
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError

@@ -1,0 +1,1 @@
+"""The command line and the web app, which are thin layers over llmtune's functions."""

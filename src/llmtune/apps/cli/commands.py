@@ -1,0 +1,102 @@
+"""Starts the commands that do not train. Their work is imported late, so `--help` needs no torch."""
+
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from llmtune import api
+from llmtune.apps.cli.argv import read_arguments
+from llmtune.core.config.parse import known_settings, parse_serve_settings
+from llmtune.core.config.requests import parse_request
+from llmtune.core.config.values import convert
+from llmtune.core.text import printable
+from llmtune.errors import UsageError
+
+
+def check(settings: dict[str, Any]) -> None:
+    dump = settings.pop("dump", None)
+    if not isinstance(dump, str | None):
+        raise UsageError("--dump takes one file name.")
+    as_json, trial = (convert(name, settings.pop(name, False), bool) for name in ("json", "trial"))
+    _run_and_print(lambda: api.check(dump=dump, trial=trial, **settings).findings, as_json)
+
+
+def chat(settings: dict[str, Any]) -> None:
+    from llmtune.commands import chat
+    from llmtune.core import console
+
+    replies = sys.stdout
+    with redirect_stdout(sys.stderr), console.showing_notices():
+        chat.run(parse_request("chat", settings), replies)
+
+
+def predict(settings: dict[str, Any]) -> None:
+    from llmtune.commands import predict
+    from llmtune.core import console
+
+    request = parse_request("predict", settings)
+    if not request.output_file:
+        raise UsageError("--output_file is required.")
+    with console.showing_notices():
+        for _ in predict.run(request):  # none is kept, so the data may be of any size
+            pass
+
+
+def evaluate(settings: dict[str, Any]) -> None:
+    as_json = convert("json", settings.pop("json", False), bool)
+    _run_and_print(lambda: api.evaluate(**settings).as_json(), as_json)
+
+
+def export(settings: dict[str, Any]) -> None:
+    api.export(**settings)
+
+
+def serve(settings: dict[str, Any]) -> None:
+    config = parse_serve_settings(settings)
+    from llmtune.commands.serve import serve
+
+    serve.run(config)
+
+
+def runs(words: Sequence[str]) -> None:
+    from llmtune.commands.runs import tables
+
+    folders = [word for word in words if word != "--json"]
+    if flag := next((word for word in folders if word.startswith("--")), None):
+        raise UsageError(f"There is no option {flag}. `llmtune runs` takes folders, and --json.")
+    found = api.list_runs(*folders)
+    if "--json" in words:
+        print(json.dumps(list(map(asdict, found)), indent=2, default=str))
+    else:
+        print(printable(tables(found) or f"There is no run in {', '.join(folders or [os.curdir])}."))
+
+
+def ui(words: Sequence[str]) -> None:
+    has_folder = bool(words) and not words[0].startswith("--")
+    if len(words) > has_folder and not words[has_folder].startswith("--"):
+        raise UsageError("`llmtune ui` takes one folder, and then --port.")
+    flags = known_settings(read_arguments(words[has_folder:]), ["port"])
+    port = convert("port", flags.get("port"), Annotated[int, Field(ge=0, le=65535)] | None)
+    if not importlib.util.find_spec("nicegui"):
+        raise UsageError("`llmtune ui` needs NiceGUI. In llmtune's folder, run: pip install '.[ui]'")
+    from llmtune.apps.ui import app
+
+    app.run(Path(words[0] if has_folder else os.curdir).expanduser(), port)
+
+
+def _run_and_print(work: Callable[[], object], as_json: bool) -> None:
+    """Runs the work. With `as_json`, its result is all that goes to the standard output."""
+    from llmtune.distributed import mesh
+
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        result = work()
+    if as_json and mesh.index() == 0:
+        print(json.dumps(result, indent=2))

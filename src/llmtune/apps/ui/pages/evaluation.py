@@ -1,0 +1,179 @@
+"""Evaluates runs side by side, and shows the results with their intervals and failures."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nicegui import ui
+
+from llmtune.apps.ui import job_view
+from llmtune.apps.ui.form import Form
+from llmtune.apps.ui.jobs import FOLDER, Job
+from llmtune.apps.ui.pages.choices import models_in
+from llmtune.apps.ui.run_state import Run
+from llmtune.apps.ui.settings import as_command, options_of
+from llmtune.apps.ui.widgets import Region, box, button, card, code, link, table, text
+from llmtune.apps.ui.workspace import Workspace
+from llmtune.core.config.command_options import CommandOptions, DecodingOptions
+from llmtune.core.config.options import GROUPS
+from llmtune.core.config.requests import parse_request
+from llmtune.core.config.types import METRIC_NAMES
+from llmtune.core.config.yaml_files import read_mapping
+from llmtune.core.file_names import EVALUATIONS
+from llmtune.errors import UsageError
+from llmtune.runs.report.charts import COLOURS
+from llmtune.runs.store.outcome import evaluations_of
+
+_OPTIONS = options_of(CommandOptions, DecodingOptions, *GROUPS)
+_METRICS_SHOWN, _FAILURES_ON_A_PAGE = 8, 5
+
+
+def draw(workspace: Workspace, runs: Sequence[Run]) -> None:
+    """The evaluation is kept in the first of the runs."""
+    first, job = runs[0], Job(runs[0].path, "eval")
+    earlier = job.settings() if job.state() else {}
+    held_out = next(iter(first.summary.settings.get("eval_dataset", {}).values()), None)
+    fixed = ("model_name_or_path", "compare", "output_file")
+    form = Form(
+        {name: earlier[name] for name in earlier if name not in fixed}
+        or ({"dataset": held_out} if held_out else {}),
+        lambda _: form.show_error(),
+    )
+
+    async def evaluate() -> None:
+        others = [run.name for run in runs[1:]] + (["base"] if with_base.value else [])
+        settings = {"model_name_or_path": first.name, **form.values} | ({"compare": others} if others else {})
+        settings["output_file"] = f"{first.name}/{FOLDER}/eval/result.json"
+        try:
+            parse_request("eval", settings)
+        except UsageError as error:
+            if form.show_error(str(error)):
+                return
+            raise
+        await job_view.start(workspace, functools.partial(job.submit, settings, workspace.root))
+        await refresh()
+
+    with card(
+        "Evaluate", "Every model answers the same records, which none of them should have been trained on."
+    ):
+        with box("fields"):
+            form.field(_OPTIONS["dataset"], "Test data", workspace.contents().data, "")
+            form.field(_OPTIONS["metric"], "Metric", METRIC_NAMES, "By default, the one that suits the data.")
+            form.field(
+                _OPTIONS["task"],
+                "Task",
+                ("generation", "loss", "preference"),
+                "By default, the one that suits the model.",
+            )
+            form.field(
+                _OPTIONS["reward_model"],
+                "Reward model",
+                models_in(workspace, gives_scores=True),
+                "It also scores the completions.",
+            )
+            form.field(_OPTIONS["max_samples"], "Records", hint="By default, all of them.")
+            form.field(_OPTIONS["max_new_tokens"], "Completion length", hint="")
+            form.show_default("max_new_tokens", str(DecodingOptions.model_fields["max_new_tokens"].default))
+        with box("spread"):
+            has_base = first.summary.stage != "rm" and not first.summary.settings.get("train_from_scratch")
+            with_base = ui.checkbox("Also the base model", value=has_base).set_enabled(has_base)
+            button("Evaluate", evaluate, "fact_check", "primary")
+    refresh: Any = job_view.watch(job, "Evaluating", functools.partial(_result, first.name))
+
+
+def recorded_evaluations(runs: Sequence[Run]) -> None:
+    """Shows what `llmtune eval` has recorded in the runs, wherever it was started."""
+    found = [(run, name, each) for run in runs for name, each in evaluations_of(run.path).items()]
+    if not found:
+        return
+    with card("Recorded evaluations", "Each figure has its 95% interval."):
+        rows = (
+            [
+                run.name,
+                f"{each.data} ({each.count:,})",
+                metric,
+                _figure(value, each.intervals.get(metric)),
+                f"{each.base[metric]:.4g}" if metric in each.base else "",
+            ]
+            for run, _, each in found
+            for metric, value in list(each.metrics.items())[:2]
+        )
+        table(["Run", "Data", "Metric", "Result", "Base"], rows)
+        with box("actions"):
+            for run, name, _ in found:
+                if run.file(page := f"{EVALUATIONS}/{name}.html").exists():
+                    link(f"The failures of {run.name} on {name}", "/report", name=f"{run.name}/{page}").props(
+                        "target=_blank"
+                    )
+
+
+def _result(run: str, job: Job) -> None:
+    result = read_mapping(job.file("result.json"))
+    models = [result, *result.get("comparisons", [])]
+    with card(
+        "Results",
+        f"{result['count']:,} items. A bar is a 95% interval, and a difference is taken item by item.",
+    ):
+        for metric in list(result["metrics"])[:_METRICS_SHOWN]:
+            _intervals(metric, [each for each in models if metric in each["metrics"]])
+        link("Open the full report", "/report", name=f"{run}/{FOLDER}/eval/result.eval.html").props(
+            "target=_blank"
+        )
+        with ui.expansion("The same in a terminal").classes("fold"):
+            code(as_command("eval", job.settings()), "the command")
+    if failures := [item for item in result["items"] if "failure" in item]:
+        others = [(each["model"], {item["item"]: item for item in each["items"]}) for each in models[1:]]
+        with card(
+            "Failing examples", f"{result['model']} fails {len(failures):,} of {result['count']:,} items."
+        ):
+            region = Region()
+
+            def turn_to(page: int) -> None:
+                shown = failures[(page - 1) * _FAILURES_ON_A_PAGE :][:_FAILURES_ON_A_PAGE]
+                region.show(_failures, result["model"], shown, others)
+
+            turn_to(1)
+            if (pages := -(-len(failures) // _FAILURES_ON_A_PAGE)) > 1:
+                ui.pagination(
+                    1, pages, direction_links=True, on_change=lambda event: turn_to(event.value or 1)
+                ).props("max-pages=7")
+
+
+def _intervals(metric: str, models: Sequence[Mapping[str, Any]]) -> None:
+    spans = [each["intervals"].get(metric) or [each["metrics"][metric]] * 2 for each in models]
+    low, high = min(0, *(span[0] for span in spans)), max(1, *(span[1] for span in spans))
+
+    def place(value: float) -> str:
+        return f"{(value - low) / (high - low):.2%}"
+
+    with box("intervals"):
+        text(metric.replace("_", " "), "whole", "h3")
+        for number, (model, span) in enumerate(zip(models, spans, strict=True)):
+            value = model["metrics"][metric]
+            text(model["model"], "model")
+            with box("track").style(f"color: {COLOURS[number % len(COLOURS)]}"):
+                box("span").style(f"left: {place(span[0])}; width: {place(low + span[1] - span[0])}")
+                box("point").style(f"left: {place(value)}")
+            with box("figure"):
+                text(_figure(value, model["intervals"].get(metric)))
+                if gap := model.get("differences", {}).get(metric) if number else None:
+                    text(
+                        f"Difference of the first: {_figure(gap['difference'], gap['interval'], '+')}",
+                        "faint small",
+                    )
+
+
+def _figure(value: float, interval: Sequence[float] | None, sign: str = "") -> str:
+    return f"{value:{sign}.3g}" + (
+        f" ({interval[0]:{sign}.3g} to {interval[1]:{sign}.3g})" if interval else ""
+    )
+
+
+def _failures(name: str, items: list[dict[str, Any]], others: list[tuple[str, dict[str, Any]]]) -> None:
+    for item in items:
+        with box("exchange"):
+            text(item["prompt"], "prompt lines")
+            rows = [["expected", item["reference"]], [name, item["prediction"]]]
+            rows += [[model, own[item["item"]].get("prediction", "passes")] for model, own in others]
+            table([], rows, "flags")
+            text(item["failure"], "failure small")

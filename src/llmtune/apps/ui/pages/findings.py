@@ -1,0 +1,37 @@
+"""Shows what `llmtune.check` has found."""
+
+from typing import Any
+
+from llmtune.apps.ui.widgets import box, gigabytes, meter, notice, pictures, text
+from llmtune.result import Sample
+
+Findings = dict[str, Any]
+
+
+def memory(found: Findings) -> None:
+    needed, available = found["memory"]["estimate_bytes"], found["memory"]["available_bytes"]
+    with box("stack tight"):
+        with box("spread"):
+            text("Memory", tag="h3")
+            text(f"about {gigabytes(needed)} of the {gigabytes(available)} here", "figure")
+        meter(needed / available, "Estimated memory", is_over=needed > available)
+        text(
+            ", ".join(f"{name} {size / 1e9:.1f}" for name, size in found["memory"]["parts"].items()),
+            "faint small",
+        )
+    if needed > available:
+        notice(
+            "warning",
+            "Try LoRA, --quantization_bit 4, a lower --cutoff_len, or a smaller model.",
+            "It may not fit",
+        )
+
+
+def sample(shown: Sample, label: str = "") -> None:
+    trained = f", {shown.trained_tokens:,} trained" if shown.trained_tokens else ""
+    with box("stack tight"):
+        text(f"{label}{shown.tokens:,} tokens{trained}", "faint small")
+        pictures(shown.images)
+        with box("sample"):
+            for piece, has_loss in shown.spans:
+                text(piece, tag="mark" if has_loss else "span")

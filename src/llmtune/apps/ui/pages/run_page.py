@@ -1,0 +1,302 @@
+"""Shows one run as it goes, and stops, resumes, clones or deletes it."""
+
+import asyncio
+import functools
+import itertools
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import psutil
+from nicegui import ui
+from starlette.datastructures import QueryParams
+
+from llmtune.apps.ui import devices, job_view
+from llmtune.apps.ui.charts import Charts
+from llmtune.apps.ui.history import history_of
+from llmtune.apps.ui.pages.evaluation import recorded_evaluations
+from llmtune.apps.ui.run_state import Run
+from llmtune.apps.ui.settings import as_command, as_text, without_defaults
+from llmtune.apps.ui.widgets import (
+    Region,
+    address,
+    box,
+    button,
+    card,
+    code,
+    confirm,
+    gigabytes,
+    keep_up,
+    link,
+    log_view,
+    meter,
+    notice,
+    notices,
+    status,
+    table,
+    text,
+    tiles,
+    waiting,
+)
+from llmtune.apps.ui.workspace import Workspace
+from llmtune.core.file_names import METRICS, ROLLOUTS
+from llmtune.runs.report.charts import Chart
+from llmtune.runs.store import lock, logs, parents
+
+_CHARTS_FIRST, _RESULTS_SHOWN, _SAMPLES_READ, _LOGS_SHOWN = 3, 3, 1000, 200
+_RESUMABLE = ("stopped", "cancelled", "failed", "killed")
+_DOING = {"starting": "Loading the model and preparing the data…", "stopping": "Saving after this step…"}
+
+
+@dataclass(frozen=True)
+class _Look:
+    run: Run
+    charts: list[Chart]
+    figures: dict[str, str]
+    warnings: list[str]
+    log: str
+    rollouts: list[dict[str, Any]]
+    examples: str
+
+
+class RunPage:
+    def __init__(self, workspace: Workspace, query: QueryParams) -> None:
+        self._workspace, self._run = workspace, workspace.run(query.get("name", ""))
+        self._process: psutil.Process | None = None
+        self._look: _Look | None = None
+        with box("heading"):
+            self._title, self._actions = Region(""), Region("actions")
+        self._state, self._warnings, self._figures = Region(), Region(), Region()
+        self._figures.show(waiting, "Reading the run…")
+        self._charts = Charts()
+        with ui.expansion("More curves", on_value_change=self._show_more).classes("fold") as self._more:
+            self._more_charts = Charts()
+        self._more.visible = False
+        self._evaluations = Region()
+        with box("card flush"):
+            with ui.tabs().props("no-caps align=left narrow-indicator") as tabs:
+                names = [ui.tab(name) for name in ("Samples", "Log", "Settings")]
+            with ui.tab_panels(tabs, value=names[0], animated=False):
+                with ui.tab_panel(names[0]):
+                    self._step = ui.select([], label="Step", on_change=self._show_samples)
+                    self._step.props("outlined dense").classes("short").visible = False
+                    self._samples = Region()
+                with ui.tab_panel(names[1]):
+                    self._log = Region()
+                with ui.tab_panel(names[2]):
+                    self._settings = Region()
+        self._refresh = keep_up(self._read, self._show)
+
+    def _read(self) -> _Look | str:
+        try:
+            run = self._workspace.run(self._run.name)
+            history = history_of(run.file(METRICS))
+            charts, examples = history.charts(), run.file("samples.txt")
+            left = (
+                history.seconds_left(run.summary.step, run.summary.max_steps)
+                if run.status == "training"
+                else None
+            )
+            return _Look(
+                run,
+                charts,
+                _figures(run, left) | self._memory(run),
+                run.warnings(),
+                run.job.log() or _logged_metrics(run),
+                list(itertools.islice(logs.read_backwards(run.file(ROLLOUTS)), _SAMPLES_READ)),
+                examples.read_text(encoding="utf-8") if examples.exists() else "",
+            )
+        except (ValueError, OSError) as error:
+            return str(error)
+
+    def _memory(self, run: Run) -> dict[str, str]:
+        if run.status != "training":
+            return {}
+        own = run.state.devices if run.state else None
+        if gpus := [gpu for gpu in devices.gpus() if own is None or gpu.name in own]:
+            return {
+                f"Memory of GPU {gpus[-1].name}": f"{gigabytes(gpus[-1].used)} of {gigabytes(gpus[-1].total)}"
+            }
+        if not (self._process and self._process.is_running()):
+            self._process = lock.holder(run.path)
+        with suppress(psutil.Error):
+            if self._process:
+                return {"Memory": gigabytes(self._process.memory_info().rss)}
+        return {}
+
+    def _show(self, look: _Look | str) -> None:
+        if isinstance(look, str):
+            self._figures.show(notice, "error", look)
+            return
+        self._look, self._run, run = look, look.run, look.run
+        self._title.show(
+            _title, run.name, run.status, run.summary.stage, run.summary.settings.get("model_name_or_path")
+        )
+        self._actions.show(self._draw_actions, run.status, run.has_model, bool(run.checkpoints()))
+        self._state.show(_state, run.status, run.error, next(iter(run.checkpoints()), None))
+        self._warnings.show(notices, "warning", look.warnings)
+        self._figures.show(
+            _progress if run.summary.max_steps else None,
+            look.figures,
+            run.summary.step / max(run.summary.max_steps, 1),
+        )
+        self._charts.show(look.charts[:_CHARTS_FIRST])
+        self._more.visible = len(look.charts) > _CHARTS_FIRST
+        self._show_more()
+        self._evaluations.show(self._draw_evaluations, run.summary.evaluations)
+        self._log.show(log_view, look.log)
+        self._settings.show(self._draw_settings, run.summary.settings)
+        steps = list(dict.fromkeys(entry["step"] for entry in look.rollouts))
+        if steps != self._step.options:
+            follows = (
+                not self._step.options
+                or self._step.value == self._step.options[0]
+                or self._step.value not in steps
+            )
+            self._step.set_options(steps, value=next(iter(steps), None) if follows else self._step.value)
+        self._step.visible = bool(steps)
+        self._show_samples()
+
+    def _show_more(self) -> None:
+        if self._look and self._more.value:
+            self._more_charts.show(self._look.charts[_CHARTS_FIRST:])
+
+    def _show_samples(self) -> None:
+        if self._look and self._look.rollouts:
+            entries = [each for each in reversed(self._look.rollouts) if each["step"] == self._step.value]
+            self._samples.show(_completions, entries)
+        elif self._look:
+            self._samples.show(
+                text, self._look.examples or "Samples appear once training has begun.", "sample"
+            )
+
+    def _draw_actions(self, word: str, has_model: bool, has_checkpoint: bool) -> None:
+        run = self._run
+        if word == "queued":
+            button("Start now", lambda: run.job.ask("start"), "fast_forward")
+        if word == "stopping":
+            button("Stop without saving", functools.partial(self._stop, False), "stop", "danger")
+        elif run.is_active:
+            button("Stop", functools.partial(self._stop, True), "stop")
+        elif word in _RESUMABLE:
+            button("Resume", self._resume, "play_arrow", "primary")
+        if run.summary.stage != "rm" and (has_model or has_checkpoint):
+            button("Chat", lambda: ui.navigate.to(address("/chat", run=run.name)), "forum")
+        if has_model:
+            button("Evaluate", lambda: ui.navigate.to(address("/compare", run=run.name)), "fact_check")
+            button("Export", lambda: ui.navigate.to(address("/export", run=run.name)), "ios_share")
+        button("Clone", self._clone, "content_copy")
+        if not run.is_active:
+            button("Delete", self._delete, "delete_outline", "bare")
+
+    def _draw_evaluations(self, _: object) -> None:
+        recorded_evaluations([self._run])
+
+    def _draw_settings(self, settings: dict[str, Any]) -> None:
+        run = self._run
+        text("This command repeats the run, from the app's folder.", "faint", "p")
+        code(
+            as_command(
+                "train", without_defaults(run.given()) | {"output_dir": f"{run.name}-again"}, run.processes()
+            ),
+            "the command",
+        )
+        if run.file("report.html").exists():
+            link("Open the run's report", "/report", name=f"{run.name}/report.html").props("target=_blank")
+        table(
+            ["Setting", "Value"], ([name, as_text(value, name)] for name, value in settings.items()), "flags"
+        )
+
+    async def _stop(self, saving: bool) -> None:
+        await asyncio.to_thread(self._run.stop, saving)
+        await self._refresh()
+
+    async def _resume(self) -> None:
+        await job_view.start(self._workspace, functools.partial(self._run.resume, self._workspace.root))
+        await self._refresh()
+
+    def _clone(self) -> None:
+        self._workspace.save_draft(without_defaults(self._run.given()))
+        ui.navigate.to(address("/new", processes=self._run.processes()))
+
+    async def _delete(self) -> None:
+        consequence = (
+            f"This removes the weights, checkpoints and logs in {self._run.path}, and cannot be undone. "
+            "Files that llmtune did not write stay."
+        )
+        if children := parents.children(self._run.path):
+            consequence += f" These runs began from it: {', '.join(map(str, children))}."
+        if await confirm(f"Delete {self._run.name}?", consequence, "Delete the run"):
+            await asyncio.to_thread(self._workspace.delete, self._run.name)
+            ui.navigate.to("/")
+
+
+def _figures(run: Run, seconds_left: float | None) -> dict[str, str]:
+    figures = {"Step": f"{run.summary.step:,} of {run.summary.max_steps:,}"}
+    if seconds_left is not None:
+        figures["Time left"] = str(timedelta(seconds=round(seconds_left)))
+    results = itertools.islice(run.results.items(), _RESULTS_SHOWN)
+    return figures | {name: f"{value:.4g}" for name, value in results}
+
+
+def _logged_metrics(run: Run) -> str:
+    entries = list(itertools.islice(logs.read_backwards(run.file(METRICS)), _LOGS_SHOWN))
+    lines = (
+        "  ".join(
+            f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+            for name, value in entry.items()
+        )
+        for entry in reversed(entries)
+    )
+    return (
+        "\n".join([*lines, "", "This run printed its log in its own terminal. These are its latest metrics."])
+        if entries
+        else ""
+    )
+
+
+def _title(name: str, word: str, stage: str, model: object) -> None:
+    with box("titled"):
+        text(name, tag="h1")
+        status(word)
+    text(f"{stage} of {model or 'a model in memory'}", "faint", "p")
+
+
+def _state(word: str, error: str, checkpoint: str | None) -> None:
+    resuming = f"Resume goes on from {checkpoint}." if checkpoint else "Resume starts it from the beginning."
+    if word == "queued":
+        notice("info", job_view.QUEUED, "This run is queued")
+    elif word in _DOING:
+        waiting(_DOING[word])
+    elif word == "unreadable":
+        notice("error", error, "This run cannot be read")
+    elif error:
+        notice("error", f"{error}\n\n{resuming} To change a setting, clone the run.", "This run has failed")
+    elif word in _RESUMABLE:
+        notice("info", resuming, "This run is not finished")
+
+
+def _progress(figures: dict[str, str], share: float) -> None:
+    with card():
+        tiles(figures.items())
+        meter(share, "Progress")
+
+
+def _completions(entries: list[dict[str, Any]]) -> None:
+    for entry in entries:
+        with box("exchange"):
+            with box("spread"):
+                text(entry["prompt"], "prompt lines")
+                held_out = "held out · " if entry["split"] == "eval" else ""
+                cut = "" if entry["stopped"] else " · cut off"
+                reward = "" if entry["reward"] is None else f"reward {entry['reward']:.3g}"
+                text(f"{held_out}{reward}{cut}", "faint figure")
+            for message in entry.get("episode") or [{"role": "assistant", "content": entry["answer"]}]:
+                calls = (
+                    json.dumps(call["function"], ensure_ascii=False)
+                    for call in message.get("tool_calls") or ()
+                )
+                said = "\n".join(filter(None, [message.get("content"), *calls]))
+                text(said, "lines said" if message["role"] == "assistant" else "lines result")

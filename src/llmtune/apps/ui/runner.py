@@ -1,0 +1,86 @@
+"""Carries out one job in a process of its own: it waits for devices, runs the command and notes its end."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock
+
+from llmtune.apps.ui import devices
+from llmtune.apps.ui.jobs import Job, State
+from llmtune.apps.ui.workspace import Workspace
+
+_TICK = 0.3  # seconds
+
+
+def carry_out(job: Job) -> None:
+    with ExitStack() as held:
+        held.enter_context(FileLock(job.file("lock")))
+        state = job.state()
+        assert state is not None
+        if claimed := _wait_for_turn(job, state, held):
+            job.save(state := replace(state, status="running", devices=claimed))
+            state = replace(state, exit_status=_run(job, state))
+        if claimed and not state.exit_status:
+            job.save(replace(state, status="done"))
+        else:
+            job.save(replace(state, status="stopped" if job.wish() in ("stop", "kill") else "failed"))
+
+
+def _wait_for_turn(job: Job, state: State, held: ExitStack) -> list[str]:
+    """Returns the job's devices, or none if it was stopped first."""
+    settings, workspace = job.settings(), Workspace(Path(state.root))
+    is_on_cpu = settings.get("export_device", "cpu") == "cpu" if job.command == "export" else False
+    is_on_cpu = is_on_cpu or str(settings.get("use_cpu")).lower() == "true" or not devices.gpus()
+    count = len(devices.gpus()) if settings.get("device_map") else state.processes
+    # Beside GPUs, a run from a terminal shows in their memory.
+    is_cpu_taken = (lambda: False) if devices.gpus() else workspace.has_training_run
+    with closing(devices.Ticket(state.submitted, count, is_on_cpu, is_cpu_taken)) as ticket:
+        print(flush=True)
+        while job.wish() not in ("stop", "kill"):
+            if claimed := ticket.claim(held, at_once=job.wish() == "start"):
+                return claimed
+            time.sleep(_TICK if is_on_cpu else 5 * _TICK)  # nvidia-smi is slow
+    return []
+
+
+def _run(job: Job, state: State) -> int:
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # if it were ignored, the command would inherit that
+    words = job.words(state.processes)
+    variables = os.environ | devices.environment(state.devices) | {"PYTHONUNBUFFERED": "1"}
+    streams: dict[str, Any] = {"stdout": sys.stderr, "stderr": sys.stderr}  # the job's log
+    command, granted = (
+        subprocess.Popen([sys.executable, *words], cwd=state.root, env=variables, **streams),
+        None,
+    )
+    while command.poll() is None:
+        if (wish := job.wish()) in ("stop", "kill") and wish != granted:
+            # Training saves on SIGTERM, and the other commands clean up on Ctrl-C.
+            gentle = signal.SIGTERM if job.command == "train" else signal.SIGINT
+            _signal(
+                command.pid, signal.SIGKILL if wish == "kill" else gentle, "torch.distributed.run" in words
+            )
+            granted = wish
+        time.sleep(_TICK)
+    return command.returncode
+
+
+def _signal(pid: int, number: int, is_launcher: bool) -> None:
+    """Signals a launcher's processes directly, because it would give them only 30 seconds to save."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for each in (process.children() if is_launcher else None) or [process]:
+            each.send_signal(number)
+
+
+if __name__ == "__main__":
+    carry_out(Job(Path(sys.argv[1]), sys.argv[2]))  # type: ignore[arg-type]

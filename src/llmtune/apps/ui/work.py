@@ -1,0 +1,147 @@
+"""Does the app's work that needs torch, in a worker's process. All that it sends back is plain data."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+import llmtune
+import llmtune.commands.check.check  # these imports are the reason to have a warm process
+import llmtune.stages
+from llmtune.apps.ui import devices
+from llmtune.apps.ui.settings import Option, Settings, as_text
+from llmtune.commands.inference.loaded import LoadedModel
+from llmtune.core.config.parse import OWN_NAMES, parse_settings
+from llmtune.core.config.trainer_flags import CHECKPOINTING, choices_of, is_fixed
+from llmtune.core.redaction import redact
+from llmtune.data.formats.recognition import recognise
+from llmtune.data.images.decoding import thumbnail
+from llmtune.data.readers.sources import open_source
+from llmtune.errors import UsageError, first_line
+from llmtune.result import CheckResult, Reply, Sample
+
+_RECORDS_SHOWN, _LONGEST_CELL = 5, 300
+
+
+class Work:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._checked: CheckResult | None = None
+        self._model: LoadedModel | None = None
+
+    def trainer_options(self) -> list[Option]:
+        fields = {each.name: each for each in dataclasses.fields(TrainingArguments) if each.init}
+        options = [
+            Option(
+                name,
+                "Training",
+                " ".join(field.metadata.get("help", "").replace("%%", "%").split()),
+                ""
+                if field.default is dataclasses.MISSING
+                else as_text(getattr(field.default, "value", field.default)),
+                ("true", "false") if field.type in (bool, bool | None) else tuple(choices_of(name)),
+            )
+            for name, field in fields.items()
+            if name not in OWN_NAMES and not is_fixed(name) and not name.startswith("gradient_checkpointing")
+        ]
+        lacking = (name for name, kind in CHECKPOINTING.items() if name not in fields and kind is bool)
+        words = "Recompute activations in the backward pass, to save memory."
+        return options + [Option(name, "Training", words, "", ("true", "false")) for name in lacking]
+
+    def peek(self, settings: Settings) -> dict[str, Any]:
+        """Reads the first records of the data, and names their format."""
+        config = parse_settings({"model_name_or_path": "none", **settings}).for_data()
+        read = open_source(config.dataset[0], config).records(by_line=True)
+        records = list(itertools.islice((each for each in read if each.original), _RECORDS_SHOWN))
+        columns = list(dict.fromkeys(name for record in records for name in record.original))
+        return {
+            "columns": list(map(str, columns)),
+            "rows": [[_cell(record.original.get(name)) for name in columns] for record in records],
+            "format": recognise(max((record.fields for record in records), key=len, default={})),
+        }
+
+    def check(self, settings: Settings, is_preview: bool = False) -> dict[str, Any]:
+        """A preview of prompts needs no reward."""
+        if is_preview and settings["stage"] == "grpo":
+            settings["reward_function"] = _no_reward
+        self._checked = llmtune.check(**settings)
+        return self._checked.findings
+
+    def example(self, index: int) -> list[Sample]:
+        assert self._checked and self._checked.example
+        return [
+            each._replace(images=list(map(thumbnail, each.images))) for each in self._checked.example(index)
+        ]
+
+    def load(self, name: str, base: bool, gpu: str | None) -> None:
+        os.environ.update(devices.environment([gpu or devices.CPU]))
+        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # another model replies beside this one
+        self._model = llmtune.load(name, base=base)
+
+    def reply(self, messages: list[dict[str, Any]], decoding: Settings) -> tuple[str, bool]:
+        """Streams a reply until the app interrupts. Returns its text, and whether it came to its end."""
+        assert self._model
+        said: list[str] = []
+        replies: list[Reply] = []
+
+        def pieces(model: LoadedModel) -> Iterator[Any]:
+            replies.append((yield from model.stream(messages, **decoding)))
+
+        with closing(pieces(self._model)) as stream:  # type: ignore[type-var]
+            for piece in stream:
+                said.append(str(piece))
+                self._connection.send(("piece", str(piece)))
+                if self._connection.poll():
+                    return "".join(said), False
+        return str(replies[0]), replies[0].stopped
+
+
+def serve(connection: Connection) -> None:
+    """Answers calls until the app has gone."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    logging.getLogger("llmtune").addHandler(_Warnings(connection))
+    work = Work(connection)
+    with suppress(EOFError, BrokenPipeError, ConnectionResetError):
+        while True:
+            if not (call := connection.recv()):  # an interruption
+                continue
+            try:
+                answer = "result", getattr(work, call[0])(*call[1])
+            except UsageError as error:
+                answer = "error", str(error)
+            except Exception as error:
+                traceback.print_exc()
+                cause = f"{type(error).__name__}: {redact(first_line(error))}"
+                answer = "error", f"{cause}\nThe app's terminal shows where that happened."
+            connection.send(answer)
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._connection.send(("warning", redact(record.getMessage())))
+
+
+def _no_reward(completions: list[Any], **_: Any) -> list[float]:
+    return [0.0] * len(completions)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list | dict):
+        text = json.dumps(value, ensure_ascii=False, default=lambda each: f"<{type(each).__name__}>")
+    else:
+        text = as_text(value)
+    return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…"

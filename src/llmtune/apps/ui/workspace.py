@@ -1,0 +1,153 @@
+"""Knows the app's folder: what is in it, and that nothing outside it is read or written."""
+
+import hashlib
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmtune.apps.ui import jobs
+from llmtune.apps.ui.run_state import Run, is_run_or_job, read_run
+from llmtune.apps.ui.settings import Settings, as_yaml
+from llmtune.core import atomic
+from llmtune.core.config.yaml_files import SAMPLES, read_mapping
+from llmtune.core.file_names import EXPORT_RECORD, MANIFEST
+from llmtune.data.images.decoding import as_png, decode
+from llmtune.data.readers.file_names import KINDS, is_data
+from llmtune.errors import UsageError
+from llmtune.runs.store import files, lock, parents
+
+DATA, RUNS, EXPORTS = "data", "runs", "exports"
+_DRAFT = f".{jobs.FOLDER}/draft.yaml"
+_PATIENCE = 20  # a scan holds for this many times as long as it took, so that a huge folder costs little
+
+
+@dataclass
+class Contents:
+    """Each list has names within the folder."""
+
+    runs: list[str] = field(default_factory=list)
+    data: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)
+    exports: list[str] = field(default_factory=list)
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root, self._contents, self._holds_until = root.resolve(), Contents(), 0.0
+
+    def inside(self, name: str | Path) -> Path:
+        """Resolves a name, and refuses one that leads out of the folder, by `..` or by a link."""
+        with suppress(OSError, ValueError, RuntimeError):
+            if (path := (self.root / Path(name).expanduser()).resolve()).is_relative_to(self.root):
+                return path
+        raise UsageError(f"{name} is not inside the app's folder, {self.root}.")
+
+    def contents(self) -> Contents:
+        if (began := time.monotonic()) >= self._holds_until:
+            self._contents = self._scan()
+            self._holds_until = began + _PATIENCE * (time.monotonic() - began)
+        return self._contents
+
+    def forget(self) -> None:
+        self._holds_until = 0.0
+
+    def run(self, name: str) -> Run:
+        path = self.inside(name)
+        if not (run := read_run(path, path.relative_to(self.root).as_posix())):
+            raise UsageError(f"There is no run {name} in {self.root}.")
+        return run
+
+    def runs(self) -> list[Run]:
+        """Returns the runs, the newest first."""
+        found = (read_run(self.root / name, name) for name in self.contents().runs)
+        return sorted(filter(None, found), key=lambda run: -run.changed)
+
+    def has_training_run(self) -> bool:
+        return any(lock.is_held(self.root / name) for name in self.contents().runs)
+
+    def delete(self, name: str) -> None:
+        run = self.run(name)
+        self.forget()
+        if run.path == self.root:
+            raise UsageError(f"{name} is the app's folder, and so is not deleted.")
+        if run.is_active or run.has_other_job:
+            raise UsageError(f"{name} is in use. Stop what is running first.")
+        parents.refuse_to_orphan(run.path)
+        for folder in run.path.glob(jobs.FOLDER):
+            shutil.rmtree(folder)
+        files.delete(run.path)
+        self.forget()
+
+    def unused(self, name: str) -> str:
+        """Returns the name, with a number if it is taken."""
+        path = Path(name)
+        stem, dot, suffix = path.name.partition(".")
+        numbered = (path.with_name(f"{stem}-{number}{dot}{suffix}") for number in itertools.count(2))
+        return next(
+            each for each in itertools.chain([path], numbered) if not os.path.lexists(self.root / each)
+        ).as_posix()
+
+    def place_for_upload(self, file_name: str) -> str:
+        if not is_data(Path(file_name)) or file_name.startswith("."):
+            raise UsageError(f"{file_name} is no data file. Its name must end in one of {', '.join(KINDS)}.")
+        return self.unused(f"{DATA}/{file_name}")
+
+    def add_image(self, content: bytes, file_name: str) -> str:
+        """Keeps an uploaded image, and returns its path from the data folder."""
+        png = as_png(decode(content, file_name))
+        name = f"images/{hashlib.sha256(png).hexdigest()[:16]}.png"
+        (file := self.inside(f"{DATA}/{name}")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(png)
+        return name
+
+    def add_samples(self) -> list[str]:
+        """Copies the sample data in, but never over a file that is there."""
+        names = {f"{DATA}/samples/{sample.name}": sample for sample in sorted(SAMPLES.iterdir())}
+        self.inside(f"{DATA}/samples").mkdir(parents=True, exist_ok=True)
+        for name, sample in names.items():
+            if not self.inside(name).exists():
+                shutil.copyfile(sample, self.inside(name))
+        self.forget()
+        return list(names)
+
+    def draft(self) -> Settings:
+        """Returns the form for a new run as it was left."""
+        return read_mapping(self.inside(_DRAFT)) if self.inside(_DRAFT).exists() else {}
+
+    def save_draft(self, settings: Settings) -> None:
+        with atomic.saving(self.root):
+            atomic.write(self.inside(_DRAFT), as_yaml(settings))
+
+    def _scan(self) -> Contents:
+        found = Contents()
+        for folder, children, names in self._walk():
+            name = folder.relative_to(self.root).as_posix()
+            if (MANIFEST in names or jobs.FOLDER in children) and is_run_or_job(folder):
+                found.runs.append(name)
+                children[:] = [
+                    each for each in children if not each.startswith(("checkpoint-", "llmtune_", "base"))
+                ]
+            elif EXPORT_RECORD in names:
+                found.exports.append(name)
+            elif {"config.json", "adapter_config.json"} & {*names} and any(map(_is_weights, names)):
+                found.models.append(name)
+            else:
+                paths = (folder / each for each in sorted(names) if not each.startswith("."))
+                own = (path for path in paths if is_data(path) and path.resolve().is_relative_to(self.root))
+                found.data += [path.relative_to(self.root).as_posix() for path in own]
+        return found
+
+    def _walk(self) -> Iterator[tuple[Path, list[str], list[str]]]:
+        for parent, children, names in os.walk(self.root):
+            is_environment = "pyvenv.cfg" in names
+            children[:] = [] if is_environment else sorted(each for each in children if each[0] != ".")
+            yield Path(parent), children, names
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))

@@ -1,0 +1,1 @@
+"""Each command but training has a module or a folder here."""

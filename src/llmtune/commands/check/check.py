@@ -1,0 +1,109 @@
+"""Runs a check from start to end."""
+
+import functools
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import datasets
+from transformers import PreTrainedTokenizerBase
+
+from llmtune.commands.check.findings import findings, in_words
+from llmtune.commands.check.forecast import forecast
+from llmtune.commands.check.survey import examples_of
+from llmtune.commands.check.trial import trial
+from llmtune.commands.output_file import Output
+from llmtune.core import console
+from llmtune.core.config.options import Config
+from llmtune.data.examples import from_row
+from llmtune.data.images.ids import keys_in, with_placeholder
+from llmtune.data.images.reader import ImageReader
+from llmtune.data.readers.sources import open_source
+from llmtune.distributed import mesh
+from llmtune.models.loading.locations import weight_files
+from llmtune.result import CheckResult, Sample
+from llmtune.runs.report import samples
+from llmtune.runs.store.directory import RunDirectory
+from llmtune.training.checkpoint.resume import identify, plan_resumption
+from llmtune.training.launch import launching
+from llmtune.training.monitor.events import Events
+from llmtune.training.plan import Plan, make_plan
+from llmtune.training.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+
+def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> CheckResult:
+    """Prints the findings, and returns them."""
+    with launching(stage, config, dry=True) as launch:
+        plan = make_plan(stage, launch, Events([]))
+        expected = forecast(plan)
+        found = findings(plan, expected)
+        found["summary"] |= plan.stage.rehearse(plan.first_examples()[0])
+        if dump:
+            _dump(plan, dump if mesh.index() == 0 else os.devnull)  # all ranks read a stream together
+        _refuse_what_training_would(plan)
+        if with_trial:
+            found["trial"] = trial(plan, expected.largest_batch)
+    samples.show(plan.first_examples(), plan.source.tokenizer)
+    console.show_summary(in_words(found))
+    if plan.data.stream:
+        logger.info("The counts are of the first %d examples of the stream.", found["examples"])
+    if found["memory"]["estimate_bytes"] > expected.available:
+        logger.warning("The run may not fit on this machine. --trial would measure it.")
+    reports = plan.data.train_reports
+    return CheckResult(
+        **{name: found[name] for name in ("examples", "tokens", "trained_tokens", "steps")},
+        dropped=sum(report.records - report.kept for report in reports),
+        cut=sum(report.cut for report in reports),
+        warnings=[warning for report in reports + plan.data.eval_reports for warning in report.warnings()],
+        memory_bytes=found["memory"]["estimate_bytes"],
+        available_bytes=expected.available,
+        findings=found,
+        example=functools.partial(_example, plan.data.train, plan.source.tokenizer, plan.images),
+    )
+
+
+def _example(
+    data: datasets.Dataset, tokenizer: PreTrainedTokenizerBase, images: ImageReader | None, index: int
+) -> list[Sample]:
+    example = from_row(data[index])
+    return [
+        sample._replace(images=list(map(images.open, keys_in(sequence.ids)))) if images else sample
+        for sample, sequence in zip(samples.decode(example, tokenizer), example.sequences, strict=True)
+    ]
+
+
+def _refuse_what_training_would(plan: Plan) -> None:
+    config = plan.config
+    for _, source in plan.sources:
+        is_trained_anew = config.train_from_scratch and source is plan.source
+        if source.origin and not source.origin.revision and not is_trained_anew:
+            weight_files(source.origin, source.options)
+    if config.output_dir:
+        directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
+        plan_resumption(plan, directory, identify(plan))
+
+
+def _dump(plan: Plan, name: str) -> None:
+    config, data, read = plan.stage.context.data, plan.data, list[Path]()
+    if Path(name).exists():
+        sources = [open_source(spec, config) for spec in config.dataset]
+        sources += [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
+        read = [file for source in sources for file in source.paths]
+    with Output(name, read, "--dump").writing() as file:
+        for example in data.stream.first_pass() if data.stream else examples_of(data.train):
+            for sequence in example.sequences:
+                line: dict[str, Any] = {
+                    "row": example.index,
+                    "input_ids": sequence.ids,
+                    "labels": sequence.labels,
+                }
+                if plan.images:
+                    line["input_ids"] = with_placeholder(sequence.ids, plan.images.placeholder)
+                    line["images"] = [f"{key:015x}" for key in keys_in(sequence.ids)]
+                print(
+                    json.dumps(line | {"context": sequence.context} if sequence.context else line), file=file
+                )

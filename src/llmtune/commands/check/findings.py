@@ -1,0 +1,114 @@
+"""Collects what a check finds as plain data, and puts it into words."""
+
+from dataclasses import asdict
+from typing import Any
+
+from llmtune.commands.check.forecast import Forecast
+from llmtune.commands.check.survey import survey
+from llmtune.core.text import counted
+from llmtune.data.report import Report
+from llmtune.models.loading.vocabulary import saved_stops
+from llmtune.training.plan import Plan
+
+_BAR = 40
+
+
+def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+    tokenizer, tokens = plan.source.tokenizer, plan.template_tokens
+    end = tokens.end if tokens else tokenizer.eos_token_id
+    stops = saved_stops(plan.source, [tokens.end] if tokens else [])
+    counts = asdict(survey(plan, end, stops))
+    trains_end = counts.pop("trains_end")
+    return {
+        "summary": plan.facts(),
+        "data": list(map(_report_as_json, plan.data.train_reports)),
+        "evaluation_data": list(map(_report_as_json, plan.data.eval_reports)),
+        **counts,
+        "share_saved_by_sharing": forecast.share_saved,
+        "end_token": {
+            "token": None if end is None else tokenizer.decode([end]),
+            "is_trained": trains_end,
+            "stops_the_saved_model": end in stops,
+            "is_new_to_the_model": end not in plan.source.stops,
+        },
+        "steps": plan.max_steps,
+        "cutoff_len": plan.stage.context.cutoff_len,
+        "learning_rate": plan.args.learning_rate,
+        "num_train_epochs": plan.args.num_train_epochs,
+        "tokens_per_row": forecast.micro_batch_tokens,
+        "largest_row_tokens": forecast.largest_batch_tokens,
+        "activation_checkpointing": forecast.checkpointing,
+        "checkpointed_layers": forecast.checkpointed_layers,
+        "memory": {
+            "estimate_bytes": sum(forecast.memory.values()),
+            "available_bytes": forecast.available,
+            "parts": forecast.memory,
+        },
+    }
+
+
+def in_words(found: dict[str, Any]) -> dict[str, str]:
+    memory, end = found["memory"], found["end_token"]
+    lines = {
+        **found["summary"],
+        "records": "\n".join(line for each in found["data"] for line in _record_lines(each)),
+    }
+    most = max(found["lengths"].values())
+    lines["lengths"] = "\n".join(
+        f"up to {limit:>7,} {count:>9,} {'#' * -(-_BAR * count // most)}"
+        for limit, count in found["lengths"].items()
+    )
+    lines["tokens"] = (
+        f"{found['tokens']:,}, of which {found['trained_tokens']:,} have a label; "
+        f"sharing prefixes saves {found['share_saved_by_sharing']:.0%}"
+    )
+    lines["duplicates"] = f"{found['duplicates']:,} of {found['examples']:,} examples repeat another"
+    if found["overlap"]:
+        lines["overlap"] = "\n".join(
+            f"{name}: {each['in_training']:,} of {each['examples']:,} examples are also trained on, "
+            f"and {each['prompt_in_training']:,} have a trained example's prompt"
+            for name, each in found["overlap"].items()
+        )
+    if found["pairs"]:
+        lines["pairs"] = (
+            f"the longer completion wins {found['longer_wins'] / found['pairs']:.0%} of {found['pairs']:,}"
+        )
+    if found["trained_tokens"]:
+        lines["end token"] = (
+            f"{end['token']} is {'' if end['is_trained'] else 'NOT '}trained, and the saved model "
+            f"{'stops' if end['stops_the_saved_model'] else 'does NOT stop'} on it; "
+            f"{found['ended']:,} of {found['sequences']:,} sequences end in a stop token"
+        )
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
+    needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
+    checkpointed = counted(found["checkpointed_layers"], "layer")
+    lines["memory"] = (
+        f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
+        f"for micro-batches of up to {found['largest_row_tokens']:,} tokens"
+        + (f", with activation checkpointing in {checkpointed}" if found["activation_checkpointing"] else "")
+    )
+    if measured := found.get("trial"):
+        lines["trial"] = (
+            f"{measured['peak_bytes'] / 1e9:.1f} GB at most; the largest took {measured['seconds']:.1f} s"
+        )
+    return lines
+
+
+def _report_as_json(report: Report) -> dict[str, Any]:
+    counts = report.model_dump(
+        by_alias=True,
+        exclude={
+            "digest",
+            "repeated_to",
+            "skips_bad_records",
+            *([] if report.with_images else ["with_images"]),
+        },
+    )
+    return counts | {"dropped": report.records - report.kept}
+
+
+def _record_lines(report: dict[str, Any]) -> list[str]:
+    reasons = [f"  {note['rows']:,} {what}" for what, note in report["notes"].items()]
+    reasons += [f"  {report['bad']:,} are bad, and were skipped"] if report["bad"] else []
+    counts = f"{report['kept']:,} kept, of which {report['cut']:,} cut; {report['dropped']:,} dropped"
+    return [f"{report['name']}: {counts}", *reasons]

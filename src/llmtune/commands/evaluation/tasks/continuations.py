@@ -1,0 +1,51 @@
+"""Computes the log-probability of each of several continuations of a context."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.models.wrapper import Scorer
+
+Question = tuple[list[int], list[list[int]]]  # a context, and its continuations
+
+
+@torch.no_grad()
+def continuation_logprobs(scorer: Scorer, questions: Sequence[Question], budget: int) -> list[list[float]]:
+    """Scores the continuations. A last token is never read, so one-token ones need only the context."""
+    examples = [
+        Example(
+            place, [TokenSequence.labelled(context + list(start), len(context)) for start in _starts(choices)]
+        )
+        for place, (context, choices) in enumerate(questions)
+    ]
+    found: dict[int, list[float]] = {}
+    with scorer.eval().fast_paths():
+        for group in scorer.group(examples, budget):
+            found.update(_score_micro_batch(scorer, group, questions))
+    return [found[place] for place in range(len(questions))]
+
+
+def _starts(choices: list[list[int]]) -> list[tuple[int, ...]]:
+    return list(dict.fromkeys(tuple(ids[:-1]) for ids in choices))
+
+
+def _score_micro_batch(
+    scorer: Scorer, group: list[Example], questions: Sequence[Question]
+) -> Iterator[tuple[int, list[float]]]:
+    batch, choices = scorer.collate(group), [questions[example.index][1] for example in group]
+    read_from, first = [], 0  # for each choice, the sequence that holds all but its last token
+    for own in choices:
+        starts = _starts(own)
+        read_from += [first + starts.index(tuple(ids[:-1])) for ids in own]
+        first += len(starts)
+    last_tokens = batch.targets.new_tensor([ids[-1] for own in choices for ids in own])
+    positions = torch.cat([batch.positions, batch.ends[read_from]])
+    batch = replace(batch, positions=positions, targets=torch.cat([batch.targets, last_tokens]))
+
+    sizes = [len(start) for own in choices for start in _starts(own)]
+    *earlier, last = scorer(batch).logprobs.split([*sizes, len(read_from)])
+    totals = torch.stack([each.sum() for each in earlier])[read_from] + last
+    for example, own in zip(group, totals.split(list(map(len, choices))), strict=True):
+        yield example.index, own.tolist()

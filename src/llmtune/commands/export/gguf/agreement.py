@@ -1,0 +1,185 @@
+"""Runs a GGUF file in llama-server, and compares it with the run."""
+
+import http.client
+import json
+import logging
+import operator
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from llmtune.commands.export.gguf.llama_cpp import last_lines
+from llmtune.commands.export.outputs import CHATS
+from llmtune.commands.export.trained import Trained
+from llmtune.commands.inference.inputs import Inputs
+from llmtune.commands.inference.model import Model
+from llmtune.core import servers
+from llmtune.core.config.command_options import ExportConfig
+from llmtune.core.config.requests import parse_request
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.encoders.prompts import PromptEncoder
+from llmtune.data.examples import shared_length
+from llmtune.data.formats.layouts import Chat
+from llmtune.errors import UsageError
+from llmtune.models.loading.source import ModelSource
+
+logger = logging.getLogger(__name__)
+
+_PROMPTS, _NEW_TOKENS, _LONGEST_PROMPT = 32, 64, 1984
+_GOOD, _BROKEN = 0.9, 0.5  # shares of tokens that agree
+_REMEDY = "--verify_gguf false would keep the file unchecked."
+_OWN_CHATS = [
+    *(Chat(chat.messages[:1]) for chat in CHATS),
+    Chat([*CHATS[0].messages, {"role": "user", "content": "Café 海 🙂:\n\n  x_1 = 1234.5;\tWHY?"}]),
+]
+
+
+def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat], str]:
+    """Returns chats to compare on, from `--dataset` or else from the run's own data, and says which."""
+    recorded = [*source.run.get("eval_dataset", {}).values(), *source.run.get("dataset", [])]
+    if dataset := config.dataset or [each for each in recorded if Path(each).exists()][:1]:
+        flags = {
+            "dataset": dataset if isinstance(dataset[0], str) else dataset[0],
+            "max_samples": config.max_samples or _PROMPTS,
+            "encoding": None if config.dataset else source.run.get("encoding"),
+        }
+        request = parse_request(
+            "predict", {"model_name_or_path": config.model_name_or_path, "use_cpu": True, **flags}
+        )
+        try:
+            model = Model(config.model_name_or_path, source, request)
+            limit = min(model.longest - 1, _LONGEST_PROMPT)
+            prompts = Inputs(model.data, PromptEncoder(model.use_template(), limit))
+            name = ", ".join(
+                Path(each).name if isinstance(each, str) else "data in memory" for each in dataset
+            )
+            texts = [each for each in prompts if not each.has_images]
+            if not texts:
+                raise UsageError("Every prompt of --dataset has an image, which the GGUF file cannot read.")
+            return [
+                Chat(each.messages, each.tools, each.options or {}) for each in texts
+            ], f"prompts of {name}"
+        except UsageError:
+            if config.dataset:
+                raise
+            logger.info(
+                "The run's data gives no prompts, so the file is checked on built-in ones. See --dataset."
+            )
+    return _OWN_CHATS, "built-in prompts"
+
+
+def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], origin: str) -> dict[str, str]:
+    """Refuses a file that builds other prompts or does not stop, and describes how far its outputs agree."""
+    renderer, positions = trained.renderer, trained.source.positions or _LONGEST_PROMPT + _NEW_TOKENS
+    prompts = [renderer.prompt(chat) for chat in chats]
+    with _llama_server(program, file, max(map(len, prompts)) + 2 * _NEW_TOKENS) as server:
+        plain = [
+            each
+            for each in chats
+            if not (each.tools or each.options or each.messages[-1]["role"] == "assistant")
+        ]
+        asked = [*_OWN_CHATS, *(each for each in plain if each not in _OWN_CHATS)]
+        for chat in asked:
+            _require_same_ids(server, chat, renderer)
+        _require_stop(server, prompts[0], renderer)
+        completions = [
+            _complete(server, ids, min(_NEW_TOKENS, positions - len(ids)))["tokens"] for ids in prompts
+        ]
+
+    # The run reads llama.cpp's tokens. If it would have chosen each of them, its own completion is the same.
+    chosen = trained.likeliest(prompts, completions)
+    matches = [list(map(operator.eq, *pair)) for pair in zip(completions, chosen, strict=True)]
+    share = sum(map(sum, matches)) / sum(map(len, matches))
+    if share < _BROKEN:
+        raise UsageError(
+            f"The export is not kept: llama.cpp chooses the run's token only {share:.0%} of the time. "
+            f"Try a --gguf_type with more bits. {_REMEDY}"
+        )
+    if share < _GOOD:
+        logger.warning(
+            "The GGUF file often departs from the run. A --gguf_type with more bits would be closer."
+        )
+    same, tokens = sum(map(all, matches)), sum(map(len, matches))
+    return {
+        "prompt ids": f"llama.cpp builds the run's for all {len(asked)} chats, and stops at its end token",
+        "agreement": f"on {len(chats)} {origin}, {same} greedy completions equal the run's, and "
+        f"{share:.1%} of {tokens:,} tokens are the run's choice",
+    }
+
+
+@contextmanager
+def _llama_server(program: str, file: Path, context: int) -> Iterator[servers.Address]:
+    address, log = servers.free_address(), file.with_suffix(".log")
+    flags = [
+        "--host",
+        address.host,
+        "--port",
+        str(address.port),
+        "--ctx-size",
+        str(context),
+        "--parallel",
+        "1",
+    ]
+    try:
+        with (
+            log.open("wb") as output,
+            servers.running(
+                [program, "--model", str(file), "--jinja", *flags],
+                address,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            ),
+        ):
+            yield address
+    except (ConnectionError, http.client.HTTPException):
+        raise UsageError(
+            f"The export is not kept, because llama-server cannot run it:\n{last_lines(log.read_bytes())}\n"
+            f"A newer llama.cpp may know this model. {_REMEDY}"
+        ) from None
+    finally:
+        log.unlink(missing_ok=True)
+
+
+def _ask(server: servers.Address, path: str, **body: Any) -> Any:
+    status, content = server.ask(path, body)
+    if status != http.client.OK:
+        raise UsageError(
+            f"The export is not kept, because llama-server fails on it:\n{last_lines(content)}\n{_REMEDY}"
+        )
+    return json.loads(content)
+
+
+def _complete(server: servers.Address, ids: list[int], tokens: int, **further: Any) -> Any:
+    return _ask(
+        server,
+        "/completion",
+        prompt=ids,
+        n_predict=tokens,
+        temperature=0,
+        repeat_penalty=1,
+        return_tokens=True,
+        **further,
+    )
+
+
+def _require_same_ids(server: servers.Address, chat: Chat, renderer: ChatRenderer) -> None:
+    text = _ask(server, "/apply-template", messages=chat.messages)["prompt"]
+    found, wanted = _ask(server, "/tokenize", content=text, add_special=True)["tokens"], renderer.prompt(chat)
+    if found != wanted:
+        start = max(shared_length(found, wanted) - 2, 0)
+        own, other = (
+            renderer.tokenizer.convert_ids_to_tokens(ids[start : start + 8]) for ids in (wanted, found)
+        )
+        raise UsageError(
+            f"The export is not kept: llama.cpp builds another prompt than the run does. From token {start} "
+            "on, "
+            f"the run has {own}, and llama.cpp has {other}. {_REMEDY}"
+        )
+
+
+def _require_stop(server: servers.Address, ids: list[int], renderer: ChatRenderer) -> None:
+    if _complete(server, ids, 2, logit_bias=[[renderer.end_id, 1e4]])["stop_type"] != "eos":
+        end = renderer.tokenizer.decode([renderer.end_id])
+        raise UsageError(f"The export is not kept: llama.cpp does not stop at the end token {end}. {_REMEDY}")

@@ -1,0 +1,137 @@
+"""Replies to one chat at a time, for `llmtune chat` and `llmtune.load`."""
+
+import logging
+import os
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from llmtune.commands.inference.decoding import choose_decoding
+from llmtune.commands.inference.model import Model
+from llmtune.core.config.command_options import Request
+from llmtune.core.config.types import parse_json
+from llmtune.data.chat.rendering import QUESTION
+from llmtune.data.chat.responses import ResponseReader, Tools
+from llmtune.data.examples import Context
+from llmtune.data.formats.layouts import Chat, read_tools
+from llmtune.data.images.ids import has_images
+from llmtune.data.readers.records import Record
+from llmtune.data.report import Report
+from llmtune.errors import UsageError, first_line
+from llmtune.generation.generator import Generator
+from llmtune.result import Reply
+
+logger = logging.getLogger(__name__)
+
+
+class Assistant:
+    def __init__(self, request: Request, model: Model) -> None:
+        model.require_language_model("a chat")
+        self._model, self._seeds, self._longest = model, random.Random(request.seed), model.longest
+        self._preprocessor, decoding = model.use_template(), choose_decoding(request, model.source.generation)
+        self._renderer, self._reader = (
+            self._preprocessor.renderer,
+            ResponseReader(self._preprocessor.renderer),
+        )
+        self.tools, model.facts["decoding"] = open_tools(request.tools), str(decoding)
+        self._contexts = _open_context(request, model)
+        # The template may refuse the system prompt or the tools, which should show before the weights load.
+        self._prompt_for(Chat([QUESTION], self.tools), 0)
+        self._generator = Generator(model.load().scorer, self._renderer.stops, decoding, 1, self._longest)
+
+    def reply(
+        self,
+        chat: Chat,
+        request: Request,
+        seed: int | None = None,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Reply:
+        """Calls `on_text` after each token with the text that is new, which may be empty."""
+        self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
+        prompt, ids, shown = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
+        if has_images(prompt) and not (scorer := self._generator.scorer).paths.vision:
+            self._generator = replace(
+                self._generator, scorer=self._model.scorer_of(scorer.lm, with_images=True)
+            )
+
+        def show(text: str) -> None:
+            nonlocal shown
+            # An unfinished character may have blanked out the bytes before it.
+            new = text[len(shown) :] if text.startswith(shown) else ""
+            shown += new
+            if on_text:
+                on_text(new)
+
+        def on_token(token: int) -> None:
+            ids.append(token)
+            if chat.tools:
+                show(self._reader.text_so_far(prompt, ids, chat.tools))
+            else:
+                show(self._renderer.completion_text(prompt, ids).rstrip("\ufffd"))
+
+        noise = (self._seeds if seed is None else random.Random(seed)).getrandbits(63)
+        [made] = self._generator.generate(
+            [prompt], [noise], self._model.budget, on_token if on_text else None, contexts=self._contexts
+        )
+        show(reply := self._reader.read(prompt, made, chat.tools, parses=bool(chat.tools)))
+        if not reply.stopped:
+            logger.warning("The completion was cut off after %d tokens. See --max_new_tokens.", len(made))
+        return reply
+
+    def _prompt_for(self, chat: Chat, completion_tokens: int) -> list[int]:
+        """Builds the prompt. It drops the oldest exchanges, with a warning, to leave room for the reply."""
+        if chat.tools:
+            self._reader.require("A chat with tools")
+        limit, report, messages = self._longest, Report(name="chat"), chat.messages
+        wanted = limit - min(completion_tokens, limit // 2)
+        starts = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
+        for dropped, start in enumerate(starts):  # noqa: B007
+            recent = chat.of(messages[: starts[0]] + messages[start:])
+            if not (
+                shaped := self._preprocessor.preprocess(
+                    recent, Record("chat", {}, {}), report, is_prompt=True
+                )
+            ):
+                raise UsageError("No question fits in --max_source_length.")
+            if len(ids := self._renderer.prompt(shaped)) <= wanted:
+                break
+        if len(ids) >= limit:
+            raise UsageError(f"The prompt has {len(ids):,} tokens, and there is room for {limit - 1:,}.")
+        if dropped:
+            logger.warning("To fit in %d tokens, the first %d exchanges are left out.", limit, dropped)
+        for note in report.notes:
+            logger.warning("Messages %s.", note)
+        return ids
+
+
+def _open_context(request: Request, model: Model) -> list[Context]:
+    if not (contexts := model.source.contexts):
+        request.refuse(["context"], f"on {model.name}, which has no hypernetwork")
+        return []
+    if not request.context:
+        raise UsageError(
+            f"{model.name} is a hypernetwork. Give the document to talk about as --context FILE."
+        )
+    return [contexts.read_file(request.context)]
+
+
+def open_tools(given: Any) -> Tools:
+    """Takes JSON schemas, as objects, as text or in a file, and Python functions that have docstrings."""
+    if given is None:
+        return None
+    try:
+        if isinstance(given, str | os.PathLike):
+            is_inline = str(given).lstrip().startswith(("[", "{"))
+            given = parse_json(str(given) if is_inline else Path(given).read_text(encoding="utf-8-sig"))
+        tools = given.get("tools", [given]) if isinstance(given, dict) else given
+        schemas = [get_json_schema(each) if callable(each) else each for each in tools]
+    except Exception as error:  # transformers has its own kinds for a function that it cannot describe
+        raise UsageError(f"--tools cannot be read: {first_line(error)}") from None
+    functions = (each.get("function", each) if isinstance(each, dict) else None for each in schemas)
+    if not all(isinstance(each, dict) and "name" in each for each in functions):
+        raise UsageError("--tools must be a list of JSON schemas, each with a name.")
+    return read_tools(schemas) or None

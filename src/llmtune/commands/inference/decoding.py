@@ -1,0 +1,31 @@
+"""Turns the sampling flags into a `Decoding`."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+from llmtune.core.config.command_options import Request
+from llmtune.generation.sampling import Decoding
+
+OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+def choose_decoding(request: Request, defaults: GenerationConfig | None = None) -> Decoding:
+    """Applies the flags on top of the model's `defaults`, if any."""
+    asked = {
+        name: value
+        for name in (*OF_SAMPLING, "repetition_penalty")
+        if (value := getattr(request, name)) is not None
+    }
+    samples = request.do_sample
+    if request.temperature == 0:
+        request.refuse([*OF_SAMPLING[1:], *(["do_sample"] if samples else [])], "with --temperature 0")
+        samples = False
+    elif samples is None:
+        samples = bool(asked.keys() & OF_SAMPLING or (defaults and defaults.do_sample))
+    elif not samples:
+        request.refuse(OF_SAMPLING, "with --do_sample false")
+    names = ("repetition_penalty", *(OF_SAMPLING if samples else ()))
+    own = {name: value for name in names if (value := getattr(defaults, name, None)) is not None}
+    chosen: dict[str, Any] = {"temperature": float(samples)} | own | asked
+    return Decoding(request.max_new_tokens, **chosen)

@@ -1,0 +1,1 @@
+"""Settings, the console and safe files: what every other package builds on."""

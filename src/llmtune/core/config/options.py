@@ -1,0 +1,191 @@
+"""Joins all the options of a training run, and hands each component its own part of them."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from llmtune.core.config.data_options import ChatOptions, DataConfig, DataOptions
+from llmtune.core.config.declaration import Methods, Options, Resume, Saved, Use
+from llmtune.core.config.model_options import (
+    HardwareConfig,
+    HubOptions,
+    ImageOptions,
+    LoaderConfig,
+    ModelOptions,
+)
+from llmtune.core.config.stage_options import (
+    STAGE_CONFIGS,
+    DistillOptions,
+    DpoOptions,
+    GenerationOptions,
+    GrpoOptions,
+    ImplicitRewardOptions,
+    KtoOptions,
+    LabelOptions,
+    MetricOptions,
+    PairOptions,
+    PpoOptions,
+    PtOptions,
+    ReferenceOptions,
+    RewardOptions,
+    RmOptions,
+    RolloutOptions,
+    SftOptions,
+    ToolOptions,
+    VllmOptions,
+    stages_with,
+)
+from llmtune.core.config.tuning_options import (
+    FreezeOptions,
+    HypernetOptions,
+    LoraOptions,
+    OftOptions,
+    PrefixOptions,
+    TuningConfig,
+    TuningOptions,
+    VisionOptions,
+)
+from llmtune.core.config.types import Location, Names
+from llmtune.core.config.yaml_files import is_run
+from llmtune.core.file_names import RESULTS
+
+
+class RunOptions(Options):
+    """Run"""
+
+    stage: str = "sft"
+    """pt (pretraining), sft (fine-tuning on chats), rm (a reward model), dpo, kto, ppo, grpo or distill."""
+    output_dir: Annotated[Location | None, Resume.FREE] = None
+    """Where the run is saved."""
+    overwrite_output_dir: Annotated[bool, Resume.FREE, Saved.NEVER] = False
+    """Replace the run that the output directory holds."""
+    save_minutes: Annotated[NonNegativeFloat | None, Resume.FREE] = None
+    """Also save a checkpoint after this many minutes without one. 0 turns that off. Default: 15."""
+    micro_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Use.INFERENCE] = None
+    """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
+    packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
+    """Pack the sequences of a micro-batch end to end. With false they are padded."""
+    logging_dir: Annotated[Location | None, Resume.FREE] = None
+    """Where TensorBoard's files go. Default: runs/ in the output directory."""
+    plot_loss: Annotated[bool, Resume.FREE] = False
+    """Also save the loss curves as training_loss.png."""
+    wandb_tags: Annotated[Names, Resume.FREE] = []
+    """Tags of the Weights & Biases run, which also takes --project and --run_name."""
+
+
+class Config(
+    RunOptions,
+    ModelOptions,
+    TuningOptions,
+    LoraOptions,
+    OftOptions,
+    FreezeOptions,
+    PrefixOptions,
+    HypernetOptions,
+    DataOptions,
+    ChatOptions,
+    ImageOptions,
+    VisionOptions,
+    LabelOptions,
+    SftOptions,
+    MetricOptions,
+    PtOptions,
+    PairOptions,
+    RmOptions,
+    ImplicitRewardOptions,
+    DpoOptions,
+    KtoOptions,
+    DistillOptions,
+    ReferenceOptions,
+    RewardOptions,
+    RolloutOptions,
+    VllmOptions,
+    ToolOptions,
+    GenerationOptions,
+    PpoOptions,
+    GrpoOptions,
+    HubOptions,
+):
+    """Holds every setting of a run. Only the code that starts, saves and resumes a run sees all of them."""
+
+    trainer: dict[str, Any] = {}
+    """The flags of `transformers.TrainingArguments` that the user gave."""
+    inherited_columns: list[str] = []
+    """The usual names, such as prompt, whose columns were named by the model's run rather than by a flag."""
+
+    def for_stage(self) -> Any:
+        return self.part(STAGE_CONFIGS[self.stage])
+
+    def for_tuning(self) -> TuningConfig:
+        return self.part(TuningConfig)
+
+    def for_loader(self) -> LoaderConfig:
+        return self.part(
+            LoaderConfig,
+            trains_adapter=self.finetuning_type not in ("full", "freeze"),
+            has_value_head=self.stage_has(RmOptions),
+            trains_experts_by=self.trains_experts_by,
+            has_4_bit_companion=4
+            in (
+                self.ref_model_quantization_bit,
+                self.reward_model_quantization_bit,
+                self.teacher_model_quantization_bit,
+            ),
+            resumed_run=self.resumed_run(),
+        )
+
+    def for_data(self) -> DataConfig:
+        def ending_in(suffix: str) -> dict[str, str]:
+            return {
+                name.removesuffix(suffix): value for name, value in self if name.endswith(suffix) and value
+            }
+
+        return self.part(
+            DataConfig,
+            columns=ending_in("_column"),
+            jinja=ending_in("_jinja"),
+            reads_documents=self.stage_has(PtOptions),
+            reads_only_prompts=self.samples,
+            keeps_order=self.trainer.get("train_sampling_strategy") == "sequential",
+        )
+
+    def for_hardware(self) -> HardwareConfig:
+        flags = {name: value for name, value in self.trainer.items() if name in HardwareConfig.model_fields}
+        return self.part(HardwareConfig, has_deepspeed=bool(self.trainer.get("deepspeed")), **flags)
+
+    def stage_has(self, group: type[Options]) -> bool:
+        return issubclass(STAGE_CONFIGS[self.stage], group)
+
+    @property
+    def samples(self) -> bool:
+        """Tells whether the model trains on its own completions."""
+        return self.stage_has(RolloutOptions) or self.distill_on == "samples"
+
+    @property
+    def generates(self) -> bool:
+        return self.samples or self.predict_with_generate
+
+    def in_effect(self) -> dict[str, Any]:
+        """Returns the options that apply to this stage and tuning method, with their values."""
+        methods = self.marked(Methods)
+        return {
+            name: getattr(self, name)
+            for group in GROUPS
+            if group is not GenerationOptions or self.generates
+            for name in group.model_fields
+            if self.stage in stages_with(name)
+            and (name not in methods or self.finetuning_type in methods[name].names)
+        }
+
+    def resumed_run(self) -> Path | None:
+        """Finds the run that would be resumed. Its checkpoint is chosen only once the model is open."""
+        if not self.output_dir:
+            return None
+        asked = self.trainer.get("resume_from_checkpoint")
+        folder = Path(asked if isinstance(asked, str) else self.output_dir)
+        is_unfinished = any(folder.glob("checkpoint-*")) and not (folder / RESULTS).exists()
+        return folder if (asked or (asked is None and is_unfinished)) and is_run(folder) else None
+
+
+GROUPS = tuple(group for group in Config.__bases__ if issubclass(group, Options))

@@ -1,0 +1,136 @@
+"""Turns flat settings, however they were given, into a checked config."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+
+from llmtune.core.config import recipes
+from llmtune.core.config.aliases import OLD_NAMES, current_name, translate
+from llmtune.core.config.command_options import AgreementOptions, ExportConfig, GgufOptions, ServeConfig
+from llmtune.core.config.declaration import Needs, Options, Use
+from llmtune.core.config.options import GROUPS, Config
+from llmtune.core.config.rules import check_options, check_rules
+from llmtune.core.config.trainer_flags import flag_types, parse_trainer_flag
+from llmtune.core.config.values import convert, explain
+from llmtune.core.redaction import keep_secret
+from llmtune.errors import Refusals, UsageError, did_you_mean
+
+OWN_NAMES = {name for group in GROUPS for name in group.model_fields}
+Settings = TypeVar("Settings", bound=Options)
+
+
+def parse_settings(settings: Mapping[str, Any]) -> Config:
+    refusals, trainer = Refusals(), {}
+    given = _sorted_out(recipes.for_training(settings, refusals), {*OWN_NAMES, *flag_types()}, refusals)
+    own = {name: value for name, value in given.items() if name in OWN_NAMES}
+    for name in (name for name in given if name not in own):
+        with refusals.collecting():
+            trainer[name] = parse_trainer_flag(name, given[name])
+    with refusals.collecting():
+        config = build(Config, _with_implied(own) | {"trainer": trainer})
+        check_options(config, refusals)
+    refusals.raise_any()
+    check_rules(config)
+    return config
+
+
+def _with_implied(own: dict[str, Any]) -> dict[str, Any]:
+    if convert("train_from_scratch", own.get("train_from_scratch", False), bool):
+        own.setdefault("finetuning_type", "full")
+    if (loss := str(own.get("stage")).lower()) in ("orpo", "simpo"):
+        if str(own.get("pref_loss", loss)).lower() != loss:
+            raise UsageError(
+                f"--stage {loss} is --stage dpo --pref_loss {loss}. Remove the other --pref_loss."
+            )
+        own |= {"stage": "dpo", "pref_loss": loss}
+    if own.get("ptuning_checkpoint"):
+        own.setdefault("finetuning_type", "prefix")
+    if own.get("metric"):
+        own.setdefault("predict_with_generate", True)
+    return own
+
+
+def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
+    config = build(ExportConfig, known_settings(recipes.for_inference(settings), ExportConfig.model_fields))
+    if config.cutoff_len and (config.rope_factor or not config.rope_scaling):
+        raise UsageError("--cutoff_len has no effect on an export, but to give --rope_scaling its factor.")
+    _refuse_loading_options(config, Use.EXPORT, "on an export: whoever loads it chooses")
+    kind = "gguf" if config.is_gguf else config.export_format or "transformers"
+    idle = {"export_size"} if config.is_gguf else {*GgufOptions.model_fields, *AgreementOptions.model_fields}
+    if kind == "peft":
+        idle |= {"export_size", "export_dtype", "merge_into", "rope_scaling"}
+        if not config.context:
+            raise UsageError("--export_format peft needs --context. Any other run is a peft adapter already.")
+    if flags := sorted(idle & config.model_fields_set):
+        raise UsageError(f"--{flags[0]} has no effect with --export_format {kind}. Remove it.")
+    if not config.verify_gguf and (
+        flags := sorted(config.model_fields_set.intersection(AgreementOptions.model_fields))
+    ):
+        raise UsageError(f"--{flags[0]} has no effect with --verify_gguf false. Remove it.")
+    if config.gguf_type in ("f32", "f16", "bf16") and config.export_dtype != "auto":
+        raise UsageError(
+            f"--export_dtype has no effect with --gguf_type {config.gguf_type}, which is the type."
+        )
+    return config
+
+
+def parse_serve_settings(settings: Mapping[str, Any]) -> ServeConfig:
+    config = build(ServeConfig, known_settings(settings, ServeConfig.model_fields))
+    _refuse_loading_options(config, Use.SERVE, "in `llmtune serve`: the engine chooses")
+    return config
+
+
+def _refuse_loading_options(config: Options, use: Use, reason: str) -> None:
+    for name, uses in config.marked(Use).items():
+        if use not in uses and getattr(config, name) != type(config).model_fields[name].default:
+            raise UsageError(f"--{name} has no effect {reason}.")
+
+
+def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Returns the settings under today's names. None restores a default, and so can undo a file's key."""
+    given = _sorted_out(settings, names, refusals := Refusals())
+    refusals.raise_any()
+    return given
+
+
+def _sorted_out(settings: Mapping[str, Any], names: Collection[str], refusals: Refusals) -> dict[str, Any]:
+    for name, value in settings.items():
+        if current_name(str(name)) == "hub_token":
+            keep_secret(value)
+    given = translate(settings, names, refusals)
+    for name, value in given.items():
+        if name not in names and not recipes.refuse_lacking(name, value, refusals):
+            spellings = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
+            hint = did_you_mean(name, spellings, prefix="--")
+            refusals.add(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in given.items()
+        if name in names and value is not None
+    }
+
+
+def build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+    given = {
+        name: value.lower() if isinstance(value, str) and _is_choice(kind, name) else value
+        for name, value in given.items()
+    }
+    try:
+        config = kind(**given)
+    except ValidationError as error:
+        raise explain(error) from None
+    for name, needs in kind.marked(Needs).items():
+        if name in given and not getattr(config, needs.other):
+            raise UsageError(f"--{name} has no effect without --{needs.other}.")
+    for name in ("quantization_type", "double_quantization"):
+        if name in given and getattr(config, "quantization_bit", None) != 4:
+            raise UsageError(f"--{name} has no effect without --quantization_bit 4.")
+    return config
+
+
+def _is_choice(kind: type[Options], name: str) -> bool:
+    """Tells whether the option takes one of some words, whose case does not matter."""
+    annotation = kind.model_fields[name].annotation
+    return name == "stage" or Literal in map(get_origin, (annotation, *get_args(annotation)))

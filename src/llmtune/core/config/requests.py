@@ -1,0 +1,78 @@
+"""Turns the flat settings of `chat`, `predict` or `eval` into a checked `Request`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llmtune.core.config import recipes
+from llmtune.core.config.command_options import CommandOptions, DecodingOptions, Request, SharedConfig
+from llmtune.core.config.data_options import COLUMN_SUFFIXES, ChatOptions
+from llmtune.core.config.declaration import Use
+from llmtune.core.config.options import Config
+from llmtune.core.config.parse import build, known_settings
+from llmtune.core.config.rules import check_metrics, check_records
+from llmtune.core.config.types import Names
+from llmtune.core.config.values import convert
+from llmtune.errors import UsageError
+
+CHOICE_TASKS = ("mmlu", "ceval", "cmmlu")
+_TASKS = {"loss": Use.LOSS, "generation": Use.GENERATION, "preference": Use.PREFERENCE}
+_TASKS |= dict.fromkeys(CHOICE_TASKS, Use.CHOICE)
+OWN_TASKS = tuple(_TASKS)
+_COMMANDS = {"chat": Use.CHAT, "load": Use.CHAT, "predict": Use.PREDICT}
+
+TEMPLATE = {"template", "chat_template_kwargs", "template_date"}
+COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith(COLUMN_SUFFIXES)}
+SWITCHES = ("bf16", "fp16", "use_cpu")  # in training, these are flags of `TrainingArguments`
+SPELLINGS = {
+    "batch_size": "generation_batch_size",
+    "eval_dataset": "dataset",
+    "limit": "max_samples",
+    "max_eval_samples": "max_samples",
+    "metrics": "metric",
+    "num_fewshot": "n_shot",
+    "per_device_eval_batch_size": "generation_batch_size",
+    "task_dir": "dataset",
+    "tasks": "task",
+}
+
+
+def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
+    names = _options_of(Use.INFERENCE)
+    given = known_settings(recipes.for_inference(settings, command == "predict"), {*names, *SPELLINGS})
+    for other in sorted(given.keys() & SPELLINGS.keys()):
+        if SPELLINGS[other] in given:
+            raise UsageError(f"--{other} and --{SPELLINGS[other]} are one setting. Give only one.")
+        given[SPELLINGS[other]] = given.pop(other)
+
+    tasks = convert("task", given.get("task", []), Names)
+    use = _use_of_tasks(tasks) if command == "eval" else _COMMANDS[command]
+    own = {name: value for name, value in given.items() if name in DecodingOptions.model_fields}
+    own |= {name: value for name, value in given.items() if name in CommandOptions.model_fields}
+    shared = {name: value for name, value in given.items() if name not in (*own, *SWITCHES)}
+    shared["trainer"] = {name: convert(name, given[name], bool) for name in SWITCHES if name in given}
+    own |= {"shared": build(SharedConfig, shared), "given": set(given), "takes": _options_of(use)}
+    request = build(Request, own)
+
+    where = f"with --task {','.join(tasks)}" if tasks and command == "eval" else f"in `llmtune {command}`"
+    request.refuse(names - request.takes | ({"prompt", "image"} if command == "load" else set()), where)
+    if use in Use.BENCHMARK and not request.apply_chat_template:
+        request.refuse(TEMPLATE, "without --apply_chat_template")
+    if use in Use.RECORDS and not request.shared.dataset:
+        others = "" if tasks or command != "eval" else " A benchmark, such as --task mmlu, needs none."
+        raise UsageError(f"--dataset is required.{others}")
+    check_metrics(request.shared, has_default=Use.GENERATION in use)
+    check_records(request.shared)
+    return request
+
+
+def _options_of(use: Use) -> set[str]:
+    marked = Config.marked(Use) | Request.marked(Use)
+    return {*SWITCHES, *(name for name, uses in marked.items() if uses & use)}
+
+
+def _use_of_tasks(tasks: list[str]) -> Use:
+    if not tasks:
+        return Use.GENERATION | Use.PREFERENCE  # the model decides
+    if (own := [task for task in tasks if task in _TASKS]) and len(tasks) > 1:
+        raise UsageError(f"--task {own[0]} cannot go with another. Run it by itself.")
+    return _TASKS[own[0]] if own else Use.HARNESS

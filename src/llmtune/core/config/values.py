@@ -1,0 +1,35 @@
+"""Turns a flag's text into a typed value, or into an error that names the flag."""
+
+import reprlib
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from llmtune.core.config.types import parse_json
+from llmtune.errors import UsageError
+
+_RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+def convert(name: str, value: Any, annotation: Any) -> Any:
+    if isinstance(value, str) and value.startswith("{") and "dict" in str(annotation):
+        try:
+            value = parse_json(value)
+        except ValueError as error:
+            raise UsageError(f"--{name} is not valid JSON: {error}.") from None
+    try:
+        return TypeAdapter(annotation, config=_RULES).validate_python(value)
+    except ValidationError as error:
+        raise explain(error, name) from None
+
+
+def explain(error: ValidationError, name: str | None = None) -> UsageError:
+    lines = {}
+    for problem in error.errors():
+        flag = f"--{name or problem['loc'][0]}"
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] == "missing":
+            lines[flag] = f"{flag} is required."
+        else:
+            lines.setdefault(flag, f"{flag} cannot be {reprlib.repr(problem['input'])}: {reason}.")
+    return UsageError("\n".join(lines.values()))

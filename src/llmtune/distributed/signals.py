@@ -1,0 +1,55 @@
+"""Holds back SIGTERM and Ctrl-C until the run can save."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from llmtune.distributed import mesh
+from llmtune.errors import Stopped
+
+_NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
+_received = 0
+
+
+def received() -> int:
+    """Returns the signal that is being held back on this rank, or 0."""
+    return _received
+
+
+def raise_if_received() -> None:
+    """Raises on every rank if any of them has received a signal."""
+    if number := mesh.highest(_received):
+        raise Stopped(number)
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    global _received
+    numbers = (signal.SIGINT, signal.SIGTERM) if _is_main_thread() else ()
+    earlier = {number: signal.signal(number, _note) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        _received = 0 if earlier else _received
+
+
+def can_interrupt() -> bool:
+    return _is_main_thread() and hasattr(signal, "pthread_kill")
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()  # Python delivers signals only there
+
+
+def _note(number: int, _: object) -> None:
+    global _received
+    if number == _received == signal.SIGINT:  # launchers repeat a SIGTERM, but only people this
+        raise KeyboardInterrupt
+    if not _received and mesh.index() == 0:
+        with suppress(OSError):
+            os.write(2, _NOTICE)  # `print` may be what the signal interrupted
+    _received = number

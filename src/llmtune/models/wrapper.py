@@ -1,0 +1,294 @@
+"""Wraps a model so that it gives log-probabilities and values at a micro-batch's target positions."""
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from llmtune.core import compat
+from llmtune.data.batches import (
+    Contexts,
+    MicroBatch,
+    group_for_packing,
+    group_for_padding,
+    pack,
+    pack_shifted,
+    pad,
+)
+from llmtune.data.examples import Context, DistillExample, Example
+from llmtune.data.images.reader import ImageReader
+from llmtune.models.hypernet import Adapters, hypernet_of
+from llmtune.models.kernels.attention import Kernel, LayerKind
+from llmtune.models.kernels.divergence import TeacherHead
+from llmtune.models.kernels.fusing import Fusion, compiling
+from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
+from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
+from llmtune.models.modules import decoder_layers, without_peft
+from llmtune.models.placement import Placement
+from llmtune.models.value_head import ValueHead
+from llmtune.models.vision import Vision
+
+
+class Scores(NamedTuple):
+    """Holds a micro-batch's scores, in the order of its sequences. What was not asked for is empty."""
+
+    logprobs: Tensor  # [targets], fp32
+    is_top: Tensor  # [targets], whether the target is the model's likeliest token
+    entropy: Tensor  # [targets]
+    values: Tensor  # [targets], the value head where each target is predicted
+    end_values: Tensor  # [sequences], the value head at each last token: a reward model's score
+    divergence: Tensor = torch.zeros(0)  # [targets], the KL to a teacher
+    router_loss: Tensor | float = 0.0  # a mixture of experts' weighted balancing loss, while training
+
+    def by_example(self, examples: Sequence[Example]) -> list["Scores"]:
+        """Splits the scores into copies on the CPU, which can be kept or sent to other ranks."""
+        targets, sequences = [each.targets for each in examples], [len(each.sequences) for each in examples]
+        columns = [
+            tensor.cpu().split(sizes) if len(tensor) else [tensor.cpu()] * len(examples)
+            for tensor, sizes in zip(self[:6], [*[targets] * 4, sequences, targets], strict=True)
+        ]
+        return [Scores(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """Lists the fast paths that passed their start-up comparison. With none, the model runs as it is."""
+
+    kernels: Sequence[Kernel] = ()  # attention on packed micro-batches; without any they are padded
+    liger: Sequence[str] = ()  # the operators that run as Liger's kernels
+    chunked_head: ChunkedHead | None = None
+    kernels_used: dict[str, set[LayerKind]] = field(default_factory=dict)  # filled as layers run
+    vision: Vision | None = None  # if the data has images
+
+    @property
+    def images(self) -> ImageReader | None:
+        return self.vision.reader if self.vision else None
+
+    def padded(self) -> "FastPaths":
+        return replace(self, kernels=(), kernels_used={})
+
+    def describe(self, lm: PreTrainedModel | PeftModel) -> str:
+        layout = f"padded, with the model's {compat.attention_implementation(lm.config)} attention"
+        if self.kernels:
+            layout = f"packed, with {' and '.join(self.kernels_used)}"
+        return f"{layout}; Liger's {', '.join(self.liger)}" if self.liger else layout
+
+
+class Scorer(nn.Module):
+    """Holds a language model, with the value head or the critic that is trained beside it."""
+
+    def __init__(
+        self,
+        lm: PreTrainedModel | PeftModel,
+        placement: Placement,
+        paths: FastPaths,
+        *,
+        value_head: ValueHead | None = None,
+        critic: "Scorer | None" = None,  # gives the values instead of a head
+        teacher_head: TeacherHead
+        | None = None,  # gives the divergence, for examples that are `DistillExample`
+        values_only: bool = False,
+        temperature: float = 1.0,
+        router_weight: float = 0.0,
+        shifts_attention: bool = False,  # in training
+    ) -> None:
+        super().__init__()
+        self.lm, self.training = lm, lm.training
+        self.placement, self.paths = placement, paths
+        self.value_head, self.critic, self.values_only = value_head, critic, values_only
+        self.temperature, self.router_weight = temperature, router_weight
+        self.shifts_attention, self.teacher_head = shifts_attention, teacher_head
+        self._in_pass, self._has_mode = False, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other modules, and finds their fast paths for itself."""
+        found = {"_fusion", "_text_configs"}
+        return {name: value for name, value in super().__getstate__().items() if name not in found}
+
+    def __getattr__(self, name: str) -> Any:
+        """Callbacks and trackers take this for the model, and ask it for `config`, `generate` and so on."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("lm"), name)
+
+    def train(self, mode: bool = True) -> "Scorer":
+        """Visits the modules only if the mode changes. At first they may be in different modes."""
+        if not (self._has_mode and self.training == self.lm.training == mode):
+            super().train(mode)
+        self._has_mode = True
+        return self
+
+    def variant(self, **changes: Any) -> "Scorer":
+        """Returns a scorer on the same weights, with these of the constructor's arguments changed."""
+        names = inspect.signature(Scorer).parameters
+        return Scorer(**{name: getattr(self, name) for name in names} | changes)
+
+    def checkpoint_layers(self, share: Fraction, options: Mapping[str, Any]) -> None:
+        """Makes the first `share` of the layers recompute their activations in the backward pass."""
+        for scorer in filter(None, (self, self.critic)):
+            compat.enable_activation_checkpointing(scorer.lm, options)
+            if share < 1:
+                # The last layers keep their activations, which are freed before any recomputing starts.
+                layers: list[Any] = list(decoder_layers(scorer.lm))
+                for layer in layers[math.ceil(share * len(layers)) :]:
+                    layer.gradient_checkpointing = False
+
+    def autocast(self) -> torch.autocast:
+        return self.placement.precision.autocast(self.placement.device)
+
+    def for_inference(self) -> PreTrainedModel | PeftModel:
+        """Returns the model alone. Layers trained in fp32 among frozen ones in 16 bits get autocast."""
+        base = without_peft(self.lm)
+        weights = (weight for name, weight in base.named_parameters() if "lora_" not in name)
+        if len({weight.dtype for weight in weights if weight.is_floating_point()}) > 1:
+            base.forward = self.autocast()(base.forward)
+        return self.lm.eval()
+
+    def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        if not self.paths.kernels:
+            return group_for_padding(examples, budget)
+        return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
+
+    def collate(self, examples: Sequence[Example]) -> MicroBatch:
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        packed = pack_shifted if self.shifts_attention and self.training else pack
+        filler = self.paths.vision.filler if self.paths.vision else None
+        fillers = [filler] if filler and not any(each.has_images for each in examples) else []
+        batch = (packed if self.paths.kernels else pad)(sequences + fillers)
+        if fillers:
+            batch = replace(batch, ends=batch.ends[:-1])
+        if states := [each.teacher_states for each in examples if isinstance(each, DistillExample)]:
+            batch = replace(batch, teacher_states=torch.cat(states))
+        return batch.to(self.placement.device)
+
+    def fast_layers(self) -> AbstractContextManager[None]:
+        if self.placement.compiler and self.training:
+            return compiling(decoder_layers(self.lm), self.placement.compiler)
+        return self._fusion.applied()
+
+    @cached_property
+    def _fusion(self) -> Fusion:
+        return Fusion(self.lm, self.paths.liger, self.placement.allows_fusing)
+
+    @cached_property
+    def _text_configs(self) -> list[PreTrainedConfig]:
+        return text_configs(self.lm)
+
+    @contextmanager
+    def fast_paths(self) -> Iterator[None]:
+        """Turns the fast paths on. Keep them on for the backward pass, which may run layers again."""
+        with ExitStack() as stack:
+            if self.paths.kernels:
+                stack.enter_context(packed_attention_on(self._text_configs))
+            stack.enter_context(self.fast_layers())
+            if self.critic:
+                stack.enter_context(self.critic.fast_paths())
+            self._in_pass = True
+            try:
+                yield
+            finally:
+                self._in_pass = False
+
+    @torch.no_grad()
+    def infer(self, examples: Sequence[Example], budget: int, entropy: bool = False) -> list[Scores]:
+        """Returns each example's scores, in evaluation mode."""
+        self.eval()
+        groups, found = self.group(examples, budget), dict[int, Scores]()
+        with self.fast_paths():  # all passes are under way before the host waits for any
+            scores = [self(self.collate(group), entropy) for group in groups]
+        for group, own in zip(groups, scores, strict=True):
+            found.update(zip(map(id, group), own.by_example(group), strict=True))
+        return [found[id(example)] for example in examples]
+
+    @torch.no_grad()
+    def hidden_states(self, examples: Sequence[Example], budget: int) -> list[Tensor]:
+        """Returns each example's input to lm_head at its targets, on the host."""
+        self.eval()
+        found = dict[int, Tensor]()
+        with self.fast_paths(), self.autocast():
+            for group in self.group(examples, budget):
+                states = self._run(self.collate(group), needs_logits=False)[1].to(
+                    "cpu", self.placement.precision.compute
+                )
+                found.update(zip(map(id, group), states.split([each.targets for each in group]), strict=True))
+        return [found[id(example)] for example in examples]
+
+    @torch.no_grad()
+    def read_context(self, context: Context) -> Adapters:
+        """Returns the adapter that the model's hypernetwork writes for a context."""
+        hypernet = hypernet_of(self.eval().lm)
+        assert hypernet is not None
+        contexts = Contexts.of([context], pack if self.paths.kernels else pad).to(self.placement.device)
+        with self.fast_paths(), self.autocast():
+            return hypernet.read(self.lm, contexts, self.inputs(contexts.chunks))
+
+    def forward(self, batch: MicroBatch, entropy: bool = False) -> Scores:
+        assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
+        with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
+            return self._score(batch, entropy)
+
+    def inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        """Returns the micro-batch as the model's keywords."""
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids}
+        if batch.plan is None:
+            inputs["attention_mask"] = batch.attention_mask
+        else:
+            plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
+            packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
+            inputs |= {"position_ids": batch.position_ids, "packing": packing}
+        if batch.contexts:
+            inputs["contexts"] = batch.contexts, self.inputs(batch.contexts.chunks)
+        if (vision := self.paths.vision) and batch.input_ids.min() < 0:
+            inputs |= vision.inputs(self.lm, batch.input_ids)
+            if (position_ids := vision.position_ids(self.lm, batch)) is not None:
+                inputs["position_ids"] = position_ids
+        return inputs
+
+    def _run(self, batch: MicroBatch, needs_logits: bool, **keywords: Any) -> tuple[Any, Tensor, Tensor]:
+        """Returns the model's output, and lm_head's input at the targets and at the sequences' ends."""
+        # Calling the whole model and catching the head's input works for any architecture.
+        caught = []
+
+        def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            states = args[0].flatten(0, 1).to(batch.positions.device)
+            caught.extend([states.index_select(0, batch.positions), states.index_select(0, batch.ends)])
+            return (caught[0][: None if needs_logits else 0][None],)
+
+        with self.lm.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self.lm(**self.inputs(batch), use_cache=False, **keywords)
+        return output, caught[0], caught[1]
+
+    def _score(self, batch: MicroBatch, entropy: bool) -> Scores:
+        head, form = self.lm.get_output_embeddings(), self.paths.chunked_head
+        balance = {"output_router_logits": True} if self.training and self.router_weight > 0 else {}
+        output, hidden, last_hidden = self._run(batch, not (form or self.values_only), **balance)
+
+        logprobs = is_top = entropies = values = end_values = kl = hidden.new_zeros(0, dtype=torch.float32)
+        if self.critic:
+            values = self.critic(batch).values
+        elif self.value_head:
+            values, end_values = self.value_head(hidden), self.value_head(last_hidden)
+        if self.teacher_head and (states := batch.teacher_states) is not None:
+            logprobs, is_top, kl = (
+                self.teacher_head.from_hidden(head, form, hidden, states, batch.targets)
+                if form
+                else self.teacher_head.from_logits(output.logits[0], states, batch.targets)
+            )
+        elif form and not self.values_only:
+            logprobs, is_top, entropies = form(head, hidden, batch.targets, self.temperature, entropy)
+        elif not self.values_only:
+            logprobs, is_top, entropies = from_logits(
+                output.logits[0], batch.targets, self.temperature, entropy
+            )
+        router_loss = self.router_weight * output.aux_loss if balance else 0.0
+        return Scores(logprobs, is_top, entropies, values, end_values, kl, router_loss)

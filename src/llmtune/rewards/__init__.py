@@ -1,0 +1,1 @@
+"""Turns text into a score: built-in metrics, reward models and users' functions."""

@@ -1,0 +1,151 @@
+"""Uses a Python function as the reward, and calls it as trl does."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from llmtune.data.formats.media import IMAGE_COLUMNS, as_parts, images_in, with_images
+from llmtune.data.images.decoding import decode
+from llmtune.data.readers.records import plain_name
+from llmtune.errors import RewardError
+from llmtune.generation.completion import Completion
+from llmtune.rewards.user_code import calling
+from llmtune.rewards.user_code.host import Host, Namespace, WorkerDied
+
+
+@dataclass
+class _Scores:
+    rewards: list[float | None]
+    notes: list[dict[str, Any]]  # for each completion
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Function:
+    """Its public methods are the jobs that the host runs."""
+
+    code: calling.Given
+    flag: str
+    title: str
+    timeout: float | None
+
+    def load(self, namespace: Namespace) -> Callable[..., Any]:
+        return calling.load(self.code, namespace.modules, self.flag)
+
+    def keywords(self, namespace: Namespace) -> tuple[str, ...] | None:
+        return calling.keywords_of(self.load(namespace))
+
+    def score(
+        self, namespace: Namespace, arguments: dict[str, Any], environments: Sequence[int | None]
+    ) -> _Scores:
+        scores = _Scores([], [{} for _ in environments], {})
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for notes, value in zip(scores.notes, values, strict=True):
+                notes[column] = json.loads(json.dumps(value, default=str))  # the user's classes stay here
+
+        def log_metric(name: str, value: float) -> None:
+            scores.metrics[name] = float(value)
+
+        arguments |= {"log_extra": log_extra, "log_metric": log_metric}
+        if instances := [namespace.environments[index] for index in environments if index is not None]:
+            arguments["environments"] = instances
+        call = functools.partial(self.load(namespace), **_only(self.keywords(namespace), arguments))
+        with calling.importing_beside([self.code]):
+            result = calling.run(call, self.timeout, self.title)
+        try:
+            if isinstance(result, Mapping | Set | str | bytes):  # which iterate, but not over rewards
+                raise TypeError(f"it returned a {type(result).__name__}")
+            scores.rewards = [None if reward is None else float(reward) for reward in result]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RewardError(f"{self.title} must return a list of numbers: {error}.") from None
+        return scores
+
+
+class _GetReward(_Function):
+    def load(self, namespace: Namespace) -> Callable[..., Any]:
+        return lambda environments: [calling.wait_for(instance.get_reward()) for instance in environments]
+
+
+class RewardFunction:
+    _kind = _Function
+
+    def __init__(
+        self,
+        code: calling.Given,
+        host: Host,
+        timeout: float | None,
+        name: str | None = None,
+        flag: str = "--reward_function",
+    ) -> None:
+        self.label = name or calling.label_of(code)
+        self.name = name or (code if isinstance(code, str) else self.label)
+        title = f"The {flag.removeprefix('--').replace('_', ' ')} {self.name}"
+        self._host, self._function = host, self._kind(code, flag, title, timeout)
+        self.keywords: tuple[str, ...] | None = self._ask(self._function.keywords)
+
+    def __call__(
+        self, completions: Sequence[Completion], state: TrainerState, budget: int
+    ) -> list[float | None]:
+        arguments = _only(self.keywords, _arguments(completions, state))
+        environments = [completion.environment for completion in completions]
+        scores: _Scores = self._ask(self._function.score, arguments, environments)
+        if len(scores.rewards) != len(completions):
+            raise RewardError(
+                f"{self._function.title} returned {len(scores.rewards)} rewards for {len(completions)} "
+                "completions. It must return one for each."
+            )
+        for completion, notes in zip(completions, scores.notes, strict=True):
+            completion.notes.update(notes)
+            completion.metrics.update(scores.metrics)
+        return scores.rewards
+
+    def _ask(self, job: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return self._host.call(job, *arguments)
+        except WorkerDied as error:
+            raise RewardError(f"{self._function.title} failed: {error}") from None
+
+
+class EnvironmentReward(RewardFunction):
+    """Asks each completion's environment for its reward."""
+
+    _kind = _GetReward
+
+
+def _only(keywords: Sequence[str] | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if keywords is None or name in keywords}
+
+
+def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[str, Any]:
+    opened = functools.cache(lambda file: decode(Path(file).read_bytes(), f"The image {file}"))
+    records, prompts, replies = [], [], []
+    for completion in completions:
+        messages, reply = (
+            with_images(completion.prompt.messages, opened),
+            {"role": "assistant", "content": completion.text},
+        )
+        records.append(_with_opened_images(completion.prompt.columns, images_in(messages)))
+        prompts.append(
+            messages[-1]["content"] if completion.prompt.is_text else list(map(as_parts, messages))
+        )
+        replies.append(completion.text if completion.prompt.is_text else completion.messages or [reply])
+    columns = {name: [each.get(name) for each in records] for name in set().union(*records) - {"prompt"}}
+    return columns | {
+        "prompts": prompts,
+        "completions": replies,
+        "completion_ids": [list(completion.ids) for completion in completions],
+        "trainer_state": state,
+    }
+
+
+def _with_opened_images(record: dict[str, Any], images: list[Any]) -> dict[str, Any]:
+    """As in trl, a function gets PIL images: one for a column that has one, and otherwise a list."""
+    names = [name for name in record if images and record[name] and plain_name(name) in IMAGE_COLUMNS]
+    is_one = len(images) == 1
+    return record | {name: images[0] if is_one and plain_name(name) != "images" else images for name in names}

@@ -1,0 +1,1 @@
+"""A metric grades completions against references. `eval`, training and rewards share them."""

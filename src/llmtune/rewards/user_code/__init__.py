@@ -1,0 +1,1 @@
+"""Runs users' Python under a time limit."""

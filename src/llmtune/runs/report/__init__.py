@@ -1,0 +1,1 @@
+"""Describes a run for people: its model card, its page and its charts."""

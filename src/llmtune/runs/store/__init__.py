@@ -1,0 +1,1 @@
+"""Keeps a run's directory: its settings, logs, checkpoints and weights."""

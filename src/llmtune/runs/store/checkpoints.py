@@ -1,0 +1,130 @@
+"""Finds, validates and prunes the checkpoints of a run."""
+
+import json
+import logging
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from safetensors import SafetensorError, safe_open
+
+from llmtune.core import atomic, digests
+from llmtune.models.loading import provenance
+from llmtune.runs.store import files
+
+logger = logging.getLogger(__name__)
+
+RECORD, OBJECTIVE = "checkpoint.json", "objective.safetensors"
+_OWN_DIGEST = "record_digest"
+
+
+class Incomplete(Exception):
+    """The message says what a checkpoint lacks."""
+
+
+class Checkpoint(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # a logged metric may be NaN
+
+    path: Path = Field(exclude=True)
+    format_version: int = 1  # the first did not record it
+    step: int
+    has_optimizer: bool
+    overwrote: bool  # the command that made it had --overwrite_output_dir
+    identity: dict[str, Any]  # all that a resumed run must have in common with this one
+    progress: dict[str, Any]  # llmtune's own state, beside trainer_state.json
+    defaults: dict[str, Any] = {}  # that the run chose, and that a resumed one takes over
+    serial: int = 0  # after going back to an earlier checkpoint, the highest step is not the newest
+    is_timed: bool = False  # it was saved for --save_minutes alone, and goes once there is a newer one
+    sizes: dict[str, int] = {}
+    digests: dict[str, str] = {}  # format version 1 has none
+
+    def is_in(self, run: Path) -> bool:
+        return self.path.parent == run
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def publish(self, staged: Path, written: Mapping[str, str]) -> None:
+        """`written` has the digests that the ranks took as they wrote. Only the small files are read here."""
+        paths = {
+            file.relative_to(staged).as_posix(): file for file in sorted(staged.rglob("*")) if file.is_file()
+        }
+        self.sizes = {name: file.stat().st_size for name, file in paths.items()}
+        known = {**written, **provenance.weight_digests(staged)}
+        others = [name for name in paths if name not in known]
+        known |= zip(others, digests.of_files(paths[name] for name in others), strict=True)
+        self.digests = {name: known[name] for name in paths}
+        self.serial = max((each.serial for each in whole_checkpoints(self.path.parent)), default=0) + 1
+        record = json.loads(self.model_dump_json())
+        record[_OWN_DIGEST] = digests.of_text(json.dumps(record))
+        (staged / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
+        atomic.publish(staged, self.path)
+
+    def damage(self, reader: int = 0, readers: int = 1) -> str | None:
+        """Reads one reader's share of the files, and describes the first that is not as it was written."""
+        names = sorted(self.sizes, key=self.sizes.__getitem__, reverse=True)[reader::readers]
+        try:
+            changed = digests.changed(self.path, {name: self.digests[name] for name in names if self.digests})
+        except OSError as error:
+            return f"it cannot be read ({error})"
+        changed += [name for name in names if not self.digests and not _opens(self.path / name)]
+        return f"its {changed[0]} is damaged" if changed else None
+
+
+def _opens(file: Path) -> bool:
+    """Checks what can be checked of a file without a digest. torch's archives have their own checksums."""
+    try:
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.suffix in (".pt", ".pth"):
+            with zipfile.ZipFile(file) as archive:
+                return archive.testzip() is None
+    except (OSError, ValueError, SafetensorError, zipfile.BadZipFile):
+        return False
+    return True
+
+
+def folder_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Reads a checkpoint, and checks its files' sizes, because a copy between machines can be cut short."""
+    try:
+        checkpoint = Checkpoint(path=path.resolve(), **(record := json.loads((path / RECORD).read_bytes())))
+    except (OSError, ValueError, TypeError):
+        raise Incomplete(f"it has no readable {RECORD}") from None
+    if (own := record.pop(_OWN_DIGEST, None)) and own != digests.of_text(json.dumps(record)):
+        raise Incomplete(f"its {RECORD} is damaged")
+    for name, size in checkpoint.sizes.items():
+        if not (path / name).is_file():
+            raise Incomplete(f"it has no {name}")
+        if (path / name).stat().st_size != size:
+            raise Incomplete(f"its {name} is not of the size that was written")
+    return checkpoint
+
+
+def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
+    """Returns the run's complete checkpoints, oldest first."""
+    found = []
+    for path in files.checkpoint_folders(run):
+        try:
+            found.append(read_checkpoint(path).model_copy(update={"path": path}))  # a link stays a link
+        except Incomplete as problem:
+            if aloud:
+                logger.warning("Skipping the incomplete %s: %s.", path, problem)
+    return sorted(found, key=lambda checkpoint: checkpoint.serial)
+
+
+def prune(run: Path, limit: int, best_step: int | None) -> None:
+    """Removes old checkpoints. The newest and the best stay, even if that is one more than `limit`."""
+    others = whole_checkpoints(run)[:-1]
+    spare = sorted((each for each in others if each.step != best_step), key=lambda each: not each.is_timed)
+    surplus = len(others) + 1 - limit if limit > 0 else 0
+    for checkpoint in spare[: max(surplus, sum(each.is_timed for each in spare))]:
+        atomic.remove(checkpoint.path)

@@ -1,0 +1,67 @@
+"""Says what a run achieved: its own results, and those that `llmtune eval` has recorded in it since."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmtune.core.config.yaml_files import read_mapping
+from llmtune.core.file_names import EVALUATIONS
+from llmtune.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_COST = re.compile(r"(runtime|_per_second|flos|epoch|tokens_seen|_(mem|cpu|gpu)_\w+|before_init_mem_\w+)$")
+_NUMBERED = re.compile(r"reward_\d+$")  # it is also logged under its name
+
+
+def results_in(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Returns the metrics that say how good the model is, with those on held-out data first."""
+    kept = [name for name in metrics if not (_COST.search(name) or _NUMBERED.search(name))]
+    rank = {name: 0 if name.startswith("eval_") else 2 if name == "train_loss" else 1 for name in kept}
+    return {name: metrics[name] for name in sorted(kept, key=rank.__getitem__)}
+
+
+def costs_in(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if _COST.search(name)}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An evaluation is recorded without its items, so it can go into a model card."""
+
+    task: str
+    data: str  # the files' names
+    count: int
+    metrics: dict[str, float]  # the first is the headline
+    intervals: dict[str, list[float]]
+    flags: dict[str, str]  # those that were given, and that may change the result
+    base: dict[str, float]  # the metrics of the base model, if it was compared
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"
+
+    def lines(self) -> dict[str, str]:
+        lines = {"data": f"{self.data}, {self.count:,} items, --task {self.task}", **self.flags}
+        for name, value in self.metrics.items():
+            interval = (
+                " (95% interval {:.4g} to {:.4g})".format(*self.intervals[name])
+                if name in self.intervals
+                else ""
+            )
+            lines[name] = f"{value:.4g}{interval}" + (
+                f"; base {self.base[name]:.4g}" if name in self.base else ""
+            )
+        return lines
+
+
+def evaluations_of(run: Path) -> dict[str, Evaluation]:
+    found = {}
+    for path in sorted((run / EVALUATIONS).glob("*.json")):
+        try:
+            found[path.stem] = Evaluation(**read_mapping(path))
+        except (TypeError, UsageError):
+            logger.warning("%s is no record of an evaluation, and is left out.", path)
+    return found

@@ -1,0 +1,1 @@
+"""Saves checkpoints, and decides which one a run continues from."""

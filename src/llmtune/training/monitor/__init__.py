@@ -1,0 +1,1 @@
+"""Logs a run, and shows it to the user, to callbacks and to trackers."""

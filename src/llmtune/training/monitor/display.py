@@ -1,0 +1,92 @@
+"""Shows a run's progress, and says how it ended."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from transformers import (
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+from llmtune.core import notebook
+from llmtune.core.console import open_console, say
+from llmtune.core.text import printable
+from llmtune.runs.store.outcome import results_in
+
+
+def in_one_line(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in results_in(metrics).items())
+
+
+class ProgressDisplay(TrainerCallback):
+    """Shows a bar on a terminal or in a notebook, and a line for each log anywhere else."""
+
+    def __init__(self, progress_metrics: Sequence[str], plain: bool) -> None:
+        self._progress_metrics = progress_metrics
+        console = open_console()
+        self._bar = Progress(
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=console,
+            disable=plain or not console.is_terminal,
+            refresh_per_second=2,
+            speed_estimate_period=3600,  # a step can outlast the default of 30 seconds
+        )
+        self._task = self._bar.add_task("")
+        self._began, self._first_step, self._status = 0.0, 0, ""
+        self._is_in_notebook = notebook.is_notebook() and not plain
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._began, self._first_step = time.monotonic(), state.global_step
+        self._bar.reset(self._task, total=state.max_steps, completed=state.global_step)
+        self._bar.start()
+        if self._is_in_notebook:
+            self._notebook_bar = notebook.Bar(state.max_steps)
+            self._notebook_bar.update(state.global_step, f"step {state.global_step}/{state.max_steps}")
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._bar.update(self._task, completed=state.global_step)
+        if self._is_in_notebook:
+            self._notebook_bar.update(state.global_step, self._line(state))
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **_: Any,
+    ) -> None:
+        if "loss" in logs:
+            self._status = "".join(f"{name} {logs[name]:.4f}  " for name in self._progress_metrics)
+            self._status += f"{logs['tokens_per_second']:,.0f} tokens/s"
+            self._bar.update(self._task, description=self._status)
+            if self._is_in_notebook:
+                self._notebook_bar.update(state.global_step, self._line(state))
+            elif self._bar.disable:
+                say(self._line(state))
+        elif "train_loss" not in logs:
+            line = f"step {state.global_step}/{state.max_steps}  {in_one_line(logs)}"
+            self._bar.console.print(printable(line), soft_wrap=True)
+
+    def _line(self, state: TrainerState) -> str:
+        pace = (time.monotonic() - self._began) / max(state.global_step - self._first_step, 1)
+        left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
+        return f"step {state.global_step}/{state.max_steps}  {self._status}  {left} left"
