@@ -23,7 +23,7 @@ import torch
 from safetensors.numpy import load
 
 import llmtune
-import llmtune.stages  # every fork would import it
+import llmtune.stages.online  # every fork would import it
 from harness import synthetic
 from harness.commands import read_records
 from harness.reward import token_sum

@@ -8,7 +8,7 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.precision import Precision, cast
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from reference import mean_loss
 from tiny import VOCABULARY
 
@@ -40,7 +40,7 @@ SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FORES
 def probed(model, precision=FP32, pack=True):
     placement = Placement(model.device, precision, packing=pack)
     paths = choose_paths(model, placement, tokens(40, 9))
-    return Scorer(model, placement, paths), paths.describe(model)
+    return ModelWrapper(model, placement, paths), paths.describe(model)
 
 
 def score(scorer, examples):

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 import llmtune
-import llmtune.stages
+import llmtune.stages.online
 import llmtune.training.run
 from llmtune.core import digests
 from llmtune.distributed.fsdp import FsdpEngine
@@ -65,7 +65,7 @@ class Watch(TrainerCallback):
         if name.endswith(("MLP", "MoeBlock")) and not self.is_training:
             self.seen["sharded_on_loading"] |= any(hasattr(each, "ds_id") for each in module.parameters())
         elif name.endswith("MLP") and not torch.is_grad_enabled():
-            layers = [each for name, each in self.model.lm.named_parameters() if ".layers." in name]
+            layers = [each for name, each in self.model.named_parameters() if ".layers." in name]
             share = sum(each.numel() > 0 for each in layers) / len(layers)
             self.seen["most_gathered"] = max(self.seen["most_gathered"], share)
         elif name.endswith("MLP") and limit and inputs[0].shape[1] > limit:

@@ -32,7 +32,7 @@ from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 
 Prompts = list[list[int]]
 Engine = Callable[[Prompts], list[list[int]]]
@@ -121,7 +121,7 @@ def _tokens_per_second(engine: Engine, prompts: Prompts) -> float:
 def _llmtune(model: PeftModel, workload: Workload) -> Engine:
     """Uses llmtune's internals, because its public interface cannot time a batch apart from loading."""
     placement = Placement(model.device, Precision(model.dtype, torch.float32))
-    scorer = Scorer(model, placement, choose_paths(model, placement, range(100, 124)))
+    scorer = ModelWrapper(model, placement, choose_paths(model, placement, range(100, 124)))
     generator = Generator(
         scorer, set(workload.stops), Decoding(workload.new_tokens, 1.0), workload.batch_size
     )

@@ -24,27 +24,26 @@ if TYPE_CHECKING:
 def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: Any) -> TrainResult:
     """Runs one stage and saves it in `output_dir`.
 
+    `stage` also takes a subclass of `Stage`.
     `model_name_or_path` (or `model`), `tokenizer`, `dataset` and `eval_dataset` also take objects in memory.
     """
     with collector.paused():
         from llmtune.core import console
-        from llmtune.core.config.parse import parse_settings
-        from llmtune.stages import dispatch
+        from llmtune.stages.settings import parse_settings
+        from llmtune.training.run import run
 
     with console.showing_notices():
-        return dispatch(parse_settings(settings), callbacks)
+        return run(*parse_settings(settings), callbacks)
 
 
 def check(*, dump: str | os.PathLike[str] | None = None, trial: bool = False, **settings: Any) -> CheckResult:
     """Prepares the data as `train` would, and describes the run without loading weights."""
     from llmtune.commands.check.check import run
     from llmtune.core import console
-    from llmtune.core.config.parse import parse_settings
-    from llmtune.stages import STAGES
+    from llmtune.stages.settings import parse_settings
 
     with console.showing_notices():
-        config = parse_settings(settings)
-        return run(STAGES[config.stage], config, os.fspath(dump) if dump else None, trial)
+        return run(*parse_settings(settings), os.fspath(dump) if dump else None, trial)
 
 
 def load(

@@ -12,15 +12,15 @@ from llmtune import UsageError
 from llmtune.apps.cli.argv import read_arguments
 from llmtune.apps.cli.main import main
 from llmtune.core.config.aliases import translate
-from llmtune.core.config.parse import OWN_NAMES
 from llmtune.errors import Refusals
+from llmtune.stages.options import BuiltInConfig
 
 
 def test_help_lists_every_option_without_importing_torch():
     code = "from llmtune.apps.cli.main import main; main(['--help'])\n"
     code += "import sys; assert 'torch' not in sys.modules"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert set(re.findall(r"^  --(\w+)", printed, re.MULTILINE)) >= OWN_NAMES
+    assert set(re.findall(r"^  --(\w+)", printed, re.MULTILINE)) >= BuiltInConfig.option_names()
 
 
 @pytest.mark.parametrize(("name", "write"), [("run.yaml", yaml.safe_dump), ("run.json", json.dumps)])

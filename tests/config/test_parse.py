@@ -2,11 +2,11 @@ import pytest
 
 from llmtune import UsageError
 from llmtune.apps.cli.argv import read_arguments
-from llmtune.core.config.parse import parse_settings
+from llmtune.stages.settings import parse_settings
 
 
 def parse(**settings):
-    return parse_settings({"model_name_or_path": "model", "dataset": "data.json", **settings})
+    return parse_settings({"model_name_or_path": "model", "dataset": "data.json", **settings})[1]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_flag_given_twice_is_joined_or_refused():
         "--report_to=wandb",
         "--report_to=tensorboard",
     ]
-    config = parse_settings(read_arguments([*words, "--eval_dataset", "x=d", "--eval-dataset", "y=e"]))
+    config = parse_settings(read_arguments([*words, "--eval_dataset", "x=d", "--eval-dataset", "y=e"]))[1]
     assert config.dataset == ["a", "b", "c"] and config.eval_dataset == {"x": "d", "y": "e"}
     assert config.trainer["report_to"] == ["wandb", "tensorboard"]
     assert read_arguments(["--reward_weights=0.5"] * 2) == {"reward_weights": ["0.5", "0.5"]}
@@ -93,7 +93,7 @@ def test_yaml_scalars_mean_what_they_say(text, tmp_path):
     ]
     lines += [f"default_system: {text}", f"run_name: {text}", f"dataset: [{text}]"]
     (tmp_path / "a.yaml").write_text("\n".join(lines))
-    config = parse_settings(read_arguments([str(tmp_path / "a.yaml")]))
+    config = parse_settings(read_arguments([str(tmp_path / "a.yaml")]))[1]
     assert (config.stage, config.finetuning_type, config.trainer["num_train_epochs"]) == ("dpo", "lora", 10)
     assert [config.system_prompt, config.trainer["run_name"], *config.dataset] == [text] * 3
 

@@ -17,8 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import llmtune
 from llmtune import UsageError
 from llmtune.apps.cli.main import main
-from llmtune.core.config.parse import parse_settings
-from llmtune.stages import STAGES
+from llmtune.stages.settings import parse_settings
 from llmtune.training.launch import launching
 from reference import assert_same, load_plain, saved_weights
 from tiny import CHATS, PAIRS, read_records, save_model
@@ -286,7 +285,7 @@ def test_trls_fsdp_files_shard_with_every_rank_loading_the_model(name, settings,
     for variable, value in prepare_multi_gpu_env(arguments).items():
         if variable.startswith(("FSDP", "ACCELERATE")):
             monkeypatch.setenv(variable, value)
-    with launching(STAGES["sft"], parse_settings(settings(bf16=True)), dry=True) as launch:
+    with launching(*parse_settings(settings(bf16=True)), dry=True) as launch:
         assert launch.sharding == "FSDP" and launch.flags["fsdp_config"] == {"cpu_offload": True}
         assert "FSDP_CPU_RAM_EFFICIENT_LOADING" not in os.environ
 
@@ -307,4 +306,4 @@ def test_a_key_that_would_be_ignored_is_refused(flags, message, settings):
 
 
 def test_simpo_takes_trls_beta(settings):
-    assert parse_settings(settings(stage="simpo", beta=2)).pref_beta == 2
+    assert parse_settings(settings(stage="simpo", beta=2))[1].pref_beta == 2

@@ -11,15 +11,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from transformers import TrainerCallback
 
 from llmtune.distributed.precision import Precision, cast
 from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.layout import in_rows
 from llmtune.generation.sampling import PartialCompletion
 from llmtune.models.kernels.attention import SDPA, TORCH_FLASH
-from llmtune.training.memory.packer import Accumulator, Pass
-from llmtune.training.optimizer import start_engine
+from llmtune.training.loss import LossSums
+from llmtune.training.trainer import Trainer
 from tiny import PAIRS
 
 pytestmark = pytest.mark.skipif(
@@ -80,34 +79,29 @@ def in_bf16(scorer):
 @pytest.mark.parametrize("kernel", [TORCH_FLASH, SDPA], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize("stage", ["sft", "rm", "dpo", "ppo", "grpo"])
 def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatch):
-    objectives, seen, real = [], [], Accumulator.run
+    seen, train_step = [], Trainer.train_step
 
-    def keep_setup(setup, *others):
-        objectives.append(setup.objective)
-        return start_engine(setup, *others)
-
-    def accumulate(accumulator, examples, weight):
+    def keep(trainer, batch):
         seen.append(
-            (in_bf16(accumulator._scorer), [part for example in examples for part in example.parts()])
+            (trainer.stage, in_bf16(trainer.model), [part for example in batch for part in example.parts()])
         )
-        return real(accumulator, examples, weight)
+        return train_step(trainer, batch)
 
-    monkeypatch.setattr("llmtune.training.run.start_engine", keep_setup)
-    monkeypatch.setattr(Accumulator, "run", accumulate)
+    monkeypatch.setattr(Trainer, "train_step", keep)
     online = {
         "max_new_tokens": 4,
         "reward_function": lambda completions: list(map(len, map(str, completions))),
     }
     flags = {"rm": {"dataset": PAIRS}, "dpo": {"dataset": PAIRS, "pref_loss": "ipo"}, "sft": {}}
     train(stage=stage, max_steps=1, **flags.get(stage, online))
-    (objective,), ((scorer, examples),) = objectives, seen
-    with fake_mode(), on_fake_gpu(scorer, kernel).fast_paths():
+    ((trained, model, examples),), sums = seen, LossSums()
+    with fake_mode(), on_fake_gpu(model, kernel).fast_paths():
         examples = list(map(on_fake_host, examples))
-        scores = scorer(batch := scorer.collate(examples))
-        loss = objective.loss(scores, examples)
-        sums = Pass.of(examples, batch, scores, loss, 1, loss.total).stacked_sums()
-    assert sums.device == CUDA and loss.total.dtype == torch.float32
-    assert loss.total.requires_grad and len(pinned) >= 7
+        output = model(model.collate(examples))
+        loss = trained.loss(output, examples)
+        sums.add(examples, output.detach(), loss, 1, loss.value)
+        assert sums.objective.device == CUDA and loss.value.dtype == torch.float32
+    assert loss.value.requires_grad and len(pinned) >= 7
 
 
 def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
@@ -117,13 +111,12 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
     ):  # they need a driver, and a fake read raises anyway
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
 
-    class Keep(TrainerCallback):
-        def on_train_end(self, *_, model, **__):
-            self.scorer = in_bf16(model).eval()
-
-    train([keep := Keep()], max_steps=1)
+    models = []
+    monkeypatch.setattr("llmtune.training.run.assert_finite", lambda trainer: models.append(trainer.model))
+    train(max_steps=1)
+    model = in_bf16(models[0]).eval()
     with torch.no_grad(), fake_mode(allow_non_fake_inputs=True):
-        scorer = on_fake_gpu(keep.scorer, TORCH_FLASH)
+        scorer = on_fake_gpu(model, TORCH_FLASH)
         with scorer.fast_paths(), scorer.autocast():
             completions = [PartialCompletion(ids, 2, (), 0) for ids in ([5, 6, 7], [8, 9])]
             completions[0].limit, seen = 1, []

@@ -190,7 +190,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(train, dump, tmp
 
     def set_day(day):
         today = type("Day", (date,), {"today": staticmethod(lambda: date(2030, 1, day))})
-        monkeypatch.setattr("llmtune.training.plan.date", today)
+        monkeypatch.setattr("llmtune.training.stage.date", today)
 
     set_day(11)
     unbroken = train(**flags)

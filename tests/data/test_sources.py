@@ -14,17 +14,17 @@ import pyarrow.parquet
 import pytest
 
 from llmtune import UsageError
-from llmtune.core.config.parse import parse_settings
 from llmtune.data.readers import json_files, tables, text_files
 from llmtune.data.readers.data_files import Reading, read_file
 from llmtune.data.readers.sources import open_source
+from llmtune.stages.settings import parse_settings
 from tiny import write_records
 
 RECORDS = [{"prompt": 'Say "007",\nplease.', "completion": "007"}, {"prompt": "Café?", "completion": "NA"}]
 
 
 def read(spec, for_training=True, **flags):
-    config = parse_settings({"model": "any", "dataset": spec, **flags})
+    config = parse_settings({"model": "any", "dataset": spec, **flags})[1]
     records = list(open_source(config.dataset[0], config.for_data(), for_training).records())
     for record in records:
         if record.problem:

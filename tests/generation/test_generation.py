@@ -10,7 +10,7 @@ from llmtune.generation.kv_cache import KVCache
 from llmtune.generation.sampling import Decoding, PartialCompletion, draw_by_generators, draw_by_hashing
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from tiny import CANNOT_PACK, FAMILIES, make_model
 
 SHARED = [0, *range(20, 32)]
@@ -20,7 +20,7 @@ STOPS = list(range(200, 240))
 
 def generator(model, decoding, batch_size=8, dtype=torch.float32, pack=True):
     placement = Placement(model.device, Precision(dtype, dtype), packing=pack)
-    scorer = Scorer(model, placement, choose_paths(model, placement, SHARED))
+    scorer = ModelWrapper(model, placement, choose_paths(model, placement, SHARED))
     return Generator(scorer, STOPS, decoding, batch_size)
 
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, BertConfig, GenerationConfig, T5Config
 
 from llmtune import UsageError
-from llmtune.core.config.parse import parse_settings
 from llmtune.distributed import precision
+from llmtune.stages.settings import parse_settings
 from reference import adapted, assert_same, curve, load_plain, logits
 from tiny import END, EOS, FAMILIES, chat, save_model, save_multimodal
 
@@ -61,7 +61,9 @@ def test_precision_follows_the_hardware(on_cpu, fast_bf16, flags, expected, monk
     monkeypatch.setattr(precision, "has_fast_bf16", lambda on_cpu: fast_bf16)
     assert (
         str(
-            precision.choose_precision(parse_settings({"model": "m", "dataset": "d", **flags}).for_hardware())
+            precision.choose_precision(
+                parse_settings({"model": "m", "dataset": "d", **flags})[1].for_hardware()
+            )
         )
         == expected
     )

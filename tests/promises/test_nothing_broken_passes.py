@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from llmtune import UsageError
 from llmtune.rl.alerts import OF_GRPO, OF_PPO
-from llmtune.training.monitor.alerts import Lookout
+from llmtune.training.monitor.alerts import Alerts
 from mishaps import Crash
 from tiny import CHATS, PAIRS, ROOT, read_records, save_model
 
@@ -107,7 +107,7 @@ ILL |= {"clipped_scores": 1, "drift": 0.2, "early_stop_rate": 0.5, "value_loss":
 
 @pytest.mark.parametrize("metric", ILL)
 def test_each_sign_warns_alone_and_is_in_the_manual(metric):
-    lookout = Lookout([*OF_PPO, *OF_GRPO], 100, 1, {})
+    lookout = Alerts([*OF_PPO, *OF_GRPO], 100, 1, {})
     for step in range(1, 101):
         lookout.see(step, HEALTHY | {"reward": step} | ({metric: ILL[metric]} if step > 60 else {}))
         assert step > 60 or not lookout.warnings

@@ -10,7 +10,6 @@ from tokenizers import pre_tokenizers
 from transformers import AddedToken, AutoTokenizer
 
 from llmtune import UsageError
-from llmtune.core.config.parse import parse_settings
 from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.templates import built_in_names, install_template
@@ -19,6 +18,7 @@ from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.encoder import encode_all
 from llmtune.data.readers.records import make_record
 from llmtune.data.report import Report
+from llmtune.stages.settings import parse_settings
 from tiny import CHATS, END, EOS, chat, make_tokenizer
 
 PUBLISHED = files("trl") / "chat_templates"
@@ -138,7 +138,7 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
     names, kept, config = (
         published + built_in_names(),
         Counter(),
-        parse_settings({"model": "m", "dataset": "d"}).for_stage(),
+        parse_settings({"model": "m", "dataset": "d"})[1],
     )
     for name in names:
         install_template(tokenizer := make_tokenizer(), name)

@@ -8,14 +8,16 @@ from llmtune.generation.sampling import Decoding
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.value_head import ValueHead
-from llmtune.models.wrapper import FastPaths, Scorer
+from llmtune.models.wrapper import FastPaths, ModelWrapper
 from tiny import VOCABULARY, make_model
 
 PROMPTS = [[0, 9, 8, 7, 6, 5, 30, 31, 32], [0], [0, 40, 41], [0, 50, 51, 52, 53]]
 
 
 def sampler(model, max_new_tokens, batch_size, temperature=1.0, stops=(3,)):
-    policy = Scorer(model, Placement(model.device, Precision(torch.float32, torch.float32)), FastPaths())
+    policy = ModelWrapper(
+        model, Placement(model.device, Precision(torch.float32, torch.float32)), FastPaths()
+    )
     return Generator(policy, stops, Decoding(max_new_tokens, temperature), batch_size)
 
 
@@ -51,7 +53,7 @@ def probed(family, dtype=torch.float32):
     model = make_model(family).to(dtype)
     placement, head = Placement(model.device, Precision(dtype, dtype)), ValueHead(model)
     head.weight.data.normal_()
-    return Scorer(
+    return ModelWrapper(
         model, placement, choose_paths(model, placement, range(4, 40)), value_head=head, temperature=0.7
     )
 

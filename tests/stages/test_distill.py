@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 import llmtune
 from llmtune import UsageError
 from llmtune.generation.generator import Generator
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from reference import curve
 from tiny import CHATS, EOS, VOCABULARY, chat, make_tokenizer, save_model
 
@@ -60,7 +60,7 @@ def step_by_hand(student, teacher, sequences, is_reverse):
     ids=str,
 )
 def test_a_step_equals_a_plain_loop(family, flags, teacher, train, dump, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmtune.models.kernels.divergence._LOGITS_AT_ONCE", 7 * VOCABULARY)
+    monkeypatch.setattr("llmtune.models.output._LOGITS_AT_ONCE", 7 * VOCABULARY)
     student = save_model(tmp_path / "student", family)
     sequences = [(line["input_ids"], [each != -100 for each in line["labels"]]) for line in dump(CHATS)]
     loss, model = step_by_hand(student, teacher, sequences, "distill_loss" in flags)
@@ -211,13 +211,13 @@ def test_a_cut_chat_keeps_its_targets_in_line(teacher_of_another_format, chat_mo
 def test_a_hypernetworks_teacher_reads_the_context_in_its_own_format(
     teacher_of_another_format, train, monkeypatch
 ):
-    texts, hidden_states = [], Scorer.hidden_states
+    texts, hidden_states = [], ModelWrapper.hidden_states
 
     def noting(self, examples, budget):
         texts.extend(make_tokenizer().decode(example.sequences[0].ids) for example in examples)
         return hidden_states(self, examples, budget)
 
-    monkeypatch.setattr(Scorer, "hidden_states", noting)
+    monkeypatch.setattr(ModelWrapper, "hidden_states", noting)
     records = [{"prompt": "Late?", "context": "Fog.", "completion": "Yes."}]
     train(
         stage="distill", finetuning_type="hypernet", teacher_model=teacher_of_another_format, dataset=records
@@ -232,7 +232,7 @@ def test_a_model_has_nothing_to_learn_from_itself(train, chat_model):
 
 
 def test_a_micro_batchs_logits_are_never_whole(teacher, train, monkeypatch):
-    monkeypatch.setattr("llmtune.models.kernels.divergence._LOGITS_AT_ONCE", 8 * (VOCABULARY + 16))
+    monkeypatch.setattr("llmtune.models.output._LOGITS_AT_ONCE", 8 * (VOCABULARY + 16))
     rows = []
 
     class Watch(TorchDispatchMode):

@@ -13,7 +13,7 @@ from llmtune.models.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.lora import Lora
 from llmtune.models.placement import Placement
-from llmtune.models.wrapper import FastPaths, Scorer
+from llmtune.models.wrapper import FastPaths, ModelWrapper
 from llmtune.training.memory import budget
 from llmtune.training.memory.activations import Footprint, footprint_of
 from reference import curve
@@ -29,7 +29,7 @@ def plan(monkeypatch):
     def run(gibibytes, longest, asked=None):
         monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
-        scorer = Scorer(model, Placement(torch.device("cuda"), precision), FastPaths())
+        scorer = ModelWrapper(model, Placement(torch.device("cuda"), precision), FastPaths())
         return budget.Memory.of(scorer, [], longest, budget.Shares(), Footprint()).choose(asked, 0, 0)
 
     return run

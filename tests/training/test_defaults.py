@@ -8,16 +8,16 @@ import yaml
 from transformers import LlamaConfig
 
 from llmtune import UsageError
-from llmtune.stages import STAGES
+from llmtune.stages.registry import load_stage
 from llmtune.training import rates
-from llmtune.training.rates import Rate, size_of
+from llmtune.training.rates import Rate, layer_weights
 from mishaps import Crash
 from reference import curve, saved_weights
 from tiny import CHATS, PAIRS, TEMPLATE, save_model
 
 
 def size(layers, width):
-    return size_of(LlamaConfig(num_hidden_layers=layers, hidden_size=width))
+    return layer_weights(LlamaConfig(num_hidden_layers=layers, hidden_size=width))
 
 
 def saved(result):
@@ -38,14 +38,14 @@ def saved(result):
 )
 def test_8b_gets_a_published_rate_and_larger_models_lower_ones(stage, method, lowest, highest):
     small, medium, large, huge = (
-        STAGES[stage].rates[method].at(size(*shape))
+        load_stage(stage).rates[method].at(size(*shape))
         for shape in ((30, 576), (24, 2048), (32, 4096), (80, 8192))
     )
     assert lowest <= large <= highest and small > medium > large > huge
 
 
 def test_a_run_takes_its_models_rate_after_a_warm_up_and_records_both(train, monkeypatch):
-    monkeypatch.setattr("llmtune.training.stage.size_of", lambda config: size(32, 4096))
+    monkeypatch.setattr("llmtune.training.stage.layer_weights", lambda config: size(32, 4096))
     result = train(stage="dpo", dataset=PAIRS, learning_rate=None, max_steps=20, logging_steps=1)
     assert curve(result.history, "learning_rate")[:3] == pytest.approx([0, 5e-6, 1e-5])
     assert (saved(result)["learning_rate"], saved(result)["warmup_steps"]) == (1e-5, 2)

@@ -44,7 +44,7 @@ def poisoned():
             return poison(output, is_poisoned) if is_poisoned.any() else output
 
         model.get_input_embeddings().register_forward_hook(hook)
-        rows = [*CHATS[:5], chat("Sign here.", "~"), *CHATS[5:7]]
+        rows = [*CHATS[:5], chat("AlertRule here.", "~"), *CHATS[5:7]]
         flags = {"train_sampling_strategy": "sequential", "finetuning_type": "full", "save_steps": 1}
         return {"model_name_or_path": model, "tokenizer": tokenizer, "dataset": rows, **flags}
 

@@ -14,9 +14,9 @@ from llmtune.apps.ui.settings import (
     training_options,
     without_defaults,
 )
-from llmtune.core.config.options import GROUPS
-from llmtune.core.config.parse import parse_settings
 from llmtune.core.config.yaml_files import read_settings
+from llmtune.stages.options import GROUPS
+from llmtune.stages.settings import parse_settings
 
 TYPED = {
     "model_name_or_path": "1.10",

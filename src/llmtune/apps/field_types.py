@@ -7,7 +7,7 @@ from typing import Any
 
 from llmtune.core.config.aliases import current_name
 from llmtune.core.config.command_options import ExportConfig, Request, ServeConfig
-from llmtune.core.config.options import Config
+from llmtune.stages.options import BuiltInConfig
 
 _OF_THE_TRAINER = {"run_name": str, "project": str, "report_to": list}
 
@@ -16,7 +16,7 @@ _OF_THE_TRAINER = {"run_name": str, "project": str, "report_to": list}
 def _annotations() -> dict[str, Any]:
     own = {
         name: field.annotation
-        for kind in (Request, ExportConfig, ServeConfig, Config)
+        for kind in (Request, ExportConfig, ServeConfig, BuiltInConfig)
         for name, field in kind.model_fields.items()
     }
     return own | _OF_THE_TRAINER

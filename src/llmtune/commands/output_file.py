@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from llmtune.errors import UsageError
 
 
-class Output:
+class OutputFile:
     """An output is checked before the work starts, and replaced only once there is something to write."""
 
     def __init__(self, name: str, data: Iterable[Path], flag: str = "--output_file") -> None:

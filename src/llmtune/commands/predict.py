@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from llmtune.commands.inference.completions import Completing
 from llmtune.commands.inference.model import Model
 from llmtune.commands.inference.scoring import Scored, Scoring
-from llmtune.commands.output_file import Output, as_line
+from llmtune.commands.output_file import OutputFile, as_line
 from llmtune.core import console
 from llmtune.core.config.command_options import Request
 from llmtune.core.text import counted
@@ -35,7 +35,7 @@ def run(request: Request) -> Iterator[Prediction]:
             "prediction",
             _completions(work, ResponseReader(preprocessor.renderer)),
         )
-    output = Output(request.output_file, inputs.files) if request.output_file else None
+    output = OutputFile(request.output_file, inputs.files) if request.output_file else None
     console.show_summary(model.facts)
 
     unfinished = 0

@@ -48,7 +48,7 @@ class AttentionPlan:
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class TokenBatch:
     """A micro-batch is one forward pass. `positions` index the flattened tokens that predict `targets`."""
 
     input_ids: Tensor  # [1, tokens] packed; [sequences, longest] padded
@@ -59,10 +59,9 @@ class MicroBatch:
     plan: AttentionPlan | None = None  # packed only
     shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
     attention_mask: Tensor | None = None  # padded only
-    teacher_states: Tensor | None = None  # [targets, size], in distillation
     contexts: "Contexts | None" = None
 
-    def to(self, device: torch.device) -> "MicroBatch":
+    def to(self, device: torch.device) -> "TokenBatch":
         return _moved(self, device)
 
 
@@ -70,7 +69,7 @@ class MicroBatch:
 class Contexts:
     """Holds the distinct contexts of a micro-batch, whose chunks are the sequences of another."""
 
-    chunks: MicroBatch
+    chunks: TokenBatch
     token_indices: Tensor  # [chunks, longest], where each chunk's tokens are in that one, and then -1
     owners: Tensor  # [chunks], the context that each is a part of
     of_tokens: Tensor  # the context of each of the micro-batch's own tokens
@@ -90,10 +89,10 @@ class Contexts:
         return _moved(self, device)
 
 
-Collate = Callable[[Sequence[TokenSequence]], MicroBatch]
+Collate = Callable[[Sequence[TokenSequence]], TokenBatch]
 
 
-def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
+def pack(sequences: Sequence[TokenSequence]) -> TokenBatch:
     """Lays the sequences out as a forest, in which a shared prefix is one segment."""
     tokens: list[int] = []
     position_ids: list[int] = []
@@ -124,13 +123,13 @@ def pack(sequences: Sequence[TokenSequence]) -> MicroBatch:
     key_lengths = [len(segment) for segment in keys]
     key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
     plan = AttentionPlan.of(query_lengths, key_lengths, key_index)
-    batch = MicroBatch(
+    batch = TokenBatch(
         torch.tensor([tokens]), *_marks(sequences, token_indices), torch.tensor([position_ids]), plan
     )
     return _with_contexts(batch, sequences, token_indices, pack)
 
 
-def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
+def pack_shifted(sequences: Sequence[TokenSequence]) -> TokenBatch:
     """Packs for LongLoRA, which attends within quarters of a sequence. Half the heads shift by an eighth.
 
     Moving the boundaries, rather than rolling the tokens, keeps the first tokens from seeing the last.
@@ -148,17 +147,17 @@ def pack_shifted(sequences: Sequence[TokenSequence]) -> MicroBatch:
 
     tokens = torch.tensor([[token for sequence in sequences for token in sequence.ids]])
     position_ids = torch.cat([torch.arange(length) for length in lengths])[None]
-    return MicroBatch(tokens, *_marks(sequences, token_indices), position_ids, plan(0), plan(0.5))
+    return TokenBatch(tokens, *_marks(sequences, token_indices), position_ids, plan(0), plan(0.5))
 
 
-def pad(sequences: Sequence[TokenSequence]) -> MicroBatch:
+def pad(sequences: Sequence[TokenSequence]) -> TokenBatch:
     """Pads on the right, where no causal layer of any kind can carry padding into a real token."""
     lengths = [len(sequence.ids) for sequence in sequences]
     width = max(lengths)
     input_ids = torch.tensor([sequence.ids + [0] * (width - len(sequence.ids)) for sequence in sequences])
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     token_indices = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
-    batch = MicroBatch(input_ids, *_marks(sequences, token_indices), attention_mask=mask.long())
+    batch = TokenBatch(input_ids, *_marks(sequences, token_indices), attention_mask=mask.long())
     return _with_contexts(batch, sequences, token_indices, pad)
 
 
@@ -167,11 +166,11 @@ def _order(sequence: TokenSequence) -> tuple[Context, list[int]]:
 
 
 def _with_contexts(
-    batch: MicroBatch,
+    batch: TokenBatch,
     sequences: Sequence[TokenSequence],
     token_indices: Sequence[Sequence[int]],
     collate: Collate,
-) -> MicroBatch:
+) -> TokenBatch:
     if not any(sequence.context for sequence in sequences):
         return batch
     numbers, of_tokens = dict[Context, int](), [-1] * batch.input_ids.numel()
@@ -216,7 +215,7 @@ def _moved(holder: Any, device: torch.device) -> Any:
     parts = {
         name: value.to(device)
         for name, value in fields
-        if isinstance(value, AttentionPlan | Contexts | MicroBatch)
+        if isinstance(value, AttentionPlan | Contexts | TokenBatch)
     }
     return replace(holder, **tensors, **parts)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import datasets
 import pyarrow
-from torch import Tensor
 
 from llmtune.data.images.ids import end_at_most, has_images
 from llmtune.data.images.scratch import without_scratch
@@ -88,16 +87,6 @@ class Comparison(Example):
     """A comparison holds each distinct completion of a preference record once."""
 
     pairs: list[list[int]]  # the indices of a chosen and a rejected sequence
-
-    def parts(self) -> Sequence[Example]:
-        return [self]
-
-
-@dataclass(frozen=True, eq=False)
-class DistillExample(Example):
-    """It has one sequence, with a teacher's hidden states where each target is predicted."""
-
-    teacher_states: Tensor  # [targets, size]
 
     def parts(self) -> Sequence[Example]:
         return [self]

@@ -23,7 +23,7 @@ from llmtune.data.images.store import ImageStore
 from llmtune.data.readers.sources import Source, open_source
 from llmtune.data.report import Report
 from llmtune.data.stream import Stream
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def prepare_splits(
     cache = Cache(encoder, tokenizer, config, began, images)
     training = [cache.load(source) for source in train_sources if not config.streaming]
     evaluation = [cache.load(source) for source in eval_sources]
-    mesh.wait_without_limit()
+    mesh.barrier_without_limit()
     for _, report in training + evaluation:
         for warning in report.warnings():
             logger.warning("%s", warning)

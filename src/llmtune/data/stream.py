@@ -15,7 +15,7 @@ from llmtune.data.images.scratch import Scratch
 from llmtune.data.readers.records import Record
 from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class Stream:
             encoded = encode_all(self.encoder, chunk.records, report)
             return [_as_if_cached(example, chunk.first_record) for example in encoded], report
 
-        shares = mesh.gather(lambda: list(map(encode, chunks[mesh.index() :: mesh.count()])))
+        shares = mesh.gather(lambda: list(map(encode, chunks[mesh.rank :: mesh.size])))
         examples = []
         for index, chunk in enumerate(chunks):
             encoded, report = shares[index % len(shares)][index // len(shares)]

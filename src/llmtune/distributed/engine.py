@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.optimization import GreedyLR
 
 from llmtune.core import digests
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -84,9 +85,9 @@ class Engine(Generic[Model]):
         if callable(switch := getattr(self.optimizer, "train" if training else "eval", None)):
             switch()
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        """Holds back the exchange of gradients, for every pass of a step but the last."""
-        return self.accelerator.no_sync(self.wrapped)
+    def running(self, is_last: bool) -> AbstractContextManager[nn.Module]:
+        """Gives the module to call for a micro-batch. DDP exchanges the gradients only in a step's last."""
+        return nullcontext(self.wrapped if is_last else self.model)
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.accelerator.sync_gradients = is_last  # DeepSpeed then also updates the weights
@@ -97,7 +98,7 @@ class Engine(Generic[Model]):
         limit = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
         return self.accelerator.clip_grad_norm_(list(self._trained), limit)
 
-    def update(self, loss: Tensor, norm: Any) -> None:
+    def step(self, loss: Tensor, norm: Any) -> None:
         """Steps the optimizer, unless the loss or the gradient's norm is not finite."""
         if self.args.fp16:  # its scaler does the same
             self.optimizer.step()
@@ -162,7 +163,7 @@ class Engine(Generic[Model]):
 
     def _load_optimizer(self, folder: Path) -> None:
         # Several ranks' copies may not fit in one host's memory, and one process may span several devices.
-        device = self.args.device if self.args.world_size > 1 and self.args.device.type != "cpu" else "cpu"
+        device = self.args.device if mesh.size > 1 and self.args.device.type != "cpu" else "cpu"
         with torch.serialization.safe_globals(_projectors()):
             self.optimizer.load_state_dict(read(folder / OPTIMIZER, device))
         for weight, state in self.optimizer.state.items():
@@ -192,7 +193,7 @@ def _start_accelerator(args: TrainingArguments) -> Accelerator:
         deepspeed_plugin=args.deepspeed_plugin,
         fsdp_plugin=FullyShardedDataParallelPlugin(**args.fsdp_plugin_args) if args.fsdp else None,
         kwargs_handlers=[DistributedDataParallelKwargs(**_DDP_DEFAULTS | ddp)],
-        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the loop weights each pass
+        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the trainer weights each pass
     )
     unset_hf_deepspeed_config()  # the loader says which models are sharded
     for flag in ("deepspeed", "fsdp"):

@@ -1,7 +1,7 @@
 """Trains under FSDP2."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from llmtune.distributed import mesh
 from llmtune.distributed.engine import Engine, Model, SaveFile, Workload, read
+from llmtune.distributed.mesh import mesh
 from llmtune.distributed.precision import cast
 from llmtune.distributed.sharding import reshard
 
@@ -34,6 +34,11 @@ class FsdpEngine(Engine[Model]):
         norm = super().clip()
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
+    @contextmanager
+    def running(self, is_last: bool) -> Iterator[nn.Module]:
+        with nullcontext() if is_last else self.accelerator.no_sync(self.wrapped):
+            yield self.wrapped
+
     def load_shards(self, folder: Path) -> None:
         if not (file := _own_file(folder, "weights")).is_file():
             load_fsdp_model(self._plugin, self.accelerator, self.model, str(folder), adapter_only=True)
@@ -53,7 +58,7 @@ class FsdpEngine(Engine[Model]):
         """
         device = self.args.device
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, (mesh.count(),)),
+            "mesh": init_device_mesh(device.type, (mesh.data.size,)),
             # Gradients are summed over ranks in fp32. Inputs are left to autocast, as they are without FSDP.
             "mp_policy": MixedPrecisionPolicy(workload.dtype, torch.float32, cast_forward_inputs=False),
             "ignored_params": set(filter(_is_quantized, self.model.parameters())),
@@ -109,4 +114,4 @@ def _local(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _own_file(folder: Path, part: str) -> Path:
-    return folder / f"fsdp_{part}_rank{mesh.index()}.pt"
+    return folder / f"fsdp_{part}_rank{mesh.rank}.pt"

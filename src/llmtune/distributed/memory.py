@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 
 
 def device_memory(device: torch.device) -> int:
@@ -19,7 +19,7 @@ def device_memory(device: torch.device) -> int:
     allowed = limit.read_text().strip() if limit.exists() else ""
     total = psutil.virtual_memory().total
     total = min(total, int(allowed)) if allowed.isdigit() else total
-    return total // mesh.local_count()
+    return total // mesh.local_size
 
 
 def free_memory(device: torch.device) -> int:
@@ -32,6 +32,6 @@ def free_memory(device: torch.device) -> int:
     else:
         used, unused = (
             psutil.Process().memory_info().rss,
-            psutil.virtual_memory().available // mesh.local_count(),
+            psutil.virtual_memory().available // mesh.local_size,
         )
     return min(device_memory(device) - used, unused)

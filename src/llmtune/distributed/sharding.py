@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from llmtune.core import compat
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import Stopped, UsageError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -98,7 +98,7 @@ def runnable(*models: nn.Module) -> Iterator[None]:
     running = ExitStack()
 
     def wait_for_turn(number: int) -> None:
-        while (asked := mesh.lowest(number)) != number:
+        while (asked := mesh.all_reduce_min(number)) != number:
             with gathered(layers[asked].parameters()):
                 pass
 

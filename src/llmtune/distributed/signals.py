@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import Stopped
 
 _NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
@@ -20,7 +20,7 @@ def received() -> int:
 
 def raise_if_received() -> None:
     """Raises on every rank if any of them has received a signal."""
-    if number := mesh.highest(_received):
+    if number := mesh.all_reduce_max(_received):
         raise Stopped(number)
 
 
@@ -49,7 +49,7 @@ def _note(number: int, _: object) -> None:
     global _received
     if number == _received == signal.SIGINT:  # launchers repeat a SIGTERM, but only people this
         raise KeyboardInterrupt
-    if not _received and mesh.index() == 0:
+    if not _received and mesh.rank == 0:
         with suppress(OSError):
             os.write(2, _NOTICE)  # `print` may be what the signal interrupted
     _received = number

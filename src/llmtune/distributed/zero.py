@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from peft.tuners.lora import LoraLayer
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from llmtune.distributed import sharding
@@ -17,10 +17,10 @@ from llmtune.distributed.precision import cast
 class ZeroEngine(Engine[Model]):
     is_sharded = True
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        return nullcontext()  # holding gradients back would hold them unsharded
+    def running(self, is_last: bool) -> AbstractContextManager[nn.Module]:
+        return nullcontext(self.wrapped)  # holding gradients back would hold them unsharded
 
-    def update(self, loss: Tensor, norm: Any) -> None:
+    def step(self, loss: Tensor, norm: Any) -> None:
         """Does nothing, because DeepSpeed has clipped and updated in the last backward pass."""
 
     def load_shards(self, folder: Path) -> None:

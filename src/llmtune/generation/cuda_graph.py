@@ -11,13 +11,13 @@ from torch import Tensor
 from llmtune.data.batches import to_device
 from llmtune.generation.kv_cache import Input, KVCache, Prediction
 from llmtune.generation.layout import Row
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 
 # Below these, a smaller step would save less time than its graph takes to capture.
 _FEWEST_SEATS, _FEWEST_SLOTS = 64, 1024
 
 
-def may_replay(scorer: Scorer) -> bool:
+def may_replay(scorer: ModelWrapper) -> bool:
     """Tells whether a graph can work, for which the weights must not move."""
     return scorer.placement.device.type == "cuda" and scorer.placement.allows_fusing
 
@@ -32,7 +32,7 @@ class _Capture:
 class ReplayedCache(KVCache):
     """Every seat takes part in a step, even an empty one. A large cache has a shape for each power of two."""
 
-    def __init__(self, scorer: Scorer, rows: Sequence[Row], height: int, budget: int) -> None:
+    def __init__(self, scorer: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
         super().__init__(scorer, rows, height, budget)
         self.captures: dict[tuple[int, int], _Capture] = {}
 

@@ -27,7 +27,8 @@ from llmtune.models.kernels.folding import folding
 from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.loading.rope import positions, rope_of
 from llmtune.models.modules import prefix_length
-from llmtune.models.wrapper import Scorer, Scores
+from llmtune.models.output import Output
+from llmtune.models.wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ _BYTES_A_LOGIT, _BYTES_A_MASK_ENTRY = 24, 32  # with the copies that sampling an
 class Generator:
     """Only `decoding` shapes the distribution: the model's own generation settings never apply."""
 
-    scorer: Scorer
+    scorer: ModelWrapper
     stops: Collection[int]
     decoding: Decoding
     batch_size: int | None = None  # by default it follows the free memory
@@ -170,10 +171,10 @@ class Generator:
         for completion, *own in zip(completions, *scores, strict=True):
             completion.scores.append(own)
 
-    def _as_scores(self, completion: PartialCompletion) -> Scores:
+    def _as_scores(self, completion: PartialCompletion) -> Output:
         logprobs, is_top, entropy, values = map(torch.tensor, zip(*completion.scores, strict=True))
         nothing = torch.zeros(0)
-        return Scores(logprobs, is_top, entropy, values if self.scorer.value_head else nothing, nothing)
+        return Output(logprobs, is_top, entropy, values if self.scorer.value_head else nothing, nothing)
 
     @property
     def _scores_match_training(self) -> bool:

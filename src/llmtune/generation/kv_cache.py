@@ -14,7 +14,7 @@ from llmtune.generation.layout import Row, seats_in
 from llmtune.generation.sampling import PartialCompletion
 from llmtune.models.kernels.attention import SDPA
 from llmtune.models.kernels.cached_attention import HIDDEN, Prefill, Step, Store
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 
 _ALIGNMENT = 32  # attention kernels want aligned rows, and some plan anew for each shape
 _FREE_TO_ADMIT = 0.25  # of the rows, because reading prompts is a pass of its own
@@ -39,7 +39,7 @@ class Input(NamedTuple):
 class KVCache:
     """Completes `rows`, of which it holds `height` at a time. Use it inside the scorer's `fast_paths`."""
 
-    def __init__(self, scorer: Scorer, rows: Sequence[Row], height: int, budget: int) -> None:
+    def __init__(self, scorer: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
         self._scorer, self._budget, self._device = scorer, budget, scorer.placement.device
         self._waiting, self._rows = deque(rows), list[Row]()
         self._height, self._seats = min(height, len(rows)), seats_in(rows)

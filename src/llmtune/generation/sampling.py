@@ -18,7 +18,7 @@ from transformers import (
 
 from llmtune.data.batches import to_device
 from llmtune.data.images.ids import without_images
-from llmtune.models.wrapper import Scores
+from llmtune.models.output import Output
 
 _BLOCK = 256  # tokens of the vocabulary
 # These are SplitMix64's constants (Steele et al., 2014), as signed integers.
@@ -46,7 +46,7 @@ class Decoding:
 class Draw(NamedTuple):
     ids: list[int]  # with the stop token
     logprobs: list[float]  # with which another model than the trainer's drew them, or else empty
-    scores: Scores | None = None  # what `Scorer.infer` would give
+    scores: Output | None = None  # what `ModelWrapper.infer` would give
 
 
 class Sampler(Protocol):

@@ -20,14 +20,14 @@ from llmtune.models.loading.rope import rope_of
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import rewrites_base, token_ids
 from llmtune.models.modules import has_prefix
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 
 
 @dataclass(frozen=True)
 class Policy:
     """Holds the loaded model, with what its companions must know to share its weights."""
 
-    scorer: Scorer
+    scorer: ModelWrapper
     source: ModelSource
     has_merged: bool  # an earlier adapter has been merged into its base
 

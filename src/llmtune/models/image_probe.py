@@ -21,7 +21,7 @@ from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, image_parameters, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.vision import Vision, moved_to
-from llmtune.models.wrapper import FastPaths, Scorer
+from llmtune.models.wrapper import FastPaths, ModelWrapper
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class _ImageProbe:
         self.check(paths)
 
     def _score(self, paths: FastPaths) -> Tensor:
-        scorer = Scorer(self._lm, self._placement, paths)
+        scorer = ModelWrapper(self._lm, self._placement, paths)
         with scorer.fast_paths():
             return scorer(scorer.collate([Example(0, [self._other, self.sequence])])).logprobs
 

@@ -27,7 +27,7 @@ from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, other_layer_types
 from llmtune.models.placement import Placement
-from llmtune.models.wrapper import FastPaths, Scorer
+from llmtune.models.wrapper import FastPaths, ModelWrapper
 
 logger = logging.getLogger(__name__)
 
@@ -168,9 +168,9 @@ class _Probe:
             raise CannotPack("its sliding window is only in its mask")
         if not self._agrees(logprobs):
             raise CannotPack("packed and separate sequences gave different results")
-        self._check_isolation(Scorer(self.lm, self.placement, paths), logprobs, embedded[0])
+        self._check_isolation(ModelWrapper(self.lm, self.placement, paths), logprobs, embedded[0])
 
-    def _check_isolation(self, scorer: Scorer, logprobs: Tensor, embedded: Tensor) -> None:
+    def _check_isolation(self, scorer: ModelWrapper, logprobs: Tensor, embedded: Tensor) -> None:
         """A leak too small to tell from rounding still has a gradient, which is otherwise exactly zero."""
         batch = scorer.collate(self.examples)
         # A causal layer leaks into later tokens, so the last sequence is exposed to all the others.
@@ -197,7 +197,7 @@ class _Probe:
         return hidden, expected
 
     def _score(self, paths: FastPaths) -> Tensor:
-        scorer = Scorer(self.lm, self.placement, paths)
+        scorer = ModelWrapper(self.lm, self.placement, paths)
         with scorer.fast_paths():
             return scorer(scorer.collate(self.examples)).logprobs
 

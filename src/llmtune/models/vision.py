@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from llmtune.core import compat
-from llmtune.data.batches import MicroBatch, to_device
+from llmtune.data.batches import TokenBatch, to_device
 from llmtune.data.examples import TokenSequence
 from llmtune.data.images.ids import has_images, keys_in
 from llmtune.data.images.reader import ImageReader
@@ -69,7 +69,7 @@ class Vision:
             return inputs | {"mm_encoder_outputs": {"image": self._features(model, keys)}}
         return inputs | moved_to(model, self.reader.pixels(keys))
 
-    def position_ids(self, lm: PreTrainedModel | PeftModel, batch: MicroBatch) -> Tensor | None:
+    def position_ids(self, lm: PreTrainedModel | PeftModel, batch: TokenBatch) -> Tensor | None:
         """Returns [axes, *input_ids.shape], for a model whose images have rows and columns (M-RoPE)."""
         if not _has_axes(lm):
             return None

@@ -23,10 +23,10 @@ from llmtune.models.methods.lora import sparing_experts
 from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.modules import has_prefix
 from llmtune.models.shards import save_whole
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 
 
-def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
+def saved_parameters(scorer: ModelWrapper) -> list[torch.nn.Parameter]:
     """Lists the weights to save. An earlier adapter is frozen, but is saved as part of the new one."""
     whole = set() if isinstance(scorer.lm, PeftModel) else set(scorer.lm.parameters())
     named = scorer.named_parameters()
@@ -34,7 +34,11 @@ def saved_parameters(scorer: Scorer) -> list[torch.nn.Parameter]:
 
 
 def save_weights(
-    scorer: Scorer, folder: Path, base: Location | None, earlier: Sequence[Adapter], nesting: Nesting | None
+    scorer: ModelWrapper,
+    folder: Path,
+    base: Location | None,
+    earlier: Sequence[Adapter],
+    nesting: Nesting | None,
 ) -> dict[str, str]:
     """Saves the trained weights, and returns the digests of any large files.
 
@@ -76,7 +80,7 @@ def adapter_of(model: PeftModel, nesting: Nesting | None) -> tuple[PeftConfig, d
     return lora, {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}
 
 
-def restore_weights(scorer: Scorer, folder: Path, nesting: Nesting | None) -> None:
+def restore_weights(scorer: ModelWrapper, folder: Path, nesting: Nesting | None) -> None:
     """Puts what `save_weights` wrote back into the live model."""
     model = scorer.lm
     if scorer.value_head:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from peft import PeftModel
@@ -17,46 +17,25 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from llmtune.core import compat
 from llmtune.data.batches import (
     Contexts,
-    MicroBatch,
+    TokenBatch,
     group_for_packing,
     group_for_padding,
     pack,
     pack_shifted,
     pad,
 )
-from llmtune.data.examples import Context, DistillExample, Example
+from llmtune.data.examples import Context, Example
 from llmtune.data.images.reader import ImageReader
 from llmtune.models.hypernet import Adapters, hypernet_of
 from llmtune.models.kernels.attention import Kernel, LayerKind
-from llmtune.models.kernels.divergence import TeacherHead
 from llmtune.models.kernels.fusing import Fusion, compiling
-from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
+from llmtune.models.kernels.logprobs import ChunkedHead, bias_of, from_logits
 from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
 from llmtune.models.modules import decoder_layers, without_peft
+from llmtune.models.output import LazyLogits, Output
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead
 from llmtune.models.vision import Vision
-
-
-class Scores(NamedTuple):
-    """Holds a micro-batch's scores, in the order of its sequences. What was not asked for is empty."""
-
-    logprobs: Tensor  # [targets], fp32
-    is_top: Tensor  # [targets], whether the target is the model's likeliest token
-    entropy: Tensor  # [targets]
-    values: Tensor  # [targets], the value head where each target is predicted
-    end_values: Tensor  # [sequences], the value head at each last token: a reward model's score
-    divergence: Tensor = torch.zeros(0)  # [targets], the KL to a teacher
-    router_loss: Tensor | float = 0.0  # a mixture of experts' weighted balancing loss, while training
-
-    def by_example(self, examples: Sequence[Example]) -> list["Scores"]:
-        """Splits the scores into copies on the CPU, which can be kept or sent to other ranks."""
-        targets, sequences = [each.targets for each in examples], [len(each.sequences) for each in examples]
-        columns = [
-            tensor.cpu().split(sizes) if len(tensor) else [tensor.cpu()] * len(examples)
-            for tensor, sizes in zip(self[:6], [*[targets] * 4, sequences, targets], strict=True)
-        ]
-        return [Scores(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +62,7 @@ class FastPaths:
         return f"{layout}; Liger's {', '.join(self.liger)}" if self.liger else layout
 
 
-class Scorer(nn.Module):
+class ModelWrapper(nn.Module):
     """Holds a language model, with the value head or the critic that is trained beside it."""
 
     def __init__(
@@ -93,10 +72,8 @@ class Scorer(nn.Module):
         paths: FastPaths,
         *,
         value_head: ValueHead | None = None,
-        critic: "Scorer | None" = None,  # gives the values instead of a head
-        teacher_head: TeacherHead
-        | None = None,  # gives the divergence, for examples that are `DistillExample`
-        values_only: bool = False,
+        critic: "ModelWrapper | None" = None,  # gives the values instead of a head
+        gives: Literal["logprobs", "logits"] | None = "logprobs",  # the first includes the second
         temperature: float = 1.0,
         router_weight: float = 0.0,
         shifts_attention: bool = False,  # in training
@@ -104,9 +81,9 @@ class Scorer(nn.Module):
         super().__init__()
         self.lm, self.training = lm, lm.training
         self.placement, self.paths = placement, paths
-        self.value_head, self.critic, self.values_only = value_head, critic, values_only
+        self.value_head, self.critic, self.gives = value_head, critic, gives
         self.temperature, self.router_weight = temperature, router_weight
-        self.shifts_attention, self.teacher_head = shifts_attention, teacher_head
+        self.shifts_attention = shifts_attention
         self._in_pass, self._has_mode = False, False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,24 +91,22 @@ class Scorer(nn.Module):
         found = {"_fusion", "_text_configs"}
         return {name: value for name, value in super().__getstate__().items() if name not in found}
 
-    def __getattr__(self, name: str) -> Any:
-        """Callbacks and trackers take this for the model, and ask it for `config`, `generate` and so on."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__("lm"), name)
+    @property
+    def config(self) -> PreTrainedConfig:
+        """DeepSpeed reads the hidden size from here, to choose its buckets."""
+        return self.lm.config
 
-    def train(self, mode: bool = True) -> "Scorer":
+    def train(self, mode: bool = True) -> "ModelWrapper":
         """Visits the modules only if the mode changes. At first they may be in different modes."""
         if not (self._has_mode and self.training == self.lm.training == mode):
             super().train(mode)
         self._has_mode = True
         return self
 
-    def variant(self, **changes: Any) -> "Scorer":
+    def variant(self, **changes: Any) -> "ModelWrapper":
         """Returns a scorer on the same weights, with these of the constructor's arguments changed."""
-        names = inspect.signature(Scorer).parameters
-        return Scorer(**{name: getattr(self, name) for name in names} | changes)
+        names = inspect.signature(ModelWrapper).parameters
+        return ModelWrapper(**{name: getattr(self, name) for name in names} | changes)
 
     def checkpoint_layers(self, share: Fraction, options: Mapping[str, Any]) -> None:
         """Makes the first `share` of the layers recompute their activations in the backward pass."""
@@ -159,7 +134,7 @@ class Scorer(nn.Module):
             return group_for_padding(examples, budget)
         return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
 
-    def collate(self, examples: Sequence[Example]) -> MicroBatch:
+    def collate(self, examples: Sequence[Example]) -> TokenBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         packed = pack_shifted if self.shifts_attention and self.training else pack
         filler = self.paths.vision.filler if self.paths.vision else None
@@ -167,8 +142,6 @@ class Scorer(nn.Module):
         batch = (packed if self.paths.kernels else pad)(sequences + fillers)
         if fillers:
             batch = replace(batch, ends=batch.ends[:-1])
-        if states := [each.teacher_states for each in examples if isinstance(each, DistillExample)]:
-            batch = replace(batch, teacher_states=torch.cat(states))
         return batch.to(self.placement.device)
 
     def fast_layers(self) -> AbstractContextManager[None]:
@@ -200,14 +173,14 @@ class Scorer(nn.Module):
                 self._in_pass = False
 
     @torch.no_grad()
-    def infer(self, examples: Sequence[Example], budget: int, entropy: bool = False) -> list[Scores]:
+    def infer(self, examples: Sequence[Example], budget: int, entropy: bool = False) -> list[Output]:
         """Returns each example's scores, in evaluation mode."""
         self.eval()
-        groups, found = self.group(examples, budget), dict[int, Scores]()
+        groups, found = self.group(examples, budget), dict[int, Output]()
         with self.fast_paths():  # all passes are under way before the host waits for any
-            scores = [self(self.collate(group), entropy) for group in groups]
-        for group, own in zip(groups, scores, strict=True):
-            found.update(zip(map(id, group), own.by_example(group), strict=True))
+            outputs = [self(self.collate(group), entropy, with_logprobs=True).detach() for group in groups]
+        for group, output in zip(groups, outputs, strict=True):
+            found.update(zip(map(id, group), output.by_example(group), strict=True))
         return [found[id(example)] for example in examples]
 
     @torch.no_grad()
@@ -232,12 +205,12 @@ class Scorer(nn.Module):
         with self.fast_paths(), self.autocast():
             return hypernet.read(self.lm, contexts, self.inputs(contexts.chunks))
 
-    def forward(self, batch: MicroBatch, entropy: bool = False) -> Scores:
+    def forward(self, batch: TokenBatch, entropy: bool = False, with_logprobs: bool = False) -> Output:
         assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
-            return self._score(batch, entropy)
+            return self._output(batch, entropy, with_logprobs)
 
-    def inputs(self, batch: MicroBatch) -> dict[str, Any]:
+    def inputs(self, batch: TokenBatch) -> dict[str, Any]:
         """Returns the micro-batch as the model's keywords."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids}
         if batch.plan is None:
@@ -254,7 +227,7 @@ class Scorer(nn.Module):
                 inputs["position_ids"] = position_ids
         return inputs
 
-    def _run(self, batch: MicroBatch, needs_logits: bool, **keywords: Any) -> tuple[Any, Tensor, Tensor]:
+    def _run(self, batch: TokenBatch, needs_logits: bool, **keywords: Any) -> tuple[Any, Tensor, Tensor]:
         """Returns the model's output, and lm_head's input at the targets and at the sequences' ends."""
         # Calling the whole model and catching the head's input works for any architecture.
         caught = []
@@ -268,27 +241,25 @@ class Scorer(nn.Module):
             output = self.lm(**self.inputs(batch), use_cache=False, **keywords)
         return output, caught[0], caught[1]
 
-    def _score(self, batch: MicroBatch, entropy: bool) -> Scores:
+    def _output(self, batch: TokenBatch, entropy: bool, with_logprobs: bool) -> Output:
         head, form = self.lm.get_output_embeddings(), self.paths.chunked_head
         balance = {"output_router_logits": True} if self.training and self.router_weight > 0 else {}
-        output, hidden, last_hidden = self._run(batch, not (form or self.values_only), **balance)
+        result, hidden, last_hidden = self._run(batch, bool(self.gives and not form), **balance)
 
-        logprobs = is_top = entropies = values = end_values = kl = hidden.new_zeros(0, dtype=torch.float32)
+        logprobs = is_top = entropies = values = end_values = hidden.new_zeros(0, dtype=torch.float32)
         if self.critic:
             values = self.critic(batch).values
         elif self.value_head:
             values, end_values = self.value_head(hidden), self.value_head(last_hidden)
-        if self.teacher_head and (states := batch.teacher_states) is not None:
-            logprobs, is_top, kl = (
-                self.teacher_head.from_hidden(head, form, hidden, states, batch.targets)
-                if form
-                else self.teacher_head.from_logits(output.logits[0], states, batch.targets)
-            )
-        elif form and not self.values_only:
-            logprobs, is_top, entropies = form(head, hidden, batch.targets, self.temperature, entropy)
-        elif not self.values_only:
-            logprobs, is_top, entropies = from_logits(
-                output.logits[0], batch.targets, self.temperature, entropy
-            )
-        router_loss = self.router_weight * output.aux_loss if balance else 0.0
-        return Scores(logprobs, is_top, entropies, values, end_values, kl, router_loss)
+        router_loss = self.router_weight * result.aux_loss if balance else 0.0
+        if not self.gives:
+            return Output(logprobs, is_top, entropies, values, end_values, router_loss)
+
+        states = hidden if form else result.logits[0]
+        if self.gives == "logprobs" or with_logprobs:
+            compute = partial(form, head) if form else from_logits
+            logprobs, is_top, entropies = compute(states, batch.targets, self.temperature, entropy)
+        # Views keep the head's weights whole after this pass, when ZeRO-3 has let go of them.
+        parts = (form, head.weight[:], None if (bias := bias_of(head)) is None else bias[:]) if form else None
+        logits = LazyLogits(states, batch.targets, parts, self.temperature, self.autocast)
+        return Output(logprobs, is_top, entropies, values, end_values, router_loss, logits, states[:0].sum())

@@ -17,7 +17,7 @@ from llmtune.models.modules import has_prefix
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.value_head import ValueHead, find_value_head
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.base import LoadedModel
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class RewardModel:
 
     def build(
         self, source: ModelSource, placement: Placement, policy: Policy | None, with_images: bool = False
-    ) -> tuple[Scorer, bool]:
+    ) -> tuple[ModelWrapper, bool]:
         """Returns a new instance of the model, and whether it shares the policy's base."""
         images, paths = (
             source.images if with_images or (policy and policy.scorer.paths.vision) else None,
@@ -64,7 +64,7 @@ class RewardModel:
         else:
             lm, is_shared = load_frozen(source, placement), False
         paths = paths or choose_paths(lm, placement, source.tokenizer.encode(self._renderer.sample), images)
-        return Scorer(lm, placement, paths, value_head=ValueHead(lm, self._head), values_only=True), is_shared
+        return ModelWrapper(lm, placement, paths, value_head=ValueHead(lm, self._head), gives=None), is_shared
 
     def encode(self, chat: Chat) -> list[int]:
         ids = self._renderer.ended(self.preprocessor.formatted(chat))
@@ -75,6 +75,6 @@ class RewardModel:
         return ids[start_at_least(ids, max(len(ids) - limit, 0)) :]
 
 
-def _score(scorer: Scorer, chats: Sequence[list[int]], budget: int) -> list[float]:
+def _score(scorer: ModelWrapper, chats: Sequence[list[int]], budget: int) -> list[float]:
     examples = [Example(0, [TokenSequence.unlabelled(ids)]) for ids in chats]
     return [scores.end_values.item() for scores in scorer.infer(examples, budget)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerState
 
-from llmtune.core.config.stage_options import SftConfig
+from llmtune.core.config.stage_options import GradingConfig
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.responses import ResponseReader
 from llmtune.data.encoders.prompts import PromptWithReference, Reference
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _ALWAYS = ("stop_rate", "answer_length")
 
 
-def keys_of(config: SftConfig) -> tuple[str, ...]:
+def keys_of(config: GradingConfig) -> tuple[str, ...]:
     """Lists the results that are known before the data is read. The first is the headline."""
     named = (
         METRICS[each].keys if is_built_in(each) else (label_of(each),) for each in config.metric or ["text"]
@@ -38,7 +38,7 @@ def keys_of(config: SftConfig) -> tuple[str, ...]:
 class Suite:
     """An item's sums are named `source:key`. Each source has its own count, as it may not apply to all."""
 
-    def __init__(self, config: SftConfig, renderer: ChatRenderer) -> None:
+    def __init__(self, config: GradingConfig, renderer: ChatRenderer) -> None:
         if twice := next((key for key in keys_of(config) if keys_of(config).count(key) > 1), None):
             raise UsageError(f"--metric gives two results that are called {twice}. Drop or rename one.")
         self._config, self._reader = config, ResponseReader(renderer)

@@ -6,48 +6,48 @@ from dataclasses import replace
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from llmtune.core.config.stage_options import PpoConfig
 from llmtune.distributed.precision import cast
 from llmtune.models.auxiliary import Policy, frozen_copy
 from llmtune.models.loading.adapters import merged
 from llmtune.models.methods.method import Method
 from llmtune.models.modules import has_prefix
 from llmtune.models.value_head import ValueHead, starting_value_head
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.reward_model import RewardModel
 from llmtune.rewards.weighted import RewardSources
-from llmtune.training.stage import Context
 
 logger = logging.getLogger(__name__)
 
 
-def with_critic(
-    policy: Policy, config: PpoConfig, context: Context, rewards: RewardSources
-) -> tuple[Scorer, str]:
-    """Returns a scorer that gives values too, and a description of its critic."""
-    scorer = policy.scorer
-    if config.critic == "shared":
-        head = starting_value_head(scorer.lm, policy.source, context.stage)
-        return scorer.variant(value_head=head), "a value head on the policy"
+def shared(policy: Policy, stage: str) -> tuple[ModelWrapper, str]:
+    """Returns a model that gives values too, and a description of its critic."""
+    head = starting_value_head(policy.scorer.lm, policy.source, stage)
+    return policy.scorer.variant(value_head=head), "a value head on the policy"
 
+
+def separate(
+    policy: Policy, method: Method, rewards: RewardSources, normalises: bool
+) -> tuple[ModelWrapper, str]:
+    """Does the same with a second model. With `normalises`, it predicts normalised scores."""
+    scorer = policy.scorer
     reward = (*rewards.models, *rewards.functions)[0]
     if isinstance(reward, RewardModel) and reward.source.reads_ids_of(policy.source):
         like_policy = replace(reward.source, quantization=policy.source.quantization)
         start, origin = reward.build(like_policy, scorer.placement, policy)[0], "the reward model"
         assert start.value_head is not None
         start.value_head.bias = 0.0  # it would not follow the scaling below
-        if config.ppo_score_norm and (stats := start.value_head.score_stats):  # it predicts normalised scores
+        if normalises and (stats := start.value_head.score_stats):
             start.value_head.weight.data /= stats.std or 1.0
         if rewards.weights[0] < 0:
             start.value_head.weight.data.neg_()
     else:
         logger.warning("The critic starts from the policy: %s is no rm run with its vocabulary.", reward.name)
         head, origin = ValueHead(scorer.lm), "the policy"
-        start = Scorer(
-            frozen_copy(scorer.lm), scorer.placement, scorer.paths, value_head=head, values_only=True
+        start = ModelWrapper(
+            frozen_copy(scorer.lm), scorer.placement, scorer.paths, value_head=head, gives=None
         )
 
-    lm = _trainable(start.lm, context.method)
+    lm = _trainable(start.lm, method)
     cast((weight for weight in lm.parameters() if weight.requires_grad), scorer.placement.precision.master)
     paths, own_paths = scorer.paths, start.paths
     if has_prefix(lm) or not (paths.kernels and own_paths.kernels):

@@ -8,44 +8,50 @@ from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import open_other
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
-from llmtune.models.wrapper import Scorer
-from llmtune.training.stage import Context
+from llmtune.models.wrapper import ModelWrapper
+from llmtune.training.stage import Stage
 
 
 class Reference:
     """By default it is the policy as it starts, with any earlier adapter, and not the base under that."""
 
-    def __init__(self, options: ReferenceOptions, context: Context) -> None:
+    def __init__(self, stage: Stage) -> None:
+        """Checks the flags, and tells the stage which model it will load."""
+        options, source = stage.config, stage.source
+        bits, self._stage = options.ref_model_quantization_bit, stage
         check_device("ref_model_device", options.ref_model_device)
-        self._options, self._context = options, context
-        source, bits = context.source, options.ref_model_quantization_bit
+        if options.shift_attn:
+            raise UsageError("--shift_attn cannot go with a reference, which has full attention.")
         if options.ref_model:
             source = open_other(options.ref_model, source.options, bits)
             if source.gives_scores:
                 raise UsageError(f"--ref_model {options.ref_model} is a reward model, and not a policy.")
-            if not source.reads_ids_of(context.source):
+            if not source.reads_ids_of(stage.source):
                 raise UsageError(f"--ref_model {options.ref_model} has another vocabulary than the policy.")
         elif bits and bits != getattr(source.quantization, "bits", None):
             if source.in_memory is not None or source.stays_as_stored:
                 raise UsageError("This model cannot be quantized as its own reference. Add --ref_model.")
             source = source.quantized(Quantization(bits))
-        self._source, self.companions = source, [("ref_model", source)] if options.ref_model else []
+        self._source, stage.copies_policy = source, True
+        stage.auxiliary_sources += [("ref_model", source)] if options.ref_model else []
 
     @classmethod
-    def if_needed(cls, options: ReferenceOptions, context: Context, unless: str | None) -> "Reference | None":
+    def if_needed(cls, stage: Stage, unless: str | None) -> "Reference | None":
         """Returns a reference, or None if `unless` names a setting under which the loss needs none."""
-        if unless and (given := [name for name in ReferenceOptions.model_fields if getattr(options, name)]):
-            raise UsageError(f"--{given[0]} has no effect with {unless}, which needs no reference.")
-        return None if unless else cls(options, context)
+        if unless and (
+            flags := [name for name in ReferenceOptions.model_fields if getattr(stage.config, name)]
+        ):
+            raise UsageError(f"--{flags[0]} has no effect with {unless}, which needs no reference.")
+        return None if unless else cls(stage)
 
-    def load(self, policy: Scorer) -> tuple[Scorer, str]:
-        """Returns the model, and a description of it."""
-        source, placement = self._source, policy.placement.moved(self._options.ref_model_device)
-        name = self._options.ref_model or "the starting policy"
+    def load(self, policy: ModelWrapper) -> ModelWrapper:
+        """Returns the model, and adds it to the stage's auxiliary models and to its summary."""
+        source, placement = self._source, policy.placement.moved(self._stage.config.ref_model_device)
+        name = self._stage.config.ref_model or "the starting policy"
         words = f"{name}, a separate model {placement}{source.in_bits}"
-        if source is self._context.source and placement == policy.placement:
+        if source is self._stage.source and placement == policy.placement:
             lm, paths = frozen_copy(policy.lm), policy.paths  # a copy needs no comparison of its own
-            if not self._context.method.trains_all_weights:
+            if not self._stage.method.trains_all_weights:
                 words = "the starting policy, on the same weights"
         elif source.in_memory is not None:
             raise UsageError(
@@ -54,4 +60,7 @@ class Reference:
         else:
             lm = load_frozen(source, placement)
             paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), policy.paths.images)
-        return Scorer(lm, placement, paths, temperature=policy.temperature), words
+        model = ModelWrapper(lm, placement, paths, temperature=policy.temperature)
+        self._stage.auxiliary_models.append(model)
+        self._stage.summary["reference"] = words
+        return model

@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 
 from llmtune.core import out_of_memory
-from llmtune.core.config.stage_options import OnlineConfig
+from llmtune.data.batches import share_of_rank
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.examples import Example
 from llmtune.generation.completion import Completion
 from llmtune.generation.generator import Generator
-from llmtune.generation.sampling import Decoding, Sampler
-from llmtune.models.wrapper import Scorer, Scores
+from llmtune.generation.sampling import Sampler
+from llmtune.models.output import Output
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.weighted import Rewards
 from llmtune.rl.episodes import Episodes
+from llmtune.rl.trajectories import Trajectory
 from llmtune.rl.vllm_sampler import VllmSampler
-from llmtune.training.runtime import Runtime
+from llmtune.training.trainer import Trainer
 
-_NOT_SCORED = Scores(*[torch.zeros(0)] * 5)
+_NOT_SCORED = Output.of([torch.zeros(0)] * 5)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Sample:
     completion: Completion
     rewards: Mapping[str, float | None]  # by source; None where it does not apply
     score: float  # their weighted sum
-    policy: Scores  # as it was when it sampled
+    policy: Output  # as it was when it sampled
     ref_logprobs: Tensor  # [completion tokens]
 
     @property
@@ -43,6 +45,20 @@ class Sample:
     @property
     def kl(self) -> float | None:
         return self.log_ratio.sum().item() if len(self.ref_logprobs) and len(self.policy.logprobs) else None
+
+    def trajectory(self, advantages: Tensor | float, **per_token: Tensor) -> Trajectory:
+        """Returns what a loss sees of the sample. One number is the advantage of each of its tokens."""
+        completion = self.completion
+        return Trajectory(
+            completion.prompt.index,
+            [completion.sequence],
+            advantages=torch.as_tensor(advantages, dtype=torch.float32).expand(completion.length),
+            old_logprobs=self.policy.logprobs,
+            ref_logprobs=self.ref_logprobs,
+            old_values=self.policy.values,
+            server_logprobs=torch.tensor(completion.server_logprobs),
+            **per_token,
+        )
 
     def metrics(self) -> dict[str, float]:
         """Returns the sample's metrics. A reward function's come first, so they cannot replace ours."""
@@ -77,57 +93,49 @@ class Sample:
 class Rollouts:
     def __init__(
         self,
-        config: OnlineConfig,
-        policy: Scorer,
-        reference: Scorer | None,
+        generator: Generator,
+        reference: ModelWrapper | None,
         rewards: Rewards,
         renderer: ChatRenderer,
         episodes: Episodes | None = None,
         servers: VllmSampler | None = None,
     ) -> None:
-        self._config, self._policy, self._reference = config, policy, reference
-        self._rewards, self._renderer, self._episodes = rewards, renderer, episodes
-        self._servers, self.overlap = servers, config.overlap_rollouts
-        # Only the temperature shapes the distribution, because the loss must know the true probabilities.
-        decoding = Decoding(config.max_new_tokens, policy.temperature)
-        self._generator = Generator(policy, renderer.stops, decoding, config.generation_batch_size)
+        self._generator, self._policy, self._reference = generator, generator.scorer, reference
+        self._rewards, self._renderer, self._episodes, self._servers = rewards, renderer, episodes, servers
 
     def collect(
-        self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], runtime: Runtime, scores_policy: bool
-    ) -> list[Sample]:
+        self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer, scores_policy: bool
+    ) -> list[list[Sample]]:
         """Returns a sample for each seed of each prompt. Every rank gets all of them."""
 
-        def sample_groups(own: list[Prompt]) -> list[list[Sample]]:
-            samples = iter(self._sample(*_repeated(own, prompts, seeds), runtime, scores_policy))
-            return [[next(samples) for _ in seeds[0]] for _ in own]
+        def sample_groups(shard: list[Prompt]) -> list[list[Sample]]:
+            samples = iter(self._sample(*_repeated(shard, prompts, seeds), trainer, scores_policy))
+            return [[next(samples) for _ in seeds[0]] for _ in shard]
 
         if self._servers:
-            self._servers.update(self._policy, runtime)
-        with nullcontext() if self._servers else runtime.generating(self._config):
-            return [sample for group in runtime.spread(sample_groups, prompts) for sample in group]
+            self._servers.update(self._policy, trainer)
+        with nullcontext() if self._servers else trainer.generating():
+            return trainer.map_and_gather(sample_groups, prompts)
 
-    def start(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], runtime: Runtime) -> None:
+    def start(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer) -> None:
         """Has the servers start on what `collect` will ask for, with the policy as it is now."""
         assert self._servers is not None
-        self._servers.update(self._policy, runtime)
-        own, own_seeds = _repeated(runtime.own_share(prompts), prompts, seeds)
-        self._servers.sample_ahead([prompt.ids for prompt in own], own_seeds)
-
-    def close(self) -> None:
-        if self._servers:
-            self._servers.close()
+        self._servers.update(self._policy, trainer)
+        shard = share_of_rank(prompts, trainer.mesh.data.rank, trainer.mesh.data.size)
+        repeated, shard_seeds = _repeated(shard, prompts, seeds)
+        self._servers.sample_ahead([prompt.ids for prompt in repeated], shard_seeds)
 
     def _sample(
-        self, prompts: list[Prompt], seeds: list[int], runtime: Runtime, scores_policy: bool
+        self, prompts: list[Prompt], seeds: list[int], trainer: Trainer, scores_policy: bool
     ) -> list[Sample]:
-        budget = runtime.budget
+        budget = trainer.micro_batch_tokens
         with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
             completions, own = self._complete(
-                prompts, seeds, budget, scores_policy and runtime.state.global_step > 0
+                prompts, seeds, budget, scores_policy and trainer.state.global_step > 0
             )
         rewards = zip(
-            *(reward(completions, runtime.state, budget) for reward in self._rewards.all), strict=True
+            *(reward(completions, trainer.state, budget) for reward in self._rewards.all), strict=True
         )
         examples = [Example(each.prompt.index, [each.sequence]) for each in completions]
         labels = self._rewards.labels
@@ -148,7 +156,7 @@ class Rollouts:
 
     def _complete(
         self, prompts: list[Prompt], seeds: list[int], budget: int, wants_scores: bool
-    ) -> tuple[list[Completion], list[Scores] | None]:
+    ) -> tuple[list[Completion], list[Output] | None]:
         """Also returns the policy's scores, if generation could keep them."""
         sampler: Sampler = self._servers or self._generator
         if self._episodes:
@@ -171,8 +179,9 @@ def _repeated(
     return [prompt for prompt, _ in pairs], [seed for _, seed in pairs]
 
 
-def summarise(samples: Sequence[Sample]) -> dict[str, float]:
+def summarise(groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
     """Returns the metrics of a rollout."""
+    samples = [sample for group in groups for sample in group]
     logs = [sample.metrics() for sample in samples]
     names = dict.fromkeys(name for log in logs for name in log)
     metrics = {name: statistics.fmean(log[name] for log in logs if name in log) for name in names}

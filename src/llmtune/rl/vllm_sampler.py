@@ -20,7 +20,7 @@ from llmtune.core.config.stage_options import OnlineConfig
 from llmtune.core.file_names import SENT_ADAPTERS
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import gathered
 from llmtune.errors import RolloutError, UsageError
 from llmtune.generation.sampling import Decoding, Draw
@@ -29,9 +29,9 @@ from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import is_stackable
 from llmtune.models.weights import adapter_of
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.user_code.time_limit import TimeLimit
-from llmtune.training.runtime import Runtime
+from llmtune.training.trainer import Trainer
 
 Result = TypeVar("Result")
 
@@ -44,10 +44,14 @@ class VllmSampler:
     """Every rank asks the servers for its own completions, and the first one writes the adapter."""
 
     def __init__(
-        self, config: OnlineConfig, source: ModelSource, renderer: ChatRenderer, longest: int
+        self,
+        config: OnlineConfig,
+        source: ModelSource,
+        renderer: ChatRenderer,
+        longest_prompt: int,
+        new_tokens: int,
     ) -> None:
-        """`longest` is the most tokens in a prompt with its completion."""
-        self.decoding = Decoding(config.max_new_tokens, config.temperature)
+        self.decoding, longest = Decoding(new_tokens, config.temperature), longest_prompt + new_tokens
         self._servers = [
             VllmServer(url, renderer.stops, config.temperature, config.vllm_server_timeout)
             for url in config.vllm_server_url
@@ -64,18 +68,18 @@ class VllmSampler:
         count = len(self._servers)
         return f"on {count} vLLM server{'s' * (count > 1)}" + ", one step ahead" * self._overlaps
 
-    def update(self, policy: Scorer, runtime: Runtime) -> None:
+    def update(self, policy: ModelWrapper, trainer: Trainer) -> None:
         """Has the completions that follow come from the policy as it is now. Every rank must call this."""
-        step, is_first = runtime.state.global_step, not self._adapters
+        step, is_first = trainer.state.global_step, not self._adapters
         if step in self._adapters:
             return
         with gathered(weight for name, weight in policy.lm.named_parameters() if ".lora_" in name):
-            adapter = mesh.gather(lambda: None if mesh.index() else self._write(policy, runtime))[0]
+            adapter = mesh.gather(lambda: None if mesh.rank else self._write(policy, trainer))[0]
         assert adapter is not None
         self._drop(keep=self._ahead[2] if self._ahead else None)
         self._adapters[step] = adapter
         if is_first:
-            self._require_same_base(policy, runtime)
+            self._require_same_base(policy, trainer)
 
     def sample(
         self,
@@ -99,7 +103,7 @@ class VllmSampler:
     def close(self) -> None:
         if self._ahead:
             self._ahead[1].cancel()
-        folders = {each.parent for each in self._adapters.values() if not mesh.index()}
+        folders = {each.parent for each in self._adapters.values() if not mesh.rank}
         self._drop()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
@@ -121,7 +125,7 @@ class VllmSampler:
         }
         shares: dict[VllmServer, list[Request]] = {}
         for each in requests:
-            server = self._servers[(places[each.prompt] + mesh.index()) % len(self._servers)]
+            server = self._servers[(places[each.prompt] + mesh.rank) % len(self._servers)]
             shares.setdefault(server, []).append(each)
         found: dict[Request, Draw] = {}
         results = await _all(server.sample(adapter, share) for server, share in shares.items())
@@ -129,10 +133,10 @@ class VllmSampler:
             found.update(zip(share, draws, strict=True))
         return [found[each] for each in requests]
 
-    def _write(self, policy: Scorer, runtime: Runtime) -> Path:
+    def _write(self, policy: ModelWrapper, trainer: Trainer) -> Path:
         """Each adapter has a new name, because a server caches prompts by it, and may serve other runs."""
-        parent = Path(runtime.args.output_dir, SENT_ADAPTERS).resolve()
-        folder = parent / f"llmtune-{runtime.state.global_step}-{secrets.token_hex(4)}"
+        parent = Path(trainer.args.output_dir, SENT_ADAPTERS).resolve()
+        folder = parent / f"llmtune-{trainer.state.global_step}-{secrets.token_hex(4)}"
         config, weights = adapter_of(policy.lm, self._nesting)
         with atomic.saving(parent.parent):
             if not self._adapters:
@@ -145,24 +149,24 @@ class VllmSampler:
         for step, adapter in list(self._adapters.items()):
             if adapter != keep:
                 del self._adapters[step]
-                if not mesh.index():
+                if not mesh.rank:
                     _start(_all(server.forget(adapter) for server in self._servers)).result()
                     shutil.rmtree(adapter, ignore_errors=True)
 
-    def _require_same_base(self, policy: Scorer, runtime: Runtime) -> None:
+    def _require_same_base(self, policy: ModelWrapper, trainer: Trainer) -> None:
         """Compares what the models do, because the same base may have another name on each machine."""
         limit = min(_PROBE_TOKENS, self._longest - 1)
         prompt = self._probe[: self._longest - limit]
         requests = [Request(tuple(prompt), seed, limit) for seed in range(_PROBES)]
 
         def ask() -> list[list[Draw]]:
-            asked = [] if mesh.index() else self._servers
+            asked = [] if mesh.rank else self._servers
             return _wait(_start(_all(server.sample(self._current, requests) for server in asked)))
 
         for server, draws in zip(self._servers, mesh.gather(ask)[0], strict=True):
             masks = ([False] * len(prompt) + [True] * len(each.ids) for each in draws)
             sequences = map(TokenSequence, (prompt + each.ids for each in draws), masks)
-            own = runtime.score(policy, [Example(0, list(sequences))])[0].logprobs
+            own = trainer.infer(policy, [Example(0, list(sequences))])[0].logprobs
             theirs = torch.tensor([logprob for each in draws for logprob in each.logprobs])
             if not (gap := (own - theirs).abs().mean().item()) <= self.most_gap:
                 raise RolloutError(

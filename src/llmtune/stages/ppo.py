@@ -2,124 +2,116 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from llmtune.core.config.stage_options import PpoConfig
 from llmtune.data.encoders.prompts import Prompt
+from llmtune.errors import UsageError
 from llmtune.models.auxiliary import Policy
-from llmtune.models.value_head import MeanStd
-from llmtune.models.wrapper import Scorer, Scores
-from llmtune.rewards.weighted import Rewards
-from llmtune.rl import advantages, losses
+from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.method import Method
+from llmtune.models.output import Output
+from llmtune.models.wrapper import ModelWrapper
+from llmtune.rl import advantages, critic, losses
 from llmtune.rl.alerts import OF_PPO
-from llmtune.rl.critic import with_critic
-from llmtune.rl.rollouts import Rollouts, summarise
+from llmtune.rl.rollouts import Sample, summarise
 from llmtune.rl.trajectories import Group, Trajectory, joined
-from llmtune.stages.online import OnlineObjective, OnlineStage
+from llmtune.stages.online import OnlineStage
+from llmtune.stages.options import PpoConfig
 from llmtune.training.loss import Loss, Metrics
-from llmtune.training.rates import VALUE_HEAD, size_of
-from llmtune.training.runtime import Runtime
-from llmtune.training.schedule import RolloutSchedule
-from llmtune.training.stage import Context, Setup
+from llmtune.training.rates import VALUE_HEAD, layer_weights
+from llmtune.training.schedule import EpochData
+from llmtune.training.trainer import Trainer
 
 _NORMALISED_SCORE_CLIP = 5.0
 
 
-class PpoStage(OnlineStage):
-    signs = OF_PPO
-
-    def __init__(self, config: PpoConfig, context: Context) -> None:
-        super().__init__(config, context)
-        self.schedule = RolloutSchedule(
-            config.ppo_buffer_size, config.ppo_epochs, new_tokens=self.config.max_new_tokens
-        )
-        self.trained_models = 2 if config.critic == "separate" else 1
-        if config.critic == "shared" and not config.critic_learning_rate:
-            self.config = self.config.replace(
-                critic_learning_rate=VALUE_HEAD.at(size_of(context.source.config))
-            )
-
-    def setup_objective(self, policy: Policy, reference: Scorer | None, rewards: Rewards) -> Setup:
-        config = self.config
-        if config.missing_eos_penalty is None:  # text that is only continued has no natural end
-            config = config.replace(missing_eos_penalty=0.0 if self.renderer.is_plain else 1.0)
-        scorer, words = with_critic(policy, config, self.context, self.rewards)
-        rollouts = Rollouts(config, scorer, reference, rewards, self.renderer, self.episodes, self.servers)
-        critic, rate = scorer.critic or scorer.value_head, config.critic_learning_rate
-        objective = ProximalPolicy(config, rollouts, self.headline, rewards.score_stats)
-        return Setup(
-            objective,
-            scorer,
-            facts={"critic": words},
-            learning_rates={critic: rate} if critic and rate else {},
-        )
-
-
-class ProximalPolicy(OnlineObjective):
+class PPO(OnlineStage):
     """The loss is the mean over completion tokens of the clipped policy loss plus c times the value loss.
 
     Each token's reward is -beta log(p / p_ref), and the last one's has the completion's score too. Advantages
     are GAE's, whitened over the rollout. See Ziegler et al. (2019), https://arxiv.org/abs/1909.08593.
     """
 
-    def __init__(
-        self, config: PpoConfig, rollouts: Rollouts, headline: Sequence[str], score_stats: MeanStd | None
-    ) -> None:
-        super().__init__(rollouts, headline)
-        self._config, self._kl_coef = config, config.ppo_kl_coef
-        self._score_stats, self._seen_scores = score_stats, advantages.RunningMeanStd()
-        default_clip = _NORMALISED_SCORE_CLIP if config.ppo_score_norm else 0
-        self._score_clip = (
-            default_clip if config.ppo_score_clip is None else config.ppo_score_clip
-        ) or math.inf
+    Config = PpoConfig
+    alert_rules = OF_PPO
 
-    def roll_out(
-        self, prompts: Sequence[Prompt], noise: random.Random, runtime: Runtime
-    ) -> tuple[list[Group], Metrics]:
-        samples = self.sample(prompts, noise, runtime)
-        config, metrics, limit = self._config, summarise(samples), self._score_clip
-        scores = [sample.score for sample in samples]
-        if config.ppo_score_norm:
-            scores = advantages.normalise(scores, self._score_stats or self._seen_scores.add(scores))
+    def __init__(self, config: Any, source: ModelSource, method: Method) -> None:
+        super().__init__(config, source, method)
+        self.schedule = replace(self.schedule, minibatches=config.ppo_buffer_size, epochs=config.ppo_epochs)
+        self.trained_models = 2 if config.critic == "separate" else 1
+        self._critic_rate = config.critic_learning_rate
+        if config.critic == "shared" and not self._critic_rate:
+            self._critic_rate = self.chosen["critic_learning_rate"] = VALUE_HEAD.at(
+                layer_weights(source.config)
+            )
+        for section, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
+            if section in config.trainer.get("deepspeed", {}):
+                raise UsageError(
+                    f"The section {section} in --deepspeed would give the critic the policy's learning rate. "
+                    f"Remove it, and use --{flag}."
+                )
+        self._kl_coef, self._seen_scores = config.ppo_kl_coef, advantages.RunningMeanStd()
+
+    def with_critic(self, policy: Policy) -> ModelWrapper:
+        if self.config.critic == "shared":
+            model, self.summary["critic"] = critic.shared(policy, self.config.stage)
+        else:
+            normalises = self.config.ppo_score_norm
+            model, self.summary["critic"] = critic.separate(
+                policy, self.method, self.reward_sources, normalises
+            )
+        if self._critic_rate and (module := model.critic or model.value_head):
+            self.learning_rates[module] = self._critic_rate
+        return model
+
+    def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
+        for prompts in data:
+            self.rollout(prompts, trainer)
+            minibatches = math.ceil(len(prompts) / trainer.batch_size)
+            for epoch in range(self.config.ppo_epochs):
+                order = list(range(len(prompts)))
+                random.Random(f"{trainer.args.seed} pass {data.first_step + epoch * minibatches}").shuffle(
+                    order
+                )
+                for minibatch in range(minibatches):
+                    if not self.groups:  # the policy has moved too far from the one that sampled
+                        self.rollout(prompts, trainer)
+                    yield [self.groups[index] for index in order[minibatch::minibatches]]
+
+    def roll_out(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
+        config, groups = self.config, self.sample(prompts, trainer)
+        samples = [sample for (sample,) in groups]
+        scores, clipped_share = self._shaped_scores(samples)
 
         values, estimates = [sample.policy.values for sample in samples], []
         for sample, score, value in zip(samples, scores, values, strict=True):
-            penalty = 0.0 if sample.completion.stopped else config.missing_eos_penalty or 0.0
-            earned = min(max(score, -limit), limit) - penalty
-            rewards = advantages.token_rewards(sample.log_ratio, earned, self._kl_coef)
+            rewards = advantages.token_rewards(sample.log_ratio, score, self._kl_coef)
             estimates.append(advantages.gae(rewards, value, config.ppo_gamma, config.ppo_lambda))
         returns = [estimate + value for estimate, value in zip(estimates, values, strict=True)]
         trajectories = [
-            Trajectory(
-                sample.completion.prompt.index,
-                [sample.completion.sequence],
-                advantages=whitened,
-                old_logprobs=sample.policy.logprobs,
-                old_values=sample.policy.values,
-                returns=own_returns,
-                server_logprobs=torch.tensor(sample.completion.server_logprobs),
-            )
-            for sample, whitened, own_returns in zip(
+            sample.trajectory(whitened, returns=sample_returns)
+            for sample, whitened, sample_returns in zip(
                 samples, advantages.whiten(estimates), returns, strict=True
             )
         ]
 
-        metrics["clipped_scores"] = sum(abs(score) > limit for score in scores) / len(scores)
+        metrics = summarise(groups) | {"clipped_scores": clipped_share}
         metrics["explained_variance"] = advantages.explained_variance(torch.cat(values), torch.cat(returns))
         metrics["kl_coef"] = self._kl_coef
         if config.ppo_target:
             self._kl_coef = advantages.adapt_kl_coef(self._kl_coef, metrics["kl"], config.ppo_target)
         self._stop_if_far(metrics)
-        return [Group.of([each]) for each in trajectories], metrics
+        return [Group.of([trajectory]) for trajectory in trajectories], metrics
 
-    def loss(self, scores: Scores, examples: Sequence[Trajectory]) -> Loss:
-        config, rollout = self._config, joined(examples, scores.logprobs.device)
-        log_ratio = scores.logprobs - rollout.old_logprobs
+    def loss(self, output: Output, examples: Sequence[Trajectory]) -> Loss:
+        config, rollout = self.config, joined(examples, output.logprobs.device)
+        log_ratio = output.logprobs - rollout.old_logprobs
         policy, clipped = losses.policy_loss(log_ratio, rollout.advantages, config.ppo_clip)
-        value = losses.value_loss(scores.values, rollout.old_values, rollout.returns, config.ppo_value_clip)
+        value = losses.value_loss(output.values, rollout.old_values, rollout.returns, config.ppo_value_clip)
         per_token = {
             "policy_loss": policy,
             "value_loss": value,
@@ -133,7 +125,7 @@ class ProximalPolicy(OnlineObjective):
         return Loss(total.sum(), {name: values.sum() for name, values in per_token.items()} | sums)
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
-        if stops_early := means["drift"] > self._config.ppo_max_drift:
+        if stops_early := means["drift"] > self.config.ppo_max_drift:
             self.groups = []
         return self.rollout_metrics | {"early_stop_rate": stops_early}
 
@@ -144,9 +136,24 @@ class ProximalPolicy(OnlineObjective):
         super().load_state_dict(state)
         self._seen_scores = advantages.RunningMeanStd(**state["seen_scores"])
         self._stop_if_far(self.rollout_metrics)
-        if self._config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
+        if self.config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
             self._kl_coef = state["kl_coef"]
 
+    def _shaped_scores(self, samples: Sequence[Sample]) -> tuple[list[float], float]:
+        """Normalises and clips the scores, and penalises unfinished ones. Also returns the share clipped."""
+        config, scores = self.config, [sample.score for sample in samples]
+        limit, penalty = config.ppo_score_clip, config.missing_eos_penalty
+        if limit is None:
+            limit = _NORMALISED_SCORE_CLIP if config.ppo_score_norm else 0
+        if penalty is None:  # text that is only continued has no natural end
+            penalty = 0.0 if self.renderer.is_plain else 1.0
+        if config.ppo_score_norm:
+            scores = advantages.normalise(scores, self.rewards.score_stats or self._seen_scores.add(scores))
+        clipped = [min(max(score, -limit), limit) for score in scores] if limit else scores
+        share = sum(before != after for before, after in zip(scores, clipped, strict=True)) / len(scores)
+        penalties = (0.0 if sample.completion.stopped else penalty for sample in samples)
+        return [score - cost for score, cost in zip(clipped, penalties, strict=True)], share
+
     def _stop_if_far(self, metrics: Metrics) -> None:
-        if (limit := self._config.ppo_max_kl) and metrics["kl"] > limit:
+        if (limit := self.config.ppo_max_kl) and metrics["kl"] > limit:
             self.stop_reason = f"the KL of {metrics['kl']:.3g} is over --ppo_max_kl {limit:g}"

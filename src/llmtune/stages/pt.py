@@ -2,22 +2,18 @@
 
 import copy
 
-from llmtune.core.config.stage_options import PtConfig
 from llmtune.data.encoders.documents import DocumentEncoder
 from llmtune.errors import UsageError
-from llmtune.models.auxiliary import Policy
-from llmtune.stages.next_token import METRIC_NAMES, NextToken
-from llmtune.training.rates import FROM_SCRATCH, size_of
-from llmtune.training.stage import Context, Setup, Stage
+from llmtune.stages.next_token import NextTokenStage
+from llmtune.stages.options import PtConfig
+from llmtune.training.rates import FROM_SCRATCH, layer_weights
 
 
-class PtStage(Stage):
-    metric_names = METRIC_NAMES
-    balances_router = True
+class Pretraining(NextTokenStage):
+    Config = PtConfig
 
-    def __init__(self, config: PtConfig, context: Context) -> None:
-        super().__init__(config, context)
-        tokenizer = context.source.tokenizer
+    def encoder(self) -> DocumentEncoder:
+        config, tokenizer = self.config, self.source.tokenizer
         if config.add_eos_token and tokenizer.eos_token_id is None:
             raise UsageError(
                 "The tokenizer has no end token to join documents with. Use --add_eos_token false."
@@ -25,14 +21,14 @@ class PtStage(Stage):
         if config.split_special_tokens:  # on a copy, since the saved tokenizer would keep the switch
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.split_special_tokens = True
-        self.encoder = DocumentEncoder(tokenizer, context.cutoff_len, config.add_eos_token)
         joint = tokenizer.eos_token if config.add_eos_token else "nothing"
-        self.facts = {"blocks": f"{context.cutoff_len:,} tokens, with {joint} between documents"}
+        self.summary["blocks"] = f"{self.cutoff_len:,} tokens, with {joint} between documents"
+        return DocumentEncoder(tokenizer, self.cutoff_len, config.add_eos_token)
 
     def learning_rate(self) -> float:
         if self.config.train_from_scratch:
-            return FROM_SCRATCH.at(size_of(self.context.source.config))
+            return FROM_SCRATCH.at(layer_weights(self.source.config))
         return super().learning_rate()
 
-    def setup(self, policy: Policy) -> Setup:
-        return Setup(NextToken(), policy.scorer)
+    def next_stage(self, run: str) -> list[str]:
+        return ["--stage", "sft", "--model_name_or_path", run, "--dataset", "CHATS"]

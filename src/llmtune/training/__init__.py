@@ -1,1 +1,1 @@
-"""`run` takes a stage from flags to saved weights, and `loop` trains it."""
+"""`run` takes a stage from its settings to saved weights, and the `Trainer` in trainer.py trains it."""

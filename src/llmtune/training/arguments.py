@@ -40,9 +40,9 @@ _TRACKER_MODULES = {
 
 def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> dict[str, Any]:
     """Returns the flags of `TrainingArguments` for this run, as they are saved with it."""
-    flags = stage.defaults(config.for_stage()) | config.trainer
+    flags = stage.defaults(config) | config.trainer
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
-    _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config.for_stage()))
+    _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config))
     _check_trackers(flags.get("report_to", []))
     if flags.get("activation_checkpointing_kwargs"):
         flags.setdefault("activation_checkpointing", True)

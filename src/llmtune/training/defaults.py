@@ -11,7 +11,7 @@ from llmtune.training.stage import Stage
 
 _WARMUP_PARTS = 10
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
-_FITTED_BY_STAGES = {"max_new_tokens", "critic_learning_rate"}
+_LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
 
 
 def recorded_defaults(config: Config) -> dict[str, Any]:
@@ -25,8 +25,11 @@ def recorded_defaults(config: Config) -> dict[str, Any]:
 
 def chosen_defaults(config: Config, stage: Stage, steps: int) -> dict[str, Any]:
     """Returns today's defaults, for the settings that `config` was not given."""
-    chosen = {"learning_rate": stage.learning_rate(), "warmup_steps": _warmup_steps(config, steps)}
-    chosen |= {name: getattr(stage.config, name) for name in _FITTED_BY_STAGES & config.in_effect().keys()}
+    chosen = {
+        "learning_rate": stage.learning_rate(),
+        "warmup_steps": _warmup_steps(config, steps),
+        **stage.chosen,
+    }
     explicit = config.trainer.keys() | config.model_fields_set
     return {name: value for name, value in chosen.items() if name not in explicit}
 
@@ -35,6 +38,13 @@ def with_options(config: Config, defaults: dict[str, Any]) -> Config:
     """Fills in those of the defaults that are llmtune's own options, where they were not given."""
     names = (defaults.keys() & config.in_effect()) - config.model_fields_set
     return config.replace(**{name: defaults[name] for name in names})
+
+
+def logging_steps(stage: Stage, steps: int) -> int:
+    """Chooses whole rollouts, where the run has any, so that each log has a new one."""
+    interval = min(steps // _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS)
+    updates = min(stage.schedule.updates_per_rollout, steps)
+    return max(interval // updates, 1) * updates
 
 
 def _warmup_steps(config: Config, steps: int) -> int:

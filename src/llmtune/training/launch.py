@@ -19,9 +19,9 @@ from transformers.training_args import ParallelMode
 from llmtune.core.config.options import Config
 from llmtune.core.config.rules import check_engine
 from llmtune.core.config.trainer_flags import flag_types
-from llmtune.distributed import mesh
 from llmtune.distributed.deepspeed_config import with_deepspeed
 from llmtune.distributed.fsdp_config import asks_for_offload, take_launcher_settings, with_fsdp
+from llmtune.distributed.mesh import mesh
 from llmtune.distributed.precision import choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
 from llmtune.models.kernels import liger
@@ -79,7 +79,7 @@ class Launch:
 
     @property
     def shares(self) -> Shares:
-        part, stage = 1 / self.args.world_size, 3 if self.args.fsdp else self.zero.get("stage", 0)
+        part, stage = 1 / mesh.data.size, 3 if self.args.fsdp else self.zero.get("stage", 0)
         # Beside 16-bit weights, DeepSpeed has master weights and both moments in fp32.
         state = 3 if self.zero and self.placement.precision.compute != torch.float32 else 1
         return Shares(
@@ -90,10 +90,10 @@ class Launch:
 
     def __str__(self) -> str:
         args, precision = self.args, self.placement.precision
-        engine = self.sharding or ("DDP" if args.world_size > 1 else "")
+        engine = self.sharding or ("DDP" if mesh.size > 1 else "")
         engine += "".join(f", {part} offload" for part in ("optimizer", "param") if self.offloads(part))
         master = " with fp32 master weights" if self.zero and precision.compute != torch.float32 else ""
-        hardware = f"{args.world_size} x {args.device.type}, {precision}{master}"
+        hardware = f"{mesh.size} x {args.device.type}, {precision}{master}"
         return f"{hardware}; {engine}" if engine else hardware
 
 

@@ -1,91 +1,140 @@
-"""Defines what the training loop asks of a stage once its models are loaded: a loss and its metrics."""
+"""Defines what a stage's loss returns, and adds those up over micro-batches and ranks."""
 
-from abc import ABC, abstractmethod
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
 
-import datasets
+import torch
 from torch import Tensor
 
 from llmtune.data.examples import Example
-from llmtune.models.wrapper import Scores
-from llmtune.training.runtime import Runtime
+from llmtune.distributed.engine import Engine
+from llmtune.distributed.mesh import mesh
+from llmtune.errors import UsageError
+from llmtune.models.output import Output
 
-Part = TypeVar("Part", bound=Example)  # the kind of example that the loss sees
 Metrics = dict[str, float]
 
+_RECORDS_NAMED = 32
+_RESERVED = ("objective", "count", "loss")
 
-class Loss(NamedTuple):
-    """Holds sums over a micro-batch, never means, because only the loop knows the whole step's count."""
 
-    total: Tensor
-    sums: dict[str, Tensor]  # for each metric, its sum over the micro-batch's units
+@dataclass(frozen=True)
+class Loss:
+    """Holds sums over a micro-batch, never means, because only the trainer knows the whole step's count.
+
+    Each of the `metrics` is divided by that count too, and is logged.
+    """
+
+    value: Tensor
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
     pair_scores: Tensor | None = None  # [pairs, 2], for the report's histograms
+
+    def __post_init__(self) -> None:
+        for name, total in {"the loss": self.value, **self.metrics}.items():
+            if name in _RESERVED:
+                raise UsageError(f"A stage's metric cannot be called {name}.")
+            if not isinstance(total, Tensor) or total.ndim:
+                raise UsageError(f"A stage must give {name} as a tensor with one number: its .sum().")
 
 
 class Evaluation(NamedTuple):
     metrics: Metrics
-    pair_scores: list[list[float]]
+    pair_scores: Sequence[list[float]] = ()
 
 
-class Objective(ABC, Generic[Part]):
-    """An objective defines `units` and `loss`. The other methods suit a fixed data set as they are."""
+class LossSums:
+    """The sums stay on the device until they are read, so that adding a micro-batch needs no wait."""
 
-    stop_reason: str | None = None  # ends the run after this step
-    looks_ahead = False
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.sums: list[Tensor] = []  # for each micro-batch, in the order of the names
+        self._outputs: list[tuple[Sequence[Example], Output, Tensor]] = []
+        self.scores: list[Tensor] = []
 
-    @abstractmethod
-    def units(self, example: Part) -> int:
-        """Counts what the loss is a mean over: this example's tokens, say, or its pairs."""
+    def add(
+        self,
+        examples: Sequence[Example],
+        output: Output,
+        loss: Loss,
+        count: int,
+        objective: Tensor,
+        is_filler: bool = False,
+    ) -> None:
+        """`objective` is this micro-batch's part of what the step minimises, with any router loss."""
+        counted = objective.new_full((), count, dtype=torch.float32)  # unlike a copy, this needs no wait
+        sums = {"objective": objective, "count": counted, "loss": loss.value, **loss.metrics}
+        if self.names and self.names != list(sums):
+            raise UsageError("A stage's loss must give the same metrics for every micro-batch.")
+        self.names = list(sums)
+        stacked = torch.stack([total.detach().float() for total in sums.values()])
+        self.sums.append(stacked * 0 if is_filler else stacked)
+        if not is_filler:
+            self._outputs.append((examples, output, stacked[0]))
+            self.scores += [] if loss.pair_scores is None else [loss.pair_scores.detach()]
 
-    @abstractmethod
-    def loss(self, scores: Scores, examples: Sequence[Part]) -> Loss: ...
+    def all_reduce(self) -> None:
+        self.sums = [mesh.all_reduce_sum(torch.stack(self.sums).sum(0))]
 
-    def metrics(self, means: Mapping[str, float]) -> Metrics:
-        """Returns what to log, given the means of the loss and of each of its sums."""
-        return dict(means)
+    def on_host(self) -> "LossSums":
+        """Moves the sums to the CPU, so that they can be sent to other ranks."""
+        self.sums, self._outputs = [sums.cpu().double() for sums in self.sums], []
+        self.scores = [scores.cpu() for scores in self.scores]
+        return self
 
-    def prepare(self, examples: list[Any], runtime: Runtime, step_of_draw: int = 0) -> Sequence[Example]:
-        """Returns the examples of a step, which must be the same on every rank.
+    def extend(self, others: Iterable["LossSums"]) -> None:
+        for other in others:
+            self.names = other.names or self.names
+            self.sums += other.sums
+            self.scores += other.scores
 
-        This is the place to add a frozen model's scores to the drawn `examples`, or to generate from them.
-        """
-        return examples
+    @property
+    def objective(self) -> Tensor:
+        return torch.stack(self.sums).sum(0)[0]
 
-    def look_ahead(self, examples: list[Any], runtime: Runtime) -> None:
-        """With `looks_ahead`, sees a draw one step early, unless it starts an epoch."""
+    def totals(self) -> Metrics:
+        """Returns the count, and the sums of the loss and of its metrics."""
+        return dict(zip(self.names[1:], torch.stack(self.sums).sum(0).tolist()[1:], strict=True))
 
-    def after_step(self, means: Mapping[str, float]) -> Metrics:
-        """Sees the step's means over all ranks, and returns any further metrics to log."""
-        return {}
+    def means(self) -> Metrics:
+        return means_of(self.totals())
 
-    def evaluate(self, batches: Iterable[list[Any]], runtime: Runtime) -> Evaluation:
-        sums, pair_scores = defaultdict[str, float](float), []
-        for batch in batches:
-            parts: list[Any] = [part for example in self.prepare(batch, runtime) for part in example.parts()]
-            for scores, part in zip(runtime.score(runtime.scorer, parts), parts, strict=True):
-                loss = self.loss(scores, [part])
-                pair_scores += [] if loss.pair_scores is None else loss.pair_scores.tolist()
-                sums["units"] += self.units(part)
-                for name, value in {"loss": loss.total, **loss.sums}.items():
-                    sums[name] += value.item()
-        return Evaluation(self.metrics(means_of(sums)), pair_scores)
+    def pair_scores(self) -> list[list[float]]:
+        return [pair for scores in self.scores for pair in scores.tolist()]
 
-    def finish(self, metrics: Mapping[str, float], train: datasets.Dataset, runtime: Runtime) -> Metrics:
-        """Runs on the final weights before they are saved, and returns any further results."""
-        return {}
+    def assert_finite(
+        self, batch: Sequence[Example], grad_norm: Tensor | float | None, engine: Engine[Any], step: int
+    ) -> None:
+        """Stops the run, because going on would replace good checkpoints with ruined weights."""
 
-    def close(self) -> None:
-        """Frees what it holds outside this process, however the run ends."""
+        def stop(what: str, indices: Iterable[int]) -> NoReturn:
+            numbers = [str(index + 1) for index in sorted(set(indices))]
+            named = ", ".join(numbers[:_RECORDS_NAMED]) + (", ..." if len(numbers) > _RECORDS_NAMED else "")
+            remedy = "use --bf16 or --fp16 false" if engine.args.fp16 else "check the model's weights"
+            raise UsageError(
+                f"The {what} is not finite at step {step}, on records {named} (counted from 1). The run "
+                "stops, and its checkpoints stay as they are. Check those records, lower --learning_rate, or "
+                f"{remedy}."
+            )
 
-    def state_dict(self) -> dict[str, Any]:
-        """Returns what a checkpoint must hold of the objective. Each value is a tensor or JSON."""
-        return {}
+        if not math.isfinite(self.objective):
+            suspects = [index for indices in mesh.gather(self._suspects) for index in indices]
+            stop("loss", suspects or (example.index for example in batch))
+        # fp16 skips a step that overflows, and lowers its scale. DeepSpeed skips one, or gives a norm of -1.
+        if not engine.args.fp16 and (engine.has_skipped or not 0 <= float(grad_norm or 0) < math.inf):
+            stop("gradient", (example.index for example in batch))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes back what `state_dict` returned."""
+    def _suspects(self) -> list[int]:
+        """Lists the records whose outputs are not finite, or else all of a micro-batch whose loss is not."""
+        indices = []
+        for examples, output, objective in self._outputs:
+            if not objective.isfinite():
+                parts = zip(examples, output.by_example(examples), strict=True)
+                broken = [example for example, part in parts if not part.is_finite()]
+                indices += [example.index for example in broken or examples]
+        return indices
 
 
-def means_of(sums: Mapping[str, float]) -> Metrics:
-    return {name: total / sums["units"] for name, total in sums.items() if name != "units"}
+def means_of(totals: Mapping[str, float]) -> Metrics:
+    return {name: total / totals["count"] for name, total in totals.items() if name != "count"}

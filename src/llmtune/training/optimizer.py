@@ -13,24 +13,26 @@ from llmtune.distributed.engine import Engine, Workload
 from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.distributed.zero import ZeroEngine
 from llmtune.models.modules import decoder_layers
-from llmtune.models.wrapper import Scorer
-from llmtune.training.stage import Setup
+from llmtune.models.wrapper import ModelWrapper
+from llmtune.training.stage import Stage
 
 # As in transformers' Trainer, these weights get no decay.
 _NO_DECAY = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
 
-def start_engine(setup: Setup, args: TrainingArguments, steps: int) -> Engine[Scorer]:
-    scorer = setup.scorer
-    reads_head = scorer.paths.chunked_head and not scorer.values_only
+def start_engine(
+    model: ModelWrapper, stage: Stage, args: TrainingArguments, steps: int
+) -> Engine[ModelWrapper]:
+    reads_head = model.paths.chunked_head and model.gives
+    rates = stage.method.learning_rates(model, args.learning_rate) | stage.learning_rates
     workload = Workload(
-        model=scorer,
-        frozen=setup.frozen,
-        dtype=scorer.placement.precision.compute,
-        layers=list(decoder_layers(scorer.lm)) if args.fsdp else [],
-        external_weights=list(scorer.lm.get_output_embeddings().parameters()) if reads_head else [],
+        model=model,
+        frozen=stage.auxiliary_models,
+        dtype=model.placement.precision.compute,
+        layers=list(decoder_layers(model.lm)) if args.fsdp else [],
+        external_weights=list(model.lm.get_output_embeddings().parameters()) if reads_head else [],
         steps=steps,
-        make_optimizer=partial(_make_optimizer, args, setup.learning_rates),
+        make_optimizer=partial(_make_optimizer, args, rates),
         make_scheduler=partial(_make_scheduler, args, steps),
     )
     return (ZeroEngine if args.deepspeed else FsdpEngine if args.fsdp else Engine)(args, workload)

@@ -5,8 +5,6 @@ import logging
 import math
 import statistics
 from dataclasses import dataclass
-from datetime import date
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
@@ -19,10 +17,12 @@ from llmtune.core.file_names import MANIFEST
 from llmtune.core.text import counted
 from llmtune.data.batches import pack
 from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
+from llmtune.data.chat.preprocessing import ChatPreprocessor
+from llmtune.data.encoders.contexts import ContextEncoder
+from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.splits import Splits, prepare_splits
-from llmtune.distributed import mesh
 from llmtune.errors import UsageError
 from llmtune.models.first_glm import FirstGlmConfig
 from llmtune.models.loading.inheritance import inherit
@@ -30,13 +30,12 @@ from llmtune.models.loading.source import ModelSource, open_model
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
 from llmtune.runs.report import samples
 from llmtune.runs.store import parents
-from llmtune.runs.store.directory import unfinished_settings
-from llmtune.training.defaults import chosen_defaults, recorded_defaults, with_options
+from llmtune.training.defaults import chosen_defaults, logging_steps, recorded_defaults, with_options
 from llmtune.training.launch import Launch
 from llmtune.training.memory.budget import Memory
 from llmtune.training.monitor.events import Events
 from llmtune.training.schedule import Steps, data_seed
-from llmtune.training.stage import Context, Stage
+from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -44,58 +43,64 @@ _EXAMPLES_COMPARED = 16
 
 
 def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan":
-    config, args = launch.config, launch.args
     events.status("loading")
+    recorded = recorded_defaults(launch.config)
+    config, source = _open_model(with_options(launch.config, recorded), stage_type)
+    tuning = Tuning(source, config.for_tuning())
+    stage = stage_type(config, source, tuning.method)
+    encoder = stage.encoder()
+    _check_models(stage, encoder, launch)
+
+    events.status("preparing data")
+    args, store = launch.args, source.images.store if source.images else None
+    for _, other in stage.auxiliary_sources:
+        if store and other.images:  # so that what it notes of a stream's images is deleted with them
+            other.images.store = store
+    data = prepare_splits(config.for_data(), encoder, source.tokenizer, data_seed(args), launch.began, store)
+    _check_images(config, source, stage, data)
+    steps = Steps(data, stage.schedule, args)
+    if not steps.per_epoch:
+        raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
+
+    defaults = chosen_defaults(config, stage, steps.total) | recorded
+    intervals = {"logging_steps": logging_steps(stage, steps.total)}
+    if args.eval_strategy == "steps":  # left out, it would follow `logging_steps`
+        intervals["eval_steps"] = args.eval_steps
+    return Plan(
+        config, launch.with_defaults(defaults | intervals), source, tuning, stage, data, steps, defaults
+    )
+
+
+def _open_model(config: Config, stage_type: type[Stage]) -> tuple[Config, ModelSource]:
+    """Also returns the config with what the model brings. Nothing changes the config after this."""
     if resumed := config.resumed_run():
         config = config.replace(**parents.stand_ins(dict(config), resumed, not config.overwrite_output_dir))
     with collector.paused():
-        source = open_model(config.for_loader())
-    recorded = recorded_defaults(config)
-    config = _inherit(with_options(config, recorded), source)
-    if isinstance(source.config, FirstGlmConfig) and (config.train_on_prompt or config.stage_has(PtOptions)):
+        source = open_model(config.for_loader(has_value_head=stage_type.gives_scores))
+    return _inherit(config, source), source
+
+
+def _check_models(stage: Stage, encoder: Encoder, launch: Launch) -> None:
+    config = stage.config
+    if isinstance(stage.source.config, FirstGlmConfig) and (
+        config.train_on_prompt or config.stage_has(PtOptions)
+    ):
         raise UsageError(
             "The first ChatGLM reads its prompt both ways, and so would see the tokens that --stage pt or "
             "--train_on_prompt has it predict. Train it on completions."
         )
-    tuning = Tuning(source, config.for_tuning())
-    taken = tuning.method.prefix_length
-    context = Context(
-        stage=config.stage,
-        source=source,
-        method=tuning.method,
-        data=config.for_data(),
-        cutoff_len=source.cutoff_len(config.cutoff_len, taken),
-        positions=source.positions and source.positions - taken,
-        first_day=_first_day(config.output_dir),
-    )
-    stage = stage_type(config.for_stage(), context)
-    for flag, each in [("model_name_or_path", source), *stage.companions]:
-        if launch.zero.get("stage") == 3 and each.is_quantized:
+    if stage.method.contexts and not isinstance(encoder, ContextEncoder):
+        raise UsageError("--finetuning_type hypernet is for --stage sft, and for --stage distill on data.")
+    for flag, source in [("model_name_or_path", stage.source), *stage.auxiliary_sources]:
+        if launch.zero.get("stage") == 3 and source.is_quantized:
             raise UsageError(f"--{flag} is quantized, and ZeRO-3 cannot shard quantized weights. Use zero2.")
-    if flags := [flag for flag, each in stage.companions if each.contexts]:
-        raise UsageError(f"--{flags[0]} is a hypernetwork. Give its export for a --context.")
+        if source is not stage.source and source.contexts:
+            raise UsageError(f"--{flag} is a hypernetwork. Give its export for a --context.")
     if config.rope_scaling == "dynamic":
         logger.warning(
             "Dynamic RoPE scaling follows the longest sequence of a micro-batch, so batching changes the "
             "result. It is meant for inference; linear or yarn suit training."
         )
-
-    events.status("preparing data")
-    store = source.images.store if source.images else None
-    for _, companion in stage.companions:
-        if store and companion.images:  # so that what it notes of a stream's images is deleted with them
-            companion.images.store = store
-    data = prepare_splits(context.data, stage.encoder, source.tokenizer, data_seed(args), launch.began, store)
-    _check_images(config, source, stage, data)
-    steps = Steps(data, stage.schedule, args)
-    if not steps.per_epoch:
-        raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
-    if stage.preprocessor:
-        settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
-        config = config.replace(**{name: getattr(stage.preprocessor.config, name) for name in settled})
-    defaults = chosen_defaults(config, stage, steps.total) | recorded
-    config, launch = with_options(config, defaults), launch.with_defaults(defaults)
-    return Plan(config, launch, source, tuning, stage, data, steps, defaults)
 
 
 def _check_images(config: Config, source: ModelSource, stage: Stage, data: Splits) -> None:
@@ -106,10 +111,14 @@ def _check_images(config: Config, source: ModelSource, stage: Stage, data: Split
             source.images.refusal = "the first --buffer_size records have no image. Put one among them."
         return
     unfit = {
-        f"--finetuning_type {config.finetuning_type}": not stage.context.method.takes_images,
+        f"--finetuning_type {config.finetuning_type}": not stage.method.takes_images,
         "--shift_attn": config.shift_attn,
         "--rollout_engine vllm": config.rollout_engine == "vllm",
-        **{f"a --{flag} that reads only text": True for flag, each in stage.companions if not each.images},
+        **{
+            f"a --{flag} that reads only text": True
+            for flag, other in stage.auxiliary_sources
+            if not other.images
+        },
     }
     if name := next((name for name, applies in unfit.items() if applies), None):
         raise UsageError(f"The data has images, which cannot go with {name}.")
@@ -125,12 +134,6 @@ def _inherit(config: Config, source: ModelSource) -> Config:
                 logger.warning("%s began without its model's --%s, and so goes on without it.", resumed, name)
         names &= began
     return inherit(config, source, names)
-
-
-def _first_day(output_dir: str | None) -> date:
-    """Returns today, or the first day of the run that is resumed, whose prompts must stay as they were."""
-    began = unfinished_settings(Path(output_dir)).get("template_date") if output_dir else None
-    return mesh.gather(lambda: began or date.today())[0]
 
 
 @dataclass(frozen=True)
@@ -149,9 +152,31 @@ class Plan:
         return self.launch.args
 
     @property
+    def preprocessor(self) -> ChatPreprocessor | None:
+        return None if self.config.stage_has(PtOptions) else self.stage.preprocessor
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """Returns the options whose values the run has settled for itself."""
+        chosen = {"cutoff_len": self.stage.cutoff_len, **self.stage.chosen}
+        if self.preprocessor:
+            settled = ("template_date", "chat_template_kwargs", *INSTRUCTIONS)
+            chosen |= {name: getattr(self.preprocessor.config, name) for name in settled}
+        return chosen
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.config.in_effect() | self.chosen
+
+    def close(self) -> None:
+        self.stage.close()
+        if self.data.stream:
+            self.data.stream.close()
+
+    @property
     def sources(self) -> list[tuple[str, ModelSource]]:
         """Lists every model that the run reads, each with its flag."""
-        return [("model_name_or_path", self.source), *self.stage.companions]
+        return [("model_name_or_path", self.source), *self.stage.auxiliary_sources]
 
     @property
     def images(self) -> ImageReader | None:
@@ -160,12 +185,8 @@ class Plan:
 
     @property
     def template_tokens(self) -> TemplateTokens | None:
-        preprocessor = self.stage.preprocessor
-        return (
-            TemplateTokens(preprocessor.renderer.end_id, preprocessor.renderer.control_ids())
-            if preprocessor
-            else None
-        )
+        renderer = self.preprocessor.renderer if self.preprocessor else None
+        return TemplateTokens(renderer.end_id, renderer.control_ids()) if renderer else None
 
     @property
     def max_steps(self) -> int:
@@ -174,53 +195,55 @@ class Plan:
     @property
     def longest(self) -> int:
         """Counts the tokens of the longest sequence that can be trained on."""
-        longest = self.stage.context.cutoff_len if self.data.stream else self.data.longest
+        longest = self.stage.cutoff_len if self.data.stream else self.data.longest
         return longest + self.stage.schedule.new_tokens
 
     @property
-    def asked_checkpointing(self) -> bool | None:
+    def requested_checkpointing(self) -> bool | None:
         return (
             False if self.tuning.method.prefix_length else self.launch.flags.get("activation_checkpointing")
         )
 
     def fit(self, memory: Memory) -> tuple[int, int]:
         """Returns the token budget, and how many layers recompute their activations."""
-        asked, undivided = self.asked_checkpointing, self._undivided_tokens()
-        tokens, checkpointing = memory.choose(asked, self._shared_tokens(), undivided)
+        requested, undivided = self.requested_checkpointing, self._undivided_tokens()
+        tokens, checkpointing = memory.choose(requested, self._shared_tokens(), undivided)
         tokens = self.config.micro_batch_tokens or tokens
-        if checkpointing and not asked:
+        if checkpointing and not requested:
             return tokens, memory.layers_to_checkpoint(max(tokens, undivided))
         return tokens, memory.layers if checkpointing else 0
 
-    def facts(self) -> dict[str, str]:
+    def summary(self) -> dict[str, str]:
         name, stage, data = self.config.model_name_or_path, self.stage, self.data
-        facts = {
+        summary = {
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
             **self.source.facts(),
-            **(stage.preprocessor.facts if stage.preprocessor else {}),
+            **(self.preprocessor.facts if self.preprocessor else {}),
             **({"images": str(self.images)} if self.images else {}),
-            **stage.facts,
+            **stage.summary,
             "data": "\n".join(report.summary() for report in data.train_reports),
         }
         if data.stream:
-            facts["data"] = f"streamed; so far:\n{facts['data']}"
+            summary["data"] = f"streamed; so far:\n{summary['data']}"
         evaluation = [report.summary() for report in data.eval_reports]
         if self.config.val_size:
             held_out = next(iter(data.evaluation.values()))
             evaluation.insert(0, f"{counted(len(held_out), 'example')} of that data, held out")
         if evaluation:
-            facts["evaluation"] = "\n".join(evaluation)
-        facts["schedule"] = (
+            summary["evaluation"] = "\n".join(evaluation)
+        summary["schedule"] = (
             f"{counted(self.max_steps, 'step')} of {counted(self.steps.size, 'example')}, "
             f"learning rate {self.args.learning_rate:g}"
         )
         if warmup := self.args.get_warmup_steps(self.max_steps):
-            facts["schedule"] += f" after a warm-up of {counted(warmup, 'step')}"
+            summary["schedule"] += f" after a warm-up of {counted(warmup, 'step')}"
         if (schedule := stage.schedule).new_tokens:
-            rollout = counted(schedule.batches * self.steps.size * schedule.completions, "completion")
-            facts["schedule"] += f"; a rollout of {rollout} feeds {counted(schedule.steps_per_draw, 'step')}"
-            facts["schedule"] += f"; up to {schedule.new_tokens:,} new tokens"
-        return facts
+            rollout = counted(schedule.minibatches * self.steps.size * schedule.completions, "completion")
+            summary["schedule"] += (
+                f"; a rollout of {rollout} feeds {counted(schedule.updates_per_rollout, 'step')}"
+            )
+            summary["schedule"] += f"; up to {schedule.new_tokens:,} new tokens"
+        return summary
 
     def largest_example(self) -> Example:
         data = self.data.train
@@ -239,8 +262,8 @@ class Plan:
     def _shared_tokens(self) -> int:
         """Estimates the prefix that a sequence typically has in common with another of its step."""
         data = self.data.train
-        places = range(0, len(data), math.ceil(len(data) / _EXAMPLES_COMPARED))
+        indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_COMPARED))
         starts = sorted(
-            [from_row(data[place]).sequences[0].ids for place in places] * self.stage.schedule.completions
+            [from_row(data[index]).sequences[0].ids for index in indices] * self.stage.schedule.completions
         )
         return statistics.median_high([*itertools.starmap(shared_length, itertools.pairwise(starts))] or [0])

@@ -23,7 +23,7 @@ class Rate(NamedTuple):
         return float(f"{self.small * (self.large / self.small) ** position:.2g}")
 
 
-def size_of(config: PreTrainedConfig) -> int:
+def layer_weights(config: PreTrainedConfig) -> int:
     """Estimates the weights in a model's layers. Of a mixture of experts, that is about those in use."""
     text = config.get_text_config()
     return 12 * layer_count(text) * hidden_size(text) ** 2

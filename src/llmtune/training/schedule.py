@@ -1,4 +1,4 @@
-"""Decides which examples each step draws."""
+"""Decides which examples each step trains on."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,63 +14,99 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from llmtune.data.examples import Example, to_examples
 from llmtune.data.splits import Splits
 from llmtune.data.stream import Stream
+from llmtune.distributed.mesh import mesh
+from llmtune.errors import UsageError
 
 
 @dataclass(frozen=True)
 class RolloutSchedule:
-    """A stage draws `batches` steps' worth of examples at once, and passes over them `passes` times."""
+    """A stage takes the examples of `minibatches` steps at once, and passes over them `epochs` times."""
 
-    batches: int = 1
-    passes: int = 1
+    minibatches: int = 1
+    epochs: int = 1
     completions: int = 1  # of each prompt
     new_tokens: int = 0  # the most in a completion, or 0 if the stage generates none
 
     @property
-    def steps_per_draw(self) -> int:
-        return self.batches * self.passes
+    def updates_per_rollout(self) -> int:
+        return self.minibatches * self.epochs
 
-    def steps(self, examples: int, step_size: int, drop_last: bool = False) -> int:
+    def steps(self, examples: int, batch_size: int, drop_last: bool = False) -> int:
         if drop_last:
-            return examples // (self.batches * step_size) * self.steps_per_draw
-        return math.ceil(examples / step_size) * self.passes
+            return examples // (self.minibatches * batch_size) * self.updates_per_rollout
+        return math.ceil(examples / batch_size) * self.epochs
+
+
+class EpochData:
+    """Yields what is left of an epoch: a batch of examples at a time, or the prompts of a rollout."""
+
+    def __init__(self, loader: DataLoader, updates_per_rollout: int, done: int, global_step: int) -> None:
+        self._items, self._updates = iter(loader), updates_per_rollout
+        self._upcoming: list[Example] | None = None
+        self._taken = done // updates_per_rollout
+        self._epoch_began_at = global_step - done
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        while examples := self._upcoming or next(self._items, None):
+            self._upcoming, self._taken = None, self._taken + 1
+            yield examples
+
+    @property
+    def first_step(self) -> int:
+        """Counts the steps before the examples that were yielded last. It is the same after a resume."""
+        return self._epoch_began_at + (self._taken - 1) * self._updates
+
+    def peek(self, step: int) -> list[Example] | None:
+        """Returns the next rollout's prompts, if this step of the epoch is the last before it."""
+        if (step + 1) % self._updates == 0:
+            self._upcoming = next(self._items, None)
+        return self._upcoming
+
+    def checked(self, batch: Sequence[Example] | None, step: int) -> Sequence[Example]:
+        """A resumed run finds its place in the data from the step, so a stage must keep to its schedule."""
+        if batch is None or self._taken - 1 != step // self._updates:
+            raise UsageError(
+                f"The stage's `batches` must yield {self._updates} for each item of `data`. Another number "
+                "needs a `schedule`."
+            )
+        return batch
 
 
 class Steps(Sampler[Sequence[int]]):
-    """Gives every rank each whole step, of which it then takes its share.
+    """Gives every rank each whole batch, of which it then takes its shard.
 
-    So no example is repeated to even out a last batch, and the step's units are known without communication.
+    So no example is repeated to even out a last batch, and a batch's count is known without communication.
     """
 
     def __init__(self, data: Splits, schedule: RolloutSchedule, args: TrainingArguments) -> None:
         self._data, self._schedule, self._args = data, schedule, args
-        self.size = args.per_device_train_batch_size * args.world_size
+        self.size = args.per_device_train_batch_size * mesh.data.size
         in_data = schedule.steps(len(data.train), self.size, args.dataloader_drop_last)
         self.per_epoch = args.max_steps if data.stream else in_data
         self.total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_data)
-        self._epoch = self._first = 0
+        self._epoch = self._done = 0
         if data.stream:
             self.loader = _loader(_Streamed(data.stream), self, args, collate=list)
         else:
             self.loader = _loader(data.train, self, args)
 
-    def draws(self, epoch: int, first: int) -> Iterator[list[Example]]:
-        """Yields the drawn examples for each step of an epoch, from its step number `first` on."""
-        self._epoch, self._first = epoch, first
-        return iter(self.loader)
+    def epoch(self, number: int, done: int, global_step: int) -> EpochData:
+        """Returns an epoch's data, from the examples that its step number `done` trains on."""
+        self._epoch, self._done = number, done
+        return EpochData(self.loader, self._schedule.updates_per_rollout, done, global_step)
 
     def __iter__(self) -> Iterator[Sequence[int]]:
-        order, size = self._order(), self.size * self._schedule.batches
-        for step in range(self._first, self.per_epoch):
-            start = step // self._schedule.steps_per_draw * size
-            yield order[start : start + size]
+        order, size = self._order(), self.size * self._schedule.minibatches
+        for index in range(self._done // self._schedule.updates_per_rollout, len(self)):
+            yield order[index * size : (index + 1) * size]
 
     def __len__(self) -> int:
-        return self.per_epoch
+        return math.ceil(self.per_epoch / self._schedule.updates_per_rollout)
 
     def _order(self) -> Sequence[int]:
         args, train = self._args, self._data.train
         if self._data.stream:  # it shuffles itself, and has no end
-            return range(self.per_epoch * self.size * self._schedule.batches)
+            return range(self.per_epoch * self.size * self._schedule.minibatches)
         if args.train_sampling_strategy == "sequential":
             return range(len(train))
         generator = torch.Generator().manual_seed(data_seed(args) + self._epoch)
@@ -84,12 +120,12 @@ class Steps(Sampler[Sequence[int]]):
 class _Streamed:
     stream: Stream
 
-    def __getitems__(self, places: Sequence[int]) -> list[Example]:
-        return self.stream.take(places[0], len(places))
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        return self.stream.take(indices[0], len(indices))
 
 
 def evaluation_batches(examples: datasets.Dataset, args: TrainingArguments) -> DataLoader:
-    size = args.per_device_eval_batch_size * args.world_size
+    size = args.per_device_eval_batch_size * mesh.data.size
     return _loader(examples, BatchSampler(range(len(examples)), size, drop_last=False), args)
 
 

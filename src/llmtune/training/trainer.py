@@ -1,208 +1,258 @@
 """Runs the training loop, which is the same for every stage and engine."""
 
-import math
-import time
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
+import torch
 from accelerate.utils.memory import clear_device_cache
-from torch import Tensor, nn
-from transformers.trainer_utils import speed_metrics
 
+from llmtune.core import out_of_memory
+from llmtune.data.batches import share_of_rank
 from llmtune.data.examples import Example
-from llmtune.distributed import mesh, signals
-from llmtune.distributed.engine import Engine
-from llmtune.errors import RewardError, RolloutError, Stopped, UsageError
-from llmtune.models.wrapper import Scorer
-from llmtune.training.arguments import metric_prefix
+from llmtune.distributed import signals
+from llmtune.distributed.mesh import mesh
+from llmtune.distributed.sharding import gathered, runnable
+from llmtune.errors import RewardError, Stopped, UsageError
+from llmtune.models.output import Output
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.training.checkpoint.checkpointer import Checkpointer
-from llmtune.training.loading import Assembly
-from llmtune.training.loss import Metrics, Objective, means_of
-from llmtune.training.memory.packer import Accumulator, Pass
-from llmtune.training.monitor.monitor import Progress, evaluation_at
+from llmtune.training.loss import Evaluation, LossSums, Metrics
+from llmtune.training.memory.packer import Packer
+from llmtune.training.monitor.monitor import Monitor
+from llmtune.training.optimizer import start_engine
 from llmtune.training.plan import Plan
 from llmtune.training.schedule import evaluation_batches
 
-_RECORDS_NAMED = 32
+Item = TypeVar("Item", bound=Example)
+Result = TypeVar("Result")
 
 
-def train(
-    plan: Plan,
-    assembly: Assembly,
-    engine: Engine[Scorer],
-    progress: Progress,
-    checkpointer: Checkpointer,
-) -> Metrics:
-    """Trains to the last step, and returns the metrics of the weights that are left in the model.
+class Trainer:
+    """Every rank has a trainer, and each gets every batch whole. A stage may use its public members."""
 
-    A step's loss is the objective's sum over all micro-batches and ranks, divided by its count of units.
-    """
-    objective, runtime, steps = assembly.setup.objective, assembly.runtime, plan.steps
-    args, state = runtime.args, runtime.state
+    def __init__(
+        self, plan: Plan, model: ModelWrapper, packer: Packer, monitor: Monitor, checkpointer: Checkpointer
+    ) -> None:
+        self.stage, self.model, self.mesh = plan.stage, model, mesh
+        self.args, self.state = plan.args, monitor.state
+        self.batch_size = plan.steps.size  # over all ranks
+        self.is_replaying = False  # `stage.batches` is yielding what was trained before a resume
+        self.plan, self.packer, self.monitor, self.checkpointer = plan, packer, monitor, checkpointer
+        self.engine = start_engine(model, plan.stage, plan.args, plan.max_steps)
 
-    def forward_backward(model: nn.Module, examples: list[Example], weight: float, is_last: bool) -> Pass:
-        batch = engine.model.collate(examples)
-        scores = model(batch)
-        loss, units = objective.loss(scores, examples), sum(map(objective.units, examples))
-        weighted = weight * (loss.total + units * scores.router_loss)
-        engine.backward(weighted, is_last)
-        return Pass.of(examples, batch, scores, loss, units, weighted)
+    def train(self) -> Metrics:
+        """Trains to the last step, and returns the metrics of the weights that are left in the model."""
+        steps_per_epoch = self.plan.steps.per_epoch
+        self._begin()
+        epoch, done = divmod(self.state.global_step, steps_per_epoch)
+        done = 0 if self.args.ignore_data_skip else done
+
+        while not self.monitor.is_over:
+            self.monitor.fire("on_epoch_begin")
+            for number, batch in enumerate(self._batches(epoch, done), done + 1):
+                sums, grad_norm = self._train_step_that_fits(batch)
+                self.monitor.end_step(batch, sums, grad_norm, epoch + number / steps_per_epoch)
+                self._log_evaluate_save()
+                if self.monitor.is_over or self.monitor.control.should_epoch_stop:
+                    break
+            self.monitor.end_epoch()
+            self._log_evaluate_save()
+            epoch, done = epoch + 1, 0
+
+        return self._end()
+
+    def train_step(self, batch: Sequence[Example]) -> tuple[LossSums, float | None]:
+        """Updates the weights once. The loss is a sum over all micro-batches and ranks, over `total`."""
+        stage, engine, sums = self.stage, self.engine, LossSums()
+        total = sum(stage.count(part) for example in batch for part in example.parts())
+        if not total:
+            raise UsageError(f"Step {self.state.global_step + 1} has nothing to train on: its count is 0.")
+        scale = mesh.data.size / total  # the engines average over the ranks
+
+        # From here to the update, the host queues work and does not wait for the device.
+        engine.set_mode(training=True)
+        with engine.model.fast_paths():
+            for micro_batch in self.packer.pack(batch, engine.model):
+                examples, weight = micro_batch.examples, 0.0 if micro_batch.is_filler else scale
+                with self.packer.running(micro_batch), engine.running(micro_batch.is_last) as model:
+                    output = model(micro_batch.tokens)
+                    loss, count = stage.loss(output, examples), sum(map(stage.count, examples))
+                    objective = weight * (loss.value + count * output.router_loss)
+                    output = output.detach()  # or ZeRO-3 would hold lm_head twice in the backward pass
+                    engine.backward(objective, micro_batch.is_last)
+                sums.add(examples, output, loss, count, objective / mesh.data.size, micro_batch.is_filler)
+
+        sums.all_reduce()
+        grad_norm = engine.clip()
+        self.monitor.fire("on_pre_optimizer_step")
+        engine.step(sums.objective, grad_norm)
+
+        sums.assert_finite(batch, grad_norm, engine, self.state.global_step + 1)
+        self.monitor.fire("on_optimizer_step")
+        engine.end_step()
+        self.packer.end_step()
+        return sums, None if grad_norm is None else float(grad_norm)
+
+    def evaluate(self) -> Metrics:
+        """Evaluates on each held-out set in turn, and returns the metrics of all."""
+        self.engine.set_mode(training=False)
+        metrics: Metrics = {}
+        for name, examples in self.plan.data.evaluation.items():
+            batches = evaluation_batches(examples, self.args)
+            evaluation = self.stage.evaluate(self.monitor.begin_evaluation(batches), self)
+            metrics |= self.monitor.end_evaluation(name, evaluation, len(examples))
+        return metrics
+
+    @torch.no_grad()
+    def evaluate_loss(self, batches: Iterable[Sequence[Example]]) -> Evaluation:
+        """Returns the stage's metrics over these prepared batches."""
+
+        def on_shard(shard: list[Example]) -> LossSums:
+            sums = LossSums()
+            with self.model.eval().fast_paths():
+                for examples in self.model.group(shard, self.micro_batch_tokens) if shard else []:
+                    output = self.model(self.model.collate(examples))
+                    loss, count = self.stage.loss(output, examples), sum(map(self.stage.count, examples))
+                    sums.add(examples, output.detach(), loss, count, loss.value)
+            return sums.on_host()
+
+        sums = LossSums()
+        for batch in batches:
+            parts = [part for example in batch for part in example.parts()]
+            by_rank = mesh.gather(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
+            sums.extend(by_rank[:1] if self.args.fsdp else by_rank)
+        return Evaluation(self.stage.metrics(sums.means()), sums.pair_scores())
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.packer.tokens
+
+    def infer(self, model: ModelWrapper, examples: Sequence[Example]) -> list[Output]:
+        """Returns each example's output without gradients, on every rank."""
+        return self.map_and_gather(lambda shard: model.infer(shard, self.micro_batch_tokens), examples)
+
+    def map_and_gather(
+        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
+    ) -> list[Result]:
+        """Has each rank run the models on its shard, and returns all the results in the examples' order."""
+        by_rank = mesh.gather(lambda: self._map_shard(work, examples))
+        results = {index: result for shard in by_rank for index, result in shard.items()}
+        return [results[index] for index in range(len(examples))]
+
+    def map_and_keep(
+        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
+    ) -> dict[int, Result]:
+        """Does the same for results that are too large to send. Each rank gets its own, by their indices."""
+        results: dict[int, Result] = {}
+        mesh.gather(lambda: results.update(self._map_shard(work, examples)))  # which still shares an error
+        return results
 
     @contextmanager
-    def saving_on(kind: type[UsageError]) -> Iterator[None]:
-        """A signal and this kind of error come on every rank, and leave the weights as the last step did."""
-        rewind = progress.mark()
+    def generating(self) -> Iterator[None]:
+        """Under ZeRO-3, makes the model whole for the length of the block, unless that was declined."""
+        weights = self.model.lm.parameters() if self.plan.config.ds3_gather_for_generation else []
+        remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
+        with out_of_memory.advising(remedy), gathered(weights):
+            yield
+
+    def _batches(self, epoch: int, done: int) -> Iterator[Sequence[Example]]:
+        """Yields an epoch's batches after the first `done`. The run can save and stop between any two."""
+        data = self.plan.steps.epoch(epoch, done, self.state.global_step)
+        batches = iter(self.stage.batches(data, self))
+        with self._saving_on_error():
+            self.is_replaying = True
+            for _ in itertools.islice(batches, done % self.stage.schedule.updates_per_rollout):
+                pass
+            self.is_replaying = False
+
+        for index in range(done, self.plan.steps.per_epoch):
+            self.checkpointer.save_if_due(self)
+            with self._saving_on_error():
+                signals.raise_if_received()
+                self.monitor.begin_step()
+                batch = data.checked(next(batches, None), index)
+                has_next_step = self.state.global_step + 1 < self.state.max_steps
+                if self.stage.looks_ahead and has_next_step and (upcoming := data.peek(index)):
+                    self.stage.look_ahead(upcoming, self)
+            yield batch
+
+    def _train_step_that_fits(self, batch: Sequence[Example]) -> tuple[LossSums, float | None]:
+        while True:
+            try:
+                return self.train_step(batch)
+            except out_of_memory.OutOfMemory:
+                if not self.packer.make_room(self.model):
+                    raise
+            # This is outside the handler, whose traceback holds the failed pass's activations.
+            self.model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+
+    def _begin(self) -> None:
+        self.monitor.attach(self.engine)
+        self.checkpointer.restore(self)
+        self.monitor.begin()
+        self.checkpointer.restore_random_state()
+        if self.args.eval_on_start and not self.checkpointer.start:
+            self.evaluate()
+        self._log_evaluate_save()  # whatever a resumed checkpoint was saved ahead of
+        if self.monitor.owes_end_of_epoch:
+            self.monitor.end_epoch()
+            self._log_evaluate_save()
+
+    def _log_evaluate_save(self) -> None:
+        monitor, best_by = self.monitor, self.args.metric_for_best_model
+        if monitor.control.should_log:
+            monitor.log_steps()
+        if monitor.control.should_evaluate:
+            with self._saving_on_error():
+                metrics = self.evaluate()
+                if best_by not in (None, *metrics):
+                    raise RewardError(f"{best_by} applies to no record, so no model is best.")
+            if best_by:
+                self.engine.note_evaluation(metrics[best_by])
+                monitor.note_best(metrics[best_by])
+        if monitor.control.should_save:
+            self.checkpointer.save(self, with_optimizer=not self.args.save_only_model)
+            monitor.fire("on_save")
+
+    def _end(self) -> Metrics:
+        with self._saving_on_error():
+            metrics = self.monitor.log_summary()
+            step = self.checkpointer.settle_on_best(self)
+            if self.plan.data.evaluation:
+                metrics |= self.monitor.evaluation_at(step) or self.evaluate()
+        self.monitor.fire("on_train_end")
+        return metrics
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """A signal, a failed rollout or a bad record comes on every rank, and leaves the weights unharmed."""
+        rewind = self.monitor.mark()
         try:
             yield
-        except (Stopped, kind) as error:
+        except out_of_memory.OutOfMemory:
+            raise  # saving runs the model too
+        except (Stopped, UsageError) as error:
             rewind()
-            checkpointer.save(with_optimizer=True)
-            if isinstance(error, UsageError) and state.global_step:
-                error.args = (
-                    f"{error}\nStep {state.global_step} is saved, and the same command continues from it.",
-                )
+            self.checkpointer.save(self, with_optimizer=True)
+            if isinstance(error, UsageError) and (step := self.state.global_step):
+                error.args = (f"{error}\nStep {step} is saved, and the same command continues from it.",)
             raise
 
-    def is_before_draw(place: int) -> bool:
-        ends_draw = (place + 1) % plan.stage.schedule.steps_per_draw == 0
-        return ends_draw and state.global_step + 1 < state.max_steps
+    def _map_shard(
+        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
+    ) -> dict[int, Result]:
+        indices = {id(example): index for index, example in enumerate(examples)}
+        shard, results = self._on_shard(lambda shard: work(shard) if shard else [], examples)
+        return {indices[id(example)]: result for example, result in zip(shard, results, strict=True)}
 
-    def log_evaluate_save() -> None:
-        if progress.control.should_log:
-            progress.log_steps(objective.metrics)
-        if progress.control.should_evaluate:
-            with saving_on(RolloutError):
-                metrics = evaluate(plan, assembly, engine, progress)
-                if args.metric_for_best_model not in (None, *metrics):
-                    raise RewardError(
-                        f"{args.metric_for_best_model} applies to no record, so no model is best."
-                    )
-            if args.metric_for_best_model:
-                engine.note_evaluation(metrics[args.metric_for_best_model])
-                progress.note_evaluation(metrics[args.metric_for_best_model])
-        if progress.control.should_save:
-            checkpointer.save(with_optimizer=not args.save_only_model)
-            progress.fire("on_save")
-
-    accumulator = Accumulator(
-        forward_backward, engine, runtime, plan.launch.may_lower_budget, assembly.may_checkpoint_more
-    )
-    epoch, first = divmod(state.global_step, steps.per_epoch)
-    first = 0 if args.ignore_data_skip else first
-    progress.memory.start()
-    progress.begin()
-    checkpointer.restore_random_state()
-    if args.eval_on_start and not checkpointer.start:
-        evaluate(plan, assembly, engine, progress)
-    log_evaluate_save()  # whatever a resumed checkpoint was saved ahead of
-    progress.control.should_training_stop |= bool(objective.stop_reason)
-    is_over = state.global_step >= state.max_steps or objective.stop_reason
-    if progress.ended_epoch_at != state.global_step and (is_over or state.global_step % steps.per_epoch == 0):
-        progress.end_epoch()
-        log_evaluate_save()
-
-    while state.global_step < state.max_steps and not progress.control.should_training_stop:
-        progress.fire("on_epoch_begin")
-        draws, upcoming = steps.draws(epoch, first), None
-        for place in range(first, steps.per_epoch):
-            checkpointer.save_if_due()
-            with saving_on(UsageError):  # a stream may come to a bad record hours into the run
-                signals.raise_if_received()
-                drawn = upcoming or next(draws)
-                upcoming = next(draws, None) if objective.looks_ahead and is_before_draw(place) else None
-            progress.fire("on_step_begin")
-            began, rate = time.perf_counter(), engine.learning_rate
-            with saving_on(RolloutError):
-                examples = objective.prepare(drawn, runtime, place % plan.stage.schedule.steps_per_draw)
-                if upcoming:
-                    objective.look_ahead(upcoming, runtime)
-
-            # From here to the update, the host queues work and does not wait for the device.
-            engine.set_mode(training=True)
-            units = sum(objective.units(part) for example in examples for part in example.parts())
-            passes = accumulator.run(examples, weight=mesh.count() / units)  # the engines average the ranks
-            totals = engine.accelerator.reduce(sum(each.stacked_sums() for each in passes), "sum")
-            norm = engine.clip()
-            progress.fire("on_pre_optimizer_step")
-            engine.update(totals[0], norm)
-
-            sums = dict(zip(passes[0].sums, totals.tolist(), strict=True))
-            loss, seconds = sums.pop("weighted_loss") / mesh.count(), time.perf_counter() - began
-            _require_finite(loss, norm, passes, examples, objective, engine, state.global_step + 1)
-            progress.fire("on_optimizer_step")
-            engine.end_step()
-            accumulator.share_budget()
-
-            state.global_step, state.epoch = state.global_step + 1, epoch + (place + 1) / steps.per_epoch
-            further = objective.after_step(means_of(sums))
-            progress.add_step(examples, passes, loss, sums, further, norm, rate, seconds)
-            progress.lookout.see(state.global_step, objective.metrics(means_of(sums) | further))
-            if objective.stop_reason:
-                progress.control.should_training_stop = progress.control.should_log = True
-            progress.fire("on_step_end")
-            log_evaluate_save()
-            if args.torch_empty_cache_steps and state.global_step % args.torch_empty_cache_steps == 0:
-                clear_device_cache()
-            if progress.control.should_epoch_stop or progress.control.should_training_stop:
-                break
-        progress.end_epoch()
-        log_evaluate_save()
-        epoch, first = epoch + 1, 0
-
-    with saving_on(RolloutError):
-        metrics = progress.summary()
-        progress.memory.stop_and_update_metrics(metrics)
-        progress.log(metrics)
-        step = checkpointer.settle_on_best()
-        if plan.data.evaluation:
-            metrics |= evaluation_at(state, step) or evaluate(plan, assembly, engine, progress)
-    progress.fire("on_train_end")
-    return metrics
-
-
-def evaluate(plan: Plan, assembly: Assembly, engine: Engine[Scorer], progress: Progress) -> Metrics:
-    """Evaluates on each set in turn, and returns the metrics of all."""
-    engine.set_mode(training=False)
-    found: Metrics = {}
-    for name, examples in plan.data.evaluation.items():
-        began, prefix, batches = time.time(), metric_prefix(name), evaluation_batches(examples, plan.args)
-        evaluation = assembly.setup.objective.evaluate(progress.following(batches), assembly.runtime)
-        metrics = {f"{prefix}_{metric}": value for metric, value in evaluation.metrics.items()}
-        metrics |= speed_metrics(prefix, began, num_samples=len(examples), num_steps=len(batches))
-        progress.add_evaluation(metrics, evaluation.pair_scores)
-        found |= metrics
-    return found
-
-
-def _require_finite(
-    loss: float,
-    norm: Tensor | float | None,
-    passes: Sequence[Pass],
-    examples: Sequence[Example],
-    objective: Objective[Any],
-    engine: Engine[Scorer],
-    step: int,
-) -> None:
-    """Stops the run, because going on would replace good checkpoints with ruined weights."""
-
-    def stop(what: str, indices: list[int]) -> NoReturn:
-        numbers = [str(index + 1) for index in sorted(set(indices or (each.index for each in examples)))]
-        named = ", ".join(numbers[:_RECORDS_NAMED]) + (", ..." if len(numbers) > _RECORDS_NAMED else "")
-        remedy = "use --bf16 or --fp16 false" if engine.args.fp16 else "check the model's weights"
-        raise UsageError(
-            f"The {what} is not finite at step {step}, on records {named} (counted from 1). The run stops, "
-            f"and its checkpoints stay as they are. Check those records, lower --learning_rate, or {remedy}."
-        )
-
-    if not math.isfinite(loss):
-        own = [
-            example.index
-            for each in passes
-            for example, scores in zip(each.examples, each.scores.by_example(each.examples), strict=True)
-            if not objective.loss(scores, [example]).total.isfinite()
-        ]
-        stop("loss", [index for indices in mesh.gather(lambda: own) for index in indices])
-    # fp16 skips a step that overflows, and lowers its scale. DeepSpeed may skip one, or give a norm of -1.
-    if not engine.args.fp16 and (engine.has_skipped or not 0 <= float(norm or 0) < math.inf):
-        stop("gradient", [])
+    def _on_shard(
+        self, work: Callable[[list[Item]], Any], examples: Sequence[Item]
+    ) -> tuple[list[Item], Any]:
+        # FSDP needs the same calls on every rank.
+        shard = list(examples) if self.args.fsdp else share_of_rank(examples, mesh.data.rank, mesh.data.size)
+        remedy = out_of_memory.for_micro_batches(self.micro_batch_tokens)
+        with runnable(self.model, *self.stage.auxiliary_models), out_of_memory.advising(remedy):
+            return shard, work(shard)

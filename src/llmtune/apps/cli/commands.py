@@ -94,9 +94,9 @@ def ui(words: Sequence[str]) -> None:
 
 def _run_and_print(work: Callable[[], object], as_json: bool) -> None:
     """Runs the work. With `as_json`, its result is all that goes to the standard output."""
-    from llmtune.distributed import mesh
+    from llmtune.distributed.mesh import mesh
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         result = work()
-    if as_json and mesh.index() == 0:
+    if as_json and mesh.rank == 0:
         print(json.dumps(result, indent=2))

@@ -13,8 +13,10 @@ from llmtune.core.config.command_options import (
     ServeOptions,
 )
 from llmtune.core.config.declaration import Methods, Options, Use
-from llmtune.core.config.options import GROUPS
-from llmtune.core.config.stage_options import STAGE_CONFIGS, stages_with
+from llmtune.core.config.options import CommonOptions
+from llmtune.stages.options import GROUPS
+from llmtune.stages.registry import BUILT_IN, load_stage, options_of, stages_with
+from llmtune.stages.settings import config_type
 
 USES = {"chat": Use.CHAT, "predict": Use.PREDICT, "eval": Use.EVAL, "export": Use.EXPORT, "serve": Use.SERVE}
 _USAGES = {
@@ -103,34 +105,44 @@ def help_text(command: str = "train", stage: str | None = None) -> str:
 
 def option_groups(command: str, stage: str | None = None) -> dict[str, dict[str, str]]:
     """Returns the descriptions of the options that a command takes, under their headings."""
+    if command == "train":
+        return _training_groups(stage)
     groups: dict[str, dict[str, str]] = {}
-    every: list[type[Options]] = [
+    of_commands: list[type[Options]] = [
         ExportOptions,
         ServeOptions,
         GgufOptions,
         AgreementOptions,
         CommandOptions,
         DecodingOptions,
-        *GROUPS,
     ]
-    for group in every:
-        if command != "train":
-            heading = str(group.__doc__)
-            names = [name for name, use in group.marked(Use).items() if use & USES[command]]
-        else:
-            heading, stages = _scoped_heading(group), stages_with(next(iter(group.model_fields)))
-            is_shown = group in GROUPS and (stage not in STAGE_CONFIGS or stage in stages)
-            names = list(group.model_fields) if is_shown else []
-        if names:
-            groups[heading] = {name: _description(group.model_fields[name]) for name in names}
+    for group in (*of_commands, *GROUPS):
+        if names := [name for name, use in group.marked(Use).items() if use & USES[command]]:
+            groups[str(group.__doc__)] = {name: _description(group.model_fields[name]) for name in names}
     return groups
+
+
+def _training_groups(stage: str | None) -> dict[str, dict[str, str]]:
+    groups = GROUPS
+    if stage:
+        of_stage = (BUILT_IN[stage].options,) if stage in BUILT_IN else options_of(load_stage(stage))
+        groups = GROUPS if stage in BUILT_IN else config_type(of_stage).groups()
+        taken: list[type[Options]] = [CommonOptions, *of_stage]
+        groups = [group for group in groups if any(issubclass(options, group) for options in taken)]
+    described: dict[str, dict[str, str]] = {}
+    for group in groups:
+        heading = _scoped_heading(group) if group in GROUPS else group.__doc__ or "Options of the stage"
+        described.setdefault(heading, {}).update(
+            {name: _description(group.model_fields[name]) for name in group.declared_names()}
+        )
+    return described
 
 
 def _scoped_heading(group: type[Options]) -> str:
     first = next(iter(group.model_fields))
     if methods := next((each for each in group.markers if isinstance(each, Methods)), None):
         return f"{group.__doc__} (--finetuning_type {', '.join(methods.names)})"
-    if len(stages := stages_with(first)) < len(STAGE_CONFIGS):
+    if len(stages := stages_with(first)) < len(BUILT_IN):
         return f"{group.__doc__} (--stage {', '.join(stages)})"
     return str(group.__doc__)
 
@@ -141,5 +153,6 @@ def _description(field: FieldInfo) -> str:
         return f"{text} Required."
     if field.default is False or field.default in (None, [], {}):
         return text
-    default = ",".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+    default = ",".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default)
+    default = default.lower() if field.default is True else default
     return f"{text} Default: {default}."

@@ -91,8 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _help(words: list[str]) -> str:
     if words and words[0] in COMMANDS:
         return help_text(words[0])
-    stage = re.search(r"--stage[= ](\w+)", " ".join(words))
-    return help_text(stage=stage[1] if stage else None)
+    stage = re.search(r"--stage[=\0]([^\0-][^\0]*)", "\0".join(words))
+    return help_text(stage={"orpo": "dpo", "simpo": "dpo"}.get(stage[1], stage[1]) if stage else None)
 
 
 def _report(error: UsageError) -> None:

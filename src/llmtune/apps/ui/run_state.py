@@ -33,6 +33,10 @@ class Run:
     error: str = ""
 
     @property
+    def gives_scores(self) -> bool:
+        return "gives_scores" in self.summary.settings
+
+    @property
     def path(self) -> Path:
         return self.summary.path
 

@@ -15,8 +15,8 @@ import yaml
 
 from llmtune.apps.field_types import kinds_of, takes_text
 from llmtune.core.config.declaration import Methods, Options, Saved
-from llmtune.core.config.options import GROUPS, Config
-from llmtune.core.config.stage_options import stages_with
+from llmtune.stages.options import GROUPS, BuiltInConfig
+from llmtune.stages.registry import stages_with
 
 Settings = dict[str, Any]
 # An error that quotes one of these values is about that option.
@@ -59,7 +59,7 @@ def _members(annotation: Any) -> list[Any]:
 
 def training_options(stage: str, method: str) -> dict[str, Option]:
     """Returns llmtune's own options that can have an effect. A secret has no place in a saved form."""
-    methods = Config.marked(Methods)
+    methods = BuiltInConfig.marked(Methods)
     return {
         name: option
         for name, option in options_of(*GROUPS).items()
@@ -70,7 +70,7 @@ def training_options(stage: str, method: str) -> dict[str, Option]:
 
 def without_defaults(settings: Mapping[str, Any]) -> Settings:
     """Leaves out what a run has saved although it was not chosen, and what was meant for its folder alone."""
-    fields, saved = Config.model_fields, Config.marked(Saved)
+    fields, saved = BuiltInConfig.model_fields, BuiltInConfig.marked(Saved)
     return {
         name: value
         for name, value in settings.items()

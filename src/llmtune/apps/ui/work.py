@@ -17,11 +17,10 @@ from transformers import TrainingArguments
 
 import llmtune
 import llmtune.commands.check.check  # these imports are the reason to have a warm process
-import llmtune.stages
+import llmtune.stages.sft
 from llmtune.apps.ui import devices
 from llmtune.apps.ui.settings import Option, Settings, as_text
 from llmtune.commands.inference.loaded import LoadedModel
-from llmtune.core.config.parse import OWN_NAMES, parse_settings
 from llmtune.core.config.trainer_flags import CHECKPOINTING, choices_of, is_fixed
 from llmtune.core.redaction import redact
 from llmtune.data.formats.recognition import recognise
@@ -29,6 +28,8 @@ from llmtune.data.images.decoding import thumbnail
 from llmtune.data.readers.sources import open_source
 from llmtune.errors import UsageError, first_line
 from llmtune.result import CheckResult, Reply, Sample
+from llmtune.stages.options import BuiltInConfig
+from llmtune.stages.settings import parse_settings
 
 _RECORDS_SHOWN, _LONGEST_CELL = 5, 300
 
@@ -52,7 +53,9 @@ class Work:
                 ("true", "false") if field.type in (bool, bool | None) else tuple(choices_of(name)),
             )
             for name, field in fields.items()
-            if name not in OWN_NAMES and not is_fixed(name) and not name.startswith("gradient_checkpointing")
+            if name not in BuiltInConfig.option_names()
+            and not is_fixed(name)
+            and not name.startswith("gradient_checkpointing")
         ]
         lacking = (name for name, kind in CHECKPOINTING.items() if name not in fields and kind is bool)
         words = "Recompute activations in the backward pass, to save memory."
@@ -60,7 +63,7 @@ class Work:
 
     def peek(self, settings: Settings) -> dict[str, Any]:
         """Reads the first records of the data, and names their format."""
-        config = parse_settings({"model_name_or_path": "none", **settings}).for_data()
+        config = parse_settings({"model_name_or_path": "none", **settings})[1].for_data()
         read = open_source(config.dataset[0], config).records(by_line=True)
         records = list(itertools.islice((each for each in read if each.original), _RECORDS_SHOWN))
         columns = list(dict.fromkeys(name for record in records for name in record.original))

@@ -14,19 +14,19 @@ from llmtune.commands.check.findings import findings, in_words
 from llmtune.commands.check.forecast import forecast
 from llmtune.commands.check.survey import examples_of
 from llmtune.commands.check.trial import trial
-from llmtune.commands.output_file import Output
+from llmtune.commands.output_file import OutputFile
 from llmtune.core import console
 from llmtune.core.config.options import Config
 from llmtune.data.examples import from_row
 from llmtune.data.images.ids import keys_in, with_placeholder
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.readers.sources import open_source
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.models.loading.locations import weight_files
 from llmtune.result import CheckResult, Sample
 from llmtune.runs.report import samples
 from llmtune.runs.store.directory import RunDirectory
-from llmtune.training.checkpoint.resume import identify, plan_resumption
+from llmtune.training.checkpoint.resume import choose_checkpoint, identify
 from llmtune.training.launch import launching
 from llmtune.training.monitor.events import Events
 from llmtune.training.plan import Plan, make_plan
@@ -41,9 +41,9 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         plan = make_plan(stage, launch, Events([]))
         expected = forecast(plan)
         found = findings(plan, expected)
-        found["summary"] |= plan.stage.rehearse(plan.first_examples()[0])
+        found["summary"] |= plan.stage.dry_run(plan.first_examples()[0])
         if dump:
-            _dump(plan, dump if mesh.index() == 0 else os.devnull)  # all ranks read a stream together
+            _dump(plan, dump if mesh.rank == 0 else os.devnull)  # all ranks read a stream together
         _refuse_what_training_would(plan)
         if with_trial:
             found["trial"] = trial(plan, expected.largest_batch)
@@ -84,16 +84,16 @@ def _refuse_what_training_would(plan: Plan) -> None:
             weight_files(source.origin, source.options)
     if config.output_dir:
         directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes=False)
-        plan_resumption(plan, directory, identify(plan))
+        choose_checkpoint(plan, directory, identify(plan))
 
 
 def _dump(plan: Plan, name: str) -> None:
-    config, data, read = plan.stage.context.data, plan.data, list[Path]()
+    config, data, read = plan.config.for_data(), plan.data, list[Path]()
     if Path(name).exists():
         sources = [open_source(spec, config) for spec in config.dataset]
         sources += [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
         read = [file for source in sources for file in source.paths]
-    with Output(name, read, "--dump").writing() as file:
+    with OutputFile(name, read, "--dump").writing() as file:
         for example in data.stream.first_pass() if data.stream else examples_of(data.train):
             for sequence in example.sequences:
                 line: dict[str, Any] = {

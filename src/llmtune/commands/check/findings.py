@@ -20,7 +20,7 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     counts = asdict(survey(plan, end, stops))
     trains_end = counts.pop("trains_end")
     return {
-        "summary": plan.facts(),
+        "summary": plan.summary(),
         "data": list(map(_report_as_json, plan.data.train_reports)),
         "evaluation_data": list(map(_report_as_json, plan.data.eval_reports)),
         **counts,
@@ -32,7 +32,7 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
             "is_new_to_the_model": end not in plan.source.stops,
         },
         "steps": plan.max_steps,
-        "cutoff_len": plan.stage.context.cutoff_len,
+        "cutoff_len": plan.stage.cutoff_len,
         "learning_rate": plan.args.learning_rate,
         "num_train_epochs": plan.args.num_train_epochs,
         "tokens_per_row": forecast.micro_batch_tokens,

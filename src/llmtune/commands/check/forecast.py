@@ -12,6 +12,7 @@ from llmtune.commands.check.survey import sample_steps
 from llmtune.data.batches import group_for_packing, group_for_padding, pack, share_of_rank
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.memory import device_memory
+from llmtune.distributed.mesh import mesh
 from llmtune.models.experts import fused_experts
 from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import kernel_choices
@@ -35,7 +36,7 @@ def forecast_micro_batches(plan: Plan, tokens: int) -> tuple[float, list[Example
     shares = packs and not method.config.shift_attn
 
     def batches_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
-        own = share_of_rank(step, 0, plan.args.world_size)
+        own = share_of_rank(step, 0, mesh.data.size)
         parts = [
             part
             for each in own
@@ -148,7 +149,7 @@ def _companions(plan: Plan, trained: int) -> float:
     total: float = (
         trained * plan.launch.placement.precision.master.itemsize if plan.stage.copies_policy else 0
     )
-    for flag, source in plan.stage.companions:
+    for flag, source in plan.stage.auxiliary_sources:
         is_alike = source.adapters and source.config.model_type == plan.source.config.model_type
         if not (plan.tuning.method.trains_adapter and is_alike) and not getattr(
             plan.config, f"{flag}_device"

@@ -10,8 +10,8 @@ import torch
 from llmtune.core import out_of_memory
 from llmtune.data.examples import Example
 from llmtune.errors import UsageError
-from llmtune.training.loading import assemble
-from llmtune.training.monitor.events import Events
+from llmtune.training.loading import load_model
+from llmtune.training.memory.packer import Packer
 from llmtune.training.plan import Plan
 
 _PASSES = 2  # the second has the optimizer's state beside it, and no warming up
@@ -23,15 +23,15 @@ def trial(plan: Plan, examples: Sequence[Example]) -> dict[str, float]:
             f"--trial runs one whole model, so it would not show what {plan.launch.sharding} needs."
         )
     with out_of_memory.advising(out_of_memory.FOR_WEIGHTS):
-        runtime = assemble(plan, None, Events([])).runtime
-    scorer, device = runtime.scorer.train(), plan.args.device
-    optimizer = torch.optim.AdamW([weight for weight in scorer.parameters() if weight.requires_grad], lr=0)
+        packer = Packer(plan, model := load_model(plan))
+    model, device = model.train(), plan.args.device
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=0)
     for _ in range(_PASSES):
         began = time.perf_counter()
-        with out_of_memory.advising(out_of_memory.for_micro_batches(runtime.budget)), scorer.fast_paths():
-            scores = scorer(scorer.collate(examples))
+        with out_of_memory.advising(out_of_memory.for_micro_batches(packer.tokens)), model.fast_paths():
+            output = model(model.collate(examples), with_logprobs=True)
             # Any loss of these takes the same time and memory.
-            total = scores.logprobs.sum() + scores.values.sum() + scores.end_values.sum()
+            total = output.logprobs.sum() + output.values.sum() + output.end_values.sum()
             total.backward()
             optimizer.step()
             optimizer.zero_grad()

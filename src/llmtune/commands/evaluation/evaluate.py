@@ -14,7 +14,7 @@ from llmtune.commands.evaluation.tasks.loss import LossTask
 from llmtune.commands.evaluation.tasks.preference import PreferenceTask
 from llmtune.commands.evaluation.tasks.task import Task
 from llmtune.commands.inference.model import Model
-from llmtune.commands.output_file import Output
+from llmtune.commands.output_file import OutputFile
 from llmtune.core import console
 from llmtune.core.config.command_options import Request
 from llmtune.core.config.requests import CHOICE_TASKS
@@ -39,7 +39,7 @@ def run(request: Request) -> EvalResult:
         _require_same_vocabulary(first, other)
     tasks = [_task(request, first)]
     tasks += [_task(request, other, tasks[0]) for other in models[1:]]
-    output = request.output_file and Output(request.output_file, tasks[0].files)
+    output = request.output_file and OutputFile(request.output_file, tasks[0].files)
     report = Report(request, first, tasks[0].files)
 
     done: list[list[Item]] = [[] for _ in models]

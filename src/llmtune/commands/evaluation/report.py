@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llmtune.commands.evaluation.tables import classes_of, commonest_confusions
 from llmtune.commands.inference.model import BASE, Model
-from llmtune.commands.output_file import Output
+from llmtune.commands.output_file import OutputFile
 from llmtune.core.config.command_options import Request
 from llmtune.core.file_names import EVALUATIONS, RESULTS
 from llmtune.core.redaction import redact
@@ -63,7 +63,7 @@ class Report:
             self._page = Path(request.report_file)
             if request.output_file and self._page.resolve() == Path(request.output_file).resolve():
                 raise UsageError("--report_file and --output_file name the same file.")
-            Output(request.report_file, files, "--report_file")
+            OutputFile(request.report_file, files, "--report_file")
         elif (beside := Path(request.output_file or "")).suffix.lower() == ".json":
             self._page = beside.with_suffix(".eval.html")
         elif run:
@@ -114,7 +114,7 @@ class Report:
 
     def _save(self, path: Path, text: str) -> bool:
         try:
-            with Output(str(path), self._files, "The file").writing() as file:
+            with OutputFile(str(path), self._files, "The file").writing() as file:
                 file.write(text)
         except UsageError as error:
             logger.warning("%s", error)

@@ -15,7 +15,7 @@ from llmtune.models.hypernet import hypernet_of
 from llmtune.models.loading.loader import load_base, load_frozen
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import generation_config
-from llmtune.models.wrapper import FastPaths, Scorer
+from llmtune.models.wrapper import FastPaths, ModelWrapper
 
 
 @torch.no_grad()
@@ -26,7 +26,10 @@ def with_context(trained: Trained, file: str) -> ModelSource:
         raise UsageError("--context has no effect: the model has no hypernetwork.")
     context, (*earlier, last) = source.contexts.read_file(file), source.adapters
     lm = load_frozen(source, trained.placement, trained.dtype)
-    hypernet, adapters = hypernet_of(lm), Scorer(lm, trained.placement, FastPaths()).read_context(context)
+    hypernet, adapters = (
+        hypernet_of(lm),
+        ModelWrapper(lm, trained.placement, FastPaths()).read_context(context),
+    )
     assert hypernet is not None
     config = dataclasses.replace(
         last.config, r=last.config.r * len(context), lora_alpha=last.config.lora_alpha * len(context)

@@ -20,7 +20,7 @@ from llmtune.core.config.command_options import Request
 from llmtune.core.config.data_options import DataConfig
 from llmtune.core.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.core.config.options import Config
-from llmtune.core.config.stage_options import RewardConfig, SftConfig
+from llmtune.core.config.stage_options import GradingConfig, RewardConfig
 from llmtune.core.file_names import EXPORT_RECORD, KEPT_BASE
 from llmtune.data.chat.instructions import INSTRUCTIONS
 from llmtune.data.chat.preprocessing import ChatPreprocessor, open_preprocessor
@@ -39,7 +39,7 @@ from llmtune.models.loading.vocabulary import generation_config
 from llmtune.models.modules import without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.probe import PROBE_TEXT, choose_paths
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.report.card import base_in_card
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Model:
             )
         self._config = config = _as_trained(request, source, like)
         self.data = config.for_data().replace(max_eval_samples=config.max_samples, is_for_training=False)
-        self.chat, self.rewards = config.part(SftConfig), config.part(RewardConfig)
+        self.chat, self.rewards = config.part(GradingConfig), config.part(RewardConfig)
         self.cutoff_len, self.add_eos_token = config.cutoff_len, config.add_eos_token
         self.budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS
         self.placement = _placement(config.for_hardware())
@@ -152,11 +152,11 @@ class Model:
             has_merged=bool(source.adapters and Start.continuing(source.adapters).changes_base),
         )
 
-    def scorer_of(self, lm: PreTrainedModel | PeftModel, with_images: bool) -> Scorer:
+    def scorer_of(self, lm: PreTrainedModel | PeftModel, with_images: bool) -> ModelWrapper:
         if with_images and self.source.contexts:
             raise UsageError(f"{self.name} is a hypernetwork, which cannot go with images.")
         ids, images = self.source.tokenizer.encode(PROBE_TEXT), self.source.images if with_images else None
-        return Scorer(lm, self.placement, choose_paths(lm, self.placement, ids, images))
+        return ModelWrapper(lm, self.placement, choose_paths(lm, self.placement, ids, images))
 
     def _base(self) -> tuple[str, ModelSource]:
         own = self.source

@@ -1,4 +1,4 @@
-"""Scores each record with a reward model."""
+"""Output each record with a reward model."""
 
 import itertools
 import logging
@@ -69,7 +69,7 @@ class Scoring:
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]
 
     def score(self, fields: dict[str, Any]) -> float:
-        """Scores one record that has one completion. Call `load` first."""
+        """Output one record that has one completion. Call `load` first."""
         report = Report(name="The chat")
         records = [make_record(report.name, fields)]
         examples = list(encode_all(CandidateEncoder(self._tokenize, False), records, report))

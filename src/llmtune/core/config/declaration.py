@@ -93,6 +93,11 @@ class Options(BaseModel):
             if isinstance(marker, kind)
         }
 
+    @classmethod
+    def declared_names(cls) -> list[str]:
+        """Lists the options that this class itself declares, and not those that it inherits."""
+        return [name for name in inspect.get_annotations(cls) if name in cls.model_fields]
+
     def part(self, kind: type[Part], **further: Any) -> Part:
         """Returns a component's config, with the values that it has in common with this one."""
         common = {name: value for name, value in self if name in kind.model_fields}

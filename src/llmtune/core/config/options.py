@@ -15,26 +15,19 @@ from llmtune.core.config.model_options import (
     ModelOptions,
 )
 from llmtune.core.config.stage_options import (
-    STAGE_CONFIGS,
     DistillOptions,
-    DpoOptions,
     GenerationOptions,
-    GrpoOptions,
-    ImplicitRewardOptions,
-    KtoOptions,
     LabelOptions,
     MetricOptions,
+    NextTokenOptions,
     PairOptions,
-    PpoOptions,
     PtOptions,
     ReferenceOptions,
     RewardOptions,
-    RmOptions,
     RolloutOptions,
     SftOptions,
     ToolOptions,
     VllmOptions,
-    stages_with,
 )
 from llmtune.core.config.tuning_options import (
     FreezeOptions,
@@ -55,7 +48,7 @@ class RunOptions(Options):
     """Run"""
 
     stage: str = "sft"
-    """pt (pretraining), sft (fine-tuning on chats), rm (a reward model), dpo, kto, ppo, grpo or distill."""
+    """pt (pretraining), sft (chats), rm (a reward model), dpo, kto, ppo, grpo, distill, or FILE.py:NAME."""
     output_dir: Annotated[Location | None, Resume.FREE] = None
     """Where the run is saved."""
     overwrite_output_dir: Annotated[bool, Resume.FREE, Saved.NEVER] = False
@@ -74,7 +67,7 @@ class RunOptions(Options):
     """Tags of the Weights & Biases run, which also takes --project and --run_name."""
 
 
-class Config(
+class CommonOptions(
     RunOptions,
     ModelOptions,
     TuningOptions,
@@ -84,18 +77,22 @@ class Config(
     PrefixOptions,
     HypernetOptions,
     DataOptions,
-    ChatOptions,
     ImageOptions,
     VisionOptions,
+    HubOptions,
+):
+    """Every stage takes these."""
+
+
+class Config(
+    CommonOptions,
+    ChatOptions,
     LabelOptions,
+    NextTokenOptions,
     SftOptions,
     MetricOptions,
     PtOptions,
     PairOptions,
-    RmOptions,
-    ImplicitRewardOptions,
-    DpoOptions,
-    KtoOptions,
     DistillOptions,
     ReferenceOptions,
     RewardOptions,
@@ -103,28 +100,39 @@ class Config(
     VllmOptions,
     ToolOptions,
     GenerationOptions,
-    PpoOptions,
-    GrpoOptions,
-    HubOptions,
 ):
-    """Holds every setting of a run. Only the code that starts, saves and resumes a run sees all of them."""
+    """Holds every setting of a run. A subclass adds the options that only its stage reads."""
 
+    stage_options: tuple[type[Options], ...] = ()
+    """The options that the stage takes, besides the common ones."""
     trainer: dict[str, Any] = {}
     """The flags of `transformers.TrainingArguments` that the user gave."""
     inherited_columns: list[str] = []
     """The usual names, such as prompt, whose columns were named by the model's run rather than by a flag."""
 
-    def for_stage(self) -> Any:
-        return self.part(STAGE_CONFIGS[self.stage])
+    @classmethod
+    def groups(cls) -> list[type[Options]]:
+        """Lists the groups of options, each of which has a heading in `--help`."""
+        parents = (parent for parent in cls.__mro__ if issubclass(parent, Options) and parent is not Config)
+        return [group for group in parents if group.declared_names()]
+
+    @classmethod
+    def option_names(cls) -> set[str]:
+        return {name for group in cls.groups() for name in group.declared_names()}
+
+    def stage_option_names(self) -> set[str]:
+        return set(CommonOptions.model_fields).union(
+            *(options.model_fields for options in self.stage_options)
+        )
 
     def for_tuning(self) -> TuningConfig:
         return self.part(TuningConfig)
 
-    def for_loader(self) -> LoaderConfig:
+    def for_loader(self, has_value_head: bool = False) -> LoaderConfig:
         return self.part(
             LoaderConfig,
             trains_adapter=self.finetuning_type not in ("full", "freeze"),
-            has_value_head=self.stage_has(RmOptions),
+            has_value_head=has_value_head,
             trains_experts_by=self.trains_experts_by,
             has_4_bit_companion=4
             in (
@@ -155,7 +163,7 @@ class Config(
         return self.part(HardwareConfig, has_deepspeed=bool(self.trainer.get("deepspeed")), **flags)
 
     def stage_has(self, group: type[Options]) -> bool:
-        return issubclass(STAGE_CONFIGS[self.stage], group)
+        return any(issubclass(options, group) for options in self.stage_options)
 
     @property
     def samples(self) -> bool:
@@ -168,14 +176,13 @@ class Config(
 
     def in_effect(self) -> dict[str, Any]:
         """Returns the options that apply to this stage and tuning method, with their values."""
-        methods = self.marked(Methods)
+        methods, of_stage = self.marked(Methods), self.stage_option_names()
         return {
             name: getattr(self, name)
-            for group in GROUPS
+            for group in self.groups()
             if group is not GenerationOptions or self.generates
-            for name in group.model_fields
-            if self.stage in stages_with(name)
-            and (name not in methods or self.finetuning_type in methods[name].names)
+            for name in group.declared_names()
+            if name in of_stage and (name not in methods or self.finetuning_type in methods[name].names)
         }
 
     def resumed_run(self) -> Path | None:
@@ -186,6 +193,3 @@ class Config(
         folder = Path(asked if isinstance(asked, str) else self.output_dir)
         is_unfinished = any(folder.glob("checkpoint-*")) and not (folder / RESULTS).exists()
         return folder if (asked or (asked is None and is_unfinished)) and is_run(folder) else None
-
-
-GROUPS = tuple(group for group in Config.__bases__ if issubclass(group, Options))

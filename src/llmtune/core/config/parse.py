@@ -1,4 +1,4 @@
-"""Turns flat settings, however they were given, into a checked config."""
+"""Turns flat settings into a checked config, and parses those of `export` and `serve`."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -10,46 +10,11 @@ from llmtune.core.config import recipes
 from llmtune.core.config.aliases import OLD_NAMES, current_name, translate
 from llmtune.core.config.command_options import AgreementOptions, ExportConfig, GgufOptions, ServeConfig
 from llmtune.core.config.declaration import Needs, Options, Use
-from llmtune.core.config.options import GROUPS, Config
-from llmtune.core.config.rules import check_options, check_rules
-from llmtune.core.config.trainer_flags import flag_types, parse_trainer_flag
-from llmtune.core.config.values import convert, explain
+from llmtune.core.config.values import explain
 from llmtune.core.redaction import keep_secret
 from llmtune.errors import Refusals, UsageError, did_you_mean
 
-OWN_NAMES = {name for group in GROUPS for name in group.model_fields}
 Settings = TypeVar("Settings", bound=Options)
-
-
-def parse_settings(settings: Mapping[str, Any]) -> Config:
-    refusals, trainer = Refusals(), {}
-    given = _sorted_out(recipes.for_training(settings, refusals), {*OWN_NAMES, *flag_types()}, refusals)
-    own = {name: value for name, value in given.items() if name in OWN_NAMES}
-    for name in (name for name in given if name not in own):
-        with refusals.collecting():
-            trainer[name] = parse_trainer_flag(name, given[name])
-    with refusals.collecting():
-        config = build(Config, _with_implied(own) | {"trainer": trainer})
-        check_options(config, refusals)
-    refusals.raise_any()
-    check_rules(config)
-    return config
-
-
-def _with_implied(own: dict[str, Any]) -> dict[str, Any]:
-    if convert("train_from_scratch", own.get("train_from_scratch", False), bool):
-        own.setdefault("finetuning_type", "full")
-    if (loss := str(own.get("stage")).lower()) in ("orpo", "simpo"):
-        if str(own.get("pref_loss", loss)).lower() != loss:
-            raise UsageError(
-                f"--stage {loss} is --stage dpo --pref_loss {loss}. Remove the other --pref_loss."
-            )
-        own |= {"stage": "dpo", "pref_loss": loss}
-    if own.get("ptuning_checkpoint"):
-        own.setdefault("finetuning_type", "prefix")
-    if own.get("metric"):
-        own.setdefault("predict_with_generate", True)
-    return own
 
 
 def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
@@ -90,12 +55,12 @@ def _refuse_loading_options(config: Options, use: Use, reason: str) -> None:
 
 def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Returns the settings under today's names. None restores a default, and so can undo a file's key."""
-    given = _sorted_out(settings, names, refusals := Refusals())
+    given = sorted_out(settings, names, refusals := Refusals())
     refusals.raise_any()
     return given
 
 
-def _sorted_out(settings: Mapping[str, Any], names: Collection[str], refusals: Refusals) -> dict[str, Any]:
+def sorted_out(settings: Mapping[str, Any], names: Collection[str], refusals: Refusals) -> dict[str, Any]:
     for name, value in settings.items():
         if current_name(str(name)) == "hub_token":
             keep_secret(value)
@@ -133,4 +98,4 @@ def build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
 def _is_choice(kind: type[Options], name: str) -> bool:
     """Tells whether the option takes one of some words, whose case does not matter."""
     annotation = kind.model_fields[name].annotation
-    return name == "stage" or Literal in map(get_origin, (annotation, *get_args(annotation)))
+    return Literal in map(get_origin, (annotation, *get_args(annotation)))

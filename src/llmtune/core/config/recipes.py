@@ -64,16 +64,6 @@ _LOW_RANK = {
         **{"proj": "random", "scale_type": "channel"},
     },
 }
-_BY_STAGE = {
-    "beta": {
-        "dpo": "pref_beta",
-        "kto": "pref_beta",
-        "orpo": "pref_beta",
-        "simpo": "pref_beta",
-        "grpo": "grpo_kl_coef",
-    },
-    "loss_type": {"dpo": "pref_loss", "grpo": "grpo_loss"},
-}
 _ATTENTION = {"flash_attention_2": "fa2", "sdpa": "sdpa", "eager": "disabled"}
 # For these, llmtune takes the best kernel that is installed.
 _OTHER_ATTENTION = re.compile(r"auto|flash_attention_\d|flex_attention|[\w.-]+/\S+")
@@ -88,7 +78,6 @@ def for_training(settings: Mapping[str, Any], refusals: Refusals) -> Settings:
         _read_low_rank,
         _read_trl_data,
         _read_trl_switches,
-        _read_trl_loss,
     ):
         with refusals.collecting():
             step(given)
@@ -99,7 +88,7 @@ def for_inference(settings: Mapping[str, Any], writes_predictions: bool = False)
     """Takes a recipe for chat, predictions or an export, which repeats some settings of training."""
     given = _with_underscores(settings)
     if writes_predictions and (folder := given.pop("output_dir", None)):
-        _set(given, "output_dir", "output_file", str(Path(folder, "generated_predictions.jsonl")))
+        set_flag(given, "output_dir", "output_file", str(Path(folder, "generated_predictions.jsonl")))
     if (backend := given.pop("infer_backend", None)) not in (None, "huggingface"):
         raise UsageError(
             f"--infer_backend {backend} is not supported here. Use `llmtune serve --engine vllm`."
@@ -138,7 +127,7 @@ def _take(given: Settings, name: str, annotation: Any, default: Any = None) -> A
     return default if value is None else convert(name, value, annotation)
 
 
-def _set(given: Settings, origin: str, name: str, value: Any) -> None:
+def set_flag(given: Settings, origin: str, name: str, value: Any) -> None:
     if given.get(name) is not None and str(given[name]).lower() != str(value).lower():
         raise UsageError(f"--{origin} and --{name} are one setting. Give only one.")
     logger.info("Reading --%s as --%s %s.", origin, name, value)
@@ -155,7 +144,7 @@ def _read_pissa(given: Settings) -> None:
     steps = _take(given, "pissa_iter", int, _PISSA_STEPS)
     if _take(given, "pissa_init", bool):
         further = _take(given, "lora_config", JsonObject, {})
-        _set(further, "pissa_init", "init_lora_weights", "pissa" if steps < 0 else f"pissa_niter_{steps}")
+        set_flag(further, "pissa_init", "init_lora_weights", "pissa" if steps < 0 else f"pissa_niter_{steps}")
         given["lora_config"] = further
     elif steps != _PISSA_STEPS:
         raise UsageError("--pissa_iter has no effect without --pissa_init.")
@@ -169,10 +158,12 @@ def _read_low_rank(given: Settings) -> None:
             own["update_proj_gap"] = own.pop("update_interval")
             base = str(given.pop("optim", None) or "adamw_torch")
             variants = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
-            _set(given, switch, "optim", f"{kind}_{variants.get(base, base)}")
-            _set(given, switch, "optim_args", ",".join(f"{name}={value}" for name, value in own.items()))
+            set_flag(given, switch, "optim", f"{kind}_{variants.get(base, base)}")
+            set_flag(given, switch, "optim_args", ",".join(f"{name}={value}" for name, value in own.items()))
             # `all` is every linear layer but lm_head, and only the decoder's layers have a number.
-            _set(given, switch, "optim_target_modules", [r".*\.\d+\..*"] if targets == ["all"] else targets)
+            set_flag(
+                given, switch, "optim_target_modules", [r".*\.\d+\..*"] if targets == ["all"] else targets
+            )
         elif idle := [name for name in own if own[name] != defaults[name]] + ["target"] * (
             targets != ["all"]
         ):
@@ -191,7 +182,7 @@ def _read_trl_data(given: Settings) -> None:
             raise UsageError(
                 f"{min(others)} in --datasets is not supported. Each takes path, name and split."
             )
-        _set(
+        set_flag(
             given,
             "datasets",
             "dataset",
@@ -201,36 +192,19 @@ def _read_trl_data(given: Settings) -> None:
         given["dataset_name"] = spec(name, subset, train)
         evaluates = str(given.get("eval_strategy")).lower() in ("steps", "epoch")
         if evaluates and not (given.get("eval_dataset") or given.get("val_size")):
-            _set(given, "dataset_test_split", "eval_dataset", spec(name, subset, test or "test"))
+            set_flag(given, "dataset_test_split", "eval_dataset", spec(name, subset, test or "test"))
     elif subset or train or test:
         raise UsageError("--dataset_config and the splits need --dataset_name. Or write NAME:SUBSET@SPLIT.")
 
 
 def _read_trl_switches(given: Settings) -> None:
     if (uses_peft := _take(given, "use_peft", bool)) is not None:
-        _set(given, "use_peft", "finetuning_type", "lora" if uses_peft else "full")
+        set_flag(given, "use_peft", "finetuning_type", "lora" if uses_peft else "full")
     for name in ("assistant_only_loss", "completion_only_loss"):
         if _take(given, name, bool) is False:
-            _set(given, name, "train_on_prompt", True)
+            set_flag(given, name, "train_on_prompt", True)
     if kernel := _take(given, "attn_implementation", str):
         if kernel not in _ATTENTION and not _OTHER_ATTENTION.fullmatch(kernel):
             hint = did_you_mean(kernel, _ATTENTION) or f" Choose from: {', '.join(_ATTENTION)}."
             raise UsageError(f"--attn_implementation cannot be {kernel!r}.{hint}")
-        _set(given, "attn_implementation", "flash_attn", _ATTENTION.get(kernel, "auto"))
-
-
-def _read_trl_loss(given: Settings) -> None:
-    stage = str(given.get("stage") or "sft").lower()
-    if isinstance(losses := given.get("loss_type"), list) and len(losses) == 1:
-        given["loss_type"] = losses[0]
-    if given.get("loss_type") in {"sft": ["nll", "chunked_nll"], "kto": ["kto"]}.get(stage, []):
-        del given["loss_type"]
-    elif given.get("loss_type") == "dft":
-        _set(given, "loss_type", "use_dft_loss", bool(given.pop("loss_type")))
-    for name, flags in _BY_STAGE.items():
-        if (value := given.pop(name, None)) is not None:
-            if stage not in flags:
-                raise UsageError(
-                    f"--{name} {value} has no meaning with --stage {stage}. Give trl's command as --stage."
-                )
-            _set(given, name, flags[stage], value)
+        set_flag(given, "attn_implementation", "flash_attn", _ATTENTION.get(kernel, "auto"))

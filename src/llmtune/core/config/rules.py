@@ -7,15 +7,12 @@ import re
 from llmtune.core.config.declaration import Methods
 from llmtune.core.config.options import Config
 from llmtune.core.config.stage_options import (
-    STAGE_CONFIGS,
     DistillOptions,
     GenerationOptions,
-    PpoOptions,
     RolloutOptions,
     VllmOptions,
-    stages_with,
 )
-from llmtune.errors import Refusals, UsageError, did_you_mean
+from llmtune.errors import Refusals, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -68,17 +65,9 @@ def check_metrics(config: Config, has_default: bool) -> None:
 
 def check_options(config: Config, refusals: Refusals) -> None:
     """Finds the options that have no effect."""
-    if config.stage not in STAGE_CONFIGS:
-        hint = did_you_mean(config.stage, STAGE_CONFIGS)
-        raise UsageError(f"--stage must be one of {', '.join(STAGE_CONFIGS)}, not {config.stage}.{hint}")
     methods = config.marked(Methods)
-    for name in sorted(config.model_fields_set):
-        if config.stage not in (stages := stages_with(name)):
-            refusals.add(
-                f"--{name} has no effect with --stage {config.stage}. "
-                f"Remove it, or use --stage {' or '.join(stages)}."
-            )
-        elif name in GenerationOptions.model_fields and not config.generates:
+    for name in sorted(config.model_fields_set & config.stage_option_names()):
+        if name in GenerationOptions.model_fields and not config.generates:
             switch = "--distill_on samples" if config.stage_has(DistillOptions) else "--predict_with_generate"
             refusals.add(f"--{name} has no effect with --stage {config.stage}. Remove it, or add {switch}.")
         elif name in methods and getattr(config, name) and config.finetuning_type not in methods[name].names:
@@ -97,8 +86,6 @@ def check_options(config: Config, refusals: Refusals) -> None:
 
 
 def _refuse_contradictions(config: Config) -> None:
-    if config.finetuning_type == "hypernet" and (config.stage not in ("sft", "distill") or config.samples):
-        raise UsageError("--finetuning_type hypernet is for --stage sft, and for --stage distill on data.")
     if config.train_from_scratch and config.finetuning_type != "full":
         raise UsageError(
             "--train_from_scratch needs --finetuning_type full: LoRA would freeze random weights."
@@ -234,11 +221,8 @@ def check_engine(config: Config) -> None:
     if engines and flags.get("save_only_model") and flags.get("load_best_model_at_end"):
         raise UsageError(f"Under --{engines[0]}, --load_best_model_at_end cannot go with --save_only_model.")
     for section, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
-        if section in flags.get("deepspeed", {}) and (
-            config.stage_has(PpoOptions) or config.loraplus_lr_ratio
-        ):
-            part = "the critic the policy's" if config.stage_has(PpoOptions) else "both of LoRA's factors one"
+        if section in flags.get("deepspeed", {}) and config.loraplus_lr_ratio:
             raise UsageError(
-                f"The section {section} in --deepspeed would give {part} learning rate. "
+                f"The section {section} in --deepspeed would give both of LoRA's factors one learning rate. "
                 f"Remove it, and use --{flag}."
             )

@@ -1,9 +1,9 @@
-"""Declares each stage's options. They are here, not beside the stage, so that `--help` needs no torch."""
+"""Declares the groups of options that several stages or commands share. A stage takes only some of them."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from llmtune.core.config.data_options import ChatConfig
 from llmtune.core.config.declaration import Markers, Needs, Options, Resume, Saved, Use
@@ -15,13 +15,8 @@ from llmtune.core.config.types import (
     Locations,
     Names,
     Pattern,
-    Share,
     comma_list,
 )
-
-
-def _scaling(value: Any) -> Any:
-    return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
 
 class LabelOptions(Options):
@@ -29,6 +24,13 @@ class LabelOptions(Options):
 
     train_on_prompt: Annotated[bool, Use.LOSS] = False
     """Put the next-token loss on the whole chat, not only on the completions."""
+
+
+class NextTokenOptions(Options):
+    """Next-token loss"""
+
+    label_smoothing_factor: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each target's weight that is spread over the whole vocabulary."""
 
 
 class SftOptions(Options):
@@ -81,44 +83,6 @@ class PairOptions(Options):
     """The column that holds the chosen completion."""
     rejected_column: str | None = None
     """The column that holds the rejected completion."""
-
-
-class RmOptions(Options):
-    """Reward modelling"""
-
-    center_rewards_coefficient: NonNegativeFloat = 0.0
-    """Weight of a loss that keeps the mean of a pair's scores near zero."""
-
-
-class ImplicitRewardOptions(Options):
-    """Implicit rewards"""
-
-    pref_beta: PositiveFloat = 0.1
-    """Beta, which scales a log-probability into a reward. In orpo it is the odds-ratio loss's weight."""
-
-
-class DpoOptions(Options):
-    """DPO"""
-
-    pref_loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
-    """sigmoid (DPO), ipo, orpo or simpo. The last two need no reference model."""
-    pref_ftx: NonNegativeFloat = 0.0
-    """Weight of the sft loss on the chosen completions. orpo adds 1 to it."""
-    dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """The fraction of pairs that are assumed to be ranked wrongly, in sigmoid and simpo."""
-    simpo_gamma: NonNegativeFloat | None = None
-    """SimPO's target reward margin. Default: 0.5."""
-
-
-class KtoOptions(Options):
-    """KTO"""
-
-    label_column: str | None = None
-    """The column that says whether a completion is desirable. Default: label or kto_tag."""
-    kto_chosen_weight: PositiveFloat = 1.0
-    """Weight of the desirable completions. Raise it if they are the rarer kind."""
-    kto_rejected_weight: PositiveFloat = 1.0
-    """Weight of the undesirable completions. Raise it if they are the rarer kind."""
 
 
 class DistillOptions(Options):
@@ -212,90 +176,10 @@ class GenerationOptions(Options):
     """Under ZeRO-3, gather the whole model to generate. With false, layers are gathered one by one."""
 
 
-class PpoOptions(Options):
-    """PPO"""
-
-    ppo_buffer_size: PositiveInt = 4
-    """Number of mini-batches in a rollout. Each has the usual batch size, and is one step."""
-    ppo_epochs: PositiveInt = 2
-    """Number of passes over each rollout."""
-    ppo_kl_coef: Annotated[NonNegativeFloat, Resume.ADJUSTABLE] = 0.06
-    """Weight of the KL penalty."""
-    ppo_target: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
-    """Adapt that weight to hold a completion's KL near this value."""
-    ppo_max_kl: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
-    """End the run, and save it, once a rollout's mean KL is above this value."""
-    ppo_max_drift: Annotated[PositiveFloat, Resume.ADJUSTABLE] = 0.1
-    """Sample a new rollout early once the approximate KL per token from the old policy is above this."""
-    ppo_score_norm: bool = True
-    """Normalise scores to mean 0 and standard deviation 1."""
-    ppo_score_clip: NonNegativeFloat | None = None
-    """Clip scores to plus or minus this value, or with 0 not at all. Default: 5 if they are normalised."""
-    missing_eos_penalty: NonNegativeFloat | None = None
-    """Subtract this from the score of an unfinished completion. Default: 1, or 0 with the plain template."""
-    ppo_gamma: Share = 1.0
-    """Discount factor per token."""
-    ppo_lambda: Share = 0.95
-    """The lambda of generalised advantage estimation."""
-    ppo_clip: PositiveFloat = 0.2
-    """Clip range of the probability ratio."""
-    ppo_value_clip: PositiveFloat = 0.2
-    """Clip range of a value's change."""
-    ppo_value_coef: NonNegativeFloat = 0.1
-    """Weight of the value loss."""
-    critic: Literal["shared", "separate"] = "shared"
-    """shared puts a value head on the policy. separate trains another adapter or model as the critic."""
-    critic_learning_rate: PositiveFloat | None = None
-    """The critic's learning rate. Default: by the model's size for a value head, or else the policy's."""
-
-
-class GrpoOptions(Options):
-    """GRPO"""
-
-    num_generations: Annotated[int, Field(ge=2)] = 8
-    """Number of completions for each prompt. The batch size counts prompts."""
-    grpo_epochs: PositiveInt = 1
-    """Number of steps on each rollout."""
-    grpo_kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL penalty. With 0, no reference model is loaded."""
-    grpo_clip: PositiveFloat | None = None
-    """Clip range of the probability ratio, from a rollout's second step on. Default: 0.2."""
-    grpo_clip_high: PositiveFloat | None = None
-    """Another clip range for ratios above 1."""
-    grpo_loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """dapo averages over all tokens, grpo over each completion first, and dr_grpo over a fixed length."""
-    scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
-    """Divide advantages by the standard deviation of the group or the batch, or by none."""
-    importance_sampling_level: Literal["token", "sequence"] = "token"
-    """Clip each token's probability ratio, or with sequence their geometric mean in a completion (GSPO)."""
-    drop_tied_groups: bool = False
-    """Leave the groups whose rewards are all equal out of the loss, and of its mean."""
-    resample_tied_groups: NonNegativeInt = 0
-    """Sample a tied group's prompt again, up to this many times."""
-
-
-class PtConfig(PtOptions):
-    split_special_tokens: bool = False
-
-
-class SftConfig(ChatConfig, LabelOptions, SftOptions, MetricOptions, GenerationOptions): ...
+class GradingConfig(ChatConfig, LabelOptions, SftOptions, MetricOptions, GenerationOptions): ...
 
 
 class RewardConfig(RewardOptions, MetricOptions): ...
-
-
-class RmConfig(ChatConfig, PairOptions, RmOptions): ...
-
-
-class DpoConfig(
-    ChatConfig, LabelOptions, PairOptions, ImplicitRewardOptions, DpoOptions, ReferenceOptions
-): ...
-
-
-class KtoConfig(ChatConfig, PairOptions, ImplicitRewardOptions, KtoOptions, ReferenceOptions): ...
-
-
-class DistillConfig(ChatConfig, DistillOptions, GenerationOptions): ...
 
 
 class OnlineConfig(
@@ -308,26 +192,3 @@ class OnlineConfig(
     ToolOptions,
     GenerationOptions,
 ): ...
-
-
-class PpoConfig(OnlineConfig, PpoOptions): ...
-
-
-class GrpoConfig(OnlineConfig, GrpoOptions): ...
-
-
-STAGE_CONFIGS: dict[str, type[Options]] = {
-    "pt": PtConfig,
-    "sft": SftConfig,
-    "rm": RmConfig,
-    "dpo": DpoConfig,
-    "kto": KtoConfig,
-    "ppo": PpoConfig,
-    "grpo": GrpoConfig,
-    "distill": DistillConfig,
-}
-
-
-def stages_with(option: str) -> list[str]:
-    """Returns the stages that take an option. One that is in no stage's config is for all."""
-    return [name for name, kind in STAGE_CONFIGS.items() if option in kind.model_fields] or [*STAGE_CONFIGS]

@@ -12,7 +12,7 @@ from llmtune.core.config.values import convert
 from llmtune.errors import UsageError, did_you_mean
 
 # These decide the result. A resumed run must keep them, unless they are marked otherwise.
-DECISIVE: dict[str, Resume | None] = {
+RESUME_CRITICAL: dict[str, Resume | None] = {
     **dict.fromkeys(("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")),
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules", "weight_decay", "max_grad_norm")),
     **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon", "bf16", "fp16", "neftune_noise_alpha")),
@@ -46,7 +46,6 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "hub_strategy": (("end",), _ONE_UPLOAD),
     "include_for_metrics": (([],), _NO_LOGITS),
     "label_names": ((), _NO_COLUMNS),
-    "label_smoothing_factor": ((0,), "the output head computes only the labels' log-probabilities"),
     "length_column_name": (("length",), _NO_COLUMNS),
     "liger_kernel_config": ((), "llmtune uses each of Liger's operators that passes its start-up comparison"),
     "parallelism_config": (

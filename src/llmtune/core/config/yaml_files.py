@@ -55,6 +55,8 @@ def read_settings(path: Path, is_text: Callable[[str], bool] = lambda _: False) 
             f"{path} has format version {version}, and this llmtune reads up to version "
             f"{FORMAT_VERSION}. Upgrade llmtune."
         )
+    if path.name == MANIFEST and settings.get("stage") == "rm":
+        settings.setdefault("gives_scores", True)
     return unrecorded_before_3(settings) | settings if version < 3 else settings
 
 

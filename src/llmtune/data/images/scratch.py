@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 
 _IN_A_PATH = re.compile(r"stream-[0-9a-f]{32}[\\/]+\d+[\\/]+")
 
@@ -31,7 +31,7 @@ class Scratch:
         self._root = parent / f"stream-{mesh.gather(lambda: secrets.token_hex(16))[0]}"
         self._numbers, self.folders = itertools.count(), list[Path]()
         self._deletes, lock = (
-            mesh.index() == 0,
+            mesh.rank == 0,
             FileLock(self._root.with_suffix(".lock"), thread_local=False),
         )
         self._remove = weakref.finalize(self, _remove, lock)

@@ -133,7 +133,7 @@ class ModelSource:
     @property
     def is_reward_model(self) -> bool:
         """Tells whether it has a value head that gives rewards, from an rm run or from another tool."""
-        return self.stage == "rm" or not (self.is_classifier or self.foreign_head is None)
+        return "gives_scores" in self.run or not (self.is_classifier or self.foreign_head is None)
 
     @property
     def gives_scores(self) -> bool:
@@ -290,7 +290,7 @@ def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
 
     run = run_settings(newest, options)
     set_instructions(tokenizer, run | instructions_of(tokenizer))  # format version 1 has them only in `run`
-    require_unchanged(base, adapters, options, is_reward_model=run.get("stage") == "rm")
+    require_unchanged(base, adapters, options, is_reward_model="gives_scores" in run)
     asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
     quantization = Quantization.of(run | asked)
     if getattr(config, "quantization_config", None) and stored_format(config) != "mxfp4":

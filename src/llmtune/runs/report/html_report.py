@@ -54,25 +54,25 @@ class PairScores:
 
 
 @dataclass(frozen=True)
-class Report:
+class RunReport:
     directory: RunDirectory
     state: TrainerState
-    facts: Mapping[str, str]
+    summary: Mapping[str, str]
     warnings: Sequence[str]  # about the data
-    headline: Sequence[str]  # the metrics to chart first
+    progress_metrics: Sequence[str]  # the metrics to chart first
     pair_scores: PairScores
-    signs: Collection[str] = ()  # the warnings about the metrics, so far
+    alerts: Collection[str] = ()  # the warnings about the metrics, so far
 
     def write(self, metrics: Mapping[str, float] | None = None) -> None:
         """Writes the page anew. It calls the run unfinished until it is given the final metrics."""
         if self.directory.writes:
             with atomic.saving(run := self.directory.path):
                 atomic.write(run / REPORT, self._render(run, metrics).encode(errors="backslashreplace"))
-                if warnings := [*self.warnings, *self.signs]:
+                if warnings := [*self.warnings, *self.alerts]:
                     atomic.write(run / WARNINGS, json.dumps(redact_all(warnings), indent=2) + "\n")
 
     def _render(self, run: Path, metrics: Mapping[str, float] | None) -> str:
-        curves = Curves(self.state.log_history).charts(self.headline)
+        curves = Curves(self.state.log_history).charts(self.progress_metrics)
         histograms = self.pair_scores.histograms()
         return pages.render(
             REPORT,
@@ -81,9 +81,11 @@ class Report:
             is_finished=metrics is not None,
             results=self._results(metrics),
             costs={name: f"{value:.5g}" for name, value in costs_in(metrics or {}).items()},
-            facts=self.facts,
-            warnings=[*self.warnings, *self.signs],
-            charts=_drawn((*curves[: len(self.headline)], *histograms, *curves[len(self.headline) :])),
+            facts=self.summary,
+            warnings=[*self.warnings, *self.alerts],
+            charts=_drawn(
+                (*curves[: len(self.progress_metrics)], *histograms, *curves[len(self.progress_metrics) :])
+            ),
             colours=charts.COLOURS,
             completions=_completions(run / ROLLOUTS),
             samples=_samples(run / SAMPLES),
@@ -99,7 +101,7 @@ class Report:
             name: value
             for log in history
             for name, value in log.items()
-            if name.startswith("eval_") or name in self.headline
+            if name.startswith("eval_") or name in self.progress_metrics
         }
         return {
             name: (value, next((log for log in history if name in log), None))

@@ -15,7 +15,7 @@ from llmtune.core.config.yaml_files import as_manifest, is_run, read_settings
 from llmtune.core.file_names import EVALUATIONS, FINAL, MANIFEST, REPLACED, RESULTS, SAMPLES
 from llmtune.core.redaction import redact, without_credentials
 from llmtune.data.images.reader import ImageReader
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import reshard, whole_on_host
 from llmtune.errors import UsageError
 from llmtune.models.loading import provenance
@@ -24,7 +24,7 @@ from llmtune.models.loading.locations import Location, read_json
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.weights import save_weights, saved_parameters
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.store import checkpoints, files, logs, parents
 from llmtune.runs.store.checkpoints import Checkpoint
 from llmtune.runs.store.kept_base import settle_base
@@ -136,7 +136,7 @@ class RunDirectory:
             )
             self.nesting = source.nesting if is_nested else None
 
-    def save_model(self, folder: Path, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
+    def save_model(self, folder: Path, scorer: ModelWrapper, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
         reshard(scorer)
         with whole_on_host(scorer, saved_parameters(scorer), self.writes):

@@ -9,7 +9,7 @@ from peft import PeftModel
 from llmtune.core import atomic
 from llmtune.core.config.yaml_files import is_run
 from llmtune.core.file_names import EXPORT_RECORD, KEPT_BASE
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import whole_on_host
 from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.locations import Location, weight_files
@@ -28,7 +28,7 @@ def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bo
     writes = writes and not kept.exists()
     staged = atomic.staging(run, KEPT_BASE) if writes else kept
     if is_changed or source.in_memory is not None:
-        with whole_on_host(model, list(model.parameters()) if mesh.highest(writes) else [], writes):
+        with whole_on_host(model, list(model.parameters()) if mesh.all_reduce_max(writes) else [], writes):
             if writes:
                 model.get_base_model().save_pretrained(staged, state_dict=base_weights(model))
     elif writes:

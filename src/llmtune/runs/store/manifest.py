@@ -24,6 +24,7 @@ def resolved_settings(
 ) -> dict[str, Any]:
     """Returns the settings to save, with those that the run has `chosen`, and without objects in memory."""
     settings, data = config.in_effect() | dict(chosen), config.for_data()
+    added = config.model_dump(mode="json", include=_added_by_user(config))
 
     if not is_new_adapter:
         settings = {name: value for name, value in settings.items() if name not in LoraOptions.model_fields}
@@ -55,7 +56,8 @@ def resolved_settings(
     if isinstance(deepspeed := settings.get("deepspeed"), str):
         settings["deepspeed"] = _lasting(deepspeed) if Path(deepspeed).is_file() else deepspeed
     settings["reward_model"] = one_or_all([_lasting(name) for name in config.reward_model])
-    settings["environment"] = _lasting_function(config.environment)
+    for name in ("stage", "environment", "pref_loss"):
+        settings[name] = _lasting_function(settings.get(name))
     for name in ("reward_function", "metric", "tools"):
         functions = [_lasting_function(each) for each in getattr(config, name)]
         settings[name] = one_or_all(functions) if all(functions) else None
@@ -71,11 +73,27 @@ def resolved_settings(
     for name, marker in config.marked(Saved).items():
         if marker is Saved.NEVER or name not in config.model_fields_set:
             left_out.add(name)
-    return {
-        name: value
-        for name, value in settings.items()
-        if name not in left_out and value not in (None, [], {})
-    }
+    saved = {name: value for name, value in settings.items() if value not in (None, [], {})} | added
+    return {name: value for name, value in saved.items() if name not in left_out}
+
+
+def _added_by_user(config: Config) -> set[str]:
+    """Names the options of a user's stage. They may be of any type, and None need not be their default."""
+    groups = (group for group in config.groups() if not group.__module__.startswith("llmtune."))
+    return {name for group in groups for name in group.declared_names()}
+
+
+def has_objects(config: Config) -> bool:
+    """Tells whether a setting is an object in memory, which the saved settings cannot name."""
+    sources = [
+        config.model_name_or_path,
+        config.tokenizer_name_or_path or "",
+        *config.dataset,
+        *config.eval_dataset.values(),
+    ]
+    values = [*config.reward_function, *config.metric, *config.tools, *config.in_effect().values()]
+    is_class = ":" in config.stage and not config.stage.rpartition(":")[0].endswith(".py")
+    return is_class or any(map(callable, values)) or not all(isinstance(source, str) for source in sources)
 
 
 def one_or_all(values: list[Any]) -> Any:

@@ -13,6 +13,8 @@ from llmtune.runs.store.checkpoints import OBJECTIVE, Checkpoint
 
 def read_progress(checkpoint: Checkpoint) -> dict[str, Any]:
     progress = dict(checkpoint.progress)
+    if "units" in (sums := progress.get("interval", {}).get("sums", {})):
+        sums["count"] = sums.pop("units")
     if checkpoint.format_version == 1:
         return _from_version_1(progress)
     if (file := checkpoint.path / OBJECTIVE).is_file():

@@ -9,7 +9,7 @@ from llmtune.core.file_names import RESULTS
 from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError
 from llmtune.models.weights import saved_parameters
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.store import checkpoints
 from llmtune.training.launch import Launch
 
@@ -17,7 +17,7 @@ _KEPT_BY_DEFAULT = 2  # so that one is left if the newest is damaged
 _SHARE_OF_ROOM = 0.5
 
 
-def require_room(run: Path, scorer: Scorer, launch: Launch) -> None:
+def require_room(run: Path, scorer: ModelWrapper, launch: Launch) -> None:
     """A checkpoint is removed only once the next is whole, so the disk must hold two."""
     args, weights = launch.args, saved_parameters(scorer)
     if not args.should_save:

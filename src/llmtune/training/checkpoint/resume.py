@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ from transformers import TrainingArguments
 
 from llmtune.core.config.declaration import Resume
 from llmtune.core.config.options import Config
-from llmtune.core.config.trainer_flags import DECISIVE
+from llmtune.core.config.trainer_flags import RESUME_CRITICAL
 from llmtune.core.config.yaml_files import read_mapping
 from llmtune.core.file_names import KEPT_BASE
 from llmtune.data.chat.instructions import bare_template
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
 from llmtune.models.loading.provenance import changed_base_file, tokenizer_digests
@@ -31,27 +30,23 @@ from llmtune.training.plan import Plan
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Resumption:
-    identity: dict[str, Any]  # all that a checkpoint must have in common with the run that resumes it
-    checkpoint: Checkpoint | None = None
-    progress: dict[str, Any] = field(default_factory=dict)  # llmtune's own state in that checkpoint
-
-
-def plan_resumption(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Resumption:
-    checkpoint = _choose_checkpoint(plan, directory, identity)
-    return Resumption(identity, checkpoint, read_progress(checkpoint) if checkpoint else {})
-
-
-def _marked(marker: Resume) -> set[str]:
-    return {name for name, each in (Config.marked(Resume) | DECISIVE).items() if each is marker}
+def _marked(config: Config, marker: Resume) -> set[str]:
+    return {name for name, found in (config.marked(Resume) | RESUME_CRITICAL).items() if found is marker}
 
 
 def identify(plan: Plan) -> dict[str, Any]:
-    """Models and data are known by their content, so that they may move but not change."""
-    config, args, sharding, free = plan.config, plan.args, plan.launch.sharding, _marked(Resume.FREE)
-    identity = {name: value for name, value in config.in_effect().items() if name not in free}
-    identity |= {name: getattr(args, name) for name in DECISIVE}
+    """Returns all that a checkpoint must have in common with the run that resumes it.
+
+    Models and data are known by their content, so that they may move but not change.
+    """
+    config, args, sharding, free = (
+        plan.config,
+        plan.args,
+        plan.launch.sharding,
+        _marked(plan.config, Resume.FREE),
+    )
+    identity = {name: value for name, value in plan.settings.items() if name not in free}
+    identity |= {name: getattr(args, name) for name in RESUME_CRITICAL}
     for flag in ("model_name_or_path", "ref_model", "reward_model", "teacher_model"):
         identity[flag] = one_or_all([source.fingerprint() for name, source in plan.sources if name == flag])
     options, quantization = plan.source.options, plan.source.quantization  # which may come from its run
@@ -59,35 +54,38 @@ def identify(plan: Plan) -> dict[str, Any]:
     identity |= plan.source.images.bounds if plan.source.images else {}
     # By name alone, since mending one is a common reason to resume.
     code = {flag: getattr(config, flag) for flag in ("reward_function", "metric", "tools")}
-    for flag, given in (code | {"environment": filter(None, [config.environment])}).items():
+    code |= {flag: [identity[flag]] for flag in ("environment", "pref_loss") if identity.get(flag)}
+    for flag, specs in code.items():
         identity[flag] = one_or_all(
-            [Path(each).name if isinstance(each, str) else "in memory" for each in given]
+            [Path(spec).name if isinstance(spec, str) else "in memory" for spec in specs]
         )
+    identity["stage"] = config.stage.rpartition(":")[2]
     identity |= {
         "reward_tokenizer": [
-            tokenizer_digests(each.location) for name, each in plan.sources if name == "reward_model"
+            tokenizer_digests(source.location) for name, source in plan.sources if name == "reward_model"
         ],
         "quantize_experts": uses_4_bits(options, quantization) and quantizes_experts(options),
         "lora_alpha": config.alpha,
-        "cutoff_len": plan.stage.context.cutoff_len,
         "template": hashlib.sha256(str(bare_template(plan.source.tokenizer)).encode()).hexdigest(),
         "dataset": plan.data.digests,
-        "eval_dataset": args.metric_for_best_model and [each.digest for each in plan.data.eval_reports],
+        "eval_dataset": args.metric_for_best_model and [report.digest for report in plan.data.eval_reports],
         "step_size": plan.steps.size,
-        "sharding": f"{sharding} on {args.world_size} processes" if sharding else "whole",
+        "sharding": f"{sharding} on {mesh.size} processes" if sharding else "whole",
         "deepspeed": [config.trainer.get("deepspeed", {}).get(key) for key in ("optimizer", "scheduler")],
     }
     return json.loads(json.dumps(identity, default=str))
 
 
-def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Checkpoint | None:
-    asked, overwrite = plan.config.trainer.get("resume_from_checkpoint"), plan.config.overwrite_output_dir
-    checkpoint, intact = _find(asked, directory, plan.args)
+def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Checkpoint | None:
+    """Returns the checkpoint to continue from, with its state in today's form."""
+    config = plan.config
+    requested, overwrite = config.trainer.get("resume_from_checkpoint"), config.overwrite_output_dir
+    checkpoint, intact = _find(requested, directory, plan.args)
     if (
         checkpoint
         and overwrite
-        and not asked
-        and (not checkpoint.overwrote or _changes(checkpoint, identity))
+        and not requested
+        and (not checkpoint.overwrote or _changes(checkpoint, identity, config))
     ):
         checkpoint = None  # this is not the command that made it, run again
     if len(set(mesh.gather(lambda: checkpoint and checkpoint.step))) > 1:
@@ -101,48 +99,49 @@ def _choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, 
         directory.refuse_to_start_over(has_checkpoint=intact)
     parents.refuse_to_orphan(directory.path)
     if checkpoint:
-        _compare(checkpoint, identity, is_asked=bool(asked))
+        _compare(checkpoint, identity, config, is_requested=bool(requested))
         mesh.gather_without_limit(
             lambda: _require_same_base(checkpoint, plan) if plan.args.should_save else None
         )
         logger.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
-    return checkpoint
+        return checkpoint.model_copy(update={"progress": read_progress(checkpoint)})
+    return None
 
 
 def _find(
-    asked: str | bool | None, directory: RunDirectory, args: TrainingArguments
+    requested: str | bool | None, directory: RunDirectory, args: TrainingArguments
 ) -> tuple[Checkpoint | None, bool]:
     """Returns the checkpoint to resume from, and whether the directory holds any that is not damaged."""
-    own = (
+    saved_here = (
         []
-        if directory.is_finished and not asked
-        else whole_checkpoints(directory.path, aloud=asked in (None, True))
+        if directory.is_finished and not requested
+        else whole_checkpoints(directory.path, aloud=requested in (None, True))
     )
-    if isinstance(asked, str):
+    if isinstance(requested, str):
         try:
-            checkpoint = read_checkpoint(Path(asked))
+            checkpoint = read_checkpoint(Path(requested))
             if not checkpoint.has_optimizer:
                 raise Incomplete("it was saved with --save_only_model")
             if problems := _damage([checkpoint], args):
                 raise Incomplete(*problems.values())
         except Incomplete as problem:
-            raise UsageError(f"--resume_from_checkpoint cannot use {asked}: {problem}.") from None
-        return checkpoint, bool(own)
-    usable = [each for each in own if each.has_optimizer and asked is not False]
+            raise UsageError(f"--resume_from_checkpoint cannot use {requested}: {problem}.") from None
+        return checkpoint, bool(saved_here)
+    usable = [saved for saved in saved_here if saved.has_optimizer and requested is not False]
     problems = _damage(usable, args)
     for name, damage in problems.items():
         logger.warning("Skipping %s: %s.", directory.path / name, damage)
-    usable = [each for each in usable if each.path.name not in problems]
-    if asked and not usable:
+    usable = [saved for saved in usable if saved.path.name not in problems]
+    if requested and not usable:
         raise UsageError(f"--resume_from_checkpoint found no whole checkpoint in {directory.path}.")
-    return usable[-1] if usable else None, len(own) > len(problems)
+    return usable[-1] if usable else None, len(saved_here) > len(problems)
 
 
 def damage_of(checkpoint: Checkpoint, args: TrainingArguments) -> str | None:
     """Every rank must call this. Those that see one copy of the checkpoint divide its files among them."""
-    share = mesh.index(), mesh.count()
+    share = mesh.rank, mesh.size
     if args.save_on_each_node:
-        share = args.local_process_index, mesh.local_count()
+        share = args.local_process_index, mesh.local_size
     return next(filter(None, mesh.gather_without_limit(lambda: checkpoint.damage(*share))), None)
 
 
@@ -171,20 +170,20 @@ def _require_same_base(checkpoint: Checkpoint, plan: Plan) -> None:
         raise UsageError(f"Cannot resume from {checkpoint.path}: {changed} has changed since. Restore it.")
 
 
-def _changes(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]:
+def _changes(checkpoint: Checkpoint, identity: dict[str, Any], config: Config) -> dict[str, str]:
     """Describes each changed setting. One that only one side has is newer, or belongs to another stage."""
     return {
-        name: _describe(name, was, identity[name])
+        name: _describe(name, was, identity[name], config)
         for name, was in read_identity(checkpoint).items()
         if name in identity and identity[name] != was
     }
 
 
-def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -> None:
-    changes, adjustable = _changes(checkpoint, identity), _marked(Resume.ADJUSTABLE)
+def _compare(checkpoint: Checkpoint, identity: dict[str, Any], config: Config, is_requested: bool) -> None:
+    changes, adjustable = _changes(checkpoint, identity, config), _marked(config, Resume.ADJUSTABLE)
     if checkpoint.format_version == 1:  # it read some records wrongly, so the same file may now differ
         adjustable |= {"dataset"}
-    if refused := [text for name, text in changes.items() if not (is_asked and name in adjustable)]:
+    if refused := [text for name, text in changes.items() if not (is_requested and name in adjustable)]:
         remedy = "add --resume_from_checkpoint" if changes.keys() <= adjustable else "put that back"
         raise UsageError(
             "\n  ".join([f"Cannot resume from {checkpoint.path}:", *refused])
@@ -195,8 +194,8 @@ def _compare(checkpoint: Checkpoint, identity: dict[str, Any], is_asked: bool) -
         logger.warning("From step %d on: %s", checkpoint.step, text)
 
 
-def _describe(name: str, was: Any, now: Any) -> str:
-    if name in _marked(Resume.BY_CONTENT) or name == "deepspeed":
+def _describe(name: str, was: Any, now: Any, config: Config) -> str:
+    if name in _marked(config, Resume.BY_CONTENT) or name == "deepspeed":
         return f"--{name} has changed since the checkpoint was saved."
     if name == "reward_tokenizer":
         return "The tokenizer or the chat template of --reward_model has changed."

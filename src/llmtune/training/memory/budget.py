@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from llmtune.distributed.memory import device_memory
 from llmtune.distributed.sharding import size_of
 from llmtune.models.placement import Placement
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 from llmtune.training.memory import activations
 from llmtune.training.memory.activations import Footprint, bytes_per_token
 
@@ -48,7 +48,12 @@ class Memory:
 
     @classmethod
     def of(
-        cls, scorer: Scorer, frozen: Sequence[nn.Module], longest: int, shares: Shares, footprint: Footprint
+        cls,
+        scorer: ModelWrapper,
+        frozen: Sequence[nn.Module],
+        longest: int,
+        shares: Shares,
+        footprint: Footprint,
     ) -> "Memory":
         held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
         training = shares.gradients + 2 * shares.optimizer  # Adam has two moments

@@ -1,153 +1,124 @@
-"""Divides a rank's share of a step into micro-batches, and retries with smaller ones if memory runs out."""
+"""Divides a rank's shard of a batch into micro-batches, and makes them smaller if memory runs out."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import NamedTuple
 
-import torch
-from accelerate.utils.memory import clear_device_cache
-from torch import Tensor, nn
-
 from llmtune.core import out_of_memory
-from llmtune.data.batches import MicroBatch
+from llmtune.data.batches import TokenBatch, share_of_rank
 from llmtune.data.examples import Example
-from llmtune.distributed import mesh
-from llmtune.distributed.engine import Engine
-from llmtune.models.wrapper import Scorer, Scores
-from llmtune.training.loss import Loss
-from llmtune.training.runtime import Runtime
+from llmtune.distributed.mesh import mesh
+from llmtune.models.kernels import liger
+from llmtune.models.wrapper import ModelWrapper
+from llmtune.runs.store.checkpoints import Checkpoint
+from llmtune.training.memory.activations import footprint_of
+from llmtune.training.memory.budget import Memory
+from llmtune.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 
-class Pass(NamedTuple):
-    """Holds what is kept of one forward and backward pass. It stays on the device until the step ends."""
-
+class MicroBatch(NamedTuple):
     examples: list[Example]
-    tokens: int
-    scores: Scores
-    sums: dict[str, Tensor]  # the first is the pass's part of the step's loss
-    pair_scores: Tensor | None
+    tokens: TokenBatch
+    is_last: bool  # of the step, so its backward pass exchanges the gradients
+    is_filler: bool  # it has no weight, and only keeps this rank in step with the others
 
-    @classmethod
-    def of(
-        cls,
-        examples: list[Example],
-        batch: MicroBatch,
-        scores: Scores,
-        loss: Loss,
-        units: int,
-        weighted: Tensor,
-    ) -> "Pass":
-        count = weighted.new_full((), units, dtype=torch.float32)  # unlike a copy, this needs no wait
-        sums = {"weighted_loss": weighted, "units": count, "loss": loss.total, **loss.sums}
-        return cls(
-            examples,
-            batch.input_ids.numel(),
-            Scores(*(each.detach() for each in scores[:6])),
-            {name: each.detach().float() for name, each in sums.items()},
-            None if loss.pair_scores is None else loss.pair_scores.detach(),
+
+class Packer:
+    """Building one chooses the token budget, and the layers that recompute their activations."""
+
+    def __init__(self, plan: Plan, model: ModelWrapper, start: Checkpoint | None = None) -> None:
+        launch, lm = plan.launch, model.lm
+        has_liger = {liger.NORM, liger.SWIGLU} <= set(model.paths.liger)
+        is_whole = launch.shares.weights == 1 and model.placement.allows_fusing
+        footprint = footprint_of(
+            lm, plan.tuning.method, model.paths.kernels, has_liger, is_whole, plan.args.device
         )
+        memory = Memory.of(model, plan.stage.auxiliary_models, plan.longest, launch.shares, footprint)
+        self.tokens, self.checkpointed_layers = plan.fit(memory)
+        if start and launch.may_lower_budget:
+            self.tokens = min(self.tokens, start.progress["budget"])
+        if self.checkpointed_layers:
+            options = launch.flags.get("activation_checkpointing_kwargs") or {}
+            model.checkpoint_layers(Fraction(self.checkpointed_layers, memory.layers), options)
 
-    def stacked_sums(self) -> Tensor:
-        return torch.stack(list(self.sums.values()))
+        self._layers, self._is_sharded, self._may_retry = (
+            memory.layers,
+            bool(launch.sharding),
+            launch.may_lower_budget,
+        )
+        self._may_checkpoint = plan.requested_checkpointing is None and lm.supports_gradient_checkpointing
+        self._lowered_to: int | None = None  # on this rank, during this step
+        self._failed: MicroBatch | None = None
+        self._sizes: list[int] = []  # of this step's micro-batches
+        # The most tokens that have fitted in a step's first micro-batch, and in one beside the gradients.
+        self._fitted: list[int] | None = None
 
+    def __str__(self) -> str:
+        text = f"up to {self.tokens:,} tokens"
+        if self.checkpointed_layers:
+            text += f"; activation checkpointing in {self.checkpointed_layers} of {self._layers} layers"
+        return text
 
-# It takes the model to call, the micro-batch's examples, the loss's weight, and whether the pass is the last.
-ForwardBackward = Callable[[nn.Module, list[Example], float, bool], Pass]
+    def pack(self, batch: Sequence[Example], model: ModelWrapper) -> Iterator[MicroBatch]:
+        shard = share_of_rank(batch, mesh.data.rank, mesh.data.size)
+        parts = [part for example in shard for part in example.parts()]
+        groups = model.group(parts, self._lowered_to or self.tokens)
+        count = len(groups)
+        if self._is_sharded:  # these engines communicate in every pass, so all ranks make as many
+            count = mesh.all_reduce_max(count)
+        elif not groups or (self._may_retry and mesh.size > 1 and not self._is_sure_to_fit(groups, model)):
+            count += 1  # a DDP rank retries alone, which it cannot do in the pass that exchanges gradients
 
+        filler, self._sizes = [min(batch, key=lambda example: example.tokens).parts()[0]], []
+        for index in range(count):
+            examples = groups[index] if index < len(groups) else filler
+            tokens = model.collate(examples)
+            self._sizes.append(tokens.input_ids.numel())
+            yield MicroBatch(examples, tokens, is_last=index == count - 1, is_filler=examples is filler)
 
-class Accumulator:
-    def __init__(
-        self,
-        forward_backward: ForwardBackward,
-        engine: Engine[Scorer],
-        runtime: Runtime,
-        may_retry: bool,
-        may_checkpoint: bool,  # more layers, when a single example is too much
-    ) -> None:
-        self._forward_backward, self._engine, self._runtime = forward_backward, engine, runtime
-        self._scorer, self._may_retry, self._may_checkpoint = engine.model, may_retry, may_checkpoint
-        self._is_first_step = True
-        self._lowered_to: int | None = None
-        # The most tokens that have fitted in a step's first pass, and in a later one, beside the gradients.
-        self._fitted = [0, 0]
+    @contextmanager
+    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
+        is_divisible = len(micro_batch.examples) > 1
+        remedy = (
+            out_of_memory.for_micro_batches(self.tokens) if is_divisible else out_of_memory.FOR_ONE_EXAMPLE
+        )
+        self._failed = micro_batch
+        with out_of_memory.advising(remedy):
+            yield
+        self._failed = None
 
-    def run(self, examples: Sequence[Example], weight: float) -> list[Pass]:
-        """Accumulates the gradient of this rank's share of the step's examples."""
-        own = [part for example in self._runtime.own_share(examples) for part in example.parts()]
-        # A rank with nothing to do runs this with no weight, to stay in step with the others.
-        filler = [min(examples, key=lambda example: example.tokens).parts()[0]], 0.0
-        with self._scorer.fast_paths():
-            if self._may_retry and mesh.count() == 1:
-                return self._retrying(own, weight)
-            if self._may_retry:
-                return self._retrying_alone(own, weight, filler)
-            batches = [(group, weight) for group in self._scorer.group(own, self._runtime.budget)]
-            # Sharded engines communicate in every pass, so all ranks make as many.
-            batches += [filler] * (mesh.highest(len(batches)) - len(batches))
-            return [
-                self._pass(self._engine.wrapped, *batch, is_last=place == len(batches))
-                for place, batch in enumerate(batches, 1)
-            ]
+    def make_room(self, model: ModelWrapper) -> bool:
+        """Call this when memory has run out. It tells whether the step may be tried again."""
+        failed, self._failed = self._failed, None
+        if not (failed and self._may_retry) or (failed.is_last and mesh.size > 1):
+            return False
+        if len(failed.examples) > 1:
+            tokens = sum(example.tokens for example in failed.examples)
+            self._lowered_to = min(self._lowered_to or self.tokens, tokens) // 2
+        elif self._may_checkpoint and self.checkpointed_layers < self._layers:
+            logger.warning("Memory ran out on one example, so every layer is now checkpointed.")
+            model.checkpoint_layers(Fraction(1), {})
+            self.checkpointed_layers = self._layers
+        else:
+            return False
+        return True
 
-    def share_budget(self) -> None:
-        """After a step, gives all ranks the lowest budget that one of them had to go down to."""
+    def end_step(self) -> None:
+        """Gives all ranks the lowest budget that one of them had to go down to."""
         if not self._may_retry:
             return
-        runtime = self._runtime
-        if (budget := mesh.lowest(self._lowered_to or runtime.budget)) < runtime.budget:
-            logger.warning(
-                "Memory ran out, so --micro_batch_tokens goes from %d to %d.", runtime.budget, budget
-            )
-            runtime.budget = budget
-        self._lowered_to = None
+        if (tokens := mesh.all_reduce_min(self._lowered_to or self.tokens)) < self.tokens:
+            logger.warning("Memory ran out, so --micro_batch_tokens goes from %d to %d.", self.tokens, tokens)
+        self.tokens, self._lowered_to = tokens, None
+        if self._fitted is None:  # the first step had no optimizer state beside it, and so shows nothing
+            self._fitted = [0, 0]
+        else:
+            self._fitted = [max(self._fitted[0], self._sizes[0]), max(self._fitted[1], 0, *self._sizes[1:])]
 
-    def _pass(self, model: nn.Module, examples: list[Example], weight: float, is_last: bool = True) -> Pass:
-        remedy = (
-            out_of_memory.for_micro_batches(self._runtime.budget)
-            if len(examples) > 1
-            else out_of_memory.FOR_ONE_EXAMPLE
-        )
-        with out_of_memory.advising(remedy), nullcontext() if is_last else self._engine.accumulating():
-            done = self._forward_backward(model, examples, weight, is_last)
-        if weight:
-            return done
-        return done._replace(sums={name: each * 0 for name, each in done.sums.items()}, pair_scores=None)
-
-    def _retrying_alone(
-        self, own: list[Example], weight: float, filler: tuple[list[Example], float]
-    ) -> list[Pass]:
-        """A DDP rank retries alone, so gradients are exchanged in a last pass that is sure to fit."""
-        groups, last = self._scorer.group(own, self._runtime.budget), filler
-        if groups and self._scorer.collate(groups[-1]).input_ids.numel() <= self._fitted[len(groups) > 1]:
-            last = groups.pop(), weight
-        passes = self._retrying([example for group in groups for example in group], weight)
-        passes.append(self._pass(self._engine.wrapped, *last))
-        if not self._is_first_step:  # which had no optimizer state beside it
-            for place, each in enumerate(passes):
-                self._fitted[place > 0] = max(self._fitted[place > 0], each.tokens)
-        self._is_first_step = False
-        return passes
-
-    def _retrying(self, own: list[Example], weight: float) -> list[Pass]:
-        while True:
-            passes, budget = [], self._lowered_to or self._runtime.budget
-            try:
-                for group in self._scorer.group(own, budget):
-                    passes.append(self._pass(self._scorer, group, weight))
-                return passes
-            except out_of_memory.OutOfMemory:
-                if len(group) > 1:
-                    self._lowered_to = min(budget, sum(example.tokens for example in group)) // 2
-                elif self._may_checkpoint:
-                    logger.warning("Memory ran out on one example, so every layer is now checkpointed.")
-                    self._scorer.checkpoint_layers(Fraction(1), {})
-                    self._may_checkpoint = False
-                else:
-                    raise
-            # This is outside the handler, whose traceback holds the failed pass's activations.
-            self._scorer.zero_grad()
-            clear_device_cache(garbage_collection=True)
+    def _is_sure_to_fit(self, groups: list[list[Example]], model: ModelWrapper) -> bool:
+        fitted = self._fitted[len(groups) > 1] if self._fitted else 0
+        return model.collate(groups[-1]).input_ids.numel() <= fitted

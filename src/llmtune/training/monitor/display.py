@@ -1,8 +1,11 @@
 """Shows a run's progress, and says how it ended."""
 
+import logging
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -15,12 +18,64 @@ from transformers import (
 
 from llmtune.core import notebook
 from llmtune.core.console import open_console, say
+from llmtune.core.file_names import MANIFEST, REPORT
 from llmtune.core.text import printable
+from llmtune.distributed.mesh import mesh
+from llmtune.errors import Stopped
+from llmtune.runs.store.manifest import has_objects
 from llmtune.runs.store.outcome import results_in
+from llmtune.training.monitor.next_commands import next_commands
+from llmtune.training.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 
 def in_one_line(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in results_in(metrics).items())
+
+
+def say_outcome(
+    plan: Plan, metrics: Mapping[str, float], step: int, is_cancelled: bool, grave_warning: str | None
+) -> None:
+    for report in plan.data.train_reports if plan.data.stream else []:
+        for warning in report.warnings():
+            logger.warning("In all, %s", warning)
+    if plan.stage.stop_reason:
+        logger.warning("The run ended at step %d: %s.", step, plan.stage.stop_reason)
+    if grave_warning:
+        logger.warning("%s", grave_warning)
+    outcome = (
+        "Cancelled" if is_cancelled else "Ended, but learned next to nothing" if grave_warning else "Done"
+    )
+    say(f"{outcome}: {in_one_line(metrics)}")
+    _say_where(plan)
+    if is_cancelled:
+        _say_how_to_resume(plan)
+        return
+    say("What may come next:")
+    for words in next_commands(plan):
+        say(f"  {shlex.join(['llmtune', *words])}", "bold")
+
+
+def say_stopped(plan: Plan, stop: Stopped, step: int) -> None:
+    say(f"{stop.signal.name} stopped the run after step {step}, and no step is lost.")
+    _say_where(plan)
+    _say_how_to_resume(plan)
+
+
+def _say_where(plan: Plan) -> None:
+    run = str(plan.config.output_dir)
+    say(f"Saved in {shlex.quote(run)}. The report is {shlex.quote(str(Path(run, REPORT)))}")
+
+
+def _say_how_to_resume(plan: Plan) -> None:
+    """The saved settings can repeat the command, unless it had a secret or an object in memory."""
+    config = plan.config
+    if has_objects(config) or mesh.size > 1 or config.hub_token or config.push_to_hub:
+        say("Run the same command again to continue.", "bold")
+    else:
+        command = shlex.join(["llmtune", str(Path(plan.args.output_dir, MANIFEST))])
+        say(f"Run the same command again to continue, or:\n  {command}", "bold")
 
 
 class ProgressDisplay(TrainerCallback):

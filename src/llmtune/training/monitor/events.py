@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llmtune.callbacks import Callback, Cancel, ParameterCounts, Status
-from llmtune.distributed import mesh
+from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
 
 
@@ -54,4 +54,4 @@ class Events(TrainerCallback):
                 call(callback)
             except Cancel:
                 cancelled = True
-        return bool(mesh.highest(int(cancelled))) if self._callbacks else False
+        return bool(mesh.all_reduce_max(int(cancelled))) if self._callbacks else False

@@ -1,26 +1,30 @@
-"""Tells callbacks and trackers what the loop does, and keeps its logs."""
+"""Tells callbacks and trackers what the trainer does, and keeps its logs and its report."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler, ExportableState
 from transformers.trainer_utils import TrainerMemoryTracker, speed_metrics
 
+from llmtune.core.file_names import TRAINER_STATE
 from llmtune.data.examples import Example
 from llmtune.distributed.engine import Engine
-from llmtune.models.wrapper import Scorer
-from llmtune.runs.report.html_report import PairScores
+from llmtune.models.wrapper import ModelWrapper
+from llmtune.runs.report.html_report import PairScores, RunReport
+from llmtune.runs.store.checkpoints import Checkpoint
+from llmtune.runs.store.directory import RunDirectory
 from llmtune.runs.store.logs import MetricsLog
-from llmtune.training.loss import Metrics, means_of
-from llmtune.training.memory.packer import Pass
-from llmtune.training.monitor.alerts import Lookout
+from llmtune.training.arguments import metric_prefix
+from llmtune.training.loss import Evaluation, LossSums, Metrics, means_of
+from llmtune.training.monitor.alerts import Alerts
 from llmtune.training.plan import Plan
 
 
@@ -36,63 +40,119 @@ class _Interval:
     seconds: float = 0.0
 
 
-class Progress:
-    """Callbacks steer the loop through `control`, as they do transformers' Trainer.
+class Monitor:
+    """Callbacks steer the trainer through `control`, as they do transformers' own.
 
-    `DefaultFlowCallback` sets it by the flags, such as `--eval_steps`. `saved` is a resumed `state_dict`.
+    `DefaultFlowCallback` sets it by the flags, such as `--eval_steps`.
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        state: TrainerState,
-        engine: Engine[Scorer],
-        callbacks: Sequence[TrainerCallback],
-        metrics_log: MetricsLog,
-        saved: Mapping[str, Any],
+        self, plan: Plan, directory: RunDirectory, summary: Mapping[str, str], start: Checkpoint | None
     ) -> None:
-        self.memory = TrainerMemoryTracker(plan.args.skip_memory_metrics)
-        self.memory.start()
-        self.control, self.pair_scores = TrainerControl(), PairScores(**saved.get("pair_scores", {}))
-        self._args, self._state, self._file = plan.args, state, metrics_log
-        self._step_size, self._loss_total = plan.steps.size, saved.get("loss", 0.0)
-        self._weights = engine.model.lm.num_parameters(exclude_embeddings=True)
-        self._began, self._first = time.time(), (state.global_step, state.num_input_tokens_seen)
-        self._interval = _Interval(**saved.get("interval", {}))
+        self._plan, self._args, self._stage = plan, plan.args, plan.stage
+        self._memory = TrainerMemoryTracker(plan.args.skip_memory_metrics)
+        self._memory.start()
+        self.state, self.control = _starting_state(plan, start), TrainerControl()
+        self.callbacks: list[TrainerCallback] = []
+        self.log_file = MetricsLog(directory.path, self.state, directory.writes)
+
+        state, saved = self.state, start.progress if start else {}
+        self._loss_total, self._interval = saved.get("loss", 0.0), _Interval(**saved.get("interval", {}))
+        self._first_step, self._first_tokens = state.global_step, state.num_input_tokens_seen
         # A checkpoint may come before an evaluation that its step asked for, or before the epoch's end.
         self._owed = saved.get("owed", {})
-        self.ended_epoch_at = saved.get("ended_epoch_at", state.global_step)
-        self.lookout = Lookout(
-            plan.stage.signs, state.max_steps, plan.stage.schedule.steps_per_draw, saved.get("lookout", {})
+        self._ended_epoch_at = saved.get("ended_epoch_at", state.global_step)
+        updates = plan.stage.schedule.updates_per_rollout
+        self.alerts = Alerts(plan.stage.alert_rules, state.max_steps, updates, saved.get("lookout", {}))
+        data_reports = plan.data.train_reports + plan.data.eval_reports
+        self.report = RunReport(
+            directory=directory,
+            state=state,
+            summary=summary,
+            warnings=[warning for report in data_reports for warning in report.warnings()],
+            alerts=self.alerts.warnings.values(),
+            progress_metrics=plan.stage.progress_metrics,
+            pair_scores=PairScores(**saved.get("pair_scores", {})),
         )
-        if plan.args.restore_callback_states_from_checkpoint:
-            callbacks = _restored(callbacks, state.stateful_callbacks)
-        self._handler = CallbackHandler(
-            [DefaultFlowCallback, *callbacks],
-            engine.model,
-            plan.source.tokenizer,
-            engine.optimizer,
-            engine.scheduler,
-        )
-        self._handler.train_dataloader = plan.steps.loader
+
+    @property
+    def is_over(self) -> bool:
+        return self._is_complete or self.control.should_training_stop
+
+    @property
+    def owes_end_of_epoch(self) -> bool:
+        """Tells whether a resumed checkpoint was saved between an epoch's last step and its end."""
+        step = self.state.global_step
+        return self._ended_epoch_at != step and (self._is_complete or step % self._plan.steps.per_epoch == 0)
+
+    @property
+    def _is_complete(self) -> bool:
+        return self.state.global_step >= self.state.max_steps or bool(self._stage.stop_reason)
+
+    def attach(self, engine: Engine[ModelWrapper]) -> None:
+        """Callbacks get the language model itself, as they would from transformers."""
+        self._engine, self._weights = engine, engine.model.lm.num_parameters(exclude_embeddings=True)
+        callbacks = self.callbacks
+        if self._args.restore_callback_states_from_checkpoint:
+            callbacks = _restored(callbacks, self.state.stateful_callbacks)
+        parts = engine.model.lm, self._plan.source.tokenizer, engine.optimizer, engine.scheduler
+        self._handler = CallbackHandler([DefaultFlowCallback, *callbacks], *parts)
+        self._handler.train_dataloader = self._plan.steps.loader
         self.fire("on_init_end")
-        self.memory.stop_and_update_metrics()
+        self._memory.stop_and_update_metrics()
 
     def fire(self, event: str, *details: Any) -> None:
-        self.control = getattr(self._handler, event)(self._args, self._state, self.control, *details)
+        self.control = getattr(self._handler, event)(self._args, self.state, self.control, *details)
 
     def begin(self) -> None:
+        self._began = time.time()
+        self._memory.start()
         self.fire("on_train_begin")
         for name, is_owed in self._owed.items():
             setattr(self.control, name, is_owed)
 
+    def begin_step(self) -> None:
+        self.fire("on_step_begin")
+        self._step_began, self._rate = time.perf_counter(), self._engine.learning_rate
+
+    def end_step(
+        self, batch: Sequence[Example], sums: LossSums, grad_norm: float | None, epoch: float
+    ) -> None:
+        args, state, interval = self._args, self.state, self._interval
+        loss, totals, tokens = sums.objective.item(), sums.totals(), sum(example.tokens for example in batch)
+        state.global_step, state.epoch = state.global_step + 1, epoch
+        state.total_flos += 6.0 * tokens * self._weights
+        if args.include_num_input_tokens_seen != "no":
+            state.num_input_tokens_seen += tokens
+        further = self._stage.after_step(means_of(totals))
+
+        self._loss_total += loss
+        interval.losses.append(loss)
+        for name, total in totals.items():
+            interval.sums[name] = interval.sums.get(name, 0.0) + total
+        for name, value in further.items():
+            interval.further.setdefault(name, []).append(value)
+        interval.last = ({} if grad_norm is None else {"grad_norm": grad_norm}) | {
+            "learning_rate": self._rate
+        }
+        interval.tokens += tokens
+        interval.seconds += time.perf_counter() - self._step_began
+        self.report.pair_scores.add_trained(sums.pair_scores())
+        self.alerts.see(state.global_step, self._stage.metrics(means_of(totals) | further))
+
+        if self._stage.stop_reason:
+            self.control.should_training_stop = self.control.should_log = True
+        self.fire("on_step_end")
+        if args.torch_empty_cache_steps and state.global_step % args.torch_empty_cache_steps == 0:
+            clear_device_cache()
+
     def end_epoch(self) -> None:
-        self.ended_epoch_at = self._state.global_step
+        self._ended_epoch_at = self.state.global_step
         self.fire("on_epoch_end")
 
     def mark(self) -> Callable[[], None]:
         """Returns a function that forgets what is logged from here on, for work that will be done again."""
-        history, control = self._state.log_history, self.control
+        history, control = self.state.log_history, self.control
         length, should_evaluate = len(history), control.should_evaluate
 
         def rewind() -> None:
@@ -101,68 +161,56 @@ class Progress:
 
         return rewind
 
-    def add_step(
-        self,
-        examples: Sequence[Example],
-        passes: Sequence[Pass],
-        loss: float,
-        sums: Mapping[str, float],
-        further: Mapping[str, float],
-        norm: Tensor | float | None,
-        rate: float,
-        seconds: float,
-    ) -> None:
-        interval, tokens = self._interval, sum(example.tokens for example in examples)
-        interval.losses.append(loss)
-        for name, total in sums.items():
-            interval.sums[name] = interval.sums.get(name, 0.0) + total
-        for name, value in further.items():
-            interval.further.setdefault(name, []).append(value)
-        interval.last = ({} if norm is None else {"grad_norm": float(norm)}) | {"learning_rate": rate}
-        interval.tokens, interval.seconds = interval.tokens + tokens, interval.seconds + seconds
-        self._loss_total += loss
-        self._state.total_flos += 6.0 * tokens * self._weights
-        if self._args.include_num_input_tokens_seen != "no":
-            self._state.num_input_tokens_seen += tokens
-        for each in passes:
-            if each.pair_scores is not None:
-                self.pair_scores.add_trained(each.pair_scores.tolist())
-
-    def log_steps(self, metrics_of: Callable[[Metrics], Metrics]) -> None:
+    def log_steps(self) -> None:
         """Logs the steps since the last log. `loss` is their mean, with any router loss."""
         interval, self._interval = self._interval, _Interval()
         if not interval.losses:
             return
         further = {name: statistics.fmean(values) for name, values in interval.further.items()}
-        logs = metrics_of(means_of(interval.sums) | further) | {"loss": statistics.fmean(interval.losses)}
-        logs |= interval.last | {"tokens_per_second": interval.tokens / interval.seconds}
+        logs = self._stage.metrics(means_of(interval.sums) | further)
+        logs |= {"loss": statistics.fmean(interval.losses), **interval.last}
+        logs["tokens_per_second"] = interval.tokens / interval.seconds
         if self._args.include_num_input_tokens_seen != "no":
-            tokens = self._state.num_input_tokens_seen - self._first[1]
+            tokens = self.state.num_input_tokens_seen - self._first_tokens
             logs |= speed_metrics("train", self._began, num_tokens=tokens)
-        self.log(logs)
+        self._log(logs)
 
-    def log(self, logs: Metrics) -> None:
-        logs["epoch"] = self._state.epoch
-        if self._args.include_num_input_tokens_seen != "no":
-            logs["num_input_tokens_seen"] = self._state.num_input_tokens_seen
-        self._state.log_history.append(logs | {"step": self._state.global_step})
-        self._file.add("training", logs)
-        self.fire("on_log", logs)
+    def log_summary(self) -> Metrics:
+        """Sums up the run. The speeds are of this process's steps, and the loss is of all."""
+        state, steps = self.state, self.state.global_step - self._first_step
+        metrics = speed_metrics(
+            "train", self._began, num_samples=steps * self._plan.steps.size, num_steps=steps
+        )
+        metrics |= {
+            "total_flos": state.total_flos,
+            "train_loss": self._loss_total / max(state.global_step, 1),
+        }
+        self._memory.stop_and_update_metrics(metrics)
+        self._log(metrics)
+        return metrics
 
-    def following(self, batches: DataLoader) -> Iterator[list[Example]]:
-        self._handler.eval_dataloader = batches
+    def begin_evaluation(self, batches: DataLoader) -> Iterator[list[Example]]:
+        self._handler.eval_dataloader, self._evaluation_began = batches, time.time()
         for batch in batches:
             yield batch
             self.fire("on_prediction_step")
 
-    def add_evaluation(self, metrics: Metrics, pair_scores: list[list[float]]) -> None:
-        self.pair_scores.add_held_out(pair_scores, self._state.global_step)
-        self.log(logs := dict(metrics))
+    def end_evaluation(self, set_name: str, evaluation: Evaluation, examples: int) -> Metrics:
+        prefix, steps = metric_prefix(set_name), len(self._handler.eval_dataloader)
+        metrics = {f"{prefix}_{name}": value for name, value in evaluation.metrics.items()}
+        metrics |= speed_metrics(prefix, self._evaluation_began, num_samples=examples, num_steps=steps)
+        self.report.pair_scores.add_held_out(list(evaluation.pair_scores), self.state.global_step)
+        self._log(logs := dict(metrics))
         self.fire("on_evaluate", logs)
+        return metrics
 
-    def note_evaluation(self, metric: float) -> None:
+    def evaluation_at(self, step: int) -> Metrics:
+        logs = (entry for entry in self.state.log_history if entry["step"] == step)
+        return {name: value for entry in logs for name, value in entry.items() if name.startswith("eval_")}
+
+    def note_best(self, metric: float) -> None:
         """Keeps track of the step at which `--metric_for_best_model` was best."""
-        args, state, sign = self._args, self._state, 1 if self._args.greater_is_better else -1
+        args, state, sign = self._args, self.state, 1 if self._args.greater_is_better else -1
         is_best = sign * metric > (-math.inf if state.best_metric is None else sign * state.best_metric)
         if is_best:
             state.best_metric = metric
@@ -170,41 +218,49 @@ class Progress:
         if args.save_strategy == "best":
             self.control.should_save = is_best
 
-    def summary(self) -> Metrics:
-        """Sums up the run. The speeds are of this process's steps, and the loss is of all."""
-        state, steps = self._state, self._state.global_step - self._first[0]
-        speeds = speed_metrics("train", self._began, num_samples=steps * self._step_size, num_steps=steps)
-        return speeds | {
-            "total_flos": state.total_flos,
-            "train_loss": self._loss_total / max(state.global_step, 1),
-        }
-
     def state_dict(self) -> dict[str, Any]:
         evaluates = self.control.should_evaluate
         return {
             "loss": self._loss_total,
-            "pair_scores": vars(self.pair_scores),
+            "pair_scores": vars(self.report.pair_scores),
             "interval": vars(self._interval),
             "owed": {"should_evaluate": evaluates, "should_save": evaluates and self.control.should_save},
-            "ended_epoch_at": self.ended_epoch_at,
-            "lookout": self.lookout.state_dict(),
+            "ended_epoch_at": self._ended_epoch_at,
+            "lookout": self.alerts.state_dict(),
         }
 
-    def callback_states(self) -> dict[str, Any]:
-        exportable = [
-            each for each in (*self._handler.callbacks, self.control) if isinstance(each, ExportableState)
+    def save_state(self, folder: Path) -> None:
+        """Writes trainer_state.json, with the state of the callbacks that have any."""
+        stateful = [
+            part for part in (*self._handler.callbacks, self.control) if isinstance(part, ExportableState)
         ]
-        return TrainerState(stateful_callbacks=exportable).stateful_callbacks
+        self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
+        self.state.save_to_json(folder / TRAINER_STATE)
+
+    def _log(self, logs: Metrics) -> None:
+        logs["epoch"] = self.state.epoch
+        if self._args.include_num_input_tokens_seen != "no":
+            logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.log_file.add("training", logs)
+        self.fire("on_log", logs)
 
 
-def evaluation_at(state: TrainerState, step: int) -> Metrics:
-    logs = (entry for entry in state.log_history if entry["step"] == step)
-    return {name: value for entry in logs for name, value in entry.items() if name.startswith("eval_")}
+def _starting_state(plan: Plan, start: Checkpoint | None) -> TrainerState:
+    """A resumed state keeps its history, but takes its length and its intervals from today's flags."""
+    args = plan.args
+    state = TrainerState.load_from_json(start.path / TRAINER_STATE) if start else TrainerState()
+    state.max_steps, state.train_batch_size = plan.max_steps, args.per_device_train_batch_size
+    state.num_train_epochs = math.ceil(plan.max_steps / plan.steps.per_epoch)
+    state.is_local_process_zero = args.local_process_index == 0
+    state.is_world_process_zero = args.process_index == 0
+    state.compute_steps(args, plan.max_steps)
+    return state
 
 
 def _restored(callbacks: Sequence[Any], saved: Mapping[str, Any]) -> list[TrainerCallback]:
     """Rebuilds each callback whose state a checkpoint holds. Several of one class are saved as a list."""
-    states = {name: iter(each if isinstance(each, list) else [each]) for name, each in saved.items()}
+    states = {name: iter(state if isinstance(state, list) else [state]) for name, state in saved.items()}
     restored = []
     for callback in callbacks:
         if state := next(states.get(type(callback).__name__, iter(())), None):

@@ -55,7 +55,7 @@ _DECODING = {
 
 def draw(workspace: Workspace, query: QueryParams) -> None:
     def suits(run: Run) -> bool:
-        return run.summary.stage != "rm" and (run.has_model or bool(run.checkpoints()))
+        return not run.gives_scores and (run.has_model or bool(run.checkpoints()))
 
     with heading("Chat", "Both models get the same chat. Your votes and corrections become training data."):
         run = choose_run(workspace, "/chat", query.get("run"), suits)

@@ -31,10 +31,10 @@ from llmtune.apps.ui.widgets import (
 )
 from llmtune.apps.ui.workers import Worker
 from llmtune.apps.ui.workspace import Workspace
-from llmtune.core.config.options import GROUPS
 from llmtune.core.text import counted
 from llmtune.errors import UsageError
 from llmtune.result import Sample
+from llmtune.stages.options import GROUPS
 
 _PURPOSES = {
     "sft": "Chats",

@@ -15,7 +15,6 @@ from llmtune.apps.ui.settings import as_command, options_of
 from llmtune.apps.ui.widgets import Region, box, button, card, code, link, table, text
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.core.config.command_options import CommandOptions, DecodingOptions
-from llmtune.core.config.options import GROUPS
 from llmtune.core.config.requests import parse_request
 from llmtune.core.config.types import METRIC_NAMES
 from llmtune.core.config.yaml_files import read_mapping
@@ -23,6 +22,7 @@ from llmtune.core.file_names import EVALUATIONS
 from llmtune.errors import UsageError
 from llmtune.runs.report.charts import COLOURS
 from llmtune.runs.store.outcome import evaluations_of
+from llmtune.stages.options import GROUPS
 
 _OPTIONS = options_of(CommandOptions, DecodingOptions, *GROUPS)
 _METRICS_SHOWN, _FAILURES_ON_A_PAGE = 8, 5
@@ -75,7 +75,7 @@ def draw(workspace: Workspace, runs: Sequence[Run]) -> None:
             form.field(_OPTIONS["max_new_tokens"], "Completion length", hint="")
             form.show_default("max_new_tokens", str(DecodingOptions.model_fields["max_new_tokens"].default))
         with box("spread"):
-            has_base = first.summary.stage != "rm" and not first.summary.settings.get("train_from_scratch")
+            has_base = not first.gives_scores and not first.summary.settings.get("train_from_scratch")
             with_base = ui.checkbox("Also the base model", value=has_base).set_enabled(has_base)
             button("Evaluate", evaluate, "fact_check", "primary")
     refresh: Any = job_view.watch(job, "Evaluating", functools.partial(_result, first.name))

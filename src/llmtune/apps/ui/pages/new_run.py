@@ -45,11 +45,11 @@ from llmtune.apps.ui.widgets import (
 from llmtune.apps.ui.workers import Worker
 from llmtune.apps.ui.workspace import RUNS, Workspace
 from llmtune.core.config.aliases import ALIASES, RENAMED
-from llmtune.core.config.options import GROUPS
-from llmtune.core.config.stage_options import STAGE_CONFIGS
 from llmtune.core.config.types import METRIC_NAMES
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.errors import UsageError
+from llmtune.stages.options import GROUPS
+from llmtune.stages.registry import BUILT_IN
 
 _STAGES = {
     "sft": "Learn from example chats",
@@ -142,7 +142,7 @@ class NewRunPage:
         options = options_of(*GROUPS)
         with card("Stage"):
             labels = {
-                name: f"{name}\n{_STAGES.get(name, '')}" for name in dict.fromkeys([*_STAGES, *STAGE_CONFIGS])
+                name: f"{name}\n{_STAGES.get(name, '')}" for name in dict.fromkeys([*_STAGES, *BUILT_IN])
             }
             chosen = str(self._form.values["stage"])
             stage = ui.radio(labels, value=chosen if chosen in labels else None).classes("stages")

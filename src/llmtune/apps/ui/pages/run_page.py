@@ -182,7 +182,7 @@ class RunPage:
             button("Stop", functools.partial(self._stop, True), "stop")
         elif word in _RESUMABLE:
             button("Resume", self._resume, "play_arrow", "primary")
-        if run.summary.stage != "rm" and (has_model or has_checkpoint):
+        if not run.gives_scores and (has_model or has_checkpoint):
             button("Chat", lambda: ui.navigate.to(address("/chat", run=run.name)), "forum")
         if has_model:
             button("Evaluate", lambda: ui.navigate.to(address("/compare", run=run.name)), "fact_check")

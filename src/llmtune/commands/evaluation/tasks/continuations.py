@@ -6,14 +6,16 @@ from dataclasses import replace
 import torch
 
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.models.wrapper import Scorer
+from llmtune.models.wrapper import ModelWrapper
 
 Question = tuple[list[int], list[list[int]]]  # a context, and its continuations
 
 
 @torch.no_grad()
-def continuation_logprobs(scorer: Scorer, questions: Sequence[Question], budget: int) -> list[list[float]]:
-    """Scores the continuations. A last token is never read, so one-token ones need only the context."""
+def continuation_logprobs(
+    scorer: ModelWrapper, questions: Sequence[Question], budget: int
+) -> list[list[float]]:
+    """Output the continuations. A last token is never read, so one-token ones need only the context."""
     examples = [
         Example(
             place, [TokenSequence.labelled(context + list(start), len(context)) for start in _starts(choices)]
@@ -32,7 +34,7 @@ def _starts(choices: list[list[int]]) -> list[tuple[int, ...]]:
 
 
 def _score_micro_batch(
-    scorer: Scorer, group: list[Example], questions: Sequence[Question]
+    scorer: ModelWrapper, group: list[Example], questions: Sequence[Question]
 ) -> Iterator[tuple[int, list[float]]]:
     batch, choices = scorer.collate(group), [questions[example.index][1] for example in group]
     read_from, first = [], 0  # for each choice, the sequence that holds all but its last token
