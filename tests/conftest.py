@@ -172,7 +172,7 @@ def chain(train, ppo):
         sft = train(model_name_or_path=pt.output_dir, **every)
         rm = train(stage="rm", model_name_or_path=sft.output_dir, dataset=PAIRS, **every)
         tuned = ppo(model_name_or_path=sft.output_dir, reward_model=rm.output_dir, max_steps=2, **every)
-        assert tuned.history[0]["kl"] == 0 and tuned.history[0]["drift"] < 1e-6
+        assert tuned.history[0]["kl"] == 0 and tuned.history[0]["approx_kl"] < 1e-6
         assert all(curve(each.history, "grad_norm")[-1] > 0 for each in (pt, sft, rm, tuned))
         return pt, sft, rm, tuned
 

@@ -83,7 +83,7 @@ def test_a_reward_model_scores_images_for_predict_eval_and_ppo(
     assert len(evaluate(run, "preference", with_files(PAIRS, tmp_path))["items"]) == len(PAIRS)
     flags = {"stage": "ppo", "reward_model": run, "max_new_tokens": 4, "max_steps": 2, "logging_steps": 1}
     first = train(model_name_or_path=base, dataset=RECORDS, critic="separate", **flags).history[0]
-    assert first["kl"] == pytest.approx(0, abs=1e-5) and first["drift"] < 1e-6
+    assert first["kl"] == pytest.approx(0, abs=1e-5) and first["approx_kl"] < 1e-6
 
 
 def test_a_reward_function_gets_pil_images(vision_model, train):

@@ -86,23 +86,43 @@ def test_groups_that_all_tie_are_not_called_done(train, caplog, capsys):
     run = train(
         reward_function=lambda completions: [1] * len(completions), logging_steps=100, **flags
     ).output_dir
-    assert "At step 10, tied_groups is 1" in caplog.text and "Done" not in capsys.readouterr().out
+    assert "At step 10, frac_reward_zero_std is 1" in caplog.text and "Done" not in capsys.readouterr().out
     assert "teaches nothing" in (run / "report.html").read_text(encoding="utf-8")
     caplog.clear()
     train(reward_function=lambda completions: range(len(completions)), **flags)
-    assert "tied_groups" not in caplog.text and "Done" in capsys.readouterr().out
+    assert "frac_reward_zero_std" not in caplog.text and "Done" in capsys.readouterr().out
 
 
-HEALTHY = {"reward": 1, "kl": 5, "entropy": 2, "answer_length": 20, "clip_fraction": 0.1, "tied_groups": 0.5}
+HEALTHY = {
+    "reward": 1,
+    "kl": 5,
+    "entropy": 2,
+    "completion_length": 20,
+    "clip_fraction": 0.1,
+    "frac_reward_zero_std": 0.5,
+}
 HEALTHY |= {
     "clipped_scores": 0,
-    "drift": 0.01,
+    "approx_kl": 0.01,
     "early_stop_rate": 0,
     "value_loss": 1,
     "explained_variance": 0.5,
 }
-ILL = {"reward": 0, "kl": 30, "entropy": 0.1, "answer_length": 90, "clip_fraction": 0.4, "tied_groups": 1}
-ILL |= {"clipped_scores": 1, "drift": 0.2, "early_stop_rate": 0.5, "value_loss": 9, "explained_variance": -1}
+ILL = {
+    "reward": 0,
+    "kl": 30,
+    "entropy": 0.1,
+    "completion_length": 90,
+    "clip_fraction": 0.4,
+    "frac_reward_zero_std": 1,
+}
+ILL |= {
+    "clipped_scores": 1,
+    "approx_kl": 0.2,
+    "early_stop_rate": 0.5,
+    "value_loss": 9,
+    "explained_variance": -1,
+}
 
 
 @pytest.mark.parametrize("metric", ILL)

@@ -83,7 +83,7 @@ def test_after_a_crash_inside_the_second_epoch(flags, train, tmp_path):
     [
         {"save_steps": 4},
         {"save_steps": 3, "critic": "separate"},
-        {"save_steps": 3, "ppo_buffer_size": 3, "ppo_epochs": 1, "ppo_max_drift": 1e-4},
+        {"save_steps": 3, "ppo_buffer_size": 3, "ppo_epochs": 1, "target_kl": 1e-4},
         {
             "save_steps": 5,
             "finetuning_type": "full",

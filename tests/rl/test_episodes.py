@@ -96,7 +96,7 @@ def test_the_gradient_is_a_plain_loops_over_the_sampled_tokens_alone(play, route
         sum(map(len, terms)) < sum(map(len, seen["completion_ids"]))
         and len({*map(tuple, seen["completion_ids"])}) > 1
     )
-    assert result.history[0]["answer_length"] == sum(map(len, terms)) / 8
+    assert result.history[0]["completion_length"] == sum(map(len, terms)) / 8
     torch.cat(terms).mean().backward()
     torch.optim.SGD(model.parameters(), lr=0.01).step()
     torch.testing.assert_close(result.model.state_dict(), model.state_dict(), atol=1e-5, rtol=0)
@@ -107,7 +107,7 @@ def test_ppo_plays_episodes_and_starts_without_kl(play):
         stage="ppo", num_generations=None, tools=[rain], dataset=[LIMA, HELLO], ppo_buffer_size=1, max_steps=2
     )
     assert (result.history[0]["kl"], result.history[0]["tool_calls"]) == (0, 0.5) and result.history[0][
-        "drift"
+        "approx_kl"
     ] < 1e-6
 
 

@@ -104,7 +104,10 @@ def test_the_reward_rises_and_the_server_follows_the_policy(train, either, vllm)
     result = train(**either | {"max_steps": 40, "val_size": 2})
     rewards = curve(result.history, "reward")
     assert statistics.fmean(rewards[-4:]) > 1.5 * statistics.fmean(rewards[:4])
-    assert max(curve(result.history, "vllm_gap")) < ROUNDING and result.metrics["eval_reward"] > rewards[0]
+    assert (
+        max(curve(result.history, "sampling_logp_difference")) < ROUNDING
+        and result.metrics["eval_reward"] > rewards[0]
+    )
     assert not vllm.adapters() and not (result.output_dir / ".vllm").exists()
 
 
@@ -131,7 +134,7 @@ def test_overlapped_rollouts_come_from_the_weights_of_the_step_before(train, fla
             logits = model(torch.tensor([start + ids])).logits[0, -len(ids) - 1 : -1]
             yield (logits / GRPO["temperature"]).log_softmax(1)[range(len(ids)), ids]
 
-    gaps = curve(result.history, "vllm_gap")
+    gaps = curve(result.history, "sampling_logp_difference")
     for step in (2, 3):
         own, stale = (torch.cat([*logprobs(each, seen[step - 4])]) for each in (step, step - 1))
         assert gaps[step] == pytest.approx((own - stale).abs().mean().item(), rel=0.01)
@@ -143,7 +146,7 @@ def test_the_loss_is_weighted_where_the_server_is_behind(train, either):
     low, high = (
         train(**either, overlap_rollouts=True, vllm_importance_sampling_cap=cap).history for cap in (1, 100)
     )
-    assert low[1]["vllm_gap"] == pytest.approx(high[1]["vllm_gap"], rel=1e-2)
+    assert low[1]["sampling_logp_difference"] == pytest.approx(high[1]["sampling_logp_difference"], rel=1e-2)
     assert low[1]["vllm_truncated"] > high[1]["vllm_truncated"] == 0
     assert low[1]["loss"] != pytest.approx(high[1]["loss"], abs=1e-3)
 
@@ -152,7 +155,7 @@ def test_the_loss_is_weighted_where_the_server_is_behind(train, either):
 def test_an_earlier_adapter_is_sent_with_the_new_one(train, flags):
     earlier = train(**flags).output_dir
     history = train(**flags | {"model_name_or_path": earlier, "create_new_adapter": True}).history
-    assert max(curve(history, "vllm_gap")) < ROUNDING
+    assert max(curve(history, "sampling_logp_difference")) < ROUNDING
 
 
 @real
@@ -160,7 +163,7 @@ def test_episodes_keep_the_servers_log_probabilities_of_every_turn(train, flags)
     flags |= {"dataset": [{"prompt": CALLS[0]["messages"][:1]}], "tools": [rain], "temperature": 0.2}
     flags |= {"reward_function": lambda completions, **_: [1.0] * len(completions), "max_new_tokens": 200}
     log = train(**flags | {"max_steps": 1, "num_generations": 16}).history[0]
-    assert log["turns"] > 1 and log["vllm_gap"] < ROUNDING
+    assert log["turns"] > 1 and log["sampling_logp_difference"] < ROUNDING
 
 
 @real
@@ -221,7 +224,7 @@ def test_a_server_that_restarts_is_sent_the_adapter_again(train, flags, vllm, ca
 
     history = train([AtStep(2, kill)], **flags | {"temperature": 1}).history
     restart.join()
-    assert len(gaps := curve(history, "vllm_gap")) == 3 and max(gaps) < ROUNDING
+    assert len(gaps := curve(history, "sampling_logp_difference")) == 3 and max(gaps) < ROUNDING
     assert "is unavailable" in caplog.text
     with pytest.raises(UsageError, match="Start it with --logprobs-mode processed_logprobs"):
         train(**flags)

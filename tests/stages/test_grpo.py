@@ -146,7 +146,7 @@ def test_a_group_reads_its_prompt_once_to_sample_and_once_to_train(train):
         lambda module, args: shapes.append(args[0].shape) if isinstance(module, torch.nn.Embedding) else None
     ):
         result = train(**flags)
-    answers = 4 * result.history[0]["answer_length"]
+    answers = 4 * result.history[0]["completion_length"]
     assert [shape for shape in shapes if shape.numel() >= prompt] == [(1, prompt), (1, prompt + answers)]
 
 
@@ -166,7 +166,7 @@ def test_a_function_may_pass_on_an_answer(train):
         return [None, 4.0] * (len(completions) // 2)
 
     log = train(**SMALL, reward_function=[length, every_other], max_steps=1).history[0]
-    assert (log["reward_2"], log["reward"]) == (4, log["answer_length"] + 2)
+    assert (log["reward_2"], log["reward"]) == (4, log["completion_length"] + 2)
 
 
 def test_check_foresees_a_whole_group(command, chat_model, chats):
@@ -240,7 +240,7 @@ def test_only_tied_groups_are_sampled_again_and_only_so_often(train):
     [log, *_] = train(dataset=PROMPTS, reward_function=reward, resample_tied_groups=3, **SMALL | SGD).history
     assert [places for places, _ in asked] == [[0, 1, 2], [1, 2], [2], [2]]
     assert len({tuple(ids) for _, ids in asked}) == 4
-    assert (log["tied_groups"], log["useful_groups"]) == pytest.approx((2 / 3, 2 / 3))
+    assert (log["frac_reward_zero_std"], log["useful_groups"]) == pytest.approx((2 / 3, 2 / 3))
 
 
 def test_a_step_whose_groups_are_all_dropped_changes_nothing(train):

@@ -29,7 +29,7 @@ FIGURES = (
     "clip_fraction",
     "value_loss",
     "explained_variance",
-    "answer_length",
+    "completion_length",
     "stop_rate",
 )
 FULL = {"finetuning_type": "full"}
@@ -157,8 +157,8 @@ def test_the_reference_is_the_starting_policy_not_its_base(flags, ppo, train, sf
         flags = {"ref_model": sft_run}
     history = ppo(**flags).history
     assert history[0]["kl"] == pytest.approx(0, abs=1e-5)
-    assert history[0]["drift"] == pytest.approx(0, abs=1e-4 if {"bf16", "fp16"} & set(flags) else 1e-9)
-    assert history[0]["clip_fraction"] == 0 and history[0]["answer_length"] <= 6
+    assert history[0]["approx_kl"] == pytest.approx(0, abs=1e-4 if {"bf16", "fp16"} & set(flags) else 1e-9)
+    assert history[0]["clip_fraction"] == 0 and history[0]["completion_length"] <= 6
     assert abs(curve(history, "kl")[-1]) > 1e-3
 
 
@@ -173,7 +173,7 @@ def test_the_models_generation_config_stays_out_of_rollouts_and_in_the_run(ppo, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_runs_on_every_family(family, ppo, tmp_path):
     history = ppo(model_name_or_path=save_model(tmp_path / "model", family), max_steps=2, **FUNCTION).history
-    assert history[0]["drift"] < 1e-9 < history[1]["drift"]
+    assert history[0]["approx_kl"] < 1e-9 < history[1]["approx_kl"]
 
 
 @pytest.mark.parametrize(("flags", "copies"), [({}, 1), ({"critic": "separate"}, 1), (FULL, 3)], ids=str)
@@ -269,7 +269,7 @@ def test_the_reference_and_the_reward_model_can_stay_on_the_cpu(ppo):
 
 def test_a_policy_that_drifts_too_far_gets_a_new_rollout(ppo):
     for limit, steps in ((100, [0, 4]), (1e-6, [0, 2, 4, 6])):
-        lines = read_records(ppo(ppo_max_drift=limit).output_dir / "rollouts.jsonl")
+        lines = read_records(ppo(target_kl=limit).output_dir / "rollouts.jsonl")
         assert sorted({line["step"] for line in lines}) == steps
 
 

@@ -115,7 +115,7 @@ def test_bf16_stays_packed_and_near_fp32(jobs):
     assert curve(history(jobs["bf16-zero2"])) == pytest.approx(losses, abs=0.03)
     assert curve(history(jobs["bf16-zero3"]))[0] == pytest.approx(losses[0], abs=0.03)
     first = history(jobs["bf16-ppo"])[0]
-    assert first["kl"] == 0 and first["drift"] < 1e-3
+    assert first["kl"] == 0 and first["approx_kl"] < 1e-3
 
 
 def test_a_model_from_scratch_is_sharded_and_random(jobs):

@@ -24,7 +24,7 @@ from llmtune.rewards.weighted import require_finite
 
 logger = logging.getLogger(__name__)
 
-_ALWAYS = ("stop_rate", "answer_length")
+_ALWAYS = ("stop_rate", "completion_length")
 
 
 def keys_of(config: GradingConfig) -> tuple[str, ...]:

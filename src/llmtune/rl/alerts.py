@@ -18,7 +18,7 @@ OF_ROLLOUTS = (
     ),
     AlertRule(
         "kl",
-        lambda _, now: now["kl"] > now["answer_length"],
+        lambda _, now: now["kl"] > now["completion_length"],
         "That is over one nat a token from the reference model. Raise the KL coefficient.",
     ),
     AlertRule(
@@ -27,9 +27,9 @@ OF_ROLLOUTS = (
         "The completions are becoming alike. Raise the KL coefficient.",
     ),
     AlertRule(
-        "answer_length",
+        "completion_length",
         lambda first, now: (
-            not first["answer_length"] / 3 <= now["answer_length"] <= first["answer_length"] * 3
+            not first["completion_length"] / 3 <= now["completion_length"] <= first["completion_length"] * 3
         ),
         "The reward may favour a length. Read rollouts.jsonl.",
     ),
@@ -39,8 +39,8 @@ OF_ROLLOUTS = (
 )
 OF_GRPO = (
     AlertRule(
-        "tied_groups",
-        lambda _, now: now["tied_groups"] >= 0.95,
+        "frac_reward_zero_std",
+        lambda _, now: now["frac_reward_zero_std"] >= 0.95,
         "A group whose rewards are all equal teaches nothing. Check the reward, and the task's difficulty.",
         is_grave=True,
     ),
@@ -52,7 +52,7 @@ OF_PPO = (
         lambda _, now: now["clipped_scores"] >= 0.9,
         "All completions look alike to PPO. Raise --ppo_score_clip.",
     ),
-    AlertRule("drift", lambda _, now: now["drift"] > 0.1, f"The steps are too large. {_SLOWER}"),
+    AlertRule("approx_kl", lambda _, now: now["approx_kl"] > 0.1, f"The steps are too large. {_SLOWER}"),
     AlertRule(
         "early_stop_rate",
         lambda _, now: now["early_stop_rate"] > 0.2,
@@ -80,8 +80,8 @@ FAILING_TOOLS = AlertRule(
 
 def of_servers(most_gap: float) -> AlertRule:
     return AlertRule(
-        "vllm_gap",
-        lambda _, now: now["vllm_gap"] > most_gap,
+        "sampling_logp_difference",
+        lambda _, now: now["sampling_logp_difference"] > most_gap,
         "The servers sample from another distribution than the policy's. Check that vLLM supports LoRA on "
         "all "
         "the adapted layers. With --overlap_rollouts, lower --learning_rate.",

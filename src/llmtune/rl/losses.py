@@ -65,4 +65,7 @@ def importance_weights(
         return 1.0, {}
     log_ratio = logprobs - server_logprobs
     ratio = log_ratio.exp()
-    return ratio.clamp(max=cap), {"vllm_gap": log_ratio.abs().sum(), "vllm_truncated": (ratio > cap).sum()}
+    return ratio.clamp(max=cap), {
+        "sampling_logp_difference": log_ratio.abs().sum(),
+        "vllm_truncated": (ratio > cap).sum(),
+    }

@@ -69,7 +69,7 @@ class Sample:
             **{f"rewards/{name}/mean": score for name, score in self.rewards.items()},
             "reward": self.score,
             "kl": self.kl,
-            "answer_length": completion.length,
+            "completion_length": completion.length,
             "stop_rate": completion.stopped,
         }
         return {name: value for name, value in known.items() if value is not None}

@@ -61,7 +61,10 @@ class GRPO(OnlineStage):
         config, groups = self.config, self.sample(prompts, trainer)
         stds = _scores(groups).std(1)
         metrics = summarise(groups)
-        metrics |= {"reward_std": stds.mean().item(), "tied_groups": (stds == 0).double().mean().item()}
+        metrics |= {
+            "reward_std": stds.mean().item(),
+            "frac_reward_zero_std": (stds == 0).double().mean().item(),
+        }
 
         for _ in range(config.resample_tied_groups):
             if tied := [index for index, group in enumerate(groups) if _is_tied(group)]:
@@ -109,7 +112,7 @@ class GRPO(OnlineStage):
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         if self.config.grpo_kl_coef:
-            self.rollout_metrics["kl"] = means["kl_per_token"] * self.rollout_metrics["answer_length"]
+            self.rollout_metrics["kl"] = means["kl_per_token"] * self.rollout_metrics["completion_length"]
         return self.rollout_metrics
 
     def next_stage(self, run: str) -> list[str]:

@@ -60,7 +60,7 @@ class OnlineStage(Stage):
     """
 
     Config = OnlineConfig
-    metric_names = ("reward", "kl", "entropy", "answer_length", "stop_rate")
+    metric_names = ("reward", "kl", "entropy", "completion_length", "stop_rate")
     rates = REINFORCEMENT
     alert_rules: Sequence[AlertRule] = OF_ROLLOUTS
     scores_policy = True  # a sample comes with the log-probabilities that its tokens were drawn with
@@ -81,7 +81,7 @@ class OnlineStage(Stage):
         self.rollout_metrics: Metrics = {}
 
         self._reference = Reference.if_needed(self, unless=self.needs_no_reference())
-        self.progress_metrics = ("reward", "kl" if self._reference else "answer_length")
+        self.progress_metrics = ("reward", "kl" if self._reference else "completion_length")
         self.alert_rules = [*self.alert_rules, *([] if self.renderer.is_plain else [UNFINISHED])]
         self._open_rewards_and_tools(room)
         self._servers: VllmSampler | None = None

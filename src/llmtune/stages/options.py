@@ -95,7 +95,7 @@ class PpoOptions(Options):
     """Adapt that weight to hold a completion's KL near this value."""
     ppo_max_kl: Annotated[PositiveFloat | None, Resume.ADJUSTABLE] = None
     """End the run, and save it, once a rollout's mean KL is above this value."""
-    ppo_max_drift: Annotated[PositiveFloat, Resume.ADJUSTABLE] = 0.1
+    target_kl: Annotated[PositiveFloat, Resume.ADJUSTABLE] = 0.1
     """Sample a new rollout early once the approximate KL per token from the old policy is above this."""
     ppo_score_norm: bool = True
     """Normalise scores to mean 0 and standard deviation 1."""

@@ -116,7 +116,7 @@ class PPO(OnlineStage):
             "policy_loss": policy,
             "value_loss": value,
             "clip_fraction": clipped,
-            "drift": losses.approx_kl(log_ratio),  # from the policy that sampled
+            "approx_kl": losses.approx_kl(log_ratio),  # from the policy that sampled
         }
         weights, sums = losses.importance_weights(
             rollout.old_logprobs, rollout.server_logprobs, config.vllm_importance_sampling_cap
@@ -125,7 +125,7 @@ class PPO(OnlineStage):
         return Loss(total.sum(), {name: values.sum() for name, values in per_token.items()} | sums)
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
-        if stops_early := means["drift"] > self.config.ppo_max_drift:
+        if stops_early := means["approx_kl"] > self.config.target_kl:
             self.groups = []
         return self.rollout_metrics | {"early_stop_rate": stops_early}
 

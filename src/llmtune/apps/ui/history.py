@@ -9,7 +9,7 @@ from llmtune.core.file_names import MANIFEST
 from llmtune.runs.report.charts import Chart
 from llmtune.runs.report.curves import Curves
 
-_FIRST = ("reward", "loss", "accuracy", "kl", "answer_length")
+_FIRST = ("reward", "loss", "accuracy", "kl", "completion_length")
 _BLOCK_BYTES = 1 << 20
 
 
