@@ -1,4 +1,4 @@
-"""Examples that share prefixes in every way, and a scorer's results on them beside stock transformers'."""
+"""Examples that share prefixes in every way, and a model's results on them beside stock transformers'."""
 
 import random
 
@@ -43,9 +43,9 @@ def probed(model, precision=FP32, pack=True):
     return ModelWrapper(model, placement, paths), paths.describe(model)
 
 
-def score(scorer, examples):
-    with scorer.fast_paths():
-        return scorer(scorer.collate(examples))
+def score(model, examples):
+    with model.fast_paths():
+        return model(model.collate(examples))
 
 
 def notices(caplog):
@@ -60,15 +60,15 @@ def gradients(model, loss):
 
 
 def assert_like_stock(model, device, dtype=None):
-    """Compares gradients with those of the model in fp32, and returns the scorer. A GPU computes in bf16."""
+    """Compares gradients with those of the model in fp32, and returns the wrapper. A GPU computes in bf16."""
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     expected = gradients(model, mean_loss(model, SEQUENCES))
     cast(model.to(device).parameters(), dtype)
-    scorer, _ = probed(model, Precision(dtype, dtype))
-    with scorer.fast_paths():
-        found = gradients(model, -scorer(scorer.collate(FOREST)).logprobs.mean())
+    wrapper, _ = probed(model, Precision(dtype, dtype))
+    with wrapper.fast_paths():
+        found = gradients(model, -wrapper(wrapper.collate(FOREST)).logprobs.mean())
     ours, stock = (
         torch.cat([each[name].flatten().float().cpu() for name in expected]) for each in (found, expected)
     )
     assert (ours - stock).norm() < (1e-4 if dtype == torch.float32 else 0.1) * stock.norm()
-    return scorer
+    return wrapper

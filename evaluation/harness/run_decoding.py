@@ -121,9 +121,9 @@ def _tokens_per_second(engine: Engine, prompts: Prompts) -> float:
 def _llmtune(model: PeftModel, workload: Workload) -> Engine:
     """Uses llmtune's internals, because its public interface cannot time a batch apart from loading."""
     placement = Placement(model.device, Precision(model.dtype, torch.float32))
-    scorer = ModelWrapper(model, placement, choose_paths(model, placement, range(100, 124)))
+    wrapper = ModelWrapper(model, placement, choose_paths(model, placement, range(100, 124)))
     generator = Generator(
-        scorer, set(workload.stops), Decoding(workload.new_tokens, 1.0), workload.batch_size
+        wrapper, set(workload.stops), Decoding(workload.new_tokens, 1.0), workload.batch_size
     )
     seeds, budget = itertools.count(), _MICRO_BATCH_TOKENS[model.device.type]
     return lambda prompts: generator.generate(prompts, [next(seeds) for _ in prompts], budget)

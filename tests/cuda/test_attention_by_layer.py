@@ -35,10 +35,10 @@ def flash(device, request):
     return device
 
 
-def head_sizes(scorer):
+def head_sizes(model):
     return {
         name: {(kind.dim, kind.value_dim) for kind in kinds}
-        for name, kinds in scorer.paths.kernels_used.items()
+        for name, kinds in model.paths.kernels_used.items()
     }
 
 
@@ -102,5 +102,5 @@ def test_flash_attn_gets_no_soft_cap_with_dropout(features, kernel):
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_soft_caps_and_sinks_leave_plain_attention(family, caplog):
     experts = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}  # rounding then picks no other ones
-    scorer = assert_like_stock(make_model(family, **experts), torch.device("cuda"))
-    assert PLAIN.name not in scorer.paths.kernels_used and scorer.paths.kernels and not notices(caplog)
+    model = assert_like_stock(make_model(family, **experts), torch.device("cuda"))
+    assert PLAIN.name not in model.paths.kernels_used and model.paths.kernels and not notices(caplog)

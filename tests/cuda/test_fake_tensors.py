@@ -46,20 +46,20 @@ def fake_mode(**options):
         yield
 
 
-def on_fake_gpu(scorer, kernel):
+def on_fake_gpu(model, kernel):
     """Call it under the fake mode, on a copy that was made outside."""
-    for module in scorer.modules():
+    for module in model.modules():
         for name, each in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             fake = torch.empty(each.shape, dtype=each.dtype, device=CUDA)
             is_weight = isinstance(each, torch.nn.Parameter)
             setattr(module, name, torch.nn.Parameter(fake, each.requires_grad) if is_weight else fake)
-    scorer.placement = replace(
-        scorer.placement, device=CUDA, precision=Precision(torch.bfloat16, torch.float32)
+    model.placement = replace(
+        model.placement, device=CUDA, precision=Precision(torch.bfloat16, torch.float32)
     )
-    scorer.paths = replace(
-        scorer.paths, kernels=(kernel,), chunked_head=None
+    model.paths = replace(
+        model.paths, kernels=(kernel,), chunked_head=None
     )  # a Triton kernel needs real memory
-    return scorer
+    return model
 
 
 def on_fake_host(example):
@@ -70,8 +70,8 @@ def on_fake_host(example):
     )
 
 
-def in_bf16(scorer):
-    twin = copy.deepcopy(scorer)
+def in_bf16(model):
+    twin = copy.deepcopy(model)
     cast((each for each in twin.parameters() if not each.requires_grad), torch.bfloat16)
     return twin
 
@@ -116,8 +116,8 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
     train(max_steps=1)
     model = in_bf16(models[0]).eval()
     with torch.no_grad(), fake_mode(allow_non_fake_inputs=True):
-        scorer = on_fake_gpu(model, TORCH_FLASH)
-        with scorer.fast_paths(), scorer.autocast():
+        wrapper = on_fake_gpu(model, TORCH_FLASH)
+        with wrapper.fast_paths(), wrapper.autocast():
             completions = [PartialCompletion(ids, 2, (), 0) for ids in ([5, 6, 7], [8, 9])]
             completions[0].limit, seen = 1, []
 
@@ -126,7 +126,7 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
                 for each in going:
                     each.ids.append(4)
 
-            ReplayedCache(scorer, in_rows(completions, 2), 2, budget=64).run(add_tokens)
+            ReplayedCache(wrapper, in_rows(completions, 2), 2, budget=64).run(add_tokens)
     assert [(each.device, each.dtype, len(each)) for each in seen] == [
         (CUDA, torch.bfloat16, n) for n in (2, 1)
     ]

@@ -17,7 +17,7 @@ PROMPTS = [[*SHARED, 5, 6], [0], [0, 40, 41], [*SHARED, 7], [*SHARED, 5, 6]]
 
 @pytest.fixture
 def generator(device, monkeypatch):
-    monkeypatch.setattr("llmtune.generation.generator.may_replay", lambda scorer: True)
+    monkeypatch.setattr("llmtune.generation.generator.may_replay", lambda wrapper: True)
     dtype = torch.float32 if device.type == "cpu" else torch.float16
 
     def make(model, batch_size=8):
@@ -55,7 +55,7 @@ def test_each_token_is_the_likeliest_while_others_finish(
     assert batches[-1][0] < 5 and batches[-1][1] == (model.device.type == "cuda")
 
 
-@pytest.mark.parametrize("room", [1e9, 0], ids=["folded", "unfolded"])
+@pytest.mark.parametrize("room", [1e9, 0], ids=["merged", "unmerged"])
 def test_a_step_compiles_once_and_whole_while_prompts_come_and_go(room, monkeypatch):
     monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device: room)
     model = get_peft_model(make_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False))

@@ -20,8 +20,8 @@ STOPS = list(range(200, 240))
 
 def generator(model, decoding, batch_size=8, dtype=torch.float32, pack=True):
     placement = Placement(model.device, Precision(dtype, dtype), packing=pack)
-    scorer = ModelWrapper(model, placement, choose_paths(model, placement, SHARED))
-    return Generator(scorer, STOPS, decoding, batch_size)
+    wrapper = ModelWrapper(model, placement, choose_paths(model, placement, SHARED))
+    return Generator(wrapper, STOPS, decoding, batch_size)
 
 
 def stock(model, prompt, **options):
@@ -38,7 +38,7 @@ def test_greedy_answers_are_those_of_generate_on_each_prompt_alone(family, caplo
     answers = made.generate(PROMPTS, [0] * len(PROMPTS), budget=16)
     assert answers == [stock(model, each, max_new_tokens=10, repetition_penalty=1.3) for each in PROMPTS]
     assert (
-        bool(made.scorer.paths.kernels) == (family not in CANNOT_PACK)
+        bool(made.model.paths.kernels) == (family not in CANNOT_PACK)
         and "generates from padded" not in caplog.text
     )
 

@@ -13,7 +13,7 @@ from llmtune import UsageError
 from llmtune.core.config.model_options import LoaderConfig
 from llmtune.distributed.precision import Precision
 from llmtune.models.loading.loader import load_frozen
-from llmtune.models.loading.source import open_model
+from llmtune.models.loading.opening import open_model
 from llmtune.models.placement import Placement
 from reference import assert_same, saved_weights
 from tiny import VOCABULARY, save_model, save_multimodal
@@ -153,7 +153,7 @@ def test_our_adapter_works_on_the_published_class_and_the_former_names_still_loa
 def test_a_run_that_began_on_the_language_model_alone_resumes_on_it(method, nested, train, monkeypatch):
     flags = {"model_name_or_path": nested, "max_steps": 3, "save_steps": 2, "finetuning_type": method}
     with monkeypatch.context() as earlier:  # as releases did that read no images
-        earlier.setattr("llmtune.models.loading.multimodal.is_multimodal", lambda _: False)
+        earlier.setattr("llmtune.models.vision.processor.is_multimodal", lambda _: False)
         run = train(**flags, save_total_limit=9)
     resumed = train(**flags, resume_from_checkpoint=str(run.output_dir / "checkpoint-2")).output_dir
     torch.testing.assert_close(saved_weights(resumed), saved_weights(run.output_dir), atol=0, rtol=0)

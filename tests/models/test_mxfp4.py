@@ -9,7 +9,7 @@ from llmtune.apps.cli.main import main
 from llmtune.core.config.model_options import LoaderConfig
 from llmtune.distributed.precision import Precision
 from llmtune.models.loading.loader import load_base
-from llmtune.models.loading.source import open_model
+from llmtune.models.loading.opening import open_model
 from llmtune.models.placement import Placement
 from mishaps import Crash
 from processes import as_flags

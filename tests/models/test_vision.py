@@ -10,8 +10,8 @@ from llmtune import UsageError
 from llmtune.core import compat
 from llmtune.core.config.model_options import LoaderConfig
 from llmtune.core.text import printable
-from llmtune.models import vision
-from llmtune.models.loading.source import open_model
+from llmtune.models.loading.opening import open_model
+from llmtune.models.vision import inputs as vision
 from reference import curve
 from tiny_vision import (
     CHATS,

@@ -29,8 +29,8 @@ def plan(monkeypatch):
     def run(gibibytes, longest, asked=None):
         monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
-        scorer = ModelWrapper(model, Placement(torch.device("cuda"), precision), FastPaths())
-        return budget.Memory.of(scorer, [], longest, budget.Shares(), Footprint()).choose(asked, 0, 0)
+        wrapper = ModelWrapper(model, Placement(torch.device("cuda"), precision), FastPaths())
+        return budget.Memory.of(wrapper, [], longest, budget.Shares(), Footprint()).choose(asked, 0, 0)
 
     return run
 
@@ -109,13 +109,13 @@ def test_mps_has_only_its_share_of_the_memory_and_keeps_attentions_weights(monke
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_the_estimate_covers_what_plain_attention_really_keeps(family):
     model, kept = make_model(family), {}
-    scorer, _ = probed(model)
+    wrapper, _ = probed(model)
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        score(scorer, [example(tokens(600, 0), 599)])
-    estimate = 600 * memory_of(model, scorer.paths.kernels, 600, "cpu", torch.float32).per_token(0)
+        score(wrapper, [example(tokens(600, 0), 599)])
+    estimate = 600 * memory_of(model, wrapper.paths.kernels, 600, "cpu", torch.float32).per_token(0)
     assert sum(kept.values()) < estimate < 3 * sum(kept.values())

@@ -17,9 +17,9 @@ from llmtune.models.wrapper import ModelWrapper
 _FEWEST_SEATS, _FEWEST_SLOTS = 64, 1024
 
 
-def may_replay(scorer: ModelWrapper) -> bool:
+def may_replay(model: ModelWrapper) -> bool:
     """Tells whether a graph can work, for which the weights must not move."""
-    return scorer.placement.device.type == "cuda" and scorer.placement.allows_fusing
+    return model.placement.device.type == "cuda" and model.placement.allows_fusing
 
 
 @dataclass
@@ -32,8 +32,8 @@ class _Capture:
 class ReplayedCache(KVCache):
     """Every seat takes part in a step, even an empty one. A large cache has a shape for each power of two."""
 
-    def __init__(self, scorer: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
-        super().__init__(scorer, rows, height, budget)
+    def __init__(self, model: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
+        super().__init__(model, rows, height, budget)
         self.captures: dict[tuple[int, int], _Capture] = {}
 
     def _step(self, inputs: list[Input], height: int, width: int) -> Prediction:

@@ -20,11 +20,11 @@ from llmtune.generation.kv_cache import KVCache, Prediction
 from llmtune.generation.layout import Row, in_rows, seats_in
 from llmtune.generation.padded import generate_padded
 from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
-from llmtune.models.hypernet import hypernet_of
+from llmtune.models.hypernet.network import hypernet_of
 from llmtune.models.kernels.comparison import TOLERANCE, problem_of
 from llmtune.models.kernels.few_tokens import in_blocks
-from llmtune.models.kernels.folding import folding
 from llmtune.models.kernels.logprobs import from_logits
+from llmtune.models.kernels.merging import merging
 from llmtune.models.loading.rope import positions, rope_of
 from llmtune.models.modules import prefix_length
 from llmtune.models.output import Output
@@ -36,7 +36,7 @@ _TOKENS_WORTH_A_GRAPH, _PROBE_STEPS = 16, 3
 # Beyond these, a step's matrix products gain little speed. The size of a padded batch's cache is unknown.
 _CPU_BATCH, _GPU_BATCH, _PADDED_BATCH = 64, 256, 32
 # These are shares of the free memory. The rest is for reading prompts, and for the allocator.
-_SHARE_FOR_FOLDING, _SHARE_FOR_CACHE = 0.25, 0.6
+_SHARE_FOR_MERGING, _SHARE_FOR_CACHE = 0.25, 0.6
 _BYTES_A_LOGIT, _BYTES_A_MASK_ENTRY = 24, 32  # with the copies that sampling and attention make
 
 
@@ -44,7 +44,7 @@ _BYTES_A_LOGIT, _BYTES_A_MASK_ENTRY = 24, 32  # with the copies that sampling an
 class Generator:
     """Only `decoding` shapes the distribution: the model's own generation settings never apply."""
 
-    scorer: ModelWrapper
+    model: ModelWrapper
     stops: Collection[int]
     decoding: Decoding
     batch_size: int | None = None  # by default it follows the free memory
@@ -54,7 +54,7 @@ class Generator:
 
     @property
     def largest_batch(self) -> int:
-        return self.batch_size or (_CPU_BATCH if self.scorer.placement.device.type == "cpu" else _GPU_BATCH)
+        return self.batch_size or (_CPU_BATCH if self.model.placement.device.type == "cpu" else _GPU_BATCH)
 
     def generate(
         self,
@@ -76,8 +76,8 @@ class Generator:
         for each, context in zip(completions, contexts or [()] * len(completions), strict=True):
             by_context[context].append(each)
         for context, alike in by_context.items():  # a cache holds the keys of one adapter
-            hypernet = hypernet_of(self.scorer.lm) if context else None
-            with hypernet.holding(self.scorer.read_context(context)) if hypernet else nullcontext():
+            hypernet = hypernet_of(self.model.lm) if context else None
+            with hypernet.holding(self.model.read_context(context)) if hypernet else nullcontext():
                 self._complete(alike, budget, keeps_scores=False)
         return [each.ids for each in completions]
 
@@ -95,13 +95,13 @@ class Generator:
         return [Draw(each.ids, [], self._as_scores(each) if each.scores else None) for each in completions]
 
     def _start(self, prompt: list[int], seed: int, most: int) -> PartialCompletion:
-        own = positions(self.scorer.config)
-        longest = self.longest or (own and own - prefix_length(self.scorer.lm))
+        own = positions(self.model.config)
+        longest = self.longest or (own and own - prefix_length(self.model.lm))
         limit = min(most, longest - len(prompt)) if longest else most
         completion = PartialCompletion(prompt, limit, self.stops, seed)
-        if vision := self.scorer.paths.vision:
+        if vision := self.model.paths.vision:
             completion.shift, completion.placeholder = (
-                vision.shift(self.scorer.lm, prompt),
+                vision.shift(self.model.lm, prompt),
                 vision.reader.placeholder,
             )
         return completion
@@ -121,37 +121,37 @@ class Generator:
             if keeps_scores:
                 self._keep_scores(going, prediction, tokens)
 
-        self.scorer.eval()
+        self.model.eval()
         steps = max(each.limit for each in waiting)
-        with self.scorer.autocast():
+        with self.model.autocast():
             if not self._can_pack:
-                with self._decoding_layers(steps), self.scorer.fast_layers():
+                with self._decoding_layers(steps), self.model.fast_layers():
                     generate_padded(
-                        self.scorer.lm,
+                        self.model.lm,
                         waiting,
                         self.decoding,
                         self.batch_size or _PADDED_BATCH,
-                        self.scorer.paths.vision,
+                        self.model.paths.vision,
                     )
                 return
             kind = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache
-            with self._decoding_layers(steps), self.scorer.fast_paths():
-                kind(self.scorer, *self._lay_out(waiting), budget).run(add_tokens)
+            with self._decoding_layers(steps), self.model.fast_paths():
+                kind(self.model, *self._lay_out(waiting), budget).run(add_tokens)
 
     @contextmanager
     def _decoding_layers(self, steps: int) -> Iterator[None]:
-        lm, placement = self.scorer.lm, self.scorer.placement
+        lm, placement = self.model.lm, self.model.placement
         with ExitStack() as stack:
             if placement.allows_fusing:
-                room = _SHARE_FOR_FOLDING * free_memory(placement.device)
-                stack.enter_context(folding(lm, placement.precision.compute, steps, room))
+                room = _SHARE_FOR_MERGING * free_memory(placement.device)
+                stack.enter_context(merging(lm, placement.precision.compute, steps, room))
                 stack.enter_context(in_blocks(lm))
             yield
 
     def _lay_out(self, completions: list[PartialCompletion]) -> tuple[list[Row], int]:
         """Returns the cache's rows, and how many it holds at once. Halving keeps that number steady."""
-        size, room = self.largest_batch, _SHARE_FOR_CACHE * free_memory(self.scorer.placement.device)
-        vocabulary = self.scorer.config.get_text_config().vocab_size
+        size, room = self.largest_batch, _SHARE_FOR_CACHE * free_memory(self.model.placement.device)
+        vocabulary = self.model.config.get_text_config().vocab_size
         while True:
             rows = in_rows(completions, size)
             seats, width = seats_in(rows), rows[0].width
@@ -164,9 +164,9 @@ class Generator:
     def _keep_scores(
         self, completions: list[PartialCompletion], prediction: Prediction, tokens: Tensor
     ) -> None:
-        scorer = self.scorer
-        columns = from_logits(prediction.logits, tokens, scorer.temperature, entropy=True)
-        values = scorer.value_head(prediction.hidden) if scorer.value_head else torch.zeros(len(completions))
+        model = self.model
+        columns = from_logits(prediction.logits, tokens, model.temperature, entropy=True)
+        values = model.value_head(prediction.hidden) if model.value_head else torch.zeros(len(completions))
         scores = (each.tolist() for each in (*columns, values))
         for completion, *own in zip(completions, *scores, strict=True):
             completion.scores.append(own)
@@ -174,24 +174,24 @@ class Generator:
     def _as_scores(self, completion: PartialCompletion) -> Output:
         logprobs, is_top, entropy, values = map(torch.tensor, zip(*completion.scores, strict=True))
         nothing = torch.zeros(0)
-        return Output(logprobs, is_top, entropy, values if self.scorer.value_head else nothing, nothing)
+        return Output(logprobs, is_top, entropy, values if self.model.value_head else nothing, nothing)
 
     @property
     def _scores_match_training(self) -> bool:
-        scorer = self.scorer
+        model = self.model
         return (
             # In bf16 and fp16, a token read alone rounds differently from one in a whole sequence.
-            scorer.placement.precision.compute == torch.float32
-            and not getattr(scorer.lm, "is_quantized", False)
+            model.placement.precision.compute == torch.float32
+            and not getattr(model.lm, "is_quantized", False)
             # These rotate a cached key by the length that its sequence had at the time.
-            and rope_of(scorer.config).get("rope_type") not in ("dynamic", "longrope")
-            and not scorer.critic
+            and rope_of(model.config).get("rope_type") not in ("dynamic", "longrope")
+            and not model.critic
         )
 
     @functools.cached_property
     def _can_pack(self) -> bool:
         """Tells whether decoding from packed micro-batches gives the model's own results."""
-        if not self.scorer.paths.kernels:
+        if not self.model.paths.kernels:
             return False
         if problem := problem_of(functools.partial(self._check, KVCache)):
             logger.warning("This model generates from padded batches, not from packed ones: %s.", problem)
@@ -200,7 +200,7 @@ class Generator:
     @functools.cached_property
     def _replays(self) -> bool:
         """Tells whether steps that are replayed as a CUDA graph give the model's own results."""
-        if not may_replay(self.scorer):
+        if not may_replay(self.model):
             return False
         if problem := problem_of(functools.partial(self._check, ReplayedCache)):
             logger.warning("This model generates without a CUDA graph, which is slower: %s.", problem)
@@ -221,16 +221,16 @@ class Generator:
                 each.ids.append(forced[id(each)][len(each.ids)])
                 found[id(each)] = own
 
-        cache = kind(self.scorer, in_rows(completions, len(completions)), len(completions), budget=64)
-        with self.scorer.fast_paths():
+        cache = kind(self.model, in_rows(completions, len(completions)), len(completions), budget=64)
+        with self.model.fast_paths():
             cache.run(force)
         self._slot_bytes = sum(buffer[0, 0].nbytes for buffer in cache.store.buffers())
         self._compare(self._probes, torch.stack([found[id(each)] for each in completions]))
 
     def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:
-        placement = self.scorer.placement
+        placement = self.model.placement
         batch = pad([TokenSequence.unlabelled(ids) for ids in sequences]).to(placement.device)
-        stock = self.scorer.lm(**self.scorer.inputs(batch), use_cache=False).logits
+        stock = self.model.lm(**self.model.inputs(batch), use_cache=False).logits
         expected = stock.flatten(0, 1)[batch.ends].float().log_softmax(1)
         difference = (logits.float().log_softmax(1) - expected).abs().mean()
         if not difference <= TOLERANCE[placement.precision.compute] * expected.abs().mean():

@@ -37,10 +37,10 @@ class Input(NamedTuple):
 
 
 class KVCache:
-    """Completes `rows`, of which it holds `height` at a time. Use it inside the scorer's `fast_paths`."""
+    """Completes `rows`, of which it holds `height` at a time. Use it inside the model's `fast_paths`."""
 
-    def __init__(self, scorer: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
-        self._scorer, self._budget, self._device = scorer, budget, scorer.placement.device
+    def __init__(self, model: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
+        self._model, self._budget, self._device = model, budget, model.placement.device
         self._waiting, self._rows = deque(rows), list[Row]()
         self._height, self._seats = min(height, len(rows)), seats_in(rows)
         self._width = _aligned(max(row.width for row in rows) + 1)
@@ -54,7 +54,7 @@ class KVCache:
 
     def run(self, extend: Callable[[list[PartialCompletion], Prediction], object]) -> None:
         """`extend` must add a token to each completion that it is given."""
-        with self._scorer.lm.get_output_embeddings().register_forward_pre_hook(self._catch_hidden):
+        with self._model.lm.get_output_embeddings().register_forward_pre_hook(self._catch_hidden):
             while self._waiting or self._rows:
                 count = min(self._height - len(self._rows), len(self._waiting))
                 if count and count >= min(_FREE_TO_ADMIT * self._height, len(self._waiting)):
@@ -97,7 +97,7 @@ class KVCache:
         for start, end, own in zip(starts, batch.ends, copies, strict=True):
             positions, rows, slots = torch.tensor(own).T
             places.append(torch.stack([torch.cat([start, end[None]])[positions], rows, slots]))
-        inputs = self._scorer.inputs(batch := batch.to(self._device))
+        inputs = self._model.inputs(batch := batch.to(self._device))
         prefill = Prefill(inputs["packing"], self.store, to_device(torch.cat(places, dim=1), self._device))
         return self._predict(inputs | {"packing": prefill}, batch.ends)
 
@@ -126,7 +126,7 @@ class KVCache:
         order[rows, seats] = torch.arange(len(inputs), device=inputs.device)
         distances = positions.int()[order][..., None] - self._positions[:height, :, :width]
         step = Step(
-            self.store, (rows, seats, slots), order.flatten(), distances, SDPA in self._scorer.paths.kernels
+            self.store, (rows, seats, slots), order.flatten(), distances, SDPA in self._model.paths.kernels
         )
         return self._predict(
             {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}, None
@@ -134,7 +134,7 @@ class KVCache:
 
     def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> Prediction:
         self._ends = ends
-        logits = self._scorer.lm(**inputs, use_cache=False).logits
+        logits = self._model.lm(**inputs, use_cache=False).logits
         return Prediction(self._hidden[0].to(self._device), logits[0].to(self._device))
 
     def _catch_hidden(self, _: object, args: tuple[Tensor, ...]) -> Tensor:

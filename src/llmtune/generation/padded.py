@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 
 from llmtune.generation.sampling import Decoding, PartialCompletion, extend
 from llmtune.models.modules import has_prefix, without_peft
-from llmtune.models.vision import Vision
+from llmtune.models.vision.inputs import Vision
 
 
 def generate_padded(

@@ -25,9 +25,9 @@ from llmtune.models.wrapper import ModelWrapper
 
 @dataclass(frozen=True)
 class Policy:
-    """Holds the loaded model, with what its companions must know to share its weights."""
+    """Holds the loaded model, with what auxiliary models must know to share its weights."""
 
-    scorer: ModelWrapper
+    model: ModelWrapper
     source: ModelSource
     has_merged: bool  # an earlier adapter has been merged into its base
 
@@ -40,7 +40,7 @@ def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
 
 def can_share(source: ModelSource, policy: Policy) -> bool:
     """Tells whether `source` is an adapter that gives its own outputs on the policy's copy of the base."""
-    lm, policy_source = policy.scorer.lm, policy.source
+    lm, policy_source = policy.model.lm, policy.source
     if not (isinstance(lm, PeftModel) and source.adapters and source.base and policy_source.base):
         return False
     own, other = lm.active_peft_config, source.adapters[-1].config

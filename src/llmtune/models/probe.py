@@ -18,7 +18,6 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import gathering_in_backward, runnable
 from llmtune.errors import UsageError
-from llmtune.models.image_probe import with_images
 from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
 from llmtune.models.kernels.comparison import check_liger, problem_of, proven_kernels, scores_agree
@@ -27,6 +26,7 @@ from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, other_layer_types
 from llmtune.models.placement import Placement
+from llmtune.models.vision.probe import with_images
 from llmtune.models.wrapper import FastPaths, ModelWrapper
 
 logger = logging.getLogger(__name__)
@@ -170,12 +170,12 @@ class _Probe:
             raise CannotPack("packed and separate sequences gave different results")
         self._check_isolation(ModelWrapper(self.lm, self.placement, paths), logprobs, embedded[0])
 
-    def _check_isolation(self, scorer: ModelWrapper, logprobs: Tensor, embedded: Tensor) -> None:
+    def _check_isolation(self, model: ModelWrapper, logprobs: Tensor, embedded: Tensor) -> None:
         """A leak too small to tell from rounding still has a gradient, which is otherwise exactly zero."""
-        batch = scorer.collate(self.examples)
+        batch = model.collate(self.examples)
         # A causal layer leaks into later tokens, so the last sequence is exposed to all the others.
         last, targets = int(batch.ends.argmax()), [example.targets for example in self.examples]
-        with scorer.fast_paths():
+        with model.fast_paths():
             (gradient,) = torch.autograd.grad(logprobs.split(targets)[last].sum(), embedded)
         gradient[0, batch.positions.split(targets)[last]] = 0
         if gradient.nan_to_num(0, 0, 0).any():
@@ -197,9 +197,9 @@ class _Probe:
         return hidden, expected
 
     def _score(self, paths: FastPaths) -> Tensor:
-        scorer = ModelWrapper(self.lm, self.placement, paths)
-        with scorer.fast_paths():
-            return scorer(scorer.collate(self.examples)).logprobs
+        model = ModelWrapper(self.lm, self.placement, paths)
+        with model.fast_paths():
+            return model(model.collate(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
         return scores_agree(logprobs, self.expected, self.placement.precision.compute)

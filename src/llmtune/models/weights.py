@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from llmtune.core.file_names import CRITIC, HYPERNET, PREFIX_ENCODER
 from llmtune.errors import UsageError
 from llmtune.models import value_head
-from llmtune.models.hypernet import hypernet_of
+from llmtune.models.hypernet.network import hypernet_of
 from llmtune.models.loading.lineage import HOLDS, Adapter
 from llmtune.models.loading.locations import Location
 from llmtune.models.loading.nesting import Nesting
@@ -26,15 +26,15 @@ from llmtune.models.shards import save_whole
 from llmtune.models.wrapper import ModelWrapper
 
 
-def saved_parameters(scorer: ModelWrapper) -> list[torch.nn.Parameter]:
+def saved_parameters(model: ModelWrapper) -> list[torch.nn.Parameter]:
     """Lists the weights to save. An earlier adapter is frozen, but is saved as part of the new one."""
-    whole = set() if isinstance(scorer.lm, PeftModel) else set(scorer.lm.parameters())
-    named = scorer.named_parameters()
+    whole = set() if isinstance(model.lm, PeftModel) else set(model.lm.parameters())
+    named = model.named_parameters()
     return [weight for name, weight in named if weight.requires_grad or weight in whole or ".lora_" in name]
 
 
 def save_weights(
-    scorer: ModelWrapper,
+    model: ModelWrapper,
     folder: Path,
     base: Location | None,
     earlier: Sequence[Adapter],
@@ -44,20 +44,20 @@ def save_weights(
 
     An adapter records its `base`, and the `earlier` adapters that it holds.
     """
-    if scorer.value_head:
-        scorer.value_head.save(folder)
-    if scorer.critic:
-        save_file(_trained(scorer.critic), folder / CRITIC)
-    model = scorer.lm
-    if not isinstance(model, PeftModel):
+    if model.value_head:
+        model.value_head.save(folder)
+    if model.critic:
+        save_file(_trained(model.critic), folder / CRITIC)
+    lm = model.lm
+    if not isinstance(lm, PeftModel):
         # Layers that are trained in fp32 must not load in the frozen ones' type.
-        is_fp32 = any(weight.dtype == torch.float32 and weight.requires_grad for weight in model.parameters())
-        return save_whole(model, folder, torch.float32 if is_fp32 else model.dtype)
+        is_fp32 = any(weight.dtype == torch.float32 and weight.requires_grad for weight in lm.parameters())
+        return save_whole(lm, folder, torch.float32 if is_fp32 else lm.dtype)
     assert base is not None
-    lora, weights = adapter_of(model, nesting)
-    if has_prefix(model):
-        save_file(_trained(model), folder / PREFIX_ENCODER)
-    if hypernet := hypernet_of(model):
+    lora, weights = adapter_of(lm, nesting)
+    if has_prefix(lm):
+        save_file(_trained(lm), folder / PREFIX_ENCODER)
+    if hypernet := hypernet_of(lm):
         hypernet.save(folder)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
     recorded |= {"task_type": "CAUSAL_LM", "auto_mapping": None}  # another tool's adapter may have none
@@ -66,7 +66,7 @@ def save_weights(
     dataclasses.replace(lora, **recorded).save_pretrained(folder)
     holds = sorted({digest for each in earlier for digest in (each.digest, *each.holds)})
     save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", HOLDS: json.dumps(holds)})
-    model.generation_config.save_pretrained(folder)
+    lm.generation_config.save_pretrained(folder)
     return {}
 
 
@@ -80,30 +80,30 @@ def adapter_of(model: PeftModel, nesting: Nesting | None) -> tuple[PeftConfig, d
     return lora, {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}
 
 
-def restore_weights(scorer: ModelWrapper, folder: Path, nesting: Nesting | None) -> None:
+def restore_weights(model: ModelWrapper, folder: Path, nesting: Nesting | None) -> None:
     """Puts what `save_weights` wrote back into the live model."""
-    model = scorer.lm
-    if scorer.value_head:
-        scorer.value_head.load(folder / value_head.FILE)
+    lm = model.lm
+    if model.value_head:
+        model.value_head.load(folder / value_head.FILE)
     try:
-        if scorer.critic:
-            _restore_trained(scorer.critic, folder / CRITIC)
-        if has_prefix(model):
-            _restore_trained(model, folder / PREFIX_ENCODER)
-        elif hypernet := hypernet_of(model):
+        if model.critic:
+            _restore_trained(model.critic, folder / CRITIC)
+        if has_prefix(lm):
+            _restore_trained(lm, folder / PREFIX_ENCODER)
+        elif hypernet := hypernet_of(lm):
             hypernet.load(folder / HYPERNET)
-        elif isinstance(model, PeftModel):
+        elif isinstance(lm, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
             if nesting:
-                saved = nesting.own(model.active_peft_config, saved)[1]
-            if stacking.is_stacked(model):
-                saved = stacking.new_part(saved, like=_adapter_weights(model))
-            set_peft_model_state_dict(model, saved, model.active_adapter)
+                saved = nesting.own(lm.active_peft_config, saved)[1]
+            if stacking.is_stacked(lm):
+                saved = stacking.new_part(saved, like=_adapter_weights(lm))
+            set_peft_model_state_dict(lm, saved, lm.active_adapter)
         else:
             # Only `from_pretrained` undoes the renaming and unfusing that saving does to some models.
-            config, dtype = copy.deepcopy(model.config), scorer.placement.precision.master
-            saved = type(model).from_pretrained(folder, config=config, dtype=dtype, use_kernels=False)
-            model.load_state_dict(saved.state_dict())
+            config, dtype = copy.deepcopy(lm.config), model.placement.precision.master
+            saved = type(lm).from_pretrained(folder, config=config, dtype=dtype, use_kernels=False)
+            lm.load_state_dict(saved.state_dict())
     except (OSError, KeyError, ValueError, RuntimeError) as error:
         raise UsageError(
             f"The weights in {folder} do not fit this run's model and settings: {error}"

@@ -26,7 +26,7 @@ from llmtune.data.batches import (
 )
 from llmtune.data.examples import Context, Example
 from llmtune.data.images.reader import ImageReader
-from llmtune.models.hypernet import Adapters, hypernet_of
+from llmtune.models.hypernet.network import Adapters, hypernet_of
 from llmtune.models.kernels.attention import Kernel, LayerKind
 from llmtune.models.kernels.fusing import Fusion, compiling
 from llmtune.models.kernels.logprobs import ChunkedHead, bias_of, from_logits
@@ -35,7 +35,7 @@ from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.output import LazyLogits, Output
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead
-from llmtune.models.vision import Vision
+from llmtune.models.vision.inputs import Vision
 
 
 @dataclass(frozen=True)
@@ -104,17 +104,17 @@ class ModelWrapper(nn.Module):
         return self
 
     def variant(self, **changes: Any) -> "ModelWrapper":
-        """Returns a scorer on the same weights, with these of the constructor's arguments changed."""
+        """Returns a model on the same weights, with these of the constructor's arguments changed."""
         names = inspect.signature(ModelWrapper).parameters
         return ModelWrapper(**{name: getattr(self, name) for name in names} | changes)
 
     def checkpoint_layers(self, share: Fraction, options: Mapping[str, Any]) -> None:
         """Makes the first `share` of the layers recompute their activations in the backward pass."""
-        for scorer in filter(None, (self, self.critic)):
-            compat.enable_activation_checkpointing(scorer.lm, options)
+        for model in filter(None, (self, self.critic)):
+            compat.enable_activation_checkpointing(model.lm, options)
             if share < 1:
                 # The last layers keep their activations, which are freed before any recomputing starts.
-                layers: list[Any] = list(decoder_layers(scorer.lm))
+                layers: list[Any] = list(decoder_layers(model.lm))
                 for layer in layers[math.ceil(share * len(layers)) :]:
                     layer.gradient_checkpointing = False
 

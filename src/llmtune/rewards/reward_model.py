@@ -36,8 +36,8 @@ class RewardModel:
     def load(
         self, placement: Placement, policy: Policy | None = None, with_images: bool = False
     ) -> LoadedModel:
-        scorer, is_shared = self.build(self.source, placement, policy, with_images)
-        assert scorer.value_head is not None
+        model, is_shared = self.build(self.source, placement, policy, with_images)
+        assert model.value_head is not None
         if policy and policy.source.quantization and not self.source.is_quantized:
             logger.info(
                 "%s was not trained quantized. --reward_model_quantization_bit saves memory.", self.name
@@ -45,21 +45,21 @@ class RewardModel:
         words = (
             "on the policy's weights" if is_shared else f"a separate model {placement}{self.source.in_bits}"
         )
-        score, stats = partial(_score, scorer), scorer.value_head.score_stats
-        return LoadedModel(self.name, scorer.requires_grad_(False), words, self.encode, score, stats)
+        score, stats = partial(_score, model), model.value_head.score_stats
+        return LoadedModel(self.name, model.requires_grad_(False), words, self.encode, score, stats)
 
     def build(
         self, source: ModelSource, placement: Placement, policy: Policy | None, with_images: bool = False
     ) -> tuple[ModelWrapper, bool]:
         """Returns a new instance of the model, and whether it shares the policy's base."""
         images, paths = (
-            source.images if with_images or (policy and policy.scorer.paths.vision) else None,
+            source.images if with_images or (policy and policy.model.paths.vision) else None,
             None,
         )
-        if policy and placement == policy.scorer.placement and can_share(source, policy):
-            lm, is_shared = on_base_of(policy.scorer.lm, source), True
+        if policy and placement == policy.model.placement and can_share(source, policy):
+            lm, is_shared = on_base_of(policy.model.lm, source), True
             if not images:  # which its own processor and its own adapter may turn into other features
-                paths = policy.scorer.paths  # they were compared on that very base
+                paths = policy.model.paths  # they were compared on that very base
                 paths = paths.padded() if has_prefix(lm) else paths
         else:
             lm, is_shared = load_frozen(source, placement), False
@@ -75,6 +75,6 @@ class RewardModel:
         return ids[start_at_least(ids, max(len(ids) - limit, 0)) :]
 
 
-def _score(scorer: ModelWrapper, chats: Sequence[list[int]], budget: int) -> list[float]:
+def _score(model: ModelWrapper, chats: Sequence[list[int]], budget: int) -> list[float]:
     examples = [Example(0, [TokenSequence.unlabelled(ids)]) for ids in chats]
-    return [scores.end_values.item() for scores in scorer.infer(examples, budget)]
+    return [scores.end_values.item() for scores in model.infer(examples, budget)]

@@ -14,7 +14,8 @@ from llmtune.data.encoders.prompts import PromptEncoder, QuestionEncoder
 from llmtune.errors import RewardError, UsageError
 from llmtune.generation.completion import Completion
 from llmtune.models.auxiliary import Policy
-from llmtune.models.loading.source import ModelSource, open_other
+from llmtune.models.loading.opening import open_other
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import MeanStd
 from llmtune.rewards.base import LoadedModel, Reward
@@ -131,7 +132,7 @@ class RewardSources:
         return (kind or QuestionEncoder)(preprocessor, limit, passed, **asked)
 
     def load(self, policy: Policy) -> Rewards:
-        placement = policy.scorer.placement.moved(self._device)
+        placement = policy.model.placement.moved(self._device)
         return Rewards([each.load(placement, policy) for each in self.models], self.functions, self.weights)
 
 

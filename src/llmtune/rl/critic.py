@@ -21,19 +21,19 @@ logger = logging.getLogger(__name__)
 
 def shared(policy: Policy, stage: str) -> tuple[ModelWrapper, str]:
     """Returns a model that gives values too, and a description of its critic."""
-    head = starting_value_head(policy.scorer.lm, policy.source, stage)
-    return policy.scorer.variant(value_head=head), "a value head on the policy"
+    head = starting_value_head(policy.model.lm, policy.source, stage)
+    return policy.model.variant(value_head=head), "a value head on the policy"
 
 
 def separate(
     policy: Policy, method: Method, rewards: RewardSources, normalises: bool
 ) -> tuple[ModelWrapper, str]:
     """Does the same with a second model. With `normalises`, it predicts normalised scores."""
-    scorer = policy.scorer
+    model = policy.model
     reward = (*rewards.models, *rewards.functions)[0]
     if isinstance(reward, RewardModel) and reward.source.reads_ids_of(policy.source):
         like_policy = replace(reward.source, quantization=policy.source.quantization)
-        start, origin = reward.build(like_policy, scorer.placement, policy)[0], "the reward model"
+        start, origin = reward.build(like_policy, model.placement, policy)[0], "the reward model"
         assert start.value_head is not None
         start.value_head.bias = 0.0  # it would not follow the scaling below
         if normalises and (stats := start.value_head.score_stats):
@@ -42,18 +42,16 @@ def separate(
             start.value_head.weight.data.neg_()
     else:
         logger.warning("The critic starts from the policy: %s is no rm run with its vocabulary.", reward.name)
-        head, origin = ValueHead(scorer.lm), "the policy"
-        start = ModelWrapper(
-            frozen_copy(scorer.lm), scorer.placement, scorer.paths, value_head=head, gives=None
-        )
+        head, origin = ValueHead(model.lm), "the policy"
+        start = ModelWrapper(frozen_copy(model.lm), model.placement, model.paths, value_head=head, gives=None)
 
     lm = _trainable(start.lm, method)
-    cast((weight for weight in lm.parameters() if weight.requires_grad), scorer.placement.precision.master)
-    paths, own_paths = scorer.paths, start.paths
+    cast((weight for weight in lm.parameters() if weight.requires_grad), model.placement.precision.master)
+    paths, own_paths = model.paths, start.paths
     if has_prefix(lm) or not (paths.kernels and own_paths.kernels):
         paths, own_paths = paths.padded(), own_paths.padded()  # the two take the same micro-batches
     words = f"its own {'adapter' if isinstance(lm, PeftModel) else 'model'}, started from {origin}"
-    return scorer.variant(paths=paths, critic=start.variant(lm=lm, paths=own_paths)), words
+    return model.variant(paths=paths, critic=start.variant(lm=lm, paths=own_paths)), words
 
 
 def _trainable(lm: PreTrainedModel | PeftModel, method: Method) -> PreTrainedModel | PeftModel:

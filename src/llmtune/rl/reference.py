@@ -4,8 +4,8 @@ from llmtune.core.config.stage_options import ReferenceOptions
 from llmtune.errors import UsageError
 from llmtune.models.auxiliary import frozen_copy
 from llmtune.models.loading.loader import load_frozen
+from llmtune.models.loading.opening import open_other
 from llmtune.models.loading.quantization import Quantization
-from llmtune.models.loading.source import open_other
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
 from llmtune.models.wrapper import ModelWrapper

@@ -100,7 +100,7 @@ class Rollouts:
         episodes: Episodes | None = None,
         servers: VllmSampler | None = None,
     ) -> None:
-        self._generator, self._policy, self._reference = generator, generator.scorer, reference
+        self._generator, self._policy, self._reference = generator, generator.model, reference
         self._rewards, self._renderer, self._episodes, self._servers = rewards, renderer, episodes, servers
 
     def collect(

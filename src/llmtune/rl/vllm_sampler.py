@@ -176,7 +176,7 @@ class VllmSampler:
 
 
 def require_plain_lora(policy: Policy) -> None:
-    lm = policy.scorer.lm
+    lm = policy.model.lm
     trained = {name for name, weight in lm.named_parameters() if weight.requires_grad}
     others = [name for name in trained if ".lora_A." not in name and ".lora_B." not in name]
     if others or policy.has_merged or not is_stackable(lm.active_peft_config, ()):

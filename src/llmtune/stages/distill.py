@@ -24,7 +24,8 @@ from llmtune.generation.sampling import Decoding
 from llmtune.models.auxiliary import frozen_copy
 from llmtune.models.kernels.logprobs import bias_of
 from llmtune.models.loading.loader import load_frozen
-from llmtune.models.loading.source import ModelSource, open_other
+from llmtune.models.loading.opening import open_other
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.output import Output
 from llmtune.models.placement import check_device

@@ -136,7 +136,7 @@ class OnlineStage(Stage):
 
     def with_critic(self, policy: Policy) -> ModelWrapper:
         """Returns the model to train, for an algorithm that adds values to it."""
-        return policy.scorer
+        return policy.model
 
     def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
         for prompts in data:

@@ -66,7 +66,7 @@ def build_arguments(config: Config, flags: dict[str, Any], dry: bool) -> Trainin
 
 
 def choose_compiler(flags: dict[str, Any]) -> Compiler | None:
-    """Returns what compiles a layer. Compiling the whole scorer would be repeated for each length."""
+    """Returns what compiles a layer. Compiling the whole model would be repeated for each length."""
     asked, backend, mode = map(flags.get, _COMPILING)
     if not (asked or backend or mode):
         return None

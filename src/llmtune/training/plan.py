@@ -24,9 +24,10 @@ from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.errors import UsageError
-from llmtune.models.first_glm import FirstGlmConfig
+from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
 from llmtune.models.loading.inheritance import inherit
-from llmtune.models.loading.source import ModelSource, open_model
+from llmtune.models.loading.opening import open_model
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
 from llmtune.runs.report import samples
 from llmtune.runs.store import parents
@@ -217,7 +218,7 @@ class Plan:
         name, stage, data = self.config.model_name_or_path, self.stage, self.data
         summary = {
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
-            **self.source.facts(),
+            **self.source.summary(),
             **(self.preprocessor.facts if self.preprocessor else {}),
             **({"images": str(self.images)} if self.images else {}),
             **stage.summary,

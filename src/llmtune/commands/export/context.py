@@ -11,7 +11,7 @@ from llmtune.commands.export.outputs import Difference, logprobs
 from llmtune.commands.export.trained import Trained
 from llmtune.commands.export.verification import require_close
 from llmtune.errors import UsageError
-from llmtune.models.hypernet import hypernet_of
+from llmtune.models.hypernet.network import hypernet_of
 from llmtune.models.loading.loader import load_base, load_frozen
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import generation_config

@@ -25,12 +25,13 @@ from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.templates import install_template
 from llmtune.errors import UsageError
-from llmtune.models.families.first_chatglm import as_published
-from llmtune.models.first_glm import FirstGlmConfig
+from llmtune.models.families.first_chatglm.family import as_published
+from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
 from llmtune.models.loading.inheritance import columns_of
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.locations import read_json
-from llmtune.models.loading.source import ModelSource, open_model
+from llmtune.models.loading.opening import open_model
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import saved_stops
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import find_value_head
@@ -148,7 +149,11 @@ def save_model(
     allowed = require_close(difference := Difference.between(expected, found), dtype)
     keeps_tuning = untuned is None or require_tuning(expected, found, untuned)
 
-    facts = {"model": config.model_name_or_path, **source.facts(), "type": str(dtype).removeprefix("torch.")}
+    facts = {
+        "model": config.model_name_or_path,
+        **source.summary(),
+        "type": str(dtype).removeprefix("torch."),
+    }
     if source.is_quantized:
         facts["weights"] = (
             f"trained {facts['weights']}; merged into the {config.merge_into or 'dequantized'} ones"

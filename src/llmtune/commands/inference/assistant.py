@@ -41,7 +41,7 @@ class Assistant:
         self._contexts = _open_context(request, model)
         # The template may refuse the system prompt or the tools, which should show before the weights load.
         self._prompt_for(Chat([QUESTION], self.tools), 0)
-        self._generator = Generator(model.load().scorer, self._renderer.stops, decoding, 1, self._longest)
+        self._generator = Generator(model.load().model, self._renderer.stops, decoding, 1, self._longest)
 
     def reply(
         self,
@@ -53,10 +53,8 @@ class Assistant:
         """Calls `on_text` after each token with the text that is new, which may be empty."""
         self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
         prompt, ids, shown = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
-        if has_images(prompt) and not (scorer := self._generator.scorer).paths.vision:
-            self._generator = replace(
-                self._generator, scorer=self._model.scorer_of(scorer.lm, with_images=True)
-            )
+        if has_images(prompt) and not (model := self._generator.model).paths.vision:
+            self._generator = replace(self._generator, model=self._model.wrap(model.lm, with_images=True))
 
         def show(text: str) -> None:
             nonlocal shown

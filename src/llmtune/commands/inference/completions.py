@@ -47,7 +47,7 @@ class Completing:
         """Yields the completions in the order of the records. Any rewards are among their `metrics`."""
         request, budget, policy = self._request, self._model.budget, self._model.load(self.inputs.has_images)
         size, seed = request.generation_batch_size, DEFAULT_SEED if request.seed is None else request.seed
-        generator = Generator(policy.scorer, self._renderer.stops, self._decoding, size, self._longest)
+        generator = Generator(policy.model, self._renderer.stops, self._decoding, size, self._longest)
         rewards = self._rewards.load(policy)
         count_one = self.inputs.start_progress()
         for batch in self.inputs.batches(

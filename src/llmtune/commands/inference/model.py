@@ -33,8 +33,9 @@ from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.locations import read_json
+from llmtune.models.loading.opening import open_model, open_other
 from llmtune.models.loading.provenance import recorded_first_model
-from llmtune.models.loading.source import DEFAULT_CUTOFF, ModelSource, open_model, open_other
+from llmtune.models.loading.source import DEFAULT_CUTOFF, ModelSource
 from llmtune.models.loading.vocabulary import generation_config
 from llmtune.models.modules import without_peft
 from llmtune.models.placement import Placement
@@ -66,7 +67,7 @@ class Model:
         self.cutoff_len, self.add_eos_token = config.cutoff_len, config.add_eos_token
         self.budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS
         self.placement = _placement(config.for_hardware())
-        self.facts = {"model": name, **source.facts()}
+        self.facts = {"model": name, **source.summary()}
         self.facts["hardware"] = f"{self.placement.device.type}, {self.placement.precision}"
 
     @classmethod
@@ -76,7 +77,7 @@ class Model:
         if not isinstance(request.shared.model_name_or_path, str):
             raise UsageError("The model must be a name, a folder or the result of llmtune.train.")
         options = request.shared.part(
-            LoaderConfig, has_4_bit_companion=request.shared.reward_model_quantization_bit == 4
+            LoaderConfig, has_4_bit_auxiliary=request.shared.reward_model_quantization_bit == 4
         )
         return cls(options.model_name_or_path, open_model(options, causal=False), request)
 
@@ -145,14 +146,14 @@ class Model:
         source = self.source
         lm = load_frozen(source, self.placement)
         without_peft(lm).generation_config = generation_config(source, [])  # the harness stops on these
-        scorer = self.scorer_of(lm, with_images)
+        model = self.wrap(lm, with_images)
         return Policy(
-            scorer,
+            model,
             source,
             has_merged=bool(source.adapters and Start.continuing(source.adapters).changes_base),
         )
 
-    def scorer_of(self, lm: PreTrainedModel | PeftModel, with_images: bool) -> ModelWrapper:
+    def wrap(self, lm: PreTrainedModel | PeftModel, with_images: bool) -> ModelWrapper:
         if with_images and self.source.contexts:
             raise UsageError(f"{self.name} is a hypernetwork, which cannot go with images.")
         ids, images = self.source.tokenizer.encode(PROBE_TEXT), self.source.images if with_images else None

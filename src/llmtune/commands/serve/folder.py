@@ -17,7 +17,8 @@ from llmtune.data.chat.responses import ResponseReader
 from llmtune.distributed.precision import choose_precision
 from llmtune.errors import UsageError
 from llmtune.models.loading.locations import weight_files
-from llmtune.models.loading.source import ModelSource, open_model
+from llmtune.models.loading.opening import open_model
+from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import generation_config
 
 logger = logging.getLogger(__name__)

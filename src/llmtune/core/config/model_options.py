@@ -102,7 +102,7 @@ class LoaderConfig(ModelOptions, ImageOptions):
     trains_adapter: bool = False
     has_value_head: bool = False  # which takes the place of its lm_head
     trains_experts_by: str | None = None  # the flag that asks for it
-    has_4_bit_companion: bool = False  # a reference or a reward model
+    has_4_bit_auxiliary: bool = False  # a reference or a reward model
     resumed_run: Path | None = None
 
 

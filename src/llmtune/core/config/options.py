@@ -134,7 +134,7 @@ class Config(
             trains_adapter=self.finetuning_type not in ("full", "freeze"),
             has_value_head=has_value_head,
             trains_experts_by=self.trains_experts_by,
-            has_4_bit_companion=4
+            has_4_bit_auxiliary=4
             in (
                 self.ref_model_quantization_bit,
                 self.reward_model_quantization_bit,

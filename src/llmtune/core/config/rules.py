@@ -6,12 +6,7 @@ import re
 
 from llmtune.core.config.declaration import Methods
 from llmtune.core.config.options import Config
-from llmtune.core.config.stage_options import (
-    DistillOptions,
-    GenerationOptions,
-    RolloutOptions,
-    VllmOptions,
-)
+from llmtune.core.config.stage_options import DistillOptions, GenerationOptions, RolloutOptions, VllmOptions
 from llmtune.errors import Refusals, UsageError
 
 logger = logging.getLogger(__name__)

@@ -127,7 +127,7 @@ class Conversion:
         config.pad_token_id = generation.pad_token_id = tokenizer.pad_token_id
         self._config = config
 
-        code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+        code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))]
         made = [config.to_json_string(), generation.to_json_string(), tokenizer.backend_tokenizer.to_str()]
         key = json.dumps([fingerprint(self.origin), tokenizer.chat_template, *made, *code])
         cache = Path(family.options.cache_dir or HF_HOME).resolve()

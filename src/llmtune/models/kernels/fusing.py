@@ -89,7 +89,7 @@ class Fusion:
 
 
 def _state_of(layer: Any) -> tuple[object, ...]:
-    """Returns what folding may change in a LoRA layer between two passes, and what a user's callback may."""
+    """Returns what merging may change in a LoRA layer between two passes, and what a user's callback may."""
     switches = "forward" in vars(layer), layer.disable_adapters, layer.merged
     return *switches, *layer.active_adapters, *layer.scaling.values()
 

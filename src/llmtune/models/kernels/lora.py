@@ -118,7 +118,9 @@ def is_plain_lora(layer: Any) -> bool:
     """Tells whether a module only adds the product of two trained matrices to a frozen linear layer."""
     if not isinstance(layer, LoraLayer) or layer.lora_variant or layer.merged or layer.disable_adapters:
         return False
-    if "forward" in vars(layer) or hasattr(layer, "parameter_name"):  # it is folded, or it adapts experts
+    if "forward" in vars(layer) or hasattr(
+        layer, "parameter_name"
+    ):  # it runs on merged copies, or adapts experts
         return False
     base, names = layer.base_layer, active_adapters(layer)
     is_dense = type(base) in (nn.Linear, Conv1D) and not type(base.weight).__module__.startswith("torchao")

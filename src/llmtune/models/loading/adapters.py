@@ -17,7 +17,7 @@ from llmtune.core.file_names import HYPERNET
 from llmtune.distributed.sharding import gathered, is_sharded, while_adapting
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
-from llmtune.models.hypernet import Hypernet
+from llmtune.models.hypernet.network import Hypernet
 from llmtune.models.kernels.lora import LoraGroup, is_plain_lora
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.methods import stacking

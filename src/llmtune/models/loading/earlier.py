@@ -31,7 +31,7 @@ def quantizes_experts(options: LoaderConfig) -> bool:
 def uses_4_bits(options: LoaderConfig, quantization: Quantization | None) -> bool:
     """Tells whether the model, or a reference or reward model beside it, is quantized to 4 bits."""
     return (
-        options.has_4_bit_companion or (quantization.bits if quantization else options.quantization_bit) == 4
+        options.has_4_bit_auxiliary or (quantization.bits if quantization else options.quantization_bit) == 4
     )
 
 

@@ -11,7 +11,7 @@ from transformers.models.glm.modeling_glm import GlmRotaryEmbedding, apply_rotar
 
 from llmtune.core.config.model_options import ModelOptions
 from llmtune.errors import UsageError
-from llmtune.models.first_glm import FirstGlmConfig
+from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
 from llmtune.models.loading.lineage import Adapter, write_adapter
 from llmtune.models.loading.locations import Location, read_weights, weight_files
 

@@ -12,6 +12,7 @@ from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.distributed import sharding
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError
+from llmtune.models.hypernet.method import HypernetMethod
 from llmtune.models.loading.adapters import merge_all, stack_under
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.loading.loader import load_base, switch_off_dropout
@@ -20,7 +21,6 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config, seed_end_token, seed_tokens
 from llmtune.models.methods import stacking
 from llmtune.models.methods.freeze import Freeze, Full
-from llmtune.models.methods.hypernet import Hypernet
 from llmtune.models.methods.lora import Lora
 from llmtune.models.methods.method import Method
 from llmtune.models.methods.oft import Oft
@@ -36,7 +36,7 @@ METHODS: dict[str, type[Method]] = {
     "full": Full,
     "freeze": Freeze,
     "prefix": Prefix,
-    "hypernet": Hypernet,
+    "hypernet": HypernetMethod,
 }
 
 

@@ -12,7 +12,7 @@ from huggingface_hub.repocard import metadata_load
 
 from llmtune.core.redaction import redact
 from llmtune.data.readers.records import texts_in
-from llmtune.models.first_glm import FirstGlmConfig
+from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
 from llmtune.models.loading.locations import Location, find_file
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import ModelSource

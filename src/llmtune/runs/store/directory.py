@@ -136,13 +136,13 @@ class RunDirectory:
             )
             self.nesting = source.nesting if is_nested else None
 
-    def save_model(self, folder: Path, scorer: ModelWrapper, tokenizer: PreTrainedTokenizerBase) -> None:
+    def save_model(self, folder: Path, model: ModelWrapper, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
-        reshard(scorer)
-        with whole_on_host(scorer, saved_parameters(scorer), self.writes):
+        reshard(model)
+        with whole_on_host(model, saved_parameters(model), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
-                written = save_weights(scorer, folder, self._base, self._earlier, self.nesting)
+                written = save_weights(model, folder, self._base, self._earlier, self.nesting)
                 tokenizer.save_pretrained(folder)
                 if self._images:
                     self._images.save(folder)

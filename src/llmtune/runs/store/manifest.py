@@ -14,8 +14,8 @@ from llmtune.data import modelscope
 from llmtune.data.chat.templates import built_in_names
 from llmtune.data.readers.sources import data_folder, is_in_data_folder
 from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
-from llmtune.models.loading.multimodal import OF_A_WHOLE_MODEL
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.vision.processor import OF_A_WHOLE_MODEL
 from llmtune.runs.store import parents
 
 

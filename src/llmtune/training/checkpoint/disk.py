@@ -17,9 +17,9 @@ _KEPT_BY_DEFAULT = 2  # so that one is left if the newest is damaged
 _SHARE_OF_ROOM = 0.5
 
 
-def require_room(run: Path, scorer: ModelWrapper, launch: Launch) -> None:
+def require_room(run: Path, model: ModelWrapper, launch: Launch) -> None:
     """A checkpoint is removed only once the next is whole, so the disk must hold two."""
-    args, weights = launch.args, saved_parameters(scorer)
+    args, weights = launch.args, saved_parameters(model)
     if not args.should_save:
         return
     size = sum(size_of(weight) * weight.element_size() for weight in weights)

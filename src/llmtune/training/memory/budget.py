@@ -49,20 +49,20 @@ class Memory:
     @classmethod
     def of(
         cls,
-        scorer: ModelWrapper,
+        model: ModelWrapper,
         frozen: Sequence[nn.Module],
         longest: int,
         shares: Shares,
         footprint: Footprint,
     ) -> "Memory":
-        held = {weight for module in (scorer, *frozen) for weight in module.parameters()}  # shared ones once
+        held = {weight for module in (model, *frozen) for weight in module.parameters()}  # shared ones once
         training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
         taken = sum(
             size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
             for weight in held
-            if weight.device == scorer.lm.device
+            if weight.device == model.lm.device
         )
-        return cls(scorer.lm, scorer.placement, taken, 2 if scorer.critic else 1, longest, footprint)
+        return cls(model.lm, model.placement, taken, 2 if model.critic else 1, longest, footprint)
 
     @property
     def layers(self) -> int:

@@ -47,11 +47,11 @@ class ChoiceTask(Task):
         )
 
     def run(self) -> Iterator[Item]:
-        scorer = self._model.load().scorer
+        model = self._model.load().model
         for subject, encoded in console.counting(
             zip(self._subjects, self._encoded, strict=True), len(self._subjects)
         ):
-            scored = continuations.continuation_logprobs(scorer, encoded, self._model.budget)
+            scored = continuations.continuation_logprobs(model, encoded, self._model.budget)
             for number, (question, logprobs) in enumerate(zip(subject.asked, scored, strict=True)):
                 choice = LETTERS[logprobs.index(max(logprobs))]
                 details = {"choice": choice, "answer": question.answer, "logprobs": logprobs}

@@ -13,7 +13,7 @@ Question = tuple[list[int], list[list[int]]]  # a context, and its continuations
 
 @torch.no_grad()
 def continuation_logprobs(
-    scorer: ModelWrapper, questions: Sequence[Question], budget: int
+    model: ModelWrapper, questions: Sequence[Question], budget: int
 ) -> list[list[float]]:
     """Output the continuations. A last token is never read, so one-token ones need only the context."""
     examples = [
@@ -23,9 +23,9 @@ def continuation_logprobs(
         for place, (context, choices) in enumerate(questions)
     ]
     found: dict[int, list[float]] = {}
-    with scorer.eval().fast_paths():
-        for group in scorer.group(examples, budget):
-            found.update(_score_micro_batch(scorer, group, questions))
+    with model.eval().fast_paths():
+        for group in model.group(examples, budget):
+            found.update(_score_micro_batch(model, group, questions))
     return [found[place] for place in range(len(questions))]
 
 
@@ -34,9 +34,9 @@ def _starts(choices: list[list[int]]) -> list[tuple[int, ...]]:
 
 
 def _score_micro_batch(
-    scorer: ModelWrapper, group: list[Example], questions: Sequence[Question]
+    model: ModelWrapper, group: list[Example], questions: Sequence[Question]
 ) -> Iterator[tuple[int, list[float]]]:
-    batch, choices = scorer.collate(group), [questions[example.index][1] for example in group]
+    batch, choices = model.collate(group), [questions[example.index][1] for example in group]
     read_from, first = [], 0  # for each choice, the sequence that holds all but its last token
     for own in choices:
         starts = _starts(own)
@@ -47,7 +47,7 @@ def _score_micro_batch(
     batch = replace(batch, positions=positions, targets=torch.cat([batch.targets, last_tokens]))
 
     sizes = [len(start) for own in choices for start in _starts(own)]
-    *earlier, last = scorer(batch).logprobs.split([*sizes, len(read_from)])
+    *earlier, last = model(batch).logprobs.split([*sizes, len(read_from)])
     totals = torch.stack([each.sum() for each in earlier])[read_from] + last
     for example, own in zip(group, totals.split(list(map(len, choices))), strict=True):
         yield example.index, own.tolist()

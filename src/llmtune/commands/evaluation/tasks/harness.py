@@ -61,7 +61,7 @@ class HarnessTask(Task):
         request, model = self._request, self._model
         dtype = model.placement.precision.compute
         wrapped = HFLM(
-            model.load().scorer.lm,
+            model.load().model.lm,
             tokenizer=model.source.tokenizer,
             backend="causal",
             batch_size=request.generation_batch_size or _BATCH_SIZE,

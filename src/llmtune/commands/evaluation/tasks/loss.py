@@ -39,9 +39,9 @@ class LossTask(Task):
         self.files, model.facts["data"] = self._inputs.files, str(self._inputs)
 
     def run(self) -> Iterator[Item]:
-        scorer, blocks = self._model.load(self._inputs.has_images).scorer, 0
+        model, blocks = self._model.load(self._inputs.has_images).model, 0
         for batch in self._inputs.batches(_EXAMPLES_AT_ONCE):
-            for example, scores in zip(batch, scorer.infer(batch, self._model.budget), strict=True):
+            for example, scores in zip(batch, model.infer(batch, self._model.budget), strict=True):
                 sums = {
                     "tokens": example.targets,
                     "loss_sum": -scores.logprobs.sum().item(),

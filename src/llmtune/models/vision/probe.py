@@ -20,7 +20,7 @@ from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, image_parameters, without_peft
 from llmtune.models.placement import Placement
-from llmtune.models.vision import Vision, moved_to
+from llmtune.models.vision.inputs import Vision, moved_to
 from llmtune.models.wrapper import FastPaths, ModelWrapper
 
 logger = logging.getLogger(__name__)
@@ -85,9 +85,9 @@ class _ImageProbe:
         self.check(paths)
 
     def _score(self, paths: FastPaths) -> Tensor:
-        scorer = ModelWrapper(self._lm, self._placement, paths)
-        with scorer.fast_paths():
-            return scorer(scorer.collate([Example(0, [self._other, self.sequence])])).logprobs
+        model = ModelWrapper(self._lm, self._placement, paths)
+        with model.fast_paths():
+            return model(model.collate([Example(0, [self._other, self.sequence])])).logprobs
 
     def _stock(self, inputs: dict[str, Tensor], start: int) -> Tensor:
         head = self._lm.get_output_embeddings()

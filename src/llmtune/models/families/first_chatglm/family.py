@@ -14,7 +14,7 @@ from llmtune.core.config.model_options import ModelOptions
 from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
 from llmtune.models.families.conversion import Family
-from llmtune.models.first_glm import FirstGlmConfig
+from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
 from llmtune.models.loading.locations import Location, find_file, need_file, read_json
 
 _SPECIAL = ["<unk>", "<pad>", "[MASK]", "[gMASK]", "<sop>", "<eop>"]

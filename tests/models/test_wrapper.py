@@ -18,23 +18,23 @@ def test_loss_and_gradients_equal_stock(family, pack, caplog):
     expected = mean_loss(model, SEQUENCES)
     expected_gradients = gradients(model, expected)
 
-    scorer, path = probed(model, pack=pack)
-    loss = -score(scorer, FOREST).logprobs.mean()
+    wrapper, path = probed(model, pack=pack)
+    loss = -score(wrapper, FOREST).logprobs.mean()
 
     assert path.startswith("packed" if pack and family not in CANNOT_PACK else "padded")
     assert ("Padding instead of packing" in caplog.text) == (pack and family in CANNOT_PACK)
-    assert scorer.paths.chunked_head
+    assert wrapper.paths.chunked_head
     torch.testing.assert_close(loss, expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(gradients(model, loss), expected_gradients, atol=2e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_next"])
 def test_a_sample_ignores_its_neighbour(family):
-    scorer, _ = probed(make_model(family))
+    model, _ = probed(make_model(family))
     own = example(tokens(15, 1), 1)
-    alone = score(scorer, [own]).logprobs
+    alone = score(model, [own]).logprobs
     for seed in range(3):
-        beside = score(scorer, [example(tokens(20, seed + 10), 1), own]).logprobs[-own.targets :]
+        beside = score(model, [example(tokens(20, seed + 10), 1), own]).logprobs[-own.targets :]
         torch.testing.assert_close(beside, alone, atol=1e-5, rtol=0)
 
 
@@ -52,9 +52,9 @@ def test_the_probe_finds_a_leak_that_the_config_does_not_declare(caplog):
 def test_logits_that_the_chunked_head_cannot_give_come_from_the_model(caplog):
     model = make_model()
     model.lm_head.register_forward_hook(lambda module, args, output: output * 3)
-    scorer, _ = probed(model)
+    wrapper, _ = probed(model)
     assert "cannot run in chunks" in caplog.text
-    torch.testing.assert_close(-score(scorer, FOREST).logprobs.mean(), mean_loss(model, SEQUENCES))
+    torch.testing.assert_close(-score(wrapper, FOREST).logprobs.mean(), mean_loss(model, SEQUENCES))
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in CANNOT_PACK])
@@ -72,9 +72,9 @@ def test_sixteen_bits_stay_packed_and_near_fp32(family, device, dtype, caplog):
     expected_gradient = gradients(model, expected)
     cast(model.to(device).parameters(), dtype)
     precision = Precision(dtype, dtype)
-    scorer, path = probed(model, precision)
+    wrapper, path = probed(model, precision)
     with precision.autocast(model.device):
-        logprobs = score(scorer, FOREST).logprobs
+        logprobs = score(wrapper, FOREST).logprobs
     gradient = gradients(model, -logprobs.mean())
 
     assert path.startswith("packed") and not notices(caplog)
@@ -88,13 +88,13 @@ def test_sixteen_bits_stay_packed_and_near_fp32(family, device, dtype, caplog):
 
 
 def test_the_head_sees_no_unlabelled_position_and_shared_tokens_run_once():
-    scorer, _ = probed(make_model())
+    model, _ = probed(make_model())
     seen = {}
     for name in ("model.embed_tokens", "lm_head"):
-        scorer.lm.get_submodule(name).register_forward_hook(
+        model.lm.get_submodule(name).register_forward_hook(
             lambda module, args, output, name=name: seen.update({name: output.shape[1]})
         )
-    score(scorer, FOREST)
+    score(model, FOREST)
     assert seen == {"model.embed_tokens": 12 + 9 + 7 + 11 + 4 + 19 + 2, "lm_head": 0}
 
 
@@ -103,9 +103,9 @@ def test_the_router_loss_is_the_one_that_transformers_adds():
     ids = torch.tensor([tokens(30, 0)])
     expected = model(input_ids=ids, labels=ids, output_router_logits=True).loss
     expected_gradients = gradients(model, expected)
-    scorer, _ = probed(model)
-    scorer = scorer.variant(router_weight=router_weight(model, "auto", True))
-    scores = score(scorer, [example(ids[0].tolist(), 1)])
+    wrapper, _ = probed(model)
+    wrapper = wrapper.variant(router_weight=router_weight(model, "auto", True))
+    scores = score(wrapper, [example(ids[0].tolist(), 1)])
     loss = -scores.logprobs.mean() + scores.router_loss
     assert scores.router_loss > 0.1
     torch.testing.assert_close(loss, expected)

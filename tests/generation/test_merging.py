@@ -1,4 +1,4 @@
-"""An adapter that is folded into copies of the weights, against peft's own layers."""
+"""An adapter that is merged into copies of the weights, against peft's own layers."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from llmtune.generation import sampling
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.kernels.few_tokens import in_blocks
-from llmtune.models.kernels.folding import folding
+from llmtune.models.kernels.merging import merging
 from tiny import make_model
 
 IDS = torch.tensor([[0, 5, 6, 7, 8]])
@@ -55,12 +55,12 @@ def test_a_token_takes_the_bases_operators_and_one_attention_call_a_layer_in_any
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
 @torch.no_grad()
-def test_folded_copies_give_pefts_logits_and_leave_the_weights_alone(family):
+def test_merged_copies_give_pefts_logits_and_leave_the_weights_alone(family):
     model = adapted(family, hidden_size=64)
     for name, weight in model.named_parameters():
         weight += name.endswith("bias")
     expected, before = model(IDS).logits, {name: each.clone() for name, each in model.state_dict().items()}
-    with folding(model, torch.float32, steps=9, room=1e9), in_blocks(model):
+    with merging(model, torch.float32, steps=9, room=1e9), in_blocks(model):
         torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     with model.disable_adapter():
@@ -68,7 +68,7 @@ def test_folded_copies_give_pefts_logits_and_leave_the_weights_alone(family):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "limits", "folds"),
+    ("dtype", "size", "limits", "merges"),
     [
         (torch.float32, 1e-3, {}, True),
         (torch.bfloat16, 1.0, {}, True),
@@ -79,14 +79,14 @@ def test_folded_copies_give_pefts_logits_and_leave_the_weights_alone(family):
     ids=["fp32", "a large update", "an update that rounding eats", "no room", "too few steps"],
 )
 @torch.no_grad()
-def test_an_adapter_is_folded_only_where_that_is_sound_and_pays(dtype, size, limits, folds):
+def test_an_adapter_is_merged_only_where_that_is_sound_and_pays(dtype, size, limits, merges):
     model, calls = adapted(dtype=dtype, size=size, hidden_size=256, intermediate_size=512), []
     model.base_model.model.model.layers[0].mlp.up_proj.lora_B["default"].register_forward_hook(
         lambda *_: calls.append(1)
     )
-    with folding(model, dtype, **{"steps": 99, "room": 1e9} | limits):
+    with merging(model, dtype, **{"steps": 99, "room": 1e9} | limits):
         model(IDS)
-    assert bool(calls) != folds
+    assert bool(calls) != merges
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 7), (3, 2), (0,), (65,)], ids=str)

@@ -19,8 +19,8 @@ _SAMPLED_ROWS, _LEAST_KEPT = 64, 0.99
 
 
 @contextmanager
-def folding(model: nn.Module, dtype: torch.dtype, steps: int, room: float) -> Iterator[None]:
-    """Folds for the block, if that pays within `steps`, fits in `room` bytes, and keeps the update."""
+def merging(model: nn.Module, dtype: torch.dtype, steps: int, room: float) -> Iterator[None]:
+    """Merges for the block, if that pays within `steps`, fits in `room` bytes, and keeps the update."""
     layers: list[Any] = [
         each
         for each in model.modules()

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.data.encoders.contexts import ContextReader
 from llmtune.errors import UsageError
-from llmtune.models import hypernet
+from llmtune.models.hypernet import network
 from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.lineage import Adapter, HypernetShape, Start
 from llmtune.models.loading.source import ModelSource
@@ -19,7 +19,7 @@ from llmtune.models.methods.targets import are_adapted, briefly, is_linear, line
 from llmtune.models.modules import select, text_modules
 
 
-class Hypernet(Method):
+class HypernetMethod(Method):
     trains_adapter = True
     takes_images = False
 
@@ -56,7 +56,7 @@ class Hypernet(Method):
             fan_in_fan_out=Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()},
         )
         adapted = get_peft_model(model, blank)
-        hypernet.Hypernet(adapted, self._shape).attach(adapted)
+        network.Hypernet(adapted, self._shape).attach(adapted)
         return adapted
 
     def resume(self, model: PreTrainedModel) -> PeftModel:
@@ -78,7 +78,7 @@ class Hypernet(Method):
         shapes = [
             tuple(each.weight.shape) for each in layers.values() if is_linear(each) and each is not head
         ]
-        return hypernet.count_weights(shapes, self.config.lora_rank, self._shape.size)
+        return network.count_weights(shapes, self.config.lora_rank, self._shape.size)
 
     def describe(self, model: PeftModel) -> str:
         rank = model.active_peft_config.r

@@ -1,0 +1,5 @@
+"""Supports the first ChatGLM-6B, which has no counterpart in transformers."""
+
+from llmtune.models.families.first_chatglm.family import FirstChatGlm
+
+__all__ = ["FirstChatGlm"]

@@ -1,0 +1,1 @@
+"""Gives images to a multimodal model."""
