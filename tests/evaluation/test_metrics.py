@@ -28,7 +28,7 @@ def graded(name, pairs, pattern=None):
     """Returns the metric and its grades, for pairs of a completion and a reference."""
     metric = METRICS[name](MetricOptions(answer_pattern=pattern), None)
     prompts = [PromptWithReference(0, [], [], None, True, {}, reference) for _, reference in pairs]
-    metric.survey([each.wanted for each in prompts])
+    metric.fit([each.wanted for each in prompts])
     made = [Completion(prompt, [], pair[0], True) for prompt, pair in zip(prompts, pairs, strict=True)]
     return metric, metric.grade(made)
 

@@ -7,7 +7,7 @@ import pytest
 
 import llmtune
 from llmtune.apps.ui import devices
-from llmtune.apps.ui.conversation import Conversation, Turn
+from llmtune.apps.ui.conversation import Conversation, Exchange
 from llmtune.apps.ui.history import History
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.data.formats.recognition import recognise
@@ -31,10 +31,10 @@ def test_it_lists_runs_models_and_data_but_nothing_through_a_link(workspace, cha
     samples = workspace.add_samples()
     found = workspace.contents()
     assert (found.runs, found.models, found.data) == (["runs/first"], ["tiny"], samples)
-    assert workspace.place_for_upload("new.jsonl.gz") == "data/new.jsonl.gz"
+    assert workspace.upload_name("new.jsonl.gz") == "data/new.jsonl.gz"
     assert workspace.unused(samples[0]) == samples[0].replace(".jsonl", "-2.jsonl")
     with pytest.raises(llmtune.UsageError, match="no data file"):
-        workspace.place_for_upload("rewards.py")
+        workspace.upload_name("rewards.py")
 
 
 def test_a_damaged_run_or_one_that_links_out_is_listed_with_the_cause(workspace, chats):
@@ -114,10 +114,10 @@ def test_the_history_is_the_runs_and_follows_a_log_that_grows_or_is_replaced(tra
 @pytest.mark.parametrize("stage", ["sft", "dpo", "kto"])
 def test_votes_and_corrections_train_as_they_are(stage, settings, tmp_path):
     chat = Conversation(tmp_path / "chat.json", file := tmp_path / "data/feedback.jsonl")
-    chat.turns += [first := Turn("Hi", ["Aye", "Hello"]), second := Turn("Sum?", ["5", "6"])]
+    chat.turns += [first := Exchange("Hi", ["Aye", "Hello"]), second := Exchange("Sum?", ["5", "6"])]
     chat.prefer(first, "Hello")
     with pytest.raises(llmtune.UsageError, match="no worse reply"):
-        chat.prefer(Turn("Hi", ["Same", "Same"]), "Same")
+        chat.prefer(Exchange("Hi", ["Same", "Same"]), "Same")
     chat.prefer(second, "It is\u20284.")
     assert Conversation(tmp_path / "chat.json", file).turns == chat.turns
 

@@ -14,12 +14,12 @@ _OF_THE_TRAINER = {"run_name": str, "project": str, "report_to": list}
 
 @functools.cache
 def _annotations() -> dict[str, Any]:
-    own = {
+    annotations = {
         name: field.annotation
         for kind in (Request, ExportConfig, ServeConfig, BuiltInConfig)
         for name, field in kind.model_fields.items()
     }
-    return own | _OF_THE_TRAINER
+    return annotations | _OF_THE_TRAINER
 
 
 def kinds_of(name: str) -> set[Any]:

@@ -33,16 +33,16 @@ def run(request: Request, out: TextIO) -> None:
         raise UsageError("The prompt is empty. Give --prompt TEXT, or pipe text in.")
     model = Model.open(request)
     with model.running():
-        conversation = Conversation(request, Assistant(request, model), out)
+        conversation = TerminalChat(request, Assistant(request, model), out)
         if question is None:
-            console.show_summary(model.facts)
+            console.show_summary(model.summary)
             console.say(_COMMANDS, "dim")
             _converse(conversation, out)
         else:
             conversation.say(question)
 
 
-class Conversation:
+class TerminalChat:
     """llmtune runs no tool. The user types the result of each call."""
 
     def __init__(self, request: Request, assistant: Assistant, out: TextIO) -> None:
@@ -70,9 +70,9 @@ class Conversation:
         if self._unanswered:
             call = self._unanswered[0]
             message |= {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
-        asked, pieces = [*self._history, message], list[str]()
+        messages, pieces = [*self._history, message], list[str]()
         if len(self._unanswered) > 1:
-            self._history, self._unanswered = asked, self._unanswered[1:]
+            self._history, self._unanswered = messages, self._unanswered[1:]
             return
 
         def show(text: str) -> None:
@@ -80,21 +80,21 @@ class Conversation:
             print(printable(text), end="", file=self._out, flush=True)
 
         try:
-            reply = self._assistant.reply(Chat(asked, self._assistant.tools), self._request, on_text=show)
+            reply = self._assistant.reply(Chat(messages, self._assistant.tools), self._request, on_text=show)
         except KeyboardInterrupt:  # what was written stays in the history
-            self._end(asked, Reply("".join(pieces)))
+            self._end(messages, Reply("".join(pieces)))
             raise
-        self._end(asked, reply)
+        self._end(messages, reply)
 
-    def _end(self, asked: list[Message], reply: Reply) -> None:
+    def _end(self, messages: list[Message], reply: Reply) -> None:
         if reply or not reply.tool_calls:
             print(file=self._out)
         for call in reply.tool_calls:
             print(printable(json.dumps(vars(call), ensure_ascii=False)), file=self._out)
-        self._history, self._unanswered = [*asked, reply.message], reply.message.get("tool_calls", [])
+        self._history, self._unanswered = [*messages, reply.message], reply.message.get("tool_calls", [])
 
 
-def _converse(conversation: Conversation, out: TextIO) -> None:
+def _converse(conversation: TerminalChat, out: TextIO) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives `input` line editing and a history)
     while True:

@@ -18,7 +18,7 @@ class OutputFile:
         self._flag = flag
         if path.exists() and any(map(path.samefile, data)):
             raise UsageError(f"{flag} {name} would overwrite the data. Choose another file.")
-        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+        nearest = next(ancestor for ancestor in (path, *path.absolute().parents) if ancestor.exists())
         is_wrong_kind = path.is_dir() if path.exists() else not nearest.is_dir()
         if is_wrong_kind or not os.access(nearest, os.W_OK):
             raise UsageError(f"{flag} {name} is a folder, or cannot be written.")

@@ -26,23 +26,23 @@ def run(request: Request) -> Iterator[Prediction]:
     if model.source.gives_scores:
         scoring = Scoring(request, model)
         inputs, blank = scoring.read_inputs(), "score"
-        made = _scores(scoring.batches(inputs))
+        predictions = _scores(scoring.batches(inputs))
     else:
         preprocessor = Completing.open_template(model)
         work = Completing(request, model, preprocessor)
-        inputs, blank, made = (
+        inputs, blank, predictions = (
             work.inputs,
             "prediction",
             _completions(work, ResponseReader(preprocessor.renderer)),
         )
     output = OutputFile(request.output_file, inputs.files) if request.output_file else None
-    console.show_summary(model.facts)
+    console.show_summary(model.summary)
 
     unfinished = 0
     with model.running():
-        first = next(made)  # so that a model that fails to load costs no earlier results
+        first = next(predictions)  # so that a model that fails to load costs no earlier results
         with output.writing() if output else nullcontext() as file:
-            for prediction in _without_gaps(itertools.chain([first], made), inputs.count):
+            for prediction in _without_gaps(itertools.chain([first], predictions), inputs.count):
                 if file:
                     print(
                         as_line({"row": prediction.row, **(prediction.as_json() or {blank: None})}), file=file

@@ -39,7 +39,7 @@ def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
 def tables(runs: Sequence[RunSummary]) -> str:
     """Makes a table for each stage, because stages share few settings and results."""
     by_stage = itertools.groupby(sorted(runs, key=lambda run: run.stage), lambda run: run.stage)
-    return "\n\n".join(_table(stage, list(own)) for stage, own in by_stage)
+    return "\n\n".join(_table(stage, list(stage_runs)) for stage, stage_runs in by_stage)
 
 
 def _candidates(folder: Path) -> Iterator[Path]:
@@ -66,7 +66,7 @@ def summarise(path: Path) -> RunSummary:
         metrics = {
             name: logged[name] for name in logged if name.startswith("eval_") or name in ("loss", "reward")
         }
-    evaluations = {name: each.metrics for name, each in evaluations_of(path).items()}
+    evaluations = {name: evaluation.metrics for name, evaluation in evaluations_of(path).items()}
     return RunSummary(
         path,
         settings.get("stage", "sft"),
@@ -81,9 +81,9 @@ def summarise(path: Path) -> RunSummary:
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """Returns each run's value of the settings in which the runs differ."""
-    names = dict.fromkeys(name for each in settings for name in each if name not in _OF_ONE_RUN)
-    values = {name: [each.get(name) for each in settings] for name in names}
-    return {name: own for name, own in values.items() if own.count(own[0]) < len(own)}
+    names = dict.fromkeys(name for run in settings for name in run if name not in _OF_ONE_RUN)
+    values = {name: [run.get(name) for run in settings] for name in names}
+    return {name: column for name, column in values.items() if column.count(column[0]) < len(column)}
 
 
 def _table(stage: str, runs: list[RunSummary]) -> str:
@@ -91,8 +91,8 @@ def _table(stage: str, runs: list[RunSummary]) -> str:
     columns |= {name: _cells(values) for name, values in differing([run.settings for run in runs]).items()}
 
     results = [_results(run) for run in runs]
-    for name in dict.fromkeys(name for each in results for name in each):
-        found = (own.get(name, run.metrics.get(name)) for own, run in zip(results, runs, strict=True))
+    for name in dict.fromkeys(name for row in results for name in row):
+        found = (row.get(name, run.metrics.get(name)) for row, run in zip(results, runs, strict=True))
         columns[name] = ["-" if value is None else f"{value:.4g}" for value in found]
     return aligned([list(columns), *zip(*columns.values(), strict=True)])
 
@@ -102,22 +102,28 @@ def _status(run: RunSummary) -> str:
 
 
 def _results(run: RunSummary) -> dict[str, float]:
-    """Picks the headline of each evaluation, and the run's own first results."""
+    """Picks the first metric of each evaluation, and the run's own first results."""
     evaluated = {
-        f"{name}:{key}": value for name, each in run.evaluations.items() for key, value in [*each.items()][:1]
+        f"{name}:{key}": value
+        for name, metrics in run.evaluations.items()
+        for key, value in [*metrics.items()][:1]
     }
-    own = [run.settings.get("metric_for_best_model"), *list(run.metrics)[:_RESULTS_SHOWN], "train_loss"]
-    return evaluated | {name: run.metrics[name] for name in own if name in run.metrics}
+    first_names = [
+        run.settings.get("metric_for_best_model"),
+        *list(run.metrics)[:_RESULTS_SHOWN],
+        "train_loss",
+    ]
+    return evaluated | {name: run.metrics[name] for name in first_names if name in run.metrics}
 
 
 def _cells(values: Sequence[Any]) -> list[str]:
     """Leaves out the start that long values share, such as their folder, so that the difference shows."""
     texts = list(map(_as_text, values))
-    given = [text for text, value in zip(texts, values, strict=True) if value is not None]
+    present = [text for text, value in zip(texts, values, strict=True) if value is not None]
     if max(map(len, texts)) > _WIDEST_CELL:
-        start = os.path.commonprefix([*given, *(text[:-1] for text in given)])  # noqa: RUF071 (of texts)
-        cut = max(start.rfind(os.sep), start.rfind(" ")) if len(set(given)) > 1 else start.rfind(os.sep)
-        texts = [f"...{text[cut:]}" if cut > 0 and text in given else text for text in texts]
+        start = os.path.commonprefix([*present, *(text[:-1] for text in present)])  # noqa: RUF071 (of texts)
+        cut = max(start.rfind(os.sep), start.rfind(" ")) if len(set(present)) > 1 else start.rfind(os.sep)
+        texts = [f"...{text[cut:]}" if cut > 0 and text in present else text for text in texts]
     return [text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..." for text in texts]
 
 

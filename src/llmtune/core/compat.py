@@ -33,9 +33,9 @@ from llmtune.errors import UsageError
 def enable_activation_checkpointing(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
     """Calls transformers' switch, which older releases name after gradients."""
     keywords = dict(options)
-    own = {name: keywords.pop(name) for name in ("every_n_layers", "offload") if name in keywords}
+    named = {name: keywords.pop(name) for name in ("every_n_layers", "offload") if name in keywords}
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable(keywords or None, **own)
+    enable(keywords or None, **named)
 
 
 def sanitizes_control_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -71,11 +71,11 @@ def note_stored_names(model: PreTrainedModel, keys: Iterable[str]) -> None:
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
     rules, names = get_model_conversion_mapping(model), dict.fromkeys(model.state_dict(), True)
-    renamings = [each for each in rules if isinstance(each, WeightRenaming)]
-    converters = [each for each in rules if not isinstance(each, WeightRenaming)]
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
     for key in keys:
         rename_source_key(key, renamings, converters, model.base_model_prefix, names)
-    model._weight_conversions = [each for each in rules if each.was_used()]
+    model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
 
 def settle_dequantized(model: PreTrainedModel, weights: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
@@ -182,7 +182,7 @@ def response_templates_of_trl() -> list[dict[str, Any]]:
     from trl import chat_template_utils
 
     return [
-        each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each
+        value for value in vars(chat_template_utils).values() if isinstance(value, dict) and "fields" in value
     ]
 
 

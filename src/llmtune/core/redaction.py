@@ -12,15 +12,15 @@ _TEXT_SETTING = re.compile(
     r"system_prompt|chat_template_kwargs|source_prefix|new_special_tokens|answer_pattern|\w+_(jinja|column)"
 )
 _SHORTEST = 8  # a shorter value would also blank out ordinary words
-_given: set[str] = set()
+_secrets: set[str] = set()
 
 
 def keep_secret(value: object) -> None:
-    _given.add(str(value))
+    _secrets.add(str(value))
 
 
 def redact(text: str) -> str:
-    known = _given | {value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    known = _secrets | {value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
     for secret in known:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "***")

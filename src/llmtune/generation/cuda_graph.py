@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llmtune.data.batches import to_device
-from llmtune.generation.kv_cache import Input, KVCache, Prediction
+from llmtune.generation.kv_cache import Input, KVCache, StepOutput
 from llmtune.generation.layout import Row
 from llmtune.models.wrapper import ModelWrapper
 
@@ -25,7 +25,7 @@ def may_replay(model: ModelWrapper) -> bool:
 @dataclass
 class _Capture:
     inputs: Tensor
-    prediction: Prediction
+    prediction: StepOutput
     graph: torch.cuda.CUDAGraph | None = None
 
 
@@ -36,7 +36,7 @@ class ReplayedCache(KVCache):
         super().__init__(model, rows, height, budget)
         self.captures: dict[tuple[int, int], _Capture] = {}
 
-    def _step(self, inputs: list[Input], height: int, width: int) -> Prediction:
+    def _step(self, inputs: list[Input], height: int, width: int) -> StepOutput:
         height = min(_power_of_two(max(height, _FEWEST_SEATS // self._seats)), self._height)
         width = min(_power_of_two(max(width, _FEWEST_SLOTS)), self._width)
         self.store.clear_up_to(width)
@@ -47,9 +47,9 @@ class ReplayedCache(KVCache):
             padded[place] = each
         prediction = self._replay(to_device(torch.tensor(padded), self._device), height, width)
         wanted = to_device(torch.tensor(places), self._device)
-        return Prediction(*(each[wanted] for each in prediction))
+        return StepOutput(*(each[wanted] for each in prediction))
 
-    def _replay(self, inputs: Tensor, height: int, width: int) -> Prediction:
+    def _replay(self, inputs: Tensor, height: int, width: int) -> StepOutput:
         capture = self.captures.get((height, width))
         if capture is None or not inputs.is_cuda:  # a shape's first step compiles and allocates
             with _never_waiting(self._device):

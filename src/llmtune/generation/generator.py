@@ -16,7 +16,7 @@ from llmtune.data.examples import Context, TokenSequence
 from llmtune.data.images.ids import without_images
 from llmtune.distributed.memory import free_memory
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay
-from llmtune.generation.kv_cache import KVCache, Prediction
+from llmtune.generation.kv_cache import KVCache, StepOutput
 from llmtune.generation.layout import Row, in_rows, seats_in
 from llmtune.generation.padded import generate_padded
 from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
@@ -116,7 +116,7 @@ class Generator:
             text = list(itertools.islice(itertools.cycle(longest), 12 + _PROBE_STEPS))
             self._probes = [text, text[4 : 5 + _PROBE_STEPS], [*text[:10], *text[3 : 3 + _PROBE_STEPS]]]
 
-        def add_tokens(going: list[PartialCompletion], prediction: Prediction) -> None:
+        def add_tokens(going: list[PartialCompletion], prediction: StepOutput) -> None:
             tokens = extend(going, prediction.logits, self.decoding)
             if keeps_scores:
                 self._keep_scores(going, prediction, tokens)
@@ -162,7 +162,7 @@ class Generator:
             size //= 2
 
     def _keep_scores(
-        self, completions: list[PartialCompletion], prediction: Prediction, tokens: Tensor
+        self, completions: list[PartialCompletion], prediction: StepOutput, tokens: Tensor
     ) -> None:
         model = self.model
         columns = from_logits(prediction.logits, tokens, model.temperature, entropy=True)
@@ -216,7 +216,7 @@ class Generator:
         }
         found = {}
 
-        def force(going: list[PartialCompletion], prediction: Prediction) -> None:
+        def force(going: list[PartialCompletion], prediction: StepOutput) -> None:
             for each, own in zip(going, prediction.logits, strict=True):
                 each.ids.append(forced[id(each)][len(each.ids)])
                 found[id(each)] = own

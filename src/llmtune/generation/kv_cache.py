@@ -20,7 +20,7 @@ _ALIGNMENT = 32  # attention kernels want aligned rows, and some plan anew for e
 _FREE_TO_ADMIT = 0.25  # of the rows, because reading prompts is a pass of its own
 
 
-class Prediction(NamedTuple):
+class StepOutput(NamedTuple):
     hidden: Tensor  # [completions, size], lm_head's input
     logits: Tensor
 
@@ -52,7 +52,7 @@ class KVCache:
         self._ends: Tensor | None = None
         self._hidden = torch.zeros(0)
 
-    def run(self, extend: Callable[[list[PartialCompletion], Prediction], object]) -> None:
+    def run(self, extend: Callable[[list[PartialCompletion], StepOutput], object]) -> None:
         """`extend` must add a token to each completion that it is given."""
         with self._model.lm.get_output_embeddings().register_forward_pre_hook(self._catch_hidden):
             while self._waiting or self._rows:
@@ -63,7 +63,7 @@ class KVCache:
                     extend(*self._advance())
                 self._release()
 
-    def _admit(self, rows: list[Row]) -> tuple[list[PartialCompletion], Prediction]:
+    def _admit(self, rows: list[Row]) -> tuple[list[PartialCompletion], StepOutput]:
         """Reads each distinct prompt once, in packed micro-batches."""
         first, width = len(self._rows), _aligned(max(row.prompt_tokens for row in rows))
         positions = torch.full((len(rows), self._seats, width), HIDDEN, dtype=torch.int32)
@@ -89,9 +89,9 @@ class KVCache:
             found.update(zip(prompts, zip(*prediction, strict=True), strict=True))
         completions = [each for row in rows for each in row.completions]
         columns = zip(*(found[tuple(each.prompt)] for each in completions), strict=True)
-        return completions, Prediction(*map(torch.stack, columns))
+        return completions, StepOutput(*map(torch.stack, columns))
 
-    def _prefill(self, prompts: list[Example], copies: list[list[tuple[int, int, int]]]) -> Prediction:
+    def _prefill(self, prompts: list[Example], copies: list[list[tuple[int, int, int]]]) -> StepOutput:
         batch, places = pack([each.sequences[0] for each in prompts]), []
         starts = batch.positions.split([each.targets for each in prompts])
         for start, end, own in zip(starts, batch.ends, copies, strict=True):
@@ -101,7 +101,7 @@ class KVCache:
         prefill = Prefill(inputs["packing"], self.store, to_device(torch.cat(places, dim=1), self._device))
         return self._predict(inputs | {"packing": prefill}, batch.ends)
 
-    def _advance(self) -> tuple[list[PartialCompletion], Prediction]:
+    def _advance(self) -> tuple[list[PartialCompletion], StepOutput]:
         completions, inputs = [], []
         for index, row in enumerate(self._rows):
             for seat, each in enumerate(row.completions):
@@ -114,11 +114,11 @@ class KVCache:
         width = _aligned(max(each.slot for each in inputs) + 2)  # the last slot is a spare
         return completions, self._step(inputs, len(self._rows), width)
 
-    def _step(self, inputs: list[Input], height: int, width: int) -> Prediction:
+    def _step(self, inputs: list[Input], height: int, width: int) -> StepOutput:
         self.store.clear_up_to(width)
         return self.decode(to_device(torch.tensor(inputs), self._device), height, width)
 
-    def decode(self, inputs: Tensor, height: int, width: int) -> Prediction:
+    def decode(self, inputs: Tensor, height: int, width: int) -> StepOutput:
         """Reads `inputs` [completions, 6] against that corner of the cache. It never waits for the device."""
         tokens, positions, rows, seats, slots, shifts = inputs.T.contiguous()
         self._positions[rows, seats, slots] = positions.int()
@@ -132,10 +132,10 @@ class KVCache:
             {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}, None
         )
 
-    def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> Prediction:
+    def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> StepOutput:
         self._ends = ends
         logits = self._model.lm(**inputs, use_cache=False).logits
-        return Prediction(self._hidden[0].to(self._device), logits[0].to(self._device))
+        return StepOutput(self._hidden[0].to(self._device), logits[0].to(self._device))
 
     def _catch_hidden(self, _: object, args: tuple[Tensor, ...]) -> Tensor:
         self._hidden = args[0] if self._ends is None else args[0][:, self._ends.to(args[0].device)]

@@ -26,7 +26,7 @@ _WHOLE_DISTRIBUTION = {
 }
 
 
-class Request(NamedTuple):
+class CompletionRequest(NamedTuple):
     prompt: tuple[int, ...]
     seed: int
     limit: int  # the most tokens to sample
@@ -48,17 +48,21 @@ class VllmServer:
         """Refuses a server that gives `text` other ids, or that cannot sample as the run must."""
         await self._retrying(lambda session: self._check(session, text, ids, longest))
 
-    async def sample(self, adapter: Path, requests: Sequence[Request]) -> list[Draw]:
-        done: dict[Request, Draw] = {}  # which a restart does not lose
+    async def sample(self, adapter: Path, requests: Sequence[CompletionRequest]) -> list[Draw]:
+        done: dict[CompletionRequest, Draw] = {}  # which a restart does not lose
         slots = asyncio.Semaphore(_AT_ONCE)
 
-        async def sample_one(session: aiohttp.ClientSession, request: Request) -> None:
+        async def sample_one(session: aiohttp.ClientSession, request: CompletionRequest) -> None:
             async with slots:
                 done[request] = await self._complete(session, adapter.name, request)
 
         async def sample_the_rest(session: aiohttp.ClientSession) -> None:
             await self._send(session, adapter)
-            tasks = [asyncio.create_task(sample_one(session, each)) for each in requests if each not in done]
+            tasks = [
+                asyncio.create_task(sample_one(session, request))
+                for request in requests
+                if request not in done
+            ]
             try:
                 # A long completion and a hung server are both silent, but only one answers other requests.
                 pending = set(tasks)
@@ -73,7 +77,7 @@ class VllmServer:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
         await self._retrying(sample_the_rest, progress=lambda: len(done))
-        return [done[each] for each in requests]
+        return [done[request] for request in requests]
 
     async def forget(self, adapter: Path) -> None:
         """Unloads an adapter. A server that is down has lost it already."""
@@ -114,7 +118,7 @@ class VllmServer:
         self._base = self._base or base
         if base["root"] != self._base["root"]:
             raise RolloutError(f"{self.name} served {self._base['root']}, and now serves {base['root']}.")
-        return {each["id"] for each in models}
+        return {model["id"] for model in models}
 
     async def _send(self, session: aiohttp.ClientSession, adapter: Path) -> None:
         if adapter.name in await self._models(session):
@@ -131,7 +135,7 @@ class VllmServer:
                     f"{adapter.parent}.\n{error}"
                 ) from None
 
-    async def _complete(self, session: aiohttp.ClientSession, model: str, request: Request) -> Draw:
+    async def _complete(self, session: aiohttp.ClientSession, model: str, request: CompletionRequest) -> Draw:
         body = _WHOLE_DISTRIBUTION | {
             **{"model": model, "prompt": request.prompt, "seed": request.seed, "max_tokens": request.limit},
             **{"temperature": self._temperature, "stop_token_ids": list(self._stops)},

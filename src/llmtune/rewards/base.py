@@ -22,7 +22,7 @@ class Reward(Protocol):
 
 
 @dataclass
-class LoadedModel:
+class LoadedRewardModel:
     """Holds a reward model whose weights are in memory."""
 
     name: str
@@ -35,4 +35,4 @@ class LoadedModel:
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState | None, budget: int
     ) -> list[float]:
-        return self.score([self.encode(each.chat) for each in completions], budget)
+        return self.score([self.encode(completion.chat) for completion in completions], budget)

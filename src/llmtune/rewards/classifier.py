@@ -18,7 +18,7 @@ from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.loader import load_classifier
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.placement import Placement
-from llmtune.rewards.base import LoadedModel
+from llmtune.rewards.base import LoadedRewardModel
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,10 @@ class Classifier:
 
     def load(
         self, placement: Placement, policy: Policy | None = None, with_images: bool = False
-    ) -> LoadedModel:
+    ) -> LoadedRewardModel:
         model = load_all(load_classifier(self.source, placement), self.source.adapters)
         model, words = model.requires_grad_(False).eval(), f"a classifier {placement}{self.source.in_bits}"
-        return LoadedModel(self.name, model, words, self.encode, partial(self._score, model, placement))
+        return LoadedRewardModel(self.name, model, words, self.encode, partial(self._score, model, placement))
 
     def encode(self, chat: Chat) -> list[int]:
         if images_in(chat.messages):
@@ -89,14 +89,14 @@ class Classifier:
         return scores
 
 
-def _find_label(names: dict[int, str], asked: str | None, model: str) -> int:
-    if len(names) == 1 and asked is None:
+def _find_label(names: dict[int, str], label: str | None, model: str) -> int:
+    if len(names) == 1 and label is None:
         return 0
     for index, name in names.items():
-        if asked is not None and asked.lower() == name.lower():
+        if label is not None and label.lower() == name.lower():
             return index
-    if asked is not None and asked.isdecimal() and int(asked) in names:
-        return int(asked)
+    if label is not None and label.isdecimal() and int(label) in names:
+        return int(label)
     raise UsageError(
         f"--reward_label must name the class to reward. {model} has: {', '.join(names.values())}."
     )

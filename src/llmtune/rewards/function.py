@@ -29,7 +29,7 @@ class _Scores:
 class _Function:
     """Its public methods are the jobs that the host runs."""
 
-    code: calling.Given
+    code: calling.CodeSpec
     flag: str
     title: str
     timeout: float | None
@@ -77,7 +77,7 @@ class RewardFunction:
 
     def __init__(
         self,
-        code: calling.Given,
+        code: calling.CodeSpec,
         host: Host,
         timeout: float | None,
         name: str | None = None,
@@ -135,7 +135,7 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
             messages[-1]["content"] if completion.prompt.is_text else list(map(as_parts, messages))
         )
         replies.append(completion.text if completion.prompt.is_text else completion.messages or [reply])
-    columns = {name: [each.get(name) for each in records] for name in set().union(*records) - {"prompt"}}
+    columns = {name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}}
     return columns | {
         "prompts": prompts,
         "completions": replies,

@@ -46,8 +46,8 @@ class Item:
 
 def add_up(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
-    for each in parts:
-        for name, value in {**each, "count": 1}.items():
+    for part in parts:
+        for name, value in {**part, "count": 1}.items():
             sums[name] += value
     return dict(sums)
 
@@ -78,10 +78,10 @@ def confusion(items: Sequence[Item]) -> dict[str, dict[str, dict[str, int]]]:
     """Counts the items of each confusion table, by the reference's class and then by the completion's."""
     tables: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for case in filter(None, (item.case for item in items)):
-        for name, (meant, said) in case.classes.items():
-            tables[name][meant][said] += 1
+        for name, (expected, predicted) in case.classes.items():
+            tables[name][expected][predicted] += 1
     return {
-        name: {meant: dict(table[meant].most_common()) for meant in sorted(table)}
+        name: {expected: dict(table[expected].most_common()) for expected in sorted(table)}
         for name, table in tables.items()
     }
 
@@ -96,18 +96,18 @@ def _bootstrap(sides: Sequence[Sequence[Item]], summary: Summary) -> dict[str, t
     def summariser(items: Sequence[Item]) -> Callable[[numpy.ndarray], dict[str, float]]:
         names: dict[str, int] = {}
         cells = [
-            (names.setdefault(name, len(names)), place, float(value))
-            for place, item in enumerate(items)
+            (names.setdefault(name, len(names)), index, float(value))
+            for index, item in enumerate(items)
             for name, value in item.sums.items()
         ]
         rows, columns, values = zip(*cells, strict=True) if cells else ((), (), ())
         matrix = csr_array((values, (rows, columns)), (len(names), count))  # an item has few of the classes
         return lambda times: summary(dict(zip(names, (matrix @ times).tolist(), strict=True), count=count))
 
-    own, *other = map(summariser, sides)
+    first, *other = map(summariser, sides)
 
     def statistic(indices: numpy.ndarray) -> dict[str, float]:
-        found = own(times := numpy.bincount(indices, minlength=count))
+        found = first(times := numpy.bincount(indices, minlength=count))
         less = other[0](times) if other else dict.fromkeys(found, 0.0)
         return {name: value - less[name] for name, value in found.items() if name in less}
 

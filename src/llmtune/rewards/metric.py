@@ -17,9 +17,9 @@ class MetricReward:
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState, budget: int
     ) -> list[float | None]:
-        """Also logs the metric's headline, because the reward may give partial credit."""
-        grades, headline = self.metric.grade(completions), self.metric.keys[0]
+        """Also logs the metric's main result, because the reward may give partial credit."""
+        grades, main_key = self.metric.grade(completions), self.metric.keys[0]
         for completion, grade in zip(completions, grades, strict=True):
             if grade:
-                completion.metrics[headline] = grade.sums[headline]
+                completion.metrics[main_key] = grade.sums[main_key]
         return [grade.score if grade else None for grade in grades]

@@ -18,7 +18,7 @@ from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.value_head import ValueHead, find_value_head
 from llmtune.models.wrapper import ModelWrapper
-from llmtune.rewards.base import LoadedModel
+from llmtune.rewards.base import LoadedRewardModel
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class RewardModel:
 
     def load(
         self, placement: Placement, policy: Policy | None = None, with_images: bool = False
-    ) -> LoadedModel:
+    ) -> LoadedRewardModel:
         model, is_shared = self.build(self.source, placement, policy, with_images)
         assert model.value_head is not None
         if policy and policy.source.quantization and not self.source.is_quantized:
@@ -46,7 +46,7 @@ class RewardModel:
             "on the policy's weights" if is_shared else f"a separate model {placement}{self.source.in_bits}"
         )
         score, stats = partial(_score, model), model.value_head.score_stats
-        return LoadedModel(self.name, model.requires_grad_(False), words, self.encode, score, stats)
+        return LoadedRewardModel(self.name, model.requires_grad_(False), words, self.encode, score, stats)
 
     def build(
         self, source: ModelSource, placement: Placement, policy: Policy | None, with_images: bool = False

@@ -28,9 +28,9 @@ _ALWAYS = ("stop_rate", "completion_length")
 
 
 def keys_of(config: GradingConfig) -> tuple[str, ...]:
-    """Lists the results that are known before the data is read. The first is the headline."""
+    """Lists the results that are known before the data is read. The first is the main one."""
     named = (
-        METRICS[each].keys if is_built_in(each) else (label_of(each),) for each in config.metric or ["text"]
+        METRICS[spec].keys if is_built_in(spec) else (label_of(spec),) for spec in config.metric or ["text"]
     )
     return (*(key for keys in named for key in keys), *_ALWAYS)
 
@@ -44,33 +44,35 @@ class Suite:
         self._config, self._reader = config, ResponseReader(renderer)
         host = Host(config.metric)
         self._sources: list[Metric | RewardFunction] = [
-            METRICS[each](config, self._reader)
-            if is_built_in(each)
-            else RewardFunction(each, host, config.reward_timeout, flag="--metric")
-            for each in config.metric
+            METRICS[spec](config, self._reader)
+            if is_built_in(spec)
+            else RewardFunction(spec, host, config.reward_timeout, flag="--metric")
+            for spec in config.metric
         ]
-        self.check = ReferenceCheck([each for each in self._sources if isinstance(each, Metric)])
-        self.functions = [each for each in self._sources if isinstance(each, RewardFunction)]
+        self.check = ReferenceCheck([source for source in self._sources if isinstance(source, Metric)])
+        self.functions = [source for source in self._sources if isinstance(source, RewardFunction)]
         self.minor: Sequence[str] = ()  # the results that would mislead, and that tables leave out
 
-    def survey(self, references: Sequence[Reference]) -> None:
+    def fit(self, references: Sequence[Reference]) -> None:
         """Call this before a set is graded."""
         if references and not self._config.metric:
             chosen = default_metrics(references, self._config, self._reader)
             # Programs read the keys of the text metric, so they stay in the results.
-            self.minor = () if any(isinstance(each, Text) for each in chosen) else Text.keys
+            self.minor = () if any(isinstance(metric, Text) for metric in chosen) else Text.keys
             self._sources = [*chosen, *([Text(self._config, self._reader)] if self.minor else [])]
-        for metric in (each for each in self._sources if isinstance(each, Metric)):
-            metric.survey(references)
-            if unsuited := sum(not metric.suits(each) for each in references):
+        for metric in (source for source in self._sources if isinstance(source, Metric)):
+            metric.fit(references)
+            if unsuited := sum(not metric.suits(reference) for reference in references):
                 logger.warning(
                     "%s leaves out %d references that are not %s.", metric.name, unsuited, metric.needs
                 )
 
     def grade(self, completions: Sequence[Completion], state: TrainerState) -> list[Item]:
         graded = [
-            each.grade(completions) if isinstance(each, Metric) else _by_function(each, completions, state)
-            for each in self._sources
+            source.grade(completions)
+            if isinstance(source, Metric)
+            else _by_function(source, completions, state)
+            for source in self._sources
         ]
         return [
             self._item(completion, grades) for completion, *grades in zip(completions, *graded, strict=True)
@@ -82,13 +84,13 @@ class Suite:
             part, _, key = name.partition(":")
             parts[part][key] = total
         results: dict[str, float] = {}
-        for place, source in enumerate(self._sources):
-            if not (own := parts[str(place)]).get("count"):
+        for index, source in enumerate(self._sources):
+            if not (source_sums := parts[str(index)]).get("count"):
                 continue
             if isinstance(source, Metric):
-                results |= source.summarise(own)
+                results |= source.summarise(source_sums)
             else:
-                results[source.label] = own["score"] / own["count"]
+                results[source.label] = source_sums["score"] / source_sums["count"]
         # What rewards and functions have logged is a mean over the completions that have it.
         logged = {
             key: total / count for key, total in parts["logged"].items() if (count := parts["logs"][key])
@@ -96,7 +98,7 @@ class Suite:
         return results | {key: value for key, value in logged.items() if key not in results}
 
     def __str__(self) -> str:
-        names = ", ".join(each.name for each in (self._sources[:-1] if self.minor else self._sources))
+        names = ", ".join(source.name for source in (self._sources[:-1] if self.minor else self._sources))
         return (
             f"{names}, chosen by the references; see --metric" if names and not self._config.metric else names
         )
@@ -112,15 +114,15 @@ class Suite:
         details: dict[str, Any] = {"prediction": completion.text, "stopped": completion.stopped}
         if isinstance(prompt, PromptWithReference):
             details["reference"] = prompt.reference
-        for place, (source, grade) in enumerate(zip(self._sources, grades, strict=True)):
+        for index, (source, grade) in enumerate(zip(self._sources, grades, strict=True)):
             if grade:
-                sums |= {f"{place}:{key}": value for key, value in (grade.sums | {"count": 1}).items()}
-                own = (
+                sums |= {f"{index}:{key}": value for key, value in (grade.sums | {"count": 1}).items()}
+                results = (
                     {key: grade.sums[key] for key in source.keys if key in grade.sums}
                     if isinstance(source, Metric)
                     else {source.label: grade.score}
                 )
-                details |= own
+                details |= results
         details = completion.notes | completion.metrics | details
 
         applying = [grade for grade in grades if grade]
@@ -154,7 +156,9 @@ def _by_function(
 
 def _as_text(messages: Sequence[Mapping[str, Any]]) -> str:
     """Writes out a prompt. The system message is left out, since it is usually the same in all."""
-    shown = [each for each in messages if each["role"] != "system"] or messages
-    if len(shown) == 1:
-        return shown[0]["content"]
-    return "\n\n".join(f"{each['role']}: {each['content'] or each.get('tool_calls', '')}" for each in shown)
+    visible = [message for message in messages if message["role"] != "system"] or messages
+    if len(visible) == 1:
+        return visible[0]["content"]
+    return "\n\n".join(
+        f"{message['role']}: {message['content'] or message.get('tool_calls', '')}" for message in visible
+    )

@@ -18,7 +18,7 @@ from llmtune.models.loading.opening import open_other
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import MeanStd
-from llmtune.rewards.base import LoadedModel, Reward
+from llmtune.rewards.base import LoadedRewardModel, Reward
 from llmtune.rewards.classifier import Classifier
 from llmtune.rewards.function import RewardFunction
 from llmtune.rewards.metric import MetricReward
@@ -29,7 +29,7 @@ from llmtune.rewards.user_code.host import Host
 
 @dataclass(frozen=True)
 class Rewards:
-    models: Sequence[LoadedModel]
+    models: Sequence[LoadedRewardModel]
     functions: Sequence[RewardFunction | MetricReward]
     weights: Sequence[float]
 
@@ -40,10 +40,12 @@ class Rewards:
     @property
     def labels(self) -> list[str]:
         """Names each source for the log, by its function or by the last part of its path."""
-        names = [Path(each.name).name for each in self.models] + [
-            each.name.rpartition(":")[2] for each in self.functions
+        names = [Path(model.name).name for model in self.models] + [
+            function.name.rpartition(":")[2] for function in self.functions
         ]
-        return [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names, 1)]
+        return [
+            name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)
+        ]
 
     @property
     def score_stats(self) -> MeanStd | None:
@@ -52,15 +54,15 @@ class Rewards:
 
     def total(self, completion: Completion, scores: Sequence[float | None]) -> float:
         """Weighs one completion's scores. At least one must apply to it."""
-        given = [each for each in zip(self.all, scores, strict=True) if each[1] is not None]
-        for reward, score in given or [(self.all[0], None)]:
+        applying = [pair for pair in zip(self.all, scores, strict=True) if pair[1] is not None]
+        for reward, score in applying or [(self.all[0], None)]:
             require_finite(reward, score, completion)
         return sum(weight * (score or 0.0) for weight, score in zip(self.weights, scores, strict=True))
 
     def __str__(self) -> str:
         names = [
-            *(f"{each.name}, {each.description}" for each in self.models),
-            *(each.name for each in self.functions),
+            *(f"{model.name}, {model.description}" for model in self.models),
+            *(function.name for function in self.functions),
         ]
         weighted = zip(self.weights, names, strict=True)
         return "\nplus ".join(name if weight == 1 else f"{weight:g} x {name}" for weight, name in weighted)
@@ -99,12 +101,12 @@ class RewardSources:
         refuse_idle_label(self.models, options)
         host, reader = host or Host(options.reward_function), ResponseReader(preprocessor.renderer)
         self.functions: list[RewardFunction | MetricReward] = [
-            MetricReward(METRICS[each](options, reader))
-            if is_built_in(each)
-            else RewardFunction(each, host, options.reward_timeout)
-            for each in options.reward_function
+            MetricReward(METRICS[spec](options, reader))
+            if is_built_in(spec)
+            else RewardFunction(spec, host, options.reward_timeout)
+            for spec in options.reward_function
         ]
-        names = [each.name for each in self.models] + [each.name for each in self.functions]
+        names = [source.name for source in self.models] + [source.name for source in self.functions]
         self.weights = options.reward_weights or [1.0] * len(names)
         if options.reward_weights and not names:
             raise UsageError("--reward_weights has no effect without a reward.")
@@ -121,25 +123,27 @@ class RewardSources:
         kind: Callable[..., PromptEncoder] | None = None,
     ) -> PromptEncoder:
         """Returns the encoder of prompts, which must keep their references if a metric is a reward."""
-        if not (metrics := [each.metric for each in self.functions if isinstance(each, MetricReward)]):
+        if not (
+            metrics := [function.metric for function in self.functions if isinstance(function, MetricReward)]
+        ):
             return (kind or PromptEncoder)(preprocessor, limit, passed)
-        asked: dict[str, Any] = {"is_optional": False}
-        if any(each.name == "tool_call" for each in metrics):
-            asked["asks_for_calls"] = True
+        options: dict[str, Any] = {"is_optional": False}
+        if any(metric.name == "tool_call" for metric in metrics):
+            options["asks_for_calls"] = True
         # Another reward may score the records whose references no metric suits.
         if not kind and len(metrics) == len(self.weights):
-            asked["check"] = ReferenceCheck(metrics)
-        return (kind or QuestionEncoder)(preprocessor, limit, passed, **asked)
+            options["check"] = ReferenceCheck(metrics)
+        return (kind or QuestionEncoder)(preprocessor, limit, passed, **options)
 
     def load(self, policy: Policy) -> Rewards:
         placement = policy.model.placement.moved(self._device)
-        return Rewards([each.load(placement, policy) for each in self.models], self.functions, self.weights)
+        return Rewards([model.load(placement, policy) for model in self.models], self.functions, self.weights)
 
 
 def columns_read_by(functions: Sequence[RewardFunction | MetricReward]) -> tuple[str, ...] | None:
     """Lists the keywords that the functions take, or returns None if one takes all."""
-    keywords = [each.keywords for each in functions]
-    return None if None in keywords else tuple(name for own in keywords for name in own or ())
+    keywords = [function.keywords for function in functions]
+    return None if None in keywords else tuple(name for names in keywords for name in names or ())
 
 
 def as_reward_model(
@@ -157,7 +161,7 @@ def as_reward_model(
 
 def refuse_idle_label(models: Sequence[RewardModel | Classifier], options: RewardOptions) -> None:
     takes_label = any(
-        isinstance(each, Classifier) and (each.has_classes or len(models) == 1) for each in models
+        isinstance(model, Classifier) and (model.has_classes or len(models) == 1) for model in models
     )
     if options.reward_label is not None and models and not takes_label:
         raise UsageError(f"--reward_label has no effect: {models[0].name} gives one score.")

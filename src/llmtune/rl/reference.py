@@ -12,7 +12,7 @@ from llmtune.models.wrapper import ModelWrapper
 from llmtune.training.stage import Stage
 
 
-class Reference:
+class ReferenceModel:
     """By default it is the policy as it starts, with any earlier adapter, and not the base under that."""
 
     def __init__(self, stage: Stage) -> None:
@@ -36,7 +36,7 @@ class Reference:
         stage.auxiliary_sources += [("ref_model", source)] if options.ref_model else []
 
     @classmethod
-    def if_needed(cls, stage: Stage, unless: str | None) -> "Reference | None":
+    def if_needed(cls, stage: Stage, unless: str | None) -> "ReferenceModel | None":
         """Returns a reference, or None if `unless` names a setting under which the loss needs none."""
         if unless and (
             flags := [name for name in ReferenceOptions.model_fields if getattr(stage.config, name)]

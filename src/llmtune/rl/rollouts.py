@@ -29,8 +29,8 @@ _NOT_SCORED = Output.of([torch.zeros(0)] * 5)
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A sample is a completion with its rewards and log-probabilities. What was not computed is empty."""
+class ScoredCompletion:
+    """A completion with its rewards and log-probabilities. What was not computed is empty."""
 
     completion: Completion
     rewards: Mapping[str, float | None]  # by source; None where it does not apply
@@ -105,10 +105,10 @@ class Rollouts:
 
     def collect(
         self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer, scores_policy: bool
-    ) -> list[list[Sample]]:
+    ) -> list[list[ScoredCompletion]]:
         """Returns a sample for each seed of each prompt. Every rank gets all of them."""
 
-        def sample_groups(shard: list[Prompt]) -> list[list[Sample]]:
+        def sample_groups(shard: list[Prompt]) -> list[list[ScoredCompletion]]:
             samples = iter(self._sample(*_repeated(shard, prompts, seeds), trainer, scores_policy))
             return [[next(samples) for _ in seeds[0]] for _ in shard]
 
@@ -127,7 +127,7 @@ class Rollouts:
 
     def _sample(
         self, prompts: list[Prompt], seeds: list[int], trainer: Trainer, scores_policy: bool
-    ) -> list[Sample]:
+    ) -> list[ScoredCompletion]:
         budget = trainer.micro_batch_tokens
         with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
@@ -144,7 +144,7 @@ class Rollouts:
             own = self._policy.infer(examples, budget, entropy=True) if scores_policy else unscored
         frozen = self._reference.infer(examples, budget) if self._reference else unscored
         return [
-            Sample(
+            ScoredCompletion(
                 each,
                 dict(zip(labels, scores, strict=True)),
                 self._rewards.total(each, scores),
@@ -179,7 +179,7 @@ def _repeated(
     return [prompt for prompt, _ in pairs], [seed for _, seed in pairs]
 
 
-def summarise(groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
+def summarise(groups: Sequence[Sequence[ScoredCompletion]]) -> dict[str, float]:
     """Returns the metrics of a rollout."""
     samples = [sample for group in groups for sample in group]
     logs = [sample.metrics() for sample in samples]

@@ -103,8 +103,8 @@ class Toolbox:
 class _Tools(NamedTuple):
     """Its public methods are the jobs that the host runs."""
 
-    functions: Sequence[calling.Given]
-    factory: calling.Given | None
+    functions: Sequence[calling.CodeSpec]
+    factory: calling.CodeSpec | None
     tool_timeout: float
     reward_timeout: float | None
 

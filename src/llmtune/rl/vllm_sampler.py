@@ -24,7 +24,7 @@ from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import gathered
 from llmtune.errors import RolloutError, UsageError
 from llmtune.generation.sampling import Decoding, Draw
-from llmtune.generation.vllm_server import Request, VllmServer
+from llmtune.generation.vllm_server import CompletionRequest, VllmServer
 from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import is_stackable
@@ -61,7 +61,7 @@ class VllmSampler:
         self._nesting = source.nesting
         self.most_gap = _QUANTIZED_GAP if source.is_quantized else _GAP
         self._adapters: dict[int, Path] = {}  # by the step whose weights each has; the last is the current
-        self._ahead: tuple[list[Request], Future[list[Draw]], Path] | None = None
+        self._ahead: tuple[list[CompletionRequest], Future[list[Draw]], Path] | None = None
         _wait(_start(_all(each.check(_PROBE, self._probe, longest) for each in self._servers)))
 
     def __str__(self) -> str:
@@ -114,20 +114,20 @@ class VllmSampler:
 
     def _requests(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], limits: Sequence[int] | None
-    ) -> list[Request]:
+    ) -> list[CompletionRequest]:
         limits = limits or [self.decoding.max_new_tokens] * len(prompts)
-        return [Request(*each) for each in zip(map(tuple, prompts), seeds, limits, strict=True)]
+        return [CompletionRequest(*each) for each in zip(map(tuple, prompts), seeds, limits, strict=True)]
 
-    async def _sample(self, adapter: Path, requests: list[Request]) -> list[Draw]:
+    async def _sample(self, adapter: Path, requests: list[CompletionRequest]) -> list[Draw]:
         """A prompt's completions go to one server, which then reads that prompt once."""
         places = {
             prompt: place for place, prompt in enumerate(dict.fromkeys(each.prompt for each in requests))
         }
-        shares: dict[VllmServer, list[Request]] = {}
+        shares: dict[VllmServer, list[CompletionRequest]] = {}
         for each in requests:
             server = self._servers[(places[each.prompt] + mesh.rank) % len(self._servers)]
             shares.setdefault(server, []).append(each)
-        found: dict[Request, Draw] = {}
+        found: dict[CompletionRequest, Draw] = {}
         results = await _all(server.sample(adapter, share) for server, share in shares.items())
         for share, draws in zip(shares.values(), results, strict=True):
             found.update(zip(share, draws, strict=True))
@@ -157,7 +157,7 @@ class VllmSampler:
         """Compares what the models do, because the same base may have another name on each machine."""
         limit = min(_PROBE_TOKENS, self._longest - 1)
         prompt = self._probe[: self._longest - limit]
-        requests = [Request(tuple(prompt), seed, limit) for seed in range(_PROBES)]
+        requests = [CompletionRequest(tuple(prompt), seed, limit) for seed in range(_PROBES)]
 
         def ask() -> list[list[Draw]]:
             asked = [] if mesh.rank else self._servers

@@ -187,7 +187,7 @@ class Distillation(Stage):
         )
         if preprocessor.renderer.end_id != student.renderer.end_id:
             self._end_ids = [preprocessor.renderer.end_id, student.renderer.end_id]
-        self.summary |= {f"teacher's {name}": text for name, text in preprocessor.facts.items()}
+        self.summary |= {f"teacher's {name}": text for name, text in preprocessor.summary.items()}
         room = teacher.text_positions and teacher.text_positions - self.schedule.new_tokens
         return TeacherEncoder(encoder, preprocessor, room)
 

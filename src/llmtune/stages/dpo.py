@@ -16,7 +16,7 @@ from llmtune.models.output import Output
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.user_code import calling
 from llmtune.rl import losses
-from llmtune.rl.reference import Reference
+from llmtune.rl.reference import ReferenceModel
 from llmtune.stages.options import PREFERENCE_LOSSES, DpoConfig
 from llmtune.stages.pairwise import PairStage, by_pair
 from llmtune.training.loss import Loss, Metrics
@@ -54,7 +54,7 @@ class DPO(PairStage):
         super().__init__(config, source, method)
         self.require_policy()
         unless = f"--pref_loss {config.pref_loss}" if config.pref_loss in ("orpo", "simpo") else None
-        self._reference = Reference.if_needed(self, unless)
+        self._reference = ReferenceModel.if_needed(self, unless)
         self._sft_weight = config.pref_ftx + 1 if config.pref_loss == "orpo" else config.pref_ftx
         is_built_in = config.pref_loss in PREFERENCE_LOSSES
         self._function = None if is_built_in else calling.load(config.pref_loss, {}, "--pref_loss")

@@ -15,7 +15,7 @@ from llmtune.models.output import Output
 from llmtune.rl import losses
 from llmtune.rl.advantages import group_advantages
 from llmtune.rl.alerts import OF_GRPO
-from llmtune.rl.rollouts import Sample, summarise
+from llmtune.rl.rollouts import ScoredCompletion, summarise
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineStage
 from llmtune.stages.options import GrpoConfig
@@ -79,7 +79,7 @@ class GRPO(OnlineStage):
         advantages = group_advantages(_scores(groups), config.scale_rewards).tolist()
         mean_length = statistics.fmean(sample.completion.length for group in groups for sample in group)
 
-        def trajectory(sample: Sample, advantage: float) -> Trajectory:
+        def trajectory(sample: ScoredCompletion, advantage: float) -> Trajectory:
             # The trainer takes the mean over tokens, which these weights turn into the other two.
             length = sample.completion.length
             divisor = {"dapo": mean_length, "grpo": length, "dr_grpo": self.schedule.new_tokens}[
@@ -120,9 +120,9 @@ class GRPO(OnlineStage):
         return [*super().next_stage(run), *(["--grpo_kl_coef", f"{kl_coef:g}"] if kl_coef else [])]
 
 
-def _scores(groups: Sequence[Sequence[Sample]]) -> torch.Tensor:
+def _scores(groups: Sequence[Sequence[ScoredCompletion]]) -> torch.Tensor:
     return torch.tensor([[sample.score for sample in group] for group in groups], dtype=torch.float64)
 
 
-def _is_tied(group: Sequence[Sample]) -> bool:
+def _is_tied(group: Sequence[ScoredCompletion]) -> bool:
     return len({sample.score for sample in group}) == 1

@@ -19,7 +19,7 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.output import Output
 from llmtune.models.wrapper import ModelWrapper
-from llmtune.rl.reference import Reference
+from llmtune.rl.reference import ReferenceModel
 from llmtune.stages.options import KtoConfig
 from llmtune.training.loss import Evaluation, Loss, Metrics
 from llmtune.training.monitor.alerts import AlertRule
@@ -61,7 +61,7 @@ class KTO(Stage):
     def __init__(self, config: Any, source: ModelSource, method: Method) -> None:
         super().__init__(config, source, method)
         self.require_policy()
-        self._reference = Reference(self)
+        self._reference = ReferenceModel(self)
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:

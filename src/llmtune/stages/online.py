@@ -32,8 +32,8 @@ from llmtune.rewards.weighted import RewardSources, columns_read_by, require_fin
 from llmtune.rl import trajectories
 from llmtune.rl.alerts import FAILING_TOOLS, OF_ROLLOUTS, UNFINISHED, of_servers
 from llmtune.rl.episodes import Episodes
-from llmtune.rl.reference import Reference
-from llmtune.rl.rollouts import Rollouts, Sample, summarise
+from llmtune.rl.reference import ReferenceModel
+from llmtune.rl.rollouts import Rollouts, ScoredCompletion, summarise
 from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group
 from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
@@ -80,7 +80,7 @@ class OnlineStage(Stage):
         self.groups: list[Group] = []  # the rollout in use, which a checkpoint stores
         self.rollout_metrics: Metrics = {}
 
-        self._reference = Reference.if_needed(self, unless=self.needs_no_reference())
+        self._reference = ReferenceModel.if_needed(self, unless=self.needs_no_reference())
         self.progress_metrics = ("reward", "kl" if self._reference else "completion_length")
         self.alert_rules = [*self.alert_rules, *([] if self.renderer.is_plain else [UNFINISHED])]
         self._open_rewards_and_tools(room)
@@ -157,7 +157,7 @@ class OnlineStage(Stage):
 
     def sample(
         self, prompts: Sequence[Prompt], trainer: Trainer, logs_some: bool = True
-    ) -> list[list[Sample]]:
+    ) -> list[list[ScoredCompletion]]:
         """Returns each prompt's rewarded completions, on every rank."""
         seeds = _seeds(self._noise, len(prompts), self.schedule.completions)
         groups = self._rollouts.collect(prompts, seeds, trainer, self.scores_policy)
@@ -248,7 +248,7 @@ def _seeds(noise: random.Random, prompts: int, completions: int) -> list[list[in
     return [[noise.getrandbits(63) for _ in range(completions)] for _ in range(prompts)]
 
 
-def _log(groups: Sequence[Sequence[Sample]], trainer: Trainer, split: str) -> None:
+def _log(groups: Sequence[Sequence[ScoredCompletion]], trainer: Trainer, split: str) -> None:
     if trainer.args.should_save:
         samples = [sample for group in groups for sample in group][:_SAMPLES_LOGGED]
         entries = (sample.log_entry(trainer.state.global_step, split) for sample in samples)

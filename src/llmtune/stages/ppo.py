@@ -17,7 +17,7 @@ from llmtune.models.output import Output
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.rl import advantages, critic, losses
 from llmtune.rl.alerts import OF_PPO
-from llmtune.rl.rollouts import Sample, summarise
+from llmtune.rl.rollouts import ScoredCompletion, summarise
 from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineStage
 from llmtune.stages.options import PpoConfig
@@ -139,7 +139,7 @@ class PPO(OnlineStage):
         if self.config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
             self._kl_coef = state["kl_coef"]
 
-    def _shaped_scores(self, samples: Sequence[Sample]) -> tuple[list[float], float]:
+    def _shaped_scores(self, samples: Sequence[ScoredCompletion]) -> tuple[list[float], float]:
         """Normalises and clips the scores, and penalises unfinished ones. Also returns the share clipped."""
         config, scores = self.config, [sample.score for sample in samples]
         limit, penalty = config.ppo_score_clip, config.missing_eos_penalty

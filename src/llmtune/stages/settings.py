@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from llmtune.core.config import recipes
 from llmtune.core.config.aliases import current_name
 from llmtune.core.config.declaration import Options
-from llmtune.core.config.parse import build, sorted_out
+from llmtune.core.config.parse import build, filter_known
 from llmtune.core.config.rules import check_options, check_rules
 from llmtune.core.config.trainer_flags import flag_types, parse_trainer_flag
 from llmtune.core.config.values import convert
@@ -33,7 +33,9 @@ def parse_settings(settings: Mapping[str, Any]) -> tuple["type[Stage]", BuiltInC
     _read_trl_names(settings, {name for options in stage_options for name in options.model_fields})
 
     refusals, trainer_flags, option_names = Refusals(), {}, kind.option_names()
-    settings = sorted_out(recipes.for_training(settings, refusals), {*option_names, *flag_types()}, refusals)
+    settings = filter_known(
+        recipes.for_training(settings, refusals), {*option_names, *flag_types()}, refusals
+    )
     options = {name: value for name, value in (settings | added).items() if name in option_names}
     for name in (name for name in settings if name not in options):
         with refusals.collecting():

@@ -92,6 +92,6 @@ class SFT(NextTokenStage):
             completions = [Completion.of(*pair, self._renderer) for pair in zip(shard, sampled, strict=True)]
             return [item.sums for item in self._suite.grade(completions, trainer.state)]
 
-        self._suite.survey([prompt.wanted for prompt in prompts])
+        self._suite.fit([prompt.wanted for prompt in prompts])
         with trainer.generating():
             return self._suite.summarise(add_up(trainer.map_and_gather(grade, prompts)))

@@ -219,7 +219,7 @@ class Plan:
         summary = {
             "model": name if isinstance(name, str) else f"{type(name).__name__} in memory",
             **self.source.summary(),
-            **(self.preprocessor.facts if self.preprocessor else {}),
+            **(self.preprocessor.summary if self.preprocessor else {}),
             **({"images": str(self.images)} if self.images else {}),
             **stage.summary,
             "data": "\n".join(report.summary() for report in data.train_reports),

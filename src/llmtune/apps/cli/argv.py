@@ -19,7 +19,7 @@ COMMANDS = ("check", "chat", "predict", "eval", "export", "serve", "runs", "ui")
 _FLAG = re.compile(r"--[^\W\d][\w.-]*(=|\Z)")  # any other word is a value, such as a line of dashes
 
 
-def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = None) -> dict[str, Any]:
+def read_arguments(words: Sequence[str], aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
     """Reads an optional settings file, and then flags that override it. A flag without a value is true.
 
     `spellings` are a command's further names for its flags.
@@ -39,15 +39,15 @@ def read_arguments(words: Sequence[str], spellings: Mapping[str, str] | None = N
 
     for name in (name for name, places in given.items() if [] in places and takes_text(name)):
         raise UsageError(f"--{name} needs a value. Write one that looks like a flag as --{name}=VALUE.")
-    flags = {name: _value(_joined(name, places, spellings or {})) for name, places in given.items()}
-    return _overriding(_read_file(positional), flags, spellings or {})
+    flags = {name: _value(_joined(name, places, aliases or {})) for name, places in given.items()}
+    return _overriding(_read_file(positional), flags, aliases or {})
 
 
-def _joined(name: str, places: list[list[str]], spellings: Mapping[str, str]) -> list[str]:
+def _joined(name: str, places: list[list[str]], aliases: Mapping[str, str]) -> list[str]:
     """Joins the values of a list that is given several times. Any other flag may only be repeated."""
     if len(places) == 1:
         return places[0]
-    setting = spellings.get(current_name(name), current_name(name))
+    setting = aliases.get(current_name(name), current_name(name))
     has_weights = takes_list(setting) and float in kinds_of(setting)  # which may be equal
     if all(values == places[0] for values in places) and not has_weights:
         return places[0]
@@ -56,11 +56,9 @@ def _joined(name: str, places: list[list[str]], spellings: Mapping[str, str]) ->
     return [item for values in places for value in values for item in names_in(value)]
 
 
-def _overriding(
-    stored: dict[str, Any], flags: dict[str, Any], spellings: Mapping[str, str]
-) -> dict[str, Any]:
+def _overriding(stored: dict[str, Any], flags: dict[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
     def setting(name: str) -> str:
-        return spellings.get(current_name(name), current_name(name))
+        return aliases.get(current_name(name), current_name(name))
 
     # These stand for only a part of a setting, and leave the rest of it to the file.
     keywords, thinks = stored.get("chat_template_kwargs"), flags.get("enable_thinking")

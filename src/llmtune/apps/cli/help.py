@@ -140,7 +140,7 @@ def _training_groups(stage: str | None) -> dict[str, dict[str, str]]:
 
 def _scoped_heading(group: type[Options]) -> str:
     first = next(iter(group.model_fields))
-    if methods := next((each for each in group.markers if isinstance(each, Methods)), None):
+    if methods := next((marker for marker in group.markers if isinstance(marker, Methods)), None):
         return f"{group.__doc__} (--finetuning_type {', '.join(methods.names)})"
     if len(stages := stages_with(first)) < len(BUILT_IN):
         return f"{group.__doc__} (--stage {', '.join(stages)})"

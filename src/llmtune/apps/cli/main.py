@@ -14,7 +14,7 @@ from llmtune import api
 from llmtune.apps.cli import commands
 from llmtune.apps.cli.argv import COMMANDS, read_arguments
 from llmtune.apps.cli.help import help_text
-from llmtune.core.config.requests import SPELLINGS
+from llmtune.core.config.requests import INFERENCE_ALIASES
 from llmtune.errors import UsageError, is_lost_peer
 
 _SECONDS_FOR_FIRST_PROCESS, _SECONDS_FOR_THREADS = 10, 10
@@ -35,7 +35,7 @@ def run() -> NoReturn:
     except SystemExit as stop:  # by a signal
         status = stop.code if isinstance(stop.code, int) else 1
     if status and any(
-        not each.daemon for each in threading.enumerate() if each is not threading.main_thread()
+        not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()
     ):
         sys.stdout.flush()
         watchdog = threading.Timer(_SECONDS_FOR_THREADS, os._exit, [status])
@@ -65,8 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif words[0] == "ui":
             commands.ui(words[1:])
         elif words[0] in _COMMANDS:
-            spellings = SPELLINGS if words[0] in ("chat", "predict", "eval") else None
-            _COMMANDS[words[0]](read_arguments(words[1:], spellings) | passed_on)
+            aliases = INFERENCE_ALIASES if words[0] in ("chat", "predict", "eval") else None
+            _COMMANDS[words[0]](read_arguments(words[1:], aliases) | passed_on)
         else:
             settings = read_arguments(words)
             if "callbacks" in settings:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from llmtune.apps.cli.help import USES, option_groups
 from llmtune.core.config.aliases import ALIASES, CONVERTED, RENAMED
-from llmtune.core.config.requests import SPELLINGS
+from llmtune.core.config.requests import INFERENCE_ALIASES
 
 _OPENING = """\
 # Options
@@ -34,12 +34,12 @@ def reference() -> str:
         sections.append(
             textwrap.fill(f"It also takes these options of training: {shared}.", 110, break_on_hyphens=False)
         )
-    for heading, spellings in {
+    for heading, aliases in {
         "Other spellings": ALIASES | RENAMED | CONVERTED,
-        "Other spellings in chat, predict and eval": SPELLINGS,
+        "Other spellings in chat, predict and eval": INFERENCE_ALIASES,
     }.items():
         others = defaultdict(list)
-        for other, name in spellings.items():
+        for other, name in aliases.items():
             others[name].append(f"`{other}`")
         rows = [f"| `--{name}` | {', '.join(others[name])} |" for name in sorted(others)]
         sections.append("\n".join([f"## {heading}\n\n| option | also |\n|---|---|", *rows]))

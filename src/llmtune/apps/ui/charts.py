@@ -55,9 +55,9 @@ class Charts(ui.element):
             with box(tag="figcaption"):
                 text(chart.title, tag="h3")
                 self._values.append([])
-                for place, series in enumerate(chart.series):
+                for index, series in enumerate(chart.series):
                     with box("key", "span"):
-                        box(tag="i").style(f"background: {_colour(series.name, place, colours)}")
+                        box(tag="i").style(f"background: {_colour(series.name, index, colours)}")
                         text(series.name, tag="span")
                         self._values[-1].append(text("", tag="b"))
             steps = _AXIS | _NO_GRID | {"type": "value", "minInterval": 1, "min": 0, "splitNumber": 4}
@@ -70,7 +70,7 @@ def lengths(counts: Mapping[int, int], cutoff: int) -> None:
     limits = [min(counts)]
     while limits[-1] < max(cutoff, *counts):
         limits.append(2 * limits[-1])
-    last = next(place for place, limit in enumerate(limits) if limit >= cutoff)
+    last = next(index for index, limit in enumerate(limits) if limit >= cutoff)
     mark = {
         "symbol": "none",
         "lineStyle": {"color": COLOURS[4]},
@@ -98,8 +98,8 @@ def _outline(charts: Sequence[Chart]) -> list[list[str]]:
     return [[chart.title, *(series.name for series in chart.series)] for chart in charts]
 
 
-def _colour(name: str, place: int, colours: Sequence[str]) -> str:
-    return COLOURS[(colours.index(name) if name in colours else place) % len(COLOURS)]
+def _colour(name: str, index: int, colours: Sequence[str]) -> str:
+    return COLOURS[(colours.index(name) if name in colours else index) % len(COLOURS)]
 
 
 def _lines(chart: Chart, colours: Sequence[str]) -> list[dict[str, Any]]:
@@ -107,10 +107,10 @@ def _lines(chart: Chart, colours: Sequence[str]) -> list[dict[str, Any]]:
         {
             "type": "line",
             "name": clean(series.name),
-            "color": _colour(series.name, place, colours),
+            "color": _colour(series.name, index, colours),
             "showSymbol": len(series.xs) <= _MOST_MARKED,
             "symbol": "circle",
             "data": [[round(x), float(f"{y:.5g}")] for x, y in zip(series.xs, series.ys, strict=True)],
         }
-        for place, series in enumerate(chart.series)
+        for index, series in enumerate(chart.series)
     ]

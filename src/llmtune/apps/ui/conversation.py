@@ -13,7 +13,7 @@ Message = dict[str, Any]
 
 
 @dataclass
-class Turn:
+class Exchange:
     """Its lists have the run's reply and then the base's."""
 
     prompt: str
@@ -23,7 +23,7 @@ class Turn:
     images: list[str] = field(default_factory=list)  # paths from the folder of the feedback file
 
     def question(self, folder: Path) -> Message:
-        images = {"images": [str(folder / each) for each in self.images]} if self.images else {}
+        images = {"images": [str(folder / image) for image in self.images]} if self.images else {}
         return {"role": "user", "content": self.prompt, **images}
 
 
@@ -32,12 +32,12 @@ class Conversation:
 
     def __init__(self, file: Path, feedback: Path) -> None:
         self._file, self._feedback = file, feedback
-        self.turns = [Turn(**each) for each in json.loads(file.read_bytes())] if file.exists() else []
+        self.turns = [Exchange(**fields) for fields in json.loads(file.read_bytes())] if file.exists() else []
 
-    def messages(self, turn: Turn, folder: Path = Path()) -> list[Message]:
+    def messages(self, turn: Exchange, folder: Path = Path()) -> list[Message]:
         """Returns the prompt of a turn. The chat went on from each chosen reply, or else from the run's."""
         messages = []
-        for earlier in self.turns[: next(place for place, each in enumerate(self.turns) if each is turn)]:
+        for earlier in self.turns[: next(index for index, other in enumerate(self.turns) if other is turn)]:
             if reply := earlier.chosen or earlier.replies[0]:
                 messages += [
                     earlier.question(folder),
@@ -45,14 +45,14 @@ class Conversation:
                 ]
         return [*messages, turn.question(folder)]
 
-    def prefer(self, turn: Turn, chosen: str) -> None:
+    def prefer(self, turn: Exchange, chosen: str) -> None:
         """Saves a vote or a correction. dpo and kto read the record's pair, and sft its completion."""
         if not chosen.strip():
             raise UsageError("The better reply cannot be empty.")
-        worse = [each for each in turn.replies if each.strip() not in ("", chosen.strip())]
+        worse = [reply for reply in turn.replies if reply.strip() not in ("", chosen.strip())]
         if not worse:
             raise UsageError("That is what the models have said, so there is no worse reply to learn from.")
-        better, rejected = ([{"role": "assistant", "content": each}] for each in (chosen, worse[0]))
+        better, rejected = ([{"role": "assistant", "content": reply}] for reply in (chosen, worse[0]))
         record = {"prompt": self.messages(turn), "chosen": better, "rejected": rejected, "completion": better}
         self._feedback.parent.mkdir(parents=True, exist_ok=True)
         with self._feedback.open("a", encoding="utf-8", errors="backslashreplace") as file:

@@ -32,13 +32,13 @@ def gpus() -> list[Gpu]:
         lines = subprocess.run(_QUERY, capture_output=True, text=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    allowed, found = os.environ.get("CUDA_VISIBLE_DEVICES"), []
+    allowed, visible = os.environ.get("CUDA_VISIBLE_DEVICES"), []
     for line in lines.splitlines():
         index, uuid, *sizes = line.split(", ")
         if allowed is None or {index, uuid} & set(allowed.replace(" ", "").split(",")):
             # A GPU that shares the host's memory reports none.
-            found.append(Gpu(index, *(int(size) << 20 if size.isdigit() else 0 for size in sizes)))
-    return sorted(found, key=lambda gpu: gpu.used)
+            visible.append(Gpu(index, *(int(size) << 20 if size.isdigit() else 0 for size in sizes)))
+    return sorted(visible, key=lambda gpu: gpu.used)
 
 
 def free_gpus() -> list[str]:
@@ -61,7 +61,7 @@ class Ticket:
         self._lock = FileLock(self._path)
         self._lock.acquire()
 
-    def claim(self, held: ExitStack, at_once: bool = False) -> list[str]:
+    def claim(self, locks: ExitStack, at_once: bool = False) -> list[str]:
         """Returns no devices until it is this job's turn. They stay locked for as long as `held` is open."""
         if not at_once and any(map(is_locked, self._earlier())):
             return []
@@ -77,7 +77,7 @@ class Ticket:
                     taken.append(name)
             if len(taken) < count and not at_once:
                 return []
-            held.enter_context(trial.pop_all())
+            locks.enter_context(trial.pop_all())
         self.close()
         every = [CPU] if self._on_cpu else [gpu.name for gpu in gpus()]
         return list(dict.fromkeys([*taken, *every]))[:count]

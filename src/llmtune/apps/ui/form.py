@@ -25,26 +25,26 @@ class Form:
     ) -> ui.input | ui.select:
         """A field without a `label` is called by its flag."""
         name, value = option.name, as_text(self.values.get(option.name), option.name)
-        made: ui.input | ui.select
+        widget: ui.input | ui.select
         if option.choices:
             choices = list(dict.fromkeys([*option.choices, *filter(None, [value])]))
-            made = ui.select(choices, label=label or f"--{name}", value=value or None, clearable=True)
-            made.on_value_change(reporting(lambda: self.set(name, made.value)))
+            widget = ui.select(choices, label=label or f"--{name}", value=value or None, clearable=True)
+            widget.on_value_change(reporting(lambda: self.set(name, widget.value)))
         else:
-            made = ui.input(label or f"--{name}", value=value).props("spellcheck=false autocomplete=off")
+            widget = ui.input(label or f"--{name}", value=value).props("spellcheck=false autocomplete=off")
             # Not at each key, since a check may download the model that is named.
             for event in ("blur", "keydown.enter"):
-                made.on(event, reporting(lambda: self.set(name, made.value)))
-            self._suggest(made, name, suggestions)
-        made.props("outlined dense stack-label hide-bottom-space no-error-icon").classes(
+                widget.on(event, reporting(lambda: self.set(name, widget.value)))
+            self._suggest(widget, name, suggestions)
+        widget.props("outlined dense stack-label hide-bottom-space no-error-icon").classes(
             "" if label else "flag"
         )
-        self._fields[name] = made
+        self._fields[name] = widget
         if words := option.help if hint is None else hint:
-            made.props["hint"] = words
+            widget.props["hint"] = words
         self.show_default(name, option.default)
-        made.error = self._blame().get(name)
-        return made
+        widget.error = self._blame().get(name)
+        return widget
 
     def set(self, name: str, entered: str | None) -> Any:
         entered = (
@@ -56,14 +56,14 @@ class Form:
             self.values[name] = from_text(entered, name)
         else:
             del self.values[name]
-        if field := self._shown().get(name):
+        if field := self._visible().get(name):
             field.value = entered or (None if isinstance(field, ui.select) else "")
             if isinstance(field, ui.select):
                 self._show_placeholder(field)
         return self._on_change(name)
 
     def show_default(self, name: str, default: str) -> None:
-        if (field := self._shown().get(name)) and default:
+        if (field := self._visible().get(name)) and default:
             field.props["placeholder"] = default
             if isinstance(field, ui.select):
                 self._show_placeholder(field)
@@ -72,14 +72,14 @@ class Form:
         """Returns whether a field has taken any of it."""
         self._error = error
         blamed = self._blame()
-        for name, field in self._shown().items():
+        for name, field in self._visible().items():
             field.error = blamed.get(name)
         return bool(blamed)
 
     def _blame(self) -> Mapping[str, str]:
-        return blame(clean(self._error), self._shown(), self.values)
+        return blame(clean(self._error), self._visible(), self.values)
 
-    def _shown(self) -> dict[str, ui.input | ui.select]:
+    def _visible(self) -> dict[str, ui.input | ui.select]:
         return {name: field for name, field in self._fields.items() if not field.is_deleted}
 
     def _show_placeholder(self, field: ui.select) -> None:
@@ -96,10 +96,10 @@ class Form:
         ):
             opener.props["aria-label"] = f"Choose the {str(field.label).lower()}"
             with ui.menu().props('anchor="bottom right" self="top right"'), box("menu"):
-                for each in suggestions[:_MOST_SUGGESTED]:
-                    ui.menu_item(clean(each), reporting(functools.partial(self.set, name, each))).props(
-                        "dense"
-                    )
+                for suggestion in suggestions[:_MOST_SUGGESTED]:
+                    ui.menu_item(
+                        clean(suggestion), reporting(functools.partial(self.set, name, suggestion))
+                    ).props("dense")
                 if len(suggestions) > _MOST_SUGGESTED:
                     text(
                         f"Type the name of any of the {len(suggestions) - _MOST_SUGGESTED:,} others.", "faint"

@@ -67,8 +67,8 @@ class Guard:
             return f"An upload may have at most {UPLOAD_BYTES / 1e9:g} GB.", 413
         return None
 
-    def _is_token(self, given: str | None) -> bool:
-        return secrets.compare_digest((given or "").encode(errors="replace"), self.token.encode())
+    def _is_token(self, candidate: str | None) -> bool:
+        return secrets.compare_digest((candidate or "").encode(errors="replace"), self.token.encode())
 
 
 def _is_loopback(host: str) -> bool:

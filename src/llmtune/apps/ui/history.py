@@ -52,7 +52,7 @@ class History:
         self._curves.add(entries)
         self._read += sum(map(len, lines))
         # A start is logged with nothing but the status and the steps.
-        starts = [each["step"] for each in entries if len(each) == 3 and each["status"] == "training"]
+        starts = [entry["step"] for entry in entries if len(entry) == 3 and entry["status"] == "training"]
         self._first_step = starts[-1] if starts else self._first_step
 
 

@@ -112,8 +112,10 @@ class Job:
         """Says why the job has failed, and what to do about it."""
         log = self.log(state.log_start)
         # What follows a process's own message is its launcher's, which starts with a level and a date.
-        if own := re.search(r"^llmtune(?: \(rank \d+\))?: error: (.*?)(?=^[WE]\d{4} |\Z)", log, re.M | re.S):
-            return own[1].strip()
+        if message := re.search(
+            r"^llmtune(?: \(rank \d+\))?: error: (.*?)(?=^[WE]\d{4} |\Z)", log, re.M | re.S
+        ):
+            return message[1].strip()
         if state.status == "killed" or state.exit_status == -signal.SIGKILL:
             return KILLED
         raised = re.search(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", log, re.M)

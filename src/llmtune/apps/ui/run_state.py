@@ -68,14 +68,14 @@ class Run:
         return {name: metrics[name] for name in (*_TELLING, *metrics) if name in metrics}
 
     def file(self, name: str) -> Path:
-        return _own_file(self.path, name)
+        return _file_inside(self.path, name)
 
     def checkpoints(self) -> list[str]:
         """Lists the checkpoints' names, the latest first."""
-        names = [each.name for each in self.path.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+        names = [path.name for path in self.path.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
         return sorted(names, key=lambda name: -int(name.partition("-")[2]))
 
-    def given(self) -> Settings:
+    def submitted_settings(self) -> Settings:
         """Returns the settings as they were given in the app, or else as the run has saved them."""
         return self.job.settings() if self.state else dict(self.summary.settings)
 
@@ -100,7 +100,7 @@ class Run:
             raise UsageError(f"{self.name} is not running here. Stop it on the machine where it was started.")
 
     def resume(self, root: Path) -> None:
-        settings = self.given() | {"output_dir": self.name}
+        settings = self.submitted_settings() | {"output_dir": self.name}
         if "model_name_or_path" not in settings or "dataset" not in settings:
             raise UsageError(f"{self.name} was given objects in memory. Run its program again to resume it.")
         self.job.submit(settings, root, self.processes())
@@ -124,8 +124,8 @@ def _read_run(path: Path, name: str) -> Run | None:
     state, logged = job.state(), _stamp(path / METRICS)
     # The run's own files have the last word, if it has gone on without its job.
     if summary and not (state and (state.is_active or _ends_the_story(job, state, summary, logged))):
-        kept = state if state and state.status == "killed" else None
-        return Run(name, summary, _stamp(path / MANIFEST) / 1e9, kept, _own_error(summary))
+        killed = state if state and state.status == "killed" else None
+        return Run(name, summary, _stamp(path / MANIFEST) / 1e9, killed, _logged_error(summary))
     if not state:
         return None
 
@@ -149,7 +149,7 @@ def _unstarted(path: Path, status: str, settings: Settings) -> RunSummary:
     return RunSummary(path, settings.get("stage", "sft"), status, 0, 0, settings, {}, {})
 
 
-def _own_error(summary: RunSummary) -> str:
+def _logged_error(summary: RunSummary) -> str:
     if summary.status == "failed":
         return next(logs.read_backwards(summary.path / METRICS)).get("error", "")
     return KILLED if summary.status == "killed" else ""
@@ -169,7 +169,7 @@ def _summary(path: Path) -> RunSummary | Exception | None:
         if known != stamps or (was_training and not lock.is_held(path)):
             try:
                 for file in files:
-                    _own_file(path, str(file))
+                    _file_inside(path, str(file))
                 found = summarise(path) if stamps[0] and _is_manifest(path) else None
             except (ValueError, KeyError, TypeError, OSError) as error:
                 found = error
@@ -182,7 +182,7 @@ def _is_manifest(path: Path) -> bool:
     return (path / MANIFEST).read_bytes().startswith(b"format_version:")
 
 
-def _own_file(run: Path, name: str) -> Path:
+def _file_inside(run: Path, name: str) -> Path:
     if not (path := run / name).resolve().is_relative_to(run):
         raise UsageError(f"{path} is a link out of its run.")
     return path

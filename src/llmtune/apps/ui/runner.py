@@ -21,11 +21,11 @@ _TICK = 0.3  # seconds
 
 
 def carry_out(job: Job) -> None:
-    with ExitStack() as held:
-        held.enter_context(FileLock(job.file("lock")))
+    with ExitStack() as locks:
+        locks.enter_context(FileLock(job.file("lock")))
         state = job.state()
         assert state is not None
-        if claimed := _wait_for_turn(job, state, held):
+        if claimed := _wait_for_turn(job, state, locks):
             job.save(state := replace(state, status="running", devices=claimed))
             state = replace(state, exit_status=_run(job, state))
         if claimed and not state.exit_status:
@@ -34,7 +34,7 @@ def carry_out(job: Job) -> None:
             job.save(replace(state, status="stopped" if job.wish() in ("stop", "kill") else "failed"))
 
 
-def _wait_for_turn(job: Job, state: State, held: ExitStack) -> list[str]:
+def _wait_for_turn(job: Job, state: State, locks: ExitStack) -> list[str]:
     """Returns the job's devices, or none if it was stopped first."""
     settings, workspace = job.settings(), Workspace(Path(state.root))
     is_on_cpu = settings.get("export_device", "cpu") == "cpu" if job.command == "export" else False
@@ -45,7 +45,7 @@ def _wait_for_turn(job: Job, state: State, held: ExitStack) -> list[str]:
     with closing(devices.Ticket(state.submitted, count, is_on_cpu, is_cpu_taken)) as ticket:
         print(flush=True)
         while job.wish() not in ("stop", "kill"):
-            if claimed := ticket.claim(held, at_once=job.wish() == "start"):
+            if claimed := ticket.claim(locks, at_once=job.wish() == "start"):
                 return claimed
             time.sleep(_TICK if is_on_cpu else 5 * _TICK)  # nvidia-smi is slow
     return []
@@ -78,8 +78,8 @@ def _signal(pid: int, number: int, is_launcher: bool) -> None:
     """Signals a launcher's processes directly, because it would give them only 30 seconds to save."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        for each in (process.children() if is_launcher else None) or [process]:
-            each.send_signal(number)
+        for target in (process.children() if is_launcher else None) or [process]:
+            target.send_signal(number)
 
 
 if __name__ == "__main__":

@@ -124,20 +124,24 @@ def as_command(command: str, settings: Mapping[str, Any], processes: int = 1) ->
     words, launch = command_words(command, settings, processes), command_words(command, {}, processes)
     start = words.index("llmtune") + len(launch) - launch.index("llmtune")
     breaks = (
-        " \\\n  " if place >= start and word.startswith("--") else " " for place, word in enumerate(words)
+        " \\\n  " if index >= start and word.startswith("--") else " " for index, word in enumerate(words)
     )
     return "".join(gap + shlex.quote(word) for gap, word in zip(breaks, words, strict=True)).lstrip()
 
 
-def blame(error: str, shown: Collection[str], values: Mapping[str, Any]) -> dict[str, str]:
+def blame(error: str, visible: Collection[str], values: Mapping[str, Any]) -> dict[str, str]:
     """Gives each line of an error to the field that it is about. A line that names none goes on the last."""
     found: dict[str, str] = {}
     name = None
     for line in error.splitlines():
-        flags = [flag for flag in re.findall(r"--(\w+)", line) if flag in shown and flag != "stage"]
-        texts = {each: as_text(values.get(each), each) for each in (*_NAMES, *_NAMES_LAST) if each in shown}
+        flags = [flag for flag in re.findall(r"--(\w+)", line) if flag in visible and flag != "stage"]
+        texts = {
+            option: as_text(values.get(option), option)
+            for option in (*_NAMES, *_NAMES_LAST)
+            if option in visible
+        }
         quoted = [
-            each for each, text in texts.items() if text and any(part in line for part in text.split(","))
+            option for option, text in texts.items() if text and any(part in line for part in text.split(","))
         ]
         leads = [flag for flag in flags if line.startswith((f"--{flag} ", f"There is no option --{flag}."))]
         if name := next(iter([*leads, *quoted, *([] if name else flags)]), name):

@@ -27,9 +27,9 @@ SECONDS_BETWEEN_LOOKS = 1.0
 
 
 def clean(value: object) -> str:
-    shown = printable(redact(str(value))).encode(errors="backslashreplace").decode()
-    rest = len(shown) - _MOST_CHARACTERS
-    return f"{shown[:_MOST_CHARACTERS]} [and {rest:,} more characters]" if rest > 0 else shown
+    cleaned = printable(redact(str(value))).encode(errors="backslashreplace").decode()
+    rest = len(cleaned) - _MOST_CHARACTERS
+    return f"{cleaned[:_MOST_CHARACTERS]} [and {rest:,} more characters]" if rest > 0 else cleaned
 
 
 def text(value: object, classes: str = "", tag: str = "div") -> TextElement:
@@ -52,9 +52,9 @@ def address(page: str, **query: Any) -> str:
 
 def button(label: str, action: Callable[[], Any], icon: str | None = None, kind: str = "plain") -> ui.button:
     """`kind` is primary, plain, danger or bare. A bare button shows only its icon."""
-    made = ui.button("" if kind == "bare" else label, on_click=reporting(action), icon=icon, color=None)
-    made.props["aria-label"] = label
-    return made.props("unelevated no-caps").classes(kind)
+    element = ui.button("" if kind == "bare" else label, on_click=reporting(action), icon=icon, color=None)
+    element.props["aria-label"] = label
+    return element.props("unelevated no-caps").classes(kind)
 
 
 def file_button(
@@ -108,11 +108,11 @@ class Region(ui.element):
     def __init__(self, classes: str = "stack") -> None:
         super().__init__()
         self.classes(f"region {classes}")
-        self._shown: tuple[Any, ...] = ()
+        self._drawn: tuple[Any, ...] = ()
 
     def show(self, draw: Callable[..., object] | None = None, *content: Any) -> None:
-        if (draw, content) != self._shown and not self.is_deleted:
-            self._shown = (draw, content)
+        if (draw, content) != self._drawn and not self.is_deleted:
+            self._drawn = (draw, content)
             with self.clear():
                 if draw:
                     draw(*content)
@@ -132,13 +132,13 @@ def heading(title: str, lead: str = "") -> Iterator[None]:
 
 @contextmanager
 def card(title: str = "", lead: str = "", classes: str = "") -> Iterator[ui.element]:
-    with box(f"card {classes}", "section") as made:
+    with box(f"card {classes}", "section") as element:
         if title:
             with box():
                 text(title, tag="h2")
                 if lead:
                     text(lead, "faint", "p")
-        yield made
+        yield element
 
 
 def notice(kind: Literal["error", "warning", "good", "info"], message: str, title: str = "") -> None:

@@ -41,7 +41,7 @@ class Work:
         self._model: LoadedModel | None = None
 
     def trainer_options(self) -> list[Option]:
-        fields = {each.name: each for each in dataclasses.fields(TrainingArguments) if each.init}
+        fields = {field.name: field for field in dataclasses.fields(TrainingArguments) if field.init}
         options = [
             Option(
                 name,
@@ -65,7 +65,7 @@ class Work:
         """Reads the first records of the data, and names their format."""
         config = parse_settings({"model_name_or_path": "none", **settings})[1].for_data()
         read = open_source(config.dataset[0], config).records(by_line=True)
-        records = list(itertools.islice((each for each in read if each.original), _RECORDS_SHOWN))
+        records = list(itertools.islice((record for record in read if record.original), _RECORDS_SHOWN))
         columns = list(dict.fromkeys(name for record in records for name in record.original))
         return {
             "columns": list(map(str, columns)),
@@ -83,7 +83,8 @@ class Work:
     def example(self, index: int) -> list[Sample]:
         assert self._checked and self._checked.example
         return [
-            each._replace(images=list(map(thumbnail, each.images))) for each in self._checked.example(index)
+            sample._replace(images=list(map(thumbnail, sample.images)))
+            for sample in self._checked.example(index)
         ]
 
     def load(self, name: str, base: bool, gpu: str | None) -> None:
@@ -94,7 +95,7 @@ class Work:
     def reply(self, messages: list[dict[str, Any]], decoding: Settings) -> tuple[str, bool]:
         """Streams a reply until the app interrupts. Returns its text, and whether it came to its end."""
         assert self._model
-        said: list[str] = []
+        texts: list[str] = []
         replies: list[Reply] = []
 
         def pieces(model: LoadedModel) -> Iterator[Any]:
@@ -102,10 +103,10 @@ class Work:
 
         with closing(pieces(self._model)) as stream:  # type: ignore[type-var]
             for piece in stream:
-                said.append(str(piece))
+                texts.append(str(piece))
                 self._connection.send(("piece", str(piece)))
                 if self._connection.poll():
-                    return "".join(said), False
+                    return "".join(texts), False
         return str(replies[0]), replies[0].stopped
 
 
@@ -144,7 +145,7 @@ def _no_reward(completions: list[Any], **_: Any) -> list[float]:
 
 def _cell(value: Any) -> str:
     if isinstance(value, list | dict):
-        text = json.dumps(value, ensure_ascii=False, default=lambda each: f"<{type(each).__name__}>")
+        text = json.dumps(value, ensure_ascii=False, default=lambda item: f"<{type(item).__name__}>")
     else:
         text = as_text(value)
     return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…"

@@ -89,10 +89,12 @@ class Workspace:
         stem, dot, suffix = path.name.partition(".")
         numbered = (path.with_name(f"{stem}-{number}{dot}{suffix}") for number in itertools.count(2))
         return next(
-            each for each in itertools.chain([path], numbered) if not os.path.lexists(self.root / each)
+            candidate
+            for candidate in itertools.chain([path], numbered)
+            if not os.path.lexists(self.root / candidate)
         ).as_posix()
 
-    def place_for_upload(self, file_name: str) -> str:
+    def upload_name(self, file_name: str) -> str:
         if not is_data(Path(file_name)) or file_name.startswith("."):
             raise UsageError(f"{file_name} is no data file. Its name must end in one of {', '.join(KINDS)}.")
         return self.unused(f"{DATA}/{file_name}")
@@ -130,22 +132,24 @@ class Workspace:
             if (MANIFEST in names or jobs.FOLDER in children) and is_run_or_job(folder):
                 found.runs.append(name)
                 children[:] = [
-                    each for each in children if not each.startswith(("checkpoint-", "llmtune_", "base"))
+                    child for child in children if not child.startswith(("checkpoint-", "llmtune_", "base"))
                 ]
             elif EXPORT_RECORD in names:
                 found.exports.append(name)
             elif {"config.json", "adapter_config.json"} & {*names} and any(map(_is_weights, names)):
                 found.models.append(name)
             else:
-                paths = (folder / each for each in sorted(names) if not each.startswith("."))
-                own = (path for path in paths if is_data(path) and path.resolve().is_relative_to(self.root))
-                found.data += [path.relative_to(self.root).as_posix() for path in own]
+                paths = (folder / file for file in sorted(names) if not file.startswith("."))
+                data_files = (
+                    path for path in paths if is_data(path) and path.resolve().is_relative_to(self.root)
+                )
+                found.data += [path.relative_to(self.root).as_posix() for path in data_files]
         return found
 
     def _walk(self) -> Iterator[tuple[Path, list[str], list[str]]]:
         for parent, children, names in os.walk(self.root):
             is_environment = "pyvenv.cfg" in names
-            children[:] = [] if is_environment else sorted(each for each in children if each[0] != ".")
+            children[:] = [] if is_environment else sorted(child for child in children if child[0] != ".")
             yield Path(parent), children, names
 
 

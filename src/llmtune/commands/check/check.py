@@ -10,9 +10,9 @@ from typing import Any
 import datasets
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.commands.check.dataset_stats import examples_of
 from llmtune.commands.check.findings import findings, in_words
-from llmtune.commands.check.forecast import forecast
-from llmtune.commands.check.survey import examples_of
+from llmtune.commands.check.memory_estimate import estimate_memory
 from llmtune.commands.check.trial import trial
 from llmtune.commands.output_file import OutputFile
 from llmtune.core import console
@@ -39,19 +39,19 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
     """Prints the findings, and returns them."""
     with launching(stage, config, dry=True) as launch:
         plan = make_plan(stage, launch, Events([]))
-        expected = forecast(plan)
-        found = findings(plan, expected)
+        estimate = estimate_memory(plan)
+        found = findings(plan, estimate)
         found["summary"] |= plan.stage.dry_run(plan.first_examples()[0])
         if dump:
             _dump(plan, dump if mesh.rank == 0 else os.devnull)  # all ranks read a stream together
         _refuse_what_training_would(plan)
         if with_trial:
-            found["trial"] = trial(plan, expected.largest_batch)
+            found["trial"] = trial(plan, estimate.largest_batch)
     samples.show(plan.first_examples(), plan.source.tokenizer)
     console.show_summary(in_words(found))
     if plan.data.stream:
         logger.info("The counts are of the first %d examples of the stream.", found["examples"])
-    if found["memory"]["estimate_bytes"] > expected.available:
+    if found["memory"]["estimate_bytes"] > estimate.available:
         logger.warning("The run may not fit on this machine. --trial would measure it.")
     reports = plan.data.train_reports
     return CheckResult(
@@ -60,7 +60,7 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         cut=sum(report.cut for report in reports),
         warnings=[warning for report in reports + plan.data.eval_reports for warning in report.warnings()],
         memory_bytes=found["memory"]["estimate_bytes"],
-        available_bytes=expected.available,
+        available_bytes=estimate.available,
         findings=found,
         example=functools.partial(_example, plan.data.train, plan.source.tokenizer, plan.images),
     )

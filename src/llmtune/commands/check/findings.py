@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from llmtune.commands.check.forecast import Forecast
-from llmtune.commands.check.survey import survey
+from llmtune.commands.check.dataset_stats import dataset_stats
+from llmtune.commands.check.memory_estimate import MemoryEstimate
 from llmtune.core.text import counted
 from llmtune.data.report import Report
 from llmtune.models.loading.vocabulary import saved_stops
@@ -13,18 +13,18 @@ from llmtune.training.plan import Plan
 _BAR = 40
 
 
-def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+def findings(plan: Plan, estimate: MemoryEstimate) -> dict[str, Any]:
     tokenizer, tokens = plan.source.tokenizer, plan.template_tokens
     end = tokens.end if tokens else tokenizer.eos_token_id
     stops = saved_stops(plan.source, [tokens.end] if tokens else [])
-    counts = asdict(survey(plan, end, stops))
+    counts = asdict(dataset_stats(plan, end, stops))
     trains_end = counts.pop("trains_end")
     return {
         "summary": plan.summary(),
         "data": list(map(_report_as_json, plan.data.train_reports)),
         "evaluation_data": list(map(_report_as_json, plan.data.eval_reports)),
         **counts,
-        "share_saved_by_sharing": forecast.share_saved,
+        "share_saved_by_sharing": estimate.share_saved,
         "end_token": {
             "token": None if end is None else tokenizer.decode([end]),
             "is_trained": trains_end,
@@ -35,59 +35,62 @@ def findings(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "cutoff_len": plan.stage.cutoff_len,
         "learning_rate": plan.args.learning_rate,
         "num_train_epochs": plan.args.num_train_epochs,
-        "tokens_per_row": forecast.micro_batch_tokens,
-        "largest_row_tokens": forecast.largest_batch_tokens,
-        "activation_checkpointing": forecast.checkpointing,
-        "checkpointed_layers": forecast.checkpointed_layers,
+        "tokens_per_row": estimate.micro_batch_tokens,
+        "largest_row_tokens": estimate.largest_batch_tokens,
+        "activation_checkpointing": estimate.checkpointing,
+        "checkpointed_layers": estimate.checkpointed_layers,
         "memory": {
-            "estimate_bytes": sum(forecast.memory.values()),
-            "available_bytes": forecast.available,
-            "parts": forecast.memory,
+            "estimate_bytes": sum(estimate.memory.values()),
+            "available_bytes": estimate.available,
+            "parts": estimate.memory,
         },
     }
 
 
-def in_words(found: dict[str, Any]) -> dict[str, str]:
-    memory, end = found["memory"], found["end_token"]
+def in_words(results: dict[str, Any]) -> dict[str, str]:
+    memory, end = results["memory"], results["end_token"]
     lines = {
-        **found["summary"],
-        "records": "\n".join(line for each in found["data"] for line in _record_lines(each)),
+        **results["summary"],
+        "records": "\n".join(line for report in results["data"] for line in _record_lines(report)),
     }
-    most = max(found["lengths"].values())
+    most = max(results["lengths"].values())
     lines["lengths"] = "\n".join(
         f"up to {limit:>7,} {count:>9,} {'#' * -(-_BAR * count // most)}"
-        for limit, count in found["lengths"].items()
+        for limit, count in results["lengths"].items()
     )
     lines["tokens"] = (
-        f"{found['tokens']:,}, of which {found['trained_tokens']:,} have a label; "
-        f"sharing prefixes saves {found['share_saved_by_sharing']:.0%}"
+        f"{results['tokens']:,}, of which {results['trained_tokens']:,} have a label; "
+        f"sharing prefixes saves {results['share_saved_by_sharing']:.0%}"
     )
-    lines["duplicates"] = f"{found['duplicates']:,} of {found['examples']:,} examples repeat another"
-    if found["overlap"]:
+    lines["duplicates"] = f"{results['duplicates']:,} of {results['examples']:,} examples repeat another"
+    if results["overlap"]:
         lines["overlap"] = "\n".join(
-            f"{name}: {each['in_training']:,} of {each['examples']:,} examples are also trained on, "
-            f"and {each['prompt_in_training']:,} have a trained example's prompt"
-            for name, each in found["overlap"].items()
+            f"{name}: {counts['in_training']:,} of {counts['examples']:,} examples are also trained on, "
+            f"and {counts['prompt_in_training']:,} have a trained example's prompt"
+            for name, counts in results["overlap"].items()
         )
-    if found["pairs"]:
-        lines["pairs"] = (
-            f"the longer completion wins {found['longer_wins'] / found['pairs']:.0%} of {found['pairs']:,}"
-        )
-    if found["trained_tokens"]:
+    if results["pairs"]:
+        share = results["longer_wins"] / results["pairs"]
+        lines["pairs"] = f"the longer completion wins {share:.0%} of {results['pairs']:,}"
+    if results["trained_tokens"]:
         lines["end token"] = (
             f"{end['token']} is {'' if end['is_trained'] else 'NOT '}trained, and the saved model "
             f"{'stops' if end['stops_the_saved_model'] else 'does NOT stop'} on it; "
-            f"{found['ended']:,} of {found['sequences']:,} sequences end in a stop token"
+            f"{results['ended']:,} of {results['sequences']:,} sequences end in a stop token"
         )
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
     needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
-    checkpointed = counted(found["checkpointed_layers"], "layer")
+    checkpointed = counted(results["checkpointed_layers"], "layer")
     lines["memory"] = (
         f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
-        f"for micro-batches of up to {found['largest_row_tokens']:,} tokens"
-        + (f", with activation checkpointing in {checkpointed}" if found["activation_checkpointing"] else "")
+        f"for micro-batches of up to {results['largest_row_tokens']:,} tokens"
+        + (
+            f", with activation checkpointing in {checkpointed}"
+            if results["activation_checkpointing"]
+            else ""
+        )
     )
-    if measured := found.get("trial"):
+    if measured := results.get("trial"):
         lines["trial"] = (
             f"{measured['peak_bytes'] / 1e9:.1f} GB at most; the largest took {measured['seconds']:.1f} s"
         )

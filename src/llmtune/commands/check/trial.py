@@ -1,4 +1,4 @@
-"""Loads the models and trains on one micro-batch, to measure what the forecast only estimates."""
+"""Loads the models and trains on one micro-batch, to measure the memory that is otherwise estimated."""
 
 import sys
 import time

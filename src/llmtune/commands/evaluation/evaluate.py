@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmtune.commands.evaluation import tables
-from llmtune.commands.evaluation.report import Report
+from llmtune.commands.evaluation.report import EvalReport
 from llmtune.commands.evaluation.tasks.choice import ChoiceTask
 from llmtune.commands.evaluation.tasks.generation import GenerationTask
 from llmtune.commands.evaluation.tasks.harness import HarnessTask
@@ -40,33 +40,33 @@ def run(request: Request) -> EvalResult:
     tasks = [_task(request, first)]
     tasks += [_task(request, other, tasks[0]) for other in models[1:]]
     output = request.output_file and OutputFile(request.output_file, tasks[0].files)
-    report = Report(request, first, tasks[0].files)
+    report = EvalReport(request, first, tasks[0].files)
 
     done: list[list[Item]] = [[] for _ in models]
-    for place in sorted(
-        range(len(models)), key=lambda place: not (place == 1 and tasks[0].runs_baseline_first)
+    for index in sorted(
+        range(len(models)), key=lambda index: not (index == 1 and tasks[0].runs_baseline_first)
     ):
-        console.show_summary(models[place].facts)
-        with models[place].running():
-            done[place] = list(tasks[place].run())
+        console.show_summary(models[index].summary)
+        with models[index].running():
+            done[index] = list(tasks[index].run())
         console.say("")
     done = _common(done)
-    result, *others = (_measure(request, *each) for each in zip(models, tasks, done, strict=True))
+    result, *others = (_measure(request, *args) for args in zip(models, tasks, done, strict=True))
     compared = [
         replace(other, differences=_differences(result, other, intervals(done[0], items, tasks[0].summarise)))
         for other, items in zip(others, done[1:], strict=True)
     ]
     result = replace(result, compared=compared)
 
-    shown = [name for name in result.metrics if name not in tasks[0].minor]
-    console.say(tables.describe(result, shown))
+    names = [name for name in result.metrics if name not in tasks[0].minor]
+    console.say(tables.describe(result, names))
     if output:
         with output.writing() as file:
             print(
                 json.dumps(result.as_json(with_items=True), indent=2, ensure_ascii=False, default=str),
                 file=file,
             )
-    if page := report.write(result, shown, done, [model.facts for model in models]):
+    if page := report.write(result, names, done, [model.summary for model in models]):
         console.say(f"\nThe report is {page}")
     return replace(result, report=page)
 
@@ -84,8 +84,8 @@ def _task(request: Request, model: Model, first: Task | None = None) -> Task:
         return GenerationTask(request, model, first if isinstance(first, GenerationTask) else None)
     if name in CHOICE_TASKS:
         return ChoiceTask(request, model)
-    own = {"loss": LossTask, "preference": PreferenceTask}
-    return own.get(name, HarnessTask)(request, model)
+    tasks = {"loss": LossTask, "preference": PreferenceTask}
+    return tasks.get(name, HarnessTask)(request, model)
 
 
 def _measure(request: Request, model: Model, task: Task, items: Sequence[Item]) -> EvalResult:
@@ -112,7 +112,7 @@ def _differences(
 
 def _require_same_vocabulary(model: Model, other: Model) -> None:
     """Refuses models with different vocabularies, because a loss is a mean over tokens."""
-    vocabulary, others = (each.source.tokenizer.get_vocab() for each in (model, other))
+    vocabulary, others = (candidate.source.tokenizer.get_vocab() for candidate in (model, other))
     if not (vocabulary.items() <= others.items() or others.items() <= vocabulary.items()):
         raise UsageError(
             f"--compare {other.name} has another vocabulary, so its loss for each token cannot be compared. "

@@ -18,7 +18,7 @@ from llmtune.errors import UsageError
 from llmtune.result import CONFIDENCE, EvalResult
 from llmtune.rewards.items import Item
 from llmtune.runs.report import pages
-from llmtune.runs.store.outcome import Evaluation, evaluations_of
+from llmtune.runs.store.outcome import EvalRecord, evaluations_of
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _NOT_RECORDED = {
 }
 
 
-class Report:
+class EvalReport:
     """It is made before the work starts, so that a wrong `--report_file` shows at once."""
 
     def __init__(self, request: Request, model: Model, files: Sequence[Path]) -> None:
@@ -51,11 +51,12 @@ class Report:
             else None
         )
         sets = [
-            Path(each).name if isinstance(each, str) else "data in memory" for each in request.shared.dataset
+            Path(dataset).name if isinstance(dataset, str) else "data in memory"
+            for dataset in request.shared.dataset
         ]
         self._data = ", ".join(sets or request.task)
         tasks = [] if request.task == ["generation"] else request.task
-        name = _as_file_name([*tasks, *(_SUFFIXES.sub("", each) for each in sets)])
+        name = _as_file_name([*tasks, *(_SUFFIXES.sub("", dataset) for dataset in sets)])
         self._record = run and run / EVALUATIONS / f"{name}.json"
         self._is_in_run = False
 
@@ -81,14 +82,14 @@ class Report:
         result: EvalResult,
         names: Sequence[str],
         done: Sequence[list[Item]],
-        facts: Sequence[Mapping[str, str]],
+        summaries: Sequence[Mapping[str, str]],
     ) -> Path | None:
         """Returns the page's path. A folder that cannot be written does not cost the results."""
         by_key = [{item.key: item.case for item in items} for items in done]
         cases = {key: case for key, case in by_key[0].items() if case}
         failed = sorted((key for key in cases if cases[key].failure), key=lambda key: cases[key].score)
         has_spread = len({case.score for case in cases.values()}) > 1  # as rewards have, which never fail
-        shown = failed or (sorted(cases, key=lambda key: cases[key].score) if has_spread else [])
+        listed = failed or (sorted(cases, key=lambda key: cases[key].score) if has_spread else [])
         page = pages.render(
             "eval.html",
             result=result,
@@ -102,12 +103,12 @@ class Report:
             },
             graded=len(cases),
             failed=len(failed),
-            failures={key: [each[key] for each in by_key] for key in shown[:_FAILURES_SHOWN]},
-            facts=facts,
+            failures={key: [model_cases[key] for model_cases in by_key] for key in listed[:_FAILURES_SHOWN]},
+            summaries=summaries,
         )
         if self._record:
             record = self._as_record(result, names)
-            path = _place_for(record, self._record)
+            path = _path_for(record, self._record)
             self._save(path, redact(record.as_json()))
             self._page = self._page.with_stem(path.stem) if self._is_in_run else self._page
         return self._page if self._save(self._page, page) else None
@@ -121,29 +122,29 @@ class Report:
             return False
         return True
 
-    def _as_record(self, result: EvalResult, names: Sequence[str]) -> Evaluation:
+    def _as_record(self, result: EvalResult, names: Sequence[str]) -> EvalRecord:
         request = self._request
         values = dict(request.shared) | request.shared.trainer | dict(request)
         compared = dict(zip(request.compare, result.compared, strict=True))
-        return Evaluation(
+        return EvalRecord(
             task=result.task,
             data=self._data,
             count=result.count,
             metrics={name: result.metrics[name] for name in names},
             intervals={name: list(result.intervals[name]) for name in names if name in result.intervals},
-            flags={name: _as_flag(values[name]) for name in sorted(request.given - _NOT_RECORDED)},
+            flags={name: _as_flag(values[name]) for name in sorted(request.flags_set - _NOT_RECORDED)},
             base=compared[BASE].metrics if BASE in compared else {},
         )
 
 
-def _place_for(record: Evaluation, path: Path) -> Path:
+def _path_for(record: EvalRecord, path: Path) -> Path:
     """An evaluation replaces only one of the same kind. Any other gets a number."""
 
-    def kind(evaluation: Evaluation) -> tuple[object, ...]:
+    def kind(evaluation: EvalRecord) -> tuple[object, ...]:
         return evaluation.task, evaluation.data, evaluation.count, evaluation.flags, list(evaluation.metrics)
 
     earlier = evaluations_of(path.parent.parent)
-    new = kind(Evaluation(**json.loads(redact(record.as_json()))))
+    new = kind(EvalRecord(**json.loads(redact(record.as_json()))))
     names = itertools.chain([path.stem], (f"{path.stem}-{number}" for number in itertools.count(2)))
     return path.with_stem(next(name for name in names if name not in earlier or kind(earlier[name]) == new))
 
@@ -163,6 +164,6 @@ def _as_file_name(parts: Sequence[str]) -> str:
 
 def _scale(name: str, result: EvalResult) -> tuple[float, float]:
     """Returns the values at the two ends of a metric's axis. A rate's are 0 and 1."""
-    models = [each for each in (result, *result.compared) if name in each.metrics]
-    values = [value for each in models for value in (each.metrics[name], *each.intervals.get(name, ()))]
+    models = [model for model in (result, *result.compared) if name in model.metrics]
+    values = [value for model in models for value in (model.metrics[name], *model.intervals.get(name, ()))]
     return min(0, *values), max(1, *values)

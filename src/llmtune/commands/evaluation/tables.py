@@ -24,20 +24,23 @@ def describe(result: EvalResult, names: Sequence[str]) -> str:
         for other in result.compared
     ]
     if not tables:
-        own = ([*row, _span(result.intervals.get(name), ".4f")] for name, row in rows.items())
-        tables = [aligned([[*heading, _INTERVAL], *own])]
-    return "\n\n".join([*tables, *filter(None, (_confusion(*each) for each in result.confusion.items()))])
+        with_intervals = ([*row, _span(result.intervals.get(name), ".4f")] for name, row in rows.items())
+        tables = [aligned([[*heading, _INTERVAL], *with_intervals])]
+    return "\n\n".join([*tables, *filter(None, (_confusion(*item) for item in result.confusion.items()))])
 
 
 def classes_of(table: Confusion) -> list[str]:
-    return list(dict.fromkeys([*table, *sorted(said for row in table.values() for said in row)]))
+    return list(dict.fromkeys([*table, *sorted(predicted for row in table.values() for predicted in row)]))
 
 
 def commonest_confusions(table: Confusion) -> list[tuple[str, str, int]]:
     wrong = (
-        (meant, said, count) for meant, row in table.items() for said, count in row.items() if said != meant
+        (expected, predicted, count)
+        for expected, row in table.items()
+        for predicted, count in row.items()
+        if predicted != expected
     )
-    return sorted(wrong, key=lambda each: -each[2])
+    return sorted(wrong, key=lambda cell: -cell[2])
 
 
 def _compared(name: str, other: EvalResult) -> list[str]:
@@ -54,11 +57,15 @@ def _confusion(name: str, table: Confusion) -> str:
     """Shows the whole table if it is small, and otherwise its largest mistakes."""
     classes = classes_of(table)
     if len(classes) <= _MOST_CLASSES:
-        rows = ([meant, *(str(row.get(said, 0)) for said in classes)] for meant, row in table.items())
-        whole = aligned([[f"{name}: reference \\ output", *classes], *rows])
-        if max(map(len, whole.splitlines())) <= _WIDEST:
-            return whole
+        rows = (
+            [expected, *(str(row.get(predicted, 0)) for predicted in classes)]
+            for expected, row in table.items()
+        )
+        matrix = aligned([[f"{name}: reference \\ output", *classes], *rows])
+        if max(map(len, matrix.splitlines())) <= _WIDEST:
+            return matrix
     wrong = [
-        [meant, said, str(count)] for meant, said, count in commonest_confusions(table)[:_CONFUSIONS_SHOWN]
+        [expected, predicted, str(count)]
+        for expected, predicted, count in commonest_confusions(table)[:_CONFUSIONS_SHOWN]
     ]
     return aligned([[f"{name}: most often confused", "output", "items"], *wrong]) if wrong else ""

@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import save_file
 
-from llmtune.commands.export.outputs import Difference, logprobs
+from llmtune.commands.export.outputs import OutputGap, logprobs
 from llmtune.commands.export.trained import Trained
 from llmtune.commands.export.verification import require_close
 from llmtune.errors import UsageError
@@ -39,7 +39,7 @@ def with_context(trained: Trained, file: str) -> ModelSource:
         expected = logprobs(lm, *trained.sequences)
     del lm
     written = Trained(dataclasses.replace(source, adapters=[*earlier, plain]), trained.config)
-    require_close(Difference.between(expected, written.outputs("the written adapter")), trained.dtype)
+    require_close(OutputGap.between(expected, written.outputs("the written adapter")), trained.dtype)
     return written.source
 
 
@@ -59,7 +59,7 @@ def save_adapter(trained: Trained, folder: Path) -> dict[str, str]:
     expected = trained.outputs("the run")
     reloaded = PeftModel.from_pretrained(load_base(source, trained.placement, trained.dtype), folder)
     require_close(
-        difference := Difference.between(expected, logprobs(reloaded, *trained.sequences)),
+        difference := OutputGap.between(expected, logprobs(reloaded, *trained.sequences)),
         torch.float32,
     )
     return {

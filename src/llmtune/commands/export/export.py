@@ -14,7 +14,7 @@ from llmtune.commands.export import folder
 from llmtune.commands.export.context import save_adapter, with_context
 from llmtune.commands.export.gguf import modelfile, writer
 from llmtune.commands.export.merge import save_merged
-from llmtune.commands.export.outputs import Difference
+from llmtune.commands.export.outputs import OutputGap
 from llmtune.commands.export.trained import Trained
 from llmtune.commands.export.verification import reloaded_outputs, require_close, require_tuning
 from llmtune.core import console
@@ -52,21 +52,21 @@ def run(config: ExportConfig) -> Path:
         raise UsageError("--export_dir would replace the model that is exported. Choose another.")
     upload = Upload(target, config, config.hub_token) if config.push_to_hub else None
     with folder.staged(target) as staged:
-        facts = save(staged)
+        summary = save(staged)
         if isinstance(source.config, FirstGlmConfig):
             for name in instructions_of(source.tokenizer):
                 logger.warning("ChatGLM-6B's own code has no place for --%s. Put it before each chat.", name)
             as_published(staged, source.config, config)
-        _write_card(source, config, facts, staged)
+        _write_card(source, config, summary, staged)
         revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
         files = folder.write_record(
             staged,
-            facts.get("difference") or facts["agreement"],
+            summary.get("difference") or summary["agreement"],
             revision,
             columns_of(source),
             source.images.bounds if source.images else {},
         )
-    console.show_summary(facts)
+    console.show_summary(summary)
     console.say(f"Saved in {shlex.quote(config.export_dir)}.")
     if upload:
         console.say(f"Uploaded to {upload.send([target / name for name in files])}")
@@ -145,41 +145,41 @@ def save_model(
         has_base = source.adapters and not source.is_classifier  # whose head may be in the adapter
         untuned = trained.outputs("its base", tuned=False) if has_base else None
         save_merged(trained, dtype, staged)
-    found = reloaded_outputs(staged, trained)
-    allowed = require_close(difference := Difference.between(expected, found), dtype)
-    keeps_tuning = untuned is None or require_tuning(expected, found, untuned)
+    reloaded = reloaded_outputs(staged, trained)
+    allowed = require_close(difference := OutputGap.between(expected, reloaded), dtype)
+    keeps_tuning = untuned is None or require_tuning(expected, reloaded, untuned)
 
-    facts = {
+    summary = {
         "model": config.model_name_or_path,
         **source.summary(),
         "type": str(dtype).removeprefix("torch."),
     }
     if source.is_quantized:
-        facts["weights"] = (
-            f"trained {facts['weights']}; merged into the {config.merge_into or 'dequantized'} ones"
+        summary["weights"] = (
+            f"trained {summary['weights']}; merged into the {config.merge_into or 'dequantized'} ones"
         )
     what = "scores" if source.gives_scores else "log-probabilities"
-    facts["difference"] = f"{difference}, between the reloaded export's {what} and the run's"
+    summary["difference"] = f"{difference}, between the reloaded export's {what} and the run's"
     if as_quantized is not None:
-        facts["difference"] += " on the original weights"
+        summary["difference"] += " on the original weights"
     verdict = "That is fine:" if keeps_tuning else "That is too much beside so small a tuning, although"
-    facts["difference"] += f"\n{verdict} rounding explains up to {allowed:.2g}."
+    summary["difference"] += f"\n{verdict} rounding explains up to {allowed:.2g}."
     if as_quantized is not None:
-        facts["difference"] += (
-            f"\n{Difference.between(as_quantized, found)}, on the quantized ones. "
+        summary["difference"] += (
+            f"\n{OutputGap.between(as_quantized, reloaded)}, on the quantized ones. "
             "That is expected: it is what quantizing changed."
         )
-    return facts
+    return summary
 
 
-def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str], staged: Path) -> None:
+def _write_card(source: ModelSource, config: ExportConfig, summary: dict[str, str], staged: Path) -> None:
     assert source.origin is not None and source.location is not None
     base = " at ".join(filter(None, (source.origin.name, source.origin.revision)))
     evaluations = evaluations_of(Path(source.location.name)) if source.run else {}
     sections = {
-        **{f"Evaluation of the run: {name}": each.lines() for name, each in evaluations.items()},
+        **{f"Evaluation of the run: {name}": evaluation.lines() for name, evaluation in evaluations.items()},
         "Results of training": as_text(read_json(source.location, "train_results.json", config)),
-        "Export": {"base": base, **facts},
+        "Export": {"base": base, **summary},
         "Data and settings": {
             name: str(value) for name, value in source.run.items() if name not in _OF_ONE_MACHINE
         },
@@ -193,7 +193,7 @@ def _write_card(source: ModelSource, config: ExportConfig, facts: dict[str, str]
         is_adapter=config.export_format == "peft",
         is_nested=bool(source.images),
         quantization=source.quantization if config.export_format == "peft" else None,
-        gguf=next((each.name for each in staged.glob("*.gguf")), None),
+        gguf=next((file.name for file in staged.glob("*.gguf")), None),
         gives_scores=source.gives_scores,
         has_bias=Trained(source, config).has_bias,
         settings=[source.run, dict(config), {"base": source.origin.name}],

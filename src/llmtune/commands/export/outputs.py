@@ -30,13 +30,13 @@ _NEWEST_TOKENS = 32
 _NUMBERS_AT_ONCE = 2**22
 
 
-class Difference(NamedTuple):
+class OutputGap(NamedTuple):
     mean: float
     worst: float  # the mean for the token of the vocabulary that differs most
     size: float  # of the outputs themselves
 
     @classmethod
-    def between(cls, expected: Tensor, found: Tensor) -> "Difference":
+    def between(cls, expected: Tensor, found: Tensor) -> "OutputGap":
         """Compares outputs of shape [positions, vocabulary], or [chats, 1]."""
         size = min(expected.shape[1], found.shape[1])  # an adapter may have resized the vocabulary
         by_token = (expected[:, :size] - found[:, :size]).abs().mean(0).nan_to_num(torch.inf)
@@ -87,13 +87,13 @@ def runnable(layered: LayeredModel, name: str) -> Iterator[None]:
     """Reads each layer as a pass comes to it, and shows how far the pass is."""
     with ExitStack() as stack:
         advance = stack.enter_context(console.task(f"Computing the outputs of {name}"))
-        held = stack.enter_context(ExitStack())
+        resident = stack.enter_context(ExitStack())
 
         def before(path: str, *_: object) -> None:
-            _widen(held.enter_context(layered.holding(path)))
+            _widen(resident.enter_context(layered.holding(path)))
 
         def after(*_: object) -> None:
-            held.close()
+            resident.close()
             advance(1 / len(layered.layers))
 
         for path, layer in layered.layers.items():
@@ -113,12 +113,12 @@ def _run(model: Any, sequences: Sequence[Sequence[int]]) -> Any:
 
 
 @contextmanager
-def _only_at(model: Any, places: Sequence[tuple[int, int]]) -> Iterator[list[Tensor]]:
+def _only_at(model: Any, positions: Sequence[tuple[int, int]]) -> Iterator[list[Tensor]]:
     """Gives lm_head only these places of the batch, and keeps its input."""
     states: list[Tensor] = []
 
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        states.append(args[0][tuple(zip(*places, strict=True))][None])
+        states.append(args[0][tuple(zip(*positions, strict=True))][None])
         return states[-1]
 
     with model.get_output_embeddings().register_forward_pre_hook(narrow):

@@ -31,7 +31,7 @@ _ADDED_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "spe
 
 def save_tokenizer(source: ModelSource, folder: Path) -> None:
     """The folder must have the model's config.json, by which transformers chooses the tokenizer's class."""
-    tokenizer, places = source.tokenizer, list(_ancestors(source))
+    tokenizer, locations = source.tokenizer, list(_ancestors(source))
     tokenizer.save_pretrained(folder)
     # Converters read the added tokens here, and `transformers serve` reads how to parse tool calls.
     added = tokenizer.added_tokens_decoder.items()
@@ -44,12 +44,12 @@ def save_tokenizer(source: ModelSource, folder: Path) -> None:
         further["response_template"] = template
     saved = update_config(folder, further)
 
-    files = (find_file(at, SENTENCEPIECE, source.options) for at in places)
+    files = (find_file(at, SENTENCEPIECE, source.options) for at in locations)
     if not (folder / SENTENCEPIECE).exists() and (
-        file := next((each for each in files if each and _has_same_pieces(each, tokenizer)), None)
+        file := next((path for path in files if path and _has_same_pieces(path, tokenizer)), None)
     ):
         shutil.copyfile(file, folder / SENTENCEPIECE)
-    names = (read_json(at, CONFIG, source.options).get("tokenizer_class") for at in reversed(places))
+    names = (read_json(at, CONFIG, source.options).get("tokenizer_class") for at in reversed(locations))
     if tokenizer.is_fast and (published := next(filter(None, names), None)) not in (
         None,
         saved["tokenizer_class"],
@@ -76,7 +76,7 @@ def _response_template(source: ModelSource) -> Any:
 def _ancestors(source: ModelSource) -> Iterator[Location]:
     """Yields the places that the tokenizer may have come from, newest first, as far as they still exist."""
     options, at, seen = source.options, source.base, set()
-    yield from (each.at for each in reversed(source.adapters))
+    yield from (adapter.at for adapter in reversed(source.adapters))
     named = options.tokenizer_name_or_path or source.run.get("tokenizer_name_or_path")
     with suppress(UsageError):
         at = locate(named, None, options) if isinstance(named, str) else at

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
-from llmtune.commands.export.outputs import CHATS, Difference, logprobs, runnable, sample_ids, scores
+from llmtune.commands.export.outputs import CHATS, OutputGap, logprobs, runnable, sample_ids, scores
 from llmtune.commands.export.trained import Trained
 from llmtune.core import compat
 from llmtune.errors import UsageError
@@ -59,7 +59,7 @@ def reloaded_outputs(folder: Path, trained: Trained) -> Tensor:
         )
 
 
-def require_close(difference: Difference, dtype: torch.dtype) -> float:
+def require_close(difference: OutputGap, dtype: torch.dtype) -> float:
     """Returns the difference that rounding explains."""
     if not difference.worst <= (allowed := _TOLERANCE[dtype] * difference.size):
         remedy = "" if dtype == torch.float32 else " Try --export_dtype float32."
@@ -72,14 +72,14 @@ def require_close(difference: Difference, dtype: torch.dtype) -> float:
 
 def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> bool:
     """Tells whether the tuning outweighs the rounding. A small update is within the tolerance of 16 bits."""
-    effect = Difference.between(expected, untuned)
+    effect = OutputGap.between(expected, untuned)
     if effect.mean < _TOLERANCE[torch.float32] * effect.size:
         return True
-    if Difference.between(untuned, found).mean < effect.mean / 100:
+    if OutputGap.between(untuned, found).mean < effect.mean / 100:
         raise UsageError(
             "The export is not kept: nothing of the tuning is in it. Try --export_dtype float32."
         )
-    if (error := Difference.between(expected, found).mean) > effect.mean / 2:
+    if (error := OutputGap.between(expected, found).mean) > effect.mean / 2:
         logger.warning(
             "Rounding moves the outputs by %.2g, and all of the tuning only by %.2g. "
             "--export_dtype float32 would keep it whole.",

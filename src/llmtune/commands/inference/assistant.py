@@ -37,7 +37,7 @@ class Assistant:
             self._preprocessor.renderer,
             ResponseReader(self._preprocessor.renderer),
         )
-        self.tools, model.facts["decoding"] = open_tools(request.tools), str(decoding)
+        self.tools, model.summary["decoding"] = open_tools(request.tools), str(decoding)
         self._contexts = _open_context(request, model)
         # The template may refuse the system prompt or the tools, which should show before the weights load.
         self._prompt_for(Chat([QUESTION], self.tools), 0)
@@ -52,15 +52,15 @@ class Assistant:
     ) -> Reply:
         """Calls `on_text` after each token with the text that is new, which may be empty."""
         self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
-        prompt, ids, shown = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
+        prompt, ids, streamed = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
         if has_images(prompt) and not (model := self._generator.model).paths.vision:
             self._generator = replace(self._generator, model=self._model.wrap(model.lm, with_images=True))
 
         def show(text: str) -> None:
-            nonlocal shown
+            nonlocal streamed
             # An unfinished character may have blanked out the bytes before it.
-            new = text[len(shown) :] if text.startswith(shown) else ""
-            shown += new
+            new = text[len(streamed) :] if text.startswith(streamed) else ""
+            streamed += new
             if on_text:
                 on_text(new)
 
@@ -72,12 +72,14 @@ class Assistant:
                 show(self._renderer.completion_text(prompt, ids).rstrip("\ufffd"))
 
         noise = (self._seeds if seed is None else random.Random(seed)).getrandbits(63)
-        [made] = self._generator.generate(
+        [completion] = self._generator.generate(
             [prompt], [noise], self._model.budget, on_token if on_text else None, contexts=self._contexts
         )
-        show(reply := self._reader.read(prompt, made, chat.tools, parses=bool(chat.tools)))
+        show(reply := self._reader.read(prompt, completion, chat.tools, parses=bool(chat.tools)))
         if not reply.stopped:
-            logger.warning("The completion was cut off after %d tokens. See --max_new_tokens.", len(made))
+            logger.warning(
+                "The completion was cut off after %d tokens. See --max_new_tokens.", len(completion)
+            )
         return reply
 
     def _prompt_for(self, chat: Chat, completion_tokens: int) -> list[int]:
@@ -86,7 +88,7 @@ class Assistant:
             self._reader.require("A chat with tools")
         limit, report, messages = self._longest, Report(name="chat"), chat.messages
         wanted = limit - min(completion_tokens, limit // 2)
-        starts = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
         for dropped, start in enumerate(starts):  # noqa: B007
             recent = chat.of(messages[: starts[0]] + messages[start:])
             if not (
@@ -117,19 +119,19 @@ def _open_context(request: Request, model: Model) -> list[Context]:
     return [contexts.read_file(request.context)]
 
 
-def open_tools(given: Any) -> Tools:
+def open_tools(spec: Any) -> Tools:
     """Takes JSON schemas, as objects, as text or in a file, and Python functions that have docstrings."""
-    if given is None:
+    if spec is None:
         return None
     try:
-        if isinstance(given, str | os.PathLike):
-            is_inline = str(given).lstrip().startswith(("[", "{"))
-            given = parse_json(str(given) if is_inline else Path(given).read_text(encoding="utf-8-sig"))
-        tools = given.get("tools", [given]) if isinstance(given, dict) else given
-        schemas = [get_json_schema(each) if callable(each) else each for each in tools]
+        if isinstance(spec, str | os.PathLike):
+            is_inline = str(spec).lstrip().startswith(("[", "{"))
+            spec = parse_json(str(spec) if is_inline else Path(spec).read_text(encoding="utf-8-sig"))
+        tools = spec.get("tools", [spec]) if isinstance(spec, dict) else spec
+        schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
     except Exception as error:  # transformers has its own kinds for a function that it cannot describe
         raise UsageError(f"--tools cannot be read: {first_line(error)}") from None
-    functions = (each.get("function", each) if isinstance(each, dict) else None for each in schemas)
-    if not all(isinstance(each, dict) and "name" in each for each in functions):
+    functions = (schema.get("function", schema) if isinstance(schema, dict) else None for schema in schemas)
+    if not all(isinstance(function, dict) and "name" in function for function in functions):
         raise UsageError("--tools must be a list of JSON schemas, each with a name.")
     return read_tools(schemas) or None

@@ -37,7 +37,7 @@ class Completing:
         self._rewards = RewardSources(model.rewards, model.source, preprocessor)
         self._longest, passed = model.longest, columns_read_by([*self._rewards.functions, *functions])
         self.inputs = model.read(self._rewards.encoder(preprocessor, self._longest - 1, passed, kind))
-        model.facts |= {"data": str(self.inputs), "decoding": str(self._decoding)}
+        model.summary |= {"data": str(self.inputs), "decoding": str(self._decoding)}
 
     @staticmethod
     def open_template(model: Model) -> ChatPreprocessor:
@@ -53,20 +53,20 @@ class Completing:
         for batch in self.inputs.batches(
             size or _BATCHES_AT_ONCE * generator.largest_batch, shows_progress=False
         ):
-            seeds = [random.Random(f"{seed} row {each.index}").getrandbits(63) for each in batch]
+            seeds = [random.Random(f"{seed} row {prompt.index}").getrandbits(63) for prompt in batch]
             sampled = generator.generate(
-                [each.ids for each in batch],
+                [prompt.ids for prompt in batch],
                 seeds,
                 budget,
                 on_end=count_one,
-                contexts=[each.context for each in batch],
+                contexts=[prompt.context for prompt in batch],
             )
-            made = [
-                Completion.of(each, ids, self._renderer) for each, ids in zip(batch, sampled, strict=True)
+            completions = [
+                Completion.of(prompt, ids, self._renderer) for prompt, ids in zip(batch, sampled, strict=True)
             ]
             if rewards.all:
-                _score(made, rewards, budget)
-            yield made
+                _score(completions, rewards, budget)
+            yield completions
 
 
 def _score(completions: Sequence[Completion], rewards: Rewards, budget: int) -> None:

@@ -12,7 +12,7 @@ OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 def choose_decoding(request: Request, defaults: GenerationConfig | None = None) -> Decoding:
     """Applies the flags on top of the model's `defaults`, if any."""
-    asked = {
+    flags = {
         name: value
         for name in (*OF_SAMPLING, "repetition_penalty")
         if (value := getattr(request, name)) is not None
@@ -22,10 +22,10 @@ def choose_decoding(request: Request, defaults: GenerationConfig | None = None) 
         request.refuse([*OF_SAMPLING[1:], *(["do_sample"] if samples else [])], "with --temperature 0")
         samples = False
     elif samples is None:
-        samples = bool(asked.keys() & OF_SAMPLING or (defaults and defaults.do_sample))
+        samples = bool(flags.keys() & OF_SAMPLING or (defaults and defaults.do_sample))
     elif not samples:
         request.refuse(OF_SAMPLING, "with --do_sample false")
     names = ("repetition_penalty", *(OF_SAMPLING if samples else ()))
-    own = {name: value for name in names if (value := getattr(defaults, name, None)) is not None}
-    chosen: dict[str, Any] = {"temperature": float(samples)} | own | asked
+    model_defaults = {name: value for name in names if (value := getattr(defaults, name, None)) is not None}
+    chosen: dict[str, Any] = {"temperature": float(samples)} | model_defaults | flags
     return Decoding(request.max_new_tokens, **chosen)

@@ -23,7 +23,7 @@ class Inputs:
         self._config, self._encoder = config, encoder
         self._sources = [open_source(spec, config, for_training=False) for spec in config.dataset]
         self._reports = [
-            Report(name=each.name, skips_bad_records=config.skip_bad_rows) for each in self._sources
+            Report(name=source.name, skips_bad_records=config.skip_bad_rows) for source in self._sources
         ]
         for source, report in zip(self._sources, self._reports, strict=True):
             for _ in self._encode(source, report):

@@ -19,8 +19,8 @@ from llmtune.data.encoders.prompts import read_prompt
 from llmtune.errors import UsageError
 from llmtune.result import Reply, ToolCall
 
-Prompt = str | Sequence[dict[str, Any]]  # a user's message, or a whole chat
-Stream = Generator[str | ToolCall, None, Reply]
+TextOrChat = str | Sequence[dict[str, Any]]  # a user's message, or a whole chat
+ReplyStream = Generator[str | ToolCall, None, Reply]
 
 
 class LoadedModel:
@@ -34,7 +34,7 @@ class LoadedModel:
             self._assistant = None if model.source.gives_scores else Assistant(request, model)
             self._scoring = Scoring(request, model).load() if model.source.gives_scores else None
 
-    def chat(self, prompt: Prompt, tools: Any = None, **decoding: Any) -> Reply:
+    def chat(self, prompt: TextOrChat, tools: Any = None, **decoding: Any) -> Reply:
         """Returns the reply, which is a string that also has the model's `tool_calls`.
 
         `decoding` takes the flags of `llmtune chat`, such as `temperature` and `max_new_tokens`.
@@ -42,11 +42,11 @@ class LoadedModel:
         with console.showing_notices():
             return self._prepare(prompt, tools, decoding)(None)
 
-    def stream(self, prompt: Prompt, tools: Any = None, **decoding: Any) -> Stream:
+    def stream(self, prompt: TextOrChat, tools: Any = None, **decoding: Any) -> ReplyStream:
         """Yields the text piece by piece, then any tool calls, and returns the `Reply`. Closing stops it."""
         return _streamed(self._prepare(prompt, tools, decoding))
 
-    def score(self, prompt: Prompt, completion: str | None = None) -> float:
+    def score(self, prompt: TextOrChat, completion: str | None = None) -> float:
         """Returns a reward model's score for a completion, or for a chat that ends in one."""
         if not self._scoring:
             raise UsageError(f"{self._model.name} is no reward model, so it gives no scores.")
@@ -62,19 +62,19 @@ class LoadedModel:
     def __repr__(self) -> str:
         return f"LoadedModel({self._model.name!r})"
 
-    def _prepare(self, prompt: Prompt, tools: Any, decoding: Mapping[str, Any]) -> Callable[[Any], Reply]:
+    def _prepare(self, prompt: TextOrChat, tools: Any, decoding: Mapping[str, Any]) -> Callable[[Any], Reply]:
         """Checks the arguments, and returns a function that generates."""
         self._model.require_language_model("a chat")
         assistant = self._assistant
         assert assistant is not None
-        own = known_settings(decoding, DecodingOptions.model_fields)
-        is_greedy = own.get("temperature") == 0 or own.get("do_sample") is False
-        kept = {
+        overrides = known_settings(decoding, DecodingOptions.model_fields)
+        is_greedy = overrides.get("temperature") == 0 or overrides.get("do_sample") is False
+        defaults = {
             name: value
             for name, value in self._settings.items()
             if not (is_greedy and name in ("do_sample", *OF_SAMPLING))
         }
-        request = parse_request("load", kept | own)
+        request = parse_request("load", defaults | overrides)
         fields = {
             "prompt": _as_messages(prompt),
             "tools": (assistant.tools if tools is None else open_tools(tools)) or [],
@@ -83,7 +83,7 @@ class LoadedModel:
 
         def generate(on_text: Callable[[str], None] | None) -> Reply:
             with self._running():
-                return assistant.reply(chat, request, request.seed if "seed" in own else None, on_text)
+                return assistant.reply(chat, request, request.seed if "seed" in overrides else None, on_text)
 
         return generate
 
@@ -93,10 +93,10 @@ class LoadedModel:
             yield
 
 
-def _as_messages(prompt: Prompt) -> list[Any]:
+def _as_messages(prompt: TextOrChat) -> list[Any]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, list | tuple) and all(isinstance(each, dict) for each in prompt)):
+    if not (isinstance(prompt, list | tuple) and all(isinstance(message, dict) for message in prompt)):
         raise UsageError(
             "The prompt must be a text or a list of messages. For many prompts, give llmtune.predict "
             "dataset=[{'prompt': ...}, ...]."
@@ -104,7 +104,7 @@ def _as_messages(prompt: Prompt) -> list[Any]:
     return list(prompt)
 
 
-def _streamed(generate: Callable[[Callable[[str], None]], Reply]) -> Stream:
+def _streamed(generate: Callable[[Callable[[str], None]], Reply]) -> ReplyStream:
     pieces, is_closed = queue.SimpleQueue[str | None](), threading.Event()
 
     def on_text(text: str) -> None:

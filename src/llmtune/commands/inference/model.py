@@ -67,8 +67,8 @@ class Model:
         self.cutoff_len, self.add_eos_token = config.cutoff_len, config.add_eos_token
         self.budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS
         self.placement = _placement(config.for_hardware())
-        self.facts = {"model": name, **source.summary()}
-        self.facts["hardware"] = f"{self.placement.device.type}, {self.placement.precision}"
+        self.summary = {"model": name, **source.summary()}
+        self.summary["hardware"] = f"{self.placement.device.type}, {self.placement.precision}"
 
     @classmethod
     def open(cls, request: Request) -> "Model":
@@ -87,7 +87,7 @@ class Model:
         if name == BASE:
             name, base = self._base()
             model = Model(name, base, self._request, like)
-            model.facts["model"] += f", with the tokenizer and template of {self.name}"
+            model.summary["model"] += f", with the tokenizer and template of {self.name}"
         else:
             source = open_other(name, options, options.quantization_bit, causal=False)
             if source.gives_scores != self.source.gives_scores:
@@ -121,7 +121,7 @@ class Model:
             None if tokenizer.chat_template else first_record,
             images=self.source.images,
         )
-        self.facts |= preprocessor.facts
+        self.summary |= preprocessor.summary
         return preprocessor
 
     def read(self, encoder: Encoder, data: DataConfig | None = None) -> Inputs:
@@ -160,25 +160,27 @@ class Model:
         return ModelWrapper(lm, self.placement, choose_paths(lm, self.placement, ids, images))
 
     def _base(self) -> tuple[str, ModelSource]:
-        own = self.source
-        if own.gives_scores:
+        tuned = self.source
+        if tuned.gives_scores:
             raise UsageError("--compare base needs a language model: a reward model's base gives no scores.")
-        name, source = _find_base(self.name, own)
+        name, source = _find_base(self.name, tuned)
         source = replace(source, options=source.options.replace(ignore_value_head=True))
-        base = replace(source, adapters=(), tokenizer=copy.deepcopy(own.tokenizer), generation=own.generation)
+        base = replace(
+            source, adapters=(), tokenizer=copy.deepcopy(tuned.tokenizer), generation=tuned.generation
+        )
         return name, replace(
-            base, quantization=own.quantization, run=own.run, images=source.images and own.images
+            base, quantization=tuned.quantization, run=tuned.run, images=source.images and tuned.images
         )
 
 
 def _as_trained(request: Request, source: ModelSource, like: Config | None) -> Config:
     """Adds the settings that a run's examples were made with."""
-    is_loss, given = request.task == ["loss"], request.given
+    is_loss, flags = request.task == ["loss"], request.flags_set
     if request.shared.train_on_prompt or request.shared.mask_history:  # either rules out the other
-        given = given | {"train_on_prompt", "mask_history"}
+        flags = flags | {"train_on_prompt", "mask_history"}
     names = _OF_LABELS if is_loss else ()
     inherited = {
-        name: source.run[name] for name in names if name in request.takes - given and source.run.get(name)
+        name: source.run[name] for name in names if name in request.takes - flags and source.run.get(name)
     }
     for name in inherited:
         logger.info("Using the --%s that the run was trained with.", name)

@@ -1,4 +1,4 @@
-"""Output each record with a reward model."""
+"""Scores each record with a reward model."""
 
 import itertools
 import logging
@@ -48,11 +48,11 @@ class Scoring:
         )
         refuse_idle_label([reward_model], model.rewards)
         self._preprocessor = reward_model.preprocessor if isinstance(reward_model, RewardModel) else None
-        model.facts |= self._preprocessor.facts if self._preprocessor else {}
+        model.summary |= self._preprocessor.summary if self._preprocessor else {}
 
     def read_inputs(self, only_pairs: bool = False) -> Inputs:
         inputs = Inputs(self._model.data, CandidateEncoder(self._tokenize, only_pairs))
-        self._model.facts["data"] = str(inputs)
+        self._model.summary["data"] = str(inputs)
         return inputs
 
     def load(self, with_images: bool = False) -> Self:
@@ -69,7 +69,7 @@ class Scoring:
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]
 
     def score(self, fields: dict[str, Any]) -> float:
-        """Output one record that has one completion. Call `load` first."""
+        """Scores one record that has one completion. Call `load` first."""
         report = Report(name="The chat")
         records = [make_record(report.name, fields)]
         examples = list(encode_all(CandidateEncoder(self._tokenize, False), records, report))

@@ -16,7 +16,7 @@ from llmtune.errors import UsageError
 logger = logging.getLogger(__name__)
 
 
-class Engine(ABC):
+class ServerEngine(ABC):
     """Its constructor says what to install if the server is missing, and so runs before any long work."""
 
     takes_gguf: ClassVar = False
@@ -45,7 +45,7 @@ class Engine(ABC):
         return ["--dtype", model.dtype, *self._length("--max-model-len"), *trust]
 
 
-class Transformers(Engine):
+class Transformers(ServerEngine):
     def find(self) -> list[str]:
         if not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
             raise UsageError(
@@ -61,7 +61,7 @@ class Transformers(Engine):
         return [name, *self._common(model), *(["--device", "cpu"] if self.config.use_cpu else [])]
 
 
-class Vllm(Engine):
+class Vllm(ServerEngine):
     environment: ClassVar = {"VLLM_NO_USAGE_STATS": "1"}
 
     def find(self) -> list[str]:
@@ -75,7 +75,7 @@ class Vllm(Engine):
 
     def flags(self, model: Prepared, name: str, folder: Path) -> list[str]:
         flags = [str(model.path), "--served-model-name", name, *self._common(model)]
-        if any(each.replace("_", "-").startswith("--tool-call-parser") for each in self.config.engine_args):
+        if any(word.replace("_", "-").startswith("--tool-call-parser") for word in self.config.engine_args):
             return [*flags, "--enable-auto-tool-choice"]
         if '<tool_call>\n{"name"' in model.written_call:
             return [*flags, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
@@ -87,7 +87,7 @@ class Vllm(Engine):
         return flags
 
 
-class LlamaServer(Engine):
+class LlamaServer(ServerEngine):
     takes_gguf = True
 
     def find(self) -> list[str]:
@@ -108,4 +108,8 @@ class LlamaServer(Engine):
         ]
 
 
-ENGINES: dict[str, type[Engine]] = {"transformers": Transformers, "vllm": Vllm, "llama-server": LlamaServer}
+ENGINES: dict[str, type[ServerEngine]] = {
+    "transformers": Transformers,
+    "vllm": Vllm,
+    "llama-server": LlamaServer,
+}

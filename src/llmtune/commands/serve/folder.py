@@ -37,7 +37,7 @@ def find_gguf(model: str) -> Path | None:
     """Returns the file, if the model is a GGUF file or a GGUF export."""
     path = Path(model)
     files = path.glob("*.gguf") if (path / EXPORT_RECORD).is_file() else [path]
-    return next((each.resolve() for each in files if each.suffix.lower() == ".gguf" and each.is_file()), None)
+    return next((file.resolve() for file in files if file.suffix.lower() == ".gguf" and file.is_file()), None)
 
 
 def as_gguf(config: ServeConfig, folder: Path) -> Prepared:

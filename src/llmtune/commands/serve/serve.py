@@ -73,13 +73,13 @@ def serving(config: ServeConfig) -> Iterator[tuple[Server, subprocess.Popen[byte
 
 
 def _choose_engine(config: ServeConfig) -> str:
-    given = config.model_name_or_path
-    if not isinstance(given, str):
+    model = config.model_name_or_path
+    if not isinstance(model, str):
         raise UsageError("The model must be a name, a folder or the result of llmtune.train.")
-    is_gguf = bool(folder.find_gguf(given))
+    is_gguf = bool(folder.find_gguf(model))
     kind = config.engine or ("llama-server" if is_gguf or config.gguf_type else "transformers")
     if is_gguf and kind != "llama-server":
-        raise UsageError(f"{given} is in GGUF, which needs --engine llama-server.")
+        raise UsageError(f"{model} is in GGUF, which needs --engine llama-server.")
     idle = {"bf16", "fp16"} if kind == "llama-server" else {"gguf_type", "llama_cpp_dir", "verify_gguf"}
     idle |= {"use_cpu"} if kind == "vllm" else set()
     if is_gguf:
@@ -96,22 +96,22 @@ def _choose_engine(config: ServeConfig) -> str:
             f"--{flags[0]} has no effect with --engine {kind}{' on a GGUF file' if is_gguf else ''}. Remove "
             "it."
         )
-    if own := {"--host", "--port"}.intersection(each.partition("=")[0] for each in config.engine_args):
-        raise UsageError(f"Give {own.pop()} to llmtune, before the `--`.")
+    if reserved := {"--host", "--port"}.intersection(word.partition("=")[0] for word in config.engine_args):
+        raise UsageError(f"Give {reserved.pop()} to llmtune, before the `--`.")
     return kind
 
 
 def _name(config: ServeConfig) -> str:
     """Names the model as it was given, or by its last part if that is no plain relative path."""
-    if asked := config.served_model_name:
-        if not _NAME.fullmatch(asked):
+    if name := config.served_model_name:
+        if not _NAME.fullmatch(name):
             raise UsageError("--served_model_name may have only letters, digits and . _ + - /")
-        return asked
-    given = Path(config.model_name_or_path)
+        return name
+    model = Path(config.model_name_or_path)
     return (
-        str(given)
-        if _NAME.fullmatch(str(given))
-        else re.sub(r"[^\w.+-]+", "-", given.resolve().name).lstrip(".+-") or "model"
+        str(model)
+        if _NAME.fullmatch(str(model))
+        else re.sub(r"[^\w.+-]+", "-", model.resolve().name).lstrip(".+-") or "model"
     )
 
 

@@ -102,11 +102,11 @@ class Request(DecodingOptions, CommandOptions):
     """Holds every setting of `chat`, `predict` or `eval`."""
 
     shared: SharedConfig
-    given: set[str]
+    flags_set: set[str]
     takes: set[str]  # the options of its command and task
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        if unused := sorted(self.given.intersection(names)):
+        if unused := sorted(self.flags_set.intersection(names)):
             raise UsageError(f"--{unused[0]} has no effect {reason}. Remove it.")
 
 

@@ -55,42 +55,42 @@ def _refuse_loading_options(config: Options, use: Use, reason: str) -> None:
 
 def known_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Returns the settings under today's names. None restores a default, and so can undo a file's key."""
-    given = sorted_out(settings, names, refusals := Refusals())
+    values = filter_known(settings, names, refusals := Refusals())
     refusals.raise_any()
-    return given
+    return values
 
 
-def sorted_out(settings: Mapping[str, Any], names: Collection[str], refusals: Refusals) -> dict[str, Any]:
+def filter_known(settings: Mapping[str, Any], names: Collection[str], refusals: Refusals) -> dict[str, Any]:
     for name, value in settings.items():
         if current_name(str(name)) == "hub_token":
             keep_secret(value)
-    given = translate(settings, names, refusals)
-    for name, value in given.items():
+    values = translate(settings, names, refusals)
+    for name, value in values.items():
         if name not in names and not recipes.refuse_lacking(name, value, refusals):
-            spellings = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
-            hint = did_you_mean(name, spellings, prefix="--")
+            candidates = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
+            hint = did_you_mean(name, candidates, prefix="--")
             refusals.add(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
     return {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in given.items()
+        for name, value in values.items()
         if name in names and value is not None
     }
 
 
-def build(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
-    given = {
+def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    values = {
         name: value.lower() if isinstance(value, str) and _is_choice(kind, name) else value
-        for name, value in given.items()
+        for name, value in values.items()
     }
     try:
-        config = kind(**given)
+        config = kind(**values)
     except ValidationError as error:
         raise explain(error) from None
     for name, needs in kind.marked(Needs).items():
-        if name in given and not getattr(config, needs.other):
+        if name in values and not getattr(config, needs.other):
             raise UsageError(f"--{name} has no effect without --{needs.other}.")
     for name in ("quantization_type", "double_quantization"):
-        if name in given and getattr(config, "quantization_bit", None) != 4:
+        if name in values and getattr(config, "quantization_bit", None) != 4:
             raise UsageError(f"--{name} has no effect without --quantization_bit 4.")
     return config
 

@@ -71,7 +71,7 @@ _PISSA_STEPS = 16
 
 
 def for_training(settings: Mapping[str, Any], refusals: Refusals) -> Settings:
-    given = _with_underscores(settings)
+    flags = _with_underscores(settings)
     for step in (
         _read_prediction,
         _read_pissa,
@@ -80,21 +80,21 @@ def for_training(settings: Mapping[str, Any], refusals: Refusals) -> Settings:
         _read_trl_switches,
     ):
         with refusals.collecting():
-            step(given)
-    return _without(given, _HARMLESS)
+            step(flags)
+    return _without(flags, _HARMLESS)
 
 
 def for_inference(settings: Mapping[str, Any], writes_predictions: bool = False) -> Settings:
     """Takes a recipe for chat, predictions or an export, which repeats some settings of training."""
-    given = _with_underscores(settings)
-    if writes_predictions and (folder := given.pop("output_dir", None)):
-        set_flag(given, "output_dir", "output_file", str(Path(folder, "generated_predictions.jsonl")))
-    if (backend := given.pop("infer_backend", None)) not in (None, "huggingface"):
+    flags = _with_underscores(settings)
+    if writes_predictions and (folder := flags.pop("output_dir", None)):
+        set_flag(flags, "output_dir", "output_file", str(Path(folder, "generated_predictions.jsonl")))
+    if (backend := flags.pop("infer_backend", None)) not in (None, "huggingface"):
         raise UsageError(
             f"--infer_backend {backend} is not supported here. Use `llmtune serve --engine vllm`."
         )
     return _without(
-        given, {_OF_TRAINING: "this command trains nothing", _OF_OTHER_MEDIA: _HARMLESS[_OF_OTHER_MEDIA]}
+        flags, {_OF_TRAINING: "this command trains nothing", _OF_OTHER_MEDIA: _HARMLESS[_OF_OTHER_MEDIA]}
     )
 
 
@@ -107,104 +107,108 @@ def refuse_lacking(name: str, value: Any, refusals: Refusals) -> bool:
 
 
 def _with_underscores(settings: Mapping[str, Any]) -> Settings:
-    given = {str(name).replace("-", "_"): value for name, value in settings.items()}
-    return given if len(given) == len(settings) else dict(settings)  # `translate` names the repeated key
+    flags = {str(name).replace("-", "_"): value for name, value in settings.items()}
+    return flags if len(flags) == len(settings) else dict(settings)  # `translate` names the repeated key
 
 
 def _reason(name: str, reasons: Mapping[str, str]) -> str | None:
     return next((reason for pattern, reason in reasons.items() if re.fullmatch(pattern, name)), None)
 
 
-def _without(given: Settings, reasons: Mapping[str, str]) -> Settings:
-    for name in list(given):
-        if (reason := _reason(name, reasons)) and given.pop(name) is not None:
+def _without(flags: Settings, reasons: Mapping[str, str]) -> Settings:
+    for name in list(flags):
+        if (reason := _reason(name, reasons)) and flags.pop(name) is not None:
             logger.info("--%s is not needed: %s.", name, reason)
-    return given
+    return flags
 
 
-def _take(given: Settings, name: str, annotation: Any, default: Any = None) -> Any:
-    value = given.pop(name, None)
+def _take(flags: Settings, name: str, annotation: Any, default: Any = None) -> Any:
+    value = flags.pop(name, None)
     return default if value is None else convert(name, value, annotation)
 
 
-def set_flag(given: Settings, origin: str, name: str, value: Any) -> None:
-    if given.get(name) is not None and str(given[name]).lower() != str(value).lower():
+def set_flag(flags: Settings, origin: str, name: str, value: Any) -> None:
+    if flags.get(name) is not None and str(flags[name]).lower() != str(value).lower():
         raise UsageError(f"--{origin} and --{name} are one setting. Give only one.")
     logger.info("Reading --%s as --%s %s.", origin, name, value)
-    given[name] = value
+    flags[name] = value
 
 
-def _read_prediction(given: Settings) -> None:
-    if given.get("do_predict") is True and not given.get("do_train"):
-        del given["do_predict"]
+def _read_prediction(flags: Settings) -> None:
+    if flags.get("do_predict") is True and not flags.get("do_train"):
+        del flags["do_predict"]
         raise UsageError("This recipe only predicts. Give it to `llmtune predict`.")
 
 
-def _read_pissa(given: Settings) -> None:
-    steps = _take(given, "pissa_iter", int, _PISSA_STEPS)
-    if _take(given, "pissa_init", bool):
-        further = _take(given, "lora_config", JsonObject, {})
+def _read_pissa(flags: Settings) -> None:
+    steps = _take(flags, "pissa_iter", int, _PISSA_STEPS)
+    if _take(flags, "pissa_init", bool):
+        further = _take(flags, "lora_config", JsonObject, {})
         set_flag(further, "pissa_init", "init_lora_weights", "pissa" if steps < 0 else f"pissa_niter_{steps}")
-        given["lora_config"] = further
+        flags["lora_config"] = further
     elif steps != _PISSA_STEPS:
         raise UsageError("--pissa_iter has no effect without --pissa_init.")
 
 
-def _read_low_rank(given: Settings) -> None:
+def _read_low_rank(flags: Settings) -> None:
     for kind, defaults in _LOW_RANK.items():
-        own = {name: _take(given, f"{kind}_{name}", type(value), value) for name, value in defaults.items()}
-        targets = _take(given, f"{kind}_target", Names, ["all"])
-        if _take(given, switch := f"use_{kind}", bool):
-            own["update_proj_gap"] = own.pop("update_interval")
-            base = str(given.pop("optim", None) or "adamw_torch")
+        optim_args = {
+            name: _take(flags, f"{kind}_{name}", type(value), value) for name, value in defaults.items()
+        }
+        targets = _take(flags, f"{kind}_target", Names, ["all"])
+        if _take(flags, switch := f"use_{kind}", bool):
+            optim_args["update_proj_gap"] = optim_args.pop("update_interval")
+            base = str(flags.pop("optim", None) or "adamw_torch")
             variants = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
-            set_flag(given, switch, "optim", f"{kind}_{variants.get(base, base)}")
-            set_flag(given, switch, "optim_args", ",".join(f"{name}={value}" for name, value in own.items()))
+            set_flag(flags, switch, "optim", f"{kind}_{variants.get(base, base)}")
+            set_flag(
+                flags, switch, "optim_args", ",".join(f"{name}={value}" for name, value in optim_args.items())
+            )
             # `all` is every linear layer but lm_head, and only the decoder's layers have a number.
             set_flag(
-                given, switch, "optim_target_modules", [r".*\.\d+\..*"] if targets == ["all"] else targets
+                flags, switch, "optim_target_modules", [r".*\.\d+\..*"] if targets == ["all"] else targets
             )
-        elif idle := [name for name in own if own[name] != defaults[name]] + ["target"] * (
+        elif idle := [name for name in optim_args if optim_args[name] != defaults[name]] + ["target"] * (
             targets != ["all"]
         ):
             raise UsageError(f"--{kind}_{idle[0]} has no effect without --{switch}.")
 
 
-def _read_trl_data(given: Settings) -> None:
+def _read_trl_data(flags: Settings) -> None:
     def spec(path: Any, subset: Any, split: Any) -> str:
         return f"{path}{f':{subset}' if subset else ''}{f'@{split}' if split else ''}"
 
     subset, train, test = (
-        _take(given, f"dataset_{each}", str) for each in ("config", "train_split", "test_split")
+        _take(flags, f"dataset_{suffix}", str) for suffix in ("config", "train_split", "test_split")
     )
-    if mixture := _take(given, "datasets", list[dict[str, Any]]):
-        if others := {key for each in mixture for key in each} - {"path", "name", "split"}:
+    if mixture := _take(flags, "datasets", list[dict[str, Any]]):
+        if others := {key for entry in mixture for key in entry} - {"path", "name", "split"}:
             raise UsageError(
                 f"{min(others)} in --datasets is not supported. Each takes path, name and split."
             )
         set_flag(
-            given,
+            flags,
             "datasets",
             "dataset",
-            [spec(*map(each.get, ("path", "name", "split"))) for each in mixture],
+            [spec(*map(entry.get, ("path", "name", "split"))) for entry in mixture],
         )
-    if name := given.get("dataset_name"):
-        given["dataset_name"] = spec(name, subset, train)
-        evaluates = str(given.get("eval_strategy")).lower() in ("steps", "epoch")
-        if evaluates and not (given.get("eval_dataset") or given.get("val_size")):
-            set_flag(given, "dataset_test_split", "eval_dataset", spec(name, subset, test or "test"))
+    if name := flags.get("dataset_name"):
+        flags["dataset_name"] = spec(name, subset, train)
+        evaluates = str(flags.get("eval_strategy")).lower() in ("steps", "epoch")
+        if evaluates and not (flags.get("eval_dataset") or flags.get("val_size")):
+            set_flag(flags, "dataset_test_split", "eval_dataset", spec(name, subset, test or "test"))
     elif subset or train or test:
         raise UsageError("--dataset_config and the splits need --dataset_name. Or write NAME:SUBSET@SPLIT.")
 
 
-def _read_trl_switches(given: Settings) -> None:
-    if (uses_peft := _take(given, "use_peft", bool)) is not None:
-        set_flag(given, "use_peft", "finetuning_type", "lora" if uses_peft else "full")
+def _read_trl_switches(flags: Settings) -> None:
+    if (uses_peft := _take(flags, "use_peft", bool)) is not None:
+        set_flag(flags, "use_peft", "finetuning_type", "lora" if uses_peft else "full")
     for name in ("assistant_only_loss", "completion_only_loss"):
-        if _take(given, name, bool) is False:
-            set_flag(given, name, "train_on_prompt", True)
-    if kernel := _take(given, "attn_implementation", str):
+        if _take(flags, name, bool) is False:
+            set_flag(flags, name, "train_on_prompt", True)
+    if kernel := _take(flags, "attn_implementation", str):
         if kernel not in _ATTENTION and not _OTHER_ATTENTION.fullmatch(kernel):
             hint = did_you_mean(kernel, _ATTENTION) or f" Choose from: {', '.join(_ATTENTION)}."
             raise UsageError(f"--attn_implementation cannot be {kernel!r}.{hint}")
-        set_flag(given, "attn_implementation", "flash_attn", _ATTENTION.get(kernel, "auto"))
+        set_flag(flags, "attn_implementation", "flash_attn", _ATTENTION.get(kernel, "auto"))

@@ -17,13 +17,13 @@ from llmtune.errors import UsageError
 CHOICE_TASKS = ("mmlu", "ceval", "cmmlu")
 _TASKS = {"loss": Use.LOSS, "generation": Use.GENERATION, "preference": Use.PREFERENCE}
 _TASKS |= dict.fromkeys(CHOICE_TASKS, Use.CHOICE)
-OWN_TASKS = tuple(_TASKS)
+BUILT_IN_TASKS = tuple(_TASKS)
 _COMMANDS = {"chat": Use.CHAT, "load": Use.CHAT, "predict": Use.PREDICT}
 
 TEMPLATE = {"template", "chat_template_kwargs", "template_date"}
 COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith(COLUMN_SUFFIXES)}
 SWITCHES = ("bf16", "fp16", "use_cpu")  # in training, these are flags of `TrainingArguments`
-SPELLINGS = {
+INFERENCE_ALIASES = {
     "batch_size": "generation_batch_size",
     "eval_dataset": "dataset",
     "limit": "max_samples",
@@ -38,20 +38,22 @@ SPELLINGS = {
 
 def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     names = _options_of(Use.INFERENCE)
-    given = known_settings(recipes.for_inference(settings, command == "predict"), {*names, *SPELLINGS})
-    for other in sorted(given.keys() & SPELLINGS.keys()):
-        if SPELLINGS[other] in given:
-            raise UsageError(f"--{other} and --{SPELLINGS[other]} are one setting. Give only one.")
-        given[SPELLINGS[other]] = given.pop(other)
+    flags = known_settings(
+        recipes.for_inference(settings, command == "predict"), {*names, *INFERENCE_ALIASES}
+    )
+    for other in sorted(flags.keys() & INFERENCE_ALIASES.keys()):
+        if INFERENCE_ALIASES[other] in flags:
+            raise UsageError(f"--{other} and --{INFERENCE_ALIASES[other]} are one setting. Give only one.")
+        flags[INFERENCE_ALIASES[other]] = flags.pop(other)
 
-    tasks = convert("task", given.get("task", []), Names)
+    tasks = convert("task", flags.get("task", []), Names)
     use = _use_of_tasks(tasks) if command == "eval" else _COMMANDS[command]
-    own = {name: value for name, value in given.items() if name in DecodingOptions.model_fields}
-    own |= {name: value for name, value in given.items() if name in CommandOptions.model_fields}
-    shared = {name: value for name, value in given.items() if name not in (*own, *SWITCHES)}
-    shared["trainer"] = {name: convert(name, given[name], bool) for name in SWITCHES if name in given}
-    own |= {"shared": build(SharedConfig, shared), "given": set(given), "takes": _options_of(use)}
-    request = build(Request, own)
+    fields = {name: value for name, value in flags.items() if name in DecodingOptions.model_fields}
+    fields |= {name: value for name, value in flags.items() if name in CommandOptions.model_fields}
+    shared = {name: value for name, value in flags.items() if name not in (*fields, *SWITCHES)}
+    shared["trainer"] = {name: convert(name, flags[name], bool) for name in SWITCHES if name in flags}
+    fields |= {"shared": build(SharedConfig, shared), "flags_set": set(flags), "takes": _options_of(use)}
+    request = build(Request, fields)
 
     where = f"with --task {','.join(tasks)}" if tasks and command == "eval" else f"in `llmtune {command}`"
     request.refuse(names - request.takes | ({"prompt", "image"} if command == "load" else set()), where)
@@ -73,6 +75,6 @@ def _options_of(use: Use) -> set[str]:
 def _use_of_tasks(tasks: list[str]) -> Use:
     if not tasks:
         return Use.GENERATION | Use.PREFERENCE  # the model decides
-    if (own := [task for task in tasks if task in _TASKS]) and len(tasks) > 1:
-        raise UsageError(f"--task {own[0]} cannot go with another. Run it by itself.")
-    return _TASKS[own[0]] if own else Use.HARNESS
+    if (built_in := [task for task in tasks if task in _TASKS]) and len(tasks) > 1:
+        raise UsageError(f"--task {built_in[0]} cannot go with another. Run it by itself.")
+    return _TASKS[built_in[0]] if built_in else Use.HARNESS

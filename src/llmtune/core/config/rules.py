@@ -36,14 +36,14 @@ def check_rules(config: Config) -> None:
 def check_records(config: Config) -> None:
     if config.train_on_prompt and config.mask_history:
         raise UsageError("--train_on_prompt and --mask_history exclude each other. Give one.")
-    for usual in ("prompt", "response"):
-        if getattr(config, f"{usual}_column") and getattr(config, f"{usual}_jinja"):
-            raise UsageError(f"--{usual}_column and --{usual}_jinja exclude each other. Give one.")
+    for role in ("prompt", "response"):
+        if getattr(config, f"{role}_column") and getattr(config, f"{role}_jinja"):
+            raise UsageError(f"--{role}_column and --{role}_jinja exclude each other. Give one.")
 
 
 def check_metrics(config: Config, has_default: bool) -> None:
     """With `has_default`, the references choose a metric unless `--metric` does."""
-    named = {each for each in (*config.metric, *config.reward_function) if isinstance(each, str)}
+    named = {function for function in (*config.metric, *config.reward_function) if isinstance(function, str)}
     if "judge" in named and not (config.judge_url and config.judge_model):
         raise UsageError("The metric judge needs --judge_url and --judge_model.")
     for name in ("judge_url", "judge_model", "judge_criteria"):
@@ -129,9 +129,9 @@ def _refuse_for_streaming(config: Config) -> None:
 
 
 def _refuse_for_vllm(config: Config) -> None:
-    given = {name for name in config.model_fields_set if getattr(config, name, None)} - {"rollout_engine"}
+    flags = {name for name in config.model_fields_set if getattr(config, name, None)} - {"rollout_engine"}
     if config.rollout_engine != "vllm":
-        if idle := given & VllmOptions.model_fields.keys():
+        if idle := flags & VllmOptions.model_fields.keys():
             raise UsageError(f"--{min(idle)} has no effect without --rollout_engine vllm.")
         return
     if not config.vllm_server_url:
@@ -144,7 +144,7 @@ def _refuse_for_vllm(config: Config) -> None:
             f"--rollout_engine vllm cannot go with --finetuning_type {config.finetuning_type}: it sends only "
             "LoRA adapters. Use lora, or the native engine."
         )
-    if beyond := given & {"use_dora", "additional_target", "new_special_tokens"}:
+    if beyond := flags & {"use_dora", "additional_target", "new_special_tokens"}:
         raise UsageError(
             f"--{min(beyond)} cannot go with --rollout_engine vllm: vLLM takes only a plain LoRA."
         )

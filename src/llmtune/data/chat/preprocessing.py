@@ -191,7 +191,7 @@ class ChatPreprocessor:
         self._read_as = "text" if config.split_special_tokens else "that token; see --split_special_tokens"
 
     @property
-    def facts(self) -> dict[str, str]:
+    def summary(self) -> dict[str, str]:
         texts = {"system prompt": self._system, "source prefix": self._prefix}
         previews = {
             name: repr(text[:_CHARACTERS_SHOWN]) + ("..." if len(text) > _CHARACTERS_SHOWN else "")

@@ -11,7 +11,7 @@ ROWS_SEARCHED = 20  # for the header
 _MOST_WORDS_IN_A_NAME = 3
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     where: str
     cells: list[str]
     remark: str | None = None
@@ -56,7 +56,7 @@ def check_header(where: str, header: Sequence[str], known: Collection[str]) -> l
 
 
 def as_records(
-    header: list[str], rows: Iterable[Row], known: Collection[str], remarks: list[str], advice: str = ""
+    header: list[str], rows: Iterable[TableRow], known: Collection[str], remarks: list[str], advice: str = ""
 ) -> Iterator[Record]:
     """The `remarks` about the whole table go on its first good record."""
     is_doubtful = not known_names(header, known)

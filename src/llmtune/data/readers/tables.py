@@ -54,7 +54,7 @@ def read_table(
     yield from headers.as_records(header, rows, known, remarks, advice)
 
 
-def _rows(reader: Any, name: str, skipped: int) -> Iterator[headers.Row]:
+def _rows(reader: Any, name: str, skipped: int) -> Iterator[headers.TableRow]:
     first, delimiter = skipped + 1, reader.dialect.delimiter
     try:
         for cells in reader:
@@ -65,9 +65,9 @@ def _rows(reader: Any, name: str, skipped: int) -> Iterator[headers.Row]:
                 and all(line.count(delimiter) == len(cells) - 1 for line in lines)
             ):
                 remark = "have a cell whose lines each look like a row, so a stray quote may have joined them"
-                yield headers.Row(f"{name}, lines {first} to {last}", cells, remark)
+                yield headers.TableRow(f"{name}, lines {first} to {last}", cells, remark)
             else:
-                yield headers.Row(f"{name}, line {first}", cells)
+                yield headers.TableRow(f"{name}, line {first}", cells)
             first = last + 1
     except csv.Error as error:
         problem = TOO_LONG if "field limit" in str(error) else f"broken quoting ({error})."

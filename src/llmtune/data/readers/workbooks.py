@@ -41,7 +41,7 @@ def read_workbook(file: io.BufferedIOBase, name: str, known: Collection[str]) ->
     )
 
 
-def _sheets(file: io.BufferedIOBase, name: str) -> dict[str, Iterator[headers.Row]]:
+def _sheets(file: io.BufferedIOBase, name: str) -> dict[str, Iterator[headers.TableRow]]:
     """Returns the rows of each visible sheet that has any, from its first filled one on."""
     import openpyxl
 
@@ -53,7 +53,7 @@ def _sheets(file: io.BufferedIOBase, name: str) -> dict[str, Iterator[headers.Ro
     values, formulas = (
         openpyxl.load_workbook(file, read_only=True, data_only=data_only) for data_only in (True, False)
     )
-    sheets: dict[str, Iterator[headers.Row]] = {}
+    sheets: dict[str, Iterator[headers.TableRow]] = {}
     for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
         rows = _rows(sheet, formulas[sheet.title], name)
         if first := next((row for row in rows if any(map(str.strip, row.cells))), None):
@@ -61,7 +61,7 @@ def _sheets(file: io.BufferedIOBase, name: str) -> dict[str, Iterator[headers.Ro
     return sheets
 
 
-def _rows(sheet: Any, formulas: Any, name: str) -> Iterator[headers.Row]:
+def _rows(sheet: Any, formulas: Any, name: str) -> Iterator[headers.TableRow]:
     for view in (sheet, formulas):
         view.reset_dimensions()  # some writers state too few rows, and openpyxl would stop there
     width = 0
@@ -74,7 +74,7 @@ def _rows(sheet: Any, formulas: Any, name: str) -> Iterator[headers.Row]:
                 or (source.data_type == "f" and (cell.value, cell.data_type) == (None, "n"))
             )
             texts, width = [_as_text(cell.value) for cell in cells], max(width, len(cells))
-            yield headers.Row(
+            yield headers.TableRow(
                 f"{name}, row {number}", texts + [""] * (width - len(texts)), None, next(broken, None)
             )
     except (SyntaxError, zipfile.BadZipFile) as error:

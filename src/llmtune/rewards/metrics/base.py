@@ -22,7 +22,7 @@ class Grade:
 
 class Metric(ABC):
     name: str
-    keys: tuple[str, ...]  # of its results. The first is the headline, and is a mean over completions.
+    keys: tuple[str, ...]  # of its results. The first is the main one, and is a mean over completions.
     needs: ClassVar = ""  # completes "the reference is not ..."
 
     def __init__(self, options: MetricOptions, reader: ResponseReader) -> None:
@@ -31,14 +31,14 @@ class Metric(ABC):
     def suits(self, reference: Reference) -> bool:
         return True
 
-    def survey(self, references: Sequence[Reference]) -> None:  # noqa: B027
+    def fit(self, references: Sequence[Reference]) -> None:  # noqa: B027
         """Sees all the references of a set before it is graded. A reward is used without that."""
 
     def grade(self, completions: Sequence[Completion]) -> list[Grade | None]:
         """Returns None for each completion whose record has no reference that suits the metric."""
         return [
-            self.grade_one(each, reference) if (reference := self.reference_of(each)) else None
-            for each in completions
+            self.grade_one(completion, reference) if (reference := self.reference_of(completion)) else None
+            for completion in completions
         ]
 
     @abstractmethod

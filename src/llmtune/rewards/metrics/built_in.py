@@ -26,15 +26,15 @@ METRICS: dict[str, type[Metric]] = {
 _WORDS_IN_A_LABEL, _UNSPACED_IN_A_LABEL, _LONGEST_LABEL = 4, 10, 80
 
 
-def is_built_in(given: object) -> TypeGuard[str]:
-    return isinstance(given, str) and given in METRICS
+def is_built_in(spec: object) -> TypeGuard[str]:
+    return isinstance(spec, str) and spec in METRICS
 
 
 def default_metrics(
     references: Sequence[Reference], options: MetricOptions, reader: ResponseReader
 ) -> list[Metric]:
     """Tool calls and the other references each get a metric. That of the larger part comes first."""
-    others = [each for each in references if not each.calls]
+    others = [reference for reference in references if not reference.calls]
     if len(others) == len(references):
         return [_for_text(references, options, reader)]
     if not reader.template:
@@ -52,7 +52,7 @@ def _for_text(references: Sequence[Reference], options: MetricOptions, reader: R
         return Label(options, reader)
     if most_are((metric := Json(options, reader)).suits):
         return metric
-    if most_are(lambda each: ends_as_gsm8k(each.text) or "\\boxed" in each.text):
+    if most_are(lambda reference: ends_as_gsm8k(reference.text) or "\\boxed" in reference.text):
         if maths.is_installed():
             return maths.Math(options, reader)
         logger.warning("The references look like mathematics. To compare them by value: %s", maths.INSTALL)
@@ -75,9 +75,9 @@ class ReferenceCheck:
 
     @property
     def settings(self) -> list[str | None]:
-        return [part for each in self.metrics for part in (each.name, each.options.answer_pattern)]
+        return [part for metric in self.metrics for part in (metric.name, metric.options.answer_pattern)]
 
     def __call__(self, reference: Reference) -> None:
-        if self.metrics and not any(each.suits(reference) for each in self.metrics):
+        if self.metrics and not any(metric.suits(reference) for metric in self.metrics):
             first = self.metrics[0]
             raise UsageError(f"the reference is not {first.needs}, which the metric {first.name} needs.")

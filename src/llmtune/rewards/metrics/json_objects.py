@@ -15,7 +15,7 @@ from llmtune.rewards.metrics.labels import OTHER
 
 _FIELDS_REPORTED, _MOST_CLASSES, _LONGEST_VALUE = 50, 200, 80
 _MOST_DISTINCT = 0.75  # of a field's values, if they are to count as classes
-_WHOLE = "(all)"  # the one field of an array, or of an empty object
+_ROOT = "(all)"  # the one field of an array, or of an empty object
 _INVALID, _MISSING = object(), object()
 
 
@@ -29,12 +29,12 @@ class Json(Metric):
     def suits(self, reference: Reference) -> bool:
         return not reference.calls and isinstance(_parse(reference.text), dict | list)
 
-    def survey(self, references: Sequence[Reference]) -> None:
+    def fit(self, references: Sequence[Reference]) -> None:
         values = defaultdict(list)
         for reference in filter(self.suits, references):
             for name, value in _fields(_parse(reference.text)):
                 values[name].append(_as_class(value))
-        self._reported = sorted(values.keys() - {_WHOLE}, key=lambda name: (-len(values[name]), name))[
+        self._reported = sorted(values.keys() - {_ROOT}, key=lambda name: (-len(values[name]), name))[
             :_FIELDS_REPORTED
         ]
         self._classes = {
@@ -44,22 +44,24 @@ class Json(Metric):
         }
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
-        given, wanted = _parse(completion.text), _parse(reference.text)
-        own, fields = dict(_fields(given)), dict(_fields(wanted))
-        right = {name: are_equal(own.get(name, _MISSING), value) for name, value in fields.items()}
-        results = (are_equal(given, wanted), given is not _INVALID, statistics.fmean(right.values()))
+        answer, target = _parse(completion.text), _parse(reference.text)
+        answer_fields, fields = dict(_fields(answer)), dict(_fields(target))
+        right = {name: are_equal(answer_fields.get(name, _MISSING), value) for name, value in fields.items()}
+        results = (are_equal(answer, target), answer is not _INVALID, statistics.fmean(right.values()))
         sums = dict(zip(self.keys, map(float, results), strict=True))
         for name in right.keys() & self._reported:
-            sums |= {f"right/{name}": right[name], f"asked/{name}": 1}
+            sums |= {f"right/{name}": right[name], f"total/{name}": 1}
         classes = {}
         for name in (name for name in self._classes if name in fields):
-            meant, said = _as_class(fields[name]), _as_class(own.get(name, _MISSING))
+            expected, predicted = _as_class(fields[name]), _as_class(answer_fields.get(name, _MISSING))
             # The text "1" and the number 1 look alike.
             classes[name] = (
-                meant,
-                said if said in self._classes[name] and (said == meant) == right[name] else OTHER,
+                expected,
+                predicted
+                if predicted in self._classes[name] and (predicted == expected) == right[name]
+                else OTHER,
             )
-        if given is _INVALID:
+        if answer is _INVALID:
             failure: str | None = "It is not valid JSON."
         elif wrong := [name for name in right if not right[name]]:
             failure = f"It differs in {', '.join(wrong)}."
@@ -69,9 +71,9 @@ class Json(Metric):
 
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
         return super().summarise(sums) | {
-            f"field_accuracy/{name}": sums[f"right/{name}"] / asked
+            f"field_accuracy/{name}": sums[f"right/{name}"] / total
             for name in self._reported
-            if (asked := sums.get(f"asked/{name}"))
+            if (total := sums.get(f"total/{name}"))
         }
 
 
@@ -93,7 +95,7 @@ def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         for key, item in value.items():
             yield from _fields(item, f"{path}.{key}" if path else key)
     else:
-        yield path or _WHOLE, value
+        yield path or _ROOT, value
 
 
 def _as_class(value: Any) -> str:

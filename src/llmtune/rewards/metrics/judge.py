@@ -55,7 +55,9 @@ class Judge(Metric):
     def grade(self, completions: Sequence[Completion]) -> list[Grade | None]:
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
-            return [grades[0] for grades in pool.map(super().grade, ([each] for each in completions))]
+            return [
+                grades[0] for grades in pool.map(super().grade, ([completion] for completion in completions))
+            ]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -64,11 +66,11 @@ class Judge(Metric):
             raise UsageError(
                 f"Record {completion.prompt.index + 1} has an image, which the judge would not see."
             )
-        given, wanted = without_reasoning(completion.text), without_reasoning(reference.text)
+        answer, target = without_reasoning(completion.text), without_reasoning(reference.text)
         first = second = "tie"
-        if given != wanted:
+        if answer != target:
             messages = completion.prompt.question.messages
-            first, second = self._ask(messages, given, wanted), self._ask(messages, wanted, given)
+            first, second = self._ask(messages, answer, target), self._ask(messages, target, answer)
         points = [{"a": 1, "b": 0}.get(first, 0.5), {"a": 0, "b": 1}.get(second, 0.5)]
         unread = [first, second].count("") / 2
         results = (score := sum(points) / 2, float(points[0] == points[1] and not unread), unread)

@@ -20,31 +20,31 @@ class Label(Metric):
     def suits(self, reference: Reference) -> bool:
         return not reference.calls
 
-    def survey(self, references: Sequence[Reference]) -> None:
-        labels = [self._label(each.text) for each in reversed(references) if self.suits(each)]
+    def fit(self, references: Sequence[Reference]) -> None:
+        labels = [self._label(reference.text) for reference in reversed(references) if self.suits(reference)]
         self._classes = {plain(label): label for label in labels}
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
-        given, wanted = plain(self._label(completion.text)), plain(self._label(reference.text))
-        is_right, said, meant = (
-            given == wanted,
-            self._classes.get(given, OTHER),
-            self._classes.get(wanted, OTHER),
+        answer, target = plain(self._label(completion.text)), plain(self._label(reference.text))
+        is_right, predicted, expected = (
+            answer == target,
+            self._classes.get(answer, OTHER),
+            self._classes.get(target, OTHER),
         )
         sums = {
             "accuracy": float(is_right),
-            f"hits/{meant}": is_right,
-            f"meant/{meant}": 1,
-            f"said/{said}": 1,
+            f"hits/{expected}": is_right,
+            f"expected/{expected}": 1,
+            f"predicted/{predicted}": 1,
         }
-        failure = "The label is wrong." if given in self._classes else "It is none of the labels."
-        return Grade(sums, float(is_right), None if is_right else failure, {"label": (meant, said)})
+        failure = "The label is wrong." if answer in self._classes else "It is none of the labels."
+        return Grade(sums, float(is_right), None if is_right else failure, {"label": (expected, predicted)})
 
     def summarise(self, sums: Mapping[str, float]) -> dict[str, float]:
         f1 = [
-            2 * sums[f"hits/{label}"] / (meant + sums.get(f"said/{label}", 0))
+            2 * sums[f"hits/{label}"] / (expected + sums.get(f"predicted/{label}", 0))
             for label in self._classes.values()
-            if (meant := sums.get(f"meant/{label}"))
+            if (expected := sums.get(f"expected/{label}"))
         ]
         return {"accuracy": sums["accuracy"] / sums["count"], "macro_f1": statistics.fmean(f1)}
 

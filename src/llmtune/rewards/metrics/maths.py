@@ -42,9 +42,9 @@ class Math(Metric):
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
         from math_verify import verify
 
-        given = _parse(self._answer(completion.text))
-        is_right = verify(_parse_reference(self._answer(reference.text)), given, timeout_seconds=_timeout())
-        failure = f"Its answer is read as {given[-1]}." if given else "It has no answer that can be read."
+        answer = _parse(self._answer(completion.text))
+        is_right = verify(_parse_reference(self._answer(reference.text)), answer, timeout_seconds=_timeout())
+        failure = f"Its answer is read as {answer[-1]}." if answer else "It has no answer that can be read."
         return Grade({"math_accuracy": float(is_right)}, float(is_right), None if is_right else failure)
 
     def _answer(self, text: str) -> str:

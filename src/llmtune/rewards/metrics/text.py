@@ -39,20 +39,20 @@ class Text(Metric):
     name, keys = "text", (*_ROUGE, "bleu_4", "exact_match")
     _is_chinese = False
 
-    def survey(self, references: Sequence[Reference]) -> None:
-        has_han = [bool(_HAN.search(each.text)) for each in references]
+    def fit(self, references: Sequence[Reference]) -> None:
+        has_han = [bool(_HAN.search(reference.text)) for reference in references]
         self._is_chinese = sum(has_han) > _CHINESE_SHARE * len(has_han)
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
-        given, wanted = without_reasoning(completion.text), without_reasoning(reference.text)
-        rouge = _rouge().score(wanted, given)
-        bleu = _bleu(self._is_chinese).sentence_score(given, [wanted])
+        prediction, target = without_reasoning(completion.text), without_reasoning(reference.text)
+        rouge = _rouge().score(target, prediction)
+        bleu = _bleu(self._is_chinese).sentence_score(prediction, [target])
         sums = {
-            **{name: 100 * rouge[own].fmeasure for name, own in _ROUGE.items()},
+            **{name: 100 * rouge[rouge_name].fmeasure for name, rouge_name in _ROUGE.items()},
             **{f"matched_{order}": bleu.counts[order - 1] for order in _ORDERS},
             **{f"written_{order}": bleu.totals[order - 1] for order in _ORDERS},
             "reference_words": bleu.ref_len,
-            "exact_match": self._matches(given, wanted),
+            "exact_match": self._matches(prediction, target),
         }
         failure = (
             None if sums["exact_match"] else f"It is no exact match, and ROUGE-L is {sums['rouge_l']:.0f}."
@@ -70,11 +70,11 @@ class Text(Metric):
         )
         return {key: bleu.score if key == "bleu_4" else sums[key] / sums["count"] for key in self.keys}
 
-    def _matches(self, given: str, wanted: str) -> bool:
-        pattern = self.options.answer_pattern or (GSM8K if ends_as_gsm8k(wanted) else None)
-        answer = last_match(pattern, given) if pattern else given
+    def _matches(self, prediction: str, target: str) -> bool:
+        pattern = self.options.answer_pattern or (GSM8K if ends_as_gsm8k(target) else None)
+        answer = last_match(pattern, prediction) if pattern else prediction
         normal = value_of if pattern is GSM8K else plain
-        return answer is not None and normal(answer) == normal(final_answer(wanted, pattern))
+        return answer is not None and normal(answer) == normal(final_answer(target, pattern))
 
 
 class _Words:

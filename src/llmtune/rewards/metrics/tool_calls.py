@@ -27,26 +27,35 @@ class ToolCalls(Metric):
     def suits(self, reference: Reference) -> bool:
         return bool(reference.calls or reference.has_tools)
 
-    def survey(self, references: Sequence[Reference]) -> None:
-        if not any(each.calls for each in references):
+    def fit(self, references: Sequence[Reference]) -> None:
+        if not any(reference.calls for reference in references):
             logger.warning("No reference calls a tool, so a model that never calls one gets full marks.")
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
         prompt = completion.prompt
         if completion.messages:  # an episode, all of whose calls count
-            given = [ToolCall(**call) for each in completion.messages for call in calls_in(each) or ()]
+            made_calls = [
+                ToolCall(**call) for message in completion.messages for call in calls_in(message) or ()
+            ]
         else:
-            given = self.reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls
-        said, meant = (
-            ", ".join(sorted(each.name for each in calls)) or "(none)" for calls in (given, reference.calls)
+            made_calls = self.reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls
+        predicted, expected = (
+            ", ".join(sorted(call.name for call in calls)) or "(none)"
+            for calls in (made_calls, reference.calls)
         )
-        unmatched = list(given)
+        unmatched = list(made_calls)
         for call in reference.calls:
-            place = next((at for at, each in enumerate(unmatched) if are_equal(vars(each), vars(call))), None)
-            if place is not None:
-                del unmatched[place]
-        has_names = said == meant
+            index = next(
+                (at for at, other in enumerate(unmatched) if are_equal(vars(other), vars(call))), None
+            )
+            if index is not None:
+                del unmatched[index]
+        has_names = predicted == expected
         is_right = has_names and not unmatched
-        failure = "The arguments differ." if has_names else f"It calls {said}, and the reference {meant}."
+        failure = (
+            "The arguments differ." if has_names else f"It calls {predicted}, and the reference {expected}."
+        )
         sums = dict(zip(self.keys, map(float, (is_right, has_names)), strict=True))
-        return Grade(sums, (is_right + has_names) / 2, None if is_right else failure, {"tool": (meant, said)})
+        return Grade(
+            sums, (is_right + has_names) / 2, None if is_right else failure, {"tool": (expected, predicted)}
+        )

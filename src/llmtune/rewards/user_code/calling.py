@@ -17,28 +17,26 @@ from llmtune.distributed import signals
 from llmtune.errors import RewardError, Stopped, UsageError, did_you_mean
 from llmtune.rewards.user_code.time_limit import TimedOut, TimeLimit, on_side_thread
 
-Given = str | Callable[..., Any]  # FILE.py:NAME, or the thing itself
+CodeSpec = str | Callable[..., Any]  # FILE.py:NAME, or the thing itself
 Modules = dict[Path, ModuleType]  # the files that have been imported, so that none runs twice
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 
-def label_of(given: Given) -> str:
+def label_of(spec: CodeSpec) -> str:
     """Names a function or a class in logs and results."""
     return (
-        given.rpartition(":")[2]
-        if isinstance(given, str)
-        else getattr(given, "__name__", type(given).__name__)
+        spec.rpartition(":")[2] if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
     )
 
 
-def load(given: Given, modules: Modules, flag: str) -> Callable[..., Any]:
-    if not isinstance(given, str):
-        return given
-    file, _, name = given.rpartition(":")
+def load(spec: CodeSpec, modules: Modules, flag: str) -> Callable[..., Any]:
+    if not isinstance(spec, str):
+        return spec
+    file, _, name = spec.rpartition(":")
     if (path := Path(file).resolve()) not in modules:
-        with importing_beside([given]):
-            modules[path] = _run_file(file, given, flag)
+        with importing_beside([spec]):
+            modules[path] = _run_file(file, spec, flag)
     if not callable(found := getattr(modules[path], name, None)):
         raise UsageError(f"{flag}: {file} has no function {name}.{did_you_mean(name, vars(modules[path]))}")
     return found
@@ -52,7 +50,7 @@ def keywords_of(function: Callable[..., Any]) -> tuple[str, ...] | None:
 
 
 @contextmanager
-def importing_beside(code: Iterable[Given | None]) -> Iterator[None]:
+def importing_beside(code: Iterable[CodeSpec | None]) -> Iterator[None]:
     """Lets the user's files import those beside them, but only while their code runs."""
     added = [str(Path(spec.rpartition(":")[0]).resolve().parent) for spec in code if isinstance(spec, str)]
     sys.path.extend(added)
@@ -73,9 +71,7 @@ def run(function: Callable[[], Any], seconds: float | None, title: str) -> Any:
     try:
         return TimeLimit(seconds).run(finish)
     except TimedOut as error:
-        raise RewardError(
-            f"{title} took longer than --reward_timeout {seconds:g}{place_of(error)}."
-        ) from None
+        raise RewardError(f"{title} took longer than --reward_timeout {seconds:g}{line_of(error)}.") from None
     except BaseException as error:
         if isinstance(error, Stopped) or is_ctrl_c(error):
             raise
@@ -114,14 +110,14 @@ def describe(error: BaseException) -> str:
         if isinstance(error, SystemExit)
         else f"{type(error).__name__}: {error}"
     )
-    return what + place_of(error)
+    return what + line_of(error)
 
 
-def place_of(error: BaseException) -> str:
+def line_of(error: BaseException) -> str:
     """Names the last line of the user's code that the error passed through."""
     ours = str(Path(__file__).parent)
     frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
     ]
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
 

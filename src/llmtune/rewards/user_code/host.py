@@ -19,7 +19,7 @@ import torch
 
 from llmtune.core import compat, processes
 from llmtune.errors import RewardError, UsageError
-from llmtune.rewards.user_code.calling import Given, Modules
+from llmtune.rewards.user_code.calling import CodeSpec, Modules
 from llmtune.rewards.user_code.time_limit import TimeLimit
 
 Result = TypeVar("Result")
@@ -44,7 +44,7 @@ class WorkerDied(RewardError):
 class Host:
     """Code from files gets a worker. Any Python object keeps all the code here, as it may share state."""
 
-    def __init__(self, code: Iterable[Given | None]) -> None:
+    def __init__(self, code: Iterable[CodeSpec | None]) -> None:
         is_local = os.name != "posix" or any(map(callable, code))
         self._namespace = Namespace() if is_local else None
         self._worker: _Worker | None = None

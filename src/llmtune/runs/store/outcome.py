@@ -29,7 +29,7 @@ def costs_in(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvalRecord:
     """An evaluation is recorded without its items, so it can go into a model card."""
 
     task: str
@@ -57,11 +57,11 @@ class Evaluation:
         return lines
 
 
-def evaluations_of(run: Path) -> dict[str, Evaluation]:
+def evaluations_of(run: Path) -> dict[str, EvalRecord]:
     found = {}
     for path in sorted((run / EVALUATIONS).glob("*.json")):
         try:
-            found[path.stem] = Evaluation(**read_mapping(path))
+            found[path.stem] = EvalRecord(**read_mapping(path))
         except (TypeError, UsageError):
             logger.warning("%s is no record of an evaluation, and is left out.", path)
     return found

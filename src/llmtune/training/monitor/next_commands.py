@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llmtune.core.config.options import Config
 from llmtune.core.config.stage_options import PairOptions
-from llmtune.rewards.user_code.calling import Given, label_of
+from llmtune.rewards.user_code.calling import CodeSpec, label_of
 from llmtune.training.plan import Plan
 
 _OF_REWARDS = ("reward_label", "answer_pattern", "judge_url", "judge_model", "judge_criteria")
@@ -63,5 +63,5 @@ def _as_words(flags: dict[str, list[str]]) -> list[str]:
     return [word for flag, values in flags.items() if values for word in (f"--{flag}", ",".join(values))]
 
 
-def _named(specs: Iterable[Given]) -> list[str]:
+def _named(specs: Iterable[CodeSpec]) -> list[str]:
     return [spec if isinstance(spec, str) else label_of(spec) for spec in specs]

@@ -10,7 +10,7 @@ from nicegui.elements.mixins.text_element import TextElement
 from starlette.datastructures import QueryParams
 
 from llmtune.apps.ui import devices
-from llmtune.apps.ui.conversation import Conversation, Turn
+from llmtune.apps.ui.conversation import Conversation, Exchange
 from llmtune.apps.ui.form import Form
 from llmtune.apps.ui.jobs import FOLDER
 from llmtune.apps.ui.pages.choices import choose_run, no_model_yet
@@ -128,9 +128,9 @@ class _Chat:
 
     def _draw_images(self, names: Sequence[str]) -> None:
         files = filter(Path.is_file, (self._workspace.inside(f"{DATA}/{name}") for name in names))
-        pictures([decoding.thumbnail(decoding.decode(each.read_bytes(), each.name)) for each in files])
+        pictures([decoding.thumbnail(decoding.decode(file.read_bytes(), file.name)) for file in files])
 
-    def _draw_turn(self, turn: Turn) -> list[tuple[TextElement, Region]]:
+    def _draw_turn(self, turn: Exchange) -> list[tuple[TextElement, Region]]:
         """Returns each side's text, and the place below it."""
         sides = []
         with box("turn"):
@@ -147,7 +147,7 @@ class _Chat:
         self._votes = votes
         return sides
 
-    def _offer_votes(self, turn: Turn, votes: Region) -> None:
+    def _offer_votes(self, turn: Exchange, votes: Region) -> None:
         def prefer(reply: str) -> None:
             self._chat.prefer(turn, reply)
             votes.show(draw, reply)
@@ -201,7 +201,7 @@ class _Chat:
             self._decoding.open()
             self._form.show_error(str(error))
             return
-        self._chat.turns.append(turn := Turn(self._input.value, images=self._images))
+        self._chat.turns.append(turn := Exchange(self._input.value, images=self._images))
         self._input.value, self._images, self._is_stopped = "", [], False
         self._attached.show()
         with self._turns:
@@ -211,7 +211,7 @@ class _Chat:
         if self._idle:
             self._idle.cancel()
         try:
-            await asyncio.gather(*(self._reply(turn, side, *place) for side, place in enumerate(sides)))
+            await asyncio.gather(*(self._reply(turn, side, *widgets) for side, widgets in enumerate(sides)))
         finally:
             self._chat.save()
         self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._unload)
@@ -220,10 +220,10 @@ class _Chat:
             if any(turn.replies):
                 self._offer_votes(turn, self._votes)
 
-    async def _reply(self, turn: Turn, side: int, shown: TextElement, below: Region) -> None:
+    async def _reply(self, turn: Exchange, side: int, label: TextElement, below: Region) -> None:
         def on_piece(piece: str) -> None:
             turn.replies[side] += piece
-            shown.text = clean(turn.replies[side])
+            label.text = clean(turn.replies[side])
             below.show()
 
         try:
@@ -236,7 +236,7 @@ class _Chat:
             turn.replies[side], turn.is_whole[side] = await worker.call(
                 "reply", messages, self._form.values, on_piece=on_piece
             )
-            shown.text = clean(turn.replies[side])
+            label.text = clean(turn.replies[side])
             below.show(notices, "warning", worker.warnings)
         except UsageError as error:
             below.show(notice, "error", str(error))

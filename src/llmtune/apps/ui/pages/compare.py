@@ -71,7 +71,7 @@ def _overlaid(runs: list[Run]) -> list[Chart]:
             for series in chart.series:
                 title = chart.title if series.name == TRAINING else f"{chart.title}, {series.name}"
                 lines.setdefault(title, []).append(replace(series, name=run.name))
-    shared_first = sorted(lines.items(), key=lambda each: -len(each[1]))
+    shared_first = sorted(lines.items(), key=lambda item: -len(item[1]))
     return [Chart(title, tuple(series)) for title, series in shared_first[:_MOST_CHARTS]]
 
 
@@ -79,7 +79,7 @@ def _differences(runs: list[Run]) -> None:
     with card("Settings that differ"):
         if found := differing([run.summary.settings for run in runs]):
             rows = (
-                [name, *(as_text(each, name) or "-" for each in values)] for name, values in found.items()
+                [name, *(as_text(value, name) or "-" for value in values)] for name, values in found.items()
             )
             table(["Setting", *(run.name for run in runs)], rows, "flags")
         else:

@@ -57,7 +57,7 @@ _OF_IMAGES = {
     "processor_kwargs": "Processor settings",
     "fetch_image_urls": "Download URLs",
 }
-_OWN = {"dataset", "model_name_or_path", "cutoff_len", "template", *_OF_IMAGES, *_OF_THE_FILE}
+_DATA_SETTINGS = {"dataset", "model_name_or_path", "cutoff_len", "template", *_OF_IMAGES, *_OF_THE_FILE}
 _FIRST_RECORDS = 1000  # are shown while a long file is still being read
 _OPTIONS = options_of(*GROUPS)
 
@@ -67,7 +67,9 @@ class DataPage:
 
     def __init__(self, workspace: Workspace, _: QueryParams) -> None:
         self._workspace, draft = workspace, workspace.draft()
-        values = {"model_name_or_path": FIRST_MODEL} | {name: draft[name] for name in draft if name in _OWN}
+        values = {"model_name_or_path": FIRST_MODEL} | {
+            name: draft[name] for name in draft if name in _DATA_SETTINGS
+        }
         self._form, self._workers = Form(values, self._on_change), list[Worker]()
         self._stage: str | None = _SHOWN_AS.get(draft.get("stage", ""), draft.get("stage"))
         self._checked: Worker | None = None
@@ -119,9 +121,9 @@ class DataPage:
         with card("Columns", "Name one only if it is not found by itself."):
             purpose = ui.select(_PURPOSES, label="Read as", value=stage).props("outlined dense")
             purpose.on_value_change(reporting(lambda: self._read_as(purpose.value)))
-            for usual in _COLUMNS[stage]:
-                option = Option(f"{usual}_column", "", "", "automatic", tuple(columns))
-                self._form.field(option, f"{usual.capitalize()} column")
+            for role in _COLUMNS[stage]:
+                option = Option(f"{role}_column", "", "", "automatic", tuple(columns))
+                self._form.field(option, f"{role.capitalize()} column")
             self._form.field(_OPTIONS["encoding"], "Encoding", hint="")
             self._form.show_default("encoding", "utf-8")
 
@@ -157,10 +159,12 @@ class DataPage:
             self._save()
             settings = self._settings() | {"skip_bad_rows": True}
             found = await first.call("check", settings | {"max_samples": _FIRST_RECORDS}, True)
-            if is_long := any(each["rows"] >= _FIRST_RECORDS for each in found["data"]):
+            if is_long := any(report["rows"] >= _FIRST_RECORDS for report in found["data"]):
                 await self._show(first, found, is_partial=True)
-            whole = self._new_worker() if is_long else first
-            await self._show(whole, await whole.call("check", settings, True) if is_long else found)
+            full_reader = self._new_worker() if is_long else first
+            await self._show(
+                full_reader, await full_reader.call("check", settings, True) if is_long else found
+            )
             self._go_on.enabled = True
         except UsageError as error:
             self._form.show_error(str(error))
@@ -188,11 +192,11 @@ class DataPage:
 
     async def _show(self, worker: Worker, found: findings.Findings, is_partial: bool = False) -> None:
         self._form.show_default("cutoff_len", str(found["cutoff_len"]))
-        self._has_bad_records = any(each["bad"] for each in found["data"])
+        self._has_bad_records = any(report["bad"] for report in found["data"])
         warnings = [
-            each
-            for each in worker.warnings
-            if "are bad, and were skipped" not in each and "may not fit" not in each
+            warning
+            for warning in worker.warnings
+            if "are bad, and were skipped" not in warning and "may not fit" not in warning
         ]
         self._counts.show(_counts, found, warnings, self._format, is_partial)
         earlier, self._checked = self._checked, worker
@@ -242,7 +246,7 @@ class DataPage:
         await self._choose(next(name for name in self._workspace.add_samples() if "chats" in name))
 
     async def _on_upload(self, file: ui.upload.FileUpload) -> None:
-        name = self._workspace.place_for_upload(file.name)
+        name = self._workspace.upload_name(file.name)
         await file.save(self._workspace.inside(name))
         self._workspace.forget()
         await self._choose(name)
@@ -262,8 +266,8 @@ class DataPage:
         """Keeps the rest of the form for a new run, unless that is for another kind of data."""
         draft, settings = self._workspace.draft(), self._settings()
         if _SHOWN_AS.get(draft.get("stage", ""), draft.get("stage")) == self._stage:
-            kept = {name: value for name, value in draft.items() if name not in _OWN}
-            settings = settings | kept
+            others = {name: value for name, value in draft.items() if name not in _DATA_SETTINGS}
+            settings = settings | others
         self._workspace.save_draft(settings | further)
 
     def _train(self) -> None:
@@ -281,22 +285,22 @@ class DataPage:
 
 def _counts(found: findings.Findings, warnings: list[str], name: str | None, is_partial: bool) -> None:
     def total(key: str) -> str:
-        return f"{sum(each[key] for each in found['data']):,}"
+        return f"{sum(report[key] for report in found['data']):,}"
 
     with card():
         with box("spread"):
             with box():
                 text(name or "Records", tag="h2")
-                used = dict.fromkeys(column for each in found["data"] for column in each["columns"])
+                used = dict.fromkeys(column for report in found["data"] for column in report["columns"])
                 text(f"It is read from {', '.join(used)}.", "faint", "p")
             if is_partial:
                 waiting(f"These are the first {_FIRST_RECORDS:,} records. Reading the rest…")
         counts = {"Records": total("rows"), "Dropped": total("dropped"), "Cut": total("cut")}
         counts |= {"Repeats": f"{found['duplicates']:,}", "Tokens": f"{found['tokens']:,}"}
-        tiles([*counts.items(), ("Longest", f"{max(each['longest'] for each in found['data']):,}")])
+        tiles([*counts.items(), ("Longest", f"{max(report['longest'] for report in found['data']):,}")])
         charts.lengths(found["lengths"], found["cutoff_len"])
     notices("warning", warnings)
-    for report in (each for each in found["data"] if each["bad"]):
+    for report in (report for report in found["data"] if report["bad"]):
         listed = (
             ""
             if report["bad"] == len(report["bad_rows"])
@@ -311,9 +315,9 @@ def _counts(found: findings.Findings, warnings: list[str], name: str | None, is_
 
 
 def _example(samples: list[Sample]) -> None:
-    for place, each in enumerate(samples, 1):
+    for number, sample in enumerate(samples, 1):
         findings.sample(
-            each, f"Record {each.record + 1:,}{f', sequence {place}' if len(samples) > 1 else ''}: "
+            sample, f"Record {sample.record + 1:,}{f', sequence {number}' if len(samples) > 1 else ''}: "
         )
 
 

@@ -83,20 +83,20 @@ def draw(workspace: Workspace, runs: Sequence[Run]) -> None:
 
 def recorded_evaluations(runs: Sequence[Run]) -> None:
     """Shows what `llmtune eval` has recorded in the runs, wherever it was started."""
-    found = [(run, name, each) for run in runs for name, each in evaluations_of(run.path).items()]
+    found = [(run, name, evaluation) for run in runs for name, evaluation in evaluations_of(run.path).items()]
     if not found:
         return
     with card("Recorded evaluations", "Each figure has its 95% interval."):
         rows = (
             [
                 run.name,
-                f"{each.data} ({each.count:,})",
+                f"{evaluation.data} ({evaluation.count:,})",
                 metric,
-                _figure(value, each.intervals.get(metric)),
-                f"{each.base[metric]:.4g}" if metric in each.base else "",
+                _figure(value, evaluation.intervals.get(metric)),
+                f"{evaluation.base[metric]:.4g}" if metric in evaluation.base else "",
             ]
-            for run, _, each in found
-            for metric, value in list(each.metrics.items())[:2]
+            for run, _, evaluation in found
+            for metric, value in list(evaluation.metrics.items())[:2]
         )
         table(["Run", "Data", "Metric", "Result", "Base"], rows)
         with box("actions"):
@@ -115,22 +115,22 @@ def _result(run: str, job: Job) -> None:
         f"{result['count']:,} items. A bar is a 95% interval, and a difference is taken item by item.",
     ):
         for metric in list(result["metrics"])[:_METRICS_SHOWN]:
-            _intervals(metric, [each for each in models if metric in each["metrics"]])
+            _intervals(metric, [model for model in models if metric in model["metrics"]])
         link("Open the full report", "/report", name=f"{run}/{FOLDER}/eval/result.eval.html").props(
             "target=_blank"
         )
         with ui.expansion("The same in a terminal").classes("fold"):
             code(as_command("eval", job.settings()), "the command")
     if failures := [item for item in result["items"] if "failure" in item]:
-        others = [(each["model"], {item["item"]: item for item in each["items"]}) for each in models[1:]]
+        others = [(model["model"], {item["item"]: item for item in model["items"]}) for model in models[1:]]
         with card(
             "Failing examples", f"{result['model']} fails {len(failures):,} of {result['count']:,} items."
         ):
             region = Region()
 
             def turn_to(page: int) -> None:
-                shown = failures[(page - 1) * _FAILURES_ON_A_PAGE :][:_FAILURES_ON_A_PAGE]
-                region.show(_failures, result["model"], shown, others)
+                page_items = failures[(page - 1) * _FAILURES_ON_A_PAGE :][:_FAILURES_ON_A_PAGE]
+                region.show(_failures, result["model"], page_items, others)
 
             turn_to(1)
             if (pages := -(-len(failures) // _FAILURES_ON_A_PAGE)) > 1:
@@ -140,10 +140,10 @@ def _result(run: str, job: Job) -> None:
 
 
 def _intervals(metric: str, models: Sequence[Mapping[str, Any]]) -> None:
-    spans = [each["intervals"].get(metric) or [each["metrics"][metric]] * 2 for each in models]
+    spans = [model["intervals"].get(metric) or [model["metrics"][metric]] * 2 for model in models]
     low, high = min(0, *(span[0] for span in spans)), max(1, *(span[1] for span in spans))
 
-    def place(value: float) -> str:
+    def offset(value: float) -> str:
         return f"{(value - low) / (high - low):.2%}"
 
     with box("intervals"):
@@ -152,8 +152,8 @@ def _intervals(metric: str, models: Sequence[Mapping[str, Any]]) -> None:
             value = model["metrics"][metric]
             text(model["model"], "model")
             with box("track").style(f"color: {COLOURS[number % len(COLOURS)]}"):
-                box("span").style(f"left: {place(span[0])}; width: {place(low + span[1] - span[0])}")
-                box("point").style(f"left: {place(value)}")
+                box("span").style(f"left: {offset(span[0])}; width: {offset(low + span[1] - span[0])}")
+                box("point").style(f"left: {offset(value)}")
             with box("figure"):
                 text(_figure(value, model["intervals"].get(metric)))
                 if gap := model.get("differences", {}).get(metric) if number else None:
@@ -174,6 +174,6 @@ def _failures(name: str, items: list[dict[str, Any]], others: list[tuple[str, di
         with box("exchange"):
             text(item["prompt"], "prompt lines")
             rows = [["expected", item["reference"]], [name, item["prediction"]]]
-            rows += [[model, own[item["item"]].get("prediction", "passes")] for model, own in others]
+            rows += [[model, by_key[item["item"]].get("prediction", "passes")] for model, by_key in others]
             table([], rows, "flags")
             text(item["failure"], "failure small")

@@ -77,10 +77,10 @@ class _ExportForm:
         kind = self._format.value
         name = self._workspace.unused(f"{EXPORTS}/{self._run.path.name}{'-gguf' if kind == 'gguf' else ''}")
         self._form.show_default("export_dir", name)
-        own = {
+        values = {
             key: value for key, value in self._form.values.items() if key in (*_FIELDS[kind], "export_dir")
         }
-        return {"model_name_or_path": self._run.name, "export_dir": name, "export_format": kind} | own
+        return {"model_name_or_path": self._run.name, "export_dir": name, "export_format": kind} | values
 
     def _show(self) -> None:
         self._form.show_error()
@@ -130,7 +130,7 @@ def _verdict(workspace: Workspace, name: str, log: str = "") -> None:
         return
     text("This command serves it behind an OpenAI-compatible URL.", "faint", "p")
     code(shlex.join(["llmtune", "serve", "--model_name_or_path", name]), "the command that serves it")
-    if file := next((each for each in record["files"] if each.endswith(".gguf")), None):
+    if file := next((path for path in record["files"] if path.endswith(".gguf")), None):
         text("These run it in Ollama.", "faint", "p")
         model = file.rpartition("-")[0]
         commands = (["ollama", "create", model, "-f", f"{name}/Modelfile"], ["ollama", "run", model])

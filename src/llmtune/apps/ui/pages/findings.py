@@ -27,11 +27,11 @@ def memory(found: Findings) -> None:
         )
 
 
-def sample(shown: Sample, label: str = "") -> None:
-    trained = f", {shown.trained_tokens:,} trained" if shown.trained_tokens else ""
+def sample(sequence: Sample, label: str = "") -> None:
+    trained = f", {sequence.trained_tokens:,} trained" if sequence.trained_tokens else ""
     with box("stack tight"):
-        text(f"{label}{shown.tokens:,} tokens{trained}", "faint small")
-        pictures(shown.images)
+        text(f"{label}{sequence.tokens:,} tokens{trained}", "faint small")
+        pictures(sequence.images)
         with box("sample"):
-            for piece, has_loss in shown.spans:
+            for piece, has_loss in sequence.spans:
                 text(piece, tag="mark" if has_loss else "span")

@@ -99,7 +99,7 @@ class NewRunPage:
             {"stage": "sft", "model_name_or_path": FIRST_MODEL} | workspace.draft(), self._on_change
         )
         most = len(self._gpus) or None
-        asked = int(query["processes"]) if query.get("processes", "").isdecimal() else 1
+        processes = int(query["processes"]) if query.get("processes", "").isdecimal() else 1
         with heading(
             "New run", "Anything that you leave empty keeps its default. The form is saved as you go."
         ):
@@ -123,7 +123,7 @@ class NewRunPage:
                     with box("spread"):
                         self._processes = ui.number(
                             "GPUs" if most else "Processes",
-                            value=max(min(asked, most or asked), 1),
+                            value=max(min(processes, most or processes), 1),
                             min=1,
                             max=most,
                             precision=0,
@@ -171,14 +171,14 @@ class NewRunPage:
         others = {name: option for name, option in options.items() if name not in (*main, *_FIRST)}
         query = (self._search.value or "").strip()
         matches = sorted(
-            (each for each in others.values() if query and each.matches(query)),
-            key=lambda each: query not in each.name,
+            (option for option in others.values() if query and option.matches(query)),
+            key=lambda option: query not in option.name,
         )
-        shown = {each.name for each in matches[:_MOST_MATCHES]}
+        listed = {option.name for option in matches[:_MOST_MATCHES]}
         # A setting that does not apply stays in sight, so that its error has a place.
         known = options_of(*GROUPS) | options
         chosen = [
-            known.get(name, Option(name, "", "")) for name in values if name not in (*main, *_FIRST, *shown)
+            known.get(name, Option(name, "", "")) for name in values if name not in (*main, *_FIRST, *listed)
         ]
         self._set.show(self._draw_fields, chosen)
         if query:
@@ -186,7 +186,7 @@ class NewRunPage:
             self._matches.show(self._draw_matches, matches, above)
         else:
             self._matches.show(
-                self._draw_headings, list(dict.fromkeys(each.heading for each in others.values()))
+                self._draw_headings, list(dict.fromkeys(option.heading for option in others.values()))
             )
 
     def _draw_main(self, options: list[Option]) -> None:
@@ -214,8 +214,8 @@ class NewRunPage:
 
     def _draw_headings(self, headings: list[str]) -> None:
         with box("actions whole chips"):
-            for each in (title.partition(",")[0] for title in headings):
-                button(each, functools.partial(self._search.set_value, each))
+            for topic in (title.partition(",")[0] for title in headings):
+                button(topic, functools.partial(self._search.set_value, topic))
 
     def _settings(self) -> Settings:
         values = self._form.values
@@ -244,7 +244,7 @@ class NewRunPage:
             return
         self._verdict.show(waiting, "Checking the settings and the data…")
         try:
-            self._require_place(settings["output_dir"])
+            self._output_path(settings["output_dir"])
             found = await worker.call("check", settings)
         except UsageError as error:
             self._form.show_error(str(error))
@@ -254,10 +254,12 @@ class NewRunPage:
             worker.close()
         for name in ("learning_rate", "num_train_epochs"):
             self._form.show_default(name, "" if name in settings else f"{found[name]:g}")
-        self._verdict.show(_ready, found, [each for each in worker.warnings if "may not fit" not in each])
+        self._verdict.show(
+            _ready, found, [warning for warning in worker.warnings if "may not fit" not in warning]
+        )
         self._start.enabled = True
 
-    def _require_place(self, name: str) -> Path:
+    def _output_path(self, name: str) -> Path:
         if (path := self._workspace.inside(name)) == self._workspace.root:
             raise UsageError("--output_dir must be a folder inside the app's folder.")
         if (state := Job(path, "train").state()) and state.is_active:
@@ -274,7 +276,9 @@ class NewRunPage:
         if not _trainer_options:
             worker = Worker()
             try:
-                _trainer_options.update((each.name, each) for each in await worker.call("trainer_options"))
+                _trainer_options.update(
+                    (option.name, option) for option in await worker.call("trainer_options")
+                )
             finally:
                 worker.close()
             self._show_fields()
@@ -283,7 +287,7 @@ class NewRunPage:
         settings, workspace = self._settings(), self._workspace
         if not self._start.enabled:  # a field has changed as the click took the focus from it
             return
-        path = self._require_place(settings["output_dir"])
+        path = self._output_path(settings["output_dir"])
         self._start.enabled = False
         await job_view.start(
             workspace, functools.partial(Job(path, "train").submit, settings, workspace.root, self._count())

@@ -114,8 +114,8 @@ class RunPage:
     def _memory(self, run: Run) -> dict[str, str]:
         if run.status != "training":
             return {}
-        own = run.state.devices if run.state else None
-        if gpus := [gpu for gpu in devices.gpus() if own is None or gpu.name in own]:
+        in_use = run.state.devices if run.state else None
+        if gpus := [gpu for gpu in devices.gpus() if in_use is None or gpu.name in in_use]:
             return {
                 f"Memory of GPU {gpus[-1].name}": f"{gigabytes(gpus[-1].used)} of {gigabytes(gpus[-1].total)}"
             }
@@ -165,7 +165,7 @@ class RunPage:
 
     def _show_samples(self) -> None:
         if self._look and self._look.rollouts:
-            entries = [each for each in reversed(self._look.rollouts) if each["step"] == self._step.value]
+            entries = [entry for entry in reversed(self._look.rollouts) if entry["step"] == self._step.value]
             self._samples.show(_completions, entries)
         elif self._look:
             self._samples.show(
@@ -199,7 +199,9 @@ class RunPage:
         text("This command repeats the run, from the app's folder.", "faint", "p")
         code(
             as_command(
-                "train", without_defaults(run.given()) | {"output_dir": f"{run.name}-again"}, run.processes()
+                "train",
+                without_defaults(run.submitted_settings()) | {"output_dir": f"{run.name}-again"},
+                run.processes(),
             ),
             "the command",
         )
@@ -218,7 +220,7 @@ class RunPage:
         await self._refresh()
 
     def _clone(self) -> None:
-        self._workspace.save_draft(without_defaults(self._run.given()))
+        self._workspace.save_draft(without_defaults(self._run.submitted_settings()))
         ui.navigate.to(address("/new", processes=self._run.processes()))
 
     async def _delete(self) -> None:
@@ -298,5 +300,5 @@ def _completions(entries: list[dict[str, Any]]) -> None:
                     json.dumps(call["function"], ensure_ascii=False)
                     for call in message.get("tool_calls") or ()
                 )
-                said = "\n".join(filter(None, [message.get("content"), *calls]))
-                text(said, "lines said" if message["role"] == "assistant" else "lines result")
+                content = "\n".join(filter(None, [message.get("content"), *calls]))
+                text(content, "lines said" if message["role"] == "assistant" else "lines result")

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from llmtune.commands.evaluation.tasks import continuations
-from llmtune.commands.evaluation.tasks.exams import LETTERS, ExamReader, Question, Subject
+from llmtune.commands.evaluation.tasks.exams import LETTERS, ExamQuestion, ExamReader, Subject
 from llmtune.commands.evaluation.tasks.task import Task
 from llmtune.commands.inference.model import Model
 from llmtune.core import console
@@ -32,7 +32,9 @@ class ChoiceTask(Task):
         self._chat_form = _ChatForm(model.use_template().renderer) if request.apply_chat_template else None
         reader = ExamReader(request, shots)
         self._subjects, self.files = reader.read(), reader.files
-        self._encoded = [[self._fit(subject, each) for each in subject.asked] for subject in self._subjects]
+        self._encoded = [
+            [self._fit(subject, question) for question in subject.questions] for subject in self._subjects
+        ]
         count = sum(map(len, self._encoded))
         if self._shortened:
             logger.warning(
@@ -42,7 +44,7 @@ class ChoiceTask(Task):
                 self._longest,
             )
         form = "a chat" if self._chat_form else "plain text"
-        model.facts["data"] = (
+        model.summary["data"] = (
             f"{count:,} questions in {len(self._subjects)} subjects; {shots}-shot, as {form}"
         )
 
@@ -52,7 +54,7 @@ class ChoiceTask(Task):
             zip(self._subjects, self._encoded, strict=True), len(self._subjects)
         ):
             scored = continuations.continuation_logprobs(model, encoded, self._model.budget)
-            for number, (question, logprobs) in enumerate(zip(subject.asked, scored, strict=True)):
+            for number, (question, logprobs) in enumerate(zip(subject.questions, scored, strict=True)):
                 choice = LETTERS[logprobs.index(max(logprobs))]
                 details = {"choice": choice, "answer": question.answer, "logprobs": logprobs}
                 yield Item(
@@ -69,22 +71,24 @@ class ChoiceTask(Task):
                     ),
                 )
 
-    def _fit(self, subject: Subject, question: Question) -> continuations.Question:
+    def _fit(self, subject: Subject, question: ExamQuestion) -> continuations.Candidates:
         for shots in range(len(subject.solved), -1, -1):
             context, choices = self._encode(subject.heading, subject.solved[:shots], question)
             if len(context) + max(map(len, choices)) - 1 <= self._longest:
                 self._shortened += shots < len(subject.solved)
                 return context, choices
         raise UsageError(
-            f"Question {subject.asked.index(question) + 1} of {subject.name} alone has over "
+            f"Question {subject.questions.index(question) + 1} of {subject.name} alone has over "
             f"{self._longest} tokens. Raise --cutoff_len, or use --rope_scaling."
         )
 
-    def _encode(self, heading: str, solved: list[Question], question: Question) -> continuations.Question:
+    def _encode(
+        self, heading: str, solved: list[ExamQuestion], question: ExamQuestion
+    ) -> continuations.Candidates:
         tokenizer = self._model.source.tokenizer
         if self._chat_form:
             return self._chat_form.encode(heading, solved, question)
-        text = "\n\n".join([heading, *(f"{each.text} {each.answer}" for each in solved), question.text])
+        text = "\n\n".join([heading, *(f"{shot.text} {shot.answer}" for shot in solved), question.text])
         cue = text[text.rindex("\n") :]  # a letter's tokens depend on what comes just before it
         choices = [encode(tokenizer, f"{cue} {letter}")[len(encode(tokenizer, cue)) :] for letter in LETTERS]
         return tokenizer.encode(text, verbose=False), choices
@@ -104,8 +108,10 @@ class _ChatForm:
         except UsageError:
             self._has_system = False
 
-    def encode(self, heading: str, solved: list[Question], question: Question) -> continuations.Question:
-        texts = [*(text for each in solved for text in (each.text, each.answer)), question.text]
+    def encode(
+        self, heading: str, solved: list[ExamQuestion], question: ExamQuestion
+    ) -> continuations.Candidates:
+        texts = [*(text for shot in solved for text in (shot.text, shot.answer)), question.text]
         roles = itertools.cycle(("user", "assistant"))
         chat = Chat([{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)])
         heading += "\n\n"

@@ -52,7 +52,7 @@ EXAMS = {
 
 
 @dataclass(frozen=True)
-class Question:
+class ExamQuestion:
     text: str  # with its choices, and the cue for the answer
     answer: str  # a letter
 
@@ -61,8 +61,8 @@ class Question:
 class Subject:
     name: str
     heading: str
-    solved: list[Question]
-    asked: list[Question]
+    solved: list[ExamQuestion]
+    questions: list[ExamQuestion]
 
 
 class ExamReader:
@@ -98,20 +98,23 @@ class ExamReader:
                 path.stem.removesuffix(f"_{split}"): path for path in sorted(folder.glob(f"{split}/*.csv"))
             }
 
-        solved, asked = files_of(_SOLVED), files_of(self._split)
-        if not asked:
+        solved, unsolved = files_of(_SOLVED), files_of(self._split)
+        if not unsolved:
             splits = sorted({path.parent.name for path in folder.glob("*/*.csv")})
             raise UsageError(
                 f"{folder} has no {self._split}/ of CSV files. --split may be: {', '.join(splits)}."
             )
-        self.files = [*solved.values(), *asked.values()]
+        self.files = [*solved.values(), *unsolved.values()]
         reading = Reading(("question",), self._request.shared.encoding, header=_COLUMNS)
         return [
             self._subject(
                 name,
-                *(read_file(part[name], False, reading) if name in part else () for part in (solved, asked)),
+                *(
+                    read_file(part[name], False, reading) if name in part else ()
+                    for part in (solved, unsolved)
+                ),
             )
-            for name in self._chosen(asked)
+            for name in self._chosen(unsolved)
         ]
 
     def _from_archive(self, name: str) -> list[Subject]:
@@ -126,7 +129,7 @@ class ExamReader:
     def _from_hub(self, name: str) -> list[Subject]:
         access, subjects = hub_access(self._request.shared), []
         subsets = datasets.get_dataset_config_names(name, token=access["token"])
-        for subject in self._chosen(each for each in subsets if each not in ("all", "auxiliary_train")):
+        for subject in self._chosen(subset for subset in subsets if subset not in ("all", "auxiliary_train")):
             splits = datasets.load_dataset(name, name=subject, **access)
             if self._split not in splits:
                 raise UsageError(f"{name} has no split {self._split}. --split may be: {', '.join(splits)}.")
@@ -148,11 +151,11 @@ class ExamReader:
                 raise UsageError(f"There is no subject {name}.{hint}")
         return list(dict.fromkeys(self._request.subjects)) or present
 
-    def _subject(self, name: str, solved: Iterable[Record], asked: Iterable[Record]) -> Subject:
+    def _subject(self, name: str, solved: Iterable[Record], unsolved: Iterable[Record]) -> Subject:
         heading = self._exam.heading.format(self._titles.get(name, name.replace("_", " ")))
         shots, questions = (
             list(map(self._question, itertools.islice(records, most)))
-            for records, most in ((solved, self._shots), (asked, self._request.shared.max_samples))
+            for records, most in ((solved, self._shots), (unsolved, self._request.shared.max_samples))
         )
         if len(shots) < self._shots:
             raise UsageError(
@@ -162,7 +165,7 @@ class ExamReader:
             raise UsageError(f"{name} has no questions in {self._split}.")
         return Subject(name, heading, shots, questions)
 
-    def _question(self, record: Record) -> Question:
+    def _question(self, record: Record) -> ExamQuestion:
         try:
             if record.problem:
                 raise UsageError(record.problem)
@@ -171,7 +174,7 @@ class ExamReader:
             raise UsageError(f"{record.where}: {error}") from None
 
 
-def _read_question(fields: Mapping[str, object], cue: str) -> Question:
+def _read_question(fields: Mapping[str, object], cue: str) -> ExamQuestion:
     if isinstance(choices := fields.get("choices"), list) and len(choices) == len(LETTERS):  # MMLU on the Hub
         letter = dict(enumerate(LETTERS)).get(fields.get("answer"), "")  # type: ignore[call-overload]
         fields = {**fields, **dict(zip(LETTERS.lower(), choices, strict=True)), "answer": letter}
@@ -181,4 +184,4 @@ def _read_question(fields: Mapping[str, object], cue: str) -> Question:
     if answer.strip().upper() not in tuple(LETTERS):
         raise UsageError(f"the answer must be one of {', '.join(LETTERS)}, not {answer!r}.")
     lines = (f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True))
-    return Question("\n".join([question.strip(), *lines, cue]), answer.strip().upper())
+    return ExamQuestion("\n".join([question.strip(), *lines, cue]), answer.strip().upper())

@@ -23,10 +23,12 @@ class GenerationTask(Task):
         model.require_language_model("--task generation")
         preprocessor, config, rewards = Completing.open_template(model), model.chat, model.rewards
         self._suite = suite = Suite(config, preprocessor.renderer)
-        named = {each.name for each in suite.check.metrics}
+        named = {metric.name for metric in suite.check.metrics}
         may_borrow = named == {"judge"} and bool(request.compare)
         is_scored = (
-            config.metric or rewards.reward_function or (rewards.reward_model and "task" not in request.given)
+            config.metric
+            or rewards.reward_function
+            or (rewards.reward_model and "task" not in request.flags_set)
         )
         is_optional = may_borrow or bool(is_scored and not named)
         encoder = functools.partial(
@@ -40,10 +42,10 @@ class GenerationTask(Task):
         )
 
         prompts = [
-            each.wanted if isinstance(each, PromptWithReference) else None for each in self._work.inputs
+            prompt.wanted if isinstance(prompt, PromptWithReference) else None for prompt in self._work.inputs
         ]
         self.references: list[Reference] = first.references if first else list(filter(None, prompts))
-        suite.survey(self.references)
+        suite.fit(self.references)
         if first and str(suite) != first.graded_by:
             raise UsageError(
                 f"--compare {model.name} cannot be graded by the same metric. Name one with --metric."
@@ -53,7 +55,7 @@ class GenerationTask(Task):
         self.runs_baseline_first = may_borrow and None in prompts
         self.baseline: dict[int, str] = first.baseline if first else {}  # stands in for missing references
         if str(suite):
-            model.facts["metric"] = str(suite)
+            model.summary["metric"] = str(suite)
 
     def run(self) -> Iterator[Item]:
         for batch in self._work.batches():

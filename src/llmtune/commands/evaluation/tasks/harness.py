@@ -13,7 +13,7 @@ import torch
 from llmtune.commands.evaluation.tasks.task import Task
 from llmtune.commands.inference.model import Model
 from llmtune.core.config.command_options import Request
-from llmtune.core.config.requests import OWN_TASKS
+from llmtune.core.config.requests import BUILT_IN_TASKS
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.rewards.items import Item
 
@@ -28,24 +28,26 @@ class HarnessTask(Task):
         model.require_language_model(f"--task {request.task[0]}")
         if request.apply_chat_template:
             model.use_template()
-        model.facts["data"] = f"{', '.join(request.task)}, by lm-evaluation-harness"
+        model.summary["data"] = f"{', '.join(request.task)}, by lm-evaluation-harness"
         self._metrics: dict[str, float] = {}
 
     def run(self) -> Iterator[Item]:
         results = self._evaluate()
         for task, reported in results["results"].items():
-            own = {
+            metrics = {
                 _name(*key.split(",", 1)): value
                 for key, value in reported.items()
                 if "," in key and "_stderr," not in key and _is_number(value)
             }
-            self._metrics |= {f"{task}/{name}": float(value) for name, value in own.items()}
+            self._metrics |= {f"{task}/{name}": float(value) for name, value in metrics.items()}
             by_document: dict[int, dict[str, float]] = {}
             for sample in results["samples"].get(task, ()):
                 values = {_name(name, sample["filter"]): sample[name] for name in sample["metrics"]}
                 by_document.setdefault(sample["doc_id"], {}).update(values)
             means = [
-                name for name in own if _is_mean(own[name], [each.get(name) for each in by_document.values()])
+                name
+                for name in metrics
+                if _is_mean(metrics[name], [document.get(name) for document in by_document.values()])
             ]
             for number, values in by_document.items():
                 sums = {name: float(values[name]) for name in means}
@@ -88,10 +90,11 @@ class HarnessTask(Task):
 
 
 def _find_tasks(request: Request) -> Any:
-    asked, folder = request.task, request.include_path
+    names, folder = request.task, request.include_path
     if importlib.util.find_spec("lm_eval") is None:
+        hint = did_you_mean(names[0], BUILT_IN_TASKS)
         raise UsageError(
-            f"--task {asked[0]} is none of {', '.join(OWN_TASKS)}.{did_you_mean(asked[0], OWN_TASKS)}\n"
+            f"--task {names[0]} is none of {', '.join(BUILT_IN_TASKS)}.{hint}\n"
             "Other tasks need lm-evaluation-harness: pip install lm-eval"
         )
     if folder and not Path(folder).is_dir():
@@ -99,11 +102,11 @@ def _find_tasks(request: Request) -> Any:
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=folder, include_defaults=False)
-    if not set(asked) <= set(manager.all_subtasks):  # reading the thousands that it comes with takes a while
+    if not set(names) <= set(manager.all_subtasks):  # reading the thousands that it comes with takes a while
         manager = TaskManager(include_path=folder)
-    for name in asked:
+    for name in names:
         if name not in manager.all_tasks:
-            hint = did_you_mean(name, OWN_TASKS) or did_you_mean(name, manager.all_tasks)
+            hint = did_you_mean(name, BUILT_IN_TASKS) or did_you_mean(name, manager.all_tasks)
             raise UsageError(f"--task {name} is not ours, nor lm-evaluation-harness's.{hint}")
     return manager
 

@@ -30,13 +30,13 @@ class LossTask(Task):
             encoder = DocumentEncoder(
                 tokenizer, model.longest, model.add_eos_token and tokenizer.eos_token_id is not None
             )
-            model.facts["blocks"] = f"{model.longest:,} tokens"
+            model.summary["blocks"] = f"{model.longest:,} tokens"
         else:
             encoder = ChatEncoder(
                 model.use_template(), model.longest, model.chat.train_on_prompt, model.chat.mask_history
             )
         self._inputs, self._by_record = model.read(encoder, data), isinstance(encoder, ChatEncoder)
-        self.files, model.facts["data"] = self._inputs.files, str(self._inputs)
+        self.files, model.summary["data"] = self._inputs.files, str(self._inputs)
 
     def run(self) -> Iterator[Item]:
         model, blocks = self._model.load(self._inputs.has_images).model, 0
@@ -60,7 +60,7 @@ class LossTask(Task):
 
     def _is_text(self, request: Request) -> bool:
         fields = first_record(self._model.data, for_training=False)
-        if request.given & {"text_column", *COLUMN_FLAGS}:
-            return "text_column" in request.given
+        if request.flags_set & {"text_column", *COLUMN_FLAGS}:
+            return "text_column" in request.flags_set
         is_lone = len(fields) == 1 and not fields.keys() & CHAT_COLUMNS
         return is_lone or ("text" in fields and not fields.keys() & {*CHAT_COLUMNS, *COMPLETION_COLUMNS})

@@ -26,7 +26,7 @@ class PreferenceTask(Task):
             margins = [scores[better] - scores[worse] for better, worse in example.pairs]
             sums = {
                 "pairs": len(margins),
-                "accuracy": sum(each > 0 for each in margins),
+                "accuracy": sum(margin > 0 for margin in margins),
                 "margin": sum(margins),
             }
             yield Item(f"row {example.index}", sums, {"scores": scores}, case=self._case(example, margins))
@@ -37,7 +37,7 @@ class PreferenceTask(Task):
     def _case(self, example: Comparison, margins: list[float]) -> Case:
         """Shows the pair with the lowest margin. Its chosen completion is the reference."""
         margin, pair = min(zip(margins, example.pairs, strict=True))
-        chosen, rejected = (without_images(example.sequences[place].ids) for place in pair)
+        chosen, rejected = (without_images(example.sequences[index].ids) for index in pair)
         start = shared_length(chosen, rejected)
         prompt, *texts = self._tokenizer.decode(
             [chosen[:start], chosen[start:], rejected[start:]], skip_special_tokens=True

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _PROMPTS, _NEW_TOKENS, _LONGEST_PROMPT = 32, 64, 1984
 _GOOD, _BROKEN = 0.9, 0.5  # shares of tokens that agree
 _REMEDY = "--verify_gguf false would keep the file unchecked."
-_OWN_CHATS = [
+_BUILT_IN_CHATS = [
     *(Chat(chat.messages[:1]) for chat in CHATS),
     Chat([*CHATS[0].messages, {"role": "user", "content": "Café 海 🙂:\n\n  x_1 = 1234.5;\tWHY?"}]),
 ]
@@ -39,7 +39,7 @@ _OWN_CHATS = [
 def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat], str]:
     """Returns chats to compare on, from `--dataset` or else from the run's own data, and says which."""
     recorded = [*source.run.get("eval_dataset", {}).values(), *source.run.get("dataset", [])]
-    if dataset := config.dataset or [each for each in recorded if Path(each).exists()][:1]:
+    if dataset := config.dataset or [spec for spec in recorded if Path(spec).exists()][:1]:
         flags = {
             "dataset": dataset if isinstance(dataset[0], str) else dataset[0],
             "max_samples": config.max_samples or _PROMPTS,
@@ -53,13 +53,13 @@ def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat
             limit = min(model.longest - 1, _LONGEST_PROMPT)
             prompts = Inputs(model.data, PromptEncoder(model.use_template(), limit))
             name = ", ".join(
-                Path(each).name if isinstance(each, str) else "data in memory" for each in dataset
+                Path(spec).name if isinstance(spec, str) else "data in memory" for spec in dataset
             )
-            texts = [each for each in prompts if not each.has_images]
+            texts = [prompt for prompt in prompts if not prompt.has_images]
             if not texts:
                 raise UsageError("Every prompt of --dataset has an image, which the GGUF file cannot read.")
             return [
-                Chat(each.messages, each.tools, each.options or {}) for each in texts
+                Chat(prompt.messages, prompt.tools, prompt.options or {}) for prompt in texts
             ], f"prompts of {name}"
         except UsageError:
             if config.dataset:
@@ -67,7 +67,7 @@ def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat
             logger.info(
                 "The run's data gives no prompts, so the file is checked on built-in ones. See --dataset."
             )
-    return _OWN_CHATS, "built-in prompts"
+    return _BUILT_IN_CHATS, "built-in prompts"
 
 
 def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], origin: str) -> dict[str, str]:
@@ -76,12 +76,12 @@ def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], or
     prompts = [renderer.prompt(chat) for chat in chats]
     with _llama_server(program, file, max(map(len, prompts)) + 2 * _NEW_TOKENS) as server:
         plain = [
-            each
-            for each in chats
-            if not (each.tools or each.options or each.messages[-1]["role"] == "assistant")
+            chat
+            for chat in chats
+            if not (chat.tools or chat.options or chat.messages[-1]["role"] == "assistant")
         ]
-        asked = [*_OWN_CHATS, *(each for each in plain if each not in _OWN_CHATS)]
-        for chat in asked:
+        compared = [*_BUILT_IN_CHATS, *(chat for chat in plain if chat not in _BUILT_IN_CHATS)]
+        for chat in compared:
             _require_same_ids(server, chat, renderer)
         _require_stop(server, prompts[0], renderer)
         completions = [
@@ -103,7 +103,7 @@ def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], or
         )
     same, tokens = sum(map(all, matches)), sum(map(len, matches))
     return {
-        "prompt ids": f"llama.cpp builds the run's for all {len(asked)} chats, and stops at its end token",
+        "prompt ids": f"llama.cpp builds the run's for all {len(compared)} chats, and stops at its end token",
         "agreement": f"on {len(chats)} {origin}, {same} greedy completions equal the run's, and "
         f"{share:.1%} of {tokens:,} tokens are the run's choice",
     }
@@ -169,13 +169,13 @@ def _require_same_ids(server: servers.Address, chat: Chat, renderer: ChatRendere
     found, wanted = _ask(server, "/tokenize", content=text, add_special=True)["tokens"], renderer.prompt(chat)
     if found != wanted:
         start = max(shared_length(found, wanted) - 2, 0)
-        own, other = (
+        ours, theirs = (
             renderer.tokenizer.convert_ids_to_tokens(ids[start : start + 8]) for ids in (wanted, found)
         )
         raise UsageError(
             f"The export is not kept: llama.cpp builds another prompt than the run does. From token {start} "
             "on, "
-            f"the run has {own}, and llama.cpp has {other}. {_REMEDY}"
+            f"the run has {ours}, and llama.cpp has {theirs}. {_REMEDY}"
         )
 
 

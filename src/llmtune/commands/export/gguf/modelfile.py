@@ -67,8 +67,12 @@ class Modelfile:
             for stop in stops
             if stop.strip() and _can_quote(stop) and "\n" not in stop
         ]
-        own = {name: value for name in _SAMPLING if (value := getattr(generation, name, None)) is not None}
-        settings = (_UNSAMPLED | own if generation.do_sample else {"temperature": 0}) | {"repeat_penalty": 1}
+        sampling = {
+            name: value for name in _SAMPLING if (value := getattr(generation, name, None)) is not None
+        }
+        settings = (_UNSAMPLED | sampling if generation.do_sample else {"temperature": 0}) | {
+            "repeat_penalty": 1
+        }
         settings |= {"num_ctx": cutoff_len} if cutoff_len > _DEFAULT_CONTEXT else {}
         return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in settings.items())]) + "\n"
 
@@ -97,7 +101,7 @@ class Modelfile:
 
     def _texts_around(self, roles: Sequence[str]) -> list[str] | None:
         """Returns the template's text before each message and after the last, if it writes each in turn."""
-        marks = [f"{MARK}{place}x" for place in range(len(roles))]
+        marks = [f"{MARK}{index}x" for index in range(len(roles))]
         chat = Chat([{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)])
         with suppress(UsageError):  # a template may refuse a system message
             parts = re.split(rf"({MARK}\d+x)", self._renderer.text(chat, add_generation_prompt=True))

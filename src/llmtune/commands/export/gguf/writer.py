@@ -64,33 +64,35 @@ def save_gguf(
     file = folder / f"{name}-{kind}.gguf"
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        merged, whole = Path(scratch, name), Path(scratch, "whole.gguf")
+        merged, unquantized = Path(scratch, name), Path(scratch, "whole.gguf")
         _try_converter(source, llama_cpp, Path(scratch, "trial.d"))
         logger.info("Merging the model, and converting it to %s.", kind)
         merged.mkdir()
-        facts = merge(merged, _UNQUANTIZED.get(kind))
+        summary = merge(merged, _UNQUANTIZED.get(kind))
         if "eos_token" not in trained.renderer.template:  # llama.cpp stops at EOS, and at some tokens by name
             tokenizer_files.update_config(
                 merged, {"eos_token": source.tokenizer.convert_ids_to_tokens(trained.renderer.end_id)}
             )
-        stored = next(key for key, dtype in _UNQUANTIZED.items() if str(dtype) == f"torch.{facts['type']}")
-        llama_cpp.convert(merged, whole, "--outtype", stored)
+        stored = next(key for key, dtype in _UNQUANTIZED.items() if str(dtype) == f"torch.{summary['type']}")
+        llama_cpp.convert(merged, unquantized, "--outtype", stored)
         shutil.rmtree(merged)
-        llama_cpp.quantize(whole, file, kind, _tokenizer_switches(source.tokenizer, for_ollama.adds_bos))
+        llama_cpp.quantize(
+            unquantized, file, kind, _tokenizer_switches(source.tokenizer, for_ollama.adds_bos)
+        )
 
-    facts["type"] = f"GGUF {kind}, {file.stat().st_size / 1e6:,.0f} MB, merged in {facts['type']}"
-    facts["merging"] = facts.pop("difference")
+    summary["type"] = f"GGUF {kind}, {file.stat().st_size / 1e6:,.0f} MB, merged in {summary['type']}"
+    summary["merging"] = summary.pop("difference")
     if config.verify_gguf:
         logger.info("Checking %s in llama-server.", file.name)
-        facts |= agreement.verify(llama_cpp.programs("llama-server")[0], file, trained, chats, origin)
+        summary |= agreement.verify(llama_cpp.programs("llama-server")[0], file, trained, chats, origin)
     else:
-        facts["agreement"] = "not checked, because of --verify_gguf false"
+        summary["agreement"] = "not checked, because of --verify_gguf false"
     text = for_ollama.text(file.name, generation_config(source, []), source.run.get("cutoff_len", 0))
     (folder / modelfile.FILE).write_text(text, encoding="utf-8")
     limits = ["It lays out chats of several turns otherwise than in training."] if for_ollama.differs else []
     if ResponseReader(trained.renderer).written_call:
         limits.append("It takes no tools. For those, use llama-server.")
-    return facts | ({"Modelfile": " ".join(limits)} if limits else {})
+    return summary | ({"Modelfile": " ".join(limits)} if limits else {})
 
 
 def _try_converter(source: ModelSource, llama_cpp: LlamaCpp, folder: Path) -> None:

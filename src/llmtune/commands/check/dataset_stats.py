@@ -17,7 +17,7 @@ _BATCH, _SHORTEST_BUCKET = 1024, 16
 
 
 @dataclass
-class Survey:
+class DatasetStats:
     examples: int = 0
     sequences: int = 0
     tokens: int = 0
@@ -31,33 +31,33 @@ class Survey:
     overlap: dict[str, dict[str, int]] = field(default_factory=dict)  # by evaluation set
 
 
-def survey(plan: Plan, end: int | None, stops: Sequence[int]) -> Survey:
-    found, lengths, wholes, prompts = Survey(), Counter[int](), array("q"), array("q")
+def dataset_stats(plan: Plan, end: int | None, stops: Sequence[int]) -> DatasetStats:
+    stats, lengths, example_keys, prompt_keys = DatasetStats(), Counter[int](), array("q"), array("q")
     for example in examples_of(plan.data.train):
-        found.examples += 1
-        wholes.append(_whole_key(example))
-        prompts.append(_prompt_key(example))
+        stats.examples += 1
+        example_keys.append(_example_key(example))
+        prompt_keys.append(_prompt_key(example))
         for sequence in example.sequences:
             lengths[max(1 << (len(sequence.ids) - 1).bit_length(), _SHORTEST_BUCKET)] += 1
             if any(sequence.loss_mask):
-                found.ended += sequence.ids[::-1][sequence.loss_mask[::-1].index(True)] in stops
-            found.trains_end = found.trains_end or end in sequence.labels
-        found.tokens += example.tokens
-        found.trained_tokens += example.targets
+                stats.ended += sequence.ids[::-1][sequence.loss_mask[::-1].index(True)] in stops
+            stats.trains_end = stats.trains_end or end in sequence.labels
+        stats.tokens += example.tokens
+        stats.trained_tokens += example.targets
         for better, worse in example.pairs if isinstance(example, Comparison) else ():
-            found.pairs += 1
-            found.longer_wins += len(example.sequences[better].ids) > len(example.sequences[worse].ids)
-    found.sequences, found.lengths = lengths.total(), dict(sorted(lengths.items()))
-    found.duplicates = len(wholes) - len(numpy.unique(wholes))
+            stats.pairs += 1
+            stats.longer_wins += len(example.sequences[better].ids) > len(example.sequences[worse].ids)
+    stats.sequences, stats.lengths = lengths.total(), dict(sorted(lengths.items()))
+    stats.duplicates = len(example_keys) - len(numpy.unique(example_keys))
     for name, held_out in plan.data.evaluation.items():
-        keys = [(_whole_key(example), _prompt_key(example)) for example in examples_of(held_out)]
-        own_wholes, own_prompts = zip(*keys, strict=True)
-        found.overlap[name or "evaluation"] = {
+        keys = [(_example_key(example), _prompt_key(example)) for example in examples_of(held_out)]
+        eval_keys, eval_prompt_keys = zip(*keys, strict=True)
+        stats.overlap[name or "evaluation"] = {
             "examples": len(keys),
-            "in_training": int(numpy.isin(own_wholes, wholes).sum()),
-            "prompt_in_training": int(numpy.isin(own_prompts, prompts).sum()),
+            "in_training": int(numpy.isin(eval_keys, example_keys).sum()),
+            "prompt_in_training": int(numpy.isin(eval_prompt_keys, prompt_keys).sum()),
         }
-    return found
+    return stats
 
 
 def examples_of(data: datasets.Dataset) -> Iterator[Example]:
@@ -75,8 +75,8 @@ def sample_steps(plan: Plan, most: int) -> list[list[Example]]:
     return [drawn[start : start + size] for start in range(0, count, size)]
 
 
-def _whole_key(example: Example) -> int:
-    return _key([*(each.ids for each in example.sequences), *example.sequences[0].context])
+def _example_key(example: Example) -> int:
+    return _key([*(sequence.ids for sequence in example.sequences), *example.sequences[0].context])
 
 
 def _key(parts: Iterable[Sequence[int]]) -> int:

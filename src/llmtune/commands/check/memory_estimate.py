@@ -8,7 +8,7 @@ import psutil
 from torch import nn
 from transformers import AutoModel, PreTrainedModel
 
-from llmtune.commands.check.survey import sample_steps
+from llmtune.commands.check.dataset_stats import sample_steps
 from llmtune.data.batches import group_for_packing, group_for_padding, pack, share_of_rank
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.memory import device_memory
@@ -29,25 +29,27 @@ from llmtune.training.schedule import RolloutSchedule
 _STEPS_SAMPLED = 500
 
 
-def forecast_micro_batches(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
+def _micro_batches(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
     """Returns the share of tokens that sharing saves, the largest micro-batch, and its size."""
     method, schedule = plan.tuning.method, plan.stage.schedule
     packs = plan.launch.placement.packing and not method.prefix_length
     shares = packs and not method.config.shift_attn
 
     def batches_of(step: Sequence[Example]) -> Iterator[tuple[int, list[Example]]]:
-        own = share_of_rank(step, 0, mesh.data.size)
+        shard = share_of_rank(step, 0, mesh.data.size)
         parts = [
             part
-            for each in own
-            for part in (_completed(each, schedule) if schedule.new_tokens else each.parts())
+            for example in shard
+            for part in (_completed(example, schedule) if schedule.new_tokens else example.parts())
         ]
         for group in group_for_packing(parts, tokens, shares) if packs else group_for_padding(parts, tokens):
             sequences = [sequence for example in group for sequence in example.sequences]
             yield pack(sequences).input_ids.numel() if shares else _length(sequences, packs), group
 
     batches = [batch for step in sample_steps(plan, _STEPS_SAMPLED) for batch in batches_of(step)]
-    saved = 1 - sum(size for size, _ in batches) / sum(each.tokens for _, group in batches for each in group)
+    saved = 1 - sum(size for size, _ in batches) / sum(
+        example.tokens for _, group in batches for example in group
+    )
     size, largest = max([*batches, *batches_of([plan.largest_example()])], key=lambda batch: batch[0])
     return max(saved, 0), largest, size
 
@@ -71,7 +73,7 @@ _PER_ACTIVATION, _FURTHER_BYTES = 1.05, 350_000_000
 
 
 @dataclass(frozen=True)
-class Forecast:
+class MemoryEstimate:
     micro_batch_tokens: int
     checkpointing: bool
     share_saved: float  # of the tokens, by computing shared prefixes once
@@ -82,7 +84,7 @@ class Forecast:
     checkpointed_layers: int = 0
 
 
-def forecast(plan: Plan) -> Forecast:
+def estimate_memory(plan: Plan) -> MemoryEstimate:
     placement, shares, models = plan.launch.placement, plan.launch.shares, plan.stage.trained_models
     model = _skeleton(plan.source.kind, plan.source)
     trained = plan.tuning.method.count_added(model)  # this also refuses a misspelt module
@@ -97,9 +99,9 @@ def forecast(plan: Plan) -> Forecast:
         model, placement, sum(memory.values()), models, plan.longest, _footprint(model, plan)
     )
     tokens, checkpointed = plan.fit(room)
-    saved, largest, size = forecast_micro_batches(plan, tokens)
-    each = room.per_token(checkpointed, is_cautious=False)
-    memory["activations"] = int(models * size * each * _PER_ACTIVATION)
+    saved, largest, size = _micro_batches(plan, tokens)
+    bytes_per_token = room.per_token(checkpointed, is_cautious=False)
+    memory["activations"] = int(models * size * bytes_per_token * _PER_ACTIVATION)
     if plan.source.quantization and plan.source.quantization.experts:
         memory["one layer's dequantized experts"] = (
             _layer_of_experts(model) * placement.precision.compute.itemsize
@@ -107,7 +109,7 @@ def forecast(plan: Plan) -> Forecast:
     resident = psutil.Process().memory_info().rss if placement.device.type == "cpu" else 0
     memory["program"] = _FURTHER_BYTES + resident
     available = device_memory(placement.device)
-    return Forecast(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
+    return MemoryEstimate(tokens, checkpointed > 0, saved, largest, size, memory, available, checkpointed)
 
 
 def _footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
@@ -134,14 +136,16 @@ def _frozen_bytes(model: PreTrainedModel, source: ModelSource, plan: Plan) -> fl
     packed_size = quantization.bytes_per_weight if quantization else source.bits / 8
     size = plan.launch.placement.precision.compute.itemsize
     return sum(
-        each.numel() * (packed_size if each in packed else size)
-        for each in model.parameters()
-        if not each.requires_grad
+        weight.numel() * (packed_size if weight in packed else size)
+        for weight in model.parameters()
+        if not weight.requires_grad
     )
 
 
 def _layer_of_experts(model: PreTrainedModel) -> int:
-    return max(sum(each.numel() for each in fused_experts(layer).values()) for layer in decoder_layers(model))
+    return max(
+        sum(weight.numel() for weight in fused_experts(layer).values()) for layer in decoder_layers(model)
+    )
 
 
 def _companions(plan: Plan, trained: int) -> float:
@@ -160,5 +164,7 @@ def _companions(plan: Plan, trained: int) -> float:
 
 def _linear(model: PreTrainedModel) -> list[nn.Module]:
     return [
-        each for each in model.modules() if lora.is_linear(each) and each is not model.get_output_embeddings()
+        module
+        for module in model.modules()
+        if lora.is_linear(module) and module is not model.get_output_embeddings()
     ]
