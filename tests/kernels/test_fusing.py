@@ -1,19 +1,18 @@
 import copy
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.functional import dropout
-from transformers.models.gemma3n.modeling_gemma3n import Gemma3nTextConfig, Gemma3nTextMLP
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from llmtune import Callback
-from llmtune.models.kernels.fusing import Fusion, is_swiglu, liger_operators
+from llmtune.models.kernels.formulas import formula_of, is_swiglu
+from llmtune.models.kernels.fusing import Fusion, liger_operators
 from reference import PROMPT, curve, load_plain, logits, saved_weights
 from tiny import CHATS, make_model
 
@@ -139,30 +138,41 @@ def test_a_look_alike_is_not_fused_and_no_random_number_is_drawn(name):
     assert not is_fused(module) and torch.equal(torch.get_rng_state(), state)
 
 
+def stock_class(family, name):
+    return getattr(pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), name)
+
+
 @pytest.mark.parametrize(
-    "setting",
-    [torch.enable_grad, torch.inference_mode, FakeTensorMode, partial(torch.device, "meta")],
-    ids=["plain", "inference", "fake", "meta"],
+    ("family", "name", "formula"),
+    [
+        ("qwen3", "Qwen3RMSNorm", LlamaRMSNorm),
+        ("llama4", "Llama4TextRMSNorm", LlamaRMSNorm),
+        ("qwen3_next", "Qwen3NextRMSNorm", GemmaRMSNorm),
+        ("mistral", "MistralMLP", LlamaMLP),
+        ("qwen2_5_vl", "Qwen2_5_VLMLP", LlamaMLP),
+        ("falcon_h1", "FalconH1MLP", LlamaMLP),
+        ("step3p7", "Step3p7MLP", LlamaMLP),
+        ("bailing_hybrid", "BailingHybridMLP", LlamaMLP),
+    ],
 )
-def test_the_same_formula_in_other_words_is_fused(setting):
-    with setting(), torch.autocast("cpu"):
-        assert is_fused(look_alike(LlamaMLP, lambda mlp, x: swiglu(mlp, x)))
-        assert is_fused(look_alike(LlamaRMSNorm, lambda norm, x: rms_norm(norm, x)))
+def test_another_familys_module_computes_the_formula_that_it_is_taken_for(family, name, formula):
+    kind = stock_class(family, name)
+    module = formula(MLP if formula is LlamaMLP else 8).bfloat16()
+    for weight in module.parameters():
+        weight.data.uniform_(-2, 2)
+    inputs = (100 * torch.randn(5, 8)).bfloat16()
+    expected = module(inputs)
+    module.__class__ = kind
+    vars(module).update(limit=None, gate_multiplier=1.0, down_multiplier=1.0)
+    assert formula_of(module) is formula and module(inputs).equal(expected)
 
 
 def test_layers_of_one_class_are_told_apart_by_their_attributes():
-    config = Gemma3nTextConfig(hidden_size=8, intermediate_size=16, hidden_activation="silu")
-    config.activation_sparsity_pattern = [0.95, 0.0, 0.5]
-    assert [is_swiglu(Gemma3nTextMLP(config, layer)) for layer in range(3)] == [False, True, False]
-
-
-def test_a_module_is_examined_once_even_if_an_engine_keeps_a_counter_on_it():
-    calls = []
-    module = look_alike(LlamaMLP, lambda mlp, x: calls.append(x) or swiglu(mlp, x))
-    assert is_fused(module) and calls
-    calls.clear()
-    module.passes = 1
-    assert is_fused(module) and not calls
+    kind = stock_class("falcon_h1", "FalconH1MLP")
+    configs = (
+        SimpleNamespace(**vars(MLP), mlp_multipliers=pair) for pair in ([1.0, 1.0], [0.5, 1.0], [1.0, 2.0])
+    )
+    assert [is_swiglu(kind(config)) for config in configs] == [True, False, False]
 
 
 @pytest.mark.parametrize(

@@ -64,9 +64,9 @@ def test_images_that_are_encoded_together_as_on_a_gpu_get_their_own_features(
     together = eyes.encode(model, keys)
     for key in keys:
         torch.testing.assert_close(together[key].tensors, eyes.encode(model, [key])[key].tensors)
-    monkeypatch.setattr(vision, "_BYTES_KEPT", together[keys[2]].bytes)
+    monkeypatch.setattr(vision, "_CACHE_BYTES", together[keys[2]].bytes)
     eyes._features(model.requires_grad_(False), keys)
-    assert list(eyes._kept) == keys[2:]
+    assert list(eyes._cache) == keys[2:]
 
 
 def test_a_reward_model_scores_images_for_predict_eval_and_ppo(

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -20,7 +20,6 @@ from llmtune.generation.kv_cache import KVCache, StepOutput
 from llmtune.generation.layout import Row, in_rows, seats_in
 from llmtune.generation.padded import generate_padded
 from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
-from llmtune.models.hypernet.network import hypernet_of
 from llmtune.models.kernels.comparison import TOLERANCE, problem_of
 from llmtune.models.kernels.few_tokens import in_blocks
 from llmtune.models.kernels.logprobs import from_logits
@@ -28,6 +27,7 @@ from llmtune.models.kernels.merging import merging
 from llmtune.models.loading.rope import positions, rope_of
 from llmtune.models.modules import prefix_length
 from llmtune.models.output import Output
+from llmtune.models.vision.inputs import vision_of
 from llmtune.models.wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
@@ -76,8 +76,9 @@ class Generator:
         for each, context in zip(completions, contexts or [()] * len(completions), strict=True):
             by_context[context].append(each)
         for context, alike in by_context.items():  # a cache holds the keys of one adapter
-            hypernet = hypernet_of(self.model.lm) if context else None
-            with hypernet.holding(self.model.read_context(context)) if hypernet else nullcontext():
+            with ExitStack() as stack:
+                for extension in self.model.extensions if context else ():
+                    stack.enter_context(extension.conditioned_on(self.model, context))
                 self._complete(alike, budget, keeps_scores=False)
         return [each.ids for each in completions]
 
@@ -99,7 +100,7 @@ class Generator:
         longest = self.longest or (own and own - prefix_length(self.model.lm))
         limit = min(most, longest - len(prompt)) if longest else most
         completion = PartialCompletion(prompt, limit, self.stops, seed)
-        if vision := self.model.paths.vision:
+        if vision := vision_of(self.model.paths):
             completion.shift, completion.placeholder = (
                 vision.shift(self.model.lm, prompt),
                 vision.reader.placeholder,
@@ -131,7 +132,7 @@ class Generator:
                         waiting,
                         self.decoding,
                         self.batch_size or _PADDED_BATCH,
-                        self.model.paths.vision,
+                        vision_of(self.model.paths),
                     )
                 return
             kind = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache

@@ -54,7 +54,7 @@ def _generate_batch(
     try:
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous()):
             generate(
-                **vision.inputs(lm, ids) if vision and ids.min() < 0 else {"input_ids": ids},
+                **vision.image_inputs(lm, ids) if vision and ids.min() < 0 else {"input_ids": ids},
                 attention_mask=mask.to(ids),
                 logits_processor=LogitsProcessorList([pick]),
                 stopping_criteria=StoppingCriteriaList([are_finished]),

@@ -5,7 +5,7 @@ from typing import Any
 
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError, did_you_mean
@@ -32,28 +32,6 @@ def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
         return named
     inside = {*model.get_decoder().modules(), model.get_output_embeddings()}
     return {name: module for name, module in named.items() if module in inside}
-
-
-def image_parts(model: PreTrainedModel) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
-    """Returns the top modules of a multimodal model's vision tower and of its projector, by name."""
-    names, text = {module: name for name, module in model.named_modules()}, text_modules(model).values()
-    tower = model.get_encoder("image")
-    beside = [each for each in model.base_model.children() if each is not tower and each not in text]
-    mergers = [each for name, each in tower.named_children() if "merger" in name]  # Qwen's projector
-    parts = (each if isinstance(each, nn.ModuleList) else [each] for each in (*beside, *mergers))
-    projector = [each for part in parts for each in part if "audio" not in names[each]]
-    own = [each for each in tower.children() if each not in mergers] if mergers else [tower]
-    if tower is model:
-        raise UsageError(
-            f"transformers does not say which part of a {model.config.model_type} model reads images."
-        )
-    return {names[each]: each for each in own}, {names[each]: each for each in projector}
-
-
-def image_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    """Lists the weights outside the language model."""
-    inside = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-    return [weight for weight in model.parameters() if weight not in inside]
 
 
 def select(model: PreTrainedModel, flag: str, names: Sequence[str]) -> dict[str, nn.Module]:
@@ -84,12 +62,6 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     if not lists:
         raise UsageError("This model has no list of layers to choose from.")
     return max(lists, key=lambda layers: len(list(layers.parameters())))
-
-
-def other_layer_types(config: PreTrainedConfig) -> set[str]:
-    """Returns the types of layer that are not ordinary attention, such as convolutions."""
-    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    return set(kinds) - {"full_attention", "sliding_attention"}
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:

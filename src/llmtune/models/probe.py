@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from llmtune.core import compat
 from llmtune.data.batches import MIN_SHARED, pad
@@ -18,13 +18,14 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import gathering_in_backward, runnable
 from llmtune.errors import UsageError
+from llmtune.models.families import quirks_of
 from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
 from llmtune.models.kernels.comparison import check_liger, problem_of, proven_kernels, scores_agree
 from llmtune.models.kernels.fusing import liger_operators
 from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
-from llmtune.models.modules import has_prefix, other_layer_types
+from llmtune.models.modules import has_prefix
 from llmtune.models.placement import Placement
 from llmtune.models.vision.probe import with_images
 from llmtune.models.wrapper import FastPaths, ModelWrapper
@@ -147,10 +148,10 @@ class _Probe:
             raise ArithmeticError("the model gave other results with it")
 
     def check_packing(self, paths: FastPaths) -> None:
-        config = self.lm.config.get_text_config()
-        if odd := other_layer_types(config):
+        quirks = quirks_of(self.lm.config)
+        if odd := quirks.other_layer_types:
             raise CannotPack(f"it has {' and '.join(sorted(odd))} layers")
-        if not compat.can_replace_attention(self.lm) or getattr(config, "alibi", False):
+        if not compat.can_replace_attention(self.lm) or quirks.has_alibi:
             raise CannotPack("its attention cannot be replaced")
 
         embedded: list[Tensor] = []
@@ -164,7 +165,7 @@ class _Probe:
         if not paths.kernels_used:
             raise CannotPack("it has no attention that takes a packed micro-batch")
         kinds = itertools.chain(*paths.kernels_used.values())
-        if _has_window(config) and not any("window" in kind.features for kind in kinds):
+        if quirks.has_sliding_window and not any("window" in kind.features for kind in kinds):
             raise CannotPack("its sliding window is only in its mask")
         if not self._agrees(logprobs):
             raise CannotPack("packed and separate sequences gave different results")
@@ -203,9 +204,3 @@ class _Probe:
 
     def _agrees(self, logprobs: Tensor) -> bool:
         return scores_agree(logprobs, self.expected, self.placement.precision.compute)
-
-
-def _has_window(config: PreTrainedConfig) -> bool:
-    if layer_types := getattr(config, "layer_types", None):
-        return "sliding_attention" in layer_types
-    return bool(getattr(config, "sliding_window", None))

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
+from llmtune.models.families import quirks_of
 from llmtune.models.modules import has_prefix
 
 logger = logging.getLogger(__name__)
@@ -19,8 +20,7 @@ def router_weight(lm: PreTrainedModel | PeftModel, setting: float | str, stage_b
     """With a frozen router, the loss falls only by bending the hidden states, so "auto" leaves it out."""
     if not setting or (setting == "auto" and not (stage_balances and _trains_router(lm))):
         return 0.0
-    config = lm.config.get_text_config()
-    weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+    weight = quirks_of(lm.config).router_loss_weight
     if weight and has_prefix(lm):  # peft lengthens the mask, which then no longer fits the router's logits
         if not isinstance(setting, str):
             raise UsageError("--moe_aux_loss_coef cannot go with --finetuning_type prefix.")

@@ -11,10 +11,10 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_mode
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
-from llmtune.core.file_names import CRITIC, HYPERNET, PREFIX_ENCODER
+from llmtune.core.file_names import CRITIC, PREFIX_ENCODER
 from llmtune.errors import UsageError
 from llmtune.models import value_head
-from llmtune.models.hypernet.network import hypernet_of
+from llmtune.models.extension import trained_extension
 from llmtune.models.loading.lineage import HOLDS, Adapter
 from llmtune.models.loading.locations import Location
 from llmtune.models.loading.nesting import Nesting
@@ -57,8 +57,8 @@ def save_weights(
     lora, weights = adapter_of(lm, nesting)
     if has_prefix(lm):
         save_file(_trained(lm), folder / PREFIX_ENCODER)
-    if hypernet := hypernet_of(lm):
-        hypernet.save(folder)
+    if extension := trained_extension(lm):
+        extension.save(folder)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
     recorded |= {"task_type": "CAUSAL_LM", "auto_mapping": None}  # another tool's adapter may have none
     if rewrites_base(lora) and not any(rewrites_base(each.config) for each in earlier[-1:]):
@@ -90,8 +90,8 @@ def restore_weights(model: ModelWrapper, folder: Path, nesting: Nesting | None) 
             _restore_trained(model.critic, folder / CRITIC)
         if has_prefix(lm):
             _restore_trained(lm, folder / PREFIX_ENCODER)
-        elif hypernet := hypernet_of(lm):
-            hypernet.load(folder / HYPERNET)
+        elif extension := trained_extension(lm):
+            extension.load(folder)
         elif isinstance(lm, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
             if nesting:

@@ -16,7 +16,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune.core import compat
 from llmtune.data.batches import (
-    Contexts,
     TokenBatch,
     group_for_packing,
     group_for_padding,
@@ -24,9 +23,8 @@ from llmtune.data.batches import (
     pack_shifted,
     pad,
 )
-from llmtune.data.examples import Context, Example
-from llmtune.data.images.reader import ImageReader
-from llmtune.models.hypernet.network import Adapters, hypernet_of
+from llmtune.data.examples import Example
+from llmtune.models.extension import Extension, trained_extension
 from llmtune.models.kernels.attention import Kernel, LayerKind
 from llmtune.models.kernels.fusing import Fusion, compiling
 from llmtune.models.kernels.logprobs import ChunkedHead, bias_of, from_logits
@@ -35,7 +33,6 @@ from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.output import LazyLogits, Output
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead
-from llmtune.models.vision.inputs import Vision
 
 
 @dataclass(frozen=True)
@@ -46,11 +43,7 @@ class FastPaths:
     liger: Sequence[str] = ()  # the operators that run as Liger's kernels
     chunked_head: ChunkedHead | None = None
     kernels_used: dict[str, set[LayerKind]] = field(default_factory=dict)  # filled as layers run
-    vision: Vision | None = None  # if the data has images
-
-    @property
-    def images(self) -> ImageReader | None:
-        return self.vision.reader if self.vision else None
+    extensions: Sequence[Extension] = ()  # those that the data needs
 
     def padded(self) -> "FastPaths":
         return replace(self, kernels=(), kernels_used={})
@@ -96,6 +89,10 @@ class ModelWrapper(nn.Module):
         """DeepSpeed reads the hidden size from here, to choose its buckets."""
         return self.lm.config
 
+    @property
+    def extensions(self) -> list[Extension]:
+        return list(filter(None, (trained_extension(self.lm), *self.paths.extensions)))
+
     def train(self, mode: bool = True) -> "ModelWrapper":
         """Visits the modules only if the mode changes. At first they may be in different modes."""
         if not (self._has_mode and self.training == self.lm.training == mode):
@@ -137,11 +134,10 @@ class ModelWrapper(nn.Module):
     def collate(self, examples: Sequence[Example]) -> TokenBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         packed = pack_shifted if self.shifts_attention and self.training else pack
-        filler = self.paths.vision.filler if self.paths.vision else None
-        fillers = [filler] if filler and not any(each.has_images for each in examples) else []
+        fillers = [sequence for extension in self.extensions for sequence in extension.filler(examples)]
         batch = (packed if self.paths.kernels else pad)(sequences + fillers)
         if fillers:
-            batch = replace(batch, ends=batch.ends[:-1])
+            batch = replace(batch, ends=batch.ends[: len(sequences)])
         return batch.to(self.placement.device)
 
     def fast_layers(self) -> AbstractContextManager[None]:
@@ -174,7 +170,7 @@ class ModelWrapper(nn.Module):
 
     @torch.no_grad()
     def infer(self, examples: Sequence[Example], budget: int, entropy: bool = False) -> list[Output]:
-        """Returns each example's scores, in evaluation mode."""
+        """Returns each example's output, in evaluation mode."""
         self.eval()
         groups, found = self.group(examples, budget), dict[int, Output]()
         with self.fast_paths():  # all passes are under way before the host waits for any
@@ -196,15 +192,6 @@ class ModelWrapper(nn.Module):
                 found.update(zip(map(id, group), states.split([each.targets for each in group]), strict=True))
         return [found[id(example)] for example in examples]
 
-    @torch.no_grad()
-    def read_context(self, context: Context) -> Adapters:
-        """Returns the adapter that the model's hypernetwork writes for a context."""
-        hypernet = hypernet_of(self.eval().lm)
-        assert hypernet is not None
-        contexts = Contexts.of([context], pack if self.paths.kernels else pad).to(self.placement.device)
-        with self.fast_paths(), self.autocast():
-            return hypernet.read(self.lm, contexts, self.inputs(contexts.chunks))
-
     def forward(self, batch: TokenBatch, entropy: bool = False, with_logprobs: bool = False) -> Output:
         assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
@@ -219,12 +206,8 @@ class ModelWrapper(nn.Module):
             plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
             packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
             inputs |= {"position_ids": batch.position_ids, "packing": packing}
-        if batch.contexts:
-            inputs["contexts"] = batch.contexts, self.inputs(batch.contexts.chunks)
-        if (vision := self.paths.vision) and batch.input_ids.min() < 0:
-            inputs |= vision.inputs(self.lm, batch.input_ids)
-            if (position_ids := vision.position_ids(self.lm, batch)) is not None:
-                inputs["position_ids"] = position_ids
+        for extension in self.extensions:
+            inputs |= extension.inputs(self, batch)
         return inputs
 
     def _run(self, batch: TokenBatch, needs_logits: bool, **keywords: Any) -> tuple[Any, Tensor, Tensor]:

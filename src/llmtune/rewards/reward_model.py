@@ -17,6 +17,7 @@ from llmtune.models.modules import has_prefix
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.value_head import ValueHead, find_value_head
+from llmtune.models.vision.inputs import vision_of
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.base import LoadedRewardModel
 
@@ -53,7 +54,7 @@ class RewardModel:
     ) -> tuple[ModelWrapper, bool]:
         """Returns a new instance of the model, and whether it shares the policy's base."""
         images, paths = (
-            source.images if with_images or (policy and policy.model.paths.vision) else None,
+            source.images if with_images or (policy and vision_of(policy.model.paths)) else None,
             None,
         )
         if policy and placement == policy.model.placement and can_share(source, policy):

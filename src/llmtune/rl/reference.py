@@ -8,6 +8,7 @@ from llmtune.models.loading.opening import open_other
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
+from llmtune.models.vision.inputs import reader_of
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.training.stage import Stage
 
@@ -59,7 +60,7 @@ class ReferenceModel:
             )
         else:
             lm = load_frozen(source, placement)
-            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), policy.paths.images)
+            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), reader_of(policy.paths))
         model = ModelWrapper(lm, placement, paths, temperature=policy.temperature)
         self._stage.auxiliary_models.append(model)
         self._stage.summary["reference"] = words

@@ -30,6 +30,7 @@ from llmtune.models.methods.method import Method
 from llmtune.models.output import Output
 from llmtune.models.placement import check_device
 from llmtune.models.probe import PROBE_TEXT, choose_paths
+from llmtune.models.vision.inputs import reader_of
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.stages.options import DistillConfig
 from llmtune.training.loss import Evaluation, Loss
@@ -61,7 +62,7 @@ class Distillation(Stage):
     def __init__(self, config: Any, source: ModelSource, method: Method) -> None:
         super().__init__(config, source, method)
         self.require_policy()
-        name, teacher = config.teacher_model, source  # a hypernetwork's is its model, reading the context
+        name, teacher = config.teacher_model, source  # or else the model itself, with the context in its chat
         if name:
             check_device("teacher_model_device", config.teacher_model_device)
             teacher = open_other(name, source.options, config.teacher_model_quantization_bit)
@@ -107,7 +108,7 @@ class Distillation(Stage):
         placement, paths = model.placement.moved(config.teacher_model_device), model.paths
         lm = load_frozen(source, placement) if config.teacher_model else frozen_copy(model.lm)
         if config.teacher_model:
-            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), paths.images)
+            paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), reader_of(paths))
         if not paths.chunked_head:
             raise UsageError(f"The lm_head of {name} cannot run by itself. Give an export of that model.")
         self._teacher, self._teacher_head = ModelWrapper(lm, placement, paths), paths.chunked_head

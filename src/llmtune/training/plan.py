@@ -18,13 +18,12 @@ from llmtune.core.text import counted
 from llmtune.data.batches import pack
 from llmtune.data.chat.instructions import INSTRUCTIONS, instructions_of
 from llmtune.data.chat.preprocessing import ChatPreprocessor
-from llmtune.data.encoders.contexts import ContextEncoder
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.errors import UsageError
-from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
+from llmtune.models.families import quirks_of
 from llmtune.models.loading.inheritance import inherit
 from llmtune.models.loading.opening import open_model
 from llmtune.models.loading.source import ModelSource
@@ -83,15 +82,9 @@ def _open_model(config: Config, stage_type: type[Stage]) -> tuple[Config, ModelS
 
 def _check_models(stage: Stage, encoder: Encoder, launch: Launch) -> None:
     config = stage.config
-    if isinstance(stage.source.config, FirstGlmConfig) and (
-        config.train_on_prompt or config.stage_has(PtOptions)
-    ):
-        raise UsageError(
-            "The first ChatGLM reads its prompt both ways, and so would see the tokens that --stage pt or "
-            "--train_on_prompt has it predict. Train it on completions."
-        )
-    if stage.method.contexts and not isinstance(encoder, ContextEncoder):
-        raise UsageError("--finetuning_type hypernet is for --stage sft, and for --stage distill on data.")
+    if config.train_on_prompt or config.stage_has(PtOptions):
+        quirks_of(stage.source.config).check_loss_on_prompts()
+    stage.method.check_encoder(encoder)
     for flag, source in [("model_name_or_path", stage.source), *stage.auxiliary_sources]:
         if launch.zero.get("stage") == 3 and source.is_quantized:
             raise UsageError(f"--{flag} is quantized, and ZeRO-3 cannot shard quantized weights. Use zero2.")

@@ -14,13 +14,14 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.memory import device_memory
 from llmtune.distributed.mesh import mesh
 from llmtune.models.experts import fused_experts
+from llmtune.models.families import quirks_of
 from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import kernel_choices
 from llmtune.models.kernels.fusing import liger_operators
 from llmtune.models.loading.layered import skeleton
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods import lora
-from llmtune.models.modules import decoder_layers, other_layer_types
+from llmtune.models.modules import decoder_layers
 from llmtune.training.memory import budget
 from llmtune.training.memory.activations import Footprint, footprint_of
 from llmtune.training.plan import Plan
@@ -115,7 +116,7 @@ def estimate_memory(plan: Plan) -> MemoryEstimate:
 def _footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     """Predicts the fast paths that the run will take if they pass their start-up comparison."""
     method, placement = plan.tuning.method, plan.launch.placement
-    packs = placement.packing and not method.prefix_length and not other_layer_types(model.config)
+    packs = placement.packing and not method.prefix_length and not quirks_of(model.config).other_layer_types
     kernels = kernel_choices(placement.attention, placement.device, placement.precision.compute)[0]
     has_liger = placement.liger and liger.runs_on(placement.device) and liger.NORM in liger_operators(model)
     is_whole = plan.launch.shares.weights == 1 and not placement.over_devices

@@ -11,7 +11,8 @@ from llmtune.commands.export.outputs import OutputGap, logprobs
 from llmtune.commands.export.trained import Trained
 from llmtune.commands.export.verification import require_close
 from llmtune.errors import UsageError
-from llmtune.models.hypernet.network import hypernet_of
+from llmtune.models.hypernet.adapter import HypernetAdapter
+from llmtune.models.hypernet.network import Hypernet
 from llmtune.models.loading.loader import load_base, load_frozen
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import generation_config
@@ -26,18 +27,12 @@ def with_context(trained: Trained, file: str) -> ModelSource:
         raise UsageError("--context has no effect: the model has no hypernetwork.")
     context, (*earlier, last) = source.contexts.read_file(file), source.adapters
     lm = load_frozen(source, trained.placement, trained.dtype)
-    hypernet, adapters = (
-        hypernet_of(lm),
-        ModelWrapper(lm, trained.placement, FastPaths()).read_context(context),
-    )
-    assert hypernet is not None
-    config = dataclasses.replace(
-        last.config, r=last.config.r * len(context), lora_alpha=last.config.lora_alpha * len(context)
-    )
-    plain = dataclasses.replace(last.rewritten(config, hypernet.as_lora(adapters)), hypernet=None)
-    with hypernet.holding(adapters):
+    network = lm.hypernet
+    assert isinstance(last, HypernetAdapter) and isinstance(network, Hypernet)
+    with network.conditioned_on(ModelWrapper(lm, trained.placement, FastPaths()), context):
+        plain = last.written_by(network, len(context))
         expected = logprobs(lm, *trained.sequences)
-    del lm
+    del lm, network
     written = Trained(dataclasses.replace(source, adapters=[*earlier, plain]), trained.config)
     require_close(OutputGap.between(expected, written.outputs("the written adapter")), trained.dtype)
     return written.source

@@ -25,8 +25,7 @@ from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.templates import install_template
 from llmtune.errors import UsageError
-from llmtune.models.families.first_chatglm.family import as_published
-from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
+from llmtune.models.families import quirks_of
 from llmtune.models.loading.inheritance import columns_of
 from llmtune.models.loading.lineage import Start
 from llmtune.models.loading.locations import read_json
@@ -53,10 +52,7 @@ def run(config: ExportConfig) -> Path:
     upload = Upload(target, config, config.hub_token) if config.push_to_hub else None
     with folder.staged(target) as staged:
         summary = save(staged)
-        if isinstance(source.config, FirstGlmConfig):
-            for name in instructions_of(source.tokenizer):
-                logger.warning("ChatGLM-6B's own code has no place for --%s. Put it before each chat.", name)
-            as_published(staged, source.config, config)
+        quirks_of(source.config).finish_export(staged, source.tokenizer, config)
         _write_card(source, config, summary, staged)
         revision = (source.origin and source.origin.revision) or source.run.get("model_revision")
         files = folder.write_record(

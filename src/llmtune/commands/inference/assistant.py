@@ -23,6 +23,7 @@ from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
 from llmtune.errors import UsageError, first_line
 from llmtune.generation.generator import Generator
+from llmtune.models.vision.inputs import vision_of
 from llmtune.result import Reply
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Assistant:
         """Calls `on_text` after each token with the text that is new, which may be empty."""
         self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
         prompt, ids, streamed = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
-        if has_images(prompt) and not (model := self._generator.model).paths.vision:
+        if has_images(prompt) and not vision_of((model := self._generator.model).paths):
             self._generator = replace(self._generator, model=self._model.wrap(model.lm, with_images=True))
 
         def show(text: str) -> None:

@@ -1,13 +1,17 @@
-"""Converts checkpoints whose own code no longer runs, into an architecture that does.
+"""Holds what is particular to some families of models. Each is one module or folder here.
 
-A family is one module here, with a `Family` subclass.
+A `Family` subclass converts a checkpoint whose own code no longer runs, into an architecture that does.
+A `Quirks` subclass says how an architecture that runs must be treated.
 """
 
 import importlib
 import pkgutil
 
+from transformers import PreTrainedConfig
+
 from llmtune.core.config.model_options import ModelOptions
 from llmtune.models.families.conversion import Conversion, Family
+from llmtune.models.families.quirks import Quirks
 from llmtune.models.loading.locations import Location, read_json
 
 for module in pkgutil.iter_modules(__path__):
@@ -22,6 +26,11 @@ def native(at: Location, options: ModelOptions) -> tuple[Location, Conversion | 
             conversion = Conversion(family(stored, at, options))
             return Location(str(conversion.folder)), conversion
     return at, None
+
+
+def quirks_of(config: PreTrainedConfig) -> Quirks:
+    matching = (kind for kind in Quirks.__subclasses__() if kind.model_type == config.model_type)
+    return next(matching, Quirks)(config)
 
 
 def current_names(model_type: str, module: str) -> list[str]:

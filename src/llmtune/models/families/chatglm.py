@@ -4,13 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from tokenizers import processors
+from torch import Tensor
 from transformers import GenerationConfig, GlmConfig, PreTrainedTokenizerBase, TokenizersBackend
+from transformers.models.glm.modeling_glm import GlmRotaryEmbedding, apply_rotary_pos_emb
 
 from llmtune.core.config.model_options import ModelOptions
 from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
 from llmtune.models.families.conversion import Family
+from llmtune.models.families.quirks import Quirks
 from llmtune.models.loading.locations import Location, find_file
 
 logger = logging.getLogger(__name__)
@@ -108,3 +112,12 @@ class ChatGlm(Family):
                 if f"glm{version}" in name.lower():
                     return version
         return 2 if code else 3
+
+
+class GlmQuirks(Quirks):
+    model_type, takes_ptuning = ChatGlm.native_type, True
+
+    def adjust_ptuning_keys(self, keys: Tensor) -> None:
+        """ChatGLM counts the text's positions from 0, and peft from the prefix's end. RoPE is relative."""
+        cos, sin = GlmRotaryEmbedding(self.config)(keys, torch.tensor([[len(keys)]]))
+        keys.copy_(apply_rotary_pos_emb(keys, keys, cos, sin)[1])

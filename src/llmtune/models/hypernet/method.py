@@ -8,46 +8,64 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.core.config.tuning_options import TuningConfig
-from llmtune.data.encoders.contexts import ContextReader
+from llmtune.data.encoders.contexts import ContextEncoder, ContextReader
+from llmtune.data.encoders.encoder import Encoder
 from llmtune.errors import UsageError
-from llmtune.models.hypernet import network
+from llmtune.models.hypernet.adapter import HypernetAdapter
+from llmtune.models.hypernet.network import Hypernet, HypernetShape, count_weights
 from llmtune.models.loading.adapters import load_adapter
-from llmtune.models.loading.lineage import Adapter, HypernetShape, Start
+from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.methods.targets import are_adapted, briefly, is_linear, linear_layers, means_all
 from llmtune.models.modules import select, text_modules
 
+_USAGE = """This is a hypernetwork, which turns a document into an adapter.
+By itself, peft finds only a blank adapter here.
+
+```sh
+llmtune chat --model_name_or_path path/to/this/folder --context document.txt
+llmtune export --model_name_or_path path/to/this/folder --context document.txt --export_dir model
+```"""
+
 
 class HypernetMethod(Method):
     trains_adapter = True
     takes_images = False
+    usage = _USAGE
 
     def __init__(self, config: TuningConfig, source: ModelSource) -> None:
         super().__init__(config, source)
-        asked = HypernetShape(config.hypernet_size, min(config.hypernet_chunk_len, source.positions or 2**31))
-        self._shape = (self.start.continued and self.start.continued.hypernet) or asked
+        if isinstance(self.start.continued, HypernetAdapter):
+            self._shape = self.start.continued.shape
+        else:
+            chunk_len = min(config.hypernet_chunk_len, source.positions or 2**31)
+            self._shape = HypernetShape(config.hypernet_size, chunk_len)
         self.contexts = ContextReader(source.tokenizer, self._shape.chunk_len)
 
     def plan_start(self, adapters: Sequence[Adapter]) -> Start:
         *earlier, last = adapters
-        if not (shape := last.hypernet):
+        if not isinstance(last, HypernetAdapter):
             return Start(merged=adapters)
-        has = {"hypernet_size": shape.size, "hypernet_chunk_len": shape.chunk_len}
+        has = {"hypernet_size": last.shape.size, "hypernet_chunk_len": last.shape.chunk_len}
         for flag, value in (has | {"lora_rank": last.config.r, "lora_alpha": last.config.lora_alpha}).items():
             if flag in self.config.model_fields_set and getattr(self.config, flag) != value:
                 raise UsageError(f"--{flag} must be {value}, as in {last.at.name}.")
         return Start(merged=earlier, continued=last)
+
+    def check_encoder(self, encoder: Encoder) -> None:
+        if not isinstance(encoder, ContextEncoder):
+            raise UsageError(
+                "--finetuning_type hypernet is for --stage sft, and for --stage distill on data."
+            )
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
         if token_ids:
             raise UsageError(
                 "A hypernetwork cannot learn the template's tokens. Use the model's own template."
             )
-        config, targets = (
-            self.config,
-            linear_layers(model) if means_all(self.config.lora_target) else self._named(model),
-        )
+        config = self.config
+        targets = linear_layers(model) if means_all(config.lora_target) else self._named(model)
         blank = LoraConfig(
             task_type="CAUSAL_LM",
             r=config.lora_rank,
@@ -56,7 +74,7 @@ class HypernetMethod(Method):
             fan_in_fan_out=Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()},
         )
         adapted = get_peft_model(model, blank)
-        network.Hypernet(adapted, self._shape).attach(adapted)
+        Hypernet(adapted, self._shape).attach(adapted)
         return adapted
 
     def resume(self, model: PreTrainedModel) -> PeftModel:
@@ -78,7 +96,7 @@ class HypernetMethod(Method):
         shapes = [
             tuple(each.weight.shape) for each in layers.values() if is_linear(each) and each is not head
         ]
-        return network.count_weights(shapes, self.config.lora_rank, self._shape.size)
+        return count_weights(shapes, self.config.lora_rank, self._shape.size)
 
     def describe(self, model: PeftModel) -> str:
         rank = model.active_peft_config.r
@@ -86,15 +104,9 @@ class HypernetMethod(Method):
 
     def _named(self, model: PreTrainedModel) -> dict[str, Any]:
         named = select(model, "lora_target", self.config.lora_target)
-        if other := next(
-            (
-                name
-                for name, each in named.items()
-                if not is_linear(each) or each is model.get_output_embeddings()
-            ),
-            None,
-        ):
-            raise UsageError(
-                f"--lora_target names {other}, and a hypernetwork adapts only the layers' linear modules."
-            )
+        for name, module in named.items():
+            if not is_linear(module) or module is model.get_output_embeddings():
+                raise UsageError(
+                    f"--lora_target names {name}, and a hypernetwork adapts only the layers' linear modules."
+                )
         return named

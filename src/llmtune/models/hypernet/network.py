@@ -1,4 +1,4 @@
-"""Defines the network that reads a context and writes a LoRA. See Doc-to-LoRA, arxiv.org/abs/2602.15902.
+"""Defines the network that reads a context and writes a LoRA.
 
 It is a part of a PEFT model whose own LoRA is blank and switched off. That LoRA says which layers are
 adapted, at what rank and scale, so a run is stored and found as any adapter is.
@@ -20,12 +20,19 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
 from llmtune.core.file_names import HYPERNET
-from llmtune.data.batches import Contexts
-from llmtune.models.loading.lineage import HypernetShape
+from llmtune.data.batches import Contexts, TokenBatch, pack, pad
+from llmtune.data.examples import Context
+from llmtune.models.extension import TrainedExtension
 from llmtune.models.modules import decoder_layers, without_peft
+from llmtune.models.wrapper import ModelWrapper
 
 _DEPTHS = (0.0, 0.25, 0.5, 0.75)  # of the layers whose inputs are read
 _BLOCKS, _HEAD_SIZE, _EPSILON = 2, 32, 1e-4
+
+
+class HypernetShape(NamedTuple):
+    size: int
+    chunk_len: int
 
 
 class Adapters(NamedTuple):
@@ -35,7 +42,7 @@ class Adapters(NamedTuple):
     owners: Tensor  # [ranks], the context that each belongs to
 
 
-class Hypernet(nn.Module):
+class Hypernet(TrainedExtension):
     """Each of `rank` learned queries attends to a chunk's activations, and gives one rank of every target."""
 
     def __init__(self, model: PeftModel, shape: HypernetShape) -> None:
@@ -55,7 +62,7 @@ class Hypernet(nn.Module):
         )
         self._adapters: Adapters | None = None  # they stay for the backward pass, which may run layers again
         self._mask: Tensor | None = None
-        self._is_held = False
+        self._is_conditioned = False
 
     def attach(self, model: PeftModel) -> "Hypernet":
         """Makes the model take the keyword `contexts`. Without it, the model is its frozen base."""
@@ -79,7 +86,7 @@ class Hypernet(nn.Module):
         latents = _normed(latents)
         return [head(latents) for head in self.heads.values()]
 
-    def read(self, model: PeftModel, contexts: Contexts, inputs: dict[str, Any]) -> Adapters:
+    def _read(self, model: PeftModel, contexts: Contexts, inputs: dict[str, Any]) -> Adapters:
         """Runs the frozen model on the chunks, whose keywords are `inputs`, and writes their adapters."""
         self._adapters, layers, states = None, decoder_layers(without_peft(model)), list[Tensor]()
 
@@ -98,24 +105,30 @@ class Hypernet(nn.Module):
             factors, contexts.owners.repeat_interleave(len(factors[0][0]) // len(contexts.owners))
         )
 
+    def inputs(self, model: ModelWrapper, batch: TokenBatch) -> dict[str, Any]:
+        return {"contexts": (batch.contexts, model.inputs(batch.contexts.chunks))} if batch.contexts else {}
+
     @contextmanager
-    def holding(self, adapters: Adapters) -> Iterator[None]:
-        """Applies one context's adapter to every token, for the length of the block."""
-        self._adapters, self._mask, self._is_held = adapters, None, True
+    def conditioned_on(self, model: ModelWrapper, context: Context) -> Iterator[None]:
+        contexts = Contexts.of([context], pack if model.paths.kernels else pad).to(model.placement.device)
+        with torch.no_grad(), model.eval().fast_paths(), model.autocast():
+            self._adapters = self._read(model.lm, contexts, model.inputs(contexts.chunks))
+        self._mask, self._is_conditioned = None, True
         try:
             yield
         finally:
-            self._adapters, self._is_held = None, False
+            self._adapters, self._is_conditioned = None, False
 
-    def as_lora(self, adapters: Adapters) -> dict[str, Tensor]:
-        """Returns one context's adapter under peft's key names."""
+    def as_lora(self) -> dict[str, Tensor]:
+        """Returns the adapter under peft's key names. Call this inside `conditioned_on`."""
+        assert self._adapters is not None
         weights: dict[str, Tensor] = {}
-        for name, (down, up) in zip(self.targets, adapters.factors, strict=True):
+        for name, (down, up) in zip(self.targets, self._adapters.factors, strict=True):
             weights |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up.T}
         return weights
 
     def train(self, mode: bool = True) -> "Hypernet":
-        if not self._is_held:
+        if not self._is_conditioned:
             self._adapters = None
         return super().train(mode)
 
@@ -123,17 +136,17 @@ class Hypernet(nn.Module):
         weights = {name: each.detach().cpu().contiguous() for name, each in self.named_parameters()}
         save_file(weights, folder / HYPERNET, {"shape": json.dumps(self.shape._asdict())})
 
-    def load(self, file: Path) -> None:
-        self.load_state_dict(load_file(file))
+    def load(self, folder: Path) -> None:
+        self.load_state_dict(load_file(folder / HYPERNET))
 
     def _before_pass(
         self, model: PeftModel, args: Any, keywords: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
-        if given := keywords.pop("contexts", None):
-            contexts, inputs = given
-            self._adapters = self.read(model, contexts, inputs)
+        if "contexts" in keywords:
+            contexts, inputs = keywords.pop("contexts")
+            self._adapters = self._read(model, contexts, inputs)
             self._mask = contexts.of_tokens.reshape(-1, 1) == self._adapters.owners
-        elif not self._is_held:
+        elif not self._is_conditioned:
             self._adapters = None
         return args, keywords
 
@@ -144,10 +157,6 @@ class Hypernet(nn.Module):
         low = args[0].flatten(0, -2).to(down.dtype) @ down.T * self.scale
         low = low if self._mask is None else low * self._mask.to(low.device)
         return output + (low @ up).view(output.shape)
-
-
-def hypernet_of(model: nn.Module) -> Hypernet | None:
-    return dict(model.named_children()).get("hypernet")  # type: ignore[return-value]
 
 
 def count_weights(targets: Sequence[tuple[int, int]], rank: int, size: int) -> int:

@@ -1,42 +1,30 @@
 """Gives a model's modules faster forward methods for the length of a block. No class is changed."""
 
-import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
-from itertools import product
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
-from transformers.activations import SiLUActivation
+from torch import nn
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from llmtune.models.kernels import liger, lora
+from llmtune.models.kernels.formulas import formula_of, is_swiglu
 from llmtune.models.kernels.norm import frozen_norm_forward
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 Forwards = dict[nn.Module, Callable[..., Any]]
-Attributes = tuple[tuple[str, object], ...]
 
-# The classes whose forward methods have faster versions, and the attributes that those versions read.
-_FORMULAS: dict[type[nn.Module], set[str]] = {
-    LlamaRMSNorm: {"weight", "variance_epsilon"},
-    GemmaRMSNorm: {"weight", "eps"},
-    LlamaMLP: {"gate_proj", "up_proj", "down_proj", "act_fn"},
+_LIGER_NORMS: dict[object, Callable[..., Any]] = {
+    LlamaRMSNorm: liger.llama_norm,
+    GemmaRMSNorm: liger.gemma_norm,
 }
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_DTYPES = [*product((torch.float32, torch.bfloat16), repeat=2), (torch.float16, torch.float16)]
-_WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
-_OPAQUE = object()  # stands for an attribute that is not copied, and raises if it is used
-# Kept by module as well as by attributes, because DeepSpeed's counters among those change at every step.
-_verdicts: WeakKeyDictionary[nn.Module, type[nn.Module] | None] = WeakKeyDictionary()
 
 
 class Fusion:
@@ -71,7 +59,7 @@ class Fusion:
         for layers in _lora_groups(self._modules) if self._by_hand else ():
             group = groups[layers[0]] = lora.LoraGroup(layers)
             forwards |= {layer: partial(lora.layer_forward, group, i) for i, layer in enumerate(layers)}
-        for module in filter(_formula_of, self._modules):
+        for module in filter(formula_of, self._modules):
             if forward := self._forward_of(module, groups):
                 forwards[module] = forward
         return forwards, list(groups.values())
@@ -83,8 +71,8 @@ class Fusion:
                 return partial(lora.gated_forward, groups[module.down_proj], use_liger)
             return liger.gated_mlp if use_liger else None
         if liger.NORM in self._operators:
-            return _liger_norm(module)
-        is_frozen_norm = _formula_of(module) is LlamaRMSNorm and not module.weight.requires_grad
+            return _LIGER_NORMS.get(formula_of(module))
+        is_frozen_norm = formula_of(module) is LlamaRMSNorm and not module.weight.requires_grad
         return frozen_norm_forward if self._by_hand and is_frozen_norm else None
 
 
@@ -108,7 +96,7 @@ def liger_operators(model: nn.Module) -> list[str]:
     """Returns those of Liger's operators that this model has a use for."""
     modules = list(model.modules())
     uses = {
-        liger.NORM: any(map(_liger_norm, modules)),
+        liger.NORM: any(formula_of(module) in _LIGER_NORMS for module in modules),
         liger.ROPE: bool(_rope_sources(modules)),
         liger.SWIGLU: any(map(is_swiglu, modules)),
     }
@@ -145,70 +133,6 @@ def _rotating(sources: Collection[ModuleType]) -> Iterator[None]:
             vars(source)["apply_rotary_pos_emb"] = function
 
 
-def _liger_norm(module: nn.Module) -> Callable[..., Any] | None:
-    if _formula_of(module) is LlamaRMSNorm:
-        return liger.llama_norm
-    return liger.gemma_norm if _formula_of(module) is GemmaRMSNorm else None
-
-
-def is_swiglu(module: Any) -> bool:
-    return _formula_of(module) is LlamaMLP and isinstance(module.act_fn, SiLUActivation | nn.SiLU)
-
-
-def _formula_of(module: nn.Module) -> type[nn.Module] | None:
-    """Returns the class in `_FORMULAS` that computes what this module does. A module is examined once."""
-    if module not in _verdicts:
-        own = vars(module) | dict(module.named_children()) | dict(module.named_parameters(recurse=False))
-        attributes = tuple(
-            (name, value if isinstance(value, int | float | str | None) else _OPAQUE)
-            for name, value in own.items()
-        )
-        candidates: Iterable[Any] = (formula for formula, parts in _FORMULAS.items() if parts <= own.keys())
-        kind: Any = type(module)
-        _verdicts[module] = next(
-            (each for each in candidates if _computes_like(kind, attributes, each)), None
-        )
-    return _verdicts[module]
-
-
-@cache
-def _computes_like(kind: type[nn.Module], attributes: Attributes, formula: type[nn.Module]) -> bool:
-    takes_one_input = len(inspect.signature(kind.forward).parameters) == 2  # no optional gate or residual
-    return takes_one_input and _agree(partial(_results, attributes), kind, formula)
-
-
-def _results(attributes: Attributes, kind: type[nn.Module]) -> list[Tensor]:
-    """Returns the outputs and input gradients of a small stand-in: real weights may be sharded or absent."""
-    results = []
-    for (input_dtype, weight_dtype), training in product(_DTYPES, (False, True)):
-        noise = torch.randn(2, 12, _WIDTH, generator=torch.Generator().manual_seed(0))
-        sizes = torch.logspace(-5, 6, 12)[:, None]  # small inputs show the epsilon, and large ones a clamp
-        inputs = (noise * sizes).to(input_dtype).requires_grad_()
-        parts = {"weight": noise[0, 0].to(weight_dtype), "act_fn": nn.functional.silu} | {
-            name: partial(torch.roll, shifts=shift, dims=-1)
-            for shift, name in enumerate(("gate_proj", "up_proj", "down_proj"), 1)
-        }
-        stand_in = object.__new__(kind)
-        for name, value in attributes:
-            vars(stand_in)[name] = parts.get(name, value) if value is _OPAQUE else value
-        vars(stand_in)["training"] = training
-        outputs = kind.forward(stand_in, inputs)
-        results += [outputs, *torch.autograd.grad(outputs, inputs, noise.flip(0).to(outputs))]
-    return results
-
-
-def _agree(run: Callable[[Any], object], candidate: object, reference: object) -> bool:
-    """Returns whether running the candidate and running the reference give exactly the same tensors."""
-
-    def compare() -> None:
-        with torch.random.fork_rng(devices=[]):  # the candidate may have dropout
-            torch.testing.assert_close(run(candidate), run(reference), rtol=0, atol=0, equal_nan=True)
-
-    # Autocast, no_grad, fake tensors and the default device are set per thread, so a new thread has none.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(compare).exception() is None
-
-
 def _rope_sources(modules: Collection[nn.Module]) -> list[ModuleType]:
     """Returns the source files of these modules whose RoPE is Llama's."""
     sources = filter(
@@ -224,8 +148,9 @@ def _stock_rope(source: ModuleType) -> Any:
 
 @cache
 def _rotates_like_llama(function: Callable[..., Any]) -> bool:
-    def rotated(rope: Callable[..., Any]) -> object:
-        query, key, cos, sin = torch.randn(4, 1, 1, 3, 8, generator=torch.Generator().manual_seed(0))
-        return rope(query, key, cos[0], sin[0])
-
-    return _agree(rotated, function, apply_rotary_pos_emb)
+    noise = torch.randn(4, 1, 1, 3, 8, generator=torch.Generator().manual_seed(0), device="cpu")
+    inputs = noise[0], noise[1], noise[2, 0], noise[3, 0]
+    with suppress(Exception):  # it may take other arguments
+        torch.testing.assert_close(function(*inputs), apply_rotary_pos_emb(*inputs), rtol=0, atol=0)
+        return True
+    return False

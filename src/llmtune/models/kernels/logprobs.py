@@ -11,6 +11,8 @@ from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 from trl.kernels import ChunkedLogProbFunction
 
+from llmtune.models.families import quirks_of
+
 
 class FrozenHeadLogProbs(torch.autograd.Function):
     @staticmethod
@@ -69,10 +71,8 @@ class ChunkedHead:
         """Returns None for a head with an adapter on it, whose `weight` is not all that it computes."""
         if isinstance(head, BaseTunerLayer):
             return None
-        config = config.get_text_config()
-        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
-        divisor = getattr(config, "logits_scaling", None) or 1.0
-        return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
+        quirks = quirks_of(config)
+        return cls(quirks.logit_scale, quirks.logit_softcap)
 
     def logits(self, products: Tensor) -> Tensor:
         """Turns the products of hidden states and the head's weight into the model's logits, in fp32."""

@@ -13,11 +13,9 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from llmtune.core.file_names import HYPERNET
 from llmtune.distributed.sharding import gathered, is_sharded, while_adapting
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts
-from llmtune.models.hypernet.network import Hypernet
 from llmtune.models.kernels.lora import LoraGroup, is_plain_lora
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.methods import stacking
@@ -34,8 +32,7 @@ def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = Fal
             adapted = PeftModel.from_pretrained(
                 model, adapter.file.parent, is_trainable=trainable, strict_adapter_check="error"
             )
-        if adapter.hypernet:
-            Hypernet(adapted, adapter.hypernet).attach(adapted).load(adapter.file.with_name(HYPERNET))
+        adapter.load_extension(adapted)
         return adapted
     except (ValueError, RuntimeError, KeyError) as error:
         problem = first_line(error)[:300]

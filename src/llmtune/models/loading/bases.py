@@ -9,6 +9,7 @@ from llmtune.core.config.model_options import ModelOptions
 from llmtune.core.config.yaml_files import is_run
 from llmtune.core.file_names import KEPT_BASE
 from llmtune.errors import UsageError
+from llmtune.models.hypernet.adapter import with_network
 from llmtune.models.loading.lineage import Adapter, without_repeats
 from llmtune.models.loading.locations import Location, find_file, hub_access, locate, run_settings
 
@@ -19,9 +20,9 @@ def find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter
     """Returns the base, and the adapters that go on it."""
     base, adapters = locate(name, options.model_revision, options), []
     if find_file(base, "adapter_config.json", options):
-        adapters.append(Adapter.read(base, options))
+        adapters.append(_read(base, options))
         base = _base_of(adapters[0], options)
-    adapters += [Adapter.read(locate(each, None, options), options) for each in options.adapter_name_or_path]
+    adapters += [_read(locate(each, None, options), options) for each in options.adapter_name_or_path]
     adapters = without_repeats(adapters)
     for adapter in adapters:
         trained_on = adapter.config.base_model_name_or_path or ""
@@ -37,6 +38,10 @@ def find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter
             logger.info("%s goes on the form of %s that it keeps.", adapter.at.name, name)
             base = kept
     return base, adapters
+
+
+def _read(at: Location, options: ModelOptions) -> Adapter:
+    return with_network(Adapter.read(at, options), options)
 
 
 def _base_of(adapter: Adapter, options: ModelOptions) -> Location:

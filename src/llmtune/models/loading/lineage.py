@@ -6,20 +6,21 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import NamedTuple
 
-from peft import PeftConfig, load_peft_weights
+from peft import PeftConfig, PeftModel, load_peft_weights
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from llmtune.core.config.model_options import ModelOptions
-from llmtune.core.file_names import HYPERNET
+from llmtune.data.encoders.contexts import ContextReader
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.locations import Location, find_file, hub_access, need_file, read_json
 from llmtune.models.methods import stacking
@@ -27,11 +28,7 @@ from llmtune.models.methods import stacking
 logger = logging.getLogger(__name__)
 
 HOLDS = "llmtune_holds"  # in an adapter's metadata: the digests of the earlier ones whose effect it includes
-
-
-class HypernetShape(NamedTuple):
-    size: int
-    chunk_len: int
+_OF_DAMAGE = (ValueError, KeyError, TypeError, RuntimeError, EOFError, UnpicklingError, SafetensorError)
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,6 @@ class Adapter:
     digest: str
     holds: Sequence[str]
     embedding_rows: int | None = None  # if it brings embeddings that its base must be resized for
-    hypernet: HypernetShape | None = None  # of the network beside it, which writes its weights from a context
 
     @classmethod
     def read(cls, at: Location, options: ModelOptions) -> "Adapter":
@@ -55,30 +51,16 @@ class Adapter:
         need_file(at, "adapter_config.json", options)
         found = (find_file(at, name, options) for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME))
         file = next(filter(None, found), None) or need_file(at, SAFETENSORS_WEIGHTS_NAME, options)
-        try:
+        with reading(at):
             config = PeftConfig.from_pretrained(at.name, revision=at.revision, **hub_access(options))
             if file.name == WEIGHTS_NAME:
                 keys, holds = list(load_peft_weights(str(file.parent), "cpu")), "[]"
             else:
                 with safe_open(file, "pt") as weights:
                     keys, holds = weights.keys(), (weights.metadata() or {}).get(HOLDS, "[]")
-            shape = None
-            if network := find_file(at, HYPERNET, options):
-                with safe_open(network, "pt") as weights:
-                    shape = HypernetShape(**json.loads(weights.metadata()["shape"]))
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            RuntimeError,
-            EOFError,
-            UnpicklingError,
-            SafetensorError,
-        ) as error:
-            raise UsageError(f"The adapter {at.name} is damaged: {first_line(error)}") from None
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
-        return cls(at, config, file, keys, digest, json.loads(holds), hypernet=shape)
+        return cls(at, config, file, keys, digest, json.loads(holds))
 
     @property
     def is_prefix(self) -> bool:
@@ -86,11 +68,28 @@ class Adapter:
 
     @property
     def is_stackable(self) -> bool:
-        return not self.hypernet and stacking.is_stackable(self.config, self.keys)
+        return not self.merge_error and stacking.is_stackable(self.config, self.keys)
 
     @property
     def token_ids(self) -> set[int]:
         return stacking.token_ids(self.config)
+
+    @property
+    def merge_error(self) -> str | None:
+        """Says why the adapter cannot be added to the base's weights, if it cannot."""
+        if not self.is_prefix:
+            return None
+        return (
+            f"{self.at.name} is a prefix, which cannot be merged. "
+            "It can be loaded as it is, or trained on with --finetuning_type prefix."
+        )
+
+    def context_reader(self, tokenizer: PreTrainedTokenizerBase) -> ContextReader | None:
+        """Returns how it reads a record's context, if it does so apart from the chat."""
+        return None
+
+    def load_extension(self, model: PeftModel) -> None:
+        """Adds to the model whatever is saved beside the weights that peft has loaded."""
 
     def rewritten(self, config: PeftConfig, weights: Mapping[str, Tensor]) -> "Adapter":
         """Returns the same adapter in another form."""
@@ -98,6 +97,15 @@ class Adapter:
 
     def weights(self) -> dict[str, Tensor]:
         return load_peft_weights(str(self.file.parent), "cpu")
+
+
+@contextmanager
+def reading(at: Location) -> Iterator[None]:
+    """Turns a failure to read an adapter's files into a `UsageError`."""
+    try:
+        yield
+    except _OF_DAMAGE as error:
+        raise UsageError(f"The adapter {at.name} is damaged: {first_line(error)}") from None
 
 
 def write_adapter(config: PeftConfig, weights: Mapping[str, Tensor]) -> Path:
@@ -137,16 +145,8 @@ class Start:
 
     def refuse_to_merge(self, into_quantized: bool) -> None:
         for adapter in self.merged:
-            if adapter.is_prefix:
-                raise UsageError(
-                    f"{adapter.at.name} is a prefix, which cannot be merged. "
-                    "It can be loaded as it is, or trained on with --finetuning_type prefix."
-                )
-            if adapter.hypernet:
-                raise UsageError(
-                    f"{adapter.at.name} is a hypernetwork, which has an adapter only for a context. Use "
-                    "`llmtune export --context FILE`, or train it on with --finetuning_type hypernet."
-                )
+            if adapter.merge_error:
+                raise UsageError(adapter.merge_error)
             if into_quantized:
                 raise UsageError(
                     f"{adapter.at.name} cannot be joined to the next adapter, and merging it into quantized "

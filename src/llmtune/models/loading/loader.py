@@ -19,6 +19,7 @@ from llmtune.core import compat
 from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of
+from llmtune.models.families import quirks_of
 from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.heads import HEAD, WRAPPERS
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
@@ -163,8 +164,7 @@ def _require_whole(
     lost = [
         key for key in spare if key.startswith(lists) and re.search(r"\.weight$|(proj|fc\d?)\.bias$", key)
     ]
-    has_draft_layers = getattr(model.config, "num_nextn_predict_layers", 0)  # they only speed up decoding
-    if lost and not has_draft_layers:
+    if lost and not quirks_of(model.config).has_draft_layers:
         raise UsageError(f"{name} has weights that its config.json has no place for, such as {lost[0]}.")
     if spare:
         logger.warning("%d weights of %s are not used, such as %s.", len(spare), name, spare[0])

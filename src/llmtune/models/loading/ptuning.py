@@ -6,12 +6,11 @@ import torch
 from peft import PrefixTuningConfig
 from torch import Tensor
 from torch.nn.functional import linear
-from transformers import GlmConfig, PreTrainedConfig
-from transformers.models.glm.modeling_glm import GlmRotaryEmbedding, apply_rotary_pos_emb
+from transformers import PreTrainedConfig
 
 from llmtune.core.config.model_options import ModelOptions
 from llmtune.errors import UsageError
-from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
+from llmtune.models.families import quirks_of
 from llmtune.models.loading.lineage import Adapter, write_adapter
 from llmtune.models.loading.locations import Location, read_weights, weight_files
 
@@ -19,7 +18,8 @@ _ENCODER = "transformer.prefix_encoder."
 
 
 def read_ptuning(at: Location, config: PreTrainedConfig, options: ModelOptions) -> Adapter:
-    if not isinstance(config, GlmConfig | FirstGlmConfig):
+    quirks = quirks_of(config)
+    if not quirks.takes_ptuning:
         raise UsageError(f"--ptuning_checkpoint is for ChatGLM, and this is a {config.model_type} model.")
     table, layers = _table(at, options), config.num_hidden_layers
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -29,8 +29,7 @@ def read_ptuning(at: Location, config: PreTrainedConfig, options: ModelOptions) 
             f"The prefix in {at.name} has {table.shape[1]} numbers a token, and this model needs {needed}. "
             "Was it trained on another ChatGLM?"
         )
-    if isinstance(config, GlmConfig):
-        _shift_keys(table.view(len(table), layers, 2, heads, size)[:, :, 0], config)
+    quirks.adjust_ptuning_keys(table.view(len(table), layers, 2, heads, size)[:, :, 0])
     settings = PrefixTuningConfig(
         task_type="CAUSAL_LM",
         num_virtual_tokens=len(table),
@@ -58,9 +57,3 @@ def _table(at: Location, options: ModelOptions) -> Tensor:
         inner = linear(table, weights["trans.0.weight"], weights["trans.0.bias"]).tanh()
         table = linear(inner, weights["trans.2.weight"], weights["trans.2.bias"])
     return table
-
-
-def _shift_keys(keys: Tensor, config: GlmConfig) -> None:
-    """The original counts the text's positions from 0, and peft from the prefix's end. RoPE is relative."""
-    cos, sin = GlmRotaryEmbedding(config)(keys, torch.tensor([[len(keys)]]))
-    keys.copy_(apply_rotary_pos_emb(keys, keys, cos, sin)[1])

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from llmtune.core.config.model_options import ModelOptions
 from llmtune.errors import UsageError, first_line
+from llmtune.models.families import quirks_of
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "
 def rope_of(config: PreTrainedConfig) -> dict[str, Any]:
     """Returns the RoPE settings of the full-attention layers, as the config's own dict. It may be empty."""
     text = config.get_text_config()
-    rope = {} if getattr(text, "alibi", False) else getattr(text, "rope_parameters", None) or {}
+    rope = {} if quirks_of(config).has_alibi else getattr(text, "rope_parameters", None) or {}
     return rope if "rope_theta" in rope else rope.get("full_attention") or {}
 
 

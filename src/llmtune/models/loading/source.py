@@ -97,9 +97,8 @@ class ModelSource:
 
     @property
     def contexts(self) -> ContextReader | None:
-        """Returns how it reads a context, if it has a hypernetwork."""
-        shape = self.adapters[-1].hypernet if self.adapters else None
-        return ContextReader(self.tokenizer, shape.chunk_len) if shape else None
+        """Returns how it reads a record's context, if it does so apart from the chat."""
+        return self.adapters[-1].context_reader(self.tokenizer) if self.adapters else None
 
     @property
     def is_classifier(self) -> bool:

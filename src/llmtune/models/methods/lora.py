@@ -68,7 +68,7 @@ class Lora(Method):
 
     def plan_start(self, adapters: Sequence[Adapter]) -> Start:
         config, last = self.config, adapters[-1]
-        if last.is_prefix or last.hypernet:
+        if last.merge_error:  # which the run then raises
             return Start(merged=adapters)
         is_lora = isinstance(last.config, LoraConfig)
         if self.source.options.adapter_name_or_path and not config.create_new_adapter:

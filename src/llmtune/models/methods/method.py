@@ -10,10 +10,11 @@ from transformers import PreTrainedModel
 
 from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.data.encoders.contexts import ContextReader
+from llmtune.data.encoders.encoder import Encoder
 from llmtune.errors import UsageError
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.modules import image_parts
+from llmtune.models.vision.parts import image_parts
 
 
 class Method(ABC):
@@ -22,6 +23,7 @@ class Method(ABC):
     trains_adapter: ClassVar = False
     trains_all_weights: ClassVar = False
     takes_images: ClassVar = True
+    usage: ClassVar[str | None] = None  # for the model card, if peft alone cannot run what is saved
     contexts: ContextReader | None = None  # if the model reads a record's context apart from its chat
     rewrites_base = False
     prefix_length = 0  # positions that it puts before the text, which rule out packing and checkpointing
@@ -37,6 +39,9 @@ class Method(ABC):
 
     def check_adapter_in_memory(self, model: PeftModel) -> None:
         raise UsageError("A PEFT model in memory must have a LoRA adapter, which is what is trained.")
+
+    def check_encoder(self, encoder: Encoder) -> None:  # noqa: B027
+        """Refuses a stage whose examples the method cannot train on."""
 
     @abstractmethod
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PreTrainedModel | PeftModel:

@@ -13,10 +13,10 @@ from llmtune.core import compat
 from llmtune.core.config.tuning_options import TuningConfig
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError, first_line
+from llmtune.models.families import quirks_of
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
-from llmtune.models.modules import other_layer_types
 
 DEFAULT_LENGTH = 32
 OPENING = (
@@ -82,7 +82,7 @@ def _add_prefix(model: PreTrainedModel, table: Tensor, options: TuningConfig) ->
 
 @torch.no_grad()
 def _read_in(model: PreTrainedModel, ids: Sequence[int], length: int) -> Tensor:
-    if other_layer_types(model.config):
+    if quirks_of(model.config).other_layer_types:
         raise UsageError("--finetuning_type prefix needs a model whose layers all have attention.")
     inputs = torch.tensor([list(itertools.islice(itertools.cycle(ids), length))], device=model.device)
     cache = DynamicCache()  # with no config, so that no window cuts it

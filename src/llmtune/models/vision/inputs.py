@@ -13,12 +13,15 @@ from transformers.utils import ModelOutput
 
 from llmtune.core import compat
 from llmtune.data.batches import TokenBatch, to_device
-from llmtune.data.examples import TokenSequence
+from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.images.ids import has_images, keys_in
 from llmtune.data.images.reader import ImageReader
-from llmtune.models.modules import image_parameters, without_peft
+from llmtune.models.extension import Extension
+from llmtune.models.modules import without_peft
+from llmtune.models.vision.parts import image_parameters
+from llmtune.models.wrapper import FastPaths, ModelWrapper
 
-_BYTES_KEPT = 2**29  # of a frozen tower's outputs, on the host
+_CACHE_BYTES = 2**29  # of a frozen tower's outputs, on the host
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,28 @@ class Features:
 
 
 @dataclass
-class Vision:
+class Vision(Extension):
     reader: ImageReader
     encodes_apart: bool  # each distinct image goes through the tower once, before the model's own pass
     # Every micro-batch gets this image if it has none, so that all ranks run and update the same modules.
-    filler: TokenSequence | None = None
-    _kept: OrderedDict[int, Features] = field(default_factory=OrderedDict)
-    _kept_bytes: int = 0
+    filler_image: TokenSequence | None = None
+    _cache: OrderedDict[int, Features] = field(default_factory=OrderedDict)
+    _cached_bytes: int = 0
 
-    def inputs(self, lm: PreTrainedModel | PeftModel, input_ids: Tensor) -> dict[str, Any]:
+    def inputs(self, model: ModelWrapper, batch: TokenBatch) -> dict[str, Any]:
+        if batch.input_ids.min() >= 0:
+            return {}
+        inputs = self.image_inputs(model.lm, batch.input_ids)
+        if _has_axes(model.lm):
+            inputs["position_ids"] = self._position_ids(model.lm, batch)
+        return inputs
+
+    def filler(self, examples: Sequence[Example]) -> list[TokenSequence]:
+        if not self.filler_image or any(example.has_images for example in examples):
+            return []
+        return [self.filler_image]
+
+    def image_inputs(self, lm: PreTrainedModel | PeftModel, input_ids: Tensor) -> dict[str, Any]:
         """Returns the keywords for these ids, which must have an image."""
         model, keys, is_image = without_peft(lm), keys_in(input_ids.flatten().tolist()), input_ids < 0
         masks = [name for name in self.reader.shape(keys[0]).masks if compat.takes(model.forward, name)]
@@ -69,10 +85,8 @@ class Vision:
             return inputs | {"mm_encoder_outputs": {"image": self._features(model, keys)}}
         return inputs | moved_to(model, self.reader.pixels(keys))
 
-    def position_ids(self, lm: PreTrainedModel | PeftModel, batch: TokenBatch) -> Tensor | None:
+    def _position_ids(self, lm: PreTrainedModel | PeftModel, batch: TokenBatch) -> Tensor:
         """Returns [axes, *input_ids.shape], for a model whose images have rows and columns (M-RoPE)."""
-        if not _has_axes(lm):
-            return None
         ids = batch.input_ids
         if not (plan := batch.plan):
             return to_device(
@@ -105,7 +119,7 @@ class Vision:
     def _features(self, model: PreTrainedModel, keys: list[int]) -> ModelOutput:
         is_frozen = not any(weight.requires_grad for weight in image_parameters(model))
         found = {
-            key: self._kept[key].to(model.device) for key in set(keys) if is_frozen and key in self._kept
+            key: self._cache[key].to(model.device) for key in set(keys) if is_frozen and key in self._cache
         }
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
             new = [key for key in dict.fromkeys(keys) if key not in found]
@@ -113,7 +127,7 @@ class Vision:
             for part in [new] if model.device.type != "cpu" else [[key] for key in new]:
                 found |= self.encode(model, part)
         for key in found if is_frozen else ():
-            self._keep(key, found[key])
+            self._store(key, found[key])
         return Features.join([found[key] for key in keys])
 
     def encode(self, model: PreTrainedModel, keys: Sequence[int]) -> dict[int, Features]:
@@ -131,13 +145,22 @@ class Vision:
             found.update(zip(group, Features.split(output, tokens), strict=True))
         return found
 
-    def _keep(self, key: int, features: Features) -> None:
-        if key not in self._kept:
-            self._kept[key] = features.to(torch.device("cpu"))
-            self._kept_bytes += features.bytes
-        self._kept.move_to_end(key)
-        while self._kept_bytes > _BYTES_KEPT:
-            self._kept_bytes -= self._kept.popitem(last=False)[1].bytes
+    def _store(self, key: int, features: Features) -> None:
+        if key not in self._cache:
+            self._cache[key] = features.to(torch.device("cpu"))
+            self._cached_bytes += features.bytes
+        self._cache.move_to_end(key)
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].bytes
+
+
+def vision_of(paths: FastPaths) -> Vision | None:
+    """Returns the extension that gives the model its images, if the data has any."""
+    return next((extension for extension in paths.extensions if isinstance(extension, Vision)), None)
+
+
+def reader_of(paths: FastPaths) -> ImageReader | None:
+    return vision.reader if (vision := vision_of(paths)) else None
 
 
 def moved_to(model: PreTrainedModel | PeftModel, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -18,9 +18,10 @@ from llmtune.errors import UsageError
 from llmtune.models.kernels.comparison import problem_of, scores_agree
 from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
-from llmtune.models.modules import has_prefix, image_parameters, without_peft
+from llmtune.models.modules import has_prefix, without_peft
 from llmtune.models.placement import Placement
 from llmtune.models.vision.inputs import Vision, moved_to
+from llmtune.models.vision.parts import image_parameters
 from llmtune.models.wrapper import FastPaths, ModelWrapper
 
 logger = logging.getLogger(__name__)
@@ -39,17 +40,17 @@ def with_images(
     # ZeRO-3 needs every rank to call the tower equally often.
     if placement.zero3 or not compat.takes(without_peft(lm).forward, "mm_encoder_outputs"):
         vision.encodes_apart = False
-    elif problem := problem_of(partial(probe.check, replace(paths.padded(), vision=vision))):
+    elif problem := problem_of(partial(probe.check, replace(paths.padded(), extensions=[vision]))):
         logger.warning("This model encodes an image anew in each pass: %s.", problem)
         vision.encodes_apart = False
-    paths = replace(paths, vision=vision)
+    paths = replace(paths, extensions=[vision])
     if not vision.encodes_apart and (problem := problem_of(partial(probe.check, paths.padded()))):
         raise UsageError(f"This model can be tuned only on text. With an image, {problem}.")
     if paths.kernels and (problem := problem_of(partial(probe.check_packing, paths))):
         logger.warning("Padding instead of packing for this model: %s.", problem)
         paths = paths.padded()
     if placement.zero3 or any(weight.requires_grad for weight in image_parameters(without_peft(lm))):
-        vision.filler = TokenSequence.unlabelled(probe.sequence.ids)
+        vision.filler_image = TokenSequence.unlabelled(probe.sequence.ids)
     return paths
 
 

@@ -12,10 +12,11 @@ from huggingface_hub.repocard import metadata_load
 
 from llmtune.core.redaction import redact
 from llmtune.data.readers.records import texts_in
-from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
+from llmtune.models.families import quirks_of
 from llmtune.models.loading.locations import Location, find_file
 from llmtune.models.loading.quantization import Quantization
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.tuning import METHODS
 from llmtune.runs.store.outcome import results_in
 
 _CHAT = """
@@ -32,12 +33,6 @@ base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_pat
 base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))
 model = PeftModel.from_pretrained(base, folder)"""
 
-_AS_CHATGLM = """from transformers import AutoModel, AutoTokenizer  # of the version that ChatGLM-6B asks for
-
-folder = "path/to/this/folder"
-tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
-model = AutoModel.from_pretrained(folder, trust_remote_code=True).half().cuda()
-reply, history = model.chat(tokenizer, "Hello")"""
 
 _QUESTION = """
 chat = [{"role": "user", "content": "Hello"}]
@@ -48,14 +43,6 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 _IN_OLLAMA = (
     "ollama create {name} -f Modelfile\nollama run {name} Hello\n\n# or\nllama-server --model {file} --jinja"
 )
-
-_OF_A_HYPERNETWORK = """This is a hypernetwork, which turns a document into an adapter.
-By itself, peft finds only a blank adapter here.
-
-```sh
-llmtune chat --model_name_or_path path/to/this/folder --context document.txt
-llmtune export --model_name_or_path path/to/this/folder --context document.txt --export_dir model
-```"""
 
 _WHAT_WAS_DONE = {
     "pt": "pretrained further",
@@ -121,8 +108,9 @@ class Card:
             if self.gguf
             else f"```python\n{self._usage()}\n```"
         )
-        if self.run.get("finetuning_type") == "hypernet" and not self.is_export:
-            usage = _OF_A_HYPERNETWORK
+        method = METHODS.get(self.run.get("finetuning_type", ""))
+        if method and method.usage and not self.is_export:
+            usage = method.usage
         parts = [
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
             f"# {_escaped(self._title())}",
@@ -172,8 +160,9 @@ class Card:
         return sorted((form for form in forms if os.sep in form and Path(form).name), key=len, reverse=True)
 
     def _usage(self) -> str:
-        if self.is_export and isinstance(self.source.config, FirstGlmConfig):
-            return _AS_CHATGLM
+        quirks = quirks_of(self.source.config)
+        if self.is_export and quirks.export_usage:
+            return quirks.export_usage
         is_classifier = self.gives_scores and self.is_export
         by_head = self.gives_scores and not self.is_export
         unit, index = ("Token", "0, -1, 0") if self.has_bias else ("Sequence", "0, 0")
@@ -201,8 +190,7 @@ class Card:
                 load[0] = _ON_NESTED_BASE % options
         else:
             names, load = [kind, *names], [f"model = {kind}.from_pretrained(folder)"]
-        if isinstance(self.source.config, FirstGlmConfig):
-            imports.insert(0, "import llmtune.models.first_glm  # transformers lacks this architecture")
+        imports = [*quirks.card_imports, *imports]
         if closing := [_CLOSING % list(self.closing)] if self.closing else []:
             imports.insert(0, "import torch")
         if by_head:

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from llmtune.core import compat
 from llmtune.distributed.precision import Precision
 from llmtune.models.kernels.attention import PLAIN, PORTABLE, Kernel
-from llmtune.models.kernels.fusing import is_swiglu
+from llmtune.models.kernels.formulas import is_swiglu
 from llmtune.models.methods.method import Method
 
 

@@ -1,9 +1,7 @@
-"""Loads the first ChatGLM-6B into llmtune's own class, and puts an export back into the published layout."""
+"""Loads the first ChatGLM-6B into llmtune's own class."""
 
-import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors
@@ -15,13 +13,11 @@ from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
 from llmtune.models.families.conversion import Family
 from llmtune.models.families.first_chatglm.modeling import FirstGlmConfig
-from llmtune.models.loading.locations import Location, find_file, need_file, read_json
+from llmtune.models.loading.locations import Location
 
 _SPECIAL = ["<unk>", "<pad>", "[MASK]", "[gMASK]", "<sop>", "<eop>"]
 # The vocabulary has a piece for each of these. Longer runs of spaces come first.
 _SPELT = {"\n": "<n>", "\t": "<|tab|>", **{" " * count: f"<|blank_{count}|>" for count in range(80, 1, -1)}}
-_PUBLISHED = ("config.json", "tokenizer_config.json", "ice_text.model")
-_CODE = ("configuration_chatglm.py", "modeling_chatglm.py", "tokenization_chatglm.py", "quantization.py")
 
 
 class FirstChatGlm(Family):
@@ -91,23 +87,3 @@ class FirstChatGlm(Family):
     def weights(self, name: str, weight: Tensor, config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
         if not name.endswith(("inv_freq", "lm_head.weight")):  # the original ties lm_head as it loads
             yield name, weight
-
-
-def as_published(folder: Path, config: FirstGlmConfig, options: ModelOptions) -> None:
-    """Gives an export the original's config, tokenizer and code, so that it loads wherever that does."""
-    at = Location(**config.published or {})
-    if not (at.revision or Path(at.name).is_dir()):
-        raise UsageError(f"An export of ChatGLM-6B takes the files of the original, and {at.name} is gone.")
-    stored = read_json(at, "config.json", options)
-    own = read_json(Location(str(folder)), "config.json", options)
-    if own["vocab_size"] != stored["vocab_size"] or not own["tie_word_embeddings"]:
-        raise UsageError(
-            "ChatGLM-6B's own code cannot load new tokens, or an lm_head that was trained apart."
-        )
-    for name in ("tokenizer.json", "chat_template.jinja"):
-        (folder / name).unlink(missing_ok=True)
-    files = [need_file(at, name, options) for name in _PUBLISHED] + [
-        find_file(at, name, options) for name in _CODE
-    ]
-    for file in filter(None, files):
-        shutil.copyfile(file, folder / file.name)
