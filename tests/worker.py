@@ -22,6 +22,7 @@ import llmtune.stages.online
 import llmtune.training.run
 from llmtune.core import digests
 from llmtune.distributed.fsdp import FsdpEngine
+from llmtune.generation import sampling
 from llmtune.training import launch
 
 RANK = int(os.environ.get("RANK", 0))
@@ -122,9 +123,19 @@ def saving_as_version_1():
     return patch.object(FsdpEngine, "_save_optimizer", save)
 
 
+def sample_as_released(completions, logits):
+    """Earlier releases took the noise from a generator for each completion."""
+    uniform = torch.empty_like(logits)
+    for row, completion in zip(uniform, completions, strict=True):
+        generator = vars(completion).setdefault("generator", torch.Generator().manual_seed(completion.seed))
+        row.uniform_(generator=generator)
+    return (logits - uniform.log_().neg_().log_()).argmax(1)
+
+
 def train(job):
     watch = Watch(job.pop("mishaps", {}))
     torch.save = watch.save
+    sampler = sample_as_released if watch.mishaps.get("samples_as_released") else sampling.sample_tokens
     with (
         patch.object(
             torch.nn.functional, "linear", torch.nn.functional.linear
@@ -132,6 +143,7 @@ def train(job):
         torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
         patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
         patch.object(digests, "_of_file", watch.hash_file),
+        patch.object(sampling, "sample_tokens", sampler),
         saving_as_version_1() if watch.mishaps.get("saves_as_version_1") else nullcontext(),
         fsdp_on_cpus() if job.get("fsdp") and job["use_cpu"] else nullcontext(),
     ):

@@ -7,7 +7,7 @@ from scipy.stats import chi2_contingency, chisquare
 from llmtune.distributed.precision import Precision
 from llmtune.generation.generator import Generator
 from llmtune.generation.kv_cache import KVCache
-from llmtune.generation.sampling import Decoding, PartialCompletion, draw_by_generators, draw_by_hashing
+from llmtune.generation.sampling import Decoding, PartialCompletion, sample_tokens
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.wrapper import ModelWrapper
@@ -142,8 +142,7 @@ def test_the_batch_follows_the_free_memory_unless_it_is_given(monkeypatch):
     assert 2e5 < found[None, 1e6][1] < 6e5
 
 
-@pytest.mark.parametrize("draw", [draw_by_generators, draw_by_hashing])
-def test_each_seed_and_each_token_has_noise_of_its_own(draw):
+def test_each_seed_and_each_token_has_noise_of_its_own():
     """The vocabulary has three blocks, of which one is ruled out and one is partial."""
     scores = torch.randn(600, generator=torch.Generator().manual_seed(0)) / 2
     scores[256:512] = -torch.inf
@@ -152,7 +151,7 @@ def test_each_seed_and_each_token_has_noise_of_its_own(draw):
         completions = [PartialCompletion([0], 2, (), seed) for seed in seeds]
         for _ in range(2):
             for each, token in zip(
-                completions, draw(completions, scores.expand(len(seeds), -1)), strict=True
+                completions, sample_tokens(completions, scores.expand(len(seeds), -1)), strict=True
             ):
                 each.ids.append(token.item())
         return torch.tensor([each.ids for each in completions])

@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forest import probed
-from llmtune.generation import sampling
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.kernels.few_tokens import in_blocks
@@ -46,8 +45,7 @@ def operators_a_token(model, batch):
     return counts[2] - counts[1]
 
 
-def test_a_token_takes_the_bases_operators_and_one_attention_call_a_layer_in_any_batch(monkeypatch):
-    monkeypatch.setattr(sampling, "draw_by_generators", sampling.draw_by_hashing)  # as on a GPU
+def test_a_token_takes_the_bases_operators_and_one_attention_call_a_layer_in_any_batch():
     base = operators_a_token(make_model().requires_grad_(False), 2)
     assert operators_a_token(adapted(), 2) == operators_a_token(adapted(), 32) == base
     assert base["_scaled_dot_product_flash_attention_for_cpu"] == 2

@@ -46,15 +46,16 @@ def expert_types(model):
 
 
 def as_released(run):
-    """Takes out of a run what earlier releases did not record."""
+    """Takes out of a run what earlier releases did not record, and gives it their version."""
     for file in run.glob("**/llmtune.yaml"):
-        lines = file.read_text().splitlines(keepends=True)
+        lines = file.read_text().replace("format_version: 3", "format_version: 2").splitlines(keepends=True)
         file.write_text("".join(line for line in lines if not line.startswith("quantize_experts")))
     for file in run.glob("*/checkpoint.json"):
         record = json.loads(file.read_text())
         record["identity"].pop("quantize_experts", None)
         record["sizes"]["llmtune.yaml"] = (file.parent / "llmtune.yaml").stat().st_size
-        record |= {"digests": {}, "record_digest": None}
+        record["progress"]["budget"] = record["progress"]["micro_batch_tokens"]
+        record |= {"format_version": 2, "digests": {}, "record_digest": None}
         file.write_text(json.dumps(record))
 
 

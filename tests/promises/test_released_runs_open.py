@@ -8,6 +8,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+import llmtune
 from processes import run_jobs, seen_by_worker
 from reference import assert_same, curve, load_plain, plain_answer, plain_scores, saved_weights
 from tiny import CHATS, PAIRS, ROOT, chat, read_records, save_model, write_records
@@ -37,11 +38,26 @@ ALONE = {
     "ppo-critic": PPO | {"critic": "separate"},
     "grpo": {"stage": "grpo", **ONLINE, "num_generations": 3, "grpo_epochs": 2, "grpo_kl_coef": 0.1},
 }
+RENAMED_METRICS = {
+    "drift": "approx_kl",
+    "answer_length": "completion_length",
+    "eval_answer_length": "eval_completion_length",
+    "tied_groups": "frac_reward_zero_std",
+}
 LAUNCHED = {
     "sft-ddp": {"lora_dropout": 0.3},
     "dpo-zero2": {"stage": "dpo", "dataset": PAIRS, "deepspeed": "zero2"},
     "ppo-zero3": PPO | {"deepspeed": "zero3"},
 }
+
+
+def as_today(job):
+    """Takes the upgrade steps of CHANGELOG.md. With the released noise, an RL run must end as it did."""
+    renamed = {"ppo_max_drift": "target_kl", "max_tokens_per_row": "micro_batch_tokens"}
+    job = {renamed.get(name, name): value for name, value in job.items()}
+    if job.get("metric_for_best_model") == "answer_length":
+        job["metric_for_best_model"] = "completion_length"
+    return job | {"mishaps": {"samples_as_released": True}}
 
 
 def check_out(commit, folder):
@@ -73,7 +89,7 @@ def runs(tmp_path_factory, chat_model, chats):
         ]
         done = run_jobs(released, folder, ranks, checkout=checkout)
         assert done.returncode == 0, done.stderr[-9000:]
-        done = run_jobs([broken for _, broken in own.values()], folder, ranks)
+        done = run_jobs([as_today(broken) for _, broken in own.values()], folder, ranks)
         assert done.returncode == 0, done.stderr[-9000:]
         jobs |= own
     return jobs
@@ -81,6 +97,15 @@ def runs(tmp_path_factory, chat_model, chats):
 
 def history(run):
     return json.loads((run / "trainer_state.json").read_text())["log_history"]
+
+
+def assert_renamed(whole, resumed):
+    """The resumed run's history has each metric under today's name, before its checkpoint and after it."""
+    for old, new in RENAMED_METRICS.items():
+        assert curve(history(resumed), new) == pytest.approx(curve(history(whole), old), rel=1e-3, abs=1e-6)
+        assert not curve(history(resumed), old)
+    (released,), (current,) = llmtune.list_runs(whole), llmtune.list_runs(resumed)
+    assert released.metrics.keys() <= current.metrics.keys()
 
 
 @pytest.mark.parametrize("name", ALONE | LAUNCHED)
@@ -98,6 +123,7 @@ def test_a_checkpoint_resumes_onto_the_weights_of_the_released_codes_unbroken_ru
         )
     torch.testing.assert_close(saved_weights(resumed), saved_weights(whole), atol=1e-5, rtol=0)
     assert curve(read_records(resumed / "metrics.jsonl")) == curve(history(resumed))
+    assert_renamed(whole, resumed)
 
 
 @pytest.mark.parametrize("part", ["", "checkpoint-3"])
@@ -150,6 +176,7 @@ def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats,
     cases = {
         "dpo": {"stage": "dpo", "dataset": PAIRS, "overwrite_output_dir": True},
         "grpo": {"stage": "grpo", "reward_function": ONLINE["reward_function"], "num_generations": 2},
+        "ppo": PPO | {"val_size": 1, "eval_steps": 3, "metric_for_best_model": "answer_length"},
         "experts": {"model_name_or_path": experts},
     }
     whole, broken = (
@@ -158,7 +185,10 @@ def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats,
     )
     (checkout := tmp_path / "released").mkdir()
     crashing = [job | {"mishaps": {"crash_at": 5}} for job in broken]
-    for jobs, options in ((whole + crashing, {"checkout": check_out(commit, checkout)}), (broken, {})):
+    for jobs, options in (
+        (whole + crashing, {"checkout": check_out(commit, checkout)}),
+        (list(map(as_today, broken)), {}),
+    ):
         done = run_jobs(jobs, tmp_path, 1, **options)
         assert done.returncode == 0, done.stderr[-9000:]
     for unbroken, resumed in zip(whole, broken, strict=True):
@@ -168,3 +198,23 @@ def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats,
         torch.testing.assert_close(saved_weights(other), saved_weights(one), atol=1e-5, rtol=0)
         assert (other / "checkpoint-3").is_dir()
         assert_same(AutoModelForCausalLM.from_pretrained(export(one)), load_plain(one))
+        assert_renamed(one, other)
+
+
+@pytest.mark.parametrize("commit", [VERSION_1, VERSION_2])
+def test_a_parent_that_was_retrained_is_named(commit, chat_model, chats, train, evaluate, tmp_path):
+    parent, child = tmp_path / "parent", tmp_path / "child"
+    shared = {"dataset": chats, "cache_dir": tmp_path, "max_steps": 1, "bf16": False, "use_cpu": True}
+    jobs = [
+        shared | {"model_name_or_path": chat_model, "output_dir": parent},
+        shared | {"model_name_or_path": parent, "output_dir": child, "finetuning_type": "full"},
+    ]
+    (checkout := tmp_path / "released").mkdir()
+    done = run_jobs(jobs, tmp_path, 1, checkout=check_out(commit, checkout))
+    assert done.returncode == 0, done.stderr[-9000:]
+    compared = evaluate(child, "loss", CHATS, compare="base")["compared"]
+    assert compared["metrics"] == pytest.approx(evaluate(chat_model, "loss", CHATS)["metrics"])
+    other_base = save_model(tmp_path / "other", "qwen2")
+    train(model_name_or_path=other_base, output_dir=parent, overwrite_output_dir=True)
+    with pytest.raises(llmtune.UsageError, match=f"began from {parent}, which has changed"):
+        llmtune.evaluate(child, task="loss", dataset=CHATS, compare="base")

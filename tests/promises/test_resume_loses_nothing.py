@@ -304,7 +304,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(has_digests, train, tm
         newest = shutil.copytree(tmp_path / "broken", tmp_path / name) / "checkpoint-4"
         content = bytearray((newest / name).read_bytes())
         if name == "checkpoint.json":
-            content = content.replace(b'"budget": ', b'"budget":1')
+            content = content.replace(b'"micro_batch_tokens": ', b'"micro_batch_tokens":1')
         else:
             content[len(content) // 2 : len(content) // 2 + 256] = bytes(256)
         (newest / name).write_bytes(content)

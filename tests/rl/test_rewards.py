@@ -269,7 +269,7 @@ def test_rewards_are_logged_under_their_functions_names(train):
 
     result = train(reward_function=[low, high], **ONLINE)
     logs = result.history[0]
-    assert [logs[name] for name in ("rewards/low/mean", "rewards/high/mean", "reward_2")] == [1, 5, 5]
+    assert [logs[name] for name in ("rewards/low/mean", "rewards/high/mean", "reward")] == [1, 5, 6]
     assert read_records(result.output_dir / "rollouts.jsonl")[0]["rewards"] == {"low": 1, "high": 5}
 
 

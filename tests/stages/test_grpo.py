@@ -155,8 +155,9 @@ def test_several_sources_add_by_weight_and_run_again(train, sft_run, rm_run, exp
     sources = {"reward_model": f"{rm_run},{export(rm_run)}", "reward_function": f"{tmp_path}/rewards.py:one"}
     result = train(**SMALL, **sources, model_name_or_path=sft_run, reward_weights="2,-0.5,3")
     log = result.history[0]
-    assert log["reward_1"] == pytest.approx(log["reward_2"], abs=1e-4) != 0
-    assert log["reward"] == pytest.approx(1.5 * log["reward_1"] + 3, abs=1e-3)
+    of_run, of_export, _ = (score for name, score in log.items() if name.startswith("rewards/"))
+    assert of_run == pytest.approx(of_export, abs=1e-4) != 0
+    assert log["reward"] == pytest.approx(1.5 * of_run + 3, abs=1e-3)
     assert main([str(result.output_dir / "llmtune.yaml"), f"--output_dir={tmp_path / 'again'}"]) == 0
     torch.testing.assert_close(saved_weights(tmp_path / "again"), saved_weights(result.output_dir))
 
@@ -166,7 +167,7 @@ def test_a_function_may_pass_on_an_answer(train):
         return [None, 4.0] * (len(completions) // 2)
 
     log = train(**SMALL, reward_function=[length, every_other], max_steps=1).history[0]
-    assert (log["reward_2"], log["reward"]) == (4, log["completion_length"] + 2)
+    assert (log["rewards/every_other/mean"], log["reward"]) == (4, log["completion_length"] + 2)
 
 
 def test_check_foresees_a_whole_group(command, chat_model, chats):

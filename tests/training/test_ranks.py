@@ -95,7 +95,9 @@ def test_a_sharded_optimizer_needs_the_same_processes(jobs):
 def test_one_rank_can_lower_the_budget_for_all(jobs):
     job = jobs["short-of-memory"]
     assert (
-        json.loads((job["output_dir"] / "checkpoint-6/checkpoint.json").read_text())["progress"]["budget"]
+        json.loads((job["output_dir"] / "checkpoint-6/checkpoint.json").read_text())["progress"][
+            "micro_batch_tokens"
+        ]
         < 70
     )
     assert_same_weights(job, jobs["alone"])

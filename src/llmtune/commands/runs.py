@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmtune.core.config.yaml_files import is_run, read_mapping, read_settings
+from llmtune.core.config.yaml_files import is_run, read_settings
 from llmtune.core.file_names import MANIFEST, METRICS, RESULTS
 from llmtune.core.text import aligned
 from llmtune.errors import UsageError
@@ -53,10 +53,10 @@ def _candidates(folder: Path) -> Iterator[Path]:
 
 
 def summarise(path: Path) -> RunSummary:
-    settings, log = read_settings(path / MANIFEST), logs.read_backwards(path / METRICS)
+    settings, log = read_settings(path / MANIFEST), logs.latest_metrics(path / METRICS)
     last: dict[str, Any] = next(log, {"status": "training", "step": 0, "max_steps": 0})
     if (path / RESULTS).exists():
-        status, metrics = "finished", read_mapping(path / RESULTS)
+        status, metrics = "finished", logs.read_results(path / RESULTS)
     else:
         status = "killed" if last["status"] == "training" and not lock.is_held(path) else last["status"]
         recent = reversed([last, *itertools.islice(log, _RECENT_LOGS)])

@@ -93,7 +93,7 @@ class Comparison(Example):
 
 
 def _further_fields(example: Example, only_compared: bool = False) -> str:
-    """Leaves out a field at its default, so that a new one does not change the digests in old checkpoints."""
+    """Leaves out a field at its default, so that adding a field to a class changes no digest."""
     values = {
         field.name: value
         for field in fields(example)[2:]

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import load_fsdp_model, load_fsdp_optimizer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from llmtune.core.upgrade.checkpoints import load_fsdp_optimizer_state, load_fsdp_weights
 from llmtune.distributed.engine import Engine, Model, SaveFile, Workload, read
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.precision import cast
@@ -21,8 +21,7 @@ from llmtune.distributed.sharding import reshard
 class FsdpEngine(Engine[Model]):
     """Each rank saves its share of the trained weights and of the optimizer's state.
 
-    accelerate's files, which format version 1 has instead, hold every frozen weight too, and do not load if
-    a weight had no gradient.
+    accelerate's files would hold every frozen weight too, and would not load if a weight had no gradient.
     """
 
     is_sharded = True
@@ -41,7 +40,7 @@ class FsdpEngine(Engine[Model]):
 
     def load_shards(self, folder: Path) -> None:
         if not (file := _own_file(folder, "weights")).is_file():
-            load_fsdp_model(self._plugin, self.accelerator, self.model, str(folder), adapter_only=True)
+            load_fsdp_weights(folder, self.accelerator, self.model)
             return
         saved = read(file)
         for name, shard in self._trained_shards().items():
@@ -85,8 +84,7 @@ class FsdpEngine(Engine[Model]):
 
     def _load_optimizer(self, folder: Path) -> None:
         if not (file := _own_file(folder, "optimizer")).is_file():
-            parts = self._plugin, self.accelerator, self.optimizer, self.model
-            load_fsdp_optimizer(*parts, str(folder), adapter_only=True)
+            load_fsdp_optimizer_state(folder, self.accelerator, self.optimizer, self.model)
             return
         saved = read(file)
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]

@@ -1,6 +1,5 @@
 """Samples the next token of each completion. Each has its own noise, so none depends on its batch."""
 
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -83,10 +82,6 @@ class PartialCompletion:
     shift: int = 0  # of its positions from its indices, where an image takes fewer positions than tokens
     placeholder: int | None = None  # is never drawn, because a model reads it as a part of an image
 
-    @functools.cached_property
-    def noise(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self.seed)
-
     @property
     def is_open(self) -> bool:
         return len(self.ids) < self.limit and not (self.ids and self.ids[-1] in self.stops)
@@ -104,8 +99,7 @@ def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: D
             scores, [without_images({*each.prompt, *each.ids}) for each in completions], penalty
         )
     if decoding.temperature:
-        draw = draw_by_generators if scores.is_cpu else draw_by_hashing
-        tokens = draw(completions, _narrowed(scores / decoding.temperature, decoding))
+        tokens = sample_tokens(completions, _narrowed(scores / decoding.temperature, decoding))
     else:
         tokens = scores.argmax(1)
     for completion, token in zip(completions, tokens.tolist(), strict=True):
@@ -117,18 +111,11 @@ def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: D
     return tokens
 
 
-def draw_by_generators(completions: Sequence[PartialCompletion], scores: Tensor) -> Tensor:
-    """The top score under Gumbel noise is an exact sample. Stored runs resume on this very noise."""
-    uniform = torch.empty_like(scores)
-    for row, completion in zip(uniform, completions, strict=True):
-        row.uniform_(generator=completion.noise)
-    return (scores - uniform.log_().neg_().log_()).argmax(1)
+def sample_tokens(completions: Sequence[PartialCompletion], scores: Tensor) -> Tensor:
+    """Samples a block of the vocabulary and then a token in it, which is exact and needs little noise.
 
-
-def draw_by_hashing(completions: Sequence[PartialCompletion], scores: Tensor) -> Tensor:
-    """Draws all noise at once, because a GPU would launch a kernel for each generator.
-
-    It samples a block of the vocabulary and then a token in it, which is exact and needs little noise.
+    The top score under Gumbel noise is a sample. The noise is a hash of each completion's seed, because a GPU
+    would launch a kernel for each of their generators.
     """
     blocks = pad(scores, (0, -scores.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
     count, device = _BLOCK + blocks.shape[1], scores.device

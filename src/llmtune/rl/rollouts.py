@@ -62,10 +62,9 @@ class ScoredCompletion:
 
     def metrics(self) -> dict[str, float]:
         """Returns the sample's metrics. A reward function's come first, so they cannot replace ours."""
-        completion, parts = self.completion, self.rewards if len(self.rewards) > 1 else {}
+        completion = self.completion
         known = {
             **completion.metrics,
-            **{f"reward_{number}": score for number, score in enumerate(parts.values(), 1)},
             **{f"rewards/{name}/mean": score for name, score in self.rewards.items()},
             "reward": self.score,
             "kl": self.kl,

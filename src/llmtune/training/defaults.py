@@ -4,9 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from llmtune.core.config.options import Config
-from llmtune.errors import UsageError
 from llmtune.runs.store import checkpoints
-from llmtune.runs.store.upgrade import read_defaults
 from llmtune.training.stage import Stage
 
 _WARMUP_PARTS = 10
@@ -18,8 +16,8 @@ def recorded_defaults(config: Config) -> dict[str, Any]:
     """Returns the defaults of the run that this one would resume, if there is one."""
     if folder := config.resumed_run():
         for path in [*(saved.path for saved in reversed(checkpoints.whole_checkpoints(folder))), folder]:
-            with suppress(checkpoints.Incomplete, UsageError):  # damage is reported when one is chosen
-                return read_defaults(checkpoints.read_checkpoint(path))
+            with suppress(checkpoints.Incomplete):  # damage is reported when one is chosen
+                return checkpoints.read_checkpoint(path).defaults
     return {}
 
 

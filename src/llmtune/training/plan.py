@@ -119,7 +119,7 @@ def _check_images(config: Config, source: ModelSource, stage: Stage, data: Split
 
 
 def _inherit(config: Config, source: ModelSource) -> Config:
-    """A resumed run goes on as it began, which in format version 1 was without its model's settings."""
+    """A resumed run takes from its model only the settings that it began with."""
     names = set(config.in_effect())
     if resumed := source.options.resumed_run:
         began = {name for name, value in read_settings(resumed / MANIFEST).items() if value}

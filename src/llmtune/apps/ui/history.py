@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 from llmtune.core.file_names import MANIFEST
+from llmtune.core.upgrade.metrics import metrics_upgrade
 from llmtune.runs.report.charts import Chart
 from llmtune.runs.report.curves import Curves
 
@@ -48,7 +49,7 @@ class History:
         self._curves, self._charts = Curves(), list[Chart]()
 
     def _add(self, lines: list[bytes]) -> None:
-        entries = json.loads(b"[%s]" % b",".join(lines))
+        entries = list(map(metrics_upgrade(self._path.parent), json.loads(b"[%s]" % b",".join(lines))))
         self._curves.add(entries)
         self._read += sum(map(len, lines))
         # A start is logged with nothing but the status and the steps.

@@ -21,6 +21,7 @@ from llmtune.core import console
 from llmtune.core.config.command_options import ExportConfig
 from llmtune.core.config.data_options import ChatConfig
 from llmtune.core.config.model_options import LoaderConfig
+from llmtune.core.file_names import RESULTS
 from llmtune.data.chat.instructions import instructions_of
 from llmtune.data.chat.preprocessing import open_preprocessor
 from llmtune.data.chat.templates import install_template
@@ -28,13 +29,14 @@ from llmtune.errors import UsageError
 from llmtune.models.families import quirks_of
 from llmtune.models.loading.inheritance import columns_of
 from llmtune.models.loading.lineage import Start
-from llmtune.models.loading.locations import read_json
+from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.opening import open_model
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.loading.vocabulary import saved_stops
 from llmtune.models.placement import check_device
 from llmtune.models.value_head import find_value_head
 from llmtune.runs.report.card import Card, as_text, published_base
+from llmtune.runs.store import logs
 from llmtune.runs.store.outcome import evaluations_of
 from llmtune.runs.store.upload import Upload
 
@@ -172,9 +174,10 @@ def _write_card(source: ModelSource, config: ExportConfig, summary: dict[str, st
     assert source.origin is not None and source.location is not None
     base = " at ".join(filter(None, (source.origin.name, source.origin.revision)))
     evaluations = evaluations_of(Path(source.location.name)) if source.run else {}
+    results = find_file(source.location, RESULTS, config)
     sections = {
         **{f"Evaluation of the run: {name}": evaluation.lines() for name, evaluation in evaluations.items()},
-        "Results of training": as_text(read_json(source.location, "train_results.json", config)),
+        "Results of training": as_text(logs.read_results(results) if results else {}),
         "Export": {"base": base, **summary},
         "Data and settings": {
             name: str(value) for name, value in source.run.items() if name not in _OF_ONE_MACHINE

@@ -22,6 +22,7 @@ from llmtune.core.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.core.config.options import Config
 from llmtune.core.config.stage_options import GradingConfig, RewardConfig
 from llmtune.core.file_names import EXPORT_RECORD, KEPT_BASE
+from llmtune.core.upgrade.models import require_same_parent
 from llmtune.data.chat.instructions import INSTRUCTIONS
 from llmtune.data.chat.preprocessing import ChatPreprocessor, open_preprocessor
 from llmtune.data.encoders.contexts import ContextEncoder
@@ -223,7 +224,19 @@ def _started_from(source: ModelSource) -> tuple[str | None, str | None]:
     """Returns the name and revision of the model that this one started from. A published one has neither."""
     if source.location and (first := recorded_first_model(source.location, source.options)):
         return first.name, first.revision
-    if source.run:
-        return source.run.get("model_name_or_path"), source.run.get("model_revision")
+    if source.location and (parent := source.run.get("model_name_or_path")):
+        require_same_parent(Path(source.location.name), parent, lambda: _parent_of(source).fingerprint())
+        return parent, source.run.get("model_revision")
     record = read_json(source.location, EXPORT_RECORD, source.options) if source.location else {}
     return base_in_card(source) if record else None, record.get("base_revision")
+
+
+def _parent_of(source: ModelSource) -> ModelSource:
+    """Opens a run's local model as that run did."""
+    parent = open_other(source.run["model_name_or_path"], source.options, None)
+    parts = {
+        flag: source.run[flag]
+        for flag in ("adapter_name_or_path", "ptuning_checkpoint")
+        if flag in source.run
+    }
+    return open_model(parent.options.replace(**parts)) if parts else parent

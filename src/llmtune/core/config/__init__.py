@@ -1,1 +1,1 @@
-"""These modules define the settings: their names, types, older spellings and files."""
+"""These modules define the settings: their names, types, aliases and files."""

@@ -1,4 +1,4 @@
-"""Translates other tools' names for our flags, and names that llmtune or transformers once used."""
+"""Translates other tools' names for our flags, including those that transformers once used."""
 
 import logging
 import math
@@ -50,7 +50,6 @@ RENAMED = {
     "max_completion_length": "max_new_tokens",
     "max_length": "cutoff_len",
     "max_seq_length": "cutoff_len",
-    "max_tokens_per_row": "micro_batch_tokens",
     "max_train_samples": "max_samples",
     "modules_to_save": "additional_target",
     "name_module_trainable": "freeze_trainable_modules",

@@ -10,9 +10,9 @@ import yaml
 
 from llmtune.core import limits
 from llmtune.core.file_names import MANIFEST
+from llmtune.core.upgrade import FORMAT_VERSION
+from llmtune.core.upgrade.settings import upgrade_settings
 from llmtune.errors import UsageError
-
-FORMAT_VERSION = 3
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries these folders inside the package; a checkout has them at the top.
@@ -55,15 +55,7 @@ def read_settings(path: Path, is_text: Callable[[str], bool] = lambda _: False) 
             f"{path} has format version {version}, and this llmtune reads up to version "
             f"{FORMAT_VERSION}. Upgrade llmtune."
         )
-    if path.name == MANIFEST and settings.get("stage") == "rm":
-        settings.setdefault("gives_scores", True)
-    return unrecorded_before_3(settings) | settings if version < 3 else settings
-
-
-def unrecorded_before_3(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what a run of format version 1 or 2 did wherever its settings say nothing."""
-    of_value_head = {"critic_learning_rate": 3e-4} if settings.get("critic") == "shared" else {}
-    return {"warmup_steps": 0, "save_total_limit": 0, "moe_aux_loss_coef": "config", **of_value_head}
+    return upgrade_settings(settings, version)
 
 
 def as_manifest(settings: Mapping[str, Any]) -> str:

@@ -22,6 +22,7 @@ from transformers import (
 
 from llmtune.core.config.model_options import LoaderConfig
 from llmtune.core.file_names import EXPORT_RECORD
+from llmtune.core.upgrade.models import began_without_towers
 from llmtune.data.chat.instructions import instructions_of, set_instructions
 from llmtune.errors import UsageError, first_line
 from llmtune.models import families
@@ -29,7 +30,7 @@ from llmtune.models.experts import fused_experts
 from llmtune.models.loading import rope
 from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.bases import find_parts
-from llmtune.models.loading.earlier import model_run, quantizes_experts, uses_4_bits
+from llmtune.models.loading.expert_bits import model_run, quantizes_experts, uses_4_bits
 from llmtune.models.loading.foreign_adapters import as_loadable
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import (
@@ -79,7 +80,7 @@ def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
     if is_language_model := causal or not classifies(config, adapters):
         _require_causal(config, given)
     nesting, is_whole = Nesting.of(config), processor.is_multimodal(config)
-    is_whole &= not (classifies(config) or (nesting and processor.resumes_on_text_alone(options)))
+    is_whole &= not (classifies(config) or (nesting and began_without_towers(options.resumed_run)))
     generation = GenerationConfig.from_model_config(config)
     if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
         try:
@@ -98,7 +99,7 @@ def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
         supply_special_tokens(tokenizer, generation, config.get_text_config())
 
     run = run_settings(newest, options)
-    set_instructions(tokenizer, run | instructions_of(tokenizer))  # format version 1 has them only in `run`
+    set_instructions(tokenizer, run | instructions_of(tokenizer))  # another tokenizer's template lacks them
     require_unchanged(base, adapters, options, is_reward_model="gives_scores" in run)
     asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
     quantization = Quantization.of(run | asked)

@@ -24,7 +24,7 @@ from llmtune.errors import UsageError
 from llmtune.models.families.conversion import Conversion
 from llmtune.models.loading import rope
 from llmtune.models.loading.adapters import base_weights
-from llmtune.models.loading.earlier import quantizes_experts
+from llmtune.models.loading.expert_bits import quantizes_experts
 from llmtune.models.loading.heads import Head, find_head
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import Location, fingerprint

@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.core.config.tuning_options import LoraOptions, TuningConfig
+from llmtune.core.upgrade.models import targets_with_experts
 from llmtune.distributed.sharding import while_adapting
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.models.experts import fused_experts
 from llmtune.models.loading.adapters import load_adapter
-from llmtune.models.loading.earlier import resumed_targets
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
@@ -92,9 +92,9 @@ class Lora(Method):
             super().check_adapter_in_memory(model)
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
-        # Earlier releases let peft adapt the experts too, and the optimizer's state of such a run has them.
         options = self.source.options
-        had_experts = not options.quantize_experts and bool(EXPERT_LAYERS & set(resumed_targets(options)))
+        resumed_targets = targets_with_experts(options.resumed_run)
+        had_experts = not options.quantize_experts and bool(EXPERT_LAYERS.intersection(resumed_targets))
         return _add_lora(model, self.config, token_ids, had_experts, *self.trained_image_parts(model))
 
     def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:

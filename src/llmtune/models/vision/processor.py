@@ -16,8 +16,7 @@ from transformers import (
 )
 
 from llmtune.core.config.model_options import ImageOptions, LoaderConfig
-from llmtune.core.config.yaml_files import read_settings
-from llmtune.core.file_names import EXPORT_RECORD, MANIFEST, PROCESSOR_FILES
+from llmtune.core.file_names import EXPORT_RECORD, PROCESSOR_FILES
 from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.media import as_parts
@@ -26,18 +25,10 @@ from llmtune.data.images.store import ImageStore
 from llmtune.errors import UsageError
 from llmtune.models.loading.locations import Location, find_file, from_pretrained, read_json
 
-# Every run on a whole multimodal model saves this setting.
-OF_A_WHOLE_MODEL = "freeze_vision_tower"
-
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
     # The first test spares a text model the mapping, which imports a model's code.
     return config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-
-def resumes_on_text_alone(options: LoaderConfig) -> bool:
-    """Tells whether the resumed run began in a release that loaded some models without their towers."""
-    return bool(options.resumed_run and OF_A_WHOLE_MODEL not in read_settings(options.resumed_run / MANIFEST))
 
 
 def use_processors_template(tokenizer: PreTrainedTokenizerBase, at: Location, options: LoaderConfig) -> None:

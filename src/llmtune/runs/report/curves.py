@@ -10,9 +10,7 @@ from typing import Any
 from llmtune.runs.report import charts
 
 # A numbered reward is charted under its name.
-_NOT_CHARTED = re.compile(
-    r"(step|^max_steps|epoch|runtime|(samples|steps)_per_second|input_tokens_seen|^reward_\d+)$"
-)
+_NOT_CHARTED = re.compile(r"(step|^max_steps|epoch|runtime|(samples|steps)_per_second|input_tokens_seen)$")
 TRAINING = "training"
 
 

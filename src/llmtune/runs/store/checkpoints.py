@@ -2,22 +2,25 @@
 
 import json
 import logging
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from llmtune.core import atomic, digests
+from llmtune.core.file_names import MANIFEST
+from llmtune.core.upgrade import FORMAT_VERSION
+from llmtune.core.upgrade.checkpoints import damaged_without_digests, upgrade_record
+from llmtune.errors import UsageError
 from llmtune.models.loading import provenance
 from llmtune.runs.store import files
 
 logger = logging.getLogger(__name__)
 
 RECORD, OBJECTIVE = "checkpoint.json", "objective.safetensors"
-_OWN_DIGEST = "record_digest"
+_RECORD_DIGEST = "record_digest"
 
 
 class Incomplete(Exception):
@@ -28,17 +31,18 @@ class Checkpoint(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")  # a logged metric may be NaN
 
     path: Path = Field(exclude=True)
-    format_version: int = 1  # the first did not record it
+    format_version: int = FORMAT_VERSION
     step: int
     has_optimizer: bool
     overwrote: bool  # the command that made it had --overwrite_output_dir
     identity: dict[str, Any]  # all that a resumed run must have in common with this one
     progress: dict[str, Any]  # llmtune's own state, beside trainer_state.json
     defaults: dict[str, Any] = {}  # that the run chose, and that a resumed one takes over
+    adjustable: list[str] = Field([], exclude=True)  # further settings that may change, if the user asks
     serial: int = 0  # after going back to an earlier checkpoint, the highest step is not the newest
     is_timed: bool = False  # it was saved for --save_minutes alone, and goes once there is a newer one
     sizes: dict[str, int] = {}
-    digests: dict[str, str] = {}  # format version 1 has none
+    digests: dict[str, str] = {}
 
     def is_in(self, run: Path) -> bool:
         return self.path.parent == run
@@ -46,6 +50,11 @@ class Checkpoint(BaseModel):
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
+
+    def stage_state(self) -> dict[str, Any]:
+        """Returns what the stage's `state_dict` gave."""
+        file = self.path / OBJECTIVE
+        return self.progress["objective"] | (load_file(file) if file.is_file() else {})
 
     def publish(self, staged: Path, written: Mapping[str, str]) -> None:
         """`written` has the digests that the ranks took as they wrote. Only the small files are read here."""
@@ -59,34 +68,23 @@ class Checkpoint(BaseModel):
         self.digests = {name: known[name] for name in paths}
         self.serial = max((each.serial for each in whole_checkpoints(self.path.parent)), default=0) + 1
         record = json.loads(self.model_dump_json())
-        record[_OWN_DIGEST] = digests.of_text(json.dumps(record))
+        record[_RECORD_DIGEST] = digests.of_text(json.dumps(record))
         (staged / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
         atomic.publish(staged, self.path)
 
     def damage(self, reader: int = 0, readers: int = 1) -> str | None:
         """Reads one reader's share of the files, and describes the first that is not as it was written."""
         names = sorted(self.sizes, key=self.sizes.__getitem__, reverse=True)[reader::readers]
+        if not self.digests:
+            return _describe_damage(damaged_without_digests(self.path, names))
         try:
-            changed = digests.changed(self.path, {name: self.digests[name] for name in names if self.digests})
+            return _describe_damage(digests.changed(self.path, {name: self.digests[name] for name in names}))
         except OSError as error:
             return f"it cannot be read ({error})"
-        changed += [name for name in names if not self.digests and not _opens(self.path / name)]
-        return f"its {changed[0]} is damaged" if changed else None
 
 
-def _opens(file: Path) -> bool:
-    """Checks what can be checked of a file without a digest. torch's archives have their own checksums."""
-    try:
-        if file.suffix == ".json":
-            json.loads(file.read_bytes())
-        elif file.suffix == ".safetensors":
-            safe_open(file, "pt")
-        elif file.suffix in (".pt", ".pth"):
-            with zipfile.ZipFile(file) as archive:
-                return archive.testzip() is None
-    except (OSError, ValueError, SafetensorError, zipfile.BadZipFile):
-        return False
-    return True
+def _describe_damage(names: list[str]) -> str | None:
+    return f"its {names[0]} is damaged" if names else None
 
 
 def folder_name(step: int) -> str:
@@ -96,11 +94,14 @@ def folder_name(step: int) -> str:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Reads a checkpoint, and checks its files' sizes, because a copy between machines can be cut short."""
     try:
-        checkpoint = Checkpoint(path=path.resolve(), **(record := json.loads((path / RECORD).read_bytes())))
-    except (OSError, ValueError, TypeError):
+        record = dict(json.loads((path / RECORD).read_bytes()))
+        if (digest := record.pop(_RECORD_DIGEST, None)) and digest != digests.of_text(json.dumps(record)):
+            raise Incomplete(f"its {RECORD} is damaged")
+        checkpoint = Checkpoint(path=path.resolve(), **upgrade_record(record, path))
+    except UsageError:
+        raise Incomplete(f"it has no readable {MANIFEST}") from None
+    except (OSError, ValueError, TypeError, KeyError):
         raise Incomplete(f"it has no readable {RECORD}") from None
-    if (own := record.pop(_OWN_DIGEST, None)) and own != digests.of_text(json.dumps(record)):
-        raise Incomplete(f"its {RECORD} is damaged")
     for name, size in checkpoint.sizes.items():
         if not (path / name).is_file():
             raise Incomplete(f"it has no {name}")

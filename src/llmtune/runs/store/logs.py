@@ -1,4 +1,4 @@
-"""Writes a run's logs, metrics.jsonl and rollouts.jsonl, a JSON line at a time."""
+"""Reads and writes a run's logs. metrics.jsonl and rollouts.jsonl grow by a JSON line at a time."""
 
 import json
 import math
@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from llmtune.core import atomic
-from llmtune.core.file_names import METRICS, ROLLOUTS
+from llmtune.core.config.yaml_files import read_mapping
+from llmtune.core.file_names import METRICS, ROLLOUTS, TRAINER_STATE
 from llmtune.core.redaction import redact_all
+from llmtune.core.upgrade.metrics import metrics_upgrade
 
 if TYPE_CHECKING:  # `llmtune runs` does not wait for torch
     from transformers import TrainerState
@@ -65,6 +67,24 @@ def read_backwards(path: Path) -> Iterator[dict[str, Any]]:
                 start = content.rfind(b"\n", 0, end)
                 yield json.loads(content[start + 1 : end])
                 end = start
+
+
+def latest_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the entries of a run's metrics.jsonl, from the last one on."""
+    return map(metrics_upgrade(path.parent), read_backwards(path))
+
+
+def read_results(path: Path) -> dict[str, float]:
+    """Reads a run's train_results.json."""
+    return metrics_upgrade(path.parent)(read_mapping(path))
+
+
+def read_state(folder: Path) -> "TrainerState":
+    from transformers import TrainerState
+
+    state = TrainerState.load_from_json(folder / TRAINER_STATE)
+    state.log_history = list(map(metrics_upgrade(folder), state.log_history))
+    return state
 
 
 def rewind_rollouts(run: Path, step: int, is_evaluated: bool) -> None:

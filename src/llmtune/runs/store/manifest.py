@@ -13,9 +13,8 @@ from llmtune.core.config.tuning_options import LoraOptions, VisionOptions
 from llmtune.data import modelscope
 from llmtune.data.chat.templates import built_in_names
 from llmtune.data.readers.sources import data_folder, is_in_data_folder
-from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
+from llmtune.models.loading.expert_bits import quantizes_experts, uses_4_bits
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.vision.processor import OF_A_WHOLE_MODEL
 from llmtune.runs.store import parents
 
 
@@ -31,7 +30,7 @@ def resolved_settings(
     elif "lora_alpha" in settings:
         settings["lora_alpha"] = config.alpha
     if source.images:
-        settings |= source.images.bounds | {OF_A_WHOLE_MODEL: config.freeze_vision_tower}
+        settings |= source.images.bounds | {"freeze_vision_tower": config.freeze_vision_tower}
     else:
         settings = {name: value for name, value in settings.items() if name not in VisionOptions.model_fields}
     if source.quantization:

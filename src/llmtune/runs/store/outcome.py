@@ -9,17 +9,17 @@ from pathlib import Path
 
 from llmtune.core.config.yaml_files import read_mapping
 from llmtune.core.file_names import EVALUATIONS
+from llmtune.core.upgrade.metrics import metrics_upgrade
 from llmtune.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 _COST = re.compile(r"(runtime|_per_second|flos|epoch|tokens_seen|_(mem|cpu|gpu)_\w+|before_init_mem_\w+)$")
-_NUMBERED = re.compile(r"reward_\d+$")  # it is also logged under its name
 
 
 def results_in(metrics: Mapping[str, float]) -> dict[str, float]:
     """Returns the metrics that say how good the model is, with those on held-out data first."""
-    kept = [name for name in metrics if not (_COST.search(name) or _NUMBERED.search(name))]
+    kept = [name for name in metrics if not _COST.search(name)]
     rank = {name: 0 if name.startswith("eval_") else 2 if name == "train_loss" else 1 for name in kept}
     return {name: metrics[name] for name in sorted(kept, key=rank.__getitem__)}
 
@@ -58,10 +58,12 @@ class EvalRecord:
 
 
 def evaluations_of(run: Path) -> dict[str, EvalRecord]:
-    found = {}
+    found, upgrade = {}, metrics_upgrade(run)
     for path in sorted((run / EVALUATIONS).glob("*.json")):
         try:
-            found[path.stem] = EvalRecord(**read_mapping(path))
-        except (TypeError, UsageError):
+            record = read_mapping(path)
+            record |= {name: upgrade(record[name]) for name in ("metrics", "intervals", "base")}
+            found[path.stem] = EvalRecord(**record)
+        except (TypeError, KeyError, AttributeError, UsageError):
             logger.warning("%s is no record of an evaluation, and is left out.", path)
     return found

@@ -16,7 +16,7 @@ from transformers import TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
 
 from llmtune.core import atomic
-from llmtune.core.config.yaml_files import FORMAT_VERSION
+from llmtune.core.upgrade.checkpoints import device_random_state
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.engine import read
 from llmtune.distributed.mesh import mesh
@@ -70,13 +70,12 @@ class Checkpointer:
         of_stage = plan.stage.state_dict()
         tensors = {name: value.contiguous() for name, value in of_stage.items() if torch.is_tensor(value)}
         progress = trainer.monitor.state_dict() | {
-            "budget": trainer.micro_batch_tokens,
+            "micro_batch_tokens": trainer.micro_batch_tokens,
             "objective": {name: value for name, value in of_stage.items() if name not in tensors},
             "stream": stream and stream.state(),
         }
         checkpoint = Checkpoint(
             path=run / checkpoints.folder_name(state.global_step),
-            format_version=FORMAT_VERSION,
             step=state.global_step,
             has_optimizer=with_optimizer,
             is_timed=is_timed and self._saved[0] != state.global_step,  # or it replaces a requested one
@@ -120,7 +119,7 @@ class Checkpointer:
             return
         self._load_weights(trainer, self.start.path)
         trainer.engine.load(self.start.path)
-        trainer.stage.load_state_dict(self.start.progress["objective"])
+        trainer.stage.load_state_dict(self.start.stage_state())
         if stream := self._plan.data.stream:
             stream.restore(self.start.progress["stream"])
         state = trainer.state
@@ -138,10 +137,7 @@ class Checkpointer:
         numpy.random.set_state(saved["numpy"])
         torch.set_rng_state(saved["cpu"])
         if device.type != "cpu" and (state := saved.get(device.type)) is not None:
-            # Format version 1 has a list, of every device's state.
-            torch.get_device_module(device).set_rng_state(
-                state[device.index] if isinstance(state, list) else state
-            )
+            torch.get_device_module(device).set_rng_state(device_random_state(state, device))
 
     def settle_on_best(self, trainer: "Trainer") -> int:
         """Acts on the best checkpoint as the flags ask, and returns the step whose weights the model has."""

@@ -17,14 +17,13 @@ from llmtune.core.file_names import KEPT_BASE
 from llmtune.data.chat.instructions import bare_template
 from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
-from llmtune.models.loading.earlier import quantizes_experts, uses_4_bits
+from llmtune.models.loading.expert_bits import quantizes_experts, uses_4_bits
 from llmtune.models.loading.provenance import changed_base_file, tokenizer_digests
 from llmtune.models.loading.quantization import Quantization
 from llmtune.runs.store import parents
 from llmtune.runs.store.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
 from llmtune.runs.store.directory import RunDirectory
 from llmtune.runs.store.manifest import one_or_all
-from llmtune.runs.store.upgrade import read_identity, read_progress
 from llmtune.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -77,7 +76,7 @@ def identify(plan: Plan) -> dict[str, Any]:
 
 
 def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, Any]) -> Checkpoint | None:
-    """Returns the checkpoint to continue from, with its state in today's form."""
+    """Returns the checkpoint to continue from, if there is one."""
     config = plan.config
     requested, overwrite = config.trainer.get("resume_from_checkpoint"), config.overwrite_output_dir
     checkpoint, intact = _find(requested, directory, plan.args)
@@ -104,8 +103,7 @@ def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, A
             lambda: _require_same_base(checkpoint, plan) if plan.args.should_save else None
         )
         logger.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
-        return checkpoint.model_copy(update={"progress": read_progress(checkpoint)})
-    return None
+    return checkpoint
 
 
 def _find(
@@ -174,15 +172,14 @@ def _changes(checkpoint: Checkpoint, identity: dict[str, Any], config: Config) -
     """Describes each changed setting. One that only one side has is newer, or belongs to another stage."""
     return {
         name: _describe(name, was, identity[name], config)
-        for name, was in read_identity(checkpoint).items()
+        for name, was in checkpoint.identity.items()
         if name in identity and identity[name] != was
     }
 
 
 def _compare(checkpoint: Checkpoint, identity: dict[str, Any], config: Config, is_requested: bool) -> None:
-    changes, adjustable = _changes(checkpoint, identity, config), _marked(config, Resume.ADJUSTABLE)
-    if checkpoint.format_version == 1:  # it read some records wrongly, so the same file may now differ
-        adjustable |= {"dataset"}
+    changes = _changes(checkpoint, identity, config)
+    adjustable = _marked(config, Resume.ADJUSTABLE).union(checkpoint.adjustable)
     if refused := [text for name, text in changes.items() if not (is_requested and name in adjustable)]:
         remedy = "add --resume_from_checkpoint" if changes.keys() <= adjustable else "put that back"
         raise UsageError(

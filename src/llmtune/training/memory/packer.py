@@ -40,7 +40,7 @@ class Packer:
         memory = Memory.of(model, plan.stage.auxiliary_models, plan.longest, launch.shares, footprint)
         self.tokens, self.checkpointed_layers = plan.fit(memory)
         if start and launch.may_lower_budget:
-            self.tokens = min(self.tokens, start.progress["budget"])
+            self.tokens = min(self.tokens, start.progress["micro_batch_tokens"])
         if self.checkpointed_layers:
             options = launch.flags.get("activation_checkpointing_kwargs") or {}
             model.checkpoint_layers(Fraction(self.checkpointed_layers, memory.layers), options)

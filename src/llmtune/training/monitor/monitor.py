@@ -21,7 +21,7 @@ from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.report.html_report import PairScores, RunReport
 from llmtune.runs.store.checkpoints import Checkpoint
 from llmtune.runs.store.directory import RunDirectory
-from llmtune.runs.store.logs import MetricsLog
+from llmtune.runs.store.logs import MetricsLog, read_state
 from llmtune.training.arguments import metric_prefix
 from llmtune.training.loss import Evaluation, LossSums, Metrics, means_of
 from llmtune.training.monitor.alerts import Alerts
@@ -63,7 +63,7 @@ class Monitor:
         self._owed = saved.get("owed", {})
         self._ended_epoch_at = saved.get("ended_epoch_at", state.global_step)
         updates = plan.stage.schedule.updates_per_rollout
-        self.alerts = Alerts(plan.stage.alert_rules, state.max_steps, updates, saved.get("lookout", {}))
+        self.alerts = Alerts(plan.stage.alert_rules, state.max_steps, updates, saved.get("alerts", {}))
         data_reports = plan.data.train_reports + plan.data.eval_reports
         self.report = RunReport(
             directory=directory,
@@ -226,7 +226,7 @@ class Monitor:
             "interval": vars(self._interval),
             "owed": {"should_evaluate": evaluates, "should_save": evaluates and self.control.should_save},
             "ended_epoch_at": self._ended_epoch_at,
-            "lookout": self.alerts.state_dict(),
+            "alerts": self.alerts.state_dict(),
         }
 
     def save_state(self, folder: Path) -> None:
@@ -249,7 +249,7 @@ class Monitor:
 def _starting_state(plan: Plan, start: Checkpoint | None) -> TrainerState:
     """A resumed state keeps its history, but takes its length and its intervals from today's flags."""
     args = plan.args
-    state = TrainerState.load_from_json(start.path / TRAINER_STATE) if start else TrainerState()
+    state = read_state(start.path) if start else TrainerState()
     state.max_steps, state.train_batch_size = plan.max_steps, args.per_device_train_batch_size
     state.num_train_epochs = math.ceil(plan.max_steps / plan.steps.per_epoch)
     state.is_local_process_zero = args.local_process_index == 0

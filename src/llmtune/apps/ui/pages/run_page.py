@@ -244,7 +244,7 @@ def _figures(run: Run, seconds_left: float | None) -> dict[str, str]:
 
 
 def _logged_metrics(run: Run) -> str:
-    entries = list(itertools.islice(logs.read_backwards(run.file(METRICS)), _LOGS_SHOWN))
+    entries = list(itertools.islice(logs.latest_metrics(run.file(METRICS)), _LOGS_SHOWN))
     lines = (
         "  ".join(
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"

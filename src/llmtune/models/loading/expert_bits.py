@@ -1,20 +1,17 @@
-"""Finds out how an earlier run treated fused experts, so that a command that builds on it does the same."""
+"""Decides whether fused experts are quantized. A command that builds on a run treats them as that did."""
 
-from contextlib import suppress
 from typing import Any
 
 from llmtune.core.config.model_options import LoaderConfig
-from llmtune.core.config.yaml_files import read_mapping, read_settings
+from llmtune.core.config.yaml_files import read_settings
 from llmtune.core.file_names import MANIFEST
 from llmtune.errors import UsageError
 from llmtune.models.loading.locations import locate, run_settings
 from llmtune.models.loading.quantization import Quantization
 
-_BITS = ("quantization_bit", "ref_model_quantization_bit", "reward_model_quantization_bit")
-
 
 def quantizes_experts(options: LoaderConfig) -> bool:
-    """Resolves `--quantize_experts`. A 4-bit run that does not record it is older, and quantized none."""
+    """Resolves `--quantize_experts`. Every run with a model in 4 bits records it."""
     if flag := options.trains_experts_by:
         if options.quantize_experts:
             raise UsageError(f"--quantize_experts cannot go with {flag}, which trains the experts.")
@@ -23,9 +20,8 @@ def quantizes_experts(options: LoaderConfig) -> bool:
         return options.quantize_experts
     if (run := model_run(options)).get("quantization_bit") == 4:
         return run.get("quantize_experts", False)
-    if (folder := options.resumed_run) and _asks_for_4_bits(run := read_settings(folder / MANIFEST)):
-        return run.get("quantize_experts", False)
-    return True
+    resumed = read_settings(options.resumed_run / MANIFEST) if options.resumed_run else {}
+    return resumed.get("quantize_experts", True)
 
 
 def uses_4_bits(options: LoaderConfig, quantization: Quantization | None) -> bool:
@@ -43,17 +39,3 @@ def model_run(options: LoaderConfig) -> dict[str, Any]:
     return (
         run_settings(locate(name, options.model_revision, options), options) if isinstance(name, str) else {}
     )
-
-
-def resumed_targets(options: LoaderConfig) -> list[str]:
-    """Returns the `target_modules` of the resumed adapter, if it has `target_parameters`."""
-    folder = options.resumed_run
-    for file in sorted(folder.glob("**/adapter_config.json")) if folder else ():
-        with suppress(UsageError):  # a damaged checkpoint is skipped, with a warning, when one is chosen
-            saved = read_mapping(file)
-            return saved["target_modules"] if saved.get("target_parameters") else []
-    return []
-
-
-def _asks_for_4_bits(settings: dict[str, Any]) -> bool:
-    return any(settings.get(name) == 4 for name in _BITS)
