@@ -1,12 +1,15 @@
-"""Turns the words of a command into flat settings. Types and names are checked later, as for Python's keys.
+"""Turns the words of a command into flat settings.
 
-argparse would need every flag declared, and those of `TrainingArguments` cannot be had without torch.
+Types and names are checked later, as for Python's keys, because the flags of `TrainingArguments` and of a
+user's stage cannot be known without torch.
 """
 
+import argparse
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from llmtune.apps.field_types import kinds_of, takes_list, takes_text
 from llmtune.core.config.aliases import current_name
@@ -15,51 +18,70 @@ from llmtune.core.config.values import convert
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.errors import UsageError, did_you_mean
 
-COMMANDS = ("check", "chat", "predict", "eval", "export", "serve", "runs", "ui")
-_FLAG = re.compile(r"--[^\W\d][\w.-]*(=|\Z)")  # any other word is a value, such as a line of dashes
+COMMANDS = ("train", "check", "chat", "predict", "eval", "export", "serve", "runs", "ui")
+_FLAG = re.compile(r"--([^\W\d][\w.-]*)(=|\Z)")
+_ESCAPE = "\0"  # no argument of a process can hold it
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
 
 
 def read_arguments(words: Sequence[str], aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Reads an optional settings file, and then flags that override it. A flag without a value is true.
+    """Reads an optional settings file, and then flags that override it.
 
-    `spellings` are a command's further names for its flags.
+    `aliases` are a command's further names for its flags.
     """
-    positional: list[str] = []
-    given: dict[str, list[list[str]]] = {}  # the values at each place where a flag is given
-    name, values = "", positional
-    for word in words:
-        awaits_text = not values and takes_text(name) and len(word.split()) > 1
-        if _FLAG.match(word) and not awaits_text:
-            name, has_value, value = word[2:].partition("=")
-            given.setdefault(name.replace("-", "_"), []).append(values := [value] if has_value else [])
+
+    def setting_of(name: str) -> str:
+        return (aliases or {}).get(current_name(name), current_name(name))
+
+    words = list(_escaped(words))
+    parser = Parser()
+    for name in dict.fromkeys(match[1] for match in map(_FLAG.match, words) if match):
+        parser.add_argument(f"--{name}", nargs="*", action="append", type=_unescaped)
+    parsed, positional = parser.parse_known_args(words)
+    flags = {name: _value(name, uses, setting_of(name)) for name, uses in vars(parsed).items()}
+    flags.pop("local_rank", None)
+    return _overriding(_read_file(list(map(_unescaped, positional))), flags, setting_of)
+
+
+def _escaped(words: Sequence[str]) -> Iterator[str]:
+    """Marks the values, since argparse would take -1e-5 or a line of dashes for a flag."""
+    for previous, word in itertools.pairwise(["", *words]):
+        is_sentence = len(word.split()) > 1 and previous.startswith("--") and takes_text(previous[2:])
+        if _FLAG.match(word) and not is_sentence:
+            yield from word.replace("=", f"={_ESCAPE}", 1).split("=", 1)
         else:
-            values.append(word)
-    # DeepSpeed's and torch's older launchers put --local_rank=N first, even before a settings file.
-    positional += given.pop("local_rank", [[]])[0][1:]
+            yield _ESCAPE + word
 
-    for name in (name for name, places in given.items() if [] in places and takes_text(name)):
+
+def _unescaped(word: str) -> str:
+    return word.removeprefix(_ESCAPE)
+
+
+def _value(name: str, uses: list[list[str]], setting: str) -> Any:
+    """A flag alone is true. A list that is given several times is joined; any other flag may only repeat."""
+    if [] in uses and takes_text(name):
         raise UsageError(f"--{name} needs a value. Write one that looks like a flag as --{name}=VALUE.")
-    flags = {name: _value(_joined(name, places, aliases or {})) for name, places in given.items()}
-    return _overriding(_read_file(positional), flags, aliases or {})
-
-
-def _joined(name: str, places: list[list[str]], aliases: Mapping[str, str]) -> list[str]:
-    """Joins the values of a list that is given several times. Any other flag may only be repeated."""
-    if len(places) == 1:
-        return places[0]
-    setting = aliases.get(current_name(name), current_name(name))
+    values = uses[0]
     has_weights = takes_list(setting) and float in kinds_of(setting)  # which may be equal
-    if all(values == places[0] for values in places) and not has_weights:
-        return places[0]
-    if not takes_list(setting):
-        raise UsageError(f"--{name} is given more than once, with different values. Keep one.")
-    return [item for values in places for value in values for item in names_in(value)]
+    if any(other != values or has_weights for other in uses[1:]):
+        if not takes_list(setting):
+            raise UsageError(f"--{name} is given more than once, with different values. Keep one.")
+        values = [item for value in itertools.chain(*uses) for item in names_in(value)]
+    if len(values) == 1:
+        return None if values[0] == "null" else values[0]
+    return values or True
 
 
-def _overriding(stored: dict[str, Any], flags: dict[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
-    def setting(name: str) -> str:
-        return aliases.get(current_name(name), current_name(name))
-
+def _overriding(
+    stored: dict[str, Any], flags: dict[str, Any], setting_of: Callable[[str], str]
+) -> dict[str, Any]:
     # These stand for only a part of a setting, and leave the rest of it to the file.
     keywords, thinks = stored.get("chat_template_kwargs"), flags.get("enable_thinking")
     if isinstance(keywords, dict) and thinks is not None and "chat_template_kwargs" not in flags:
@@ -72,19 +94,11 @@ def _overriding(stored: dict[str, Any], flags: dict[str, Any], aliases: Mapping[
         and not convert(name, flags[name], bool | None)
         and str(stored.get("quantization_bit")) != bits
     ]
-    overridden = {setting(name) for name in flags if name not in idle}
-    return {name: value for name, value in stored.items() if setting(name) not in overridden} | flags
-
-
-def _value(values: list[str]) -> Any:
-    if len(values) == 1:
-        return None if values[0] == "null" else values[0]
-    return values or True
+    overridden = {setting_of(name) for name in flags if name not in idle}
+    return {name: value for name, value in stored.items() if setting_of(name) not in overridden} | flags
 
 
 def _read_file(words: list[str]) -> dict[str, Any]:
-    if words[:1] == ["train"]:
-        words = words[1:]
     if not words:
         return {}
     if Path(words[0]).suffix.lower() not in (".yaml", ".yml", ".json"):

@@ -1,4 +1,4 @@
-"""Starts the commands that do not train. Their work is imported late, so `--help` needs no torch."""
+"""Starts the commands. Their work is imported late, so `--help` needs no torch."""
 
 import importlib.util
 import json
@@ -13,12 +13,18 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from llmtune import api
-from llmtune.apps.cli.argv import read_arguments
-from llmtune.core.config.parse import known_settings, parse_serve_settings
+from llmtune.apps.cli.argv import Parser
+from llmtune.core.config.parse import parse_serve_settings
 from llmtune.core.config.requests import parse_request
 from llmtune.core.config.values import convert
 from llmtune.core.text import printable
 from llmtune.errors import UsageError
+
+
+def train(settings: dict[str, Any]) -> None:
+    if "callbacks" in settings:
+        raise UsageError("There is no option --callbacks. They are given to llmtune.train in Python.")
+    api.train(**settings)
 
 
 def check(settings: dict[str, Any]) -> None:
@@ -55,10 +61,6 @@ def evaluate(settings: dict[str, Any]) -> None:
     _run_and_print(lambda: api.evaluate(**settings).as_json(), as_json)
 
 
-def export(settings: dict[str, Any]) -> None:
-    api.export(**settings)
-
-
 def serve(settings: dict[str, Any]) -> None:
     config = parse_serve_settings(settings)
     from llmtune.commands.serve import serve
@@ -66,30 +68,42 @@ def serve(settings: dict[str, Any]) -> None:
     serve.run(config)
 
 
+WITH_SETTINGS: dict[str, Callable[[dict[str, Any]], object]] = {
+    "train": train,
+    "check": check,
+    "chat": chat,
+    "predict": predict,
+    "eval": evaluate,
+    "export": lambda settings: api.export(**settings),
+    "serve": serve,
+}
+
+
 def runs(words: Sequence[str]) -> None:
     from llmtune.commands.runs import tables
 
-    folders = [word for word in words if word != "--json"]
-    if flag := next((word for word in folders if word.startswith("--")), None):
-        raise UsageError(f"There is no option {flag}. `llmtune runs` takes folders, and --json.")
-    found = api.list_runs(*folders)
-    if "--json" in words:
-        print(json.dumps(list(map(asdict, found)), indent=2, default=str))
+    parser = Parser()
+    parser.add_argument("folders", nargs="*", default=[os.curdir])
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_intermixed_args(words)
+    summaries = api.list_runs(*args.folders)
+    if args.json:
+        print(json.dumps(list(map(asdict, summaries)), indent=2, default=str))
     else:
-        print(printable(tables(found) or f"There is no run in {', '.join(folders or [os.curdir])}."))
+        print(printable(tables(summaries) or f"There is no run in {', '.join(args.folders)}."))
 
 
 def ui(words: Sequence[str]) -> None:
-    has_folder = bool(words) and not words[0].startswith("--")
-    if len(words) > has_folder and not words[has_folder].startswith("--"):
-        raise UsageError("`llmtune ui` takes one folder, and then --port.")
-    flags = known_settings(read_arguments(words[has_folder:]), ["port"])
-    port = convert("port", flags.get("port"), Annotated[int, Field(ge=0, le=65535)] | None)
+    parser = Parser()
+    parser.add_argument("folder", nargs="?", type=Path, default=Path())
+    parser.add_argument("--port")
+    args = parser.parse_args(words)
+    port = convert("port", args.port, Annotated[int, Field(ge=0, le=65535)] | None)
     if not importlib.util.find_spec("nicegui"):
         raise UsageError("`llmtune ui` needs NiceGUI. In llmtune's folder, run: pip install '.[ui]'")
     from llmtune.apps.ui import app
 
-    app.run(Path(words[0] if has_folder else os.curdir).expanduser(), port)
+    app.run(args.folder.expanduser(), port)
 
 
 def _run_and_print(work: Callable[[], object], as_json: bool) -> None:

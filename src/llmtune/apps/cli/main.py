@@ -6,26 +6,17 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from llmtune import api
 from llmtune.apps.cli import commands
-from llmtune.apps.cli.argv import COMMANDS, read_arguments
+from llmtune.apps.cli.argv import COMMANDS, Parser, read_arguments
 from llmtune.apps.cli.help import help_text
 from llmtune.core.config.requests import INFERENCE_ALIASES
 from llmtune.errors import UsageError, is_lost_peer
 
 _SECONDS_FOR_FIRST_PROCESS, _SECONDS_FOR_THREADS = 10, 10
-_COMMANDS: dict[str, Callable[[dict[str, Any]], object]] = {
-    "check": commands.check,
-    "chat": commands.chat,
-    "predict": commands.predict,
-    "eval": commands.evaluate,
-    "export": commands.export,
-    "serve": commands.serve,
-}
 
 
 def run() -> NoReturn:
@@ -48,30 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # data and replies may hold what its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    if (
-        len(words) > 1 and words[0].startswith("--local_rank=") and words[1] in _COMMANDS
-    ):  # DeepSpeed's launcher
-        del words[0]
     try:
-        passed_on = {}
-        if words[:1] == ["serve"] and "--" in words:
-            words, passed_on = words[: words.index("--")], {"engine_args": words[words.index("--") + 1 :]}
-        if not words or {"-h", "--help"} & set(words):
-            print(_help(words))
-        elif words == ["--version"]:
-            print(version("llmtune"))
-        elif words[0] == "runs":
-            commands.runs(words[1:])
-        elif words[0] == "ui":
-            commands.ui(words[1:])
-        elif words[0] in _COMMANDS:
-            aliases = INFERENCE_ALIASES if words[0] in ("chat", "predict", "eval") else None
-            _COMMANDS[words[0]](read_arguments(words[1:], aliases) | passed_on)
-        else:
-            settings = read_arguments(words)
-            if "callbacks" in settings:
-                raise UsageError("There is no option --callbacks. They are given to llmtune.train in Python.")
-            api.train(**settings)
+        _dispatch(words)
     except UsageError as error:
         _report(error)
         return 2
@@ -88,11 +57,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _help(words: list[str]) -> str:
-    if words and words[0] in COMMANDS:
-        return help_text(words[0])
-    stage = re.search(r"--stage[=\0]([^\0-][^\0]*)", "\0".join(words))
-    return help_text(stage={"orpo": "dpo", "simpo": "dpo"}.get(stage[1], stage[1]) if stage else None)
+def _dispatch(words: list[str]) -> None:
+    if words and re.match("--local[_-]rank=", words[0]):  # from DeepSpeed's or torch's launcher
+        del words[0]
+    words = words or ["--help"]
+    command = words.pop(0) if words[0] in COMMANDS else "train"
+    engine_args = {}
+    if command == "serve" and "--" in words:
+        words, engine_args = words[: words.index("--")], {"engine_args": words[words.index("--") + 1 :]}
+    if {"-h", "--help"} & set(words):
+        print(help_text(command, _stage_in(words)))
+    elif words == ["--version"]:
+        print(version("llmtune"))
+    elif command == "runs":
+        commands.runs(words)
+    elif command == "ui":
+        commands.ui(words)
+    else:
+        aliases = INFERENCE_ALIASES if command in ("chat", "predict", "eval") else None
+        commands.WITH_SETTINGS[command](read_arguments(words, aliases) | engine_args)
+
+
+def _stage_in(words: list[str]) -> str | None:
+    (parser := Parser()).add_argument("--stage", nargs="?")
+    stage = parser.parse_known_args(words)[0].stage
+    return "dpo" if stage in ("orpo", "simpo") else stage
 
 
 def _report(error: UsageError) -> None:
