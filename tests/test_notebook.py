@@ -1,6 +1,7 @@
 """The example notebook runs in a real kernel."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -40,14 +41,14 @@ def test_progress_is_one_bar_and_text_is_plain(chat_model, tmp_path, monkeypatch
 
     training = outputs_of(outputs, "llmtune.train")
     [bar] = [each.data["text/html"] for each in training if each.output_type == "display_data"]
-    assert '<progress value="36" max="36">' in bar and "step 36/36  loss" in bar
+    assert "<progress value='36' max='36'" in bar and re.search(r"36/36 .*loss \d", bar)
     assert (
         "Saved in" in printed(training)
         and "step 1" not in printed(training)
         and "\x1b" not in printed(training)
     )
     bars = [each for each in outputs_of(outputs, "llmtune.evaluate") if each.output_type == "display_data"]
-    assert [each.data["text/plain"] for each in bars] == ["12 of 12"] * 2
+    assert ["<progress value='12' max='12'" in bar.data["text/html"] for bar in bars] == [True] * 2
 
 
 @pytest.mark.servers("llama-quantize", "llama-server", "ollama")

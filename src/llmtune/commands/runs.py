@@ -10,7 +10,7 @@ from typing import Any
 
 from llmtune.core.config.yaml_files import is_run, read_settings
 from llmtune.core.file_names import MANIFEST, METRICS, RESULTS
-from llmtune.core.text import aligned
+from llmtune.core.text import table
 from llmtune.errors import UsageError
 from llmtune.result import RunSummary
 from llmtune.runs.store import lock, logs
@@ -94,7 +94,7 @@ def _table(stage: str, runs: list[RunSummary]) -> str:
     for name in dict.fromkeys(name for row in results for name in row):
         found = (row.get(name, run.metrics.get(name)) for row, run in zip(results, runs, strict=True))
         columns[name] = ["-" if value is None else f"{value:.4g}" for value in found]
-    return aligned([list(columns), *zip(*columns.values(), strict=True)])
+    return table(list(columns), zip(*columns.values(), strict=True))
 
 
 def _status(run: RunSummary) -> str:
@@ -128,17 +128,10 @@ def _cells(values: Sequence[Any]) -> list[str]:
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        items = (
-            [f"{key}={item}" if key else item for key, item in value.items()]
-            if isinstance(value, dict)
-            else value
-        )
-        return ",".join(map(str, items))
-    return (
-        "-"
-        if value is None
-        else " ".join(value.split())
-        if isinstance(value, str)
-        else json.dumps(value, default=str)
-    )
+    if isinstance(value, dict):
+        value = [f"{key}={item}" if key else item for key, item in value.items()]
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    if isinstance(value, str):
+        return " ".join(value.split())
+    return "-" if value is None else json.dumps(value, default=str)

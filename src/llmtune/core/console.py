@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.progress import Progress, track
 from transformers.utils.logging import set_tqdm_hook
 
-from llmtune.core import notebook
 from llmtune.core.redaction import redact
 from llmtune.core.text import printable
 
@@ -25,12 +24,25 @@ logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to 
 
 def open_console() -> Console:
     # In a notebook, rich would make an output of each line. Plain text joins into one.
-    plain: dict[str, Any] = (
-        {"force_jupyter": False, "force_terminal": False} if notebook.is_notebook() else {}
-    )
     return Console(
-        markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0", **plain
+        markup=False,
+        highlight=False,
+        emoji=False,
+        quiet=os.environ.get("RANK", "0") != "0",
+        force_jupyter=False,
+        force_terminal=False if Console().is_jupyter else None,
     )
+
+
+def notebook_bar(total: int, done: int = 0) -> Any:
+    """Shows a bar if this is a notebook. Unlike rich's and tqdm's, that of transformers needs no widgets."""
+    if not Console().is_jupyter:
+        return None
+    from transformers.utils.notebook import NotebookProgressBar
+
+    bar = NotebookProgressBar(total)
+    bar.update(done)
+    return bar
 
 
 def say(text: str, style: str | None = None) -> None:
@@ -45,12 +57,10 @@ def show_summary(summary: Mapping[str, str]) -> None:
 
 def counting(items: Iterable[Item], total: int) -> Iterator[Item]:
     """Wraps the items in a progress bar, on a terminal or in a notebook."""
-    if notebook.is_notebook():
-        bar = notebook.Bar(total)
-        for done, item in enumerate(items):
-            bar.update(done, f"{done:,} of {total:,}")
+    if bar := notebook_bar(total):
+        for done, item in enumerate(items, 1):
             yield item
-        bar.update(total, f"{total:,} of {total:,}")
+            bar.update(done)
     else:
         console = Console(stderr=True)
         yield from track(items, "", total, console=console, transient=True) if console.is_terminal else items

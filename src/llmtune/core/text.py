@@ -1,7 +1,11 @@
 """Formats text for a terminal."""
 
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -15,8 +19,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Lays out a table, with the first column on the left and the others on the right. Rows may be short."""
-    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
-    lines = ("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows)
-    return "\n".join(line.rstrip() for line in lines)
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Puts the first column on the left and the others on the right. Rows may be short, and never wrap."""
+    grid = Table.grid(Column(), *(Column(justify="right") for _ in header[1:]), padding=(0, 2))
+    for row in (header, *rows):
+        grid.add_row(*map(printable, row))
+    output = io.StringIO()
+    Console(
+        file=output, width=10**6, markup=False, emoji=False, color_system=None, force_jupyter=False
+    ).print(grid)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from llmtune.core.text import aligned
+from llmtune.core.text import table
 from llmtune.result import CONFIDENCE, EvalResult
 
 Confusion = Mapping[str, Mapping[str, int]]
@@ -13,34 +13,25 @@ _MOST_CLASSES, _WIDEST, _CONFUSIONS_SHOWN = 10, 120, 5
 
 def describe(result: EvalResult, names: Sequence[str]) -> str:
     heading = [f"{result.task}, {result.count:,} items", result.model]
-    rows = {name: [name, f"{result.metrics[name]:.4f}"] for name in names}
-    tables = [
-        aligned(
-            [
-                [*heading, other.model, "difference", _INTERVAL],
-                *(row + _compared(name, other) for name, row in rows.items()),
-            ]
-        )
-        for other in result.compared
-    ]
+    values = {name: f"{result.metrics[name]:.4f}" for name in names}
+    tables = []
+    for other in result.compared:
+        rows = ([name, value, *_compared(name, other)] for name, value in values.items())
+        tables.append(table([*heading, other.model, "difference", _INTERVAL], rows))
     if not tables:
-        with_intervals = ([*row, _span(result.intervals.get(name), ".4f")] for name, row in rows.items())
-        tables = [aligned([[*heading, _INTERVAL], *with_intervals])]
-    return "\n\n".join([*tables, *filter(None, (_confusion(*item) for item in result.confusion.items()))])
+        rows = ([name, value, _span(result.intervals.get(name), ".4f")] for name, value in values.items())
+        tables.append(table([*heading, _INTERVAL], rows))
+    tables += [_confusion(name, confusion) for name, confusion in result.confusion.items()]
+    return "\n\n".join(filter(None, tables))
 
 
-def classes_of(table: Confusion) -> list[str]:
-    return list(dict.fromkeys([*table, *sorted(predicted for row in table.values() for predicted in row)]))
+def classes_of(confusion: Confusion) -> list[str]:
+    return list(dict.fromkeys([*confusion, *sorted(name for row in confusion.values() for name in row)]))
 
 
-def commonest_confusions(table: Confusion) -> list[tuple[str, str, int]]:
-    wrong = (
-        (expected, predicted, count)
-        for expected, row in table.items()
-        for predicted, count in row.items()
-        if predicted != expected
-    )
-    return sorted(wrong, key=lambda cell: -cell[2])
+def commonest_confusions(confusion: Confusion) -> list[tuple[str, str, int]]:
+    cells = ((expected, *cell) for expected, row in confusion.items() for cell in row.items())
+    return sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
 
 
 def _compared(name: str, other: EvalResult) -> list[str]:
@@ -53,19 +44,13 @@ def _span(interval: tuple[float, float] | None, form: str) -> str:
     return f"{interval[0]:{form}} to {interval[1]:{form}}" if interval else "none"
 
 
-def _confusion(name: str, table: Confusion) -> str:
+def _confusion(name: str, confusion: Confusion) -> str:
     """Shows the whole table if it is small, and otherwise its largest mistakes."""
-    classes = classes_of(table)
+    classes = classes_of(confusion)
     if len(classes) <= _MOST_CLASSES:
-        rows = (
-            [expected, *(str(row.get(predicted, 0)) for predicted in classes)]
-            for expected, row in table.items()
-        )
-        matrix = aligned([[f"{name}: reference \\ output", *classes], *rows])
+        rows = ([label, *(str(row.get(other, 0)) for other in classes)] for label, row in confusion.items())
+        matrix = table([f"{name}: reference \\ output", *classes], rows)
         if max(map(len, matrix.splitlines())) <= _WIDEST:
             return matrix
-    wrong = [
-        [expected, predicted, str(count)]
-        for expected, predicted, count in commonest_confusions(table)[:_CONFUSIONS_SHOWN]
-    ]
-    return aligned([[f"{name}: most often confused", "output", "items"], *wrong]) if wrong else ""
+    mistakes = [list(map(str, cell)) for cell in commonest_confusions(confusion)[:_CONFUSIONS_SHOWN]]
+    return table([f"{name}: most often confused", "output", "items"], mistakes) if mistakes else ""

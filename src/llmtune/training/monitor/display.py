@@ -1,5 +1,6 @@
 """Shows a run's progress, and says how it ended."""
 
+import html
 import logging
 import shlex
 import time
@@ -16,8 +17,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from llmtune.core import notebook
-from llmtune.core.console import open_console, say
+from llmtune.core.console import notebook_bar, open_console, say
 from llmtune.core.file_names import MANIFEST, REPORT
 from llmtune.core.text import printable
 from llmtune.distributed.mesh import mesh
@@ -82,7 +82,7 @@ class ProgressDisplay(TrainerCallback):
     """Shows a bar on a terminal or in a notebook, and a line for each log anywhere else."""
 
     def __init__(self, progress_metrics: Sequence[str], plain: bool) -> None:
-        self._progress_metrics = progress_metrics
+        self._progress_metrics, self._is_plain = progress_metrics, plain
         console = open_console()
         self._bar = Progress(
             TextColumn("step"),
@@ -97,8 +97,8 @@ class ProgressDisplay(TrainerCallback):
             speed_estimate_period=3600,  # a step can outlast the default of 30 seconds
         )
         self._task = self._bar.add_task("")
-        self._began, self._first_step, self._status = 0.0, 0, ""
-        self._is_in_notebook = notebook.is_notebook() and not plain
+        self._began, self._first_step = 0.0, 0
+        self._notebook_bar: Any = None
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -110,16 +110,14 @@ class ProgressDisplay(TrainerCallback):
         self._began, self._first_step = time.monotonic(), state.global_step
         self._bar.reset(self._task, total=state.max_steps, completed=state.global_step)
         self._bar.start()
-        if self._is_in_notebook:
-            self._notebook_bar = notebook.Bar(state.max_steps)
-            self._notebook_bar.update(state.global_step, f"step {state.global_step}/{state.max_steps}")
+        self._notebook_bar = None if self._is_plain else notebook_bar(state.max_steps, state.global_step)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._bar.update(self._task, completed=state.global_step)
-        if self._is_in_notebook:
-            self._notebook_bar.update(state.global_step, self._line(state))
+        if self._notebook_bar:
+            self._notebook_bar.update(state.global_step)
 
     def on_log(
         self,
@@ -130,18 +128,17 @@ class ProgressDisplay(TrainerCallback):
         **_: Any,
     ) -> None:
         if "loss" in logs:
-            self._status = "".join(f"{name} {logs[name]:.4f}  " for name in self._progress_metrics)
-            self._status += f"{logs['tokens_per_second']:,.0f} tokens/s"
-            self._bar.update(self._task, description=self._status)
-            if self._is_in_notebook:
-                self._notebook_bar.update(state.global_step, self._line(state))
+            status = "".join(f"{name} {logs[name]:.4f}  " for name in self._progress_metrics)
+            status += f"{logs['tokens_per_second']:,.0f} tokens/s"
+            self._bar.update(self._task, description=status)
+            if self._notebook_bar:
+                self._notebook_bar.update(state.global_step, force_update=True, comment=html.escape(status))
             elif self._bar.disable:
-                say(self._line(state))
+                say(f"step {state.global_step}/{state.max_steps}  {status}  {self._time_left(state)} left")
         elif "train_loss" not in logs:
             line = f"step {state.global_step}/{state.max_steps}  {in_one_line(logs)}"
             self._bar.console.print(printable(line), soft_wrap=True)
 
-    def _line(self, state: TrainerState) -> str:
+    def _time_left(self, state: TrainerState) -> timedelta:
         pace = (time.monotonic() - self._began) / max(state.global_step - self._first_step, 1)
-        left = timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
-        return f"step {state.global_step}/{state.max_steps}  {self._status}  {left} left"
+        return timedelta(seconds=round(pace * (state.max_steps - state.global_step)))
