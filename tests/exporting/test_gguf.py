@@ -1,6 +1,5 @@
 """GGUF exports, in real llama.cpp and real Ollama."""
 
-import json
 import shutil
 import subprocess
 
@@ -27,11 +26,11 @@ def ollama(ollama_server):
     """Creates a model from an export, and returns a function that sends it a chat."""
 
     def ask(messages, **further):
-        status, content = ollama_server.ask(
+        response = ollama_server.request(
             "/api/chat", {"model": "own", "messages": messages, "stream": False, **further}
         )
-        assert status == 200, content
-        return json.loads(content)
+        assert response.status_code == 200, response.text
+        return response.json()
 
     def create(folder):
         done = subprocess.run(["ollama", "create", "own", "-f", folder / "Modelfile"], capture_output=True)

@@ -1,6 +1,5 @@
 """Rollouts on a real vLLM server."""
 
-import json
 import os
 import signal
 import socket
@@ -68,7 +67,7 @@ class Vllm:
         self._stack.close()
 
     def adapters(self):
-        return json.loads(self.address.ask("/v1/models")[1])["data"][1:]
+        return self.address.request("/v1/models").json()["data"][1:]
 
 
 @pytest.fixture(scope="module")

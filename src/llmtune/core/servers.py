@@ -1,7 +1,5 @@
 """Starts another program's HTTP server, waits for it, and leaves none of its processes behind."""
 
-import http.client
-import json
 import os
 import shutil
 import signal
@@ -10,10 +8,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx2
 import psutil
 
 from llmtune.core import processes
@@ -28,31 +27,22 @@ class Address(NamedTuple):
     port: int
 
     @property
-    def reachable(self) -> str:
-        """Returns the host that a client on this machine connects to."""
-        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
-
-    @property
     def url(self) -> str:
-        return f"http://{f'[{self.reachable}]' if ':' in self.host else self.reachable}:{self.port}"
+        """Returns the URL that a client on this machine connects to."""
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
 
-    def ask(self, path: str, body: Any = None, seconds: float | None = None) -> tuple[int, bytes]:
+    def request(self, path: str, body: Any = None, timeout: float | None = None) -> httpx2.Response:
         """Sends a request, and never through a proxy."""
-        with closing(http.client.HTTPConnection(self.reachable, self.port, timeout=seconds)) as connection:
-            content = None if body is None else json.dumps(body)
-            connection.request(
-                "POST" if content else "GET", path, content, {"Content-Type": "application/json"}
-            )
-            response = connection.getresponse()
-            return response.status, response.read()
+        method = "GET" if body is None else "POST"
+        return httpx2.request(method, self.url + path, json=body, timeout=timeout, trust_env=False)
 
 
 def free_address(host: str = LOOPBACK, port: int = 0) -> Address:
     """Refuses a port that is taken. Port 0 chooses one."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        with socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ) as trial:
+        with socket.create_server((host, port), family=family) as trial:
             return Address(host, trial.getsockname()[1])
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
@@ -96,6 +86,6 @@ def _has_members(group: int) -> bool:
 
 def _is_healthy(address: Address) -> bool:
     try:
-        return address.ask("/health", seconds=5)[0] == http.client.OK
-    except (OSError, http.client.HTTPException):
+        return address.request("/health", timeout=5).is_success
+    except httpx2.TransportError:
         return False

@@ -1,14 +1,13 @@
 """Runs a GGUF file in llama-server, and compares it with the run."""
 
-import http.client
-import json
 import logging
 import operator
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import httpx2
 
 from llmtune.commands.export.gguf.llama_cpp import last_lines
 from llmtune.commands.export.outputs import CHATS
@@ -112,28 +111,12 @@ def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], or
 @contextmanager
 def _llama_server(program: str, file: Path, context: int) -> Iterator[servers.Address]:
     address, log = servers.free_address(), file.with_suffix(".log")
-    flags = [
-        "--host",
-        address.host,
-        "--port",
-        str(address.port),
-        "--ctx-size",
-        str(context),
-        "--parallel",
-        "1",
-    ]
+    command = [program, "--model", str(file), "--host", address.host, "--port", str(address.port)]
+    command += ["--jinja", "--ctx-size", str(context), "--parallel", "1"]
     try:
-        with (
-            log.open("wb") as output,
-            servers.running(
-                [program, "--model", str(file), "--jinja", *flags],
-                address,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            ),
-        ):
+        with log.open("wb") as output, servers.running(command, address, stdout=output, stderr=output):
             yield address
-    except (ConnectionError, http.client.HTTPException):
+    except httpx2.TransportError:
         raise UsageError(
             f"The export is not kept, because llama-server cannot run it:\n{last_lines(log.read_bytes())}\n"
             f"A newer llama.cpp may know this model. {_REMEDY}"
@@ -142,31 +125,25 @@ def _llama_server(program: str, file: Path, context: int) -> Iterator[servers.Ad
         log.unlink(missing_ok=True)
 
 
-def _ask(server: servers.Address, path: str, **body: Any) -> Any:
-    status, content = server.ask(path, body)
-    if status != http.client.OK:
-        raise UsageError(
-            f"The export is not kept, because llama-server fails on it:\n{last_lines(content)}\n{_REMEDY}"
-        )
-    return json.loads(content)
+def _post(server: servers.Address, path: str, **body: Any) -> Any:
+    response = server.request(path, body)
+    if not response.is_success:
+        cause = last_lines(response.content)
+        raise UsageError(f"The export is not kept, because llama-server fails on it:\n{cause}\n{_REMEDY}")
+    return response.json()
 
 
-def _complete(server: servers.Address, ids: list[int], tokens: int, **further: Any) -> Any:
-    return _ask(
-        server,
-        "/completion",
-        prompt=ids,
-        n_predict=tokens,
-        temperature=0,
-        repeat_penalty=1,
-        return_tokens=True,
-        **further,
-    )
+def _complete(server: servers.Address, ids: list[int], tokens: int, **options: Any) -> Any:
+    options |= {"temperature": 0, "repeat_penalty": 1, "return_tokens": True}
+    return _post(server, "/completion", prompt=ids, n_predict=tokens, **options)
 
 
 def _require_same_ids(server: servers.Address, chat: Chat, renderer: ChatRenderer) -> None:
-    text = _ask(server, "/apply-template", messages=chat.messages)["prompt"]
-    found, wanted = _ask(server, "/tokenize", content=text, add_special=True)["tokens"], renderer.prompt(chat)
+    text = _post(server, "/apply-template", messages=chat.messages)["prompt"]
+    found, wanted = (
+        _post(server, "/tokenize", content=text, add_special=True)["tokens"],
+        renderer.prompt(chat),
+    )
     if found != wanted:
         start = max(shared_length(found, wanted) - 2, 0)
         ours, theirs = (
@@ -174,8 +151,7 @@ def _require_same_ids(server: servers.Address, chat: Chat, renderer: ChatRendere
         )
         raise UsageError(
             f"The export is not kept: llama.cpp builds another prompt than the run does. From token {start} "
-            "on, "
-            f"the run has {ours}, and llama.cpp has {theirs}. {_REMEDY}"
+            f"on, the run has {ours}, and llama.cpp has {theirs}. {_REMEDY}"
         )
 
 
