@@ -13,7 +13,7 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import llmtune
-from llmtune.commands.serve.scratch import scratch_folder
+from llmtune.commands.serve.folder import scratch_folder
 from llmtune.errors import UsageError
 from processes import finish, start
 from tiny_vision import RECORDS, picture

@@ -1,14 +1,18 @@
 """Turns a run into what a server can load. Weights are copied only if they must be merged or converted."""
 
 import logging
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from huggingface_hub.constants import HF_HOME
 
 from llmtune.commands.export import export
 from llmtune.commands.export.merge import save_processor
 from llmtune.commands.export.tokenizer_files import save_tokenizer
-from llmtune.core import console
+from llmtune.core import console, processes, scratch
 from llmtune.core.config.command_options import ExportConfig, ServeConfig
 from llmtune.core.config.model_options import HardwareConfig, LoaderConfig
 from llmtune.core.file_names import EXPORT_RECORD
@@ -31,6 +35,20 @@ class Prepared:
     path: Path
     dtype: str = ""  # to compute in
     written_call: str = ""  # a sample tool call, as the model writes it
+
+
+@contextmanager
+def scratch_folder(cache_dir: str | None) -> Iterator[Path]:
+    """Yields a folder in the cache, because the system's temporary one may be too small for a model."""
+    folder = Path(cache_dir or HF_HOME).resolve() / "llmtune" / f"serve-{uuid.uuid4().hex}"
+    with ExitStack() as stack:
+        try:
+            stack.callback(scratch.remove, lock := scratch.claim(folder))
+            stack.enter_context(processes.finally_running("/bin/rm", "-rf", str(folder), lock.lock_file))
+            folder.mkdir()
+        except OSError as error:
+            raise UsageError(f"Cannot write in {folder.parent}: {error.strerror}. Set --cache_dir.") from None
+        yield folder
 
 
 def find_gguf(model: str) -> Path | None:

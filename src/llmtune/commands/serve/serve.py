@@ -13,7 +13,6 @@ from pathlib import Path
 
 from llmtune.commands.serve import folder
 from llmtune.commands.serve.engines import ENGINES
-from llmtune.commands.serve.scratch import scratch_folder
 from llmtune.core import console, servers
 from llmtune.core.config.command_options import ServeConfig
 from llmtune.errors import Stopped, UsageError
@@ -52,7 +51,7 @@ def serving(config: ServeConfig) -> Iterator[tuple[Server, subprocess.Popen[byte
         with console.showing_notices():
             if not _is_loopback(config.host):
                 logger.warning("Whoever can reach %s can use the model: llmtune sets up no key.", config.host)
-            scratch = stack.enter_context(scratch_folder(config.cache_dir))
+            scratch = stack.enter_context(folder.scratch_folder(config.cache_dir))
             model = (folder.as_gguf if engine.takes_gguf else folder.as_transformers)(
                 config, scratch / "model"
             )

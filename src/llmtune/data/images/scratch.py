@@ -5,12 +5,11 @@ import re
 import secrets
 import shutil
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
+from llmtune.core import scratch
 from llmtune.distributed.mesh import mesh
 
 _IN_A_PATH = re.compile(r"stream-[0-9a-f]{32}[\\/]+\d+[\\/]+")
@@ -30,15 +29,11 @@ class Scratch:
     def __init__(self, parent: Path) -> None:
         self._root = parent / f"stream-{mesh.gather(lambda: secrets.token_hex(16))[0]}"
         self._numbers, self.folders = itertools.count(), list[Path]()
-        self._deletes, lock = (
-            mesh.rank == 0,
-            FileLock(self._root.with_suffix(".lock"), thread_local=False),
-        )
-        self._remove = weakref.finalize(self, _remove, lock)
+        self._deletes = mesh.rank == 0
+        self._remove: Callable[[], object] = lambda: None
         if self._deletes:
-            _remove_abandoned(parent)
             with suppress(OSError):  # the first image reports a cache that cannot be written
-                lock.acquire()
+                self._remove = weakref.finalize(self, scratch.remove, scratch.claim(self._root))
         self.add_folder()
 
     def add_folder(self) -> None:
@@ -55,18 +50,3 @@ class Scratch:
     def close(self) -> None:
         self.folders.clear()
         self._remove()
-
-
-def _remove_abandoned(parent: Path) -> None:
-    """A run that was killed leaves its folder behind, with a lock that nobody holds."""
-    for file in parent.glob("stream-*.lock"):
-        with suppress(OSError):  # such as the Timeout of a lock that is held
-            (lock := FileLock(file)).acquire(blocking=False)
-            _remove(lock)
-
-
-def _remove(lock: FileLock) -> None:
-    if lock.is_locked:
-        shutil.rmtree(Path(lock.lock_file).with_suffix(""), ignore_errors=True)
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
