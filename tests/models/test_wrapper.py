@@ -105,9 +105,9 @@ def test_the_router_loss_is_the_one_that_transformers_adds():
     expected_gradients = gradients(model, expected)
     wrapper, _ = probed(model)
     wrapper = wrapper.variant(router_weight=router_weight(model, "auto", True))
-    scores = score(wrapper, [example(ids[0].tolist(), 1)])
-    loss = -scores.logprobs.mean() + scores.router_loss
-    assert scores.router_loss > 0.1
+    output = score(wrapper, [example(ids[0].tolist(), 1)])
+    loss = -output.logprobs.mean() + output.router_loss
+    assert output.router_loss > 0.1
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(model, loss), expected_gradients, atol=2e-5, rtol=1e-3)
 

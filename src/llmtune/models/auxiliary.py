@@ -43,13 +43,15 @@ def can_share(source: ModelSource, policy: Policy) -> bool:
     lm, policy_source = policy.model.lm, policy.source
     if not (isinstance(lm, PeftModel) and source.adapters and source.base and policy_source.base):
         return False
-    own, other = lm.active_peft_config, source.adapters[-1].config
+    trained, other = lm.active_peft_config, source.adapters[-1].config
     return (
         not policy.has_merged
-        and not any(each.embedding_rows for each in source.adapters)
-        and not any(rewrites_base(each) or getattr(each, "bias", "none") != "none" for each in (own, other))
+        and not any(adapter.embedding_rows for adapter in source.adapters)
+        and not any(
+            rewrites_base(config) or getattr(config, "bias", "none") != "none" for config in (trained, other)
+        )
         # What the policy has changed in the base is harmless where the adapter brings its own.
-        and _replaced(own) <= _replaced(other)
+        and _replaced(trained) <= _replaced(other)
         and len(source.tokenizer) == len(policy_source.tokenizer)
         and (source.quantization, rope_of(source.config))
         == (policy_source.quantization, rope_of(policy_source.config))

@@ -50,13 +50,13 @@ class Placement:
         """Returns the placement on another device. A CPU drops any type or kernel that only suits a GPU."""
         if device is None:
             return self
-        place, precision, attention = torch.device(device), self.precision, self.attention
-        if place.type == "cpu" and self.device.type != "cpu":
+        new_device, precision, attention = torch.device(device), self.precision, self.attention
+        if new_device.type == "cpu" and self.device.type != "cpu":
             attention = "auto" if attention == "fa2" else attention
             if precision.compute != torch.bfloat16 or not has_fast_bf16(on_cpu=True):
                 precision = Precision(torch.float32, torch.float32)
         return replace(
-            self, device=place, precision=precision, attention=attention, zero3=None, over_devices=False
+            self, device=new_device, precision=precision, attention=attention, zero3=None, over_devices=False
         )
 
     def attention_options(self) -> dict[str, Any]:
@@ -75,12 +75,12 @@ class Placement:
         if self.zero3:
             unshard_outside_layers(model)
             model.to(self.device)  # for its buffers
-        places = set(getattr(model, "hf_device_map", {}).values())
-        if "disk" in places or ("cpu" in places and self.device.type != "cpu"):
+        devices = set(getattr(model, "hf_device_map", {}).values())
+        if "disk" in devices or ("cpu" in devices and self.device.type != "cpu"):
             raise UsageError(
                 "The model does not fit on these devices together. Use --deepspeed zero3-offload."
             )
-        if len(places) > 1 and (head := model.get_output_embeddings()) is not None:
+        if len(devices) > 1 and (head := model.get_output_embeddings()) is not None:
             add_hook_to_module(head, AlignDevicesHook(self.device))  # where the targets are
 
     def __str__(self) -> str:

@@ -21,7 +21,7 @@ from llmtune.errors import UsageError
 from llmtune.models.families import quirks_of
 from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
-from llmtune.models.kernels.comparison import check_liger, problem_of, proven_kernels, scores_agree
+from llmtune.models.kernels.comparison import check_liger, logprobs_agree, problem_of, proven_kernels
 from llmtune.models.kernels.fusing import liger_operators
 from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
@@ -113,7 +113,7 @@ class _Probe:
 
     @torch.no_grad()
     def check_padding(self, paths: FastPaths) -> None:
-        if not self._agrees(self._score(paths)):
+        if not self._agrees(self._logprobs(paths)):
             raise UsageError(_NO_LOGITS)
 
     def with_kernels(self, paths: FastPaths, kernels: Sequence[Kernel], instead: str) -> FastPaths:
@@ -144,7 +144,7 @@ class _Probe:
     @torch.no_grad()
     def _check_operator(self, name: str, paths: FastPaths) -> None:
         check_liger(name, self.hidden.shape[-1], self.lm.device, self.placement.precision.compute)
-        if not self._agrees(self._score(paths)):
+        if not self._agrees(self._logprobs(paths)):
             raise ArithmeticError("the model gave other results with it")
 
     def check_packing(self, paths: FastPaths) -> None:
@@ -161,7 +161,7 @@ class _Probe:
             return embedded[-1].clone()  # some models scale their embeddings in place
 
         with self.lm.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-            logprobs = self._score(paths)
+            logprobs = self._logprobs(paths)
         if not paths.kernels_used:
             raise CannotPack("it has no attention that takes a packed micro-batch")
         kinds = itertools.chain(*paths.kernels_used.values())
@@ -192,15 +192,17 @@ class _Probe:
             ).logits
         if len(caught) != 1 or caught[0].shape[:-1] != batch.input_ids.shape:
             raise UsageError(_NO_LOGITS)
-        hidden, logits = (each.flatten(0, 1).to(lm.device)[batch.positions] for each in (caught[0], logits))
+        hidden, logits = (
+            tensor.flatten(0, 1).to(lm.device)[batch.positions] for tensor in (caught[0], logits)
+        )
         if not (expected := from_logits(logits, batch.targets)[0]).isfinite().all():
             raise UsageError(_NO_LOGITS)
         return hidden, expected
 
-    def _score(self, paths: FastPaths) -> Tensor:
+    def _logprobs(self, paths: FastPaths) -> Tensor:
         model = ModelWrapper(self.lm, self.placement, paths)
         with model.fast_paths():
             return model(model.collate(self.examples)).logprobs
 
     def _agrees(self, logprobs: Tensor) -> bool:
-        return scores_agree(logprobs, self.expected, self.placement.precision.compute)
+        return logprobs_agree(logprobs, self.expected, self.placement.precision.compute)

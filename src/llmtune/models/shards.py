@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
@@ -40,7 +41,9 @@ def save_whole(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> dict
             file.write(_content(tensor))
 
     save_configs(model, folder, dtype)
-    files = _lay_out(folder, revert_weight_conversion(model, compat.without_tied_copies(model)), _SHARD_BYTES)
+    files = _assign_files(
+        folder, revert_weight_conversion(model, compat.without_tied_copies(model)), _SHARD_BYTES
+    )
     return {
         path.name: digests.while_writing(path, partial(write, tensors)) for path, tensors in files.items()
     }
@@ -64,7 +67,7 @@ class Shards:
         if self.size > (free := shutil.disk_usage(folder).free):
             raise UsageError(f"The weights need {self.size / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free.")
         self.unwritten: dict[str, tuple[Path, int]] = {}
-        for path, tensors in _lay_out(folder, planned, shard_bytes).items():
+        for path, tensors in _assign_files(folder, planned, shard_bytes).items():
             header, offsets = _header(tensors)
             path.write_bytes(header)
             self.unwritten |= {name: (path, offset) for name, offset in offsets.items()}
@@ -76,28 +79,23 @@ class Shards:
             file.write(_content(tensor))
 
 
-def _lay_out(
+def _assign_files(
     folder: Path, tensors: Mapping[str, Tensor], shard_bytes: float
 ) -> dict[Path, dict[str, Tensor]]:
     """Returns each file's tensors in their order, and writes the index if there are several files."""
-    shards: list[dict[str, Tensor]] = []
-    used = 0
     # With the widest types first, every tensor is aligned.
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        if not shards or used + tensor.nbytes > shard_bytes:
-            shards.append({})
-            used = 0
-        shards[-1][name] = tensor
-        used += tensor.nbytes
-    if len(shards) == 1:
-        return {folder / "model.safetensors": shards[0]}
-    files = {f"model-{i:05}-of-{len(shards):05}.safetensors": shard for i, shard in enumerate(shards, 1)}
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {name: file for file, shard in files.items() for name in shard},
-    }
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-    return {folder / file: shard for file, shard in files.items()}
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+    split = split_state_dict_into_shards_factory(
+        ordered,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,  # type: ignore[arg-type]
+    )
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    files = split.filename_to_tensors.items()
+    return {folder / file: {name: tensors[name] for name in names} for file, names in files}
 
 
 def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:

@@ -10,14 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from llmtune.core.file_names import VALUE_HEAD
 from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.heads import Head
 from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.source import ModelSource
 
 logger = logging.getLogger(__name__)
-
-FILE = "value_head.safetensors"
 
 
 class MeanStd(NamedTuple):
@@ -44,7 +43,7 @@ class ValueHead(nn.Module):
         stats = self.score_stats
         metadata = {"mean": repr(stats.mean), "std": repr(stats.std)} if stats else {}
         bias = {"bias": torch.tensor([self.bias])} if self.bias else {}
-        save_file({"weight": self.weight.detach().float(), **bias}, folder / FILE, metadata)
+        save_file({"weight": self.weight.detach().float(), **bias}, folder / VALUE_HEAD, metadata)
 
     def load(self, path: Path) -> None:
         self._take(_read(path), f"The value head {path}")
@@ -75,17 +74,17 @@ def find_value_head(reward_model: ModelSource) -> Head:
     if reward_model.foreign_head:
         return reward_model.foreign_head
     assert reward_model.location is not None
-    if path := find_file(reward_model.location, FILE, reward_model.options):
+    if path := find_file(reward_model.location, VALUE_HEAD, reward_model.options):
         return _read(path)
     raise UsageError(
-        f"The reward model {reward_model.location.name} has lost its head, {FILE}, without which its scores "
-        "mean nothing. Restore the file, or train it again."
+        f"The reward model {reward_model.location.name} has lost its head, {VALUE_HEAD}, without which its "
+        "scores mean nothing. Restore the file, or train it again."
     )
 
 
 def starting_value_head(lm: PreTrainedModel, source: ModelSource, stage: str) -> ValueHead:
     """Returns a head to train. It continues that of a run of the same stage, or of any reward model."""
-    path = find_file(source.location, FILE, source.options) if source.location else None
+    path = find_file(source.location, VALUE_HEAD, source.options) if source.location else None
     saved = _read(path) if path and source.stage == stage else None
     if source.options.has_value_head and (foreign := source.foreign_head):
         if len(foreign.weight) == 1:

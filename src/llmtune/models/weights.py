@@ -11,9 +11,8 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_mode
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
-from llmtune.core.file_names import CRITIC, PREFIX_ENCODER
+from llmtune.core.file_names import CRITIC, PREFIX_ENCODER, VALUE_HEAD
 from llmtune.errors import UsageError
-from llmtune.models import value_head
 from llmtune.models.extension import trained_extension
 from llmtune.models.loading.lineage import HOLDS, Adapter
 from llmtune.models.loading.locations import Location
@@ -28,9 +27,11 @@ from llmtune.models.wrapper import ModelWrapper
 
 def saved_parameters(model: ModelWrapper) -> list[torch.nn.Parameter]:
     """Lists the weights to save. An earlier adapter is frozen, but is saved as part of the new one."""
-    whole = set() if isinstance(model.lm, PeftModel) else set(model.lm.parameters())
+    all_weights = set() if isinstance(model.lm, PeftModel) else set(model.lm.parameters())
     named = model.named_parameters()
-    return [weight for name, weight in named if weight.requires_grad or weight in whole or ".lora_" in name]
+    return [
+        weight for name, weight in named if weight.requires_grad or weight in all_weights or ".lora_" in name
+    ]
 
 
 def save_weights(
@@ -61,10 +62,10 @@ def save_weights(
         extension.save(folder)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
     recorded |= {"task_type": "CAUSAL_LM", "auto_mapping": None}  # another tool's adapter may have none
-    if rewrites_base(lora) and not any(rewrites_base(each.config) for each in earlier[-1:]):
+    if rewrites_base(lora) and not any(rewrites_base(adapter.config) for adapter in earlier[-1:]):
         recorded["init_lora_weights"] = True  # the base that the run keeps has been rewritten already
     dataclasses.replace(lora, **recorded).save_pretrained(folder)
-    holds = sorted({digest for each in earlier for digest in (each.digest, *each.holds)})
+    holds = sorted({digest for adapter in earlier for digest in (adapter.digest, *adapter.holds)})
     save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", HOLDS: json.dumps(holds)})
     lm.generation_config.save_pretrained(folder)
     return {}
@@ -77,14 +78,14 @@ def adapter_of(model: PeftModel, nesting: Nesting | None) -> tuple[PeftConfig, d
         lora, weights = stacking.join(model, weights)
     if nesting:
         lora, weights = nesting.published(lora, weights)
-    return lora, {key: each.to("cpu", copy=True).contiguous() for key, each in weights.items()}
+    return lora, {key: weight.to("cpu", copy=True).contiguous() for key, weight in weights.items()}
 
 
 def restore_weights(model: ModelWrapper, folder: Path, nesting: Nesting | None) -> None:
     """Puts what `save_weights` wrote back into the live model."""
     lm = model.lm
     if model.value_head:
-        model.value_head.load(folder / value_head.FILE)
+        model.value_head.load(folder / VALUE_HEAD)
     try:
         if model.critic:
             _restore_trained(model.critic, folder / CRITIC)
@@ -95,7 +96,7 @@ def restore_weights(model: ModelWrapper, folder: Path, nesting: Nesting | None) 
         elif isinstance(lm, PeftModel):
             saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
             if nesting:
-                saved = nesting.own(lm.active_peft_config, saved)[1]
+                saved = nesting.for_language_model(lm.active_peft_config, saved)[1]
             if stacking.is_stacked(lm):
                 saved = stacking.new_part(saved, like=_adapter_weights(lm))
             set_peft_model_state_dict(lm, saved, lm.active_adapter)

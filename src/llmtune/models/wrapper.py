@@ -189,7 +189,9 @@ class ModelWrapper(nn.Module):
                 states = self._run(self.collate(group), needs_logits=False)[1].to(
                     "cpu", self.placement.precision.compute
                 )
-                found.update(zip(map(id, group), states.split([each.targets for each in group]), strict=True))
+                found.update(
+                    zip(map(id, group), states.split([example.targets for example in group]), strict=True)
+                )
         return [found[id(example)] for example in examples]
 
     def forward(self, batch: TokenBatch, entropy: bool = False, with_logprobs: bool = False) -> Output:

@@ -78,4 +78,4 @@ class RewardModel:
 
 def _score(model: ModelWrapper, chats: Sequence[list[int]], budget: int) -> list[float]:
     examples = [Example(0, [TokenSequence.unlabelled(ids)]) for ids in chats]
-    return [scores.end_values.item() for scores in model.infer(examples, budget)]
+    return [output.end_values.item() for output in model.infer(examples, budget)]

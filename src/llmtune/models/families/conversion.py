@@ -79,9 +79,9 @@ class Family(ABC):
     def sentencepiece_backend(self) -> Tokenizer:
         proto = self.sentencepiece("tokenizer.model")
         is_bpe, pieces = proto.trainer_spec.model_type == proto.trainer_spec.BPE, proto.pieces
-        ids = {each.piece: index for index, each in enumerate(pieces)}
+        ids = {piece.piece: index for index, piece in enumerate(pieces)}
         return compat.tokenizer_from_sentencepiece(
-            proto, ids if is_bpe else [(each.piece, each.score) for each in pieces]
+            proto, ids if is_bpe else [(piece.piece, piece.score) for piece in pieces]
         )
 
     def refuse(self, what: str) -> NoReturn:
@@ -157,7 +157,7 @@ class Conversion:
 
     def _write_shards(self) -> str:
         family, size = self.family, 0
-        places: dict[str, str] = {}
+        weight_map: dict[str, str] = {}
         logger.info(
             "Converting %s to a native %s model, in %s.", self.origin.name, family.native_type, self.folder
         )
@@ -170,7 +170,7 @@ class Conversion:
                 for native, part in family.weights(name, weight, self._config)
             }
             save_file(weights, self.folder / file, {"format": "pt"})
-            places |= dict.fromkeys(weights, file)
+            weight_map |= dict.fromkeys(weights, file)
             size += sum(weight.nbytes for weight in weights.values())
             del weights  # or two shards would be in memory
-        return json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
+        return json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2)

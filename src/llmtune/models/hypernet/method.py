@@ -71,7 +71,8 @@ class HypernetMethod(Method):
             r=config.lora_rank,
             lora_alpha=config.alpha,
             target_modules=briefly(model, targets, spare_experts=True),
-            fan_in_fan_out=Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()},
+            fan_in_fan_out=Conv1D
+            in {getattr(layer, "source_cls", type(layer)) for layer in targets.values()},
         )
         adapted = get_peft_model(model, blank)
         Hypernet(adapted, self._shape).attach(adapted)
@@ -94,7 +95,7 @@ class HypernetMethod(Method):
         )
         head = skeleton.get_output_embeddings()
         shapes = [
-            tuple(each.weight.shape) for each in layers.values() if is_linear(each) and each is not head
+            tuple(layer.weight.shape) for layer in layers.values() if is_linear(layer) and layer is not head
         ]
         return count_weights(shapes, self.config.lora_rank, self._shape.size)
 

@@ -48,7 +48,7 @@ class Hypernet(TrainedExtension):
     def __init__(self, model: PeftModel, shape: HypernetShape) -> None:
         super().__init__()
         lora, size = model.active_peft_config, shape.size
-        layers = {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
         self.shape, self.targets, self.scale = shape, list(layers), lora.lora_alpha / lora.r
         self.inlet = nn.Linear(len(_DEPTHS) * model.get_input_embeddings().embedding_dim, size)
         self.queries = nn.Parameter(0.2 * torch.randn(lora.r, size))  # small beside what they read
@@ -56,8 +56,8 @@ class Hypernet(TrainedExtension):
         self.blocks = nn.ModuleDict({str(number): _Block(size) for number in range(_BLOCKS)})
         self.heads = nn.ModuleDict(
             {
-                str(number): _Head(size, lora.r, each.in_features, each.out_features)
-                for number, each in enumerate(layers.values())
+                str(number): _Head(size, lora.r, layer.in_features, layer.out_features)
+                for number, layer in enumerate(layers.values())
             }
         )
         self._adapters: Adapters | None = None  # they stay for the backward pass, which may run layers again
@@ -133,7 +133,7 @@ class Hypernet(TrainedExtension):
         return super().train(mode)
 
     def save(self, folder: Path) -> None:
-        weights = {name: each.detach().cpu().contiguous() for name, each in self.named_parameters()}
+        weights = {name: weight.detach().cpu().contiguous() for name, weight in self.named_parameters()}
         save_file(weights, folder / HYPERNET, {"shape": json.dumps(self.shape._asdict())})
 
     def load(self, folder: Path) -> None:
@@ -153,7 +153,7 @@ class Hypernet(TrainedExtension):
     def _adapt(self, number: int, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not self._adapters:
             return output
-        down, up = (each.to(output) for each in self._adapters.factors[number])
+        down, up = (factor.to(output) for factor in self._adapters.factors[number])
         low = args[0].flatten(0, -2).to(down.dtype) @ down.T * self.scale
         low = low if self._mask is None else low * self._mask.to(low.device)
         return output + (low @ up).view(output.shape)
@@ -178,7 +178,7 @@ class _Block(nn.Module):
 
     def forward(self, latents: Tensor, tokens: Tensor, is_real: Tensor) -> Tensor:
         parts = (self.query(_normed(latents)), *self.key_value(tokens).chunk(2, dim=2))
-        query, key, value = (each.unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2) for each in parts)
+        query, key, value = (part.unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2) for part in parts)
         seen = scaled_dot_product_attention(query, key, value, is_real[:, None, None])
         latents = latents + self.out(seen.transpose(1, 2).flatten(2))
         return latents + self.mlp(_normed(latents))

@@ -90,7 +90,7 @@ def _one_head_size(run: Run, multiple: int) -> Run:
         size = -(-max(query.shape[-1], value.shape[-1]) // multiple) * multiple
         if size == query.shape[-1] == value.shape[-1]:
             return run(query, key, value, plan, variant)
-        states = (pad(each, (0, size - each.shape[-1])) for each in (query, key, value))
+        states = (pad(tensor, (0, size - tensor.shape[-1])) for tensor in (query, key, value))
         return run(*states, plan, variant)[..., : value.shape[-1]]
 
     return padded
@@ -218,8 +218,8 @@ def _mask(query: Tensor, keys: int, plan: AttentionPlan, window: int | None) -> 
     queries = query.shape[2]
     kind = (queries, keys, window, query.dtype, query.device)
     if kind not in plan.masks:
-        places = torch.arange(keys, device=query.device)
-        distance = places[keys - queries :, None] - places
+        indices = torch.arange(keys, device=query.device)
+        distance = indices[keys - queries :, None] - indices
         hidden = (distance < 0) | (distance >= (window or keys))
         plan.masks[kind] = query.new_zeros(queries, keys).masked_fill_(hidden, float("-inf"))
     return plan.masks[kind]
@@ -257,16 +257,16 @@ def flash_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, ...
     return (FLASH_ATTN, TORCH_FLASH) if is_flash_attn_2_available() else (TORCH_FLASH,)
 
 
-def kernel_choices(asked: str, device: torch.device, dtype: torch.dtype) -> list[tuple[Kernel, ...]]:
+def kernel_choices(flash_attn: str, device: torch.device, dtype: torch.dtype) -> list[tuple[Kernel, ...]]:
     """Returns the sets of kernels that `--flash_attn` allows, in the order to try them."""
     flash = flash_kernels(device, dtype)
-    if asked == "fa2" and FLASH_ATTN not in flash:
+    if flash_attn == "fa2" and FLASH_ATTN not in flash:
         needs = "its package: pip install flash-attn --no-build-isolation"
         if not flash:
             needs = "a CUDA GPU from Ampere on, bf16 or fp16, and " + needs
         raise UsageError(
             f"--flash_attn fa2 needs {needs}\n--flash_attn auto takes the best kernel that is here."
         )
-    if asked in ("auto", "fa2") and device.type == "cuda":
+    if flash_attn in ("auto", "fa2") and device.type == "cuda":
         return [(*flash, FLEX, *PORTABLE), PORTABLE]
-    return [(PLAIN,) if asked == "disabled" else PORTABLE]
+    return [(PLAIN,) if flash_attn == "disabled" else PORTABLE]

@@ -24,7 +24,7 @@ class Store:
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if index == len(self.layers):
-            self.layers.append([each.new_empty(*self.shape, *each.shape[1:]) for each in (key, value)])
+            self.layers.append([states.new_empty(*self.shape, *states.shape[1:]) for states in (key, value)])
             for buffer in self.layers[index]:
                 buffer[:, : self._cleared] = 0
         return self.layers[index]
@@ -48,12 +48,12 @@ class Store:
 class Prefill:
     """Attends as in any packed micro-batch, and copies some tokens' keys and values into the store."""
 
-    def __init__(self, packing: Packing, store: Store, places: Tensor) -> None:
-        """`places` [3, copies] has each copy's token, row and slot."""
-        self.packing, self.store, self.places, self.calls = packing, store, places, 0
+    def __init__(self, packing: Packing, store: Store, indices: Tensor) -> None:
+        """`indices` [3, copies] has each copy's token, row and slot."""
+        self.packing, self.store, self.indices, self.calls = packing, store, indices, 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        tokens, rows, slots = self.places.to(key.device)
+        tokens, rows, slots = self.indices.to(key.device)
         for buffer, states in zip(self.store.layer(self.calls, key, value), (key, value), strict=True):
             buffer[rows, slots] = states[tokens]
         self.calls += 1
@@ -66,17 +66,17 @@ class Step:
     def __init__(
         self,
         store: Store,
-        places: tuple[Tensor, Tensor, Tensor],  # each new token's row, seat and slot
+        indices: tuple[Tensor, Tensor, Tensor],  # each new token's row, seat and slot
         tokens: Tensor,  # [rows * seats], the index of each seat's new token
         distances: Tensor,  # [rows, seats, slots], how far each key lies before the seat's query
         uses_sdpa: bool,
     ) -> None:
-        self.store, self.places, self.tokens, self.distances = store, places, tokens, distances
+        self.store, self.indices, self.tokens, self.distances = store, indices, tokens, distances
         self.uses_sdpa, self.calls = uses_sdpa, 0
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        rows, seats, slots = (each.to(key.device) for each in self.places)
+        rows, seats, slots = (index.to(key.device) for index in self.indices)
         (height, count, width), key_heads = self.distances.shape, key.shape[1]
         buffers, self.calls = self.store.layers[self.calls], self.calls + 1
         for buffer, states in zip(buffers, (key, value), strict=True):

@@ -35,7 +35,7 @@ def problem_of(check: Callable[[], object]) -> str | None:
     return None
 
 
-def scores_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def logprobs_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Tells whether log-probabilities differ only by rounding."""
     if found.shape != expected.shape:
         return False
@@ -70,7 +70,7 @@ def _check_attention(kernel: Kernel, kind: LayerKind, device: torch.device, dtyp
     )
     shapes = [(queries, kind.heads, kind.dim)]
     shapes += [(keys, kind.key_heads, dim) for dim in (kind.dim, kind.value_dim)]
-    fast, plain = (partial(each.run, plan=plan, variant=variant) for each in (kernel, PLAIN))
+    fast, plain = (partial(version.run, plan=plan, variant=variant) for version in (kernel, PLAIN))
     _check(fast, plain, shapes, device, dtype)
 
 
@@ -109,8 +109,10 @@ def _check(
         inputs = [torch.randn(shape, generator=noise).to(device, dtype).requires_grad_() for shape in shapes]
         returned = run(*inputs)
         outputs = [returned] if isinstance(returned, Tensor) else list(returned)
-        weights = [torch.randn(each.shape, generator=noise).to(each) for each in outputs]
-        results.append([each.float() for each in (*outputs, *torch.autograd.grad(outputs, inputs, weights))])
+        weights = [torch.randn(output.shape, generator=noise).to(output) for output in outputs]
+        results.append(
+            [tensor.float() for tensor in (*outputs, *torch.autograd.grad(outputs, inputs, weights))]
+        )
     for found, expected in zip(*results, strict=True):
         if not (found - expected).norm() <= TOLERANCE[dtype] * expected.norm():
             raise ArithmeticError("its results differ from the plain version's")

@@ -12,7 +12,7 @@ _MOST_TOKENS, _BLOCK = 64, 64
 
 
 def in_blocks(model: nn.Module) -> AbstractContextManager[None]:
-    layers = (each for each in model.modules() if type(each) is nn.Linear and _suits(each.weight))
+    layers = (module for module in model.modules() if type(module) is nn.Linear and _suits(module.weight))
     return replacing(dict.fromkeys(layers, _forward))
 
 

@@ -31,8 +31,8 @@ def attend(
     if ("blocks", window) not in plan.masks:
         plan.masks["blocks", window] = block_mask(plan, tokens, len(key), window)
     states = (
-        pad(each, (0, 0, 0, 0, 0, _whole_blocks(len(each)) - len(each))).transpose(0, 1)[None]
-        for each in (query, key, value)
+        pad(tensor, (0, 0, 0, 0, 0, _whole_blocks(len(tensor)) - len(tensor))).transpose(0, 1)[None]
+        for tensor in (query, key, value)
     )
     # As tensors, these numbers do not become part of the program. FlexAttention divides by the root itself.
     number = functools.partial(query.new_full, (), dtype=torch.float32)
@@ -47,9 +47,9 @@ def attend(
 def block_mask(plan: AttentionPlan, queries: int, keys: int, window: int | None) -> BlockMask:
     """Each query sees one range of keys, so the blocks to visit follow without a dense mask."""
     device = plan.query_bounds.device
-    places = torch.arange(_whole_blocks(queries), device=device, dtype=torch.int32).clamp(max=queries - 1)
-    segment = torch.searchsorted(plan.query_bounds, places, right=True) - 1
-    last = plan.key_bounds[segment + 1] - (plan.query_bounds[segment + 1] - places)
+    rows = torch.arange(_whole_blocks(queries), device=device, dtype=torch.int32).clamp(max=queries - 1)
+    segment = torch.searchsorted(plan.query_bounds, rows, right=True) - 1
+    last = plan.key_bounds[segment + 1] - (plan.query_bounds[segment + 1] - rows)
     first = torch.maximum(plan.key_bounds[segment], last - (window or keys) + 1)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

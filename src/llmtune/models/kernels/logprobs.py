@@ -26,17 +26,20 @@ class FrozenHeadLogProbs(torch.autograd.Function):
         width: int,
     ) -> tuple[Tensor, Tensor]:
         """Returns each target's log-probability from hidden [targets, size], and whether it is the top."""
-        own = hidden.new_zeros(len(targets), dtype=torch.float32)  # the target's logit
+        target_logits = hidden.new_zeros(len(targets), dtype=torch.float32)  # the target's logit
         # The other tokens are summed apart from the target, or rounding would drown a sure one's gradient.
-        top = torch.full_like(own, torch.finfo(own.dtype).min)
-        mass, rows = torch.zeros_like(own), torch.zeros_like(hidden, dtype=torch.float32)  # relative to top
+        top = torch.full_like(target_logits, torch.finfo(target_logits.dtype).min)
+        mass, rows = (
+            torch.zeros_like(target_logits),
+            torch.zeros_like(hidden, dtype=torch.float32),
+        )  # relative to top
         for start in range(0, len(weight), width):
             part = slice(start, start + width)
             logits = linear(hidden, weight[part], None if bias is None else bias[part]).float()
             if scale != 1:
                 logits *= scale
             (here,) = torch.where(targets // width == start // width)
-            own[here] = logits[here, targets[here] - start]
+            target_logits[here] = logits[here, targets[here] - start]
             logits[here, targets[here] - start] = float("-inf")
 
             earlier_top, top = top, torch.maximum(top, logits.amax(1))
@@ -44,10 +47,10 @@ class FrozenHeadLogProbs(torch.autograd.Function):
             mass = mass * decay + shares.sum(1)
             rows.mul_(decay[:, None]).add_(shares @ weight[part])
 
-        others_log_odds = top + mass.log() - own
+        others_log_odds = top + mass.log() - target_logits
         grad = scale * others_log_odds.sigmoid()[:, None] * (weight[targets] - rows / mass[:, None])
         ctx.save_for_backward(grad)
-        return torch.nn.functional.logsigmoid(-others_log_odds), own > top
+        return torch.nn.functional.logsigmoid(-others_log_odds), target_logits > top
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

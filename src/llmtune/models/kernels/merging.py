@@ -15,16 +15,16 @@ from llmtune.models.kernels.lora import LoraGroup, is_plain_lora
 
 # Copying this many bytes takes about half as long as a layer's adapter takes in one step.
 _CPU_BYTES_A_STEP, _GPU_BYTES_A_STEP = 64_000, 2_000_000
-_SAMPLED_ROWS, _LEAST_KEPT = 64, 0.99
+_SAMPLED_ROWS, _LEAST_SURVIVING = 64, 0.99
 
 
 @contextmanager
 def merging(model: nn.Module, dtype: torch.dtype, steps: int, room: float) -> Iterator[None]:
     """Merges for the block, if that pays within `steps`, fits in `room` bytes, and keeps the update."""
     layers: list[Any] = [
-        each
-        for each in model.modules()
-        if is_plain_lora(each) and type(each.base_layer) in (nn.Linear, Conv1D)
+        module
+        for module in model.modules()
+        if is_plain_lora(module) and type(module.base_layer) in (nn.Linear, Conv1D)
     ]
     size = sum(layer.weight.numel() for layer in layers) * dtype.itemsize
     a_step = _CPU_BYTES_A_STEP if layers and layers[0].weight.is_cpu else _GPU_BYTES_A_STEP
@@ -52,5 +52,5 @@ def _survives_rounding(layers: list[Any], dtype: torch.dtype) -> bool:
         weight, up = weight[:_SAMPLED_ROWS], up[:_SAMPLED_ROWS]
         update, change = (up @ down).float(), torch.addmm(weight, up, down).float() - weight.float()
         sums.append(torch.stack([(change * update).sum(), update.square().sum()]))
-    kept, whole = torch.stack(sums).sum(0)
-    return bool(kept >= _LEAST_KEPT * whole)
+    surviving, intended = torch.stack(sums).sum(0)
+    return bool(surviving >= _LEAST_SURVIVING * intended)

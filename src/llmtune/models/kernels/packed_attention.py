@@ -105,7 +105,9 @@ def _by_halves(
     )
     # With a single head, one half is empty, and that crashes some kernels.
     outputs = [
-        kernel.run(q, k, v, plan, replace(variant, sinks=own)) for q, k, v, plan, own in halves if q.shape[1]
+        kernel.run(q, k, v, plan, replace(variant, sinks=half_sinks))
+        for q, k, v, plan, half_sinks in halves
+        if q.shape[1]
     ]
     return torch.cat(outputs, dim=1)
 

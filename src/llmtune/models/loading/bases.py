@@ -22,7 +22,9 @@ def find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter
     if find_file(base, "adapter_config.json", options):
         adapters.append(_read(base, options))
         base = _base_of(adapters[0], options)
-    adapters += [_read(locate(each, None, options), options) for each in options.adapter_name_or_path]
+    adapters += [
+        _read(locate(adapter_name, None, options), options) for adapter_name in options.adapter_name_or_path
+    ]
     adapters = without_repeats(adapters)
     for adapter in adapters:
         trained_on = adapter.config.base_model_name_or_path or ""
@@ -31,12 +33,12 @@ def find_parts(name: str, options: ModelOptions) -> tuple[Location, list[Adapter
                 logger.warning(
                     "%s was trained on %s, and now goes on %s.", adapter.at.name, trained_on, base.name
                 )
-        elif (kept := _kept_base(adapter, options)) and kept != base:
+        elif (run_base := _kept_base(adapter, options)) and run_base != base:
             began_as = run_settings(adapter.at, options).get("model_name_or_path")
             if adapter is not adapters[0] or began_as != base.name:
                 raise UsageError(f"{adapter.at.name} has a base of its own. Give it alone, as the model.")
             logger.info("%s goes on the form of %s that it keeps.", adapter.at.name, name)
-            base = kept
+            base = run_base
     return base, adapters
 
 
@@ -46,8 +48,8 @@ def _read(at: Location, options: ModelOptions) -> Adapter:
 
 def _base_of(adapter: Adapter, options: ModelOptions) -> Location:
     name = adapter.config.base_model_name_or_path or ""
-    if Path(name).name == KEPT_BASE and (kept := _kept_base(adapter, options)):
-        return kept
+    if Path(name).name == KEPT_BASE and (run_base := _kept_base(adapter, options)):
+        return run_base
     run = run_settings(adapter.at, options)
     if run.get("hub") == "modelscope" and run.get("model_revision") and not Path(name).exists():
         return locate(run["model_name_or_path"], run["model_revision"], options.replace(hub="modelscope"))

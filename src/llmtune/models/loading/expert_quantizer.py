@@ -96,7 +96,7 @@ def _forward(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Runs the experts again in the backward pass, so that only one layer's are ever dequantized."""
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
-        weights = {name: each.to(experts.compute_dtype) for name, each in _dequantized(experts).items()}
+        weights = {name: weight.to(experts.compute_dtype) for name, weight in _dequantized(experts).items()}
         vars(experts).update(weights)  # an attribute hides the parameter of its name
         try:
             return type(experts).forward(experts, *args, **kwargs)

@@ -31,22 +31,24 @@ def as_loadable(
     options: LoaderConfig,
     conversion: Conversion | None,
     nesting: Nesting | None,
-    is_whole: bool = False,
+    with_towers: bool = False,
 ) -> list[Adapter]:
     """Returns the adapters, followed by any P-tuning checkpoint. `tokens` is the tokenizer's size."""
     if conversion:
-        adapters = [on_native_model(each, conversion.family, config) for each in adapters]
+        adapters = [on_native_model(adapter, conversion.family, config) for adapter in adapters]
     if options.ptuning_checkpoint:
         adapters = [
             *adapters,
             read_ptuning(locate(options.ptuning_checkpoint, None, options), config, options),
         ]
     if nesting:
-        adapters = [(on_whole_model if is_whole else on_language_model)(each, nesting) for each in adapters]
+        adapters = [
+            (on_whole_model if with_towers else on_language_model)(adapter, nesting) for adapter in adapters
+        ]
     if options.has_value_head:
         adapters = list(map(without_head, adapters))
     rows = max(tokens, getattr(config.get_text_config(), "vocab_size", 0))
-    return [with_embeddings_noted(without_copies(each), rows) for each in adapters]
+    return [with_embeddings_noted(without_copies(adapter), rows) for adapter in adapters]
 
 
 def on_native_model(adapter: Adapter, family: Family, config: PreTrainedConfig) -> Adapter:
@@ -72,7 +74,7 @@ def on_native_model(adapter: Adapter, family: Family, config: PreTrainedConfig) 
 
 
 def on_whole_model(adapter: Adapter, nesting: Nesting) -> Adapter:
-    if not nesting.has_own_names(adapter.keys):
+    if not nesting.has_text_names(adapter.keys):
         return adapter
     return adapter.rewritten(*nesting.published(adapter.config, adapter.weights()))
 
@@ -80,7 +82,7 @@ def on_whole_model(adapter: Adapter, nesting: Nesting) -> Adapter:
 def on_language_model(adapter: Adapter, nesting: Nesting) -> Adapter:
     if not any(map(nesting.is_published, adapter.keys)):
         return adapter
-    config, weights = nesting.own(adapter.config, adapter.weights())
+    config, weights = nesting.for_language_model(adapter.config, adapter.weights())
     if lost := len(adapter.keys) - len(weights):
         logger.warning("%d weights of %s are left out: no text reaches their modules.", lost, adapter.at.name)
     return adapter.rewritten(config, weights)
@@ -90,10 +92,10 @@ def without_head(adapter: Adapter) -> Adapter:
     """Turns a classifier's adapter into a language model's. The head is read apart from it."""
     if adapter.config.task_type != "SEQ_CLS":
         return adapter
-    whole = [name for name in adapter.config.modules_to_save or () if name not in ("score", "classifier")]
-    config = dataclasses.replace(adapter.config, task_type="CAUSAL_LM", modules_to_save=whole or None)
+    to_save = [name for name in adapter.config.modules_to_save or () if name not in ("score", "classifier")]
+    config = dataclasses.replace(adapter.config, task_type="CAUSAL_LM", modules_to_save=to_save or None)
     return adapter.rewritten(
-        config, {key: each for key, each in adapter.weights().items() if not HEAD.fullmatch(key)}
+        config, {key: weight for key, weight in adapter.weights().items() if not HEAD.fullmatch(key)}
     )
 
 
@@ -101,7 +103,7 @@ def without_copies(adapter: Adapter) -> Adapter:
     """peft saves resized embeddings under their inner names too, and does not read those again."""
     if not any(map(_INNER.search, adapter.keys)):
         return adapter
-    weights = {key: each for key, each in adapter.weights().items() if not _INNER.search(key)}
+    weights = {key: weight for key, weight in adapter.weights().items() if not _INNER.search(key)}
     return adapter.rewritten(adapter.config, weights)
 
 
@@ -110,7 +112,7 @@ def with_embeddings_noted(adapter: Adapter, rows: int) -> Adapter:
     found = {key: match for key in adapter.keys if (match := _EMBEDDINGS.search(key))}
     if not found:
         return adapter
-    whole = [name.rpartition(".")[2] for name in getattr(adapter.config, "modules_to_save", None) or ()]
-    own = len(adapter.weights()[next(iter(found))])
-    is_apart = own == rows and all(match[1] in whole for match in found.values())
-    return adapter if is_apart else dataclasses.replace(adapter, embedding_rows=own)
+    to_save = [name.rpartition(".")[2] for name in getattr(adapter.config, "modules_to_save", None) or ()]
+    stored_rows = len(adapter.weights()[next(iter(found))])
+    is_apart = stored_rows == rows and all(match[1] in to_save for match in found.values())
+    return adapter if is_apart else dataclasses.replace(adapter, embedding_rows=stored_rows)

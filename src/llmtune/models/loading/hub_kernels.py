@@ -13,15 +13,15 @@ from llmtune.models.loading.quantization import stored_format
 _FORMATS = ("fp8", "fbgemm_fp8", "nvfp4", "eetq", "metal")
 
 
-def refuse_hub_kernels(config: PreTrainedConfig, asked: str | None, name: str) -> None:
+def refuse_hub_kernels(config: PreTrainedConfig, requested: str | None, name: str) -> None:
     """Refuses a model for which transformers would download a kernel in spite of `use_kernels=False`.
 
     `asked` is the attention implementation that the user chose, if any.
     """
-    attention = asked or compat.attention_implementation(config)
+    attention = requested or compat.attention_implementation(config)
     method = stored_format(config)
     if is_kernel(attention) or (attention == "flash_attention_2" and not _takes_flash_attn(config)):
-        remedy = "--flash_attn auto" if asked else "--flash_attn disabled"
+        remedy = "--flash_attn auto" if requested else "--flash_attn disabled"
         what = f"attention ({attention})"
     elif (experts := compat.experts_implementation(config)) in ("deepgemm", "sonicmoe"):
         what, remedy = f"experts ({experts})", "a config.json without experts_implementation"

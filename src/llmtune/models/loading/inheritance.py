@@ -33,21 +33,26 @@ def inherit(config: Config, source: ModelSource, names: Collection[str]) -> Conf
         logger.info('Using the --%s that the model was trained with. --%s "" leaves it out.', name, name)
     # The data need not have these, even where a run's saved settings repeat them.
     data = config.for_data()
-    given = {_usual(name) for name, value in config if name.endswith(COLUMN_SUFFIXES) and value is not None}
+    explicit = {
+        _standard_column(name)
+        for name, value in config
+        if name.endswith(COLUMN_SUFFIXES) and value is not None
+    }
     columns: dict[str, Any] = {
         name: column
         for name, column in columns_of(source).items()
         if name in names
         and (
-            getattr(config, name) == column or not (_usual(name) in given or column in data.columns.values())
+            getattr(config, name) == column
+            or not (_standard_column(name) in explicit or column in data.columns.values())
         )
     }
     if flags := " ".join(
         f"--{name} {shlex.quote(column)}" for name, column in columns.items() if not getattr(config, name)
     ):
         logger.info("Using %s as the model's run did, where the data has such columns.", flags)
-    return config.replace(**instructions, **columns, inherited_columns=list(map(_usual, columns)))
+    return config.replace(**instructions, **columns, inherited_columns=list(map(_standard_column, columns)))
 
 
-def _usual(flag: str) -> str:
+def _standard_column(flag: str) -> str:
     return flag.rpartition("_")[0]

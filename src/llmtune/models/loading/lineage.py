@@ -112,7 +112,7 @@ def write_adapter(config: PeftConfig, weights: Mapping[str, Tensor]) -> Path:
     """peft loads only from folders, so this writes one that lasts as long as the process."""
     file = Path(tempfile.mkdtemp(dir=_scratch(os.getpid()).name), SAFETENSORS_WEIGHTS_NAME)
     config.save_pretrained(file.parent)
-    save_file({key: each.clone().contiguous() for key, each in weights.items()}, file)
+    save_file({key: weight.clone().contiguous() for key, weight in weights.items()}, file)
     return file
 
 
@@ -133,7 +133,7 @@ class Start:
     def continuing(cls, adapters: Sequence[Adapter]) -> "Start":
         *earlier, last = adapters
         stacks = (
-            all(each.is_stackable and not each.token_ids for each in earlier)
+            all(adapter.is_stackable and not adapter.token_ids for adapter in earlier)
             and last.is_stackable
             and not (last.config.rank_pattern or last.config.alpha_pattern)
         )
@@ -156,18 +156,20 @@ class Start:
 
 def without_repeats(adapters: Sequence[Adapter]) -> list[Adapter]:
     """Drops an adapter that a later one includes already, so that naming both does not apply it twice."""
-    kept: list[Adapter] = []
+    distinct: list[Adapter] = []
     for adapter in reversed(adapters):
-        if holder := next((later for later in kept if adapter.digest in (later.digest, *later.holds)), None):
+        if holder := next(
+            (later for later in distinct if adapter.digest in (later.digest, *later.holds)), None
+        ):
             logger.info("%s is a part of %s already, and is applied once.", adapter.at.name, holder.at.name)
-        elif holder := next((later for later in kept if later.digest in adapter.holds), None):
+        elif holder := next((later for later in distinct if later.digest in adapter.holds), None):
             raise UsageError(
                 f"{adapter.at.name} was trained on {holder.at.name}. Give the oldest adapter first."
             )
-        elif holder := next((later for later in kept if set(later.holds) & set(adapter.holds)), None):
+        elif holder := next((later for later in distinct if set(later.holds) & set(adapter.holds)), None):
             raise UsageError(
                 f"{adapter.at.name} and {holder.at.name} hold one earlier adapter, which would count twice."
             )
         else:
-            kept.insert(0, adapter)
-    return kept
+            distinct.insert(0, adapter)
+    return distinct

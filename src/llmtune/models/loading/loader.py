@@ -83,12 +83,12 @@ def load_base(
     finally:
         report.removeFilter(_is_no_report)
     if options.has_value_head:  # its head is read apart, and stands in for lm_head
-        head = next(path for path, each in model.named_modules() if each is model.get_output_embeddings())
+        head = next(path for path, module in model.named_modules() if module is model.get_output_embeddings())
         supplied = [*supplied, f"{head}.weight"]
         loading["unexpected_keys"] = [key for key in loading["unexpected_keys"] if not HEAD.fullmatch(key)]
-    _require_whole(model, loading, supplied, name)
+    _require_complete(model, loading, supplied, name)
     if placement.zero3 and source.images:
-        files = (each for each in weight_files(source.base, options) if each.suffix != ".json")
+        files = (file for file in weight_files(source.base, options) if file.suffix != ".json")
         compat.note_stored_names(model, (key for file in files for key in load_state_dict(str(file), "meta")))
     if source.is_mxfp4:
         compat.settle_dequantized(model, fused_experts(model).values(), settings["dtype"])
@@ -135,7 +135,7 @@ def _is_no_report(record: logging.LogRecord) -> bool:
     return "LOAD REPORT" not in str(record.msg)
 
 
-def _require_whole(
+def _require_complete(
     model: PreTrainedModel, loading: dict[str, Any], supplied: Collection[str], name: str
 ) -> None:
     # transformers does not look at the shapes of what it quantizes.

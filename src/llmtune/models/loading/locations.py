@@ -104,11 +104,11 @@ def run_settings(at: Location, options: ModelOptions) -> dict[str, Any]:
 def weight_files(at: Location, options: ModelOptions) -> list[Path]:
     """Lists the weight files, with their index if they have one."""
     for name in _WEIGHTS:
-        if whole := find_file(at, name, options):
-            return [whole]
+        if single_file := find_file(at, name, options):
+            return [single_file]
         if shards := read_json(at, f"{name}.index.json", options).get("weight_map"):
             names = [*sorted(set(shards.values())), f"{name}.index.json"]
-            return [need_file(at, each, options) for each in names]
+            return [need_file(at, file_name, options) for file_name in names]
     raise UsageError(f"{at.name} has no weights: neither {' nor '.join(_WEIGHTS)}.")
 
 

@@ -37,18 +37,18 @@ class Nesting:
         if config.get_text_config() is config:  # before the mappings, which import a model's code
             return None
         kinds = [
-            each.get(type(config), None)
-            for each in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+            mapping.get(type(config), None)
+            for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
         ]
         if None in kinds or kinds[0] is kinds[1]:
             return None
         found = []
-        for kind, own in (
+        for kind, kind_config in (
             (AutoModelForCausalLM, config.get_text_config()),
             (AutoModelForImageTextToText, config),
         ):
             with torch.device("meta"):
-                model = kind.from_config(copy.deepcopy(own))
+                model = kind.from_config(copy.deepcopy(kind_config))
             names = {module: name for name, module in model.named_modules()}
             found.append([names[model.get_decoder()], names[model.get_output_embeddings()]])
         return cls(dict(zip(*found, strict=True)))
@@ -56,7 +56,7 @@ class Nesting:
     def is_published(self, key: str) -> bool:
         return key.removeprefix(IN_PEFT).startswith(f"{next(iter(self.paths.values()))}.")
 
-    def has_own_names(self, keys: Collection[str]) -> bool:
+    def has_text_names(self, keys: Collection[str]) -> bool:
         """Tells whether an adapter was made on the language model alone."""
         return any(
             re.match(rf"{IN_PEFT}{next(iter(self.paths))}\.(layers|embed_tokens)\.", key) for key in keys
@@ -67,11 +67,15 @@ class Nesting:
     ) -> tuple[PeftConfig, dict[str, Tensor]]:
         return _renamed(config, weights, self.paths)
 
-    def own(self, config: PeftConfig, weights: Mapping[str, Tensor]) -> tuple[PeftConfig, dict[str, Tensor]]:
+    def for_language_model(
+        self, config: PeftConfig, weights: Mapping[str, Tensor]
+    ) -> tuple[PeftConfig, dict[str, Tensor]]:
         """Leaves out the weights of other towers. An adapter that has the language model's names stays."""
         if not any(map(self.is_published, weights)):
             return config, dict(weights)
-        return _renamed(config, weights, {published: own for own, published in self.paths.items()})
+        return _renamed(
+            config, weights, {published: text_path for text_path, published in self.paths.items()}
+        )
 
 
 def _renamed(
@@ -86,17 +90,17 @@ def _renamed(
         )
 
     moved = {
-        IN_PEFT + name: each for key, each in weights.items() if (name := path(key.removeprefix(IN_PEFT)))
+        IN_PEFT + name: weight for key, weight in weights.items() if (name := path(key.removeprefix(IN_PEFT)))
     }
     changes: dict[str, Any] = {}
     for field in _NAMING_FIELDS:
         if isinstance(value := getattr(config, field, None), dict):
-            changes[field] = {path(name) or name: each for name, each in value.items()}
+            changes[field] = {path(name) or name: setting for name, setting in value.items()}
         elif value and isinstance(next(iter(value)), str):
             changes[field] = [path(name) or name for name in value]
     # Whole names, because a suffix or a pattern may match other modules under the other names.
     mark = f".{config.peft_type.value.lower()}_"
     if layers := {key.removeprefix(IN_PEFT).partition(mark)[0] for key in moved if mark in key}:
         is_fused = getattr(config, "target_parameters", None)
-        changes["target_modules"] = {each for each in layers if not (is_fused and ".experts" in each)}
+        changes["target_modules"] = {layer for layer in layers if not (is_fused and ".experts" in layer)}
     return dataclasses.replace(config, **changes), moved

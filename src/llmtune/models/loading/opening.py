@@ -52,23 +52,25 @@ _OF_ACCESS = ("trust_remote_code", "use_kernels", "cache_dir", "hub", "hub_token
 
 def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
     """Opens a model to load with its lm_head. If not `causal`, a reward model gets its own head instead."""
-    given = options.model_name_or_path
-    if not isinstance(given, str):
-        return _open_in_memory(given, options)
+    name = options.model_name_or_path
+    if not isinstance(name, str):
+        return _open_in_memory(name, options)
 
-    if (path := Path(given)).suffix.lower() == ".gguf" or (
+    if (path := Path(name)).suffix.lower() == ".gguf" or (
         any(path.glob("*.gguf")) and (path / EXPORT_RECORD).exists()
     ):
         raise UsageError(
-            f"{given} is in GGUF, which only `llmtune serve` takes. Give the run or the model that it came "
+            f"{name} is in GGUF, which only `llmtune serve` takes. Give the run or the model that it came "
             "from."
         )
-    published, adapters = find_parts(given, options)
+    published, adapters = find_parts(name, options)
     base, conversion = families.native(published, options)
     newest = adapters[-1].at if adapters else base
 
     def newest_with(file: str) -> Location:
-        return next((each.at for each in reversed(adapters) if find_file(each.at, file, options)), base)
+        return next(
+            (adapter.at for adapter in reversed(adapters) if find_file(adapter.at, file, options)), base
+        )
 
     if not find_file(base, "config.json", options):
         raise UsageError(f"{base.name} has no config.json. Is it a model, or a run that has not saved yet?")
@@ -78,9 +80,9 @@ def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
         if options.train_from_scratch:
             del config.quantization_config
     if is_language_model := causal or not classifies(config, adapters):
-        _require_causal(config, given)
-    nesting, is_whole = Nesting.of(config), processor.is_multimodal(config)
-    is_whole &= not (classifies(config) or (nesting and began_without_towers(options.resumed_run)))
+        _require_causal(config, name)
+    nesting, with_towers = Nesting.of(config), processor.is_multimodal(config)
+    with_towers &= not (classifies(config) or (nesting and began_without_towers(options.resumed_run)))
     generation = GenerationConfig.from_model_config(config)
     if file := find_file(newest_with("generation_config.json"), "generation_config.json", options):
         try:
@@ -88,7 +90,7 @@ def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"Cannot read {file}: {first_line(error)}") from None
     tokenizer = open_tokenizer(newest_with("tokenizer_config.json"), options)
-    if is_whole and not options.tokenizer_name_or_path:
+    if with_towers and not options.tokenizer_name_or_path:
         processor.use_processors_template(tokenizer, newest_with("tokenizer_config.json"), options)
     for adapter in adapters:
         if max(adapter.token_ids, default=0) >= len(tokenizer):
@@ -101,23 +103,23 @@ def open_model(options: LoaderConfig, causal: bool = True) -> ModelSource:
     run = run_settings(newest, options)
     set_instructions(tokenizer, run | instructions_of(tokenizer))  # another tokenizer's template lacks them
     require_unchanged(base, adapters, options, is_reward_model="gives_scores" in run)
-    asked = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
-    quantization = Quantization.of(run | asked)
+    flags = {name: value for name in Quantization.FLAGS if (value := getattr(options, name)) is not None}
+    quantization = Quantization.of(run | flags)
     if getattr(config, "quantization_config", None) and stored_format(config) != "mxfp4":
         if options.quantization_bit is not None:
-            raise UsageError(f"--quantization_bit has no effect: {given} is stored quantized. Remove it.")
+            raise UsageError(f"--quantization_bit has no effect: {name} is stored quantized. Remove it.")
         quantization = None
     _refuse_idle_flag(options, quantization)
     is_rescaled = rope.scale(config, options)
-    adapters = as_loadable(adapters, config, len(tokenizer), options, conversion, nesting, is_whole)
-    places = [*(each.at for each in reversed(adapters)), base]
+    adapters = as_loadable(adapters, config, len(tokenizer), options, conversion, nesting, with_towers)
+    locations = [*(adapter.at for adapter in reversed(adapters)), base]
     source = ModelSource(
         *(options, base, config, tokenizer, generation, adapters),
         run=run,
         conversion=conversion,
         is_rescaled=is_rescaled,
-        nesting=None if is_whole else nesting,
-        images=processor.open_images(config, tokenizer, places, run, options) if is_whole else None,
+        nesting=None if with_towers else nesting,
+        images=processor.open_images(config, tokenizer, locations, run, options) if with_towers else None,
     )
     if not causal and source.is_reward_model:
         source = replace(source, options=options.replace(has_value_head=True))
@@ -137,8 +139,12 @@ def open_other(
     access = {flag: getattr(options, flag) for flag in _OF_ACCESS}
     details = ("quantization_type", "double_quantization") if bits == options.quantization_bit else ()
     same = {flag: getattr(options, flag) for flag in details}
-    own: dict[str, Any] = {"model_name_or_path": name, "model_revision": revision, "quantization_bit": bits}
-    other = LoaderConfig(**own, **access, **same)
+    model_flags: dict[str, Any] = {
+        "model_name_or_path": name,
+        "model_revision": revision,
+        "quantization_bit": bits,
+    }
+    other = LoaderConfig(**model_flags, **access, **same)
     if bits == 4 and model_run(other).get("quantization_bit") != 4:  # a 4-bit run stays as it was trained
         other = other.replace(quantize_experts=quantizes_experts(options))
     return open_model(other, causal)

@@ -73,13 +73,13 @@ def changed_base_file(saved: Path, base: Path, options: ModelOptions) -> Path | 
 
 
 def tokenizer_digests(at: Location | None) -> list[str]:
-    return [each["digest"] for each in _stamp(Path(at.name), _TOKENIZER).values()] if at else []
+    return [stamp["digest"] for stamp in _stamp(Path(at.name), _TOKENIZER).values()] if at else []
 
 
 def require_unchanged(
     base: Location, adapters: Sequence[Adapter], options: ModelOptions, is_reward_model: bool
 ) -> None:
-    for at in (base, *(each.at for each in adapters)):
+    for at in (base, *(adapter.at for adapter in adapters)):
         if not (file := Path(at.name, DIGESTS)).is_file():
             continue
         record, remedy = read_mapping(file), f"Restore it, or delete {file} to go on with it as it is."

@@ -46,9 +46,9 @@ def _table(at: Location, options: ModelOptions) -> Tensor:
     """Returns each position's keys and values. A projection is applied once, as it depends on no input."""
     files = (file for file in weight_files(at, options) if file.suffix != ".json")
     weights = {
-        key.removeprefix(_ENCODER): each.to(torch.float32, copy=True)
+        key.removeprefix(_ENCODER): weight.to(torch.float32, copy=True)
         for file in files
-        for key, each in read_weights(file).items()
+        for key, weight in read_weights(file).items()
         if key.startswith(_ENCODER)
     }
     if (table := weights.get("embedding.weight")) is None:

@@ -54,9 +54,9 @@ class ModelSource:
     images: ImageReader | None = None  # if the model is multimodal
 
     def __post_init__(self) -> None:
-        given = [name for name in ImageOptions.model_fields if getattr(self.options, name)]
-        if given and not self.images:
-            raise UsageError(f"--{given[0]} has no effect: this model reads only text.")
+        flags = [name for name in ImageOptions.model_fields if getattr(self.options, name)]
+        if flags and not self.images:
+            raise UsageError(f"--{flags[0]} has no effect: this model reads only text.")
         if self.is_mxfp4 and self.bits == 8:
             raise UsageError(
                 "A model in MXFP4 cannot be loaded in 8 bits: nearly all of it is fused experts, which "
@@ -93,7 +93,7 @@ class ModelSource:
 
     @property
     def prefix_length(self) -> int:
-        return sum(each.config.num_virtual_tokens for each in self.adapters[-1:] if each.is_prefix)
+        return sum(adapter.config.num_virtual_tokens for adapter in self.adapters[-1:] if adapter.is_prefix)
 
     @property
     def contexts(self) -> ContextReader | None:
@@ -188,36 +188,36 @@ class ModelSource:
 
     def fingerprint(self) -> str:
         if self.in_memory is None:
-            return fingerprint(*filter(None, [self.origin]), *(each.at for each in self.adapters))
+            return fingerprint(*filter(None, [self.origin]), *(adapter.at for adapter in self.adapters))
         samples = [weight.flatten()[:8].tolist() for weight in base_weights(self.in_memory).values()]
         return hashlib.sha256(str(samples).encode()).hexdigest()
 
     def reads_ids_of(self, other: "ModelSource") -> bool:
         return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
-    def cutoff_len(self, asked: int | None, taken: int = 0) -> int:
+    def cutoff_len(self, requested: int | None, taken: int = 0) -> int:
         """Resolves `--cutoff_len`, given that a prefix has `taken` some positions before the text."""
         limit = self.positions and self.positions - taken
         if limit is not None and limit < 2:
             raise UsageError(f"--pre_seq_len leaves no room in the model's {self.positions} positions.")
-        if asked is None:
+        if requested is None:
             return min(DEFAULT_CUTOFF, limit or DEFAULT_CUTOFF)
-        if limit and limit < asked:
+        if limit and limit < requested:
             if not rope.rope_of(self.config):
                 raise UsageError(
-                    f"--cutoff_len {asked} is more than the model's {limit} positions. Lower it."
+                    f"--cutoff_len {requested} is more than the model's {limit} positions. Lower it."
                 )
             logger.warning(
                 "--cutoff_len %d is beyond the %d positions that the model knows. See --rope_scaling.",
-                asked,
+                requested,
                 limit,
             )
-        return asked
+        return requested
 
 
 def _require_plain_experts(adapters: Sequence[Adapter], options: LoaderConfig) -> None:
     """An adapter on the experts reads their weights directly, and so does a kernel from the Hub."""
-    adapting = (each.at.name for each in adapters if any(".experts." in key for key in each.keys))
+    adapting = (adapter.at.name for adapter in adapters if any(".experts." in key for key in adapter.keys))
     if name := next(adapting, None):
         raise UsageError(
             f"{name} adapts the experts, which needs them unquantized. Add --quantize_experts false."

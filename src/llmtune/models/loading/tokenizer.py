@@ -16,19 +16,19 @@ from llmtune.models.loading.locations import Location, find_file, from_pretraine
 logger = logging.getLogger(__name__)
 
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-_USUAL_ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
+_COMMON_ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
 
 
 def open_tokenizer(default: Location | None, options: ModelOptions) -> PreTrainedTokenizerBase:
-    given = options.tokenizer_name_or_path
-    if isinstance(given, PreTrainedTokenizerBase):
-        tokenizer = copy.deepcopy(given)  # the run may give it a template
-    elif given is not None and not isinstance(given, str):
+    requested = options.tokenizer_name_or_path
+    if isinstance(requested, PreTrainedTokenizerBase):
+        tokenizer = copy.deepcopy(requested)  # the run may give it a template
+    elif requested is not None and not isinstance(requested, str):
         raise UsageError(
-            f"The tokenizer must be a name or a transformers tokenizer, not {type(given).__name__}."
+            f"The tokenizer must be a name or a transformers tokenizer, not {type(requested).__name__}."
         )
-    elif given:
-        tokenizer = _load(families.native(locate(given, None, options), options)[0], options)
+    elif requested:
+        tokenizer = _load(families.native(locate(requested, None, options), options)[0], options)
     elif default:
         tokenizer = _load(default, options)
     else:
@@ -47,7 +47,7 @@ def supply_special_tokens(tokenizer: PreTrainedTokenizerBase, *configs: Any) -> 
                 config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     if tokenizer.eos_token_id is None:
         vocabulary = tokenizer.get_vocab()
-        known = [*_declared_ends(tokenizer, *configs), *(end for end in _USUAL_ENDS if end in vocabulary)]
+        known = [*_declared_ends(tokenizer, *configs), *(end for end in _COMMON_ENDS if end in vocabulary)]
         if known:
             tokenizer.eos_token = known[0]
             logger.info("The tokenizer names no end token, so %s is taken.", known[0])
@@ -57,7 +57,7 @@ def supply_special_tokens(tokenizer: PreTrainedTokenizerBase, *configs: Any) -> 
 
 def _declared_ends(tokenizer: PreTrainedTokenizerBase, *configs: PreTrainedConfig) -> list[str]:
     declared = (getattr(config, "eos_token_id", None) for config in configs)
-    ids = [token for each in declared for token in (each if isinstance(each, list) else [each])]
+    ids = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     return tokenizer.convert_ids_to_tokens([token for token in ids if token in range(len(tokenizer))])
 
 

@@ -80,7 +80,7 @@ class Lora(Method):
                     f"{last.at.name} is not LoRA, so cannot be trained on. Add --create_new_adapter."
                 )
             return Start.continuing(adapters)
-        if all(each.is_stackable for each in adapters) and self._is_stackable():
+        if all(adapter.is_stackable for adapter in adapters) and self._is_stackable():
             return Start(stacked=adapters)
         if is_lora and not config.create_new_adapter and not self._shape_flags():
             return Start.continuing(adapters)
@@ -100,8 +100,8 @@ class Lora(Method):
     def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
         if self.start.continued:
             model = load_adapter(model, self.start.continued, trainable=True)
-        is_given = "lora_target" in self.config.model_fields_set
-        if is_given and not are_adapted(model.get_base_model(), "lora_target", self.config.lora_target):
+        is_explicit = "lora_target" in self.config.model_fields_set
+        if is_explicit and not are_adapted(model.get_base_model(), "lora_target", self.config.lora_target):
             raise UsageError("--lora_target has no effect: the adapter that is trained on has other targets.")
         model.set_requires_grad(model.active_adapter, True)
         return model
@@ -109,23 +109,25 @@ class Lora(Method):
     def learning_rates(self, model: nn.Module, rate: float) -> dict[nn.Module, float]:
         if not (ratio := self.config.loraplus_lr_ratio):
             return {}
-        layers: list[Any] = [each for each in model.modules() if isinstance(each, LoraLayer)]
-        parts = (part for each in layers for part in (each.lora_B, each.lora_magnitude_vector))
+        layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        parts = (part for layer in layers for part in (layer.lora_B, layer.lora_magnitude_vector))
         return {nn.ModuleList(parts): ratio * rate}
 
     def count_added(self, skeleton: PreTrainedModel) -> int:
-        named, whole = _named_targets(skeleton, self.config)
+        named, to_save = _named_targets(skeleton, self.config)
         linear = set(filter(is_linear, text_modules(skeleton).values())) - {skeleton.get_output_embeddings()}
         tower, projector = self.trained_image_parts(skeleton)
         layers = [] if self.config.freeze_language_model else list(named.values() or linear)
         layers += tower_layers(tower, self.config.lora_target).values()
-        matrices = (weight for each in layers for weight in each.parameters() if weight.ndim > 1)
-        copied = sum(weight.numel() for each in (whole | projector).values() for weight in each.parameters())
+        matrices = (weight for layer in layers for weight in layer.parameters() if weight.ndim > 1)
+        copied = sum(
+            weight.numel() for module in (to_save | projector).values() for weight in module.parameters()
+        )
         return self.config.lora_rank * sum(sum(weight.shape) for weight in matrices) + copied
 
     def describe(self, model: PeftModel) -> str:
-        own = model.active_peft_config
-        return f"{'DoRA' if own.use_dora else 'rsLoRA' if own.use_rslora else 'LoRA'} rank {own.r}"
+        lora = model.active_peft_config
+        return f"{'DoRA' if lora.use_dora else 'rsLoRA' if lora.use_rslora else 'LoRA'} rank {lora.r}"
 
     def _is_stackable(self) -> bool:
         """Tells whether the new adapter will only add a product of two matrices to linear layers."""
@@ -139,21 +141,21 @@ class Lora(Method):
         return not more and not any(map(_EMBEDDINGS.search, config.lora_target))
 
     def _shape_flags(self) -> list[str]:
-        given = [name for name in LoraOptions.model_fields if name in self.config.model_fields_set]
-        given += self.config.changed_parts
-        return [*given, "new_special_tokens"] if self.config.new_special_tokens else given
+        flags = [name for name in LoraOptions.model_fields if name in self.config.model_fields_set]
+        flags += self.config.changed_parts
+        return [*flags, "new_special_tokens"] if self.config.new_special_tokens else flags
 
     def _refuse_new_shape(self, adapter: PeftConfig, reason: str) -> None:
         """An adapter that exists has its rank and scale. Its targets are compared once it is loaded."""
         fields = {flag: field for field, flag in _HAVE_FLAGS.items()}
         for flag in self._shape_flags():
             value = getattr(self.config, flag)
-            asked = value if flag == "lora_config" else {fields.get(flag, flag): value}
-            has = {field: getattr(adapter, field, None) for field in asked}
+            requested = value if flag == "lora_config" else {fields.get(flag, flag): value}
+            has = {field: getattr(adapter, field, None) for field in requested}
             is_same = (
                 set(value) == set(has["modules_to_save"] or ())
                 if flag == "additional_target"
-                else asked == has
+                else requested == has
             )
             if flag != "lora_target" and not is_same:
                 raise UsageError(f"--{flag} has no effect: {reason}.")
@@ -192,10 +194,10 @@ def _named_targets(
 ) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
     """Returns the modules that are named for an adapter, and those to train whole. `all` names none."""
     adapted = {} if means_all(options.lora_target) else select(model, "lora_target", options.lora_target)
-    whole = select(model, "additional_target", options.additional_target)
-    if set(adapted.values()) & set(whole.values()):
+    to_save = select(model, "additional_target", options.additional_target)
+    if set(adapted.values()) & set(to_save.values()):
         raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
-    return adapted, whole
+    return adapted, to_save
 
 
 def _add_lora(
@@ -208,19 +210,19 @@ def _add_lora(
 ) -> PeftModel:
     """Adds a LoRA. It also trains the rows of `token_ids` in the embeddings and lm_head, as no LoRA can."""
     lora, is_all = _settings(options), means_all(options.lora_target)
-    named, whole = _named_targets(model, options)
+    named, to_save = _named_targets(model, options)
     targets = {} if options.freeze_language_model else linear_layers(model) if is_all else named
-    targets, whole = targets | tower_layers(tower, options.lora_target), whole | projector
-    inside_whole = {part for module in whole.values() for part in module.modules()}
-    if any(type(part).__module__.startswith("bitsandbytes") for part in inside_whole):
+    targets, to_save = targets | tower_layers(tower, options.lora_target), to_save | projector
+    inside_saved = {part for module in to_save.values() for part in module.modules()}
+    if any(type(part).__module__.startswith("bitsandbytes") for part in inside_saved):
         owner = "The projector has" if projector else "--additional_target names"
         raise UsageError(f"{owner} a quantized layer, which cannot be trained whole.")
-    if any(hasattr(weight, "quant_state") for module in whole.values() for weight in module.parameters()):
+    if any(hasattr(weight, "quant_state") for module in to_save.values() for weight in module.parameters()):
         raise UsageError("--additional_target takes in 4-bit experts. Add --quantize_experts false.")
-    targets = {name: module for name, module in targets.items() if module not in inside_whole}
+    targets = {name: module for name, module in targets.items() if module not in inside_saved}
     lora.target_modules = set(briefly(model, targets, spare_experts=not resumes_with_experts))
-    lora.fan_in_fan_out = Conv1D in {getattr(each, "source_cls", type(each)) for each in targets.values()}
-    _train_embeddings(lora, model, whole, token_ids)
+    lora.fan_in_fan_out = Conv1D in {getattr(layer, "source_cls", type(layer)) for layer in targets.values()}
+    _train_embeddings(lora, model, to_save, token_ids)
     try:
         with while_adapting(model, lora):
             adapted = get_peft_model(model, lora)
@@ -247,14 +249,14 @@ def sparing_experts(model: PeftModel) -> PeftConfig:
 
 
 def _train_embeddings(
-    lora: LoraConfig, model: PreTrainedModel, whole: dict[str, nn.Module], token_ids: Sequence[int]
+    lora: LoraConfig, model: PreTrainedModel, to_save: dict[str, nn.Module], token_ids: Sequence[int]
 ) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     embeddings = {name: module for name, module in model.named_modules() if module in (embedding, head)}
     is_tied = embedding.weight is head.weight
-    if is_tied and embeddings.keys() & whole.keys():
-        whole, lora.ensure_weight_tying = whole | embeddings, True
-    lora.modules_to_save = briefly(model, whole) or None
-    rows: Any = {name: list(token_ids) for name in embeddings if name not in whole}
+    if is_tied and embeddings.keys() & to_save.keys():
+        to_save, lora.ensure_weight_tying = to_save | embeddings, True
+    lora.modules_to_save = briefly(model, to_save) or None
+    rows: Any = {name: list(token_ids) for name in embeddings if name not in to_save}
     if token_ids and rows:
         lora.trainable_token_indices = list(token_ids) if is_tied else rows  # peft ties a list's rows

@@ -51,7 +51,7 @@ class Oft(Method):
 
     def count_added(self, skeleton: PreTrainedModel) -> int:
         inputs = (
-            getattr(each, "in_features", 0) for each in text_modules(skeleton).values() if is_linear(each)
+            getattr(layer, "in_features", 0) for layer in text_modules(skeleton).values() if is_linear(layer)
         )
         return sum(inputs) * (self.config.oft_block_size - 1) // 2
 

@@ -30,8 +30,8 @@ class Prefix(Method):
 
     def __init__(self, config: TuningConfig, source: ModelSource) -> None:
         super().__init__(config, source)
-        earlier, asked = self.start.continued, config.pre_seq_len or DEFAULT_LENGTH
-        self.prefix_length = earlier.config.num_virtual_tokens if earlier else asked
+        earlier, length = self.start.continued, config.pre_seq_len or DEFAULT_LENGTH
+        self.prefix_length = earlier.config.num_virtual_tokens if earlier else length
 
     def plan_start(self, adapters: Sequence[Adapter]) -> Start:
         *earlier, last = adapters
@@ -69,11 +69,11 @@ def _add_prefix(model: PreTrainedModel, table: Tensor, options: TuningConfig) ->
     adapted = get_peft_model(model, settings)
     encoder = adapted.prompt_encoder[adapted.active_adapter]
     with torch.no_grad():
-        places = torch.arange(length, device=model.device)
-        if (present := encoder(places)).shape != table.shape:
+        positions = torch.arange(length, device=model.device)
+        if (present := encoder(positions)).shape != table.shape:
             raise UsageError("The prefix does not fit this model's keys and values.")
         if options.prefix_projection:
-            features = encoder.transform[:-1](encoder.embedding(places))
+            features = encoder.transform[:-1](encoder.embedding(positions))
             encoder.transform[-1].weight += (features.pinverse() @ (table.to(present) - present)).T
         else:
             encoder.embedding.weight.copy_(table)

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from llmtune.models.loading.nesting import IN_PEFT
+
 NEW, EARLIER = "default", "earlier"  # the second is numbered
-_PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
@@ -49,7 +50,7 @@ def write_token_rows(model: PreTrainedModel, lora: LoraConfig, weights: Mapping[
     indices, written = lora.trainable_token_indices, set()
     for key, rows in weights.items():
         if key.endswith(_TOKEN_ROWS):
-            name = key.removeprefix(_PREFIX).removesuffix(_TOKEN_ROWS)
+            name = key.removeprefix(IN_PEFT).removesuffix(_TOKEN_ROWS)
             ids = indices
             if isinstance(indices, dict):
                 ids = next(ids for suffix, ids in indices.items() if name.endswith(suffix))
@@ -71,7 +72,7 @@ def attach_earlier(model: PeftModel, lora: LoraConfig, weights: Mapping[str, Ten
     except (ValueError, RuntimeError):
         return False
     model.base_model.set_adapter(list(model.peft_config))
-    model.set_requires_grad([each for each in model.peft_config if each != NEW], False)
+    model.set_requires_grad([adapter for adapter in model.peft_config if adapter != NEW], False)
     return not loaded.unexpected_keys and not any(f".{name}." in key for key in loaded.missing_keys)
 
 
@@ -85,7 +86,7 @@ def join(model: PeftModel, new_weights: Mapping[str, Tensor]) -> tuple[LoraConfi
     for name, layer in layers.items():
         a = new_weights.get(name + _A, torch.zeros(new.r, layer.in_features)).float().cpu()
         b = new_weights.get(name + _B, torch.zeros(layer.out_features, new.r)).float().cpu()
-        for earlier in (each for each in layer.r if each != NEW):
+        for earlier in (adapter for adapter in layer.r if adapter != NEW):
             earlier_b = layer.lora_B[earlier].weight.detach().float().cpu() * (layer.scaling[earlier] / scale)
             a = torch.cat([a, layer.lora_A[earlier].weight.detach().float().cpu()])
             b = torch.cat([b, earlier_b], dim=1)
@@ -95,7 +96,7 @@ def join(model: PeftModel, new_weights: Mapping[str, Tensor]) -> tuple[LoraConfi
         r=rank,
         lora_alpha=scale * rank,
         use_rslora=False,
-        target_modules={name.removeprefix(_PREFIX) for name in layers},
+        target_modules={name.removeprefix(IN_PEFT) for name in layers},
         **dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern")),
     )
     return joined, weights

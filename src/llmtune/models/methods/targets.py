@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -28,7 +29,7 @@ def are_adapted(model: PreTrainedModel, flag: str, names: Sequence[str]) -> bool
     if not means_all(names):
         return adapted == select(model, flag, names).keys()
     return all(
-        name.startswith(tuple(f"{each}." for each in adapted))
+        name.startswith(tuple(f"{parent}." for parent in adapted))
         for name in linear_layers(model)
         if "lm_head" not in name
     )
@@ -67,13 +68,10 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
         if isinstance(output, Tensor):  # a router may subclass Linear, and return more
             called.add(kinds[layer][1])
 
-    hooks = [module.register_forward_hook(note_call) for module in kinds]
-    try:
-        with torch.no_grad(), runnable(model):
-            model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with torch.no_grad(), runnable(model), ExitStack() as hooks:
+        for module in kinds:
+            hooks.enter_context(module.register_forward_hook(note_call))
+        model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
     return {name: module for module, (name, kind) in kinds.items() if kind in called}
 
 

@@ -60,8 +60,8 @@ class Tuning:
         if config.new_special_tokens:
             added = {"extra_special_tokens": config.new_special_tokens}
             tokenizer.add_special_tokens(added, replace_extra_special_tokens=False)
-        self._asked: list[int] = tokenizer.convert_tokens_to_ids(config.new_special_tokens)
-        self._unknown = [token for token in self._asked if token >= known]
+        self._new_token_ids: list[int] = tokenizer.convert_tokens_to_ids(config.new_special_tokens)
+        self._unknown = [token for token in self._new_token_ids if token >= known]
 
     @property
     def changes_base(self) -> bool:
@@ -153,7 +153,7 @@ class Tuning:
         self, model: PreTrainedModel, grown: list[int], tokens: TemplateTokens | None
     ) -> list[int]:
         """Gives new tokens their first rows, and returns all whose rows must be trained."""
-        source, trained = self._source, {*grown, *self._asked}
+        source, trained = self._source, {*grown, *self._new_token_ids}
         seed_tokens(model, self._unknown)
         for adapter in self.start.stacked:
             trained.update(stacking.write_token_rows(model, adapter.config, adapter.weights()))

@@ -35,22 +35,25 @@ class Features:
     @classmethod
     def split(cls, output: Any, tokens: list[int]) -> list["Features"]:
         outputs = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        rows = (torch.cat([part.flatten(0, -2) for part in _as_list(each)]).split(tokens) for each in outputs)
+        rows = (
+            torch.cat([part.flatten(0, -2) for part in _as_list(layer_output)]).split(tokens)
+            for layer_output in outputs
+        )
         is_list = not isinstance(output.pooler_output, Tensor)
-        return [cls(type(output), is_list, list(own)) for own in zip(*rows, strict=True)]
+        return [cls(type(output), is_list, list(tensors)) for tensors in zip(*rows, strict=True)]
 
     @staticmethod
     def join(images: Sequence["Features"]) -> ModelOutput:
-        last, *deeper = map(list, zip(*(each.tensors for each in images), strict=True))
+        last, *deeper = map(list, zip(*(image.tensors for image in images), strict=True))
         further = {"deepstack_features": deeper} if deeper else {}
         return images[0].kind(pooler_output=last if images[0].is_list else torch.cat(last)[None], **further)
 
     def to(self, device: torch.device) -> "Features":
-        return Features(self.kind, self.is_list, [each.to(device, copy=True) for each in self.tensors])
+        return Features(self.kind, self.is_list, [tensor.to(device, copy=True) for tensor in self.tensors])
 
     @property
     def bytes(self) -> int:
-        return sum(each.nbytes for each in self.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 @dataclass
@@ -94,11 +97,11 @@ class Vision(Extension):
             )
         # A segment's keys are its sequence so far, which decides the segment's positions.
         paths = (ids[0] if plan.key_index is None else ids[0, plan.key_index]).cpu().split(plan.key_lengths)
-        own = [
+        segments = [
             self._positions(lm, path.tolist())[:, -length:]
             for path, length in zip(paths, plan.query_lengths, strict=True)
         ]
-        return to_device(torch.cat(own, dim=1)[:, None], ids.device)
+        return to_device(torch.cat(segments, dim=1)[:, None], ids.device)
 
     def shift(self, lm: PreTrainedModel | PeftModel, prompt: list[int]) -> int:
         """Returns the position of a token after the prompt, less its index."""
@@ -108,13 +111,13 @@ class Vision(Extension):
         if not has_images(ids):
             return torch.arange(len(ids)).expand(3, -1)
         row, find = torch.tensor([ids]), without_peft(lm).base_model.get_rope_index
-        given = self._grids(keys_in(ids), row.device) | {"mm_token_type_ids": (row < 0).long()}
-        given = {name: each for name, each in given.items() if compat.takes(find, name)}
-        return find(row.masked_fill(row < 0, self.reader.placeholder), **given)[0][:, 0]
+        keywords = self._grids(keys_in(ids), row.device) | {"mm_token_type_ids": (row < 0).long()}
+        keywords = {name: value for name, value in keywords.items() if compat.takes(find, name)}
+        return find(row.masked_fill(row < 0, self.reader.placeholder), **keywords)[0][:, 0]
 
     def _grids(self, keys: Sequence[int], device: torch.device) -> dict[str, Tensor]:
         grids = [self.reader.shape(key).grids for key in keys]
-        return {name: to_device(torch.cat([each[name] for each in grids]), device) for name in grids[0]}
+        return {name: to_device(torch.cat([grid[name] for grid in grids]), device) for name in grids[0]}
 
     def _features(self, model: PreTrainedModel, keys: list[int]) -> ModelOutput:
         is_frozen = not any(weight.requires_grad for weight in image_parameters(model))
@@ -135,11 +138,11 @@ class Vision(Extension):
         alike = defaultdict[str, dict[int, dict[str, Tensor]]](dict)
         for key in keys:
             pixels = self.reader.pixels([key])
-            alike[str([each.shape[1:] for each in pixels.values()])][key] = pixels
+            alike[str([tensor.shape[1:] for tensor in pixels.values()])][key] = pixels
         found: dict[int, Features] = {}
         for group in alike.values():
             names = next(iter(group.values()))
-            inputs = {name: torch.cat([each[name] for each in group.values()]) for name in names}
+            inputs = {name: torch.cat([image[name] for image in group.values()]) for name in names}
             output = model.base_model.get_image_features(**moved_to(model, inputs), return_dict=True)
             tokens = [self.reader.shape(key).tokens for key in group]
             found.update(zip(group, Features.split(output, tokens), strict=True))
@@ -164,7 +167,7 @@ def reader_of(paths: FastPaths) -> ImageReader | None:
 
 
 def moved_to(model: PreTrainedModel | PeftModel, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: to_device(each, model.device) for name, each in inputs.items()}
+    return {name: to_device(tensor, model.device) for name, tensor in inputs.items()}
 
 
 def _has_axes(lm: PreTrainedModel | PeftModel) -> bool:

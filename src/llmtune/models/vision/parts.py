@@ -11,16 +11,16 @@ def image_parts(model: PreTrainedModel) -> tuple[dict[str, nn.Module], dict[str,
     """Returns the top modules of a multimodal model's vision tower and of its projector, by name."""
     names, text = {module: name for name, module in model.named_modules()}, text_modules(model).values()
     tower = model.get_encoder("image")
-    beside = [each for each in model.base_model.children() if each is not tower and each not in text]
-    mergers = [each for name, each in tower.named_children() if "merger" in name]  # Qwen's projector
-    parts = (each if isinstance(each, nn.ModuleList) else [each] for each in (*beside, *mergers))
-    projector = [each for part in parts for each in part if "audio" not in names[each]]
-    own = [each for each in tower.children() if each not in mergers] if mergers else [tower]
+    beside = [child for child in model.base_model.children() if child is not tower and child not in text]
+    mergers = [child for name, child in tower.named_children() if "merger" in name]  # Qwen's projector
+    parts = (module if isinstance(module, nn.ModuleList) else [module] for module in (*beside, *mergers))
+    projector = [module for part in parts for module in part if "audio" not in names[module]]
+    tower_parts = [child for child in tower.children() if child not in mergers] if mergers else [tower]
     if tower is model:
         raise UsageError(
             f"transformers does not say which part of a {model.config.model_type} model reads images."
         )
-    return {names[each]: each for each in own}, {names[each]: each for each in projector}
+    return {names[module]: module for module in tower_parts}, {names[module]: module for module in projector}
 
 
 def image_parameters(model: PreTrainedModel) -> list[nn.Parameter]:

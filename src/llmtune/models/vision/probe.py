@@ -15,7 +15,7 @@ from llmtune.data.chat.tokenizing import encode
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.data.images.reader import ImageReader
 from llmtune.errors import UsageError
-from llmtune.models.kernels.comparison import problem_of, scores_agree
+from llmtune.models.kernels.comparison import logprobs_agree, problem_of
 from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix, without_peft
@@ -60,7 +60,7 @@ class _ImageProbe:
         file, text = reader.sample(), _BEFORE + reader.token + _AFTER
         tokenize = partial(encode, reader.processor.tokenizer)
         ids = reader.encode(text, [file], tokenize)
-        start = max(place for place, token in enumerate(ids) if token < 0) + 1
+        start = max(index for index, token in enumerate(ids) if token < 0) + 1
         self.sequence, self._other = (
             TokenSequence.labelled(ids, start),
             TokenSequence.unlabelled([0, *ids[start:]]),
@@ -69,7 +69,7 @@ class _ImageProbe:
         self._expected = self._stock(inputs, start)
 
     def check(self, paths: FastPaths) -> None:
-        if not scores_agree(self._score(paths), self._expected, self._placement.precision.compute):
+        if not logprobs_agree(self._logprobs(paths), self._expected, self._placement.precision.compute):
             raise ArithmeticError("it gave other results than with its processor's inputs")
 
     def check_packing(self, paths: FastPaths) -> None:
@@ -79,13 +79,13 @@ class _ImageProbe:
             masks = (name for name in keywords if name.endswith("token_type_ids"))
             return args, keywords | {name: keywords[name] * 0 for name in masks}
 
-        masked = self._score(paths.padded())
+        masked = self._logprobs(paths.padded())
         with without_peft(self._lm).base_model.register_forward_pre_hook(unmask, with_kwargs=True):
-            if not self._score(paths.padded()).equal(masked):
+            if not self._logprobs(paths.padded()).equal(masked):
                 raise CannotPack("the tokens of an image attend to each other both ways")
         self.check(paths)
 
-    def _score(self, paths: FastPaths) -> Tensor:
+    def _logprobs(self, paths: FastPaths) -> Tensor:
         model = ModelWrapper(self._lm, self._placement, paths)
         with model.fast_paths():
             return model(model.collate([Example(0, [self._other, self.sequence])])).logprobs

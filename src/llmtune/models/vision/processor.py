@@ -34,8 +34,8 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 def use_processors_template(tokenizer: PreTrainedTokenizerBase, at: Location, options: LoaderConfig) -> None:
     """Makes the tokenizer's `apply_chat_template` give the ids that the processor's does."""
     if not find_file(at, "chat_template.jinja", options):  # which both read
-        own = read_json(at, "chat_template.json", options).get("chat_template")
-        tokenizer.chat_template = own or tokenizer.chat_template
+        template = read_json(at, "chat_template.json", options).get("chat_template")
+        tokenizer.chat_template = template or tokenizer.chat_template
     # Unlike a tokenizer, a processor adds a BOS token to a chat that lacks one.
     if isinstance(tokenizer.chat_template, str) and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
         with suppress(Exception):  # a template that fails is reported when a chat is rendered
@@ -47,16 +47,17 @@ def use_processors_template(tokenizer: PreTrainedTokenizerBase, at: Location, op
 def open_images(
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
-    places: list[Location],
+    locations: list[Location],
     run: Mapping[str, Any],
     options: LoaderConfig,
 ) -> ImageReader:
-    """The processor is that of the first of `places` that has one. The bounds default to the run's."""
-    found = (
-        (at, [*filter(None, (find_file(at, name, options) for name in PROCESSOR_FILES))]) for at in places
-    )
-    at, files = next((each for each in found if each[1]), (None, []))
-    earlier = run or (read_json(places[0], EXPORT_RECORD, options).get("images", {}) if places else {})
+    """The processor is that of the first of `locations` that has one. The bounds default to the run's."""
+    at, files = None, list[Path]()
+    for location in locations:
+        if files := list(filter(None, (find_file(location, name, options) for name in PROCESSOR_FILES))):
+            at = location
+            break
+    earlier = run or (read_json(locations[0], EXPORT_RECORD, options).get("images", {}) if locations else {})
     least, most = (getattr(options, name) or earlier.get(name) for name in ImageReader.BOUNDS)
     if least and most and least > most:
         raise UsageError(f"--image_min_pixels {least} is more than --image_max_pixels {most}.")
@@ -68,8 +69,8 @@ def open_images(
                 f"The model has no {PROCESSOR_FILES[1]}, and so no processor to read images with."
             )
         # It gets a copy of the tokenizer, because some processors add tokens to theirs.
-        given = {"tokenizer": copy.deepcopy(tokenizer), **options.processor_kwargs}
-        processor = from_pretrained(AutoProcessor.from_pretrained, "processor", at, options, **given)
+        keywords = {"tokenizer": copy.deepcopy(tokenizer), **options.processor_kwargs}
+        processor = from_pretrained(AutoProcessor.from_pretrained, "processor", at, options, **keywords)
         parts = (processor, getattr(processor, "image_processor", None))
         if placeholder is None or not (parts[1] and getattr(processor, "image_token", None)):
             raise UsageError(
@@ -81,9 +82,9 @@ def open_images(
         return processor
 
     folder = Path(options.cache_dir or datasets.config.HF_DATASETS_CACHE, "llmtune", "images")
-    own = options.part(ImageOptions, image_min_pixels=least, image_max_pixels=most)
+    image_options = options.part(ImageOptions, image_min_pixels=least, image_max_pixels=most)
     return ImageReader(
-        open_processor, files, placeholder or 0, own, ImageStore(folder, options.fetch_image_urls)
+        open_processor, files, placeholder or 0, image_options, ImageStore(folder, options.fetch_image_urls)
     )
 
 

@@ -41,11 +41,11 @@ class LossTask(Task):
     def run(self) -> Iterator[Item]:
         model, blocks = self._model.load(self._inputs.has_images).model, 0
         for batch in self._inputs.batches(_EXAMPLES_AT_ONCE):
-            for example, scores in zip(batch, model.infer(batch, self._model.budget), strict=True):
+            for example, output in zip(batch, model.infer(batch, self._model.budget), strict=True):
                 sums = {
                     "tokens": example.targets,
-                    "loss_sum": -scores.logprobs.sum().item(),
-                    "right": scores.is_top.sum().item(),
+                    "loss_sum": -output.logprobs.sum().item(),
+                    "right": output.is_top.sum().item(),
                 }
                 yield Item(f"row {example.index}" if self._by_record else f"block {blocks}", sums, sums)
                 blocks += 1

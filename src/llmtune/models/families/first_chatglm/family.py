@@ -53,8 +53,8 @@ class FirstChatGlm(Family):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """It is built by hand, because its pieces for white space must not split a text like added tokens."""
         proto = self.sentencepiece("ice_text.model")
-        spec, pieces = proto.normalizer_spec, [(each.piece, each.score) for each in proto.pieces]
-        has_bytes = any(each.type == each.BYTE for each in proto.pieces)
+        spec, pieces = proto.normalizer_spec, [(piece.piece, piece.score) for piece in proto.pieces]
+        has_bytes = any(piece.type == piece.BYTE for piece in proto.pieces)
         backend = Tokenizer(models.Unigram(pieces, proto.trainer_spec.unk_id, has_bytes))
         steps: list[Any] = [normalizers.Replace(text, piece) for text, piece in _SPELT.items()]
         if spec.precompiled_charsmap:
@@ -71,7 +71,7 @@ class FirstChatGlm(Family):
             decoders.Strip(" ", left=1),
         ]
         backend.decoder = decoders.Sequence(
-            [*joining, *(decoders.Replace(*each[::-1]) for each in _SPELT.items())]
+            [*joining, *(decoders.Replace(*pair[::-1]) for pair in _SPELT.items())]
         )
         backend.add_special_tokens(_SPECIAL)
         closing = [(token, backend.token_to_id(token)) for token in ("[gMASK]", "<sop>")]

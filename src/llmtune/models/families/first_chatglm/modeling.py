@@ -91,7 +91,7 @@ class FirstGlmForCausalLM(PreTrainedModel, GenerationMixin):
         self.transformer: Any = nn.Module()
         self.transformer.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
         self.transformer.layers = nn.ModuleList(
-            _Layer(config, each) for each in range(config.num_hidden_layers)
+            _Layer(config, index) for index in range(config.num_hidden_layers)
         )
         self.transformer.final_layernorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -124,7 +124,7 @@ class FirstGlmForCausalLM(PreTrainedModel, GenerationMixin):
         cache = DynamicCache() if cache is None and use_cache else cache
         prefix = new - ids.shape[1] + (0 if cache is None else cache.get_seq_length())
         is_real = torch.ones_like(ids) if attention_mask is None else attention_mask[:, -ids.shape[1] :]
-        angles, mask = self._lay_out(ids, is_real.bool(), new)
+        angles, mask = self._angles_and_mask(ids, is_real.bool(), new)
         hidden, mask = self.transformer.word_embeddings(input_ids), pad(mask, (prefix, 0), value=True)
         for layer in self.transformer.layers:
             hidden = layer(hidden, angles, mask, cache)
@@ -132,7 +132,7 @@ class FirstGlmForCausalLM(PreTrainedModel, GenerationMixin):
         logits = self.lm_head(hidden[:, -logits_to_keep:])
         return CausalLMOutputWithPast(logits=logits, hidden_states=(hidden,), **compat.cache_keyword(cache))
 
-    def _lay_out(self, ids: Tensor, is_real: Tensor, new: int) -> tuple[Tensor, Tensor]:
+    def _angles_and_mask(self, ids: Tensor, is_real: Tensor, new: int) -> tuple[Tensor, Tensor]:
         """Returns the `new` last tokens' angles, and their mask [batch, 1, new, tokens]."""
         is_sop = (ids == self.config.sop_token_id) & is_real
         in_prompt = (is_sop.cumsum(1) == 0) & is_sop.any(1, keepdim=True) & is_real
@@ -144,9 +144,9 @@ class FirstGlmForCausalLM(PreTrainedModel, GenerationMixin):
         frequencies = (
             (10_000 ** -(torch.arange(pairs, device=ids.device) / pairs)).half().float()
         )  # as published
-        places = torch.arange(ids.shape[1], device=ids.device)
-        sees = ((places[-new:, None] >= places) | in_prompt[:, None]) & is_real[:, None]
-        sees |= places[-new:, None] == places  # so that padding has a key too
+        indices = torch.arange(ids.shape[1], device=ids.device)
+        sees = ((indices[-new:, None] >= indices) | in_prompt[:, None]) & is_real[:, None]
+        sees |= indices[-new:, None] == indices  # so that padding has a key too
         return positions[:, None, -new:, :, None] * frequencies, sees[:, None]
 
 
