@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import llmtune
 from llmtune.core.text import printable
+from llmtune.data.chat.rendering import ChatRenderer
 from reference import load_plain, plain_answer
 from tiny import CHATS, chat
 from trained_by_heart import TOOLS
@@ -72,6 +73,20 @@ def test_old_exchanges_make_room_aloud(command, talker, monkeypatch, caplog):
     monkeypatch.setattr("sys.stdin", Keyboard("Paint.\n" + "word " * 50 + "\nPaint.\n"))
     assert command("chat", model=talker, cutoff_len=40).out.count("海") == 2
     assert "there is room for 39" in caplog.text and "first 1 exchanges are left out" in caplog.text
+
+
+@pytest.mark.parametrize("cutoff", [40, 75, 200])
+def test_a_long_chat_keeps_all_that_fits_and_is_tokenized_few_times(cutoff, chat_model, caplog, monkeypatch):
+    messages = chat(*["Hi", "Ho"] * 64, "Hi")["messages"]
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+    prompts = (
+        tokenizer.apply_chat_template(messages[2 * n :], add_generation_prompt=True) for n in range(65)
+    )
+    dropped = next(n for n, prompt in enumerate(prompts) if len(prompt["input_ids"]) <= cutoff - 1)
+    model, chats, prompt = llmtune.load(chat_model, cutoff_len=cutoff, use_cpu=True), [], ChatRenderer.prompt
+    monkeypatch.setattr(ChatRenderer, "prompt", lambda self, chat: chats.append(chat) or prompt(self, chat))
+    model.chat(messages, max_new_tokens=1)
+    assert f"the first {dropped} exchanges are left out" in caplog.text and len(chats) <= 8
 
 
 def test_the_models_own_sampling_is_the_default(command, sft_run, tmp_path):

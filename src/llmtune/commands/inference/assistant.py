@@ -1,5 +1,7 @@
 """Replies to one chat at a time, for `llmtune chat` and `llmtune.load`."""
 
+import bisect
+import functools
 import logging
 import os
 import random
@@ -34,10 +36,8 @@ class Assistant:
         model.require_language_model("a chat")
         self._model, self._seeds, self._longest = model, random.Random(request.seed), model.longest
         self._preprocessor, decoding = model.use_template(), choose_decoding(request, model.source.generation)
-        self._renderer, self._reader = (
-            self._preprocessor.renderer,
-            ResponseReader(self._preprocessor.renderer),
-        )
+        self._renderer = self._preprocessor.renderer
+        self._reader = ResponseReader(self._preprocessor.renderer)
         self.tools, model.summary["decoding"] = open_tools(request.tools), str(decoding)
         self._contexts = _open_context(request, model)
         # The template may refuse the system prompt or the tools, which should show before the weights load.
@@ -87,19 +87,25 @@ class Assistant:
         """Builds the prompt. It drops the oldest exchanges, with a warning, to leave room for the reply."""
         if chat.tools:
             self._reader.require("A chat with tools")
-        limit, report, messages = self._longest, Report(name="chat"), chat.messages
-        wanted = limit - min(completion_tokens, limit // 2)
+        limit, messages = self._longest, chat.messages
         starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
-        for dropped, start in enumerate(starts):  # noqa: B007
-            recent = chat.of(messages[: starts[0]] + messages[start:])
-            if not (
-                shaped := self._preprocessor.preprocess(
-                    recent, Record("chat", {}, {}), report, is_prompt=True
-                )
-            ):
+
+        @functools.cache
+        def without_first(exchanges: int) -> tuple[list[int], Report]:
+            recent, report = (
+                chat.of(messages[: starts[0]] + messages[starts[exchanges] :]),
+                Report(name="chat"),
+            )
+            shaped = self._preprocessor.preprocess(recent, Record("chat", {}, {}), report, is_prompt=True)
+            if not shaped:
                 raise UsageError("No question fits in --max_source_length.")
-            if len(ids := self._renderer.prompt(shaped)) <= wanted:
-                break
+            return self._renderer.prompt(shaped), report
+
+        def fits_without(exchanges: int) -> bool:
+            return len(without_first(exchanges)[0]) <= limit - min(completion_tokens, limit // 2)
+
+        dropped = 0 if fits_without(0) else bisect.bisect_left(range(len(starts) - 1), True, key=fits_without)
+        ids, report = without_first(dropped)
         if len(ids) >= limit:
             raise UsageError(f"The prompt has {len(ids):,} tokens, and there is room for {limit - 1:,}.")
         if dropped:
