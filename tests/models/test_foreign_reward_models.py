@@ -14,6 +14,7 @@ from transformers import (
 )
 
 import llmtune
+from llmtune.apps.ui.workspace import Workspace
 from llmtune.models.loading import heads
 from tiny import CHATS, PAIRS, make_tokenizer, save_model
 
@@ -93,6 +94,11 @@ def test_it_rewards_with_its_own_scores(foreign, chat_model, predict):
         assert line["score"] == pytest.approx(score([*record["messages"], reply]), abs=1e-4)
 
 
+def test_the_web_app_lists_it_among_the_reward_models(foreign, tmp_path):
+    contents = Workspace(tmp_path).contents()
+    assert (contents.reward_models, contents.models) == (["foreign"], [])
+
+
 def stock_scores(folder):
     """Runs the code in the export's card, which needs only transformers, and then scores with its model."""
     found, code = {}, (folder / "README.md").read_text().split("```python")[1].split("```")[0]
@@ -161,6 +167,7 @@ def test_a_ppo_policy_is_known_by_its_log_or_by_a_flag(chat_model, tmp_path):
         llmtune.load(folder, **CPU).chat("Hi")
     assert llmtune.load(folder, ignore_value_head=True, **CPU).chat("Hi", max_new_tokens=3) == reply
     (folder / "trainer_state.json").write_text(json.dumps({"log_history": [{"loss": 0.1, "reward": 1.2}]}))
+    assert Workspace(tmp_path).contents().models == ["policy"]
     assert llmtune.load(folder, **CPU).chat("Hi", max_new_tokens=3) == reply
 
 

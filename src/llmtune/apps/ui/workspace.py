@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmtune.apps.ui import jobs
+from llmtune.apps.ui.reward_models import is_reward_model
 from llmtune.apps.ui.run_state import Run, is_run_or_job, read_run
 from llmtune.apps.ui.settings import Settings, as_yaml
 from llmtune.core import atomic
@@ -33,6 +34,7 @@ class Contents:
     runs: list[str] = field(default_factory=list)
     data: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)
+    reward_models: list[str] = field(default_factory=list)
     exports: list[str] = field(default_factory=list)
 
 
@@ -66,6 +68,10 @@ class Workspace:
         """Returns the runs, the newest first."""
         found = (read_run(self.root / name, name) for name in self.contents().runs)
         return sorted(filter(None, found), key=lambda run: -run.changed)
+
+    def gives_scores(self, name: str) -> bool:
+        paths = (self.root / name).glob("*")
+        return is_reward_model([path for path in paths if path.resolve().is_relative_to(self.root)])
 
     def has_training_run(self) -> bool:
         return any(lock.is_held(self.root / name) for name in self.contents().runs)
@@ -137,7 +143,7 @@ class Workspace:
             elif EXPORT_RECORD in names:
                 found.exports.append(name)
             elif {"config.json", "adapter_config.json"} & {*names} and any(map(_is_weights, names)):
-                found.models.append(name)
+                (found.reward_models if self.gives_scores(name) else found.models).append(name)
             else:
                 paths = (folder / file for file in sorted(names) if not file.startswith("."))
                 data_files = (

@@ -13,10 +13,10 @@ _PUBLISHED = (FIRST_MODEL, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-4B-Instruct-2507")
 
 
 def models_in(workspace: Workspace, gives_scores: bool = False) -> list[str]:
-    """Lists the finished runs, and for a language model also the folder's models and a few published ones."""
+    """Lists the finished runs and the folder's models, and for a language model also a few published ones."""
     runs = [run.name for run in workspace.runs() if run.has_model and run.gives_scores == gives_scores]
     contents = workspace.contents()
-    return runs if gives_scores else [*runs, *contents.models, *_PUBLISHED]
+    return [*runs, *contents.reward_models] if gives_scores else [*runs, *contents.models, *_PUBLISHED]
 
 
 def choose_run(workspace: Workspace, page: str, name: str | None, suits: Callable[[Run], bool]) -> Run | None:

@@ -121,7 +121,7 @@ def _verdict(workspace: Workspace, name: str, log: str = "") -> None:
         "The check's verdict",
     )
     notices("warning", warnings)
-    if _gives_scores(workspace, name):
+    if workspace.gives_scores(name):
         text(
             "A reward model is not served. transformers loads it with AutoModelForSequenceClassification.",
             "faint",
@@ -135,8 +135,3 @@ def _verdict(workspace: Workspace, name: str, log: str = "") -> None:
         model = file.rpartition("-")[0]
         commands = (["ollama", "create", model, "-f", f"{name}/Modelfile"], ["ollama", "run", model])
         code("\n".join(map(shlex.join, commands)), "the commands for Ollama")
-
-
-def _gives_scores(workspace: Workspace, name: str) -> bool:
-    config = workspace.inside(Path(name, "config.json"))
-    return config.exists() and "ForSequenceClassification" in str(read_mapping(config).get("architectures"))
