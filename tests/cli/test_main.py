@@ -12,6 +12,7 @@ from llmtune import UsageError
 from llmtune.apps.cli.argv import read_arguments
 from llmtune.apps.cli.main import main
 from llmtune.core.config.aliases import translate
+from llmtune.core.text import table
 from llmtune.errors import Refusals
 from llmtune.stages.options import BuiltInConfig
 
@@ -117,7 +118,9 @@ def test_a_terminal_that_has_only_ascii_gets_escapes(chat_model, tmp_path, monke
     assert rb"Ol\xe9" in terminal.buffer.getvalue()
 
 
-@pytest.mark.parametrize("text", ["--- rules ---", "---", "--be brief", "--mode=strict is on", "-- a\nb"])
+@pytest.mark.parametrize(
+    "text", ["--- rules ---", "---", "--", "-x", "-1e-5", "--be brief", "--mode=strict is on", "-- a\nb"]
+)
 def test_a_value_may_start_with_dashes(text):
     assert read_arguments(["--system_prompt", text, "--bf16"]) == {"system_prompt": text, "bf16": True}
 
@@ -126,3 +129,8 @@ def test_a_text_that_looks_like_a_flag_needs_an_equals_sign():
     assert read_arguments(["--system_prompt=--brief"]) == {"system_prompt": "--brief"}
     with pytest.raises(UsageError, match="--system_prompt needs a value"):
         read_arguments(["--system_prompt", "--brief"])
+
+
+def test_a_table_keeps_text_as_text_and_counts_wide_characters():
+    lines = table(["[bold]", "海海"], [[":smile:", "1"], ["\x1b", "[/x]"], ["short"]]).splitlines()
+    assert lines == ["[bold]   海海", ":smile:     1", "\\x1b     [/x]", "short"]

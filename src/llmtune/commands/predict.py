@@ -30,11 +30,9 @@ def run(request: Request) -> Iterator[Prediction]:
     else:
         preprocessor = Completing.open_template(model)
         work = Completing(request, model, preprocessor)
-        inputs, blank, predictions = (
-            work.inputs,
-            "prediction",
-            _completions(work, ResponseReader(preprocessor.renderer)),
-        )
+        inputs = work.inputs
+        blank = "prediction"
+        predictions = _completions(work, ResponseReader(preprocessor.renderer))
     output = OutputFile(request.output_file, inputs.files) if request.output_file else None
     console.show_summary(model.summary)
 

@@ -6,9 +6,8 @@ ruff's SLF001 keeps private attributes out of the other modules. Two further use
 - `distributed/engine.py` sets `found_inf` on torch's fused optimizer, as torch's own gradient scaler does.
 """
 
-import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any
 
@@ -29,6 +28,8 @@ from transformers.utils import cached_file, chat_template_utils
 
 from llmtune.errors import UsageError
 
+_CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
+
 
 def enable_activation_checkpointing(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
     """Calls transformers' switch, which older releases name after gradients."""
@@ -45,12 +46,12 @@ def sanitizes_control_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def cache_in(keywords: Mapping[str, Any]) -> Any:
     """Returns the cache among a model's keywords, or None."""
-    return keywords.get(next(iter(cache_keyword(None))))
+    return keywords.get(_CACHE)
 
 
 def cache_keyword(cache: Any) -> dict[str, Any]:
     """Returns the keyword that gives a model its key-value cache, which older releases name otherwise."""
-    return {"cache" if _takes(LlamaForCausalLM.forward, "cache") else "past_key_values": cache}
+    return {_CACHE: cache}
 
 
 def forget_stored_format(model: PreTrainedModel) -> None:
@@ -91,7 +92,7 @@ def tokenizer_from_sentencepiece(
 ) -> Tokenizer:
     """Older releases leave out BPE's merges and the space that SentencePiece puts before a text."""
     build, spec = SpmConverter.build_tokenizer_from_spm_proto, proto.normalizer_spec
-    if _takes(build, "legacy"):
+    if takes(build, "legacy"):
         return build(proto, vocabulary)
     if spec.remove_extra_whitespaces or any(piece.type == piece.USER_DEFINED for piece in proto.pieces):
         raise UsageError("This SentencePiece model needs a newer transformers: pip install -U transformers")
@@ -110,11 +111,6 @@ def tokenizer_from_sentencepiece(
 def takes(method: Any, parameter: str) -> bool:
     """Tells whether a model's method has a parameter, which depends on its family and on the release."""
     return parameter in inspect.signature(method).parameters
-
-
-@functools.cache
-def _takes(function: Callable[..., Any], parameter: str) -> bool:
-    return parameter in inspect.signature(function).parameters
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
@@ -146,7 +142,7 @@ def detach_from_model_config(generation: GenerationConfig) -> None:
 
 def mend_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
     """Replaces the old `_pad` of a model's own code, which rejects `padding_side` on every call."""
-    if "padding_side" not in inspect.signature(tokenizer._pad).parameters:
+    if not takes(tokenizer._pad, "padding_side"):
         tokenizer._pad = MethodType(PreTrainedTokenizerBase._pad, tokenizer)
 
 

@@ -58,11 +58,8 @@ class VllmServer:
 
         async def sample_the_rest(session: aiohttp.ClientSession) -> None:
             await self._send(session, adapter)
-            tasks = [
-                asyncio.create_task(sample_one(session, request))
-                for request in requests
-                if request not in done
-            ]
+            remaining = [request for request in requests if request not in done]
+            tasks = [asyncio.create_task(sample_one(session, request)) for request in remaining]
             try:
                 # A long completion and a hung server are both silent, but only one answers other requests.
                 pending = set(tasks)
@@ -84,7 +81,7 @@ class VllmServer:
         try:
             async with self._session() as session:
                 body = {"lora_name": adapter.name}
-                await self._ask(session, "/v1/unload_lora_adapter", body, _SECONDS_BETWEEN_LOOKS)
+                await self._request(session, "/v1/unload_lora_adapter", body, _SECONDS_BETWEEN_LOOKS)
         except (_Unavailable, RolloutError) as error:
             logger.debug("%s did not unload %s: %s", self.name, adapter.name, error)
 
@@ -97,11 +94,11 @@ class VllmServer:
                 f"{longest:,}. Raise its --max-model-len, or lower --cutoff_len or --max_new_tokens."
             )
         body = {"model": base, "prompt": text, "add_special_tokens": False}
-        if (await self._ask(session, "/tokenize", body, self._patience))["tokens"] != ids:
+        if (await self._request(session, "/tokenize", body, self._patience))["tokens"] != ids:
             raise RolloutError(f"{self.name} serves {self._base['root']}, which has another tokenizer.")
         if self._temperature != 1:
             body = {"model": base, "prompt": ids[:1], "max_tokens": 1, "logprobs": 1, "top_k": 1}
-            reply = await self._ask(session, "/v1/completions", body | {"temperature": 1}, None)
+            reply = await self._request(session, "/v1/completions", body | {"temperature": 1}, None)
             if reply["choices"][0]["logprobs"]["token_logprobs"][0] != 0:  # top-k has left one token
                 raise RolloutError(
                     f"{self.name} gives log-probabilities without --temperature. Start it with "
@@ -111,7 +108,7 @@ class VllmServer:
     async def _models(self, session: aiohttp.ClientSession) -> set[str]:
         """Returns the names of the base and the adapters."""
         try:
-            models = (await self._ask(session, "/v1/models", None, self._patience))["data"]
+            models = (await self._request(session, "/v1/models", None, self._patience))["data"]
             base = {key: models[0][key] for key in ("id", "root", "max_model_len")}
         except (LookupError, TypeError):
             raise RolloutError(f"{self.name} does not answer as vLLM does.") from None
@@ -125,13 +122,12 @@ class VllmServer:
             return
         try:
             body = {"lora_name": adapter.name, "lora_path": str(adapter)}
-            await self._ask(session, "/v1/load_lora_adapter", body, self._patience)
+            await self._request(session, "/v1/load_lora_adapter", body, self._patience)
         except (RolloutError, _Unavailable) as error:
             if adapter.name not in await self._models(session):  # or another rank was faster
                 raise RolloutError(
                     f"{self.name} does not load the adapter. It needs --enable-lora, a --max-lora-rank that "
-                    "is "
-                    f"high enough and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and it must be able to read "
+                    "is high enough and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and it must be able to read "
                     f"{adapter.parent}.\n{error}"
                 ) from None
 
@@ -141,7 +137,7 @@ class VllmServer:
             **{"temperature": self._temperature, "stop_token_ids": list(self._stops)},
             **{"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True},
         }
-        choice = (await self._ask(session, "/v1/completions", body, None))["choices"][0]
+        choice = (await self._request(session, "/v1/completions", body, None))["choices"][0]
         ids = choice["token_ids"]
         if choice["finish_reason"] not in ("stop", "length"):
             raise _Unavailable(f"a completion ended with {choice['finish_reason']}")
@@ -177,7 +173,7 @@ class VllmServer:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         return aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(limit=0))
 
-    async def _ask(
+    async def _request(
         self, session: aiohttp.ClientSession, path: str, body: object, seconds: float | None
     ) -> Any:
         method, timeout = "POST" if body else "GET", aiohttp.ClientTimeout(seconds)

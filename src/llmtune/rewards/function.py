@@ -126,10 +126,8 @@ def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[s
     opened = functools.cache(lambda file: decode(Path(file).read_bytes(), f"The image {file}"))
     records, prompts, replies = [], [], []
     for completion in completions:
-        messages, reply = (
-            with_images(completion.prompt.messages, opened),
-            {"role": "assistant", "content": completion.text},
-        )
+        messages = with_images(completion.prompt.messages, opened)
+        reply = {"role": "assistant", "content": completion.text}
         records.append(_with_opened_images(completion.prompt.columns, images_in(messages)))
         prompts.append(
             messages[-1]["content"] if completion.prompt.is_text else list(map(as_parts, messages))

@@ -53,10 +53,8 @@ class RewardModel:
         self, source: ModelSource, placement: Placement, policy: Policy | None, with_images: bool = False
     ) -> tuple[ModelWrapper, bool]:
         """Returns a new instance of the model, and whether it shares the policy's base."""
-        images, paths = (
-            source.images if with_images or (policy and vision_of(policy.model.paths)) else None,
-            None,
-        )
+        images = source.images if with_images or (policy and vision_of(policy.model.paths)) else None
+        paths = None
         if policy and placement == policy.model.placement and can_share(source, policy):
             lm, is_shared = on_base_of(policy.model.lm, source), True
             if not images:  # which its own processor and its own adapter may turn into other features

@@ -117,12 +117,10 @@ class Suite:
         for index, (source, grade) in enumerate(zip(self._sources, grades, strict=True)):
             if grade:
                 sums |= {f"{index}:{key}": value for key, value in (grade.sums | {"count": 1}).items()}
-                results = (
-                    {key: grade.sums[key] for key in source.keys if key in grade.sums}
-                    if isinstance(source, Metric)
-                    else {source.label: grade.score}
-                )
-                details |= results
+                if isinstance(source, Metric):
+                    details |= {key: grade.sums[key] for key in source.keys if key in grade.sums}
+                else:
+                    details[source.label] = grade.score
         details = completion.notes | completion.metrics | details
 
         applying = [grade for grade in grades if grade]
@@ -143,15 +141,13 @@ def _by_function(
     function: RewardFunction, completions: Sequence[Completion], state: TrainerState
 ) -> list[Grade | None]:
     scores = function(completions, state, budget=0)
-    for score, completion in zip(scores, completions, strict=True):
+    grades: list[Grade | None] = [None] * len(scores)
+    for index, score in enumerate(scores):
         if score is not None:
-            require_finite(function, score, completion)
-    return [
-        None
-        if score is None
-        else Grade({"score": score}, score, f"{function.label} is {score:.4g}." if score < 1 else None)
-        for score in scores
-    ]
+            require_finite(function, score, completions[index])
+            failure = f"{function.label} is {score:.4g}." if score < 1 else None
+            grades[index] = Grade({"score": score}, score, failure)
+    return grades
 
 
 def _as_text(messages: Sequence[Mapping[str, Any]]) -> str:

@@ -93,10 +93,8 @@ class RewardSources:
         self.models: list[RewardModel | Classifier] = []
         for name in options.reward_model:
             source = open_other(name, policy.options, bits, causal=False)
-            chat, separator = (
-                own_format(source.tokenizer, preprocessor.config),
-                "" if preprocessor.renderer.is_plain else "\n\n",
-            )
+            chat = own_format(source.tokenizer, preprocessor.config)
+            separator = "" if preprocessor.renderer.is_plain else "\n\n"
             self.models.append(as_reward_model(name, source, chat, options, separator))
         refuse_idle_label(self.models, options)
         host, reader = host or Host(options.reward_function), ResponseReader(preprocessor.renderer)
@@ -123,9 +121,8 @@ class RewardSources:
         kind: Callable[..., PromptEncoder] | None = None,
     ) -> PromptEncoder:
         """Returns the encoder of prompts, which must keep their references if a metric is a reward."""
-        if not (
-            metrics := [function.metric for function in self.functions if isinstance(function, MetricReward)]
-        ):
+        metrics = [function.metric for function in self.functions if isinstance(function, MetricReward)]
+        if not metrics:
             return (kind or PromptEncoder)(preprocessor, limit, passed)
         options: dict[str, Any] = {"is_optional": False}
         if any(metric.name == "tool_call" for metric in metrics):

@@ -28,7 +28,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(add_help=False, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help.")
+        raise UsageError(
+            message.replace("unrecognized arguments: --", "There is no option --") + ". See --help."
+        )
 
 
 def read_arguments(words: Sequence[str], aliases: Mapping[str, str] | None = None) -> dict[str, Any]:

@@ -47,9 +47,9 @@ class Form:
         return widget
 
     def set(self, name: str, entered: str | None) -> Any:
-        entered = (
-            (entered or "").strip() if name != "system_prompt" and name != "source_prefix" else entered or ""
-        )
+        entered = entered or ""
+        if name not in ("system_prompt", "source_prefix"):
+            entered = entered.strip()
         if entered == as_text(self.values.get(name), name):
             return None
         if entered:

@@ -48,10 +48,7 @@ class Job:
     command: Command
 
     def file(self, name: str) -> Path:
-        path = self.run / FOLDER / self.command / name
-        if not path.resolve().is_relative_to(self.run):
-            raise UsageError(f"{path} is a link out of its run.")
-        return path
+        return file_inside(self.run, Path(FOLDER, self.command, name))
 
     def submit(self, settings: Mapping[str, Any], root: Path, processes: int = 1) -> None:
         if (state := self.state()) and state.is_active:
@@ -121,6 +118,12 @@ class Job:
         raised = re.search(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", log, re.M)
         cause = raised[1] if raised else f"The process ended with status {state.exit_status}."
         return f"{cause}\nThe log shows where that happened."
+
+
+def file_inside(run: Path, name: str | Path) -> Path:
+    if not (path := run / name).resolve().is_relative_to(run):
+        raise UsageError(f"{path} is a link out of its run.")
+    return path
 
 
 def warnings_in(log: str) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llmtune.apps.ui.jobs import FOLDER, KILLED, Job, State, warnings_in
+from llmtune.apps.ui.jobs import FOLDER, KILLED, Job, State, file_inside, warnings_in
 from llmtune.apps.ui.settings import Settings
 from llmtune.commands.runs import summarise
 from llmtune.core.config.trainer_flags import examples_per_process
@@ -68,7 +68,7 @@ class Run:
         return {name: metrics[name] for name in (*_TELLING, *metrics) if name in metrics}
 
     def file(self, name: str) -> Path:
-        return _file_inside(self.path, name)
+        return file_inside(self.path, name)
 
     def checkpoints(self) -> list[str]:
         """Lists the checkpoints' names, the latest first."""
@@ -169,7 +169,7 @@ def _summary(path: Path) -> RunSummary | Exception | None:
         if known != stamps or (was_training and not lock.is_held(path)):
             try:
                 for file in files:
-                    _file_inside(path, str(file))
+                    file_inside(path, file)
                 found = summarise(path) if stamps[0] and _is_manifest(path) else None
             except (ValueError, KeyError, TypeError, OSError) as error:
                 found = error
@@ -180,12 +180,6 @@ def _summary(path: Path) -> RunSummary | Exception | None:
 def _is_manifest(path: Path) -> bool:
     """A user's own llmtune.yaml has no format version. This spares parsing the file twice."""
     return (path / MANIFEST).read_bytes().startswith(b"format_version:")
-
-
-def _file_inside(run: Path, name: str) -> Path:
-    if not (path := run / name).resolve().is_relative_to(run):
-        raise UsageError(f"{path} is a link out of its run.")
-    return path
 
 
 def _stamp(path: Path) -> int:

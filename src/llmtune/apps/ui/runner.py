@@ -8,7 +8,6 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 from filelock import FileLock
@@ -52,15 +51,12 @@ def _wait_for_turn(job: Job, state: State, locks: ExitStack) -> list[str]:
 
 
 def _run(job: Job, state: State) -> int:
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # if it were ignored, the command would inherit that
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or the command might inherit an ignored one
     words = job.words(state.processes)
     variables = os.environ | devices.environment(state.devices) | {"PYTHONUNBUFFERED": "1"}
-    streams: dict[str, Any] = {"stdout": sys.stderr, "stderr": sys.stderr}  # the job's log
-    command, granted = (
-        subprocess.Popen([sys.executable, *words], cwd=state.root, env=variables, **streams),
-        None,
+    log, granted = sys.stderr, None
+    command = subprocess.Popen(
+        [sys.executable, *words], cwd=state.root, env=variables, stdout=log, stderr=log
     )
     while command.poll() is None:
         if (wish := job.wish()) in ("stop", "kill") and wish != granted:

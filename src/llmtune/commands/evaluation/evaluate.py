@@ -43,9 +43,10 @@ def run(request: Request) -> EvalResult:
     report = EvalReport(request, first, tasks[0].files)
 
     done: list[list[Item]] = [[] for _ in models]
-    for index in sorted(
-        range(len(models)), key=lambda index: not (index == 1 and tasks[0].runs_baseline_first)
-    ):
+    order = list(range(len(models)))
+    if tasks[0].runs_baseline_first:
+        order[:2] = 1, 0
+    for index in order:
         console.show_summary(models[index].summary)
         with models[index].running():
             done[index] = list(tasks[index].run())
@@ -62,10 +63,8 @@ def run(request: Request) -> EvalResult:
     console.say(tables.describe(result, names))
     if output:
         with output.writing() as file:
-            print(
-                json.dumps(result.as_json(with_items=True), indent=2, ensure_ascii=False, default=str),
-                file=file,
-            )
+            json.dump(result.as_json(with_items=True), file, indent=2, ensure_ascii=False, default=str)
+            file.write("\n")
     if page := report.write(result, names, done, [model.summary for model in models]):
         console.say(f"\nThe report is {page}")
     return replace(result, report=page)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llmtune.commands.evaluation.tables import classes_of, commonest_confusions
+from llmtune.commands.inference.inputs import dataset_names
 from llmtune.commands.inference.model import BASE, Model
 from llmtune.commands.output_file import OutputFile
 from llmtune.core.config.command_options import Request
@@ -26,16 +27,8 @@ _FAILURES_SHOWN, _LONGEST_NAME = 200, 80
 _SUFFIXES = re.compile(r"\.\w+(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 # These do not change the result, or are recorded in another form.
 _NOT_RECORDED = {
-    *(
-        "model_name_or_path",
-        "dataset",
-        "dataset_dir",
-        "task",
-        "compare",
-        "metric",
-        "output_file",
-        "report_file",
-    ),
+    *("model_name_or_path", "dataset", "dataset_dir", "task", "compare", "metric"),
+    *("output_file", "report_file"),
     *("hub_token", "cache_dir", "judge_url", "generation_batch_size", "micro_batch_tokens", "use_cpu"),
 }
 
@@ -45,15 +38,9 @@ class EvalReport:
 
     def __init__(self, request: Request, model: Model, files: Sequence[Path]) -> None:
         self._request, self._files, location = request, files, model.source.location
-        run = (
-            Path(location.name)
-            if location and (Path(location.name) / RESULTS).is_file() and model.source.run
-            else None
-        )
-        sets = [
-            Path(dataset).name if isinstance(dataset, str) else "data in memory"
-            for dataset in request.shared.dataset
-        ]
+        is_finished = location and model.source.run and Path(location.name, RESULTS).is_file()
+        run = Path(location.name) if location and is_finished else None
+        sets = dataset_names(request.shared.dataset)
         self._data = ", ".join(sets or request.task)
         tasks = [] if request.task == ["generation"] else request.task
         name = _as_file_name([*tasks, *(_SUFFIXES.sub("", dataset) for dataset in sets)])
@@ -69,11 +56,8 @@ class EvalReport:
             self._page = beside.with_suffix(".eval.html")
         elif run:
             self._is_in_run = True
-            self._page = (
-                (Path(model.name) if Path(model.name).resolve() == run else run)
-                / EVALUATIONS
-                / f"{name}.html"
-            )
+            as_typed = Path(model.name) if Path(model.name).resolve() == run else run
+            self._page = as_typed / EVALUATIONS / f"{name}.html"
         else:
             self._page = Path(EVALUATIONS, f"{_as_file_name([Path(model.name).name, name])}.html")
 

@@ -66,9 +66,8 @@ def scores(model: nn.Module, sequences: Sequence[list[int]], head: ValueHead | N
     ends = [(row, len(ids) - 1) for row, ids in enumerate(sequences)]
     if not head:
         logits = _run(model, sequences).logits.cpu()
-        return (
-            logits if logits.ndim == 2 else logits[tuple(zip(*ends, strict=True))]
-        )  # a score for each token
+        # A token classifier has a score for each token.
+        return logits if logits.ndim == 2 else logits[tuple(zip(*ends, strict=True))]
     with _only_at(model, ends) as states:
         _run(model, sequences)
     return head(states[0][0])[:, None].detach().cpu()

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from llmtune.core import console
@@ -16,6 +17,10 @@ from llmtune.data.report import Report
 from llmtune.data.splits import require_named_columns
 
 logger = logging.getLogger(__name__)
+
+
+def dataset_names(specs: Iterable[Any]) -> list[str]:
+    return [Path(spec).name if isinstance(spec, str) else "data in memory" for spec in specs]
 
 
 class Inputs:

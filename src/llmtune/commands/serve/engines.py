@@ -68,8 +68,7 @@ class Vllm(ServerEngine):
         if not (program := find_program("vllm")):
             raise UsageError(
                 "--engine vllm needs the program vllm: pip install vllm. It may be in an environment of its "
-                "own, "
-                "if that is on the PATH."
+                "own, if that is on the PATH."
             )
         return [program, "serve"]
 

@@ -15,6 +15,7 @@ from llmtune.commands.serve import folder
 from llmtune.commands.serve.engines import ENGINES
 from llmtune.core import console, servers
 from llmtune.core.config.command_options import ServeConfig
+from llmtune.core.config.values import refuse_idle
 from llmtune.errors import Stopped, UsageError
 from llmtune.result import Server
 
@@ -42,19 +43,16 @@ def run(config: ServeConfig) -> None:
 @contextmanager
 def serving(config: ServeConfig) -> Iterator[tuple[Server, subprocess.Popen[bytes]]]:
     kind = _choose_engine(config)
-    engine, name, address = (
-        ENGINES[kind](config),
-        _name(config),
-        servers.free_address(config.host, config.port),
-    )
+    engine = ENGINES[kind](config)
+    name = _name(config)
+    address = servers.free_address(config.host, config.port)
     with ExitStack() as stack:
         with console.showing_notices():
             if not _is_loopback(config.host):
                 logger.warning("Whoever can reach %s can use the model: llmtune sets up no key.", config.host)
             scratch = stack.enter_context(folder.scratch_folder(config.cache_dir))
-            model = (folder.as_gguf if engine.takes_gguf else folder.as_transformers)(
-                config, scratch / "model"
-            )
+            prepare = folder.as_gguf if engine.takes_gguf else folder.as_transformers
+            model = prepare(config, scratch / "model")
             (home := scratch / "home").mkdir()
             command = engine.command(model, name, servers.free_address(*address), home)
             logger.info("Starting %s", shlex.join(command))
@@ -90,11 +88,7 @@ def _choose_engine(config: ServeConfig) -> str:
             "rope_scaling",
             "quantization_bit",
         }
-    if flags := sorted(idle & config.model_fields_set):
-        raise UsageError(
-            f"--{flags[0]} has no effect with --engine {kind}{' on a GGUF file' if is_gguf else ''}. Remove "
-            "it."
-        )
+    refuse_idle(idle & config.model_fields_set, f"with --engine {kind}{' on a GGUF file' if is_gguf else ''}")
     if reserved := {"--host", "--port"}.intersection(word.partition("=")[0] for word in config.engine_args):
         raise UsageError(f"Give {reserved.pop()} to llmtune, before the `--`.")
     return kind
@@ -107,11 +101,9 @@ def _name(config: ServeConfig) -> str:
             raise UsageError("--served_model_name may have only letters, digits and . _ + - /")
         return name
     model = Path(config.model_name_or_path)
-    return (
-        str(model)
-        if _NAME.fullmatch(str(model))
-        else re.sub(r"[^\w.+-]+", "-", model.resolve().name).lstrip(".+-") or "model"
-    )
+    if _NAME.fullmatch(str(model)):
+        return str(model)
+    return re.sub(r"[^\w.+-]+", "-", model.resolve().name).lstrip(".+-") or "model"
 
 
 def _is_loopback(host: str) -> bool:

@@ -9,7 +9,7 @@ from llmtune.core.config.declaration import Markers, Options, Use
 from llmtune.core.config.model_options import HubOptions, ModelOptions
 from llmtune.core.config.options import Config
 from llmtune.core.config.types import Location, Locations, Names, Share, Source, Sources, Words
-from llmtune.errors import UsageError
+from llmtune.core.config.values import refuse_idle
 
 # These are the types of llama-quantize that need no importance matrix.
 GgufType = Literal[
@@ -106,8 +106,7 @@ class Request(DecodingOptions, CommandOptions):
     takes: set[str]  # the options of its command and task
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        if unused := sorted(self.flags_set.intersection(names)):
-            raise UsageError(f"--{unused[0]} has no effect {reason}. Remove it.")
+        refuse_idle(self.flags_set.intersection(names), reason)
 
 
 class ExportOptions(Options):

@@ -10,7 +10,7 @@ from llmtune.core.config import recipes
 from llmtune.core.config.aliases import OLD_NAMES, current_name, translate
 from llmtune.core.config.command_options import AgreementOptions, ExportConfig, GgufOptions, ServeConfig
 from llmtune.core.config.declaration import Needs, Options, Use
-from llmtune.core.config.values import explain
+from llmtune.core.config.values import explain, refuse_idle
 from llmtune.core.redaction import keep_secret
 from llmtune.errors import Refusals, UsageError, did_you_mean
 
@@ -28,12 +28,11 @@ def parse_export_settings(settings: Mapping[str, Any]) -> ExportConfig:
         idle |= {"export_size", "export_dtype", "merge_into", "rope_scaling"}
         if not config.context:
             raise UsageError("--export_format peft needs --context. Any other run is a peft adapter already.")
-    if flags := sorted(idle & config.model_fields_set):
-        raise UsageError(f"--{flags[0]} has no effect with --export_format {kind}. Remove it.")
-    if not config.verify_gguf and (
-        flags := sorted(config.model_fields_set.intersection(AgreementOptions.model_fields))
-    ):
-        raise UsageError(f"--{flags[0]} has no effect with --verify_gguf false. Remove it.")
+    refuse_idle(idle & config.model_fields_set, f"with --export_format {kind}")
+    if not config.verify_gguf:
+        refuse_idle(
+            AgreementOptions.model_fields.keys() & config.model_fields_set, "with --verify_gguf false"
+        )
     if config.gguf_type in ("f32", "f16", "bf16") and config.export_dtype != "auto":
         raise UsageError(
             f"--export_dtype has no effect with --gguf_type {config.gguf_type}, which is the type."

@@ -7,6 +7,7 @@ import re
 from llmtune.core.config.declaration import Methods
 from llmtune.core.config.options import Config
 from llmtune.core.config.stage_options import DistillOptions, GenerationOptions, RolloutOptions, VllmOptions
+from llmtune.core.config.values import refuse_idle
 from llmtune.errors import Refusals, UsageError
 
 logger = logging.getLogger(__name__)
@@ -131,8 +132,7 @@ def _refuse_for_streaming(config: Config) -> None:
 def _refuse_for_vllm(config: Config) -> None:
     flags = {name for name in config.model_fields_set if getattr(config, name, None)} - {"rollout_engine"}
     if config.rollout_engine != "vllm":
-        if idle := flags & VllmOptions.model_fields.keys():
-            raise UsageError(f"--{min(idle)} has no effect without --rollout_engine vllm.")
+        refuse_idle(flags & VllmOptions.model_fields.keys(), "without --rollout_engine vllm")
         return
     if not config.vllm_server_url:
         raise UsageError("--rollout_engine vllm needs --vllm_server_url, such as http://127.0.0.1:8000.")
@@ -148,17 +148,18 @@ def _refuse_for_vllm(config: Config) -> None:
         raise UsageError(
             f"--{min(beyond)} cannot go with --rollout_engine vllm: vLLM takes only a plain LoRA."
         )
-    if idle := config.model_fields_set & {"generation_batch_size", "ds3_gather_for_generation"}:
-        raise UsageError(f"--{min(idle)} has no effect with --rollout_engine vllm. Remove it.")
+    idle = config.model_fields_set & {"generation_batch_size", "ds3_gather_for_generation"}
+    refuse_idle(idle, "with --rollout_engine vllm")
     if config.overlap_rollouts and (config.tools or config.environment):
         raise UsageError("--overlap_rollouts cannot go with --tools or --environment.")
 
 
 def _refuse_for_rollouts(config: Config) -> None:
     _refuse_for_vllm(config)
-    for name in sorted(config.model_fields_set & {"max_turns", "tool_timeout"}):
-        if not (config.tools or config.environment):
-            raise UsageError(f"--{name} has no effect without --tools or --environment.")
+    if not (config.tools or config.environment):
+        refuse_idle(
+            config.model_fields_set & {"max_turns", "tool_timeout"}, "without --tools or --environment"
+        )
     noise = {
         "--lora_dropout": config.lora_dropout,
         "--disable_dropout false": not config.disable_dropout,

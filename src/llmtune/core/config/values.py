@@ -1,6 +1,7 @@
 """Turns a flag's text into a typed value, or into an error that names the flag."""
 
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -21,6 +22,11 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         return TypeAdapter(annotation, config=_RULES).validate_python(value)
     except ValidationError as error:
         raise explain(error, name) from None
+
+
+def refuse_idle(flags: Collection[str], reason: str) -> None:
+    if flags:
+        raise UsageError(f"--{min(flags)} has no effect {reason}. Remove it.")
 
 
 def explain(error: ValidationError, name: str | None = None) -> UsageError:

@@ -34,9 +34,8 @@ class Json(Metric):
         for reference in filter(self.suits, references):
             for name, value in _fields(_parse(reference.text)):
                 values[name].append(_as_class(value))
-        self._reported = sorted(values.keys() - {_ROOT}, key=lambda name: (-len(values[name]), name))[
-            :_FIELDS_REPORTED
-        ]
+        commonest = sorted(values.keys() - {_ROOT}, key=lambda name: (-len(values[name]), name))
+        self._reported = commonest[:_FIELDS_REPORTED]
         self._classes = {
             name: classes
             for name in self._reported

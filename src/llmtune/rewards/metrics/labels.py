@@ -26,11 +26,9 @@ class Label(Metric):
 
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
         answer, target = plain(self._label(completion.text)), plain(self._label(reference.text))
-        is_right, predicted, expected = (
-            answer == target,
-            self._classes.get(answer, OTHER),
-            self._classes.get(target, OTHER),
-        )
+        is_right = answer == target
+        predicted = self._classes.get(answer, OTHER)
+        expected = self._classes.get(target, OTHER)
         sums = {
             "accuracy": float(is_right),
             f"hits/{expected}": is_right,

@@ -45,11 +45,8 @@ class ToolCalls(Metric):
         )
         unmatched = list(made_calls)
         for call in reference.calls:
-            index = next(
-                (at for at, other in enumerate(unmatched) if are_equal(vars(other), vars(call))), None
-            )
-            if index is not None:
-                del unmatched[index]
+            if match := next((other for other in unmatched if are_equal(vars(other), vars(call))), None):
+                unmatched = [other for other in unmatched if other is not match]
         has_names = predicted == expected
         is_right = has_names and not unmatched
         failure = (

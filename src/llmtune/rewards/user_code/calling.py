@@ -25,9 +25,9 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 def label_of(spec: CodeSpec) -> str:
     """Names a function or a class in logs and results."""
-    return (
-        spec.rpartition(":")[2] if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
-    )
+    if isinstance(spec, str):
+        return spec.rpartition(":")[2]
+    return getattr(spec, "__name__", type(spec).__name__)
 
 
 def load(spec: CodeSpec, modules: Modules, flag: str) -> Callable[..., Any]:
@@ -105,12 +105,9 @@ def wait_for(result: Any) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    what = (
-        f"it called sys.exit({error})"
-        if isinstance(error, SystemExit)
-        else f"{type(error).__name__}: {error}"
-    )
-    return what + line_of(error)
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error}){line_of(error)}"
+    return f"{type(error).__name__}: {error}{line_of(error)}"
 
 
 def line_of(error: BaseException) -> str:

@@ -115,11 +115,9 @@ class _Chat:
         ui.context.client.on_delete(self._unload)
 
     def _set_busy(self, is_busy: bool) -> None:
-        self._sending.visible, self._stopping.visible, self._clearing.enabled = (
-            not is_busy,
-            is_busy,
-            not is_busy,
-        )
+        self._sending.visible = not is_busy
+        self._stopping.visible = is_busy
+        self._clearing.enabled = not is_busy
         self._welcome.show(None if self._chat.turns else _welcome)
 
     async def _attach(self, file: ui.upload.FileUpload) -> None:

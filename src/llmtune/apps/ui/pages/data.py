@@ -81,12 +81,10 @@ class DataPage:
             with box("stack"):
                 self._source, self._mapping = Region(), Region()
             with box("stack"):
-                self._problem, self._counts, self._examples, self._records = (
-                    Region(),
-                    Region(),
-                    Region(),
-                    Region(),
-                )
+                self._problem = Region()
+                self._counts = Region()
+                self._examples = Region()
+                self._records = Region()
         self._source.show(self._draw_source, workspace.contents().data)
         ui.context.client.on_delete(self._close_workers)
         ui.timer(0, reporting(self._inspect), once=True)

@@ -326,9 +326,9 @@ def _no_data() -> None:
 
 
 def _ready(found: findings.Findings, warnings: list[str]) -> None:
-    notice("good", "The settings and the data are in order.") if not warnings else notices(
-        "warning", warnings
-    )
+    notices("warning", warnings)
+    if not warnings:
+        notice("good", "The settings and the data are in order.")
     tiles((name.capitalize(), f"{found[name]:,}") for name in ("examples", "tokens", "steps"))
     findings.memory(found)
     with ui.expansion("What llmtune has chosen").classes("fold"):

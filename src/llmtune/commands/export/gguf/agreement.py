@@ -12,7 +12,7 @@ import httpx2
 from llmtune.commands.export.gguf.llama_cpp import last_lines
 from llmtune.commands.export.outputs import CHATS
 from llmtune.commands.export.trained import Trained
-from llmtune.commands.inference.inputs import Inputs
+from llmtune.commands.inference.inputs import Inputs, dataset_names
 from llmtune.commands.inference.model import Model
 from llmtune.core import servers
 from llmtune.core.config.command_options import ExportConfig
@@ -51,15 +51,11 @@ def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat
             model = Model(config.model_name_or_path, source, request)
             limit = min(model.longest - 1, _LONGEST_PROMPT)
             prompts = Inputs(model.data, PromptEncoder(model.use_template(), limit))
-            name = ", ".join(
-                Path(spec).name if isinstance(spec, str) else "data in memory" for spec in dataset
-            )
             texts = [prompt for prompt in prompts if not prompt.has_images]
             if not texts:
                 raise UsageError("Every prompt of --dataset has an image, which the GGUF file cannot read.")
-            return [
-                Chat(prompt.messages, prompt.tools, prompt.options or {}) for prompt in texts
-            ], f"prompts of {name}"
+            chats = [Chat(prompt.messages, prompt.tools, prompt.options or {}) for prompt in texts]
+            return chats, f"prompts of {', '.join(dataset_names(dataset))}"
         except UsageError:
             if config.dataset:
                 raise
@@ -140,10 +136,8 @@ def _complete(server: servers.Address, ids: list[int], tokens: int, **options: A
 
 def _require_same_ids(server: servers.Address, chat: Chat, renderer: ChatRenderer) -> None:
     text = _post(server, "/apply-template", messages=chat.messages)["prompt"]
-    found, wanted = (
-        _post(server, "/tokenize", content=text, add_special=True)["tokens"],
-        renderer.prompt(chat),
-    )
+    found = _post(server, "/tokenize", content=text, add_special=True)["tokens"]
+    wanted = renderer.prompt(chat)
     if found != wanted:
         start = max(shared_length(found, wanted) - 2, 0)
         ours, theirs = (

@@ -44,8 +44,7 @@ class LlamaCpp:
             raise UsageError(
                 f"This needs llama.cpp's {' and '.join(missing)}, which cannot be found {where}. Install "
                 "llama.cpp with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, or "
-                "give "
-                "a checkout that you have built as --llama_cpp_dir."
+                "give a checkout that you have built as --llama_cpp_dir."
             )
         return list(filter(None, found.values()))
 
