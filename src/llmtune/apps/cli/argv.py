@@ -24,13 +24,12 @@ _ESCAPE = "\0"  # no argument of a process can hold it
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self) -> None:
-        super().__init__(add_help=False, allow_abbrev=False)
+    def __init__(self, advice: str = "See `llmtune --help`.") -> None:
+        super().__init__(add_help=False, allow_abbrev=False, epilog=advice)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(
-            message.replace("unrecognized arguments: --", "There is no option --") + ". See --help."
-        )
+        message = message.replace("unrecognized arguments: --", "There is no option --")
+        raise UsageError(f"{message}. {self.epilog}")
 
 
 def read_arguments(words: Sequence[str], aliases: Mapping[str, str] | None = None) -> dict[str, Any]:

@@ -82,7 +82,7 @@ WITH_SETTINGS: dict[str, Callable[[dict[str, Any]], object]] = {
 def runs(words: Sequence[str]) -> None:
     from llmtune.commands.runs import tables
 
-    parser = Parser()
+    parser = Parser("`llmtune runs` takes folders, and --json.")
     parser.add_argument("folders", nargs="*", default=[os.curdir])
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(words)
@@ -94,7 +94,7 @@ def runs(words: Sequence[str]) -> None:
 
 
 def ui(words: Sequence[str]) -> None:
-    parser = Parser()
+    parser = Parser("`llmtune ui` takes one folder, and --port.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path())
     parser.add_argument("--port")
     args = parser.parse_args(words)
