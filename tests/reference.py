@@ -67,3 +67,12 @@ def adapted(model):
     return {
         name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, LoraLayer)
     }
+
+
+def sample_as_released(completions, logits):
+    """Earlier releases took the noise from a generator for each completion."""
+    uniform = torch.empty_like(logits)
+    for row, completion in zip(uniform, completions, strict=True):
+        generator = vars(completion).setdefault("generator", torch.Generator().manual_seed(completion.seed))
+        row.uniform_(generator=generator)
+    return (logits - uniform.log_().neg_().log_()).argmax(1)

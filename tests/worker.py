@@ -24,6 +24,7 @@ from llmtune.core import digests
 from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.generation import sampling
 from llmtune.training import launch
+from reference import sample_as_released
 
 RANK = int(os.environ.get("RANK", 0))
 # What FSDP sums gradients with, under its newer and its older name.
@@ -121,15 +122,6 @@ def saving_as_version_1():
         save_fsdp_optimizer(plugin, accelerator, engine.optimizer, engine.model, str(folder))
 
     return patch.object(FsdpEngine, "_save_optimizer", save)
-
-
-def sample_as_released(completions, logits):
-    """Earlier releases took the noise from a generator for each completion."""
-    uniform = torch.empty_like(logits)
-    for row, completion in zip(uniform, completions, strict=True):
-        generator = vars(completion).setdefault("generator", torch.Generator().manual_seed(completion.seed))
-        row.uniform_(generator=generator)
-    return (logits - uniform.log_().neg_().log_()).argmax(1)
 
 
 def train(job):

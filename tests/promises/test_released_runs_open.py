@@ -10,7 +10,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import llmtune
 from processes import run_jobs, seen_by_worker
-from reference import assert_same, curve, load_plain, plain_answer, plain_scores, saved_weights
+from reference import (
+    assert_same,
+    curve,
+    load_plain,
+    plain_answer,
+    plain_scores,
+    sample_as_released,
+    saved_weights,
+)
 from tiny import CHATS, PAIRS, ROOT, chat, read_records, save_model, write_records
 
 pytestmark = pytest.mark.released
@@ -160,7 +168,8 @@ def test_a_reward_model_scores_exports_and_rewards(runs, predict, export, ppo):
 
 
 @pytest.mark.parametrize("name", ["sft-qlora", "dpo", "grpo"])
-def test_the_saved_settings_run_again(name, runs, command, tmp_path):
+def test_the_saved_settings_run_again(name, runs, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("llmtune.generation.sampling.sample_tokens", sample_as_released)
     run = runs[name][0]["output_dir"]
     data = {"dataset": write_records(tmp_path / "pairs.jsonl", PAIRS)} if name == "dpo" else {}
     command(str(run / "llmtune.yaml"), output_dir=tmp_path / "again", **data)
@@ -176,7 +185,10 @@ def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats,
     cases = {
         "dpo": {"stage": "dpo", "dataset": PAIRS, "overwrite_output_dir": True},
         "grpo": {"stage": "grpo", "reward_function": ONLINE["reward_function"], "num_generations": 2},
-        "ppo": PPO | {"val_size": 1, "eval_steps": 3, "metric_for_best_model": "answer_length"},
+        "ppo": PPO
+        | {"val_size": 1, "eval_steps": 3, "metric_for_best_model": "answer_length"}
+        # Version 1 did not save the steps since the last log.
+        | {"logging_steps": 1 if commit == VERSION_1 else 4},
         "experts": {"model_name_or_path": experts},
     }
     whole, broken = (
