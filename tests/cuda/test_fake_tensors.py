@@ -126,7 +126,7 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
                 for each in going:
                     each.ids.append(4)
 
-            ReplayedCache(wrapper, in_rows(completions, 2), 2, budget=64).run(add_tokens)
+            ReplayedCache(wrapper, in_rows(completions, 2), 2, micro_batch_tokens=64).run(add_tokens)
     assert [(each.device, each.dtype, len(each)) for each in seen] == [
         (CUDA, torch.bfloat16, n) for n in (2, 1)
     ]

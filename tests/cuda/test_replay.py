@@ -37,7 +37,7 @@ def test_each_token_is_the_likeliest_while_others_finish(
 ):
     made, batches = generator(model := make_model(family, **changes), batch_size), []
     if batch_size == 2:  # the step then has several shapes
-        monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SEATS", 1)
+        monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SEQUENCES", 1)
         monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SLOTS", 1)
 
     class Counted(ReplayedCache):
@@ -47,7 +47,7 @@ def test_each_token_is_the_likeliest_while_others_finish(
             return prediction
 
     monkeypatch.setattr("llmtune.generation.generator.ReplayedCache", Counted)
-    answers = made.generate(PROMPTS, [0] * 5, budget=16)
+    answers = made.generate(PROMPTS, [0] * 5, micro_batch_tokens=16)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         logits = model(torch.tensor([prompt + answer], device=model.device)).logits[0, len(prompt) - 1 : -1]
         assert (logits.amax(1) - logits[range(len(answer)), answer]).max() < 0.02

@@ -35,7 +35,7 @@ def stock(model, prompt, **options):
 def test_greedy_answers_are_those_of_generate_on_each_prompt_alone(family, caplog):
     model = make_model(family)
     made = generator(model, Decoding(10, repetition_penalty=1.3))
-    answers = made.generate(PROMPTS, [0] * len(PROMPTS), budget=16)
+    answers = made.generate(PROMPTS, [0] * len(PROMPTS), micro_batch_tokens=16)
     assert answers == [stock(model, each, max_new_tokens=10, repetition_penalty=1.3) for each in PROMPTS]
     assert (
         bool(made.model.paths.kernels) == (family not in CANNOT_PACK)

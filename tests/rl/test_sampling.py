@@ -62,7 +62,7 @@ def probed(family, dtype=torch.float32):
 def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family):
     policy, seeds = probed(family), [1, 2, 3, 4]
     sampling = Generator(policy, range(200, 240), Decoding(10, 0.7), 3)
-    answers, _, scores = map(list, zip(*sampling.sample(PROMPTS, seeds, 64, wants_scores=True), strict=True))
+    answers, _, scores = map(list, zip(*sampling.sample(PROMPTS, seeds, 64, wants_output=True), strict=True))
     assert answers == sampling.generate(PROMPTS, seeds, 512) and len(set(map(len, answers))) > 1
     examples = [
         Example(0, [TokenSequence.labelled(prompt + answer, len(prompt))])
@@ -77,6 +77,6 @@ def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family
 @pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("lfm2", torch.float32)])
 def test_sixteen_bits_and_padded_batches_leave_the_scores_to_a_pass(family, dtype):
     draws = Generator(probed(family, dtype), (), Decoding(2, 0.7), 4).sample(
-        PROMPTS, range(4), 64, wants_scores=True
+        PROMPTS, range(4), 64, wants_output=True
     )
-    assert [(len(each.ids), each.scores) for each in draws] == [(2, None)] * 4
+    assert [(len(each.ids), each.output) for each in draws] == [(2, None)] * 4

@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainerState
 
 from llmtune.core.file_names import MANIFEST
 from llmtune.runs.report import charts
-from llmtune.runs.report.html_report import PairScores, Report
+from llmtune.runs.report.html_report import PairScores, RunReport
 from llmtune.runs.store.directory import RunDirectory
 from reference import curve
 from tiny import PAIRS, chat, read_records, write_records
@@ -56,7 +56,7 @@ def report(tmp_path):
     def write(history, pairs=()):
         state = TrainerState(log_history=history)
         directory, scores = RunDirectory(tmp_path, overwrite=False, writes=True), PairScores(list(pairs))
-        Report(directory, state, {}, [], ["loss"], scores).write()
+        RunReport(directory, state, {}, [], ["loss"], scores).write()
         return Page(tmp_path)
 
     return write

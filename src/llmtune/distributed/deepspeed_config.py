@@ -43,8 +43,8 @@ def presets() -> list[str]:
 
 def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
     """Returns the flags, in which `deepspeed` is the JSON itself, joined by what only the JSON said."""
-    flags, given = dict(flags), flags.get("deepspeed")
-    if not given and not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+    flags, spec = dict(flags), flags.get("deepspeed")
+    if not spec and not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         return flags
     if importlib.util.find_spec("deepspeed") is None:
         raise UsageError("--deepspeed needs its package: pip install deepspeed")
@@ -52,7 +52,7 @@ def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # read on import; it would take any GPU that is here
-    settings = _read(given) if given else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`
+    settings = _read(spec) if spec else DeepSpeedPlugin().deepspeed_config  # from `accelerate launch`
     # With this, accelerate would take the JSON that it is given later for a file that contradicts its own.
     os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
     settings.pop("steps_per_print", None)
@@ -101,17 +101,17 @@ def _settle_betas(parameters: dict[str, Any], flags: dict[str, Any]) -> None:
         parameters["betas"] = "auto"
 
 
-def _read(given: str | dict[str, Any]) -> dict[str, Any]:
-    if isinstance(given, dict):
-        return copy.deepcopy(given)
-    if given in presets():
-        return read_mapping(TEMPLATES / f"{given}.json")
-    if not Path(given).is_file():
+def _read(spec: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(spec, dict):
+        return copy.deepcopy(spec)
+    if spec in presets():
+        return read_mapping(TEMPLATES / f"{spec}.json")
+    if not Path(spec).is_file():
         raise UsageError(
-            f"--deepspeed {given} is neither a JSON file nor one of: {', '.join(presets())}."
-            f"{did_you_mean(given, presets())}"
+            f"--deepspeed {spec} is neither a JSON file nor one of: {', '.join(presets())}."
+            f"{did_you_mean(spec, presets())}"
         )
-    return read_mapping(Path(given))
+    return read_mapping(Path(spec))
 
 
 def _check_zero_section(section: Any) -> None:

@@ -174,11 +174,13 @@ class Engine(Generic[Model]):
 def _projectors() -> list[Any]:
     """Lists the classes that GaLore and APOLLO keep in their state, if they are in use."""
     modules = [
-        each
-        for name, each in sys.modules.copy().items()
+        module
+        for name, module in sys.modules.copy().items()
         if name.startswith(("galore_torch.", "apollo_torch."))
     ]
-    return [each for module in modules for name, each in vars(module).items() if name.endswith("Projector")]
+    return [
+        member for module in modules for name, member in vars(module).items() if name.endswith("Projector")
+    ]
 
 
 def read(path: Path, device: torch.device | str = "cpu") -> Any:

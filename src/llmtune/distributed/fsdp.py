@@ -39,7 +39,7 @@ class FsdpEngine(Engine[Model]):
             yield self.wrapped
 
     def load_shards(self, folder: Path) -> None:
-        if not (file := _own_file(folder, "weights")).is_file():
+        if not (file := _rank_file(folder, "weights")).is_file():
             load_fsdp_weights(folder, self.accelerator, self.model)
             return
         saved = read(file)
@@ -71,19 +71,19 @@ class FsdpEngine(Engine[Model]):
         # A reference must round as the gathered weights do, or it would differ from the policy at step 0.
         frozen = (weight for model in workload.frozen for weight in model.parameters())
         cast(
-            (each for each in frozen if each.device.type == device.type and not _is_quantized(each)),
+            (weight for weight in frozen if weight.device.type == device.type and not _is_quantized(weight)),
             workload.dtype,
         )
         return super()._prepare(workload)
 
     def _save_optimizer(self, folder: Path, save_file: SaveFile) -> None:
         saved = self.optimizer.state_dict()
-        state = {number: _local(each) for number, each in saved["state"].items()}
-        save_file(self._trained_shards(), _own_file(folder, "weights"))
-        save_file(saved | {"state": state}, _own_file(folder, "optimizer"))
+        state = {number: _local(moments) for number, moments in saved["state"].items()}
+        save_file(self._trained_shards(), _rank_file(folder, "weights"))
+        save_file(saved | {"state": state}, _rank_file(folder, "optimizer"))
 
     def _load_optimizer(self, folder: Path) -> None:
-        if not (file := _own_file(folder, "optimizer")).is_file():
+        if not (file := _rank_file(folder, "optimizer")).is_file():
             load_fsdp_optimizer_state(folder, self.accelerator, self.optimizer, self.model)
             return
         saved = read(file)
@@ -108,8 +108,10 @@ def _is_quantized(weight: nn.Parameter) -> bool:
 
 
 def _local(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: each.to_local() if isinstance(each, DTensor) else each for name, each in tensors.items()}
+    return {
+        name: tensor.to_local() if isinstance(tensor, DTensor) else tensor for name, tensor in tensors.items()
+    }
 
 
-def _own_file(folder: Path, part: str) -> Path:
+def _rank_file(folder: Path, part: str) -> Path:
     return folder / f"fsdp_{part}_rank{mesh.rank}.pt"

@@ -19,9 +19,9 @@ _REFUSED = {
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
-def with_fsdp(given: dict[str, Any]) -> dict[str, Any]:
+def with_fsdp(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns the flags, in which `fsdp_config` holds the settings themselves, if they take effect."""
-    flags = dict(given)
+    flags = dict(flags)
     if not flags.get("fsdp"):
         return flags
     optimizer = flags.get("optim", "adamw_torch")
@@ -52,16 +52,16 @@ def with_fsdp(given: dict[str, Any]) -> dict[str, Any]:
 def take_launcher_settings() -> dict[str, Any]:
     """Takes `accelerate launch`'s settings out of the environment, where transformers would act on them."""
     names = [name for name in os.environ if name.startswith("FSDP_")]
-    given = {name.removeprefix("FSDP_"): os.environ.pop(name).lower() for name in names}
-    if given.get("VERSION") == "1" or _is_on(given.get("CPU_RAM_EFFICIENT_LOADING")):
+    variables = {name.removeprefix("FSDP_"): os.environ.pop(name).lower() for name in names}
+    if variables.get("VERSION") == "1" or _is_on(variables.get("CPU_RAM_EFFICIENT_LOADING")):
         logger.info("Whatever accelerate's config says, this is FSDP2, and every process loads the model.")
-    keeps_weights = {given.get("RESHARD_AFTER_FORWARD"), given.get("SHARDING_STRATEGY")} & {
+    keeps_weights = {variables.get("RESHARD_AFTER_FORWARD"), variables.get("SHARDING_STRATEGY")} & {
         "false",
         "shard_grad_op",
     }
     switches = {"cpu_offload": "OFFLOAD_PARAMS", "activation_checkpointing": "ACTIVATION_CHECKPOINTING"}
     settings: dict[str, Any] = {
-        name: True for name, variable in switches.items() if _is_on(given.get(variable))
+        name: True for name, variable in switches.items() if _is_on(variables.get(variable))
     }
     return settings | ({"reshard_after_forward": False} if keeps_weights else {})
 
@@ -70,13 +70,13 @@ def asks_for_offload(flags: dict[str, Any]) -> bool:
     return bool(flags.get("fsdp_config", {}).get("cpu_offload")) or "offload" in str(flags.get("fsdp"))
 
 
-def _read(given: str | dict[str, Any]) -> dict[str, Any]:
+def _read(spec: str | dict[str, Any]) -> dict[str, Any]:
     try:
-        settings = json.loads(Path(given).read_bytes()) if isinstance(given, str) else given
+        settings = json.loads(Path(spec).read_bytes()) if isinstance(spec, str) else spec
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read --fsdp_config {given}: {first_line(error)}") from None
+        raise UsageError(f"Cannot read --fsdp_config {spec}: {first_line(error)}") from None
     if not isinstance(settings, dict):
-        raise UsageError(f"--fsdp_config {given} must hold a JSON object.")
+        raise UsageError(f"--fsdp_config {spec} must hold a JSON object.")
     return {name.removeprefix("fsdp_"): value for name, value in settings.items()}
 
 

@@ -52,7 +52,7 @@ def unshard_outside_layers(model: nn.Module) -> None:
     """Gathers the embeddings, lm_head and all else outside the layers, for the loader to work on."""
     inside = {weight for layer in layers_of(model) for weight in layer.parameters()}
     outside = [weight for weight in model.parameters() if is_sharded(weight) and weight not in inside]
-    _substitute(model, {weight: _whole_copy(weight) for weight in outside})
+    _substitute(model, {weight: _full_copy(weight) for weight in outside})
 
 
 def shard_outside_layers(model: nn.Module) -> None:
@@ -60,16 +60,16 @@ def shard_outside_layers(model: nn.Module) -> None:
     sharded: Any = next(filter(is_sharded, model.parameters()), None)
     if sharded is not None:
         sharded.convert_to_zero_parameters(
-            [each for each in model.parameters() if each.dtype == sharded.dtype]
+            [weight for weight in model.parameters() if weight.dtype == sharded.dtype]
         )
 
 
 def copy_tree(model: Module, keep: Iterable[object]) -> Module:
     """Returns a deep copy that shares the objects in `keep` with the original."""
-    copies: dict[int, Any] = {id(each): each for each in keep}
+    copies: dict[int, Any] = {id(shared): shared for shared in keep}
     for weight in model.parameters():
         if is_sharded(weight) and id(weight) not in copies:
-            copies[id(weight)] = _whole_copy(weight)
+            copies[id(weight)] = _full_copy(weight)
             weight.convert_to_zero_parameters([copies[id(weight)]])  # type: ignore[attr-defined]
     return copy.deepcopy(model, copies)
 
@@ -92,14 +92,14 @@ def runnable(*models: nn.Module) -> Iterator[None]:
     catches up with the others, and one that has finished keeps serving them until they have too.
     """
     layers = [
-        layer for each in models for layer in layers_of(each) if any(map(_is_absent, layer.parameters()))
+        layer for model in models for layer in layers_of(model) if any(map(_is_absent, layer.parameters()))
     ]
     inside = {weight for layer in layers for weight in layer.parameters()}
     running = ExitStack()
 
     def wait_for_turn(number: int) -> None:
-        while (asked := mesh.all_reduce_min(number)) != number:
-            with gathered(layers[asked].parameters()):
+        while (requested := mesh.all_reduce_min(number)) != number:
+            with gathered(layers[requested].parameters()):
                 pass
 
     def serve_until_all_finish() -> None:
@@ -155,17 +155,17 @@ def whole_on_host(model: nn.Module, weights: Iterable[nn.Parameter], writes: boo
     copies = {}
     for weight in weights:
         if is_sharded(weight) or isinstance(weight, DTensor):
-            whole = _whole_copy(weight)
+            full = _full_copy(weight)
             if writes:
-                copies[weight] = nn.Parameter(whole.cpu(), weight.requires_grad)
+                copies[weight] = nn.Parameter(full.cpu(), weight.requires_grad)
     _substitute(model, copies)
     try:
         yield
     finally:
-        _substitute(model, {whole: weight for weight, whole in copies.items()})
+        _substitute(model, {full: weight for weight, full in copies.items()})
 
 
-def own_shard(weight: Any) -> Tensor:
+def local_shard(weight: Any) -> Tensor:
     """Returns the part of a weight that this rank holds. Under ZeRO-3 with NVMe offload, that is nothing."""
     if is_sharded(weight):
         return weight.ds_tensor
@@ -182,7 +182,7 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [layer for child in model.children() for layer in layers_of(child)]
 
 
-def _whole_copy(weight: nn.Parameter) -> nn.Parameter:
+def _full_copy(weight: nn.Parameter) -> nn.Parameter:
     with gathered([weight]):
         data = weight.detach().full_tensor() if isinstance(weight, DTensor) else weight.data.clone()  # type: ignore[attr-defined]
     return nn.Parameter(data, weight.requires_grad)

@@ -28,13 +28,13 @@ def raise_if_received() -> None:
 def held_back() -> Iterator[None]:
     global _received
     numbers = (signal.SIGINT, signal.SIGTERM) if _is_main_thread() else ()
-    earlier = {number: signal.signal(number, _note) for number in numbers}
+    previous = {number: signal.signal(number, _note) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in earlier.items():
+        for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        _received = 0 if earlier else _received
+        _received = 0 if previous else _received
 
 
 def can_interrupt() -> bool:

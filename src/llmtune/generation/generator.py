@@ -17,9 +17,9 @@ from llmtune.data.images.ids import without_images
 from llmtune.distributed.memory import free_memory
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay
 from llmtune.generation.kv_cache import KVCache, StepOutput
-from llmtune.generation.layout import Row, in_rows, seats_in
+from llmtune.generation.layout import Row, in_rows, sequences_per_row
 from llmtune.generation.padded import generate_padded
-from llmtune.generation.sampling import Decoding, Draw, PartialCompletion, extend
+from llmtune.generation.sampling import Decoding, PartialCompletion, SampledTokens, extend
 from llmtune.models.kernels.comparison import TOLERANCE, problem_of
 from llmtune.models.kernels.few_tokens import in_blocks
 from llmtune.models.kernels.logprobs import from_logits
@@ -60,45 +60,45 @@ class Generator:
         self,
         prompts: Sequence[list[int]],
         seeds: Sequence[int],
-        budget: int,
+        micro_batch_tokens: int,
         on_token: Callable[[int], None] | None = None,
         on_end: Callable[[], object] | None = None,
         contexts: Sequence[Context] = (),
     ) -> list[list[int]]:
-        """Returns each completion's ids, with its stop token. `budget` is the tokens in a micro-batch."""
+        """Returns each completion's ids, with its stop token."""
         completions = [
             self._start(prompt, seed, self.decoding.max_new_tokens)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
-        for each in completions:
-            each.on_token, each.on_end = on_token, on_end
+        for completion in completions:
+            completion.on_token, completion.on_end = on_token, on_end
         by_context = defaultdict[Context, list[PartialCompletion]](list)
-        for each, context in zip(completions, contexts or [()] * len(completions), strict=True):
-            by_context[context].append(each)
-        for context, alike in by_context.items():  # a cache holds the keys of one adapter
+        for completion, context in zip(completions, contexts or [()] * len(completions), strict=True):
+            by_context[context].append(completion)
+        for context, group in by_context.items():  # a cache holds the keys of one adapter
             with ExitStack() as stack:
                 for extension in self.model.extensions if context else ():
                     stack.enter_context(extension.conditioned_on(self.model, context))
-                self._complete(alike, budget, keeps_scores=False)
-        return [each.ids for each in completions]
+                self._complete(group, micro_batch_tokens, keeps_outputs=False)
+        return [completion.ids for completion in completions]
 
     def sample(
         self,
         prompts: Sequence[list[int]],
         seeds: Sequence[int],
-        budget: int,
+        micro_batch_tokens: int,
         limits: Sequence[int] | None = None,
-        wants_scores: bool = False,
-    ) -> list[Draw]:
+        wants_output: bool = False,
+    ) -> list[SampledTokens]:
         limits = limits or [self.decoding.max_new_tokens] * len(prompts)
-        completions = [self._start(*each) for each in zip(prompts, seeds, limits, strict=True)]
-        self._complete(completions, budget, wants_scores and self._scores_match_training)
-        return [Draw(each.ids, [], self._as_scores(each) if each.scores else None) for each in completions]
+        completions = list(itertools.starmap(self._start, zip(prompts, seeds, limits, strict=True)))
+        self._complete(completions, micro_batch_tokens, wants_output and self._outputs_match_training)
+        return [SampledTokens(completion.ids, [], self._output_of(completion)) for completion in completions]
 
-    def _start(self, prompt: list[int], seed: int, most: int) -> PartialCompletion:
-        own = positions(self.model.config)
-        longest = self.longest or (own and own - prefix_length(self.model.lm))
-        limit = min(most, longest - len(prompt)) if longest else most
+    def _start(self, prompt: list[int], seed: int, max_new_tokens: int) -> PartialCompletion:
+        max_positions = positions(self.model.config)
+        longest = self.longest or (max_positions and max_positions - prefix_length(self.model.lm))
+        limit = min(max_new_tokens, longest - len(prompt)) if longest else max_new_tokens
         completion = PartialCompletion(prompt, limit, self.stops, seed)
         if vision := vision_of(self.model.paths):
             completion.shift, completion.placeholder = (
@@ -108,22 +108,24 @@ class Generator:
         return completion
 
     @torch.no_grad()
-    def _complete(self, completions: list[PartialCompletion], budget: int, keeps_scores: bool) -> None:
-        if not (waiting := [each for each in completions if each.is_open]):
+    def _complete(
+        self, completions: list[PartialCompletion], micro_batch_tokens: int, keeps_outputs: bool
+    ) -> None:
+        if not (waiting := [completion for completion in completions if completion.is_open]):
             return
         if not self._probes:
             # They are real text, because on rare tokens bf16's rounding grows until it looks like a fault.
-            longest = max((without_images(each.prompt) for each in waiting), key=len)
+            longest = max((without_images(completion.prompt) for completion in waiting), key=len)
             text = list(itertools.islice(itertools.cycle(longest), 12 + _PROBE_STEPS))
             self._probes = [text, text[4 : 5 + _PROBE_STEPS], [*text[:10], *text[3 : 3 + _PROBE_STEPS]]]
 
-        def add_tokens(going: list[PartialCompletion], prediction: StepOutput) -> None:
-            tokens = extend(going, prediction.logits, self.decoding)
-            if keeps_scores:
-                self._keep_scores(going, prediction, tokens)
+        def add_tokens(active: list[PartialCompletion], step: StepOutput) -> None:
+            tokens = extend(active, step.logits, self.decoding)
+            if keeps_outputs:
+                self._keep_outputs(active, step, tokens)
 
         self.model.eval()
-        steps = max(each.limit for each in waiting)
+        steps = max(completion.limit for completion in waiting)
         with self.model.autocast():
             if not self._can_pack:
                 with self._decoding_layers(steps), self.model.fast_layers():
@@ -135,9 +137,9 @@ class Generator:
                         vision_of(self.model.paths),
                     )
                 return
-            kind = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache
+            cache_type = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache
             with self._decoding_layers(steps), self.model.fast_paths():
-                kind(self.model, *self._lay_out(waiting), budget).run(add_tokens)
+                cache_type(self.model, *self._fit_rows(waiting), micro_batch_tokens).run(add_tokens)
 
     @contextmanager
     def _decoding_layers(self, steps: int) -> Iterator[None]:
@@ -149,36 +151,37 @@ class Generator:
                 stack.enter_context(in_blocks(lm))
             yield
 
-    def _lay_out(self, completions: list[PartialCompletion]) -> tuple[list[Row], int]:
+    def _fit_rows(self, completions: list[PartialCompletion]) -> tuple[list[Row], int]:
         """Returns the cache's rows, and how many it holds at once. Halving keeps that number steady."""
         size, room = self.largest_batch, _SHARE_FOR_CACHE * free_memory(self.model.placement.device)
         vocabulary = self.model.config.get_text_config().vocab_size
         while True:
             rows = in_rows(completions, size)
-            seats, width = seats_in(rows), rows[0].width
-            height = min(size // seats, len(rows))
-            a_seat = width * _BYTES_A_MASK_ENTRY + vocabulary * _BYTES_A_LOGIT
-            if self.batch_size or size == 1 or height * (width * self._slot_bytes + seats * a_seat) <= room:
+            per_row, width = sequences_per_row(rows), rows[0].width
+            height = min(size // per_row, len(rows))
+            sequence_bytes = width * _BYTES_A_MASK_ENTRY + vocabulary * _BYTES_A_LOGIT
+            row_bytes = width * self._slot_bytes + per_row * sequence_bytes
+            if self.batch_size or size == 1 or height * row_bytes <= room:
                 return rows, height
             size //= 2
 
-    def _keep_scores(
-        self, completions: list[PartialCompletion], prediction: StepOutput, tokens: Tensor
-    ) -> None:
+    def _keep_outputs(self, completions: list[PartialCompletion], step: StepOutput, tokens: Tensor) -> None:
         model = self.model
-        columns = from_logits(prediction.logits, tokens, model.temperature, entropy=True)
-        values = model.value_head(prediction.hidden) if model.value_head else torch.zeros(len(completions))
-        scores = (each.tolist() for each in (*columns, values))
-        for completion, *own in zip(completions, *scores, strict=True):
-            completion.scores.append(own)
+        columns = from_logits(step.logits, tokens, model.temperature, entropy=True)
+        values = model.value_head(step.hidden) if model.value_head else torch.zeros(len(completions))
+        per_token = (column.tolist() for column in (*columns, values))
+        for completion, *output in zip(completions, *per_token, strict=True):
+            completion.outputs.append(output)
 
-    def _as_scores(self, completion: PartialCompletion) -> Output:
-        logprobs, is_top, entropy, values = map(torch.tensor, zip(*completion.scores, strict=True))
+    def _output_of(self, completion: PartialCompletion) -> Output | None:
+        if not completion.outputs:
+            return None
+        logprobs, is_top, entropy, values = map(torch.tensor, zip(*completion.outputs, strict=True))
         nothing = torch.zeros(0)
         return Output(logprobs, is_top, entropy, values if self.model.value_head else nothing, nothing)
 
     @property
-    def _scores_match_training(self) -> bool:
+    def _outputs_match_training(self) -> bool:
         model = self.model
         return (
             # In bf16 and fp16, a token read alone rounds differently from one in a whole sequence.
@@ -207,26 +210,29 @@ class Generator:
             logger.warning("This model generates without a CUDA graph, which is slower: %s.", problem)
         return not problem
 
-    def _check(self, kind: type[KVCache]) -> None:
+    def _check(self, cache_type: type[KVCache]) -> None:
         """Decodes the probes' last tokens, and raises unless the model by itself then has the same logits."""
         completions = [
             PartialCompletion(ids[:-_PROBE_STEPS], _PROBE_STEPS + 1, (), seed=0) for ids in self._probes
         ]
         forced = {
-            id(each): [*ids[-_PROBE_STEPS:], 0] for each, ids in zip(completions, self._probes, strict=True)
+            id(completion): [*ids[-_PROBE_STEPS:], 0]
+            for completion, ids in zip(completions, self._probes, strict=True)
         }
-        found = {}
+        last_logits = {}
 
-        def force(going: list[PartialCompletion], prediction: StepOutput) -> None:
-            for each, own in zip(going, prediction.logits, strict=True):
-                each.ids.append(forced[id(each)][len(each.ids)])
-                found[id(each)] = own
+        def force(active: list[PartialCompletion], step: StepOutput) -> None:
+            for completion, logits in zip(active, step.logits, strict=True):
+                completion.ids.append(forced[id(completion)][len(completion.ids)])
+                last_logits[id(completion)] = logits
 
-        cache = kind(self.model, in_rows(completions, len(completions)), len(completions), budget=64)
+        cache = cache_type(
+            self.model, in_rows(completions, len(completions)), len(completions), micro_batch_tokens=64
+        )
         with self.model.fast_paths():
             cache.run(force)
         self._slot_bytes = sum(buffer[0, 0].nbytes for buffer in cache.store.buffers())
-        self._compare(self._probes, torch.stack([found[id(each)] for each in completions]))
+        self._compare(self._probes, torch.stack([last_logits[id(completion)] for completion in completions]))
 
     def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:
         placement = self.model.placement

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llmtune.data.batches import group_for_packing, pack, to_device
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.generation.layout import Row, seats_in
+from llmtune.generation.layout import Row, sequences_per_row
 from llmtune.generation.sampling import PartialCompletion
 from llmtune.models.kernels.attention import SDPA
 from llmtune.models.kernels.cached_attention import HIDDEN, Prefill, Step, Store
@@ -31,7 +31,7 @@ class Input(NamedTuple):
     token: int
     position: int
     row: int
-    seat: int
+    sequence: int  # its index in the row
     slot: int
     shift: int = 0  # of the position that the model is told
 
@@ -39,15 +39,21 @@ class Input(NamedTuple):
 class KVCache:
     """Completes `rows`, of which it holds `height` at a time. Use it inside the model's `fast_paths`."""
 
-    def __init__(self, model: ModelWrapper, rows: Sequence[Row], height: int, budget: int) -> None:
-        self._model, self._budget, self._device = model, budget, model.placement.device
+    def __init__(
+        self, model: ModelWrapper, rows: Sequence[Row], height: int, micro_batch_tokens: int
+    ) -> None:
+        self._model, self._micro_batch_tokens, self._device = (
+            model,
+            micro_batch_tokens,
+            model.placement.device,
+        )
         self._waiting, self._rows = deque(rows), list[Row]()
-        self._height, self._seats = min(height, len(rows)), seats_in(rows)
+        self._height, self._per_row = min(height, len(rows)), sequences_per_row(rows)
         self._width = _aligned(max(row.width for row in rows) + 1)
         self.store = Store(self._height, self._width)
-        # For each seat, this has the position of every key that it may see.
+        # For each sequence of each row, this has the position of every key that it may see.
         self._positions = torch.full(
-            (self._height, self._seats, self._width), HIDDEN, dtype=torch.int32, device=self._device
+            (self._height, self._per_row, self._width), HIDDEN, dtype=torch.int32, device=self._device
         )
         self._ends: Tensor | None = None
         self._hidden = torch.zeros(0)
@@ -66,14 +72,14 @@ class KVCache:
     def _admit(self, rows: list[Row]) -> tuple[list[PartialCompletion], StepOutput]:
         """Reads each distinct prompt once, in packed micro-batches."""
         first, width = len(self._rows), _aligned(max(row.prompt_tokens for row in rows))
-        positions = torch.full((len(rows), self._seats, width), HIDDEN, dtype=torch.int32)
+        positions = torch.full((len(rows), self._per_row, width), HIDDEN, dtype=torch.int32)
         copies = defaultdict[tuple[int, ...], list[tuple[int, int, int]]](list)  # position, row and slot
         for index, row in enumerate(rows):
-            for seat, slots in enumerate(row.prompt_slots()):
-                positions[index, seat, slots] = torch.arange(len(slots), dtype=torch.int32)
-                new = range(row.shared[seat], len(slots))
-                copies[tuple(row.completions[seat].prompt)] += [
-                    (each, first + index, slots[each]) for each in new
+            for sequence, slots in enumerate(row.prompt_slots()):
+                positions[index, sequence, slots] = torch.arange(len(slots), dtype=torch.int32)
+                new = range(row.shared[sequence], len(slots))
+                copies[tuple(row.completions[sequence].prompt)] += [
+                    (position, first + index, slots[position]) for position in new
                 ]
         self._rows += rows
         self._positions[first : len(self._rows)] = HIDDEN
@@ -82,36 +88,45 @@ class KVCache:
 
         # With every token a target, a micro-batch's positions say where each one went.
         examples = [Example(0, [TokenSequence.labelled(list(prompt))]) for prompt in copies]
-        found: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
-        for group in group_for_packing(examples, self._budget):
-            prompts = [tuple(each.sequences[0].ids) for each in group]
-            prediction = self._prefill(group, [copies[prompt] for prompt in prompts])
-            found.update(zip(prompts, zip(*prediction, strict=True), strict=True))
-        completions = [each for row in rows for each in row.completions]
-        columns = zip(*(found[tuple(each.prompt)] for each in completions), strict=True)
+        by_prompt: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+        for group in group_for_packing(examples, self._micro_batch_tokens):
+            prompts = [tuple(example.sequences[0].ids) for example in group]
+            output = self._prefill(group, [copies[prompt] for prompt in prompts])
+            by_prompt.update(zip(prompts, zip(*output, strict=True), strict=True))
+        completions = [completion for row in rows for completion in row.completions]
+        columns = zip(*(by_prompt[tuple(completion.prompt)] for completion in completions), strict=True)
         return completions, StepOutput(*map(torch.stack, columns))
 
     def _prefill(self, prompts: list[Example], copies: list[list[tuple[int, int, int]]]) -> StepOutput:
-        batch, places = pack([each.sequences[0] for each in prompts]), []
-        starts = batch.positions.split([each.targets for each in prompts])
-        for start, end, own in zip(starts, batch.ends, copies, strict=True):
-            positions, rows, slots = torch.tensor(own).T
-            places.append(torch.stack([torch.cat([start, end[None]])[positions], rows, slots]))
+        batch, destinations = pack([prompt.sequences[0] for prompt in prompts]), []
+        starts = batch.positions.split([prompt.targets for prompt in prompts])
+        for start, end, prompt_copies in zip(starts, batch.ends, copies, strict=True):
+            positions, rows, slots = torch.tensor(prompt_copies).T
+            destinations.append(torch.stack([torch.cat([start, end[None]])[positions], rows, slots]))
         inputs = self._model.inputs(batch := batch.to(self._device))
-        prefill = Prefill(inputs["packing"], self.store, to_device(torch.cat(places, dim=1), self._device))
+        prefill = Prefill(
+            inputs["packing"], self.store, to_device(torch.cat(destinations, dim=1), self._device)
+        )
         return self._predict(inputs | {"packing": prefill}, batch.ends)
 
     def _advance(self) -> tuple[list[PartialCompletion], StepOutput]:
         completions, inputs = [], []
         for index, row in enumerate(self._rows):
-            for seat, each in enumerate(row.completions):
-                if each.is_open:
-                    position = len(each.prompt) + len(each.ids) - 1
-                    completions.append(each)
+            for sequence, completion in enumerate(row.completions):
+                if completion.is_open:
+                    position = len(completion.prompt) + len(completion.ids) - 1
+                    completions.append(completion)
                     inputs.append(
-                        Input(each.ids[-1], position, index, seat, row.latest_slot(seat), each.shift)
+                        Input(
+                            completion.ids[-1],
+                            position,
+                            index,
+                            sequence,
+                            row.latest_slot(sequence),
+                            completion.shift,
+                        )
                     )
-        width = _aligned(max(each.slot for each in inputs) + 2)  # the last slot is a spare
+        width = _aligned(max(token.slot for token in inputs) + 2)  # the last slot is a spare
         return completions, self._step(inputs, len(self._rows), width)
 
     def _step(self, inputs: list[Input], height: int, width: int) -> StepOutput:
@@ -120,13 +135,17 @@ class KVCache:
 
     def decode(self, inputs: Tensor, height: int, width: int) -> StepOutput:
         """Reads `inputs` [completions, 6] against that corner of the cache. It never waits for the device."""
-        tokens, positions, rows, seats, slots, shifts = inputs.T.contiguous()
-        self._positions[rows, seats, slots] = positions.int()
-        order = inputs.new_zeros(height, self._seats)
-        order[rows, seats] = torch.arange(len(inputs), device=inputs.device)
+        tokens, positions, rows, sequences, slots, shifts = inputs.T.contiguous()
+        self._positions[rows, sequences, slots] = positions.int()
+        order = inputs.new_zeros(height, self._per_row)
+        order[rows, sequences] = torch.arange(len(inputs), device=inputs.device)
         distances = positions.int()[order][..., None] - self._positions[:height, :, :width]
         step = Step(
-            self.store, (rows, seats, slots), order.flatten(), distances, SDPA in self._model.paths.kernels
+            self.store,
+            (rows, sequences, slots),
+            order.flatten(),
+            distances,
+            SDPA in self._model.paths.kernels,
         )
         return self._predict(
             {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}, None
@@ -142,9 +161,9 @@ class KVCache:
         return self._hidden
 
     def _release(self) -> None:
-        """Gives a finished row's place to the last row, so that attention never passes over gaps."""
+        """Gives a finished row's index to the last row, so that attention never passes over gaps."""
         for index in reversed(range(len(self._rows))):
-            if not any(each.is_open for each in self._rows[index].completions):
+            if not any(completion.is_open for completion in self._rows[index].completions):
                 last = self._rows.pop()
                 if index < len(self._rows):
                     self._rows[index] = last

@@ -9,7 +9,7 @@ from llmtune.data.examples import shared_length
 from llmtune.generation.sampling import PartialCompletion
 
 # A query is multiplied with all keys of its row. Up to here that costs less than reading those keys.
-_MOST_SEATS = 16
+_MAX_PER_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -23,46 +23,48 @@ class Row:
     @classmethod
     def of(cls, completions: Sequence[PartialCompletion], shared: Sequence[int]) -> "Row":
         shared = [0, *shared[1:]]
-        return cls(completions, shared, sum(len(each.prompt) for each in completions) - sum(shared))
+        tokens = sum(len(completion.prompt) for completion in completions)
+        return cls(completions, shared, tokens - sum(shared))
 
     @property
     def width(self) -> int:
         """Counts the slots that the row may need. A completion's last token is never read."""
-        return self.prompt_tokens + len(self.completions) * (max(each.limit for each in self.completions) - 1)
+        limit = max(completion.limit for completion in self.completions)
+        return self.prompt_tokens + len(self.completions) * (limit - 1)
 
     def prompt_slots(self) -> list[list[int]]:
-        slots, earlier, used = [], list[int](), 0
+        slots, previous, used = [], list[int](), 0
         for completion, shared in zip(self.completions, self.shared, strict=True):
             new = len(completion.prompt) - shared
-            slots.append(earlier := [*earlier[:shared], *range(used, used + new)])
+            slots.append(previous := [*previous[:shared], *range(used, used + new)])
             used += new
         return slots
 
-    def latest_slot(self, seat: int) -> int:
-        return self.prompt_tokens + len(self.completions) * (len(self.completions[seat].ids) - 1) + seat
+    def latest_slot(self, sequence: int) -> int:
+        step = len(self.completions[sequence].ids) - 1
+        return self.prompt_tokens + len(self.completions) * step + sequence
 
 
 def in_rows(completions: Sequence[PartialCompletion], batch_size: int) -> list[Row]:
-    """Returns the rows, widest first. Their number of seats is the one that makes the cache cheapest."""
-    ordered = sorted(completions, key=lambda each: each.prompt)
-    prompts = [each.prompt for each in ordered]
+    """Returns the rows, widest first. Their number of sequences is the one that makes the cache cheapest."""
+    ordered = sorted(completions, key=lambda completion: completion.prompt)
+    prompts = [completion.prompt for completion in ordered]
     shared = list(map(shared_length, [[], *prompts], prompts))
-    most, group = min(_MOST_SEATS, batch_size), math.gcd(*Counter(map(tuple, prompts)).values())
-    least = max(
-        seats for seats in range(1, most + 1) if group % seats == 0
-    )  # a prompt's samples stay together
+    max_per_row, group = min(_MAX_PER_ROW, batch_size), math.gcd(*Counter(map(tuple, prompts)).values())
+    # A prompt's samples stay together.
+    min_per_row = max(per_row for per_row in range(1, max_per_row + 1) if group % per_row == 0)
 
-    def with_seats(seats: int) -> list[Row]:
-        parts = (slice(start, start + seats) for start in range(0, len(ordered), seats))
+    def split(per_row: int) -> list[Row]:
+        parts = (slice(start, start + per_row) for start in range(0, len(ordered), per_row))
         rows = [Row.of(ordered[part], shared[part]) for part in parts]
         return sorted(rows, key=lambda row: row.width, reverse=True)
 
     def cost(rows: list[Row]) -> float:
-        """More seats mean more products with hidden keys, and a longer wait until a row is free."""
-        return len(rows) * rows[0].width * (1 + seats_in(rows) / _MOST_SEATS)
+        """Fuller rows mean more products with hidden keys, and a longer wait until a row is free."""
+        return len(rows) * rows[0].width * (1 + sequences_per_row(rows) / _MAX_PER_ROW)
 
-    return min(map(with_seats, range(least, min(most, len(ordered)) + 1, least)), key=cost)
+    return min(map(split, range(min_per_row, min(max_per_row, len(ordered)) + 1, min_per_row)), key=cost)
 
 
-def seats_in(rows: Sequence[Row]) -> int:
+def sequences_per_row(rows: Sequence[Row]) -> int:
     return max(len(row.completions) for row in rows)

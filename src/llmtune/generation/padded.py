@@ -20,11 +20,12 @@ def generate_padded(
     batch_size: int,
     vision: Vision | None = None,
 ) -> None:
-    waiting = sorted(completions, key=lambda each: (len(each.prompt), each.prompt))
+    waiting = sorted(completions, key=lambda completion: (len(completion.prompt), completion.prompt))
     for start in range(0, len(waiting), batch_size):
         # A finished completion stays in its batch, and must not run out of positions.
-        for _, alike in itertools.groupby(waiting[start : start + batch_size], key=lambda each: each.limit):
-            _generate_batch(lm, list(alike), decoding, vision)
+        batch = waiting[start : start + batch_size]
+        for _, group in itertools.groupby(batch, key=lambda completion: completion.limit):
+            _generate_batch(lm, list(group), decoding, vision)
 
 
 def _generate_batch(
@@ -33,21 +34,22 @@ def _generate_batch(
     decoding: Decoding,
     vision: Vision | None,
 ) -> None:
-    model, prompts = without_peft(lm), [each.prompt for each in completions]
+    model, prompts = without_peft(lm), [completion.prompt for completion in completions]
     width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=lm.device)
-    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=lm.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
 
     def pick(_: Tensor, logits: Tensor) -> Tensor:
-        going, picked = [place for place, each in enumerate(completions) if each.is_open], logits * 0
-        picked[going, extend([completions[place] for place in going], logits[going], decoding)] = 1
+        active = [index for index, completion in enumerate(completions) if completion.is_open]
+        picked = logits * 0
+        picked[active, extend([completions[index] for index in active], logits[active], decoding)] = 1
         return picked.nan_to_num_()
 
     def are_finished(*_: Tensor) -> Tensor:
         return torch.tensor([not completion.is_open for completion in completions], device=ids.device)
 
     # A config given to `generate` would still be filled up with the model's top-k, penalties and so on.
-    own = model.generation_config
+    saved_config = model.generation_config
     model.generation_config = GenerationConfig(max_new_tokens=completions[0].limit, use_cache=True)
     generate = lm.generate if has_prefix(lm) else model.generate  # peft's may bring another config
     # Given a slice of the prompts' states, torch may copy a frozen head's weight once for each prompt.
@@ -60,4 +62,4 @@ def _generate_batch(
                 stopping_criteria=StoppingCriteriaList([are_finished]),
             )
     finally:
-        model.generation_config = own
+        model.generation_config = saved_config

@@ -22,7 +22,7 @@ from llmtune.models.output import Output
 _BLOCK = 256  # tokens of the vocabulary
 # These are SplitMix64's constants (Steele et al., 2014), as signed integers.
 _STRIDE, *_MULTIPLIERS = (
-    each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+    number - 2**64 for number in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )
 
 
@@ -42,10 +42,10 @@ class Decoding:
         return ", ".join([*parts, f"up to {self.max_new_tokens} tokens"])
 
 
-class Draw(NamedTuple):
+class SampledTokens(NamedTuple):
     ids: list[int]  # with the stop token
-    logprobs: list[float]  # with which another model than the trainer's drew them, or else empty
-    scores: Output | None = None  # what `ModelWrapper.infer` would give
+    logprobs: list[float]  # with which another model than the trainer's sampled them, or else empty
+    output: Output | None = None  # what `ModelWrapper.infer` would give
 
 
 class Sampler(Protocol):
@@ -57,13 +57,13 @@ class Sampler(Protocol):
         self,
         prompts: Sequence[list[int]],
         seeds: Sequence[int],
-        budget: int,
+        micro_batch_tokens: int,
         limits: Sequence[int] | None = None,
-        wants_scores: bool = False,
-    ) -> list[Draw]:
-        """`budget` is the tokens in a micro-batch, and `limits` give each prompt its own `max_new_tokens`.
+        wants_output: bool = False,
+    ) -> list[SampledTokens]:
+        """`limits` give each prompt its own `max_new_tokens`.
 
-        An engine gives scores only if they are exact and cost it nothing.
+        An engine gives an output only if that is exact and costs it nothing.
         """
 
 
@@ -78,9 +78,9 @@ class PartialCompletion:
     on_token: Callable[[int], None] | None = None
     on_end: Callable[[], object] | None = None
     ids: list[int] = field(default_factory=list)
-    scores: list[list[float]] = field(default_factory=list)  # of each token, if they are kept
+    outputs: list[list[float]] = field(default_factory=list)  # of each token, if they are kept
     shift: int = 0  # of its positions from its indices, where an image takes fewer positions than tokens
-    placeholder: int | None = None  # is never drawn, because a model reads it as a part of an image
+    placeholder: int | None = None  # is never sampled, because a model reads it as a part of an image
 
     @property
     def is_open(self) -> bool:
@@ -89,19 +89,18 @@ class PartialCompletion:
 
 def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: Decoding) -> Tensor:
     """Adds a token to each completion, from logits [completions, vocabulary], and returns those tokens."""
-    scores = logits.float()
+    logits = logits.float()
     if (placeholder := completions[0].placeholder) is not None:
-        scores = scores.masked_fill(
-            torch.arange(scores.shape[1], device=scores.device) == placeholder, -math.inf
+        logits = logits.masked_fill(
+            torch.arange(logits.shape[1], device=logits.device) == placeholder, -math.inf
         )
     if (penalty := decoding.repetition_penalty) != 1:
-        scores = _penalised(
-            scores, [without_images({*each.prompt, *each.ids}) for each in completions], penalty
-        )
+        seen = [without_images({*completion.prompt, *completion.ids}) for completion in completions]
+        logits = _penalised(logits, seen, penalty)
     if decoding.temperature:
-        tokens = sample_tokens(completions, _narrowed(scores / decoding.temperature, decoding))
+        tokens = sample_tokens(completions, _truncated(logits / decoding.temperature, decoding))
     else:
-        tokens = scores.argmax(1)
+        tokens = logits.argmax(1)
     for completion, token in zip(completions, tokens.tolist(), strict=True):
         completion.ids.append(token)
         if completion.on_token:
@@ -111,40 +110,41 @@ def extend(completions: Sequence[PartialCompletion], logits: Tensor, decoding: D
     return tokens
 
 
-def sample_tokens(completions: Sequence[PartialCompletion], scores: Tensor) -> Tensor:
+def sample_tokens(completions: Sequence[PartialCompletion], logits: Tensor) -> Tensor:
     """Samples a block of the vocabulary and then a token in it, which is exact and needs little noise.
 
-    The top score under Gumbel noise is a sample. The noise is a hash of each completion's seed, because a GPU
+    The top logit under Gumbel noise is a sample. The noise is a hash of each completion's seed, because a GPU
     would launch a kernel for each of their generators.
     """
-    blocks = pad(scores, (0, -scores.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
-    count, device = _BLOCK + blocks.shape[1], scores.device
-    seeds, steps = to_device(torch.tensor([(each.seed, len(each.ids)) for each in completions]), device).T
+    blocks = pad(logits, (0, -logits.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
+    count, device = _BLOCK + blocks.shape[1], logits.device
+    counters = torch.tensor([(completion.seed, len(completion.ids)) for completion in completions])
+    seeds, steps = to_device(counters, device).T
     noise = _gumbel(seeds[:, None], steps[:, None] * count + torch.arange(1, count + 1, device=device))
     block = (blocks.logsumexp(2) + noise[:, _BLOCK:]).argmax(1)
     within = blocks[torch.arange(len(block), device=device), block]
     return block * _BLOCK + (within + noise[:, :_BLOCK]).argmax(1)
 
 
-def _gumbel(seeds: Tensor, places: Tensor) -> Tensor:
-    """Returns the noise at those places in each seed's stream."""
-    bits = seeds + places * _STRIDE
+def _gumbel(seeds: Tensor, indices: Tensor) -> Tensor:
+    """Returns the noise at those indices of each seed's stream."""
+    bits = seeds + indices * _STRIDE
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
         bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * multiplier
     uniform = ((bits >> 41) + 2**22 + 0.5) / 2**23  # from the top 23 bits, and never 0 or 1 in fp32
     return -(-uniform.log()).log()
 
 
-def _penalised(scores: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
+def _penalised(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
     """Fills each row up with its own first token, where transformers would count padding as seen."""
     width = max(map(len, seen))
-    ids = to_device(torch.tensor([row + row[:1] * (width - len(row)) for row in seen]), scores.device)
-    return RepetitionPenaltyLogitsProcessor(float(penalty))(ids, scores)
+    ids = to_device(torch.tensor([row + row[:1] * (width - len(row)) for row in seen]), logits.device)
+    return RepetitionPenaltyLogitsProcessor(float(penalty))(ids, logits)
 
 
-def _narrowed(scores: Tensor, decoding: Decoding) -> Tensor:
+def _truncated(logits: Tensor, decoding: Decoding) -> Tensor:
     if decoding.top_k:
-        scores = TopKLogitsWarper(decoding.top_k)(None, scores)
+        logits = TopKLogitsWarper(decoding.top_k)(None, logits)
     if decoding.top_p < 1:
-        scores = TopPLogitsWarper(decoding.top_p)(None, scores)
-    return MinPLogitsWarper(decoding.min_p)(None, scores) if decoding.min_p else scores
+        logits = TopPLogitsWarper(decoding.top_p)(None, logits)
+    return MinPLogitsWarper(decoding.min_p)(None, logits) if decoding.min_p else logits

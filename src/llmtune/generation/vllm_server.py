@@ -13,7 +13,7 @@ import aiohttp
 
 from llmtune.core.redaction import redact
 from llmtune.errors import RolloutError, first_line
-from llmtune.generation.sampling import Draw
+from llmtune.generation.sampling import SampledTokens
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ class VllmServer:
         """Refuses a server that gives `text` other ids, or that cannot sample as the run must."""
         await self._retrying(lambda session: self._check(session, text, ids, longest))
 
-    async def sample(self, adapter: Path, requests: Sequence[CompletionRequest]) -> list[Draw]:
-        done: dict[CompletionRequest, Draw] = {}  # which a restart does not lose
+    async def sample(self, adapter: Path, requests: Sequence[CompletionRequest]) -> list[SampledTokens]:
+        done: dict[CompletionRequest, SampledTokens] = {}  # which a restart does not lose
         slots = asyncio.Semaphore(_AT_ONCE)
 
         async def sample_one(session: aiohttp.ClientSession, request: CompletionRequest) -> None:
@@ -131,7 +131,9 @@ class VllmServer:
                     f"{adapter.parent}.\n{error}"
                 ) from None
 
-    async def _complete(self, session: aiohttp.ClientSession, model: str, request: CompletionRequest) -> Draw:
+    async def _complete(
+        self, session: aiohttp.ClientSession, model: str, request: CompletionRequest
+    ) -> SampledTokens:
         body = _WHOLE_DISTRIBUTION | {
             **{"model": model, "prompt": request.prompt, "seed": request.seed, "max_tokens": request.limit},
             **{"temperature": self._temperature, "stop_token_ids": list(self._stops)},
@@ -146,7 +148,7 @@ class VllmServer:
                 f"{self.name} ends completions by the model's own generation settings. Start it with "
                 "--generation-config vllm."
             )
-        return Draw(ids, choice["logprobs"]["token_logprobs"])
+        return SampledTokens(ids, choice["logprobs"]["token_logprobs"])
 
     async def _retrying(
         self, work: Callable[[aiohttp.ClientSession], Awaitable[None]], progress: Callable[[], int] = int

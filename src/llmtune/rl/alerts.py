@@ -78,10 +78,10 @@ FAILING_TOOLS = AlertRule(
 )
 
 
-def of_servers(most_gap: float) -> AlertRule:
+def of_servers(max_logp_difference: float) -> AlertRule:
     return AlertRule(
         "sampling_logp_difference",
-        lambda _, now: now["sampling_logp_difference"] > most_gap,
+        lambda _, now: now["sampling_logp_difference"] > max_logp_difference,
         "The servers sample from another distribution than the policy's. Check that vLLM supports LoRA on "
         "all "
         "the adapted layers. With --overlap_rollouts, lower --learning_rate.",

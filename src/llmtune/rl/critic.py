@@ -47,11 +47,11 @@ def separate(
 
     lm = _trainable(start.lm, method)
     cast((weight for weight in lm.parameters() if weight.requires_grad), model.placement.precision.master)
-    paths, own_paths = model.paths, start.paths
-    if has_prefix(lm) or not (paths.kernels and own_paths.kernels):
-        paths, own_paths = paths.padded(), own_paths.padded()  # the two take the same micro-batches
-    words = f"its own {'adapter' if isinstance(lm, PeftModel) else 'model'}, started from {origin}"
-    return model.variant(paths=paths, critic=start.variant(lm=lm, paths=own_paths)), words
+    paths, critic_paths = model.paths, start.paths
+    if has_prefix(lm) or not (paths.kernels and critic_paths.kernels):
+        paths, critic_paths = paths.padded(), critic_paths.padded()  # the two take the same micro-batches
+    description = f"its own {'adapter' if isinstance(lm, PeftModel) else 'model'}, started from {origin}"
+    return model.variant(paths=paths, critic=start.variant(lm=lm, paths=critic_paths)), description
 
 
 def _trainable(lm: PreTrainedModel | PeftModel, method: Method) -> PreTrainedModel | PeftModel:

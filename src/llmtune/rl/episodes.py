@@ -12,7 +12,7 @@ from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import Message
 from llmtune.errors import RewardError
 from llmtune.generation.completion import Completion
-from llmtune.generation.sampling import Draw, Sampler
+from llmtune.generation.sampling import SampledTokens, Sampler
 from llmtune.result import ToolCall
 from llmtune.rl.toolbox import Result, Toolbox
 
@@ -23,7 +23,7 @@ _MALFORMED = ToolCall("unknown", {})  # stands for a call that cannot be read
 class _Episode:
     prompt: Prompt
     environment: int | None
-    noise: random.Random
+    seeds: random.Random
     ids: list[int] = field(default_factory=list)
     is_sampled: list[bool] = field(default_factory=list)
     server_logprobs: list[float] = field(default_factory=list)
@@ -36,16 +36,16 @@ class _Episode:
         self.is_sampled += [is_sampled] * len(ids)
 
     def as_completion(self) -> Completion:
-        said = [each for each in self.messages if each["role"] == "assistant"]
+        turns = [message for message in self.messages if message["role"] == "assistant"]
         metrics = {
-            "turns": len(said),
+            "turns": len(turns),
             "tool_calls": len(self.results),
-            "tool_errors": sum(each.failed for each in self.results),
+            "tool_errors": sum(result.failed for result in self.results),
         }
         return Completion(
             self.prompt,
             self.ids,
-            said[-1]["content"],
+            turns[-1]["content"],
             self.stopped,
             metrics=dict(metrics),
             server_logprobs=self.server_logprobs,
@@ -76,55 +76,59 @@ class Episodes:
         ]
 
     def play(
-        self, prompts: Sequence[Prompt], seeds: Sequence[int], sampler: Sampler, budget: int
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], sampler: Sampler, micro_batch_tokens: int
     ) -> list[Completion]:
         episodes = [
             _Episode(*start, random.Random(seed))
             for start, seed in zip(self.start(prompts), seeds, strict=True)
         ]
-        going, most = episodes, sampler.decoding.max_new_tokens
+        active, max_tokens = episodes, sampler.decoding.max_new_tokens
         for turn in range(1, self._max_turns + 1):
-            contexts, rooms = (
-                [each.prompt.ids + each.ids for each in going],
-                [most - len(each.ids) for each in going],
-            )
-            sampled = sampler.sample(
-                contexts, [each.noise.getrandbits(63) for each in going], budget, limits=rooms
-            )
-            asked = [(each, self._take_turn(each, draw)) for each, draw in zip(going, sampled, strict=True)]
-            calling = [(each, calls) for each, calls in asked if calls and turn < self._max_turns]
-            results = self._toolbox.run(
-                [(each.environment, [] if calls == [_MALFORMED] else calls) for each, calls in calling]
-            )
-            going = [
-                each
-                for (each, calls), own in zip(calling, results, strict=True)
-                if self._answer(each, calls, own, most)
+            contexts = [episode.prompt.ids + episode.ids for episode in active]
+            limits = [max_tokens - len(episode.ids) for episode in active]
+            turn_seeds = [episode.seeds.getrandbits(63) for episode in active]
+            sampled = sampler.sample(contexts, turn_seeds, micro_batch_tokens, limits=limits)
+            turns = [
+                (episode, self._take_turn(episode, tokens))
+                for episode, tokens in zip(active, sampled, strict=True)
             ]
-            if not going:
+            calling = [(episode, calls) for episode, calls in turns if calls and turn < self._max_turns]
+            results = self._toolbox.run(
+                [(episode.environment, [] if calls == [_MALFORMED] else calls) for episode, calls in calling]
+            )
+            active = [
+                episode
+                for (episode, calls), tool_results in zip(calling, results, strict=True)
+                if self._answer(episode, calls, tool_results, max_tokens)
+            ]
+            if not active:
                 break
-        return [each.as_completion() for each in episodes]
+        return [episode.as_completion() for episode in episodes]
 
-    def _take_turn(self, episode: _Episode, draw: Draw) -> list[ToolCall]:
+    def _take_turn(self, episode: _Episode, tokens: SampledTokens) -> list[ToolCall]:
         """Adds the policy's turn, and returns the calls that it waits for."""
-        context, ids, tools = episode.prompt.ids + episode.ids, draw.ids, episode.prompt.tools
+        context, ids, tools = episode.prompt.ids + episode.ids, tokens.ids, episode.prompt.tools
         reply = self._reader.try_reading(context, ids, tools) if tools else None
         is_malformed = bool(tools) and reply is None
         reply = self._reader.read(context, ids, tools, parses=False) if reply is None else reply
         episode.add(ids, is_sampled=True)
-        episode.server_logprobs += draw.logprobs
+        episode.server_logprobs += tokens.logprobs
         episode.messages.append(reply.message)
         calls = ([_MALFORMED] if is_malformed else reply.tool_calls) if reply.stopped else []
         episode.stopped = reply.stopped and not calls
         return calls
 
-    def _answer(self, episode: _Episode, calls: list[ToolCall], results: list[Result], most: int) -> bool:
+    def _answer(
+        self, episode: _Episode, calls: list[ToolCall], results: list[Result], max_tokens: int
+    ) -> bool:
         """Adds the tools' results, and tells whether that leaves the policy room to go on."""
         results = results or [Result.of_error("The tool call is malformed.")]
         episode.results += results
-        texts = [each.text for each in results]
-        ids = self._reader.ids_of_results(calls, texts, episode.prompt.tools, episode.prompt.options, most)
-        if has_room := len(episode.ids) + len(ids) < most:
+        texts = [result.text for result in results]
+        ids = self._reader.ids_of_results(
+            calls, texts, episode.prompt.tools, episode.prompt.options, max_tokens
+        )
+        if has_room := len(episode.ids) + len(ids) < max_tokens:
             episode.add(ids, is_sampled=False)
             episode.messages += self._reader.as_messages(calls, texts)
         return has_room

@@ -49,11 +49,11 @@ class ReferenceModel:
         """Returns the model, and adds it to the stage's auxiliary models and to its summary."""
         source, placement = self._source, policy.placement.moved(self._stage.config.ref_model_device)
         name = self._stage.config.ref_model or "the starting policy"
-        words = f"{name}, a separate model {placement}{source.in_bits}"
+        description = f"{name}, a separate model {placement}{source.in_bits}"
         if source is self._stage.source and placement == policy.placement:
             lm, paths = frozen_copy(policy.lm), policy.paths  # a copy needs no comparison of its own
             if not self._stage.method.trains_all_weights:
-                words = "the starting policy, on the same weights"
+                description = "the starting policy, on the same weights"
         elif source.in_memory is not None:
             raise UsageError(
                 "A model in memory cannot be its own reference on another device. Add --ref_model."
@@ -63,5 +63,5 @@ class ReferenceModel:
             paths = choose_paths(lm, placement, source.tokenizer.encode(PROBE_TEXT), reader_of(policy.paths))
         model = ModelWrapper(lm, placement, paths, temperature=policy.temperature)
         self._stage.auxiliary_models.append(model)
-        self._stage.summary["reference"] = words
+        self._stage.summary["reference"] = description
         return model

@@ -63,7 +63,7 @@ class ScoredCompletion:
     def metrics(self) -> dict[str, float]:
         """Returns the sample's metrics. A reward function's come first, so they cannot replace ours."""
         completion = self.completion
-        known = {
+        metrics = {
             **completion.metrics,
             **{f"rewards/{name}/mean": score for name, score in self.rewards.items()},
             "reward": self.score,
@@ -71,7 +71,7 @@ class ScoredCompletion:
             "completion_length": completion.length,
             "stop_rate": completion.stopped,
         }
-        return {name: value for name, value in known.items() if value is not None}
+        return {name: value for name, value in metrics.items() if value is not None}
 
     def log_entry(self, step: int, split: str) -> dict[str, Any]:
         """Returns the sample's line of rollouts.jsonl."""
@@ -127,54 +127,61 @@ class Rollouts:
     def _sample(
         self, prompts: list[Prompt], seeds: list[int], trainer: Trainer, scores_policy: bool
     ) -> list[ScoredCompletion]:
-        budget = trainer.micro_batch_tokens
+        micro_batch_tokens = trainer.micro_batch_tokens
         with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
-            completions, own = self._complete(
-                prompts, seeds, budget, scores_policy and trainer.state.global_step > 0
+            completions, policy_outputs = self._complete(
+                prompts, seeds, micro_batch_tokens, scores_policy and trainer.state.global_step > 0
             )
         rewards = zip(
-            *(reward(completions, trainer.state, budget) for reward in self._rewards.all), strict=True
+            *(reward(completions, trainer.state, micro_batch_tokens) for reward in self._rewards.all),
+            strict=True,
         )
-        examples = [Example(each.prompt.index, [each.sequence]) for each in completions]
+        examples = [Example(completion.prompt.index, [completion.sequence]) for completion in completions]
         labels = self._rewards.labels
         unscored = [_NOT_SCORED] * len(examples)
-        if own is None:
-            own = self._policy.infer(examples, budget, entropy=True) if scores_policy else unscored
-        frozen = self._reference.infer(examples, budget) if self._reference else unscored
+        if policy_outputs is None:
+            policy_outputs = (
+                self._policy.infer(examples, micro_batch_tokens, entropy=True) if scores_policy else unscored
+            )
+        ref_outputs = self._reference.infer(examples, micro_batch_tokens) if self._reference else unscored
         return [
             ScoredCompletion(
-                each,
+                completion,
                 dict(zip(labels, scores, strict=True)),
-                self._rewards.total(each, scores),
+                self._rewards.total(completion, scores),
                 policy,
                 reference.logprobs,
             )
-            for each, scores, policy, reference in zip(completions, rewards, own, frozen, strict=True)
+            for completion, scores, policy, reference in zip(
+                completions, rewards, policy_outputs, ref_outputs, strict=True
+            )
         ]
 
     def _complete(
-        self, prompts: list[Prompt], seeds: list[int], budget: int, wants_scores: bool
+        self, prompts: list[Prompt], seeds: list[int], micro_batch_tokens: int, wants_output: bool
     ) -> tuple[list[Completion], list[Output] | None]:
-        """Also returns the policy's scores, if generation could keep them."""
+        """Also returns the policy's outputs, if generation could keep them."""
         sampler: Sampler = self._servers or self._generator
         if self._episodes:
-            return self._episodes.play(prompts, seeds, sampler, budget), None
-        draws = sampler.sample([prompt.ids for prompt in prompts], seeds, budget, wants_scores=wants_scores)
+            return self._episodes.play(prompts, seeds, sampler, micro_batch_tokens), None
+        sampled = sampler.sample(
+            [prompt.ids for prompt in prompts], seeds, micro_batch_tokens, wants_output=wants_output
+        )
         completions = [
-            replace(Completion.of(prompt, draw.ids, self._renderer), server_logprobs=draw.logprobs)
-            for prompt, draw in zip(prompts, draws, strict=True)
+            replace(Completion.of(prompt, tokens.ids, self._renderer), server_logprobs=tokens.logprobs)
+            for prompt, tokens in zip(prompts, sampled, strict=True)
         ]
-        scores = [draw.scores for draw in draws if draw.scores]
-        return completions, scores if len(scores) == len(draws) else None
+        outputs = [tokens.output for tokens in sampled if tokens.output]
+        return completions, outputs if len(outputs) == len(sampled) else None
 
 
 def _repeated(
-    own: Sequence[Prompt], prompts: Sequence[Prompt], seeds: Sequence[list[int]]
+    shard: Sequence[Prompt], prompts: Sequence[Prompt], seeds: Sequence[list[int]]
 ) -> tuple[list[Prompt], list[int]]:
-    """Returns a prompt and a seed for each completion of a rank's `own` prompts."""
-    seeds_of = {id(prompt): each for prompt, each in zip(prompts, seeds, strict=True)}
-    pairs = [(prompt, seed) for prompt in own for seed in seeds_of[id(prompt)]]
+    """Returns a prompt and a seed for each completion of a rank's `shard` of the prompts."""
+    seeds_of = {id(prompt): group for prompt, group in zip(prompts, seeds, strict=True)}
+    pairs = [(prompt, seed) for prompt in shard for seed in seeds_of[id(prompt)]]
     return [prompt for prompt, _ in pairs], [seed for _, seed in pairs]
 
 

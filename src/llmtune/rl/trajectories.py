@@ -42,35 +42,38 @@ class Group(Example):
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory]) -> "Group":
-        return cls(trajectories[0].index, [each.sequences[0] for each in trajectories], trajectories)
+        sequences = [trajectory.sequences[0] for trajectory in trajectories]
+        return cls(trajectories[0].index, sequences, trajectories)
 
     def parts(self) -> Sequence[Example]:
         return self.trajectories
 
 
-_PER_TOKEN = [each.name for each in fields(Trajectory)[len(fields(Example)) :]]
+_PER_TOKEN = [column.name for column in fields(Trajectory)[len(fields(Example)) :]]
 
 
 def joined(trajectories: Sequence[Trajectory], device: torch.device) -> Trajectory:
-    """Lays the trajectories' tensors end to end on the device, in the order of a micro-batch's scores."""
+    """Lays the trajectories' tensors end to end on the device, in the order of a micro-batch's output."""
     tensors = {
-        name: to_device(torch.cat([getattr(each, name) for each in trajectories]), device)
+        name: to_device(torch.cat([getattr(trajectory, name) for trajectory in trajectories]), device)
         for name in _PER_TOKEN
     }
-    return Trajectory(trajectories[0].index, [each.sequences[0] for each in trajectories], **tensors)
+    sequences = [trajectory.sequences[0] for trajectory in trajectories]
+    return Trajectory(trajectories[0].index, sequences, **tensors)
 
 
 def to_tensors(groups: Sequence[Group]) -> dict[str, Tensor]:
     if not groups:
         return {}
-    whole = joined([each for group in groups for each in group.trajectories], torch.device("cpu"))
-    ids = [token for each in whole.sequences for token in each.ids]
-    return {name: getattr(whole, name) for name in _PER_TOKEN} | {
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    rollout = joined(trajectories, torch.device("cpu"))
+    ids = [token for sequence in rollout.sequences for token in sequence.ids]
+    return {name: getattr(rollout, name) for name in _PER_TOKEN} | {
         "indices": torch.tensor([group.index for group in groups]),
         "group_sizes": torch.tensor([len(group.trajectories) for group in groups]),
-        "lengths": torch.tensor([len(each.ids) for each in whole.sequences]),
-        "ids": torch.tensor(ids, dtype=torch.int64 if whole.has_images else torch.int32),
-        "loss_mask": torch.tensor([flag for each in whole.sequences for flag in each.loss_mask]),
+        "lengths": torch.tensor([len(sequence.ids) for sequence in rollout.sequences]),
+        "ids": torch.tensor(ids, dtype=torch.int64 if rollout.has_images else torch.int32),
+        "loss_mask": torch.tensor([flag for sequence in rollout.sequences for flag in sequence.loss_mask]),
     }
 
 
@@ -87,9 +90,9 @@ def from_tensors(saved: Mapping[str, Tensor]) -> list[Group]:
     trajectories = (
         Trajectory(
             index,
-            [TokenSequence(ids[place].tolist(), masks[place].tolist())],
-            **{name: columns[name][place] if name in columns else _nothing() for name in _PER_TOKEN},
+            [TokenSequence(ids[row].tolist(), masks[row].tolist())],
+            **{name: columns[name][row] if name in columns else _nothing() for name in _PER_TOKEN},
         )
-        for place, index in enumerate(indices.tolist())
+        for row, index in enumerate(indices.tolist())
     )
     return [Group.of(list(itertools.islice(trajectories, size))) for size in sizes]

@@ -23,7 +23,7 @@ from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import gathered
 from llmtune.errors import RolloutError, UsageError
-from llmtune.generation.sampling import Decoding, Draw
+from llmtune.generation.sampling import Decoding, SampledTokens
 from llmtune.generation.vllm_server import CompletionRequest, VllmServer
 from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
@@ -36,7 +36,7 @@ from llmtune.training.trainer import Trainer
 Result = TypeVar("Result")
 
 # The mean difference of log-probabilities that rounding can explain, in nats a token.
-_GAP, _QUANTIZED_GAP = 0.15, 0.5
+_MAX_DIFFERENCE, _MAX_QUANTIZED_DIFFERENCE = 0.15, 0.5
 _PROBE, _PROBES, _PROBE_TOKENS = "Once upon a time, 12,345 naïve cafés\n\tin 北京 said:", 4, 32
 
 
@@ -59,10 +59,10 @@ class VllmSampler:
         self._probe = renderer.tokenizer.encode(_PROBE, add_special_tokens=False)
         self._longest, self._overlaps = longest, config.overlap_rollouts
         self._nesting = source.nesting
-        self.most_gap = _QUANTIZED_GAP if source.is_quantized else _GAP
+        self.max_logp_difference = _MAX_QUANTIZED_DIFFERENCE if source.is_quantized else _MAX_DIFFERENCE
         self._adapters: dict[int, Path] = {}  # by the step whose weights each has; the last is the current
-        self._ahead: tuple[list[CompletionRequest], Future[list[Draw]], Path] | None = None
-        _wait(_start(_all(each.check(_PROBE, self._probe, longest) for each in self._servers)))
+        self._ahead: tuple[list[CompletionRequest], Future[list[SampledTokens]], Path] | None = None
+        _wait(_start(_all(server.check(_PROBE, self._probe, longest) for server in self._servers)))
 
     def __str__(self) -> str:
         count = len(self._servers)
@@ -85,10 +85,10 @@ class VllmSampler:
         self,
         prompts: Sequence[list[int]],
         seeds: Sequence[int],
-        budget: int,
+        micro_batch_tokens: int,
         limits: Sequence[int] | None = None,
-        wants_scores: bool = False,
-    ) -> list[Draw]:
+        wants_output: bool = False,
+    ) -> list[SampledTokens]:
         requests = self._requests(prompts, seeds, limits)
         if self._ahead and self._ahead[0] == requests:
             future, self._ahead = self._ahead[1], None
@@ -103,7 +103,7 @@ class VllmSampler:
     def close(self) -> None:
         if self._ahead:
             self._ahead[1].cancel()
-        folders = {each.parent for each in self._adapters.values() if not mesh.rank}
+        folders = {adapter.parent for adapter in self._adapters.values() if not mesh.rank}
         self._drop()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
@@ -116,22 +116,25 @@ class VllmSampler:
         self, prompts: Sequence[list[int]], seeds: Sequence[int], limits: Sequence[int] | None
     ) -> list[CompletionRequest]:
         limits = limits or [self.decoding.max_new_tokens] * len(prompts)
-        return [CompletionRequest(*each) for each in zip(map(tuple, prompts), seeds, limits, strict=True)]
+        return [
+            CompletionRequest(*request) for request in zip(map(tuple, prompts), seeds, limits, strict=True)
+        ]
 
-    async def _sample(self, adapter: Path, requests: list[CompletionRequest]) -> list[Draw]:
+    async def _sample(self, adapter: Path, requests: list[CompletionRequest]) -> list[SampledTokens]:
         """A prompt's completions go to one server, which then reads that prompt once."""
-        places = {
-            prompt: place for place, prompt in enumerate(dict.fromkeys(each.prompt for each in requests))
+        indices = {
+            prompt: index
+            for index, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))
         }
         shares: dict[VllmServer, list[CompletionRequest]] = {}
-        for each in requests:
-            server = self._servers[(places[each.prompt] + mesh.rank) % len(self._servers)]
-            shares.setdefault(server, []).append(each)
-        found: dict[CompletionRequest, Draw] = {}
+        for request in requests:
+            server = self._servers[(indices[request.prompt] + mesh.rank) % len(self._servers)]
+            shares.setdefault(server, []).append(request)
+        by_request: dict[CompletionRequest, SampledTokens] = {}
         results = await _all(server.sample(adapter, share) for server, share in shares.items())
-        for share, draws in zip(shares.values(), results, strict=True):
-            found.update(zip(share, draws, strict=True))
-        return [found[each] for each in requests]
+        for share, sampled in zip(shares.values(), results, strict=True):
+            by_request.update(zip(share, sampled, strict=True))
+        return [by_request[request] for request in requests]
 
     def _write(self, policy: ModelWrapper, trainer: Trainer) -> Path:
         """Each adapter has a new name, because a server caches prompts by it, and may serve other runs."""
@@ -159,19 +162,22 @@ class VllmSampler:
         prompt = self._probe[: self._longest - limit]
         requests = [CompletionRequest(tuple(prompt), seed, limit) for seed in range(_PROBES)]
 
-        def ask() -> list[list[Draw]]:
-            asked = [] if mesh.rank else self._servers
-            return _wait(_start(_all(server.sample(self._current, requests) for server in asked)))
+        def ask() -> list[list[SampledTokens]]:
+            servers = [] if mesh.rank else self._servers
+            return _wait(_start(_all(server.sample(self._current, requests) for server in servers)))
 
-        for server, draws in zip(self._servers, mesh.gather(ask)[0], strict=True):
-            masks = ([False] * len(prompt) + [True] * len(each.ids) for each in draws)
-            sequences = map(TokenSequence, (prompt + each.ids for each in draws), masks)
-            own = trainer.infer(policy, [Example(0, list(sequences))])[0].logprobs
-            theirs = torch.tensor([logprob for each in draws for logprob in each.logprobs])
-            if not (gap := (own - theirs).abs().mean().item()) <= self.most_gap:
+        for server, sampled in zip(self._servers, mesh.gather(ask)[0], strict=True):
+            masks = ([False] * len(prompt) + [True] * len(tokens.ids) for tokens in sampled)
+            sequences = map(TokenSequence, (prompt + tokens.ids for tokens in sampled), masks)
+            policy_logprobs = trainer.infer(policy, [Example(0, list(sequences))])[0].logprobs
+            server_logprobs = torch.tensor([logprob for tokens in sampled for logprob in tokens.logprobs])
+            if (
+                not (difference := (policy_logprobs - server_logprobs).abs().mean().item())
+                <= self.max_logp_difference
+            ):
                 raise RolloutError(
                     f"{server.name} has another model: its log-probabilities differ from the policy's by "
-                    f"{gap:.2g} a token. Serve the base of the run, with the same RoPE settings."
+                    f"{difference:.2g} a token. Serve the base of the run, with the same RoPE settings."
                 )
 
 
@@ -188,7 +194,7 @@ def require_plain_lora(policy: Policy) -> None:
 
 
 async def _all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    tasks = [asyncio.create_task(each) for each in coroutines]
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -89,7 +89,7 @@ class OnlineStage(Stage):
             self._servers = VllmSampler(
                 config, source, self.renderer, self._longest_prompt, self.schedule.new_tokens
             )
-            self.alert_rules = [*self.alert_rules, of_servers(self._servers.most_gap)]
+            self.alert_rules = [*self.alert_rules, of_servers(self._servers.max_logp_difference)]
             self.summary["rollouts"], self.looks_ahead = str(self._servers), config.overlap_rollouts
 
     @classmethod

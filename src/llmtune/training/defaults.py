@@ -15,7 +15,7 @@ _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
 def recorded_defaults(config: Config) -> dict[str, Any]:
     """Returns the defaults of the run that this one would resume, if there is one."""
     if folder := config.resumed_run():
-        for path in [*(saved.path for saved in reversed(checkpoints.whole_checkpoints(folder))), folder]:
+        for path in [*(saved.path for saved in reversed(checkpoints.complete_checkpoints(folder))), folder]:
             with suppress(checkpoints.Incomplete):  # damage is reported when one is chosen
                 return checkpoints.read_checkpoint(path).defaults
     return {}

@@ -1,6 +1,6 @@
 """Computes attention while generating: it fills the KV cache, and reads it in place with one call a layer.
 
-The cache has rows of slots. Several sequences have a seat in one row, and a mask shows each its own keys.
+The cache has rows of slots. Several sequences share one row, and a mask shows each its own keys.
 """
 
 import math
@@ -66,9 +66,9 @@ class Step:
     def __init__(
         self,
         store: Store,
-        indices: tuple[Tensor, Tensor, Tensor],  # each new token's row, seat and slot
-        tokens: Tensor,  # [rows * seats], the index of each seat's new token
-        distances: Tensor,  # [rows, seats, slots], how far each key lies before the seat's query
+        indices: tuple[Tensor, Tensor, Tensor],  # each new token's row, sequence and slot
+        tokens: Tensor,  # [rows * sequences], the index of each sequence's new token
+        distances: Tensor,  # [rows, sequences, slots], how far each key lies before the sequence's query
         uses_sdpa: bool,
     ) -> None:
         self.store, self.indices, self.tokens, self.distances = store, indices, tokens, distances
@@ -76,14 +76,14 @@ class Step:
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        rows, seats, slots = (index.to(key.device) for index in self.indices)
+        rows, sequences, slots = (index.to(key.device) for index in self.indices)
         (height, count, width), key_heads = self.distances.shape, key.shape[1]
         buffers, self.calls = self.store.layers[self.calls], self.calls + 1
         for buffer, states in zip(buffers, (key, value), strict=True):
             buffer[rows, slots] = states
         key, value = (buffer[:height, :width].transpose(1, 2) for buffer in buffers)
 
-        # A row's seats, and the heads that share a key head, all stand in for queries of that key head.
+        # A row's sequences, and the heads that share a key head, all stand in for queries of that key head.
         grouped = (
             query.unflatten(1, (key_heads, -1)).transpose(0, 1).index_select(1, self.tokens.to(key.device))
         )
@@ -94,7 +94,7 @@ class Step:
         else:
             sinks = None if variant.sinks is None else variant.sinks.view(key_heads, -1).repeat(1, count)
             output = plain_attention(query, key, value, mask, variant, sinks)
-        return output.unflatten(2, (count, -1))[rows, :, seats].flatten(1, 2)
+        return output.unflatten(2, (count, -1))[rows, :, sequences].flatten(1, 2)
 
     def _mask(self, query: Tensor, window: int | None) -> Tensor:
         """Returns an additive mask [rows, 1, queries, slots], which all layers of a kind share."""

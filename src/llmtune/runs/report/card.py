@@ -128,7 +128,7 @@ class Card:
         base = Path(self.base or (origin.name if origin else self.source.config.model_type)).name
         if not self.run:
             return f"{self.name}: an export of {base}"
-        sets = [Path(each).name for each in self.run.get("dataset", [])]
+        sets = [Path(dataset).name for dataset in self.run.get("dataset", [])]
         data = (
             f" on {', '.join(sets[:_SETS_NAMED])}{' and more' if len(sets) > _SETS_NAMED else ''}"
             if sets
@@ -154,7 +154,9 @@ class Card:
 
     def _paths(self) -> list[str]:
         """Lists the local paths, longest first. A card is shared, and a path may name a client."""
-        values = [value for each in self.settings for name, value in each.items() if name not in _TEXTS]
+        values = [
+            value for settings in self.settings for name, value in settings.items() if name not in _TEXTS
+        ]
         paths = filter(_is_local, texts_in(values))
         forms = {form for path in paths for form in (path.rstrip(os.sep), str(Path(path)))}
         return sorted((form for form in forms if os.sep in form and Path(form).name), key=len, reverse=True)
@@ -225,7 +227,7 @@ def base_in_card(source: ModelSource) -> str | None:
 
 def licence_of(source: ModelSource) -> dict[str, str]:
     """Returns the keys of the base's card that name its licence. A run's card hands them on."""
-    for at in (source.origin, *(each.at for each in source.adapters)):
+    for at in (source.origin, *(adapter.at for adapter in source.adapters)):
         if (metadata := _metadata(at, source)).get("license"):
             keys = {
                 name: value

@@ -34,7 +34,7 @@ class Curves:
         prefixes = sorted(timed, key=len, reverse=True)
         found: dict[str, dict[str, array[float]]] = defaultdict(dict)
         for key, points in self._points.items():
-            prefix = next((each for each in prefixes if key.startswith(f"{each}_")), "")
+            prefix = next((prefix for prefix in prefixes if key.startswith(f"{prefix}_")), "")
             if not _NOT_CHARTED.search(metric := key.removeprefix(f"{prefix}_")):
                 line = f"evaluation {prefix.removeprefix('eval')[1:]}".strip() if prefix else TRAINING
                 found[metric][line] = points

@@ -81,7 +81,7 @@ class RunReport:
             is_finished=metrics is not None,
             results=self._results(metrics),
             costs={name: f"{value:.5g}" for name, value in costs_in(metrics or {}).items()},
-            facts=self.summary,
+            summary=self.summary,
             warnings=[*self.warnings, *self.alerts],
             charts=_drawn(
                 (*curves[: len(self.progress_metrics)], *histograms, *curves[len(self.progress_metrics) :])
@@ -109,9 +109,9 @@ class RunReport:
         }
 
 
-def _drawn(wanted: tuple[charts.Chart, ...]) -> list[tuple[charts.Chart, str]]:
+def _drawn(plotted: tuple[charts.Chart, ...]) -> list[tuple[charts.Chart, str]]:
     try:
-        return list(zip(wanted, charts.as_svg(wanted), strict=True))
+        return list(zip(plotted, charts.as_svg(plotted), strict=True))
     except Exception as error:  # such as a wrong MPLBACKEND, which is no reason to stop training
         logger.warning("%s has no charts, because matplotlib failed: %s", REPORT, first_line(error))
         return []
@@ -126,6 +126,6 @@ def _completions(journal: Path) -> dict[int, list[dict[str, Any]]]:
     by_step = defaultdict(list)
     for entry in logs.read(journal):
         by_step[entry["step"]].append(entry)
-    steps, most = sorted(by_step), _STEPS_WITH_COMPLETIONS
-    shown = [steps[place * (len(steps) - 1) // (most - 1)] for place in range(most)] if steps else []
-    return {step: by_step[step] for step in shown}
+    steps, count = sorted(by_step), _STEPS_WITH_COMPLETIONS
+    chosen = [steps[index * (len(steps) - 1) // (count - 1)] for index in range(count)] if steps else []
+    return {step: by_step[step] for step in chosen}

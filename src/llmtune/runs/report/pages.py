@@ -23,5 +23,5 @@ def render(template: str, **values: Any) -> str:
 
 
 def _shown(text: str) -> str:
-    shown, rest = printable(redact(text))[:_MOST_CHARACTERS], len(text) - _MOST_CHARACTERS
-    return f"{shown} [and {rest:,} more characters]" if rest > 0 else shown
+    start, rest = printable(redact(text))[:_MOST_CHARACTERS], len(text) - _MOST_CHARACTERS
+    return f"{start} [and {rest:,} more characters]" if rest > 0 else start

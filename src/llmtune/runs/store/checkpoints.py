@@ -38,7 +38,7 @@ class Checkpoint(BaseModel):
     identity: dict[str, Any]  # all that a resumed run must have in common with this one
     progress: dict[str, Any]  # llmtune's own state, beside trainer_state.json
     defaults: dict[str, Any] = {}  # that the run chose, and that a resumed one takes over
-    adjustable: list[str] = Field([], exclude=True)  # further settings that may change, if the user asks
+    adjustable: list[str] = Field(default=[], exclude=True)  # more settings that may change on request
     serial: int = 0  # after going back to an earlier checkpoint, the highest step is not the newest
     is_timed: bool = False  # it was saved for --save_minutes alone, and goes once there is a newer one
     sizes: dict[str, int] = {}
@@ -66,7 +66,7 @@ class Checkpoint(BaseModel):
         others = [name for name in paths if name not in known]
         known |= zip(others, digests.of_files(paths[name] for name in others), strict=True)
         self.digests = {name: known[name] for name in paths}
-        self.serial = max((each.serial for each in whole_checkpoints(self.path.parent)), default=0) + 1
+        self.serial = max((other.serial for other in complete_checkpoints(self.path.parent)), default=0) + 1
         record = json.loads(self.model_dump_json())
         record[_RECORD_DIGEST] = digests.of_text(json.dumps(record))
         (staged / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
@@ -110,7 +110,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
+def complete_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
     """Returns the run's complete checkpoints, oldest first."""
     found = []
     for path in files.checkpoint_folders(run):
@@ -124,8 +124,10 @@ def whole_checkpoints(run: Path, aloud: bool = False) -> list[Checkpoint]:
 
 def prune(run: Path, limit: int, best_step: int | None) -> None:
     """Removes old checkpoints. The newest and the best stay, even if that is one more than `limit`."""
-    others = whole_checkpoints(run)[:-1]
-    spare = sorted((each for each in others if each.step != best_step), key=lambda each: not each.is_timed)
+    others = complete_checkpoints(run)[:-1]
+    spare = sorted(
+        (other for other in others if other.step != best_step), key=lambda other: not other.is_timed
+    )
     surplus = len(others) + 1 - limit if limit > 0 else 0
-    for checkpoint in spare[: max(surplus, sum(each.is_timed for each in spare))]:
+    for checkpoint in spare[: max(surplus, sum(other.is_timed for other in spare))]:
         atomic.remove(checkpoint.path)

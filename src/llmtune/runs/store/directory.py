@@ -46,10 +46,10 @@ class RunDirectory:
         self.is_finished = (self.path / RESULTS).exists() and not (self.path / FINAL).exists()
         self._base: Location | None = None
         self._base_stamps: provenance.Stamps = {}
-        self._earlier: Sequence[Adapter] = ()
+        self._adapters: Sequence[Adapter] = ()
         self.nesting: Nesting | None = None  # of the adapter's base
         self._images: ImageReader | None = None
-        self._origin: dict[str, Any] | None = None
+        self._first_model: dict[str, Any] | None = None
         if not is_run(self.path) and (foreign := files.written(self.path)):
             raise UsageError(
                 f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
@@ -125,8 +125,8 @@ class RunDirectory:
             atomic.remove(self.path / REPLACED)
 
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
-        self._earlier, self._images = source.adapters, source.images
-        self._origin = provenance.first_model(source.location, source.origin, source.options)
+        self._adapters, self._images = source.adapters, source.images
+        self._first_model = provenance.first_model(source.location, source.origin, source.options)
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
             self._base_stamps = provenance.stamp_base(self._base, source.options) if self.writes else {}
@@ -142,11 +142,11 @@ class RunDirectory:
         with whole_on_host(model, saved_parameters(model), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
-                written = save_weights(model, folder, self._base, self._earlier, self.nesting)
+                written = save_weights(model, folder, self._base, self._adapters, self.nesting)
                 tokenizer.save_pretrained(folder)
                 if self._images:
                     self._images.save(folder)
-                provenance.write_record(folder, self._base_stamps, written, self._origin)
+                provenance.write_record(folder, self._base_stamps, written, self._first_model)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 
@@ -194,7 +194,7 @@ def restore_replaced(run: Path) -> None:
     if not (replaced := run / REPLACED).exists():
         return
     if (replaced / _WHOLE).exists():
-        if checkpoints.whole_checkpoints(run) or (run / FINAL).exists():
+        if checkpoints.complete_checkpoints(run) or (run / FINAL).exists():
             atomic.remove(replaced)
             return
         for path in files.written(run):

@@ -44,8 +44,8 @@ def checkpoint_folders(run: Path) -> list[Path]:
 def shareable(run: Path) -> list[Path]:
     """Lists the files to upload. A model's own code and tokenizer have any names, so they are recorded."""
     recorded = read_mapping(run / names.DIGESTS).get("files", []) if (run / names.DIGESTS).exists() else []
-    further = {path for path in run.glob("*") if path.name in recorded} - {*find(run, _PRIVATE)}
-    return list(dict.fromkeys([*sorted(further), *find(run, _SHAREABLE), *run.glob(names.MANIFEST)]))
+    custom_files = {path for path in run.glob("*") if path.name in recorded} - {*find(run, _PRIVATE)}
+    return list(dict.fromkeys([*sorted(custom_files), *find(run, _SHAREABLE), *run.glob(names.MANIFEST)]))
 
 
 def written(run: Path) -> list[Path]:

@@ -23,10 +23,10 @@ def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bo
     if not (reason := _reason_to_keep(source, is_changed)):
         assert source.base is not None
         return source.base
-    kept = run / KEPT_BASE
-    logger.info("The adapter's base is kept in %s, because %s.", kept, reason)
-    writes = writes and not kept.exists()
-    staged = atomic.staging(run, KEPT_BASE) if writes else kept
+    folder = run / KEPT_BASE
+    logger.info("The adapter's base is kept in %s, because %s.", folder, reason)
+    writes = writes and not folder.exists()
+    staged = atomic.staging(run, KEPT_BASE) if writes else folder
     if is_changed or source.in_memory is not None:
         with whole_on_host(model, list(model.parameters()) if mesh.all_reduce_max(writes) else [], writes):
             if writes:
@@ -34,8 +34,8 @@ def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bo
     elif writes:
         _link(source, staged)
     if writes:
-        atomic.publish(staged, kept)
-    return Location(str(kept))
+        atomic.publish(staged, folder)
+    return Location(str(folder))
 
 
 def _reason_to_keep(source: ModelSource, is_changed: bool) -> str | None:

@@ -36,7 +36,7 @@ def holder(run: Path) -> psutil.Process | None:
     file = str(run.resolve() / _FILE)
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.pid != os.getpid() and any(each.path == file for each in process.open_files()):
+            if process.pid != os.getpid() and any(opened.path == file for opened in process.open_files()):
                 return process
     return None
 

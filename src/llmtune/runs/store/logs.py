@@ -91,8 +91,10 @@ def rewind_rollouts(run: Path, step: int, is_evaluated: bool) -> None:
     """Forgets the rollouts after the checkpoint that a run resumes from, since they will come again."""
     if entries := read(run / ROLLOUTS):
         # The rollout that is logged at a step feeds the next one.
-        kept = (each for each in entries if each["step"] < step + (is_evaluated and each["split"] == "eval"))
-        atomic.write(run / ROLLOUTS, _lines(kept))
+        remaining = (
+            entry for entry in entries if entry["step"] < step + (is_evaluated and entry["split"] == "eval")
+        )
+        atomic.write(run / ROLLOUTS, _lines(remaining))
 
 
 def _lines(entries: Iterable[Mapping[str, Any]]) -> bytes:

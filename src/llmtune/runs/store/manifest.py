@@ -38,8 +38,8 @@ def resolved_settings(
     if uses_4_bits(source.options, source.quantization):
         settings["quantize_experts"] = quantizes_experts(source.options)
     parts = [*(adapter.at for adapter in source.adapters), source.origin]
-    given = (at for at in parts if at and source.in_memory is None and at.name == config.model_name_or_path)
-    settings["model_revision"] = next((at.revision for at in given), config.model_revision)
+    named = (at for at in parts if at and source.in_memory is None and at.name == config.model_name_or_path)
+    settings["model_revision"] = next((at.revision for at in named), config.model_revision)
     if modelscope.is_chosen(config.hub):
         is_named = source.in_memory is None and not Path(config.model_name_or_path).exists()
         settings |= {
@@ -58,7 +58,7 @@ def resolved_settings(
     for name in ("stage", "environment", "pref_loss"):
         settings[name] = _lasting_function(settings.get(name))
     for name in ("reward_function", "metric", "tools"):
-        functions = [_lasting_function(each) for each in getattr(config, name)]
+        functions = [_lasting_function(spec) for spec in getattr(config, name)]
         settings[name] = one_or_all(functions) if all(functions) else None
     settings["dataset_dir"] = data_folder(data)
     for name in ("output_dir", "cache_dir", "logging_dir", "dataset_dir"):
@@ -99,10 +99,10 @@ def one_or_all(values: list[Any]) -> Any:
     return values if len(values) > 1 else next(iter(values), None)
 
 
-def _lasting_function(given: Any) -> str | None:
-    if not isinstance(given, str):
+def _lasting_function(spec: Any) -> str | None:
+    if not isinstance(spec, str):
         return None
-    file, _, name = given.rpartition(":")
+    file, _, name = spec.rpartition(":")
     return f"{_lasting(file)}:{name}" if file else name
 
 

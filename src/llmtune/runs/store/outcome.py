@@ -19,9 +19,9 @@ _COST = re.compile(r"(runtime|_per_second|flos|epoch|tokens_seen|_(mem|cpu|gpu)_
 
 def results_in(metrics: Mapping[str, float]) -> dict[str, float]:
     """Returns the metrics that say how good the model is, with those on held-out data first."""
-    kept = [name for name in metrics if not _COST.search(name)]
-    rank = {name: 0 if name.startswith("eval_") else 2 if name == "train_loss" else 1 for name in kept}
-    return {name: metrics[name] for name in sorted(kept, key=rank.__getitem__)}
+    results = [name for name in metrics if not _COST.search(name)]
+    rank = {name: 0 if name.startswith("eval_") else 2 if name == "train_loss" else 1 for name in results}
+    return {name: metrics[name] for name in sorted(results, key=rank.__getitem__)}
 
 
 def costs_in(metrics: Mapping[str, float]) -> dict[str, float]:

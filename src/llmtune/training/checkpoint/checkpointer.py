@@ -20,7 +20,7 @@ from llmtune.core.upgrade.checkpoints import device_random_state
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.engine import read
 from llmtune.distributed.mesh import mesh
-from llmtune.distributed.sharding import own_shard
+from llmtune.distributed.sharding import local_shard
 from llmtune.errors import UsageError
 from llmtune.models.weights import restore_weights
 from llmtune.runs.store import checkpoints
@@ -156,7 +156,7 @@ class Checkpointer:
     def keep_only_best(self) -> None:
         """Under a limit of 1, removes the newest checkpoint. Call this once the run is saved as finished."""
         if self._args.save_total_limit == 1 and self._best and self._best.parent == self.directory.path:
-            for other in checkpoints.whole_checkpoints(self._best.parent):
+            for other in checkpoints.complete_checkpoints(self._best.parent):
                 if other.path != self._best:
                     atomic.remove(other.path)
 
@@ -174,7 +174,7 @@ def assert_finite(trainer: "Trainer") -> None:
     example = Example(0, [TokenSequence.labelled(trainer.plan.data.first_text[:_TOKENS_READ])])
     (output,) = trainer.infer(model, [example])
     model.train(was_training)
-    shards = (own_shard(weight) for weight in model.parameters() if weight.requires_grad)
+    shards = (local_shard(weight) for weight in model.parameters() if weight.requires_grad)
     if not mesh.all_reduce_min(output.is_finite() and all(shard.isfinite().all() for shard in shards)):
         raise UsageError(
             f"The model's weights or outputs are not finite after step {trainer.state.global_step}, so they "

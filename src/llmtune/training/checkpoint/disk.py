@@ -41,7 +41,7 @@ def checkpoints_to_keep(run: Path, launch: Launch) -> int:
     """Returns the limit, or 0 for none. Without a flag, it follows the size of the newest checkpoint."""
     if (limit := launch.args.save_total_limit) is not None:
         return limit
-    size = checkpoints.whole_checkpoints(run)[-1].size
+    size = checkpoints.complete_checkpoints(run)[-1].size
     fitting = max(int(_SHARE_OF_ROOM * _room(run) / size), 1)
     is_scheduled = launch.config.trainer.keys() & {"save_steps", "save_strategy"}  # so each one is wanted
     return fitting if is_scheduled else min(fitting, _KEPT_BY_DEFAULT)
@@ -50,7 +50,7 @@ def checkpoints_to_keep(run: Path, launch: Launch) -> int:
 def _room(run: Path) -> int:
     """Counts the free bytes, and those of the run's checkpoints, which later ones may replace."""
     # A finished run stays until its replacement has saved.
-    replaceable = [] if (run / RESULTS).exists() else checkpoints.whole_checkpoints(run)
+    replaceable = [] if (run / RESULTS).exists() else checkpoints.complete_checkpoints(run)
     return shutil.disk_usage(run).free + sum(checkpoint.size for checkpoint in replaceable)
 
 

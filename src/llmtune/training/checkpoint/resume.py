@@ -21,7 +21,7 @@ from llmtune.models.loading.expert_bits import quantizes_experts, uses_4_bits
 from llmtune.models.loading.provenance import changed_base_file, tokenizer_digests
 from llmtune.models.loading.quantization import Quantization
 from llmtune.runs.store import parents
-from llmtune.runs.store.checkpoints import Checkpoint, Incomplete, read_checkpoint, whole_checkpoints
+from llmtune.runs.store.checkpoints import Checkpoint, Incomplete, complete_checkpoints, read_checkpoint
 from llmtune.runs.store.directory import RunDirectory
 from llmtune.runs.store.manifest import one_or_all
 from llmtune.training.plan import Plan
@@ -113,7 +113,7 @@ def _find(
     saved_here = (
         []
         if directory.is_finished and not requested
-        else whole_checkpoints(directory.path, aloud=requested in (None, True))
+        else complete_checkpoints(directory.path, aloud=requested in (None, True))
     )
     if isinstance(requested, str):
         try:
