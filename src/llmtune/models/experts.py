@@ -1,10 +1,10 @@
 """Finds fused experts, which keep each projection of all experts in one tensor [experts, ., .]."""
 
-import copy
-
 import torch
 from torch import nn
 from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig
+
+from llmtune.models.loading.layered import skeleton
 
 
 def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -22,10 +22,7 @@ def expert_sizes(config: PreTrainedConfig) -> list[int]:
     """Counts the numbers in each fused tensor, without loading any weights."""
     if type(config) not in MODEL_MAPPING:
         return []
-    with torch.device("meta"):
-        model = AutoModel.from_config(
-            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False
-        )
+    model = skeleton(AutoModel, config, trust_remote_code=False)
     return [weight.numel() for weight in fused_experts(model).values()]
 
 

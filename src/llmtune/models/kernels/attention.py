@@ -3,7 +3,6 @@
 Each takes query [tokens, heads, dim] and the gathered key and value [keys, key heads, dim].
 """
 
-import inspect
 import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from transformers.utils import is_flash_attn_2_available
 
+from llmtune.core import compat
 from llmtune.data.batches import AttentionPlan
 from llmtune.errors import UsageError
 from llmtune.models.kernels import flex
@@ -24,6 +24,7 @@ from llmtune.models.kernels import flex
 # So it is given a block of queries with the keys up to its end, unless a segment is long and needs no mask.
 _CPU_QUERIES, _CPU_LONG = 128, 1024
 _LARGEST_FLASH_HEAD = 256
+_has_keyword = cache(compat.takes)
 _HAS_AMX = torch.cpu.get_capabilities().get("amx_bf16")
 
 
@@ -122,11 +123,6 @@ def _torch_flash(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan,
     output = varlen_attn(query, key, value, *_flash_bounds(plan), **options)
     assert isinstance(output, Tensor)
     return output
-
-
-@cache
-def _has_keyword(function: Callable[..., object], name: str) -> bool:
-    return name in inspect.signature(function).parameters
 
 
 def _flex(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:

@@ -1,13 +1,11 @@
 """Renames an adapter's modules between a multimodal model and the class of its language model alone."""
 
-import copy
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from peft import PeftConfig
 from torch import Tensor
 from transformers import (
@@ -17,6 +15,8 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedConfig,
 )
+
+from llmtune.models.loading.layered import skeleton
 
 IN_PEFT = "base_model.model."
 _NAMING_FIELDS = (
@@ -47,8 +47,7 @@ class Nesting:
             (AutoModelForCausalLM, config.get_text_config()),
             (AutoModelForImageTextToText, config),
         ):
-            with torch.device("meta"):
-                model = kind.from_config(copy.deepcopy(kind_config))
+            model = skeleton(kind, kind_config, trust_remote_code=False)
             names = {module: name for name, module in model.named_modules()}
             found.append([names[model.get_decoder()], names[model.get_output_embeddings()]])
         return cls(dict(zip(*found, strict=True)))
