@@ -1,20 +1,13 @@
 import json
-import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmtune
 from llmtune.apps.cli.main import main
 from llmtune.apps.cli.options_page import reference
-from reference import curve
-from tiny import ROOT, read_records
+from tiny import ROOT
 
 PAGES = sorted(
     [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md", ROOT / "evaluation/README.md"]
@@ -125,66 +118,14 @@ def test_each_sample_on_the_data_page_passes_check(stage, suffix, sample, chat_m
     assert report["kept"] > 0 and report["dropped"] == 0 and not report["notes"]
 
 
-def apply_diff(diff, root):
-    """Applies hunks that have no line numbers. The unchanged lines of each must occur exactly once."""
-    header, *hunks = diff.split("@@\n")
-    path = root / header.removeprefix("--- ").strip()
-    text = path.read_text(encoding="utf-8")
-    for hunk in hunks:
-        lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-        assert text.count(old) == 1, f"{path.name} must have these lines once:\n{old}"
-        text = text.replace(old, new)
-    path.write_text(text, encoding="utf-8")
-
-
-@torch.no_grad()
-def completion_logprobs(folder, records):
-    """Returns the log-probability of each completion's tokens and its end token, by plain transformers."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    found = []
-    for messages in (record["messages"] for record in records):
-        start = len(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"])
-        ids = tokenizer.apply_chat_template(messages)["input_ids"]
-        ids = torch.tensor(ids[: ids.index(tokenizer.eos_token_id, start) + 1])
-        logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
-        found.append(logprobs.gather(1, ids[start:, None])[:, 0])
-    return torch.cat(found)
-
-
-def test_the_stage_that_the_manual_adds_trains_with_its_own_loss(chat_model, clone):
-    page = "docs/adding-a-stage.md"
-    for folder in ("src", "templates"):
-        shutil.copytree(ROOT / folder, clone / folder)
-    for language, code in blocks_in(read_page(page), "diff|python"):
-        if language == "diff":
-            apply_diff(code, clone)
-        else:
-            (clone / code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
-
-    [words] = commands_in(page, chat_model)
-    records = read_records(ROOT / "examples/data/keeper_chats.jsonl")
-    # One step takes all the records, and a new adapter changes nothing until that step's update.
-    words += ["--max_steps=1", f"--per_device_train_batch_size={len(records)}", "--use_cpu", "--bf16=false"]
-    done = subprocess.run(
-        [sys.executable, "-m", "llmtune", *words, f"--cache_dir={clone / 'cache'}"],
-        env=os.environ | {"PYTHONPATH": str(clone / "src")},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-
-    logs, logprobs = (
-        read_records(clone / "runs/focal/metrics.jsonl"),
-        completion_logprobs(chat_model, records),
-    )
-    gamma = float(words[words.index("--focal_gamma") + 1])
-    focal = -((1 - logprobs.exp()) ** gamma * logprobs).mean().item()
-    # A tiny model gives every token a low probability, so only a close comparison can see the weights.
-    assert curve(logs) == pytest.approx([focal], rel=1e-5)
-    assert curve(logs, "sft_loss") == pytest.approx([-logprobs.mean().item()], rel=1e-5)
-    assert curve(logs, "grad_norm")[0] > 0
+def test_the_stages_of_the_manual_are_the_examples_and_run(chat_model, clone, capsys):
+    quoted = [code for _, code in blocks_in(read_page("docs/adding-a-stage.md"), "python")]
+    for name in ("focal_loss", "hinge_loss", "rloo"):
+        assert read_page(f"examples/{name}.py").partition('"""\n')[2].lstrip() in quoted
+    commands = commands_in("docs/adding-a-stage.md", chat_model)
+    assert len(commands) == 3
+    for words in commands:
+        assert main(shortened(words)) == 0, capsys.readouterr().err
 
 
 def test_the_python_pages_code_runs(chat_model, clone):

@@ -49,7 +49,7 @@ def test_other_spellings_are_translated(old, new):
         ),
         ({"stage": "pt", "template": "chatml"}, "--template has no effect with --stage pt"),
         ({"wandb_tags": "a"}, "no effect without --report_to wandb"),
-        ({"label_smoothing_factor": 0.1}, "--label_smoothing_factor is not supported"),
+        ({"label_smoothing_factor": 1}, "--label_smoothing_factor cannot be 1"),
         (
             {"stage": "pt", "train_from_scratch": True, "finetuning_type": "lora"},
             "needs --finetuning_type full",

@@ -110,7 +110,8 @@ def test_a_reward_model_becomes_a_classifier(family, flags, train, export, tmp_p
 
 def test_an_exported_reward_model_gives_ppo_the_runs_rewards(ppo, export, rm_run):
     first, second = (ppo(reward_model=model, max_steps=1).history[0] for model in (rm_run, export(rm_run)))
-    assert second["reward"] == pytest.approx(first["reward"], abs=1e-4)
+    for name in ("reward", "value_loss"):  # the second shows how the scores were normalised
+        assert second[name] == pytest.approx(first[name], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["sft_run", "rm_run"])
@@ -150,11 +151,13 @@ def test_a_few_layers_trained_in_mixed_precision_keep_their_update(train, export
 
 def test_an_update_that_rounding_drowns_is_pointed_out(train, export, chat_model, monkeypatch, caplog):
     run = train(model_name_or_path=export(chat_model, export_dtype="bfloat16"), learning_rate=5e-5)
-    export(run)
+    assert_same(load_plain(export(run)), load_plain(run.output_dir, dtype=torch.float32))
+    assert "would keep it whole" not in caplog.text
+    export(run, export_dtype="bfloat16")
     assert "--export_dtype float32 would keep it whole" in caplog.text
     monkeypatch.setattr("llmtune.models.loading.adapters._add_update", lambda layer: None)
     with pytest.raises(UsageError, match="nothing of the tuning is in it"):
-        export(run)
+        export(run, export_dtype="bfloat16")
 
 
 def test_a_run_on_an_export_outlives_it(train, export, sft_run, chat_model):

@@ -15,6 +15,7 @@ from tiny import (
     DOCUMENTED,
     EOS,
     PAIRS,
+    ROOT,
     make_tokenizer,
     read_records,
     save_classifier,
@@ -73,6 +74,14 @@ CASES = {
     "ppo-full-separate-critic": STAGES["ppo"] | FULL | {"critic": "separate"},
     "ppo-classifier": {**PPO, "reward_model": "@classifier", "reward_label": 1, "ref_model": "@sft"},
     "distill-samples": STAGES["distill"] | {"distill_on": "samples", "max_new_tokens": 4},
+    "smoothed": {"label_smoothing_factor": 0.1, **FULL},
+    "focal": {"stage": f"{ROOT}/examples/focal_loss.py:Focal"},
+    "rloo": {
+        "stage": f"{ROOT}/examples/rloo.py:RLOO",
+        "max_new_tokens": 4,
+        "reward_model": "@rm",
+        "model_name_or_path": "@sft",
+    },
     "generated-metrics": {"predict_with_generate": True, "max_new_tokens": 4},
     "new-tokens-tied": {"model_name_or_path": "@tied", "template": "chatml"},
     "grown-vocabulary": {"tokenizer_name_or_path": "@larger", **FULL},
@@ -132,10 +141,11 @@ RESUMED = (
     "ppo-full-separate-critic",
     "dpo-lora",
     "grpo-lora",
+    "rloo",
 )
 FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16", "version-1")
 COVERING = {
-    "ddp": ["streaming", "images-every-part"],
+    "ddp": ["rloo", "smoothed", "streaming", "images-every-part"],
     "zero1": ["pt-lora", "rm-full", "grpo-full"],
     "zero2": ["sft-lora", "ppo-lora", "distill-hypernet"],
     "zero2-offload": ["pt-full"],
@@ -148,6 +158,7 @@ COVERING = {
         "ppo-by-layer",
         "dpo-full",
         "kto-lora",
+        "smoothed",
         "distill-full",
         "new-tokens-tied",
         "images",
@@ -156,6 +167,7 @@ COVERING = {
     ],
     "zero3-offload": ["sft-full"],
     "fsdp": [
+        "focal",
         "version-1",
         "distill-full",
         "rm-full",
@@ -260,7 +272,7 @@ def assert_engine(engine, seen):
 def test_two_ranks_equal_one_process(engine, case, job):
     together, alone = job(engine, case), job("alone", case)
     assert_engine(engine, seen_by_worker(together))
-    is_online = case.startswith(("ppo", "grpo"))
+    is_online = case.startswith(("ppo", "grpo", "rloo"))
     if alone.get("load_best_model_at_end"):
         alone["save_steps"] = 3
     if not alone["output_dir"].exists():

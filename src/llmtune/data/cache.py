@@ -38,7 +38,8 @@ class Cache:
         images: ImageStore | None = None,
     ) -> None:
         self._encoder, self._config, self._images = encoder, config, images
-        self._stale_before = began if config.overwrite_cache else 0
+        is_built_in = type(encoder).__module__.startswith("llmtune.")  # the key has only llmtune's own code
+        self._stale_before = began if config.overwrite_cache or not is_built_in else 0
         self._folder = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE) / "llmtune"
         self._recipe = [type(encoder).__name__, encoder.settings, _describe(tokenizer), _code_version()]
 
@@ -47,7 +48,8 @@ class Cache:
         # The same records name other images in another folder.
         folders = [str(path.parent.resolve()) for path in source.paths or [Path("here")] if self._images]
         ingredients = json.dumps(
-            [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows, folders]
+            [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows, folders],
+            default=repr,
         )
         table = self._folder / f"{hashlib.sha256(ingredients.encode()).hexdigest()[:32]}.arrow"
         if not self._has(table):

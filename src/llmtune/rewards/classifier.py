@@ -18,6 +18,7 @@ from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.loader import load_classifier
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.placement import Placement
+from llmtune.models.value_head import MeanStd
 from llmtune.rewards.base import LoadedRewardModel
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,11 @@ class Classifier:
     ) -> LoadedRewardModel:
         model = load_all(load_classifier(self.source, placement), self.source.adapters)
         model, words = model.requires_grad_(False).eval(), f"a classifier {placement}{self.source.in_bits}"
-        return LoadedRewardModel(self.name, model, words, self.encode, partial(self._score, model, placement))
+        score, stats = (
+            partial(self._score, model, placement),
+            getattr(model.config, "llmtune_score_stats", None),
+        )
+        return LoadedRewardModel(self.name, model, words, self.encode, score, stats and MeanStd(*stats))
 
     def encode(self, chat: Chat) -> list[int]:
         if images_in(chat.messages):

@@ -1,7 +1,7 @@
 """Trains with GRPO, which moves the policy towards the completions that beat their group's mean reward."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from llmtune.rl.trajectories import Group, Trajectory, joined
 from llmtune.stages.online import OnlineStage
 from llmtune.stages.options import GrpoConfig
 from llmtune.training.loss import Loss, Metrics
+from llmtune.training.schedule import EpochData
 from llmtune.training.trainer import Trainer
 
 _CLIP = 0.2
@@ -55,6 +56,12 @@ class GRPO(OnlineStage):
 
     def needs_no_reference(self) -> str | None:
         return None if self.config.grpo_kl_coef else "--grpo_kl_coef 0"
+
+    def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
+        for prompts in data:
+            groups = self.rollout(prompts, trainer)
+            for _ in range(self.config.grpo_epochs):
+                yield groups
 
     def roll_out(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
         """The metrics are of the first samples, because resampling and dropping would bias them."""

@@ -35,7 +35,7 @@ from llmtune.rl.episodes import Episodes
 from llmtune.rl.reference import ReferenceModel
 from llmtune.rl.rollouts import Rollouts, ScoredCompletion, summarise
 from llmtune.rl.toolbox import Toolbox
-from llmtune.rl.trajectories import Group
+from llmtune.rl.trajectories import Group, joined
 from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
 from llmtune.runs.store import logs
 from llmtune.training.loss import Evaluation, Metrics
@@ -45,6 +45,8 @@ from llmtune.training.rates import REINFORCEMENT
 from llmtune.training.schedule import EpochData, RolloutSchedule
 from llmtune.training.stage import Stage
 from llmtune.training.trainer import Trainer
+
+__all__ = ["Group", "OnlineStage", "joined", "summarise"]  # all that an algorithm needs
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +58,8 @@ _STAND_IN = "This is a sample completion."
 class OnlineStage(Stage):
     """A subclass defines `roll_out`, which turns rewarded samples into trajectories, and `loss` on those.
 
-    It may set `schedule` in its constructor, for several completions of a prompt or updates on a rollout.
+    It may set `schedule` in its constructor, for several completions of a prompt. Several updates on a
+    rollout also need `batches`.
     """
 
     Config = OnlineConfig
@@ -140,9 +143,7 @@ class OnlineStage(Stage):
 
     def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
         for prompts in data:
-            groups = self.rollout(prompts, trainer)
-            for _ in range(self.schedule.epochs):
-                yield groups
+            yield self.rollout(prompts, trainer)
 
     def rollout(self, prompts: Sequence[Prompt], trainer: Trainer) -> list[Group]:
         """Returns a new rollout. A run that resumes in the middle of one gets that from its checkpoint."""

@@ -48,13 +48,16 @@ class PPO(OnlineStage):
             self._critic_rate = self.chosen["critic_learning_rate"] = VALUE_HEAD.at(
                 layer_weights(source.config)
             )
+        self._kl_coef, self._seen_scores = config.ppo_kl_coef, advantages.RunningMeanStd()
+
+    @classmethod
+    def check_settings(cls, config: Any) -> None:
         for section, flag in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
             if section in config.trainer.get("deepspeed", {}):
                 raise UsageError(
                     f"The section {section} in --deepspeed would give the critic the policy's learning rate. "
                     f"Remove it, and use --{flag}."
                 )
-        self._kl_coef, self._seen_scores = config.ppo_kl_coef, advantages.RunningMeanStd()
 
     def with_critic(self, policy: Policy) -> ModelWrapper:
         if self.config.critic == "shared":

@@ -125,6 +125,7 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     on_cpu = runs_on_cpu(config.for_hardware())
     config = config.replace(trainer=with_deepspeed(_with_launcher_flags(config.trainer), on_cpu))
     check_engine(config)
+    stage.check_settings(config)
     config = config.replace(trainer=with_fsdp(config.trainer))
     hardware = config.for_hardware()
     precision = choose_precision(hardware)

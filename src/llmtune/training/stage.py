@@ -106,7 +106,7 @@ class Stage(ABC):
         """Sees the step's means over all ranks, and returns any further metrics to log."""
         return {}
 
-    def look_ahead(self, examples: list[Any], trainer: "Trainer") -> None:  # noqa: B027
+    def look_ahead(self, examples: list[Any], trainer: "Trainer") -> None:
         """With `looks_ahead`, sees an item of the data one step early, unless it starts an epoch."""
 
     def evaluate(self, batches: Iterable[list[Any]], trainer: "Trainer") -> Evaluation:
@@ -116,14 +116,14 @@ class Stage(ABC):
         """Runs on the final weights before they are saved, and returns any further results."""
         return {}
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Frees what it holds outside this process, however the run ends."""
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold of the stage. Each value is a tensor or JSON."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes back what `state_dict` returned. Tensors come on the CPU."""
 
     def dry_run(self, example: Any) -> dict[str, str]:
@@ -133,6 +133,10 @@ class Stage(ABC):
     def next_stage(self, run: str) -> list[str]:
         """Returns the flags of the run that usually follows. Words in capitals are the user's to fill in."""
         return ["--stage", self.config.stage, "--model_name_or_path", run, "--dataset", "MORE_DATA"]
+
+    @classmethod
+    def check_settings(cls, config: Any) -> None:
+        """Refuses what is wrong for any model, before one is looked for."""
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:

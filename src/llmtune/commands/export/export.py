@@ -3,6 +3,7 @@
 import functools
 import logging
 import shlex
+import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from llmtune.commands.export.gguf import modelfile, writer
 from llmtune.commands.export.merge import save_merged
 from llmtune.commands.export.outputs import OutputGap
 from llmtune.commands.export.trained import Trained
-from llmtune.commands.export.verification import reloaded_outputs, require_close, require_tuning
+from llmtune.commands.export.verification import loses_tuning, reloaded_outputs, require_close, require_tuning
 from llmtune.core import console
 from llmtune.core.config.command_options import ExportConfig
 from llmtune.core.config.data_options import ChatConfig
@@ -127,6 +128,7 @@ def save_model(
     source: ModelSource, config: ExportConfig, staged: Path, dtype: torch.dtype | None = None
 ) -> dict[str, str]:
     """Saves and verifies a transformers model, and returns a description of it."""
+    may_widen = not dtype and config.export_dtype == "auto" and not config.is_gguf
     into_original = config.merge_into == "original"
     trained = Trained(replace(source, quantization=None) if into_original else source, config)
     dtype = dtype or (
@@ -145,6 +147,16 @@ def save_model(
         save_merged(trained, dtype, staged)
     reloaded = reloaded_outputs(staged, trained)
     allowed = require_close(difference := OutputGap.between(expected, reloaded), dtype)
+    if (
+        may_widen
+        and dtype != torch.float32
+        and untuned is not None
+        and loses_tuning(expected, reloaded, untuned)
+    ):
+        logger.info("Rounding to 16 bits would lose much of so small a tuning, so the export is in float32.")
+        for path in staged.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return save_model(source, config, staged, torch.float32)
     keeps_tuning = untuned is None or require_tuning(expected, reloaded, untuned)
 
     summary = {

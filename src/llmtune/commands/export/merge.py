@@ -110,6 +110,9 @@ def _as_classifier(lm: PreTrainedModel, trained: Trained) -> PreTrainedModel:
     config.num_labels, config.pad_token_id = 1, tokenizer.pad_token_id
     config.get_text_config().pad_token_id = tokenizer.pad_token_id
     vars(config).pop("normalize_reward", None)  # OpenRLHF's, which the head includes by now
+    vars(config).pop("llmtune_score_stats", None)  # of the model that the run began from
+    if head.score_stats:  # with which PPO normalises the scores
+        config.llmtune_score_stats = list(head.score_stats)
     if head.bias:
         logger.info("The head has a bias, so the export is a token classifier. Read its last token's score.")
         config.token_classification_bias = True

@@ -70,20 +70,26 @@ def require_close(difference: OutputGap, dtype: torch.dtype) -> float:
     return allowed
 
 
-def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> bool:
-    """Tells whether the tuning outweighs the rounding. A small update is within the tolerance of 16 bits."""
+def loses_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> bool:
+    """Tells whether rounding outweighs half of the tuning. A small update is within 16 bits' tolerance."""
     effect = OutputGap.between(expected, untuned)
-    if effect.mean < _TOLERANCE[torch.float32] * effect.size:
+    has_effect = effect.mean >= _TOLERANCE[torch.float32] * effect.size
+    return has_effect and OutputGap.between(expected, found).mean > effect.mean / 2
+
+
+def require_tuning(expected: Tensor, found: Tensor, untuned: Tensor) -> bool:
+    """Tells whether the tuning is kept, and refuses an export that has none of it."""
+    if not loses_tuning(expected, found, untuned):
         return True
-    if OutputGap.between(untuned, found).mean < effect.mean / 100:
+    effect, error = OutputGap.between(expected, untuned).mean, OutputGap.between(expected, found).mean
+    if OutputGap.between(untuned, found).mean < effect / 100:
         raise UsageError(
             "The export is not kept: nothing of the tuning is in it. Try --export_dtype float32."
         )
-    if (error := OutputGap.between(expected, found).mean) > effect.mean / 2:
-        logger.warning(
-            "Rounding moves the outputs by %.2g, and all of the tuning only by %.2g. "
-            "--export_dtype float32 would keep it whole.",
-            error,
-            effect.mean,
-        )
-    return error <= effect.mean / 2
+    logger.warning(
+        "Rounding moves the outputs by %.2g, and all of the tuning only by %.2g. "
+        "--export_dtype float32 would keep it whole.",
+        error,
+        effect,
+    )
+    return False

@@ -51,6 +51,8 @@ class Monitor:
     ) -> None:
         self._plan, self._args, self._stage = plan, plan.args, plan.stage
         self._memory = TrainerMemoryTracker(plan.args.skip_memory_metrics)
+        # It tells a run's stages apart by the name of the function that calls it.
+        self._memory.stages = {"__init__": "init", "attach": "init", "begin": "train", "log_summary": "train"}
         self._memory.start()
         self.state, self.control = _starting_state(plan, start), TrainerControl()
         self.callbacks: list[TrainerCallback] = []
