@@ -29,7 +29,7 @@ def model(router):
 
 
 def test_importing_and_listing_runs_do_not_wait_for_torch(router):
-    code = "import sys; from llmtune import *; assert list_runs(sys.argv[1]) and 'torch' not in sys.modules"
+    code = "import sys, llmtune; assert llmtune.list_runs(sys.argv[1]) and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, router], check=True)
 
 

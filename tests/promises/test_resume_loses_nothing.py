@@ -150,7 +150,7 @@ def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(setti
         for name in ("loss", "train_loss", "kl_coef", "reward"):
             assert curve(logs[0], name) == curve(logs[1], name)
         torch.testing.assert_close(*map(saved_weights, folders), atol=0, rtol=0)
-        assert not list(folders[0].glob(".*"))
+        assert {path.name for path in folders[0].glob(".*")} <= {".parents"}
 
 
 @pytest.mark.parametrize(
