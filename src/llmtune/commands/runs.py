@@ -108,11 +108,8 @@ def _results(run: RunSummary) -> dict[str, float]:
         for name, metrics in run.evaluations.items()
         for key, value in [*metrics.items()][:1]
     }
-    first_names = [
-        run.settings.get("metric_for_best_model"),
-        *list(run.metrics)[:_RESULTS_SHOWN],
-        "train_loss",
-    ]
+    best = run.settings.get("metric_for_best_model")
+    first_names = [best, *list(run.metrics)[:_RESULTS_SHOWN], "train_loss"]
     return evaluated | {name: run.metrics[name] for name in first_names if name in run.metrics}
 
 

@@ -105,12 +105,10 @@ class Suite:
 
     def _item(self, completion: Completion, grades: Sequence[Grade | None]) -> Item:
         prompt = completion.prompt
-        logged = completion.metrics | dict(
-            zip(_ALWAYS, (completion.stopped, len(completion.ids)), strict=True)
-        )
-        sums = {f"logged:{key}": value for key, value in logged.items()} | {
-            f"logs:{key}": 1 for key in logged
-        }
+        always = zip(_ALWAYS, (completion.stopped, len(completion.ids)), strict=True)
+        logged = completion.metrics | dict(always)
+        sums = {f"logged:{key}": value for key, value in logged.items()}
+        sums |= {f"logs:{key}": 1 for key in logged}
         details: dict[str, Any] = {"prediction": completion.text, "stopped": completion.stopped}
         if isinstance(prompt, PromptWithReference):
             details["reference"] = prompt.reference

@@ -40,9 +40,8 @@ class Rewards:
     @property
     def labels(self) -> list[str]:
         """Names each source for the log, by its function or by the last part of its path."""
-        names = [Path(model.name).name for model in self.models] + [
-            function.name.rpartition(":")[2] for function in self.functions
-        ]
+        names = [Path(model.name).name for model in self.models]
+        names += [function.name.rpartition(":")[2] for function in self.functions]
         return [
             name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)
         ]

@@ -23,6 +23,8 @@ Command = Literal["train", "eval", "export"]
 Wish = Literal["start", "stop", "kill"]
 KILLED = "The process was killed, by a person, a restart or a lack of memory."
 _LOG_BYTES = 60_000
+# What follows a process's own message is its launcher's, which starts with a level and a date.
+_MESSAGE = re.compile(r"^llmtune(?: \(rank \d+\))?: error: (.*?)(?=^[WE]\d{4} |\Z)", re.M | re.S)
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,7 @@ class Job:
     def error(self, state: State) -> str:
         """Says why the job has failed, and what to do about it."""
         log = self.log(state.log_start)
-        # What follows a process's own message is its launcher's, which starts with a level and a date.
-        if message := re.search(
-            r"^llmtune(?: \(rank \d+\))?: error: (.*?)(?=^[WE]\d{4} |\Z)", log, re.M | re.S
-        ):
+        if message := _MESSAGE.search(log):
             return message[1].strip()
         if state.status == "killed" or state.exit_status == -signal.SIGKILL:
             return KILLED

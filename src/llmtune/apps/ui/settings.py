@@ -132,14 +132,10 @@ def as_command(command: str, settings: Mapping[str, Any], processes: int = 1) ->
 def blame(error: str, visible: Collection[str], values: Mapping[str, Any]) -> dict[str, str]:
     """Gives each line of an error to the field that it is about. A line that names none goes on the last."""
     found: dict[str, str] = {}
+    texts = {name: as_text(values.get(name), name) for name in (*_NAMES, *_NAMES_LAST) if name in visible}
     name = None
     for line in error.splitlines():
         flags = [flag for flag in re.findall(r"--(\w+)", line) if flag in visible and flag != "stage"]
-        texts = {
-            option: as_text(values.get(option), option)
-            for option in (*_NAMES, *_NAMES_LAST)
-            if option in visible
-        }
         quoted = [
             option for option, text in texts.items() if text and any(part in line for part in text.split(","))
         ]

@@ -70,8 +70,7 @@ class Workspace:
         return sorted(filter(None, found), key=lambda run: -run.changed)
 
     def gives_scores(self, name: str) -> bool:
-        paths = (self.root / name).glob("*")
-        return is_reward_model([path for path in paths if path.resolve().is_relative_to(self.root)])
+        return is_reward_model(list(filter(self._contains, (self.root / name).glob("*"))))
 
     def has_training_run(self) -> bool:
         return any(lock.is_held(self.root / name) for name in self.contents().runs)
@@ -94,11 +93,8 @@ class Workspace:
         path = Path(name)
         stem, dot, suffix = path.name.partition(".")
         numbered = (path.with_name(f"{stem}-{number}{dot}{suffix}") for number in itertools.count(2))
-        return next(
-            candidate
-            for candidate in itertools.chain([path], numbered)
-            if not os.path.lexists(self.root / candidate)
-        ).as_posix()
+        candidates = itertools.chain([path], numbered)
+        return next(path for path in candidates if not os.path.lexists(self.root / path)).as_posix()
 
     def upload_name(self, file_name: str) -> str:
         if not is_data(Path(file_name)) or file_name.startswith("."):
@@ -146,11 +142,12 @@ class Workspace:
                 (found.reward_models if self.gives_scores(name) else found.models).append(name)
             else:
                 paths = (folder / file for file in sorted(names) if not file.startswith("."))
-                data_files = (
-                    path for path in paths if is_data(path) and path.resolve().is_relative_to(self.root)
-                )
+                data_files = filter(self._contains, filter(is_data, paths))
                 found.data += [path.relative_to(self.root).as_posix() for path in data_files]
         return found
+
+    def _contains(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.root)
 
     def _walk(self) -> Iterator[tuple[Path, list[str], list[str]]]:
         for parent, children, names in os.walk(self.root):

@@ -81,15 +81,10 @@ def in_words(results: dict[str, Any]) -> dict[str, str]:
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
     needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
     checkpointed = counted(results["checkpointed_layers"], "layer")
-    lines["memory"] = (
-        f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
-        f"for micro-batches of up to {results['largest_row_tokens']:,} tokens"
-        + (
-            f", with activation checkpointing in {checkpointed}"
-            if results["activation_checkpointing"]
-            else ""
-        )
-    )
+    lines["memory"] = f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
+    lines["memory"] += f"for micro-batches of up to {results['largest_row_tokens']:,} tokens"
+    if results["activation_checkpointing"]:
+        lines["memory"] += f", with activation checkpointing in {checkpointed}"
     if measured := results.get("trial"):
         lines["trial"] = (
             f"{measured['peak_bytes'] / 1e9:.1f} GB at most; the largest took {measured['seconds']:.1f} s"
@@ -98,15 +93,8 @@ def in_words(results: dict[str, Any]) -> dict[str, str]:
 
 
 def _report_as_json(report: Report) -> dict[str, Any]:
-    counts = report.model_dump(
-        by_alias=True,
-        exclude={
-            "digest",
-            "repeated_to",
-            "skips_bad_records",
-            *([] if report.with_images else ["with_images"]),
-        },
-    )
+    hidden = {"digest", "repeated_to", "skips_bad_records", *([] if report.with_images else ["with_images"])}
+    counts = report.model_dump(by_alias=True, exclude=hidden)
     return counts | {"dropped": report.records - report.kept}
 
 

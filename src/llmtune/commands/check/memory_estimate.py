@@ -48,9 +48,8 @@ def _micro_batches(plan: Plan, tokens: int) -> tuple[float, list[Example], int]:
             yield pack(sequences).input_ids.numel() if shares else _length(sequences, packs), group
 
     batches = [batch for step in sample_steps(plan, _STEPS_SAMPLED) for batch in batches_of(step)]
-    saved = 1 - sum(size for size, _ in batches) / sum(
-        example.tokens for _, group in batches for example in group
-    )
+    unshared = sum(example.tokens for _, group in batches for example in group)
+    saved = 1 - sum(size for size, _ in batches) / unshared
     size, largest = max([*batches, *batches_of([plan.largest_example()])], key=lambda batch: batch[0])
     return max(saved, 0), largest, size
 
@@ -164,8 +163,5 @@ def _companions(plan: Plan, trained: int) -> float:
 
 
 def _linear(model: PreTrainedModel) -> list[nn.Module]:
-    return [
-        module
-        for module in model.modules()
-        if lora.is_linear(module) and module is not model.get_output_embeddings()
-    ]
+    head = model.get_output_embeddings()
+    return [module for module in model.modules() if lora.is_linear(module) and module is not head]

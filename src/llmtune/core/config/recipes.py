@@ -161,17 +161,16 @@ def _read_low_rank(flags: Settings) -> None:
             base = str(flags.pop("optim", None) or "adamw_torch")
             variants = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
             set_flag(flags, switch, "optim", f"{kind}_{variants.get(base, base)}")
-            set_flag(
-                flags, switch, "optim_args", ",".join(f"{name}={value}" for name, value in optim_args.items())
-            )
+            pairs = (f"{name}={value}" for name, value in optim_args.items())
+            set_flag(flags, switch, "optim_args", ",".join(pairs))
             # `all` is every linear layer but lm_head, and only the decoder's layers have a number.
             set_flag(
                 flags, switch, "optim_target_modules", [r".*\.\d+\..*"] if targets == ["all"] else targets
             )
-        elif idle := [name for name in optim_args if optim_args[name] != defaults[name]] + ["target"] * (
-            targets != ["all"]
-        ):
+        elif idle := [name for name in defaults if optim_args[name] != defaults[name]]:
             raise UsageError(f"--{kind}_{idle[0]} has no effect without --{switch}.")
+        elif targets != ["all"]:
+            raise UsageError(f"--{kind}_target has no effect without --{switch}.")
 
 
 def _read_trl_data(flags: Settings) -> None:
@@ -186,12 +185,8 @@ def _read_trl_data(flags: Settings) -> None:
             raise UsageError(
                 f"{min(others)} in --datasets is not supported. Each takes path, name and split."
             )
-        set_flag(
-            flags,
-            "datasets",
-            "dataset",
-            [spec(*map(entry.get, ("path", "name", "split"))) for entry in mixture],
-        )
+        specs = [spec(*map(entry.get, ("path", "name", "split"))) for entry in mixture]
+        set_flag(flags, "datasets", "dataset", specs)
     if name := flags.get("dataset_name"):
         flags["dataset_name"] = spec(name, subset, train)
         evaluates = str(flags.get("eval_strategy")).lower() in ("steps", "epoch")

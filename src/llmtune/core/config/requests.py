@@ -38,9 +38,8 @@ INFERENCE_ALIASES = {
 
 def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     names = _options_of(Use.INFERENCE)
-    flags = known_settings(
-        recipes.for_inference(settings, command == "predict"), {*names, *INFERENCE_ALIASES}
-    )
+    settings = recipes.for_inference(settings, command == "predict")
+    flags = known_settings(settings, {*names, *INFERENCE_ALIASES})
     for other in sorted(flags.keys() & INFERENCE_ALIASES.keys()):
         if INFERENCE_ALIASES[other] in flags:
             raise UsageError(f"--{other} and --{INFERENCE_ALIASES[other]} are one setting. Give only one.")

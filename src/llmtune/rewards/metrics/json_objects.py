@@ -54,12 +54,8 @@ class Json(Metric):
         for name in (name for name in self._classes if name in fields):
             expected, predicted = _as_class(fields[name]), _as_class(answer_fields.get(name, _MISSING))
             # The text "1" and the number 1 look alike.
-            classes[name] = (
-                expected,
-                predicted
-                if predicted in self._classes[name] and (predicted == expected) == right[name]
-                else OTHER,
-            )
+            is_class = predicted in self._classes[name] and (predicted == expected) == right[name]
+            classes[name] = expected, predicted if is_class else OTHER
         if answer is _INVALID:
             failure: str | None = "It is not valid JSON."
         elif wrong := [name for name in right if not right[name]]:

@@ -55,9 +55,8 @@ class Judge(Metric):
     def grade(self, completions: Sequence[Completion]) -> list[Grade | None]:
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
-            return [
-                grades[0] for grades in pool.map(super().grade, ([completion] for completion in completions))
-            ]
+            singles = ([completion] for completion in completions)
+            return [grade for [grade] in pool.map(super().grade, singles)]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -80,15 +79,9 @@ class Judge(Metric):
     def _ask(self, conversation: Sequence[Any], first: str, second: str) -> str:
         """Returns a, b or tie, or nothing if the judge gives no verdict."""
         case = {"conversation": conversation, "reply A": first, "reply B": second}
-        reply = self._complete(
-            [
-                {
-                    "role": "system",
-                    "content": _INSTRUCTION.format(criteria=self.options.judge_criteria or _CRITERIA),
-                },
-                {"role": "user", "content": json.dumps(case, ensure_ascii=False, indent=1, default=str)},
-            ]
-        )
+        system = _INSTRUCTION.format(criteria=self.options.judge_criteria or _CRITERIA)
+        user = json.dumps(case, ensure_ascii=False, indent=1, default=str)
+        reply = self._complete([{"role": "system", "content": system}, {"role": "user", "content": user}])
         verdicts = _VERDICT.findall(without_reasoning(reply))
         if not (verdicts or self._has_warned):
             self._has_warned = True

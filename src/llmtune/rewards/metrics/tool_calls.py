@@ -34,16 +34,11 @@ class ToolCalls(Metric):
     def grade_one(self, completion: Completion, reference: Reference) -> Grade:
         prompt = completion.prompt
         if completion.messages:  # an episode, all of whose calls count
-            made_calls = [
-                ToolCall(**call) for message in completion.messages for call in calls_in(message) or ()
-            ]
+            calls = [ToolCall(**call) for message in completion.messages for call in calls_in(message) or ()]
         else:
-            made_calls = self.reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls
-        predicted, expected = (
-            ", ".join(sorted(call.name for call in calls)) or "(none)"
-            for calls in (made_calls, reference.calls)
-        )
-        unmatched = list(made_calls)
+            calls = self.reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls
+        predicted, expected = _names(calls), _names(reference.calls)
+        unmatched = list(calls)
         for call in reference.calls:
             if match := next((other for other in unmatched if are_equal(vars(other), vars(call))), None):
                 unmatched = [other for other in unmatched if other is not match]
@@ -56,3 +51,7 @@ class ToolCalls(Metric):
         return Grade(
             sums, (is_right + has_names) / 2, None if is_right else failure, {"tool": (expected, predicted)}
         )
+
+
+def _names(calls: Sequence[ToolCall]) -> str:
+    return ", ".join(sorted(call.name for call in calls)) or "(none)"

@@ -67,9 +67,8 @@ class DataPage:
 
     def __init__(self, workspace: Workspace, _: QueryParams) -> None:
         self._workspace, draft = workspace, workspace.draft()
-        values = {"model_name_or_path": FIRST_MODEL} | {
-            name: draft[name] for name in draft if name in _DATA_SETTINGS
-        }
+        values = {name: draft[name] for name in draft if name in _DATA_SETTINGS}
+        values = {"model_name_or_path": FIRST_MODEL} | values
         self._form, self._workers = Form(values, self._on_change), list[Worker]()
         self._stage: str | None = _SHOWN_AS.get(draft.get("stage", ""), draft.get("stage"))
         self._checked: Worker | None = None
@@ -159,10 +158,8 @@ class DataPage:
             found = await first.call("check", settings | {"max_samples": _FIRST_RECORDS}, True)
             if is_long := any(report["rows"] >= _FIRST_RECORDS for report in found["data"]):
                 await self._show(first, found, is_partial=True)
-            full_reader = self._new_worker() if is_long else first
-            await self._show(
-                full_reader, await full_reader.call("check", settings, True) if is_long else found
-            )
+            worker = self._new_worker() if is_long else first
+            await self._show(worker, await worker.call("check", settings, True) if is_long else found)
             self._go_on.enabled = True
         except UsageError as error:
             self._form.show_error(str(error))
@@ -171,13 +168,10 @@ class DataPage:
 
     async def _peek(self, worker: Worker) -> None:
         self._records.show()
-        settings = (
-            self._settings()
-            if self._stage
-            else {
-                name: self._form.values[name] for name in self._form.values.keys() & {"dataset", "encoding"}
-            }
-        )
+        of_file = {
+            name: value for name, value in self._form.values.items() if name in ("dataset", "encoding")
+        }
+        settings = self._settings() if self._stage else of_file
         try:
             peeked = await worker.call("peek", settings)
         except UsageError:
@@ -299,11 +293,8 @@ def _counts(found: findings.Findings, warnings: list[str], name: str | None, is_
         charts.lengths(found["lengths"], found["cutoff_len"])
     notices("warning", warnings)
     for report in (report for report in found["data"] if report["bad"]):
-        listed = (
-            ""
-            if report["bad"] == len(report["bad_rows"])
-            else f" These are the first {len(report['bad_rows']):,}."
-        )
+        count = len(report["bad_rows"])
+        listed = "" if count == report["bad"] else f" These are the first {count:,}."
         with card(
             counted(report["bad"], "bad record"),
             f"Mend them, or a run from here leaves them out.{listed}",

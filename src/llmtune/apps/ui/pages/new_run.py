@@ -254,9 +254,8 @@ class NewRunPage:
             worker.close()
         for name in ("learning_rate", "num_train_epochs"):
             self._form.show_default(name, "" if name in settings else f"{found[name]:g}")
-        self._verdict.show(
-            _ready, found, [warning for warning in worker.warnings if "may not fit" not in warning]
-        )
+        warnings = [warning for warning in worker.warnings if "may not fit" not in warning]
+        self._verdict.show(_ready, found, warnings)
         self._start.enabled = True
 
     def _output_path(self, name: str) -> Path:
@@ -276,9 +275,8 @@ class NewRunPage:
         if not _trainer_options:
             worker = Worker()
             try:
-                _trainer_options.update(
-                    (option.name, option) for option in await worker.call("trainer_options")
-                )
+                options = await worker.call("trainer_options")
+                _trainer_options.update({option.name: option for option in options})
             finally:
                 worker.close()
             self._show_fields()

@@ -94,11 +94,8 @@ class RunPage:
             run = self._workspace.run(self._run.name)
             history = history_of(run.file(METRICS))
             charts, examples = history.charts(), run.file("samples.txt")
-            left = (
-                history.seconds_left(run.summary.step, run.summary.max_steps)
-                if run.status == "training"
-                else None
-            )
+            is_training = run.status == "training"
+            left = history.seconds_left(run.summary.step, run.summary.max_steps) if is_training else None
             return _Look(
                 run,
                 charts,
@@ -197,14 +194,8 @@ class RunPage:
     def _draw_settings(self, settings: dict[str, Any]) -> None:
         run = self._run
         text("This command repeats the run, from the app's folder.", "faint", "p")
-        code(
-            as_command(
-                "train",
-                without_defaults(run.submitted_settings()) | {"output_dir": f"{run.name}-again"},
-                run.processes(),
-            ),
-            "the command",
-        )
+        again = without_defaults(run.submitted_settings()) | {"output_dir": f"{run.name}-again"}
+        code(as_command("train", again, run.processes()), "the command")
         if run.file("report.html").exists():
             link("Open the run's report", "/report", name=f"{run.name}/report.html").props("target=_blank")
         table(
@@ -252,11 +243,8 @@ def _logged_metrics(run: Run) -> str:
         )
         for entry in reversed(entries)
     )
-    return (
-        "\n".join([*lines, "", "This run printed its log in its own terminal. These are its latest metrics."])
-        if entries
-        else ""
-    )
+    note = "This run printed its log in its own terminal. These are its latest metrics."
+    return "\n".join([*lines, "", note]) if entries else ""
 
 
 def _title(name: str, word: str, stage: str, model: object) -> None:

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 
-from llmtune.commands.evaluation.tasks import continuations
+from llmtune.commands.evaluation.tasks.continuations import Candidates, continuation_logprobs
 from llmtune.commands.evaluation.tasks.exams import LETTERS, ExamQuestion, ExamReader, Subject
 from llmtune.commands.evaluation.tasks.task import Task
 from llmtune.commands.inference.model import Model
@@ -53,7 +53,7 @@ class ChoiceTask(Task):
         for subject, encoded in console.counting(
             zip(self._subjects, self._encoded, strict=True), len(self._subjects)
         ):
-            scored = continuations.continuation_logprobs(model, encoded, self._model.budget)
+            scored = continuation_logprobs(model, encoded, self._model.budget)
             for number, (question, logprobs) in enumerate(zip(subject.questions, scored, strict=True)):
                 choice = LETTERS[logprobs.index(max(logprobs))]
                 details = {"choice": choice, "answer": question.answer, "logprobs": logprobs}
@@ -71,7 +71,7 @@ class ChoiceTask(Task):
                     ),
                 )
 
-    def _fit(self, subject: Subject, question: ExamQuestion) -> continuations.Candidates:
+    def _fit(self, subject: Subject, question: ExamQuestion) -> Candidates:
         for shots in range(len(subject.solved), -1, -1):
             context, choices = self._encode(subject.heading, subject.solved[:shots], question)
             if len(context) + max(map(len, choices)) - 1 <= self._longest:
@@ -82,9 +82,7 @@ class ChoiceTask(Task):
             f"{self._longest} tokens. Raise --cutoff_len, or use --rope_scaling."
         )
 
-    def _encode(
-        self, heading: str, solved: list[ExamQuestion], question: ExamQuestion
-    ) -> continuations.Candidates:
+    def _encode(self, heading: str, solved: list[ExamQuestion], question: ExamQuestion) -> Candidates:
         tokenizer = self._model.source.tokenizer
         if self._chat_form:
             return self._chat_form.encode(heading, solved, question)
@@ -108,9 +106,7 @@ class _ChatForm:
         except UsageError:
             self._has_system = False
 
-    def encode(
-        self, heading: str, solved: list[ExamQuestion], question: ExamQuestion
-    ) -> continuations.Candidates:
+    def encode(self, heading: str, solved: list[ExamQuestion], question: ExamQuestion) -> Candidates:
         texts = [*(text for shot in solved for text in (shot.text, shot.answer)), question.text]
         roles = itertools.cycle(("user", "assistant"))
         chat = Chat([{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)])

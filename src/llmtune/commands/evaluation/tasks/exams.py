@@ -106,14 +106,12 @@ class ExamReader:
             )
         self.files = [*solved.values(), *unsolved.values()]
         reading = Reading(("question",), self._request.shared.encoding, header=_COLUMNS)
+
+        def records(files: Mapping[str, Path], name: str) -> Iterable[Record]:
+            return read_file(files[name], False, reading) if name in files else ()
+
         return [
-            self._subject(
-                name,
-                *(
-                    read_file(part[name], False, reading) if name in part else ()
-                    for part in (solved, unsolved)
-                ),
-            )
+            self._subject(name, records(solved, name), records(unsolved, name))
             for name in self._chosen(unsolved)
         ]
 

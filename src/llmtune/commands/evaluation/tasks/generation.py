@@ -25,11 +25,8 @@ class GenerationTask(Task):
         self._suite = suite = Suite(config, preprocessor.renderer)
         named = {metric.name for metric in suite.check.metrics}
         may_borrow = named == {"judge"} and bool(request.compare)
-        is_scored = (
-            config.metric
-            or rewards.reward_function
-            or (rewards.reward_model and "task" not in request.flags_set)
-        )
+        by_reward_model = rewards.reward_model and "task" not in request.flags_set
+        is_scored = config.metric or rewards.reward_function or by_reward_model
         is_optional = may_borrow or bool(is_scored and not named)
         encoder = functools.partial(
             QuestionEncoder,

@@ -44,10 +44,9 @@ class HarnessTask(Task):
             for sample in results["samples"].get(task, ()):
                 values = {_name(name, sample["filter"]): sample[name] for name in sample["metrics"]}
                 by_document.setdefault(sample["doc_id"], {}).update(values)
+            documents = by_document.values()
             means = [
-                name
-                for name in metrics
-                if _is_mean(metrics[name], [document.get(name) for document in by_document.values()])
+                name for name in metrics if _is_mean(metrics[name], [row.get(name) for row in documents])
             ]
             for number, values in by_document.items():
                 sums = {name: float(values[name]) for name in means}

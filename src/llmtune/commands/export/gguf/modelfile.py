@@ -70,9 +70,8 @@ class Modelfile:
         sampling = {
             name: value for name in _SAMPLING if (value := getattr(generation, name, None)) is not None
         }
-        settings = (_UNSAMPLED | sampling if generation.do_sample else {"temperature": 0}) | {
-            "repeat_penalty": 1
-        }
+        settings = _UNSAMPLED | sampling if generation.do_sample else {"temperature": 0}
+        settings["repeat_penalty"] = 1
         settings |= {"num_ctx": cutoff_len} if cutoff_len > _DEFAULT_CONTEXT else {}
         return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in settings.items())]) + "\n"
 

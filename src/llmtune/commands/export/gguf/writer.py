@@ -76,9 +76,8 @@ def save_gguf(
         stored = next(key for key, dtype in _UNQUANTIZED.items() if str(dtype) == f"torch.{summary['type']}")
         llama_cpp.convert(merged, unquantized, "--outtype", stored)
         shutil.rmtree(merged)
-        llama_cpp.quantize(
-            unquantized, file, kind, _tokenizer_switches(source.tokenizer, for_ollama.adds_bos)
-        )
+        switches = _tokenizer_switches(source.tokenizer, for_ollama.adds_bos)
+        llama_cpp.quantize(unquantized, file, kind, switches)
 
     summary["type"] = f"GGUF {kind}, {file.stat().st_size / 1e6:,.0f} MB, merged in {summary['type']}"
     summary["merging"] = summary.pop("difference")
