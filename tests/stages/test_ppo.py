@@ -155,7 +155,7 @@ def test_the_reference_is_the_starting_policy_not_its_base(flags, ppo, train, sf
         flags = {"model_name_or_path": load_plain(sft_run), "tokenizer": make_tokenizer()}
     elif flags == "named":
         flags = {"ref_model": sft_run}
-    history = ppo(**flags).history
+    history = ppo(learning_rate=3e-3, **flags).history
     assert history[0]["kl"] == pytest.approx(0, abs=1e-5)
     assert history[0]["approx_kl"] == pytest.approx(0, abs=1e-4 if {"bf16", "fp16"} & set(flags) else 1e-9)
     assert history[0]["clip_fraction"] == 0 and history[0]["completion_length"] <= 6
