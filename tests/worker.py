@@ -64,6 +64,8 @@ class Watch(TrainerCallback):
         name, limit = type(module).__name__, self.mishaps.get("tokens_that_fit", [None] * 2)[RANK]
         if name in ("DistributedDataParallel", "DeepSpeedEngine") and name not in self.seen["wrappers"]:
             self.seen["wrappers"].append(name)
+        if name.endswith("MLP") and self.is_training and torch.is_grad_enabled():
+            self.seen["layers_trained"] = self.seen.get("layers_trained", 0) + 1
         if name.endswith(("MLP", "MoeBlock")) and not self.is_training:
             self.seen["sharded_on_loading"] |= any(hasattr(each, "ds_id") for each in module.parameters())
         elif name.endswith("MLP") and not torch.is_grad_enabled():
@@ -75,6 +77,7 @@ class Watch(TrainerCallback):
 
     def reduce(self, output, input, reduce=getattr(distributed, REDUCE), **options):  # noqa: B008
         self.seen["reduced_in"] = sorted({str(input.dtype), *self.seen.get("reduced_in", [])})
+        self.seen["reductions"] = self.seen.get("reductions", 0) + 1
         return reduce(output, input, **options)
 
     def hash_file(self, path, hash_file=digests._of_file):

@@ -297,6 +297,9 @@ def test_two_ranks_equal_one_process(engine, case, job):
     if is_online:
         answers = [read_records(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
+    if engine == "fsdp" and case == "focal":  # no micro-batch leaves a layer's gradient unsharded
+        seen = seen_by_worker(together)
+        assert seen["reductions"] == seen["layers_trained"] > 2 * len(seen["steps"])
     if engine == "zero3" and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):
         assert seen_by_worker(together)["most_gathered"] == (1 if case == "ppo-lora" else 0.5)
 

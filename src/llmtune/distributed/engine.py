@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -85,9 +84,12 @@ class Engine(Generic[Model]):
         if callable(switch := getattr(self.optimizer, "train" if training else "eval", None)):
             switch()
 
-    def running(self, is_last: bool) -> AbstractContextManager[nn.Module]:
-        """Gives the module to call for a micro-batch. DDP exchanges the gradients only in a step's last."""
-        return nullcontext(self.wrapped if is_last else self.model)
+    def module_for(self, is_last: bool) -> nn.Module:
+        """Returns what to call for a micro-batch. DDP exchanges the gradients only in a step's last.
+
+        A sharded engine does so in each, because holding gradients back would hold them unsharded.
+        """
+        return self.wrapped if is_last or self.is_sharded else self.model
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.accelerator.sync_gradients = is_last  # DeepSpeed then also updates the weights

@@ -1,7 +1,6 @@
 """Trains under FSDP2."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +25,9 @@ class FsdpEngine(Engine[Model]):
 
     is_sharded = True
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        return nullcontext()  # holding gradients back would hold them unsharded
-
     def clip(self) -> Tensor | float | None:
         norm = super().clip()
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
-
-    @contextmanager
-    def running(self, is_last: bool) -> Iterator[nn.Module]:
-        with nullcontext() if is_last else self.accelerator.no_sync(self.wrapped):
-            yield self.wrapped
 
     def load_shards(self, folder: Path) -> None:
         if not (file := _rank_file(folder, "weights")).is_file():

@@ -1,12 +1,11 @@
 """Trains under DeepSpeed ZeRO."""
 
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from llmtune.distributed import sharding
@@ -16,9 +15,6 @@ from llmtune.distributed.precision import cast
 
 class ZeroEngine(Engine[Model]):
     is_sharded = True
-
-    def running(self, is_last: bool) -> AbstractContextManager[nn.Module]:
-        return nullcontext(self.wrapped)  # holding gradients back would hold them unsharded
 
     def step(self, loss: Tensor, norm: Any) -> None:
         """Does nothing, because DeepSpeed has clipped and updated in the last backward pass."""

@@ -21,7 +21,7 @@ from llmtune.training.stage import Stage
 
 # llmtune acts on these itself.
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
-_OWN = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING, *CHECKPOINTING}
+_HANDLED = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING, *CHECKPOINTING}
 _NEED_EVAL_DATA = (
     "do_eval",
     "eval_on_start",
@@ -51,7 +51,7 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
 
 def build_arguments(config: Config, flags: dict[str, Any], dry: bool) -> TrainingArguments:
     """Builds the arguments. Under a launcher, this also joins the process group, unless it is `dry`."""
-    left_out = _OWN | {"deepspeed", "fsdp", "fsdp_config"} if dry else _OWN
+    left_out = _HANDLED | {"deepspeed", "fsdp", "fsdp_config"} if dry else _HANDLED
     passed = copy.deepcopy({name: value for name, value in flags.items() if name not in left_out})
     # The loop takes a whole step at once, so that packing and sharing reach across all of it.
     passed |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
@@ -67,8 +67,8 @@ def build_arguments(config: Config, flags: dict[str, Any], dry: bool) -> Trainin
 
 def choose_compiler(flags: dict[str, Any]) -> Compiler | None:
     """Returns what compiles a layer. Compiling the whole model would be repeated for each length."""
-    asked, backend, mode = map(flags.get, _COMPILING)
-    if not (asked or backend or mode):
+    is_on, backend, mode = map(flags.get, _COMPILING)
+    if not (is_on or backend or mode):
         return None
     compiler = functools.cache(
         functools.partial(torch.compile, backend=backend or "inductor", mode=mode, dynamic=True)
@@ -90,12 +90,12 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
     if flags.get("save_strategy") == "best":
         flags.setdefault("metric_for_best_model", metric_names[0])
     if not set_names:
-        asked = {
+        requests = {
             "save_strategy best": flags.get("save_strategy") == "best",
             **{name: flags.get(name) for name in _NEED_EVAL_DATA},
             "eval_strategy": flags.get("eval_strategy", "no") != "no",
         }
-        if flag := next(filter(asked.get, asked), None):
+        if flag := next(filter(requests.get, requests), None):
             raise UsageError(f"--{flag} needs data to evaluate on. Add --val_size or --eval_dataset.")
         return
     if flags.get("do_eval") is False:
@@ -117,9 +117,9 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
     if picks_best or follows_metric or "metric_for_best_model" in flags:
         metric = flags.get("metric_for_best_model", metric_names[0]).removeprefix("eval_")
         metric = f"{metric_prefix(set_names[0])}_{metric}" if metric in metric_names else f"eval_{metric}"
-        known = [f"{metric_prefix(name)}_{each}" for name in set_names for each in metric_names]
-        if metric not in known:
-            raise UsageError(f"--metric_for_best_model must be one of: {', '.join(known)}.")
+        choices = [f"{metric_prefix(name)}_{known}" for name in set_names for known in metric_names]
+        if metric not in choices:
+            raise UsageError(f"--metric_for_best_model must be one of: {', '.join(choices)}.")
         flags["metric_for_best_model"] = metric
         flags.setdefault("greater_is_better", not metric.endswith(("loss", "perplexity", "kl")))
 

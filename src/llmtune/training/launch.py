@@ -121,7 +121,7 @@ def launching(stage: type[Stage], config: Config, dry: bool = False) -> Iterator
 
 
 def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
-    began, given = time.time(), config.trainer.get("deepspeed")
+    began, deepspeed_file = time.time(), config.trainer.get("deepspeed")
     on_cpu = runs_on_cpu(config.for_hardware())
     config = config.replace(trainer=with_deepspeed(_with_launcher_flags(config.trainer), on_cpu))
     check_engine(config)
@@ -147,13 +147,13 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
         args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
     )
     placement = replace(Placement.of(hardware, args.device, precision), zero3=zero3, compiler=compiler)
-    flags |= {"deepspeed": given} if isinstance(given, str) else {}
+    flags |= {"deepspeed": deepspeed_file} if isinstance(deepspeed_file, str) else {}
     return Launch(config, flags, args, placement, began, dry)
 
 
-def _with_launcher_flags(given: dict[str, Any]) -> dict[str, Any]:
+def _with_launcher_flags(user_flags: dict[str, Any]) -> dict[str, Any]:
     """Adds the flags that `accelerate launch` passes in the environment."""
-    flags, mixed = dict(given), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    flags, mixed = dict(user_flags), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if mixed != "no" and (mixed not in ("bf16", "fp16") or not flags.setdefault(mixed, True)):
         raise UsageError(
             f"accelerate's mixed_precision {mixed} cannot be used here. Launch with it set to no."

@@ -42,8 +42,11 @@ def _make_optimizer(args: TrainingArguments, rates: Mapping[nn.Module, float], m
     decayed = set(get_parameter_names(model, [nn.LayerNorm], _NO_DECAY))
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     groups = [
-        {"params": [each for name, each in trained if name in decayed], "weight_decay": args.weight_decay},
-        {"params": [each for name, each in trained if name not in decayed], "weight_decay": 0.0},
+        {
+            "params": [weight for name, weight in trained if name in decayed],
+            "weight_decay": args.weight_decay,
+        },
+        {"params": [weight for name, weight in trained if name not in decayed], "weight_decay": 0.0},
     ]
     kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
     if isinstance(kind, type) and issubclass(kind, Optimizer):
@@ -54,10 +57,10 @@ def _make_optimizer(args: TrainingArguments, rates: Mapping[nn.Module, float], m
         _keep_embeddings_in_32_bits(model)
 
     for module, rate in rates.items():
-        own = set(module.parameters())
+        module_weights = set(module.parameters())
         for group in list(optimizer.param_groups):
-            if moved := [weight for weight in group["params"] if weight in own]:
-                group["params"] = [weight for weight in group["params"] if weight not in own]
+            if moved := [weight for weight in group["params"] if weight in module_weights]:
+                group["params"] = [weight for weight in group["params"] if weight not in module_weights]
                 optimizer.add_param_group(group | {"params": moved, "lr": rate})
     return optimizer
 

@@ -76,8 +76,8 @@ class Trainer:
         with engine.model.fast_paths():
             for micro_batch in self.packer.pack(batch, engine.model):
                 examples, weight = micro_batch.examples, 0.0 if micro_batch.is_filler else scale
-                with self.packer.running(micro_batch), engine.running(micro_batch.is_last) as model:
-                    output = model(micro_batch.tokens)
+                with self.packer.running(micro_batch):
+                    output = engine.module_for(micro_batch.is_last)(micro_batch.tokens)
                     loss, count = stage.loss(output, examples), sum(map(stage.count, examples))
                     objective = weight * (loss.value + count * output.router_loss)
                     output = output.detach()  # or ZeRO-3 would hold lm_head twice in the backward pass

@@ -38,7 +38,7 @@ def footprint_of(
         "dropout": has_dropout and not method.config.disable_dropout,
     }
     features = {name for name, is_present in present.items() if is_present}
-    kernel = next((each for each in kernels if each.allows(features) and not each.barred), None)
+    kernel = next((kernel for kernel in kernels if kernel.allows(features) and not kernel.barred), None)
     is_quadratic = kernel is PLAIN if kernels else compat.attention_implementation(model.config) == "eager"
     is_quadratic |= device.type == "mps"  # where SDPA keeps the weights for its backward pass too
     is_fused = method.is_fusable and is_whole and any(map(is_swiglu, model.modules()))

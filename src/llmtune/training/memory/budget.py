@@ -55,11 +55,13 @@ class Memory:
         shares: Shares,
         footprint: Footprint,
     ) -> "Memory":
-        held = {weight for module in (model, *frozen) for weight in module.parameters()}  # shared ones once
+        weights = {
+            weight for module in (model, *frozen) for weight in module.parameters()
+        }  # shared ones once
         training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
         taken = sum(
             size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
-            for weight in held
+            for weight in weights
             if weight.device == model.lm.device
         )
         return cls(model.lm, model.placement, taken, 2 if model.critic else 1, longest, footprint)
@@ -68,13 +70,13 @@ class Memory:
     def layers(self) -> int:
         return activations.layer_count(self.model.config.get_text_config())
 
-    def choose(self, asked: bool | None, shared: int, undivided: int) -> tuple[int, bool]:
-        """Returns the token budget, and whether to checkpoint, which the user may have `asked` for."""
-        checkpointing, undivided = bool(asked), max(undivided, self.longest)
+    def choose(self, requested: bool | None, shared: int, undivided: int) -> tuple[int, bool]:
+        """Returns the token budget, and whether to checkpoint, which the user may have `requested`."""
+        checkpointing, undivided = bool(requested), max(undivided, self.longest)
         # A prefix is shared only within a micro-batch, so a long one needs room for several sequences.
         wanted = max(self._enough_tokens(), self.longest + 2 * shared)
         too_long = undivided * self.per_token(0) > self._room()
-        if asked is None and too_long and self.model.supports_gradient_checkpointing:
+        if requested is None and too_long and self.model.supports_gradient_checkpointing:
             logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
             checkpointing, wanted = True, undivided  # more tokens would need more layers recomputed
         fits = int(self._room() / self.per_token(self.layers if checkpointing else 0))

@@ -18,7 +18,7 @@ class Events(TrainerCallback):
                     f"A callback must be an llmtune.Callback or a TrainerCallback object, not {callback!r}."
                 )
         self._callbacks = [callback for callback in callbacks if isinstance(callback, Callback)]
-        self.trainer_callbacks = [self, *(each for each in callbacks if not isinstance(each, Callback))]
+        self.trainer_callbacks = [self, *(other for other in callbacks if not isinstance(other, Callback))]
         self.cancelled = False
 
     def status(self, status: Status) -> None:

@@ -40,8 +40,8 @@ def tracking(
 
 def log_model(args: TrainingArguments, directory: RunDirectory, metrics: Mapping[str, float]) -> None:
     """If WANDB_LOG_MODEL asks for it, uploads the files that `--push_to_hub` would."""
-    is_asked = WandbLogModel(os.environ.get("WANDB_LOG_MODEL", "false")).is_enabled
-    if not (is_asked and "wandb" in args.report_to and args.process_index == 0):
+    is_enabled = WandbLogModel(os.environ.get("WANDB_LOG_MODEL", "false")).is_enabled
+    if not (is_enabled and "wandb" in args.report_to and args.process_index == 0):
         return
     import wandb
 
