@@ -84,8 +84,8 @@ def test_the_card_has_a_title_the_licence_the_evaluation_and_code_that_generates
     ]
     own, exported, later = (ModelCard.load(each / "README.md") for each in folders)
     assert (
-        "# desk\\_\\<b\\>: Owl-1B fine-tuned on chats.jsonl" in own.text
-        and "# desk: Owl-1B fine-tuned" in exported.text
+        "# desk\\_\\<b\\>: Owl-1B tuned with sft on chats.jsonl" in own.text
+        and "# desk: Owl-1B tuned with sft" in exported.text
     )
     assert all(
         (each.data.license, each.data.license_name) == ("other", "owl-terms")

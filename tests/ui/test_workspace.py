@@ -12,6 +12,7 @@ from llmtune.apps.ui.history import History
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.data.formats.recognition import recognise
 from llmtune.runs.store import lock
+from llmtune.stages.registry import STAGE_FOR
 from reference import curve
 from tiny import read_records
 
@@ -131,7 +132,7 @@ def test_votes_and_corrections_train_as_they_are(stage, settings, tmp_path):
 def test_each_sample_is_recognised_as_something_that_its_stage_takes(workspace, settings):
     stages = {}
     for name in (each for each in workspace.add_samples() if each.endswith(".jsonl")):
-        stages[name] = stage = recognise(read_records(workspace.root / name)[0]).stage
+        stages[name] = stage = STAGE_FOR[recognise(read_records(workspace.root / name)[0]).content]
         assert llmtune.check(**settings(stage=stage, dataset=workspace.root / name)).examples
     assert {"sft", "dpo"} <= {*stages.values()} and recognise({"title": "", "body": ""}) is None
 

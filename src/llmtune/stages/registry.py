@@ -30,6 +30,8 @@ BUILT_IN = {
     "grpo": BuiltIn("grpo:GRPO", options.GrpoConfig),
     "distill": BuiltIn("distill:Distillation", options.DistillConfig),
 }
+# The stage that each kind of data is most often meant for.
+STAGE_FOR = {"chats": "sft", "preferences": "dpo", "ratings": "kto", "prompts": "grpo", "documents": "pt"}
 
 
 def stages_with(option: str) -> list[str]:

@@ -15,6 +15,7 @@ import yaml
 
 from llmtune.apps.field_types import kinds_of, takes_text
 from llmtune.core.config.declaration import Methods, Options, Saved
+from llmtune.core.config.options import CommonOptions
 from llmtune.stages.options import GROUPS, BuiltInConfig
 from llmtune.stages.registry import stages_with
 
@@ -63,7 +64,8 @@ def training_options(stage: str, method: str) -> dict[str, Option]:
     return {
         name: option
         for name, option in options_of(*GROUPS).items()
-        if stage in stages_with(name) and (name not in methods or method in methods[name].names)
+        if stage in stages_with(name) or name in CommonOptions.model_fields
+        if (name not in methods or method in methods[name].names)
         if name != "hub_token"
     }
 
@@ -75,7 +77,7 @@ def without_defaults(settings: Mapping[str, Any]) -> Settings:
         name: value
         for name, value in settings.items()
         if name not in fields or value != fields[name].default or name == "stage"
-        if name not in ("output_dir", "logging_dir", "resume_from_checkpoint")
+        if name not in ("output_dir", "logging_dir", "resume_from_checkpoint", "gives_scores")
         if saved.get(name) is not Saved.NEVER
     }
 

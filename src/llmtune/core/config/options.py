@@ -189,7 +189,7 @@ class Config(
         """Finds the run that would be resumed. Its checkpoint is chosen only once the model is open."""
         if not self.output_dir:
             return None
-        asked = self.trainer.get("resume_from_checkpoint")
-        folder = Path(asked if isinstance(asked, str) else self.output_dir)
+        requested = self.trainer.get("resume_from_checkpoint")
+        folder = Path(requested if isinstance(requested, str) else self.output_dir)
         is_unfinished = any(folder.glob("checkpoint-*")) and not (folder / RESULTS).exists()
-        return folder if (asked or (asked is None and is_unfinished)) and is_run(folder) else None
+        return folder if (requested or (requested is None and is_unfinished)) and is_run(folder) else None

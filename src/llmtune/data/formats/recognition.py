@@ -1,4 +1,4 @@
-"""Names the format of a record, and the stage that it is most likely meant for."""
+"""Names the format of a record, and what it most likely holds."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from llmtune.data.formats.preferences import has_pair, has_ranking
 
 class Format(NamedTuple):
     name: str
-    stage: str
+    content: str
 
 
 def _having(*groups: Collection[str]) -> Callable[[Mapping[str, Any]], bool]:
@@ -21,16 +21,16 @@ _PROMPT = (*layouts.PROMPT_COLUMNS, *layouts.RARE_PROMPT_COLUMNS)
 _COMPLETION = (*layouts.COMPLETION_COLUMNS, *layouts.RARE_COMPLETION_COLUMNS)
 # The first test that a record passes gives its format.
 _FORMATS = (
-    (has_pair, Format("Preference pairs", "dpo")),
-    (has_ranking, Format("Ranked completions", "dpo")),
-    (_having(layouts.LABEL_COLUMNS, layouts.CHAT_COLUMNS), Format("Thumbs up and down", "kto")),
-    (_having(layouts.LABEL_COLUMNS, _PROMPT, _COMPLETION), Format("Thumbs up and down", "kto")),
-    (_having(["messages"]), Format("Chat messages", "sft")),
-    (_having(layouts.CHAT_COLUMNS), Format("ShareGPT conversations", "sft")),
-    (_having(["instruction"], _COMPLETION), Format("Alpaca instructions", "sft")),
-    (_having(_PROMPT, _COMPLETION), Format("Prompts and completions", "sft")),
-    (_having(_PROMPT), Format("Prompts", "grpo")),
-    (_having(["text"]), Format("Documents", "pt")),
+    (has_pair, Format("Preference pairs", "preferences")),
+    (has_ranking, Format("Ranked completions", "preferences")),
+    (_having(layouts.LABEL_COLUMNS, layouts.CHAT_COLUMNS), Format("Thumbs up and down", "ratings")),
+    (_having(layouts.LABEL_COLUMNS, _PROMPT, _COMPLETION), Format("Thumbs up and down", "ratings")),
+    (_having(["messages"]), Format("Chat messages", "chats")),
+    (_having(layouts.CHAT_COLUMNS), Format("ShareGPT conversations", "chats")),
+    (_having(["instruction"], _COMPLETION), Format("Alpaca instructions", "chats")),
+    (_having(_PROMPT, _COMPLETION), Format("Prompts and completions", "chats")),
+    (_having(_PROMPT), Format("Prompts", "prompts")),
+    (_having(["text"]), Format("Documents", "documents")),
 )
 
 

@@ -44,16 +44,6 @@ _IN_OLLAMA = (
     "ollama create {name} -f Modelfile\nollama run {name} Hello\n\n# or\nllama-server --model {file} --jinja"
 )
 
-_WHAT_WAS_DONE = {
-    "pt": "pretrained further",
-    "sft": "fine-tuned",
-    "rm": "trained as a reward model",
-    "dpo": "tuned with DPO",
-    "kto": "tuned with KTO",
-    "distill": "distilled from a teacher",
-    "ppo": "tuned with PPO",
-    "grpo": "tuned with GRPO",
-}
 _SETS_NAMED = 3
 _TEXTS = (
     "system_prompt",
@@ -136,7 +126,9 @@ class Card:
         )
         if self.run.get("train_from_scratch"):
             return f"{self.name}: a model that was trained from scratch{data}"
-        return f"{self.name}: {base} {_WHAT_WAS_DONE.get(self.run['stage'], 'tuned')}{data}"
+        stage = self.run["stage"].rpartition(":")[2]
+        done = "trained as a reward model" if self.gives_scores else f"tuned with {stage}"
+        return f"{self.name}: {base} {done}{data}"
 
     def _introduction(self, licence: Mapping[str, str]) -> str:
         kind = "a GGUF file" if self.gguf else "an adapter" if self.is_adapter else "a model"
@@ -204,7 +196,7 @@ class Card:
                 f"score = model(**inputs).logits[{index}]",
             ]
         else:
-            is_chat = self.source.tokenizer.chat_template and self.run.get("stage") != "pt"
+            is_chat = self.source.tokenizer.chat_template and "add_eos_token" not in self.run  # of documents
             load += [_QUESTION if is_chat else _OPENING, _GENERATING]
         opening = '\nfolder = "path/to/this/folder"\ntokenizer = AutoTokenizer.from_pretrained(folder)'
         return "\n".join([*imports, f"from transformers import {', '.join(names)}", opening, *load])

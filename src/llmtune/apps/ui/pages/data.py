@@ -35,6 +35,7 @@ from llmtune.core.text import counted
 from llmtune.errors import UsageError
 from llmtune.result import Sample
 from llmtune.stages.options import GROUPS
+from llmtune.stages.registry import STAGE_FOR
 
 _PURPOSES = {
     "sft": "Chats",
@@ -43,7 +44,8 @@ _PURPOSES = {
     "grpo": "Prompts",
     "pt": "Documents",
 }
-_SHOWN_AS = {"rm": "dpo", "ppo": "grpo", "distill": "sft"}  # these stages read the same data
+# The others read the same data as one of those.
+_SHOWN_AS = {stage: stage for stage in _PURPOSES} | {"rm": "dpo", "ppo": "grpo", "distill": "sft"}
 _COLUMNS = {
     "sft": ("prompt", "response", "context", "system", "history", "images"),
     "dpo": ("prompt", "chosen", "rejected", "system", "images"),
@@ -70,7 +72,7 @@ class DataPage:
         values = {name: draft[name] for name in draft if name in _DATA_SETTINGS}
         values = {"model_name_or_path": FIRST_MODEL} | values
         self._form, self._workers = Form(values, self._on_change), list[Worker]()
-        self._stage: str | None = _SHOWN_AS.get(draft.get("stage", ""), draft.get("stage"))
+        self._stage: str | None = _SHOWN_AS.get(draft.get("stage", ""))
         self._checked: Worker | None = None
         self._format: str | None = None
         self._has_bad_records = False
@@ -177,8 +179,8 @@ class DataPage:
         except UsageError:
             self._mapping.show(self._draw_mapping, self._stage or "sft", [])  # for its encoding
             raise
-        self._format, guess = peeked["format"] or (None, "sft")
-        self._stage = self._stage or guess
+        self._format, content = peeked["format"] or (None, "chats")
+        self._stage = self._stage or STAGE_FOR[content]
         self._mapping.show(self._draw_mapping, self._stage, peeked["columns"])
         self._records.show(_first_records, peeked["columns"], peeked["rows"])
 
@@ -257,7 +259,7 @@ class DataPage:
     def _save(self, **further: Any) -> None:
         """Keeps the rest of the form for a new run, unless that is for another kind of data."""
         draft, settings = self._workspace.draft(), self._settings()
-        if _SHOWN_AS.get(draft.get("stage", ""), draft.get("stage")) == self._stage:
+        if _SHOWN_AS.get(draft.get("stage", "")) == self._stage:
             others = {name: value for name, value in draft.items() if name not in _DATA_SETTINGS}
             settings = settings | others
         self._workspace.save_draft(settings | further)
