@@ -22,7 +22,7 @@ class RLOO(OnlineStage):
         super().__init__(*args)
         self.schedule = replace(self.schedule, completions=self.config.rloo_k)
 
-    def roll_out(self, prompts, trainer):
+    def make_experience(self, prompts, trainer):
         samples_by_prompt, groups = self.sample(prompts, trainer), []
         for samples in samples_by_prompt:
             rewards = torch.tensor(

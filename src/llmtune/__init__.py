@@ -1,4 +1,4 @@
-"""Tune language models stage by stage. The names below are the whole public interface."""
+"""Tune language models stage by stage. The names below, and those in the manual, are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -180,7 +180,7 @@ def test_a_function_from_a_file_adds_to_a_reward_model(ppo, tmp_path):
         ("1.0", "reward", "must return a list of numbers"),
         ("1 / 0", "reward", r"ZeroDivisionError: division by zero \(.*own\.py, line 2\)"),
         ("(", "reward", "cannot import .*SyntaxError"),
-        ("[]", "rewrad", "has no function rewrad. Did you mean reward"),
+        ("[]", "rewrad", "has no class or function rewrad. Did you mean reward"),
     ],
 )
 def test_a_bad_function_stops_the_run_with_its_cause(body, name, error, ppo, tmp_path):

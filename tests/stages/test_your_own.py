@@ -1,6 +1,7 @@
 """A user's stage, against plain transformers."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from llmtune.apps.cli.main import main
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, TokenSequence
+from llmtune.stages.registry import load_stage
 from llmtune.stages.rm import RewardModeling
 from mishaps import Crash
 from processes import as_flags
@@ -207,6 +209,44 @@ def test_rloo_takes_the_step_of_a_plain_loop(train, chat_model):
     loss.backward()
     expected = loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
     assert len(seen) == 6 and first_step(result) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_manuals_stage_with_a_reference_runs(train, sft_run, chat_model):
+    page, names = (ROOT / "docs/adding-a-stage.md").read_text(), {"__name__": __name__}
+    exec(page.partition("## A reference model")[2].split("```")[1].removeprefix("python"), names)
+    flags = {"stage": names["Anchored"], "model_name_or_path": sft_run, "max_steps": 2, "val_size": 2}
+    first, second = curve(train(**flags).history, "distance")
+    assert first == pytest.approx(0, abs=1e-8) and second > 1e-4
+    assert curve(train(ref_model=chat_model, **flags).history, "distance")[0] > 1e-4
+
+
+def test_an_rl_stage_with_state_resumes_inside_a_rollout(train, tmp_path):
+    class Counting(load_stage(RLOO)):
+        updates = 0
+
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.schedule = replace(self.schedule, minibatches=2, epochs=2)
+
+        def after_step(self, means):
+            self.updates += 1
+            return {"updates": self.updates}
+
+        def state_dict(self):
+            return {"updates": self.updates}
+
+        def load_state_dict(self, state):
+            self.updates = state["updates"]
+
+    flags = {"stage": Counting, "reward_function": lambda completion_ids: [ids[0] for ids in completion_ids]}
+    flags |= {"max_new_tokens": 3, "max_steps": 5, "save_steps": 1, "logging_steps": 1}
+    flags |= {"per_device_train_batch_size": 2}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(4)], output_dir=tmp_path / "run", **flags)
+    resumed, unbroken = train(output_dir=tmp_path / "run", **flags), train(**flags)
+    assert_same(resumed.model, unbroken.model, atol=0)
+    assert curve(resumed.history, "updates") == [1, 2, 3, 4, 5]
+    assert len(set(curve(resumed.history, "reward")[:4])) == 1
 
 
 class Mean(llmtune.Stage):

@@ -5,7 +5,7 @@ import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import datasets
 import pyarrow
@@ -54,6 +54,7 @@ class Example:
 
     index: int  # of the record that it came from or starts in, counted from 0
     sequences: list[TokenSequence]
+    is_divisible: ClassVar[bool] = False  # no loss needs the fields that a subclass adds
 
     def __init_subclass__(cls) -> None:
         _KINDS[cls.__name__] = cls
@@ -72,7 +73,9 @@ class Example:
 
     def parts(self) -> Sequence["Example"]:
         """Returns the parts that may go into different micro-batches. A loss sees each part whole."""
-        return [Example(self.index, [sequence]) for sequence in self.sequences]
+        if type(self) is Example or self.is_divisible:
+            return [Example(self.index, [sequence]) for sequence in self.sequences]
+        return [self]
 
     def for_teacher(self) -> list[TokenSequence]:
         """Returns what a teacher reads in distillation, which has the same targets in the same order."""
@@ -87,9 +90,6 @@ class Comparison(Example):
     """A comparison holds each distinct completion of a preference record once."""
 
     pairs: list[list[int]]  # the indices of a chosen and a rejected sequence
-
-    def parts(self) -> Sequence[Example]:
-        return [self]
 
 
 def _further_fields(example: Example, only_compared: bool = False) -> str:

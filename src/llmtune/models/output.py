@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from llmtune.data.examples import Example
-from llmtune.models.kernels.logprobs import ChunkedHead
+from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights
 
 _LOGITS_AT_ONCE = 2**24  # 64 MB in fp32
 
@@ -22,7 +22,7 @@ class LazyLogits:
 
     states: Tensor  # lm_head's input [targets, size], or the logits themselves if there is no `head`
     targets: Tensor
-    head: tuple[ChunkedHead, Tensor, Tensor | None] | None  # with its weight and its bias
+    head: tuple[ChunkedHead, HeadWeights] | None
     temperature: float
     autocast: Callable[[], AbstractContextManager[Any]]
 
@@ -31,12 +31,12 @@ class LazyLogits:
 
         def on_chunk(chunk: Tensor, *others: Tensor) -> Any:
             if self.head:
-                form, weight, bias = self.head
+                form, weights = self.head
                 with self.autocast():
-                    chunk = form.logits(linear(chunk, weight, bias))
+                    chunk = form.logits(linear(chunk, *weights))
             return function(chunk.float() / self.temperature, *others)
 
-        size = max(_LOGITS_AT_ONCE // (len(self.head[1]) if self.head else states.shape[1]), 1)
+        size = max(_LOGITS_AT_ONCE // (len(self.head[1].weight) if self.head else states.shape[1]), 1)
         chunks = zip(*(tensor.split(size) for tensor in (states, self.targets, *per_target)), strict=True)
         return [
             checkpoint(on_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks

@@ -23,7 +23,7 @@ from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
 from llmtune.models.kernels.comparison import check_liger, logprobs_agree, problem_of, proven_kernels
 from llmtune.models.kernels.fusing import liger_operators
-from llmtune.models.kernels.logprobs import ChunkedHead, from_logits
+from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
 from llmtune.models.modules import has_prefix
 from llmtune.models.placement import Placement
@@ -106,7 +106,7 @@ class _Probe:
     def chunked_head(self) -> ChunkedHead | None:
         layer = self.lm.get_output_embeddings()
         head = ChunkedHead.of(layer, self.lm.config)
-        if head and self._agrees(head(layer, self.hidden, self.batch.targets, 1.0, False)[0]):
+        if head and self._agrees(head(HeadWeights.of(layer), self.hidden, self.batch.targets, 1.0, False)[0]):
             return head
         logger.warning("This model's output head cannot run in chunks, so it needs more memory.")
         return None

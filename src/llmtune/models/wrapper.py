@@ -27,7 +27,7 @@ from llmtune.data.examples import Example
 from llmtune.models.extension import Extension, trained_extension
 from llmtune.models.kernels.attention import Kernel, LayerKind
 from llmtune.models.kernels.fusing import Fusion, compiling
-from llmtune.models.kernels.logprobs import ChunkedHead, bias_of, from_logits
+from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logits
 from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
 from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.output import LazyLogits, Output
@@ -240,11 +240,12 @@ class ModelWrapper(nn.Module):
         if not self.gives:
             return Output(logprobs, is_top, entropies, values, end_values, router_loss)
 
-        states = hidden if form else result.logits[0]
+        states, compute, lazy_head = result.logits[0], from_logits, None
+        if form:
+            states, compute = hidden, partial(form, weights := HeadWeights.of(head))
+            # Views keep the head's weights whole after this pass, when ZeRO-3 has let go of them.
+            lazy_head = form, weights.map(lambda tensor: tensor.view_as(tensor))
         if self.gives == "logprobs" or with_logprobs:
-            compute = partial(form, head) if form else from_logits
             logprobs, is_top, entropies = compute(states, batch.targets, self.temperature, entropy)
-        # Views keep the head's weights whole after this pass, when ZeRO-3 has let go of them.
-        parts = (form, head.weight[:], None if (bias := bias_of(head)) is None else bias[:]) if form else None
-        logits = LazyLogits(states, batch.targets, parts, self.temperature, self.autocast)
+        logits = LazyLogits(states, batch.targets, lazy_head, self.temperature, self.autocast)
         return Output(logprobs, is_top, entropies, values, end_values, router_loss, logits, states[:0].sum())

@@ -89,7 +89,7 @@ class ScoredCompletion:
         return entry | {name: value for name, value in self.completion.notes.items() if name not in entry}
 
 
-class Rollouts:
+class RolloutSampler:
     def __init__(
         self,
         generator: Generator,
@@ -103,12 +103,12 @@ class Rollouts:
         self._rewards, self._renderer, self._episodes, self._servers = rewards, renderer, episodes, servers
 
     def collect(
-        self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer, scores_policy: bool
+        self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer, with_logprobs: bool
     ) -> list[list[ScoredCompletion]]:
         """Returns a sample for each seed of each prompt. Every rank gets all of them."""
 
         def sample_groups(shard: list[Prompt]) -> list[list[ScoredCompletion]]:
-            samples = iter(self._sample(*_repeated(shard, prompts, seeds), trainer, scores_policy))
+            samples = iter(self._sample(*_repeated(shard, prompts, seeds), trainer, with_logprobs))
             return [[next(samples) for _ in seeds[0]] for _ in shard]
 
         if self._servers:
@@ -125,13 +125,13 @@ class Rollouts:
         self._servers.sample_ahead([prompt.ids for prompt in repeated], shard_seeds)
 
     def _sample(
-        self, prompts: list[Prompt], seeds: list[int], trainer: Trainer, scores_policy: bool
+        self, prompts: list[Prompt], seeds: list[int], trainer: Trainer, with_logprobs: bool
     ) -> list[ScoredCompletion]:
         micro_batch_tokens = trainer.micro_batch_tokens
         with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
             completions, policy_outputs = self._complete(
-                prompts, seeds, micro_batch_tokens, scores_policy and trainer.state.global_step > 0
+                prompts, seeds, micro_batch_tokens, with_logprobs and trainer.state.global_step > 0
             )
         rewards = zip(
             *(reward(completions, trainer.state, micro_batch_tokens) for reward in self._rewards.all),
@@ -142,7 +142,7 @@ class Rollouts:
         unscored = [_NOT_SCORED] * len(examples)
         if policy_outputs is None:
             policy_outputs = (
-                self._policy.infer(examples, micro_batch_tokens, entropy=True) if scores_policy else unscored
+                self._policy.infer(examples, micro_batch_tokens, entropy=True) if with_logprobs else unscored
             )
         ref_outputs = self._reference.infer(examples, micro_batch_tokens) if self._reference else unscored
         return [

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,9 +30,6 @@ class Trajectory(Example):
     returns: Tensor = field(default_factory=_nothing)
     weights: Tensor = field(default_factory=_nothing)  # of each token's loss
     server_logprobs: Tensor = field(default_factory=_nothing)  # with which a server drew the tokens
-
-    def parts(self) -> Sequence[Example]:
-        return [self]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +60,21 @@ def joined(trajectories: Sequence[Trajectory], device: torch.device) -> Trajecto
     return Trajectory(trajectories[0].index, sequences, **tensors)
 
 
-def to_tensors(groups: Sequence[Group]) -> dict[str, Tensor]:
+@dataclass
+class RolloutBuffer:
+    """Holds the rollout in use. A checkpoint stores it, so that one can fall on any step."""
+
+    groups: list[Group] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)  # logged with each step that trains on it
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metrics": self.metrics, **_to_tensors(self.groups)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.groups, self.metrics = _from_tensors(state), state["metrics"]
+
+
+def _to_tensors(groups: Sequence[Group]) -> dict[str, Tensor]:
     if not groups:
         return {}
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
@@ -77,7 +89,7 @@ def to_tensors(groups: Sequence[Group]) -> dict[str, Tensor]:
     }
 
 
-def from_tensors(saved: Mapping[str, Tensor]) -> list[Group]:
+def _from_tensors(saved: Mapping[str, Tensor]) -> list[Group]:
     if "ids" not in saved:
         return []
     lengths, sizes = saved["lengths"].tolist(), saved["group_sizes"].tolist()

@@ -22,7 +22,7 @@ from llmtune.errors import UsageError
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
 from llmtune.models.auxiliary import frozen_copy
-from llmtune.models.kernels.logprobs import bias_of
+from llmtune.models.kernels.logprobs import HeadWeights
 from llmtune.models.loading.loader import load_frozen
 from llmtune.models.loading.opening import open_other
 from llmtune.models.loading.source import ModelSource
@@ -44,9 +44,6 @@ class DistillExample(Example):
     """It has one sequence, with the teacher's hidden states where each target is predicted."""
 
     teacher_states: Tensor  # [targets, size]
-
-    def parts(self) -> Sequence[Example]:
-        return [self]
 
 
 class Distillation(Stage):
@@ -118,9 +115,8 @@ class Distillation(Stage):
         )
 
         # These are new tensors on the same memory, which keep that memory if an engine shards the teacher.
-        head, device = lm.get_output_embeddings(), model.placement.device
-        self._teacher_weight = head.weight.detach().to(device)
-        self._teacher_bias = None if (bias := bias_of(head)) is None else bias.detach().to(device)
+        weights = HeadWeights.of(lm.get_output_embeddings())
+        self._teacher_weights = weights.map(lambda tensor: tensor.detach().to(model.placement.device))
         if self._samples:
             stops, decoding = (
                 self.preprocessor.renderer.stops,
@@ -143,7 +139,9 @@ class Distillation(Stage):
 
         states = trainer.map_and_keep(read, parts)
         # A rank with nothing to do still runs some sequence, with no weight.
-        blank = torch.zeros(1, self._teacher_weight.shape[1], dtype=self._teacher.placement.precision.compute)
+        blank = torch.zeros(
+            1, self._teacher_weights.weight.shape[1], dtype=self._teacher.placement.precision.compute
+        )
         return [
             DistillExample(part.index, part.sequences, states.get(index, blank.expand(part.targets, -1)))
             for index, part in enumerate(parts)
@@ -152,7 +150,7 @@ class Distillation(Stage):
     def loss(self, output: Output, examples: Sequence[DistillExample]) -> Loss:
         states = torch.cat([example.teacher_states for example in examples])
         kl, logprobs, is_top = output.map_logits(
-            self._compare, to_device(states, self._teacher_weight.device)
+            self._compare, to_device(states, self._teacher_weights.weight.device)
         )
         return Loss(kl.sum(), {"sft_loss": -logprobs.sum(), "token_accuracy": is_top.sum()})
 
@@ -165,11 +163,11 @@ class Distillation(Stage):
 
     def _compare(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> tuple[Tensor, ...]:
         """Returns the KL at each target, with its log-probability and whether it is the student's top."""
-        weight = self._teacher_weight
+        weight = self._teacher_weights.weight
         width = min(logits.shape[1], len(weight))  # models of one family pad their vocabulary differently
         student = logits[:, :width].log_softmax(1)
         with torch.no_grad(), self._teacher.placement.precision.autocast(weight.device):
-            products = linear(teacher_states.to(weight.dtype), weight, self._teacher_bias)
+            products = linear(teacher_states.to(weight.dtype), *self._teacher_weights)
         teacher = self._teacher_head.logits(products)[:, :width].log_softmax(1)
         if self._end_ids:
             teacher[:, self._end_ids] = teacher[:, self._end_ids[::-1]]

@@ -41,7 +41,7 @@ class GRPO(OnlineStage):
         super().__init__(config, source, method)
         self.schedule = replace(self.schedule, epochs=config.grpo_epochs, completions=config.num_generations)
         # A lone step is taken by the very policy that sampled, so it needs no old probabilities.
-        self.scores_policy = config.grpo_epochs > 1
+        self.with_logprobs = config.grpo_epochs > 1
         of_ratios = {
             "--grpo_clip": config.grpo_clip,
             "--grpo_clip_high": config.grpo_clip_high,
@@ -59,11 +59,11 @@ class GRPO(OnlineStage):
 
     def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
         for prompts in data:
-            groups = self.rollout(prompts, trainer)
+            self.roll_out(prompts, trainer)
             for _ in range(self.config.grpo_epochs):
-                yield groups
+                yield self.buffer.groups
 
-    def roll_out(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
+    def make_experience(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
         """The metrics are of the first samples, because resampling and dropping would bias them."""
         config, groups = self.config, self.sample(prompts, trainer)
         stds = _scores(groups).std(1)
@@ -119,8 +119,8 @@ class GRPO(OnlineStage):
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         if self.config.grpo_kl_coef:
-            self.rollout_metrics["kl"] = means["kl_per_token"] * self.rollout_metrics["completion_length"]
-        return self.rollout_metrics
+            self.buffer.metrics["kl"] = means["kl_per_token"] * self.buffer.metrics["completion_length"]
+        return {}
 
     def next_stage(self, run: str) -> list[str]:
         kl_coef = self.config.grpo_kl_coef

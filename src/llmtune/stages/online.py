@@ -1,6 +1,7 @@
 """Holds what the stages that learn from the policy's own completions share."""
 
 import logging
+import math
 import random
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,13 +30,12 @@ from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.metrics.built_in import METRICS, is_built_in
 from llmtune.rewards.user_code.host import Host
 from llmtune.rewards.weighted import RewardSources, columns_read_by, require_finite
-from llmtune.rl import trajectories
 from llmtune.rl.alerts import FAILING_TOOLS, OF_ROLLOUTS, UNFINISHED, of_servers
 from llmtune.rl.episodes import Episodes
 from llmtune.rl.reference import ReferenceModel
-from llmtune.rl.rollouts import Rollouts, ScoredCompletion, summarise
+from llmtune.rl.rollouts import RolloutSampler, ScoredCompletion, summarise
 from llmtune.rl.toolbox import Toolbox
-from llmtune.rl.trajectories import Group, joined
+from llmtune.rl.trajectories import Group, RolloutBuffer, joined
 from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
 from llmtune.runs.store import logs
 from llmtune.training.loss import Evaluation, Metrics
@@ -56,17 +56,16 @@ _STAND_IN = "This is a sample completion."
 
 
 class OnlineStage(Stage):
-    """A subclass defines `roll_out`, which turns rewarded samples into trajectories, and `loss` on those.
+    """A subclass defines `make_experience`, which turns rewarded samples into trajectories, and `loss`.
 
-    It may set `schedule` in its constructor, for several completions of a prompt. Several updates on a
-    rollout also need `batches`.
+    It may set `schedule` in its constructor, for several completions of a prompt or updates on a rollout.
     """
 
     Config = OnlineConfig
     metric_names = ("reward", "kl", "entropy", "completion_length", "stop_rate")
     rates = REINFORCEMENT
     alert_rules: Sequence[AlertRule] = OF_ROLLOUTS
-    scores_policy = True  # a sample comes with the log-probabilities that its tokens were drawn with
+    with_logprobs = True  # a sample comes with the log-probabilities that its tokens were drawn with
 
     def __init__(self, config: Any, source: ModelSource, method: Method) -> None:
         super().__init__(config, source, method)
@@ -80,8 +79,7 @@ class OnlineStage(Stage):
                 f"--max_new_tokens leaves no room for a prompt in the model's {source.positions} positions."
             )
         self._longest_prompt = min(self.cutoff_len, room or self.cutoff_len)
-        self.groups: list[Group] = []  # the rollout in use, which a checkpoint stores
-        self.rollout_metrics: Metrics = {}
+        self.buffer: RolloutBuffer = RolloutBuffer()
 
         self._reference = ReferenceModel.if_needed(self, unless=self.needs_no_reference())
         self.progress_metrics = ("reward", "kl" if self._reference else "completion_length")
@@ -132,7 +130,7 @@ class OnlineStage(Stage):
         # Only the temperature shapes the distribution, because the loss must know the true probabilities.
         decoding = Decoding(self.schedule.new_tokens, model.temperature)
         generator = Generator(model, self.renderer.stops, decoding, self.config.generation_batch_size)
-        self._rollouts = Rollouts(
+        self._sampler = RolloutSampler(
             generator, ref_model, self.rewards, self.renderer, self._episodes, self._servers
         )
         return model
@@ -143,17 +141,25 @@ class OnlineStage(Stage):
 
     def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
         for prompts in data:
-            yield self.rollout(prompts, trainer)
+            self.roll_out(prompts, trainer)
+            for epoch in range(self.schedule.epochs):
+                for minibatch in self.minibatches(len(prompts), data, epoch, trainer):
+                    yield [group for index, group in enumerate(self.buffer.groups) if index in minibatch]
 
-    def rollout(self, prompts: Sequence[Prompt], trainer: Trainer) -> list[Group]:
-        """Returns a new rollout. A run that resumes in the middle of one gets that from its checkpoint."""
-        if not (trainer.is_replaying and self.groups):
+    def minibatches(self, prompts: int, data: EpochData, epoch: int, trainer: Trainer) -> list[list[int]]:
+        """Divides the indices of a rollout's prompts at random, in the same way after a resume."""
+        count, order = math.ceil(prompts / trainer.batch_size), list(range(prompts))
+        random.Random(f"{trainer.args.seed} pass {data.first_step + epoch * count}").shuffle(order)
+        return [order[start::count] for start in range(count)]
+
+    def roll_out(self, prompts: Sequence[Prompt], trainer: Trainer) -> None:
+        """Fills the buffer. A run that resumes in the middle of a rollout has that from its checkpoint."""
+        if not (trainer.is_replaying and self.buffer.groups):
             self._noise = _noise(trainer.args.seed, trainer.state.global_step)
-            self.groups, self.rollout_metrics = self.roll_out(prompts, trainer)
-        return self.groups
+            self.buffer.groups, self.buffer.metrics = self.make_experience(prompts, trainer)
 
     @abstractmethod
-    def roll_out(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
+    def make_experience(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
         """Calls `sample`, and returns what the loss needs, with the metrics to log."""
 
     def sample(
@@ -161,41 +167,32 @@ class OnlineStage(Stage):
     ) -> list[list[ScoredCompletion]]:
         """Returns each prompt's rewarded completions, on every rank."""
         seeds = _seeds(self._noise, len(prompts), self.schedule.completions)
-        groups = self._rollouts.collect(prompts, seeds, trainer, self.scores_policy)
+        groups = self._sampler.collect(prompts, seeds, trainer, self.with_logprobs)
         if logs_some:
             _log(groups, trainer, "train")
         return groups
 
     def look_ahead(self, examples: list[Prompt], trainer: Trainer) -> None:
         noise = _noise(trainer.args.seed, trainer.state.global_step + 1)
-        self._rollouts.start(examples, _seeds(noise, len(examples), self.schedule.completions), trainer)
-
-    def after_step(self, means: Mapping[str, float]) -> Metrics:
-        return self.rollout_metrics
+        self._sampler.start(examples, _seeds(noise, len(examples), self.schedule.completions), trainer)
 
     def evaluate(self, batches: Iterable[list[Prompt]], trainer: Trainer) -> Evaluation:
         """Every evaluation samples with the same noise, so that only the policy differs."""
         noise, groups = random.Random(f"{trainer.args.seed} evaluation"), []
         for prompts in batches:
-            groups += self._rollouts.collect(
-                prompts, _seeds(noise, len(prompts), 1), trainer, scores_policy=True
+            groups += self._sampler.collect(
+                prompts, _seeds(noise, len(prompts), 1), trainer, with_logprobs=True
             )
         _log(groups, trainer, "eval")
         return Evaluation(summarise(groups))
 
     def finish(self, metrics: Mapping[str, float], trainer: Trainer) -> Metrics:
-        last = self.rollout_metrics
+        last = self.buffer.metrics
         return {f"last_{name}": last[name] for name in self.progress_metrics if name in last}
 
     def close(self) -> None:
         if self._servers:
             self._servers.close()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"metrics": self.rollout_metrics, **trajectories.to_tensors(self.groups)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.groups, self.rollout_metrics = trajectories.from_tensors(state), state["metrics"]
 
     def dry_run(self, example: Any) -> dict[str, str]:
         """Calls each reward function once, on a group of stand-in completions."""

@@ -1,7 +1,5 @@
 """Trains with PPO, which takes clipped steps towards the completions that beat the critic's estimate."""
 
-import math
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -73,21 +71,16 @@ class PPO(OnlineStage):
 
     def batches(self, data: EpochData, trainer: Trainer) -> Iterator[Sequence[Group]]:
         for prompts in data:
-            self.rollout(prompts, trainer)
-            minibatches = math.ceil(len(prompts) / trainer.batch_size)
+            self.roll_out(prompts, trainer)
             for epoch in range(self.config.ppo_epochs):
-                order = list(range(len(prompts)))
-                random.Random(f"{trainer.args.seed} pass {data.first_step + epoch * minibatches}").shuffle(
-                    order
-                )
-                for minibatch in range(minibatches):
-                    if not self.groups:  # the policy has moved too far from the one that sampled
-                        self.rollout(prompts, trainer)
-                    yield [self.groups[index] for index in order[minibatch::minibatches]]
+                for minibatch in self.minibatches(len(prompts), data, epoch, trainer):
+                    if not self.buffer.groups:  # `after_step` found the policy too far from the sampling one
+                        self.roll_out(prompts, trainer)
+                    yield [self.buffer.groups[index] for index in minibatch]
 
-    def roll_out(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
-        config, groups = self.config, self.sample(prompts, trainer)
-        samples = [sample for (sample,) in groups]
+    def make_experience(self, prompts: Sequence[Prompt], trainer: Trainer) -> tuple[list[Group], Metrics]:
+        config, samples_by_prompt = self.config, self.sample(prompts, trainer)
+        samples = [sample for (sample,) in samples_by_prompt]
         scores, clipped_share = self._shaped_scores(samples)
 
         values, estimates = [sample.policy.values for sample in samples], []
@@ -102,7 +95,7 @@ class PPO(OnlineStage):
             )
         ]
 
-        metrics = summarise(groups) | {"clipped_scores": clipped_share}
+        metrics = summarise(samples_by_prompt) | {"clipped_scores": clipped_share}
         metrics["explained_variance"] = advantages.explained_variance(torch.cat(values), torch.cat(returns))
         metrics["kl_coef"] = self._kl_coef
         if config.ppo_target:
@@ -129,16 +122,15 @@ class PPO(OnlineStage):
 
     def after_step(self, means: Mapping[str, float]) -> Metrics:
         if stops_early := means["approx_kl"] > self.config.target_kl:
-            self.groups = []
-        return self.rollout_metrics | {"early_stop_rate": stops_early}
+            self.buffer.groups = []
+        return {"early_stop_rate": stops_early}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"kl_coef": self._kl_coef, "seen_scores": vars(self._seen_scores)}
+        return {"kl_coef": self._kl_coef, "seen_scores": vars(self._seen_scores)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
         self._seen_scores = advantages.RunningMeanStd(**state["seen_scores"])
-        self._stop_if_far(self.rollout_metrics)
+        self._stop_if_far(self.buffer.metrics)
         if self.config.ppo_target:  # a fixed coefficient is the flag's, which may have been changed
             self._kl_coef = state["kl_coef"]
 

@@ -66,8 +66,8 @@ class EpochData:
         """A resumed run finds its place in the data from the step, so a stage must keep to its schedule."""
         if batch is None or self._taken - 1 != step // self._updates:
             raise UsageError(
-                f"The stage's `batches` must yield {self._updates} for each item of `data`. Another number "
-                "needs a `schedule`."
+                f"The stage's `batches` must yield {self._updates} for each item of `data`, as its "
+                "`schedule` says. Change one of the two."
             )
         return batch
 

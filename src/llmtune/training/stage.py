@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import nn
 
@@ -33,6 +33,16 @@ if TYPE_CHECKING:
 _TOKENS_WITH_REASONING = 4096
 
 
+class Buffer(Protocol):
+    """Holds examples that outlast a step, such as a rollout. The trainer logs its metrics, and saves it."""
+
+    metrics: Metrics
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
 class Stage(ABC):
     """A stage defines `loss`. Every other member has a default that suits chats.
 
@@ -50,6 +60,7 @@ class Stage(ABC):
     progress_metrics: Sequence[str] = ("loss",)  # that the progress bar shows
     alert_rules: Sequence[AlertRule] = ()
     schedule = RolloutSchedule()
+    buffer: Buffer | None = None
     stop_reason: str | None = None  # ends the run after this step
     looks_ahead = False
     # These let `llmtune check` work out the memory.
@@ -57,7 +68,7 @@ class Stage(ABC):
     trained_models = 1
 
     def __init__(self, config: Any, source: ModelSource, method: Method) -> None:
-        """`config` has every setting of the run as an attribute, including those of `Config`."""
+        """`config` has llmtune's options and those of `Config`. `trainer.args` has transformers'."""
         self.config, self.source, self.method = config, source, method
         self.cutoff_len = source.cutoff_len(config.cutoff_len, method.prefix_length)
         self.positions = source.positions and source.positions - method.prefix_length  # for text

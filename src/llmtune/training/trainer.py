@@ -53,7 +53,9 @@ class Trainer:
             self.monitor.fire("on_epoch_begin")
             for number, batch in enumerate(self._batches(epoch, done), done + 1):
                 sums, grad_norm = self._train_step_that_fits(batch)
-                self.monitor.end_step(batch, sums, grad_norm, epoch + number / steps_per_epoch)
+                self.state.global_step += 1
+                self.state.epoch = epoch + number / steps_per_epoch
+                self.monitor.end_step(batch, sums, grad_norm, self.stage.after_step(sums.means()))
                 self._log_evaluate_save()
                 if self.monitor.is_over or self.monitor.control.should_epoch_stop:
                     break
@@ -162,7 +164,7 @@ class Trainer:
         data = self.plan.steps.epoch(epoch, done, self.state.global_step)
         batches = iter(self.stage.batches(data, self))
         with self._saving_on_error():
-            self.is_replaying = True
+            self.is_replaying = True  # so that the stage reuses the rollout in its buffer
             for _ in itertools.islice(batches, done % self.stage.schedule.updates_per_rollout):
                 pass
             self.is_replaying = False
@@ -172,10 +174,12 @@ class Trainer:
             with self._saving_on_error():
                 signals.raise_if_received()
                 self.monitor.begin_step()
-                batch = data.checked(next(batches, None), index)
-                has_next_step = self.state.global_step + 1 < self.state.max_steps
-                if self.stage.looks_ahead and has_next_step and (upcoming := data.peek(index)):
-                    self.stage.look_ahead(upcoming, self)
+                yielded = next(batches, None)
+            batch = data.checked(yielded, index)  # a stage that breaks its schedule has no state worth saving
+            if self.stage.looks_ahead and self.state.global_step + 1 < self.state.max_steps:
+                with self._saving_on_error():
+                    if upcoming := data.peek(index):
+                        self.stage.look_ahead(upcoming, self)
             yield batch
 
     def _train_step_that_fits(self, batch: Sequence[Example]) -> tuple[LossSums, float | None]:

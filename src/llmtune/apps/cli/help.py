@@ -131,7 +131,8 @@ def _training_groups(stage: str | None) -> dict[str, dict[str, str]]:
         groups = [group for group in groups if any(issubclass(options, group) for options in taken)]
     described: dict[str, dict[str, str]] = {}
     for group in groups:
-        heading = _scoped_heading(group) if group in GROUPS else group.__doc__ or "Options of the stage"
+        is_plug_in = stage and stage not in BUILT_IN
+        heading = (group.__doc__ or "Options of the stage") if is_plug_in else _scoped_heading(group)
         described.setdefault(heading, {}).update(
             {name: _description(group.model_fields[name]) for name in group.declared_names()}
         )

@@ -25,6 +25,8 @@ _HOPELESS_PROMPT = 8
 class Question(Example):
     """A question is a chat that also keeps its last prompt that fits, for evaluation to generate from."""
 
+    is_divisible = True
+
     prompt: list[int]
     reference: str  # the record's own completion
     context: dict[str, Any] = field(compare=False)  # the other fields of a `PromptWithReference`

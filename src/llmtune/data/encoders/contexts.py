@@ -57,6 +57,8 @@ class ContextReader:
 class ReadByTeacher(Example):
     """It also has each of its sequences with the context in the chat, as ids and a loss mask."""
 
+    is_divisible = True
+
     with_context: list[list[Any]]
 
     def for_teacher(self) -> list[TokenSequence]:

@@ -25,6 +25,8 @@ from llmtune.errors import UsageError
 class Reformatted(Example):
     """It also has the teacher's sequences, as ids and a loss mask. One of its own may have become several."""
 
+    is_divisible = True
+
     teacher_sequences: list[list[Any]]
 
     @classmethod

@@ -1,7 +1,8 @@
 """Computes the targets' log-probabilities from hidden states, a slice of the vocabulary at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -62,6 +63,21 @@ class FrozenHeadLogProbs(torch.autograd.Function):
 _CPU_SLICE, _GPU_SLICE = 2048, 16384
 
 
+class HeadWeights(NamedTuple):
+    """A head that trains some tokens' rows makes a merged copy whenever its `weight` is read."""
+
+    weight: Tensor  # [vocabulary, size]
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, head: Any) -> "HeadWeights":
+        layer = head.original_module if isinstance(head, TrainableTokensWrapper) else head
+        return cls(head.weight, getattr(layer, "bias", None))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "HeadWeights":
+        return HeadWeights(function(self.weight), None if self.bias is None else function(self.bias))
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     """Applies the head in slices, with the model's scale and soft-cap. The probe checks the result."""
@@ -83,11 +99,11 @@ class ChunkedHead:
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
     def __call__(
-        self, head: nn.Module, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
+        self, head: HeadWeights, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the targets' log-probabilities, whether each is the top, and any entropies."""
         width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
-        bias = bias_of(head)
+        bias = head.bias
         is_frozen = not head.weight.requires_grad and not getattr(bias, "requires_grad", False)
         # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
         if (
@@ -104,10 +120,6 @@ class ChunkedHead:
             hidden, head.weight, bias, targets, temperature, width, self.softcap, self.scale, outputs
         )
         return logprobs, is_top, entropies if entropy else logprobs.new_zeros(0)
-
-
-def bias_of(head: nn.Module) -> Tensor | None:
-    return getattr(head.original_module if isinstance(head, TrainableTokensWrapper) else head, "bias", None)
 
 
 def from_logits(

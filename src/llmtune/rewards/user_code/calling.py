@@ -38,7 +38,8 @@ def load(spec: CodeSpec, modules: Modules, flag: str) -> Callable[..., Any]:
         with importing_beside([spec]):
             modules[path] = _run_file(file, spec, flag)
     if not callable(found := getattr(modules[path], name, None)):
-        raise UsageError(f"{flag}: {file} has no function {name}.{did_you_mean(name, vars(modules[path]))}")
+        hint = did_you_mean(name, vars(modules[path]))
+        raise UsageError(f"{flag}: {file} has no class or function {name}.{hint}")
     return found
 
 

@@ -29,6 +29,7 @@ from llmtune.runs.store.directory import RunDirectory
 from llmtune.training.checkpoint import disk
 from llmtune.training.checkpoint.resume import damage_of
 from llmtune.training.plan import Plan
+from llmtune.training.stage import Stage
 
 if TYPE_CHECKING:
     from llmtune.training.trainer import Trainer
@@ -67,7 +68,7 @@ class Checkpointer:
         if self._saved >= (state.global_step, with_optimizer):
             return
         assert_finite(trainer)
-        of_stage = plan.stage.state_dict()
+        of_stage = _state_of(plan.stage)
         tensors = {name: value.contiguous() for name, value in of_stage.items() if torch.is_tensor(value)}
         progress = trainer.monitor.state_dict() | {
             "micro_batch_tokens": trainer.micro_batch_tokens,
@@ -119,7 +120,8 @@ class Checkpointer:
             return
         self._load_weights(trainer, self.start.path)
         trainer.engine.load(self.start.path)
-        trainer.stage.load_state_dict(self.start.stage_state())
+        for part in filter(None, (trainer.stage.buffer, trainer.stage)):
+            part.load_state_dict(self.start.stage_state())
         if stream := self._plan.data.stream:
             stream.restore(self.start.progress["stream"])
         state = trainer.state
@@ -180,6 +182,13 @@ def assert_finite(trainer: "Trainer") -> None:
             f"The model's weights or outputs are not finite after step {trainer.state.global_step}, so they "
             "are not saved. The run stops, and its checkpoints stay as they are. Lower --learning_rate."
         )
+
+
+def _state_of(stage: Stage) -> dict[str, Any]:
+    state, buffered = stage.state_dict(), stage.buffer.state_dict() if stage.buffer else {}
+    if taken := sorted(state.keys() & buffered.keys()):
+        raise UsageError(f"The stage's state_dict has the key {taken[0]!r}, which its rollout has too.")
+    return buffered | state
 
 
 def _locate_best(state: TrainerState, run: Path, coming: int | None = None) -> None:

@@ -128,7 +128,7 @@ class ProgressDisplay(TrainerCallback):
         **_: Any,
     ) -> None:
         if "loss" in logs:
-            status = "".join(f"{name} {logs[name]:.4f}  " for name in self._progress_metrics)
+            status = "".join(f"{name} {logs[name]:.4f}  " for name in self._progress_metrics if name in logs)
             status += f"{logs['tokens_per_second']:,.0f} tokens/s"
             self._bar.update(self._task, description=status)
             if self._notebook_bar:

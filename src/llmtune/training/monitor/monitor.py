@@ -118,15 +118,14 @@ class Monitor:
         self._step_began, self._rate = time.perf_counter(), self._engine.learning_rate
 
     def end_step(
-        self, batch: Sequence[Example], sums: LossSums, grad_norm: float | None, epoch: float
+        self, batch: Sequence[Example], sums: LossSums, grad_norm: float | None, further: Metrics
     ) -> None:
         args, state, interval = self._args, self.state, self._interval
         loss, totals, tokens = sums.objective.item(), sums.totals(), sum(example.tokens for example in batch)
-        state.global_step, state.epoch = state.global_step + 1, epoch
         state.total_flos += 6.0 * tokens * self._weights
         if args.include_num_input_tokens_seen != "no":
             state.num_input_tokens_seen += tokens
-        further = self._stage.after_step(means_of(totals))
+        further = {**(self._stage.buffer.metrics if self._stage.buffer else {}), **(further or {})}
 
         self._loss_total += loss
         interval.losses.append(loss)
