@@ -173,7 +173,7 @@ def chain(train, ppo):
         rm = train(stage="rm", model_name_or_path=sft.output_dir, dataset=PAIRS, **every)
         tuned = ppo(model_name_or_path=sft.output_dir, reward_model=rm.output_dir, max_steps=2, **every)
         assert tuned.history[0]["kl"] == 0 and tuned.history[0]["approx_kl"] < 1e-6
-        assert all(curve(each.history, "grad_norm")[-1] > 0 for each in (pt, sft, rm, tuned))
+        assert all(curve(result.history, "grad_norm")[-1] > 0 for result in (pt, sft, rm, tuned))
         return pt, sft, rm, tuned
 
     return run
@@ -240,11 +240,11 @@ def launch(settings, tmp_path):
     """Runs the command on two processes, and returns its output directory."""
 
     def run(error=None, launcher=TORCHRUN, **changes):
-        given = settings(cache_dir=tmp_path / "launch-cache", **changes)
-        done = finish(start(*launcher, "llmtune", *as_flags(given)))
+        flags = settings(cache_dir=tmp_path / "launch-cache", **changes)
+        done = finish(start(*launcher, "llmtune", *as_flags(flags)))
         assert bool(done.returncode) == bool(error), done.stdout + done.stderr
         assert (done.stderr.count(error) if error else done.stdout.count("Saved in")) == 1, done.stderr
-        return given["output_dir"]
+        return flags["output_dir"]
 
     return run
 
@@ -254,8 +254,8 @@ def ollama_server(tmp_path, monkeypatch):
     """Starts an Ollama with a store of its own, and points the `ollama` command at it."""
     address, quiet = free_address(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     monkeypatch.setenv("OLLAMA_HOST", address.url)
-    own = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "ollama"), "OLLAMA_NO_CLOUD": "1"}
-    with subprocess.Popen(["ollama", "serve"], env=os.environ | own, **quiet) as server:
+    environment = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "ollama"), "OLLAMA_NO_CLOUD": "1"}
+    with subprocess.Popen(["ollama", "serve"], env=os.environ | environment, **quiet) as server:
         try:
             while subprocess.run(["ollama", "list"], **quiet).returncode:
                 assert server.poll() is None

@@ -34,7 +34,7 @@ FOREST = [
     example(SYSTEM + tokens(4, 5), 14),
     example(tokens(2, 6), 1),
 ]
-SEQUENCES = [(each.sequences[0].ids, each.sequences[0].labels) for each in FOREST]
+SEQUENCES = [(tree.sequences[0].ids, tree.sequences[0].labels) for tree in FOREST]
 
 
 def probed(model, precision=FP32, pack=True):
@@ -68,7 +68,8 @@ def assert_like_stock(model, device, dtype=None):
     with wrapper.fast_paths():
         found = gradients(model, -wrapper(wrapper.collate(FOREST)).logprobs.mean())
     ours, stock = (
-        torch.cat([each[name].flatten().float().cpu() for name in expected]) for each in (found, expected)
+        torch.cat([gradients[name].flatten().float().cpu() for name in expected])
+        for gradients in (found, expected)
     )
     assert (ours - stock).norm() < (1e-4 if dtype == torch.float32 else 0.1) * stock.norm()
     return wrapper

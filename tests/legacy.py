@@ -77,7 +77,7 @@ def save_with_sentencepiece(folder, family):
     tokenizer.add_special_tokens({"extra_special_tokens": ["<start_of_turn>", "<end_of_turn>"]})
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": pieces + 4, "hidden_size": 128, "intermediate_size": 64, "head_dim": 32}
-    own = {
+    family_config = {
         "gemma2": {
             "query_pre_attn_scalar": 32,
             "attn_logit_softcapping": 50.0,
@@ -86,7 +86,11 @@ def save_with_sentencepiece(folder, family):
         }
     }
     make_model(
-        family, tokenizer.eos_token_id, bos_token_id=tokenizer.bos_token_id, **sizes, **own.get(family, {})
+        family,
+        tokenizer.eos_token_id,
+        bos_token_id=tokenizer.bos_token_id,
+        **sizes,
+        **family_config.get(family, {}),
     ).save_pretrained(folder)
     return folder
 
@@ -215,9 +219,13 @@ def save_first_chatglm(folder, **changes):
     }
     weights = _save(folder, config | sizes | tokens | changes, shapes, "pytorch_model", ".bin", torch.save)
     pieces = ["[MASK]", "[gMASK]", "<sop>", "<eop>", "<n>", "<|tab|>", "<|blank_2|>", "<|blank_3|>"]
-    own = {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True, "hard_vocab_limit": False}
+    options = {
+        "normalization_rule_name": "nmt_nfkc",
+        "remove_extra_whitespaces": True,
+        "hard_vocab_limit": False,
+    }
     write_sentencepiece(
-        folder / "ice_text.model", model_type="unigram", pad_id=3, user_defined_symbols=pieces, **own
+        folder / "ice_text.model", model_type="unigram", pad_id=3, user_defined_symbols=pieces, **options
     )
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "ChatGLMTokenizer"}))
     (folder / "modeling_chatglm.py").write_text("raise SystemExit('This must not run.')")
@@ -250,7 +258,7 @@ def chatglm_logits(weights, ids, theta=10_000, stretch=1, prefix=None):
         fused = w["self_attention.query_key_value.weight"], w["self_attention.query_key_value.bias"]
         heads = linear(_norm(x, w["input_layernorm.weight"]), *fused).unflatten(1, (-1, SIZE))
         q, k, v = heads.split([HEADS, 2, 2], 1)
-        k, v = (each.repeat_interleave(2, 1) for each in _after(prefix, n, rotate(k), v))
+        k, v = (states.repeat_interleave(2, 1) for states in _after(prefix, n, rotate(k), v))
         x = x + linear(_attend(rotate(q), k, v), w["self_attention.dense.weight"])
         gate, up = linear(
             _norm(x, w["post_attention_layernorm.weight"]), w["mlp.dense_h_to_4h.weight"]
@@ -289,17 +297,21 @@ def baichuan_logits(weights, ids):
         "model.embed_tokens": "transformer.wte",
         "model.norm": "transformer.ln_f",
     }
-    own = {re.sub("|".join(names), lambda old: names[old[0]], name): each for name, each in weights.items()}
-    own["lm_head.weight"] = own["lm_head.weight"] / own["lm_head.weight"].norm(dim=1, keepdim=True)
+    renamed = {
+        re.sub("|".join(names), lambda old: names[old[0]], name): weight for name, weight in weights.items()
+    }
+    renamed["lm_head.weight"] = renamed["lm_head.weight"] / renamed["lm_head.weight"].norm(
+        dim=1, keepdim=True
+    )
     return qwen_logits(
-        own | {f"transformer.h.{n}.attn.c_attn.bias": None for n in range(LAYERS)}, ids, 10_000
+        renamed | {f"transformer.h.{n}.attn.c_attn.bias": None for n in range(LAYERS)}, ids, 10_000
     )
 
 
 def first_chatglm_logits(weights, ids, prefix=None):
     """Half of a head turns by the position in the prompt, and half by that in the completion."""
     start = ids.index(SOP)
-    positions = [(place, 0) if place < start else (start - 1, place - start + 1) for place in range(len(ids))]
+    positions = [(index, 0) if index < start else (start - 1, index - start + 1) for index in range(len(ids))]
     angles = (
         torch.tensor(positions)[..., None]
         * (10_000 ** -(torch.arange(SIZE // 4) / (SIZE // 4))).half().float()
@@ -308,7 +320,7 @@ def first_chatglm_logits(weights, ids, prefix=None):
     def rotate(states):
         halves = zip(states.chunk(2, -1), torch.polar(torch.ones_like(angles), angles).unbind(1), strict=True)
         turned = [torch.complex(*half.chunk(2, -1)) * turn[:, None] for half, turn in halves]
-        return torch.cat([part for each in turned for part in (each.real, each.imag)], -1)
+        return torch.cat([part for pair in turned for part in (pair.real, pair.imag)], -1)
 
     def apply(name, x):
         weight, bias = (weights[f"transformer.{name}.{part}"] for part in ("weight", "bias"))
@@ -352,5 +364,5 @@ def _attend(q, k, v, both_ways=0):
 def _after(prefix, layer, k, v):
     if prefix is None:
         return k, v
-    own = prefix.view(len(prefix), LAYERS, 2, -1, SIZE)[:, layer]
-    return torch.cat([own[:, 0], k]), torch.cat([own[:, 1], v])
+    layer_prefix = prefix.view(len(prefix), LAYERS, 2, -1, SIZE)[:, layer]
+    return torch.cat([layer_prefix[:, 0], k]), torch.cat([layer_prefix[:, 1], v])

@@ -36,8 +36,8 @@ def finish(process, seconds=300):
     try:
         output = process.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
-        for each in (*psutil.Process(process.pid).children(recursive=True), process):
-            each.kill()
+        for member in (*psutil.Process(process.pid).children(recursive=True), process):
+            member.kill()
         raise AssertionError("It hangs:\n" + "".join(process.communicate())) from None
     return subprocess.CompletedProcess(process.args, process.returncode, *output)
 

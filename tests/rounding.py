@@ -15,12 +15,14 @@ TOLERANCE = 0.06
 
 def assert_same_in_bf16(run, other):
     """Also compares the update after step 3, which weights saved in 16 bits would drown."""
-    logs = [json.loads((each / "trainer_state.json").read_text())["log_history"] for each in (run, other)]
+    logs = [json.loads((folder / "trainer_state.json").read_text())["log_history"] for folder in (run, other)]
     for name, tolerance in (("loss", 0.01), ("eval_loss", 0.01), ("grad_norm", TOLERANCE)):
         assert curve(logs[0], name) == pytest.approx(curve(logs[1], name), rel=tolerance) != []
-    types = [{name: weight.dtype for name, weight in saved_weights(each).items()} for each in (run, other)]
+    types = [
+        {name: weight.dtype for name, weight in saved_weights(folder).items()} for folder in (run, other)
+    ]
     assert types[0] == types[1] and torch.float32 in types[0].values()
-    update, expected = (_flat(each) - _flat(each / "checkpoint-3") for each in (run, other))
+    update, expected = (_flat(folder) - _flat(folder / "checkpoint-3") for folder in (run, other))
     assert (update - expected).norm() < TOLERANCE * expected.norm()
 
 

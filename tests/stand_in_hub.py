@@ -25,16 +25,16 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer({"error": "Invalid token"}, 401)
         if self.path == "/api/repos/create":
-            asked = json.loads(body)
-            name = f"{asked['organization'] or 'me'}/{asked['name']}"
+            request = json.loads(body)
+            name = f"{request['organization'] or 'me'}/{request['name']}"
             hub.files.setdefault(name, {})
-            hub.private[name] = asked.get("visibility") == "private" or bool(asked.get("private"))
+            hub.private[name] = request.get("visibility") == "private" or bool(request.get("private"))
             return self.answer({"url": f"{hub.url}/{name}"})
         name, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.answer(
-                {"files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in files]}
+                {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
             )
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":

@@ -92,7 +92,7 @@ def test_a_stream_adds_up_to_the_reply_and_ends_in_its_calls(model):
     pieces = list(model.stream("Wrong bill"))
     assert len(pieces) > 5 and "".join(pieces) == as_object(TICKETS[1])
     assert list(model.stream("Both?", TOOLS)) == [
-        ToolCall("rain", {"city": each}) for each in ("Oslo", "Lima")
+        ToolCall("rain", {"city": city}) for city in ("Oslo", "Lima")
     ]
     pieces = list(model.stream("Hello", TOOLS))
     assert len(pieces) > 1 and "".join(pieces) == "Good day."
@@ -111,8 +111,8 @@ def test_a_score_is_predicts(rm_run):
     model, [line] = llmtune.load(rm_run, **CPU), llmtune.predict(rm_run, dataset=PAIRS[:1], **CPU)
     prompt, chosen, rejected = PAIRS[0].values()
     assert model.score(prompt[0]["content"], chosen) == pytest.approx(line.chosen_score, abs=1e-5)
-    whole = [*prompt, {"role": "assistant", "content": rejected}]
-    assert model.score(whole) == pytest.approx(line.rejected_score, abs=1e-5)
+    conversation = [*prompt, {"role": "assistant", "content": rejected}]
+    assert model.score(conversation) == pytest.approx(line.rejected_score, abs=1e-5)
     with pytest.raises(UsageError, match="is a reward model"):
         model.chat("Hi")
 
@@ -138,8 +138,8 @@ def test_a_mistake_is_a_usage_error(call, message, model):
 def test_predict_takes_a_data_frame_and_keeps_the_places_of_skipped_records(router, predict):
     rows = [{"text": "No power"}, {"text": " "}, {"text": "Dim screen"}]
     found = llmtune.predict(router, dataset=pandas.DataFrame(rows), **CPU)
-    assert [each.prediction for each in found] == [as_object(TICKETS[0]), None, as_object(TICKETS[3])]
-    assert [each.prediction for each in found] == [line["prediction"] for line in predict(router, rows)]
+    assert [item.prediction for item in found] == [as_object(TICKETS[0]), None, as_object(TICKETS[3])]
+    assert [item.prediction for item in found] == [line["prediction"] for line in predict(router, rows)]
     [line] = predict(router, [{"prompt": "Lima?", "tools": TOOLS}])
     assert line["tool_calls"] == [{"name": "rain", "arguments": {"city": "Lima"}}]
 

@@ -46,7 +46,7 @@ def test_any_other_error_in_a_save_shows_itself_and_spares_the_checkpoints(train
     flags = {"output_dir": tmp_path / "run", "num_train_epochs": 2, "save_steps": 1, "save_total_limit": 1}
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"^invalid python storage$"):
         train([AtStep(3, lambda: patch.setattr(torch, "save", fail))], **flags)
-    assert [each.step for each in checkpoints.complete_checkpoints(tmp_path / "run")] == [2]
+    assert [checkpoint.step for checkpoint in checkpoints.complete_checkpoints(tmp_path / "run")] == [2]
     assert train(**flags).steps == 4
 
 

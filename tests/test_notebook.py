@@ -22,11 +22,11 @@ def execute(notebook, folder):
 
 
 def outputs_of(outputs, words):
-    return next(own for source, own in outputs.items() if words in source)
+    return next(cell_outputs for source, cell_outputs in outputs.items() if words in source)
 
 
 def printed(outputs):
-    return "".join(each.text for each in outputs if each.get("name") == "stdout")
+    return "".join(output.text for output in outputs if output.get("name") == "stdout")
 
 
 def test_progress_is_one_bar_and_text_is_plain(chat_model, tmp_path, monkeypatch):
@@ -40,14 +40,16 @@ def test_progress_is_one_bar_and_text_is_plain(chat_model, tmp_path, monkeypatch
     outputs = execute(notebook, tmp_path)
 
     training = outputs_of(outputs, "llmtune.train")
-    [bar] = [each.data["text/html"] for each in training if each.output_type == "display_data"]
+    [bar] = [output.data["text/html"] for output in training if output.output_type == "display_data"]
     assert "<progress value='36' max='36'" in bar and re.search(r"36/36 .*loss \d", bar)
     assert (
         "Saved in" in printed(training)
         and "step 1" not in printed(training)
         and "\x1b" not in printed(training)
     )
-    bars = [each for each in outputs_of(outputs, "llmtune.evaluate") if each.output_type == "display_data"]
+    bars = [
+        output for output in outputs_of(outputs, "llmtune.evaluate") if output.output_type == "display_data"
+    ]
     assert ["<progress value='12' max='12'" in bar.data["text/html"] for bar in bars] == [True] * 2
 
 

@@ -56,7 +56,7 @@ def test_a_card_names_no_local_folder(ppo, export, tmp_path, monkeypatch):
     run = ppo(
         dataset="./our client/asks.jsonl", eval_dataset=folder / "*.jsonl", max_steps=1, **flags
     ).output_dir
-    for card in ((each / "README.md").read_text() for each in (run, export(run))):
+    for card in ((folder / "README.md").read_text() for folder in (run, export(run))):
         assert "asks.jsonl" in card and "first_token.py:reward" in card
         assert not [path for path in ("our client", tmp_path.parent, ROOT) if str(path) in card]
 

@@ -183,13 +183,13 @@ def save_mxfp4(folder, plain_folder):
         stored[f"{name}_blocks"] = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
         stored[f"{name}_scales"] = (exponents + 127).byte()
     model.save_pretrained(plain_folder)
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    model.config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    unquantized = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    model.config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized}
     model.config.dtype = None
     model.config.save_pretrained(folder)
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    for each in (folder, plain_folder):
-        make_tokenizer().save_pretrained(each)
+    for destination in (folder, plain_folder):
+        make_tokenizer().save_pretrained(destination)
     return folder, plain_folder
 
 

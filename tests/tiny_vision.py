@@ -63,7 +63,11 @@ def _tokenizer(family):
 
 def _parts(family, tokenizer):
     """Returns the processor, and the model's config."""
-    t, ids, own = transformers, tokenizer.convert_tokens_to_ids, {"chat_template": tokenizer.chat_template}
+    t, ids, template_flags = (
+        transformers,
+        tokenizer.convert_tokens_to_ids,
+        {"chat_template": tokenizer.chat_template},
+    )
     text = {"vocab_size": 448, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.15}
     text |= {"bos_token_id": 0, "eos_token_id": 3, "pad_token_id": None}
@@ -71,12 +75,12 @@ def _parts(family, tokenizer):
     square = vision | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
     if family == "idefics3":
         images = t.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
-        processor = t.Idefics3Processor(images, tokenizer, image_seq_len=4, **own)
+        processor = t.Idefics3Processor(images, tokenizer, image_seq_len=4, **template_flags)
         options = {"vision_config": square, "image_token_id": ids("<image>"), "pad_token_id": 3}
         text["model_type"] = "llama"
     elif family == "gemma3":
         images = t.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
-        processor = t.Gemma3Processor(images, tokenizer, image_seq_length=4, **own)
+        processor = t.Gemma3Processor(images, tokenizer, image_seq_length=4, **template_flags)
         names = ("boi_token_index", "image_token_index", "eoi_token_index")
         options = {
             "vision_config": square,
@@ -86,8 +90,8 @@ def _parts(family, tokenizer):
         text |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
     elif family == "llava":
         images = t.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
-        own |= {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-        processor = t.LlavaProcessor(images, tokenizer, patch_size=4, **own)
+        template_flags |= {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        processor = t.LlavaProcessor(images, tokenizer, patch_size=4, **template_flags)
         options = {"vision_config": square, "image_token_index": ids("<image>")}
     else:
         images = t.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1024)
@@ -97,7 +101,9 @@ def _parts(family, tokenizer):
             if is_torchvision_available()
             else None
         )
-        processor = (t.Qwen2_5_VLProcessor if is_old else t.Qwen3VLProcessor)(images, tokenizer, video, **own)
+        processor = (t.Qwen2_5_VLProcessor if is_old else t.Qwen3VLProcessor)(
+            images, tokenizer, video, **template_flags
+        )
         vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
         vision |= (
             {"window_size": 16, "fullatt_block_indexes": [1]} if is_old else {"num_position_embeddings": 16}
@@ -132,14 +138,14 @@ def picture(seed, size=(24, 16)):
 
 def _message(role, *parts):
     content = [
-        {"type": "text", "text": each} if isinstance(each, str) else {"type": "image", "image": each}
-        for each in parts
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        for part in parts
     ]
     return {"role": role, "content": content}
 
 
 def _chat(*turns):
-    return [_message(("user", "assistant")[place % 2], *turn) for place, turn in enumerate(turns)]
+    return [_message(("user", "assistant")[index % 2], *turn) for index, turn in enumerate(turns)]
 
 
 # The first two differ only in their image's content, and the third has the first one's image.
@@ -154,8 +160,8 @@ CHATS = [
 ]
 RECORDS = [{"messages": chat} for chat in CHATS]
 PAIRS = [
-    {"prompt": chat[:-1], "chosen": chat[-1:], "rejected": f"No{'!' * place}"}
-    for place, chat in enumerate(CHATS)
+    {"prompt": chat[:-1], "chosen": chat[-1:], "rejected": f"No{'!' * index}"}
+    for index, chat in enumerate(CHATS)
 ]
 
 
@@ -167,7 +173,7 @@ def with_files(records, folder):
             value.save(folder / (name := f"{hash(value.tobytes()):x}.png"))
             return name
         if isinstance(value, dict):
-            return {key: saved(each) for key, each in value.items()}
+            return {key: saved(item) for key, item in value.items()}
         return list(map(saved, value)) if isinstance(value, list) else value
 
     return saved(records)
@@ -194,10 +200,10 @@ def stock_logprobs(model, processor, chat):
     logprobs = model(**inputs, use_cache=False).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0]
     spans = (
         [
-            stock_inputs(processor, chat[:end], add_generation_prompt=end == place)["input_ids"].shape[1]
-            for end in (place, place + 1)
+            stock_inputs(processor, chat[:end], add_generation_prompt=end == index)["input_ids"].shape[1]
+            for end in (index, index + 1)
         ]
-        for place in range(1, len(chat), 2)
+        for index in range(1, len(chat), 2)
     )
     return torch.cat([logprobs[start - 1 : end - 2] for start, end in spans])
 

@@ -55,7 +55,7 @@ def as_object(ticket):
 
 def calling(question, *cities):
     calls = [
-        {"type": "function", "function": {"name": "rain", "arguments": {"city": each}}} for each in cities
+        {"type": "function", "function": {"name": "rain", "arguments": {"city": city}}} for city in cities
     ]
     reply = {"role": "assistant", "content": "", "tool_calls": calls}
     return {"messages": [{"role": "user", "content": question}, reply], "tools": TOOLS}

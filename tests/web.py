@@ -17,9 +17,9 @@ class App:
 
     def start(self):
         words = [sys.executable, "-m", "llmtune", "ui", self.folder, "--port", "0"]
-        own = {"XDG_CACHE_HOME": str(self.folder.parent / "queue"), "OMP_NUM_THREADS": "1"}
-        own |= {"HF_DATASETS_CACHE": str(self.folder.parent / "cache"), "CUDA_VISIBLE_DEVICES": ""}
-        self.process = subprocess.Popen(words, env=os.environ | own, stdout=subprocess.PIPE, text=True)
+        variables = {"XDG_CACHE_HOME": str(self.folder.parent / "queue"), "OMP_NUM_THREADS": "1"}
+        variables |= {"HF_DATASETS_CACHE": str(self.folder.parent / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+        self.process = subprocess.Popen(words, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
         self.process.stdout.readline()
         self.link = self.process.stdout.readline().strip()
         self.url, self.port, self.token = re.fullmatch(
@@ -35,10 +35,10 @@ class App:
         """Also ends the jobs, which would outlive the app."""
         self.process.terminate()
         self.process.wait(30)
-        for each in psutil.process_iter():
+        for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if each.pid != os.getpid() and each.cwd() == str(self.folder):
-                    each.kill()
+                if process.pid != os.getpid() and process.cwd() == str(self.folder):
+                    process.kill()
         self.process.stdout.close()
 
     def ask(self, path, method="GET", **headers):

@@ -41,8 +41,8 @@ class Watch(TrainerCallback):
     def on_train_begin(self, args, state, control, model, optimizer, **_):
         self.is_training, self.model, inner = True, model, optimizer.optimizer
         self.seen["optimizer"] = type(inner).__name__
-        weights = [each for each in model.parameters() if each.is_floating_point()]
-        self.seen["dtensors"] = all(isinstance(each, DTensor) for each in weights)
+        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+        self.seen["dtensors"] = all(isinstance(weight, DTensor) for weight in weights)
         self.seen["divides_gradients"] = getattr(inner, "partition_gradients", None)
         self.seen["offloads"] = bool(
             getattr(inner, "cpu_offload", getattr(inner, "offload_optimizer", False))
@@ -51,8 +51,8 @@ class Watch(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         step, mishaps = state.global_step, self.mishaps
         self.seen["steps"].append(step)
-        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
-        self.seen["gradient_buffers"] = len({each.untyped_storage().data_ptr() for each in gradients})
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        self.seen["gradient_buffers"] = len({gradient.untyped_storage().data_ptr() for gradient in gradients})
         if step == mishaps.get("crash_at"):
             raise ConnectionAbortedError
         if step == mishaps.get("kill_at"):
@@ -67,10 +67,10 @@ class Watch(TrainerCallback):
         if name.endswith("MLP") and self.is_training and torch.is_grad_enabled():
             self.seen["layers_trained"] = self.seen.get("layers_trained", 0) + 1
         if name.endswith(("MLP", "MoeBlock")) and not self.is_training:
-            self.seen["sharded_on_loading"] |= any(hasattr(each, "ds_id") for each in module.parameters())
+            self.seen["sharded_on_loading"] |= any(hasattr(weight, "ds_id") for weight in module.parameters())
         elif name.endswith("MLP") and not torch.is_grad_enabled():
-            layers = [each for name, each in self.model.named_parameters() if ".layers." in name]
-            share = sum(each.numel() > 0 for each in layers) / len(layers)
+            layers = [weight for name, weight in self.model.named_parameters() if ".layers." in name]
+            share = sum(weight.numel() > 0 for weight in layers) / len(layers)
             self.seen["most_gathered"] = max(self.seen["most_gathered"], share)
         elif name.endswith("MLP") and limit and inputs[0].shape[1] > limit:
             torch.empty(2**60, dtype=torch.uint8)

@@ -14,9 +14,9 @@ from tiny import CHATS, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, writ
 def check(settings, capsys, tmp_path):
     def run(rows=CHATS, *words, **flags):
         capsys.readouterr()
-        given = settings(dataset=write_records(tmp_path / "rows.jsonl", rows), **flags)
-        assert main(["check", *as_flags(given), "--json", *words]) == 0
-        assert not given["output_dir"].exists()
+        run_settings = settings(dataset=write_records(tmp_path / "rows.jsonl", rows), **flags)
+        assert main(["check", *as_flags(run_settings), "--json", *words]) == 0
+        assert not run_settings["output_dir"].exists()
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -54,7 +54,7 @@ def test_the_json_keeps_its_released_keys(check):
 def test_sharing_is_counted_as_the_micro_batches_are_packed(check, dump):
     rows = [chat(question, "A", system=RULES) for question in "1234"]
     ids = [line["input_ids"] for line in dump(rows)]
-    shared = next(place for place, tokens in enumerate(zip(*ids, strict=True)) if len(set(tokens)) > 1)
+    shared = next(position for position, tokens in enumerate(zip(*ids, strict=True)) if len(set(tokens)) > 1)
     assert check(rows)["share_saved_by_sharing"] == pytest.approx(3 * shared / sum(map(len, ids)))
     assert check(rows, packing=False)["share_saved_by_sharing"] == 0
 
@@ -87,7 +87,7 @@ def test_the_forecast_has_the_runs_weights_and_budget(flags, check, train):
     weights = list(result.model.parameters())
     assert found["memory"]["parts"]["weights"] == sum(weight.nbytes for weight in weights)
     assert found["memory"]["parts"]["gradients and optimizer"] == 3 * sum(
-        each.nbytes for each in weights if each.requires_grad
+        weight.nbytes for weight in weights if weight.requires_grad
     )
     assert (
         f"micro_batch_tokens: {found['tokens_per_row']}\n" in (result.output_dir / "llmtune.yaml").read_text()

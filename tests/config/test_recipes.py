@@ -87,7 +87,7 @@ def test_every_refused_key_is_listed_at_once_with_its_remedy():
         ),
         ({"datasets": [{"path": "a/b"}, {"path": "c/d", "split": "x"}]}, {"dataset": "a/b,c/d@x"}),
     ],
-    ids=lambda each: ",".join(each),
+    ids=lambda flags: ",".join(flags),
 )
 def test_other_tools_keys_give_the_settings_that_they_stand_for(theirs, ours):
     base = {"model_name_or_path": "model"} if "dataset" in ours else BARE
@@ -109,9 +109,9 @@ def test_a_familys_name_means_the_models_own_template(name, dump, train, base_mo
 def test_nothink_sets_the_switch_where_there_is_one(dump, train, tmp_path):
     model = thinker(tmp_path / "hybrid", "qwen3")
     run = train(model_name_or_path=model, template="qwen3_nothink", max_steps=1).output_dir
-    asked = {"conversation": CHATS[0]["messages"][:1], "add_generation_prompt": True, "tokenize": False}
-    expected = AutoTokenizer.from_pretrained(model).apply_chat_template(**asked, enable_thinking=False)
-    assert AutoTokenizer.from_pretrained(run).apply_chat_template(**asked) == expected
+    request = {"conversation": CHATS[0]["messages"][:1], "add_generation_prompt": True, "tokenize": False}
+    expected = AutoTokenizer.from_pretrained(model).apply_chat_template(**request, enable_thinking=False)
+    assert AutoTokenizer.from_pretrained(run).apply_chat_template(**request) == expected
     assert (
         dump(CHATS[:1], template="qwen3_nothink") == dump(CHATS[:1], enable_thinking=True) == dump(CHATS[:1])
     )
@@ -178,7 +178,7 @@ def test_an_export_takes_the_template_that_an_adapter_was_trained_with(base_mode
 def plain_loop(model, optimizer, lines):
     for _ in range(PLAIN_STEPS["max_steps"]):
         ids, labels = ([torch.tensor([line[key]]) for line in lines] for key in ("input_ids", "labels"))
-        count = sum((each != -100).sum() for each in labels)
+        count = sum((row != -100).sum() for row in labels)
         sum(
             model(x, labels=y, num_items_in_batch=count).loss for x, y in zip(ids, labels, strict=True)
         ).backward()
@@ -237,12 +237,12 @@ def test_low_rank_optimizers_are_transformers_and_resume(kind, further, train, d
     )
     run = train(**flags, save_steps=1, save_total_limit=9).output_dir
     model = AutoModelForCausalLM.from_pretrained(chat_model)
-    own = {
+    recipe = {
         "optim_args": f"rank=4,scale=2{further}",
         "optim_target_modules": ["attn", "mlp"],
         "adam_epsilon": 1e-4,
     }
-    args = TrainingArguments(tmp_path, optim=f"{kind}_adamw", learning_rate=1e-3, use_cpu=True, **own)
+    args = TrainingArguments(tmp_path, optim=f"{kind}_adamw", learning_rate=1e-3, use_cpu=True, **recipe)
     optimizer, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
     assert_same(load_plain(run), plain_loop(model, optimizer(**options), dump(CHATS[:2])), atol=2e-3)
     resumed = train(**flags, resume_from_checkpoint=str(run / "checkpoint-1")).output_dir
@@ -259,7 +259,7 @@ def test_dft_weights_each_token_by_its_probability_as_a_constant(train, dump, ch
     logits, labels = model(torch.tensor([line["input_ids"]])).logits[0, :-1], torch.tensor(line["labels"][1:])
     nll = torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != -100]
     (loss := (nll * (-nll).exp().detach()).mean()).backward()
-    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
     expected = [loss.item(), nll.mean().item(), norm.item()]
     assert [log[name] for name in ("loss", "sft_loss", "grad_norm")] == pytest.approx(expected, rel=1e-3)
 

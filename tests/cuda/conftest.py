@@ -17,12 +17,14 @@ def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=No
     assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
     assert cu_seq_q.diff().max() <= max_q and cu_seq_k.diff().max() <= max_k
     outputs = []
-    for own, seen in zip(*(itertools.pairwise(each.tolist()) for each in (cu_seq_q, cu_seq_k)), strict=True):
-        parts = query[slice(*own)], key[slice(*seen)], value[slice(*seen)]
+    for queries, seen in zip(
+        *(itertools.pairwise(bounds.tolist()) for bounds in (cu_seq_q, cu_seq_k)), strict=True
+    ):
+        parts = query[slice(*queries)], key[slice(*seen)], value[slice(*seen)]
         places = torch.arange(len(parts[1]))
         distance = places[-len(parts[0]) :, None] - places
         mask = (distance >= 0) & (distance <= (window_size[0] if window_size[0] >= 0 else max_k))
-        states = (each.transpose(0, 1) for each in parts)
+        states = (part.transpose(0, 1) for part in parts)
         outputs.append(scaled_dot_product_attention(*states, mask, scale=scale, enable_gqa=True))
     return torch.cat(outputs, dim=1).transpose(0, 1)
 

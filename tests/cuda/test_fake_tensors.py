@@ -49,10 +49,10 @@ def fake_mode(**options):
 def on_fake_gpu(model, kernel):
     """Call it under the fake mode, on a copy that was made outside."""
     for module in model.modules():
-        for name, each in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            fake = torch.empty(each.shape, dtype=each.dtype, device=CUDA)
-            is_weight = isinstance(each, torch.nn.Parameter)
-            setattr(module, name, torch.nn.Parameter(fake, each.requires_grad) if is_weight else fake)
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA)
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            setattr(module, name, torch.nn.Parameter(fake, tensor.requires_grad) if is_weight else fake)
     model.placement = replace(
         model.placement, device=CUDA, precision=Precision(torch.bfloat16, torch.float32)
     )
@@ -64,15 +64,15 @@ def on_fake_gpu(model, kernel):
 
 def on_fake_host(example):
     """A trajectory holds tensors, which start on the CPU."""
-    tensors = {name: each for name, each in vars(example).items() if torch.is_tensor(each)}
+    tensors = {name: value for name, value in vars(example).items() if torch.is_tensor(value)}
     return replace(
-        example, **{name: torch.empty(each.shape, dtype=each.dtype) for name, each in tensors.items()}
+        example, **{name: torch.empty(tensor.shape, dtype=tensor.dtype) for name, tensor in tensors.items()}
     )
 
 
 def in_bf16(model):
     twin = copy.deepcopy(model)
-    cast((each for each in twin.parameters() if not each.requires_grad), torch.bfloat16)
+    cast((weight for weight in twin.parameters() if not weight.requires_grad), torch.bfloat16)
     return twin
 
 
@@ -123,10 +123,10 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
 
             def add_tokens(going, prediction):
                 seen.append(prediction.logits)
-                for each in going:
-                    each.ids.append(4)
+                for sequence in going:
+                    sequence.ids.append(4)
 
             ReplayedCache(wrapper, in_rows(completions, 2), 2, micro_batch_tokens=64).run(add_tokens)
-    assert [(each.device, each.dtype, len(each)) for each in seen] == [
+    assert [(tensor.device, tensor.dtype, len(tensor)) for tensor in seen] == [
         (CUDA, torch.bfloat16, n) for n in (2, 1)
     ]

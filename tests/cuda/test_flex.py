@@ -15,9 +15,10 @@ def plan_of(lengths, shared=150):
     """The first two sequences share a prefix."""
     noise = random.Random(0)
     ids = [
-        [0] * shared * (place < 2) + noise.choices(range(1, 99), k=each) for place, each in enumerate(lengths)
+        [0] * shared * (index < 2) + noise.choices(range(1, 99), k=length)
+        for index, length in enumerate(lengths)
     ]
-    return pack([TokenSequence.unlabelled(each) for each in ids]).plan
+    return pack([TokenSequence.unlabelled(row) for row in ids]).plan
 
 
 def states_for(plan, heads, dim, device):
@@ -59,7 +60,9 @@ def test_on_a_gpu_the_gradients_agree_and_memory_is_linear(name):
     for lengths in ([30, 200, 5, 140], [3, 9], [100, 4000]):
         plan, results, peaks = plan_of(lengths).to(torch.device("cuda")), [], []
         for kernel, dtype in ((FLEX, torch.bfloat16), (PLAIN, torch.float32)):
-            states = [each.bfloat16().to(dtype).requires_grad_() for each in states_for(plan, 8, 64, "cuda")]
+            states = [
+                state.bfloat16().to(dtype).requires_grad_() for state in states_for(plan, 8, 64, "cuda")
+            ]
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             output = kernel.run(*states, plan, variant)

@@ -51,9 +51,9 @@ def test_a_wrong_operator_falls_back_alone(liger_on_cpu, monkeypatch, caplog):
 def test_it_is_on_by_default_and_both_flags_switch_it(device, train, capsys):
     flags = {"dataset": CHATS[:1], "num_train_epochs": 2, "logging_steps": 1, "use_cpu": device.type == "cpu"}
     curves = []
-    for given in ({}, {"use_liger_kernel": False}, {"enable_liger_kernel": False}):
-        curves.append(curve(train(**flags, **given).history))
-        assert ("Liger's" in capsys.readouterr().out) == (not given)
+    for switch in ({}, {"use_liger_kernel": False}, {"enable_liger_kernel": False}):
+        curves.append(curve(train(**flags, **switch).history))
+        assert ("Liger's" in capsys.readouterr().out) == (not switch)
     assert curves[0] == pytest.approx(curves[1], abs=1e-4)
 
 

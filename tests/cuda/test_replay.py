@@ -43,7 +43,7 @@ def test_each_token_is_the_likeliest_while_others_finish(
     class Counted(ReplayedCache):
         def _step(self, inputs, *shape):
             prediction = super()._step(inputs, *shape)
-            batches.append((len(inputs), any(each.graph for each in self.captures.values())))
+            batches.append((len(inputs), any(capture.graph for capture in self.captures.values())))
             return prediction
 
     monkeypatch.setattr("llmtune.generation.generator.ReplayedCache", Counted)

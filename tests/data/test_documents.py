@@ -42,8 +42,8 @@ def test_a_text_file_in_pieces_is_still_one_record(dump, tmp_path, monkeypatch):
     for name in "ab":
         (tmp_path / f"{name}.txt").write_text(f"Fog on {name}.\nRain later.\n\nWind, and more of it." * 9)
     flags = {"dataset": tmp_path / "*.txt", "stage": "pt", "cutoff_len": 16}
-    whole, first = dump(**flags), dump(max_samples=1, **flags)
+    all_lines, first = dump(**flags), dump(max_samples=1, **flags)
     monkeypatch.setattr("llmtune.data.readers.text_files.PIECE_CHARACTERS", 5)
     monkeypatch.setattr("llmtune.data.readers.text_files._LONGEST_PIECE", 25)
-    assert dump(overwrite_cache=True, preprocessing_num_workers=2, **flags) == whole
-    assert dump(overwrite_cache=True, max_samples=1, **flags) == first != whole
+    assert dump(overwrite_cache=True, preprocessing_num_workers=2, **flags) == all_lines
+    assert dump(overwrite_cache=True, max_samples=1, **flags) == first != all_lines

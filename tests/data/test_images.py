@@ -58,7 +58,7 @@ def check(vision_model, tmp_path):
 
 def first(checked):
     [sample] = checked.example(0)
-    return sample.spans, [each.tobytes() for each in sample.images]
+    return sample.spans, [image.tobytes() for image in sample.images]
 
 
 BASE64 = base64.b64encode(encoded()).decode()
@@ -263,13 +263,13 @@ def test_images_far_past_the_cutoff_change_nothing(check):
 def test_no_cut_splits_an_image():
     first, second = ids.ids_for(7, 2), ids.ids_for(7, 3)
     sequence = [5, *first, second[0], 6, *second[1:], 5]  # a tile's marker stands inside the second
-    assert [ids.end_at_most(sequence, place) for place in range(9)] == [0, 1, 1, 3, 3, 3, 3, 7, 8]
-    assert [ids.start_at_least(sequence, place) for place in range(9)] == [0, 1, 3, 3, 7, 7, 7, 7, 8]
+    assert [ids.end_at_most(sequence, position) for position in range(9)] == [0, 1, 1, 3, 3, 3, 3, 7, 8]
+    assert [ids.start_at_least(sequence, position) for position in range(9)] == [0, 1, 3, 3, 7, 7, 7, 7, 8]
 
 
 def test_the_limits_of_length_keep_images_whole(check):
-    whole = check([RECORDS[5]], in_file=False).example(0)[0]
-    cut = check([RECORDS[5]], in_file=False, cutoff_len=whole.tokens - 30, train_on_prompt=True).example(0)[0]
+    uncut = check([RECORDS[5]], in_file=False).example(0)[0]
+    cut = check([RECORDS[5]], in_file=False, cutoff_len=uncut.tokens - 30, train_on_prompt=True).example(0)[0]
     assert not cut.images and "image tokens" not in str(cut.spans)
     record = asking("<image>" + "Look at it. " * 20, image="a.png")
     short = check([record], max_source_length=check([asking("<image>Look", image="a.png")]).tokens).example(

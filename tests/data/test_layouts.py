@@ -91,7 +91,8 @@ def test_bad_records_name_their_fault(row, error):
 
 def as_transcript(messages):
     return "".join(
-        f"\n\n{'Human' if each['role'] == 'user' else 'Assistant'}: {each['content']}" for each in messages
+        f"\n\n{'Human' if message['role'] == 'user' else 'Assistant'}: {message['content']}"
+        for message in messages
     )
 
 
@@ -106,13 +107,13 @@ def test_any_chat_reads_the_same_in_every_layout(seed):
         {"messages": json.dumps(messages)},
         {
             "messages": [
-                {" Role": each["role"].upper(), "Content": [{"type": "text", "text": each["content"]}]}
-                for each in messages
+                {" Role": message["role"].upper(), "Content": [{"type": "text", "text": message["content"]}]}
+                for message in messages
             ]
         },
         {
             "conversations": [
-                {"from": ("human", "gpt")[place % 2], "value": text} for place, text in enumerate(texts)
+                {"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(texts)
             ]
         },
         {"instruction": question, "input": "", "output": answer, "history": history},
@@ -130,7 +131,7 @@ def test_any_chat_reads_the_same_in_every_layout(seed):
             "non_preferred_output": worse[-1:],
         },
     ]
-    assert all([each.messages for each in read_ranking(row).chats] == [messages, worse] for row in pairs)
+    assert all([chat.messages for chat in read_ranking(row).chats] == [messages, worse] for row in pairs)
 
 
 def test_reasoning_among_typed_parts_goes_into_its_field():

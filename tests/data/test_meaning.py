@@ -20,7 +20,7 @@ ASK, WRONG, AGAIN, RIGHT = chat("Bees make?", "Milk.", "Sure?", "Honey.")["messa
 
 
 def trained(lines, tokenizer=TOKENIZER):
-    return "".join(tokenizer.decode([each for each in line["labels"] if each != -100]) for line in lines)
+    return "".join(tokenizer.decode([label for label in line["labels"] if label != -100]) for line in lines)
 
 
 def text(lines, tokenizer=TOKENIZER):
@@ -61,8 +61,8 @@ def test_a_marked_turn_is_context_without_loss(mark, dump, caplog):
     assert lines[0]["input_ids"] == TOKENIZER.apply_chat_template(
         [ASK, WRONG, AGAIN, RIGHT], return_dict=False
     )
-    whole = trained(dump([record], train_on_prompt=True))
-    assert "Sure?" in whole and "Milk" not in whole
+    with_prompt = trained(dump([record], train_on_prompt=True))
+    assert "Sure?" in with_prompt and "Milk" not in with_prompt
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_marked_turn_is_context_without_loss(mark, dump, caplog):
     ids=["parts", "a part in a marked turn", "offsets", "pieces"],
 )
 def test_a_marked_part_of_a_completion_has_no_loss(answers, dump):
-    lines = dump([{"messages": [ASK, *({"role": "assistant"} | each for each in answers)]}])
+    lines = dump([{"messages": [ASK, *({"role": "assistant"} | answer for answer in answers)]}])
     assert text(lines) == text(dump([chat(ASK["content"], "Hm… milk? Honey.")]))
     assert trained(lines) == f" Honey.{END}"
 
@@ -116,8 +116,10 @@ def test_a_prompts_own_turns_have_no_loss_as_in_trl(dump):
 def test_a_records_template_options_shape_its_prompt(dump, caplog):
     template = PUBLISHED / "qwen3.jinja"
     options = {"chat_template_kwargs": {"enable_thinking": False, "max_pixels": 9}}
-    without, usual = dump([{"messages": [ASK, RIGHT]} | each for each in (options, {})], template=template)
-    assert trained([without]) == f"Honey.{END}" and "</think>" in trained([usual])
+    without, default = dump(
+        [{"messages": [ASK, RIGHT]} | columns for columns in (options, {})], template=template
+    )
+    assert trained([without]) == f"Honey.{END}" and "</think>" in trained([default])
     assert "'max_pixels' in chat_template_kwargs" in caplog.text
 
 
@@ -266,7 +268,7 @@ RESULTS = [{"role": "tool", "content": time} for time in ("06:10", "07:30")]
         [
             {"role": "assistant", "content": "Looking."},
             *({"role": "tool_call", "content": json.dumps(call)} for call in CALLS),
-            *(each | {"role": "tool_response"} for each in RESULTS),
+            *(result | {"role": "tool_response"} for result in RESULTS),
         ],
         [
             {
@@ -284,16 +286,16 @@ RESULTS = [{"role": "tool", "content": time} for time in ("06:10", "07:30")]
                 "content": [
                     "Looking.",
                     *(
-                        {"type": "tool_use", "id": "t", "name": "tide", "input": each["arguments"]}
-                        for each in CALLS
+                        {"type": "tool_use", "id": "t", "name": "tide", "input": call["arguments"]}
+                        for call in CALLS
                     ),
                 ],
             },
             {
                 "role": "user",
                 "content": [
-                    {"type": "tool_result", "tool_use_id": "t", "content": each["content"]}
-                    for each in RESULTS
+                    {"type": "tool_result", "tool_use_id": "t", "content": result["content"]}
+                    for result in RESULTS
                 ],
             },
         ],
@@ -314,7 +316,7 @@ def test_records_that_bring_their_own_mask(dump, refusal):
     segments = [{"label": False, "text": "<s>Bees make"}, {"label": True, "text": f" Honey.{END}"}]
     (line,) = dump([{"segments": segments}])
     assert text([line]) == [f"<s>Bees make Honey.{END}"] and trained([line]) == f" Honey.{END}"
-    ids, mask = line["input_ids"], [int(each != -100) for each in line["labels"]]
+    ids, mask = line["input_ids"], [int(label != -100) for label in line["labels"]]
     assert dump([{"input_ids": ids, "labels": line["labels"]}]) == [line]
     padded = {"input_ids": [*ids, 1], "completion_mask": [*mask, 1], "attention_mask": [1] * len(ids) + [0]}
     assert dump([padded]) == [line]
@@ -367,15 +369,16 @@ def test_a_registry_reads_only_the_mapped_columns_and_draws_its_samples(dump, tm
 def test_a_data_frame_trains_as_its_records_do(settings):
     records = [{"prompt": "Three?", "completion": 3}, {"messages": [ASK, RIGHT]}]
     runs = [
-        llmtune.train(**settings(dataset=each)).output_dir for each in (records, pandas.DataFrame(records))
+        llmtune.train(**settings(dataset=dataset)).output_dir
+        for dataset in (records, pandas.DataFrame(records))
     ]
     assert (runs[0] / "samples.txt").read_text() == (runs[1] / "samples.txt").read_text()
 
 
 def test_one_pair_without_a_prompt_does_not_choose_the_template(dump, caplog):
     pair = {"chosen": "Honey.", "rejected": "Milk."}
-    whole = [pair | {"prompt": "Bees make?"}]
-    assert text(dump([pair, *whole], stage="dpo"))[2:] == text(dump(whole, stage="dpo"))
+    with_prompt = [pair | {"prompt": "Bees make?"}]
+    assert text(dump([pair, *with_prompt], stage="dpo"))[2:] == text(dump(with_prompt, stage="dpo"))
     assert "empty or missing question" in caplog.text
 
 
@@ -389,8 +392,8 @@ def test_a_structured_reply_is_not_taken_for_a_message(reply, dump):
 def test_typed_parts_are_not_taken_for_data(dump, refusal, caplog):
     part = {"type": "text", "text": "Honey."}
     records = [
-        {"prompt": "Bees?", "context": [], "completion": each}
-        for each in (part, [part], RIGHT | {"content": part})
+        {"prompt": "Bees?", "context": [], "completion": content}
+        for content in (part, [part], RIGHT | {"content": part})
     ]
     assert text(dump(records)) == text(dump([chat("Bees?", "Honey.")])) * 3
     assert "reads only text" in refusal(

@@ -35,7 +35,7 @@ def test_named_columns_beat_the_usual_ones(dump, capsys):
         "output": "y",
     }
     names = {"prompt": "ask", "context": "doc", "history": "said", "system": "rule", "response": "REPLY"}
-    lines = dump([row], **{f"{usual}_column": own for usual, own in names.items()})
+    lines = dump([row], **{f"{role}_column": column for role, column in names.items()})
     assert "(unused: prompt, output)" in capsys.readouterr().out
     assert lines == dump([chat("a", "b", "Q\nD", "A", system="S")])
     renamed = [{"prompt": row["prompt"], "good": row["chosen"], "bad": row["rejected"]} for row in PAIRS]

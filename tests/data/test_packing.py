@@ -38,9 +38,12 @@ def test_each_target_is_predicted_from_exactly_its_own_start(seed):
         seen += [tokens[keys[:end]].tolist() for end in range(len(keys) - queries + 1, len(keys) + 1)]
     assert row.position_ids[0].tolist() == [len(context) - 1 for context in seen]
     predicted = [
-        [*seen[place], target] for place, target in zip(row.positions, row.targets.tolist(), strict=True)
+        [*seen[position], target]
+        for position, target in zip(row.positions, row.targets.tolist(), strict=True)
     ]
-    assert predicted == [each.ids[:end] for each in sequences for end in range(2, len(each.ids) + 1)]
+    assert predicted == [
+        sequence.ids[:end] for sequence in sequences for end in range(2, len(sequence.ids) + 1)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -45,8 +45,8 @@ def reader_for(name):
 
 def generated(renderer, calls, content=""):
     listed = [
-        {"id": f"call0000{number}", "type": "function", "function": vars(each)}
-        for number, each in enumerate(calls)
+        {"id": f"call0000{number}", "type": "function", "function": vars(call)}
+        for number, call in enumerate(calls)
     ]
     reply = {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
     turn = renderer.turn(Chat([{"role": "user", "content": "Go"}, reply], TOOLS), 1)

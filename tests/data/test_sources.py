@@ -60,7 +60,7 @@ WRITERS = {
     "unzipped.jsonl.gz": lambda path: write_records(path, RECORDS),
     "joined.json": lambda path: path.write_text("[]\n".join(json.dumps([record]) for record in RECORDS)),
     "commas.json": lambda path: path.write_text(
-        "".join(json.dumps(each, indent=1) + "," for each in RECORDS)
+        "".join(json.dumps(record, indent=1) + "," for record in RECORDS)
     ),
     "trailing.json": lambda path: path.write_text(json.dumps(RECORDS)[:-1] + ",]"),
     "table.arrow": lambda path: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(RECORDS), path),
@@ -285,7 +285,7 @@ def test_only_titles_give_way_to_a_header(text, count, tmp_path):
 
 def test_a_record_that_might_have_been_the_header_is_reported(tmp_path):
     (tmp_path / "a.csv").write_text("Notes\nMarch\ntext\nFog.\n")
-    remarks = [each.remark for each in read_file(tmp_path / "a.csv", False, Reading({"text"}))]
+    remarks = [record.remark for record in read_file(tmp_path / "a.csv", False, Reading({"text"}))]
     assert "taken as the header" in remarks[0] and remarks[2] is None and "look like a header" in remarks[1]
 
 
@@ -325,8 +325,8 @@ class Endless(io.RawIOBase):
 
     readable = seekable = lambda self: True
 
-    def seek(self, place, whence=0):
-        self.place = place if whence == 0 else self.place
+    def seek(self, offset, whence=0):
+        self.place = offset if whence == 0 else self.place
         return self.place
 
     def readinto(self, buffer):
@@ -356,5 +356,5 @@ def test_every_reader_gives_up_on_an_endless_line(reader, start, filler):
 @pytest.mark.parametrize("line", ["A line.\n", "A paragraph.\n\n", "海海海。\n\n"])
 def test_a_document_is_read_in_bounded_pieces(line, tmp_path):
     (tmp_path / "a.txt").write_text(text := line * 500_000, encoding="utf-8")
-    sizes = [len(each.fields["text"]) for each in read_file(tmp_path / "a.txt", False, Reading())]
+    sizes = [len(record.fields["text"]) for record in read_file(tmp_path / "a.txt", False, Reading())]
     assert sum(sizes) == len(text) and max(sizes) <= 10**6

@@ -49,9 +49,9 @@ def write_exam(folder, task):
             for row in rows
         ]
         files[part] = str(write_records(folder / f"{part}.jsonl", documents))
-    own = Path(lm_eval.__file__).parent / "tasks" / file
-    settings = yaml.safe_load(own.read_bytes())
-    settings = yaml.safe_load((own.parent / settings.pop("include")).read_bytes()) | settings
+    task_file = Path(lm_eval.__file__).parent / "tasks" / file
+    settings = yaml.safe_load(task_file.read_bytes())
+    settings = yaml.safe_load((task_file.parent / settings.pop("include")).read_bytes()) | settings
     local = {
         "task": "local",
         "dataset_path": "json",
@@ -69,7 +69,7 @@ def by_harness(model, manager, **options):
     )
     samples = sorted(found["samples"]["local"], key=lambda sample: sample["doc_id"])
     return found["results"]["local"]["acc,none"], [
-        [each[0] for each in one["filtered_resps"]] for one in samples
+        [response[0] for response in one["filtered_resps"]] for one in samples
     ]
 
 
@@ -87,7 +87,9 @@ def test_every_item_agrees_with_the_harness(task, flags, evaluate, sft_run, tmp_
     if as_chat:  # the harness counts the newline that ends the prompt with every choice
         ours, theirs = ours.log_softmax(1), theirs.log_softmax(1)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
-    assert [item["choice"] for item in found["items"]] == ["ABCD"[each.index(max(each))] for each in logprobs]
+    assert [item["choice"] for item in found["items"]] == [
+        "ABCD"[scores.index(max(scores))] for scores in logprobs
+    ]
     assert found["metrics"] == {"accuracy": accuracy, f"{EXAMS[task][0]}/accuracy": accuracy}
 
 
@@ -126,7 +128,7 @@ def test_a_repository_in_the_hubs_layout(evaluate, chat_model, tmp_path):
     configs = [{"config_name": name, "data_files": files} for name in ("all", subject)]
     (repository / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': configs})}---\n")
     from_hub, from_folder = (
-        evaluate(chat_model, "mmlu", place, n_shot=1) for place in (repository, tmp_path)
+        evaluate(chat_model, "mmlu", source, n_shot=1) for source in (repository, tmp_path)
     )
     assert from_hub == from_folder
 
@@ -139,7 +141,7 @@ def test_examples_that_do_not_fit_are_left_out_aloud(evaluate, chat_model, tmp_p
 
 def test_mistakes(command, chat_model, tmp_path):
     write_exam(tmp_path, "mmlu")
-    given = {"model": chat_model, "task": "mmlu", "dataset": tmp_path, "n_shot": 1}
+    valid = {"model": chat_model, "task": "mmlu", "dataset": tmp_path, "n_shot": 1}
     for error, flags in {
         "Did you mean college_physics?": {"subjects": "colege_physics"},
         "Lower --n_shot from 5": {"n_shot": None},
@@ -147,6 +149,6 @@ def test_mistakes(command, chat_model, tmp_path):
         "without --apply_chat_template": {"template": "chatml"},
         "alone has over 20 tokens": {"cutoff_len": 20},
     }.items():
-        command("eval", error, **given | flags)
+        command("eval", error, **valid | flags)
     (tmp_path / "mmlu" / "test" / "college_physics_test.csv").write_text("Q,a,b,c,d,A\nQ,a,b,c,d,E\n")
-    command("eval", "line 2: the answer must be one of A, B, C, D", **given)
+    command("eval", "line 2: the answer must be one of A, B, C, D", **valid)

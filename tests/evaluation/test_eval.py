@@ -98,8 +98,8 @@ def test_a_reward_model_scores_a_policys_answers(evaluate, sft_run, rm_run, chat
     for folder, side in ((sft_run, found), (chat_model, found["compared"])):
         model, prompts = load_plain(folder), [row["prompt"] for row in PAIRS]
         chats = [
-            [*each, {"role": "assistant", "content": plain_answer(model, tokenizer, each, 4)}]
-            for each in prompts
+            [*prompt, {"role": "assistant", "content": plain_answer(model, tokenizer, prompt, 4)}]
+            for prompt in prompts
         ]
         assert side["metrics"]["reward"] == pytest.approx(plain_scores(rm_run, chats).mean().item(), abs=1e-4)
 

@@ -28,7 +28,7 @@ def graded(name, pairs, pattern=None):
     """Returns the metric and its grades, for pairs of a completion and a reference."""
     metric = METRICS[name](MetricOptions(answer_pattern=pattern), None)
     prompts = [PromptWithReference(0, [], [], None, True, {}, reference) for _, reference in pairs]
-    metric.fit([each.wanted for each in prompts])
+    metric.fit([prompt.wanted for prompt in prompts])
     made = [Completion(prompt, [], pair[0], True) for prompt, pair in zip(prompts, pairs, strict=True)]
     return metric, metric.grade(made)
 
@@ -90,21 +90,21 @@ def test_accuracy_and_macro_f1_are_scikit_learns():
 
     generator, labels = numpy.random.default_rng(0), ["red", "green", "blue", "rare"]
     wanted = generator.choice(labels, 200, p=[0.5, 0.3, 0.17, 0.03]).tolist()
-    given = [
-        each if generator.random() < 0.6 else str(generator.choice([*labels[:3], "I think so"]))
-        for each in wanted
+    predictions = [
+        reference if generator.random() < 0.6 else str(generator.choice([*labels[:3], "I think so"]))
+        for reference in wanted
     ]
     found = measure(
-        [(f" {one.upper()}.", other) for one, other in zip(given, wanted, strict=True)], name="label"
+        [(f" {one.upper()}.", other) for one, other in zip(predictions, wanted, strict=True)], name="label"
     )
-    f1 = f1_score(wanted, given, labels=labels, average="macro")
-    assert found == pytest.approx({"accuracy": accuracy_score(wanted, given), "macro_f1": f1})
+    f1 = f1_score(wanted, predictions, labels=labels, average="macro")
+    assert found == pytest.approx({"accuracy": accuracy_score(wanted, predictions), "macro_f1": f1})
 
 
 def test_a_label_is_found_by_the_pattern_and_after_reasoning():
     pairs = [("<think>spam?</think>Label: ham", "ham"), ("Label: eggs", "Label: spam")]
     _, grades = graded("label", pairs, r"Label: (\w+)")
-    assert [each.classes["label"] for each in grades] == [("ham", "ham"), ("spam", "(other)")]
+    assert [graded.classes["label"] for graded in grades] == [("ham", "ham"), ("spam", "(other)")]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_mathematics_is_compared_by_value(completion, reference, is_right):
 )
 def test_the_default_metric_follows_the_references(references, name):
     assert (
-        default_metrics([Reference(each, []) for each in references], MetricOptions(), None)[0].name == name
+        default_metrics([Reference(text, []) for text in references], MetricOptions(), None)[0].name == name
     )
 
 
@@ -187,10 +187,12 @@ def test_one_models_interval_agrees_with_the_binomial():
 def test_an_interval_is_paired_and_agrees_with_a_t_test():
     generator = numpy.random.default_rng(1)
     difficulty = generator.normal(0, 10, 300)
-    own, other = (difficulty + generator.normal(mean, 1, 300) for mean in (0.3, 0))
-    items = [[Item(str(key), {"x": value}) for key, value in enumerate(side)] for side in (own, other)]
+    first, other = (difficulty + generator.normal(mean, 1, 300) for mean in (0.3, 0))
+    items = [[Item(str(key), {"x": value}) for key, value in enumerate(side)] for side in (first, other)]
     found = intervals(items[0], items[1][::-1], lambda sums: {"mean": sums["x"] / sums["count"]})
-    assert found["mean"] == pytest.approx(tuple(stats.ttest_rel(own, other).confidence_interval()), abs=0.015)
+    assert found["mean"] == pytest.approx(
+        tuple(stats.ttest_rel(first, other).confidence_interval()), abs=0.015
+    )
 
 
 def mean_and_sum(sums):
@@ -200,15 +202,15 @@ def mean_and_sum(sums):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("count", [1, 2, 50])
 def test_identical_items_give_an_interval_of_no_width(count):
-    own, other = ([Item(str(key), {"x": value}) for key in range(count)] for value in (3, 1))
-    assert intervals(own, other, mean_and_sum) == {"mean": (2, 2), "sum": (2 * count, 2 * count)}
+    first, other = ([Item(str(key), {"x": value}) for key in range(count)] for value in (3, 1))
+    assert intervals(first, other, mean_and_sum) == {"mean": (2, 2), "sum": (2 * count, 2 * count)}
 
 
 def test_each_group_has_its_own_interval_which_is_the_same_every_time():
-    own = [Item(str(key), {"x": key % 2}, groups=("", "few" if key < 2 else "many")) for key in range(400)]
-    other = [Item(item.key, {"x": 0}) for item in own]
-    found = intervals(own, other, mean_and_sum)
-    assert found["few/mean"] == (0, 1) and found == intervals(own, other, mean_and_sum)
+    items = [Item(str(key), {"x": key % 2}, groups=("", "few" if key < 2 else "many")) for key in range(400)]
+    other = [Item(item.key, {"x": 0}) for item in items]
+    found = intervals(items, other, mean_and_sum)
+    assert found["few/mean"] == (0, 1) and found == intervals(items, other, mean_and_sum)
     assert found["many/sum"] == pytest.approx(stats.binom.interval(0.95, 398, 0.5), abs=2)
 
 

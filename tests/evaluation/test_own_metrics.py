@@ -45,7 +45,7 @@ def test_json_references_are_graded_as_json_by_default(run, capsys):
     wanted = {"json_exact": 4 / 6, "json_valid": 1, "field_accuracy": 5 / 6, "field_accuracy/priority": 5 / 6}
     assert {name: result.metrics[name] for name in wanted} == pytest.approx(wanted)
     assert result.confusion["priority"] == {"high": {"high": 2}, "low": {"low": 3, "high": 1}}
-    assert [each["failure"] for each in result.failures] == [
+    assert [item["failure"] for item in result.failures] == [
         "It differs in priority.",
         "It differs in category.",
     ]
@@ -90,9 +90,9 @@ def test_several_models_are_compared_with_the_first(run, sft_run, evaluate, tmp_
 
 
 def test_tool_calls_are_graded_by_name_and_arguments_in_any_order(run):
-    asked = [calling("Both?", "Lima", "Oslo"), CALLS[2], calling("Lima?", "Rome"), calling("Hello", "Lima")]
-    result = llmtune.evaluate(run, dataset=asked, max_new_tokens=160, **CPU)
-    assert [(each["tool_call_accuracy"], each["tool_name_accuracy"]) for each in result.items] == [
+    records = [calling("Both?", "Lima", "Oslo"), CALLS[2], calling("Lima?", "Rome"), calling("Hello", "Lima")]
+    result = llmtune.evaluate(run, dataset=records, max_new_tokens=160, **CPU)
+    assert [(item["tool_call_accuracy"], item["tool_name_accuracy"]) for item in result.items] == [
         (1, 1),
         (1, 1),
         (0, 1),
@@ -114,12 +114,12 @@ def test_the_last_call_of_a_longer_chat_is_graded(metric, run, train):
 
 
 def test_a_few_tool_calls_do_not_hide_the_other_references(run, train):
-    asked = [*ASKED[4:], calling("Lima?", "Lima")]
-    found = llmtune.evaluate(run, dataset=asked, max_new_tokens=160, **CPU).metrics
+    records = [*ASKED[4:], calling("Lima?", "Lima")]
+    found = llmtune.evaluate(run, dataset=records, max_new_tokens=160, **CPU).metrics
     assert (next(iter(found)), found["json_exact"], found["tool_call_accuracy"]) == ("json_exact", 0, 1)
     flags = {
         "dataset": TICKETS,
-        "eval_dataset": asked,
+        "eval_dataset": records,
         "max_steps": 1,
         "learning_rate": 1e-9,
         "max_new_tokens": 160,
@@ -154,17 +154,17 @@ def test_a_function_is_called_like_a_reward_and_needs_no_references(run, evaluat
         "def one(prompts, **_):\n"
         "    return [1.0] * len(prompts)\n"
     )
-    asked = [
-        {"text": each["text"], "vip": None if place == 3 else True} for place, each in enumerate(TICKETS)
+    records = [
+        {"text": ticket["text"], "vip": None if index == 3 else True} for index, ticket in enumerate(TICKETS)
     ]
-    found = evaluate(run, None, asked, metric=f"{file}:urgent", max_new_tokens=48)
+    found = evaluate(run, None, records, metric=f"{file}:urgent", max_new_tokens=48)
     assert found["metrics"]["urgent"] == pytest.approx(2 / 3) and next(iter(found["metrics"])) == "urgent"
     assert found["items"][1]["failure"] == "urgent is 0." and found["items"][0]["size"] == len(
         as_object(TICKETS[0])
     )
 
     rewards = {"reward_function": f"{file}:urgent,{file}:one", "reward_weights": "2,0.5"}
-    found = evaluate(run, None, asked, max_new_tokens=48, **rewards)["metrics"]
+    found = evaluate(run, None, records, max_new_tokens=48, **rewards)["metrics"]
     assert (found["reward"], found["rewards/urgent/mean"]) == pytest.approx((1.5, 2 / 3))
 
 
@@ -225,14 +225,14 @@ def judge():
 def test_the_judge_sees_both_orders(run, judge, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "the-judges-key")
     monkeypatch.setenv("OPENAI_API_KEY", "not-for-the-judge")
-    asked = [
+    records = [
         {"prompt": "No power", "completion": "meh"},
         {"prompt": "Wrong bill", "completion": "high"},
         {"prompt": "Dim screen", "completion": "meh"},
     ]
     result = llmtune.evaluate(
         run,
-        dataset=asked,
+        dataset=records,
         metric="judge",
         judge_criteria="Which is {urgent}?",
         max_new_tokens=48,
@@ -240,7 +240,7 @@ def test_the_judge_sees_both_orders(run, judge, monkeypatch):
         **CPU,
     )
     # In the third, the judge only ever favours the first position.
-    assert [(each["judge_win_rate"], each["judge_consistency"]) for each in result.items] == [
+    assert [(item["judge_win_rate"], item["judge_consistency"]) for item in result.items] == [
         (1, 1),
         (0, 1),
         (0.5, 0),
@@ -266,13 +266,13 @@ def test_the_judge_reads_the_records_system_message_and_not_the_runs(run, judge,
 
 
 def test_without_references_the_judge_compares_the_models(run, judge):
-    asked = [{"prompt": "No power"}, {"prompt": "Paid twice"}]
+    records = [{"prompt": "No power"}, {"prompt": "Paid twice"}]
     result = llmtune.evaluate(
-        run, dataset=asked, metric="judge", compare="base", max_new_tokens=48, **judge.flags, **CPU
+        run, dataset=records, metric="judge", compare="base", max_new_tokens=48, **judge.flags, **CPU
     )
     assert (result.metrics["judge_win_rate"], result.compared[0].metrics["judge_win_rate"]) == (1, 0.5)
-    assert [each["reference"] for each in result.items] == [
-        each["prediction"] for each in result.compared[0].items
+    assert [item["reference"] for item in result.items] == [
+        item["prediction"] for item in result.compared[0].items
     ]
 
 
@@ -291,7 +291,9 @@ def test_a_judge_without_a_verdict_or_with_a_wrong_name_is_reported(run, judge, 
 
 def test_a_metric_picks_the_best_checkpoint(run, train):
     """Training unlearns the held-out answers, so the first checkpoint is the best and the last is not."""
-    swapped = [each | {"priority": {"high": "low", "low": "high"}[each["priority"]]} for each in TICKETS]
+    swapped = [
+        ticket | {"priority": {"high": "low", "low": "high"}[ticket["priority"]]} for ticket in TICKETS
+    ]
     schedule = {"max_steps": 12, "eval_steps": 2, "learning_rate": 2e-3, "lr_scheduler_type": "constant"}
     flags = {"dataset": swapped, "eval_dataset": TICKETS, "metric": "json", "max_new_tokens": 48}
     result = train(model_name_or_path=run, load_best_model_at_end=True, **schedule, **flags)
@@ -309,7 +311,7 @@ def test_a_function_during_sft_gets_the_records_columns_and_the_step(run, train)
 
     def spy(prompts, completions, priority, trainer_state):
         seen.append((prompts, priority, trainer_state.global_step))
-        return [float(each in text) for text, each in zip(completions, priority, strict=True)]
+        return [float(label in text) for text, label in zip(completions, priority, strict=True)]
 
     flags = {
         "dataset": TICKETS,
@@ -332,7 +334,7 @@ def test_a_built_in_reward_trains_as_the_same_function_does(run, train):
                 rewards.append(0)
                 continue
             right = [
-                found.get(name) == each for name, each in zip(("category", "priority"), wanted, strict=True)
+                found.get(name) == value for name, value in zip(("category", "priority"), wanted, strict=True)
             ]
             rewards.append((1 + sum(right) / 2 + (all(right) and len(found) == 2)) / 3)
         return rewards
@@ -348,9 +350,9 @@ def test_a_built_in_reward_trains_as_the_same_function_does(run, train):
         "learning_rate": 1e-3,
         "logging_steps": 1,
     }
-    built_in, own = train(reward_function="json", **flags), train(reward_function=by_hand, **flags)
+    built_in, custom = train(reward_function="json", **flags), train(reward_function=by_hand, **flags)
     for name in ("reward", "grad_norm"):
-        assert curve(built_in.history, name) == pytest.approx(curve(own.history, name))
+        assert curve(built_in.history, name) == pytest.approx(curve(custom.history, name))
     assert curve(built_in.history, "grad_norm")[0] > 0 and 0 < curve(built_in.history, "json_exact")[0] < 1
     assert (
         read_records(built_in.output_dir / "rollouts.jsonl")

@@ -49,9 +49,9 @@ def test_the_first_qwen_keeps_its_type(train, export, tmp_path):
     config = json.loads((base / "config.json").read_bytes())
     (base / "config.json").write_text(json.dumps({key: config[key] for key in config if "dtype" not in key}))
     for file in base.glob("*.safetensors"):
-        save_file({name: each.bfloat16() for name, each in load_file(file).items()}, file)
+        save_file({name: weight.bfloat16() for name, weight in load_file(file).items()}, file)
     weights = load_file(export(train(model_name_or_path=base)) / "model.safetensors")
-    assert {each.dtype for each in weights.values()} == {torch.bfloat16}
+    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
 
 
 def test_plain_transformers_can_parse_an_exports_tool_calls(router, export):

@@ -61,7 +61,7 @@ def assert_same_prompts(ask, run):
 def test_ollama_answers_as_the_run_does(kind, served_router, export, ollama, capsys):
     folder = export(served_router, export_format="gguf", gguf_type=kind, dataset=TICKETS)
     assert "on 4 prompts of data in memory, 4 greedy completions equal the run's" in capsys.readouterr().out
-    assert sorted(each.name for each in folder.iterdir()) == [
+    assert sorted(path.name for path in folder.iterdir()) == [
         "Modelfile",
         "README.md",
         "llmtune_export.json",
@@ -146,7 +146,7 @@ def test_a_download_with_another_hash_is_not_used(sft_run, export, monkeypatch, 
     monkeypatch.setattr(llama_cpp, "SHA256", "0" * 64)
     with pytest.raises(UsageError, match=r"(?s)pip failed.*--llama_cpp_dir"):
         export(sft_run, gguf_type="q8_0", cache_dir=tmp_path / "cache")
-    assert {each.name for each in (tmp_path / "cache" / "llmtune").iterdir() if each.is_dir()} <= {"digests"}
+    assert {path.name for path in (tmp_path / "cache" / "llmtune").iterdir() if path.is_dir()} <= {"digests"}
 
 
 def test_what_to_install_is_said_before_the_model_is_opened(export, monkeypatch, tmp_path):

@@ -19,7 +19,7 @@ def layers_loaded(monkeypatch):
     def load_base(*arguments):
         model = real(*arguments)
         counts.append(
-            model.config.num_hidden_layers - sum(isinstance(each, LeftOut) for each in model.modules())
+            model.config.num_hidden_layers - sum(isinstance(module, LeftOut) for module in model.modules())
         )
         return model
 

@@ -36,7 +36,7 @@ def test_greedy_answers_are_those_of_generate_on_each_prompt_alone(family, caplo
     model = make_model(family)
     made = generator(model, Decoding(10, repetition_penalty=1.3))
     answers = made.generate(PROMPTS, [0] * len(PROMPTS), micro_batch_tokens=16)
-    assert answers == [stock(model, each, max_new_tokens=10, repetition_penalty=1.3) for each in PROMPTS]
+    assert answers == [stock(model, prompt, max_new_tokens=10, repetition_penalty=1.3) for prompt in PROMPTS]
     assert (
         bool(made.model.paths.kernels) == (family not in CANNOT_PACK)
         and "generates from padded" not in caplog.text
@@ -83,7 +83,7 @@ def test_a_cache_that_decodes_wrongly_is_left_aloud(caplog):
     with model.model.register_forward_pre_hook(ignore_positions, with_kwargs=True):
         answers = made.generate(PROMPTS, [0] * 5, 64)
     assert "generates from padded batches" in caplog.text
-    assert answers == [stock(model, each, max_new_tokens=6) for each in PROMPTS]
+    assert answers == [stock(model, prompt, max_new_tokens=6) for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -136,9 +136,9 @@ def test_the_batch_follows_the_free_memory_unless_it_is_given(monkeypatch):
     for size, free in [(None, 1e9), (None, 1e6), (None, 0), (64, 0)]:
         monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device, free=free: free)
         answers, cache = caches_of(generator(make_model(), Decoding(4, 1.0), size), prompts, monkeypatch)
-        found[size, free] = cache.store.shape[0], sum(each.nbytes for each in cache.store.buffers())
+        found[size, free] = cache.store.shape[0], sum(buffer.nbytes for buffer in cache.store.buffers())
         assert answers == found.setdefault("answers", answers)
-    assert [found[each][0] for each in [(None, 1e9), (None, 0), (64, 0)]] == [64, 1, 64]
+    assert [found[case][0] for case in [(None, 1e9), (None, 0), (64, 0)]] == [64, 1, 64]
     assert 2e5 < found[None, 1e6][1] < 6e5
 
 
@@ -150,11 +150,11 @@ def test_each_seed_and_each_token_has_noise_of_its_own():
     def two_tokens(seeds):
         completions = [PartialCompletion([0], 2, (), seed) for seed in seeds]
         for _ in range(2):
-            for each, token in zip(
+            for step_logits, token in zip(
                 completions, sample_tokens(completions, scores.expand(len(seeds), -1)), strict=True
             ):
-                each.ids.append(token.item())
-        return torch.tensor([each.ids for each in completions])
+                step_logits.ids.append(token.item())
+        return torch.tensor([completion.ids for completion in completions])
 
     tokens, allowed = two_tokens(range(20_000)), scores.isfinite()
     seen = tokens.flatten().bincount(minlength=600)

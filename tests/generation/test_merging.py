@@ -57,7 +57,10 @@ def test_merged_copies_give_pefts_logits_and_leave_the_weights_alone(family):
     model = adapted(family, hidden_size=64)
     for name, weight in model.named_parameters():
         weight += name.endswith("bias")
-    expected, before = model(IDS).logits, {name: each.clone() for name, each in model.state_dict().items()}
+    expected, before = (
+        model(IDS).logits,
+        {name: weight.clone() for name, weight in model.state_dict().items()},
+    )
     with merging(model, torch.float32, steps=9, room=1e9), in_blocks(model):
         torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)

@@ -108,7 +108,7 @@ def test_mistakes(command, chat_model, rm_run):
 
 
 def test_a_call_is_printed_and_the_user_types_its_result(command, router, monkeypatch, tmp_path):
-    (tools := tmp_path / "tools.json").write_text(json.dumps([each["function"] for each in TOOLS]))
+    (tools := tmp_path / "tools.json").write_text(json.dumps([tool["function"] for tool in TOOLS]))
     call = '{"name": "rain", "arguments": {"city": "Lima"}}\n'
     assert command("chat", model=router, tools=json.dumps(TOOLS), prompt="Lima?").out == call
     monkeypatch.setattr("sys.stdin", Keyboard("Lima?\n3 mm\n"))

@@ -53,8 +53,8 @@ def test_the_trained_template_system_prompt_and_stop_are_used(predict, train, ba
     assert predict(result.output_dir, [{"prompt": "Name a colour."}]) == expected
 
     result = train(system_prompt="Be brief.")
-    asked = [chat("Is it far?", system=text)["messages"] for text in ("Be brief.", None)]
-    with_it, without = (plain_answer(result.model, make_tokenizer(), messages) for messages in asked)
+    conversations = [chat("Is it far?", system=text)["messages"] for text in ("Be brief.", None)]
+    with_it, without = (plain_answer(result.model, make_tokenizer(), messages) for messages in conversations)
     assert with_it != without
     for flags, text in (({}, with_it), ({"system_prompt": ""}, without)):
         assert answers(predict(result.output_dir, [chat("Is it far?")], max_new_tokens=8, **flags)) == [text]

@@ -11,7 +11,7 @@ from tiny import PAIRS, save_model
 
 
 @pytest.mark.parametrize(
-    ("asked", "kernel", "stock"),
+    ("implementation", "kernel", "stock"),
     [
         ("auto", "SDPA", "sdpa"),
         ("sdpa", "SDPA", "sdpa"),
@@ -19,17 +19,17 @@ from tiny import PAIRS, save_model
         (False, "plain", "eager"),
     ],
 )
-def test_the_kernel_that_is_asked_for_runs_and_is_named(asked, kernel, stock, train, capsys):
-    result = train(flash_attn=asked)
+def test_the_kernel_that_is_asked_for_runs_and_is_named(implementation, kernel, stock, train, capsys):
+    result = train(flash_attn=implementation)
     assert f"packed, with {kernel}" in capsys.readouterr().out
     assert result.model.config._attn_implementation == stock
     assert curve(result.history) == pytest.approx(curve(train(packing=False).history), abs=1e-4)
 
 
-@pytest.mark.parametrize("asked", ["fa2", True, "true"])
-def test_a_kernel_that_is_absent_gives_the_remedy(asked, train):
+@pytest.mark.parametrize("implementation", ["fa2", True, "true"])
+def test_a_kernel_that_is_absent_gives_the_remedy(implementation, train):
     with pytest.raises(UsageError, match=r"needs a CUDA GPU.*pip install flash-attn"):
-        train(flash_attn=asked, model_name_or_path="never/looked-for")
+        train(flash_attn=implementation, model_name_or_path="never/looked-for")
 
 
 @pytest.mark.cuda

@@ -15,7 +15,7 @@ def test_it_equals_log_softmax(width, scale, has_bias):
     expected = logits.log_softmax(1)[range(30), targets]
     logprobs, is_top = FrozenHeadLogProbs.apply(hidden, weight, bias, targets, scale, width)
     weights = torch.randn(30)
-    ours, plain = ([each, *torch.autograd.grad(each, hidden, weights)] for each in (logprobs, expected))
+    ours, plain = ([output, *torch.autograd.grad(output, hidden, weights)] for output in (logprobs, expected))
     torch.testing.assert_close(ours, plain, atol=1e-5 * max(scale, 1), rtol=1e-4)
     assert is_top.equal(logits.argmax(1) == targets)
 
@@ -27,6 +27,6 @@ def test_a_sure_tokens_small_gradient_survives_bf16():
     expected = (hidden.double() @ weight.double().T).log_softmax(1)[0, 0]
     with torch.autocast("cpu", torch.bfloat16):
         logprobs, _ = FrozenHeadLogProbs.apply(hidden, weight, None, target, 1.0, 16)
-    ours, exact = (torch.autograd.grad(each, hidden)[0] for each in (logprobs, expected))
+    ours, exact = (torch.autograd.grad(output, hidden)[0] for output in (logprobs, expected))
     assert expected > -1e-3
     assert (ours - exact).norm() < 0.1 * exact.norm()

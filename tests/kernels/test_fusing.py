@@ -34,10 +34,10 @@ def adapted(family="llama", **options):
 
 def outcome(model, autocast=False):
     """Returns the logits, the gradients, and the bytes of activations that were kept for them."""
-    kept, weights = {}, {each.untyped_storage().data_ptr() for each in model.parameters()}
+    saved, weights = {}, {weight.untyped_storage().data_ptr() for weight in model.parameters()}
 
     def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
     torch.manual_seed(0)
@@ -47,9 +47,13 @@ def outcome(model, autocast=False):
     ):
         output = model(input_ids=PROMPT.repeat(4, 1)).logits.float()
     gradients = torch.autograd.grad(
-        output.square().mean(), [each for each in model.parameters() if each.requires_grad]
+        output.square().mean(), [weight for weight in model.parameters() if weight.requires_grad]
     )
-    return output, gradients, sum(storage.nbytes() for place, storage in kept.items() if place not in weights)
+    return (
+        output,
+        gradients,
+        sum(storage.nbytes() for address, storage in saved.items() if address not in weights),
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,13 +90,15 @@ def test_a_frozen_adapter_beside_the_trained_one_counts_too():
 def test_less_is_kept_and_bf16_is_no_further_from_fp32():
     model = adapted()
     half = copy.deepcopy(model)
-    for weight in (each for each in half.parameters() if not each.requires_grad):
+    for weight in (parameter for parameter in half.parameters() if not parameter.requires_grad):
         weight.data = weight.data.bfloat16()
     exact, stock = outcome(model), outcome(half, autocast=True)
     with fusing(model), fusing(half):
         lean, found = outcome(model), outcome(half, autocast=True)
     assert lean[2] < exact[2] and found[2] < stock[2]
-    errors = [sum((a - b).norm() for a, b in zip(each[1], exact[1], strict=True)) for each in (found, stock)]
+    errors = [
+        sum((a - b).norm() for a, b in zip(result[1], exact[1], strict=True)) for result in (found, stock)
+    ]
     assert errors[0] < 1.25 * errors[1]
 
 

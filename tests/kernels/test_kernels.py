@@ -39,9 +39,9 @@ def by_query(query, key, value, query_bounds, key_bounds, scale, window, softcap
     for segment, (first, end) in enumerate(itertools.pairwise(query_bounds.tolist())):
         first_key, end_key = key_bounds[segment : segment + 2].tolist()
         for index in range(first, end):
-            own = end_key - (end - index)
-            start = first_key if window[0] < 0 else max(own - window[0], first_key)
-            seen = slice(start, end_key if window[1] < 0 else min(own + window[1] + 1, end_key))
+            own_key = end_key - (end - index)
+            start = first_key if window[0] < 0 else max(own_key - window[0], first_key)
+            seen = slice(start, end_key if window[1] < 0 else min(own_key + window[1] + 1, end_key))
             logits = torch.einsum("hd,khd->kh", query[index], key[seen]) * scale
             weights = (softcap * torch.tanh(logits / softcap) if softcap else logits).exp()
             weights = weights / (weights.sum(0) + (0 if sinks is None else sinks.exp()))
@@ -57,10 +57,10 @@ def assert_matches_the_loop(kernel, variant, device="cpu", dtype=torch.float32, 
     window = (variant.window - 1 if variant.window else -1, 0)
     bounds = PLAN.query_bounds, PLAN.key_bounds
     expected = by_query(*states, *bounds, variant.scale, window, variant.softcap, variant.sinks)
-    moved = [each.to(device, dtype) for each in states]
+    moved = [state.to(device, dtype) for state in states]
     output = kernel.run(*moved, PLAN.to(torch.device(device)), variant).float().cpu()
     weights = torch.randn_like(expected)
-    ours, loop = ([each, *torch.autograd.grad(each, states, weights)] for each in (output, expected))
+    ours, loop = ([result, *torch.autograd.grad(result, states, weights)] for result in (output, expected))
     torch.testing.assert_close(ours, loop, atol=tolerance, rtol=tolerance)
 
 

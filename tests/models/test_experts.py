@@ -79,7 +79,7 @@ def test_4_bit_experts_train_and_export(family, device, train, dump, export, cha
 @pytest.mark.parametrize("device", DEVICES)
 def test_4_bit_experts_run_in_bf16_with_checkpointing(device, moe, train, export):
     flags = {"model_name_or_path": moe, "quantization_bit": 4, "bf16": True, "use_cpu": device == "cpu"}
-    plain, result = (train(activation_checkpointing=each, **flags) for each in (False, True))
+    plain, result = (train(activation_checkpointing=is_on, **flags) for is_on in (False, True))
     assert curve(result.history, "grad_norm") == pytest.approx(curve(plain.history, "grad_norm"), rel=0.05)
     assert (logits(load_plain(export(result))) - logits(result.model)).abs().mean() < 0.05
 
@@ -89,7 +89,7 @@ def test_the_gradient_is_right_and_no_dequantized_expert_is_kept(moe, train, mon
     made, dequantize = [], expert_quantizer.dequantize_4bit
 
     def watched(*args):
-        assert sum(each() is not None for each in made) < 2  # a layer has two tensors
+        assert sum(reference() is not None for reference in made) < 2  # a layer has two tensors
         made.append(weakref.ref((weight := dequantize(*args)).untyped_storage()))
         return weight
 
@@ -98,9 +98,9 @@ def test_the_gradient_is_right_and_no_dequantized_expert_is_kept(moe, train, mon
     for model in (result.model, stock(moe, result.output_dir)):
         model.set_requires_grad("default", True)
         loss = model.train()(input_ids=PROMPT, labels=PROMPT).loss
-        assert made and all(each() is None for each in made)
+        assert made and all(reference() is None for reference in made)
         gradients.append(
-            torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
+            torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
         )
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
@@ -138,8 +138,10 @@ def test_the_counts_and_the_forecast_are_those_of_the_model(flags, settings, tra
     assert main(["check", *as_flags(settings(**flags)), "--json"]) == 0
     found, model = json.loads(capsys.readouterr().out), train(**flags).model
     states = [weight.quant_state for weight in model.parameters() if hasattr(weight, "quant_state")]
-    held = sum(each.nbytes for each in model.parameters()) + sum(state.absmax.nbytes for state in states)
-    assert found["memory"]["parts"]["weights"] == pytest.approx(held, rel=0.005)
+    actual_bytes = sum(weight.nbytes for weight in model.parameters()) + sum(
+        state.absmax.nbytes for state in states
+    )
+    assert found["memory"]["parts"]["weights"] == pytest.approx(actual_bytes, rel=0.005)
     assert ("except for" in found["summary"]["weights"]) == (expert_types(model) == {torch.float32})
     assert count_parameters(model) == count_parameters(train(**flags | {"quantization_bit": 0}).model)
 
@@ -151,8 +153,8 @@ def test_every_stage_shares_one_copy_of_the_experts(moe, chain, predict):
     [line] = predict(ppo.output_dir, CHATS[:1], max_new_tokens=8, temperature=0)
     assert plain_answer(expected.eval(), ppo.tokenizer, CHATS[0]["messages"][:1]) in line.values()
     twin = frozen_copy(ppo.model)
-    own, copied = (each.get_base_model().model.layers[0].mlp.experts for each in (ppo.model, twin))
-    assert copied.down_proj is own.down_proj and copied.forward.__self__ is copied
+    original, copied = (model.get_base_model().model.layers[0].mlp.experts for model in (ppo.model, twin))
+    assert copied.down_proj is original.down_proj and copied.forward.__self__ is copied
     assert_same(twin, expected)
 
 
@@ -195,8 +197,8 @@ def test_what_cannot_go_with_4_bit_experts_is_refused(moe, train, monkeypatch):
 def test_experts_that_are_missing_or_misshapen_are_named(moe, train, tmp_path):
     folder = shutil.copytree(moe, tmp_path / "broken")
     weights = load_file(moe / "model.safetensors")
-    narrow = {key: each[:16] if "down_proj" in key else each for key, each in weights.items()}
-    absent = {key: each for key, each in weights.items() if "down_proj" not in key}
+    narrow = {key: weight[:16] if "down_proj" in key else weight for key, weight in weights.items()}
+    absent = {key: weight for key, weight in weights.items() if "down_proj" not in key}
     for broken, message in ((narrow, r"down_proj in .* has the shape \[4, 16, 16\]"), (absent, "lacks 2")):
         save_file(broken, folder / "model.safetensors", {"format": "pt"})
         with pytest.raises(UsageError, match=message):

@@ -83,11 +83,13 @@ def test_chatglm2_gets_the_ids_of_its_own_tokenizer(folder, dump):
 def test_qwen_gets_the_ids_of_its_own_tokenizer(folder, dump, export):
     SAVE["qwen"](folder)
     special = dict(zip(("<|endoftext|>", "<|im_start|>", "<|im_end|>"), range(260, 263), strict=True))
-    own = tiktoken.Encoding("tiny", pat_str=QWEN_PIECES, mergeable_ranks=legacy.RANKS, special_tokens=special)
+    encoding = tiktoken.Encoding(
+        "tiny", pat_str=QWEN_PIECES, mergeable_ranks=legacy.RANKS, special_tokens=special
+    )
     turns = {"system": "You are a helpful assistant.", "user": "the other café", "assistant": "there 12"}
     text = "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns.items())
     (line,) = dump([chat("the other cafe\u0301", "there 12")], model_name_or_path=folder)
-    assert line["input_ids"] == own.encode(text, allowed_special="all")
+    assert line["input_ids"] == encoding.encode(text, allowed_special="all")
     assert GenerationConfig.from_pretrained(export(folder)).eos_token_id == [262, 261, 260]
 
 

@@ -15,7 +15,7 @@ from reference import curve
 from tiny import CHATS, PAIRS, chat
 
 TEXTS = ("Is it  salty?\n\tSay so.", "Yes, 是的.", "And the sea?", "No.")
-ASKED = [{"messages": each["messages"][:-1]} for each in CHATS[:4]]
+ASKED = [{"messages": record["messages"][:-1]} for record in CHATS[:4]]
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_it_gets_the_ids_of_its_own_tokenizer_and_rounds(model, dump):
     lines = dump([chat(*TEXTS)], model_name_or_path=model[0])
     for line, prompt, answer in zip(lines, (TEXTS[0], rounds), TEXTS[1::2], strict=True):
         assert line["input_ids"] == [*encode(prompt), 5, legacy.SOP, *encode(answer), 7]
-        assert [each for each in line["labels"] if each != -100] == [*encode(answer), 7]
+        assert [label for label in line["labels"] if label != -100] == [*encode(answer), 7]
 
 
 def test_it_trains_generates_and_exports_in_the_published_layout(model, train, dump, export):

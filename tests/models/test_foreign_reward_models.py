@@ -18,20 +18,20 @@ from llmtune.apps.ui.workspace import Workspace
 from llmtune.models.loading import heads
 from tiny import CHATS, PAIRS, make_tokenizer, save_model
 
-MESSAGES = [each["messages"] for each in CHATS[:3]]
+MESSAGES = [record["messages"] for record in CHATS[:3]]
 CPU = {"use_cpu": True, "bf16": False}
 LORA = {"target_modules": ["q_proj", "up_proj"], "init_lora_weights": False}
 
 
 def write(weights, file):
-    weights = {name: each.detach().clone() for name, each in weights.items()}
+    weights = {name: weight.detach().clone() for name, weight in weights.items()}
     torch.save(weights, file) if file.suffix == ".bin" else save_file(weights, file, {"format": "pt"})
 
 
 def saved_as(layout, folder, base):
     """Returns the decoder, and a function from its last hidden state to the score."""
     model, head = AutoModelForCausalLM.from_pretrained(base), torch.nn.Linear(32, 1, bias="bias" in layout)
-    summary = {f"v_head.summary.{name}": each for name, each in head.state_dict().items()}
+    summary = {f"v_head.summary.{name}": weight for name, weight in head.state_dict().items()}
     make_tokenizer().save_pretrained(folder)
     if "classifier" in layout:
         model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
@@ -86,9 +86,9 @@ def foreign(request, chat_model, tmp_path):
 
 def test_it_rewards_with_its_own_scores(foreign, chat_model, predict):
     folder, score = foreign
-    asked = [{"messages": each[:1]} for each in MESSAGES[:2]]
+    prompts = [{"messages": messages[:1]} for messages in MESSAGES[:2]]
     for record, line in zip(
-        asked, predict(chat_model, asked, reward_model=folder, max_new_tokens=2), strict=True
+        prompts, predict(chat_model, prompts, reward_model=folder, max_new_tokens=2), strict=True
     ):
         reply = {"role": "assistant", "content": line["prediction"]}
         assert line["score"] == pytest.approx(score([*record["messages"], reply]), abs=1e-4)

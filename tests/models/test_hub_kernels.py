@@ -29,14 +29,14 @@ def device(request, monkeypatch, tmp_path):
 def test_every_command_loads_without_a_network(device, train, ppo, export, predict, chat_model, tmp_path):
     with pytest.raises((OSError, ValueError), match="kernels-community"):
         AutoModelForCausalLM.from_pretrained(chat_model, device_map=device)
-    place = {"use_cpu": device == "cpu"}
-    result = train(**place)
+    hardware = {"use_cpu": device == "cpu"}
+    result = train(**hardware)
     assert_same(load_plain(export(result, export_device=device), use_kernels=False), result.model, atol=1e-3)
-    assert predict(result.output_dir, CHATS[:1], max_new_tokens=2, **place)
-    assert curve(train(stage="dpo", dataset=PAIRS, ref_model=chat_model, **place).history)
+    assert predict(result.output_dir, CHATS[:1], max_new_tokens=2, **hardware)
+    assert curve(train(stage="dpo", dataset=PAIRS, ref_model=chat_model, **hardware).history)
     judge = {"reward_model": save_classifier(tmp_path / "judge"), "reward_label": "1"}
-    assert curve(ppo(max_steps=1, **judge, **place).history, "reward")
-    in_memory = train(model_name_or_path=load_plain(chat_model, use_kernels=False), **place)
+    assert curve(ppo(max_steps=1, **judge, **hardware).history, "reward")
+    in_memory = train(model_name_or_path=load_plain(chat_model, use_kernels=False), **hardware)
     assert in_memory.model.active_peft_config.base_model_name_or_path == str(chat_model)
 
 
@@ -67,21 +67,21 @@ def test_a_kernel_that_fails_is_not_taken_for_the_models_own_code(device, chat_m
 
 
 def test_the_flag_may_change_on_resuming(train, tmp_path, monkeypatch):
-    given = []
-    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: given.append(model))
+    calls = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: calls.append(model))
     flags = {"output_dir": tmp_path / "stopped", "save_steps": 1}
     with pytest.raises(ConnectionAbortedError):
         train([Crash(2)], **flags)
-    assert not given
+    assert not calls
     resumed = train(use_kernels=True, **flags)
-    assert given == [resumed.model.get_base_model()]
+    assert calls == [resumed.model.get_base_model()]
     assert_same(resumed.model, train().model)
 
 
 def test_a_config_cannot_ask_for_a_kernel(train, chat_model, tmp_path):
     config = shutil.copytree(chat_model, tmp_path / "model") / "config.json"
-    asked = {"attn_implementation": "kernels-community/flash-attn2"}
-    config.write_text(json.dumps(json.loads(config.read_text()) | asked))
+    hub_kernel = {"attn_implementation": "kernels-community/flash-attn2"}
+    config.write_text(json.dumps(json.loads(config.read_text()) | hub_kernel))
     with pytest.raises(UsageError, match="Add --use_kernels to allow that, or use --flash_attn disabled"):
         train(model_name_or_path=config.parent)
     assert_same(

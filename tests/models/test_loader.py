@@ -114,8 +114,8 @@ def test_an_end_marker_outside_the_vocabulary_becomes_a_trained_token(tied, trai
 
 @pytest.mark.hub(SMOL)
 def test_lora_teaches_a_real_base_model_to_stop_in_chatml(train):
-    facts = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi"}
-    rows = [chat(f"Capital of {country}?", f"{city}.") for country, city in facts.items()]
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi"}
+    rows = [chat(f"Capital of {country}?", f"{city}.") for country, city in capitals.items()]
     flags = {"num_train_epochs": 12, "learning_rate": 1e-3}
     run = train(model_name_or_path=SMOL, dataset=rows, template="chatml", **flags).output_dir
     tokenizer, model = AutoTokenizer.from_pretrained(run), load_plain(run).float()

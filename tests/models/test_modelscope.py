@@ -29,9 +29,9 @@ class StandIn(BaseHTTPRequestHandler):
         )
         if folder.is_dir() and action in ("/files", "/tree"):
             files = [
-                {"Path": str(each.relative_to(folder)), "Type": "blob", "Size": each.stat().st_size}
-                | {"Sha256": hashlib.sha256(each.read_bytes()).hexdigest()}
-                for each in folder.rglob("*.*")
+                {"Path": str(file.relative_to(folder)), "Type": "blob", "Size": file.stat().st_size}
+                | {"Sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
+                for file in folder.rglob("*.*")
             ]
             status, body = 200, json.dumps({"Code": 200, "Data": {"Files": files}}).encode()
         elif folder.is_dir() and "FilePath" in query:

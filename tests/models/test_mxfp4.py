@@ -31,7 +31,7 @@ def gpt_oss(tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", ["lora", "full", "freeze"])
 def test_it_trains_and_exports_as_its_dequantized_twin(method, device, gpt_oss, train, export):
     flags = {"finetuning_type": method, "use_cpu": device == "cpu", "learning_rate": 1e-3}
-    result, twin = (train(model_name_or_path=each, **flags) for each in gpt_oss)
+    result, twin = (train(model_name_or_path=folder, **flags) for folder in gpt_oss)
     assert curve(result.history) == pytest.approx(curve(twin.history), abs=1e-4)
     assert "weights: dequantized from MXFP4" in (result.output_dir / "README.md").read_text()
     exported = load_plain(export(result, export_dtype="float32", export_device=device))
@@ -65,14 +65,16 @@ def test_the_forecast_counts_the_dequantized_weights(gpt_oss, settings, train, c
     flags = {"model_name_or_path": gpt_oss[0], "bf16": True}
     assert main(["check", *as_flags(settings(**flags)), "--json"]) == 0
     forecast = json.loads(capsys.readouterr().out)["memory"]["parts"]["weights"]
-    assert forecast == pytest.approx(sum(each.nbytes for each in train(**flags).model.parameters()), rel=0.02)
+    assert forecast == pytest.approx(
+        sum(weight.nbytes for weight in train(**flags).model.parameters()), rel=0.02
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("experts", [True, False])
 def test_it_is_quantized_as_its_dequantized_twin(experts, device, gpt_oss, train, export):
     flags = {"quantization_bit": 4, "quantize_experts": experts, "use_cpu": device == "cpu", "bf16": True}
-    result, twin = (train(model_name_or_path=each, learning_rate=1e-3, **flags) for each in gpt_oss)
+    result, twin = (train(model_name_or_path=folder, learning_rate=1e-3, **flags) for folder in gpt_oss)
     assert curve(result.history)[0] == pytest.approx(curve(twin.history)[0], abs=1e-4)
     assert (
         result.model.get_base_model().model.layers[0].mlp.experts.down_proj.dtype == torch.uint8

@@ -121,8 +121,8 @@ def test_whole_weights_are_trained_only_unquantized(train):
             train(**flags)
     with pytest.raises(UsageError, match="merging it into quantized weights would erase it"):
         train(model_name_or_path=run, use_dora=True)
-    whole = train(model_name_or_path=run, finetuning_type="full", quantization_bit=0, learning_rate=0)
-    assert_same(whole.model, load_plain(run))
+    unquantized = train(model_name_or_path=run, finetuning_type="full", quantization_bit=0, learning_rate=0)
+    assert_same(unquantized.model, load_plain(run))
 
 
 @pytest.mark.parametrize("upcast", [False, True])

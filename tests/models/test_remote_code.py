@@ -27,7 +27,7 @@ class OwnTokenizer(TokenizersBackend):
 
 
 @pytest.fixture
-def own(chat_model, tmp_path, monkeypatch):
+def remote_model(chat_model, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = shutil.copytree(chat_model, tmp_path / "own")
     (folder / "own_code.py").write_text(CODE)
@@ -45,19 +45,22 @@ def own(chat_model, tmp_path, monkeypatch):
 
 
 def test_remote_code_needs_trust_and_is_worked_round_and_exported(
-    own, train, ppo, export, chat_model, tmp_path
+    remote_model, train, ppo, export, chat_model, tmp_path
 ):
     with pytest.raises(UsageError, match="add --trust_remote_code"):
-        train(model_name_or_path=own)
+        train(model_name_or_path=remote_model)
     assert not list(tmp_path.glob("modules/**/own_code.py"))
 
-    result, native = ppo(model_name_or_path=own, trust_remote_code=True), ppo(model_name_or_path=chat_model)
+    result, native = (
+        ppo(model_name_or_path=remote_model, trust_remote_code=True),
+        ppo(model_name_or_path=chat_model),
+    )
     assert curve(result.history, "reward") == pytest.approx(curve(native.history, "reward"))
     assert read_records(result.output_dir / "rollouts.jsonl")
     assert result.tokenizer.pad({"input_ids": [[5], [6, 7]]})["attention_mask"] == [[1, 0], [1, 1]]
 
     exported = export(result, trust_remote_code=True)
-    shutil.rmtree(own)
+    shutil.rmtree(remote_model)
     assert (exported / "own_code.py").read_text() == CODE
     assert_same(
         AutoModelForCausalLM.from_pretrained(exported, trust_remote_code=True), load_plain(native.output_dir)

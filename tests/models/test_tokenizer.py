@@ -53,7 +53,7 @@ def test_special_tokens_in_the_data_can_be_split(stage, dump, rm_run):
     row = {"pt": {"text": text}, "sft": chat(text, "No.")}.get(stage, pair)
     flags = {"stage": stage, "reward_model": rm_run if stage == "ppo" else None}
     served, split = (
-        dump([row], split_special_tokens=each, **flags)[0]["input_ids"] for each in (False, True)
+        dump([row], split_special_tokens=is_split, **flags)[0]["input_ids"] for is_split in (False, True)
     )
     assert tokenizer.decode(split) == tokenizer.decode(served)
     assert [served.count(token) - split.count(token) for token in (2, 3)] == [1, 1]

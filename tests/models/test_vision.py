@@ -59,7 +59,7 @@ def test_images_that_are_encoded_together_as_on_a_gpu_get_their_own_features(
     if not compat.takes(model.forward, "mm_encoder_outputs"):
         pytest.skip("this release of transformers cannot take an encoded image")
     images = (picture(0), picture(1, (16, 40)), picture(2))
-    keys = [reader.key_of(str(reader.store.file_for(each, tmp_path))) for each in images]
+    keys = [reader.key_of(str(reader.store.file_for(image, tmp_path))) for image in images]
     eyes = vision.Vision(reader, encodes_apart=True)
     together = eyes.encode(model, keys)
     for key in keys:
@@ -76,7 +76,7 @@ def test_a_reward_model_scores_images_for_predict_eval_and_ppo(
     run = train(stage="rm", model_name_or_path=base, dataset=PAIRS).output_dir
     (model, processor), head = load_stock(run, base), load_file(run / "value_head.safetensors")["weight"][0]
     outputs = (model(**stock_inputs(processor, chat), output_hidden_states=True) for chat in CHATS)
-    expected = [(each.hidden_states[-1][0, -1] @ head).item() for each in outputs]
+    expected = [(output.hidden_states[-1][0, -1] @ head).item() for output in outputs]
     lines = predict(run, with_files(RECORDS, tmp_path))
     assert [line["score"] for line in lines] == pytest.approx(expected, abs=1e-4)
     assert llmtune.load(run, bf16=False).score(CHATS[1]) == pytest.approx(expected[1], abs=1e-4)
@@ -126,7 +126,7 @@ def test_a_stream_must_show_an_image_at_its_start(vision_model, train):
 )
 def test_images_train_in_less_memory(flags, vision_model, train):
     shared = {"model_name_or_path": vision_model("qwen3_vl"), "dataset": RECORDS, "logging_steps": 1}
-    losses = [curve(train(**shared, freeze_vision_tower=False, **own).history) for own in (flags, {})]
+    losses = [curve(train(**shared, freeze_vision_tower=False, **changes).history) for changes in (flags, {})]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4 if "activation_checkpointing" in flags else 0.15)
 
 

@@ -31,10 +31,10 @@ def test_loss_and_gradients_equal_stock(family, pack, caplog):
 @pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_next"])
 def test_a_sample_ignores_its_neighbour(family):
     model, _ = probed(make_model(family))
-    own = example(tokens(15, 1), 1)
-    alone = score(model, [own]).logprobs
+    unshared = example(tokens(15, 1), 1)
+    alone = score(model, [unshared]).logprobs
     for seed in range(3):
-        beside = score(model, [example(tokens(20, seed + 10), 1), own]).logprobs[-own.targets :]
+        beside = score(model, [example(tokens(20, seed + 10), 1), unshared]).logprobs[-unshared.targets :]
         torch.testing.assert_close(beside, alone, atol=1e-5, rtol=0)
 
 
@@ -81,8 +81,8 @@ def test_sixteen_bits_stay_packed_and_near_fp32(family, device, dtype, caplog):
     assert logprobs.dtype == torch.float32
     assert -logprobs.mean().item() == pytest.approx(expected.item(), rel=1e-2)
     ours, stock = (
-        torch.cat([each[name].flatten().float().cpu() for name in gradient])
-        for each in (gradient, expected_gradient)
+        torch.cat([gradients[name].flatten().float().cpu() for name in gradient])
+        for gradients in (gradient, expected_gradient)
     )
     assert torch.cosine_similarity(ours, stock, dim=0) > 0.97
 

@@ -18,7 +18,7 @@ HYPERNET = {
     "hypernet_chunk_len": 16,
 }
 HYPERNET |= {"logging_steps": 1, "lora_rank": 2}
-WITHOUT = [{"prompt": each["prompt"], "response": each["response"]} for each in DOCUMENTED]
+WITHOUT = [{"prompt": record["prompt"], "response": record["response"]} for record in DOCUMENTED]
 
 
 @pytest.fixture
@@ -62,17 +62,19 @@ def test_a_batch_equals_each_record_under_its_own_peft_adapter(
     result = train(**HYPERNET, model_name_or_path=base, num_train_epochs=3, eval_dataset={"own": DOCUMENTED})
     run, tokenizer = result.output_dir, AutoTokenizer.from_pretrained(base)
     models = [load_plain(for_context(run, record, export_format="peft")) for record in DOCUMENTED]
-    assert len({each.active_peft_config.r for each in models}) > 1  # the contexts differ in their chunks
+    assert (
+        len({adapted.active_peft_config.r for adapted in models}) > 1
+    )  # the contexts differ in their chunks
     lines = sequences(dump(WITHOUT, model_name_or_path=base))
     items = evaluate(run, "loss", DOCUMENTED)["items"]
     losses = [mean_loss(model, [line]).item() for model, line in zip(models, lines, strict=True)]
-    assert [each["loss_sum"] / each["tokens"] for each in items] == pytest.approx(losses, abs=1e-4)
-    tokens = sum(each["tokens"] for each in items)
+    assert [item["loss_sum"] / item["tokens"] for item in items] == pytest.approx(losses, abs=1e-4)
+    tokens = sum(item["tokens"] for item in items)
     assert result.metrics["eval_own_loss"] == pytest.approx(
-        sum(each["loss_sum"] for each in items) / tokens, abs=1e-4
+        sum(item["loss_sum"] for item in items) / tokens, abs=1e-4
     )
     assert result.metrics["eval_own_token_accuracy"] == pytest.approx(
-        sum(each["right"] for each in items) / tokens
+        sum(item["right"] for item in items) / tokens
     )
     chats = [[{"role": "user", "content": record["prompt"]}] for record in DOCUMENTED]
     replies = [plain_answer(model, tokenizer, chat) for model, chat in zip(models, chats, strict=True)]
@@ -93,18 +95,18 @@ def test_batching_checkpointing_and_resuming_change_nothing(stage, train):
         "learning_rate": 1e-3,
         "adam_epsilon": 1e-4,
     }
-    whole = train(**flags)
+    baseline = train(**flags)
     for changes in (
         {"packing": False, "micro_batch_tokens": 8},
         {"activation_checkpointing": True},
-        {"resume_from_checkpoint": str(whole.output_dir / "checkpoint-2")},
+        {"resume_from_checkpoint": str(baseline.output_dir / "checkpoint-2")},
     ):
         other = train(**flags | changes)
         torch.testing.assert_close(
-            saved_weights(other.output_dir), saved_weights(whole.output_dir), atol=1e-5, rtol=0
+            saved_weights(other.output_dir), saved_weights(baseline.output_dir), atol=1e-5, rtol=0
         )
-    further = train(**HYPERNET, model_name_or_path=whole.output_dir, learning_rate=0, max_steps=1)
-    torch.testing.assert_close(saved_weights(further.output_dir), saved_weights(whole.output_dir))
+    further = train(**HYPERNET, model_name_or_path=baseline.output_dir, learning_rate=0, max_steps=1)
+    torch.testing.assert_close(saved_weights(further.output_dir), saved_weights(baseline.output_dir))
 
 
 @torch.no_grad()
@@ -112,7 +114,9 @@ def _kl(model, with_context, without):
     def logprobs(ids, labels):
         return model(torch.tensor([ids])).logits[0, :-1][torch.tensor(labels[1:]) != -100].log_softmax(1)
 
-    teacher, student = (torch.cat([logprobs(*each) for each in side]) for side in (with_context, without))
+    teacher, student = (
+        torch.cat([logprobs(*arguments) for arguments in side]) for side in (with_context, without)
+    )
     return (teacher.exp() * (teacher - student)).sum(1).mean().item()
 
 

@@ -42,12 +42,14 @@ def test_every_label_weighs_the_same(size, accumulation, ranks, train, launch, d
 )
 def test_a_division_keeps_the_trajectory(family, division, train, tmp_path):
     flags = {"model_name_or_path": save_model(tmp_path / "model", family), "dataset": CHATS[:7], **SGD}
-    whole, divided = train(**flags), train(**flags | division)
-    is_checkpointed = any(getattr(each, "gradient_checkpointing", False) for each in divided.model.modules())
+    undivided, divided = train(**flags), train(**flags | division)
+    is_checkpointed = any(
+        getattr(module, "gradient_checkpointing", False) for module in divided.model.modules()
+    )
     assert is_checkpointed == ("activation_checkpointing" in division)
     for name in ("loss", "grad_norm", "token_accuracy"):
-        assert curve(divided.history, name) == pytest.approx(curve(whole.history, name), abs=1e-4)
-    torch.testing.assert_close(saved_weights(divided.output_dir), saved_weights(whole.output_dir))
+        assert curve(divided.history, name) == pytest.approx(curve(undivided.history, name), abs=1e-4)
+    torch.testing.assert_close(saved_weights(divided.output_dir), saved_weights(undivided.output_dir))
 
 
 def test_two_ranks_equal_one_when_nothing_divides_evenly(train, launch):
@@ -66,25 +68,26 @@ def assert_same_run(one, other, metrics):
 
 def test_a_reward_model_is_the_same_however_it_is_divided(train, launch, tmp_path):
     flags = {"stage": "rm", "dataset": write_records(tmp_path / "pairs.jsonl", PAIRS), "val_size": 3, **SGD}
-    whole, metrics = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
-    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, whole, metrics)
-    assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, metrics)
+    undivided, metrics = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
+    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, undivided, metrics)
+    assert_same_run(launch(**flags, per_device_train_batch_size=2), undivided, metrics)
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
 def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
     """Its answers, and so the statistics that it whitens by, do not depend on the ranks either."""
     flags = {"critic": critic, "val_size": 3, "optim": "sgd", "learning_rate": 0.05, "ppo_target": 1}
-    whole = ppo(**flags).output_dir
+    undivided = ppo(**flags).output_dir
     small = {"generation_batch_size": 1, "micro_batch_tokens": 1, "activation_checkpointing": True}
     for run in (
         ppo(**flags, **small).output_dir,
         ppo(**flags, packing=False).output_dir,
         ppo(run=launch, **flags, per_device_train_batch_size=1),
     ):
-        assert_same_run(run, whole, ("loss", "grad_norm", "reward", "kl", "eval_reward"))
+        assert_same_run(run, undivided, ("loss", "grad_norm", "reward", "kl", "eval_reward"))
         answers = [
-            [line["answer"] for line in read_records(each / "rollouts.jsonl")] for each in (run, whole)
+            [line["answer"] for line in read_records(folder / "rollouts.jsonl")]
+            for folder in (run, undivided)
         ]
         assert answers[0] == answers[1]
 
@@ -92,14 +95,14 @@ def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
 @pytest.mark.parametrize("stage", ["kto", "distill"])
 def test_kto_and_distillation_are_the_same_however_they_are_divided(stage, train, launch, sft_run, tmp_path):
     """KTO's KL is estimated over the whole step, and the student samples with each record's own noise."""
-    own = {
+    stage_flags = {
         "kto": {"dataset": write_records(tmp_path / "thumbs.jsonl", THUMBS), "num_train_epochs": 2},
         "distill": {"teacher_model": sft_run, "distill_on": "samples", "max_new_tokens": 5},
     }
-    flags = {"stage": stage, "val_size": 3, **SGD, **own[stage]}
-    whole, metrics = (
+    flags = {"stage": stage, "val_size": 3, **SGD, **stage_flags[stage]}
+    undivided, metrics = (
         train(**flags).output_dir,
         ("loss", "grad_norm", "eval_loss", *(["kl"] * (stage == "kto"))),
     )
-    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, whole, metrics)
-    assert_same_run(launch(**flags, per_device_train_batch_size=2), whole, metrics)
+    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, undivided, metrics)
+    assert_same_run(launch(**flags, per_device_train_batch_size=2), undivided, metrics)

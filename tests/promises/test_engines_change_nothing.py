@@ -247,7 +247,7 @@ def _launched(job, request, tmp_path_factory):
                 broken = job(engine, case, "broken")
                 mishaps = {"crash_at": 4, "saves_as_version_1": case == "version-1"}
                 jobs[engine, case, "broken"] = [broken | {"mishaps": mishaps}, broken]
-    done = run_jobs([each for group in jobs.values() for each in group], tmp_path_factory.mktemp("launch"))
+    done = run_jobs([job for group in jobs.values() for job in group], tmp_path_factory.mktemp("launch"))
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
 
 
@@ -283,19 +283,19 @@ def test_two_ranks_equal_one_process(engine, case, job):
         *(("reward", "kl", "eval_reward") if is_online else ("eval_loss",)),
     ):
         assert curve(history(together), name) == pytest.approx(curve(history(alone), name), abs=1e-4) != []
-    weights = [saved_weights(each["output_dir"]) for each in (together, alone)]
+    weights = [saved_weights(job["output_dir"]) for job in (together, alone)]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
     if "images" in case:  # no gradient reaches the last layer of LLaVA's tower, and its biases start at zero
-        weights[0] = {name: each for name, each in weights[0].items() if "language_model" in name}
+        weights[0] = {name: weight for name, weight in weights[0].items() if "language_model" in name}
         tiny_vision.load_stock(
             together["output_dir"], None if "finetuning_type" in alone else alone["model_name_or_path"]
         )
     else:
         load_plain(together["output_dir"])
     is_blank = "hypernet" in case  # of the adapter beside it
-    assert all(each.any() for name, each in weights[0].items() if not (is_blank and "lora_B" in name))
+    assert all(weight.any() for name, weight in weights[0].items() if not (is_blank and "lora_B" in name))
     if is_online:
-        answers = [read_records(each["output_dir"] / "rollouts.jsonl") for each in (together, alone)]
+        answers = [read_records(job["output_dir"] / "rollouts.jsonl") for job in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
     if engine == "fsdp" and case == "focal":  # no micro-batch leaves a layer's gradient unsharded
         seen = seen_by_worker(together)
@@ -321,5 +321,5 @@ def test_a_resumed_run_equals_an_unbroken_one(engine, case, job):
     assert seen_by_worker(resumed)["steps"][0] == 4
     for name in ("loss", "grad_norm", "learning_rate", "reward", "kl_coef"):
         assert curve(history(resumed), name) == curve(history(unbroken), name)
-    weights = [saved_weights(each["output_dir"]) for each in (resumed, unbroken)]
+    weights = [saved_weights(job["output_dir"]) for job in (resumed, unbroken)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -28,7 +28,7 @@ WITH_HYBRID = (*FAMILIES, "qwen3_5")
 
 
 def length(completions, **_):
-    return [len(str(each)) for each in completions]
+    return [len(str(completion)) for completion in completions]
 
 
 STAGES = {
@@ -98,7 +98,7 @@ def test_a_run_and_its_export_reply_as_stock_libraries_do(
     lines = predict(result.output_dir, with_files(RECORDS, tmp_path), max_new_tokens=6)
     assert [line["prediction"] for line in lines] == replies
     loaded = llmtune.load(exported, bf16=False, use_cpu=True)
-    assert [loaded.chat(CHATS[place][:-1], max_new_tokens=6) for place in (3, 4)] == replies[3:5]
+    assert [loaded.chat(CHATS[index][:-1], max_new_tokens=6) for index in (3, 4)] == replies[3:5]
 
 
 @pytest.mark.parametrize(
@@ -115,15 +115,15 @@ def test_a_run_and_its_export_reply_as_stock_libraries_do(
 def test_batching_and_resuming_change_nothing(stage, family, vision_model, train):
     flags = STAGES[stage] | {"model_name_or_path": vision_model(family), "max_steps": 3, "logging_steps": 1}
     flags |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4, "save_steps": 1, "save_total_limit": 9}
-    whole, alone = train(**flags), train(**flags, packing=False, micro_batch_tokens=8)
-    assert min(curve(whole.history, "grad_norm")) > 0
-    assert curve(alone.history) == pytest.approx(curve(whole.history), abs=1e-4)
+    packed, alone = train(**flags), train(**flags, packing=False, micro_batch_tokens=8)
+    assert min(curve(packed.history, "grad_norm")) > 0
+    assert curve(alone.history) == pytest.approx(curve(packed.history), abs=1e-4)
     torch.testing.assert_close(
-        saved_weights(alone.output_dir), saved_weights(whole.output_dir), atol=2e-5, rtol=0
+        saved_weights(alone.output_dir), saved_weights(packed.output_dir), atol=2e-5, rtol=0
     )
-    resumed = train(**flags, resume_from_checkpoint=str(whole.output_dir / "checkpoint-1"))
+    resumed = train(**flags, resume_from_checkpoint=str(packed.output_dir / "checkpoint-1"))
     torch.testing.assert_close(
-        saved_weights(resumed.output_dir), saved_weights(whole.output_dir), atol=1e-6, rtol=0
+        saved_weights(resumed.output_dir), saved_weights(packed.output_dir), atol=1e-6, rtol=0
     )
 
 

@@ -45,18 +45,18 @@ def test_through_later_stages_and_an_export(is_old, train, export, dump):
 
 def test_a_request_or_a_later_run_may_bring_its_own(train, dump):
     run = train(**FLAGS).output_dir
-    own = chat(f"{PREFIX}Late?", system="Be long.")["messages"]
-    assert served(run, own) == served(None, own)
+    with_system = chat(f"{PREFIX}Late?", system="Be long.")["messages"]
+    assert served(run, with_system) == served(None, with_system)
     assert dump([chat(f"{PREFIX}Late?", "Yes.")], **FLAGS) == dump([chat("Late?", "Yes.")], **FLAGS)
     later = train(model_name_or_path=run, system_prompt="Be long.", template="chatml").output_dir
-    assert served(later, ASKED[:1]) == served(None, own)
+    assert served(later, ASKED[:1]) == served(None, with_system)
     bare = train(model_name_or_path=run, system_prompt="", source_prefix="").output_dir
     assert AutoTokenizer.from_pretrained(bare).chat_template == TEMPLATE
 
 
 def test_a_reward_model_reads_chats_as_it_was_trained_to(train, predict):
     run = train(stage="rm", dataset=PAIRS, **FLAGS).output_dir
-    records = [{"messages": each[:-1]} for each in (ASKED, INSTRUCTED)]
+    records = [{"messages": messages[:-1]} for messages in (ASKED, INSTRUCTED)]
     plain, instructed = (line["score"] for line in predict(run, records))
     assert plain == pytest.approx(instructed)
     assert predict(run, records[:1], system_prompt="")[0]["score"] != pytest.approx(plain)
@@ -79,7 +79,11 @@ def test_a_reward_is_the_score_of_the_reward_model_alone(kind, train, export, pr
         assert line["score"] == pytest.approx(alone.score(record["messages"], line["prediction"]), abs=1e-4)
     run = ppo(model_name_or_path=policy, reward_model=reward, dataset=records, max_steps=1).output_dir
     for line in (lines := read_records(run / "rollouts.jsonl")):
-        [record] = (each for each in records if line["prompt"].endswith(each["messages"][-1]["content"]))
+        [record] = (
+            candidate
+            for candidate in records
+            if line["prompt"].endswith(candidate["messages"][-1]["content"])
+        )
         assert line["reward"] == pytest.approx(alone.score(record["messages"], line["answer"]), abs=1e-4)
     assert len(lines) == len(records)
 
@@ -92,7 +96,7 @@ def test_under_every_published_template():
             return None
 
     def in_parts(messages):
-        return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
     bare, instructed, rendered = make_tokenizer(), make_tokenizer(), 0
     for path in (files("trl") / "chat_templates").glob("*.jinja"):
@@ -124,7 +128,7 @@ def test_a_run_that_began_without_its_models_prompt_resumes_without_it(train, tm
 
 def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dump, command, tmp_path, caplog):
     tickets = [{"subject": "Late", "body": "Again.", "team": "post", "question": "decoy"}]
-    usual = [{"prompt": "Late\nAgain.", "completion": "post"}]
+    standard = [{"prompt": "Late\nAgain.", "completion": "post"}]
     run = train(
         dataset=tickets, prompt_column="subject", context_column="body", response_column="team"
     ).output_dir
@@ -135,13 +139,13 @@ def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dum
         output_dir=tmp_path / "again",
     )
     for model in (run, export(later)):
-        assert predict(model, tickets, max_new_tokens=3) == predict(model, usual, max_new_tokens=3)
-        assert evaluate(model, "loss", tickets)["metrics"] == evaluate(model, "loss", usual)["metrics"]
-        assert dump([tickets[0] | {"question": None}], model_name_or_path=model) == dump(usual)
+        assert predict(model, tickets, max_new_tokens=3) == predict(model, standard, max_new_tokens=3)
+        assert evaluate(model, "loss", tickets)["metrics"] == evaluate(model, "loss", standard)["metrics"]
+        assert dump([tickets[0] | {"question": None}], model_name_or_path=model) == dump(standard)
     caplog.clear()
-    assert dump([usual[0] | {"subject": "T-1042"}], model_name_or_path=run) == dump(usual)
+    assert dump([standard[0] | {"subject": "T-1042"}], model_name_or_path=run) == dump(standard)
     assert "both 'prompt', which is read, and 'subject'" in caplog.text
     compared = evaluate(run, "loss", tickets, compare=export(train()))["compared"]
-    assert compared["metrics"] == evaluate(compared["model"], "loss", usual)["metrics"]
-    own = predict(run, tickets, prompt_column="body", max_new_tokens=3)
-    assert own == predict(run, [{"prompt": "Again."}], max_new_tokens=3)
+    assert compared["metrics"] == evaluate(compared["model"], "loss", standard)["metrics"]
+    by_column = predict(run, tickets, prompt_column="body", max_new_tokens=3)
+    assert by_column == predict(run, [{"prompt": "Again."}], max_new_tokens=3)

@@ -64,7 +64,7 @@ def test_a_base_that_has_changed_is_noticed(trusted_from, train, export, tmp_pat
 
 
 def test_a_tokenizer_that_has_changed_is_noticed(ppo, rm_run, sft_run, export, tmp_path, caplog):
-    reward, policy = (shutil.copytree(each, tmp_path / each.parent.name) for each in (rm_run, sft_run))
+    reward, policy = (shutil.copytree(folder, tmp_path / folder.parent.name) for folder in (rm_run, sft_run))
     for run in (reward, policy):
         (file := run / "tokenizer.json").write_text(
             file.read_text(encoding="utf-8").replace('"<s>"', '"<b>"'), encoding="utf-8"
@@ -140,7 +140,7 @@ def test_each_sign_warns_alone_and_is_in_the_manual(metric):
 @pytest.mark.parametrize(("tied_from", "is_done"), [(0, False), (3, True)])
 def test_a_resumed_run_remembers_its_signs(tied_from, is_done, train, tmp_path, capsys):
     def reward(completions, trainer_state):
-        return [place * (trainer_state.global_step < tied_from) for place in range(len(completions))]
+        return [index * (trainer_state.global_step < tied_from) for index in range(len(completions))]
 
     flags = {
         "stage": "grpo",

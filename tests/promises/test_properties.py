@@ -53,26 +53,30 @@ def test_in_a_packed_batch_each_target_sees_exactly_its_own_start(drawn):
     plan, tokens = batch.plan, batch.input_ids[0].tolist()
     keys = list(range(len(tokens))) if plan.key_index is None else plan.key_index.tolist()
     for count, queries in zip(plan.key_lengths, plan.query_lengths, strict=True):
-        own, keys = [tokens[place] for place in keys[:count]], keys[count:]
-        seen += [own[:end] for end in range(count - queries + 1, count + 1)]
+        visible, keys = [tokens[key] for key in keys[:count]], keys[count:]
+        seen += [visible[:end] for end in range(count - queries + 1, count + 1)]
     assert batch.position_ids[0].tolist() == [len(context) - 1 for context in seen]
-    assert [seen[place] for place in batch.ends] == [each.ids for each in drawn]
+    assert [seen[end] for end in batch.ends] == [sequence.ids for sequence in drawn]
     found = [
-        [*seen[place], target] for place, target in zip(batch.positions, batch.targets.tolist(), strict=True)
+        [*seen[position], target]
+        for position, target in zip(batch.positions, batch.targets.tolist(), strict=True)
     ]
     assert found == [
-        each.ids[: end + 1] for each in drawn for end, has_loss in enumerate(each.loss_mask) if has_loss
+        sequence.ids[: end + 1]
+        for sequence in drawn
+        for end, has_loss in enumerate(sequence.loss_mask)
+        if has_loss
     ]
 
 
 @seeded
 @given(sequences(), st.integers(1, 100))
 def test_micro_batches_keep_the_budget_and_every_example(drawn, budget):
-    groups = group_for_packing([Example(place, [each]) for place, each in enumerate(drawn)], budget)
-    assert sorted(each.index for group in groups for each in group) == list(range(len(drawn)))
+    groups = group_for_packing([Example(index, [sequence]) for index, sequence in enumerate(drawn)], budget)
+    assert sorted(example.index for group in groups for example in group) == list(range(len(drawn)))
     for group in groups:
-        laid = [each.sequences[0] for each in group]
-        assert pack(laid).input_ids.numel() <= max(budget, *(len(each.ids) for each in laid))
+        laid = [example.sequences[0] for example in group]
+        assert pack(laid).input_ids.numel() <= max(budget, *(len(sequence.ids) for sequence in laid))
 
 
 WORDS = st.lists(st.sampled_from([*"ab é海😀\n\t{}%<>|", "assistant", "user\n", "Honey"]), max_size=8).map(
@@ -99,13 +103,17 @@ def test_labels_are_the_unmarked_completions_in_their_served_context(earlier, la
         return [sequence for example in examples for sequence in example.sequences]
 
     found = []
-    for each in encoded(10**4):
-        mask = [*each.loss_mask, False]
-        for start in (place for place in range(1, len(mask)) if mask[place] and not mask[place - 1]):
-            found.append((each.ids[:start], TOKENIZER.decode(each.ids[start : mask.index(False, start)])))
+    for untruncated in encoded(10**4):
+        mask = [*untruncated.loss_mask, False]
+        for start in (
+            position for position in range(1, len(mask)) if mask[position] and not mask[position - 1]
+        ):
+            found.append(
+                (untruncated.ids[:start], TOKENIZER.decode(untruncated.ids[start : mask.index(False, start)]))
+            )
     assert found == expected
     for cut in encoded(cutoff):
-        assert len(cut.ids) <= cutoff and any(whole.cut(len(cut.ids)) == cut for whole in encoded(10**4))
+        assert len(cut.ids) <= cutoff and any(uncut.cut(len(cut.ids)) == cut for uncut in encoded(10**4))
 
 
 @seeded
@@ -119,7 +127,7 @@ def test_labels_are_the_unmarked_parts_of_a_completion(parts):
     content = [{"type": "text", "text": text, "train": is_trained} for text, is_trained in parts]
     record = make_record("", {"prompt": "Say.", "completion": [{"role": "assistant", "content": content}]})
     (example,) = encode_all(ChatEncoder(PREPROCESSOR, 10**4), [record], Report(name=""))
-    labels = [each for each in example.sequences[0].labels if each != -100]
+    labels = [label for label in example.sequences[0].labels if label != -100]
     assert TOKENIZER.decode(labels) == "".join(text for text, is_trained in parts if is_trained) + END
 
 
@@ -138,7 +146,7 @@ def write(records, path):
         import openpyxl  # here, because `make test-cuda` collects this file on machines without it
 
         book = openpyxl.Workbook()
-        for cells in [("ask", "reply"), *((each["ask"], each["reply"]) for each in records)]:
+        for cells in [("ask", "reply"), *((record["ask"], record["reply"]) for record in records)]:
             book.active.append(list(cells))
         book.save(path)
     elif path.suffix in (".csv", ".tsv"):
@@ -148,7 +156,7 @@ def write(records, path):
             writer.writerows(records)
     elif path.suffix == ".gz":
         path.write_bytes(
-            gzip.compress("\n".join(json.dumps(each, ensure_ascii=False) for each in records).encode())
+            gzip.compress("\n".join(json.dumps(record, ensure_ascii=False) for record in records).encode())
         )
     else:
         path.write_text(json.dumps(records, indent=len(records) % 3 or None))
@@ -160,7 +168,7 @@ def write(records, path):
 def test_a_reader_returns_every_record_that_was_written(name, records, tmp_path):
     """Cells may hold the names of known columns, and must not become the header."""
     write(records, tmp_path / name)
-    assert [each.fields for each in read_file(tmp_path / name, False, KNOWN)] == records
+    assert [record.fields for record in read_file(tmp_path / name, False, KNOWN)] == records
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.json", "a.txt", "a.xlsx", "a.parquet"])
@@ -174,7 +182,9 @@ def test_a_reader_returns_every_record_that_was_written(name, records, tmp_path)
 def test_any_bytes_give_records_or_a_usage_error(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     try:
-        assert all(each.where.startswith(str(tmp_path)) for each in read_file(tmp_path / name, False, KNOWN))
+        assert all(
+            record.where.startswith(str(tmp_path)) for record in read_file(tmp_path / name, False, KNOWN)
+        )
     except UsageError as error:
         assert name in str(error)
 

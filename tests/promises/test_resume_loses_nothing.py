@@ -342,6 +342,6 @@ def test_a_kill_at_any_rename_of_the_final_save_strands_nothing(train, tmp_path,
         resumed = train(output_dir=run, overwrite_output_dir=bool(point % 2), **flags)
         completed += resumed.model is None
         assert_same_run(resumed, unbroken)
-        assert {each.name for each in run.iterdir()} == {each.name for each in unbroken.output_dir.iterdir()}
+        assert {path.name for path in run.iterdir()} == {path.name for path in unbroken.output_dir.iterdir()}
         assert read_records(run / "metrics.jsonl")[-1]["status"] == "finished"
     assert completed == point - 1 > 8  # before the first rename there is nothing to keep

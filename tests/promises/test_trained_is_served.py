@@ -63,8 +63,8 @@ EXTRA_ROWS = {
 
 def served_prompts(tokenizer, row, in_parts=False):
     messages = [
-        each | {"content": [{"type": "text", "text": each["content"]}]} if in_parts else each
-        for each in row["messages"]
+        message | {"content": [{"type": "text", "text": message["content"]}]} if in_parts else message
+        for message in row["messages"]
     ]
     for index, message in enumerate(row["messages"]):
         if message["role"] == "assistant":
@@ -135,7 +135,7 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
     published = [
         str(path) for path in PUBLISHED.iterdir() if path.suffix == ".jinja" and "_training" not in path.name
     ]
-    names, kept, config = (
+    names, saved, config = (
         published + built_in_names(),
         Counter(),
         parse_settings({"model": "m", "dataset": "d"})[1],
@@ -152,13 +152,13 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
             except UsageError as error:
                 assert "the chat template" in str(error)
                 continue
-            lines = [{"input_ids": each.ids, "labels": each.labels} for each in example.sequences]
+            lines = [{"input_ids": sequence.ids, "labels": sequence.labels} for sequence in example.sequences]
             assert_served_as_trained(tokenizer, [row], lines, in_parts)
-            kept[kind] += 1
-    print(len(published), len(names), kept)
-    assert kept["single turn"] == kept["several turns"] >= len(names) - 5
+            saved[kind] += 1
+    print(len(published), len(names), saved)
+    assert saved["single turn"] == saved["several turns"] >= len(names) - 5
     is_todays_collection = len(published) > 100  # an older trl has fewer templates that reason
-    assert min(kept.values()) > len(names) / (3 if is_todays_collection else 4)
+    assert min(saved.values()) > len(names) / (3 if is_todays_collection else 4)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -170,7 +170,7 @@ def test_tokenizing_by_pieces_changes_no_id(seed):
     names = ["<a>", "<a><b>", "b>", "a", "  ", "<c>"]
     switches = ("lstrip", "rstrip", "single_word", "normalized")
     tokenizer.add_tokens(
-        [AddedToken(name, **{each: generator.random() < 0.3 for each in switches}) for name in names]
+        [AddedToken(name, **{switch: generator.random() < 0.3 for switch in switches}) for name in names]
     )
     pieces = PieceTokenizer(tokenizer)
     for _ in range(200):

@@ -19,7 +19,7 @@ from reference import curve, saved_weights
 from tiny import chat, read_records, write_records
 from trained_by_heart import CALLS, TOOLS, Weather, rain
 
-LIMA, HELLO = ({"prompt": each["messages"][:1]} for each in (CALLS[0], CALLS[2]))
+LIMA, HELLO = ({"prompt": record["messages"][:1]} for record in (CALLS[0], CALLS[2]))
 SURE = {
     "stage": "grpo",
     "num_generations": 2,
@@ -39,7 +39,7 @@ def play(train, router):
 
         def reward(completions, **others):
             seen.update(others, completions=completions)
-            return [float(place % 2) for place in range(len(completions))]
+            return [float(index % 2) for index in range(len(completions))]
 
         flags = SURE | {"model_name_or_path": router, "dataset": [LIMA], "reward_function": reward} | flags
         return train(**{name: value for name, value in flags.items() if value is not None}), seen
@@ -50,20 +50,20 @@ def play(train, router):
 def test_an_episode_has_the_ids_that_the_template_gives_its_messages(play, router):
     result, seen = play(tools=[rain], dataset=[LIMA, HELLO], train_sampling_strategy="sequential")
     called, _, answered, _ = seen["completions"]
-    assert [(each["role"], each["content"]) for each in called] == [
+    assert [(message["role"], message["content"]) for message in called] == [
         ("assistant", ""),
         ("tool", "3 mm"),
         ("assistant", "It is wet."),
     ]
     assert answered == [{"role": "assistant", "content": "Good day."}]
     tokenizer = AutoTokenizer.from_pretrained(router)
-    start, whole = (
+    start, episode = (
         tokenizer.apply_chat_template(
             messages, TOOLS, add_generation_prompt=messages == LIMA["prompt"], return_dict=False
         )
         for messages in (LIMA["prompt"], LIMA["prompt"] + called)
     )
-    assert start + seen["completion_ids"][0] == whole[:-1]  # which ends in a line break
+    assert start + seen["completion_ids"][0] == episode[:-1]  # which ends in a line break
     log = result.history[0]
     assert (log["turns"], log["tool_calls"], log["tool_errors"], log["stop_rate"]) == (1.5, 0.5, 0, 1)
     assert read_records(result.output_dir / "rollouts.jsonl")[0]["episode"] == called
@@ -85,13 +85,13 @@ def test_the_gradient_is_a_plain_loops_over_the_sampled_tokens_alone(play, route
         tokenizer.eos_token_id,
     )
     model.requires_grad_()
-    for place, ids in enumerate(seen["completion_ids"]):
+    for index, ids in enumerate(seen["completion_ids"]):
         is_sampled, mask = True, []
         for count, token in enumerate(ids, 1):  # a turn runs from its opening to its end token
             mask.append(is_sampled)
             is_sampled = token != end if is_sampled else ids[:count][-len(opening) :] == opening
         logprobs = (model(torch.tensor([start + ids])).logits[0, len(start) - 1 : -1] / 0.7).log_softmax(-1)
-        terms.append((0.5 - place % 2) * logprobs[range(len(ids)), ids][torch.tensor(mask)])
+        terms.append((0.5 - index % 2) * logprobs[range(len(ids)), ids][torch.tensor(mask)])
     assert (
         sum(map(len, terms)) < sum(map(len, seen["completion_ids"]))
         and len({*map(tuple, seen["completion_ids"])}) > 1
@@ -130,9 +130,9 @@ def test_an_exception_and_a_malformed_call_go_back_to_the_model(play, monkeypatc
     )
     monkeypatch.setattr(ResponseReader, "try_reading", lambda *_: None)
     result, seen = play(tools=[rain], max_turns=2)
-    said, answer, _ = seen["completions"][0]
+    request, answer, _ = seen["completions"][0]
     assert (
-        "<tool_call>" in said["content"]
+        "<tool_call>" in request["content"]
         and "malformed" in answer["content"]
         and result.history[0]["tool_errors"] == 1
     )
@@ -142,7 +142,7 @@ def test_an_environment_observes_keeps_state_and_rewards(play):
     rows = [chat("Lim") | {"rest": "a?"}, chat("Hel") | {"rest": "lo"}]
     result, seen = play(environment=Weather, dataset=rows, train_sampling_strategy="sequential")
     assert [prompt[-1]["content"] for prompt in seen["prompts"]] == ["Lima?", "Lima?", "Hello", "Hello"]
-    assert [each.asked for each in seen["environments"]] == [["Lima"], ["Lima"], [], []]
+    assert [environment.asked for environment in seen["environments"]] == [["Lima"], ["Lima"], [], []]
     assert (result.history[0]["rewards/Weather/mean"], result.history[0]["reward"]) == (0.5, 1.0)
     assert curve(play(environment=Weather, dataset=rows, reward_function=None)[0].history, "reward") == [0.5]
 
@@ -160,13 +160,13 @@ def test_episodes_do_not_depend_on_batching_or_ranks(train, launch, router, tmp_
         "max_steps": 2,
     }
     flags["environment"] = f"{trained_by_heart.__file__}:Weather"
-    whole = train(**flags, per_device_train_batch_size=2)
-    assert max(curve(whole.history, "grad_norm")) > 0
+    undivided = train(**flags, per_device_train_batch_size=2)
+    assert max(curve(undivided.history, "grad_norm")) > 0
     for run in (
         train(**flags, generation_batch_size=1, micro_batch_tokens=1).output_dir,
         launch(**flags, per_device_train_batch_size=1),
     ):
-        torch.testing.assert_close(saved_weights(run), saved_weights(whole.output_dir))
+        torch.testing.assert_close(saved_weights(run), saved_weights(undivided.output_dir))
 
 
 def documented(function):
@@ -194,10 +194,10 @@ def test_calls_run_at_once_and_a_slow_one_times_out():
         [ToolCall(name, {}) for name in names]
         for names in (["meet", "hang", "meet"], ["sleep", "meet", "other"])
     ]
-    results = toolbox.run([(None, each) for each in calls])
+    results = toolbox.run([(None, call) for call in calls])
     release.set()
     late = "{'error': 'The call took longer than 2 seconds.'}"
-    assert [[each.text for each in own] for own in results] == [
+    assert [[result.text for result in episode] for episode in results] == [
         ["0", late, "0"],
         [late, "0", "{'error': 'Tool other not found.'}"],
     ]
@@ -234,7 +234,10 @@ def test_an_environments_plain_methods_run_in_order_on_its_own_thread():
     (first, _), (second, _) = toolbox.reset([{"question": "Hi"}] * 2)
     note, spin = ToolCall("note", {}), ToolCall("spin", {})
     results = toolbox.run([(first, [note, spin, note]), (second, [note])])
-    assert [[each.text for each in own if not each.failed] for own in results] == [["1", "2"], ["1"]]
+    assert [[result.text for result in episode if not result.failed] for episode in results] == [
+        ["1", "2"],
+        ["1"],
+    ]
     assert toolbox.names == ["note", "spin"] and "took longer" in results[0][1].text
 
 

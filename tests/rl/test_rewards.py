@@ -119,7 +119,8 @@ def test_a_decoder_classifier_reads_its_chat_template(is_adapter, ppo, chat_mode
         part.save_pretrained(tmp_path / "reward")
     chats, rewards = kept(ppo(reward_model=tmp_path / "reward", dataset=QUESTIONS))
     expected = [
-        model(**tokenizer.apply_chat_template(each, return_tensors="pt")).logits.item() for each in chats
+        model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
+        for messages in chats
     ]
     assert rewards == pytest.approx(expected, abs=1e-4)
 

@@ -138,8 +138,8 @@ def test_saved_settings_evaluate_as_the_run_did(flags, train, tmp_path):
     run = train(val_size=2, logging_steps=None, **flags).output_dir
     assert main([str(run / "llmtune.yaml"), "--output_dir", str(tmp_path / "again")]) == 0
     first, again = (
-        json.loads((each / "trainer_state.json").read_text())["log_history"]
-        for each in (run, tmp_path / "again")
+        json.loads((folder / "trainer_state.json").read_text())["log_history"]
+        for folder in (run, tmp_path / "again")
     )
     assert [log["step"] for log in first if "eval_loss" in log] == [
         log["step"] for log in again if "eval_loss" in log

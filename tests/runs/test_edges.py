@@ -48,10 +48,10 @@ def test_the_last_lines_name_the_report_and_commands_that_run(stage, commands, t
 
 def test_a_cancelled_run_names_a_command_that_resumes_it(train, capsys):
     flags = {"max_steps": 4, "logging_steps": 1}
-    whole, cancelled = train(**flags), train([CancelAt(2)], **flags)
+    finished, cancelled = train(**flags), train([CancelAt(2)], **flags)
     printed, [words] = suggested(capsys)
     assert "report.html" in printed and main(words) == 0
-    resumed, wanted = saved_weights(cancelled.output_dir), saved_weights(whole.output_dir)
+    resumed, wanted = saved_weights(cancelled.output_dir), saved_weights(finished.output_dir)
     assert all(resumed[name].equal(wanted[name]) for name in wanted)
 
 
@@ -82,16 +82,16 @@ def test_the_card_has_a_title_the_licence_the_evaluation_and_code_that_generates
         export(run, export_dir=tmp_path / "desk"),
         train(model_name_or_path=first).output_dir,
     ]
-    own, exported, later = (ModelCard.load(each / "README.md") for each in folders)
+    trained, exported, later = (ModelCard.load(folder / "README.md") for folder in folders)
     assert (
-        "# desk\\_\\<b\\>: Owl-1B tuned with sft on chats.jsonl" in own.text
+        "# desk\\_\\<b\\>: Owl-1B tuned with sft on chats.jsonl" in trained.text
         and "# desk: Owl-1B tuned with sft" in exported.text
     )
     assert all(
-        (each.data.license, each.data.license_name) == ("other", "owl-terms")
-        for each in (own, exported, later)
+        (card.data.license, card.data.license_name) == ("other", "owl-terms")
+        for card in (trained, exported, later)
     )
-    assert f"eval_loss: {run.metrics['eval_loss']:.5g}" in own.text and "total_flos" not in own.text
+    assert f"eval_loss: {run.metrics['eval_loss']:.5g}" in trained.text and "total_flos" not in trained.text
     assert re.search(
         rf"loss: {loss.metrics['loss']:.4g} \(95% .*; base {loss.compared[0].metrics['loss']:.4g}",
         exported.text,
@@ -100,7 +100,7 @@ def test_the_card_has_a_title_the_licence_the_evaluation_and_code_that_generates
     wanted = plain_answer(
         load_plain(run.output_dir), run.tokenizer, [{"role": "user", "content": "Hello"}], 64
     )
-    for card, folder in zip((own, exported), folders, strict=False):
+    for card, folder in zip((trained, exported), folders, strict=False):
         capsys.readouterr()
         exec(card.text.split("```python")[1].split("```")[0].replace("path/to/this/folder", str(folder)), {})
         assert capsys.readouterr().out == wanted + "\n"
@@ -162,7 +162,7 @@ def test_a_killed_run_is_told_from_a_live_one_and_a_damaged_one_is_named(train, 
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text("".join(lines[:2]))
     (shutil.copytree(run, tmp_path / "damaged") / "llmtune.yaml").write_text("format_version: [")
-    assert [each.status for each in llmtune.list_runs(tmp_path)] == [
+    assert [summary.status for summary in llmtune.list_runs(tmp_path)] == [
         "killed"
     ] and "damaged is left out" in caplog.text
     with lock.holding(run):

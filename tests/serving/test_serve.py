@@ -60,18 +60,18 @@ def served(request):
 
 
 def test_greedy_text_is_predicts_whole_and_streamed(served):
-    prompts = [*(each["text"] for each in TICKETS), "Something that it never saw", "Café 海?"]
+    prompts = [*(ticket["text"] for ticket in TICKETS), "Something that it never saw", "Café 海?"]
     wanted = llmtune.predict(
-        served.run, dataset=[{"prompt": each} for each in prompts], max_new_tokens=40, **CPU
+        served.run, dataset=[{"prompt": prompt} for prompt in prompts], max_new_tokens=40, **CPU
     )
     assert wanted[0].prediction == as_object(TICKETS[0]) and [
-        each.id for each in served.client.models.list()
+        listed.id for listed in served.client.models.list()
     ] == [served.name]
-    for prompt, own in zip(prompts, wanted, strict=True):
+    for prompt, prediction in zip(prompts, wanted, strict=True):
         [choice] = served.ask(prompt, max_tokens=40).choices
         assert (choice.message.content, choice.finish_reason) == (
-            own.prediction,
-            "stop" if own.stopped else "length",
+            prediction.prediction,
+            "stop" if prediction.stopped else "length",
         )
     pieces = [
         chunk.choices[0].delta.content for chunk in served.ask(prompts[1], stream=True) if chunk.choices
@@ -92,14 +92,14 @@ def test_the_runs_system_prompt_is_added_unless_the_request_has_one(served):
     tokenizer = AutoTokenizer.from_pretrained(served.run)
     for system in (None, "Some other words altogether, and more of them."):
         question = [{"role": "user", "content": "No power"}]
-        whole = [{"role": "system", "content": system or SYSTEM}, *question]
-        ids = tokenizer.apply_chat_template(whole, add_generation_prompt=True, return_dict=False)
-        assert served.ask(whole if system else question, max_tokens=1).usage.prompt_tokens == len(ids)
+        conversation = [{"role": "system", "content": system or SYSTEM}, *question]
+        ids = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_dict=False)
+        assert served.ask(conversation if system else question, max_tokens=1).usage.prompt_tokens == len(ids)
 
 
 def test_tools_are_called_and_their_results_are_read(served):
     [choice] = served.ask("Both?", tools=TOOLS).choices
-    calls = [(each.function.name, json.loads(each.function.arguments)) for each in choice.message.tool_calls]
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
     assert (
         calls == [("rain", {"city": "Oslo"}), ("rain", {"city": "Lima"})]
         and choice.finish_reason == "tool_calls"
@@ -193,7 +193,9 @@ def test_the_command_serves_an_export_on_loopback_and_a_signal_leaves_nothing(
     )
     try:
         line = next(
-            each for each in process.stdout if each.startswith("Serving" if when == "ready" else "Starting")
+            printed
+            for printed in process.stdout
+            if printed.startswith("Serving" if when == "ready" else "Starting")
         )
         while not (children := psutil.Process(process.pid).children(recursive=True)):
             time.sleep(0.1)
@@ -201,9 +203,12 @@ def test_the_command_serves_an_export_on_loopback_and_a_signal_leaves_nothing(
             server = Served(llmtune.Server(line.split()[-1], "team/desk"), folder)
             assert server.ask("No power").choices[0].message.content == as_object(TICKETS[0])
             listening = [
-                each for child in children for each in child.net_connections() if each.status == "LISTEN"
+                connection
+                for child in children
+                for connection in child.net_connections()
+                if connection.status == "LISTEN"
             ]
-            assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
     finally:
         process.send_signal(number)
     assert finish(process).returncode == 128 + number and not any(map(is_alive, children))

@@ -34,17 +34,18 @@ def teacher(tmp_path_factory):
 def step_by_hand(student, teacher, sequences, is_reverse):
     """Takes a step on one sequence at a time, with torch's own KL, and returns the loss."""
     model, other = (
-        AutoModelForCausalLM.from_pretrained(each, attn_implementation="eager") for each in (student, teacher)
+        AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        for folder in (student, teacher)
     )
     kls = []
     for ids, mask in sequences:
-        own, taught = (
+        learnt, taught = (
             torch.distributions.Categorical(
-                logits=each(torch.tensor([ids])).logits[0, :-1, :VOCABULARY][torch.tensor(mask[1:])]
+                logits=lm(torch.tensor([ids])).logits[0, :-1, :VOCABULARY][torch.tensor(mask[1:])]
             )
-            for each in (model, other)
+            for lm in (model, other)
         )
-        kls.append(torch.distributions.kl_divergence(*((own, taught) if is_reverse else (taught, own))))
+        kls.append(torch.distributions.kl_divergence(*((learnt, taught) if is_reverse else (taught, learnt))))
     (loss := torch.cat(kls).mean()).backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     return loss.item(), model
@@ -62,7 +63,7 @@ def step_by_hand(student, teacher, sequences, is_reverse):
 def test_a_step_equals_a_plain_loop(family, flags, teacher, train, dump, tmp_path, monkeypatch):
     monkeypatch.setattr("llmtune.models.output._LOGITS_AT_ONCE", 7 * VOCABULARY)
     student = save_model(tmp_path / "student", family)
-    sequences = [(line["input_ids"], [each != -100 for each in line["labels"]]) for line in dump(CHATS)]
+    sequences = [(line["input_ids"], [label != -100 for label in line["labels"]]) for line in dump(CHATS)]
     loss, model = step_by_hand(student, teacher, sequences, "distill_loss" in flags)
     result = train(model_name_or_path=student, teacher_model=teacher, **SGD | flags)
     assert curve(result.history) == pytest.approx([loss], rel=1e-5)

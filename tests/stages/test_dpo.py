@@ -108,7 +108,7 @@ def test_a_prompt_is_computed_once_by_each_model_that_is_needed(loss, passes, tr
         lambda module, args: sizes.append(args[0].numel()) if isinstance(module, torch.nn.Embedding) else None
     ):
         train(**flags)
-    prompt = next(place for place, label in enumerate(lines[0]["labels"]) if label != -100)
+    prompt = next(position for position, label in enumerate(lines[0]["labels"]) if label != -100)
     assert sizes.count(sum(len(line["input_ids"]) for line in lines) - prompt) == passes
 
 
@@ -131,10 +131,10 @@ def test_the_opening_that_bare_texts_share_is_their_prompt(dump):
 
 def test_dividing_changes_neither_training_nor_evaluation(train):
     flags = {"stage": "dpo", "dataset": PAIRS, "val_size": 3, "pref_ftx": 1, "optim": "sgd"}
-    whole = train(**flags)
+    undivided = train(**flags)
     divided = train(**flags, packing=False, micro_batch_tokens=1, per_device_eval_batch_size=1)
-    assert divided.metrics["eval_loss"] == pytest.approx(whole.metrics["eval_loss"], abs=1e-5)
-    torch.testing.assert_close(saved_weights(divided.output_dir), saved_weights(whole.output_dir))
+    assert divided.metrics["eval_loss"] == pytest.approx(undivided.metrics["eval_loss"], abs=1e-5)
+    torch.testing.assert_close(saved_weights(divided.output_dir), saved_weights(undivided.output_dir))
 
 
 @pytest.mark.parametrize(

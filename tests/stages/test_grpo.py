@@ -218,29 +218,29 @@ def tied_but_for_the_first(prompts, completion_ids):
 
 def test_dropping_tied_groups_equals_training_without_their_prompts(train):
     flags = SMALL | SGD | {"reward_function": tied_but_for_the_first}
-    dropped, kept = (train(dataset=PROMPTS, drop_tied_groups=each, **flags) for each in (True, False))
+    dropped, undropped = (train(dataset=PROMPTS, drop_tied_groups=drops, **flags) for drops in (True, False))
     alone = train(dataset=PROMPTS[:1], **flags)
     torch.testing.assert_close(saved_weights(dropped.output_dir), saved_weights(alone.output_dir))
-    assert curve(dropped.history, "grad_norm")[0] > 2 * curve(kept.history, "grad_norm")[0] > 0
-    assert curve(dropped.history, "reward") == curve(kept.history, "reward")
+    assert curve(dropped.history, "grad_norm")[0] > 2 * curve(undropped.history, "grad_norm")[0] > 0
+    assert curve(dropped.history, "reward") == curve(undropped.history, "reward")
     assert curve(dropped.history, "useful_groups") == pytest.approx([1 / 3])
 
 
 def test_only_tied_groups_are_sampled_again_and_only_so_often(train):
-    asked = []
+    seen_prompts = []
 
     def reward(prompts, completion_ids):
         """The second prompt's group is tied at first, and the third's always."""
-        places = [[each["prompt"] for each in PROMPTS].index(prompt) for prompt in prompts]
-        asked.append((sorted(set(places)), completion_ids[-1]))
+        places = [[record["prompt"] for record in PROMPTS].index(prompt) for prompt in prompts]
+        seen_prompts.append((sorted(set(places)), completion_ids[-1]))
         return [
-            score * (place < min(len(asked), 2))
-            for place, score in zip(places, high_ids(completion_ids), strict=True)
+            score * (index < min(len(seen_prompts), 2))
+            for index, score in zip(places, high_ids(completion_ids), strict=True)
         ]
 
     [log, *_] = train(dataset=PROMPTS, reward_function=reward, resample_tied_groups=3, **SMALL | SGD).history
-    assert [places for places, _ in asked] == [[0, 1, 2], [1, 2], [2], [2]]
-    assert len({tuple(ids) for _, ids in asked}) == 4
+    assert [places for places, _ in seen_prompts] == [[0, 1, 2], [1, 2], [2], [2]]
+    assert len({tuple(ids) for _, ids in seen_prompts}) == 4
     assert (log["frac_reward_zero_std"], log["useful_groups"]) == pytest.approx((2 / 3, 2 / 3))
 
 

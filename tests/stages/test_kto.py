@@ -80,7 +80,7 @@ def test_every_layout_gives_the_same_run(train, tmp_path):
     (tmp_path / "votes.csv").write_text("\n".join(["Prompt;Completion;Vote", *lines]))
     wanted = saved_weights(train(stage="kto", dataset=rows).output_dir)
     for flags in (
-        {"dataset": [{"messages": each["messages"], "kto_tag": each["good"]} for each in tagged]},
+        {"dataset": [{"messages": record["messages"], "kto_tag": record["good"]} for record in tagged]},
         {"dataset": "own", "dataset_dir": tmp_path},
         {"dataset": tmp_path / "votes.csv", "label_column": "vote"},
     ):
@@ -91,7 +91,7 @@ def test_every_layout_gives_the_same_run(train, tmp_path):
 
 def test_only_the_last_completion_has_the_verdict(dump):
     [line] = dump([chat("Hi", "Ho", "And?", "Bye") | {"label": False}], stage="kto")
-    assert make_tokenizer().decode([each for each in line["labels"] if each != -100]) == f"Bye{END}"
+    assert make_tokenizer().decode([label for label in line["labels"] if label != -100]) == f"Bye{END}"
 
 
 def test_pairs_are_taken_apart_and_learnt(train, sft_run):
@@ -107,7 +107,7 @@ def test_pairs_are_taken_apart_and_learnt(train, sft_run):
 
 def test_the_middle_of_a_ranking_is_left_out_aloud(dump, caplog):
     lines = dump([{"prompt": "Hi", "responses": ["Best", "Fair", "Worst"]}], stage="kto")
-    texts = [make_tokenizer().decode([each for each in line["labels"] if each != -100]) for line in lines]
+    texts = [make_tokenizer().decode([label for label in line["labels"] if label != -100]) for line in lines]
     assert texts == [f"Best{END}", f"Worst{END}"] and "between the best and the worst" in caplog.text
 
 
@@ -120,7 +120,7 @@ def test_an_evaluation_does_not_depend_on_its_batch_size(train):
 
 
 def test_unbalanced_verdicts_get_a_warning_unless_they_are_weighted(train, caplog):
-    rows = [each | {"label": place == 0} for place, each in enumerate(THUMBS)]
+    rows = [record | {"label": index == 0} for index, record in enumerate(THUMBS)]
     flags = {"stage": "kto", "dataset": rows, "per_device_train_batch_size": len(rows), "max_steps": 2}
     train(kto_chosen_weight=len(rows) - 1, **flags)
     assert "outweighs" not in caplog.text
@@ -143,7 +143,9 @@ def test_a_bad_record_is_named(row, message, train):
 
 @pytest.mark.parametrize("loss", ["orpo", "simpo"])
 def test_orpo_and_simpo_are_spellings_of_dpo(loss, train):
-    spelt, own = train(stage=loss, dataset=PAIRS), train(stage="dpo", pref_loss=loss, dataset=PAIRS)
-    torch.testing.assert_close(saved_weights(spelt.output_dir), saved_weights(own.output_dir), atol=0, rtol=0)
+    spelt, as_dpo = train(stage=loss, dataset=PAIRS), train(stage="dpo", pref_loss=loss, dataset=PAIRS)
+    torch.testing.assert_close(
+        saved_weights(spelt.output_dir), saved_weights(as_dpo.output_dir), atol=0, rtol=0
+    )
     with pytest.raises(UsageError, match="Remove the other --pref_loss"):
         train(stage=loss, pref_loss="ipo", dataset=PAIRS)

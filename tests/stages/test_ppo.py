@@ -113,16 +113,16 @@ def test_the_first_update_equals_a_plain_loop(ppo, sft_run, chat_model):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         ids, places = torch.tensor([prompt + answer]), slice(len(prompt) - 1, -1)
         output = policy.requires_grad_()(ids, output_hidden_states=True)
-        own, frozen = (
-            torch.distributions.Categorical(logits=each.logits[0, places] / 0.7)
-            for each in (output, reference(ids))
+        tuned, frozen = (
+            torch.distributions.Categorical(logits=result.logits[0, places] / 0.7)
+            for result in (output, reference(ids))
         )
-        logprobs.append(own.log_prob(torch.tensor(answer)))
+        logprobs.append(tuned.log_prob(torch.tensor(answer)))
         values.append(output.hidden_states[-1][0, places] @ head)
-        entropies += own.entropy().tolist()
+        entropies += tuned.entropy().tolist()
         kl = (logprobs[-1] - frozen.log_prob(torch.tensor(answer))).tolist()
         score = min(max((score - statistics.fmean(scores)) / statistics.pstdev(scores), -1.2), 1.2)
-        rewards = [-0.3 * each for each in kl]
+        rewards = [-0.3 * token_kl for token_kl in kl]
         rewards[-1] += score - 0.5 * (answer[-1] != tokenizer.eos_token_id)
         advantages += [sum(0.72**k * gain for k, gain in enumerate(rewards[t:])) for t in range(len(answer))]
         kls.append(sum(kl))
@@ -181,7 +181,7 @@ def test_lora_keeps_one_copy_of_the_weights(flags, copies, ppo, train, tmp_path)
     class CountCopies(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             gc.collect()
-            weights = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter)
+            weights = (value for value in gc.get_objects() if type(value) is torch.nn.Parameter)
             found.update(weight.data_ptr() for weight in weights if weight.shape == (32, 52))
 
     found, model = set(), save_model(tmp_path / "model", intermediate_size=52, num_hidden_layers=1)

@@ -131,4 +131,4 @@ def test_the_cards_example_closes_a_chat_that_the_template_leaves_open(train, ex
     for folder in (run, export(run)):
         code = ModelCard.load(folder / "README.md").text.split("```python")[1].strip("`\n")
         exec(code.replace("path/to/this/folder", str(folder)), names.setdefault(folder, {}))
-    torch.testing.assert_close(*(each["score"] for each in names.values()), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(weights["score"] for weights in names.values()), atol=1e-4, rtol=0)

@@ -26,11 +26,11 @@ def plan(monkeypatch):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(), dtype=torch.bfloat16).requires_grad_(False)
 
-    def run(gibibytes, longest, asked=None):
+    def run(gibibytes, longest, requested=None):
         monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
         precision = Precision(torch.bfloat16, torch.float32)
         wrapper = ModelWrapper(model, Placement(torch.device("cuda"), precision), FastPaths())
-        return budget.Memory.of(wrapper, [], longest, budget.Shares(), Footprint()).choose(asked, 0, 0)
+        return budget.Memory.of(wrapper, [], longest, budget.Shares(), Footprint()).choose(requested, 0, 0)
 
     return run
 
@@ -41,7 +41,7 @@ def test_more_memory_gives_longer_rows(plan):
 
 def test_checkpointing_starts_when_one_sequence_would_not_fit(plan):
     assert [plan(24, longest)[1] for longest in (256, 4096)] == [False, True]
-    assert plan(24, 4096, asked=False) == (4096, False)
+    assert plan(24, 4096, requested=False) == (4096, False)
 
 
 def test_a_long_shared_prefix_is_computed_once_a_step(train):
@@ -73,7 +73,7 @@ def test_only_the_layers_that_memory_demands_are_checkpointed(train, command, mo
     for room in (3e6, 2.4e6):
         monkeypatch.setattr(budget, "device_memory", lambda device, room=room: int(room))
         tight = train(**flags)
-        layers = [each.gradient_checkpointing for each in tight.model.get_decoder().layers]
+        layers = [layer.gradient_checkpointing for layer in tight.model.get_decoder().layers]
         assert layers == sorted(layers, reverse=True)
         assert curve(tight.history, "grad_norm") == pytest.approx(curve(roomy.history, "grad_norm"), rel=1e-4)
         assert json.loads(command("check", json=True, **flags).out)["checkpointed_layers"] == sum(layers)
@@ -108,14 +108,14 @@ def test_mps_has_only_its_share_of_the_memory_and_keeps_attentions_weights(monke
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_the_estimate_covers_what_plain_attention_really_keeps(family):
-    model, kept = make_model(family), {}
+    model, saved = make_model(family), {}
     wrapper, _ = probed(model)
 
     def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         score(wrapper, [example(tokens(600, 0), 599)])
     estimate = 600 * memory_of(model, wrapper.paths.kernels, 600, "cpu", torch.float32).per_token(0)
-    assert sum(kept.values()) < estimate < 3 * sum(kept.values())
+    assert sum(saved.values()) < estimate < 3 * sum(saved.values())

@@ -62,14 +62,14 @@ def test_a_short_or_constant_run_has_no_warm_up(flags, train):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_resumed_run_keeps_its_defaults_when_llmtunes_change(overwrite, train, tmp_path, monkeypatch):
     flags = {"learning_rate": None, "max_steps": 10, "save_steps": 4, "overwrite_output_dir": overwrite}
-    whole = train(**flags)
+    unbroken = train(**flags)
     with pytest.raises(ConnectionAbortedError):
         train([Crash()], output_dir=tmp_path / "run", **flags)
     monkeypatch.setitem(rates.SUPERVISED, "lora", Rate(0.1, 0.1))
     monkeypatch.setattr("llmtune.training.defaults._WARMUP_PARTS", 2)
     resumed = train([Crash(1)], output_dir=tmp_path / "run", **flags)
     torch.testing.assert_close(
-        saved_weights(resumed.output_dir), saved_weights(whole.output_dir), atol=0, rtol=0
+        saved_weights(resumed.output_dir), saved_weights(unbroken.output_dir), atol=0, rtol=0
     )
 
 
@@ -92,11 +92,11 @@ REASONING = TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
 @pytest.mark.parametrize("stage", ["grpo", "distill"])
 def test_completions_get_room_that_suits_the_model(stage, positions, template, expected, command, tmp_path):
     model = save_model(tmp_path / "model", template=template, max_position_embeddings=positions)
-    own = (
+    by_hand = (
         {"reward_function": "text"} if stage == "grpo" else {"teacher_model": model, "distill_on": "samples"}
     )
     (data := tmp_path / "chats.json").write_text(json.dumps(CHATS))
-    printed = command("check", stage=stage, model_name_or_path=model, dataset=data, **own)
+    printed = command("check", stage=stage, model_name_or_path=model, dataset=data, **by_hand)
     assert f"up to {expected:,} new tokens" in printed.out
 
 
@@ -117,7 +117,7 @@ def experts(tmp_path):
 )
 def test_the_router_loss_is_added_only_where_sft_trains_the_router(flags, is_added, train, experts):
     flags = {"model_name_or_path": experts, "max_steps": 1, **flags}
-    found, without = (curve(train(**own).history)[0] for own in (flags, flags | {"moe_aux_loss_coef": 0}))
+    found, without = (curve(train(**case).history)[0] for case in (flags, flags | {"moe_aux_loss_coef": 0}))
     # Balanced routing to two experts gives 2, times the coefficient.
     assert found - without > 0.5 if is_added else found == without
 

@@ -48,13 +48,13 @@ def test_by_default_the_newest_two_are_kept(train):
     assert steps_kept(train([SaveAlways(None, None)], max_steps=5).output_dir) == [4, 5]
 
 
-@pytest.mark.parametrize(("room", "kept"), [(1000, 8), (7, 3), (2.5, 1)])
+@pytest.mark.parametrize(("room", "count"), [(1000, 8), (7, 3), (2.5, 1)])
 def test_checkpoints_that_were_asked_for_take_at_most_half_of_the_disk(
-    room, kept, small_disk, train, tmp_path
+    room, count, small_disk, train, tmp_path
 ):
     small_disk(room)
     run = train(**FULL, save_steps=1, output_dir=tmp_path / "run").output_dir
-    assert steps_kept(run) == list(range(9 - kept, 9))
+    assert steps_kept(run) == list(range(9 - count, 9))
 
 
 def test_a_disk_without_room_for_two_is_refused_before_the_first_step(small_disk, train, tmp_path):

@@ -28,7 +28,7 @@ def test_one_process_in_bf16_equals_a_run_without_fsdp(device, settings, train, 
         settings(finetuning_type=method, fsdp=True, fsdp_config=config, cache_dir=tmp_path, **flags)
         for method, config in cases
     ]
-    twice = [each for job in jobs for each in (job | {"mishaps": {"crash_at": 4}}, job)]
+    twice = [attempt for job in jobs for attempt in (job | {"mishaps": {"crash_at": 4}}, job)]
     done = run_jobs(twice, tmp_path, ranks=1, launched=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
     for job in jobs:

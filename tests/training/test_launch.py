@@ -84,8 +84,12 @@ def test_a_launcher_runs_zero3_and_one_rank_prints(name, settings, train, tmp_pa
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     # The JSON's own batch size and clipping hold where no flag says otherwise.
-    own = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.01}
-    (tmp_path / "own.json").write_text(json.dumps(own))
+    deepspeed_config = {
+        "zero_optimization": {"stage": 3},
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_clipping": 0.01,
+    }
+    (tmp_path / "own.json").write_text(json.dumps(deepspeed_config))
     launcher, deepspeed = {
         "torchrun": (
             f"torch.distributed.run --nproc_per_node 2 --master_port {port} -m",
@@ -136,11 +140,11 @@ def test_sharding_on_gpus_keeps_the_weights(engine, method, settings, train):
         pytest.importorskip("deepspeed")
     processes = min(torch.cuda.device_count(), 2)
     flags = {"use_cpu": False, "fp16": False, "finetuning_type": method, "optim": "sgd", "val_size": 2}
-    given = settings(per_device_train_batch_size=4 // processes, **flags, **engine)
+    run_settings = settings(per_device_train_batch_size=4 // processes, **flags, **engine)
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", "-m", "--"]
-    done = finish(start(*launcher, "llmtune", *as_flags(given)))
+    done = finish(start(*launcher, "llmtune", *as_flags(run_settings)))
     assert done.returncode == 0, done.stderr
-    weights = saved_weights(given["output_dir"]), saved_weights(train(**flags).output_dir)
+    weights = saved_weights(run_settings["output_dir"]), saved_weights(train(**flags).output_dir)
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
@@ -150,16 +154,20 @@ def test_accelerates_own_deepspeed_settings_and_a_jsons_betas_take_effect(
 ):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    own = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.5, "zero_stage": 2}
+    shared = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.5, "zero_stage": 2}
     if betas_in_json:
         optimizer = {"type": "AdamW", "params": {"torch_adam": True, "betas": [0.9, 0.5]}}
-        whole = {"zero_optimization": {"stage": own.pop("zero_stage")}, "optimizer": optimizer, **own}
-        (tmp_path / "own.json").write_text(json.dumps(whole))
-        own = {"deepspeed_config_file": str(tmp_path / "own.json")}
+        deepspeed_config = {
+            "zero_optimization": {"stage": shared.pop("zero_stage")},
+            "optimizer": optimizer,
+            **shared,
+        }
+        (tmp_path / "own.json").write_text(json.dumps(deepspeed_config))
+        shared = {"deepspeed_config_file": str(tmp_path / "own.json")}
     config = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "DEEPSPEED",
-        "deepspeed_config": own,
+        "deepspeed_config": shared,
     }
     (tmp_path / "own.yaml").write_text(
         yaml.safe_dump(config | {"num_processes": 1, "main_process_port": port})
@@ -176,8 +184,8 @@ def test_accelerates_own_deepspeed_settings_and_a_jsons_betas_take_effect(
 
 def test_a_flags_beta_reaches_a_json_optimizer_that_has_none():
     def resolved(**parameters):
-        own = {"optimizer": {"type": "AdamW", "params": parameters}}
-        return with_deepspeed({"deepspeed": own, "adam_beta2": 0.5}, on_cpu=True)["deepspeed"]
+        deepspeed_config = {"optimizer": {"type": "AdamW", "params": parameters}}
+        return with_deepspeed({"deepspeed": deepspeed_config, "adam_beta2": 0.5}, on_cpu=True)["deepspeed"]
 
     config = HfTrainerDeepSpeedConfig(resolved())
     config.trainer_config_process(TrainingArguments(adam_beta2=0.5, use_cpu=True))

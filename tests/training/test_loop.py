@@ -67,9 +67,11 @@ def test_what_is_not_finite_names_its_rows_and_keeps_the_checkpoint(
 ):
     with pytest.raises(UsageError, match=message):
         train(output_dir=tmp_path / "run", save_total_limit=1, **(flags := poisoned(poison)))
-    assert all(each.isfinite().all() for each in flags["model_name_or_path"].parameters())
+    assert all(weight.isfinite().all() for weight in flags["model_name_or_path"].parameters())
     assert [path.parent.name for path in (tmp_path / "run").rglob("*.safetensors")] == ["checkpoint-1"]
-    assert all(each.isfinite().all() for each in saved_weights(tmp_path / "run" / "checkpoint-1").values())
+    assert all(
+        weight.isfinite().all() for weight in saved_weights(tmp_path / "run" / "checkpoint-1").values()
+    )
 
 
 def test_a_run_that_diverges_reports_the_steps_before(train, poisoned, tmp_path):
@@ -218,7 +220,7 @@ def test_a_checkpoint_holds_a_rollout_as_tensors(ppo):
     folder = ppo(max_new_tokens=24, save_steps=1, max_steps=1).output_dir / "checkpoint-1"
     rollout = load_file(folder / "objective.safetensors")
     assert len(rollout["advantages"]) == rollout["loss_mask"].sum() > 0
-    assert sum(each.nbytes for each in rollout.values()) < 22 * len(rollout["ids"])
+    assert sum(tensor.nbytes for tensor in rollout.values()) < 22 * len(rollout["ids"])
     assert (
         json.loads((folder / "checkpoint.json").read_text())["progress"]["objective"]
         .keys()
@@ -235,8 +237,8 @@ def test_the_callers_process_and_tokenizer_are_left_as_they_were(train, monkeypa
     tokenizer = make_tokenizer()
 
     def surroundings():
-        own = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-        return list(sys.argv), list(sys.path), dict(os.environ), own, transformers.logging.get_verbosity()
+        before = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
+        return list(sys.argv), list(sys.path), dict(os.environ), before, transformers.logging.get_verbosity()
 
     before, was_deterministic = surroundings(), torch.are_deterministic_algorithms_enabled()
     flags = {"template": "alpaca", "new_special_tokens": "<new>", "hub_token": "sesame-of-the-caller"}
@@ -258,7 +260,7 @@ def test_the_schedule_waits_for_a_step_that_fp16_skips(device, train):
                 optimizer._optimizer_patched_step_method = patch_optimizer_step(
                     optimizer, optimizer.optimizer.step
                 )
-            weight = next(each for each in model.parameters() if each.requires_grad)
+            weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
             weight.register_hook(lambda gradient: gradient + (math.inf if state.global_step == 1 else 0))
 
     flags = {"use_cpu": device == "cpu", "fp16": device == "cuda", "max_steps": 4, "logging_steps": 1}

@@ -26,7 +26,7 @@ def jobs(tmp_path_factory, chat_model, chats, sft_run, rm_run):
     folder = tmp_path_factory.mktemp("ranks")
     shared = {"model_name_or_path": chat_model, "dataset": chats, "bf16": False, "use_cpu": True, **FLAGS}
     ppo = {"stage": "ppo", "model_name_or_path": sft_run, "reward_model": rm_run, "max_new_tokens": 4}
-    own = {"deepspeed": OWN_OPTIMIZER, "optim": None, "save_steps": 2}
+    own_optimizer = {"deepspeed": OWN_OPTIMIZER, "optim": None, "save_steps": 2}
     diverging = {"finetuning_type": "full", "learning_rate": 1e30, "save_steps": 1}
     cases = {
         "alone": {"per_device_train_batch_size": 4},
@@ -44,13 +44,13 @@ def jobs(tmp_path_factory, chat_model, chats, sft_run, rm_run):
             "train_from_scratch": True,
             "dataset": write_records(folder / "text.jsonl", [{"text": str(CHATS[0])}]),
         },
-        "own-optimizer": own,
-        "own-optimizer-crashed": own | {"mishaps": {"crash_at": 3}},
-        "own-optimizer-resumed": own | {"output_dir": folder / "own-optimizer-crashed"},
+        "own-optimizer": own_optimizer,
+        "own-optimizer-crashed": own_optimizer | {"mishaps": {"crash_at": 3}},
+        "own-optimizer-resumed": own_optimizer | {"output_dir": folder / "own-optimizer-crashed"},
     }
     made = {
-        name: shared | {"output_dir": folder / name, "cache_dir": folder} | each
-        for name, each in cases.items()
+        name: shared | {"output_dir": folder / name, "cache_dir": folder} | changes
+        for name, changes in cases.items()
     }
     llmtune.train(**made["alone"])
     done = run_jobs(list(made.values())[1:], folder)
