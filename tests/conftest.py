@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import time
+from unittest.mock import patch
 
 import huggingface_hub
 import pytest
@@ -18,6 +19,8 @@ import llmtune.training.run
 import trained_by_heart
 from llmtune.apps.cli.main import main
 from llmtune.core.servers import free_address
+from llmtune.rewards.user_code.host import Host
+from llmtune.runs.report.html_report import RunReport
 from processes import TORCHRUN, as_flags, finish, start
 from reference import curve
 from tiny import CHATS, EOS, PAIRS, make_model, read_records, save_model, write_records
@@ -32,6 +35,18 @@ QUICK = {
     "bf16": False,
     "use_cpu": True,
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="leave out the slow tests, and the reports that no test reads"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_collection_finish():
@@ -67,6 +82,26 @@ def _private_data_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data-cache")
     monkeypatch.setattr("llmtune.models.families.conversion.HF_HOME", tmp_path / "model-cache")
     monkeypatch.setattr("llmtune.models.loading.provenance.HF_HOME", tmp_path / "model-cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_fsync():
+    """It takes a tenth of a tiny run, and matters only when the power fails."""
+    with patch("os.fsync", lambda _: None):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _blank_report(request, monkeypatch):
+    """Drawing it takes a third of a tiny run."""
+    if request.config.option.quick and not request.node.get_closest_marker("report"):
+        monkeypatch.setattr(RunReport, "_render", lambda *_: "")
+
+
+@pytest.fixture
+def no_worker(monkeypatch):
+    """Runs FILE.py:NAME in this process, as a Python object would, because a worker takes seconds to start."""
+    monkeypatch.setattr(Host, "__init__", lambda host, _, start=Host.__init__: start(host, [len]))
 
 
 @pytest.fixture(scope="session")

@@ -108,6 +108,7 @@ def data_samples():
 
 
 @pytest.mark.parametrize(("stage", "suffix", "sample"), list(data_samples()))
+@pytest.mark.usefixtures("no_worker")
 def test_each_sample_on_the_data_page_passes_check(stage, suffix, sample, chat_model, clone, command):
     (clone / f"sample.{suffix}").write_text(sample, encoding="utf-8")
     flags = {"reward_function": "examples/rewards.py:brevity"} if stage in ("ppo", "grpo") else {}

@@ -1,9 +1,12 @@
+import pytest
 import yaml
 
 from legacy import save_chatglm
 from llmtune.apps.cli.main import main
 from reference import saved_weights
 from tiny import ROOT
+
+pytestmark = pytest.mark.slow
 
 STAGES = ["pt", "sft", "rm", "dpo", "kto", "ppo", "grpo", "distill"]
 

@@ -29,6 +29,7 @@ def printed(outputs):
     return "".join(output.text for output in outputs if output.get("name") == "stdout")
 
 
+@pytest.mark.slow
 def test_progress_is_one_bar_and_text_is_plain(chat_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     notebook = nbformat.reads(

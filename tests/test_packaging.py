@@ -36,6 +36,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("build", [wheel, git_url])
+@pytest.mark.slow
 def test_an_installed_copy_trains_with_its_templates(build, base_model, chats, tmp_path):
     site = tmp_path / "site"
     run(*PIP, "install", *OFFLINE, "--target", site, build(tmp_path / "built"))
@@ -57,6 +58,7 @@ def test_an_installed_copy_trains_with_its_templates(build, base_model, chats, t
     assert "<tools>" in (tmp_path / "run" / "chat_template.jinja").read_text()
 
 
+@pytest.mark.slow
 def test_training_needs_none_of_the_extras(settings):
     hidden = "deepspeed", "bitsandbytes", "wandb", "tensorboard", "lm_eval", "nicegui", "openai"
     program = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"

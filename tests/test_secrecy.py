@@ -8,7 +8,10 @@ from llmtune.apps.cli.main import main
 from processes import as_flags, finish, start
 from tiny import CHATS, PAIRS, ROOT, TEMPLATE, write_records
 
+pytestmark = pytest.mark.report
 
+
+@pytest.mark.slow
 def test_no_token_reaches_the_output_the_run_or_a_tracker(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "sesame-of-the-environment")
     flags = settings(hub_token="sesame-of-the-flag", report_to="wandb,tensorboard", cache_dir=tmp_path)
@@ -43,6 +46,7 @@ def test_no_secret_reaches_a_runs_files_or_its_export(train, export, monkeypatch
     assert "Is it ***?" in (run / "rollouts.jsonl").read_text()
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_a_card_names_no_local_folder(ppo, export, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "our client").mkdir()

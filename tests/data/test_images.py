@@ -320,6 +320,7 @@ def test_what_cannot_take_images_is_refused_before_weights_load(check, chat_mode
             check(records, **flags)
 
 
+@pytest.mark.slow
 def test_a_run_on_text_opens_no_processor(vision_model, tmp_path):
     """The other process lacks the tests' stand-in for torchvision, without which Qwen's cannot be opened."""
     flags = {"model": vision_model("qwen3_vl"), "dataset": write_records(tmp_path / "chats.jsonl", CHATS)}

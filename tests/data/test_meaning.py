@@ -123,6 +123,7 @@ def test_a_records_template_options_shape_its_prompt(dump, caplog):
     assert "'max_pixels' in chat_template_kwargs" in caplog.text
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_a_prefill_ends_the_prompt_and_reaches_the_reward(dump, train):
     record, seen = {"prompt": [ASK, {"role": "assistant", "content": "They make"}]}, []
     flags = {"stage": "grpo", "reward_function": f"{ROOT}/tests/first_token.py:reward"}
@@ -137,6 +138,7 @@ def test_a_prefill_ends_the_prompt_and_reaches_the_reward(dump, train):
     assert seen == [record["prompt"]] * 2
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_a_rendered_prompt_is_reported_and_the_advice_keeps_it_as_it_is(dump, caplog):
     prompt = TOKENIZER.apply_chat_template([ASK], add_generation_prompt=True, tokenize=False)
     flags = {"stage": "grpo", "reward_function": f"{ROOT}/tests/first_token.py:reward"}

@@ -98,6 +98,7 @@ def test_identical_pairs_are_counted_and_dropped(dump, caplog):
     assert "1 of 4 records were cut at --cutoff_len 22, and are scored there (line 4)" in caplog.text
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_prompts_are_as_served_with_a_template_and_bare_without(dump, base_model, tmp_path):
     (file := tmp_path / "prompts.txt").write_text("The sea is\n\nOwls\n")
     flags = {"stage": "ppo", "reward_function": REWARD}
@@ -110,6 +111,7 @@ def test_prompts_are_as_served_with_a_template_and_bare_without(dump, base_model
     assert TOKENIZER.decode(line["input_ids"]).endswith(f"Yes{EOS}\n### User:\nSure?\n### Assistant:\n")
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_long_and_empty_prompts_are_counted_and_dropped(dump, caplog):
     rows = [{"prompt": text} for text in ("word " * 50, " ", "Hi")]
     lines = dump(rows, stage="ppo", reward_function=REWARD, cutoff_len=30)

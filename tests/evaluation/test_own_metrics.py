@@ -128,6 +128,7 @@ def test_a_few_tool_calls_do_not_hide_the_other_references(run, train):
     assert {name: during[f"eval_{name}"] for name in found} == found
 
 
+@pytest.mark.report
 def test_records_keep_apart_and_no_other_file_is_replaced(run, export, tmp_path, caplog):
     (template := tmp_path / "client" / "own.jinja").parent.mkdir()
     template.write_text((run / "chat_template.jinja").read_text())

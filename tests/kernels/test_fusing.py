@@ -190,6 +190,7 @@ def test_operators_are_found_without_weights(family, operators):
         assert liger_operators(make_model(family)) == operators
 
 
+@pytest.mark.slow
 def test_compiled_layers_take_micro_batches_of_any_length(train):
     graphs, seen = [], []
 

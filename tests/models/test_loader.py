@@ -113,6 +113,7 @@ def test_an_end_marker_outside_the_vocabulary_becomes_a_trained_token(tied, trai
 
 
 @pytest.mark.hub(SMOL)
+@pytest.mark.slow
 def test_lora_teaches_a_real_base_model_to_stop_in_chatml(train):
     capitals = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi"}
     rows = [chat(f"Capital of {country}?", f"{city}.") for country, city in capitals.items()]

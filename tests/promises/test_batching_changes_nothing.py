@@ -6,25 +6,81 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from processes import run_jobs, seen_by_worker
 from reference import curve, mean_loss, saved_weights
 from tiny import CHATS, PAIRS, THUMBS, chat, read_records, save_model, write_records
 
 # A step of plain SGD shows the gradient itself, where Adam would hide its scale.
 SGD = {"finetuning_type": "full", "optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1}
 ONE_AND_FIFTY = [chat("Say nothing.", ""), chat("Say a lot.", "~" * 49)]
+METRICS = {
+    "rm": ("loss", "grad_norm", "eval_margin", "eval_score_std"),
+    "kto": ("loss", "grad_norm", "eval_loss", "kl"),
+    "distill": ("loss", "grad_norm", "eval_loss"),
+    "ppo-shared": ("loss", "grad_norm", "reward", "kl", "eval_reward"),
+    "ppo-separate": ("loss", "grad_norm", "reward", "kl", "eval_reward"),
+}
 
 
-@pytest.mark.parametrize(("size", "accumulation", "ranks"), [(2, 1, 1), (1, 2, 1), (1, 1, 2)])
-def test_every_label_weighs_the_same(size, accumulation, ranks, train, launch, dump, chat_model, tmp_path):
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory, sft_run, rm_run):
+    folder = tmp_path_factory.mktemp("cases")
+    pairs, thumbs = (
+        write_records(folder / "pairs.jsonl", PAIRS),
+        write_records(folder / "thumbs.jsonl", THUMBS),
+    )
+    held_out = {"val_size": 3, "per_device_train_batch_size": 4}
+    sampled = {"teacher_model": sft_run, "distill_on": "samples", "max_new_tokens": 5}
+    ppo = {
+        **{"stage": "ppo", "model_name_or_path": sft_run, "reward_model": rm_run, "val_size": 3},
+        **{"max_new_tokens": 6, "per_device_train_batch_size": 2, "ppo_buffer_size": 2, "logging_steps": 1},
+        **{"optim": "sgd", "learning_rate": 0.05, "ppo_target": 1},
+    }
+    return {
+        "labels": {
+            "dataset": write_records(folder / "labels.jsonl", ONE_AND_FIFTY),
+            "per_device_train_batch_size": 2,
+            **SGD,
+        },
+        "rm": {"stage": "rm", "dataset": pairs, **held_out, **SGD},
+        "kto": {"stage": "kto", "dataset": thumbs, "num_train_epochs": 2, **held_out, **SGD},
+        "distill": {"stage": "distill", **sampled, **held_out, **SGD},
+        "ppo-shared": ppo | {"critic": "shared"},
+        "ppo-separate": ppo | {"critic": "separate"},
+    }
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(cases, tmp_path_factory, chat_model, chats):
+    """One launch runs every case, with half of its batch on each rank. Gives their output directories."""
+    folder, jobs = tmp_path_factory.mktemp("two-ranks"), {}
+    shared = {"model_name_or_path": chat_model, "dataset": chats, "num_train_epochs": 1, "cache_dir": folder}
+    for name, flags in cases.items():
+        jobs[name] = shared | flags | {"output_dir": folder / name, "bf16": False, "use_cpu": True}
+        jobs[name]["per_device_train_batch_size"] //= 2
+    done = run_jobs(list(jobs.values()), folder)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
+    assert not [
+        error for job in jobs.values() for rank in (0, 1) if (error := seen_by_worker(job, rank).get("error"))
+    ]
+    return {name: job["output_dir"] for name, job in jobs.items()}
+
+
+@pytest.mark.parametrize(
+    ("size", "accumulation", "ranks"), [(2, 1, 1), (1, 2, 1), pytest.param(1, 1, 2, marks=pytest.mark.slow)]
+)
+def test_every_label_weighs_the_same(size, accumulation, ranks, cases, train, dump, chat_model, request):
     sequences = [(line["input_ids"], line["labels"]) for line in dump(ONE_AND_FIFTY)]
     assert [sum(label != -100 for label in labels) for _, labels in sequences] == [1, 50]
     model = AutoModelForCausalLM.from_pretrained(chat_model)
     mean_loss(model, sequences).backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
 
-    flags = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation, **SGD}
-    flags["dataset"] = tmp_path / "rows.jsonl"
-    run = launch(**flags) if ranks == 2 else train(**flags).output_dir
+    flags = cases["labels"] | {
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": accumulation,
+    }
+    run = request.getfixturevalue("on_two_ranks")["labels"] if ranks == 2 else train(**flags).output_dir
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(run).state_dict(), model.state_dict())
 
 
@@ -66,43 +122,32 @@ def assert_same_run(one, other, metrics):
     torch.testing.assert_close(saved_weights(one), saved_weights(other))
 
 
-def test_a_reward_model_is_the_same_however_it_is_divided(train, launch, tmp_path):
-    flags = {"stage": "rm", "dataset": write_records(tmp_path / "pairs.jsonl", PAIRS), "val_size": 3, **SGD}
-    undivided, metrics = train(**flags).output_dir, ("loss", "grad_norm", "eval_margin", "eval_score_std")
-    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, undivided, metrics)
-    assert_same_run(launch(**flags, per_device_train_batch_size=2), undivided, metrics)
-
-
-@pytest.mark.parametrize("critic", ["shared", "separate"])
-def test_ppo_is_the_same_however_it_is_divided(critic, ppo, launch):
-    """Its answers, and so the statistics that it whitens by, do not depend on the ranks either."""
-    flags = {"critic": critic, "val_size": 3, "optim": "sgd", "learning_rate": 0.05, "ppo_target": 1}
-    undivided = ppo(**flags).output_dir
-    small = {"generation_batch_size": 1, "micro_batch_tokens": 1, "activation_checkpointing": True}
-    for run in (
-        ppo(**flags, **small).output_dir,
-        ppo(**flags, packing=False).output_dir,
-        ppo(run=launch, **flags, per_device_train_batch_size=1),
-    ):
-        assert_same_run(run, undivided, ("loss", "grad_norm", "reward", "kl", "eval_reward"))
-        answers = [
-            [line["answer"] for line in read_records(folder / "rollouts.jsonl")]
-            for folder in (run, undivided)
-        ]
-        assert answers[0] == answers[1]
-
-
-@pytest.mark.parametrize("stage", ["kto", "distill"])
-def test_kto_and_distillation_are_the_same_however_they_are_divided(stage, train, launch, sft_run, tmp_path):
+@pytest.mark.parametrize("case", ["rm", "kto", "distill"])
+def test_other_stages_are_the_same_however_they_are_divided(case, cases, train):
     """KTO's KL is estimated over the whole step, and the student samples with each record's own noise."""
-    stage_flags = {
-        "kto": {"dataset": write_records(tmp_path / "thumbs.jsonl", THUMBS), "num_train_epochs": 2},
-        "distill": {"teacher_model": sft_run, "distill_on": "samples", "max_new_tokens": 5},
-    }
-    flags = {"stage": stage, "val_size": 3, **SGD, **stage_flags[stage]}
-    undivided, metrics = (
-        train(**flags).output_dir,
-        ("loss", "grad_norm", "eval_loss", *(["kl"] * (stage == "kto"))),
-    )
-    assert_same_run(train(**flags, packing=False, micro_batch_tokens=1).output_dir, undivided, metrics)
-    assert_same_run(launch(**flags, per_device_train_batch_size=2), undivided, metrics)
+    undivided, divided = train(**cases[case]), train(**cases[case], packing=False, micro_batch_tokens=1)
+    assert_same_run(divided.output_dir, undivided.output_dir, METRICS[case])
+
+
+@pytest.mark.parametrize("case", ["ppo-shared", "ppo-separate"])
+def test_ppo_is_the_same_however_it_is_divided(case, cases, train):
+    undivided = train(**cases[case]).output_dir
+    small = {"generation_batch_size": 1, "micro_batch_tokens": 1, "activation_checkpointing": True}
+    for division in (small, {"packing": False}):
+        run = train(**cases[case], **division).output_dir
+        assert_same_run(run, undivided, METRICS[case])
+        assert answers(run) == answers(undivided)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", METRICS)
+def test_other_stages_are_the_same_on_two_ranks(case, cases, on_two_ranks, train):
+    """PPO's answers, and so the statistics that it whitens by, do not depend on the ranks either."""
+    alone = train(**cases[case]).output_dir
+    assert_same_run(on_two_ranks[case], alone, METRICS[case])
+    if case.startswith("ppo"):
+        assert answers(on_two_ranks[case]) == answers(alone)
+
+
+def answers(run):
+    return [line["answer"] for line in read_records(run / "rollouts.jsonl")]

@@ -23,6 +23,8 @@ from tiny import (
     write_records,
 )
 
+pytestmark = pytest.mark.slow
+
 ENGINES = {
     "ddp": None,
     "zero1": "zero1",

@@ -30,6 +30,7 @@ def as_version_1(run):
 
 
 @pytest.mark.parametrize("is_old", [False, True], ids=["", "from version 1"])
+@pytest.mark.usefixtures("no_worker")
 def test_through_later_stages_and_an_export(is_old, train, export, dump):
     run = train(**FLAGS).output_dir
     run = as_version_1(run) if is_old else run

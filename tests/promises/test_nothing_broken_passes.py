@@ -75,6 +75,7 @@ def test_a_tokenizer_that_has_changed_is_noticed(ppo, rm_run, sft_run, export, t
     assert "tokenizer.json has changed since training" in caplog.text
 
 
+@pytest.mark.report
 def test_groups_that_all_tie_are_not_called_done(train, caplog, capsys):
     flags = {
         "stage": "grpo",

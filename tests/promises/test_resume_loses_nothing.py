@@ -115,6 +115,7 @@ def test_after_a_cancel(train):
     assert_same_run(resumed, train(**THREE_EPOCHS))
 
 
+@pytest.mark.slow
 def test_after_a_sigkill_inside_the_second_epoch_and_another_during_a_save(settings, rm_run, tmp_path):
     stages = {
         "pt": {"dataset": TEXT, "cutoff_len": 32, "finetuning_type": "full"},

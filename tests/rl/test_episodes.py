@@ -47,6 +47,7 @@ def play(train, router):
     return run
 
 
+@pytest.mark.report
 def test_an_episode_has_the_ids_that_the_template_gives_its_messages(play, router):
     result, seen = play(tools=[rain], dataset=[LIMA, HELLO], train_sampling_strategy="sequential")
     called, _, answered, _ = seen["completions"]
@@ -147,6 +148,7 @@ def test_an_environment_observes_keeps_state_and_rewards(play):
     assert curve(play(environment=Weather, dataset=rows, reward_function=None)[0].history, "reward") == [0.5]
 
 
+@pytest.mark.slow
 def test_episodes_do_not_depend_on_batching_or_ranks(train, launch, router, tmp_path):
     data = write_records(
         tmp_path / "asked.jsonl", [chat("Lim") | {"rest": "a?"}, chat("Bot") | {"rest": "h?"}]

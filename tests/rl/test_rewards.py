@@ -190,6 +190,7 @@ def test_a_bad_function_stops_the_run_with_its_cause(body, name, error, ppo, tmp
         ppo(reward_model=None, reward_function=f"{tmp_path}/own.py:{name}")
 
 
+@pytest.mark.slow
 def test_a_failure_on_another_rank_is_reported_too(ppo, launch, tmp_path):
     code = "import os\nreward = lambda completions: [1 / (1 - int(os.environ['RANK']))] * len(completions)"
     (tmp_path / "own.py").write_text(code)
@@ -246,6 +247,7 @@ def test_a_reward_may_use_alarms_under_a_timeout(train):
     ]
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_process_whose_rewards_threads_hang(settings, tmp_path):
     (tmp_path / "judge.py").write_text(
         "import concurrent.futures, os, threading\n"
@@ -274,6 +276,7 @@ def test_rewards_are_logged_under_their_functions_names(train):
     assert read_records(result.output_dir / "rollouts.jsonl")[0]["rewards"] == {"low": 1, "high": 5}
 
 
+@pytest.mark.slow
 def test_check_calls_each_function_once_on_a_real_record(command, chat_model, tmp_path):
     (tmp_path / "rewards.py").write_text(
         "def shown(completions, answer):\n"

@@ -70,6 +70,7 @@ def test_async_tools_that_block_each_have_their_own_time(from_file):
 
 
 @pytest.mark.parametrize("name", ["backtrack", "crash"])
+@pytest.mark.slow
 def test_a_tool_that_takes_its_process_down_gives_an_error_and_the_rest_go_on(name, from_file):
     assert texts(from_file, name) == [LATE] and texts(from_file, "awaited") == ["fine"]
 
@@ -98,6 +99,7 @@ def test_a_reward_given_as_an_object_fails_with_its_cause(name, where, error):
     assert where(lambda: calling.run(CODE["awaited"], 5, "The reward")) == "fine"
 
 
+@pytest.mark.slow
 def test_a_reward_that_no_signal_reaches_saves_and_resumes_to_the_unbroken_run(train, tmp_path, monkeypatch):
     flags = {"stage": "grpo", "max_new_tokens": 2, "num_generations": 2, "reward_function": f"{FILE}:noise"}
     before = set(psutil.Process().children())

@@ -13,6 +13,7 @@ from reference import logits, saved_weights
 from tiny import CHATS, chat, write_records
 
 
+@pytest.mark.report
 def test_what_a_run_holds(train):
     result = train(hub_token="hf_secret")
     run = result.output_dir

@@ -55,6 +55,7 @@ def test_a_cancelled_run_names_a_command_that_resumes_it(train, capsys):
     assert all(resumed[name].equal(wanted[name]) for name in wanted)
 
 
+@pytest.mark.report
 def test_the_report_leads_with_the_result(train):
     result = train(val_size=2, eval_on_start=True)
     text = re.sub(

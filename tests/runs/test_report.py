@@ -18,6 +18,8 @@ from llmtune.runs.store.directory import RunDirectory
 from reference import curve
 from tiny import PAIRS, chat, read_records, write_records
 
+pytestmark = pytest.mark.report
+
 HOSTILE = '</td><script>alert(1)</script><img src="x">{{ 7*7 }}'
 
 

@@ -173,6 +173,7 @@ def is_alive(process):
 
 
 @pytest.mark.parametrize(("number", "when"), [(signal.SIGINT, "ready"), (signal.SIGTERM, "starting")])
+@pytest.mark.slow
 def test_the_command_serves_an_export_on_loopback_and_a_signal_leaves_nothing(
     number, when, router, export, tmp_path
 ):
@@ -216,6 +217,7 @@ def test_the_command_serves_an_export_on_loopback_and_a_signal_leaves_nothing(
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_no_process_of_the_engine_and_no_merged_copy(router, tmp_path, monkeypatch):
     (engine := tmp_path / "vllm").write_text("#!/bin/sh\nsleep 600 &\necho forked\nwait\n")
     engine.chmod(0o755)
@@ -274,6 +276,7 @@ def test_other_mistakes_are_named(rm_run, chat_model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_on_images_is_served_with_its_processor(vision_model, train):
     flags = {"dataset": RECORDS, "processor_kwargs": {"do_image_splitting": False}}
     run = train(model_name_or_path=vision_model(), **flags).output_dir

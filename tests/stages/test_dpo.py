@@ -88,6 +88,7 @@ def test_the_first_loss_is_ln_2_from_a_tuned_model_and_then_pairs_are_learnt(fla
     assert result.metrics["eval_accuracy"] == 1 and result.metrics["eval_loss"] < 0.6
 
 
+@pytest.mark.report
 def test_a_run_reloads_and_exports(train, sft_run, export):
     result = train(stage="dpo", model_name_or_path=sft_run, dataset=PAIRS)
     assert_same(load_plain(result.output_dir), result.model)

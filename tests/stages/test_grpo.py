@@ -150,6 +150,7 @@ def test_a_group_reads_its_prompt_once_to_sample_and_once_to_train(train):
     assert [shape for shape in shapes if shape.numel() >= prompt] == [(1, prompt), (1, prompt + answers)]
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_several_sources_add_by_weight_and_run_again(train, sft_run, rm_run, export, tmp_path):
     (tmp_path / "rewards.py").write_text("def one(completions):\n    return [1] * len(completions)\n")
     sources = {"reward_model": f"{rm_run},{export(rm_run)}", "reward_function": f"{tmp_path}/rewards.py:one"}
@@ -170,6 +171,7 @@ def test_a_function_may_pass_on_an_answer(train):
     assert (log["rewards/every_other/mean"], log["reward"]) == (4, log["completion_length"] + 2)
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_check_foresees_a_whole_group(command, chat_model, chats):
     flags = {
         "model": chat_model,

@@ -80,6 +80,7 @@ def test_without_deepspeed_the_error_says_how_to_install_it(train, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["torchrun", "deepspeed", "accelerate"])
+@pytest.mark.slow
 def test_a_launcher_runs_zero3_and_one_rank_prints(name, settings, train, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -149,6 +150,7 @@ def test_sharding_on_gpus_keeps_the_weights(engine, method, settings, train):
 
 
 @pytest.mark.parametrize("betas_in_json", [False, True])
+@pytest.mark.slow
 def test_accelerates_own_deepspeed_settings_and_a_jsons_betas_take_effect(
     betas_in_json, settings, train, tmp_path
 ):

@@ -74,6 +74,7 @@ def test_what_is_not_finite_names_its_rows_and_keeps_the_checkpoint(
     )
 
 
+@pytest.mark.report
 def test_a_run_that_diverges_reports_the_steps_before(train, poisoned, tmp_path):
     flags = poisoned(lambda states, at: states.masked_fill(at, torch.nan)) | {"save_steps": None}
     with pytest.raises(UsageError, match="not finite at step 2"):
@@ -228,6 +229,7 @@ def test_a_checkpoint_holds_a_rollout_as_tensors(ppo):
     )
 
 
+@pytest.mark.slow
 def test_the_callers_process_and_tokenizer_are_left_as_they_were(train, monkeypatch, tmp_path):
     (tmp_path / "beside_the_reward.py").write_text("SCORE = 1.0")
     (tmp_path / "reward.py").write_text(

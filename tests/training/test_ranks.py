@@ -12,6 +12,8 @@ from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from tiny import CHATS, write_records
 
+pytestmark = pytest.mark.slow
+
 FLAGS = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 0.1}
 ZERO3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
 OWN_OPTIMIZER = {

@@ -135,6 +135,7 @@ def test_pruning_keeps_the_best_and_the_newest(train):
     assert names(result.output_dir) == ["checkpoint-2", "checkpoint-8"]
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_write_to_one_directory(again, settings, tmp_path):
     flags = as_flags(settings(output_dir=tmp_path / "run", overwrite_output_dir=True))
     intruders = []

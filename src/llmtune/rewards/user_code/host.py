@@ -1,5 +1,6 @@
 """Keeps the user's code in a worker process, so that the run outlives whatever that code does."""
 
+import gc
 import json
 import os
 import random
@@ -25,7 +26,13 @@ from llmtune.rewards.user_code.time_limit import TimeLimit
 Result = TypeVar("Result")
 
 _SECONDS_TO_EXIT = 5
-_MAIN = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve()"
+_MAIN = f"""
+import gc, json, sys
+gc.disable()
+sys.path[:] = json.loads(sys.argv[1])
+from {__name__} import serve
+serve()
+"""
 
 
 @dataclass
@@ -102,6 +109,8 @@ def _close(connection: Connection, process: subprocess.Popen[bytes], stack: Exit
 
 def serve() -> None:
     """Is the worker's main function."""
+    gc.freeze()  # collecting the libraries' objects would slow both its start and its exit
+    gc.enable()
     connection = Connection(int(sys.argv[2]))
     os.set_inheritable(connection.fileno(), False)  # or a tool's subprocess would hide the worker's end
     for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process of the job
