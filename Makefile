@@ -6,7 +6,7 @@ SIZE ?= full
 KILLS ?= 100
 REPORT ?= build/gpu-report
 
-.PHONY: install demo docs test test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers test-browser soak gpu-report ppo-peer lint
+.PHONY: install demo docs test test-all test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers test-browser soak gpu-report ppo-peer lint
 
 install: .venv/installed
 
@@ -22,6 +22,9 @@ docs: install
 	$(BIN)/python -m llmtune.apps.cli.options_page > docs/options.md
 
 test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --quick
+
+test-all: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 test-matrix: install

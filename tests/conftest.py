@@ -100,7 +100,7 @@ def _blank_report(request, monkeypatch):
 
 @pytest.fixture
 def no_worker(monkeypatch):
-    """Runs FILE.py:NAME in this process, as a Python object would, because a worker takes seconds to start."""
+    """Runs FILE.py:NAME in this process, as a Python object would. A worker takes seconds to start."""
     monkeypatch.setattr(Host, "__init__", lambda host, _, start=Host.__init__: start(host, [len]))
 
 
