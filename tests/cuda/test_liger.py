@@ -30,6 +30,7 @@ def device(device, request):
         ("glm", False, ("RMSNorm",)),  # its RoPE pairs neighbours, and its gate is not a layer of its own
     ],
 )
+@pytest.mark.slow
 def test_gradients_are_those_of_the_stock_model(family, has_lora, operators, device, caplog):
     model, rope = make_model(family, **SMALL), modeling_llama.apply_rotary_pos_emb
     for name, weight in model.named_parameters():

@@ -11,6 +11,7 @@ from llmtune import UsageError
 from llmtune.apps.cli.main import main
 from llmtune.models.shards import Shards
 from reference import assert_same, load_plain, plain_scores, saved_weights
+from sweeps import sweep
 from tiny import END, EOS, FAMILIES, PAIRS, save_model
 
 CHATS = [[*pair["prompt"], {"role": "assistant", "content": pair["chosen"]}] for pair in PAIRS]
@@ -38,7 +39,7 @@ def test_the_command_makes_a_standalone_model(train, base_model, chats, tmp_path
     assert "a-secret-word" not in card and str(tmp_path.parent) not in card
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["llama", "gpt2", "lfm2"]))
 def test_every_family_exports(family, train, export, tmp_path):
     result = train(model_name_or_path=save_model(tmp_path / family, family))
     assert_same(load_plain(export(result)), result.model)

@@ -18,6 +18,7 @@ from llmtune.models.modules import count_parameters
 from mishaps import Crash
 from processes import as_flags
 from reference import PROMPT, adapted, assert_same, curve, load_plain, logits, mean_loss, plain_answer
+from sweeps import sweep
 from tiny import CHATS, PAIRS, save_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -60,7 +61,7 @@ def as_released(run):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", sweep(["qwen3_moe", "gpt_oss", "deepseek_v3"], quick=["qwen3_moe"]))
 def test_4_bit_experts_train_and_export(family, device, train, dump, export, chats, tmp_path):
     model = save_model(tmp_path / family, family)
     flags = {"quantization_bit": 4, "per_device_train_batch_size": 8, "moe_aux_loss_coef": 0}

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 import legacy
 from llmtune import UsageError
 from reference import PROMPT, adapted, assert_same, load_plain, logits
+from sweeps import sweep
 from tiny import chat, save_model
 
 SAVE = {
@@ -93,7 +94,7 @@ def test_qwen_gets_the_ids_of_its_own_tokenizer(folder, dump, export):
     assert GenerationConfig.from_pretrained(export(folder)).eos_token_id == [262, 261, 260]
 
 
-@pytest.mark.parametrize("family", [*SAVE, "glm4", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", sweep([*SAVE, "glm4", "qwen2", "qwen3"], quick=["qwen3", "chatglm2"]))
 def test_every_stage_runs_packed_and_exports(family, folder, chain, export):
     SAVE.get(family, lambda folder: save_model(folder, family))(folder)
     _, _, rm, ppo = chain({"model_name_or_path": folder})

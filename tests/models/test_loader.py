@@ -11,12 +11,13 @@ from llmtune import UsageError
 from llmtune.distributed import precision
 from llmtune.stages.settings import parse_settings
 from reference import adapted, assert_same, curve, load_plain, logits
+from sweeps import sweep
 from tiny import END, EOS, FAMILIES, chat, save_model, save_multimodal
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["llama", "gpt2", "lfm2"]))
 def test_lora_trains_and_reloads_on_every_family(family, train, tmp_path):
     model = save_model(tmp_path / family, family)
     result = train(model_name_or_path=model, per_device_train_batch_size=8, num_train_epochs=3)
@@ -182,7 +183,7 @@ def test_an_adapter_of_another_model_is_an_error(layers, new, train, sft_run, tm
     [{}, {"lora_target": "q_proj"}, {"finetuning_type": "full"}, {"finetuning_type": "freeze"}],
     ids=str,
 )
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", sweep(["gemma3", "qwen3_5"], quick=["gemma3"]))
 def test_a_multimodal_checkpoint_is_tuned_on_text(family, flags, train, export, tmp_path):
     result = train(model_name_or_path=save_multimodal(tmp_path / family, family), **flags)
     trained = [name for name, weight in result.model.named_parameters() if weight.requires_grad]

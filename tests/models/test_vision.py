@@ -13,6 +13,7 @@ from llmtune.core.text import printable
 from llmtune.models.loading.opening import open_model
 from llmtune.models.vision import inputs as vision
 from reference import curve
+from sweeps import sweep
 from tiny_vision import (
     CHATS,
     PAIRS,
@@ -130,7 +131,7 @@ def test_images_train_in_less_memory(flags, vision_model, train):
     assert losses[0] == pytest.approx(losses[1], abs=1e-4 if "activation_checkpointing" in flags else 0.15)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", sweep(["gemma3", "qwen3_5"], quick=["gemma3"]))
 def test_a_reward_model_is_exported_as_its_familys_classifier(family, vision_model, train, export):
     run = train(stage="rm", model_name_or_path=vision_model(family), dataset=PAIRS).output_dir
     classifier = AutoModelForSequenceClassification.from_pretrained(exported := export(run))

@@ -9,6 +9,7 @@ from llmtune import UsageError
 from llmtune.data.batches import pack
 from llmtune.data.examples import TokenSequence
 from reference import assert_same, curve, load_plain, mean_loss, plain_answer, saved_weights
+from sweeps import sweep
 from tiny import DOCUMENTED, save_model
 
 HYPERNET = {
@@ -54,7 +55,7 @@ def test_it_starts_without_effect_and_trains_nothing_else(train, dump, chat_mode
     assert_same(result.model, base)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", sweep(["llama", "gpt2", "lfm2"], quick=["llama"]))
 def test_a_batch_equals_each_record_under_its_own_peft_adapter(
     family, train, dump, for_context, evaluate, predict, tmp_path
 ):

@@ -7,6 +7,7 @@ from transformers import AutoModelForImageTextToText
 import llmtune
 from llmtune.core import compat
 from reference import curve, saved_weights
+from sweeps import sweep
 from tiny import write_records
 from tiny_vision import (
     CHATS,
@@ -59,7 +60,7 @@ def test_the_trained_ids_are_the_processors_and_no_image_has_loss(family, vision
     [{}, EVERY_PART, {"packing": False, "micro_batch_tokens": 150}],
     ids=["frozen", "every part", "padded"],
 )
-@pytest.mark.parametrize("family", WITH_HYBRID)
+@pytest.mark.parametrize("family", sweep(WITH_HYBRID, quick=["idefics3", "qwen3_vl"]))
 def test_the_loss_and_the_gradient_are_stock(family, flags, vision_model, train, capsys):
     base = vision_model(family)
     result = train(
@@ -81,7 +82,7 @@ def test_the_loss_and_the_gradient_are_stock(family, flags, vision_model, train,
         torch.testing.assert_close(saved[name], expected, atol=2e-5, rtol=1e-4, msg=name)
 
 
-@pytest.mark.parametrize("family", WITH_HYBRID)
+@pytest.mark.parametrize("family", sweep(WITH_HYBRID, quick=["idefics3", "qwen3_vl"]))
 def test_a_run_and_its_export_reply_as_stock_libraries_do(
     family, vision_model, train, export, predict, tmp_path
 ):

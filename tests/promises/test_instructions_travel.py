@@ -89,6 +89,7 @@ def test_a_reward_is_the_score_of_the_reward_model_alone(kind, train, export, pr
     assert len(lines) == len(records)
 
 
+@pytest.mark.slow
 def test_under_every_published_template():
     def render(tokenizer, messages):
         try:

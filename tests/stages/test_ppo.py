@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig, Tr
 from llmtune import UsageError
 from llmtune.apps.cli.main import main
 from reference import curve, load_plain, logits, plain_scores, saved_weights
+from sweeps import sweep
 from tiny import (
     CHATS,
     FAMILIES,
@@ -170,7 +171,7 @@ def test_the_models_generation_config_stays_out_of_rollouts_and_in_the_run(ppo, 
     assert GenerationConfig.from_pretrained(runs[1]).top_k == 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["llama", "gpt2", "lfm2"]))
 def test_it_runs_on_every_family(family, ppo, tmp_path):
     history = ppo(model_name_or_path=save_model(tmp_path / "model", family), max_steps=2, **FUNCTION).history
     assert history[0]["approx_kl"] < 1e-9 < history[1]["approx_kl"]

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from llmtune import UsageError
 from reference import curve, plain_scores
+from sweeps import sweep
 from tiny import FAMILIES, PAIRS, chat, make_tokenizer, save_model
 
 WHOLE = [
@@ -76,7 +77,7 @@ def test_the_score_is_at_the_end_although_the_pad_token_ends_every_turn(size, pa
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["llama", "gpt2", "lfm2"]))
 def test_live_reloaded_and_merged_scores_agree_on_every_family(family, method, train, tmp_path):
     flags = {"stage": "rm", "dataset": PAIRS, "eval_dataset": WHOLE}
     result = train(model_name_or_path=save_model(tmp_path / "model", family), finetuning_type=method, **flags)
