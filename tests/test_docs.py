@@ -67,6 +67,7 @@ def test_the_readme_trains_as_getting_started_does():
 @pytest.mark.parametrize(
     "guide", ["getting-started", "tickets", "preference-tuning", "reward-functions", "tools"]
 )
+@pytest.mark.slow
 def test_a_guides_commands_run_as_written_on_a_tiny_model(guide, chat_model, clone, capsys):
     commands = commands_in(f"docs/{guide}.md", chat_model)
     assert len(commands) >= 2

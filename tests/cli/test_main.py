@@ -15,6 +15,7 @@ from llmtune.core.config.aliases import translate
 from llmtune.core.text import table
 from llmtune.errors import Refusals
 from llmtune.stages.options import BuiltInConfig
+from sweeps import sweep
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -52,7 +53,7 @@ def test_a_mistake_ends_with_status_2(words, error, capsys, tmp_path, monkeypatc
     assert error in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("terminal", sweep([False, True], quick=[False]))
 def test_a_run_prints_a_summary_progress_and_the_next_command_only(terminal, chat_model, chats, tmp_path):
     flags = [
         "--model_name_or_path",

@@ -49,6 +49,7 @@ def test_a_wrong_operator_falls_back_alone(liger_on_cpu, monkeypatch, caplog):
     assert "Not using Liger's RoPE: its results differ" in caplog.text
 
 
+@pytest.mark.slow
 def test_it_is_on_by_default_and_both_flags_switch_it(device, train, capsys):
     flags = {"dataset": CHATS[:1], "num_train_epochs": 2, "logging_steps": 1, "use_cpu": device.type == "cpu"}
     curves = []

@@ -12,6 +12,7 @@ import legacy
 import llmtune
 from llmtune import UsageError
 from reference import curve
+from sweeps import sweep
 from tiny import CHATS, PAIRS, chat
 
 TEXTS = ("Is it  salty?\n\tSay so.", "Yes, 是的.", "And the sea?", "No.")
@@ -107,7 +108,7 @@ def test_a_loss_on_tokens_that_it_can_see_is_refused(flags, model, train):
 
 
 @pytest.mark.parametrize("projection", [False, True])
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", sweep([1, 2, 3], quick=[1]))
 def test_a_ptuning_checkpoint_chats_and_trains_on(version, projection, train, dump, tmp_path):
     folder, checkpoint = tmp_path / "original", tmp_path / "checkpoint"
     weights = legacy.save_chatglm(folder, version) if version > 1 else legacy.save_first_chatglm(folder)

@@ -107,6 +107,7 @@ def stock_scores(folder):
     return [found["model"](**ids).logits.flatten()[-1].item() for ids in inputs]
 
 
+@pytest.mark.slow
 def test_every_command_takes_it_for_a_reward_model(foreign, predict, export, command, train):
     folder, score = foreign
     expected = pytest.approx(list(map(score, MESSAGES)), abs=1e-4)

@@ -4,6 +4,7 @@ from transformers import AutoConfig
 
 from llmtune import UsageError
 from reference import assert_same, load_plain
+from sweeps import sweep
 from tiny import save_model, save_multimodal
 
 THETA = {"rope_type": "default", "rope_theta": 321.0}
@@ -29,7 +30,7 @@ def far(model):
     return model.eval()(input_ids=LONG).logits[0, 40:]
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("method", sweep(["lora", "full"], quick=["lora"]))
 @pytest.mark.parametrize("kind", FURTHER)
 def test_scaling_keeps_theta_and_travels(kind, method, short, train, export, caplog):
     flags = {"model_name_or_path": short, "rope_scaling": kind, "cutoff_len": 64, "finetuning_type": method}

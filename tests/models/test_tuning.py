@@ -44,6 +44,7 @@ def foreign_adapter(folder, seed, **options):
 
 
 @pytest.mark.parametrize("flags", METHODS.values(), ids=METHODS)
+@pytest.mark.slow
 def test_a_method_works_in_every_stage_and_reloads(flags, chain, train, export):
     _, sft, _, ppo = chain({}, **flags)
     for result in (sft, ppo):

@@ -128,6 +128,7 @@ def test_a_run_that_began_without_its_models_prompt_resumes_without_it(train, tm
     assert "goes on without it" in caplog.text
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dump, command, tmp_path, caplog):
     tickets = [{"subject": "Late", "body": "Again.", "team": "post", "question": "decoy"}]
     standard = [{"prompt": "Late\nAgain.", "completion": "post"}]

@@ -184,6 +184,7 @@ def test_a_function_from_a_file_adds_to_a_reward_model(ppo, tmp_path):
         ("[]", "rewrad", "has no class or function rewrad. Did you mean reward"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_function_stops_the_run_with_its_cause(body, name, error, ppo, tmp_path):
     (tmp_path / "own.py").write_text(f"def reward(completions, **_):\n    return {body}\n")
     with pytest.raises(UsageError, match=error):

@@ -28,6 +28,7 @@ def hub(monkeypatch, tmp_path):
         for name, value in constants.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it keeps its first endpoint
         yield server
         server.shutdown()
 
