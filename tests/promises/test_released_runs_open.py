@@ -88,18 +88,20 @@ def runs(tmp_path_factory, chat_model, chats):
     shared |= {"bf16": False, "use_cpu": True}
     jobs = {}
     for cases, ranks in ((ALONE, 1), (LAUNCHED, 2)):
-        own = {
+        pairs = {
             name: [shared | flags | {"output_dir": folder / f"{name}-{side}"} for side in ("whole", "broken")]
             for name, flags in cases.items()
         }
         released = [
-            job for whole, broken in own.values() for job in (whole, broken | {"mishaps": {"crash_at": 5}})
+            job
+            for unbroken, broken in pairs.values()
+            for job in (unbroken, broken | {"mishaps": {"crash_at": 5}})
         ]
         done = run_jobs(released, folder, ranks, checkout=checkout)
         assert done.returncode == 0, done.stderr[-9000:]
-        done = run_jobs([as_today(broken) for _, broken in own.values()], folder, ranks)
+        done = run_jobs([as_today(broken) for _, broken in pairs.values()], folder, ranks)
         assert done.returncode == 0, done.stderr[-9000:]
-        jobs |= own
+        jobs |= pairs
     return jobs
 
 
@@ -107,12 +109,14 @@ def history(run):
     return json.loads((run / "trainer_state.json").read_text())["log_history"]
 
 
-def assert_renamed(whole, resumed):
+def assert_renamed(unbroken, resumed):
     """The resumed run's history has each metric under today's name, before its checkpoint and after it."""
     for old, new in RENAMED_METRICS.items():
-        assert curve(history(resumed), new) == pytest.approx(curve(history(whole), old), rel=1e-3, abs=1e-6)
+        assert curve(history(resumed), new) == pytest.approx(
+            curve(history(unbroken), old), rel=1e-3, abs=1e-6
+        )
         assert not curve(history(resumed), old)
-    (released,), (current,) = llmtune.list_runs(whole), llmtune.list_runs(resumed)
+    (released,), (current,) = llmtune.list_runs(unbroken), llmtune.list_runs(resumed)
     assert released.metrics.keys() <= current.metrics.keys()
 
 
@@ -120,18 +124,18 @@ def assert_renamed(whole, resumed):
 def test_a_checkpoint_resumes_onto_the_weights_of_the_released_codes_unbroken_run(name, runs):
     seen = seen_by_worker(runs[name][1])
     assert (seen.get("error"), seen["steps"]) == (None, [4, 5, 6, 7])
-    whole, resumed = (job["output_dir"] for job in runs[name])
+    unbroken, resumed = (job["output_dir"] for job in runs[name])
     versions = [
-        yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] for run in (whole, resumed)
+        yaml.safe_load((run / "llmtune.yaml").read_text())["format_version"] for run in (unbroken, resumed)
     ]
     assert versions == [1, 3]
     for metric in ("loss", "grad_norm", "learning_rate", "eval_loss", "reward", "kl_coef", "train_loss"):
         assert curve(history(resumed), metric) == pytest.approx(
-            curve(history(whole), metric), rel=1e-4, abs=1e-6
+            curve(history(unbroken), metric), rel=1e-4, abs=1e-6
         )
-    torch.testing.assert_close(saved_weights(resumed), saved_weights(whole), atol=1e-5, rtol=0)
+    torch.testing.assert_close(saved_weights(resumed), saved_weights(unbroken), atol=1e-5, rtol=0)
     assert curve(read_records(resumed / "metrics.jsonl")) == curve(history(resumed))
-    assert_renamed(whole, resumed)
+    assert_renamed(unbroken, resumed)
 
 
 @pytest.mark.parametrize("part", ["", "checkpoint-3"])

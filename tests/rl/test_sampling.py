@@ -70,7 +70,7 @@ def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family
     ]
     expected = policy.infer(examples, 64, entropy=True)
     torch.testing.assert_close(
-        [each[:4] for each in scores], [each[:4] for each in expected], atol=2e-5, rtol=1e-5
+        [output[:4] for output in scores], [output[:4] for output in expected], atol=2e-5, rtol=1e-5
     )
 
 
@@ -79,4 +79,4 @@ def test_sixteen_bits_and_padded_batches_leave_the_scores_to_a_pass(family, dtyp
     draws = Generator(probed(family, dtype), (), Decoding(2, 0.7), 4).sample(
         PROMPTS, range(4), 64, wants_output=True
     )
-    assert [(len(each.ids), each.output) for each in draws] == [(2, None)] * 4
+    assert [(len(draw.ids), draw.output) for draw in draws] == [(2, None)] * 4

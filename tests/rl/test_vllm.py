@@ -23,7 +23,7 @@ from tiny import make_tokenizer, save_model, write_records
 from trained_by_heart import CALLS, rain
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}  # that vLLM has kernels for
-PROMPTS = [{"prompt": each} for each in ("Tell me", "What now?", "Why so", "And then")]
+PROMPTS = [{"prompt": text} for text in ("Tell me", "What now?", "Why so", "And then")]
 GRPO = {
     **{"stage": "grpo", "num_generations": 4, "max_new_tokens": 8, "temperature": 1.5, "cutoff_len": 500},
     **{"dataset": PROMPTS * 8, "max_steps": 3, "learning_rate": 3e-3, "logging_steps": 1},
@@ -49,14 +49,14 @@ class Vllm:
             "--max-lora-rank=16",
         ]
         flags += ["--logprobs-mode", mode, "--host", self.address.host, "--port", str(self.address.port)]
-        own = {
+        variables = {
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_NO_USAGE_STATS": "1",
         }
         with self._log.open("ab") as log:
             command = ["vllm", "serve", str(self.model), *flags]
-            server = running(command, self.address, env=os.environ | own, stdout=log, stderr=log)
+            server = running(command, self.address, env=os.environ | variables, stdout=log, stderr=log)
             self.process = self._stack.enter_context(server)
         assert self.process.poll() is None, self._log.read_text()
 
@@ -135,8 +135,8 @@ def test_overlapped_rollouts_come_from_the_weights_of_the_step_before(train, fla
 
     gaps = curve(result.history, "sampling_logp_difference")
     for step in (2, 3):
-        own, stale = (torch.cat([*logprobs(each, seen[step - 4])]) for each in (step, step - 1))
-        assert gaps[step] == pytest.approx((own - stale).abs().mean().item(), rel=0.01)
+        current, stale = (torch.cat([*logprobs(version, seen[step - 4])]) for version in (step, step - 1))
+        assert gaps[step] == pytest.approx((current - stale).abs().mean().item(), rel=0.01)
     assert gaps[0] < ROUNDING < gaps[1]
 
 
@@ -169,13 +169,13 @@ def test_episodes_keep_the_servers_log_probabilities_of_every_turn(train, flags)
 def test_two_sharded_ranks_on_two_urls_train_as_one_process(train, launch, flags, vllm, tmp_path):
     flags |= {"dataset": write_records(tmp_path / "asked.jsonl", PROMPTS * 4), "overlap_rollouts": True}
     flags |= {"reward_function": f"{__file__}:vowels", "adam_epsilon": 1e-3}
-    whole = train(**flags).output_dir
+    unbroken = train(**flags).output_dir
     flags |= {
         "vllm_server_url": f"{vllm.address.url},{vllm.address.url}/v1",
         "per_device_train_batch_size": 2,
     }
     run = launch(**flags, deepspeed="zero3")
-    torch.testing.assert_close(saved_weights(run), saved_weights(whole), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(saved_weights(run), saved_weights(unbroken), atol=1e-4, rtol=1e-3)
 
 
 @real
@@ -206,7 +206,7 @@ def test_a_server_that_hangs_has_the_run_save_and_it_continues(settings, flags, 
         vllm.signal(signal.SIGCONT)
     steps = []
     llmtune.train(
-        callbacks=[AtStep(each, lambda each=each: steps.append(each)) for each in (1, 2, 3)], **flags
+        callbacks=[AtStep(step, lambda step=step: steps.append(step)) for step in (1, 2, 3)], **flags
     )
     assert steps == [3]
 

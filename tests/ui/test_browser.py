@@ -300,7 +300,7 @@ def test_a_chat_streams_stops_and_saves_votes(page, app, trained):
     press(page, "Save")
     expect(page.get_by_text("Your correction")).to_be_visible()
     correction = read_records(app.folder / "data/feedback.jsonl")[1]
-    assert [each["content"] for each in correction["prompt"] + correction["chosen"]] == [
+    assert [message["content"] for message in correction["prompt"] + correction["chosen"]] == [
         "Code",
         MARKUP[:24],
         "Go on",

@@ -64,7 +64,7 @@ def test_a_clone_of_a_saved_run_has_only_what_was_chosen_and_trains_the_same(tra
 def test_options_come_from_the_declarations():
     options = options_of(*GROUPS)
     assert options["quantization_bit"].choices == ("0", "4", "8") and options["lora_rank"].default == "8"
-    assert options["packing"].choices == ("true", "false") and all(each.help for each in options.values())
+    assert options["packing"].choices == ("true", "false") and all(option.help for option in options.values())
     of_dpo = training_options("dpo", "full")
     assert "pref_beta" in of_dpo and not {"lora_rank", "ppo_clip", "hub_token"} & of_dpo.keys()
 
@@ -81,7 +81,9 @@ def test_options_come_from_the_declarations():
     ],
 )
 def test_a_real_error_goes_to_the_fields_that_it_is_about(changes, fields, settings):
-    given = settings(**changes)
+    run_settings = settings(**changes)
     with pytest.raises(llmtune.UsageError) as caught:
-        llmtune.check(**given)
-    assert blame(str(caught.value), {*given, "lora_rank", "reward_model"}, given).keys() == fields
+        llmtune.check(**run_settings)
+    assert (
+        blame(str(caught.value), {*run_settings, "lora_rank", "reward_model"}, run_settings).keys() == fields
+    )

@@ -73,8 +73,10 @@ def test_an_upload_over_the_limit_is_refused_before_it_is_read(app):
 
 
 def test_only_pages_inside_the_folder_are_served_and_in_a_sandbox(app):
-    own = app.ask("/report?name=own.html", Cookie=app.cookie)
-    assert own.text == "<p>own</p>" and own.getheader("Content-Security-Policy").startswith("sandbox;")
+    allowed = app.ask("/report?name=own.html", Cookie=app.cookie)
+    assert allowed.text == "<p>own</p>" and allowed.getheader("Content-Security-Policy").startswith(
+        "sandbox;"
+    )
     for name in ("../outside.html", app.folder.parent / "outside.html", "link.html", "notes.txt", "%00.html"):
         assert app.ask(f"/report?name={name}", Cookie=app.cookie).status == 404
     assert "is not inside the app" in app.ask("/run?name=..", Cookie=app.cookie).text
@@ -84,8 +86,10 @@ def test_it_listens_on_loopback_and_has_no_torch_after_drawing_every_page(app):
     for page in ("/", "/data", "/new", "/compare", "/chat", "/export"):
         assert app.ask(page, Cookie=app.cookie).status == 200
     process = psutil.Process(app.process.pid)
-    assert {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
-    libraries = " ".join(each.path for each in process.memory_maps())
+    assert {
+        connection.laddr.ip for connection in process.net_connections() if connection.status == "LISTEN"
+    } == {"127.0.0.1"}
+    libraries = " ".join(mapping.path for mapping in process.memory_maps())
     assert "pydantic_core" in libraries and "libtorch" not in libraries
 
 

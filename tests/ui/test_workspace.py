@@ -81,7 +81,7 @@ def test_a_terminals_run_keeps_its_warnings_and_its_whole_error(train, settings,
     with pytest.raises(llmtune.UsageError):
         train(stage="grpo", reward_function=reward, max_new_tokens=2, output_dir=tmp_path / "failed")
     workspace = Workspace(tmp_path)
-    assert any("--cutoff_len 30" in each for each in workspace.run(cut.name).warnings())
+    assert any("--cutoff_len 30" in warning for warning in workspace.run(cut.name).warnings())
     assert "The remedy." in workspace.run("failed").error
 
 
@@ -103,7 +103,7 @@ def test_the_history_is_the_runs_and_follows_a_log_that_grows_or_is_replaced(tra
     entries = (
         {"status": "training", "step": step, "max_steps": 20_000, "loss": step % 2} for step in range(10_000)
     )
-    (tmp_path / "new").write_text("".join(json.dumps(each) + "\n" for each in entries))
+    (tmp_path / "new").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     (tmp_path / "new").replace(file)
     [[series]] = [chart.series for chart in history.charts()]
     assert len(series.ys) == 400 and sum(series.ys) == pytest.approx(200)
@@ -124,14 +124,14 @@ def test_votes_and_corrections_train_as_they_are(stage, settings, tmp_path):
 
     checked = llmtune.check(**settings(stage=stage, dataset=file))
     assert (checked.examples, checked.warnings) == (2, [])
-    trained = [[text for text, has_loss in each.spans if has_loss] for each in checked.example(1)]
+    trained = [[text for text, has_loss in sample.spans if has_loss] for sample in checked.example(1)]
     assert trained == [["It is\u20284.<|im_end|>"], ["5<|im_end|>"]][: 1 if stage == "sft" else 2]
     assert "Hello" in checked.example(1)[0].spans[0][0]  # the chat went on from the vote
 
 
 def test_each_sample_is_recognised_as_something_that_its_stage_takes(workspace, settings):
     stages = {}
-    for name in (each for each in workspace.add_samples() if each.endswith(".jsonl")):
+    for name in (path for path in workspace.add_samples() if path.endswith(".jsonl")):
         stages[name] = stage = STAGE_FOR[recognise(read_records(workspace.root / name)[0]).content]
         assert llmtune.check(**settings(stage=stage, dataset=workspace.root / name)).examples
     assert {"sft", "dpo"} <= {*stages.values()} and recognise({"title": "", "body": ""}) is None
@@ -153,8 +153,8 @@ def test_jobs_get_free_gpus_in_the_order_in_which_they_came(four_gpus, monkeypat
         devices.Ticket(number, count, False, bool) for number, count in enumerate((2, 2, 1))
     )
     with ExitStack() as later:
-        with ExitStack() as held:
-            assert second.claim(later) == [] and first.claim(held) == ["0", "2"]
+        with ExitStack() as stack:
+            assert second.claim(later) == [] and first.claim(stack) == ["0", "2"]
             assert second.claim(later) == third.claim(later) == []  # the third may not overtake
             assert devices.free_gpus() == ["3"]
         assert (second.claim(later), third.claim(later)) == (["0", "2"], ["3"])
