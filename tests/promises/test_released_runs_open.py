@@ -195,19 +195,19 @@ def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats,
         | {"logging_steps": 1 if commit == VERSION_1 else 4},
         "experts": {"model_name_or_path": experts},
     }
-    whole, broken = (
+    complete, broken = (
         [shared | flags | {"output_dir": tmp_path / f"{name}-{side}"} for name, flags in cases.items()]
         for side in ("whole", "broken")
     )
     (checkout := tmp_path / "released").mkdir()
     crashing = [job | {"mishaps": {"crash_at": 5}} for job in broken]
     for jobs, options in (
-        (whole + crashing, {"checkout": check_out(commit, checkout)}),
+        (complete + crashing, {"checkout": check_out(commit, checkout)}),
         (list(map(as_today, broken)), {}),
     ):
         done = run_jobs(jobs, tmp_path, 1, **options)
         assert done.returncode == 0, done.stderr[-9000:]
-    for unbroken, resumed in zip(whole, broken, strict=True):
+    for unbroken, resumed in zip(complete, broken, strict=True):
         assert seen_by_worker(resumed)["steps"] == list(range(4, 11))
         one, other = unbroken["output_dir"], resumed["output_dir"]
         assert curve(history(other), "learning_rate") == curve(history(one), "learning_rate")
