@@ -120,8 +120,10 @@ class Checkpointer:
             return
         self._load_weights(trainer, self.start.path)
         trainer.engine.load(self.start.path)
-        for part in filter(None, (trainer.stage.buffer, trainer.stage)):
-            part.load_state_dict(self.start.stage_state())
+        stage_state = self.start.stage_state()
+        if trainer.stage.buffer:
+            trainer.stage.buffer.load_state_dict(stage_state)
+        trainer.stage.load_state_dict(stage_state)
         if stream := self._plan.data.stream:
             stream.restore(self.start.progress["stream"])
         state = trainer.state
