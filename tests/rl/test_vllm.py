@@ -61,7 +61,7 @@ class Vllm:
         assert self.process.poll() is None, self._log.read_text()
 
     def signal(self, number):
-        os.killpg(self.process.pid, number)
+        os.killpg(os.getpgid(self.process.pid), number)
 
     def stop(self):
         self._stack.close()
