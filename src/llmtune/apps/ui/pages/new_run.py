@@ -132,6 +132,7 @@ class NewRunPage:
                             self._show_command
                         )
                         self._start = button("Start", self._submit, "play_arrow", "primary")
+                        self._start.enabled = False  # until the first check, or an early click would be lost
                 self._command = Region()
         self._show_fields()
         ui.context.client.on_delete(lambda: self._worker.close())
