@@ -15,6 +15,7 @@ from llmtune.errors import UsageError
 from llmtune.result import RunSummary
 from llmtune.runs.store import lock, logs
 from llmtune.runs.store.outcome import evaluations_of, results_in
+from llmtune.stages.registry import DEFAULT_STAGE
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def summarise(path: Path) -> RunSummary:
     evaluations = {name: evaluation.metrics for name, evaluation in evaluations_of(path).items()}
     return RunSummary(
         path,
-        settings.get("stage", "sft"),
+        settings.get("stage", DEFAULT_STAGE),
         status,
         last["step"],
         last["max_steps"],

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llmtune.core.config.data_options import ChatConfig
 from llmtune.core.config.declaration import Options
+from llmtune.core.config.options import RunOptions
 from llmtune.core.config.stage_options import LabelOptions, PtOptions
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.stages import options
@@ -13,23 +14,27 @@ if TYPE_CHECKING:
     from llmtune.training.stage import Stage
 
 ENTRY_POINTS = "llmtune.stages"
+DEFAULT_STAGE: str = RunOptions.model_fields["stage"].default
 
 
 class BuiltIn(NamedTuple):
     location: str  # MODULE:CLASS, within this package
     options: type[Options]
+    reads: str  # the kind of data
+    purpose: str
 
 
 BUILT_IN = {
-    "pt": BuiltIn("pt:Pretraining", options.PtConfig),
-    "sft": BuiltIn("sft:SFT", options.SftConfig),
-    "rm": BuiltIn("rm:RewardModeling", options.RmConfig),
-    "dpo": BuiltIn("dpo:DPO", options.DpoConfig),
-    "kto": BuiltIn("kto:KTO", options.KtoConfig),
-    "ppo": BuiltIn("ppo:PPO", options.PpoConfig),
-    "grpo": BuiltIn("grpo:GRPO", options.GrpoConfig),
-    "distill": BuiltIn("distill:Distillation", options.DistillConfig),
+    "pt": BuiltIn("pt:Pretraining", options.PtConfig, "documents", "Go on pretraining on documents"),
+    "sft": BuiltIn("sft:SFT", options.SftConfig, "chats", "Learn from example chats"),
+    "rm": BuiltIn("rm:RewardModeling", options.RmConfig, "preferences", "Train a model that scores replies"),
+    "dpo": BuiltIn("dpo:DPO", options.DpoConfig, "preferences", "Prefer the better of two replies"),
+    "kto": BuiltIn("kto:KTO", options.KtoConfig, "ratings", "Learn from thumbs up and down"),
+    "ppo": BuiltIn("ppo:PPO", options.PpoConfig, "prompts", "Reinforce by a reward, with a critic"),
+    "grpo": BuiltIn("grpo:GRPO", options.GrpoConfig, "prompts", "Reinforce by a reward, in groups"),
+    "distill": BuiltIn("distill:Distillation", options.DistillConfig, "chats", "Learn from a larger model"),
 }
+STAGE_ALIASES = {"orpo": "dpo", "simpo": "dpo"}  # losses that other tools call stages
 # The stage that each kind of data is most often meant for.
 STAGE_FOR = {"chats": "sft", "preferences": "dpo", "ratings": "kto", "prompts": "grpo", "documents": "pt"}
 

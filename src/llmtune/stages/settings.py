@@ -12,12 +12,18 @@ from llmtune.core.config.trainer_flags import flag_types, parse_trainer_flag
 from llmtune.core.config.values import convert
 from llmtune.errors import Refusals, UsageError
 from llmtune.stages.options import BuiltInConfig
-from llmtune.stages.registry import BUILT_IN, load_stage, options_of, stages_with
+from llmtune.stages.registry import (
+    BUILT_IN,
+    DEFAULT_STAGE,
+    STAGE_ALIASES,
+    load_stage,
+    options_of,
+    stages_with,
+)
 
 if TYPE_CHECKING:
     from llmtune.training.stage import Stage
 
-_LOSSES_OF_DPO = ("orpo", "simpo")  # which other tools call stages
 # trl gives each of these names to different settings, in different trainers.
 _TRL_NAMES = {"beta": ("pref_beta", "grpo_kl_coef"), "loss_type": ("pref_loss", "grpo_loss")}
 _TRL_USUAL_LOSSES = {"sft": ["nll", "chunked_nll"], "kto": ["kto"]}
@@ -72,20 +78,20 @@ def _added_names(kind: type[BuiltInConfig]) -> set[str]:
 
 def _take_stage(settings: dict[str, Any]) -> "type[Stage]":
     """Loads the stage, and leaves the text that names it in the settings."""
-    stage = settings.get("stage") or "sft"
+    stage = settings.get("stage") or DEFAULT_STAGE
     if not isinstance(stage, str):
         found = load_stage(stage)
         settings["stage"] = next(
             (name for name in BUILT_IN if load_stage(name) is found), f"{found.__module__}:{found.__name__}"
         )
         return found
-    if (name := stage.lower()) in _LOSSES_OF_DPO:
+    if (name := stage.lower()) in STAGE_ALIASES:
         losses = [settings.pop(key) for key in list(settings) if current_name(key) == "pref_loss"]
         if any(str(loss or name).lower() != name for loss in losses):
             raise UsageError(
                 f"--stage {name} is --stage dpo --pref_loss {name}. Remove the other --pref_loss."
             )
-        settings["pref_loss"], name = name, "dpo"
+        settings["pref_loss"], name = name, STAGE_ALIASES[name]
     settings["stage"] = name if name in BUILT_IN else stage
     return load_stage(settings["stage"])
 

@@ -15,6 +15,7 @@ from llmtune.apps.cli.argv import COMMANDS, Parser, read_arguments
 from llmtune.apps.cli.help import help_text
 from llmtune.core.config.requests import INFERENCE_ALIASES
 from llmtune.errors import UsageError, is_lost_peer
+from llmtune.stages.registry import STAGE_ALIASES
 
 _SECONDS_FOR_FIRST_PROCESS, _SECONDS_FOR_THREADS = 10, 10
 
@@ -81,7 +82,7 @@ def _dispatch(words: list[str]) -> None:
 def _stage_in(words: list[str]) -> str | None:
     (parser := Parser()).add_argument("--stage", nargs="?")
     stage = parser.parse_known_args(words)[0].stage
-    return "dpo" if stage in ("orpo", "simpo") else stage
+    return STAGE_ALIASES.get(stage, stage)
 
 
 def _report(error: UsageError) -> None:

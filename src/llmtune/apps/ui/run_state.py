@@ -18,6 +18,7 @@ from llmtune.core.file_names import EVALUATIONS, MANIFEST, METRICS, RESULTS, WAR
 from llmtune.errors import UsageError
 from llmtune.result import RunSummary
 from llmtune.runs.store import lock, logs
+from llmtune.stages.registry import DEFAULT_STAGE
 
 ACTIVE = ("queued", "starting", "training", "stopping")
 _TELLING = ("eval_reward", "eval_accuracy", "eval_loss", "last_reward", "reward")
@@ -146,7 +147,7 @@ def _ends_the_story(job: Job, state: State, summary: RunSummary, logged: int) ->
 
 
 def _unstarted(path: Path, status: str, settings: Settings) -> RunSummary:
-    return RunSummary(path, settings.get("stage", "sft"), status, 0, 0, settings, {}, {})
+    return RunSummary(path, settings.get("stage", DEFAULT_STAGE), status, 0, 0, settings, {}, {})
 
 
 def _logged_error(summary: RunSummary) -> str:

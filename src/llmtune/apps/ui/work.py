@@ -29,6 +29,7 @@ from llmtune.data.readers.sources import open_source
 from llmtune.errors import UsageError, first_line
 from llmtune.result import CheckResult, Reply, Sample
 from llmtune.stages.options import BuiltInConfig
+from llmtune.stages.registry import STAGE_FOR
 from llmtune.stages.settings import parse_settings
 
 _RECORDS_SHOWN, _LONGEST_CELL = 5, 300
@@ -75,7 +76,7 @@ class Work:
 
     def check(self, settings: Settings, is_preview: bool = False) -> dict[str, Any]:
         """A preview of prompts needs no reward."""
-        if is_preview and settings["stage"] == "grpo":
+        if is_preview and settings["stage"] == STAGE_FOR["prompts"]:
             settings["reward_function"] = _no_reward
         self._checked = llmtune.check(**settings)
         return self._checked.findings

@@ -35,23 +35,22 @@ from llmtune.core.text import counted
 from llmtune.errors import UsageError
 from llmtune.result import Sample
 from llmtune.stages.options import GROUPS
-from llmtune.stages.registry import STAGE_FOR
+from llmtune.stages.registry import BUILT_IN, DEFAULT_STAGE, STAGE_FOR
 
 _PURPOSES = {
-    "sft": "Chats",
-    "dpo": "Preferences",
-    "kto": "Thumbs up and down",
-    "grpo": "Prompts",
-    "pt": "Documents",
+    STAGE_FOR["chats"]: "Chats",
+    STAGE_FOR["preferences"]: "Preferences",
+    STAGE_FOR["ratings"]: "Thumbs up and down",
+    STAGE_FOR["prompts"]: "Prompts",
+    STAGE_FOR["documents"]: "Documents",
 }
-# The others read the same data as one of those.
-_SHOWN_AS = {stage: stage for stage in _PURPOSES} | {"rm": "dpo", "ppo": "grpo", "distill": "sft"}
+_SHOWN_AS = {name: STAGE_FOR[stage.reads] for name, stage in BUILT_IN.items()}
 _COLUMNS = {
-    "sft": ("prompt", "response", "context", "system", "history", "images"),
-    "dpo": ("prompt", "chosen", "rejected", "system", "images"),
-    "kto": ("prompt", "response", "label", "system", "images"),
-    "grpo": ("prompt", "context", "system", "images"),
-    "pt": ("text",),
+    STAGE_FOR["chats"]: ("prompt", "response", "context", "system", "history", "images"),
+    STAGE_FOR["preferences"]: ("prompt", "chosen", "rejected", "system", "images"),
+    STAGE_FOR["ratings"]: ("prompt", "response", "label", "system", "images"),
+    STAGE_FOR["prompts"]: ("prompt", "context", "system", "images"),
+    STAGE_FOR["documents"]: ("text",),
 }
 _OF_THE_FILE = {f"{name}_column" for names in _COLUMNS.values() for name in names} | {"encoding"}
 _OF_IMAGES = {
@@ -177,7 +176,7 @@ class DataPage:
         try:
             peeked = await worker.call("peek", settings)
         except UsageError:
-            self._mapping.show(self._draw_mapping, self._stage or "sft", [])  # for its encoding
+            self._mapping.show(self._draw_mapping, self._stage or DEFAULT_STAGE, [])  # for its encoding
             raise
         self._format, content = peeked["format"] or (None, "chats")
         self._stage = self._stage or STAGE_FOR[content]
@@ -251,7 +250,7 @@ class DataPage:
             await inspecting
 
     def _settings(self) -> Settings:
-        applying = training_options(stage := self._stage or "sft", "lora")
+        applying = training_options(stage := self._stage or DEFAULT_STAGE, "lora")
         return {"stage": stage} | {
             name: value for name, value in self._form.values.items() if name in applying
         }

@@ -49,18 +49,8 @@ from llmtune.core.config.types import METRIC_NAMES
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.errors import UsageError
 from llmtune.stages.options import GROUPS
-from llmtune.stages.registry import BUILT_IN
+from llmtune.stages.registry import BUILT_IN, DEFAULT_STAGE, STAGE_ALIASES, STAGE_FOR
 
-_STAGES = {
-    "sft": "Learn from example chats",
-    "dpo": "Prefer the better of two replies",
-    "kto": "Learn from thumbs up and down",
-    "rm": "Train a model that scores replies",
-    "grpo": "Reinforce by a reward, in groups",
-    "ppo": "Reinforce by a reward, with a critic",
-    "distill": "Learn from a larger model",
-    "pt": "Go on pretraining on documents",
-}
 # The few settings that matter. A stage shows those that it has.
 _MAIN = {
     "reward_model": "Reward model",
@@ -96,7 +86,7 @@ class NewRunPage:
     def __init__(self, workspace: Workspace, query: QueryParams) -> None:
         self._workspace, self._gpus, self._worker = workspace, devices.gpus(), Worker()
         self._form = Form(
-            {"stage": "sft", "model_name_or_path": FIRST_MODEL} | workspace.draft(), self._on_change
+            {"stage": DEFAULT_STAGE, "model_name_or_path": FIRST_MODEL} | workspace.draft(), self._on_change
         )
         most = len(self._gpus) or None
         processes = int(query["processes"]) if query.get("processes", "").isdecimal() else 1
@@ -142,9 +132,8 @@ class NewRunPage:
     def _draw_basics(self) -> None:
         options = options_of(*GROUPS)
         with card("Stage"):
-            labels = {
-                name: f"{name}\n{_STAGES.get(name, '')}" for name in dict.fromkeys([*_STAGES, *BUILT_IN])
-            }
+            names = dict.fromkeys([*STAGE_FOR.values(), *BUILT_IN])  # the commonest come first
+            labels = {name: f"{name}\n{BUILT_IN[name].purpose}" for name in names}
             chosen = str(self._form.values["stage"])
             stage = ui.radio(labels, value=chosen if chosen in labels else None).classes("stages")
             stage.props("dense aria-label=Stage").on_value_change(
@@ -157,9 +146,9 @@ class NewRunPage:
 
     def _options(self) -> dict[str, Option]:
         values = self._form.values
-        stage = "dpo" if values.get("stage") in ("orpo", "simpo") else str(values.get("stage", "sft"))
+        stage = str(values.get("stage", DEFAULT_STAGE))
         return (
-            training_options(stage, str(values.get("finetuning_type", "lora")))
+            training_options(STAGE_ALIASES.get(stage, stage), str(values.get("finetuning_type", "lora")))
             | _trainer_options
             | _OF_THE_TRAINER
         )
@@ -222,7 +211,7 @@ class NewRunPage:
         values = self._form.values
         data = Path(as_text(values.get("dataset")).partition(",")[0]).name.partition(".")[0]
         name = self._workspace.unused(
-            f"{RUNS}/" + re.sub(r"[^\w-]+", "-", f"{values.get('stage', 'sft')}-{data}").strip("-")
+            f"{RUNS}/" + re.sub(r"[^\w-]+", "-", f"{values.get('stage', DEFAULT_STAGE)}-{data}").strip("-")
         )
         self._form.show_default("output_dir", name)
         settings = {"output_dir": name} | values
