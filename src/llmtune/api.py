@@ -104,7 +104,7 @@ def list_runs(*folders: str | os.PathLike[str]) -> list[RunSummary]:
     """Finds the runs in these folders, at any depth."""
     from llmtune.commands.runs import find_runs
 
-    return find_runs([Path(each).expanduser() for each in folders or ["."]])
+    return find_runs([Path(folder).expanduser() for folder in folders or ["."]])
 
 
 def _with_model(model: object, settings: dict[str, Any]) -> dict[str, Any]:

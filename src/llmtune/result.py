@@ -94,7 +94,7 @@ class Reply(str):
         ]
         further = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": str(self)} | {
-            key: each for key, each in further.items() if each
+            key: value for key, value in further.items() if value
         }
 
     def __repr__(self) -> str:
@@ -151,20 +151,25 @@ class EvalResult:
 
     def as_json(self, with_items: bool = False) -> dict[str, Any]:
         """Returns what `llmtune eval --json` prints, or with the items what `--output_file` holds."""
-        own = {"model": self.model, "count": self.count, "metrics": self.metrics, "intervals": self.intervals}
+        summary = {
+            "model": self.model,
+            "count": self.count,
+            "metrics": self.metrics,
+            "intervals": self.intervals,
+        }
         found: dict[str, Any] = {
             "task": self.task,
-            **own,
+            **summary,
             "confidence": CONFIDENCE,
             "confusion": self.confusion,
         }
         if self.differences:
             found["differences"] = {
-                name: {"difference": each.value, "interval": each.interval}
-                for name, each in self.differences.items()
+                name: {"difference": difference.value, "interval": difference.interval}
+                for name, difference in self.differences.items()
             }
         if self.compared:
-            found["comparisons"] = [each.as_json(with_items) for each in self.compared]
+            found["comparisons"] = [other.as_json(with_items) for other in self.compared]
             first = found["comparisons"][0]
             found["compared"] = {name: first[name] for name in ("model", "count", "metrics")}
             found["differences"] = first.get("differences", {})

@@ -321,18 +321,18 @@ def test_a_workbook_gives_its_cells_as_text_and_names_what_it_leaves(tmp_path):
 
 class Endless(io.RawIOBase):
     def __init__(self, start, filler):
-        self.start, self.filler, self.place = start, filler, 0
+        self.start, self.filler, self.position = start, filler, 0
 
     readable = seekable = lambda self: True
 
     def seek(self, offset, whence=0):
-        self.place = offset if whence == 0 else self.place
-        return self.place
+        self.position = offset if whence == 0 else self.position
+        return self.position
 
     def readinto(self, buffer):
-        assert self.place < 2**28, "the reader does not give up"
-        buffer[:] = self.start[self.place :].ljust(len(buffer), self.filler)
-        self.place += len(buffer)
+        assert self.position < 2**28, "the reader does not give up"
+        buffer[:] = self.start[self.position :].ljust(len(buffer), self.filler)
+        self.position += len(buffer)
         return len(buffer)
 
 

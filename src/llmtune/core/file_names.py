@@ -1,5 +1,7 @@
 """Names the files and folders that llmtune writes into a run. docs/runs.md describes each."""
 
+import re
+
 MANIFEST = "llmtune.yaml"
 RESULTS = "train_results.json"  # written last, so it marks a run as finished
 EXPORT_RECORD = "llmtune_export.json"
@@ -12,6 +14,10 @@ CRITIC = "critic.safetensors"
 HYPERNET = "hypernet.safetensors"
 PREFIX_ENCODER = "prefix_encoder.safetensors"  # peft saves only the keys and values that it gives
 KEPT_BASE = "base"  # a run's own copy of a base that is changed, or could change or vanish
+# In turn, trl and LLaMA-Factory, DeepSpeed-Chat, OpenRLHF, Safe RLHF and transformers name a head so.
+REWARD_HEAD = re.compile(
+    r"(?:base_model\.model\.)?(?:v_head\.summary|v_head|value_head|score_head|score|classifier)\.(weight|bias)"
+)
 
 METRICS = "metrics.jsonl"
 ROLLOUTS = "rollouts.jsonl"

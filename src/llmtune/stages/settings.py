@@ -35,7 +35,8 @@ def parse_settings(settings: Mapping[str, Any]) -> tuple["type[Stage]", BuiltInC
     stage = _take_stage(settings)
     stage_options = options_of(stage)
     kind = config_type(stage_options)
-    added = {name: settings.pop(name) for name in _added_names(kind) & settings.keys()}
+    # These keep their meaning, even if another tool has a flag of the same name.
+    added = {name: settings.pop(name) for name in kind.added_names() & settings.keys()}
     _read_trl_names(settings, {name for options in stage_options for name in options.model_fields})
 
     refusals, trainer_flags, option_names = Refusals(), {}, kind.option_names()
@@ -59,11 +60,7 @@ def parse_settings(settings: Mapping[str, Any]) -> tuple["type[Stage]", BuiltInC
 
 def config_type(stage_options: tuple[type[Options], ...]) -> type[BuiltInConfig]:
     """Returns the class that has every built-in option, and those that a user's stage adds."""
-    added = [
-        options
-        for options in stage_options
-        if not options.__module__.startswith("llmtune.") and options.model_fields
-    ]
+    added = [options for options in stage_options if not options.is_built_in() and options.model_fields]
     taken = {*dir(BuiltInConfig), *BuiltInConfig.model_fields, *flag_types()}
     for name in (name for options in added for name in options.declared_names()):
         if name in taken:
@@ -71,19 +68,14 @@ def config_type(stage_options: tuple[type[Options], ...]) -> type[BuiltInConfig]
     return type("Config", (*added, BuiltInConfig), {"__module__": __name__}) if added else BuiltInConfig
 
 
-def _added_names(kind: type[BuiltInConfig]) -> set[str]:
-    """These keep their meaning, even if another tool has a flag of the same name."""
-    return kind.model_fields.keys() - BuiltInConfig.model_fields.keys()
-
-
 def _take_stage(settings: dict[str, Any]) -> "type[Stage]":
     """Loads the stage, and leaves the text that names it in the settings."""
     stage = settings.get("stage") or DEFAULT_STAGE
     if not isinstance(stage, str):
         found = load_stage(stage)
-        settings["stage"] = next(
-            (name for name in BUILT_IN if load_stage(name) is found), f"{found.__module__}:{found.__name__}"
-        )
+        location = f"{found.__module__}:{found.__name__}"
+        names = {f"{__package__}.{built_in.location}": name for name, built_in in BUILT_IN.items()}
+        settings["stage"] = names.get(location, location)
         return found
     if (name := stage.lower()) in STAGE_ALIASES:
         losses = [settings.pop(key) for key in list(settings) if current_name(key) == "pref_loss"]

@@ -1,7 +1,6 @@
 """Tells a reward model by its files, as `models/loading/heads.py` does, but without torch."""
 
 import pickletools
-import re
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,16 +10,15 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from llmtune.core.config.yaml_files import read_mapping
-from llmtune.core.file_names import TRAINER_STATE
+from llmtune.core.file_names import REWARD_HEAD, TRAINER_STATE
 from llmtune.errors import UsageError
-
-_HEAD = re.compile(r"(base_model\.model\.)?(v_head(\.summary)?|value_head|score(_head)?|classifier)\.weight")
 
 
 def is_reward_model(files: Sequence[Path]) -> bool:
     if "SequenceClassification" in str(_field(files, "config.json", "architectures")):
         return True
-    has_head = any(_HEAD.fullmatch(name) for file in files for name in _tensor_names(file))
+    matches = (REWARD_HEAD.fullmatch(name) for file in files for name in _tensor_names(file))
+    has_head = any(match and match[1] == "weight" for match in matches)
     # A PPO policy has its critic's head, and only its log tells it apart.
     return has_head and not any("reward" in step for step in _field(files, TRAINER_STATE, "log_history"))
 

@@ -98,6 +98,10 @@ class Options(BaseModel):
         """Lists the options that this class itself declares, and not those that it inherits."""
         return [name for name in inspect.get_annotations(cls) if name in cls.model_fields]
 
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("llmtune.")
+
     def part(self, kind: type[Part], **further: Any) -> Part:
         """Returns a component's config, with the values that it has in common with this one."""
         common = {name: value for name, value in self if name in kind.model_fields}

@@ -120,6 +120,11 @@ class Config(
     def option_names(cls) -> set[str]:
         return {name for group in cls.groups() for name in group.declared_names()}
 
+    @classmethod
+    def added_names(cls) -> set[str]:
+        """Names the options that a user's stage adds."""
+        return {name for group in cls.groups() if not group.is_built_in() for name in group.declared_names()}
+
     def stage_option_names(self) -> set[str]:
         return set(CommonOptions.model_fields).union(
             *(options.model_fields for options in self.stage_options)

@@ -7,9 +7,9 @@ import re
 from transformers import PreTrainedConfig
 
 from llmtune.core.config.model_options import LoaderConfig
+from llmtune.core.file_names import REWARD_HEAD
 from llmtune.errors import UsageError
 from llmtune.models.families.conversion import Conversion, Family
-from llmtune.models.loading.heads import HEAD
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import locate
 from llmtune.models.loading.nesting import IN_PEFT, Nesting
@@ -95,7 +95,7 @@ def without_head(adapter: Adapter) -> Adapter:
     to_save = [name for name in adapter.config.modules_to_save or () if name not in ("score", "classifier")]
     config = dataclasses.replace(adapter.config, task_type="CAUSAL_LM", modules_to_save=to_save or None)
     return adapter.rewritten(
-        config, {key: weight for key, weight in adapter.weights().items() if not HEAD.fullmatch(key)}
+        config, {key: weight for key, weight in adapter.weights().items() if not REWARD_HEAD.fullmatch(key)}
     )
 
 

@@ -1,6 +1,5 @@
 """Finds the head of a reward model that another tool has saved."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,13 +9,10 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from llmtune.core.config.model_options import ModelOptions
+from llmtune.core.file_names import REWARD_HEAD
 from llmtune.models.loading.locations import Location, find_file, need_file, read_json, read_weights
 
-# In turn, these are the names of trl and LLaMA-Factory, DeepSpeed-Chat, OpenRLHF, Safe RLHF and transformers.
-HEAD = re.compile(
-    r"(?:base_model\.model\.)?(?:v_head\.summary|v_head|value_head|score_head|score|classifier)\.(weight|bias)"
-)
-# Those tools' wrappers put these before the language model's own keys.
+# Other tools' wrappers put these before the language model's own keys.
 WRAPPERS = {r"^pretrained_model\.": "", r"^rwtranr?sformer\.": ""}
 _OF_A_HEAD = ("value_head.safetensors", "value_head.bin")
 _OF_AN_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
@@ -36,7 +32,7 @@ def find_head(locations: Sequence[Location], options: ModelOptions) -> Head | No
                 match[1]: tensor
                 for file in files
                 for key, tensor in read_weights(file).items()
-                if (match := HEAD.fullmatch(key))
+                if (match := REWARD_HEAD.fullmatch(key))
             }
             if "weight" not in tensors:
                 continue
@@ -58,7 +54,7 @@ def _candidates(at: Location, options: ModelOptions) -> Iterator[list[Path]]:
             yield [file]
     for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
         if shards := read_json(at, f"{name}.index.json", options).get("weight_map"):
-            names = {shard for key, shard in shards.items() if HEAD.fullmatch(key)}
+            names = {shard for key, shard in shards.items() if REWARD_HEAD.fullmatch(key)}
             yield [need_file(at, shard, options) for shard in names]
             return
         if name == SAFE_WEIGHTS_NAME and _is_headless_on_hub(at, options):
@@ -80,7 +76,7 @@ def _is_headless_on_hub(at: Location, options: ModelOptions) -> bool:
         )
     except Exception:  # no such file, or no Hub: the download deals with both
         return False
-    return not any(map(HEAD.fullmatch, header.tensors))
+    return not any(map(REWARD_HEAD.fullmatch, header.tensors))
 
 
 def _logged_rewards(at: Location, options: ModelOptions) -> bool:

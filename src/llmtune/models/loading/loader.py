@@ -16,12 +16,13 @@ from transformers import AutoModelForSequenceClassification, GenerationMixin, Mx
 from transformers.modeling_utils import load_state_dict
 
 from llmtune.core import compat
+from llmtune.core.file_names import REWARD_HEAD
 from llmtune.distributed import sharding
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of
 from llmtune.models.families import quirks_of
 from llmtune.models.loading.adapters import load_all
-from llmtune.models.loading.heads import HEAD, WRAPPERS
+from llmtune.models.loading.heads import WRAPPERS
 from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kernels
 from llmtune.models.loading.layered import without_left_out
 from llmtune.models.loading.locations import from_pretrained, weight_files
@@ -85,7 +86,9 @@ def load_base(
     if options.has_value_head:  # its head is read apart, and stands in for lm_head
         head = next(path for path, module in model.named_modules() if module is model.get_output_embeddings())
         supplied = [*supplied, f"{head}.weight"]
-        loading["unexpected_keys"] = [key for key in loading["unexpected_keys"] if not HEAD.fullmatch(key)]
+        loading["unexpected_keys"] = [
+            key for key in loading["unexpected_keys"] if not REWARD_HEAD.fullmatch(key)
+        ]
     _require_complete(model, loading, supplied, name)
     if placement.zero3 and source.images:
         files = (file for file in weight_files(source.base, options) if file.suffix != ".json")

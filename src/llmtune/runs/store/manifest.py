@@ -23,7 +23,8 @@ def resolved_settings(
 ) -> dict[str, Any]:
     """Returns the settings to save, with those that the run has `chosen`, and without objects in memory."""
     settings, data = config.in_effect() | dict(chosen), config.for_data()
-    added = config.model_dump(mode="json", include=_added_by_user(config))
+    # A user's options may be of any type, and None need not be their default.
+    added = config.model_dump(mode="json", include=config.added_names())
 
     if not is_new_adapter:
         settings = {name: value for name, value in settings.items() if name not in LoraOptions.model_fields}
@@ -74,12 +75,6 @@ def resolved_settings(
             left_out.add(name)
     saved = {name: value for name, value in settings.items() if value not in (None, [], {})} | added
     return {name: value for name, value in saved.items() if name not in left_out}
-
-
-def _added_by_user(config: Config) -> set[str]:
-    """Names the options of a user's stage. They may be of any type, and None need not be their default."""
-    groups = (group for group in config.groups() if not group.__module__.startswith("llmtune."))
-    return {name for group in groups for name in group.declared_names()}
 
 
 def has_objects(config: Config) -> bool:

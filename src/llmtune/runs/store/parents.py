@@ -51,9 +51,9 @@ def stand_ins(settings: dict[str, Any], run: Path, even_if_changed: bool) -> dic
 
     def stand_in(path: Path) -> Path | None:
         copy = _copy_of(path := path.resolve(), run)
-        if not _is_replaceable(copy) or list(digests.samples(copy)) == list(digests.samples(path)):
+        if not _is_replaceable(copy) or (_is_replaceable(path) and not even_if_changed):
             return None
-        if _is_replaceable(path) and not even_if_changed:
+        if list(digests.samples(copy)) == list(digests.samples(path)):
             return None
         logger.info("%s has changed or is gone, so the run goes on with the copy that it has kept.", path)
         return copy
@@ -79,9 +79,10 @@ def children(parent: Path) -> list[Path]:
 
 def refuse_to_orphan(parent: Path) -> None:
     """Call this before a run or an export is replaced or deleted."""
+    readers = children(parent)
     stranded = [
         str(child)
-        for child in children(parent)
+        for child in readers
         if not (child / RESULTS).exists()
         and not all(_copy_of(model, child).exists() for model in _read_in(parent, child))
     ]
@@ -90,7 +91,7 @@ def refuse_to_orphan(parent: Path) -> None:
             f"{parent} is left as it is, because {' and '.join(stranded)} could not resume without it. "
             "Finish or delete that first."
         )
-    if names := " and ".join(map(str, children(parent))):
+    if names := " and ".join(map(str, readers)):
         logger.warning("%s began from the model in %s, and will keep its own weights.", names, parent)
 
 
