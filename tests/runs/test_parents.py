@@ -10,7 +10,7 @@ from llmtune import UsageError
 from llmtune.core.config.yaml_files import read_settings
 from mishaps import Crash
 from reference import assert_same
-from tiny import save_model
+from tiny import PAIRS, save_model
 
 STEPS = {"max_steps": 3, "save_steps": 1}
 
@@ -47,6 +47,15 @@ def test_ppo_resumes_without_its_reward_model(ppo, rm_run, tmp_path):
     stop(ppo, output_dir=tmp_path / "child", **flags)
     shutil.rmtree(tmp_path / "rm")
     assert_same(ppo([Crash(1)], output_dir=tmp_path / "child", **flags).model, unbroken.model)
+
+
+def test_a_run_and_its_checkpoint_are_both_kept(train, tmp_path):
+    parent = train(**STEPS).output_dir
+    flags = {"stage": "dpo", "dataset": PAIRS, "output_dir": tmp_path / "child", **STEPS}
+    flags |= {"model_name_or_path": parent / "checkpoint-1", "ref_model": parent}
+    stop(train, **flags)
+    shutil.rmtree(parent)
+    assert train([Crash(1)], **flags).steps == 3
 
 
 def test_a_whole_model_that_cannot_be_linked_is_not_replaced(train, tmp_path, monkeypatch):

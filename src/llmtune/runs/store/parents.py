@@ -26,7 +26,7 @@ _FLAGS = (
 
 def keep(run: Path) -> None:
     """Links the models that the run's manifest names, and tells their folders of the run."""
-    for parent in filter(_is_replaceable, _models_of(run)):
+    for parent in sorted(filter(_is_replaceable, _models_of(run))):  # a run before its own checkpoints
         with suppress(OSError):  # a folder that cannot be written cannot be replaced either
             if run not in _listed_children(folder := _run_of(parent)):
                 with (folder / CHILDREN).open("a", encoding="utf-8") as listing:
