@@ -21,9 +21,9 @@ import llmtune
 import llmtune.stages.online
 import llmtune.training.run
 from llmtune.core import digests
-from llmtune.distributed.fsdp import FsdpEngine
 from llmtune.generation import sampling
 from llmtune.training import launch
+from llmtune.training.checkpoint import engine_state
 from reference import sample_as_released
 
 RANK = int(os.environ.get("RANK", 0))
@@ -124,7 +124,7 @@ def saving_as_version_1():
         save_fsdp_model(plugin, accelerator, engine.model, str(folder), adapter_only=True)
         save_fsdp_optimizer(plugin, accelerator, engine.optimizer, engine.model, str(folder))
 
-    return patch.object(FsdpEngine, "_save_optimizer", save)
+    return patch.object(engine_state, "_save_fsdp", save)
 
 
 def train(job):

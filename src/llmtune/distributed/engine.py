@@ -3,16 +3,13 @@
 import math
 import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
-from accelerate.utils import GradientAccumulationPlugin, send_to_device
+from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -21,15 +18,10 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.optimization import GreedyLR
 
-from llmtune.core import digests
-from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
 
 Model = TypeVar("Model", bound=nn.Module)
-SaveFile = Callable[[Any, Path | str], None]  # in the place of torch.save
 
-# These are the names that transformers' Trainer gives its files.
-OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
 _DDP_FLAGS = ("find_unused_parameters", "bucket_cap_mb", "broadcast_buffers", "static_graph")
 _DDP_DEFAULTS = {
     "find_unused_parameters": True,  # a rank's micro-batches may leave an expert or the lm_head unused
@@ -123,31 +115,6 @@ class Engine(Generic[Model]):
         if self._follows_metric:
             self.scheduler.step(metric)
 
-    def save(self, folder: Path) -> dict[str, str]:
-        """Every rank saves its part of what resuming needs, and returns the digests of its large files."""
-        written = {}
-
-        def save_file(state: Any, path: Path | str) -> None:
-            name = Path(path).relative_to(folder).as_posix()
-            written[name] = digests.while_writing(folder / name, partial(torch.save, state))
-
-        self._save_optimizer(folder, save_file)
-        if self.args.should_save:
-            torch.save(self.scheduler.state_dict(), folder / SCHEDULER)
-            if self.accelerator.scaler:
-                torch.save(self.accelerator.scaler.state_dict(), folder / SCALER)
-        return written
-
-    def load(self, folder: Path) -> None:
-        self._load_optimizer(folder)
-        for name, part in ((SCHEDULER, self.scheduler), (SCALER, self.accelerator.scaler)):
-            if (folder / name).is_file():  # DeepSpeed keeps its own scheduler among its files
-                part.load_state_dict(read(folder / name))
-
-    def load_shards(self, folder: Path) -> None:
-        """Restores the weights of a sharded engine, from the files that `save` wrote."""
-        raise NotImplementedError
-
     @property
     def _follows_metric(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau | GreedyLR)
@@ -158,35 +125,6 @@ class Engine(Generic[Model]):
     def _prepare(self, workload: Workload[Model]) -> tuple[Any, Any, Any]:
         wrapped, optimizer = self.accelerator.prepare(self.model, workload.make_optimizer(self.model))
         return wrapped, optimizer, workload.make_scheduler(optimizer)
-
-    def _save_optimizer(self, folder: Path, save_file: SaveFile) -> None:
-        if self.args.should_save:
-            save_file(self.optimizer.state_dict(), folder / OPTIMIZER)
-
-    def _load_optimizer(self, folder: Path) -> None:
-        # Several ranks' copies may not fit in one host's memory, and one process may span several devices.
-        device = self.args.device if mesh.size > 1 and self.args.device.type != "cpu" else "cpu"
-        with torch.serialization.safe_globals(_projectors()):
-            self.optimizer.load_state_dict(read(folder / OPTIMIZER, device))
-        for weight, state in self.optimizer.state.items():
-            if projector := state.get("projector"):  # torch moves only the tensors that it can see
-                projector.ortho_matrix = send_to_device(projector.ortho_matrix, weight.device)
-
-
-def _projectors() -> list[Any]:
-    """Lists the classes that GaLore and APOLLO keep in their state, if they are in use."""
-    modules = [
-        module
-        for name, module in sys.modules.copy().items()
-        if name.startswith(("galore_torch.", "apollo_torch."))
-    ]
-    return [
-        member for module in modules for name, member in vars(module).items() if name.endswith("Projector")
-    ]
-
-
-def read(path: Path, device: torch.device | str = "cpu") -> Any:
-    return torch.load(path, map_location=device, weights_only=True)
 
 
 def _start_accelerator(args: TrainingArguments) -> Accelerator:

@@ -1,15 +1,13 @@
 """Trains under DeepSpeed ZeRO."""
 
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
-from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from llmtune.distributed import sharding
-from llmtune.distributed.engine import Engine, Model, SaveFile, Workload
+from llmtune.distributed.engine import Engine, Model, Workload
 from llmtune.distributed.precision import cast
 
 
@@ -18,9 +16,6 @@ class ZeroEngine(Engine[Model]):
 
     def step(self, loss: Tensor, norm: Any) -> None:
         """Does nothing, because DeepSpeed has clipped and updated in the last backward pass."""
-
-    def load_shards(self, folder: Path) -> None:
-        deepspeed_load_checkpoint(self.wrapped, str(folder), load_module_strict=False)  # none is frozen
 
     def _adopt(self, workload: Workload[Model]) -> Model:
         """Under ZeRO-3, returns a second module tree on the same weights.
@@ -63,13 +58,3 @@ class ZeroEngine(Engine[Model]):
         return self.accelerator.prepare(
             self.model, optimizer, DummyScheduler(optimizer, lr_scheduler_callable=make)
         )
-
-    def _save_optimizer(self, folder: Path, save_file: SaveFile) -> None:
-        from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
-
-        if type(writer := self.wrapped.checkpoint_engine) is TorchCheckpointEngine:  # a JSON may name another
-            writer.save = lambda state_dict, path: save_file(state_dict, path)
-        self.wrapped.save_checkpoint(str(folder), exclude_frozen_parameters=True)
-
-    def _load_optimizer(self, folder: Path) -> None:
-        """Does nothing, because the optimizer's state comes with the shards."""

@@ -18,7 +18,6 @@ from transformers.trainer_pt_utils import safe_globals
 from llmtune.core import atomic
 from llmtune.core.upgrade.checkpoints import device_random_state
 from llmtune.data.examples import Example, TokenSequence
-from llmtune.distributed.engine import read
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import local_shard
 from llmtune.errors import UsageError
@@ -26,7 +25,7 @@ from llmtune.models.weights import restore_weights
 from llmtune.runs.store import checkpoints
 from llmtune.runs.store.checkpoints import OBJECTIVE, Checkpoint
 from llmtune.runs.store.directory import RunDirectory
-from llmtune.training.checkpoint import disk
+from llmtune.training.checkpoint import disk, engine_state
 from llmtune.training.checkpoint.resume import damage_of
 from llmtune.training.plan import Plan
 from llmtune.training.stage import Stage
@@ -93,7 +92,7 @@ class Checkpointer:
 
         def write_shard() -> dict[str, str]:
             torch.save(_random_state(self._args.device), _random_state_file(staged))
-            return trainer.engine.save(staged)
+            return engine_state.save(trainer.engine, staged)
 
         def publish() -> None:
             if not directory.writes:
@@ -119,7 +118,7 @@ class Checkpointer:
         if not self.start:
             return
         self._load_weights(trainer, self.start.path)
-        trainer.engine.load(self.start.path)
+        engine_state.load(trainer.engine, self.start.path)
         stage_state = self.start.stage_state()
         if trainer.stage.buffer:
             trainer.stage.buffer.load_state_dict(stage_state)
@@ -136,7 +135,7 @@ class Checkpointer:
         if not (self.start and (file := _random_state_file(self.start.path)).is_file()):
             return
         with safe_globals():
-            saved, device = read(file), self._args.device
+            saved, device = engine_state.read(file), self._args.device
         random.setstate(saved["python"])
         numpy.random.set_state(saved["numpy"])
         torch.set_rng_state(saved["cpu"])
@@ -166,7 +165,7 @@ class Checkpointer:
 
     def _load_weights(self, trainer: "Trainer", folder: Path) -> None:
         if trainer.engine.is_sharded:
-            trainer.engine.load_shards(folder)
+            engine_state.load_shards(trainer.engine, folder)
         else:
             restore_weights(trainer.model, folder, self._plan.source.nesting)
 
