@@ -4,7 +4,9 @@ import atexit
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -26,8 +28,18 @@ class Axis(NamedTuple):
     group: "distributed.ProcessGroup | None"
 
 
+ALONE = Axis(0, 1, None)
+
+
 class Mesh:
-    """Whatever divides examples asks the `data` axis. `rank` and `size` are for files and for signals."""
+    """The ranks along the `data` axis have different examples. Those along `sequence` split the same ones.
+
+    `rank` and `size` count all processes. They are for files, signals, weights and gradients.
+    """
+
+    def __init__(self) -> None:
+        self._data: Axis | None = None
+        self.sequence = ALONE
 
     @property
     def rank(self) -> int:
@@ -43,7 +55,34 @@ class Mesh:
 
     @property
     def data(self) -> Axis:
-        return Axis(self.rank, self.size, distributed.group.WORLD)
+        return self._data or Axis(self.rank, self.size, distributed.group.WORLD)
+
+    def with_sequence_axis(self, size: int, timeout: timedelta | None = None) -> AbstractContextManager[None]:
+        """Groups neighbouring ranks, which have the fastest links. With a size of 1, each is on its own."""
+        if size == 1:
+            return self._with_axes(None, ALONE)
+        if self.size % size:
+            raise UsageError(
+                f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
+                f"{self.size}. Set --num_processes."
+            )
+
+        def axis(groups: list[range]) -> Axis:
+            group, _ = distributed.new_subgroups_by_enumeration(list(map(list, groups)), timeout)
+            return Axis(group.rank(), group.size(), group)
+
+        ranks = range(self.size)
+        data = axis([ranks[start::size] for start in range(size)])
+        return self._with_axes(data, axis([ranks[start : start + size] for start in ranks[::size]]))
+
+    @contextmanager
+    def _with_axes(self, data: Axis | None, sequence: Axis) -> Iterator[None]:
+        previous = self._data, self.sequence
+        self._data, self.sequence = data, sequence
+        try:
+            yield
+        finally:
+            self._data, self.sequence = previous
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         """Sums over the data axis, in place."""

@@ -5,6 +5,7 @@ import logging
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 from peft import PeftModel
@@ -53,6 +54,8 @@ def run(stage: type[Stage], config: Config, callbacks: Sequence[Callback | Train
         raise UsageError("--output_dir is required.")
     events, path = Events(callbacks), Path(config.output_dir).resolve()
     with launching(stage, config) as launch, ExitStack() as stack:
+        timeout = timedelta(seconds=launch.args.ddp_timeout)
+        stack.enter_context(mesh.with_sequence_axis(config.sequence_parallel_size, timeout))
         writes = launch.args.should_save
         mesh.gather(lambda: stack.enter_context(lock.holding(path)) if writes else None)
         mesh.gather(lambda: restore_replaced(path) if writes else None)  # after a kill

@@ -80,7 +80,7 @@ class Steps(Sampler[Sequence[int]]):
 
     def __init__(self, data: Splits, schedule: RolloutSchedule, args: TrainingArguments) -> None:
         self._data, self._schedule, self._args = data, schedule, args
-        self.size = args.per_device_train_batch_size * mesh.data.size
+        self.size = args.per_device_train_batch_size * mesh.size  # whatever the sequence axis is
         in_data = schedule.steps(len(data.train), self.size, args.dataloader_drop_last)
         self.per_epoch = args.max_steps if data.stream else in_data
         self.total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_data)
@@ -125,7 +125,7 @@ class _Streamed:
 
 
 def evaluation_batches(examples: datasets.Dataset, args: TrainingArguments) -> DataLoader:
-    size = args.per_device_eval_batch_size * mesh.data.size
+    size = args.per_device_eval_batch_size * mesh.size
     return _loader(examples, BatchSampler(range(len(examples)), size, drop_last=False), args)
 
 

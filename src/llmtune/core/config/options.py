@@ -59,6 +59,8 @@ class RunOptions(Options):
     """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
     packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
     """Pack the sequences of a micro-batch end to end. With false they are padded."""
+    sequence_parallel_size: Annotated[PositiveInt, Resume.FREE] = 1
+    """Split each micro-batch among this many processes, for long contexts. It never affects the result."""
     logging_dir: Annotated[Location | None, Resume.FREE] = None
     """Where TensorBoard's files go. Default: runs/ in the output directory."""
     plot_loss: Annotated[bool, Resume.FREE] = False

@@ -48,10 +48,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "label_names": ((), _NO_COLUMNS),
     "length_column_name": (("length",), _NO_COLUMNS),
     "liger_kernel_config": ((), "llmtune uses each of Liger's operators that passes its start-up comparison"),
-    "parallelism_config": (
-        (),
-        "a packed micro-batch cannot be divided among processes; use --deepspeed or --fsdp",
-    ),
+    "parallelism_config": ((), "use --sequence_parallel_size, --deepspeed or --fsdp"),
     "prediction_loss_only": ((False,), _NO_LOGITS),
     "remove_unused_columns": ((False, True), _NO_COLUMNS),
     "use_cache": ((False,), "training has no use for a key-value cache"),
