@@ -33,6 +33,7 @@ class AttentionPlan:
     query_bounds: Tensor  # [segments + 1], the running sums of the lengths, int32
     key_bounds: Tensor
     key_index: Tensor | None  # [sum(key_lengths)] indices of tokens; None if nothing is shared
+    parents: Sequence[int | None] = ()  # the earlier segment that each one continues, for recurrent layers
 
     @cached_property
     def masks(self) -> dict[Any, Any]:
@@ -40,8 +41,14 @@ class AttentionPlan:
         return {}
 
     @classmethod
-    def of(cls, queries: list[int], keys: list[int], key_index: Tensor | None = None) -> "AttentionPlan":
-        return cls(queries, keys, _bounds(queries), _bounds(keys), key_index)
+    def of(
+        cls,
+        queries: list[int],
+        keys: list[int],
+        key_index: Tensor | None = None,
+        parents: Sequence[int | None] = (),
+    ) -> "AttentionPlan":
+        return cls(queries, keys, _bounds(queries), _bounds(keys), key_index, parents)
 
     def to(self, device: torch.device) -> "AttentionPlan":
         return _moved(self, device)
@@ -97,15 +104,14 @@ def pack(sequences: Sequence[TokenSequence]) -> TokenBatch:
     tokens: list[int] = []
     position_ids: list[int] = []
     token_indices: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
-    query_lengths, keys = [], []
+    query_lengths, keys, parents = [], [], list[int | None]()
 
     # Under another context the same tokens have other keys, so each context starts trees of its own.
     ordered = sorted(range(len(sequences)), key=lambda index: _order(sequences[index]))
-    pending = [
-        (0, list(alike)) for _, alike in itertools.groupby(ordered, lambda index: sequences[index].context)
-    ]
+    by_context = itertools.groupby(ordered, lambda index: sequences[index].context)
+    pending: list[tuple[int | None, int, list[int]]] = [(None, 0, list(alike)) for _, alike in by_context]
     while pending:
-        start, members = pending.pop()  # in order, and all with the same first `start` tokens
+        parent, start, members = pending.pop()  # in order, and all with the same first `start` tokens
         openings = {index: sequences[index].ids[start : start + MIN_SHARED] for index in members}
         for _, alike in itertools.groupby(members, key=openings.get):
             branch = list(alike)
@@ -117,12 +123,13 @@ def pack(sequences: Sequence[TokenSequence]) -> TokenBatch:
             position_ids += range(start, end)
             query_lengths.append(end - start)
             keys.append(token_indices[branch[0]].copy())
+            parents.append(parent)
             if longer := [index for index in branch if len(sequences[index].ids) > end]:
-                pending.append((end, longer))
+                pending.append((len(parents) - 1, end, longer))
 
     key_lengths = [len(segment) for segment in keys]
     key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
-    plan = AttentionPlan.of(query_lengths, key_lengths, key_index)
+    plan = AttentionPlan.of(query_lengths, key_lengths, key_index, parents)
     batch = TokenBatch(
         torch.tensor([tokens]), *_marks(sequences, token_indices), torch.tensor([position_ids]), plan
     )
@@ -138,12 +145,13 @@ def pack_shifted(sequences: Sequence[TokenSequence]) -> TokenBatch:
     token_indices = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
     def plan(offset: float) -> AttentionPlan:
-        groups: list[int] = []
+        groups, parents = list[int](), list[int | None]()
         for length in lengths:
             size = math.ceil(length / _GROUPS)
             cuts = sorted({0, *range(int(size * offset), length, size), length})
+            parents += [None, *range(len(groups), len(groups) + len(cuts) - 2)]
             groups += [end - start for start, end in itertools.pairwise(cuts)]
-        return AttentionPlan.of(groups, groups)
+        return AttentionPlan.of(groups, groups, None, parents)
 
     tokens = torch.tensor([[token for sequence in sequences for token in sequence.ids]])
     position_ids = torch.cat([torch.arange(length) for length in lengths])[None]

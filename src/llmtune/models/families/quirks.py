@@ -8,6 +8,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from llmtune.core.config.model_options import ModelOptions
 
+RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid"}
+
 
 class Quirks:
     """The defaults read the names that transformers' configs share, so they also suit a model's own code.
@@ -47,6 +49,11 @@ class Quirks:
     def other_layer_types(self) -> set[str]:
         """Returns the types of layer that are not ordinary attention, such as convolutions."""
         return set(self._get("layer_types") or ()) - {"full_attention", "sliding_attention"}
+
+    @property
+    def has_recurrent_layers(self) -> bool:
+        """Tells whether some layers pass a state along: linear attention, state spaces or convolutions."""
+        return bool(self.other_layer_types & RECURRENT_LAYER_TYPES)
 
     @property
     def router_loss_weight(self) -> float | None:
