@@ -26,7 +26,12 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
 
     `stage` also takes a subclass of `Stage`.
     `model_name_or_path` (or `model`), `tokenizer`, `dataset` and `eval_dataset` also take objects in memory.
+    With `num_processes`, it starts that many processes, and each gets a copy of those objects.
     """
+    from llmtune.distributed.torchrun import parent
+
+    if count := parent.processes_to_start(settings):
+        return parent.launch(count, train, settings, callbacks)
     with collector.paused():
         from llmtune.core import console
         from llmtune.stages.settings import parse_settings

@@ -24,6 +24,10 @@ class RewardError(RolloutError):
     """A reward failed."""
 
 
+class ProcessLost(RuntimeError):
+    """Another process of the job has ended, or no longer answers. The message says which."""
+
+
 class Refusals:
     """Collects mistakes, so that the user learns of them all at once."""
 

@@ -19,7 +19,8 @@ class TrainResult:
     """A run that was cancelled before training has no steps, metrics, model or tokenizer.
 
     Under ZeRO-3 and FSDP there is no model either, because no process holds all of it. Nor is there one
-    if the command only completed a final save that had been killed.
+    if the command only completed a final save that had been killed. A run that started its
+    own processes has neither a model nor a tokenizer.
     """
 
     output_dir: Path

@@ -162,7 +162,7 @@ def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
     page.reload()  # which loses nothing
     expect(page.get_by_label("--max_steps")).to_have_value("3")
     enter(page, "Processes", 2)
-    expect(page.locator(".code").first).to_contain_text("torchrun")
+    expect(page.locator(".code").first).to_contain_text("--num_processes 2")
     expect(page.get_by_text(re.compile(r"about [\d.]+ GB of the [\d.]+ GB here"))).to_be_visible()
     press(page, "Start")
     has_status(page, "finished")

@@ -45,10 +45,9 @@ def test_a_shell_and_the_yaml_both_give_what_was_typed(tmp_path):
 
 
 def test_several_processes_or_an_engine_get_a_launcher():
-    assert (
-        shlex.split(as_command("train", {"stage": "sft"}, 4).replace("\\\n", ""))[3] == "--nproc_per_node=4"
-    )
-    assert as_command("train", {"deepspeed": "zero2"}).startswith("torchrun")
+    words = shlex.split(as_command("train", {"stage": "sft"}, 4).replace("\\\n", ""))
+    assert words == ["llmtune", "--stage", "sft", "--num_processes", "4"]
+    assert as_command("train", {"deepspeed": "zero2"}).endswith("--num_processes 1")
 
 
 def test_a_clone_of_a_saved_run_has_only_what_was_chosen_and_trains_the_same(train, tmp_path):

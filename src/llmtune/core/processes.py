@@ -1,9 +1,27 @@
 """Cleans up after this process however it ends, even by SIGKILL."""
 
+import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()  # Python delivers signals only there
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Gives SIGTERM and Ctrl-C to the handler, if this thread can receive them."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, replaced in previous.items():
+            signal.signal(number, replaced or signal.SIG_DFL)
 
 
 @contextmanager

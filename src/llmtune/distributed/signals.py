@@ -2,10 +2,10 @@
 
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from llmtune.core.processes import handling_signals, is_main_thread
 from llmtune.distributed.mesh import mesh
 from llmtune.errors import Stopped
 
@@ -27,22 +27,15 @@ def raise_if_received() -> None:
 @contextmanager
 def held_back() -> Iterator[None]:
     global _received
-    numbers = (signal.SIGINT, signal.SIGTERM) if _is_main_thread() else ()
-    previous = {number: signal.signal(number, _note) for number in numbers}
     try:
-        yield
+        with handling_signals(_note):
+            yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-        _received = 0 if previous else _received
+        _received = 0 if is_main_thread() else _received
 
 
 def can_interrupt() -> bool:
-    return _is_main_thread() and hasattr(signal, "pthread_kill")
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()  # Python delivers signals only there
+    return is_main_thread() and hasattr(signal, "pthread_kill")
 
 
 def _note(number: int, _: object) -> None:

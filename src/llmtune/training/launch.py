@@ -14,7 +14,6 @@ import torch
 import transformers
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
-from transformers.training_args import ParallelMode
 
 from llmtune.core.config.options import Config
 from llmtune.core.config.rules import check_engine
@@ -32,7 +31,6 @@ from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
 
-_TORCHRUN = "torchrun --nproc_per_node N -m llmtune ..."
 _SWITCH = re.compile(
     r"^(ACCELERATE|FSDP)_|^DS_ACCELERATOR$|_DETERMINISTIC$|_LAUNCH_BLOCKING$|^CUBLAS_WORKSPACE"
 )
@@ -58,6 +56,11 @@ class Launch:
         return replace(self, config=self.config.replace(trainer=trainer))
 
     @property
+    def processes(self) -> int:
+        """Counts the processes that the run has, or that a dry one would start."""
+        return self.config.num_processes or mesh.size
+
+    @property
     def zero(self) -> dict[str, Any]:
         return self.config.trainer.get("deepspeed", {}).get("zero_optimization", {})
 
@@ -72,14 +75,14 @@ class Launch:
     def may_lower_budget(self) -> bool:
         """Tells whether a step that runs out of memory is retried, which a sharded rank cannot do alone."""
         by_default = self.args.device.type == "cuda" and not (self.args.deepspeed or self.args.fsdp)
-        return self.flags.get("auto_find_batch_size", by_default)
+        return self.flags.get("auto_find_batch_size", by_default and self.config.sequence_parallel_size == 1)
 
     def offloads(self, part: str) -> bool:
         return (self.zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
 
     @property
     def shares(self) -> Shares:
-        part, stage = 1 / mesh.data.size, 3 if self.args.fsdp else self.zero.get("stage", 0)
+        part, stage = 1 / self.processes, 3 if self.args.fsdp else self.zero.get("stage", 0)
         # Beside 16-bit weights, DeepSpeed has master weights and both moments in fp32.
         state = 3 if self.zero and self.placement.precision.compute != torch.float32 else 1
         return Shares(
@@ -90,10 +93,12 @@ class Launch:
 
     def __str__(self) -> str:
         args, precision = self.args, self.placement.precision
-        engine = self.sharding or ("DDP" if mesh.size > 1 else "")
+        engine = self.sharding or ("DDP" if self.processes > 1 else "")
         engine += "".join(f", {part} offload" for part in ("optimizer", "param") if self.offloads(part))
+        if (ways := self.config.sequence_parallel_size) > 1:
+            engine += f", sequences split {ways} ways"
         master = " with fp32 master weights" if self.zero and precision.compute != torch.float32 else ""
-        hardware = f"{mesh.size} x {args.device.type}, {precision}{master}"
+        hardware = f"{self.processes} x {args.device.type}, {precision}{master}"
         return f"{hardware}; {engine}" if engine else hardware
 
 
@@ -130,13 +135,14 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     hardware = config.for_hardware()
     precision = choose_precision(hardware)
     flags = resolve_flags(config, stage, precision)
+    gpus = 0 if on_cpu else torch.accelerator.device_count()
+    _check_process_count(config, gpus)
     if not dry:
         _join(config.trainer, on_cpu)
     args = build_arguments(config, flags, dry)
     mesh.linger_at_exit()
-    gpus = torch.cuda.device_count() if args.device.type == "cuda" else 0
-    if gpus > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED and not config.device_map:
-        logger.warning("Using one of %d GPUs. For all, use torchrun -m llmtune or --device_map auto.", gpus)
+    if gpus > 1 and mesh.size == 1 and not (config.device_map or config.num_processes):
+        logger.warning("Using one of %d GPUs. To use them all, add --num_processes %d.", gpus, gpus)
     transformers.logging.set_verbosity(args.get_process_log_level())
 
     if hardware.use_liger_kernel and not liger.runs_on(args.device):
@@ -149,6 +155,19 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     placement = replace(Placement.of(hardware, args.device, precision), zero3=zero3, compiler=compiler)
     flags |= {"deepspeed": deepspeed_file} if isinstance(deepspeed_file, str) else {}
     return Launch(config, flags, args, placement, began, dry)
+
+
+def _check_process_count(config: Config, gpus: int) -> None:
+    if not (count := config.num_processes):
+        return
+    if count > 1 and config.device_map:
+        raise UsageError("--device_map spreads one process over the GPUs. Remove it or --num_processes.")
+    if "LOCAL_RANK" not in os.environ:
+        return
+    if count != (started := int(os.environ["WORLD_SIZE"])):
+        raise UsageError(f"--num_processes is {count}, and the launcher has started {started}. Remove it.")
+    if 0 < gpus < mesh.local_size:
+        raise UsageError(f"--num_processes {count} needs a GPU for each process, and there are only {gpus}.")
 
 
 def _with_launcher_flags(user_flags: dict[str, Any]) -> dict[str, Any]:
@@ -175,7 +194,7 @@ def _join(flags: dict[str, Any], on_cpu: bool) -> None:
         )
     for engine in ("deepspeed", "fsdp"):
         if flags.get(engine) and not is_launched:
-            raise UsageError(f"--{engine} needs a launcher, even for one process: {_TORCHRUN}")
+            raise UsageError(f"--{engine} needs a launcher, even for one process. Add --num_processes.")
     timeout = timedelta(seconds=flags.get("ddp_timeout", TrainingArguments.ddp_timeout))
     if asks_for_offload(flags) and not on_cpu and not torch.distributed.is_initialized():
         # The shards are then in host memory, which NCCL alone cannot gather or take a norm of.

@@ -58,7 +58,7 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
             other.images.store = store
     data = prepare_splits(config.for_data(), encoder, source.tokenizer, data_seed(args), launch.began, store)
     _check_images(config, source, stage, data)
-    steps = Steps(data, stage.schedule, args)
+    steps = Steps(data, stage.schedule, args, args.per_device_train_batch_size * launch.processes)
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
 

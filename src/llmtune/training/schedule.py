@@ -78,9 +78,9 @@ class Steps(Sampler[Sequence[int]]):
     So no example is repeated to even out a last batch, and a batch's count is known without communication.
     """
 
-    def __init__(self, data: Splits, schedule: RolloutSchedule, args: TrainingArguments) -> None:
+    def __init__(self, data: Splits, schedule: RolloutSchedule, args: TrainingArguments, size: int) -> None:
         self._data, self._schedule, self._args = data, schedule, args
-        self.size = args.per_device_train_batch_size * mesh.size  # whatever the sequence axis is
+        self.size = size
         in_data = schedule.steps(len(data.train), self.size, args.dataloader_drop_last)
         self.per_epoch = args.max_steps if data.stream else in_data
         self.total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_data)

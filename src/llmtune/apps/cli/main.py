@@ -14,7 +14,7 @@ from llmtune.apps.cli import commands
 from llmtune.apps.cli.argv import COMMANDS, Parser, read_arguments
 from llmtune.apps.cli.help import help_text
 from llmtune.core.config.requests import INFERENCE_ALIASES
-from llmtune.errors import UsageError, is_lost_peer
+from llmtune.errors import ProcessLost, UsageError, is_lost_peer
 from llmtune.stages.registry import STAGE_ALIASES
 
 _SECONDS_FOR_FIRST_PROCESS, _SECONDS_FOR_THREADS = 10, 10
@@ -45,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         _report(error)
         return 2
+    except ProcessLost as error:
+        _report(error)
+        return 1
     except RuntimeError as error:
         if not is_lost_peer(error):
             raise
@@ -85,7 +88,7 @@ def _stage_in(words: list[str]) -> str | None:
     return STAGE_ALIASES.get(stage, stage)
 
 
-def _report(error: UsageError) -> None:
+def _report(error: Exception) -> None:
     """Prints an error once. Other ranks wait, so that the launcher ends them if rank 0 has it too."""
     source = "llmtune"
     if os.environ.get("LOCAL_RANK", "0") != "0":

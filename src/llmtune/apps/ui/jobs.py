@@ -89,8 +89,7 @@ class Job:
 
     def words(self, processes: int) -> list[str]:
         """Returns the arguments of Python that run the command."""
-        words = command_words(self.command, self.settings(), processes, self.file("settings.yaml"))
-        return ["-m", "torch.distributed.run", *words[1:]] if words[0] == "torchrun" else ["-m", *words]
+        return ["-m", *command_words(self.command, self.settings(), processes, self.file("settings.yaml"))]
 
     def ask(self, wish: Wish) -> None:
         atomic.write(self.file("wish"), wish)

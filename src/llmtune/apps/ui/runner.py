@@ -5,11 +5,10 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 from filelock import FileLock
 
 from llmtune.apps.ui import devices
@@ -62,20 +61,10 @@ def _run(job: Job, state: State) -> int:
         if (wish := job.wish()) in ("stop", "kill") and wish != granted:
             # Training saves on SIGTERM, and the other commands clean up on Ctrl-C.
             gentle = signal.SIGTERM if job.command == "train" else signal.SIGINT
-            _signal(
-                command.pid, signal.SIGKILL if wish == "kill" else gentle, "torch.distributed.run" in words
-            )
+            command.send_signal(signal.SIGKILL if wish == "kill" else gentle)
             granted = wish
         time.sleep(_TICK)
     return command.returncode
-
-
-def _signal(pid: int, number: int, is_launcher: bool) -> None:
-    """Signals a launcher's processes directly, because it would give them only 30 seconds to save."""
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        for target in (process.children() if is_launcher else None) or [process]:
-            target.send_signal(number)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def training_options(stage: str, method: str) -> dict[str, Option]:
         for name, option in options_of(*GROUPS).items()
         if stage in stages_with(name) or name in CommonOptions.model_fields
         if (name not in methods or method in methods[name].names)
-        if name != "hub_token"
+        if name not in ("hub_token", "num_processes")  # the latter has a field of its own
     }
 
 
@@ -110,12 +110,10 @@ def command_words(
 ) -> list[str]:
     """Returns the command, with the settings as flags or else in a `file`."""
     words = ["llmtune", *([] if command == "train" else [command])]
-    if processes > 1 or settings.get("deepspeed") or settings.get("fsdp"):
-        rendezvous = ["--standalone", "--local_addr=127.0.0.1"]
-        words = ["torchrun", *rendezvous, f"--nproc_per_node={processes}", "-m", "--", *words]
-    if file:
-        return [*words, str(file)]
-    for name, value in settings.items():
+    is_launched = processes > 1 or settings.get("deepspeed") or settings.get("fsdp")
+    flags = {"num_processes": processes} if is_launched else {}
+    words += [str(file)] if file else []
+    for name, value in (flags if file else {**settings, **flags}).items():
         text = as_text(value, name)
         words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
     return words
@@ -123,11 +121,8 @@ def command_words(
 
 def as_command(command: str, settings: Mapping[str, Any], processes: int = 1) -> str:
     """Writes the command for a shell, with a line for each flag."""
-    words, launch = command_words(command, settings, processes), command_words(command, {}, processes)
-    start = words.index("llmtune") + len(launch) - launch.index("llmtune")
-    breaks = (
-        " \\\n  " if index >= start and word.startswith("--") else " " for index, word in enumerate(words)
-    )
+    words = command_words(command, settings, processes)
+    breaks = (" \\\n  " if word.startswith("--") else " " for word in words)
     return "".join(gap + shlex.quote(word) for gap, word in zip(breaks, words, strict=True)).lstrip()
 
 

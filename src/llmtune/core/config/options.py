@@ -53,6 +53,8 @@ class RunOptions(Options):
     """Where the run is saved."""
     overwrite_output_dir: Annotated[bool, Resume.FREE, Saved.NEVER] = False
     """Replace the run that the output directory holds."""
+    num_processes: Annotated[PositiveInt | None, Resume.FREE, Saved.NEVER] = None
+    """Start this many processes on this machine through torchrun, one for each GPU."""
     save_minutes: Annotated[NonNegativeFloat | None, Resume.FREE] = None
     """Also save a checkpoint after this many minutes without one. 0 turns that off. Default: 15."""
     micro_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Use.INFERENCE] = None

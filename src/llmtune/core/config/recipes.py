@@ -41,7 +41,7 @@ _OF_TRAINING = (
 # These ask for something that llmtune lacks, unless they are off.
 _LACKING = {
     "use_kt|kt_.*": "it needs KTransformers. For a model that does not fit, use --deepspeed zero3-offload",
-    "ray_.*|resources_per_worker": "it needs Ray. Launch with torchrun instead",
+    "ray_.*|resources_per_worker": "it needs Ray. Use --num_processes instead",
     ".*_parallel(_size)?|overlap_(grad_reduce|param_gather)|use_distributed_optimizer|.*_fusion|recompute_.*"
     "|moe_(grouped_gemm|token_dispatcher_type)": "it needs Megatron. Use --deepspeed zero3 instead",
     "fp8(_.*)?": "llmtune does not train in FP8. Use --bf16",
@@ -52,7 +52,7 @@ _LACKING = {
     "image_do_pan_and_scan|crop_to_patches": "give the processor's own setting in --processor_kwargs",
     "export_quantization_.*": "only --gguf_type quantizes an export. Apply GPTQ to the export afterwards",
     "use_vllm|vllm_mode": "start `vllm serve`, and give --rollout_engine vllm with --vllm_server_url",
-    "accelerate_config|num_processes": "give it to `accelerate launch -m llmtune`",
+    "accelerate_config": "give it to `accelerate launch -m llmtune`",
     "ms_hub_token": "set MODELSCOPE_API_TOKEN instead",
     "env": "set those variables in the shell",
 }

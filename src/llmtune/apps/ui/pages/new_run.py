@@ -304,8 +304,9 @@ class NewRunPage:
         self._replace(without_defaults(settings) if is_saved_run else settings)
 
     def _replace(self, settings: Settings) -> None:
+        processes = settings.pop("num_processes", None)
         self._workspace.save_draft(settings)
-        ui.navigate.to("/new")
+        ui.navigate.to(address("/new", processes=processes) if processes else "/new")
 
 
 def _no_data() -> None:
