@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 import yaml
-from bitsandbytes.nn.parametrize import replace_parameter_4bit
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
@@ -13,7 +13,6 @@ from transformers import BitsAndBytesConfig
 from llmtune import UsageError
 from llmtune.apps.cli.main import main
 from llmtune.models.auxiliary import frozen_copy
-from llmtune.models.loading import expert_quantizer
 from llmtune.models.modules import count_parameters
 from mishaps import Crash
 from processes import as_flags
@@ -31,29 +30,37 @@ def moe(tmp_path_factory):
 
 
 def stock(folder, run=None, device="cpu", experts=True):
-    """transformers quantizes the linear layers, and bitsandbytes' own parametrization the experts."""
+    """transformers quantizes the linear layers, and the experts are rounded to 4 bits by hand."""
     options = {"quantization_config": BitsAndBytesConfig(**NF4), "device_map": device, "use_kernels": False}
     model = load_plain(folder, **options)
     for module in list(model.modules()):
         module.support_avx512bf16_for_cpu = False  # that kernel needs larger layers
-        for name, weight in list(module.named_parameters(recurse=False)):
+        for weight in module.parameters(recurse=False):
             if experts and weight.ndim == 3:
-                replace_parameter_4bit(module, name, compress_statistics=True)
+                packed = quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True)
+                weight.data = dequantize_4bit(*packed)
     return PeftModel.from_pretrained(model, run, is_trainable=True) if run else model
 
 
 def expert_types(model):
-    return {weight.dtype for name, weight in model.named_parameters() if name.endswith("experts.down_proj")}
+    return {weight.dtype for name, weight in model.named_parameters() if name.endswith(".down_proj")}
+
+
+def first_experts(model):
+    return model.get_base_model().model.layers[0].mlp.experts.get_base_layer()
 
 
 def as_released(run):
     """Takes out of a run what earlier releases did not record, and gives it their version."""
+    unrecorded = "quantize_experts", "lora_expert_rank"
     for file in run.glob("**/llmtune.yaml"):
         lines = file.read_text().replace("format_version: 3", "format_version: 2").splitlines(keepends=True)
-        file.write_text("".join(line for line in lines if not line.startswith("quantize_experts")))
+        file.write_text("".join(line for line in lines if not line.startswith(unrecorded)))
     for file in run.glob("*/checkpoint.json"):
         record = json.loads(file.read_text())
-        record["identity"].pop("quantize_experts", None)
+        record["identity"] = {
+            name: value for name, value in record["identity"].items() if name not in unrecorded
+        }
         record["sizes"]["llmtune.yaml"] = (file.parent / "llmtune.yaml").stat().st_size
         record["progress"]["budget"] = record["progress"]["micro_batch_tokens"]
         record |= {"format_version": 2, "digests": {}, "record_digest": None}
@@ -87,14 +94,15 @@ def test_4_bit_experts_run_in_bf16_with_checkpointing(device, moe, train, export
 
 def test_the_gradient_is_right_and_no_dequantized_expert_is_kept(moe, train, monkeypatch):
     result = train(model_name_or_path=moe, quantization_bit=4)
-    made, dequantize = [], expert_quantizer.dequantize_4bit
+    made = []
 
-    def watched(*args):
-        assert sum(reference() is not None for reference in made) < 2  # a layer has two tensors
-        made.append(weakref.ref((weight := dequantize(*args)).untyped_storage()))
+    def watched(*args, **kwargs):
+        assert all(reference() is None for reference in made)
+        if (weight := dequantize_4bit(*args, **kwargs)).ndim == 3:
+            made.append(weakref.ref(weight.untyped_storage()))
         return weight
 
-    monkeypatch.setattr(expert_quantizer, "dequantize_4bit", watched)
+    monkeypatch.setattr("bitsandbytes.functional.dequantize_4bit", watched)
     gradients = []
     for model in (result.model, stock(moe, result.output_dir)):
         model.set_requires_grad("default", True)
@@ -154,8 +162,8 @@ def test_every_stage_shares_one_copy_of_the_experts(moe, chain, predict):
     [line] = predict(ppo.output_dir, CHATS[:1], max_new_tokens=8, temperature=0)
     assert plain_answer(expected.eval(), ppo.tokenizer, CHATS[0]["messages"][:1]) in line.values()
     twin = frozen_copy(ppo.model)
-    original, copied = (model.get_base_model().model.layers[0].mlp.experts for model in (ppo.model, twin))
-    assert copied.down_proj is original.down_proj and copied.forward.__self__ is copied
+    original, copied = (first_experts(model) for model in (ppo.model, twin))
+    assert copied.down_proj is original.down_proj and copied.forward.args == (copied,)
     assert_same(twin, expected)
 
 
@@ -167,17 +175,11 @@ def test_a_reference_in_4_bits_follows_the_flag(moe, train):
             assert f"{words} the fused experts" in (run / "README.md").read_text()
 
 
-def test_trained_experts_stay_unquantized_aloud(moe, train, export, caplog):
-    flags = {"model_name_or_path": moe, "lora_config": {"target_parameters": ["experts.down_proj"]}}
-    result = train(quantization_bit=4, **flags)
-    assert "experts" in adapted(result.model) and "are not quantized" in caplog.text
-    assert_same(load_plain(export(result)), result.model)
-    with pytest.raises(UsageError, match="cannot go with target_parameters"):
-        train(quantization_bit=4, quantize_experts=True, **flags)
-    later = {"model_name_or_path": train(**flags).output_dir, "quantization_bit": 4}
-    with pytest.raises(UsageError, match=r"adapts the experts.*Add --quantize_experts false"):
-        train(**later)
-    assert curve(train(quantize_experts=False, **later).history)
+def test_experts_that_are_trained_whole_stay_unquantized_aloud(moe, train, caplog):
+    flags = {"model_name_or_path": moe, "quantization_bit": 4, "additional_target": "experts"}
+    assert "experts" not in adapted(train(**flags).model) and "are not quantized" in caplog.text
+    with pytest.raises(UsageError, match="cannot go with --additional_target experts"):
+        train(quantize_experts=True, **flags)
 
 
 def test_what_cannot_go_with_4_bit_experts_is_refused(moe, train, monkeypatch):
@@ -209,14 +211,17 @@ def test_experts_that_are_missing_or_misshapen_are_named(moe, train, tmp_path):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_released_run_keeps_its_16_bit_experts(overwrite, moe, train, export, tmp_path):
     command = {"model_name_or_path": moe, "quantization_bit": 4, "save_steps": 1, "num_train_epochs": 2}
-    unbroken = train(quantize_experts=False, **command)
+    released = {"quantize_experts": False, "lora_expert_rank": 0}
+    unbroken = train(**released, **command)
     command |= {"output_dir": (run := tmp_path / "released"), "overwrite_output_dir": overwrite}
     with pytest.raises(ConnectionAbortedError):
-        train([Crash(2)], quantize_experts=False, **command)
+        train([Crash(2)], **released, **command)
     as_released(run)
     if not overwrite:
         with pytest.raises(UsageError, match="--quantize_experts was false"):
             train(quantize_experts=True, **command)
+        with pytest.raises(UsageError, match="--lora_expert_rank was 0"):
+            train(lora_expert_rank=2, **command)
     with pytest.raises(ConnectionAbortedError):
         train([Crash(4)], **command)
     assert_same(train(**command).model, unbroken.model)

@@ -77,7 +77,8 @@ def test_it_is_quantized_as_its_dequantized_twin(experts, device, gpt_oss, train
     result, twin = (train(model_name_or_path=folder, learning_rate=1e-3, **flags) for folder in gpt_oss)
     assert curve(result.history)[0] == pytest.approx(curve(twin.history)[0], abs=1e-4)
     assert (
-        result.model.get_base_model().model.layers[0].mlp.experts.down_proj.dtype == torch.uint8
+        result.model.get_base_model().model.layers[0].mlp.experts.get_base_layer().down_proj.dtype
+        == torch.uint8
     ) == experts
     options = {"export_dtype": "float32", "export_device": device}
     assert_same(load_plain(export(result, **options)), load_plain(export(twin, **options)), atol=0.05)

@@ -126,6 +126,15 @@ def experts_implementation(config: PreTrainedConfig) -> str | None:
     return config._experts_implementation
 
 
+def experts_gate(experts: Any) -> Any:
+    """Returns the function from the gate and up states to the input of the down projection."""
+    return experts._apply_gate
+
+
+def post_expert_norm(experts: Any) -> Any:
+    return experts._apply_post_expert_norm
+
+
 def flash_implementations(kind: type[PreTrainedModel] | None) -> list[str] | None:
     """Returns the flash kernels that a class of model is limited to, if it is."""
     return getattr(kind, "_compatible_flash_implementations", None)

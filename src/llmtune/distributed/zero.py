@@ -3,7 +3,7 @@
 from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
 from llmtune.distributed import sharding
@@ -35,7 +35,8 @@ class ZeroEngine(Engine[Model]):
         for weight in workload.external_weights:
             zero.register_external_parameter(twin, weight)
         for layer in twin.modules():
-            if isinstance(layer, LoraLayer) and any(layer.use_dora.values()):  # it takes their norm itself
+            is_dora = isinstance(layer, LoraLayer) and any(layer.use_dora.values())
+            if is_dora or isinstance(layer, ParamWrapper):  # these read their weights without calling them
                 for weight in layer.parameters():
                     zero.register_external_parameter(layer, weight)
         return twin

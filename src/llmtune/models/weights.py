@@ -98,7 +98,7 @@ def restore_weights(model: ModelWrapper, folder: Path, nesting: Nesting | None) 
             if nesting:
                 saved = nesting.for_language_model(lm.active_peft_config, saved)[1]
             if stacking.is_stacked(lm):
-                saved = stacking.new_part(saved, like=_adapter_weights(lm))
+                saved = stacking.new_part(lm, saved, like=_adapter_weights(lm))
             set_peft_model_state_dict(lm, saved, lm.active_adapter)
         else:
             # Only `from_pretrained` undoes the renaming and unfusing that saving does to some models.

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from llmtune.core.config.declaration import Markers, Methods, Options, Resume, Use
 from llmtune.core.config.types import JsonObject, Names
@@ -62,12 +62,14 @@ class LoraOptions(Options):
 
     lora_rank: Annotated[PositiveInt, _ANY_LORA] = 8
     """Rank of the update."""
+    lora_expert_rank: NonNegativeInt | None = None
+    """Rank on each of a mixture's experts, or 0 for none. Default: --lora_rank over the experts per token."""
     lora_alpha: Annotated[PositiveFloat | None, _ANY_LORA] = None
     """The update is scaled by alpha / rank. Default: twice the rank."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
     lora_target: Annotated[Names, Field(min_length=1), _ANY_LORA] = ["all"]
-    """Names of the modules to adapt. all means every linear layer but lm_head."""
+    """Names of the modules to adapt. all means every linear layer but lm_head, and a mixture's experts."""
     additional_target: Names = []
     """Names of modules to train whole, and save with the adapter."""
     use_dora: bool = False
@@ -83,10 +85,7 @@ class LoraOptions(Options):
 
     @property
     def trains_experts_by(self) -> str | None:
-        """Names the flag that has a mixture's fused experts trained, if one does."""
-        # A router's matrix is called `weight`, and the experts' tensors are called after their projections.
-        if any(not name.endswith("weight") for name in self.lora_config.get("target_parameters") or ()):
-            return "target_parameters in --lora_config"
+        """Names the flag that has a mixture's fused experts trained whole, if one does."""
         is_whole = any(name.rpartition(".")[2] == "experts" for name in self.additional_target)
         return "--additional_target experts" if is_whole else None
 

@@ -36,7 +36,7 @@ def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
         # That release read some records wrongly, so the same file may now give other examples.
         record = record | {"progress": _progress_of_version_1(record["progress"]), "adjustable": ["dataset"]}
     run = read_settings(folder / MANIFEST)
-    changed_defaults = ("learning_rate", "max_new_tokens", *unrecorded_defaults(run))
+    changed_defaults = ("learning_rate", "max_new_tokens", "lora_expert_rank", *unrecorded_defaults(run))
     return record | {
         "identity": _identity(record["identity"], run),
         "progress": _progress(record["progress"], run, folder),
@@ -69,6 +69,7 @@ def load_fsdp_optimizer_state(
 def _identity(stored: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
     identity = with_current_names(stored, run)
     implied = unrecorded_defaults(identity) | {"quantize_experts": False}
+    implied |= {name: run[name] for name in run.keys() & {"lora_expert_rank"}}
     return identity | {name: value for name, value in implied.items() if identity.get(name) is None}
 
 

@@ -33,6 +33,11 @@ def targets_with_experts(run: Path | None) -> list[str]:
     return []
 
 
+def continued_its_adapter(run: Path | None) -> bool:
+    """Versions 1 and 2 trained an adapter on the experts further, where a new one now goes on top of it."""
+    return run is not None and "lora_rank" not in read_settings(run / MANIFEST)
+
+
 def require_same_parent(run: Path, parent: str, fingerprint: Callable[[], str]) -> None:
     """Versions 1 and 2 name only a parent's path. Their checkpoints tell whether it holds the same model."""
     if not Path(parent).exists():  # a model of the Hub has its revision, and opening one that is gone fails

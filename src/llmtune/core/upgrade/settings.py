@@ -21,6 +21,8 @@ def upgrade_settings(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
         implied["gives_scores"] = True
     if any(stored.get(name) == 4 for name in _BITS):
         implied["quantize_experts"] = False
+    if stored.get("finetuning_type", "lora") == "lora" and "lora_rank" in stored:
+        implied["lora_expert_rank"] = 0
     return implied | with_current_names(stored, stored)
 
 

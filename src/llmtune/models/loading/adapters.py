@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from transformers import PreTrainedModel
 
 from llmtune.distributed.sharding import gathered, is_sharded, while_adapting
 from llmtune.errors import UsageError, first_line
-from llmtune.models.experts import fused_experts
+from llmtune.models.experts import adapting_experts, fused_experts
+from llmtune.models.kernels.experts import factors_of, is_supported, is_transposed
 from llmtune.models.kernels.lora import LoraGroup, is_plain_lora
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.methods import stacking
@@ -28,7 +30,7 @@ def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = Fal
     if adapter.embedding_rows:
         model.resize_token_embeddings(adapter.embedding_rows, mean_resizing=False)
     try:
-        with while_adapting(model, adapter.config):
+        with while_adapting(model, adapter.config), adapting_experts(model):
             adapted = PeftModel.from_pretrained(
                 model, adapter.file.parent, is_trainable=trainable, strict_adapter_check="error"
             )
@@ -43,7 +45,7 @@ def load_adapter(model: PreTrainedModel, adapter: Adapter, trainable: bool = Fal
 
 def stack_under(model: PeftModel, adapters: Sequence[Adapter]) -> None:
     for adapter in adapters:
-        with _targets_as_written(model.get_base_model()):
+        with _targets_as_written(model.get_base_model()), adapting_experts(model):
             if not stacking.attach_earlier(model, adapter.config, adapter.weights()):
                 raise UsageError(f"The adapter {adapter.at.name} does not fit this model.")
 
@@ -119,6 +121,8 @@ def merge_layer(layer: nn.Module) -> None:
         while isinstance(child, BaseTunerLayer):  # adapters on fused experts are nested
             if is_plain_lora(child) and type(child.base_layer) is nn.Linear:
                 _add_update(child)
+            elif isinstance(child, ParamWrapper) and is_supported(child.get_base_layer()):
+                _add_expert_updates(child)
             else:
                 child.merge()
             child = child.base_layer
@@ -132,6 +136,13 @@ def _add_update(layer: Any) -> None:
     weight = layer.base_layer.weight
     for rows, factor in zip(weight.split(_ROWS_AT_ONCE), up.T.split(_ROWS_AT_ONCE), strict=True):
         rows.copy_(rows.float().addmm_(factor, down))
+
+
+def _add_expert_updates(layer: ParamWrapper) -> None:
+    """Adds one expert at a time, in fp32."""
+    weights = layer.get_param() if is_transposed(layer.get_base_layer()) else layer.get_param().mT
+    for weight, down, up in zip(weights, *factors_of(layer), strict=True):
+        weight.copy_(weight.float().addmm_(down.T.float(), up.float()))
 
 
 def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:

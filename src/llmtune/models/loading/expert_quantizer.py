@@ -5,7 +5,7 @@ layers over GPUs by the packed size. bitsandbytes' `replace_parameter_4bit` give
 on a model that is loaded already, and leaves every layer's dequantized experts to the backward pass.
 """
 
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.utils.quantization_config import QuantizationMethod
 
 from llmtune.models.experts import fused_experts
+from llmtune.models.kernels.experts import experts_forward, is_supported
 
 _METHOD = "llmtune_experts"
 
@@ -47,7 +48,7 @@ class ExpertsQuantizer(Bnb4BitHfQuantizer):
             self.expert_shapes = {name: weight.shape for name, weight in fused_experts(model).items()}
         for experts in self._modules(model):
             experts.compute_dtype = self.quantization_config.bnb_4bit_compute_dtype
-            experts.forward = MethodType(_forward, experts)
+            experts.forward = partial(experts_forward if is_supported(experts) else _forward, experts)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.expert_shapes or super().param_needs_quantization(model, param_name)
@@ -93,7 +94,7 @@ class _Quantize(Bnb4bitQuantize):
 
 
 def _forward(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Runs the experts again in the backward pass, so that only one layer's are ever dequantized."""
+    """Runs experts with code of their own, such as JetMoE's, and again in the backward pass."""
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
         weights = {name: weight.to(experts.compute_dtype) for name, weight in _dequantized(experts).items()}

@@ -135,7 +135,7 @@ class Start:
         stacks = (
             all(adapter.is_stackable and not adapter.token_ids for adapter in earlier)
             and last.is_stackable
-            and not (last.config.rank_pattern or last.config.alpha_pattern)
+            and not stacking.has_layer_patterns(last.config)
         )
         return cls(stacked=earlier, continued=last) if stacks else cls(merged=earlier, continued=last)
 

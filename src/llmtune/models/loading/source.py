@@ -177,12 +177,14 @@ class ModelSource:
     def quantized(self, quantization: Quantization) -> "ModelSource":
         """Returns the same model, to be quantized as it loads."""
         fitted = quantization.fitted(self.config, quantization.bits == 4 and quantizes_experts(self.options))
-        if fitted.experts:
-            _require_plain_experts(self.adapters, self.options)
-        elif fitted.experts is False:
+        if fitted.experts and self.options.use_kernels:  # a kernel from the Hub reads their weights directly
+            raise UsageError(
+                "--use_kernels cannot go with 4-bit experts. Remove it, or add --quantize_experts false."
+            )
+        if fitted.experts is False:
             logger.warning(
                 "The fused experts, which are most of this model, are not quantized. "
-                "That takes 4 bits and --quantize_experts true, in a run that does not train them."
+                "That takes 4 bits and --quantize_experts true, in a run that does not train them whole."
             )
         return replace(self, quantization=fitted)
 
@@ -213,19 +215,6 @@ class ModelSource:
                 limit,
             )
         return requested
-
-
-def _require_plain_experts(adapters: Sequence[Adapter], options: LoaderConfig) -> None:
-    """An adapter on the experts reads their weights directly, and so does a kernel from the Hub."""
-    adapting = (adapter.at.name for adapter in adapters if any(".experts." in key for key in adapter.keys))
-    if name := next(adapting, None):
-        raise UsageError(
-            f"{name} adapts the experts, which needs them unquantized. Add --quantize_experts false."
-        )
-    if options.use_kernels:
-        raise UsageError(
-            "--use_kernels cannot go with 4-bit experts. Remove it, or add --quantize_experts false."
-        )
 
 
 def classifies(config: PreTrainedConfig, adapters: Sequence[Adapter] = ()) -> bool:

@@ -7,19 +7,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmtune.core.config.tuning_options import LoraOptions, TuningConfig
-from llmtune.core.upgrade.models import targets_with_experts
+from llmtune.core.upgrade.models import continued_its_adapter, targets_with_experts
 from llmtune.distributed.sharding import while_adapting
 from llmtune.errors import UsageError, did_you_mean, first_line
-from llmtune.models.experts import fused_experts
+from llmtune.models.experts import adapting_experts, compute_from_factors, fused_experts, shape_of
 from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.methods.expert_targets import (
+    DOWN_NAMES,
+    UP_NAMES,
+    expert_rank,
+    expert_tensors,
+    in_picked_layers,
+    target_experts,
+)
 from llmtune.models.methods.method import Method
 from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.methods.targets import (
@@ -29,6 +37,7 @@ from llmtune.models.methods.targets import (
     is_linear,
     linear_layers,
     means_all,
+    named_layers,
     tower_layers,
 )
 from llmtune.models.modules import select, text_modules
@@ -54,7 +63,9 @@ _NOT_SUPPORTED = (
     "megatron_config",
 )
 _INITS_FROM_DATA = ("eva", "corda", "astra", "lora_ga", "loftq")
+_NOT_ON_EXPERTS = re.compile(r"target_parameters|lora_bias|use_|(?!runtime)\w+_config")  # or LoRA's variants
 _PICK_LAYERS = {"layers_to_transform", "layers_pattern", "exclude_modules"}
+_BY_PEFT = r".*\.gate_up_proj"  # in `rank_pattern`, once peft has extended the targets to the experts
 _EMBEDDINGS = re.compile("embed|wte|lm_head")
 
 
@@ -80,7 +91,7 @@ class Lora(Method):
                     f"{last.at.name} is not LoRA, so cannot be trained on. Add --create_new_adapter."
                 )
             return Start.continuing(adapters)
-        if all(adapter.is_stackable for adapter in adapters) and self._is_stackable():
+        if self._stacks_on(adapters):
             return Start(stacked=adapters)
         if is_lora and not config.create_new_adapter and not self._shape_flags():
             return Start.continuing(adapters)
@@ -92,9 +103,8 @@ class Lora(Method):
             super().check_adapter_in_memory(model)
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int] = ()) -> PeftModel:
-        options = self.source.options
-        resumed_targets = targets_with_experts(options.resumed_run)
-        had_experts = not options.quantize_experts and bool(EXPERT_LAYERS.intersection(resumed_targets))
+        resumed_targets = targets_with_experts(self.source.options.resumed_run)
+        had_experts = self.config.lora_expert_rank == 0 and not EXPERT_LAYERS.isdisjoint(resumed_targets)
         return _add_lora(model, self.config, token_ids, had_experts, *self.trained_image_parts(model))
 
     def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
@@ -103,6 +113,10 @@ class Lora(Method):
         is_explicit = "lora_target" in self.config.model_fields_set
         if is_explicit and not are_adapted(model.get_base_model(), "lora_target", self.config.lora_target):
             raise UsageError("--lora_target has no effect: the adapter that is trained on has other targets.")
+        if self.config.lora_expert_rank not in (None, *(_expert_ranks(model) or [0])):
+            raise UsageError("--lora_expert_rank has no effect: the adapter that is trained on has another.")
+        compute_from_factors(model)  # one in memory comes with peft's code
+        _set_dropout(model, self.config.lora_dropout)
         model.set_requires_grad(model.active_adapter, True)
         return model
 
@@ -117,21 +131,34 @@ class Lora(Method):
         named, to_save = _named_targets(skeleton, self.config)
         linear = set(filter(is_linear, text_modules(skeleton).values())) - {skeleton.get_output_embeddings()}
         tower, projector = self.trained_image_parts(skeleton)
-        layers = [] if self.config.freeze_language_model else list(named.values() or linear)
+        is_all = means_all(self.config.lora_target)
+        layers = [] if self.config.freeze_language_model else list(linear if is_all else named.values())
         layers += tower_layers(tower, self.config.lora_target).values()
         matrices = (weight for layer in layers for weight in layer.parameters() if weight.ndim > 1)
         copied = sum(
             weight.numel() for module in (to_save | projector).values() for weight in module.parameters()
         )
-        return self.config.lora_rank * sum(sum(weight.shape) for weight in matrices) + copied
+        shapes = map(shape_of, _expert_targets(skeleton, self.config, to_save).values())
+        on_experts = expert_rank(self.config, skeleton.config) * sum(n * (a + b) for n, a, b in shapes)
+        return self.config.lora_rank * sum(sum(weight.shape) for weight in matrices) + on_experts + copied
 
     def describe(self, model: PeftModel) -> str:
         lora = model.active_peft_config
-        return f"{'DoRA' if lora.use_dora else 'rsLoRA' if lora.use_rslora else 'LoRA'} rank {lora.r}"
+        text = f"{'DoRA' if lora.use_dora else 'rsLoRA' if lora.use_rslora else 'LoRA'} rank {lora.r}"
+        ranks = " or ".join(map(str, sorted(_expert_ranks(model))))
+        return f"{text}, and {ranks} on each expert" if ranks else text
 
-    def _is_stackable(self) -> bool:
-        """Tells whether the new adapter will only add a product of two matrices to linear layers."""
+    def _stacks_on(self, adapters: Sequence[Adapter]) -> bool:
+        """Tells whether all adapters, with the new one, only add products of two matrices to the weights."""
         config = self.config
+        if not all(adapter.is_stackable for adapter in adapters):
+            return False
+        if any(adapter.config.target_parameters for adapter in adapters):
+            names = {name.rpartition(".")[2] for name in config.lora_target}
+            is_one_tensor = names.isdisjoint(UP_NAMES) != names.isdisjoint(DOWN_NAMES)
+            picks_layers = config.lora_config or any(re.search(r"\.\d", name) for name in config.lora_target)
+            if is_one_tensor or picks_layers or continued_its_adapter(self.source.options.resumed_run):
+                return False
         more = (
             config.use_dora
             or config.additional_target
@@ -146,7 +173,7 @@ class Lora(Method):
         return [*flags, "new_special_tokens"] if self.config.new_special_tokens else flags
 
     def _refuse_new_shape(self, adapter: PeftConfig, reason: str) -> None:
-        """An adapter that exists has its rank and scale. Its targets are compared once it is loaded."""
+        """An adapter that exists has its rank and scale. The rest is compared once it is loaded."""
         fields = {flag: field for field, flag in _HAVE_FLAGS.items()}
         for flag in self._shape_flags():
             value = getattr(self.config, flag)
@@ -157,7 +184,9 @@ class Lora(Method):
                 if flag == "additional_target"
                 else requested == has
             )
-            if flag != "lora_target" and not is_same:
+            # peft's config cannot hold dropout beside experts.
+            is_free = flag == "lora_dropout" and getattr(adapter, "target_parameters", None)
+            if flag not in ("lora_target", "lora_expert_rank") and not (is_same or is_free):
                 raise UsageError(f"--{flag} has no effect: {reason}.")
 
 
@@ -193,11 +222,57 @@ def _named_targets(
     model: PreTrainedModel, options: LoraOptions
 ) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
     """Returns the modules that are named for an adapter, and those to train whole. `all` names none."""
-    adapted = {} if means_all(options.lora_target) else select(model, "lora_target", options.lora_target)
+    adapted = (
+        {} if means_all(options.lora_target) else named_layers(model, "lora_target", options.lora_target)
+    )
     to_save = select(model, "additional_target", options.additional_target)
     if set(adapted.values()) & set(to_save.values()):
         raise UsageError("--lora_target and --additional_target name the same module. Give it to one.")
     return adapted, to_save
+
+
+def _expert_targets(
+    model: PreTrainedModel, options: TuningConfig, to_save: dict[str, nn.Module]
+) -> dict[str, nn.Parameter]:
+    """Returns the fused tensors that `--lora_target` stands for, unless other settings leave them out."""
+    lora, is_all = _settings(options), means_all(options.lora_target)
+    saved = {weight for module in to_save.values() for weight in module.parameters()}
+    tensors = expert_tensors(model, None if is_all else options.lora_target)
+    tensors = {
+        key: weight for key, weight in tensors.items() if weight not in saved and in_picked_layers(lora, key)
+    }
+    obstacles = {
+        "--freeze_language_model": options.freeze_language_model,
+        "--use_dora": options.use_dora,
+        "init_lora_weights in --lora_config": lora.init_lora_weights not in (True, False, "gaussian"),
+        **{
+            f"{name} in --lora_config": value
+            for name, value in options.lora_config.items()
+            if _NOT_ON_EXPERTS.match(name)
+        },
+    }
+    obstacle = next((name for name, applies in obstacles.items() if applies), None)
+    if options.lora_expert_rank and (obstacle or not tensors):
+        cause = f"with {obstacle}" if tensors else "where no fused experts are targeted"
+        raise UsageError(f"--lora_expert_rank has no effect {cause}.")
+    if options.lora_expert_rank == 0 or not tensors:
+        return {}
+    if obstacle and not (lora.target_parameters or options.freeze_language_model):
+        logger.warning("The fused experts stay frozen, because peft cannot adapt them with %s.", obstacle)
+    return {} if obstacle else tensors
+
+
+def _expert_ranks(model: PeftModel) -> set[int]:
+    layers = (layer for layer in model.modules() if isinstance(layer, ParamWrapper) and layer.num_experts > 1)
+    return {layer.r[model.active_adapter] for layer in layers if model.active_adapter in layer.r}
+
+
+def _set_dropout(model: PeftModel, rate: float) -> None:
+    """Gives the linear layers their dropout, which peft refuses in a config that targets experts too."""
+    for layer in model.modules():
+        is_linear_lora = isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
+        if rate and is_linear_lora and model.active_adapter in layer.r:
+            layer.lora_dropout[model.active_adapter] = nn.Dropout(rate)
 
 
 def _add_lora(
@@ -222,29 +297,38 @@ def _add_lora(
     targets = {name: module for name, module in targets.items() if module not in inside_saved}
     lora.target_modules = set(briefly(model, targets, spare_experts=not resumes_with_experts))
     lora.fan_in_fan_out = Conv1D in {getattr(layer, "source_cls", type(layer)) for layer in targets.values()}
+    if experts := _expert_targets(model, options, to_save):
+        target_experts(lora, model, experts, expert_rank(options, model.config))
+    if lora.target_parameters:
+        lora.lora_dropout = 0.0
     _train_embeddings(lora, model, to_save, token_ids)
     try:
-        with while_adapting(model, lora):
+        with while_adapting(model, lora), adapting_experts(model):
             adapted = get_peft_model(model, lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft cannot adapt this --lora_target: {first_line(error)}") from None
     if resumes_with_experts and lora.target_parameters:
         logger.warning("The fused experts are adapted, as they are in the run that --output_dir holds.")
-    elif is_all and not lora.target_parameters and fused_experts(model):
-        logger.info("The fused experts and their router stay frozen. See target_parameters in --lora_config.")
+    elif is_all and fused_experts(model) and not (lora.target_parameters or expert_tensors(model)):
+        logger.info("These fused experts stay frozen. See target_parameters in --lora_config.")
+    _set_dropout(adapted, options.lora_dropout)
     return adapted
 
 
 def sparing_experts(model: PeftModel) -> PeftConfig:
-    """Returns the adapter's config, with targets that will not reach frozen experts when it is loaded.
+    """Returns the adapter's config, with targets that peft will not extend to the experts as it loads.
 
-    peft shortens a long list of targets to the last parts of their names, which would.
+    peft shortens a long list of targets to the last parts of their names, which it would extend.
     """
     lora, base = model.active_peft_config, model.get_base_model()
     is_shortened = isinstance(lora, LoraConfig) and EXPERT_LAYERS.intersection(lora.target_modules or ())
-    if not is_shortened or lora.target_parameters or not fused_experts(base):
+    if not is_shortened or _BY_PEFT in lora.rank_pattern or not fused_experts(base):
         return lora
-    layers = {name: module for name, module in base.named_modules() if isinstance(module, LoraLayer)}
+    layers = {
+        name: module
+        for name, module in base.named_modules()
+        if isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper)
+    }
     return dataclasses.replace(lora, target_modules=set(briefly(base, layers, spare_experts=True)))
 
 

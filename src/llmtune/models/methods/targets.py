@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -13,21 +14,49 @@ from transformers.pytorch_utils import Conv1D
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
 from llmtune.models.experts import fused_experts
+from llmtune.models.methods.expert_targets import expert_tensors
 from llmtune.models.modules import select, text_modules
 
 # The layers that experts had before they were fused. peft takes these names to mean the fused tensors too.
 EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+_LATENT_KEYS = ("kv_a_proj_with_mqa", "kv_b_proj")
+# DeepSeek's attention has these in place of the three projections.
+_LATENT_ATTENTION = {"q_proj": ("q_a_proj", "q_b_proj"), "k_proj": _LATENT_KEYS, "v_proj": _LATENT_KEYS}
 
 
 def means_all(names: Sequence[str]) -> bool:
     return list(names) in (["all"], ["all-linear"])
 
 
+def named_layers(model: PreTrainedModel, flag: str, names: Sequence[str]) -> dict[str, nn.Module]:
+    """Finds the modules that the names stand for. A name may stand for fused experts alone."""
+    modules, plain = text_modules(model), []
+    experts = {key.rpartition(".")[0] for key in expert_tensors(model)}
+
+    def is_module(name: str) -> bool:
+        return any(f".{path}".endswith(f".{name}") for path in modules.keys() - experts)
+
+    for name in names:
+        if is_module(name):
+            plain.append(name)
+        elif flag != "lora_target" or not expert_tensors(model, [name]):
+            plain += list(filter(is_module, _LATENT_ATTENTION.get(name, ()))) or [name]
+    return select(model, flag, plain)
+
+
 def are_adapted(model: PreTrainedModel, flag: str, names: Sequence[str]) -> bool:
-    """Tells whether the names stand for just the layers that have an adapter already."""
-    adapted = {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    """Tells whether the names stand for just the layers that have an adapter. Experts may be frozen."""
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    tensors = {
+        f"{name.replace('.base_layer', '')}.{layer.parameter_name}"
+        for name, layer in layers.items()
+        if isinstance(layer, ParamWrapper)
+    }
+    adapted = {name for name, layer in layers.items() if not isinstance(layer, ParamWrapper)}
     if not means_all(names):
-        return adapted == select(model, flag, names).keys()
+        named_tensors = expert_tensors(model, names).keys()
+        has_experts = not (tensors and named_tensors) or named_tensors <= tensors
+        return has_experts and adapted == named_layers(model, flag, names).keys()
     return all(
         name.startswith(tuple(f"{parent}." for parent in adapted))
         for name in linear_layers(model)

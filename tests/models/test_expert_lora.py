@@ -1,0 +1,220 @@
+import json
+import math
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import ParamWrapper
+from torch._subclasses import FakeTensorMode
+
+from llmtune import UsageError
+from llmtune.apps.cli.main import main
+from llmtune.models.experts import compute_from_factors
+from llmtune.models.modules import count_parameters
+from mishaps import Crash
+from processes import as_flags
+from reference import PROMPT, adapted, assert_same, load_plain, logits
+from sweeps import sweep
+from tiny import FAMILIES, WITH_SHARED_EXPERTS, make_model, save_model
+
+SEVEN = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MIXTURES = {
+    "qwen3_moe": {},
+    "gpt_oss": {},
+    "llama4_text": {},
+    "deepseek_v3": {},
+    "glm4_moe": {},
+    "qwen3_next": {},
+    "qwen3_5_moe_text": FAMILIES["qwen3_next"],
+    "glm4_moe_lite": WITH_SHARED_EXPERTS["deepseek_v3"],
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "nemotron_h": ROUTED
+    | {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 16},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 8,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+def with_random_lora(family, rank=3, **changes):
+    model = make_model(family, **MIXTURES[family] | changes)
+    for name, weight in model.named_parameters():
+        if name.endswith("proj_bias"):
+            torch.nn.init.normal_(weight)
+    tensors = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+    lora = LoraConfig(r=rank, target_modules=["o_proj"], target_parameters=tensors, init_lora_weights=False)
+    return get_peft_model(model, lora)
+
+
+def gradients(model):
+    loss = model(input_ids=(ids := PROMPT.to(model.device)), labels=ids, use_cache=False).loss
+    return loss, *torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
+
+
+def expert_ranks(model):
+    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, ParamWrapper))
+    return {(int(name.split(".")[4]), layer.parameter_name): layer.r["default"] for name, layer in layers}
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_the_loss_and_the_gradients_are_pefts(family):
+    model = with_random_lora(family)
+    expected = gradients(model)
+    with model.disable_adapter():
+        without = logits(model)
+    compute_from_factors(model)
+    torch.testing.assert_close(gradients(model), expected, atol=1e-5, rtol=1e-3)
+    with model.disable_adapter():
+        assert logits(model).equal(without)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("experts", "rank"), [(64, 1), (64, 8), (7, 5), (4, 40)])
+def test_blocks_of_any_size_and_idle_experts_in_bf16(experts, rank, device):
+    layer = (
+        with_random_lora("qwen3_moe", rank, num_experts=experts).base_model.model.model.layers[0].mlp.experts
+    )
+    hidden, weights = torch.randn(9, 32, device=device), torch.rand(9, 2, device=device)
+    chosen = torch.randint(1, experts // 2, (9, 2), device=device)
+    trained = [hidden.requires_grad_(), weights.requires_grad_()]
+    trained += [weight for weight in layer.to(device).parameters() if weight.requires_grad]
+
+    def run(dtype):
+        output = layer(hidden.to(dtype), chosen, weights).float()
+        with torch.no_grad():
+            decoded = layer(hidden[:1].to(dtype), chosen[:1], weights[:1]).float()
+        return output, decoded, *torch.autograd.grad(output.square().sum(), trained)
+
+    expected = run(torch.float32)
+    layer.get_base_layer().bfloat16()
+    compute_from_factors(layer)
+    for found, wanted in zip(run(torch.bfloat16), expected, strict=True):
+        assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+def test_the_backward_pass_keeps_hardly_more_than_for_frozen_experts():
+    def saved_bytes(model):
+        saved, weights = {}, {weight.data_ptr() for weight in model.parameters()}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(input_ids=PROMPT.repeat(4, 1))
+        return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+
+    model = with_random_lora("qwen3_moe", 1, hidden_size=128, moe_intermediate_size=128)
+    frozen = make_model("qwen3_moe", hidden_size=128, moe_intermediate_size=128)
+    frozen_bytes = saved_bytes(get_peft_model(frozen, LoraConfig(r=1, target_modules=["o_proj"])))
+    experts_bytes = 2 * 4 * 3 * 128 * 128 * 4
+    assert saved_bytes(model) - frozen_bytes > experts_bytes
+    compute_from_factors(model)
+    assert saved_bytes(model) - frozen_bytes < 0.01 * experts_bytes
+
+
+def test_no_shape_depends_on_the_routing():
+    layer = with_random_lora("gpt_oss").base_model.model.model.layers[0].mlp.experts.bfloat16()
+    compute_from_factors(layer)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        hidden = torch.empty(9, 32, dtype=torch.bfloat16, requires_grad=True)
+        output = layer(hidden, torch.empty(9, 2, dtype=torch.long), torch.empty(9, 2))
+        assert torch.autograd.grad(output.sum(), hidden)[0].shape == hidden.shape
+
+
+@pytest.mark.parametrize("bits", sweep([0, 4], quick=[0]))
+@pytest.mark.parametrize("family", sweep(list(MIXTURES)[:-1], quick=["deepseek_v3", "llama4_text"]))
+def test_the_seven_names_train_the_experts_and_peft_loads_them(family, bits, train, export, tmp_path):
+    base = save_model(tmp_path / family, family, **MIXTURES[family])
+    result = train(model_name_or_path=base, lora_target=SEVEN, quantization_bit=bits)
+    updates = [
+        weight for name, weight in result.model.named_parameters() if "lora_B" in name and ".experts." in name
+    ]
+    assert len(updates) >= 2 and all(update.any() for update in updates)
+    assert_same(load_plain(export(result)), result.model, atol=1e-3)
+    if not bits:
+        assert_same(load_plain(result.output_dir), result.model)
+
+
+BOTH = ("gate_up_proj", "down_proj")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, {(layer, name): 4 for layer in (0, 1) for name in BOTH}),
+        ({"lora_target": "w2", "lora_expert_rank": 16}, {(0, "down_proj"): 16, (1, "down_proj"): 16}),
+        (
+            {
+                "lora_config": {"layers_to_transform": [1], "rank_pattern": {"down_proj": 2}},
+                "use_rslora": True,
+            },
+            {(1, "gate_up_proj"): 4, (1, "down_proj"): 2},
+        ),
+        ({"lora_config": {"target_parameters": ["down_proj"]}}, {(0, "down_proj"): 8, (1, "down_proj"): 8}),
+        ({"use_dora": True}, {}),
+    ],
+    ids=["default", "one", "patterns", "by-hand", "dora"],
+)
+def test_the_flags_choose_the_tensors_and_their_rank(flags, expected, moe, train):
+    result = train(model_name_or_path=moe, **flags)
+    reloaded = load_plain(result.output_dir)
+    assert expert_ranks(result.model) == expert_ranks(reloaded) == expected
+    assert_same(reloaded, result.model)
+    wrappers = (layer for layer in reloaded.modules() if isinstance(layer, ParamWrapper))
+    scale = 16 / math.sqrt(8) if flags.get("use_rslora") else 2
+    for layer in (layer for layer in wrappers if layer.r["default"] != 2):
+        assert layer.scaling["default"] == pytest.approx(scale)
+
+
+def test_check_counts_the_experts_adapter(moe, settings, train, capsys):
+    assert main(["check", *as_flags(settings(model_name_or_path=moe)), "--json"]) == 0
+    estimate = json.loads(capsys.readouterr().out)["memory"]["parts"]["gradients and optimizer"]
+    assert estimate == 12 * count_parameters(train(model_name_or_path=moe).model)[0]
+
+
+def test_dropout_goes_on_the_linear_layers_of_a_new_and_a_continued_adapter(moe, train):
+    flags = {"model_name_or_path": moe, "lora_dropout": 0.25}
+    first = train(**flags)
+    for result in (first, train(adapter_name_or_path=first.output_dir, lora_target=SEVEN, **flags)):
+        rates = [layer.p for layer in result.model.modules() if isinstance(layer, torch.nn.Dropout)]
+        assert rates == [0.25] * 8 and "experts" in adapted(result.model)
+        assert_same(load_plain(result.output_dir), result.model)
+    with pytest.raises(UsageError, match="--lora_expert_rank has no effect: the adapter that is trained on"):
+        train(adapter_name_or_path=first.output_dir, lora_expert_rank=2, **flags)
+
+
+def test_a_rank_that_cannot_take_effect_is_refused(moe, train):
+    for flags, message in (
+        ({"use_dora": True}, "with --use_dora"),
+        ({"lora_target": "q_proj"}, "where no fused"),
+    ):
+        with pytest.raises(UsageError, match=f"--lora_expert_rank has no effect {message}"):
+            train(model_name_or_path=moe, lora_expert_rank=2, **flags)
+
+
+def test_a_stage_on_pefts_own_adapter_resumes(moe, train, tmp_path):
+    lora = LoraConfig(r=2, target_modules=SEVEN.split(","), init_lora_weights=False, task_type="CAUSAL_LM")
+    (earlier := get_peft_model(load_plain(moe), lora)).save_pretrained(tmp_path / "peft")
+    command = {"model_name_or_path": tmp_path / "peft", "save_steps": 1}
+    unbroken = train(**command)
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(2)], output_dir=tmp_path / "stopped", **command)
+    assert_same(train(output_dir=tmp_path / "stopped", **command).model, unbroken.model)
+    reloaded = load_plain(unbroken.output_dir)
+    assert set(expert_ranks(reloaded).values()) == {4 + 4, 4 + 2}
+    assert_same(reloaded, unbroken.model)
+    unbroken.model.base_model.set_adapter("earlier1")
+    assert_same(unbroken.model, earlier)
