@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from llmtune.data.examples import Context, Example, TokenSequence, shared_length
+from llmtune.distributed.mesh import ALONE, Axis
+from llmtune.distributed.sequence import Split
 
 Item = TypeVar("Item", bound=Example)
 
@@ -67,6 +69,7 @@ class TokenBatch:
     shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
     attention_mask: Tensor | None = None  # padded only
     contexts: "Contexts | None" = None
+    split: Split | None = None  # with one, the tensors are this rank's part, and only the plan is whole
 
     def to(self, device: torch.device) -> "TokenBatch":
         return _moved(self, device)
@@ -99,8 +102,8 @@ class Contexts:
 Collate = Callable[[Sequence[TokenSequence]], TokenBatch]
 
 
-def pack(sequences: Sequence[TokenSequence]) -> TokenBatch:
-    """Lays the sequences out as a forest, in which a shared prefix is one segment."""
+def pack(sequences: Sequence[TokenSequence], axis: Axis = ALONE) -> TokenBatch:
+    """Lays the sequences out as a forest, in which a shared prefix is one segment. An `axis` splits it."""
     tokens: list[int] = []
     position_ids: list[int] = []
     token_indices: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
@@ -130,6 +133,13 @@ def pack(sequences: Sequence[TokenSequence]) -> TokenBatch:
     key_lengths = [len(segment) for segment in keys]
     key_index = None if key_lengths == query_lengths else torch.tensor(list(itertools.chain(*keys)))
     plan = AttentionPlan.of(query_lengths, key_lengths, key_index, parents)
+    if axis.size > 1:
+        positions, targets, ends = _mark_lists(sequences, token_indices)
+        split = Split(len(tokens), positions, ends, axis)
+        marks = split.targets.indices, split.targets.shard(_as_ids(targets)), split.ends.indices
+        # Padding has the highest position, from which some kinds of RoPE take their frequencies.
+        local_positions = split.shard(position_ids, padding=max(position_ids))
+        return TokenBatch(split.shard(tokens, padding=0), *marks, local_positions, plan, split=split)
     batch = TokenBatch(
         torch.tensor([tokens]), *_marks(sequences, token_indices), torch.tensor([position_ids]), plan
     )
@@ -192,13 +202,23 @@ def _with_contexts(
 def _marks(
     sequences: Sequence[TokenSequence], token_indices: Sequence[Sequence[int]]
 ) -> tuple[Tensor, Tensor, Tensor]:
+    positions, targets, ends = map(_as_ids, _mark_lists(sequences, token_indices))
+    return positions, targets, ends
+
+
+def _mark_lists(
+    sequences: Sequence[TokenSequence], token_indices: Sequence[Sequence[int]]
+) -> tuple[list[int], list[int], list[int]]:
     positions: list[int] = []
     targets: list[int] = []
     for sequence, indices in zip(sequences, token_indices, strict=True):
         positions += itertools.compress(indices, sequence.loss_mask[1:])
         targets += itertools.compress(sequence.ids[1:], sequence.loss_mask[1:])
-    ends = torch.tensor([indices[-1] for indices in token_indices])
-    return torch.tensor(positions, dtype=torch.long), torch.tensor(targets, dtype=torch.long), ends
+    return positions, targets, [indices[-1] for indices in token_indices]
+
+
+def _as_ids(numbers: list[int]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.long)
 
 
 def _bounds(lengths: list[int]) -> Tensor:

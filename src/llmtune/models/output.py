@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from llmtune.data.batches import to_device
 from llmtune.data.examples import Example
+from llmtune.distributed.sequence import Selection, Split
 from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights
 
 _LOGITS_AT_ONCE = 2**24  # 64 MB in fp32
@@ -25,8 +27,9 @@ class LazyLogits:
     head: tuple[ChunkedHead, HeadWeights] | None
     temperature: float
     autocast: Callable[[], AbstractContextManager[Any]]
+    selection: Selection | None = None  # if `states` and `targets` are only this rank's
 
-    def map(self, function: Callable[..., Any], states: Tensor, per_target: Sequence[Tensor]) -> list[Any]:
+    def map(self, function: Callable[..., Any], states: Tensor, per_target: Sequence[Tensor]) -> Any:
         """Each chunk's logits are freed at once, and are computed again in the backward pass."""
 
         def on_chunk(chunk: Tensor, *others: Tensor) -> Any:
@@ -36,11 +39,21 @@ class LazyLogits:
                     chunk = form.logits(linear(chunk, *weights))
             return function(chunk.float() / self.temperature, *others)
 
+        def join(parts: Sequence[Tensor]) -> Tensor:
+            joined = torch.cat(list(parts))
+            return self.selection.gather(joined) if self.selection else joined
+
+        if self.selection:
+            per_target = list(map(self.selection.shard, per_target))
+        per_target = [to_device(tensor, states.device) for tensor in per_target]
         size = max(_LOGITS_AT_ONCE // (len(self.head[1].weight) if self.head else states.shape[1]), 1)
         chunks = zip(*(tensor.split(size) for tensor in (states, self.targets, *per_target)), strict=True)
-        return [
+        results = [
             checkpoint(on_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks
         ]
+        if isinstance(results[0], Tensor):
+            return join(results)
+        return tuple(map(join, zip(*results, strict=True)))
 
 
 class Output(NamedTuple):
@@ -75,16 +88,20 @@ class Output(NamedTuple):
         """Calls `function(logits, targets, *per_target)` on a few targets at a time, and joins the results.
 
         `logits` is [chunk, vocabulary] in fp32. The function returns a tensor [chunk, ...], or a tuple of
-        them, and gradients pass through it.
+        them, and gradients pass through it. Tensors in `per_target` may be on the host.
         """
         if not self.logits:
             raise ValueError("This output has no logits: it is a reward model's, or has been detached.")
         states = self.logits.states
         anchor = self.anchor.to(states.dtype) if isinstance(self.anchor, Tensor) else self.anchor
-        results = self.logits.map(function, states + anchor, per_target)
-        if isinstance(results[0], Tensor):
-            return torch.cat(results)
-        return tuple(map(torch.cat, zip(*results, strict=True)))
+        return self.logits.map(function, states + anchor, per_target)
+
+    def gathered(self, split: Split) -> "Output":
+        """Joins the ranks' parts, so that each computes the whole loss. The logits stay where they are."""
+        *per_target, end_values = self._tensors()
+        output = Output.of([*map(split.targets.gather, per_target), split.ends.gather(end_values)])
+        logits = self.logits and replace(self.logits, selection=split.targets)
+        return output._replace(router_loss=self.router_loss, logits=logits, anchor=self.anchor)
 
     def detach(self) -> "Output":
         """Returns the tensors alone, which hold no activations and no weights."""

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmtune.core import compat
 from llmtune.data.batches import (
+    Collate,
     TokenBatch,
     group_for_packing,
     group_for_padding,
@@ -24,8 +25,10 @@ from llmtune.data.batches import (
     pad,
 )
 from llmtune.data.examples import Example
+from llmtune.distributed.mesh import ALONE, Axis, mesh
 from llmtune.models.extension import Extension, trained_extension
 from llmtune.models.kernels.attention import Kernel, LayerKind
+from llmtune.models.kernels.balancing import balancing_loss
 from llmtune.models.kernels.fusing import Fusion, compiling
 from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logits
 from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
@@ -44,6 +47,7 @@ class FastPaths:
     chunked_head: ChunkedHead | None = None
     kernels_used: dict[str, set[LayerKind]] = field(default_factory=dict)  # filled as layers run
     extensions: Sequence[Extension] = ()  # those that the data needs
+    splits_sequences: bool = False  # along the mesh's sequence axis
 
     def padded(self) -> "FastPaths":
         return replace(self, kernels=(), kernels_used={})
@@ -93,6 +97,11 @@ class ModelWrapper(nn.Module):
     def extensions(self) -> list[Extension]:
         return list(filter(None, (trained_extension(self.lm), *self.paths.extensions)))
 
+    @property
+    def sequence_axis(self) -> Axis:
+        """Names the ranks that split each micro-batch. They must make the same calls on the same examples."""
+        return mesh.sequence if self.paths.splits_sequences else ALONE
+
     def train(self, mode: bool = True) -> "ModelWrapper":
         """Visits the modules only if the mode changes. At first they may be in different modes."""
         if not (self._has_mode and self.training == self.lm.training == mode):
@@ -127,13 +136,16 @@ class ModelWrapper(nn.Module):
         return self.lm.eval()
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        """`budget` counts the tokens of one rank."""
+        budget *= self.sequence_axis.size
         if not self.paths.kernels:
             return group_for_padding(examples, budget)
         return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
 
     def collate(self, examples: Sequence[Example]) -> TokenBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
-        packed = pack_shifted if self.shifts_attention and self.training else pack
+        shifts = self.shifts_attention and self.training
+        packed: Collate = pack_shifted if shifts else partial(pack, axis=self.sequence_axis)
         fillers = [sequence for extension in self.extensions for sequence in extension.filler(examples)]
         batch = (packed if self.paths.kernels else pad)(sequences + fillers)
         if fillers:
@@ -186,9 +198,9 @@ class ModelWrapper(nn.Module):
         found = dict[int, Tensor]()
         with self.fast_paths(), self.autocast():
             for group in self.group(examples, budget):
-                states = self._run(self.collate(group), needs_logits=False)[1].to(
-                    "cpu", self.placement.precision.compute
-                )
+                batch = self.collate(group)
+                states = self._run(batch, needs_logits=False)[1].to(self.placement.precision.compute)
+                states = (batch.split.targets.gather(states) if batch.split else states).cpu()
                 found.update(
                     zip(map(id, group), states.split([example.targets for example in group]), strict=True)
                 )
@@ -197,7 +209,9 @@ class ModelWrapper(nn.Module):
     def forward(self, batch: TokenBatch, entropy: bool = False, with_logprobs: bool = False) -> Output:
         assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
         with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
-            return self._output(batch, entropy, with_logprobs)
+            output = self._output(batch, entropy, with_logprobs)
+        output = output.gathered(batch.split) if batch.split else output
+        return output._replace(values=self.critic(batch).values) if self.critic else output
 
     def inputs(self, batch: TokenBatch) -> dict[str, Any]:
         """Returns the micro-batch as the model's keywords."""
@@ -206,7 +220,7 @@ class ModelWrapper(nn.Module):
             inputs["attention_mask"] = batch.attention_mask
         else:
             plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
-            packing = Packing(plans, self.paths.kernels, self.paths.kernels_used)
+            packing = Packing(plans, self.paths.kernels, self.paths.kernels_used, batch.split)
             inputs |= {"position_ids": batch.position_ids, "packing": packing}
         for extension in self.extensions:
             inputs |= extension.inputs(self, batch)
@@ -232,11 +246,9 @@ class ModelWrapper(nn.Module):
         result, hidden, last_hidden = self._run(batch, bool(self.gives and not form), **balance)
 
         logprobs = is_top = entropies = values = end_values = hidden.new_zeros(0, dtype=torch.float32)
-        if self.critic:
-            values = self.critic(batch).values
-        elif self.value_head:
+        if self.value_head and not self.critic:
             values, end_values = self.value_head(hidden), self.value_head(last_hidden)
-        router_loss = self.router_weight * result.aux_loss if balance else 0.0
+        router_loss = self.router_weight * self._router_loss(result, batch) if balance else 0.0
         if not self.gives:
             return Output(logprobs, is_top, entropies, values, end_values, router_loss)
 
@@ -249,3 +261,9 @@ class ModelWrapper(nn.Module):
             logprobs, is_top, entropies = compute(states, batch.targets, self.temperature, entropy)
         logits = LazyLogits(states, batch.targets, lazy_head, self.temperature, self.autocast)
         return Output(logprobs, is_top, entropies, values, end_values, router_loss, logits, states[:0].sum())
+
+    def _router_loss(self, result: Any, batch: TokenBatch) -> Tensor:
+        """The model's own loss covers only the tokens that this rank has."""
+        if batch.split:
+            return balancing_loss(result.router_logits, self.config, batch.split)
+        return result.aux_loss

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from llmtune.rl.episodes import Episodes
 from llmtune.rl.trajectories import Trajectory
 from llmtune.rl.vllm_sampler import VllmSampler
 from llmtune.training.trainer import Trainer
+
+Item = TypeVar("Item")
 
 _NOT_SCORED = Output.of([torch.zeros(0)] * 5)
 
@@ -89,6 +91,18 @@ class ScoredCompletion:
         return entry | {name: value for name, value in self.completion.notes.items() if name not in entry}
 
 
+class _Sample(NamedTuple):
+    completion: Completion
+    output: Output | None  # the policy's, if generation could keep it
+    rewards: list[float | None]  # from the functions
+
+
+class _Scores(NamedTuple):
+    policy: Output
+    ref_logprobs: Tensor
+    rewards: list[float]  # from the models
+
+
 class RolloutSampler:
     def __init__(
         self,
@@ -107,56 +121,71 @@ class RolloutSampler:
     ) -> list[list[ScoredCompletion]]:
         """Returns a sample for each seed of each prompt. Every rank gets all of them."""
 
-        def sample_groups(shard: list[Prompt]) -> list[list[ScoredCompletion]]:
-            samples = iter(self._sample(*_repeated(shard, prompts, seeds), trainer, with_logprobs))
-            return [[next(samples) for _ in seeds[0]] for _ in shard]
+        def sample_groups(shard: list[Prompt]) -> list[list[_Sample]]:
+            return by_prompt(self._sample(*_repeated(shard, prompts, seeds), trainer, with_logprobs))
+
+        def score_groups(shard: list[Prompt]) -> list[list[_Scores]]:
+            samples = [sample for prompt in shard for sample in samples_of[id(prompt)]]
+            return by_prompt(self._score(samples, trainer, with_logprobs))
+
+        def by_prompt(items: list[Item]) -> list[list[Item]]:
+            return [items[start : start + len(seeds[0])] for start in range(0, len(items), len(seeds[0]))]
 
         if self._servers:
             self._servers.update(self._policy, trainer)
+        # Each rank samples on its own. The models then read the samples as training does, split if it is.
         with nullcontext() if self._servers else trainer.generating():
-            return trainer.map_and_gather(sample_groups, prompts)
+            groups = trainer.map_and_gather(sample_groups, prompts)
+            samples_of = dict(zip(map(id, prompts), groups, strict=True))
+            scores = trainer.map_and_gather(score_groups, prompts, split=True)
+        return [list(map(self._join, *group)) for group in zip(groups, scores, strict=True)]
 
     def start(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer) -> None:
         """Has the servers start on what `collect` will ask for, with the policy as it is now."""
         assert self._servers is not None
         self._servers.update(self._policy, trainer)
-        shard = share_of_rank(prompts, trainer.mesh.data.rank, trainer.mesh.data.size)
+        shard = share_of_rank(prompts, trainer.mesh.rank, trainer.mesh.size)
         repeated, shard_seeds = _repeated(shard, prompts, seeds)
         self._servers.sample_ahead([prompt.ids for prompt in repeated], shard_seeds)
 
     def _sample(
         self, prompts: list[Prompt], seeds: list[int], trainer: Trainer, with_logprobs: bool
-    ) -> list[ScoredCompletion]:
-        micro_batch_tokens = trainer.micro_batch_tokens
+    ) -> list[_Sample]:
+        budget = trainer.micro_batch_tokens
         with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
             # The first rollout is scored just as the reference will score it, so that its KL is exactly 0.
-            completions, policy_outputs = self._complete(
-                prompts, seeds, micro_batch_tokens, with_logprobs and trainer.state.global_step > 0
+            completions, outputs = self._complete(
+                prompts, seeds, budget, with_logprobs and trainer.state.global_step > 0
             )
-        rewards = zip(
-            *(reward(completions, trainer.state, micro_batch_tokens) for reward in self._rewards.all),
-            strict=True,
-        )
-        examples = [Example(completion.prompt.index, [completion.sequence]) for completion in completions]
-        labels = self._rewards.labels
-        unscored = [_NOT_SCORED] * len(examples)
-        if policy_outputs is None:
-            policy_outputs = (
-                self._policy.infer(examples, micro_batch_tokens, entropy=True) if with_logprobs else unscored
-            )
-        ref_outputs = self._reference.infer(examples, micro_batch_tokens) if self._reference else unscored
+        rewards = [function(completions, trainer.state, budget) for function in self._rewards.functions]
         return [
-            ScoredCompletion(
-                completion,
-                dict(zip(labels, scores, strict=True)),
-                self._rewards.total(completion, scores),
-                policy,
-                reference.logprobs,
-            )
-            for completion, scores, policy, reference in zip(
-                completions, rewards, policy_outputs, ref_outputs, strict=True
-            )
+            _Sample(completion, outputs[index] if outputs else None, [scores[index] for scores in rewards])
+            for index, completion in enumerate(completions)
         ]
+
+    def _score(self, samples: list[_Sample], trainer: Trainer, with_logprobs: bool) -> list[_Scores]:
+        budget, completions = trainer.micro_batch_tokens, [sample.completion for sample in samples]
+        rewards = [model(completions, trainer.state, budget) for model in self._rewards.models]
+        examples = [Example(completion.prompt.index, [completion.sequence]) for completion in completions]
+        policy = reference = [_NOT_SCORED] * len(examples)
+        if with_logprobs and not all(sample.output for sample in samples):
+            policy = self._policy.infer(examples, budget, entropy=True)
+        if self._reference:
+            reference = self._reference.infer(examples, budget)
+        return [
+            _Scores(policy[index], reference[index].logprobs, [scores[index] for scores in rewards])
+            for index in range(len(samples))
+        ]
+
+    def _join(self, sample: _Sample, scores: _Scores) -> ScoredCompletion:
+        rewards = [*scores.rewards, *sample.rewards]
+        return ScoredCompletion(
+            sample.completion,
+            dict(zip(self._rewards.labels, rewards, strict=True)),
+            self._rewards.total(sample.completion, rewards),
+            sample.output or scores.policy,
+            scores.ref_logprobs,
+        )
 
     def _complete(
         self, prompts: list[Prompt], seeds: list[int], micro_batch_tokens: int, wants_output: bool

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from llmtune.core import out_of_memory
-from llmtune.data.batches import to_device
 from llmtune.data.chat.preprocessing import open_preprocessor, own_format
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.encoder import Encoder
@@ -149,9 +148,7 @@ class Distillation(Stage):
 
     def loss(self, output: Output, examples: Sequence[DistillExample]) -> Loss:
         states = torch.cat([example.teacher_states for example in examples])
-        kl, logprobs, is_top = output.map_logits(
-            self._compare, to_device(states, self._teacher_weights.weight.device)
-        )
+        kl, logprobs, is_top = output.map_logits(self._compare, states)
         return Loss(kl.sum(), {"sft_loss": -logprobs.sum(), "token_accuracy": is_top.sum()})
 
     def evaluate(self, batches: Iterable[list[Any]], trainer: Trainer) -> Evaluation:

@@ -35,6 +35,7 @@ from llmtune.training.launch import Launch
 from llmtune.training.memory.budget import Memory
 from llmtune.training.monitor.events import Events
 from llmtune.training.schedule import Steps, data_seed
+from llmtune.training.splitting import check_splitting
 from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
             other.images.store = store
     data = prepare_splits(config.for_data(), encoder, source.tokenizer, data_seed(args), launch.began, store)
     _check_images(config, source, stage, data)
+    if config.sequence_parallel_size > 1:
+        check_splitting(source.config, data.has_images)
     steps = Steps(data, stage.schedule, args, args.per_device_train_batch_size * launch.processes)
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")

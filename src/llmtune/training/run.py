@@ -43,6 +43,7 @@ from llmtune.training.monitor.events import Events
 from llmtune.training.monitor.monitor import Monitor
 from llmtune.training.monitor.trackers import log_model, tracking
 from llmtune.training.plan import Plan, make_plan
+from llmtune.training.splitting import split_noise, split_sequences
 from llmtune.training.stage import Stage
 from llmtune.training.trainer import Trainer
 
@@ -87,6 +88,7 @@ def _train(plan: Plan, checkpointer: Checkpointer, events: Events) -> TrainResul
     directory = checkpointer.directory
     events.status("loading weights")
     model = load_model(plan)
+    split_sequences(model, plan.stage.auxiliary_models, plan.data.first_text)
     events.parameters(counts := ParameterCounts(*count_parameters(model)))
     packer = Packer(plan, model, checkpointer.start)
     directory.on_every_rank(lambda: disk.require_room(directory.path, model, plan.launch))
@@ -157,10 +159,13 @@ def _started(
         mesh.barrier()
 
         (enable_full_determinism if args.full_determinism else set_seed)(args.seed)
+        split_noise(plan.config, args.seed, args.device)
         trainer = Trainer(plan, model, packer, monitor, checkpointer)
         lm = trainer.engine.model.lm
         if args.neftune_noise_alpha is not None:
-            stack.callback(deactivate_neftune, lm, activate_neftune(lm, args.neftune_noise_alpha))
+            # NEFTune divides by the root of the number of tokens that this rank has.
+            alpha = args.neftune_noise_alpha / mesh.sequence.size**0.5
+            stack.callback(deactivate_neftune, lm, activate_neftune(lm, alpha))
         if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
             DebugUnderflowOverflow(lm)
         bar = display.ProgressDisplay(

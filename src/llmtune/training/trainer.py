@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -123,7 +124,7 @@ class Trainer:
         sums = LossSums()
         for batch in batches:
             parts = [part for example in batch for part in example.parts()]
-            by_rank = mesh.gather(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
+            by_rank = self._gather_shards(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
             sums.extend(by_rank[:1] if self.args.fsdp else by_rank)
         return Evaluation(self.stage.metrics(sums.means()), sums.pair_scores())
 
@@ -133,22 +134,27 @@ class Trainer:
 
     def infer(self, model: ModelWrapper, examples: Sequence[Example]) -> list[Output]:
         """Returns each example's output without gradients, on every rank."""
-        return self.map_and_gather(lambda shard: model.infer(shard, self.micro_batch_tokens), examples)
+        work = partial(model.infer, budget=self.micro_batch_tokens)
+        return self.map_and_gather(work, examples, split=True)
 
     def map_and_gather(
-        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
+        self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item], split: bool = False
     ) -> list[Result]:
-        """Has each rank run the models on its shard, and returns all the results in the examples' order."""
-        by_rank = mesh.gather(lambda: self._map_shard(work, examples))
+        """Has each rank run the models on its shard, and returns all the results in the examples' order.
+
+        With `split`, the ranks of the sequence axis get one shard, on which they must make the same passes.
+        """
+        with nullcontext() if split else mesh.with_sequence_axis(1):
+            by_rank = self._gather_shards(lambda: self._map_shard(work, examples))
         results = {index: result for shard in by_rank for index, result in shard.items()}
         return [results[index] for index in range(len(examples))]
 
     def map_and_keep(
         self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
     ) -> dict[int, Result]:
-        """Does the same for results that are too large to send. Each rank gets its own, by their indices."""
+        """Does the same with `split`, for results too large to send. Each rank gets its own, by index."""
         results: dict[int, Result] = {}
-        mesh.gather(lambda: results.update(self._map_shard(work, examples)))  # which still shares an error
+        self._gather_shards(lambda: results.update(self._map_shard(work, examples)))  # it shares an error
         return results
 
     @contextmanager
@@ -245,6 +251,14 @@ class Trainer:
                 error.args = (f"{error}\nStep {step} is saved, and the same command continues from it.",)
             raise
 
+    def _gather_shards(self, work: Callable[[], Result]) -> list[Result]:
+        """Returns one result for each rank of the data axis."""
+        with self._advising():
+            return mesh.gather(work)[:: mesh.sequence.size]
+
+    def _advising(self) -> AbstractContextManager[None]:
+        return out_of_memory.advising(out_of_memory.for_micro_batches(self.micro_batch_tokens))
+
     def _map_shard(
         self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
     ) -> dict[int, Result]:
@@ -257,6 +271,7 @@ class Trainer:
     ) -> tuple[list[Item], Any]:
         # FSDP needs the same calls on every rank.
         shard = list(examples) if self.args.fsdp else share_of_rank(examples, mesh.data.rank, mesh.data.size)
-        remedy = out_of_memory.for_micro_batches(self.micro_batch_tokens)
-        with runnable(self.model, *self.stage.auxiliary_models), out_of_memory.advising(remedy):
+        # In a split pass, the others wait inside a layer. A rank without memory cannot tell them, and exits.
+        advising = self._advising() if mesh.sequence.size == 1 else nullcontext()
+        with runnable(self.model, *self.stage.auxiliary_models), advising:
             return shard, work(shard)

@@ -26,6 +26,8 @@ def check_rules(config: Config) -> None:
     check_metrics(config, has_default=config.predict_with_generate)
     if config.streaming:
         _refuse_for_streaming(config)
+    if config.sequence_parallel_size > 1:
+        _refuse_for_split_sequences(config)
     if config.samples and config.max_target_length:
         raise UsageError(
             f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
@@ -127,6 +129,18 @@ def _refuse_for_streaming(config: Config) -> None:
     ):
         if flags.get(name) or getattr(config, name, None):
             raise UsageError(f"--{name} has no effect with --streaming.")
+
+
+def _refuse_for_split_sequences(config: Config) -> None:
+    unfit = {
+        "--packing false": not config.packing,
+        "--shift_attn": config.shift_attn,
+        f"--finetuning_type {config.finetuning_type}": config.finetuning_type in ("prefix", "hypernet"),
+        "--device_map": config.device_map,
+        "--auto_find_batch_size": config.trainer.get("auto_find_batch_size"),
+    }
+    if flag := next(filter(unfit.get, unfit), None):
+        raise UsageError(f"{flag} cannot go with --sequence_parallel_size.")
 
 
 def _refuse_for_vllm(config: Config) -> None:

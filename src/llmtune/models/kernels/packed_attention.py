@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,8 +12,10 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from llmtune.core import compat
 from llmtune.data.batches import AttentionPlan
+from llmtune.distributed.sequence import Split
 from llmtune.models.kernels.attention import Kernel, LayerKind, Variant, best_kernel, repeat_heads
 from llmtune.models.kernels.lora import compute_type
+from llmtune.models.kernels.ulysses import attend_split
 
 NAME = "llmtune_packed"
 
@@ -36,10 +39,12 @@ class Packing:
         plans: Sequence[AttentionPlan],
         kernels: Sequence[Kernel],
         used: dict[str, set[LayerKind]] | None = None,
+        split: Split | None = None,
     ) -> None:
         self.plans = plans  # each for an equal share of the heads
         self.kernels = kernels  # best first
         self.used = {} if used is None else used  # kernel -> the kinds of layer that it ran
+        self.split = split
         self._copies: dict[torch.device, list[AttentionPlan]] = {}
 
     @torch.compiler.disable  # the segments differ in every micro-batch
@@ -50,6 +55,11 @@ class Packing:
         if (kernel := best_kernel(self.kernels, kind)) is None:
             raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
         self.used.setdefault(kernel.name, set()).add(kind)
+        if self.split:
+            return attend_split(partial(self._run, kernel), self.split, query, key, value, variant)
+        return self._run(kernel, query, key, value, variant)
+
+    def _run(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         plan, *shifted = self._plans_on(query.device)
         if shifted:
             return _by_halves(kernel, query, key, value, [plan, *shifted], variant)
