@@ -25,6 +25,13 @@ TEMPLATE = (
 )
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -38,15 +45,7 @@ FAMILIES = {
     "qwen3_moe": _EXPERTS,
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_next": {
-        **_EXPERTS,
-        "layer_types": ["linear_attention", "full_attention"],
-        "shared_expert_intermediate_size": 16,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
+    "qwen3_next": _EXPERTS | _LINEAR_ATTENTION | {"shared_expert_intermediate_size": 16},
     "bloom": {},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 48},
 }
@@ -68,7 +67,38 @@ _LATENT = {
     "v_head_dim": 8,
 }
 WITH_SHARED_EXPERTS = {"glm4_moe": _SHARED, "deepseek_v3": _SHARED | _LATENT | {"num_key_value_heads": 4}}
-CANNOT_PACK = ("lfm2", "qwen3_next", "bloom", "llama4_text")
+_MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 8,
+    "mamba_d_state": 4,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 8,
+}
+_STATE_SPACE = {"n_groups": 2, "chunk_size": 8}
+# These have recurrent layers, as lfm2 and qwen3_next do.
+HYBRIDS = {
+    "qwen3_5_text": _LINEAR_ATTENTION,
+    "qwen3_5_moe_text": FAMILIES["qwen3_next"],
+    "olmo_hybrid": _LINEAR_ATTENTION,
+    "kimi_linear": _LATENT
+    | _EXPERTS
+    | {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
+    | {"linear_head_dim": 8, "linear_num_heads": 4},
+    "nemotron_h": _STATE_SPACE
+    | {"layer_types": ["linear_attention", "mlp", "full_attention"], "num_hidden_layers": 3}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4},
+    "granitemoehybrid": _MAMBA
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 48,
+    },
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "mamba2": _STATE_SPACE | {"num_heads": 8, "state_size": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+}
+CANNOT_PACK = ("bloom", "llama4_text", "jamba")
 
 
 def chat(*texts, system=None):
@@ -153,7 +183,7 @@ def make_model(family="llama", eos_id=3, **changes):
         **sizes
         | tokens
         | {"initializer_range": 0.15}
-        | (FAMILIES | WITH_SHARED_EXPERTS).get(family, {})
+        | (FAMILIES | WITH_SHARED_EXPERTS | HYBRIDS).get(family, {})
         | changes,
     )
     torch.manual_seed(0)

@@ -51,6 +51,7 @@ class Generator:
     longest: int | None = None  # tokens of a prompt and completion together; by default the model's limit
     _probes: list[list[int]] = field(default_factory=list, init=False)  # prompts to compare fast paths on
     _slot_bytes: int = field(default=0, init=False)  # a token's share of the cache, which the probe measures
+    _state_bytes: int = field(default=0, init=False)  # a sequence's, in recurrent layers
 
     @property
     def largest_batch(self) -> int:
@@ -159,7 +160,7 @@ class Generator:
             rows = in_rows(completions, size)
             per_row, width = sequences_per_row(rows), rows[0].width
             height = min(size // per_row, len(rows))
-            sequence_bytes = width * _BYTES_A_MASK_ENTRY + vocabulary * _BYTES_A_LOGIT
+            sequence_bytes = width * _BYTES_A_MASK_ENTRY + vocabulary * _BYTES_A_LOGIT + self._state_bytes
             row_bytes = width * self._slot_bytes + per_row * sequence_bytes
             if self.batch_size or size == 1 or height * row_bytes <= room:
                 return rows, height
@@ -232,6 +233,7 @@ class Generator:
         with self.model.fast_paths():
             cache.run(force)
         self._slot_bytes = sum(buffer[0, 0].nbytes for buffer in cache.store.buffers())
+        self._state_bytes = sum(buffer[0, 0].nbytes for buffer in cache.states.buffers)
         self._compare(self._probes, torch.stack([last_logits[id(completion)] for completion in completions]))
 
     def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:

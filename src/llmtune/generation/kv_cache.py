@@ -1,5 +1,6 @@
 """Decodes in continuous batches: it reads new prompts whenever rows of the cache are free."""
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from llmtune.generation.layout import Row, sequences_per_row
 from llmtune.generation.sampling import PartialCompletion
 from llmtune.models.kernels.attention import SDPA
 from llmtune.models.kernels.cached_attention import HIDDEN, Prefill, Step, Store
+from llmtune.models.kernels.cached_states import StatePrefill, States, StateStep
 from llmtune.models.wrapper import ModelWrapper
 
 _ALIGNMENT = 32  # attention kernels want aligned rows, and some plan anew for each shape
@@ -50,7 +52,7 @@ class KVCache:
         self._waiting, self._rows = deque(rows), list[Row]()
         self._height, self._per_row = min(height, len(rows)), sequences_per_row(rows)
         self._width = _aligned(max(row.width for row in rows) + 1)
-        self.store = Store(self._height, self._width)
+        self.store, self.states = Store(self._height, self._width), States(self._height, self._per_row)
         # For each sequence of each row, this has the position of every key that it may see.
         self._positions = torch.full(
             (self._height, self._per_row, self._width), HIDDEN, dtype=torch.int32, device=self._device
@@ -74,13 +76,13 @@ class KVCache:
         first, width = len(self._rows), _aligned(max(row.prompt_tokens for row in rows))
         positions = torch.full((len(rows), self._per_row, width), HIDDEN, dtype=torch.int32)
         copies = defaultdict[tuple[int, ...], list[tuple[int, int, int]]](list)  # position, row and slot
+        readers = defaultdict[tuple[int, ...], list[tuple[int, int]]](list)  # row and sequence
         for index, row in enumerate(rows):
             for sequence, slots in enumerate(row.prompt_slots()):
                 positions[index, sequence, slots] = torch.arange(len(slots), dtype=torch.int32)
-                new = range(row.shared[sequence], len(slots))
-                copies[tuple(row.completions[sequence].prompt)] += [
-                    (position, first + index, slots[position]) for position in new
-                ]
+                prompt, new = tuple(row.completions[sequence].prompt), range(row.shared[sequence], len(slots))
+                copies[prompt] += [(position, first + index, slots[position]) for position in new]
+                readers[prompt].append((first + index, sequence))
         self._rows += rows
         self._positions[first : len(self._rows)] = HIDDEN
         self._positions[first : len(self._rows), :, :width] = to_device(positions, self._device)
@@ -91,23 +93,35 @@ class KVCache:
         by_prompt: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
         for group in group_for_packing(examples, self._micro_batch_tokens):
             prompts = [tuple(example.sequences[0].ids) for example in group]
-            output = self._prefill(group, [copies[prompt] for prompt in prompts])
+            output = self._prefill(
+                group, [copies[prompt] for prompt in prompts], [readers[prompt] for prompt in prompts]
+            )
             by_prompt.update(zip(prompts, zip(*output, strict=True), strict=True))
         completions = [completion for row in rows for completion in row.completions]
         columns = zip(*(by_prompt[tuple(completion.prompt)] for completion in completions), strict=True)
         return completions, StepOutput(*map(torch.stack, columns))
 
-    def _prefill(self, prompts: list[Example], copies: list[list[tuple[int, int, int]]]) -> StepOutput:
+    def _prefill(
+        self,
+        prompts: list[Example],
+        copies: list[list[tuple[int, int, int]]],
+        readers: list[list[tuple[int, int]]],
+    ) -> StepOutput:
         batch, destinations = pack([prompt.sequences[0] for prompt in prompts]), []
         starts = batch.positions.split([prompt.targets for prompt in prompts])
         for start, end, prompt_copies in zip(starts, batch.ends, copies, strict=True):
             positions, rows, slots = torch.tensor(prompt_copies).T
             destinations.append(torch.stack([torch.cat([start, end[None]])[positions], rows, slots]))
-        inputs = self._model.inputs(batch := batch.to(self._device))
+        inputs = self._model.inputs(moved := batch.to(self._device))
+        if batch.plan and "recurrence" in inputs:
+            segments = torch.bucketize(batch.ends, batch.plan.query_bounds[1:], right=True).tolist()
+            by_reader = [segment for segment, found in zip(segments, readers, strict=True) for _ in found]
+            indices = to_device(torch.tensor(list(itertools.chain(*readers))), self._device).T
+            inputs["recurrence"] = StatePrefill(batch.plan, self.states, by_reader, indices)
         prefill = Prefill(
             inputs["packing"], self.store, to_device(torch.cat(destinations, dim=1), self._device)
         )
-        return self._predict(inputs | {"packing": prefill}, batch.ends)
+        return self._predict(inputs | {"packing": prefill}, moved.ends)
 
     def _advance(self) -> tuple[list[PartialCompletion], StepOutput]:
         completions, inputs = [], []
@@ -147,9 +161,10 @@ class KVCache:
             distances,
             SDPA in self._model.paths.kernels,
         )
-        return self._predict(
-            {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}, None
-        )
+        keywords = {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}
+        if self.states.buffers:
+            keywords["recurrence"] = StateStep(self.states, order.flatten(), rows * self._per_row + sequences)
+        return self._predict(keywords, None)
 
     def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> StepOutput:
         self._ends = ends
@@ -169,6 +184,7 @@ class KVCache:
                     self._rows[index] = last
                     self._positions[index] = self._positions[len(self._rows)]
                     self.store.move(len(self._rows), index)
+                    self.states.move(len(self._rows), index)
 
 
 def _aligned(slots: int) -> int:

@@ -19,12 +19,14 @@ from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.sharding import gathering_in_backward, runnable
 from llmtune.errors import UsageError
 from llmtune.models.families import quirks_of
+from llmtune.models.families.quirks import RECURRENT_LAYER_TYPES
 from llmtune.models.kernels import liger
 from llmtune.models.kernels.attention import FLASH_ATTN, Kernel, kernel_choices
 from llmtune.models.kernels.comparison import check_liger, logprobs_agree, problem_of, proven_kernels
 from llmtune.models.kernels.fusing import liger_operators
 from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logits
 from llmtune.models.kernels.packed_attention import CannotPack
+from llmtune.models.kernels.recurrent import RecurrentLayers
 from llmtune.models.modules import has_prefix
 from llmtune.models.placement import Placement
 from llmtune.models.vision.probe import with_images
@@ -33,6 +35,7 @@ from llmtune.models.wrapper import FastPaths, ModelWrapper
 logger = logging.getLogger(__name__)
 
 PROBE_TEXT = "The tide comes in twice a day, and the boats go out with it."  # where there is no data
+_TOKENWISE_LAYER_TYPES = {"mlp", "moe"}  # Nemotron-H counts these as layers
 _NO_LOGITS = "This model's logits are not finite, or do not come from its output embeddings."
 
 
@@ -62,6 +65,19 @@ def choose_paths(
             return with_images(lm, placement, paths, images) if images else paths
     finally:
         lm.train(was_training)
+
+
+def packing_obstacle(lm: PreTrainedModel | PeftModel) -> str | None:
+    """Says why the model cannot be packed, as far as that shows without its weights."""
+    quirks = quirks_of(lm.config)
+    odd = quirks.other_layer_types - _TOKENWISE_LAYER_TYPES
+    if RecurrentLayers(lm).can_pack:
+        odd -= RECURRENT_LAYER_TYPES
+    if odd:
+        return f"it has {' and '.join(sorted(odd))} layers"
+    if not compat.can_replace_attention(lm) or quirks.has_alibi:
+        return "its attention cannot be replaced"
+    return None
 
 
 @torch.no_grad()
@@ -148,13 +164,9 @@ class _Probe:
             raise ArithmeticError("the model gave other results with it")
 
     def check_packing(self, paths: FastPaths) -> None:
-        quirks = quirks_of(self.lm.config)
-        if odd := quirks.other_layer_types:
-            raise CannotPack(f"it has {' and '.join(sorted(odd))} layers")
-        if not compat.can_replace_attention(self.lm) or quirks.has_alibi:
-            raise CannotPack("its attention cannot be replaced")
-
-        embedded: list[Tensor] = []
+        if obstacle := packing_obstacle(self.lm):
+            raise CannotPack(obstacle)
+        quirks, embedded = quirks_of(self.lm.config), list[Tensor]()
 
         def watch(_: nn.Module, __: object, output: Tensor) -> Tensor:
             embedded.append(output.detach().requires_grad_())
@@ -162,7 +174,7 @@ class _Probe:
 
         with self.lm.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
             logprobs = self._logprobs(paths)
-        if not paths.kernels_used:
+        if not (paths.kernels_used or quirks.has_recurrent_layers):
             raise CannotPack("it has no attention that takes a packed micro-batch")
         kinds = itertools.chain(*paths.kernels_used.values())
         if quirks.has_sliding_window and not any("window" in kind.features for kind in kinds):

@@ -32,6 +32,8 @@ from llmtune.models.kernels.balancing import balancing_loss
 from llmtune.models.kernels.fusing import Fusion, compiling
 from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logits
 from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
+from llmtune.models.kernels.recurrent import RecurrentLayers
+from llmtune.models.kernels.segments import Segments
 from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.output import LazyLogits, Output
 from llmtune.models.placement import Placement
@@ -55,7 +57,7 @@ class FastPaths:
     def describe(self, lm: PreTrainedModel | PeftModel) -> str:
         layout = f"padded, with the model's {compat.attention_implementation(lm.config)} attention"
         if self.kernels:
-            layout = f"packed, with {' and '.join(self.kernels_used)}"
+            layout = f"packed, with {' and '.join(self.kernels_used) or 'no attention'}"
         return f"{layout}; Liger's {', '.join(self.liger)}" if self.liger else layout
 
 
@@ -85,7 +87,7 @@ class ModelWrapper(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other modules, and finds their fast paths for itself."""
-        found = {"_fusion", "_text_configs"}
+        found = {"_fusion", "_text_configs", "_recurrent_layers"}
         return {name: value for name, value in super().__getstate__().items() if name not in found}
 
     @property
@@ -165,12 +167,17 @@ class ModelWrapper(nn.Module):
     def _text_configs(self) -> list[PreTrainedConfig]:
         return text_configs(self.lm)
 
+    @cached_property
+    def _recurrent_layers(self) -> RecurrentLayers:
+        return RecurrentLayers(self.lm)
+
     @contextmanager
     def fast_paths(self) -> Iterator[None]:
         """Turns the fast paths on. Keep them on for the backward pass, which may run layers again."""
         with ExitStack() as stack:
             if self.paths.kernels:
                 stack.enter_context(packed_attention_on(self._text_configs))
+                stack.enter_context(self._recurrent_layers.packed())
             stack.enter_context(self.fast_layers())
             if self.critic:
                 stack.enter_context(self.critic.fast_paths())
@@ -222,6 +229,8 @@ class ModelWrapper(nn.Module):
             plans = [batch.plan, batch.shifted_plan] if batch.shifted_plan else [batch.plan]
             packing = Packing(plans, self.paths.kernels, self.paths.kernels_used, batch.split)
             inputs |= {"position_ids": batch.position_ids, "packing": packing}
+            if self._recurrent_layers.sources:
+                inputs["recurrence"] = Segments(batch.plan)
         for extension in self.extensions:
             inputs |= extension.inputs(self, batch)
         return inputs
