@@ -209,7 +209,11 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--decoding", action="store_true", help="instead, time sampling beside transformers")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        help="or hybrid, a Qwen3.5 with random weights",
+    )
     parser.add_argument("--fp32", action="store_false", dest="bf16", help="instead of bf16")
     parser.add_argument("--work_dir", type=Path, help="default: one under build/ for this model and type")
     args = parser.parse_args()

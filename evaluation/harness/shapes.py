@@ -33,6 +33,20 @@ _QWEN_600M = {
     "tie_word_embeddings": True,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
 }
+# These are 12 of the 24 layers of Qwen3.5 0.8B. With SmolLM2's vocabulary, they have 300M parameters.
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
 _SHRUNK = {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -41,6 +55,11 @@ _SHRUNK = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
+}
+_SHRUNK_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
 }
 
 
@@ -54,6 +73,13 @@ class Size:
 
 
 SIZES = {
-    "full": Size({"large": _LLAMA_8B, "small": _QWEN_600M}, 1),
-    "tiny": Size({"large": _LLAMA_8B | _SHRUNK, "small": _QWEN_600M | _SHRUNK}, 8),
+    "full": Size({"large": _LLAMA_8B, "small": _QWEN_600M, "hybrid": HYBRID}, 1),
+    "tiny": Size(
+        {
+            "large": _LLAMA_8B | _SHRUNK,
+            "small": _QWEN_600M | _SHRUNK,
+            "hybrid": HYBRID | _SHRUNK | _SHRUNK_HYBRID,
+        },
+        8,
+    ),
 }

@@ -106,7 +106,7 @@ def test_a_kernel_that_takes_bounds_is_called_once_for_each_depth(monkeypatch):
 
     wrapper, _ = probed(model)
     monkeypatch.setattr(source_of(model), "torch_chunk_gated_delta_rule", like_fla)
-    monkeypatch.setattr(recurrent, "_runs_fla", lambda states: True)
+    wrapper._recurrent_layers.has_fla = True
     assert_equals_stock(model, wrapper, FOREST)
     assert calls == [3, 2, 2] and source_of(model).torch_chunk_gated_delta_rule is like_fla
 
@@ -119,7 +119,7 @@ def test_training_stays_out_of_mambas_fused_kernel_which_the_probe_never_meets(m
 
 
 def test_a_scan_that_llmtune_does_not_know_gets_padded_batches(monkeypatch, caplog):
-    monkeypatch.setattr(recurrent, "_REPLACEMENTS", {"causal_conv1d_fn": recurrent._convolve})
+    monkeypatch.delitem(recurrent._METHODS, "torch_chunk_gated_delta_rule")
     wrapper, path = probed(model := with_long_memory("qwen3_5_text"))
     assert path.startswith("padded") and "Padding instead of packing" in caplog.text
     assert_equals_stock(model, wrapper, FOREST)

@@ -53,7 +53,7 @@ class StateStep:
         history = self._next_states()
         window = torch.cat([history, inputs[self.tokens.to(inputs.device), None]], dim=1)
         history.copy_(window[:, 1:])
-        return convolution(window)[self.owners.to(inputs.device), reach]
+        return convolution(window)[self.owners.to(inputs.device), 0]
 
     def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
         tokens, owners = (index.to(inputs[0].device) for index in (self.tokens, self.owners))

@@ -11,22 +11,23 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
 
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import conv2d, softplus
 from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from llmtune.models.families import quirks_of
+from llmtune.models.kernels.delta_rule import chunked_delta_rule, normalized
 
-Convolution = Callable[[Tensor], Tensor]  # causal, on [sequences, tokens, channels]
-_L2_EPSILON = 1e-6  # fla's
-_HAS_FLA = is_flash_linear_attention_available()
+Convolution = Callable[
+    [Tensor], Tensor
+]  # [sequences, reach + tokens, channels] to [sequences, tokens, channels]
 
 
 class Scan(Protocol):
@@ -63,10 +64,13 @@ class DeltaRule:
 
     kernel: Callable[..., tuple[Tensor, Tensor]]
     normalizes: bool  # q and k, to length 1
-    takes_bounds: bool
+    takes_bounds: bool  # it does if the kernel is fla's
 
     def run(self, inputs: Sequence[Tensor], state: Tensor | None, **bounds: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs
+        if not self.takes_bounds and g.shape == beta.shape:
+            query, key = (normalized(query), normalized(key)) if self.normalizes else (query, key)
+            return chunked_delta_rule(query, key, value, g, beta, state)
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": self.normalizes}
         return self.kernel(query, key, value, g=g, beta=beta, initial_state=state, **options, **bounds)
 
@@ -74,8 +78,7 @@ class DeltaRule:
         """fla's step cannot work in place, and a decoding step's time goes into moving the states."""
         query, key, value, g, beta = (states.float() for states in inputs)
         pair = torch.stack([query, key], dim=2)  # so that one product reads the state for both
-        if self.normalizes:
-            pair = pair * (pair.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()
+        pair = normalized(pair) if self.normalizes else pair
         pair = pair.repeat_interleave(value.shape[1] // key.shape[1], dim=1)
         query, key = pair.unbind(2)
         state.mul_(g.exp().view(*g.shape[:2], -1, 1))
@@ -116,78 +119,85 @@ class StateSpace:
         return self.step_kernel(state, x, delta[..., None].expand_as(x), decay, b, c, skip, dt_bias=bias)
 
 
-def _convolve(
-    stock: Callable[..., Tensor],
-    _: ModuleType,
-    recurrence: Recurrence,
-    inputs: Tensor,  # [1, channels, tokens]
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    dilation: int = 1,
-    **others: Any,
-) -> Tensor:
-    def convolution(states: Tensor) -> Tensor:
-        return stock(states.mT, weight, bias, activation=activation, dilation=dilation).mT
+@dataclass
+class _Replacement:
+    """Stands in for one of a source file's functions. Its methods take that function's arguments."""
 
-    return recurrence.convolve(convolution, inputs[0].T, (weight.shape[-1] - 1) * dilation).T[None]
+    stock: Callable[..., Any]
+    method: str
+    source: ModuleType
+    has_fla: bool
 
+    def __call__(self, *arguments: Any, recurrence: Recurrence | None = None, **keywords: Any) -> Any:
+        if recurrence is None:
+            return self.stock(*arguments, **keywords)
+        return getattr(self, self.method)(recurrence, *arguments, **keywords)
 
-def _delta_rule(
-    stock: Callable[..., Any],
-    _: ModuleType,
-    recurrence: Recurrence,
-    *query_key_value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    use_qk_l2norm_in_kernel: bool = False,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    rule = DeltaRule(stock, use_qk_l2norm_in_kernel, takes_bounds=_runs_fla(g))
-    return recurrence.scan(rule, [states[0] for states in (*query_key_value, g, beta)])[None], None
+    def convolve(
+        self,
+        recurrence: Recurrence,
+        inputs: Tensor,  # [1, channels, tokens]
+        weight: Tensor,  # [channels, width]
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        dilation: int = 1,
+        **_: Any,
+    ) -> Tensor:
+        reach = (weight.shape[-1] - 1) * dilation
 
+        def convolution(states: Tensor) -> Tensor:
+            if not states.is_cpu:
+                return self.stock(states.mT, weight, bias, activation=activation, dilation=dilation).mT[
+                    :, reach:
+                ]
+            # conv1d would move the channels to the front, which takes longer than the convolution.
+            image = states.to(weight.dtype).mT[:, :, None]
+            output = conv2d(image, weight[:, None, None], bias, dilation=dilation, groups=len(weight))[
+                :, :, 0
+            ].mT
+            return (ACT2FN[activation](output) if activation else output).to(states.dtype)
 
-def _state_space(
-    stock: Callable[..., Any],
-    source: ModuleType,
-    recurrence: Recurrence,
-    *arguments: Tensor,
-    chunk_size: int,
-    D: Tensor,
-    dt_bias: Tensor,
-    dt_limit: Sequence[float] = (0.0, math.inf),
-    **others: Any,
-) -> Tensor:
-    x, dt, decay, b, c = arguments
-    delta = softplus(dt.float() + dt_bias).clamp(*dt_limit)  # outside the kernel, so that padding gets none
-    scan = StateSpace(stock, source.mamba2_selective_state_update, decay, D, chunk_size)
-    return recurrence.scan(scan, [states[0] for states in (x, delta, b, c)])[None]
+        return recurrence.convolve(convolution, inputs[0].T, reach).T[None]
 
+    def delta_rule(
+        self,
+        recurrence: Recurrence,
+        *query_key_value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        use_qk_l2norm_in_kernel: bool = False,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        rule = DeltaRule(self.stock, use_qk_l2norm_in_kernel, takes_bounds=self.has_fla)
+        return recurrence.scan(rule, [states[0] for states in (*query_key_value, g, beta)])[None], None
 
-def _runs_fla(states: Tensor) -> bool:
-    return states.is_cuda and _HAS_FLA
+    def state_space(
+        self,
+        recurrence: Recurrence,
+        *arguments: Tensor,
+        chunk_size: int,
+        D: Tensor,
+        dt_bias: Tensor,
+        dt_limit: Sequence[float] = (0.0, math.inf),
+        **_: Any,
+    ) -> Tensor:
+        x, dt, decay, b, c = arguments
+        delta = softplus(dt.float() + dt_bias).clamp(*dt_limit)  # outside the kernel, so padding gets none
+        scan = StateSpace(self.stock, self.source.mamba2_selective_state_update, decay, D, chunk_size)
+        return recurrence.scan(scan, [states[0] for states in (x, delta, b, c)])[None]
 
-
-def _decline(*_: object, **__: object) -> None:
-    """Makes a layer call its convolution and its scan apart, as it does without mamba_ssm."""
+    def decline(self, *_: object, **__: object) -> None:
+        """Makes a layer call its convolution and its scan apart, as it does without mamba_ssm."""
 
 
 _CONVOLUTION, _FIRST_MAMBA = "causal_conv1d_fn", "mamba_selective_scan"
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    _CONVOLUTION: _convolve,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
-    "mamba2_split_conv1d_scan_combined": _decline,
+_METHODS = {
+    _CONVOLUTION: "convolve",
+    "torch_chunk_gated_delta_rule": "delta_rule",
+    "chunk_kimi_delta_attention": "delta_rule",
+    "mamba2_chunk_scan": "state_space",
+    "mamba2_split_conv1d_scan_combined": "decline",
 }
-
-
-def _dispatch(
-    stock: Callable[..., Any], source: ModuleType, name: str, /, *arguments: Any, **keywords: Any
-) -> Any:
-    if recurrence := keywords.pop("recurrence", None):
-        return _REPLACEMENTS[name](stock, source, recurrence, *arguments, **keywords)
-    return stock(*arguments, **keywords)
 
 
 class RecurrentLayers:
@@ -197,6 +207,8 @@ class RecurrentLayers:
         modules = model.modules() if quirks_of(model.config).has_recurrent_layers else ()
         kinds = {type(module) for module in modules if _has_convolution(module)}
         self.sources = {sys.modules[kind.__module__] for kind in kinds}
+        is_installed = is_flash_linear_attention_available() or getattr(model, "use_kernels", False)
+        self.has_fla = is_installed and model.device.type == "cuda"
         # The first Mamba's scan takes no state to start from, and older code drops our keyword.
         self.can_pack = (
             bool(kinds)
@@ -209,12 +221,12 @@ class RecurrentLayers:
         stock = {
             (source, name): function
             for source in self.sources
-            for name in _REPLACEMENTS
+            for name in _METHODS
             # A critic runs inside the policy's pass, which may have replaced the same functions.
-            if (function := getattr(source, name, None)) and getattr(function, "func", None) is not _dispatch
+            if (function := getattr(source, name, None)) and not isinstance(function, _Replacement)
         }
         for (source, name), function in stock.items():
-            setattr(source, name, partial(_dispatch, function, source, name))
+            setattr(source, name, _Replacement(function, _METHODS[name], source, self.has_fla))
         try:
             yield
         finally:

@@ -96,7 +96,7 @@ class Segments:
         sources, rows, tails = list[int](), list[int](), list[list[int]]()
         for tokens, parent in zip(self._tokens, self._parents, strict=True):
             sources += [_BLANK] * reach if parent is None else tails[parent]
-            rows += range(len(sources), len(sources) + len(tokens))
+            rows += range(len(sources) - reach, len(sources) - reach + len(tokens))
             sources += tokens
             tails.append(sources[len(sources) - reach :])
         return _Layout.of(sources, rows, device)
