@@ -85,4 +85,4 @@ def test_shifted_attention_in_the_other_stages(train, ppo, tmp_path):
     with pytest.raises(UsageError, match="scored as they were sampled"):
         ppo(shift_attn=True)
     with pytest.raises(UsageError, match="--shift_attn needs packing"):
-        train(model_name_or_path=save_model(tmp_path / "hybrid", "lfm2"), shift_attn=True)
+        train(model_name_or_path=save_model(tmp_path / "alibi", "bloom"), shift_attn=True)

@@ -14,7 +14,6 @@ from llmtune.generation.kv_cache import KVCache
 from llmtune.generation.sampling import Decoding
 from llmtune.models.kernels import recurrent
 from reference import mean_loss
-from sweeps import sweep
 from tiny import CANNOT_PACK, HYBRIDS, make_model
 
 KINDS = ["qwen3_5_text", "nemotron_h", "lfm2"]
@@ -132,8 +131,10 @@ def test_a_gpu_packs_with_the_kernels_that_are_installed(family, caplog):
     assert not notices(caplog)
 
 
-@pytest.mark.parametrize("cache_type", [KVCache, ReplayedCache])
-@pytest.mark.parametrize("family", sweep(PACKED, quick=[*KINDS, "kimi_linear", "mamba2"]))
+@pytest.mark.parametrize(
+    ("family", "cache_type"),
+    [*itertools.product(PACKED, [KVCache]), *itertools.product(KINDS, [ReplayedCache])],
+)
 def test_sampled_tokens_have_the_probabilities_that_stock_gives_them(family, cache_type, monkeypatch, caplog):
     """Twelve completions pass through six slots, so states are copied, moved and replaced."""
     monkeypatch.setattr("llmtune.generation.generator.KVCache", cache_type)

@@ -66,9 +66,7 @@ def test_the_loss_and_the_gradient_are_stock(family, flags, vision_model, train,
     result = train(
         model_name_or_path=base, dataset=RECORDS, finetuning_type="full", **ONE_STEP, **DESCENT, **flags
     )
-    assert ("packed, with" in capsys.readouterr().out) == (
-        family not in ("gemma3", "qwen3_5") and "packing" not in flags
-    )
+    assert ("packed, with" in capsys.readouterr().out) == (family != "gemma3" and "packing" not in flags)
 
     model, processor = load_stock(base)
     loss = -torch.cat([stock_logprobs(model, processor, chat) for chat in CHATS]).mean()

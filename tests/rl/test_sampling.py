@@ -74,7 +74,7 @@ def test_scores_found_while_sampling_are_those_of_a_pass_over_the_answers(family
     )
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("lfm2", torch.float32)])
+@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.bfloat16), ("bloom", torch.float32)])
 def test_sixteen_bits_and_padded_batches_leave_the_scores_to_a_pass(family, dtype):
     draws = Generator(probed(family, dtype), (), Decoding(2, 0.7), 4).sample(
         PROMPTS, range(4), 64, wants_output=True

@@ -24,7 +24,11 @@ _LIGER_NORMS: dict[object, Callable[..., Any]] = {
     LlamaRMSNorm: liger.llama_norm,
     GemmaRMSNorm: liger.gemma_norm,
 }
-_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_SAME_INPUT = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 
 class Fusion:
