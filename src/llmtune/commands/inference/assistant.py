@@ -19,7 +19,8 @@ from llmtune.core.config.types import parse_json
 from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.responses import ResponseReader, Tools
 from llmtune.data.examples import Context
-from llmtune.data.formats.layouts import Chat, read_tools
+from llmtune.data.formats.layouts import Chat
+from llmtune.data.formats.schemas import read_tools
 from llmtune.data.images.ids import has_images
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report

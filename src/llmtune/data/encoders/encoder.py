@@ -5,7 +5,7 @@ import multiprocessing
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import UnknownLayout
+from llmtune.data.formats.tool_text import AS_TEXT, declares_tools
 from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
 from llmtune.errors import UsageError, did_you_mean
@@ -92,7 +93,15 @@ def _encode_one(encoder: Encoder, index: int, record: Record, report: Report) ->
             return None
     if record.problem:
         raise UsageError(record.problem)
-    return encoder.encode(index, record, report)
+    try:
+        return encoder.encode(index, record, report)
+    except UsageError:
+        if not declares_tools(record.fields):
+            raise
+    # Its system message explains the tools and the form of a call, so its text makes sense to any model.
+    example = encoder.encode(index, replace(record, fields=record.fields | {"tools": AS_TEXT}), report)
+    report.note("keep their own tool tags: a call is malformed, or the template cannot write it", record)
+    return example
 
 
 def _any_is_good(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report) -> bool:

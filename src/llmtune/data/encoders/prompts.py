@@ -147,7 +147,7 @@ class QuestionEncoder(PromptEncoder):
 
     def encode(self, index: int, record: Record, report: Report) -> Prompt | None:
         try:
-            chat, columns = read_chat(record.fields)
+            chat, columns = read_chat(record.fields, is_reference=True)
         except UnknownLayout:
             if not self.is_optional:
                 raise

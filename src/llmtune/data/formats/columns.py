@@ -13,6 +13,7 @@ from llmtune.data.formats.layouts import (
     LABEL_COLUMNS,
     PROMPT_COLUMNS,
     RARE_PROMPT_COLUMNS,
+    REASONING_COLUMNS,
     SYSTEM_COLUMNS,
 )
 from llmtune.data.formats.media import IMAGE_COLUMNS
@@ -107,6 +108,8 @@ class Naming:
             *names.values(),
             *(rival for standard in (*names, *built_from) for rival in RIVALS[standard]),
         }
+        if "response" in names or "response" in built_from:  # and so it is the whole completion
+            hidden |= {*REASONING_COLUMNS}
         if "prompt" in built_from:  # and so it is the whole prompt
             hidden |= {*built_from["prompt"], *CONTEXT_COLUMNS}
         if columns := built_from.get("response"):

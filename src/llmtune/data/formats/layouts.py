@@ -1,6 +1,5 @@
 """Recognises a record's layout from its fields, and reads it as a chat."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,6 +9,10 @@ from typing import Any, NamedTuple
 from llmtune.data.formats.media import place_images
 from llmtune.data.formats.messages import Message, is_message, read_messages, read_transcript
 from llmtune.data.formats.parts import are_parts
+from llmtune.data.formats.placeholders import refuse_placeholders
+from llmtune.data.formats.schemas import read_tools
+from llmtune.data.formats.tool_text import AS_TEXT, keep_tags, untag
+from llmtune.data.formats.transcripts import read_text_chat, read_text_prompt
 from llmtune.data.formats.values import as_list, as_text, as_text_or_json
 from llmtune.data.readers.records import parse_field
 from llmtune.errors import UsageError
@@ -19,11 +22,24 @@ PROMPT_COLUMNS = ("instruction", "prompt", "question", "query")
 CONTEXT_COLUMNS = ("input", "context")
 COMPLETION_COLUMNS = ("output", "completion", "response", "answer")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-TOOL_COLUMNS = ("tools", "functions")
+TOOL_COLUMNS = ("tools", "functions", "available_tools")
 LABEL_COLUMNS = ("label", "kto_tag")  # of a thumbs-up or a thumbs-down
 # These often mean something else, so they count only where a record has none of the standard names.
 RARE_PROMPT_COLUMNS = ("input", "problem", "inputs")
-RARE_COMPLETION_COLUMNS = ("solution", "targets", "target")
+RARE_COMPLETION_COLUMNS = ("solution", "targets", "target", "generated_solution")
+REASONING_COLUMNS = (
+    *("reasoning_content", "reasoning", "thinking", "thought"),
+    *("cot", "complex_cot", "chain_of_thought", "reasoning_trace"),
+)
+# A reasoning model's answer, and its reasoning. The record's `solution` is then only the key to grade by.
+_ATTEMPT_COLUMNS = {
+    "deepseek_attempt": "deepseek_thinking_trajectory",  # s1K-1.1
+    "attempt": "thinking_trajectories",  # s1K
+    "deepseek_solution": "deepseek_reasoning",  # OpenThoughts
+    "model_answer": "model_reasoning",  # GeneralThought
+    "content": "reasoning_content",  # DeepSeek's API
+}
+_SWITCHES = ("", "on", "off", "true", "false")  # Nemotron's `reasoning` tells only whether there is any
 # One object as JSON text is far more often a structured reply than a message.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*\{\s*["']|\{')(role|content|from|value)["']""")
 
@@ -47,9 +63,34 @@ class Chat:
         return Chat(messages, self.tools, self.options, self.completed)
 
 
-def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """Returns the record's chat, and the columns that it was made of."""
-    if not (found := read_context(fields)):
+def read_chat(fields: Mapping[str, Any], is_reference: bool = False) -> tuple[Chat, list[str]]:
+    """Returns the record's chat, and the columns that it was made of.
+
+    Of a worked solution and a final answer, the first is trained, and the second `is_reference`.
+    """
+    chat, columns = read_tagged_chat(fields, is_reference)
+    return finish_chat(chat, fields), columns
+
+
+def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
+    """Reads the chat without a completion that has its own column. Returns None if there is no prompt."""
+    found = read_tagged_context(fields)
+    return found and (finish_chat(found[0], fields), found[1])
+
+
+def finish_chat(chat: Chat, fields: Mapping[str, Any]) -> Chat:
+    """Reads the tags and placeholders in a chat's text. A completion's depend on its prompt."""
+    refuse_placeholders(chat.messages, fields)
+    if fields.get("tools") is AS_TEXT:
+        return chat.of(keep_tags(chat.messages))
+    messages, tools = untag(chat.messages, chat.tools)
+    if (completed := chat.completed) and completed > 1:  # a message of results may have become several
+        completed = len(messages) - len(untag(chat.messages[:-completed], chat.tools)[0])
+    return Chat(messages, tools, chat.options, completed)
+
+
+def read_tagged_chat(fields: Mapping[str, Any], is_reference: bool = False) -> tuple[Chat, list[str]]:
+    if not (found := read_tagged_context(fields)):
         raise UnknownLayout(
             "no known layout has this record's columns.",
             "Name them with --prompt_column and --response_column, and if need be --context_column, "
@@ -58,21 +99,50 @@ def read_chat(fields: Mapping[str, Any]) -> tuple[Chat, list[str]]:
         )
     chat, columns = found
     completion = _first_of(COMPLETION_COLUMNS, fields)
-    is_list, is_complete = columns[0] in CHAT_COLUMNS, chat.messages[-1]["role"] == "assistant"
+    is_list, is_complete = columns[0] in (*CHAT_COLUMNS, "text"), chat.messages[-1]["role"] == "assistant"
     if (is_list and is_complete) or (not completion and (is_list or is_complete)):
         return found
-    if not (completion := completion or _first_of(RARE_COMPLETION_COLUMNS, fields)):
+    completion, reasoning = _choose_completion(completion, fields, is_reference)
+    if not completion:
         raise UnknownLayout(
             f"there is {columns[0]!r} but no completion.", "Name its column with --response_column."
         )
     turns = read_turns(fields[completion], completion, "assistant")
+    if reasoning and len(turns) == 1 and turns[0].keys() <= {"role", "content", "tool_calls"}:
+        if "</think>" not in turns[0]["content"]:
+            turns[0]["reasoning_content"] = _reasoning_in(fields, reasoning)
+        columns.append(reasoning)
     # As in trl, a prompt is never trained. Alpaca's history is, as in LLaMA-Factory.
     completed = None if is_list or "history" in columns else len(turns)
     return replace(chat, messages=chat.messages + turns, completed=completed), [*columns, completion]
 
 
-def read_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
-    """Reads the chat without a completion that has its own column. Returns None if there is no prompt."""
+def _choose_completion(
+    standard: str | None, fields: Mapping[str, Any], is_reference: bool
+) -> tuple[str | None, str | None]:
+    """Returns the columns of the completion and of its reasoning."""
+    rare = _first_of(RARE_COMPLETION_COLUMNS, fields)
+    if is_reference and (key := standard or _first_of(("expected_answer",), fields) or rare):
+        return key, None
+    if standard in (None, "answer"):
+        for attempt, reasoning in _ATTEMPT_COLUMNS.items():
+            if attempt in fields and reasoning in fields:
+                return attempt, reasoning if _reasoning_in(fields, reasoning) else None
+        if rare and rare.endswith("solution") and fields[rare] != "":
+            standard = rare
+    return standard or rare, next((name for name in REASONING_COLUMNS if _reasoning_in(fields, name)), None)
+
+
+def _reasoning_in(fields: Mapping[str, Any], column: str) -> str:
+    value = fields.get(column)
+    text = "\n\n".join(
+        step for step in (value if isinstance(value, list) else [value]) if isinstance(step, str)
+    )
+    text = text.strip().removeprefix("<think>").removesuffix("</think>").strip()
+    return "" if text.lower() in _SWITCHES else text
+
+
+def read_tagged_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:
     for layout in _LAYOUTS:
         if column := layout.find(fields):
             return layout.read(fields, column)
@@ -93,7 +163,7 @@ def complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> tuple[C
                 columns.pop()  # and so it gets a warning
     if name := _first_of(TOOL_COLUMNS, fields):
         columns.append(name)
-        tools = read_tools(fields[name]) or None
+        tools = None if fields[name] is AS_TEXT else read_tools(fields[name]) or None
     if (name := "chat_template_kwargs") in fields:
         columns.append(name)
         options = parse_field(value or "{}", name) if isinstance(value := fields[name], str) else value
@@ -124,6 +194,15 @@ def _find_request(fields: Mapping[str, Any]) -> str | None:
 
 def _find_rare_prompt(fields: Mapping[str, Any]) -> str | None:
     return next((name for name in RARE_PROMPT_COLUMNS if fields.get(name) not in (None, "")), None)
+
+
+def _find_text_chat(fields: Mapping[str, Any]) -> str | None:
+    return "text" if isinstance(text := fields.get("text"), str) and read_text_chat(text, "text") else None
+
+
+def _read_text_chat(fields: Mapping[str, Any], column: str) -> tuple[Chat, list[str]]:
+    chat, others = complete_chat(read_text_chat(fields[column], column) or [], fields)
+    return chat, [column, *others]
 
 
 def _read_messages(fields: Mapping[str, Any], column: str) -> tuple[Chat, list[str]]:
@@ -163,6 +242,7 @@ _LAYOUTS = (
     _Layout(_find_prompt, _read_prompt),  # Alpaca, and trl's prompts
     _Layout(_find_request, _read_request),  # OpenAI's preferences, whose `input` is a whole request
     _Layout(_find_rare_prompt, _read_prompt),
+    _Layout(_find_text_chat, _read_text_chat),  # Guanaco
 )
 
 
@@ -180,6 +260,8 @@ def read_turns(value: Any, column: str, role: str) -> list[Message]:
     if are_parts(value):
         return read_messages([{"role": role, "content": items}], column)
     text = as_text_or_json(value, column)
+    if role == "user" and (messages := read_text_prompt(text, column)):
+        return messages
     may_be_transcript = role == "user" or column in ("chosen", "rejected")
     return (may_be_transcript and read_transcript(text, column)) or [{"role": role, "content": text}]
 
@@ -194,19 +276,3 @@ def _read_history(value: Any) -> list[Message]:
         for role, text in zip(("user", "assistant"), pair, strict=True):
             messages.append({"role": role, "content": as_text(text, "history")})
     return read_messages(messages, "history") if messages else []
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools = as_list(value, "tools")
-    for tool in tools:
-        if not isinstance(tool, dict):
-            raise UsageError(
-                f"the field 'tools' must hold JSON schemas, not {json.dumps(tool, default=str)}."
-            )
-    # ShareGPT lists bare functions; a server's clients wrap each one.
-    return [
-        tool
-        if "type" in tool and "name" not in tool
-        else {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
-        for tool in tools
-    ]

@@ -1,7 +1,6 @@
 """Reads a preference record as whole chats, with the pairs that rank them."""
 
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,14 @@ from llmtune.data.formats.layouts import (
     Chat,
     UnknownLayout,
     complete_chat,
-    read_chat,
-    read_context,
+    finish_chat,
+    read_tagged_chat,
+    read_tagged_context,
     read_turns,
 )
-from llmtune.data.formats.messages import Message
-from llmtune.data.formats.values import as_list
+from llmtune.data.formats.messages import Message, is_message
+from llmtune.data.formats.parts import are_parts
+from llmtune.data.formats.values import as_list, as_number
 from llmtune.errors import UsageError
 
 _ALWAYS_RANKED = ("responses", "answers", "completions", "ranked")
@@ -26,8 +27,13 @@ PAIR_COLUMNS = (
     ("preferred_output", "non_preferred_output"),
     ("chosen_messages", "rejected_messages"),
     ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("response_j", "response_k"),
     ("messages", "rejected_messages"),
 )
+_TEXT_KEYS = ("response", "answer", "text", "completion")
+# Each name of a completion's merit, as a key of its object or in the plural as a column, and its sign.
+_MERITS = {"score": 1, "overall_score": 1, "pm_score": 1, "rating": 1, "reward": 1, "rank": -1}
 
 
 @dataclass(frozen=True)
@@ -53,13 +59,13 @@ def has_ranking(fields: Mapping[str, Any]) -> bool:
 def read_ranking(fields: Mapping[str, Any]) -> Ranking:
     if "rejected_response" in fields and not fields.keys() & {"chosen", "chosen_response"}:
         return _read_beside_chat(fields)
-    completions, columns = _read_completions(fields)
+    completions, merits, columns = _read_completions(fields)
     if all(turns[0]["role"] != "assistant" for turns in completions):  # whole conversations
         completed = [complete_chat(turns, fields) for turns in completions]
         chats, is_bare = [chat for chat, _ in completed], False
         columns += completed[0][1]
     else:
-        found = read_context(fields)
+        found = read_tagged_context(fields)
         context, used = found or complete_chat([{"role": "user", "content": ""}], fields)
         if context.messages[-1]["role"] == "assistant":
             raise UsageError(f"{used[0]!r} ends with a completion, so it cannot be the prompt of others.")
@@ -67,39 +73,38 @@ def read_ranking(fields: Mapping[str, Any]) -> Ranking:
             raise UsageError("one side is a whole conversation, and another only a completion.")
         chats, is_bare = [context.of(context.messages + turns) for turns in completions], not found
         columns = used + columns
-    return _ranked(chats, columns, is_bare, fields)
+    return _ranked(chats, merits, columns, is_bare, fields)
 
 
 def _read_beside_chat(fields: Mapping[str, Any]) -> Ranking:
     """In ms-swift's layout, the rejected completion replaces all that follows the chat's last question."""
-    chat, columns = read_chat(fields)
+    chat, columns = read_tagged_chat(fields)
     prompt_end = (
         max((index for index, message in enumerate(chat.messages) if message["role"] == "user"), default=0)
         + 1
     )
     rejected = read_turns(fields["rejected_response"], "rejected_response", "assistant")
     chats = [chat, chat.of(chat.messages[:prompt_end] + rejected)]
-    return _ranked(chats, [*columns, "rejected_response"], False, fields)
+    return _ranked(chats, [1, 0], [*columns, "rejected_response"], False, fields)
 
 
-def _ranked(chats: list[Chat], columns: list[str], is_bare: bool, fields: Mapping[str, Any]) -> Ranking:
+def _ranked(
+    chats: list[Chat], merits: list[float], columns: list[str], is_bare: bool, fields: Mapping[str, Any]
+) -> Ranking:
     if any(chat.messages[-1]["role"] != "assistant" for chat in chats):
         raise UsageError("each side of a pair must end with an assistant's message.")
-    merits = [-float(rank) for rank in range(len(chats))]
-    if "scores" in fields and not any(worse in columns for _, worse in PAIR_COLUMNS):
-        merits = [_number(score, "scores") for score in as_list(fields["scores"], "scores")]
-        columns.append("scores")
-        if len(merits) != len(chats):
-            raise UsageError(f"there are {len(chats)} completions but {len(merits)} scores.")
+    chats = [finish_chat(chat, fields) for chat in chats]
     pairs = [(a, b) for a, b in itertools.permutations(range(len(chats)), 2) if merits[a] > merits[b]]
-    margin = _number(fields.get("margin") or 0, "margin")
+    margin = as_number(fields.get("margin") or 0, "margin")
     return Ranking(chats, pairs, margin, [*columns, "margin"] if "margin" in fields else columns, is_bare)
 
 
-def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[str]]:
+def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], list[float], list[str]]:
+    """Returns the completions, their merits, and the columns that hold both."""
     for better, worse in PAIR_COLUMNS:
         if better in fields and worse in fields:
-            return [read_turns(fields[name], name, "assistant") for name in (better, worse)], [better, worse]
+            sides = [read_turns(fields[name], name, "assistant") for name in (better, worse)]
+            return sides, [1, 0], [better, worse]
     if "completions" in fields and "labels" in fields:
         raise UsageError("'completions' with 'labels' are the steps of one solution, not a ranking.")
     for name in RANKED_COLUMNS:
@@ -108,17 +113,31 @@ def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], l
         if is_list or (value is not None and name in _ALWAYS_RANKED):
             if len(ranked := as_list(value, name)) < 2:
                 raise UsageError(f"the field {name!r} must rank at least two completions.")
-            return [read_turns(completion, name, "assistant") for completion in ranked], [name]
+            ranked, merits, columns = _read_merits(ranked, name, fields)
+            return [read_turns(completion, name, "assistant") for completion in ranked], merits, columns
     raise UnknownLayout(
         "a preference record needs a better and a worse completion, or a list with the best first.",
         "Name the columns with --prompt_column, --chosen_column and --rejected_column.",
     )
 
 
-def _number(value: Any, field: str) -> float:
-    try:
-        if math.isfinite(number := float(value)):
-            return number
-    except (TypeError, ValueError):
-        pass
-    raise UsageError(f"the field {field!r} must hold finite numbers, not {value!r}.")
+def _read_merits(
+    ranked: list[Any], column: str, fields: Mapping[str, Any]
+) -> tuple[list[Any], list[float], list[str]]:
+    """The merits are in a column of their own, or beside each text, or else the best completion is first."""
+    for name, sign in _MERITS.items():
+        if (plural := f"{name}s") in fields:
+            merits = [sign * as_number(merit, plural) for merit in as_list(fields[plural], plural)]
+            if len(merits) != len(ranked):
+                raise UsageError(f"there are {len(ranked)} completions but {len(merits)} {plural}.")
+            return ranked, merits, [column, plural]
+    are_objects = all(isinstance(item, dict) and not is_message(item) for item in ranked)
+    keys = set.intersection(*map(set, ranked)) if are_objects and not are_parts(ranked) else set()
+    if not (text_key := next(filter(keys.__contains__, _TEXT_KEYS), None)):
+        return ranked, [-rank for rank in range(len(ranked))], [column]
+    if not (merit_key := next(filter(keys.__contains__, _MERITS), None)):
+        raise UsageError(
+            f"each object in {column!r} needs one of {', '.join(_MERITS)} beside its {text_key}."
+        )
+    merits = [_MERITS[merit_key] * as_number(item[merit_key], merit_key) for item in ranked]
+    return [item[text_key] for item in ranked], merits, [column]

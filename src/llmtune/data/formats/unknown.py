@@ -24,9 +24,10 @@ _OF_A_MESSAGE = {
 }
 _ABOUT_THE_PROMPT = re.compile(
     r"system|instruction|context|history|tools?\b|functions|documents|thinking|template|prefi(x|ll)"
+    r"|choices|options"
 )
 _ABOUT_THE_LOSS = re.compile(
-    r"loss|train|weight|mask|label|ignore|skip|reason|thought|think|\bcot\b|rating|thumb|kto"
+    r"loss|train|weight|mask|label|ignore|skip|reason|thought|think|\bcot\b|rating|thumb|kto|safer"
 )
 
 

@@ -1,6 +1,7 @@
 """Reads a field's value as text or as a list, and names the field if it is neither."""
 
 import json
+import math
 from typing import Any
 
 from llmtune.data.readers.records import Number, parse_field, plain_name
@@ -32,6 +33,15 @@ def as_list(value: Any, field: str) -> list[Any]:
     if not isinstance(value, list):
         raise UsageError(f"the field {field!r} must be a list, not {type(value).__name__}.")
     return value
+
+
+def as_number(value: Any, field: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"the field {field!r} must hold finite numbers, not {value!r}.")
 
 
 def plain_keys(item: dict[Any, Any]) -> dict[str, Any]:

@@ -21,10 +21,12 @@ from llmtune.data import modelscope
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import STANDARD_COLUMNS, Naming, named_columns
 from llmtune.data.formats.media import IMAGE_COLUMNS
+from llmtune.data.formats.published import standardise
 from llmtune.data.readers import dataset_info
 from llmtune.data.readers.data_files import IMAGES_AT_ONCE, Reading, read_file
 from llmtune.data.readers.file_names import KINDS, is_data, suffix_of
 from llmtune.data.readers.records import Record, from_arrow, make_record, plain_name
+from llmtune.data.readers.trees import join_trees
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ class Source:
             ):
                 naming = Naming({"text": record.columns[0]})
             is_first = is_first and not record.original
-            yield naming.apply(record)
+            yield naming.apply(record) if self.is_text else standardise(naming.apply(record))
 
     def fingerprint(self) -> str:
         """Returns a hash that changes whenever the records do."""
@@ -80,6 +82,10 @@ class Source:
                     return
 
     def _read(self, by_line: bool) -> Iterator[Record]:
+        records = self._read_rows(by_line)
+        return records if self.is_text or self.naming.wanted else join_trees(records)
+
+    def _read_rows(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:
             folder = path.parent
             for record in read_file(path, by_line, self.reading):

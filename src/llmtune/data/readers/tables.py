@@ -1,13 +1,14 @@
 """This module reads CSV and TSV files as spreadsheets save them. Every cell stays text.
 
-Column names choose the delimiter. `csv.Sniffer` fails on a title or a single column, and is misled by
-punctuation in the cells.
+Column names, and then the rows, choose the delimiter. `csv.Sniffer` fails on a title or a single column,
+and is misled by punctuation in the cells.
 """
 
 import collections
 import csv
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TextIO
 
 from llmtune.core.limits import MOST_CHARACTERS
@@ -77,16 +78,9 @@ def _rows(reader: Any, name: str, skipped: int) -> Iterator[headers.TableRow]:
 def _find_header(lines: dict[int, str], known: Collection[str], default: str) -> tuple[int, str]:
     """The header is the first line, unless only titles are above the first one with a known column name."""
 
-    def best_delimiter(line: str) -> str:
-        def merit(delimiter: str) -> tuple[int, int, bool]:
-            cells = _split([line], delimiter)
-            return headers.known_names(cells, known), len(cells), delimiter == default
-
-        return max(_DELIMITERS, key=merit)
-
     texts = list(lines.values())
     for count, (index, line) in enumerate(lines.items()):
-        cells = _split([line], delimiter := best_delimiter(line))
+        cells = _split([line], delimiter := _best_delimiter(texts[count:], known, default))
         if not headers.known_names(cells, known):
             continue
         above, below = [_widest(text, line) for text in texts[:count]], texts[count + 1 :]
@@ -100,7 +94,22 @@ def _find_header(lines: dict[int, str], known: Collection[str], default: str) ->
         ):
             return index, delimiter
         break
-    return min(lines), best_delimiter(texts[0])
+    return min(lines), _best_delimiter(texts, known, default)
+
+
+def _best_delimiter(lines: Sequence[str], known: Collection[str], default: str) -> str:
+    """Of the delimiters that find the most known names in the first line, takes one that the rows fit."""
+
+    def merit(delimiter: str) -> tuple[int, int, int, bool]:
+        header, fitting = _split(lines[:1], delimiter), 0
+        with suppress(csv.Error):
+            for row in csv.reader(lines[1:], delimiter=delimiter, strict=True):
+                fitting += len(row) == len(header) > 1
+        # In a name, as in prose, a comma has a space after it.
+        width = len(_split([lines[0].replace(f"{delimiter} ", " ")], delimiter))
+        return headers.known_names(header, known), fitting, width + len(header), delimiter == default
+
+    return max(_DELIMITERS, key=merit)
 
 
 def _widest(line: str, header: str) -> list[str]:
