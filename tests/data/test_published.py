@@ -11,7 +11,7 @@ from llmtune.data.formats.layouts import read_chat
 from llmtune.data.formats.preferences import read_ranking
 from llmtune.data.formats.schemas import read_tools
 from llmtune.data.readers.sources import Source
-from tiny import END, chat, make_tokenizer
+from tiny import END, chat, make_tokenizer, write_records
 
 PUBLISHED = files("trl") / "chat_templates"
 TOKENIZER = make_tokenizer()
@@ -35,9 +35,24 @@ def sharegpt(*turns):
 
 CHATS = {
     "The Cauldron": ({"images": [], "texts": [{"user": Q, "assistant": A, "source": "x"}]}, [ASK, RIGHT]),
-    "FineVision in a table": ({"texts": json.dumps([{"user": Q, "assistant": A}])}, [ASK, RIGHT]),
+    "The Cauldron in a table": ({"texts": json.dumps([{"user": Q, "assistant": A}])}, [ASK, RIGHT]),
     "UltraChat": ({"id": "1", "data": ["Hi", "Hello", Q, A]}, [*EARLIER, ASK, RIGHT]),
     "UltraChat 200k": ({"prompt": Q, "prompt_id": "1", "messages": [ASK, RIGHT]}, [ASK, RIGHT]),
+    "Alpaca": ({"instruction": Q, "input": "", "output": A, "text": f"Below is a task. {Q}"}, [ASK, RIGHT]),
+    "Dolly": ({"instruction": Q, "context": "", "response": A, "category": "open_qa"}, [ASK, RIGHT]),
+    "OpenOrca": (
+        {"id": "1", "system_prompt": "Be brief.", "question": Q, "response": A},
+        [BRIEF, ASK, RIGHT],
+    ),
+    "Tulu 3": ({"id": "1", "messages": [ASK, RIGHT], "source": "x"}, [ASK, RIGHT]),
+    "LLaVA": (
+        {"image": "a.jpg", "conversations": sharegpt(("human", f"<image>\n{Q}"), ("gpt", A))},
+        [ASK | {"content": f"<image>\n{Q}", "images": ["a.jpg"]}, RIGHT],
+    ),
+    "FineVision": (
+        {"images": ["a.jpg"], "texts": [{"user": Q, "assistant": A}], "relevance_ratings": [5]},
+        [ASK | {"content": f"<image>{Q}", "images": ["a.jpg"]}, RIGHT],
+    ),
     "LIMA": ({"conversations": [Q, A], "source": "x"}, [ASK, RIGHT]),
     "Guanaco": (
         {"text": f"### Human: Hi### Assistant: Hello### Human: {Q}### Assistant: {A}"},
@@ -81,8 +96,7 @@ CHATS = {
 @pytest.mark.parametrize("name", CHATS)
 def test_chats(name):
     row, expected = CHATS[name]
-    messages = read_chat(fields_of(row))[0].messages
-    assert [{key: message[key] for key in message.keys() - {"source"}} for message in messages] == expected
+    assert read_chat(fields_of(row))[0].messages == expected
 
 
 @pytest.mark.parametrize("name", ["s1K", "NuminaMath 1.5", "OpenMathInstruct"])
@@ -278,6 +292,12 @@ def test_tags_that_cannot_be_rewritten_stand_once(row, flags, dump, caplog):
     assert "keep their own tool tags" in caplog.text
 
 
+def test_calls_that_are_not_text_need_a_template_that_writes_them(command, chat_model, tmp_path):
+    dataset = write_records(tmp_path / "calls.jsonl", [TOOL_CHATS["Toucan"][0]])
+    flags = {"model_name_or_path": chat_model, "dataset": dataset, "template": PUBLISHED / "llama3_1.jinja"}
+    command("check", "single tool-calls", **flags)
+
+
 def test_calls_in_a_named_column_are_calls(dump):
     flags = {"template": "chatml", "cutoff_len": 4000}
     expected = dump([{"messages": [ASK, called()], "tools": TOOLS}], **flags)
@@ -289,10 +309,11 @@ def test_calls_in_a_named_column_are_calls(dump):
     [
         chat("Show a call.", tagged("tool_call", CALLS)),
         chat(Q, "<call>tide Rye</call>", system=f"<tools>{json.dumps(TOOLS)}</tools> Reply with <call>."),
+        chat(Q, A, system="<tools>[a hammer, a saw]</tools>"),
         chat(Q, "Write <tool_call> first.") | {"tools": TOOLS},
         chat(Q, f"<think>{tagged('tool_call', CALLS)}</think>{A}") | {"tools": TOOLS},
     ],
-    ids=["no tools", "a format of its own", "prose", "reasoning"],
+    ids=["no tools", "a format of its own", "no schemas", "prose", "reasoning"],
 )
 def test_text_about_calls_is_no_call(row):
     messages = read_chat(fields_of(row))[0].messages
@@ -360,6 +381,9 @@ PAIRS = {
             {"response": text, "overall_score": 5 + (index == best)} for index, text in enumerate(texts)
         ],
     },
+    "Orca pairs": lambda texts, best: (
+        {"system": "", "question": Q} | sides("chosen", "rejected", (texts[best], texts[1 - best]))
+    ),
     "rewards": lambda texts, best: {"prompt": Q, "responses": list(texts), "rewards": [1 - best, best]},
 }
 
@@ -411,6 +435,7 @@ def test_an_unclear_verdict_is_refused(row, error):
         (chat("What is this?", "A <ref-object>."), "<ref-object>"),
         (chat("Who is in <image 1>?", "Ann.") | {"image_1": "a.png"}, "<image 1>"),
         (chat("Who are you?", "I am {{name}}, by {{author}}."), "{{name}}"),
+        (chat("<video>\nWho is this?", "Ann."), "<video>"),
         (XLAM | {"answers": "[]"}, "lists no call"),
     ],
 )
@@ -423,6 +448,7 @@ def test_a_placeholder_is_never_trained(row, error):
     "row",
     [
         chat("Answer in <bbox> tags.", "<bbox>1, 2, 3, 4</bbox>") | {"bbox": [1, 2, 3, 4]},
+        chat("<video> will not play.", "Add controls."),
         chat("How do I crop?", "Pass --crop <bbox> to it."),
         chat("Show a byline in Vue.", "Write `{{author}}`."),
     ],

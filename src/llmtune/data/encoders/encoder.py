@@ -95,13 +95,16 @@ def _encode_one(encoder: Encoder, index: int, record: Record, report: Report) ->
         raise UsageError(record.problem)
     try:
         return encoder.encode(index, record, report)
-    except UsageError:
-        if not declares_tools(record.fields):
-            raise
-    # Its system message explains the tools and the form of a call, so its text makes sense to any model.
-    example = encoder.encode(index, replace(record, fields=record.fields | {"tools": AS_TEXT}), report)
-    report.note("keep their own tool tags: a call is malformed, or the template cannot write it", record)
-    return example
+    except UsageError as error:
+        # A system message that explains the tools and the form of a call makes sense to any model.
+        if declares_tools(record.fields):
+            with suppress(UsageError):
+                as_text = replace(record, fields=record.fields | {"tools": AS_TEXT})
+                example = encoder.encode(index, as_text, report)
+                cause = str(error).partition(". ")[0].partition(" (")[0].rstrip(".")
+                report.note_key(f"keep their own tool tags, because {cause}", record)
+                return example
+        raise
 
 
 def _any_is_good(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report) -> bool:

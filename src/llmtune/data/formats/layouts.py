@@ -82,6 +82,8 @@ def finish_chat(chat: Chat, fields: Mapping[str, Any]) -> Chat:
     """Reads the tags and placeholders in a chat's text. A completion's depend on its prompt."""
     refuse_placeholders(chat.messages, fields)
     if fields.get("tools") is AS_TEXT:
+        if any("tool_calls" in message for message in chat.messages):
+            raise UsageError("the calls are not text, so the tools cannot be.")
         return chat.of(keep_tags(chat.messages))
     messages, tools = untag(chat.messages, chat.tools)
     if (completed := chat.completed) and completed > 1:  # a message of results may have become several

@@ -12,6 +12,7 @@ from llmtune.data.formats.messages import Message
 from llmtune.errors import UsageError
 
 _NUMBERED_IMAGE = re.compile(r"<image[ _](\d+)>")
+_MEDIA = re.compile(r"\A<(?:image|video|audio)>(?! )|(?<=\n)<(?:image|video|audio)>\Z")
 _IDENTITY = re.compile(r"\{\{(author|AUTHOR|NAME)\}\}|((?<=I am )|(?<=I'm ))\{\{name\}\}")
 
 
@@ -20,9 +21,12 @@ def refuse_placeholders(messages: list[Message], fields: Mapping[str, Any]) -> N
         text, is_completion = message["content"], message["role"] == "assistant"
         if placeholder := _find_grounding(text, is_completion, fields):
             raise UsageError(
-                f"the text has the placeholder {placeholder}, which ms-swift fills from 'objects'. Each "
-                "model writes and scales boxes in its own way, so put the names and coordinates into the text."
+                f"the text has the placeholder {placeholder}, which ms-swift fills from 'objects'. "
+                "Each model scales boxes in its own way, so write the names and coordinates out."
             )
+        media = _MEDIA.search(text) if message["role"] == "user" and "images" not in message else None
+        if media and "</" not in text:
+            raise UsageError(f"a question has the placeholder {media[0]}, and the record has nothing for it.")
         if (image := _NUMBERED_IMAGE.search(text)) and f"image_{image[1]}" in fields:
             raise UsageError(
                 f"the text has the placeholder {image[0]}. Write <image>, and list the images in 'images'."

@@ -75,7 +75,7 @@ def _chat_under_another_name(fields: Mapping[str, Any]) -> Fields:
             return {"messages": Field(messages, [column]), "system": Field(system, ["system"])}
         items = as_list(value, column) if isinstance(value, str) and _LIST_AS_TEXT.match(value) else value
         if isinstance(items, list) and items and _is_turn(items[0], column):
-            return {"messages": Field(items, [column])}
+            return {"messages": Field(list(map(_without_source, items)), [column])}
     return {}
 
 
@@ -83,6 +83,10 @@ def _is_turn(item: Any, column: str) -> bool:
     if isinstance(item, str):
         return column in ("data", "dialog")
     return is_message(item) or (isinstance(item, dict) and "assistant" in item)
+
+
+def _without_source(turn: Any) -> Any:
+    return {key: turn[key] for key in turn if key != "source"} if isinstance(turn, dict) else turn
 
 
 def _alternating_texts(fields: Mapping[str, Any]) -> Fields:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmtune.data.formats.messages import Message, read_messages
 from llmtune.data.formats.schemas import Tool, read_tools
@@ -26,7 +26,7 @@ _CALL_TAGS = "tool_call|TOOLCALL|function_calls|functioncall"
 _KNOWN_FORMAT = re.compile(rf"<({_CALL_TAGS})>|\[func\w*1\(|Use them if required -")
 _CALL = re.compile(rf"<({_CALL_TAGS})>{_GAP}(.*?)(?:</\1>|(?=<\1>)|\Z)", re.DOTALL)
 _RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>|(?=<tool_response>)|\Z)", re.DOTALL)
-_EXAMPLE = re.compile(rf"<({_CALL_TAGS})>(?!\s*</){_GAP}[\[{{].*?</\1>", re.DOTALL)
+_EXAMPLE = re.compile(rf"<({_CALL_TAGS})>{_GAP}[\[{{](?:(?!<\1>).)*?</\1>", re.DOTALL)
 _SENTENCE = re.compile(r".+?(?:\.(?=\s|[A-Z])|$)\s*|\s+", re.MULTILINE)
 # The published prompts' words on the format, which would contradict the template's.
 _ABOUT_THE_FORMAT = re.compile(
@@ -35,8 +35,14 @@ _ABOUT_THE_FORMAT = re.compile(
     r"|NO other text|NOT include any other text|Should you decide to return|in tools call sections"
     r"|You may call one or more functions to assist"
 )
-_QUOTED_ARGUMENTS = re.compile(r"""(?<="arguments": )'(\{.*\})'""", re.DOTALL)  # Glaive's
-_STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_QUOTED_ARGUMENTS = re.compile(r"""\A(\{[^{]*"arguments": )'(\{.*\})'""", re.DOTALL)  # Glaive's
+_STRING = r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?"""
+
+
+class _Declaration(NamedTuple):
+    before: str
+    tools: list[Tool]
+    after: str
 
 
 def declares_tools(fields: Mapping[str, Any]) -> bool:
@@ -45,20 +51,15 @@ def declares_tools(fields: Mapping[str, Any]) -> bool:
 
 def untag(messages: list[Message], tools: list[Tool] | None) -> tuple[list[Message], list[Tool] | None]:
     """Returns the messages without their tags, and the tools that the record or its system message lists."""
-    first = messages[0]
-    declaration = first["role"] == "system" and _DECLARATION.search(first["content"])
-    if not declaration:
+    system = messages[0]["content"] if messages[0]["role"] == "system" else ""
+    if not (declaration := _find_declaration(system, tools)):
         return _with_results(_with_calls(messages, tools, is_strict=False) if tools else messages), tools
-    system = first["content"]
-    schemas, end = _read_declaration(system, declaration)
-    all_tools = tools or read_tools(schemas)
-    turns = _with_calls(messages[1:], all_tools, is_strict=True)
+    turns = _with_calls(messages[1:], declaration.tools, is_strict=True)
     if not (tools or _KNOWN_FORMAT.search(system) or any("tool_calls" in turn for turn in turns)):
         return _with_results(messages), None  # the prompt teaches a format of its own
-    parts = (_without_format(system[: declaration.start()]), _without_format(system[end:].lstrip(".")))
-    instructions = "\n".join(filter(None, parts))
-    opening = [first | {"content": instructions}] if instructions else []
-    return opening + _with_results(turns), all_tools or None
+    instructions = "\n".join(filter(None, map(_without_format, (declaration.before, declaration.after))))
+    opening = [messages[0] | {"content": instructions}] if instructions or not turns else []
+    return opening + _with_results(turns), declaration.tools or None
 
 
 def keep_tags(messages: list[Message]) -> list[Message]:
@@ -69,28 +70,35 @@ def keep_tags(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _read_declaration(system: str, declaration: re.Match[str]) -> tuple[list[Any], int]:
-    """Returns the schemas that follow a declaration's opening, and the index at which it ends."""
-    text, closer = system[declaration.end() :], f"</{declaration['tag']}>"
-    if declaration["tag"] and closer in text:
+def _find_declaration(system: str, tools: list[Tool] | None) -> _Declaration | None:
+    """Finds the schemas in a system message. A record's own `tools` take their place."""
+    if not (opening := _DECLARATION.search(system)):
+        return None
+    text, closer = system[opening.end() :], f"</{opening['tag']}>"
+    if opening["tag"] and closer in text:
         body, _, rest = text.partition(closer)
-        schemas = _parse_values(body, "system")
     else:
-        schemas, rest = _take_json(text)
-        if not schemas and rest.startswith(("[", "{")) and not rest.startswith("{}"):
-            raise UsageError("the tools in the system message are not valid JSON.")
-    return schemas, len(system) - len(rest.removeprefix("<|im_end|>"))
+        rest = _take_json(text)[1]
+        body = text.removesuffix(rest)
+    after = rest.removeprefix("<|im_end|>").removeprefix(".")
+    if body and not rest.startswith("{"):  # which would be a schema that is not JSON
+        with suppress(UsageError):
+            tools = tools or read_tools(_parse_values(body, "system"))
+            return _Declaration(system[: opening.start()], tools, after)
+    return None
 
 
 def _take_json(text: str) -> tuple[list[Any], str]:
     """Returns the JSON objects that open the text, singly or in lists, and the rest of it."""
     values: list[Any] = []
+    index = 0
     with suppress(ValueError, RecursionError):
-        while text.startswith(("[", "{")):
-            value, end = DECODER.raw_decode(text)
+        while text.startswith(("[", "{"), index):
+            value, index = DECODER.raw_decode(text, index)
             values += value if isinstance(value, list) else [value]
-            text = text[end:].lstrip(", \r\n")
-    return values, text
+            while text.startswith((",", " ", "\r", "\n"), index):
+                index += 1
+    return values, text[index:]
 
 
 def _parse_values(text: str, field: str) -> list[Any]:
@@ -163,7 +171,7 @@ def _is_bare_call(text: str, names: list[str]) -> bool:
 def _parse_calls(text: str, names: list[str]) -> list[Any]:
     text = text.strip()
     if text.lstrip("[ \n").startswith(("{", "]")):
-        return _parse_values(_QUOTED_ARGUMENTS.sub(r"\1", text), "tool_call")
+        return _parse_values(_QUOTED_ARGUMENTS.sub(r"\1\2", text), "tool_call")
     return _parse_values(_python_calls_as_data(text, names), "tool_call")
 
 
