@@ -26,7 +26,8 @@ def refuse_placeholders(messages: list[Message], fields: Mapping[str, Any]) -> N
             )
         media = _MEDIA.search(text) if message["role"] == "user" and "images" not in message else None
         if media and "</" not in text:
-            raise UsageError(f"a question has the placeholder {media[0]}, and the record has nothing for it.")
+            kind = media[0].strip("<>")
+            raise UsageError(f"a question has the {kind} token {media[0]}, and there is no {kind} for it.")
         if (image := _NUMBERED_IMAGE.search(text)) and f"image_{image[1]}" in fields:
             raise UsageError(
                 f"the text has the placeholder {image[0]}. Write <image>, and list the images in 'images'."
