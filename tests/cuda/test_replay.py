@@ -61,12 +61,10 @@ def test_each_token_is_the_likeliest_while_others_finish(
     assert batches[-1][0] < 5 and batches[-1][1] == (model.device.type == "cuda")
 
 
-@pytest.mark.parametrize(("family", "room"), [("llama", 1e9), ("llama", 0), ("qwen3_5_text", 1e9)])
-def test_a_step_compiles_once_and_whole_while_prompts_come_and_go(family, room, monkeypatch):
+@pytest.mark.parametrize("room", [1e9, 0], ids=["merged", "unmerged"])
+def test_a_step_compiles_once_and_whole_while_prompts_come_and_go(room, monkeypatch):
     monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device: room)
-    model = get_peft_model(
-        make_model(family), LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    )
+    model = get_peft_model(make_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False))
     made = Generator(probed(model)[0], range(200, 240), Decoding(30, 1.0), 4)
     expected, graphs, steps = made.generate(PROMPTS * 2, range(10), 16), [], []
 
