@@ -6,13 +6,12 @@ import multiprocessing
 import os
 import signal
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType, save_fsdp_model, save_fsdp_optimizer
+from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
 from torch import distributed
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
@@ -21,8 +20,8 @@ import llmtune
 import llmtune.stages.online
 import llmtune.training.run
 from llmtune.core import digests
+from llmtune.distributed import sharding
 from llmtune.generation import sampling
-from llmtune.training import launch
 from llmtune.training.checkpoint import engine_state
 from reference import sample_as_released
 
@@ -61,19 +60,24 @@ class Watch(TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
     def before_module(self, module, inputs):
-        name, limit = type(module).__name__, self.mishaps.get("tokens_that_fit", [None] * 2)[RANK]
+        name, limit = type(module).__name__, self.mishaps.get("tokens_that_fit", [None] * (RANK + 1))[RANK]
         if name in ("DistributedDataParallel", "DeepSpeedEngine") and name not in self.seen["wrappers"]:
             self.seen["wrappers"].append(name)
         if name.endswith("MLP") and self.is_training and torch.is_grad_enabled():
             self.seen["layers_trained"] = self.seen.get("layers_trained", 0) + 1
         if name.endswith(("MLP", "MoeBlock")) and not self.is_training:
-            self.seen["sharded_on_loading"] |= any(hasattr(weight, "ds_id") for weight in module.parameters())
+            self.seen["sharded_on_loading"] |= any(map(sharding.is_sharded, module.parameters()))
         elif name.endswith("MLP") and not torch.is_grad_enabled():
-            layers = [weight for name, weight in self.model.named_parameters() if ".layers." in name]
-            share = sum(weight.numel() > 0 for weight in layers) / len(layers)
+            layers = [weight for name, weight in self.trained.named_parameters() if ".layers." in name]
+            share = sum(weight.is_contiguous() and weight.numel() > 0 for weight in layers) / len(layers)
             self.seen["most_gathered"] = max(self.seen["most_gathered"], share)
         elif name.endswith("MLP") and limit and inputs[0].shape[1] > limit:
             torch.empty(2**60, dtype=torch.uint8)
+
+    def load_model(self, plan, load=llmtune.training.run.load_model):
+        model = load(plan)
+        self.trained = model.lm  # callbacks get the engine's tree of modules, which evaluation does not use
+        return model
 
     def reduce(self, output, input, reduce=getattr(distributed, REDUCE), **options):  # noqa: B008
         self.seen["reduced_in"] = sorted({str(input.dtype), *self.seen.get("reduced_in", [])})
@@ -91,29 +95,6 @@ class Watch(TrainerCallback):
         ):
             os.truncate(name, Path(name).stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
-
-
-@contextmanager
-def fsdp_on_cpus():
-    """FSDP2 runs over gloo, but accelerate chooses it only for GPUs, and so llmtune refuses it on CPUs."""
-    start, join = AcceleratorState.__init__, launch._join
-
-    def start_as_on_gpus(state, *, fsdp_plugin=None, **options):
-        start(state, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin:
-            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            state.fsdp_plugin = fsdp_plugin
-            if state.mixed_precision != "no":
-                fsdp_plugin.set_mixed_precision(state.mixed_precision)
-
-    def join_unrefused(flags, on_cpu):
-        join(flags | {"fsdp": None}, on_cpu)
-
-    with (
-        patch.object(AcceleratorState, "__init__", start_as_on_gpus),
-        patch.object(launch, "_join", join_unrefused),
-    ):
-        yield
 
 
 def saving_as_version_1():
@@ -137,10 +118,10 @@ def train(job):
         ),  # ZeRO-3 leaves its own there
         torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
         patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
+        patch.object(llmtune.training.run, "load_model", watch.load_model),
         patch.object(digests, "_of_file", watch.hash_file),
         patch.object(sampling, "sample_tokens", sampler),
         saving_as_version_1() if watch.mishaps.get("saves_as_version_1") else nullcontext(),
-        fsdp_on_cpus() if job.get("fsdp") and job["use_cpu"] else nullcontext(),
     ):
         try:
             llmtune.train(callbacks=[watch], **job)

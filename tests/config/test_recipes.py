@@ -274,7 +274,7 @@ def test_llama_pro_trains_every_so_many_layers(train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
-def test_trls_fsdp_files_shard_with_every_rank_loading_the_model(name, settings, monkeypatch):
+def test_trls_fsdp_files_run_as_fsdp2(name, settings, monkeypatch):
     words = [
         "--config_file",
         str(TRL / "accelerate_configs" / f"{name}.yaml"),

@@ -58,6 +58,7 @@ GRPO = {"stage": "grpo", "max_new_tokens": 4, "num_generations": 2, "grpo_kl_coe
 FULL = {"finetuning_type": "full"}
 # Two of these seven records have no image, so some ranks and micro-batches get none.
 IMAGES = {"model_name_or_path": "@seeing", "dataset": "@seen", "val_size": 1}
+EXPERTS = {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0}
 HYPERNET = {"finetuning_type": "hypernet", "dataset": "@documented", "hypernet_chunk_len": 16}
 STAGES = {
     "pt": {"stage": "pt", "dataset": "@text", "cutoff_len": 32},
@@ -87,7 +88,8 @@ CASES = {
     "generated-metrics": {"predict_with_generate": True, "max_new_tokens": 4},
     "new-tokens-tied": {"model_name_or_path": "@tied", "template": "chatml"},
     "grown-vocabulary": {"tokenizer_name_or_path": "@larger", **FULL},
-    "experts": {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0, **FULL},
+    "experts": EXPERTS | FULL,
+    "experts-lora": EXPERTS,
     "padded": {"model_name_or_path": "@hybrid"},
     "freeze": {"finetuning_type": "freeze", "freeze_trainable_layers": 1},
     "prefix": {"finetuning_type": "prefix", "pre_seq_len": 4},
@@ -125,6 +127,16 @@ FSDP_CASES = {
     "tied-full": {"model_name_or_path": "@tied", "template": "chatml", **FULL},
     "version-1": FULL,
     "4-bit": {"quantization_bit": 4},
+    "4-bit-dora": {"quantization_bit": 4, "use_dora": True, "activation_checkpointing": True},
+    "ppo-4-bit": STAGES["ppo"]
+    | {"quantization_bit": 4, "reward_model_quantization_bit": 4, "critic": "separate"},
+    "4-bit-experts": EXPERTS | {"quantization_bit": 4},
+    "4-bit-teacher": STAGES["distill"] | {"teacher_model_quantization_bit": 4},
+    "8-bit": {"quantization_bit": 8},
+    "pissa": {"lora_config": {"init_lora_weights": "pissa"}},
+    "whole-mlp": {"additional_target": "mlp"},
+    "from-scratch": STAGES["pt"] | {"train_from_scratch": True, **FULL},
+    "dpo-offload": STAGES["dpo"] | {"fsdp_config": {"cpu_offload": True}},
 }
 BF16_CASES = {
     f"{name}-bf16": CASES[name] | BF16
@@ -183,8 +195,8 @@ COVERING = {
 
 
 def supports(engine, case):
-    if engine == "fsdp":  # it refuses to generate
-        return "max_new_tokens" not in EVERY_CASE[case]
+    if engine == "fsdp":
+        return True
     return case in CASES or (engine == "zero3" and case in ZERO3_CASES)
 
 
@@ -299,10 +311,12 @@ def test_two_ranks_equal_one_process(engine, case, job):
     if is_online:
         answers = [read_records(job["output_dir"] / "rollouts.jsonl") for job in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
+    if engine == "fsdp":
+        assert seen_by_worker(together)["sharded_on_loading"] == (case != "8-bit")
     if engine == "fsdp" and case == "focal":  # no micro-batch leaves a layer's gradient unsharded
         seen = seen_by_worker(together)
         assert seen["reductions"] == seen["layers_trained"] > 2 * len(seen["steps"])
-    if engine == "zero3" and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):
+    if engine in ("zero3", "fsdp") and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):
         assert seen_by_worker(together)["most_gathered"] == (1 if case == "ppo-lora" else 0.5)
 
 

@@ -7,9 +7,12 @@ ruff's SLF001 keeps private attributes out of the other modules. Two further use
 """
 
 import inspect
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import jinja2
 import torch
@@ -21,6 +24,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
     TrainingArguments,
+    modeling_utils,
 )
 from transformers.convert_slow_tokenizer import SpmConverter, generate_merges
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -59,11 +63,25 @@ def forget_stored_format(model: PreTrainedModel) -> None:
     vars(model).pop("_weight_conversions", None)
 
 
-def without_tied_copies(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """Returns the tensors that `save_pretrained` would save."""
-    ignored = model._keys_to_ignore_on_save or ()
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in ignored}
-    return remove_tied_weights_from_state_dict(state, model)
+def without_tied_copies(
+    model: PreTrainedModel, weights: Mapping[str, torch.Tensor] | None = None
+) -> dict[str, torch.Tensor]:
+    """Returns the tensors that `save_pretrained` would save, of the model's or of these `weights`."""
+    weights, ignored = weights or model.state_dict(keep_vars=True), model._keys_to_ignore_on_save or ()
+    # transformers tells tied weights by their storage, which a sharded one lacks.
+    stand_ins = {id(weight): torch.empty(1) for weight in weights.values()}
+    state = {name: stand_ins[id(weight)] for name, weight in weights.items() if name not in ignored}
+    return {name: weights[name] for name in remove_tied_weights_from_state_dict(state, model)}
+
+
+@contextmanager
+def loading_one_weight_at_a_time() -> Iterator[None]:
+    """Keeps `from_pretrained` from reading all weights ahead, and from reserving room for all on a GPU."""
+    with (
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+    ):
+        yield
 
 
 def note_stored_names(model: PreTrainedModel, keys: Iterable[str]) -> None:
@@ -77,14 +95,6 @@ def note_stored_names(model: PreTrainedModel, keys: Iterable[str]) -> None:
     for key in keys:
         rename_source_key(key, renamings, converters, model.base_model_prefix, names)
     model._weight_conversions = [rule for rule in rules if rule.was_used()]
-
-
-def settle_dequantized(model: PreTrainedModel, weights: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
-    """Older releases dequantize MXFP4 weights to bf16, whatever type is asked for."""
-    forget_stored_format(model)
-    for weight in weights:
-        if weight.is_floating_point():
-            weight.data = weight.data.to(dtype)
 
 
 def tokenizer_from_sentencepiece(

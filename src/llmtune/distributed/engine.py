@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -18,6 +18,7 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.optimization import GreedyLR
 
+from llmtune.distributed.fsdp_weights import FsdpLayout
 from llmtune.errors import UsageError
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,6 +37,7 @@ class Workload(Generic[Model]):
     model: Model
     frozen: Sequence[nn.Module]  # the models that run beside it
     dtype: torch.dtype  # that they compute in
+    fsdp: FsdpLayout | None
     layers: Sequence[nn.Module]  # FSDP's units
     external_weights: Sequence[nn.Parameter]  # read outside their own module, which ZeRO-3 must be told
     steps: int
@@ -133,12 +135,10 @@ def _start_accelerator(args: TrainingArguments) -> Accelerator:
     accelerator = Accelerator(
         mixed_precision=args.mixed_precision,
         deepspeed_plugin=args.deepspeed_plugin,
-        fsdp_plugin=FullyShardedDataParallelPlugin(**args.fsdp_plugin_args) if args.fsdp else None,
         kwargs_handlers=[DistributedDataParallelKwargs(**_DDP_DEFAULTS | ddp)],
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the trainer weights each pass
     )
     unset_hf_deepspeed_config()  # the loader says which models are sharded
-    for flag in ("deepspeed", "fsdp"):
-        if bool(getattr(args, flag)) != bool(getattr(accelerator.state, f"{flag}_plugin", None)):
-            raise UsageError("accelerate did not start the engine that was asked for. Check its settings.")
+    if bool(args.deepspeed) != bool(accelerator.state.deepspeed_plugin):
+        raise UsageError("accelerate did not start the engine that was asked for. Check its settings.")
     return accelerator

@@ -1,16 +1,22 @@
 """Trains under FSDP2."""
 
+import warnings
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from llmtune.distributed import fsdp_weights, sharding
 from llmtune.distributed.engine import Engine, Model, Workload
-from llmtune.distributed.mesh import mesh
+from llmtune.distributed.fsdp_weights import FsdpLayout, shard_of
 from llmtune.distributed.precision import cast
+
+# The output has views of lm_head's weights, and its `anchor` starts FSDP's backward pass in any case.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPModelWrapper\) returned a view")
 
 
 class FsdpEngine(Engine[Model]):
@@ -20,37 +26,74 @@ class FsdpEngine(Engine[Model]):
         norm = super().clip()
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
-    @property
-    def _plugin(self) -> Any:
-        return self.accelerator.state.fsdp_plugin
+    def _adopt(self, workload: Workload[Model]) -> Model:
+        layout, policy_weights = workload.fsdp, set(workload.model.parameters())
+        assert layout is not None
+        for frozen in workload.frozen:
+            if any(map(shard_of, frozen.parameters())):  # or it has a device of its own
+                for weight in frozen.parameters():
+                    fsdp_weights.shard(weight, layout)
+                # The reference of a fully tuned model was copied from its fp32 weights.
+                cast(filter(shard_of, set(frozen.parameters()) - policy_weights), layout.dtype)
+        return shard_model(workload.model, workload.layers, layout)
 
     def _prepare(self, workload: Workload[Model]) -> tuple[Any, Any, Any]:
-        """Makes a unit of each decoder layer, and one of the rest. accelerate then leaves the model alone.
+        optimizer = self.accelerator.prepare_optimizer(workload.make_optimizer(self.model))
+        return self.model, optimizer, workload.make_scheduler(optimizer)
 
-        Its own division would part the embeddings from a tied lm_head once peft has wrapped them.
-        """
-        device = self.args.device
-        options: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, (mesh.data.size,)),
-            # Gradients are summed over ranks in fp32. Inputs are left to autocast, as they are without FSDP.
-            "mp_policy": MixedPrecisionPolicy(workload.dtype, torch.float32, cast_forward_inputs=False),
-            "ignored_params": set(filter(_is_quantized, self.model.parameters())),
-        }
-        if self._plugin.cpu_offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type != "cpu")
-        for layer in workload.layers:
-            fully_shard(layer, reshard_after_forward=bool(self._plugin.reshard_after_forward), **options)
-        fully_shard(self.model, **options)
-        self._plugin.auto_wrap_policy = None
-        # A reference must round as the gathered weights do, or it would differ from the policy at step 0.
-        frozen = (weight for model in workload.frozen for weight in model.parameters())
-        cast(
-            (weight for weight in frozen if weight.device.type == device.type and not _is_quantized(weight)),
-            workload.dtype,
+
+def shard_model(model: Model, layers: Sequence[nn.Module], layout: FsdpLayout) -> Model:
+    """Shards the weights that are still whole, and returns a second module tree that trains the shards.
+
+    FSDP's hooks need every rank to make the same calls. Evaluation and rollouts do not, and so they run on
+    the first tree. Each of the `layers` is a unit, and the rest is one, which keeps a tied lm_head tied.
+    """
+    for weight in model.parameters():
+        fsdp_weights.shard(weight, layout)
+    twin = sharding.copy_tree(model, keep=[*model.parameters(), *model.buffers()])
+    paths = {module: path for path, module in model.named_modules()}
+    options: dict[str, Any] = {
+        "mesh": layout.device_mesh,
+        # Gradients are summed over ranks in fp32. Inputs are left to autocast, as they are without FSDP.
+        "mp_policy": MixedPrecisionPolicy(layout.dtype, torch.float32, cast_forward_inputs=False),
+        "ignored_params": {
+            weight for weight in model.parameters() if not (shard_of(weight) or weight.requires_grad)
+        },
+    }
+    if layout.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=layout.device.type != "cpu")
+    for layer in layers:
+        unit = twin.get_submodule(paths[layer])
+        _make_unit(unit, reshard_after_forward=layout.reshard_after_forward, **options)
+    _make_unit(twin, **options)
+    return twin
+
+
+def _make_unit(unit: nn.Module, **options: Any) -> None:
+    """FSDP plans on empty weights, and then gets the shards that exist already."""
+    weights = {name: weight for name, weight in unit.named_parameters() if shard_of(weight)}
+    empty = {
+        weight: nn.Parameter(
+            torch.empty(shard.tensor.shape, dtype=shard.tensor.dtype, device="meta"), weight.requires_grad
         )
-        return super()._prepare(workload)
+        for weight in weights.values()
+        if (shard := shard_of(weight))
+    }
+    sharding.substitute(unit, empty)
+    fully_shard(unit, **options)
+    shards: dict[nn.Parameter, Any] = {
+        unit.get_parameter(name): sharding.as_trained(weight).requires_grad_(weight.requires_grad)
+        for name, weight in weights.items()
+    }
+    sharding.substitute(unit, shards)
+    if packed := {name: weight for name, weight in weights.items() if fsdp_weights.is_4_bit(weight)}:
+        unit.register_forward_pre_hook(partial(_restore_4_bit, packed))
 
 
-def _is_quantized(weight: nn.Parameter) -> bool:
-    """Tells whether a weight is quantized, in which case sharding would strip it of its scales."""
-    return not weight.is_floating_point() or hasattr(weight, "quant_state")
+def _restore_4_bit(weights: dict[str, nn.Parameter], unit: nn.Module, _: object) -> None:
+    """Gives gathered weights their class and scales. FSDP refills these same objects from then on."""
+    for name, weight in weights.items():
+        if not fsdp_weights.is_4_bit(gathered := unit.get_parameter(name)):
+            gathered.data = fsdp_weights.as_packed(gathered.data, weight)
+            gathered.__class__ = type(weight)
+            vars(gathered).update(vars(weight), fsdp_shard=None)

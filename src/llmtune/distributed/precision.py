@@ -8,6 +8,7 @@ from torch import nn
 from transformers.utils import is_torch_bf16_gpu_available
 
 from llmtune.core.config.model_options import HardwareConfig
+from llmtune.distributed.fsdp_weights import is_4_bit, shard_of
 from llmtune.errors import UsageError
 
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -62,5 +63,9 @@ def choose_precision(hardware: HardwareConfig) -> Precision:
 def cast(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
     """Casts weights in place. `Module.to` would also round buffers, such as RoPE's frequencies."""
     for parameter in parameters:
-        if parameter.is_floating_point():
+        if not parameter.is_floating_point() or is_4_bit(parameter):
+            continue
+        if shard := shard_of(parameter):
+            shard.cast(parameter, dtype)
+        else:
             parameter.data = parameter.data.to(dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llmtune.data.batches import to_device
+from llmtune.distributed.sharding import is_whole
 from llmtune.generation.kv_cache import Input, KVCache, StepOutput
 from llmtune.generation.layout import Row
 from llmtune.models.wrapper import ModelWrapper
@@ -19,7 +20,7 @@ _FEWEST_SEQUENCES, _FEWEST_SLOTS = 64, 1024
 
 def may_replay(model: ModelWrapper) -> bool:
     """Tells whether a graph can work, for which the weights must not move."""
-    return model.placement.device.type == "cuda" and model.placement.allows_fusing
+    return model.placement.device.type == "cuda" and model.placement.allows_fusing and is_whole(model.lm)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from llmtune.data.batches import pad
 from llmtune.data.examples import Context, TokenSequence
 from llmtune.data.images.ids import without_images
 from llmtune.distributed.memory import free_memory
+from llmtune.distributed.sharding import is_whole
 from llmtune.generation.cuda_graph import ReplayedCache, may_replay
 from llmtune.generation.kv_cache import KVCache, StepOutput
 from llmtune.generation.layout import Row, in_rows, sequences_per_row
@@ -146,7 +147,7 @@ class Generator:
     def _decoding_layers(self, steps: int) -> Iterator[None]:
         lm, placement = self.model.lm, self.model.placement
         with ExitStack() as stack:
-            if placement.allows_fusing:
+            if placement.allows_fusing and is_whole(lm):
                 room = _SHARE_FOR_MERGING * free_memory(placement.device)
                 stack.enter_context(merging(lm, placement.precision.compute, steps, room))
                 stack.enter_context(in_blocks(lm))

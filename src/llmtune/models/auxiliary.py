@@ -15,7 +15,6 @@ from llmtune.distributed.sharding import copy_tree
 from llmtune.models.loading.adapters import load_all
 from llmtune.models.loading.loader import frozen
 from llmtune.models.loading.locations import Location
-from llmtune.models.loading.quantization import quantization_states
 from llmtune.models.loading.rope import rope_of
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.stacking import rewrites_base, token_ids
@@ -35,7 +34,7 @@ class Policy:
 def frozen_copy(lm: PreTrainedModel | PeftModel) -> PreTrainedModel | PeftModel:
     """Returns the model as it is now. Only the weights that training will change are copied."""
     shared = [weight for weight in lm.parameters() if not weight.requires_grad]
-    return copy_tree(lm, keep=[*shared, *quantization_states(lm)]).requires_grad_(False).eval()
+    return copy_tree(lm, keep=shared).requires_grad_(False).eval()
 
 
 def can_share(source: ModelSource, policy: Policy) -> bool:

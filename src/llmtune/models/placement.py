@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import nn
 from transformers import PreTrainedModel
 
 from llmtune.core.config.model_options import HardwareConfig
+from llmtune.distributed import fsdp_weights
+from llmtune.distributed.fsdp_weights import FsdpLayout
 from llmtune.distributed.precision import Precision, has_fast_bf16
-from llmtune.distributed.sharding import unshard_outside_layers
+from llmtune.distributed.sharding import layers_of, unshard_outside_layers
 from llmtune.errors import UsageError, first_line
 from llmtune.models.kernels.attention import kernel_choices
 from llmtune.models.kernels.fusing import Compiler
@@ -24,6 +27,7 @@ class Placement:
     precision: Precision
     attention: str = "auto"  # as in --flash_attn
     zero3: Mapping[str, Any] | None = None  # DeepSpeed's settings, if they shard the weights
+    fsdp: FsdpLayout | None = None
     over_devices: bool = False  # its layers are spread over the GPUs, of which `device` is the first
     liger: bool = True  # as in --use_liger_kernel
     packing: bool = True
@@ -42,6 +46,10 @@ class Placement:
         )
 
     @property
+    def is_sharded(self) -> bool:
+        return bool(self.zero3 or self.fsdp)
+
+    @property
     def allows_fusing(self) -> bool:
         """Fused layers read other modules' weights, which ZeRO-3 and `--device_map` fetch only on a call."""
         return not (self.zero3 or self.over_devices)
@@ -55,9 +63,8 @@ class Placement:
             attention = "auto" if attention == "fa2" else attention
             if precision.compute != torch.bfloat16 or not has_fast_bf16(on_cpu=True):
                 precision = Precision(torch.float32, torch.float32)
-        return replace(
-            self, device=new_device, precision=precision, attention=attention, zero3=None, over_devices=False
-        )
+        unsharded = replace(self, zero3=None, fsdp=None, over_devices=False)
+        return replace(unsharded, device=new_device, precision=precision, attention=attention)
 
     def attention_options(self) -> dict[str, Any]:
         """Returns the option that picks the model's own attention, which padded batches use."""
@@ -70,10 +77,22 @@ class Placement:
             options["device_map"] = "auto" if self.over_devices else {"": self.device}
         return options
 
+    def move(self, model: nn.Module) -> None:
+        """Brings a model that was built elsewhere to the device. Under FSDP, only a share of its layers."""
+        if not self.fsdp:
+            model.to(self.device)
+            return
+        for layer in layers_of(model):
+            for weight in (weight for weight in layer.parameters() if weight.ndim > 1):
+                fsdp_weights.shard(weight, self.fsdp)
+        with fsdp_weights.gathering_on_use():
+            model.to(self.device)
+
     def settle(self, model: PreTrainedModel) -> None:
         """Finishes what `from_pretrained` began."""
-        if self.zero3:
+        if self.is_sharded:
             unshard_outside_layers(model)
+        if self.zero3:
             model.to(self.device)  # for its buffers
         devices = set(getattr(model, "hf_device_map", {}).values())
         if "disk" in devices or ("cpu" in devices and self.device.type != "cpu"):
@@ -84,7 +103,9 @@ class Placement:
             add_hook_to_module(head, AlignDevicesHook(self.device))  # where the targets are
 
     def __str__(self) -> str:
-        return "sharded" if self.zero3 else "over all devices" if self.over_devices else f"on {self.device}"
+        return (
+            "sharded" if self.is_sharded else "over all devices" if self.over_devices else f"on {self.device}"
+        )
 
 
 def check_device(flag: str, device: str | None) -> None:

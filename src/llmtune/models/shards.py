@@ -1,9 +1,12 @@
 """Writes a model's safetensors files one tensor at a time. The library would need a whole file in memory."""
 
 import copy
+import itertools
 import json
+import re
 import shutil
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from llmtune.core import compat, digests
+from llmtune.distributed import sharding
 from llmtune.errors import UsageError
 
 _TYPES = {
@@ -32,26 +36,50 @@ _ALIGNMENT = 8
 _SHARD_BYTES = 50e9  # as in transformers
 
 
-def save_whole(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> dict[str, str]:
-    """Saves what `save_pretrained` does, and returns the weights' digests, taken as they are written."""
+def save_whole(
+    model: PreTrainedModel, folder: Path, dtype: torch.dtype, weights: Mapping[str, Tensor] | None = None
+) -> dict[str, str]:
+    """Saves what `save_pretrained` does, and returns the weights' digests, taken as they are written.
+
+    Sharded weights are fetched a layer at a time, because some models' files join several of a layer.
+    """
+    layers = defaultdict[str, dict[str, Tensor]](dict)
+    for name, weight in compat.without_tied_copies(model, weights).items():
+        layers[match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""][name] = weight
+
+    def as_stored(layer: str, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(model, {name: read(weight) for name, weight in layers[layer].items()})
+
+    planned = {layer: as_stored(layer, sharding.as_meta) for layer in layers}
+    layer_of = {name: layer for layer, tensors in planned.items() for name in tensors}
 
     def write(tensors: Mapping[str, Tensor], file: BinaryIO) -> None:
         file.write(_header(tensors)[0])
-        for tensor in tensors.values():
-            file.write(_content(tensor))
+        for layer, names in itertools.groupby(tensors, layer_of.__getitem__):
+            stored = as_stored(layer, sharding.fetch)
+            for name in names:
+                file.write(_content(stored.pop(name)))
 
     save_configs(model, folder, dtype)
     files = _assign_files(
-        folder, revert_weight_conversion(model, compat.without_tied_copies(model)), _SHARD_BYTES
+        folder, {name: planned[layer][name] for name, layer in layer_of.items()}, _SHARD_BYTES
     )
     return {
         path.name: digests.while_writing(path, partial(write, tensors)) for path, tensors in files.items()
     }
 
 
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Does what safetensors' `save_file` does, and fetches sharded weights one at a time."""
+    ordered = _widest_first(tensors)
+    with path.open("wb") as file:
+        file.write(_header({name: sharding.as_meta(tensor) for name, tensor in ordered.items()})[0])
+        file.writelines(_content(sharding.fetch(tensor)) for tensor in ordered.values())
+
+
 def save_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
+    config.dtype, config.architectures = dtype, [type(model).__name__]
     if model.is_remote_code():
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
@@ -83,10 +111,8 @@ def _assign_files(
     folder: Path, tensors: Mapping[str, Tensor], shard_bytes: float
 ) -> dict[Path, dict[str, Tensor]]:
     """Returns each file's tensors in their order, and writes the index if there are several files."""
-    # With the widest types first, every tensor is aligned.
-    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
     split = split_state_dict_into_shards_factory(
-        ordered,
+        _widest_first(tensors),
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,  # type: ignore[arg-type]
@@ -96,6 +122,11 @@ def _assign_files(
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
     files = split.filename_to_tensors.items()
     return {folder / file: {name: tensors[name] for name in names} for file, names in files}
+
+
+def _widest_first(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In this order, every tensor is aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
 
 
 def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:

@@ -21,7 +21,7 @@ from llmtune.models.methods import stacking
 from llmtune.models.methods.lora import sparing_experts
 from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.modules import has_prefix
-from llmtune.models.shards import save_whole
+from llmtune.models.shards import save_tensors, save_whole
 from llmtune.models.wrapper import ModelWrapper
 
 
@@ -32,6 +32,13 @@ def saved_parameters(model: ModelWrapper) -> list[torch.nn.Parameter]:
     return [
         weight for name, weight in named if weight.requires_grad or weight in all_weights or ".lora_" in name
     ]
+
+
+def small_parameters(model: ModelWrapper) -> list[torch.nn.Parameter]:
+    """Lists the weights that must be whole for `save_weights`, which fetches the others as it writes."""
+    parts = filter(None, (model.value_head, model.lm if isinstance(model.lm, PeftModel) else None))
+    inside = {weight for part in parts for weight in part.parameters()}
+    return [weight for weight in saved_parameters(model) if weight in inside]
 
 
 def save_weights(
@@ -48,7 +55,7 @@ def save_weights(
     if model.value_head:
         model.value_head.save(folder)
     if model.critic:
-        save_file(_trained(model.critic), folder / CRITIC)
+        save_tensors(_trained(model.critic), folder / CRITIC)
     lm = model.lm
     if not isinstance(lm, PeftModel):
         # Layers that are trained in fp32 must not load in the frozen ones' type.
@@ -57,7 +64,7 @@ def save_weights(
     assert base is not None
     lora, weights = adapter_of(lm, nesting)
     if has_prefix(lm):
-        save_file(_trained(lm), folder / PREFIX_ENCODER)
+        save_tensors(_trained(lm), folder / PREFIX_ENCODER)
     if extension := trained_extension(lm):
         extension.save(folder)
     recorded = {"base_model_name_or_path": base.name, "revision": base.revision, "inference_mode": True}
@@ -116,10 +123,10 @@ def _adapter_weights(model: PeftModel) -> dict[str, torch.Tensor]:
 
 
 def _trained(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: weight.detach() for name, weight in module.named_parameters() if weight.requires_grad}
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
 
 
 def _restore_trained(module: torch.nn.Module, file: Path) -> None:
     saved = load_file(file)
     for name, weight in _trained(module).items():
-        weight.copy_(saved[name])
+        weight.detach().copy_(saved[name])

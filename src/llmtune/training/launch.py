@@ -19,7 +19,7 @@ from llmtune.core.config.options import Config
 from llmtune.core.config.rules import check_engine
 from llmtune.core.config.trainer_flags import flag_types
 from llmtune.distributed.deepspeed_config import with_deepspeed
-from llmtune.distributed.fsdp_config import asks_for_offload, take_launcher_settings, with_fsdp
+from llmtune.distributed.fsdp_config import asks_for_offload, layout_of, take_launcher_settings, with_fsdp
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.precision import choose_precision, runs_on_cpu
 from llmtune.errors import UsageError
@@ -82,7 +82,9 @@ class Launch:
 
     @property
     def shares(self) -> Shares:
-        part, stage = 1 / self.processes, 3 if self.args.fsdp else self.zero.get("stage", 0)
+        fsdp = self.placement.fsdp
+        part = (fsdp.replicas if fsdp else 1) / self.processes
+        stage = 3 if fsdp else self.zero.get("stage", 0)
         # Beside 16-bit weights, DeepSpeed has master weights and both moments in fp32.
         state = 3 if self.zero and self.placement.precision.compute != torch.float32 else 1
         return Shares(
@@ -97,6 +99,8 @@ class Launch:
         engine += "".join(f", {part} offload" for part in ("optimizer", "param") if self.offloads(part))
         if (ways := self.config.sequence_parallel_size) > 1:
             engine += f", sequences split {ways} ways"
+        if (fsdp := self.placement.fsdp) and fsdp.replicas > 1:
+            engine += f", replicated on {fsdp.replicas} nodes"
         master = " with fp32 master weights" if self.zero and precision.compute != torch.float32 else ""
         hardware = f"{self.processes} x {args.device.type}, {precision}{master}"
         return f"{hardware}; {engine}" if engine else hardware
@@ -152,7 +156,9 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     zero3 = (
         args.hf_deepspeed_config.config if args.deepspeed and args.hf_deepspeed_config.is_zero3() else None
     )
-    placement = replace(Placement.of(hardware, args.device, precision), zero3=zero3, compiler=compiler)
+    fsdp = layout_of(config.trainer, args.device, precision.compute)
+    placement = Placement.of(hardware, args.device, precision)
+    placement = replace(placement, zero3=zero3, fsdp=fsdp, compiler=compiler)
     flags |= {"deepspeed": deepspeed_file} if isinstance(deepspeed_file, str) else {}
     return Launch(config, flags, args, placement, began, dry)
 
@@ -188,10 +194,6 @@ def _with_launcher_flags(user_flags: dict[str, Any]) -> dict[str, Any]:
 def _join(flags: dict[str, Any], on_cpu: bool) -> None:
     """Joins the process group on CPUs, where `TrainingArguments` would omit DeepSpeed and the time limit."""
     is_launched = "LOCAL_RANK" in os.environ
-    if flags.get("fsdp") and on_cpu:
-        raise UsageError(
-            "--fsdp needs GPUs: on CPUs accelerate would run DDP instead. Use --deepspeed zero3."
-        )
     for engine in ("deepspeed", "fsdp"):
         if flags.get(engine) and not is_launched:
             raise UsageError(f"--{engine} needs a launcher, even for one process. Add --num_processes.")

@@ -11,6 +11,7 @@ from transformers.trainer_pt_utils import get_parameter_names
 
 from llmtune.distributed.engine import Engine, Workload
 from llmtune.distributed.fsdp import FsdpEngine
+from llmtune.distributed.sharding import as_trained
 from llmtune.distributed.zero import ZeroEngine
 from llmtune.models.modules import decoder_layers
 from llmtune.models.wrapper import ModelWrapper
@@ -25,11 +26,13 @@ def start_engine(
 ) -> Engine[ModelWrapper]:
     reads_head = model.paths.chunked_head and model.gives
     rates = stage.method.learning_rates(model, args.learning_rate) | stage.learning_rates
+    trained = [model.lm, model.critic.lm] if model.critic else [model.lm]
     workload = Workload(
         model=model,
         frozen=stage.auxiliary_models,
         dtype=model.placement.precision.compute,
-        layers=list(decoder_layers(model.lm)) if args.fsdp else [],
+        fsdp=model.placement.fsdp,
+        layers=[layer for lm in trained if args.fsdp for layer in decoder_layers(lm)],
         external_weights=list(model.lm.get_output_embeddings().parameters()) if reads_head else [],
         steps=steps,
         make_optimizer=partial(_make_optimizer, args, rates),
@@ -57,7 +60,7 @@ def _make_optimizer(args: TrainingArguments, rates: Mapping[nn.Module, float], m
         _keep_embeddings_in_32_bits(model)
 
     for module, rate in rates.items():
-        module_weights = set(module.parameters())
+        module_weights = set(map(as_trained, module.parameters()))
         for group in list(optimizer.param_groups):
             if moved := [weight for weight in group["params"] if weight in module_weights]:
                 group["params"] = [weight for weight in group["params"] if weight not in module_weights]

@@ -108,7 +108,7 @@ def _train(plan: Plan, checkpointer: Checkpointer, events: Events) -> TrainResul
 
     state = monitor.state
     display.say_outcome(plan, metrics, state.global_step, events.cancelled, monitor.alerts.grave_warning)
-    lm = None if plan.launch.placement.zero3 or plan.args.fsdp else model.for_inference()
+    lm = None if plan.launch.placement.is_sharded else model.for_inference()
     tokenizer = plan.source.tokenizer
     return TrainResult(
         directory.path, events.cancelled, state.global_step, metrics, state.log_history, lm, tokenizer

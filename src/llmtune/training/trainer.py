@@ -125,7 +125,7 @@ class Trainer:
         for batch in batches:
             parts = [part for example in batch for part in example.parts()]
             by_rank = self._gather_shards(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
-            sums.extend(by_rank[:1] if self.args.fsdp else by_rank)
+            sums.extend(by_rank)
         return Evaluation(self.stage.metrics(sums.means()), sums.pair_scores())
 
     @property
@@ -159,7 +159,7 @@ class Trainer:
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        """Under ZeRO-3, makes the model whole for the length of the block, unless that was declined."""
+        """Makes a sharded model whole for the length of the block, unless that was declined."""
         weights = self.model.lm.parameters() if self.plan.config.ds3_gather_for_generation else []
         remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
         with out_of_memory.advising(remedy), gathered(weights):
@@ -269,8 +269,7 @@ class Trainer:
     def _on_shard(
         self, work: Callable[[list[Item]], Any], examples: Sequence[Item]
     ) -> tuple[list[Item], Any]:
-        # FSDP needs the same calls on every rank.
-        shard = list(examples) if self.args.fsdp else share_of_rank(examples, mesh.data.rank, mesh.data.size)
+        shard = share_of_rank(examples, mesh.data.rank, mesh.data.size)
         # In a split pass, the others wait inside a layer. A rank without memory cannot tell them, and exits.
         advising = self._advising() if mesh.sequence.size == 1 else nullcontext()
         with runnable(self.model, *self.stage.auxiliary_models), advising:

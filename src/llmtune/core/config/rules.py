@@ -199,11 +199,8 @@ def check_engine(config: Config) -> None:
         raise UsageError("--device_map spreads one process over the GPUs. Run it without a launcher.")
     if flags.get("fsdp_config") and not flags.get("fsdp"):
         raise UsageError("--fsdp_config has no effect without --fsdp.")
-    if flags.get("fsdp") and config.generates:
-        what = "--predict_with_generate" if config.predict_with_generate else f"--stage {config.stage}"
-        raise UsageError(f"--fsdp cannot go with {what}, which generates. Use --deepspeed zero3.")
-    if "ds3_gather_for_generation" in config.model_fields_set and not zero3:
-        raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3.")
+    if "ds3_gather_for_generation" in config.model_fields_set and not (zero3 or flags.get("fsdp")):
+        raise UsageError("--ds3_gather_for_generation has no effect without ZeRO-3 or FSDP.")
     for name in (
         "quantization_bit",
         "reward_model_quantization_bit",
@@ -212,7 +209,7 @@ def check_engine(config: Config) -> None:
     ):
         if zero3 and getattr(config, name):
             raise UsageError(
-                f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use zero2."
+                f"--{name} cannot go with ZeRO-3, which cannot shard quantized weights. Use --fsdp."
             )
     for name in ("target_parameters", "init_lora_weights"):
         if zero3 and config.lora_config.get(name, True) not in (True, False, "gaussian"):

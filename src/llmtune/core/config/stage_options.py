@@ -173,7 +173,7 @@ class GenerationOptions(Options):
     generation_batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
     """Number of completions that a process generates at once. Default: what fits in the free memory."""
     ds3_gather_for_generation: Annotated[bool, Resume.FREE, Saved.IF_GIVEN] = True
-    """Under ZeRO-3, gather the whole model to generate. With false, layers are gathered one by one."""
+    """Under ZeRO-3 and FSDP, gather the whole model to generate. With false, gather one layer at a time."""
 
 
 class GradingConfig(ChatConfig, LabelOptions, SftOptions, MetricOptions, GenerationOptions): ...

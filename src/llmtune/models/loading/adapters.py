@@ -150,7 +150,7 @@ def base_weights(model: PreTrainedModel | PeftModel) -> dict[str, Tensor]:
     base = without_peft(model)
     return {
         re.sub(r"\.(token_adapter|base_layer|original_module)", "", key): tensor
-        for key, tensor in base.state_dict().items()
+        for key, tensor in base.state_dict(keep_vars=True).items()
         if not re.search(r"\.(lora_|oft_|trainable_tokens_|modules_to_save)", key)
     }
 

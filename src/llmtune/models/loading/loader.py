@@ -18,6 +18,7 @@ from transformers.modeling_utils import load_state_dict
 from llmtune.core import compat
 from llmtune.core.file_names import REWARD_HEAD
 from llmtune.distributed import sharding
+from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError, first_line
 from llmtune.models.experts import fused_experts, shape_of
 from llmtune.models.families import quirks_of
@@ -72,7 +73,10 @@ def load_base(
     try:
         # Under ZeRO-3 some towers draw random numbers as they are built, which would change a new adapter.
         devices = [] if placement.device.type == "cpu" else [placement.device]
-        with sharding.while_loading(placement.zero3), torch.random.fork_rng(devices, bool(placement.zero3)):
+        with (
+            sharding.while_loading(placement.zero3, placement.fsdp),
+            torch.random.fork_rng(devices, bool(placement.zero3)),
+        ):
             settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
             model, loading = from_pretrained(
                 kind.from_pretrained, "weights", source.base, options, **settings
@@ -94,7 +98,8 @@ def load_base(
         files = (file for file in weight_files(source.base, options) if file.suffix != ".json")
         compat.note_stored_names(model, (key for file in files for key in load_state_dict(str(file), "meta")))
     if source.is_mxfp4:
-        compat.settle_dequantized(model, fused_experts(model).values(), settings["dtype"])
+        compat.forget_stored_format(model)
+        cast(fused_experts(model).values(), settings["dtype"])  # older releases make them bf16
     avoid_repacking(model)
     _use_stock_generate(model)
     placement.settle(model)

@@ -107,12 +107,6 @@ def avoid_repacking(model: nn.Module) -> None:
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
-def quantization_states(model: nn.Module) -> list[object]:
-    """Returns what layers keep beside their parameters: scales, and in 8 bits the weights themselves."""
-    found = (vars(module).get(name) for module in model.modules() for name in ("quant_state", "state"))
-    return [state for state in found if type(state).__module__.startswith("bitsandbytes")]
-
-
 def upcast_norms(model: nn.Module) -> None:
     for module in model.modules():
         if "Norm" in type(module).__name__:

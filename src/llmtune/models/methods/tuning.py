@@ -124,7 +124,7 @@ class Tuning:
                 cast(model.parameters(), dtype)
             avoid_repacking(model)
             if not source.is_quantized:
-                model.to(placement.device)
+                placement.move(model)
             if config.use_kernels:
                 use_hub_kernels(without_peft(model))
             return model
@@ -139,12 +139,12 @@ class Tuning:
         source, config, attention = self._source, self._source.options, placement.attention_options()
         if not config.use_kernels:
             refuse_hub_kernels(source.config, attention.get("attn_implementation"), config.model_name_or_path)
-        with sharding.while_loading(placement.zero3):
+        with sharding.while_loading(placement.zero3, placement.fsdp):
             model = source.kind.from_config(
                 source.config, dtype=dtype, trust_remote_code=config.trust_remote_code, **attention
             )
         placement.settle(model)
-        model.to(placement.device)
+        placement.move(model)
         if config.use_kernels:
             use_hub_kernels(model)
         return model

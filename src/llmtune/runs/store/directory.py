@@ -16,14 +16,14 @@ from llmtune.core.file_names import EVALUATIONS, FINAL, MANIFEST, REPLACED, RESU
 from llmtune.core.redaction import redact, without_credentials
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.mesh import mesh
-from llmtune.distributed.sharding import reshard, whole_on_host
+from llmtune.distributed.sharding import whole_on_host
 from llmtune.errors import UsageError
 from llmtune.models.loading import provenance
 from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import Location, read_json
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.weights import save_weights, saved_parameters
+from llmtune.models.weights import save_weights, small_parameters
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.store import checkpoints, files, logs, parents
 from llmtune.runs.store.checkpoints import Checkpoint
@@ -138,8 +138,7 @@ class RunDirectory:
 
     def save_model(self, folder: Path, model: ModelWrapper, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
-        reshard(model)
-        with whole_on_host(model, saved_parameters(model), self.writes):
+        with whole_on_host(model, small_parameters(model), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
                 written = save_weights(model, folder, self._base, self._adapters, self.nesting)

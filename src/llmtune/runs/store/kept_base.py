@@ -14,6 +14,7 @@ from llmtune.distributed.sharding import whole_on_host
 from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.locations import Location, weight_files
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.shards import save_whole
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,15 @@ def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bo
     logger.info("The adapter's base is kept in %s, because %s.", folder, reason)
     writes = writes and not folder.exists()
     staged = atomic.staging(run, KEPT_BASE) if writes else folder
-    if is_changed or source.in_memory is not None:
+    base = model.get_base_model()
+    if is_changed:
+        with whole_on_host(model, [], writes):
+            if writes:
+                save_whole(base, staged, base.dtype, base_weights(model))
+    elif source.in_memory is not None:  # it may be quantized, and every process has held it whole before
         with whole_on_host(model, list(model.parameters()) if mesh.all_reduce_max(writes) else [], writes):
             if writes:
-                model.get_base_model().save_pretrained(staged, state_dict=base_weights(model))
+                base.save_pretrained(staged, state_dict=base_weights(model))
     elif writes:
         _link(source, staged)
     if writes:

@@ -15,7 +15,7 @@ from llmtune.core import digests
 from llmtune.core.upgrade.checkpoints import load_fsdp_optimizer_state, load_fsdp_weights
 from llmtune.distributed.engine import Engine
 from llmtune.distributed.mesh import mesh
-from llmtune.distributed.sharding import local_shard, reshard
+from llmtune.distributed.sharding import local_shard
 
 SaveFile = Callable[[Any, Path | str], None]  # in the place of torch.save
 
@@ -127,7 +127,6 @@ def _load_fsdp_optimizer(engine: Engine[Any], folder: Path) -> None:
 
 
 def _trained_shards(engine: Engine[Any]) -> dict[str, Tensor]:
-    reshard(engine.model)
     named = engine.model.named_parameters()
     return _local({name: weight.detach() for name, weight in named if weight.requires_grad})
 
