@@ -158,6 +158,7 @@ BAD = {
     "has 1 <image> marks .* 'images' has 2": asking("<image>What?", images=["a.png"] * 2),
     "has 1 <image> marks .* 'images' has 0": with_part({"type": "image"}),
     "image token <image>, and there is no image": asking("<image>What?"),
+    "model's image token <image>, and there is no image": asking("What is <image> here?"),
     "must be a path": asking("What?", images=[7]),
     "'videos' holds media": asking("What?", videos=["a.mp4"]),
     "part of type 'input_audio'": with_part({"type": "input_audio"}),

@@ -73,6 +73,15 @@ CHATS = {
         {"input": [ASK], "output": A, "reasoning": "off", "system_prompt": "Be brief."},
         [BRIEF, ASK, RIGHT],
     ),
+    "Multilingual-Thinking": (
+        {
+            "user": Q,
+            "analysis": WHY,
+            "final": A,
+            "messages": [ASK | {"thinking": None}, RIGHT | {"thinking": WHY}],
+        },
+        [ASK, THOUGHT_OUT],
+    ),
     "medical-o1": ({"Question": Q, "Complex_CoT": WHY, "Response": A}, [ASK, THOUGHT_OUT]),
     "s1K": (
         {"question": Q, "solution": "7", "cot": None, "thinking_trajectories": [WHY], "attempt": A},
@@ -224,6 +233,19 @@ TOOL_CHATS = {
             ),
         },
         [ASK, called(content="Looking.")],
+    ),
+    "Toucan for sft": (
+        {
+            "tools": json.dumps(TOOLS),
+            "messages": json.dumps(
+                [ASK, RIGHT | {"content": ""}]
+                + [
+                    {"role": "tool_call", "content": str(call | {"arguments": json.dumps(call["arguments"])})}
+                    for call in CALLS
+                ]
+            ),
+        },
+        [ASK, called()],
     ),
     "SmolTalk": (
         chat(
@@ -384,6 +406,15 @@ PAIRS = {
     "Orca pairs": lambda texts, best: (
         {"system": "", "question": Q} | sides("chosen", "rejected", (texts[best], texts[1 - best]))
     ),
+    "Skywork": lambda texts, best: (
+        {"source": "x"}
+        | sides("chosen", "rejected", [chat(Q, texts[index])["messages"] for index in (best, 1 - best)])
+    ),
+    "WebGPT": lambda texts, best: (
+        {"question": {"full_text": Q}, "score_0": 1 - best, "score_1": best}
+        | sides("answer_0", "answer_1", texts)
+    ),
+    "an index": lambda texts, best: {"prompt": Q, "responses": list(texts), "chosen_idx": best},
     "rewards": lambda texts, best: {"prompt": Q, "responses": list(texts), "rewards": [1 - best, best]},
 }
 
@@ -395,6 +426,14 @@ def test_the_better_completion_is_chosen(name, best):
     ranking = read_ranking(fields)
     pairs = [[ranking.chats[index].messages for index in pair] for pair in ranking.pairs]
     assert pairs == [[[ASK, RIGHT], [ASK, WRONG]]] and read_prompt(fields)[0].messages == [ASK]
+
+
+def test_rated_rows_of_one_prompt_are_a_ranking():
+    rating = {"prompt": Q, "correctness": 2, "verbosity": 2}
+    fields = fields_of(*(rating | {"response": text, "helpfulness": n} for n, text in enumerate((WORSE, A))))
+    ranking = read_ranking(fields)
+    assert [chat.messages[-1] for chat in ranking.chats] == [WRONG, RIGHT] and ranking.pairs == [(1, 0)]
+    assert read_chat(fields)[0].messages == [ASK, RIGHT]
 
 
 def test_a_comparison_of_summaries():
@@ -418,7 +457,11 @@ def test_a_tie_is_counted_and_dropped(dump, caplog):
 @pytest.mark.parametrize(
     ("row", "error"),
     [
-        ({"prompt": Q, "response_a": A, "response_b": WORSE, "label": 1}, "'label' must name 'response_a'"),
+        (
+            {"prompt": Q, "response_a": A, "response_b": WORSE, "label": 1},
+            "'label' must name .* as a, b or tie",
+        ),
+        ({"prompt": Q, "responses": [A, WORSE], "winner": 2}, "as 0, 1 or tie"),
         ({"prompt": Q, "responses": [{"text": A, "stars": 1}, {"text": WORSE, "stars": 5}]}, "one of score"),
     ],
 )

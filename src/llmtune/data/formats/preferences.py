@@ -17,6 +17,7 @@ from llmtune.data.formats.layouts import (
 from llmtune.data.formats.messages import Message, is_message
 from llmtune.data.formats.parts import are_parts
 from llmtune.data.formats.values import as_list, as_number
+from llmtune.data.formats.verdicts import read_winner, winner_column
 from llmtune.errors import UsageError
 
 _ALWAYS_RANKED = ("responses", "answers", "completions", "ranked")
@@ -124,7 +125,7 @@ def _read_completions(fields: Mapping[str, Any]) -> tuple[list[list[Message]], l
 def _read_merits(
     ranked: list[Any], column: str, fields: Mapping[str, Any]
 ) -> tuple[list[Any], list[float], list[str]]:
-    """The merits are in a column of their own, or beside each text, or else the best completion is first."""
+    """Takes a column of merits, a merit beside each text or the best one's index, or else the order."""
     for name, sign in _MERITS.items():
         if (plural := f"{name}s") in fields:
             merits = [sign * as_number(merit, plural) for merit in as_list(fields[plural], plural)]
@@ -133,11 +134,19 @@ def _read_merits(
             return ranked, merits, [column, plural]
     are_objects = all(isinstance(item, dict) and not is_message(item) for item in ranked)
     keys = set.intersection(*map(set, ranked)) if are_objects and not are_parts(ranked) else set()
-    if not (text_key := next(filter(keys.__contains__, _TEXT_KEYS), None)):
-        return ranked, [-rank for rank in range(len(ranked))], [column]
-    if not (merit_key := next(filter(keys.__contains__, _MERITS), None)):
+    text_key, merit_key = (next(filter(keys.__contains__, names), None) for names in (_TEXT_KEYS, _MERITS))
+    texts = [item[text_key] for item in ranked] if text_key else ranked
+    if text_key and merit_key:
+        return (
+            texts,
+            [_MERITS[merit_key] * as_number(item[merit_key], merit_key) for item in ranked],
+            [column],
+        )
+    if winner := winner_column(fields):
+        indices: list[tuple[str, ...]] = [(str(index),) for index in range(len(ranked))]
+        return texts, read_winner(fields, winner, indices), [column, winner]
+    if text_key:
         raise UsageError(
             f"each object in {column!r} needs one of {', '.join(_MERITS)} beside its {text_key}."
         )
-    merits = [_MERITS[merit_key] * as_number(item[merit_key], merit_key) for item in ranked]
-    return [item[text_key] for item in ranked], merits, [column]
+    return ranked, [-rank for rank in range(len(ranked))], [column]

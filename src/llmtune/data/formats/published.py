@@ -183,6 +183,8 @@ def _sides_with_a_verdict(fields: Mapping[str, Any]) -> Fields:
         turns = (zip(questions, as_list(fields[column], column), strict=False) for column in verdict.sides)
         sides = [_alternate(list(itertools.chain(*exchanges))) for exchanges in turns]
         prompt = {"prompt": Field(sides[0][:-1], ["prompt"])}
+    elif isinstance(question := fields.get("question"), dict) and "full_text" in question:  # WebGPT's
+        prompt = {"prompt": Field(question["full_text"], ["question"])}
     elif _PROMPTS.isdisjoint(fields) and isinstance(fields.get("history"), str):  # SHP's post
         prompt = {"prompt": Field(fields["history"], ["history"])}
     elif _PROMPTS.isdisjoint(fields) and isinstance(sides[0], list):

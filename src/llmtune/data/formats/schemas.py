@@ -18,6 +18,7 @@ _JSON_TYPES = {
     **dict.fromkeys(("list", "tuple", "set", "array"), "array"),
     **dict.fromkeys(("dict", "object"), "object"),
 }
+_PARAMETERS = ("input_schema", "inputSchema", "arguments")
 _PYTHON_TYPE = re.compile(r"(?:optional\[)?(\w*)(?:\[(.*)\])?")
 
 
@@ -33,7 +34,11 @@ def _read_tool(tool: Any) -> Tool:
     if not isinstance(tool, dict):
         raise UsageError(f"the field 'tools' must hold JSON schemas, not {json.dumps(tool, default=str)}.")
     if "name" in tool or "type" not in tool:  # ShareGPT lists bare functions
-        function = {key: value for key, value in tool.items() if key != "type" and value is not None}
+        function = {
+            "parameters" if key in _PARAMETERS and "parameters" not in tool else key: value
+            for key, value in tool.items()
+            if key != "type" and value is not None
+        }
         tool = {"type": "function", "function": tool.get("function", function)}
     function = tool.get("function")
     if not (isinstance(function, dict) and isinstance(parameters := function.get("parameters"), dict)):

@@ -25,8 +25,8 @@ from llmtune.data.formats.published import standardise
 from llmtune.data.readers import dataset_info
 from llmtune.data.readers.data_files import IMAGES_AT_ONCE, Reading, read_file
 from llmtune.data.readers.file_names import KINDS, is_data, suffix_of
+from llmtune.data.readers.groups import join_groups
 from llmtune.data.readers.records import Record, from_arrow, make_record, plain_name
-from llmtune.data.readers.trees import join_trees
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Source:
 
     def _read(self, by_line: bool) -> Iterator[Record]:
         records = self._read_rows(by_line)
-        return records if self.is_text or self.naming.wanted else join_trees(records)
+        return records if self.is_text or self.naming.wanted else join_groups(records)
 
     def _read_rows(self, by_line: bool) -> Iterator[Record]:
         for path in self.paths:

@@ -17,6 +17,7 @@ from llmtune.data.readers.records import TOO_LONG, Record, bounded_lines
 from llmtune.errors import UsageError
 
 _DELIMITERS = ",;\t|"
+_FENCE = "```"
 
 
 def read_table(
@@ -48,6 +49,8 @@ def read_table(
         skipinitialspace=not header and f"{delimiter} " in start[header_index],
     )
     rows = _rows(reader, name, header_index)
+    if any(title.startswith(_FENCE) for title in titles):  # the table was copied out of Markdown
+        rows = (row for row in rows if row.cells != [_FENCE])
     if not header:
         where, header, *_ = next(rows)
         remarks += headers.check_header(where, header, known)
