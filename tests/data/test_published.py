@@ -73,15 +73,6 @@ CHATS = {
         {"input": [ASK], "output": A, "reasoning": "off", "system_prompt": "Be brief."},
         [BRIEF, ASK, RIGHT],
     ),
-    "Multilingual-Thinking": (
-        {
-            "user": Q,
-            "analysis": WHY,
-            "final": A,
-            "messages": [ASK | {"thinking": None}, RIGHT | {"thinking": WHY}],
-        },
-        [ASK, THOUGHT_OUT],
-    ),
     "medical-o1": ({"Question": Q, "Complex_CoT": WHY, "Response": A}, [ASK, THOUGHT_OUT]),
     "s1K": (
         {"question": Q, "solution": "7", "cot": None, "thinking_trajectories": [WHY], "attempt": A},
@@ -111,6 +102,13 @@ def test_chats(name):
 @pytest.mark.parametrize("name", ["s1K", "NuminaMath 1.5", "OpenMathInstruct"])
 def test_a_metric_compares_with_the_key_and_not_the_working(name):
     assert read_chat(fields_of(CHATS[name][0]), is_reference=True)[0].messages == chat(Q, "7")["messages"]
+
+
+def test_multilingual_thinking_and_a_column_of_reasoning_train_alike(dump):
+    messages = [ASK | {"thinking": None}, RIGHT | {"thinking": WHY}]
+    rows = [{"user": Q, "analysis": WHY, "final": A, "messages": messages}, CHATS["medical-o1"][0]]
+    first, second = dump(rows, template=PUBLISHED / "qwen3.jinja")
+    assert first["labels"] == second["labels"] and WHY in TOKENIZER.decode(first["input_ids"])
 
 
 def test_a_named_completion_is_all_that_is_trained(dump):

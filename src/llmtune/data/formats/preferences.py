@@ -142,7 +142,7 @@ def _read_merits(
             [_MERITS[merit_key] * as_number(item[merit_key], merit_key) for item in ranked],
             [column],
         )
-    if winner := winner_column(fields):
+    if (winner := winner_column(fields)) and (winner != "label" or str(fields[winner]).isdecimal()):
         indices: list[tuple[str, ...]] = [(str(index),) for index in range(len(ranked))]
         return texts, read_winner(fields, winner, indices), [column, winner]
     if text_key:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,13 @@ _OF_A_RATING = {"prompt", "response", "helpfulness", "correctness", "verbosity"}
 
 def join_groups(records: Iterator[Record]) -> Iterator[Record]:
     for key, group in itertools.groupby(records, key=_group_of):
-        if key is None:
-            yield from group
-        else:
-            yield _best_chat(list(group)) if key[0] == "tree" else _ranking(list(group))
+        yield from _joined(key, group)
+
+
+def _joined(key: tuple[str, Any] | None, group: Iterator[Record]) -> Iterable[Record]:
+    if key is None:
+        return group
+    return [_best_chat(list(group)) if key[0] == "tree" else _ranking(list(group))]
 
 
 def _group_of(record: Record) -> tuple[str, Any] | None:
