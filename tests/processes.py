@@ -18,7 +18,7 @@ def as_flags(settings):
     return [f"--{name}={'null' if value is None else value}" for name, value in settings.items()]
 
 
-def start(*words, checkout=None):
+def start(*words, checkout=None, prefix=(), **options):
     """Starts Python, which imports llmtune and the worker from another `checkout` if one is given."""
     first = [checkout / "src", checkout / "tests"] if checkout else [Path(__file__).parent]
     paths = [*map(str, first), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -29,7 +29,8 @@ def start(*words, checkout=None):
         "PYTHONPATH": os.pathsep.join(paths),
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, words)], env=os.environ | environment, **pipes)
+    command = [*prefix, sys.executable, *map(str, words)]
+    return subprocess.Popen(command, env=os.environ | environment, **pipes | options)
 
 
 def finish(process, seconds=300):

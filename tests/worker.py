@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+from accelerate.utils import FullyShardedDataParallelPlugin, save_fsdp_model, save_fsdp_optimizer
 from torch import distributed
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
@@ -22,7 +22,7 @@ import llmtune.training.run
 from llmtune.core import digests
 from llmtune.distributed import sharding
 from llmtune.generation import sampling
-from llmtune.training.checkpoint import engine_state
+from llmtune.training.checkpoint import fsdp_state
 from reference import sample_as_released
 
 RANK = int(os.environ.get("RANK", 0))
@@ -97,15 +97,19 @@ class Watch(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def saving_as_version_1():
+def saving_as_version_1(kind):
     """Under FSDP, that format left the weights' shards and the optimizer to accelerate."""
 
-    def save(engine, folder, _):
-        accelerator, plugin = engine.accelerator, engine.accelerator.state.fsdp_plugin
+    def save(engine, folder):
+        accelerator, plugin = (
+            engine.accelerator,
+            FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind),
+        )
         save_fsdp_model(plugin, accelerator, engine.model, str(folder), adapter_only=True)
         save_fsdp_optimizer(plugin, accelerator, engine.optimizer, engine.model, str(folder))
+        return {}
 
-    return patch.object(engine_state, "_save_fsdp", save)
+    return patch.object(fsdp_state, "save", save)
 
 
 def train(job):
@@ -121,7 +125,7 @@ def train(job):
         patch.object(llmtune.training.run, "load_model", watch.load_model),
         patch.object(digests, "_of_file", watch.hash_file),
         patch.object(sampling, "sample_tokens", sampler),
-        saving_as_version_1() if watch.mishaps.get("saves_as_version_1") else nullcontext(),
+        saving_as_version_1(kind) if (kind := watch.mishaps.get("saves_as_version_1")) else nullcontext(),
     ):
         try:
             llmtune.train(callbacks=[watch], **job)

@@ -119,13 +119,14 @@ CASES = {
 ZERO3_CASES = {
     "ppo-by-layer": STAGES["ppo"] | {"ds3_gather_for_generation": False, "generation_batch_size": 1}
 }
+VERSION_1 = {"version-1": "FULL_STATE_DICT", "version-1-sharded": "SHARDED_STATE_DICT"}
 FSDP_CASES = {
     "offload": {"fsdp_config": {"cpu_offload": True}, **FULL},
     "kept-gathered": {"fsdp_config": {"reshard_after_forward": False}, **CASES["best"]},
     "best-adapter": STAGES["rm"] | CASES["best"] | {"finetuning_type": "lora"},
     "own-checkpointing": {"fsdp_config": {"fsdp_activation_checkpointing": True}},
     "tied-full": {"model_name_or_path": "@tied", "template": "chatml", **FULL},
-    "version-1": FULL,
+    **dict.fromkeys(VERSION_1, FULL),
     "4-bit": {"quantization_bit": 4},
     "4-bit-dora": {"quantization_bit": 4, "use_dora": True, "activation_checkpointing": True},
     "ppo-4-bit": STAGES["ppo"]
@@ -157,7 +158,7 @@ RESUMED = (
     "grpo-lora",
     "rloo",
 )
-FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16", "version-1")
+FSDP_RESUMED = ("rm-full", "experts", "new-tokens-tied", "offload", "sft-full-bf16", *VERSION_1)
 COVERING = {
     "ddp": ["rloo", "smoothed", "streaming", "images-every-part"],
     "zero1": ["pt-lora", "rm-full", "grpo-full"],
@@ -259,7 +260,7 @@ def _launched(job, request, tmp_path_factory):
             jobs[engine, case] = [job(engine, case)]
             if "resumed" in item.name:
                 broken = job(engine, case, "broken")
-                mishaps = {"crash_at": 4, "saves_as_version_1": case == "version-1"}
+                mishaps = {"crash_at": 4, "saves_as_version_1": VERSION_1.get(case)}
                 jobs[engine, case, "broken"] = [broken | {"mishaps": mishaps}, broken]
     done = run_jobs([job for group in jobs.values() for job in group], tmp_path_factory.mktemp("launch"))
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]

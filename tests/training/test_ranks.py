@@ -71,8 +71,8 @@ def assert_same_weights(one, other):
 def test_a_signal_to_one_rank_saves_all_and_one_process_can_go_on(jobs):
     job = {name: value for name, value in jobs["terminated"].items() if name != "mishaps"}
     assert [seen_by_worker(job, rank)["error"] for rank in (0, 1)] == ["SystemExit: 143"] * 2
-    with pytest.raises(UsageError, match="A step had 4 examples, and now has 2"):
-        llmtune.train(**job)
+    with pytest.raises(UsageError, match="A step had 4 examples, and now has 6"):
+        llmtune.train(**job, gradient_accumulation_steps=3)
     llmtune.train(**job, gradient_accumulation_steps=2)
     assert_same_weights(job, jobs["alone"])
 
@@ -89,8 +89,8 @@ def test_each_rank_hashes_its_shard_as_it_writes_and_reads_only_its_part_to_resu
         assert [sum("optim_states" in file for file in files) for files in hashed] == [reads, reads]
 
 
-def test_a_sharded_optimizer_needs_the_same_processes(jobs):
-    with pytest.raises(UsageError, match="saved as DeepSpeed ZeRO-2 on 2 processes"):
+def test_a_sharded_optimizer_needs_its_engine(jobs):
+    with pytest.raises(UsageError, match="saved as DeepSpeed ZeRO, and"):
         llmtune.train(**jobs["alone"] | {"output_dir": jobs["terminated-zero2"]["output_dir"]})
 
 

@@ -4,7 +4,11 @@ from contextlib import suppress
 from typing import Any
 
 from llmtune.core.config.options import Config
+from llmtune.core.config.trainer_flags import examples_per_process
+from llmtune.core.config.yaml_files import read_settings
+from llmtune.core.file_names import MANIFEST
 from llmtune.runs.store import checkpoints
+from llmtune.training.launch import Launch
 from llmtune.training.stage import Stage
 
 _WARMUP_PARTS = 10
@@ -14,11 +18,24 @@ _LOGS_WANTED, _MOST_STEPS_BETWEEN_LOGS = 50, 10
 
 def recorded_defaults(config: Config) -> dict[str, Any]:
     """Returns the defaults of the run that this one would resume, if there is one."""
+    checkpoint = _newest_checkpoint(config)
+    return checkpoint.defaults if checkpoint else {}
+
+
+def step_size(launch: Launch) -> int:
+    """Counts a step's examples. A run that resumes with the same flags keeps them on any processes."""
+    per_process, checkpoint = launch.args.per_device_train_batch_size, _newest_checkpoint(launch.config)
+    if checkpoint and examples_per_process(read_settings(checkpoint.path / MANIFEST)) == per_process:
+        return checkpoint.identity["step_size"]
+    return per_process * launch.processes
+
+
+def _newest_checkpoint(config: Config) -> checkpoints.Checkpoint | None:
     if folder := config.resumed_run():
         for path in [*(saved.path for saved in reversed(checkpoints.complete_checkpoints(folder))), folder]:
             with suppress(checkpoints.Incomplete):  # damage is reported when one is chosen
-                return checkpoints.read_checkpoint(path).defaults
-    return {}
+                return checkpoints.read_checkpoint(path)
+    return None
 
 
 def chosen_defaults(config: Config, stage: Stage, steps: int) -> dict[str, Any]:

@@ -51,6 +51,11 @@ class Launch:
         as_read = {name: value for name, value in self.config.trainer.items() if name == "deepspeed"}
         return replace(self, flags=flags, args=build_arguments(self.config, flags | as_read, self.dry))
 
+    def saving_on_each_node(self, is_on: bool) -> "Launch":
+        if is_on == self.args.save_on_each_node:
+            return self
+        return replace(self, flags=self.flags | {"save_on_each_node": is_on}).with_defaults({})
+
     def starting_over(self) -> "Launch":
         trainer = self.config.trainer | {"resume_from_checkpoint": False}
         return replace(self, config=self.config.replace(trainer=trainer))

@@ -19,18 +19,19 @@ from llmtune.core.config.options import Config
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.core.file_names import MANIFEST, RESULTS, TRAINER_STATE
 from llmtune.core.redaction import redact
-from llmtune.distributed import signals
+from llmtune.distributed import peers, signals
 from llmtune.distributed.mesh import mesh
 from llmtune.errors import Stopped, UsageError, first_line
 from llmtune.models.modules import count_parameters
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.result import TrainResult
 from llmtune.runs.report import card, charts, samples
-from llmtune.runs.store import files, lock
+from llmtune.runs.store import files
 from llmtune.runs.store.directory import RunDirectory, restore_replaced
 from llmtune.runs.store.logs import MetricsLog
 from llmtune.runs.store.manifest import resolved_settings
 from llmtune.runs.store.upload import Upload
+from llmtune.runs.store.writers import lock_copies
 from llmtune.training.checkpoint import disk
 from llmtune.training.checkpoint.checkpointer import Checkpointer, assert_finite
 from llmtune.training.checkpoint.resume import choose_checkpoint, identify
@@ -55,10 +56,11 @@ def run(stage: type[Stage], config: Config, callbacks: Sequence[Callback | Train
         raise UsageError("--output_dir is required.")
     events, path = Events(callbacks), Path(config.output_dir).resolve()
     with launching(stage, config) as launch, ExitStack() as stack:
+        stack.enter_context(peers.watching())
         timeout = timedelta(seconds=launch.args.ddp_timeout)
         stack.enter_context(mesh.with_sequence_axis(config.sequence_parallel_size, timeout))
+        launch = launch.saving_on_each_node(lock_copies(path, launch.args.local_process_index == 0, stack))
         writes = launch.args.should_save
-        mesh.gather(lambda: stack.enter_context(lock.holding(path)) if writes else None)
         mesh.gather(lambda: restore_replaced(path) if writes else None)  # after a kill
         directory = RunDirectory(config.output_dir, config.overwrite_output_dir, writes)
         try:
@@ -67,7 +69,8 @@ def run(stage: type[Stage], config: Config, callbacks: Sequence[Callback | Train
             if not was_saving:
                 directory.refuse_if_finished()
                 start = choose_checkpoint(plan, directory, identity)
-                if plan.source.options.resumed_run and not start:  # so that run's choices do not hold
+                # The choices of a run that is not continued do not hold.
+                if not start and mesh.all_reduce_max(bool(plan.source.options.resumed_run)):
                     plan = stack.enter_context(closing(make_plan(stage, launch.starting_over(), events)))
                     identity = identify(plan)
             upload = Upload(path, config, config.hub_token) if config.push_to_hub and mesh.rank == 0 else None
@@ -217,9 +220,10 @@ def _save(trainer: Trainer, metrics: Metrics, is_finished: bool) -> None:
             sections = {"Results": card.as_text(metrics), "Training": monitor.report.summary}
             _card(plan, trainer.model, directory).write(staged, sections)
             monitor.report.write(results)
-            directory.publish(staged, results, trainer.checkpointer.identity)
+            directory.commit(staged, results, trainer.checkpointer.identity)
 
     directory.on_every_rank(write)
+    directory.on_every_rank(directory.move_in)
     monitor.log_file.add("finished" if is_finished else "cancelled", metrics)
     directory.end_publishing()
     if directory.writes and is_finished:

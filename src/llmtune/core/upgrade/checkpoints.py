@@ -1,17 +1,15 @@
-"""Upgrades a checkpoint: its record, its rollout, its random state and FSDP's files."""
+"""Upgrades a checkpoint: its record, its rollout and its random state."""
 
 import json
+import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import load_fsdp_model, load_fsdp_optimizer
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.core.file_names import MANIFEST
@@ -54,20 +52,9 @@ def device_random_state(stored: Tensor | list[Tensor], device: torch.device) -> 
     return stored[device.index] if isinstance(stored, list) else stored
 
 
-def load_fsdp_weights(folder: Path, accelerator: Accelerator, model: nn.Module) -> None:
-    """Version 1 left FSDP's shards to accelerate."""
-    load_fsdp_model(accelerator.state.fsdp_plugin, accelerator, model, str(folder), adapter_only=True)
-
-
-def load_fsdp_optimizer_state(
-    folder: Path, accelerator: Accelerator, optimizer: Optimizer, model: nn.Module
-) -> None:
-    plugin = accelerator.state.fsdp_plugin
-    load_fsdp_optimizer(plugin, accelerator, optimizer, model, str(folder), adapter_only=True)
-
-
 def _identity(stored: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
     identity = with_current_names(stored, run)
+    identity["sharding"] = re.sub(r"(-[123])? on \d+ processes$", "", identity["sharding"])
     implied = unrecorded_defaults(identity) | {"quantize_experts": False}
     implied |= {name: run[name] for name in run.keys() & {"lora_expert_rank"}}
     return identity | {name: value for name, value in implied.items() if identity.get(name) is None}

@@ -33,6 +33,7 @@ class Checkpoint(BaseModel):
     path: Path = Field(exclude=True)
     format_version: int = FORMAT_VERSION
     step: int
+    save_id: str = ""  # the same in the copies that the nodes of one save wrote
     has_optimizer: bool
     overwrote: bool  # the command that made it had --overwrite_output_dir
     identity: dict[str, Any]  # all that a resumed run must have in common with this one

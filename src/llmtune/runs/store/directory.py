@@ -50,9 +50,10 @@ class RunDirectory:
         self.nesting: Nesting | None = None  # of the adapter's base
         self._images: ImageReader | None = None
         self._first_model: dict[str, Any] | None = None
-        if not is_run(self.path) and (foreign := files.written(self.path)):
+        foreign = mesh.gather(lambda: [] if is_run(self.path) else files.written(self.path))
+        if found := next(filter(None, foreign), None):
             raise UsageError(
-                f"{path} is not an llmtune run, and a run would replace its {foreign[0].name}. "
+                f"{path} is not an llmtune run, and a run would replace its {found[0].name}. "
                 "Choose another --output_dir."
             )
         self.refuse_if_finished()
@@ -62,7 +63,7 @@ class RunDirectory:
         return mesh.gather_without_limit(atomic.saving(self.path)(write))
 
     def refuse_if_finished(self) -> None:
-        if self.is_finished and not self._overwrite:
+        if mesh.all_reduce_max(self.is_finished) and not self._overwrite:
             raise UsageError(
                 f"{self.path} holds a run already, which is finished and is left as it is. Choose another "
                 "--output_dir, or replace it with --overwrite_output_dir."
@@ -149,28 +150,25 @@ class RunDirectory:
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 
-    def publish(self, staged: Path, results: Mapping[str, float] | None, identity: Mapping[str, Any]) -> None:
+    def commit(self, staged: Path, results: Mapping[str, float] | None, identity: Mapping[str, Any]) -> None:
         """Commits the final files in one rename. Without `results` the run stays unfinished."""
         if results is not None:
             (staged / RESULTS).write_text(json.dumps(results, indent=2) + "\n")
         (staged / _IDENTITY).write_text(json.dumps(identity))
         atomic.publish(staged, self.path / FINAL)
-        self.drop_replaced()
-        self._move_in()
 
     def complete_publishing(self) -> dict[str, Any] | None:
         """Completes a final save that was killed. If that finishes the run, returns the run's identity."""
 
         def complete() -> dict[str, Any] | None:
-            final = self.path / FINAL
-            if not (self.writes and final.is_dir()):
-                return None
-            identity = json.loads((final / _IDENTITY).read_bytes())
-            with atomic.saving(self.path):
-                self._move_in()
-            return identity if (self.path / RESULTS).exists() else None
+            self.move_in()
+            is_finished = self.writes and (self.path / RESULTS).exists()
+            return json.loads((final / _IDENTITY).read_bytes()) if is_finished else None
 
-        identity = next(filter(None, mesh.gather(complete)), None)
+        final = self.path / FINAL
+        if not mesh.all_reduce_min(final.is_dir() or not self.writes):  # every node must have committed
+            return None
+        identity = next(filter(None, self.on_every_rank(complete)), None)
         self.is_finished = self.is_finished or bool(identity)
         return identity
 
@@ -181,7 +179,11 @@ class RunDirectory:
             if (self.path / RESULTS).exists():
                 parents.release(self.path)
 
-    def _move_in(self) -> None:
+    def move_in(self) -> None:
+        """Call this once every node has committed the final files."""
+        if not self.writes:
+            return
+        self.drop_replaced()
         final = self.path / FINAL
         names = sorted(path.name for path in final.iterdir() if path.name != _IDENTITY)
         for name in sorted(names, key=lambda name: _MOVED_LAST.index(name) if name in _MOVED_LAST else -1):

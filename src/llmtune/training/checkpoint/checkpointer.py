@@ -4,6 +4,7 @@ import logging
 import math
 import random
 import time
+import uuid
 from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 from safetensors.torch import save_file
-from transformers import TrainerState, TrainingArguments
+from transformers import TrainerState
 from transformers.trainer_pt_utils import safe_globals
 
 from llmtune.core import atomic
@@ -26,7 +27,7 @@ from llmtune.runs.store import checkpoints
 from llmtune.runs.store.checkpoints import OBJECTIVE, Checkpoint
 from llmtune.runs.store.directory import RunDirectory
 from llmtune.training.checkpoint import disk, engine_state
-from llmtune.training.checkpoint.resume import damage_of
+from llmtune.training.checkpoint.resume import problem_of
 from llmtune.training.plan import Plan
 from llmtune.training.stage import Stage
 
@@ -77,6 +78,7 @@ class Checkpointer:
         checkpoint = Checkpoint(
             path=run / checkpoints.folder_name(state.global_step),
             step=state.global_step,
+            save_id=mesh.gather(lambda: uuid.uuid4().hex)[0],
             has_optimizer=with_optimizer,
             is_timed=is_timed and self._saved[0] != state.global_step,  # or it replaces a requested one
             overwrote=plan.config.overwrite_output_dir,
@@ -102,12 +104,16 @@ class Checkpointer:
             trainer.monitor.save_state(staged)
             # Under --save_on_each_node, each node has its own file of one name.
             checkpoint.publish(staged, ChainMap(*written[mesh.rank :], *written))
-            directory.drop_replaced()
-            checkpoints.prune(run, disk.checkpoints_to_keep(run, plan.launch), state.best_global_step)
+
+        def prune() -> None:
+            if directory.writes:
+                directory.drop_replaced()
+                checkpoints.prune(run, disk.checkpoints_to_keep(run, plan.launch), state.best_global_step)
 
         directory.on_every_rank(write_model)
         written = directory.on_every_rank(write_shard) if with_optimizer else []
         directory.on_every_rank(publish)
+        directory.on_every_rank(prune)  # only once every node has the new checkpoint
         self._saved = (state.global_step, with_optimizer)
         self._saved_at = time.monotonic() if with_optimizer else self._saved_at
         trainer.monitor.report.write()
@@ -131,9 +137,11 @@ class Checkpointer:
         _locate_best(state, self.start.path.parent)
 
     def restore_random_state(self) -> None:
-        """Call this last before the first step. Another number of processes has none to restore."""
-        if not (self.start and (file := _random_state_file(self.start.path)).is_file()):
+        """Call this last before the first step. A rank that is new takes another's state."""
+        if not self.start:
             return
+        if not (file := _random_state_file(self.start.path)).is_file():
+            file = min(self.start.path.glob("rng_state*.pth"))
         with safe_globals():
             saved, device = engine_state.read(file), self._args.device
         random.setstate(saved["python"])
@@ -149,7 +157,7 @@ class Checkpointer:
             return state.global_step
         best = Path(state.best_model_checkpoint)
         if args.load_best_model_at_end:
-            if damage := _damage(best, args):
+            if damage := problem_of(best, args):
                 logger.warning("The run keeps its last weights, and not those of %s: %s.", best, damage)
                 return state.global_step
             self._load_weights(trainer, best)
@@ -205,18 +213,6 @@ def _seconds_between_saves(plan: Plan) -> float:
     if minutes is None and args.save_strategy != "no" and not args.save_only_model:
         minutes = _MINUTES_BETWEEN_SAVES
     return 60 * (minutes or math.inf)
-
-
-def _damage(folder: Path, args: TrainingArguments) -> str | None:
-    def lack() -> str | None:
-        try:
-            checkpoints.read_checkpoint(folder)
-        except checkpoints.Incomplete as problem:
-            return str(problem)
-        return None
-
-    problem = next(filter(None, mesh.gather(lack)), None)
-    return problem or damage_of(checkpoints.read_checkpoint(folder), args)
 
 
 def _random_state(device: torch.device) -> Mapping[str, object]:

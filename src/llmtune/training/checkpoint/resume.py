@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import TrainingArguments
 from llmtune.core.config.declaration import Resume
 from llmtune.core.config.options import Config
 from llmtune.core.config.trainer_flags import RESUME_CRITICAL
-from llmtune.core.config.yaml_files import read_mapping
+from llmtune.core.config.yaml_files import is_run, read_mapping
 from llmtune.core.file_names import KEPT_BASE
 from llmtune.data.chat.instructions import bare_template
 from llmtune.distributed.mesh import mesh
@@ -69,9 +70,11 @@ def identify(plan: Plan) -> dict[str, Any]:
         "dataset": plan.data.digests,
         "eval_dataset": args.metric_for_best_model and [report.digest for report in plan.data.eval_reports],
         "step_size": plan.steps.size,
-        "sharding": f"{sharding} on {mesh.size} processes" if sharding else "whole",
+        "sharding": re.sub("-[123]$", "", sharding or "whole"),  # ZeRO's stages read each other's state
         "deepspeed": [config.trainer.get("deepspeed", {}).get(key) for key in ("optimizer", "scheduler")],
     }
+    if args.train_sampling_strategy == "group_by_length":  # whose groups are of this size
+        identity["per_device_train_batch_size"] = args.per_device_train_batch_size
     return json.loads(json.dumps(identity, default=str))
 
 
@@ -79,6 +82,7 @@ def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, A
     """Returns the checkpoint to continue from, if there is one."""
     config = plan.config
     requested, overwrite = config.trainer.get("resume_from_checkpoint"), config.overwrite_output_dir
+    _require_same_inputs(plan, identity)
     checkpoint, intact = _find(requested, directory, plan.args)
     if (
         checkpoint
@@ -87,11 +91,6 @@ def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, A
         and (not checkpoint.overwrote or _changes(checkpoint, identity, config))
     ):
         checkpoint = None  # this is not the command that made it, run again
-    if len(set(mesh.gather(lambda: checkpoint and checkpoint.step))) > 1:
-        raise UsageError(
-            f"The processes see different checkpoints in {directory.path}. It must be on a file system that "
-            "they share, unless the run had --save_on_each_node."
-        )
     if not (checkpoint and checkpoint.is_in(directory.path)):
         for _, source in plan.sources:
             directory.refuse_as_input(source)
@@ -106,6 +105,15 @@ def choose_checkpoint(plan: Plan, directory: RunDirectory, identity: dict[str, A
     return checkpoint
 
 
+def _require_same_inputs(plan: Plan, identity: dict[str, Any]) -> None:
+    """Each rank takes its shard of batches that it builds itself, and nodes may read copies that differ."""
+    flags = ["dataset", *(flag for flag, source in plan.sources if source.in_memory is None)]
+    first, *others = mesh.gather(lambda: {flag: identity[flag] for flag in flags})
+    for rank, inputs in enumerate(others, 1):
+        if flag := next((flag for flag in flags if inputs[flag] != first[flag]), None):
+            raise UsageError(f"--{flag} differs between rank 0 and rank {rank}. Give every node the same.")
+
+
 def _find(
     requested: str | bool | None, directory: RunDirectory, args: TrainingArguments
 ) -> tuple[Checkpoint | None, bool]:
@@ -116,42 +124,58 @@ def _find(
         else complete_checkpoints(directory.path, aloud=requested in (None, True))
     )
     if isinstance(requested, str):
-        try:
-            checkpoint = read_checkpoint(Path(requested))
-            if not checkpoint.has_optimizer:
-                raise Incomplete("it was saved with --save_only_model")
-            if problems := _damage([checkpoint], args):
-                raise Incomplete(*problems.values())
-        except Incomplete as problem:
-            raise UsageError(f"--resume_from_checkpoint cannot use {requested}: {problem}.") from None
-        return checkpoint, bool(saved_here)
+        if problem := problem_of(Path(requested), args, needs_optimizer=True):
+            raise UsageError(f"--resume_from_checkpoint cannot use {requested}: {problem}.")
+        return read_checkpoint(Path(requested)), bool(saved_here)
     usable = [saved for saved in saved_here if saved.has_optimizer and requested is not False]
-    problems = _damage(usable, args)
-    for name, damage in problems.items():
-        logger.warning("Skipping %s: %s.", directory.path / name, damage)
+    problems = _not_on_every_node(usable, directory.path)
+    for saved in reversed([saved for saved in usable if saved.path.name not in problems]):
+        if not (problem := _damage(saved, args)):
+            break
+        problems[saved.path.name] = problem
+    for name, problem in problems.items():
+        logger.warning("Skipping %s: %s.", directory.path / name, problem)
     usable = [saved for saved in usable if saved.path.name not in problems]
     if requested and not usable:
         raise UsageError(f"--resume_from_checkpoint found no whole checkpoint in {directory.path}.")
     return usable[-1] if usable else None, len(saved_here) > len(problems)
 
 
-def damage_of(checkpoint: Checkpoint, args: TrainingArguments) -> str | None:
+def problem_of(folder: Path, args: TrainingArguments, needs_optimizer: bool = False) -> str | None:
+    """Says why the checkpoint in this folder cannot be loaded, if it cannot. Every rank must call this."""
+
+    def look() -> tuple[str, str | None]:
+        try:
+            checkpoint = read_checkpoint(folder)
+        except Incomplete as problem:
+            return "", str(problem)
+        is_enough = checkpoint.has_optimizer or not needs_optimizer
+        return checkpoint.save_id, None if is_enough else "it was saved with --save_only_model"
+
+    save_ids, problems = zip(*mesh.gather(look), strict=True)
+    mixed = "the nodes' copies of it are of different saves" if len(set(save_ids)) > 1 else None
+    return next(filter(None, problems), mixed) or _damage(read_checkpoint(folder), args)
+
+
+def _not_on_every_node(checkpoints: Sequence[Checkpoint], run: Path) -> dict[str, str]:
+    """Finds what only some nodes have saved. With nothing in common, that must be the first save alone."""
+    saves = {(saved.path.name, saved.save_id) for saved in checkpoints}
+    by_rank, have_run = zip(*mesh.gather(lambda: (saves, is_run(run))), strict=True)
+    common, names = set.intersection(*by_rank), {name for of_rank in by_rank for name, _ in of_rank}
+    if names and not common and (len(names) > 1 or not all(have_run)):
+        raise UsageError(
+            f"The nodes have no checkpoint in common in {run}. Give each node the copy of that folder that "
+            "it, or the node that it replaces, has saved. To start again, choose another --output_dir."
+        )
+    return {name: "not every node has saved it" for name, _ in sorted(saves - common)}
+
+
+def _damage(checkpoint: Checkpoint, args: TrainingArguments) -> str | None:
     """Every rank must call this. Those that see one copy of the checkpoint divide its files among them."""
     share = mesh.rank, mesh.size
     if args.save_on_each_node:
         share = args.local_process_index, mesh.local_size
     return next(filter(None, mesh.gather_without_limit(lambda: checkpoint.damage(*share))), None)
-
-
-def _damage(checkpoints: Sequence[Checkpoint], args: TrainingArguments) -> dict[str, str]:
-    """Verifies from the newest back, until one is intact. One that some rank cannot see is left out."""
-    seen_by_all = set.intersection(*mesh.gather(lambda: {saved.path.name for saved in checkpoints}))
-    problems = {}
-    for checkpoint in reversed([saved for saved in checkpoints if saved.path.name in seen_by_all]):
-        if not (problem := damage_of(checkpoint, args)):
-            break
-        problems[checkpoint.path.name] = problem
-    return problems
 
 
 def _require_same_base(checkpoint: Checkpoint, plan: Plan) -> None:
@@ -199,7 +223,8 @@ def _describe(name: str, was: Any, now: Any, config: Config) -> str:
     if name == "step_size":
         return (
             f"A step had {was} examples, and now has {now}: that is --per_device_train_batch_size x "
-            "--gradient_accumulation_steps x the number of processes."
+            "--gradient_accumulation_steps x the number of processes. With those flags unchanged, any number "
+            "of processes keeps the step's size."
         )
     if name == "sharding":
         return f"The optimizer's state is saved as {was}, and --deepspeed or --fsdp now needs it as {now}."
