@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -215,6 +216,35 @@ def test_a_run_resumes_on_the_defaults_of_its_release(commit, chat_model, chats,
         assert (other / "checkpoint-3").is_dir()
         assert_same(AutoModelForCausalLM.from_pretrained(export(one)), load_plain(one))
         assert_renamed(one, other)
+
+
+@pytest.mark.parametrize("commit", [VERSION_1, VERSION_2])
+def test_sharded_checkpoints_resume_on_other_processes(commit, chat_model, chats, tmp_path):
+    """Version 1 could not run FSDP on CPUs, so the tests of the engines write its files."""
+    shared = {"model_name_or_path": chat_model, "dataset": chats, "cache_dir": tmp_path, "max_steps": 5}
+    shared |= {"per_device_train_batch_size": 2, "save_steps": 3, "bf16": False, "use_cpu": True}
+    shared |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4}
+    cases = [{"deepspeed": "zero2", "finetuning_type": "full"}, {"deepspeed": "zero3"}]
+    cases += [{"fsdp": True, "finetuning_type": "full"}, {"fsdp": True}] if commit == VERSION_2 else []
+    unbroken = [shared | flags | {"output_dir": tmp_path / f"whole{n}"} for n, flags in enumerate(cases)]
+    resumed = [
+        job
+        | {
+            "output_dir": f"{job['output_dir']}-resumed",
+            "resume_from_checkpoint": job["output_dir"] / "checkpoint-3",
+        }
+        for job in unbroken
+    ]
+    (checkout := tmp_path / "released").mkdir()
+    with (check_out(commit, checkout) / "tests/worker.py").open("a") as worker:
+        worker.write("import time\ntime.sleep(0.3)\n")
+    for jobs, options in ((unbroken, {"checkout": checkout}), (resumed, {"ranks": 3})):
+        done = run_jobs(jobs, tmp_path, **options)
+        assert done.returncode == 0, done.stderr[-9000:]
+    for one, other in zip(unbroken, resumed, strict=True):
+        assert (seen_by_worker(other).get("error"), seen_by_worker(other)["steps"]) == (None, [4, 5])
+        weights = saved_weights(Path(other["output_dir"])), saved_weights(one["output_dir"])
+        torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("commit", [VERSION_1, VERSION_2])

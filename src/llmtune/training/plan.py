@@ -30,7 +30,13 @@ from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.tuning import TemplateTokens, Tuning
 from llmtune.runs.report import samples
 from llmtune.runs.store import parents
-from llmtune.training.defaults import chosen_defaults, logging_steps, recorded_defaults, with_options
+from llmtune.training.defaults import (
+    chosen_defaults,
+    logging_steps,
+    recorded_defaults,
+    step_size,
+    with_options,
+)
 from llmtune.training.launch import Launch
 from llmtune.training.memory.budget import Memory
 from llmtune.training.monitor.events import Events
@@ -61,7 +67,7 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     _check_images(config, source, stage, data)
     if config.sequence_parallel_size > 1:
         check_splitting(source.config, data.has_images)
-    steps = Steps(data, stage.schedule, args, args.per_device_train_batch_size * launch.processes)
+    steps = Steps(data, stage.schedule, args, step_size(launch))
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
 
