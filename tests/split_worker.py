@@ -7,7 +7,6 @@ import runpy
 import socket
 import sys
 from dataclasses import replace
-from fractions import Fraction
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +22,7 @@ from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.report.html_report import RunReport
+from llmtune.training.memory.savings import Savings
 from llmtune.training.splitting import split_sequences
 from llmtune.training.trainer import Trainer
 from tiny import make_model
@@ -96,7 +96,7 @@ def compare_pass(sequences=FOREST, checkpoints=False, router_weight=0.0, **archi
 
     split_sequences(model, [], TEXT)
     if checkpoints:
-        model.checkpoint_layers(Fraction(1), {})
+        Savings(model.config.num_hidden_layers, offloads=True, tile_tokens=4).apply(model, (), lm.device, {})
     with model.train().fast_paths():
         output, counts = model(batch := model.collate(examples)), [example.targets for example in examples]
         parts = output.logprobs.split(counts), output.entropy.split(counts)

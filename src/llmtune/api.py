@@ -41,14 +41,20 @@ def train(*, callbacks: Sequence[Callback | TrainerCallback] = (), **settings: A
         return run(*parse_settings(settings), callbacks)
 
 
-def check(*, dump: str | os.PathLike[str] | None = None, trial: bool = False, **settings: Any) -> CheckResult:
+def check(
+    *,
+    dump: str | os.PathLike[str] | None = None,
+    trial: bool = False,
+    gpus: str | None = None,
+    **settings: Any,
+) -> CheckResult:
     """Prepares the data as `train` would, and describes the run without loading weights."""
     from llmtune.commands.check.check import run
     from llmtune.core import console
     from llmtune.stages.settings import parse_settings
 
     with console.showing_notices():
-        return run(*parse_settings(settings), os.fspath(dump) if dump else None, trial)
+        return run(*parse_settings(settings), os.fspath(dump) if dump else None, trial, gpus)
 
 
 def load(

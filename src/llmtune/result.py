@@ -55,11 +55,15 @@ class CheckResult:
     dropped: int  # records of the training data
     cut: int
     warnings: list[str]  # about the data
-    memory_bytes: int  # the estimate
+    memory_bytes: int  # the estimated peak of one device
     available_bytes: int
     findings: dict[str, Any] = field(repr=False)  # all that `llmtune check --json` prints
     # It decodes the training example with this index. A pair has two samples.
     example: Callable[[int], list[Sample]] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory_bytes <= self.available_bytes
 
 
 @dataclass(frozen=True)

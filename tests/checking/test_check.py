@@ -5,9 +5,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import llmtune
 from llmtune.apps.cli.main import main
 from processes import as_flags
-from tiny import CHATS, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, write_records
+from tiny import CHATS, DOCUMENTED, END, EOS, FAMILIES, PAIRS, RULES, chat, save_model, write_records
 
 
 @pytest.fixture
@@ -59,6 +60,13 @@ def test_sharing_is_counted_as_the_micro_batches_are_packed(check, dump):
     assert check(rows, packing=False)["share_saved_by_sharing"] == 0
 
 
+@pytest.mark.parametrize(("family", "packs"), [("qwen3_5_text", True), ("jamba", False)])
+def test_sharing_is_promised_only_to_a_model_that_packs(family, packs, check, tmp_path):
+    rows = [chat(question, "A", system=RULES) for question in "12"]
+    found = check(rows, model_name_or_path=save_model(tmp_path / family, family))
+    assert (found["share_saved_by_sharing"] > 0) == packs
+
+
 def test_pairs_say_how_often_the_longer_completion_wins(check):
     rows = [{"prompt": "Q", "chosen": chosen, "rejected": "12"} for chosen in ("1", "123", "1234")]
     found = check(rows, stage="rm")
@@ -80,10 +88,20 @@ def test_the_end_token_is_followed_to_the_saved_model(check, base_model):
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, {"finetuning_type": "full"}, {"finetuning_type": "freeze", "bf16": True}], ids=str
+    "flags",
+    [
+        {},
+        {"finetuning_type": "full"},
+        {"finetuning_type": "freeze", "bf16": True},
+        {"use_dora": True, "additional_target": "lm_head"},
+        {"finetuning_type": "oft", "oft_block_size": 8},
+        {"finetuning_type": "hypernet", "dataset": DOCUMENTED, "hypernet_chunk_len": 16},
+    ],
+    ids=str,
 )
-def test_the_forecast_has_the_runs_weights_and_budget(flags, check, train):
-    found, result = check(**flags), train(**flags)
+def test_the_estimate_has_the_runs_weights_and_budget(flags, settings, train):
+    found, result = llmtune.check(**settings(**flags)).findings, train(**flags)
+    assert found["memory"]["parts"]["activations"] > 0
     weights = list(result.model.parameters())
     assert found["memory"]["parts"]["weights"] == sum(weight.nbytes for weight in weights)
     assert found["memory"]["parts"]["gradients and optimizer"] == 3 * sum(
@@ -95,10 +113,11 @@ def test_the_forecast_has_the_runs_weights_and_budget(flags, check, train):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_gets_a_forecast(family, check, tmp_path):
-    assert (
-        min(check(model_name_or_path=save_model(tmp_path / family, family))["memory"]["parts"].values()) > 0
+def test_every_family_is_traced(family, check, tmp_path):
+    found = check(
+        model_name_or_path=save_model(tmp_path / family, family), gpus="H100", use_cpu=False, bf16=True
     )
+    assert found["memory"]["parts"]["activations"] > 0 and found["step"]["flops"] > 0
 
 
 @pytest.mark.parametrize("stage", ["sft", "rm", "ppo"])

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from llmtune.training.memory import budget
+from llmtune.training.memory import deployment
 from reference import curve
 from tiny import chat, save_model
 
@@ -17,7 +17,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 16, 
 def capped(monkeypatch):
     """The plan is not told of the cap, as it is not of another program on the GPU."""
     total = torch.cuda.get_device_properties(0).total_memory
-    monkeypatch.setattr(budget, "device_memory", lambda device: total)
+    monkeypatch.setattr(deployment, "device_memory", lambda device: total)
 
     def cap(room):
         gc.collect()
@@ -30,7 +30,7 @@ def capped(monkeypatch):
 
 @pytest.mark.parametrize(
     ("records", "length", "notice"),
-    [(16, 500, "--micro_batch_tokens goes from"), (1, 2000, "every layer is now checkpointed")],
+    [(16, 500, "--micro_batch_tokens goes from"), (1, 2000, "It now has activation checkpointing")],
 )
 def test_the_step_is_repeated_with_less(records, length, notice, capped, train, tmp_path, caplog):
     flags = {

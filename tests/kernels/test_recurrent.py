@@ -13,6 +13,7 @@ from llmtune.generation.generator import Generator
 from llmtune.generation.kv_cache import KVCache
 from llmtune.generation.sampling import Decoding
 from llmtune.models.kernels import recurrent
+from llmtune.training.memory.savings import Savings
 from reference import mean_loss
 from tiny import CANNOT_PACK, HYBRIDS, make_model
 
@@ -69,7 +70,7 @@ def test_lora_and_checkpointing_keep_the_gradients(family):
         with_long_memory(family), LoraConfig(target_modules=targets, init_lora_weights=False)
     )
     wrapper = probed(model)[0].train()
-    wrapper.checkpoint_layers(1, {})
+    Savings(model.config.num_hidden_layers).apply(wrapper, (), model.device, {})
     assert_equals_stock(model, wrapper, FOREST)
 
 

@@ -1,47 +1,82 @@
-import json
+"""The trace against real passes, and the budget that is chosen from it."""
 
 import pytest
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
 
-from forest import example, probed, score, tokens
-from llmtune.core.config.model_options import LoaderConfig
-from llmtune.core.config.tuning_options import TuningConfig
-from llmtune.distributed.precision import Precision
-from llmtune.models.kernels.attention import FLEX, PORTABLE, TORCH_FLASH
-from llmtune.models.loading.source import ModelSource
-from llmtune.models.methods.lora import Lora
-from llmtune.models.placement import Placement
-from llmtune.models.wrapper import FastPaths, ModelWrapper
-from llmtune.training.memory import budget
-from llmtune.training.memory.activations import Footprint, footprint_of
-from reference import curve
-from tiny import chat, make_model, save_model
+import llmtune
+from forest import example, tokens
+from llmtune.stages.settings import parse_settings
+from llmtune.training.launch import launching
+from llmtune.training.loading import load_model
+from llmtune.training.memory import budget, deployment
+from llmtune.training.memory.deployment import Deployment
+from llmtune.training.memory.savings import Savings
+from llmtune.training.memory.trace import Tracer
+from llmtune.training.monitor.events import Events
+from llmtune.training.plan import make_plan
+from reference import curve, saved_weights
+from tiny import PAIRS, chat, save_model
+
+DEEP = {"num_hidden_layers": 8, "intermediate_size": 256}
+
+
+@pytest.fixture(scope="module")
+def deep_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("deep"), **DEEP)
 
 
 @pytest.fixture
-def plan(monkeypatch):
-    """For a frozen 7B model in bf16, on a GPU with this many GiB."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(), dtype=torch.bfloat16).requires_grad_(False)
-
-    def run(gibibytes, longest, requested=None):
-        monkeypatch.setattr(budget, "device_memory", lambda device: gibibytes * 2**30)
-        precision = Precision(torch.bfloat16, torch.float32)
-        wrapper = ModelWrapper(model, Placement(torch.device("cuda"), precision), FastPaths())
-        return budget.Memory.of(wrapper, [], longest, budget.Shares(), Footprint()).choose(requested, 0, 0)
-
-    return run
+def room(monkeypatch):
+    """Gives the device that many bytes for its tensors."""
+    monkeypatch.setattr(budget, "_PYTHON_BYTES", 0)
+    return lambda size: monkeypatch.setattr(deployment, "device_memory", lambda device: int(size))
 
 
-def test_more_memory_gives_longer_rows(plan):
-    assert 256 < plan(24, 256)[0] < plan(80, 256)[0]
+def allocated_peak(work):
+    """Reads the peak from the events of torch's own allocator."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(sizes).cumsum(0).max())
 
 
-def test_checkpointing_starts_when_one_sequence_would_not_fit(plan):
-    assert [plan(24, longest)[1] for longest in (256, 4096)] == [False, True]
-    assert plan(24, 4096, requested=False) == (4096, False)
+@pytest.mark.parametrize(
+    ("family", "flags", "savings"),
+    [
+        ("llama", {}, Savings()),
+        ("llama", {"finetuning_type": "full"}, Savings(5)),
+        ("llama", {"finetuning_type": "freeze", "freeze_trainable_layers": 3}, Savings()),
+        ("llama", {"stage": "rm", "dataset": PAIRS}, Savings(8, tile_tokens=100)),
+        ("gemma2", {}, Savings()),  # whose soft-cap makes attention keep its weights
+        ("qwen3_moe", {}, Savings()),
+    ],
+    ids=str,
+)
+def test_a_trace_of_a_few_layers_has_the_peak_of_a_real_pass(family, flags, savings, settings, tmp_path):
+    stage, config = parse_settings(
+        settings(model_name_or_path=save_model(tmp_path / "m", family, **DEEP), **flags)
+    )
+    examples = [example(tokens(300, seed), 299) for seed in (0, 1)]
+    with launching(stage, config, dry=True) as launch:
+        model = load_model(plan := make_plan(stage, launch, Events([]))).train()
+        traced = Tracer(plan, model.paths).trace(examples, Deployment.of(plan), savings).total
+    savings.apply(model, (), torch.device("cpu"), {})
+
+    def real_pass():
+        with model.fast_paths():
+            output = model(model.collate(examples))
+            (output.logprobs.sum() + output.end_values.sum()).backward()
+
+    real_pass()  # it leaves the gradients behind
+    assert traced.peak == pytest.approx(allocated_peak(real_pass), rel=0.1)
+    if flags.get("finetuning_type") == "full":  # torch's counter misses the products that are in place
+        with FlopCounterMode(display=False) as counter:
+            real_pass()
+        assert traced.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 def test_a_long_shared_prefix_is_computed_once_a_step(train):
@@ -53,69 +88,58 @@ def test_a_long_shared_prefix_is_computed_once_a_step(train):
     assert sum(size > 500 for size in sizes) == 1
 
 
-def test_checkpointing_starts_when_a_pair_would_not_fit(train, monkeypatch):
-    monkeypatch.setattr(
-        budget, "bytes_per_token", lambda config, precision, recomputes: 1 if recomputes else 10**9
-    )
-    monkeypatch.setattr(budget, "device_memory", lambda device: 10**12)  # room for 600 tokens
-    long, found = "~" * 400, []
-    for prompt, chosen, rejected in ((long, "Yes.", "No."), ("Well?", "a" + long, "b" + long)):
-        run = train(
-            stage="rm", dataset=[{"prompt": prompt, "chosen": chosen, "rejected": rejected}]
-        ).output_dir
-        found.append(yaml.safe_load((run / "llmtune.yaml").read_text())["activation_checkpointing"])
-    assert found == [False, True]
-
-
-def test_only_the_layers_that_memory_demands_are_checkpointed(train, command, monkeypatch, chats, tmp_path):
-    flags = {"model_name_or_path": save_model(tmp_path / "deep", num_hidden_layers=8), "dataset": chats}
-    roomy, counts = train(**flags), []
-    for room in (3e6, 2.4e6):
-        monkeypatch.setattr(budget, "device_memory", lambda device, room=room: int(room))
+@pytest.mark.slow
+def test_less_memory_brings_each_saving_in_turn_and_the_same_weights(
+    deep_model, train, settings, room, monkeypatch, capsys
+):
+    rows = [chat(f"{number}?", "~" * 500) for number in range(2)]
+    monkeypatch.setattr(budget, "_FEWEST_TILE_TOKENS", 128)
+    flags = {"model_name_or_path": deep_model, "dataset": rows, "optim": "sgd"}
+    roomy, memory = train(**flags), llmtune.check(**settings(**flags)).findings["memory"]
+    activations, choices = memory["parts"]["activations"], []
+    for share in (0.5, 0.1):
+        room(memory["estimate_bytes"] - (1 - share) * activations)
         tight = train(**flags)
         layers = [layer.gradient_checkpointing for layer in tight.model.get_decoder().layers]
         assert layers == sorted(layers, reverse=True)
         assert curve(tight.history, "grad_norm") == pytest.approx(curve(roomy.history, "grad_norm"), rel=1e-4)
-        assert json.loads(command("check", json=True, **flags).out)["checkpointed_layers"] == sum(layers)
-        counts.append(sum(layers))
-    assert 0 < counts[0] < counts[1] < 8
+        torch.testing.assert_close(saved_weights(tight.output_dir), saved_weights(roomy.output_dir))
+        choices.append((sum(layers), "MLPs in tiles" in capsys.readouterr().out))
+    assert (0, False) < choices[0] < (8, False) and choices[1] == (8, True)
 
 
-def memory_of(model, kernels, longest, device="cuda", dtype=torch.bfloat16):
-    options = LoaderConfig(model_name_or_path="tiny")
-    method = Lora(TuningConfig(), ModelSource(options, None, model.config, None, None))
-    footprint = footprint_of(
-        model, method, kernels, has_liger=False, is_whole=True, device=torch.device(device)
-    )
-    return budget.Memory(
-        model, Placement(torch.device(device), Precision(dtype, dtype)), 0, 1, longest, footprint
-    )
+def test_less_memory_first_gives_smaller_micro_batches(deep_model, settings, room):
+    flags = settings(model_name_or_path=deep_model, per_device_train_batch_size=16)
+    flags["dataset"] = [chat(f"{number}?", "~" * 60) for number in range(16)]
+    memory = llmtune.check(**flags).findings["memory"]
+    room(memory["estimate_bytes"] - memory["parts"]["activations"] / 2)
+    found = llmtune.check(**flags).findings
+    assert 100 < found["tokens_per_row"] < 256 and not found["savings"] and found["memory"]["fits"]
 
 
-def test_plain_attention_is_counted_for_gpt_oss_unless_a_kernel_takes_its_sinks():
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", num_hidden_layers=24))
-    plain, flexible = (memory_of(model, (*fast, *PORTABLE), 2048) for fast in ([TORCH_FLASH], [FLEX]))
-    assert 2048 * (plain.per_token(0) - flexible.per_token(0)) == pytest.approx(51.5e9, rel=0.01)
+def test_checkpointing_starts_when_a_pair_would_not_fit(deep_model, train, settings, room):
+    long, found = "~" * 400, []
+    pairs = [(long, "Yes.", "No."), ("Well?", "a" + long, "b" + long)]
+    records = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in pairs]
+    flags = {"stage": "rm", "model_name_or_path": deep_model}
+    room(1.4 * llmtune.check(**settings(dataset=records[:1], **flags)).memory_bytes)
+    for record in records:
+        run = train(dataset=[record], **flags).output_dir
+        found.append(yaml.safe_load((run / "llmtune.yaml").read_text())["activation_checkpointing"])
+    assert found == [False, True]
 
 
-def test_mps_has_only_its_share_of_the_memory_and_keeps_attentions_weights(monkeypatch):
+def test_a_model_that_cannot_be_traced_still_trains(train, room, caplog):
+    def read_values(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            inputs[0].unique()
+
+    room(1e6)
+    with torch.nn.modules.module.register_module_forward_pre_hook(read_values):
+        assert train().steps
+    assert caplog.text.count("cannot be traced") == 1
+
+
+def test_mps_has_only_its_share_of_the_memory(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 12345)
-    assert budget.device_memory(torch.device("mps")) == 12345
-    short, long = (memory_of(make_model(), PORTABLE, longest, "mps").per_token(0) for longest in (100, 10000))
-    assert long > 10 * short
-
-
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_the_estimate_covers_what_plain_attention_really_keeps(family):
-    model, saved = make_model(family), {}
-    wrapper, _ = probed(model)
-
-    def keep(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        score(wrapper, [example(tokens(600, 0), 599)])
-    estimate = 600 * memory_of(model, wrapper.paths.kernels, 600, "cpu", torch.float32).per_token(0)
-    assert sum(saved.values()) < estimate < 3 * sum(saved.values())
+    assert deployment.device_memory(torch.device("mps")) == 12345

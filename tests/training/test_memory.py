@@ -38,7 +38,7 @@ def test_the_error_names_the_setting_to_lower(fits, train, ppo):
     with pytest.raises(UsageError, match=r"Out of memory\. Lower --generation_batch_size from 64"):
         ppo()
     fits(tokens=10)
-    with pytest.raises(UsageError, match="One example is too much: lower --cutoff_len"):
+    with pytest.raises(UsageError, match="The longest example does not fit in memory"):
         train(auto_find_batch_size=True, **FLAGS)
 
 
@@ -70,7 +70,7 @@ def test_one_example_that_is_too_much_gets_every_layer_checkpointed(train, caplo
     roomy = train(**FLAGS)
     with torch.nn.modules.module.register_module_forward_pre_hook(refuse_to_keep):
         tight = train(auto_find_batch_size=True, **FLAGS)
-        with pytest.raises(UsageError, match="One example is too much"):
+        with pytest.raises(UsageError, match="The longest example does not fit"):
             train(auto_find_batch_size=True, activation_checkpointing=False, **FLAGS)
-    assert caplog.text.count("every layer is now checkpointed") == 1
+    assert caplog.text.count("It now has activation checkpointing in 2 of 2 layers.") == 1
     torch.testing.assert_close(saved_weights(tight.output_dir), saved_weights(roomy.output_dir))

@@ -8,8 +8,9 @@ ruff's SLF001 keeps private attributes out of the other modules. Two further use
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +18,8 @@ from unittest.mock import patch
 import jinja2
 import torch
 from tokenizers import Tokenizer, decoders, normalizers
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 from transformers import (
     GenerationConfig,
     LlamaForCausalLM,
@@ -28,7 +31,7 @@ from transformers import (
 )
 from transformers.convert_slow_tokenizer import SpmConverter, generate_merges
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils import cached_file, chat_template_utils
+from transformers.utils import cached_file, chat_template_utils, is_triton_available
 
 from llmtune.errors import UsageError
 
@@ -38,9 +41,44 @@ _CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).param
 def enable_activation_checkpointing(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
     """Calls transformers' switch, which older releases name after gradients."""
     keywords = dict(options)
-    named = {name: keywords.pop(name) for name in ("every_n_layers", "offload") if name in keywords}
+    named = {"every_n_layers": keywords.pop("every_n_layers")} if "every_n_layers" in keywords else {}
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable(keywords or None, **named)
+    if not keywords.get("use_reentrant"):  # or the embeddings would get a gradient that nothing reads
+        model.disable_input_require_grads()
+
+
+def wrap_checkpointing(layers: Iterable[Any], wrapper: Callable[..., Any]) -> None:
+    """Has each layer call `wrapper(checkpoint, forward, *args)` in the place of its `checkpoint`."""
+    for layer in layers:
+        if checkpoint := getattr(layer, "_gradient_checkpointing_func", None):
+            layer._gradient_checkpointing_func = partial(wrapper, checkpoint)
+
+
+def fake_tensor_mode() -> Any:
+    """Inside it, new tensors have a shape and a type, but no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextmanager
+def triton_replaced_by(launch: Callable[..., None]) -> Iterator[None]:
+    """Calls `launch` for each of Triton's kernels, and has trl's head treat any device as a CUDA GPU."""
+    from trl.kernels import chunked_logprob
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(chunked_logprob, "_addmm_fp32", torch.Tensor.addmm_))
+        if is_triton_available():
+            from triton.runtime.jit import KernelInterface
+
+            stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda *_: launch))
+            stack.enter_context(patch.object(chunked_logprob, "_use_triton", lambda _: True))
+        yield
+
+
+def supports_sdpa(model: PreTrainedModel) -> bool:
+    return model._supports_sdpa
 
 
 def sanitizes_control_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -93,6 +93,17 @@ class _Notices(logging.Handler):
 
 
 @contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back the notices of work that is only tried out."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
 def showing_notices() -> Iterator[None]:
     """Prints llmtune's log, unless the program has set up logging itself, and hides transformers' bars."""
     logger, handler = logging.getLogger("llmtune"), _Notices()

@@ -12,7 +12,10 @@ FOR_WEIGHTS = (
     "The weights and the optimizer's state do not fit. Use --finetuning_type lora, --device_map auto, "
     "or --deepspeed zero3 or zero3-offload."
 )
-FOR_ONE_EXAMPLE = "One example is too much: lower --cutoff_len, or add --activation_checkpointing."
+FOR_ONE_EXAMPLE = (
+    "The longest example does not fit in memory. Lower --cutoff_len, or add --sequence_parallel_size. "
+    "`llmtune check --gpus` finds a set-up that fits."
+)
 
 
 class OutOfMemory(UsageError):

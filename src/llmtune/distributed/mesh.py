@@ -60,7 +60,7 @@ class Mesh:
     def with_sequence_axis(self, size: int, timeout: timedelta | None = None) -> AbstractContextManager[None]:
         """Groups neighbouring ranks, which have the fastest links. With a size of 1, each is on its own."""
         if size == 1:
-            return self._with_axes(None, ALONE)
+            return self.with_axes(None, ALONE)
         if self.size % size:
             raise UsageError(
                 f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
@@ -73,10 +73,10 @@ class Mesh:
 
         ranks = range(self.size)
         data = axis([ranks[start::size] for start in range(size)])
-        return self._with_axes(data, axis([ranks[start : start + size] for start in ranks[::size]]))
+        return self.with_axes(data, axis([ranks[start : start + size] for start in ranks[::size]]))
 
     @contextmanager
-    def _with_axes(self, data: Axis | None, sequence: Axis) -> Iterator[None]:
+    def with_axes(self, data: Axis | None, sequence: Axis) -> Iterator[None]:
         previous = self._data, self.sequence
         self._data, self.sequence = data, sequence
         try:

@@ -37,7 +37,7 @@ _TOKENS_WORTH_A_GRAPH, _PROBE_STEPS = 16, 3
 # Beyond these, a step's matrix products gain little speed. The size of a padded batch's cache is unknown.
 _CPU_BATCH, _GPU_BATCH, _PADDED_BATCH = 64, 256, 32
 # These are shares of the free memory. The rest is for reading prompts, and for the allocator.
-_SHARE_FOR_MERGING, _SHARE_FOR_CACHE = 0.25, 0.6
+_SHARE_FOR_MERGING, SHARE_FOR_CACHE = 0.25, 0.6
 _BYTES_A_LOGIT, _BYTES_A_MASK_ENTRY = 24, 32  # with the copies that sampling and attention make
 
 
@@ -155,7 +155,7 @@ class Generator:
 
     def _fit_rows(self, completions: list[PartialCompletion]) -> tuple[list[Row], int]:
         """Returns the cache's rows, and how many it holds at once. Halving keeps that number steady."""
-        size, room = self.largest_batch, _SHARE_FOR_CACHE * free_memory(self.model.placement.device)
+        size, room = self.largest_batch, SHARE_FOR_CACHE * free_memory(self.model.placement.device)
         vocabulary = self.model.config.get_text_config().vocab_size
         while True:
             rows = in_rows(completions, size)

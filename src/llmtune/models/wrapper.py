@@ -1,11 +1,9 @@
 """Wraps a model so that it gives log-probabilities and values at a micro-batch's target positions."""
 
 import inspect
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -34,6 +32,7 @@ from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logit
 from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
 from llmtune.models.kernels.recurrent import RecurrentLayers
 from llmtune.models.kernels.segments import Segments
+from llmtune.models.kernels.tiling import tiling
 from llmtune.models.modules import decoder_layers, without_peft
 from llmtune.models.output import LazyLogits, Output
 from llmtune.models.placement import Placement
@@ -83,6 +82,7 @@ class ModelWrapper(nn.Module):
         self.value_head, self.critic, self.gives = value_head, critic, gives
         self.temperature, self.router_weight = temperature, router_weight
         self.shifts_attention = shifts_attention
+        self.tile_tokens = 0  # the most that go through an MLP at once, or 0 for all
         self._in_pass, self._has_mode = False, False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,16 +115,6 @@ class ModelWrapper(nn.Module):
         """Returns a model on the same weights, with these of the constructor's arguments changed."""
         names = inspect.signature(ModelWrapper).parameters
         return ModelWrapper(**{name: getattr(self, name) for name in names} | changes)
-
-    def checkpoint_layers(self, share: Fraction, options: Mapping[str, Any]) -> None:
-        """Makes the first `share` of the layers recompute their activations in the backward pass."""
-        for model in filter(None, (self, self.critic)):
-            compat.enable_activation_checkpointing(model.lm, options)
-            if share < 1:
-                # The last layers keep their activations, which are freed before any recomputing starts.
-                layers: list[Any] = list(decoder_layers(model.lm))
-                for layer in layers[math.ceil(share * len(layers)) :]:
-                    layer.gradient_checkpointing = False
 
     def autocast(self) -> torch.autocast:
         return self.placement.precision.autocast(self.placement.device)
@@ -179,6 +169,8 @@ class ModelWrapper(nn.Module):
                 stack.enter_context(packed_attention_on(self._text_configs))
                 stack.enter_context(self._recurrent_layers.packed())
             stack.enter_context(self.fast_layers())
+            if self.tile_tokens:
+                stack.enter_context(tiling(decoder_layers(self.lm), self.tile_tokens))
             if self.critic:
                 stack.enter_context(self.critic.fast_paths())
             self._in_pass = True

@@ -26,7 +26,6 @@ from llmtune.errors import UsageError
 from llmtune.models.kernels import liger
 from llmtune.models.placement import Placement
 from llmtune.training.arguments import build_arguments, choose_compiler, resolve_flags
-from llmtune.training.memory.budget import Shares
 from llmtune.training.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -84,19 +83,6 @@ class Launch:
 
     def offloads(self, part: str) -> bool:
         return (self.zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
-
-    @property
-    def shares(self) -> Shares:
-        fsdp = self.placement.fsdp
-        part = (fsdp.replicas if fsdp else 1) / self.processes
-        stage = 3 if fsdp else self.zero.get("stage", 0)
-        # Beside 16-bit weights, DeepSpeed has master weights and both moments in fp32.
-        state = 3 if self.zero and self.placement.precision.compute != torch.float32 else 1
-        return Shares(
-            weights=0 if self.offloads("param") else part if stage >= 3 else 1,
-            gradients=part if stage >= 2 else 1,
-            optimizer=0 if self.offloads("optimizer") else state * (part if stage >= 1 else 1),
-        )
 
     def __str__(self) -> str:
         args, precision = self.args, self.placement.precision

@@ -4,7 +4,8 @@ import itertools
 import logging
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from transformers import TrainingArguments
@@ -38,7 +39,6 @@ from llmtune.training.defaults import (
     with_options,
 )
 from llmtune.training.launch import Launch
-from llmtune.training.memory.budget import Memory
 from llmtune.training.monitor.events import Events
 from llmtune.training.schedule import Steps, data_seed
 from llmtune.training.splitting import check_splitting
@@ -203,18 +203,16 @@ class Plan:
 
     @property
     def requested_checkpointing(self) -> bool | None:
-        return (
-            False if self.tuning.method.prefix_length else self.launch.flags.get("activation_checkpointing")
-        )
+        """Returns None if the choice is llmtune's."""
+        if self.tuning.method.prefix_length:
+            return False
+        return self.launch.flags.get("activation_checkpointing", self.config.activation_offloading or None)
 
-    def fit(self, memory: Memory) -> tuple[int, int]:
-        """Returns the token budget, and how many layers recompute their activations."""
-        requested, undivided = self.requested_checkpointing, self._undivided_tokens()
-        tokens, checkpointing = memory.choose(requested, self._shared_tokens(), undivided)
-        tokens = self.config.micro_batch_tokens or tokens
-        if checkpointing and not requested:
-            return tokens, memory.layers_to_checkpoint(max(tokens, undivided))
-        return tokens, memory.layers if checkpointing else 0
+    def on_processes(self, count: int) -> "Plan":
+        """Returns the plan for that many processes, each of which takes as many examples as before."""
+        launch = replace(self.launch, config=self.launch.config.replace(num_processes=count))
+        size = self.args.per_device_train_batch_size * count
+        return replace(self, launch=launch, steps=Steps(self.data, self.stage.schedule, self.args, size))
 
     def summary(self) -> dict[str, str]:
         name, stage, data = self.config.model_name_or_path, self.stage, self.data
@@ -255,14 +253,21 @@ class Plan:
     def first_examples(self) -> list[Example]:
         return to_examples(self.data.train.select(range(min(samples.SHOWN, len(self.data.train)))).to_list())
 
-    def _undivided_tokens(self) -> int:
+    @cached_property
+    def most_example_tokens(self) -> int:
+        """Counts the tokens of the largest example, with all of its completions."""
+        return max(self.longest * self.stage.schedule.completions, self.largest_example().tokens)
+
+    @cached_property
+    def undivided_tokens(self) -> int:
         """Counts the most tokens that must go into one micro-batch, such as a pair with its prompt once."""
         if self.stage.schedule.new_tokens:
             return self.longest
         parts = self.largest_example().parts()
         return max(self.longest, *(pack(part.sequences).input_ids.numel() for part in parts))
 
-    def _shared_tokens(self) -> int:
+    @cached_property
+    def shared_tokens(self) -> int:
         """Estimates the prefix that a sequence typically has in common with another of its step."""
         data = self.data.train
         indices = range(0, len(data), math.ceil(len(data) / _EXAMPLES_COMPARED))

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
-from llmtune.training.memory.activations import hidden_size, layer_count
-
 _SMALL, _LARGE = 50e6, 12 * 32 * 4096**2  # the second is Llama 3.1 8B
 
 
@@ -26,7 +24,7 @@ class Rate(NamedTuple):
 def layer_weights(config: PreTrainedConfig) -> int:
     """Estimates the weights in a model's layers. Of a mixture of experts, that is about those in use."""
     text = config.get_text_config()
-    return 12 * layer_count(text) * hidden_size(text) ** 2
+    return 12 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 1024) ** 2
 
 
 # "projected" is a prefix behind a network. A plain prefix is an input, and so does not follow the size.

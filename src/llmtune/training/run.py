@@ -141,7 +141,7 @@ def _started(
 ) -> Iterator[Trainer]:
     """Takes over the run's directory, and starts the engine and the trackers."""
     args, directory = plan.args, checkpointer.directory
-    args.activation_checkpointing = packer.checkpointed_layers > 0  # for callbacks and trackers
+    args.activation_checkpointing = packer.savings.checkpointed_layers > 0  # for callbacks and trackers
     fitted = {"micro_batch_tokens": packer.tokens, "activation_checkpointing": args.activation_checkpointing}
     chosen = plan.launch.flags | plan.chosen | fitted | {"gives_scores": plan.stage.gives_scores or None}
     settings = resolved_settings(plan.config, plan.source, chosen, plan.tuning.is_new_adapter)

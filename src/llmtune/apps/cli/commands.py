@@ -28,11 +28,15 @@ def train(settings: dict[str, Any]) -> None:
 
 
 def check(settings: dict[str, Any]) -> None:
-    dump = settings.pop("dump", None)
+    dump, gpus = settings.pop("dump", None), settings.pop("gpus", None)
     if not isinstance(dump, str | None):
         raise UsageError("--dump takes one file name.")
     as_json, trial = (convert(name, settings.pop(name, False), bool) for name in ("json", "trial"))
-    _run_and_print(lambda: api.check(dump=dump, trial=trial, **settings).findings, as_json)
+    findings = _run_and_print(
+        lambda: api.check(dump=dump, trial=trial, gpus=gpus, **settings).findings, as_json
+    )
+    if not findings["memory"]["fits"]:
+        raise UsageError(f"The run does not fit in memory. {findings['advice']['text']}")
 
 
 def chat(settings: dict[str, Any]) -> None:
@@ -106,7 +110,7 @@ def ui(words: Sequence[str]) -> None:
     app.run(args.folder.expanduser(), port)
 
 
-def _run_and_print(work: Callable[[], object], as_json: bool) -> None:
+def _run_and_print(work: Callable[[], Any], as_json: bool) -> Any:
     """Runs the work. With `as_json`, its result is all that goes to the standard output."""
     from llmtune.distributed.mesh import mesh
 
@@ -114,3 +118,4 @@ def _run_and_print(work: Callable[[], object], as_json: bool) -> None:
         result = work()
     if as_json and mesh.rank == 0:
         print(json.dumps(result, indent=2))
+    return result

@@ -34,12 +34,13 @@ Trains one stage. `llmtune --stage STAGE --help` shows only that stage's options
   ui        opens a web app for all of that
 `llmtune COMMAND --help` shows the options of one of them.""",
     "check": """\
-usage: llmtune check [SETTINGS.yaml] [the options of training] [--dump FILE] [--json] [--trial]
+usage: llmtune check [SETTINGS.yaml] [the options of training] [--gpus GPUS] [--dump FILE] [--json] [--trial]
 
 Prepares the data and shows what would be trained, without loading weights. It takes every option that
 `llmtune --help` lists, and these:
   --dump FILE   Write each sequence's ids and labels as JSON Lines.
   --json        Print the findings as JSON.
+  --gpus GPUS   Estimate memory and time for other GPUs than this machine's, such as 8xH100 or 2x48GB.
   --trial       Load the model, and measure the memory and time of the largest micro-batch.""",
     "chat": """\
 usage: llmtune chat --model_name_or_path MODEL [--prompt TEXT] ...

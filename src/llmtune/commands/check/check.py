@@ -10,24 +10,31 @@ from typing import Any
 import datasets
 from transformers import PreTrainedTokenizerBase
 
+from llmtune.commands.check.costs import cost_findings, costs_in_words
 from llmtune.commands.check.dataset_stats import examples_of
+from llmtune.commands.check.estimate import Estimate
 from llmtune.commands.check.findings import findings, in_words
-from llmtune.commands.check.memory_estimate import estimate_memory
+from llmtune.commands.check.other_gpus import as_run_here, deployment_on
 from llmtune.commands.check.trial import trial
 from llmtune.commands.output_file import OutputFile
 from llmtune.core import console
 from llmtune.core.config.options import Config
+from llmtune.core.gpus import Gpus
 from llmtune.data.examples import from_row
 from llmtune.data.images.ids import keys_in, with_placeholder
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.readers.sources import open_source
 from llmtune.distributed.mesh import mesh
+from llmtune.errors import UsageError
 from llmtune.models.loading.locations import weight_files
 from llmtune.result import CheckResult, Sample
 from llmtune.runs.report import samples
 from llmtune.runs.store.directory import RunDirectory
 from llmtune.training.checkpoint.resume import choose_checkpoint, identify
 from llmtune.training.launch import launching
+from llmtune.training.memory.deployment import Deployment
+from llmtune.training.memory.state import state_of
+from llmtune.training.memory.trace import Tracer
 from llmtune.training.monitor.events import Events
 from llmtune.training.plan import Plan, make_plan
 from llmtune.training.stage import Stage
@@ -35,24 +42,30 @@ from llmtune.training.stage import Stage
 logger = logging.getLogger(__name__)
 
 
-def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) -> CheckResult:
+def run(
+    stage: type[Stage], config: Config, dump: str | None, with_trial: bool, gpus: str | None
+) -> CheckResult:
     """Prints the findings, and returns them."""
-    with launching(stage, config, dry=True) as launch:
+    rented = None if gpus is None else Gpus.parse(str(gpus))
+    if rented and with_trial:
+        raise UsageError("--trial measures this machine, so it cannot go with --gpus.")
+    with launching(stage, as_run_here(config, rented) if rented else config, dry=True) as launch:
         plan = make_plan(stage, launch, Events([]))
-        estimate = estimate_memory(plan)
-        found = findings(plan, estimate)
+        deployment = deployment_on(rented, plan, config) if rented else Deployment.of(plan)
+        tracer = Tracer(plan)
+        estimate = Estimate.of(tracer, plan, deployment, state_of(plan, tracer.lm, deployment))
+        found = findings(plan) | cost_findings(tracer, estimate, rented)
         found["summary"] |= plan.stage.dry_run(plan.first_examples()[0])
         if dump:
             _dump(plan, dump if mesh.rank == 0 else os.devnull)  # all ranks read a stream together
-        _refuse_what_training_would(plan)
+        if not rented:  # or the weights and the run's directory are on that other machine
+            _refuse_what_training_would(plan)
         if with_trial:
-            found["trial"] = trial(plan, estimate.largest_batch)
+            found["trial"] = trial(plan, estimate.micro_batches.largest)
     samples.show(plan.first_examples(), plan.source.tokenizer)
-    console.show_summary(in_words(found))
+    console.show_summary(in_words(found) | costs_in_words(found))
     if plan.data.stream:
         logger.info("The counts are of the first %d examples of the stream.", found["examples"])
-    if found["memory"]["estimate_bytes"] > estimate.available:
-        logger.warning("The run may not fit on this machine. --trial would measure it.")
     reports = plan.data.train_reports
     return CheckResult(
         **{name: found[name] for name in ("examples", "tokens", "trained_tokens", "steps")},
@@ -60,7 +73,7 @@ def run(stage: type[Stage], config: Config, dump: str | None, with_trial: bool) 
         cut=sum(report.cut for report in reports),
         warnings=[warning for report in reports + plan.data.eval_reports for warning in report.warnings()],
         memory_bytes=found["memory"]["estimate_bytes"],
-        available_bytes=estimate.available,
+        available_bytes=deployment.capacity,
         findings=found,
         example=functools.partial(_example, plan.data.train, plan.source.tokenizer, plan.images),
     )

@@ -1,11 +1,9 @@
-"""Collects what a check finds as plain data, and puts it into words."""
+"""Collects what a check finds in the data as plain data, and puts it into words."""
 
 from dataclasses import asdict
 from typing import Any
 
 from llmtune.commands.check.dataset_stats import dataset_stats
-from llmtune.commands.check.memory_estimate import MemoryEstimate
-from llmtune.core.text import counted
 from llmtune.data.report import Report
 from llmtune.models.loading.vocabulary import saved_stops
 from llmtune.training.plan import Plan
@@ -13,7 +11,7 @@ from llmtune.training.plan import Plan
 _BAR = 40
 
 
-def findings(plan: Plan, estimate: MemoryEstimate) -> dict[str, Any]:
+def findings(plan: Plan) -> dict[str, Any]:
     tokenizer, tokens = plan.source.tokenizer, plan.template_tokens
     end = tokens.end if tokens else tokenizer.eos_token_id
     stops = saved_stops(plan.source, [tokens.end] if tokens else [])
@@ -24,7 +22,6 @@ def findings(plan: Plan, estimate: MemoryEstimate) -> dict[str, Any]:
         "data": list(map(_report_as_json, plan.data.train_reports)),
         "evaluation_data": list(map(_report_as_json, plan.data.eval_reports)),
         **counts,
-        "share_saved_by_sharing": estimate.share_saved,
         "end_token": {
             "token": None if end is None else tokenizer.decode([end]),
             "is_trained": trains_end,
@@ -35,20 +32,11 @@ def findings(plan: Plan, estimate: MemoryEstimate) -> dict[str, Any]:
         "cutoff_len": plan.stage.cutoff_len,
         "learning_rate": plan.args.learning_rate,
         "num_train_epochs": plan.args.num_train_epochs,
-        "tokens_per_row": estimate.micro_batch_tokens,
-        "largest_row_tokens": estimate.largest_batch_tokens,
-        "activation_checkpointing": estimate.checkpointing,
-        "checkpointed_layers": estimate.checkpointed_layers,
-        "memory": {
-            "estimate_bytes": sum(estimate.memory.values()),
-            "available_bytes": estimate.available,
-            "parts": estimate.memory,
-        },
     }
 
 
 def in_words(results: dict[str, Any]) -> dict[str, str]:
-    memory, end = results["memory"], results["end_token"]
+    end = results["end_token"]
     lines = {
         **results["summary"],
         "records": "\n".join(line for report in results["data"] for line in _record_lines(report)),
@@ -77,17 +65,6 @@ def in_words(results: dict[str, Any]) -> dict[str, str]:
             f"{end['token']} is {'' if end['is_trained'] else 'NOT '}trained, and the saved model "
             f"{'stops' if end['stops_the_saved_model'] else 'does NOT stop'} on it; "
             f"{results['ended']:,} of {results['sequences']:,} sequences end in a stop token"
-        )
-    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
-    needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
-    checkpointed = counted(results["checkpointed_layers"], "layer")
-    lines["memory"] = f"about {needed:.1f} GB of the {available:.1f} here ({parts})\n"
-    lines["memory"] += f"for micro-batches of up to {results['largest_row_tokens']:,} tokens"
-    if results["activation_checkpointing"]:
-        lines["memory"] += f", with activation checkpointing in {checkpointed}"
-    if measured := results.get("trial"):
-        lines["trial"] = (
-            f"{measured['peak_bytes'] / 1e9:.1f} GB at most; the largest took {measured['seconds']:.1f} s"
         )
     return lines
 

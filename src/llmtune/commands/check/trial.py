@@ -18,10 +18,10 @@ _PASSES = 2  # the second has the optimizer's state beside it, and no warming up
 
 
 def trial(plan: Plan, examples: Sequence[Example]) -> dict[str, float]:
-    if plan.launch.sharding:
-        raise UsageError(
-            f"--trial runs one whole model, so it would not show what {plan.launch.sharding} needs."
-        )
+    if divided := plan.launch.sharding or (
+        plan.config.sequence_parallel_size > 1 and "--sequence_parallel_size"
+    ):
+        raise UsageError(f"--trial runs one whole model, so it would not show what {divided} needs.")
     with out_of_memory.advising(out_of_memory.FOR_WEIGHTS):
         packer = Packer(plan, model := load_model(plan))
     model, device = model.train(), plan.args.device

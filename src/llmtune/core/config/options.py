@@ -61,6 +61,10 @@ class RunOptions(Options):
     """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
     packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True
     """Pack the sequences of a micro-batch end to end. With false they are padded."""
+    activation_offloading: Annotated[bool | None, Resume.FREE] = None
+    """Keep the inputs of checkpointed layers in the host's memory. Default: when an example needs it."""
+    tiled_mlp: Annotated[bool | None, Resume.FREE] = None
+    """Compute each MLP a tile of tokens at a time. Default: when an example needs it."""
     sequence_parallel_size: Annotated[PositiveInt, Resume.FREE] = 1
     """Split each micro-batch among this many processes, for long contexts. It never affects the result."""
     logging_dir: Annotated[Location | None, Resume.FREE] = None

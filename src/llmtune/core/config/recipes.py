@@ -20,7 +20,7 @@ _HARMLESS = {
     "neat_packing|packing_strategy|padding_free|pad_to_multiple_of|eval_packing": (
         "packed examples never see each other, and the batch size counts examples"
     ),
-    "use_(reentrant|unsloth)_gc|use_v1_kernels|low_cpu_mem_usage|activation_offloading|ignore_bias_buffers": (
+    "use_(reentrant|unsloth)_gc|use_v1_kernels|low_cpu_mem_usage|ignore_bias_buffers": (
         "llmtune chooses its own kernels and use of memory"
     ),
     "fsdp_transformer_layer_cls_to_wrap": "FSDP wraps each decoder layer",

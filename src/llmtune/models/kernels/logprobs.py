@@ -84,6 +84,7 @@ class ChunkedHead:
 
     scale: float
     softcap: float | None
+    device_type: str | None = None  # that a trace stands for; by default that of the tensors
 
     @classmethod
     def of(cls, head: nn.Module, config: PreTrainedConfig) -> "ChunkedHead | None":
@@ -102,16 +103,12 @@ class ChunkedHead:
         self, head: HeadWeights, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the targets' log-probabilities, whether each is the top, and any entropies."""
-        width = _CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE
+        is_cpu = (self.device_type or hidden.device.type) == "cpu"
+        width = _CPU_SLICE if is_cpu else _GPU_SLICE
         bias = head.bias
         is_frozen = not head.weight.requires_grad and not getattr(bias, "requires_grad", False)
         # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
-        if (
-            is_frozen
-            and hidden.requires_grad
-            and hidden.device.type == "cpu"
-            and not (self.softcap or entropy)
-        ):
+        if is_frozen and hidden.requires_grad and is_cpu and not (self.softcap or entropy):
             scale = self.scale / temperature
             logprobs, is_top = FrozenHeadLogProbs.apply(hidden, head.weight, bias, targets, scale, width)
             return logprobs, is_top, logprobs.new_zeros(0)

@@ -91,6 +91,8 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
         for name, module in text_modules(model).items()
         if is_linear(module) and module is not head and not _is_mamba_output(model, name)
     }
+    if model.device.type == "meta":  # it stands in for the model in a trace, and cannot run
+        return {name: module for module, (name, _) in kinds.items() if not name.endswith("router")}
     called = set()
 
     def note_call(layer: nn.Module, _: object, output: object) -> None:

@@ -1,117 +1,158 @@
-"""Chooses how many tokens go through the model at once, and how many layers recompute their activations."""
+"""Chooses how many tokens go through the model at once, and what is done to make room for them."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import nn
-from transformers import PreTrainedModel
-
-from llmtune.distributed.memory import device_memory
-from llmtune.distributed.sharding import size_of
-from llmtune.models.placement import Placement
+from llmtune.data.examples import Example, TokenSequence
+from llmtune.models.experts import experts_per_token
+from llmtune.models.modules import count_parameters, decoder_layers
 from llmtune.models.wrapper import ModelWrapper
-from llmtune.training.memory import activations
-from llmtune.training.memory.activations import Footprint, bytes_per_token
-
-logger = logging.getLogger(__name__)
+from llmtune.training.memory.deployment import Deployment
+from llmtune.training.memory.savings import Savings
+from llmtune.training.memory.state import State, state_of
+from llmtune.training.memory.trace import Tracer
+from llmtune.training.plan import Plan
 
 # Beyond these, larger micro-batches only take more memory: matrix products already run at full speed.
 _CPU_TOKENS, _GPU_TOKENS = 512, 16384
 _GPU_NUMBERS = 2**24  # in a micro-batch's hidden states, so a wide model needs fewer tokens
 _FEWEST_GPU_TOKENS = 4096
 _QUANTIZED_TOKENS = 1024  # each micro-batch dequantizes all the weights twice, and more would cost memory
-# The general estimate is rough, and allocators fragment. On the lean path it counts the very tensors.
-_USABLE_SHARE, _LEAN_SHARE = 0.6, 0.85
-_GPU_WORKSPACE = 500_000_000  # a slice of logits, an unpacked weight, and cuBLAS
+_SHORT = 4096
+_MOST_TARGETS = 16384  # with more, lm_head is slow to trace, and the layers decide the peak
+_TILES, _FEWEST_TILE_TOKENS = 16, 512
+
+# A trace counts tensors. Beside them are the gaps in an allocator's blocks, and the program itself.
+ALLOCATOR_SLACK = 1.1
+_SAFETY = 1.1
+_CUDA_BYTES, _NCCL_BYTES, _PYTHON_BYTES = 600_000_000, 800_000_000, 700_000_000
 
 
-class Shares(NamedTuple):
-    """Says how much of each a device holds, as a multiple of what a lone process would."""
+class Budget(NamedTuple):
+    tokens: int  # of one process's micro-batch
+    savings: Savings
 
-    weights: float = 1
-    gradients: float = 1
-    optimizer: float = 1
+
+def choose_budget(plan: Plan, deployment: Deployment, model: ModelWrapper) -> Budget:
+    """Chooses for a model that is loaded."""
+    preferred = preferred_budget(plan, deployment, len(decoder_layers(model.lm)))
+    # No model keeps as many numbers of a short sequence's token as it has weights.
+    tokens = max(preferred.tokens, plan.undivided_tokens)
+    if tokens <= _SHORT and 8 * tokens * count_parameters(model)[1] < deployment.capacity:
+        return preferred
+    tracer = Tracer(plan, model.paths)
+    return BudgetSearch(tracer, plan, deployment, state_of(plan, tracer.lm, deployment)).choose()
+
+
+def program_bytes(deployment: Deployment) -> int:
+    if deployment.device.type != "cuda":
+        return _PYTHON_BYTES
+    return _CUDA_BYTES + _NCCL_BYTES * (deployment.processes > 1)
+
+
+def preferred_budget(plan: Plan, deployment: Deployment, layers: int) -> Budget:
+    """Returns what the flags ask for, and otherwise what is fastest when memory is ample."""
+    # A prefix is shared only within a micro-batch, so a long one needs room for several sequences.
+    with_sharing = deployment.per_process(plan.longest + 2 * plan.shared_tokens)
+    tokens = plan.config.micro_batch_tokens or max(_enough_tokens(deployment), with_sharing)
+    options = plan.launch.flags.get("activation_checkpointing_kwargs") or {}
+    offloads = bool(plan.config.activation_offloading or options.get("offload"))
+    tile_tokens = _tile_tokens(plan, deployment) if plan.config.tiled_mlp else 0
+    return Budget(tokens, Savings(layers if plan.requested_checkpointing else 0, offloads, tile_tokens))
+
+
+def stronger_savings(plan: Plan, deployment: Deployment, savings: Savings, layers: int) -> Iterator[Savings]:
+    """Yields the steps beyond `savings` that the flags and the model allow, the cheapest first."""
+    config = plan.config
+    if plan.requested_checkpointing is None and savings.checkpointed_layers < layers:
+        yield (savings := savings._replace(checkpointed_layers=layers))
+    has_host = deployment.device.type == "cuda"  # other devices share its memory
+    if (
+        config.activation_offloading is None
+        and has_host
+        and savings.checkpointed_layers
+        and not savings.offloads
+    ):
+        yield (savings := savings._replace(offloads=True))
+    # ZeRO-3 needs the same calls on every rank, and a hypernetwork gives each token its own weights.
+    is_tileable = (deployment.sharding.engine, deployment.sharding.stage) != ("ZeRO", 3)
+    if config.tiled_mlp is None and is_tileable and not (savings.tile_tokens or plan.tuning.method.contexts):
+        yield savings._replace(tile_tokens=_tile_tokens(plan, deployment))
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Describes a device's memory. Weights have `taken` some bytes, and a pass runs through `models`."""
+class BudgetSearch:
+    """A peak is convex in the tokens and in the checkpointed layers, so interpolating never falls short."""
 
-    model: PreTrainedModel
-    placement: Placement
-    taken: float
-    models: int
-    longest: int  # tokens in a sequence
-    footprint: Footprint
+    tracer: Tracer
+    plan: Plan
+    deployment: Deployment
+    state: State
 
-    @classmethod
-    def of(
-        cls,
-        model: ModelWrapper,
-        frozen: Sequence[nn.Module],
-        longest: int,
-        shares: Shares,
-        footprint: Footprint,
-    ) -> "Memory":
-        weights = {
-            weight for module in (model, *frozen) for weight in module.parameters()
-        }  # shared ones once
-        training = shares.gradients + 2 * shares.optimizer  # Adam has two moments
-        taken = sum(
-            size_of(weight) * weight.element_size() * (shares.weights + training * weight.requires_grad)
-            for weight in weights
-            if weight.device == model.lm.device
-        )
-        return cls(model.lm, model.placement, taken, 2 if model.critic else 1, longest, footprint)
+    def choose(self) -> Budget:
+        """Returns the fastest budget that fits, or else the one that comes nearest."""
+        plan, deployment, layers, room = self.plan, self.deployment, self.tracer.layers, self._room
+        tokens, savings = preferred = preferred_budget(plan, deployment, layers)
+        least = deployment.per_process(plan.undivided_tokens)
+        step = math.ceil(plan.steps.size / deployment.processes) * plan.most_example_tokens
+        most = max(min(tokens, step), least)
+        if (peak := self._peak(most, savings)) <= room:
+            return preferred
+
+        if not plan.config.micro_batch_tokens:
+            tokens = deployment.per_process(plan.longest)
+            if least < most:
+                highest, peak = peak, self._peak(least, savings)
+                if peak <= room:
+                    return Budget(least + int((most - least) * (room - peak) / (highest - peak)), savings)
+            most = least
+
+        for stronger in stronger_savings(plan, deployment, savings, layers):
+            lower = self._peak(most, stronger)
+            if lower <= room and not savings.checkpointed_layers and stronger.checkpointed_layers:
+                count = math.ceil(layers * (peak - room) / (peak - lower))
+                return Budget(tokens, stronger._replace(checkpointed_layers=count))
+            savings, peak = stronger, lower
+            if peak <= room:
+                break
+        return Budget(tokens, savings)
+
+    def may_fit(self) -> bool:
+        """Tells whether the longest example has room with all savings, which takes at most one trace."""
+        plan, deployment, layers = self.plan, self.deployment, self.tracer.layers
+        savings = preferred_budget(plan, deployment, layers).savings
+        *_, strongest = savings, *stronger_savings(plan, deployment, savings, layers)
+        least = deployment.per_process(plan.undivided_tokens)
+        return self._room > 0 and self._peak(least, strongest) <= self._room * _SAFETY
 
     @property
-    def layers(self) -> int:
-        return activations.layer_count(self.model.config.get_text_config())
-
-    def choose(self, requested: bool | None, shared: int, undivided: int) -> tuple[int, bool]:
-        """Returns the token budget, and whether to checkpoint, which the user may have `requested`."""
-        checkpointing, undivided = bool(requested), max(undivided, self.longest)
-        # A prefix is shared only within a micro-batch, so a long one needs room for several sequences.
-        wanted = max(self._enough_tokens(), self.longest + 2 * shared)
-        too_long = undivided * self.per_token(0) > self._room()
-        if requested is None and too_long and self.model.supports_gradient_checkpointing:
-            logger.info("Activation checkpointing is on, so that an example of %d tokens fits.", undivided)
-            checkpointing, wanted = True, undivided  # more tokens would need more layers recomputed
-        fits = int(self._room() / self.per_token(self.layers if checkpointing else 0))
-        return max(min(wanted, fits), self.longest), checkpointing
-
-    def layers_to_checkpoint(self, tokens: int) -> int:
-        """Returns the fewest layers that make room for that many tokens, or all if no number does."""
-        enough = (count for count in range(self.layers) if tokens * self.per_token(count) <= self._room())
-        return next(enough, self.layers)
-
-    def per_token(self, checkpointed: int, is_cautious: bool = True) -> float:
-        """Estimates a token's activations in one model. The budget does not count on a fused MLP alone."""
-        config, precision = self.model.config.get_text_config(), self.placement.precision
-
-        def estimate(checkpointing: bool) -> int:
-            if self.footprint.is_lean:
-                return activations.lean_bytes_per_token(config, precision, checkpointing)
-            keys = self.longest if self.footprint.is_quadratic else 0
-            weights = activations.attention_weight_bytes(config, precision, checkpointing, keys)
-            if is_cautious:
-                return weights + bytes_per_token(config, precision, checkpointing)
-            return weights + bytes_per_token(config, precision, checkpointing, self.footprint.is_fused)
-
-        share = checkpointed / self.layers
-        return (1 - share) * estimate(False) + share * estimate(True)
-
     def _room(self) -> float:
-        free = device_memory(self.placement.device) - self.taken
-        usable = _LEAN_SHARE * (free - _GPU_WORKSPACE) if self.footprint.is_lean else _USABLE_SHARE * free
-        return max(usable, 0) / self.models
+        free = self.deployment.capacity - self.state.on_device - program_bytes(self.deployment)
+        return free / (ALLOCATOR_SLACK * _SAFETY)
 
-    def _enough_tokens(self) -> int:
-        config = self.model.config.get_text_config()
-        if self.placement.device.type == "cpu":
-            return _QUANTIZED_TOKENS if getattr(self.model, "is_quantized", False) else _CPU_TOKENS
-        if activations.experts_per_token(config):  # each sees only a few of a micro-batch's tokens
-            return _GPU_TOKENS
-        return min(max(_GPU_NUMBERS // activations.hidden_size(config), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
+    def _peak(self, tokens: int, savings: Savings) -> int:
+        """Traces a micro-batch of the longest sequences, in which nearly every token is a target."""
+        plan, ranks = self.plan, self.deployment.sequence_size
+        count, context = math.ceil(tokens * ranks / plan.longest), plan.largest_example().sequences[0].context
+        length = max(math.ceil(tokens * ranks / count), 2)
+        start = max(length - _MOST_TARGETS * ranks // count, 1)
+        sequences = [
+            replace(TokenSequence.labelled([token] * length, start), context=context)
+            for token in range(count)
+        ]
+        return self.tracer.trace([Example(0, sequences)], self.deployment, savings).total.peak
+
+
+def _enough_tokens(deployment: Deployment) -> int:
+    config = deployment.source.config.get_text_config()
+    if deployment.device.type == "cpu":
+        return _QUANTIZED_TOKENS if deployment.source.is_quantized else _CPU_TOKENS
+    if experts_per_token(config):  # each expert sees only a few of a micro-batch's tokens
+        return _GPU_TOKENS
+    return min(max(_GPU_NUMBERS // getattr(config, "hidden_size", 1024), _FEWEST_GPU_TOKENS), _GPU_TOKENS)
+
+
+def _tile_tokens(plan: Plan, deployment: Deployment) -> int:
+    return max(math.ceil(deployment.per_process(plan.undivided_tokens) / _TILES), _FEWEST_TILE_TOKENS)

@@ -3,18 +3,18 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fractions import Fraction
 from typing import NamedTuple
 
 from llmtune.core import out_of_memory
 from llmtune.data.batches import TokenBatch, share_of_rank
 from llmtune.data.examples import Example
 from llmtune.distributed.mesh import mesh
-from llmtune.models.kernels import liger
+from llmtune.models.modules import decoder_layers
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.store.checkpoints import Checkpoint
-from llmtune.training.memory.activations import footprint_of
-from llmtune.training.memory.budget import Memory
+from llmtune.training.memory.budget import choose_budget, stronger_savings
+from llmtune.training.memory.deployment import Deployment
+from llmtune.training.memory.savings import Savings, checkpointing_options
 from llmtune.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -28,29 +28,18 @@ class MicroBatch(NamedTuple):
 
 
 class Packer:
-    """Building one chooses the token budget, and the layers that recompute their activations."""
+    """Building one chooses the token budget, and the savings that make room for it."""
 
     def __init__(self, plan: Plan, model: ModelWrapper, start: Checkpoint | None = None) -> None:
-        launch, lm = plan.launch, model.lm
-        has_liger = {liger.NORM, liger.SWIGLU} <= set(model.paths.liger)
-        is_whole = launch.shares.weights == 1 and model.placement.allows_fusing
-        footprint = footprint_of(
-            lm, plan.tuning.method, model.paths.kernels, has_liger, is_whole, plan.args.device
-        )
-        memory = Memory.of(model, plan.stage.auxiliary_models, plan.longest, launch.shares, footprint)
-        self.tokens, self.checkpointed_layers = plan.fit(memory)
-        if start and launch.may_lower_budget:
+        self._plan, self._deployment, self._layers = plan, Deployment.of(plan), len(decoder_layers(model.lm))
+        self._is_sharded, self._may_retry = bool(plan.launch.sharding), plan.launch.may_lower_budget
+        self.tokens, savings = choose_budget(plan, self._deployment, model)
+        if start and self._may_retry:
             self.tokens = min(self.tokens, start.progress["micro_batch_tokens"])
-        if self.checkpointed_layers:
-            options = launch.flags.get("activation_checkpointing_kwargs") or {}
-            model.checkpoint_layers(Fraction(self.checkpointed_layers, memory.layers), options)
+        if self._is_sharded or mesh.sequence.size > 1:  # the devices may differ, and recomputing communicates
+            self.tokens, savings = mesh.all_reduce_min(self.tokens), max(mesh.gather(lambda: savings))
+        self._apply(savings, model)
 
-        self._layers, self._is_sharded, self._may_retry = (
-            memory.layers,
-            bool(launch.sharding),
-            launch.may_lower_budget,
-        )
-        self._may_checkpoint = plan.requested_checkpointing is None and lm.supports_gradient_checkpointing
         self._lowered_to: int | None = None  # on this rank, during this step
         self._failed: MicroBatch | None = None
         self._sizes: list[int] = []  # of this step's micro-batches
@@ -58,10 +47,7 @@ class Packer:
         self._fitted: list[int] | None = None
 
     def __str__(self) -> str:
-        text = f"up to {self.tokens:,} tokens"
-        if self.checkpointed_layers:
-            text += f"; activation checkpointing in {self.checkpointed_layers} of {self._layers} layers"
-        return text
+        return "; ".join([f"up to {self.tokens:,} tokens", *self.savings.describe(self._layers)])
 
     def pack(self, batch: Sequence[Example], model: ModelWrapper) -> Iterator[MicroBatch]:
         shard = share_of_rank(batch, mesh.data.rank, mesh.data.size)
@@ -99,10 +85,13 @@ class Packer:
         if len(failed.examples) > 1:
             tokens = sum(example.tokens for example in failed.examples)
             self._lowered_to = min(self._lowered_to or self.tokens, tokens) // 2
-        elif self._may_checkpoint and self.checkpointed_layers < self._layers:
-            logger.warning("Memory ran out on one example, so every layer is now checkpointed.")
-            model.checkpoint_layers(Fraction(1), {})
-            self.checkpointed_layers = self._layers
+        elif savings := next(
+            stronger_savings(self._plan, self._deployment, self.savings, self._layers), None
+        ):
+            logger.warning(
+                "Memory ran out on one example. It now has %s.", " and ".join(savings.describe(self._layers))
+            )
+            self._apply(savings, model)
         else:
             return False
         return True
@@ -118,6 +107,10 @@ class Packer:
             self._fitted = [0, 0]
         else:
             self._fitted = [max(self._fitted[0], self._sizes[0]), max(self._fitted[1], 0, *self._sizes[1:])]
+
+    def _apply(self, savings: Savings, model: ModelWrapper) -> None:
+        self.savings, options = savings, checkpointing_options(self._plan.launch.flags)
+        savings.apply(model, self._plan.stage.auxiliary_models, self._deployment.device, options)
 
     def _is_sure_to_fit(self, groups: list[list[Example]], model: ModelWrapper) -> bool:
         fitted = self._fitted[len(groups) > 1] if self._fitted else 0

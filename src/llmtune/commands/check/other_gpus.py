@@ -1,0 +1,43 @@
+"""Lets a run be planned on this machine for the GPUs of another."""
+
+from dataclasses import replace
+
+import torch
+
+from llmtune.core.config.options import Config
+from llmtune.core.gpus import Gpus
+from llmtune.distributed.precision import Precision
+from llmtune.errors import UsageError
+from llmtune.training.memory.deployment import Deployment, sharding_of
+from llmtune.training.plan import Plan
+
+_NEED_A_GPU = ("bf16", "fp16", "tf32", "ddp_backend")
+
+
+def as_run_here(config: Config, gpus: Gpus) -> Config:
+    """Returns the settings for as many processes as GPUs, without those that this machine might refuse."""
+    if config.trainer.get("use_cpu"):
+        raise UsageError("--gpus cannot go with --use_cpu. Remove one of them.")
+    if gpus.count % config.sequence_parallel_size:
+        raise UsageError(f"--sequence_parallel_size {config.sequence_parallel_size} does not divide {gpus}.")
+    changes = {name: "cpu" for name, value in config if name.endswith("_model_device") and value}
+    changes |= {"flash_attn": "auto"} if config.flash_attn == "fa2" else {}
+    trainer = {name: value for name, value in config.trainer.items() if name not in _NEED_A_GPU}
+    if trainer.get("use_liger_kernel"):  # it is the default on a GPU, and draws a warning elsewhere
+        del trainer["use_liger_kernel"]
+    return config.replace(**changes, trainer=trainer, num_processes=1 if config.device_map else gpus.count)
+
+
+def deployment_on(gpus: Gpus, plan: Plan, config: Config) -> Deployment:
+    """`config` has the settings as the user gave them. fp16 is traced as bf16, which takes the same bytes."""
+    hardware = config.for_hardware()
+    is_fp32 = hardware.bf16 is False and not (hardware.fp16 or hardware.pure_bf16)
+    compute = torch.float32 if is_fp32 else torch.bfloat16
+    master = compute if hardware.pure_bf16 or hardware.has_deepspeed else torch.float32
+    return replace(
+        Deployment.of(plan),
+        device=torch.device("cuda"),
+        capacity=gpus.gpu.capacity,
+        precision=Precision(compute, master),
+        sharding=sharding_of(plan, gpus.count),
+    )
