@@ -1,54 +1,109 @@
-"""Holds the memory that `llmtune check` estimates against the peak of the whole training command.
+"""Holds the memory that `llmtune check` estimates against the peak of real runs on a CPU.
 
-    python evaluation/memory_estimate.py DATA
+    python evaluation/memory_estimate.py SCRATCH            # every run, which needs 22 GB of memory
+    python evaluation/memory_estimate.py SCRATCH 135M       # those whose names start so
 
-It needs Linux.
+The peak is a process's resident memory from the first step to the end. It needs Linux.
 """
 
 import argparse
-import os
+import random
+import shutil
 import subprocess
 import sys
-import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from harness.commands import check, command_line, print_table
+import psutil
 
-SHARED = {
-    "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "num_train_epochs": 1,
-    "use_cpu": True,
-    "bf16": False,
+import llmtune
+from at_size import save_random_model
+from harness.commands import command_line, print_table, write_records
+from published_shapes import PUBLISHED
+
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "8B": PUBLISHED["llama-8b"],
+    "experts": PUBLISHED["qwen3-30b-a3b"] | {"num_hidden_layers": 2},
+}
+FULL, QLORA, TWO = {"finetuning_type": "full"}, {"quantization_bit": 4}, {"num_processes": 2}
+PPO = {"stage": "ppo", "reward_function": "text", "max_new_tokens": 32, "ppo_buffer_size": 1, "ppo_epochs": 1}
+RUNS = {
+    "135M LoRA": {},
+    "135M LoRA, checkpointing": {"activation_checkpointing": True},
+    "135M QLoRA": QLORA,
+    "135M full": FULL,
+    "135M dpo, full": FULL | {"stage": "dpo"},
+    "135M ppo": PPO,
+    "135M LoRA, 2 processes": TWO,
+    "135M full, FSDP on 2": FULL | TWO | {"fsdp": True},
+    "1.7B LoRA": {},
+    "1.7B QLoRA": QLORA,
+    "1.7B dpo": {"stage": "dpo"},
+    "1.7B LoRA, FSDP on 2": TWO | {"fsdp": True},
+    "experts LoRA": {},
+    "8B LoRA": {"per_device_train_batch_size": 1},
+    "8B QLoRA": QLORA | {"per_device_train_batch_size": 1},
 }
 
 
-def commands(bench: Path, runs: Path) -> dict[str, dict]:
-    alpaca = {"dataset": bench / "sft32.json"}
-    rollouts = {"max_samples": 16, "ppo_buffer_size": 1, "max_new_tokens": 32}
-    return {
-        "sft": alpaca,
-        "sft, full": alpaca | {"finetuning_type": "full"},
-        "sft, checkpointing": alpaca | {"activation_checkpointing": True},
-        "rm": {"stage": "rm", "dataset": bench / "pair16.json", "per_device_train_batch_size": 4},
-        "ppo": alpaca | {"stage": "ppo", "reward_model": runs / "rm", **rollouts},
-    }
+def records(stage: str) -> list[dict]:
+    """Every record has about the same length, so that two steps meet the largest micro-batch."""
+    rng = random.Random(0)
+
+    def words(count: int) -> str:
+        return " ".join(f"w{rng.randrange(10, 100)}" for _ in range(count))
+
+    columns = ("chosen", "rejected") if stage == "dpo" else ("response",)
+    return [{"prompt": words(20), **{name: words(40 // len(columns)) for name in columns}} for _ in range(16)]
+
+
+def measured_peak(flags: dict) -> int:
+    """Resets each process's high-water mark once the run has begun, since loading maps all of the files."""
+    parent, manifest = (
+        psutil.Popen(command_line(**flags), stdout=sys.stderr),
+        flags["output_dir"] / "llmtune.yaml",
+    )
+    peak, workers = 0, []
+    while parent.poll() is None:
+        with suppress(psutil.Error, OSError, IndexError):
+            if not workers and manifest.exists():
+                workers = [parent, *parent.children(recursive=True)]
+                for worker in workers:
+                    Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
+            for worker in workers:
+                status = Path(f"/proc/{worker.pid}/status").read_text()
+                peak = max(peak, 1024 * int(status.split("VmHWM:")[1].split()[0]))
+        time.sleep(0.05)
+    if parent.returncode:
+        raise subprocess.CalledProcessError(parent.returncode, parent.args)
+    return peak
+
+
+def compare(name: str, scratch: Path) -> dict[str, float]:
+    size, flags = (
+        name.split()[0],
+        {"per_device_train_batch_size": 4, "max_steps": 2, "use_cpu": True} | RUNS[name],
+    )
+    model = MODELS[size] if isinstance(MODELS[size], str) else save_random_model(scratch / size, MODELS[size])
+    dataset = write_records(scratch / "records.jsonl", records(flags.get("stage", "sft")))
+    flags |= {"model_name_or_path": model, "dataset": dataset, "save_strategy": "no"}
+    memory = llmtune.check(**flags).findings["memory"]
+    shutil.rmtree(scratch / "run", ignore_errors=True)
+    estimate, peak = memory["estimate_bytes"], measured_peak(flags | {"output_dir": scratch / "run"})
+    print(f"{name}: {estimate / peak:.3f} of {peak / 1e9:.2f} GB, {memory['parts']}", file=sys.stderr)
+    return {"estimate, GB": estimate / 1e9, "peak, GB": peak / 1e9, "ratio": estimate / peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    bench, table = parser.parse_args().data / "bench", {}
-    with tempfile.TemporaryDirectory() as runs:
-        for name, flags in commands(bench, Path(runs)).items():
-            memory = check(**SHARED, **flags)["memory"]
-            training = subprocess.Popen(command_line(**SHARED, **flags, output_dir=Path(runs, name)))
-            _, status, usage = os.wait4(training.pid, 0)
-            if status:
-                sys.exit(f"The {name} run failed.")
-            estimate, peak = memory["estimate_bytes"] / 1e9, usage.ru_maxrss * 1024 / 1e9
-            table[name] = {"estimate, GB": estimate, "peak, GB": peak, "ratio": estimate / peak}
-            print(name, table[name], memory["parts"], file=sys.stderr)
-    print_table(table)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("runs", nargs="*", default=[""])
+    args = parser.parse_args()
+    args.scratch.mkdir(parents=True, exist_ok=True)
+    print_table({name: compare(name, args.scratch) for name in RUNS if name.startswith(tuple(args.runs))})
 
 
 if __name__ == "__main__":

@@ -114,9 +114,7 @@ def test_the_estimate_has_the_runs_weights_and_budget(flags, settings, train):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_traced(family, check, tmp_path):
-    found = check(
-        model_name_or_path=save_model(tmp_path / family, family), gpus="H100", use_cpu=False, bf16=True
-    )
+    found = check(model_name_or_path=save_model(tmp_path / family, family), gpus="H100", bf16=True)
     assert found["memory"]["parts"]["activations"] > 0 and found["step"]["flops"] > 0
 
 

@@ -13,7 +13,7 @@ from llmtune.core.gpus import MOST_GPUS, RATES_OF_OTHERS, Gpus
 from llmtune.errors import UsageError
 from llmtune.training.memory.trace import Tracer
 
-_TRY_GPUS = "For another machine, add a flag such as --gpus 8xH100."
+_TRY_GPUS = "Try LoRA, 4 bits or a lower --cutoff_len, or ask about other GPUs with --gpus 8xH100."
 
 
 def cost_findings(tracer: Tracer, estimate: Estimate, gpus: Gpus | None) -> dict[str, Any]:
@@ -44,33 +44,38 @@ def cost_findings(tracer: Tracer, estimate: Estimate, gpus: Gpus | None) -> dict
         findings["advice"] = _advice_findings(advise(tracer, estimate, gpus.gpu), gpus, tracer.layers)
     elif not estimate.fits:
         findings["advice"] = {"text": _TRY_GPUS}
-    return findings
+    return findings | {"costs": _other_costs_in_words(findings)}
 
 
 def costs_in_words(findings: dict[str, Any]) -> dict[str, str]:
-    memory, disk = findings["memory"], findings["disk"]
+    memory = findings["memory"]
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
     where = f"on each GPU of {findings['gpus']}" if findings["gpus"] else "here"
     verdict = "fits" if memory["fits"] else "does NOT fit"
-    lines = {
-        "memory": f"{verdict}: about {memory['estimate_bytes'] / 1e9:.1f} GB of the "
-        f"{memory['available_bytes'] / 1e9:.1f} {where} ({parts})",
-        "micro-batch": "; ".join([f"up to {findings['largest_row_tokens']:,} tokens", *findings["savings"]]),
-        "disk": f"{_size(disk['model_bytes'])} for the result, {_size(disk['checkpoint_bytes'])} for each "
-        f"checkpoint, and {_size(disk['export_bytes'])} for an export",
-    }
-    if step := findings.get("step"):
-        lines["host memory"] = f"about {_size(memory['host_bytes'])} on each node"
-        lines["step"] = (
-            f"{step['flops'] / 1e12:,.1f} TFLOP and {_size(step['traffic_bytes'])} of traffic for each GPU"
-        )
-        lines["time"] = f"{_span(findings['calculated_seconds'])} of training (calculated, not measured)"
+    needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
+    lines = {"memory": f"{verdict}: about {needed:.1f} GB of the {available:.1f} {where} ({parts})"}
+    lines |= findings["costs"]
     if measured := findings.get("trial"):
         lines["trial"] = (
             f"{_size(measured['peak_bytes'])} at most; the largest took {measured['seconds']:.1f} s"
         )
     if "advice" in findings:
         lines["what fits"] = findings["advice"]["text"]
+    return lines
+
+
+def _other_costs_in_words(findings: dict[str, Any]) -> dict[str, str]:
+    disk = findings["disk"]
+    lines = {
+        "micro-batch": "; ".join([f"up to {findings['largest_row_tokens']:,} tokens", *findings["savings"]]),
+        "disk": f"{_size(disk['model_bytes'])} for the result, {_size(disk['checkpoint_bytes'])} for each "
+        f"checkpoint, and {_size(disk['export_bytes'])} for an export",
+    }
+    if step := findings.get("step"):
+        traffic = f"{_size(step['traffic_bytes'])} of traffic" if step["traffic_bytes"] else "no traffic"
+        lines["host memory"] = f"about {_size(findings['memory']['host_bytes'])} on each node"
+        lines["step"] = f"{step['flops'] / 1e12:,.1f} TFLOP and {traffic} for each GPU"
+        lines["time"] = f"{_span(findings['calculated_seconds'])} of training (calculated, not measured)"
     return lines
 
 

@@ -11,18 +11,16 @@ from llmtune.errors import UsageError
 from llmtune.training.memory.deployment import Deployment, sharding_of
 from llmtune.training.plan import Plan
 
-_NEED_A_GPU = ("bf16", "fp16", "tf32", "ddp_backend")
+_OF_THE_DEVICE = ("use_cpu", "bf16", "fp16", "tf32", "ddp_backend")
 
 
 def as_run_here(config: Config, gpus: Gpus) -> Config:
     """Returns the settings for as many processes as GPUs, without those that this machine might refuse."""
-    if config.trainer.get("use_cpu"):
-        raise UsageError("--gpus cannot go with --use_cpu. Remove one of them.")
     if gpus.count % config.sequence_parallel_size:
         raise UsageError(f"--sequence_parallel_size {config.sequence_parallel_size} does not divide {gpus}.")
     changes = {name: "cpu" for name, value in config if name.endswith("_model_device") and value}
     changes |= {"flash_attn": "auto"} if config.flash_attn == "fa2" else {}
-    trainer = {name: value for name, value in config.trainer.items() if name not in _NEED_A_GPU}
+    trainer = {name: value for name, value in config.trainer.items() if name not in _OF_THE_DEVICE}
     if trainer.get("use_liger_kernel"):  # it is the default on a GPU, and draws a warning elsewhere
         del trainer["use_liger_kernel"]
     return config.replace(**changes, trainer=trainer, num_processes=1 if config.device_map else gpus.count)

@@ -186,11 +186,7 @@ class DataPage:
     async def _show(self, worker: Worker, found: findings.Findings, is_partial: bool = False) -> None:
         self._form.show_default("cutoff_len", str(found["cutoff_len"]))
         self._has_bad_records = any(report["bad"] for report in found["data"])
-        warnings = [
-            warning
-            for warning in worker.warnings
-            if "are bad, and were skipped" not in warning and "may not fit" not in warning
-        ]
+        warnings = [warning for warning in worker.warnings if "are bad, and were skipped" not in warning]
         self._counts.show(_counts, found, warnings, self._format, is_partial)
         earlier, self._checked = self._checked, worker
         if is_new := not earlier or earlier.is_closed:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmtune.apps.ui.widgets import box, gigabytes, meter, notice, pictures, text
+from llmtune.apps.ui.widgets import box, gigabytes, meter, notice, pictures, table, text
 from llmtune.result import Sample
 
 Findings = dict[str, Any]
@@ -10,21 +10,19 @@ Findings = dict[str, Any]
 
 def memory(found: Findings) -> None:
     needed, available = found["memory"]["estimate_bytes"], found["memory"]["available_bytes"]
+    where = f"on each GPU of {found['gpus']}" if found["gpus"] else "here"
     with box("stack tight"):
         with box("spread"):
             text("Memory", tag="h3")
-            text(f"about {gigabytes(needed)} of the {gigabytes(available)} here", "figure")
+            text(f"about {gigabytes(needed)} of the {gigabytes(available)} {where}", "figure")
         meter(needed / available, "Estimated memory", is_over=needed > available)
         text(
             ", ".join(f"{name} {size / 1e9:.1f}" for name, size in found["memory"]["parts"].items()),
             "faint small",
         )
-    if needed > available:
-        notice(
-            "warning",
-            "Try LoRA, --quantization_bit 4, a lower --cutoff_len, or a smaller model.",
-            "It may not fit",
-        )
+        table([], found["costs"].items(), "flags")
+    if advice := found.get("advice"):
+        notice("warning", advice["text"], "It does not fit")
 
 
 def sample(sequence: Sample, label: str = "") -> None:

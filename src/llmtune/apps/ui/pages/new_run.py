@@ -110,6 +110,10 @@ class NewRunPage:
             with box("stack sticky"):
                 with card("Before you start"):
                     self._verdict = Region()
+                    self._other_gpus = ui.input("Estimate for other GPUs", placeholder="8xH100 or 2x48GB")
+                    self._other_gpus.props("outlined dense debounce=600").on_value_change(
+                        reporting(self._check)
+                    )
                     with box("spread"):
                         self._processes = ui.number(
                             "GPUs" if most else "Processes",
@@ -119,7 +123,7 @@ class NewRunPage:
                             precision=0,
                         )
                         self._processes.props("outlined dense").classes("short").on_value_change(
-                            self._show_command
+                            reporting(self._check)
                         )
                         self._start = button("Start", self._submit, "play_arrow", "primary")
                         self._start.enabled = False  # until the first check, or an early click would be lost
@@ -235,7 +239,7 @@ class NewRunPage:
         self._verdict.show(waiting, "Checking the settings and the data…")
         try:
             self._output_path(settings["output_dir"])
-            found = await worker.call("check", settings)
+            found = await worker.call("check", settings | self._hardware())
         except UsageError as error:
             self._form.show_error(str(error))
             self._verdict.show(notice, "error", str(error), "This run would not start")
@@ -244,8 +248,7 @@ class NewRunPage:
             worker.close()
         for name in ("learning_rate", "num_train_epochs"):
             self._form.show_default(name, "" if name in settings else f"{found[name]:g}")
-        warnings = [warning for warning in worker.warnings if "may not fit" not in warning]
-        self._verdict.show(_ready, found, warnings)
+        self._verdict.show(_ready, found, worker.warnings)
         self._start.enabled = True
 
     def _output_path(self, name: str) -> Path:
@@ -257,6 +260,11 @@ class NewRunPage:
 
     def _count(self) -> int:
         return max(min(int(self._processes.value or 1), len(self._gpus) or 1 << 10), 1)
+
+    def _hardware(self) -> Settings:
+        """The other GPUs are only asked about. A run starts on this machine."""
+        gpus = (self._other_gpus.value or "").strip()
+        return {"gpus": gpus} if gpus else {"num_processes": self._count()}
 
     def _show_command(self) -> None:
         self._command.show(_equivalents, self._settings(), self._count())
@@ -316,7 +324,7 @@ def _no_data() -> None:
 
 def _ready(found: findings.Findings, warnings: list[str]) -> None:
     notices("warning", warnings)
-    if not warnings:
+    if found["memory"]["fits"] and not warnings:
         notice("good", "The settings and the data are in order.")
     tiles((name.capitalize(), f"{found[name]:,}") for name in ("examples", "tokens", "steps"))
     findings.memory(found)
@@ -326,11 +334,6 @@ def _ready(found: findings.Findings, warnings: list[str]) -> None:
 
 def _equivalents(settings: Settings, processes: int) -> None:
     with card("The same in a terminal", "Run it from the app's folder."):
-        if processes > 1:
-            notice(
-                "info",
-                f"The check is of one process. With {processes}, a step has {processes} times the examples.",
-            )
         code(as_command("train", settings, processes), "the command")
         with ui.expansion("As YAML").classes("fold"):
             code(as_yaml(settings), "the YAML")
