@@ -135,5 +135,6 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
 # These operators read values, which fake tensors lack. A mask is taken to be true everywhere.
 _GUESSES: dict[str, Any] = {
     "_local_scalar_dense": lambda tensor: 0.0 if tensor.is_floating_point() else 0,
+    "equal": lambda *_: True,
     "nonzero": lambda mask: mask.new_empty(mask.numel(), mask.ndim, dtype=torch.long),
 }
