@@ -5,6 +5,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 SIZE ?= full
 KILLS ?= 100
 REPORT ?= build/gpu-report
+SERVERS := $(CURDIR)/build/llama.cpp/bin:$(CURDIR)/build/ollama/bin:$(CURDIR)/build/vllm/program
 
 .PHONY: install demo docs test test-all test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers test-browser soak gpu-report ppo-peer lint
 
@@ -27,8 +28,8 @@ test: install
 test-all: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
-test-matrix: install
-	$(BIN)/pytest --quiet -m matrix
+test-matrix: install build/llama.cpp build/ollama build/vllm/installed
+	PATH="$$PATH:$(SERVERS)" $(BIN)/pytest --quiet -m matrix
 
 test-cuda:
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA GPU here.'"
@@ -67,8 +68,7 @@ build/vllm/installed: tests/serving/install_vllm.sh
 	touch $@
 
 test-servers: install build/llama.cpp build/ollama build/vllm/installed
-	PATH="$$PATH:$(CURDIR)/build/llama.cpp/bin:$(CURDIR)/build/ollama/bin:$(CURDIR)/build/vllm/program" \
-		$(BIN)/pytest --quiet -m servers
+	PATH="$$PATH:$(SERVERS)" $(BIN)/pytest --quiet -m servers
 
 test-browser: install
 	command -v chromium || command -v chromium-browser || \

@@ -33,7 +33,9 @@ CONTENDERS = {
 
 def step(runner: str, settings: dict, length: int, folder: Path) -> dict:
     ids = random.Random(0).choices(range(len(synthetic.SPECIAL), NARROW["vocab_size"]), k=length - 1)
-    write_records(folder / "ids.jsonl", [dict.fromkeys(("input_ids", "labels"), [*ids, synthetic.END])])
+    write_records(
+        folder / "ids.jsonl", [{"input_ids": [*ids, synthetic.END], "labels": [*ids, synthetic.END]}]
+    )
     flags = {
         "stage": "pt",
         "model_name_or_path": str(synthetic.save_model(folder / "model", NARROW)),
