@@ -7,7 +7,7 @@ KILLS ?= 100
 REPORT ?= build/gpu-report
 SERVERS := $(CURDIR)/build/llama.cpp/bin:$(CURDIR)/build/ollama/bin:$(CURDIR)/build/vllm/program
 
-.PHONY: install demo docs test test-all test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers test-browser soak gpu-report ppo-peer lint
+.PHONY: install demo docs test test-all test-matrix test-cuda test-fake-cuda test-oldest test-released test-servers test-browser test-nodes soak gpu-report ppo-peer lint
 
 install: .venv/installed
 
@@ -74,6 +74,9 @@ test-browser: install
 	command -v chromium || command -v chromium-browser || \
 		{ apt-get update -qq && apt-get install --yes -qq --no-install-recommends chromium >/dev/null; }
 	$(BIN)/pytest --quiet -m browser tests/ui
+
+test-nodes: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -m 'nodes and not matrix'
 
 soak: install
 	$(BIN)/python evaluation/soak.py --kills $(KILLS)

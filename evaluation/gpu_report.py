@@ -228,6 +228,11 @@ def add_speed(report: dict, workload: Workload, job: Job, result: dict, product_
     if "peak_reserved_bytes" in ours:
         figures["bytes"] = ours["peak_reserved_bytes"]
     if "failure" not in ours:
+        shortest, longest = ours["calculated_round_seconds"]
+        measured = statistics.median(ours["round_seconds"][workload.warm_rounds :][: workload.timed_rounds])
+        figures["estimate_to_peak"] = ours["estimated_bytes"] / figures.get("bytes", ours["peak_bytes"])
+        figures["shortest_time_to_measured"] = shortest / measured
+        figures["longest_time_to_measured"] = longest / measured
         figures["rate"] = ours["flops_per_second"] / product_rate
         if fastest := max(peers, key=lambda peer: peer["tokens_per_second"], default=None):
             figures["speed"] = ours["tokens_per_second"] / fastest["tokens_per_second"]

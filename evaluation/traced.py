@@ -109,7 +109,8 @@ def least_flops(job: Job) -> float:
     return job.sequences * (2 * passes * weights * job.tokens + 3 * attention)
 
 
-def trace(job: Job, scratch: Path, with_stock: bool) -> dict:
+def trace(job: Job, scratch: Path) -> tuple[dict, dict]:
+    """Returns the job's figures, and the findings on its memory."""
     settings, began = settings_of(job, scratch), time.process_time()
     with contextlib.redirect_stdout(sys.stderr):
         found = llmtune.check(**settings).findings
@@ -122,7 +123,7 @@ def trace(job: Job, scratch: Path, with_stock: bool) -> dict:
         "launches": step["launches"],
         "host waits": step["host_waits"],
     }
-    return row | trace_stock(job, memory) if with_stock else row
+    return row, memory
 
 
 def trace_stock(job: Job, memory: dict) -> dict:
@@ -135,10 +136,10 @@ def trace_stock(job: Job, memory: dict) -> dict:
         if (peak := resident + usage.peak * ALLOCATOR_SLACK) <= memory["available_bytes"]:
             break
     return {
-        "stock peak": peak / GIB,
-        "stock TFLOP": usage.flops * sequences / size / 1e12,
-        "stock launches": usage.launches * sequences / size,
-        "stock waits": usage.waits * sequences / size,
+        "stock's peak, GiB": peak / GIB,
+        "TFLOP": usage.flops * sequences / size / 1e12,
+        "launches": usage.launches * sequences / size,
+        "host waits": usage.waits * sequences / size,
     }
 
 
@@ -148,7 +149,12 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="leaves out stock transformers")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print_table({name: trace(JOBS[name], Path(scratch), not args.alone) for name in args.jobs or JOBS}, 5)
+        traces = {name: trace(JOBS[name], Path(scratch)) for name in args.jobs or JOBS}
+    print_table({name: row for name, (row, _) in traces.items()}, digits=5)
+    # This comes last, because Liger patches transformers' classes. It has no way to split a sequence.
+    names = [name for name in traces if "sequence_parallel_size" not in JOBS[name].flags]
+    if names and not args.alone:
+        print_table({name: trace_stock(JOBS[name], traces[name][1]) for name in names}, digits=5)
 
 
 if __name__ == "__main__":

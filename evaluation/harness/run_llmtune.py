@@ -16,7 +16,20 @@ clock = Clock(job, job.options.get("profiled_round"))
 if watched_step := job.options.get("watched_step"):
     watch = Watch(watched_step)
     watch.train(callbacks=[clock], **flags)
-    write_result(clock.result() | {"paths": watch.paths, "faults": watch.faults})
+    result = clock.result() | {"paths": watch.paths, "faults": watch.faults}
+    write_result(result)
+    found = llmtune.check(
+        **job.flags, **{} if HAS_GPU else {"gpus": "H100"}
+    ).findings  # a rehearsal has no GPU
+    memory, seconds = found["memory"], found["calculated_seconds"]
+    write_result(
+        result
+        | {
+            # torch's count leaves out the CUDA context.
+            "estimated_bytes": memory["estimate_bytes"] - memory["parts"]["program"],
+            "calculated_round_seconds": [bound * job.steps_per_round / found["steps"] for bound in seconds],
+        }
+    )
 else:
     llmtune.train(callbacks=[clock], **flags)
     write_result(clock.result())

@@ -70,7 +70,7 @@ def test_fsdp_divides_the_weights_and_the_reference(job):
     flags = job | {"stage": "dpo", "dataset": pairs, "finetuning_type": "full", "fsdp": True}
     parts = llmtune.check(**flags, gpus="8xH100").findings["memory"]["parts"]
     assert parts["auxiliary models"] == 2 * PARAMETERS / 8
-    gathered = 2 * (PARAMETERS - IN_LAYERS * 30 / 32)
+    gathered = 2 * (PARAMETERS - IN_LAYERS * 29 / 32)
     assert parts["weights"] == pytest.approx(4 * PARAMETERS / 8 + gathered, rel=0.001)
 
 

@@ -33,6 +33,7 @@ class LoraGroup:
         self._downs = [layer.lora_A[name] for layer, name in adapters]
         self._scales = [layer.scaling[name] for layer, name in adapters]
         self._ups = [[layer.lora_B[name] for name in active_adapters(layer)] for layer in layers]
+        self._row_scales = self._make_row_scales()
         self.clear()
 
     def clear(self) -> None:
@@ -60,9 +61,11 @@ class LoraGroup:
     def factors(self, dtype: torch.dtype) -> Factors:
         """Prepares the factors once for all micro-batches of a step, or all generated tokens."""
         if self._factors is None or self._factors.down.dtype != dtype:
-            downs = [down.weight * scale for down, scale in zip(self._downs, self._scales, strict=True)]
-            ups = [torch.cat([up.weight.T for up in ups]).to(dtype) for ups in self._ups]
-            self._factors = Factors(torch.cat(downs).to(dtype), ups)
+            down = _joined([down.weight for down in self._downs])
+            self._row_scales = self._row_scales.to(down.device)  # FSDP may keep the weights on the host
+            down = torch.mul(down, self._row_scales, out=torch.empty_like(down, dtype=dtype))
+            ups = [_joined([up.weight.T for up in ups]) for ups in self._ups]
+            self._factors = Factors(down, [up.new_empty(up.shape, dtype=dtype).copy_(up) for up in ups])
         return self._factors
 
     def forward(self, inputs: Tensor) -> tuple[list[Tensor], Tensor, Factors]:
@@ -79,9 +82,9 @@ class LoraGroup:
     ) -> tuple[Tensor | None, list[Tensor]]:
         """Returns the gradient of the inputs, if it is wanted, and those of `weights()`."""
         gradients = [gradient.flatten(0, -2) for gradient in gradients]
-        low_gradient = torch.cat([grad @ up.T for grad, up in zip(gradients, factors.ups, strict=True)], 1)
-        parts = (low_gradient.T @ inputs.flatten(0, -2)).float().split([a.out_features for a in self._downs])
-        weight_gradients = [part * scale for part, scale in zip(parts, self._scales, strict=True)]
+        low_gradient = _joined([grad @ up.T for grad, up in zip(gradients, factors.ups, strict=True)], 1)
+        down_gradient = (low_gradient.T @ inputs.flatten(0, -2)) * self._row_scales
+        weight_gradients = list(down_gradient.split([down.out_features for down in self._downs]))
         for part, gradient, ups in zip(low.split(factors.ranks, 1), gradients, self._ups, strict=True):
             weight_gradients += (part.T @ gradient).T.split([up.in_features for up in ups], 1)
         if not to_inputs:
@@ -90,6 +93,17 @@ class LoraGroup:
         for gradient, base in zip(gradients, self._bases, strict=True):
             input_gradient.addmm_(gradient, _dense_weight(base).to(gradient.dtype))
         return input_gradient.view(inputs.shape), weight_gradients
+
+    def _make_row_scales(self) -> Tensor:
+        """Returns [ranks, 1] in fp32, so that one product scales all the adapters and changes their type."""
+        pairs, device = zip(self._downs, self._scales, strict=True), self._downs[0].weight.device
+        return _joined(
+            [torch.full((down.out_features, 1), float(scale), device=device) for down, scale in pairs]
+        )
+
+
+def _joined(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
 def layer_forward(group: LoraGroup, index: int, _: LoraLayer, inputs: Tensor) -> Tensor:

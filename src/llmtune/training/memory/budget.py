@@ -27,7 +27,8 @@ _TILES, _FEWEST_TILE_TOKENS = 16, 512
 # A trace counts tensors. Beside them are the gaps in an allocator's blocks, and the program itself.
 ALLOCATOR_SLACK = 1.1
 _SAFETY = 1.1
-_CUDA_BYTES, _NCCL_BYTES, _PYTHON_BYTES = 600_000_000, 800_000_000, 700_000_000
+_CUDA_BYTES, _NCCL_BYTES = 600_000_000, 800_000_000
+_PYTHON_BYTES, _GLOO_BYTES = 900_000_000, 200_000_000
 
 
 class Budget(NamedTuple):
@@ -47,9 +48,10 @@ def choose_budget(plan: Plan, deployment: Deployment, model: ModelWrapper) -> Bu
 
 
 def program_bytes(deployment: Deployment) -> int:
-    if deployment.device.type != "cuda":
-        return _PYTHON_BYTES
-    return _CUDA_BYTES + _NCCL_BYTES * (deployment.processes > 1)
+    alone, group = (
+        (_CUDA_BYTES, _NCCL_BYTES) if deployment.device.type == "cuda" else (_PYTHON_BYTES, _GLOO_BYTES)
+    )
+    return alone + group * (deployment.processes > 1)
 
 
 def preferred_budget(plan: Plan, deployment: Deployment, layers: int) -> Budget:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.modules import decoder_layers
 from llmtune.training.memory.deployment import Deployment
-from llmtune.training.memory.weightless import frozen_model, weight_sizes
+from llmtune.training.memory.weightless import frozen_model, packed_weights, weight_sizes
 from llmtune.training.plan import Plan
 
 # Each pattern has the bytes of state for a trained number. Any other optimizer keeps Adam's two moments.
@@ -20,7 +20,7 @@ _STATE_BYTES = {"^sgd|lomo|adafactor": 0, "4bit|lion.*8bit": 1, "8bit|bnb": 2, "
 
 @dataclass(frozen=True)
 class State:
-    weights: int  # with those that are gathered for the running layer and the next
+    weights: int  # with those that are gathered for a pass
     optimizer: int  # with the gradients
     auxiliary_models: int
     on_host: int  # what the engine offloads, for this one process
@@ -49,6 +49,9 @@ def state_of(plan: Plan, lm: PreTrainedModel | PeftModel, deployment: Deployment
 
     # A reference and a critic have the policy's frozen weights, and their own copy of the others.
     weights = (model + (models - 1) * trained_bytes) * sharding.share(3)
+    if quantization := deployment.source.quantization:  # its scales are not sharded
+        packed = sum(weight.numel() for weight in packed_weights(lm, deployment.source))
+        weights += packed * (quantization.bytes_per_weight - quantization.bits / 8) * (1 - sharding.share(3))
     copy_type = precision.compute if sharding.engine == "FSDP" else precision.master
     auxiliary = (copies_policy * trained * copy_type.itemsize + separate_bytes) * sharding.share(3)
     gradients = models * trained_bytes * sharding.share(2)
@@ -89,12 +92,12 @@ def optimizer_bytes(plan: Plan, deployment: Deployment) -> int:
 def _gathered(lm: PreTrainedModel | PeftModel, deployment: Deployment) -> tuple[float, float]:
     """Returns the bytes of the units that are whole at one time, and of their gradients before the exchange.
 
-    They are the two largest layers, and all that lies outside the layers.
+    They are the rest of the model, the running layer, and the next one with the buffer that it arrives in.
     """
     compute = deployment.precision.compute
     sizes = weight_sizes(lm, deployment.source, compute, compute)
     layers: list[set[nn.Parameter]] = [set(layer.parameters()) for layer in decoder_layers(lm)]
-    largest = sorted(layers, key=lambda weights: sum(map(sizes.__getitem__, weights)))[-2:]
+    largest = sorted(layers, key=lambda weights: sum(map(sizes.__getitem__, weights)))[-3:]
     weights = set(sizes).difference(*layers).union(*largest)
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     gathered = weights if deployment.sharding.reshards else sizes
