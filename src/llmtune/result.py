@@ -73,7 +73,7 @@ class ToolCall:
 
 
 class Reply(str):
-    """A reply is its text. If the model was given tools, its calls and reasoning are kept apart from that."""
+    """A reply is its answer. The reasoning is kept apart from that, as are the calls if there are tools."""
 
     tool_calls: list[ToolCall]
     reasoning: str | None
@@ -120,6 +120,7 @@ class Prediction:
     scores: list[float] | None = None  # of a ranked list
     chosen_score: float | None = None
     rejected_score: float | None = None
+    reasoning: str | None = None  # which came before the prediction
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields that apply, apart from `row`."""

@@ -124,13 +124,11 @@ def test_with_a_real_tokenizer(dump):
 
 
 def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
-    """Run with -s, this prints the counts that the docs give."""
+    """Tools and reasoning have a sweep of their own, in test_reasoning_is_served.py."""
     kinds = {
         "single turn": CHATS[0],
         "several turns": CHATS[7],
         "system": CHATS[2],
-        "tools": TOOL_ROW,
-        "reasoning": REASONING_ROW,
     }
     published = [
         str(path) for path in PUBLISHED.iterdir() if path.suffix == ".jinja" and "_training" not in path.name
@@ -155,10 +153,7 @@ def test_every_stored_template_keeps_the_promise_or_refuses_the_row():
             lines = [{"input_ids": sequence.ids, "labels": sequence.labels} for sequence in example.sequences]
             assert_served_as_trained(tokenizer, [row], lines, in_parts)
             saved[kind] += 1
-    print(len(published), len(names), saved)
-    assert saved["single turn"] == saved["several turns"] >= len(names) - 5
-    is_todays_collection = len(published) > 100  # an older trl has fewer templates that reason
-    assert min(saved.values()) > len(names) / (3 if is_todays_collection else 4)
+    assert saved["single turn"] == saved["several turns"] >= saved["system"] >= len(names) - 5
 
 
 @pytest.mark.parametrize("seed", range(10))

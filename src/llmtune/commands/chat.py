@@ -1,4 +1,4 @@
-"""Runs `llmtune chat`. Completions stream to `out` as plain text, and everything else goes to the log."""
+"""Runs `llmtune chat`. Answers stream to `out`, reasoning to stderr, and the rest to the log."""
 
 import json
 import logging
@@ -75,12 +75,21 @@ class TerminalChat:
             self._history, self._unanswered = messages, self._unanswered[1:]
             return
 
+        thoughts = list[str]()
+
+        def show_reasoning(text: str) -> None:
+            thoughts.append(text)
+            print(printable(text), end="", file=sys.stderr, flush=True)
+
         def show(text: str) -> None:
+            if text and any(thoughts) and not any(pieces):
+                print("\n", file=sys.stderr, flush=True)
             pieces.append(text)
             print(printable(text), end="", file=self._out, flush=True)
 
+        chat = Chat(messages, self._assistant.tools)
         try:
-            reply = self._assistant.reply(Chat(messages, self._assistant.tools), self._request, on_text=show)
+            reply = self._assistant.reply(chat, self._request, on_text=show, on_reasoning=show_reasoning)
         except KeyboardInterrupt:  # what was written stays in the history
             self._end(messages, Reply("".join(pieces)))
             raise

@@ -13,7 +13,6 @@ from llmtune.commands.output_file import OutputFile, as_line
 from llmtune.core import console
 from llmtune.core.config.command_options import Request
 from llmtune.core.text import counted
-from llmtune.data.chat.responses import ResponseReader
 from llmtune.data.encoders.candidates import RankedCandidates
 from llmtune.result import Prediction
 
@@ -28,11 +27,10 @@ def run(request: Request) -> Iterator[Prediction]:
         inputs, blank = scoring.read_inputs(), "score"
         predictions = _scores(scoring.batches(inputs))
     else:
-        preprocessor = Completing.open_template(model)
-        work = Completing(request, model, preprocessor)
+        work = Completing(request, model, Completing.open_template(model))
         inputs = work.inputs
         blank = "prediction"
-        predictions = _completions(work, ResponseReader(preprocessor.renderer))
+        predictions = _completions(work)
     output = OutputFile(request.output_file, inputs.files) if request.output_file else None
     console.show_summary(model.summary)
 
@@ -65,13 +63,15 @@ def _without_gaps(predictions: Iterator[Prediction], count: int) -> Iterator[Pre
     yield from map(Prediction, range(row, count))
 
 
-def _completions(work: Completing, reader: ResponseReader) -> Iterator[Prediction]:
+def _completions(work: Completing) -> Iterator[Prediction]:
     for completion in itertools.chain.from_iterable(work.batches()):
-        prompt = completion.prompt
-        has_calls = prompt.tools and reader.template
-        calls = reader.read(prompt.ids, completion.ids, prompt.tools).tool_calls if has_calls else None
         yield Prediction(
-            prompt.index, completion.text, completion.stopped, calls, completion.metrics.get("reward")
+            completion.prompt.index,
+            completion.text,
+            completion.stopped,
+            completion.tool_calls,
+            completion.metrics.get("reward"),
+            reasoning=completion.reasoning,
         )
 
 

@@ -1,7 +1,9 @@
 """Uses a Python function as the reward, and calls it as trl does."""
 
 import functools
+import inspect
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +16,12 @@ from llmtune.data.images.decoding import decode
 from llmtune.data.readers.records import plain_name
 from llmtune.errors import RewardError
 from llmtune.generation.completion import Completion
+from llmtune.result import Reply
 from llmtune.rewards.user_code import calling
 from llmtune.rewards.user_code.host import Host, Namespace, WorkerDied
+from llmtune.rewards.user_code.tags import mentions_think_tag
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,6 +46,9 @@ class _Function:
     def keywords(self, namespace: Namespace) -> tuple[str, ...] | None:
         return calling.keywords_of(self.load(namespace))
 
+    def reads_tags(self, namespace: Namespace) -> bool:
+        return mentions_think_tag(self.load(namespace))
+
     def score(
         self, namespace: Namespace, arguments: dict[str, Any], environments: Sequence[int | None]
     ) -> _Scores:
@@ -55,6 +64,8 @@ class _Function:
         arguments |= {"log_extra": log_extra, "log_metric": log_metric}
         if instances := [namespace.environments[index] for index in environments if index is not None]:
             arguments["environments"] = instances
+        if "completion_reasoning" not in inspect.signature(self.load(namespace)).parameters:
+            arguments.pop("completion_reasoning", None)  # `**kwargs` gets only what trl passes
         call = functools.partial(self.load(namespace), **_only(self.keywords(namespace), arguments))
         with calling.importing_beside([self.code]):
             result = calling.run(call, self.timeout, self.title)
@@ -88,11 +99,14 @@ class RewardFunction:
         title = f"The {flag.removeprefix('--').replace('_', ' ')} {self.name}"
         self._host, self._function = host, self._kind(code, flag, title, timeout)
         self.keywords: tuple[str, ...] | None = self._ask(self._function.keywords)
+        self._reads_tags: bool = self._ask(self._function.reads_tags)
+        if self._reads_tags:
+            logger.info("%s looks for the tags of reasoning, so its completions keep them.", title)
 
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState, budget: int
     ) -> list[float | None]:
-        arguments = _only(self.keywords, _arguments(completions, state))
+        arguments = _only(self.keywords, _arguments(completions, state, self._reads_tags))
         environments = [completion.environment for completion in completions]
         scores: _Scores = self._ask(self._function.score, arguments, environments)
         if len(scores.rewards) != len(completions):
@@ -122,21 +136,24 @@ def _only(keywords: Sequence[str] | None, arguments: dict[str, Any]) -> dict[str
     return {name: value for name, value in arguments.items() if keywords is None or name in keywords}
 
 
-def _arguments(completions: Sequence[Completion], state: TrainerState) -> dict[str, Any]:
+def _arguments(completions: Sequence[Completion], state: TrainerState, reads_tags: bool) -> dict[str, Any]:
     opened = functools.cache(lambda file: decode(Path(file).read_bytes(), f"The image {file}"))
     records, prompts, replies = [], [], []
     for completion in completions:
         messages = with_images(completion.prompt.messages, opened)
-        reply = {"role": "assistant", "content": completion.text}
+        is_raw = reads_tags or completion.has_own_tags
+        text = (completion.raw_text or completion.text) if is_raw else completion.text
+        reply = Reply(text, completion.tool_calls or (), completion.reasoning).message
         records.append(_with_opened_images(completion.prompt.columns, images_in(messages)))
         prompts.append(
             messages[-1]["content"] if completion.prompt.is_text else list(map(as_parts, messages))
         )
-        replies.append(completion.text if completion.prompt.is_text else completion.messages or [reply])
+        replies.append(text if completion.prompt.is_text else completion.messages or [reply])
     columns = {name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}}
     return columns | {
         "prompts": prompts,
         "completions": replies,
+        "completion_reasoning": [completion.reasoning or "" for completion in completions],
         "completion_ids": [list(completion.ids) for completion in completions],
         "trainer_state": state,
     }

@@ -110,6 +110,7 @@ class Suite:
         sums = {f"logged:{key}": value for key, value in logged.items()}
         sums |= {f"logs:{key}": 1 for key in logged}
         details: dict[str, Any] = {"prediction": completion.text, "stopped": completion.stopped}
+        details |= {"reasoning": completion.reasoning} if completion.reasoning else {}
         if isinstance(prompt, PromptWithReference):
             details["reference"] = prompt.reference
         for index, (source, grade) in enumerate(zip(self._sources, grades, strict=True)):

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from llmtune.data.chat.reasoning import REASONING
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.chat.responses import ResponseReader
 from llmtune.data.encoders.prompts import Prompt
@@ -29,6 +30,7 @@ class _Episode:
     server_logprobs: list[float] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
+    raw_text: str = ""  # of the last turn
     stopped: bool = False  # it ended with an answer
 
     def add(self, ids: list[int], is_sampled: bool) -> None:
@@ -49,6 +51,8 @@ class _Episode:
             self.stopped,
             metrics=dict(metrics),
             server_logprobs=self.server_logprobs,
+            reasoning=turns[-1].get(REASONING),
+            raw_text=self.raw_text,
             is_sampled=self.is_sampled,
             messages=self.messages,
             environment=self.environment,
@@ -114,6 +118,7 @@ class Episodes:
         episode.add(ids, is_sampled=True)
         episode.server_logprobs += tokens.logprobs
         episode.messages.append(reply.message)
+        episode.raw_text = self._renderer.completion_text(context, ids)
         calls = ([_MALFORMED] if is_malformed else reply.tool_calls) if reply.stopped else []
         episode.stopped = reply.stopped and not calls
         return calls

@@ -65,6 +65,8 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
             other.images.store = store
     data = prepare_splits(config.for_data(), encoder, source.tokenizer, data_seed(args), launch.began, store)
     _check_images(config, source, stage, data)
+    if not config.stage_has(PtOptions):
+        stage.preprocessor.keep_thinking_on(source.tokenizer, data.train_reports)
     if config.sequence_parallel_size > 1:
         check_splitting(source.config, data.has_images)
     steps = Steps(data, stage.schedule, args, step_size(launch))

@@ -193,11 +193,8 @@ class Stage(ABC):
         """Returns `--max_new_tokens`, or a default that leaves the prompt half of the positions."""
         tokens = self.config.max_new_tokens
         if "max_new_tokens" not in self.config.model_fields_set:
-            style, options = (
-                self.preprocessor.renderer.reasoning({}),
-                self.preprocessor.config.chat_template_kwargs,
-            )
-            if (style.is_opened or style.field) and options.get("enable_thinking") is not False:
+            style = self.preprocessor.renderer.reasoning
+            if style.is_native and not (style.switch and style.switch.choice({}) is False):
                 tokens = _TOKENS_WITH_REASONING
             tokens = self.chosen["max_new_tokens"] = min(tokens, positions // 2) if positions else tokens
         return tokens

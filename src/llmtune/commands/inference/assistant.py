@@ -6,7 +6,7 @@ import logging
 import os
 import random
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from llmtune.commands.inference.decoding import choose_decoding
 from llmtune.commands.inference.model import Model
 from llmtune.core.config.command_options import Request
 from llmtune.core.config.types import parse_json
-from llmtune.data.chat.rendering import QUESTION
 from llmtune.data.chat.responses import ResponseReader, Tools
+from llmtune.data.chat.samples import QUESTION
 from llmtune.data.examples import Context
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.schemas import read_tools
@@ -30,6 +30,21 @@ from llmtune.models.vision.inputs import vision_of
 from llmtune.result import Reply
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Stream:
+    """Passes on what is new in a text that grows."""
+
+    on_text: Callable[[str], None] | None
+    text: str = ""
+
+    def show(self, text: str) -> None:
+        # An unfinished character may have blanked out the bytes before it.
+        new = text[len(self.text) :] if text.startswith(self.text) else ""
+        self.text += new
+        if self.on_text:
+            self.on_text(new)
 
 
 class Assistant:
@@ -51,33 +66,31 @@ class Assistant:
         request: Request,
         seed: int | None = None,
         on_text: Callable[[str], None] | None = None,
+        on_reasoning: Callable[[str], None] | None = None,
     ) -> Reply:
-        """Calls `on_text` after each token with the text that is new, which may be empty."""
+        """Calls `on_text` after each token with the answer's new text, which may be empty."""
         self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
-        prompt, ids, streamed = self._prompt_for(chat, decoding.max_new_tokens), list[int](), ""
+        prompt, ids = self._prompt_for(chat, decoding.max_new_tokens), list[int]()
+        answer, reasoning = _Stream(on_text), _Stream(on_reasoning)
         if has_images(prompt) and not vision_of((model := self._generator.model).paths):
             self._generator = replace(self._generator, model=self._model.wrap(model.lm, with_images=True))
 
-        def show(text: str) -> None:
-            nonlocal streamed
-            # An unfinished character may have blanked out the bytes before it.
-            new = text[len(streamed) :] if text.startswith(streamed) else ""
-            streamed += new
-            if on_text:
-                on_text(new)
-
         def on_token(token: int) -> None:
             ids.append(token)
-            if chat.tools:
-                show(self._reader.text_so_far(prompt, ids, chat.tools))
-            else:
-                show(self._renderer.completion_text(prompt, ids).rstrip("\ufffd"))
+            so_far = self._reader.text_so_far(prompt, ids, chat.tools)
+            reasoning.show(so_far.reasoning or "")
+            answer.show(so_far)
 
         noise = (self._seeds if seed is None else random.Random(seed)).getrandbits(63)
         [completion] = self._generator.generate(
             [prompt], [noise], self._model.budget, on_token if on_text else None, contexts=self._contexts
         )
-        show(reply := self._reader.read(prompt, completion, chat.tools, parses=bool(chat.tools)))
+        reply = self._reader.read(prompt, completion, chat.tools, parses=bool(chat.tools))
+        if reply.reasoning and not reply.startswith(
+            answer.text
+        ):  # reasoning without an opening tag came first
+            answer.text = ""
+        answer.show(reply)
         if not reply.stopped:
             logger.warning(
                 "The completion was cut off after %d tokens. See --max_new_tokens.", len(completion)

@@ -51,7 +51,7 @@ class Scoring:
         model.summary |= self._preprocessor.summary if self._preprocessor else {}
 
     def read_inputs(self, only_pairs: bool = False) -> Inputs:
-        inputs = Inputs(self._model.data, CandidateEncoder(self._tokenize, only_pairs))
+        inputs = Inputs(self._model.data, CandidateEncoder(self._tokenize, only_pairs, self._preprocessor))
         self._model.summary["data"] = str(inputs)
         return inputs
 
@@ -72,7 +72,9 @@ class Scoring:
         """Scores one record that has one completion. Call `load` first."""
         report = Report(name="The chat")
         records = [make_record(report.name, fields)]
-        examples = list(encode_all(CandidateEncoder(self._tokenize, False), records, report))
+        examples = list(
+            encode_all(CandidateEncoder(self._tokenize, False, self._preprocessor), records, report)
+        )
         report.require_examples()
         for note in report.notes:
             logger.warning("Messages %s.", note)

@@ -3,14 +3,17 @@
 import bisect
 import functools
 import itertools
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from llmtune.core.config.data_options import ChatConfig
+from llmtune.data.chat.applying import is_option, prints_date
 from llmtune.data.chat.instructions import (
     instructed,
     instructions_of,
@@ -18,9 +21,10 @@ from llmtune.data.chat.instructions import (
     uninstructed,
     warn_of_secrets,
 )
-from llmtune.data.chat.reasoning import has_reasoning, moved, without_reasoning
-from llmtune.data.chat.rendering import MARK, ChatRenderer, is_option, prints_date
-from llmtune.data.chat.templates import apply_template_options
+from llmtune.data.chat.reasoning import REASONING
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.samples import MARK
+from llmtune.data.chat.templates import apply_template_options, set_template_defaults
 from llmtune.data.chat.tokenizing import any_of
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.media import IMAGE, images_in, with_images, without_marks
@@ -32,9 +36,13 @@ from llmtune.data.readers.records import Record, texts_in
 from llmtune.data.report import Report
 from llmtune.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
 _SHAPES_KEPT, _CHARACTERS_SHOWN, _CHARACTERS_SOUGHT = 10_000, 80, 4000
 _SHORTEST_HANDOVER = 4  # a shorter one could be in any text
 _WORD = re.compile(r"\w+")
+_TURNED_ON = "have reasoning, and so get thinking turned on, which this template has off by default"
+THINKING_IS_OFF = "have reasoning that is left out, because thinking is set off; their answers are kept"
 
 
 class TemplateSupport:
@@ -100,29 +108,18 @@ def is_written(content: str, text: str) -> bool:
 
 
 def _shape(message: Message) -> tuple[object, ...]:
-    reasoning = tuple(name for name in REASONING_FIELDS if message.get(name))
-    content = message["content"]
-    return (
-        message["role"],
-        bool(content),
-        "</think>" in content,
-        len(message.get("tool_calls", ())),
-        reasoning,
-    )
+    return message["role"], bool(message["content"]), len(message.get("tool_calls", ()))
 
 
 def _marked(message: Message, mark: Callable[[str], str]) -> Message:
-    role, marked = message["role"], dict(without_marks(message))
+    """Leaves out the reasoning, which the renderer writes if the template does not."""
+    role = message["role"]
+    marked = {key: value for key, value in without_marks(message).items() if key not in REASONING_FIELDS}
     if message["content"]:
         beside = " beside a tool call" if "tool_calls" in message else ""
         marked["content"] = mark("tool results" if role == "tool" else f"{role} messages{beside}")
     if role != "assistant":
         return marked
-    if "</think>" in message["content"]:
-        marked["content"] = f"<think>\n{mark('<think> blocks')}\n</think>\n\n{marked['content']}"
-    for name in REASONING_FIELDS:
-        if message.get(name):
-            marked[name] = mark(f"the field {name}")
     if calls := message.get("tool_calls"):
         what = "several tool calls in one message" if len(calls) > 1 else "tool calls"
         marked["tool_calls"] = [
@@ -201,24 +198,45 @@ class ChatPreprocessor:
         return {"template": self.description, **previews}
 
     def formatted(self, chat: Chat) -> Chat:
-        """Adds the model's instructions, and puts any reasoning where its template expects that."""
-        chat = instructed(chat, self._system, self._prefix)
-        field, reads_block = self.renderer.reasoning(chat.options).field, "</think>" in self.renderer.template
-        if field and any(map(has_reasoning, chat.messages)):
-            return chat.of([moved(message, field, reads_block) for message in chat.messages])
-        return chat
+        """Adds the model's instructions, gathers each message's reasoning, and sets the thinking switch."""
+        [chat] = self.with_thinking([instructed(chat, self._system, self._prefix)])
+        return chat.of(list(map(self.renderer.reasoning.read, chat.messages)))
+
+    def with_thinking(
+        self, chats: Sequence[Chat], record: Record | None = None, report: Report | None = None
+    ) -> list[Chat]:
+        """Turns thinking on in all the chats of a record if one has reasoning, unless the user has set it."""
+        style = self.renderer.reasoning
+        if not (switch := style.switch):
+            return list(chats)
+        options = switch.translated(chats[0].options)
+        is_open_to_choose = switch.is_off_by_default and switch.choice(options) is None
+        if is_open_to_choose and any(style.has_reasoning(turn) for chat in chats for turn in chat.messages):
+            options |= switch.options(True)
+            if record and report:
+                report.note(_TURNED_ON, record)
+        return [replace(chat, options=options) for chat in chats]
+
+    def keep_thinking_on(self, tokenizer: PreTrainedTokenizerBase, reports: Sequence[Report]) -> None:
+        """Saves thinking as the template's default if most records turned it on, so that servers do too."""
+        turned_on = sum(report.notes[_TURNED_ON].records for report in reports if _TURNED_ON in report.notes)
+        switch = self.renderer.reasoning.switch
+        if switch and 2 * turned_on > sum(report.records for report in reports):
+            set_template_defaults(tokenizer, switch.options(True))
+            logger.info("Most records have reasoning, so the saved template has thinking on by default.")
 
     def uninstructed(self, shaped: Chat, original: Chat) -> Chat:
         return uninstructed(shaped, original, self._system, self._prefix)
 
     def preprocess(self, chat: Chat, record: Record, report: Report, is_prompt: bool = False) -> Chat | None:
-        """Returns the chat, or None if no prompt fits. In a mere prompt, earlier reasoning may be dropped."""
+        """Returns the chat, or None if no prompt fits."""
+        [chat] = self.with_thinking([chat], record, report)
         chat = with_image_files(self.formatted(chat), record, self.renderer)
-        style, template = self.renderer.reasoning(chat.options), self.renderer.template
-        messages = chat.messages
-        self._support.check(
-            chat.of(list(map(without_reasoning, messages))) if is_prompt or style.is_stripped else chat
-        )
+        if not is_prompt:
+            chat = self._with_trainable_reasoning(chat, record, report)
+        messages, template = chat.messages, self.renderer.template
+        style = self.renderer.reasoning  # to a template that knows no reasoning, it is part of the content
+        self._support.check(chat if style.is_native else chat.of(list(map(style.handed, messages))))
         for key in sorted(unknown_keys(chat, template)):
             report.note_key(
                 f"have the key {key!r} in a message, which neither llmtune nor the template reads", record
@@ -252,6 +270,19 @@ class ChatPreprocessor:
                 f"have the control token {found[0]} in a message, which is read as {self._read_as}", record
             )
         return self._fit_source(chat, record, report, is_prompt) if self._most_source else chat
+
+    def _with_trainable_reasoning(self, chat: Chat, record: Record, report: Report) -> Chat:
+        """A model that is told not to think writes no reasoning, so none would be in its history either."""
+        style = self.renderer.reasoning
+        if style.switch and style.switch.choice(chat.options) is False:
+            if any(map(style.has_reasoning, chat.messages)):
+                report.note(THINKING_IS_OFF, record)
+            return chat.of(list(map(style.removed, chat.messages)))
+        if not style.is_native and any(REASONING in message for message in chat.messages):
+            report.note(
+                "have reasoning that the template has no place for, so it goes in <think> tags", record
+            )
+        return chat
 
     def _check_for_image_tokens(self, text: str, record: Record, report: Report) -> None:
         """A placeholder in the text would take a part of another record's image."""

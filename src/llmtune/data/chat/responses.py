@@ -1,4 +1,4 @@
-"""Reads tool calls out of generated tokens, with transformers' parser.
+"""Reads a reply out of generated tokens, and its tool calls with transformers' parser.
 
 That parser needs a response template, which few tokenizers have. llmtune takes the first candidate that
 reads back a call and a text as the chat template writes them.
@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from llmtune.core import compat
-from llmtune.data.chat.rendering import CALL, COMPLETION, MARK, QUESTION, RESULT, ChatRenderer
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.samples import CALL, COMPLETION, MARK, QUESTION, RESULT
 from llmtune.data.chat.tokenizing import decode_continuation, encode_continuation
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import Message
@@ -29,6 +30,7 @@ _TYPES = {
 _TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": _TYPES}}
 _TOOLS = [{"type": "function", "function": _TOOL}]
 _CALL = CALL | {"tool_calls": [CALL["tool_calls"][0] | {"function": vars(_SAMPLE)}]}
+_UNFINISHED = re.compile(r"\s*([<\[]\S*|\ufffd+)\Z")
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
@@ -73,19 +75,23 @@ class ResponseReader:
             )
 
     def read(self, prompt: list[int], ids: list[int], tools: Tools, parses: bool = True) -> Reply:
-        """Returns the completion as text and calls. One with a malformed call is all text."""
-        reply = self.try_reading(prompt, ids, tools) if parses and self.template else None
-        if reply is None:
-            return Reply(self._renderer.completion_text(prompt, ids), stopped=self._renderer.has_stopped(ids))
-        return reply
+        """Returns the completion as answer, reasoning and calls. A malformed call is part of the answer."""
+        if parses and self.template and (reply := self.try_reading(prompt, ids, tools)) is not None:
+            return reply
+        answer = self._renderer.answers.read(prompt, ids)
+        return Reply(answer.text, (), answer.reasoning, self._renderer.has_stopped(ids))
 
     def try_reading(self, prompt: list[int], ids: list[int], tools: Tools) -> Reply | None:
-        """Returns None if a call is malformed."""
-        before, text = self._decoded([], prompt), self._decoded(prompt, ids)
+        """Returns None if a call is malformed. A call that the model only thinks about does not count."""
+        answer, before = self._renderer.answers.read(prompt, ids), self._decoded([], prompt)
         try:
-            return self._parse(self.template, before, text, tools, self._renderer.has_stopped(ids))
+            parsed = self._parse(self.template, before, answer.unreasoned, tools)
+            # Gemma's turn goes on after a tool's result, so the parser also returns the turn's earlier text.
+            earlier = "" if parsed in answer.unreasoned else self._parse(self.template, before, "", tools)
         except _MALFORMED:
             return None
+        text = self._after_block(parsed.removeprefix(earlier)) if parsed.tool_calls else answer.text.strip()
+        return Reply(text, parsed.tool_calls, answer.reasoning, self._renderer.has_stopped(ids))
 
     def ids_of_results(
         self,
@@ -114,27 +120,37 @@ class ResponseReader:
             for call, text in zip(numbered, results, strict=True)
         ]
 
-    def text_so_far(self, prompt: list[int], ids: list[int], tools: Tools) -> str:
-        """Returns the part of an unfinished completion that is sure to be text, and not part of a call."""
-        before, text = self._decoded([], prompt), self._decoded(prompt, ids).rstrip("\ufffd")
+    def text_so_far(self, prompt: list[int], ids: list[int], tools: Tools) -> Reply:
+        """Returns the part of an unfinished completion that is sure to be answer, and not part of a call."""
+        answer = self._renderer.answers.read(prompt, ids)
+        # The end of the reasoning may be a piece of its closing tag, or of a character.
+        reasoning = answer.reasoning if answer.text else _UNFINISHED.sub("", answer.reasoning or "")
+        if not answer.text or self._renderer.answers.is_undecided(prompt, ids):
+            return Reply("", (), reasoning)
+        if not tools:
+            return Reply(answer.text.rstrip("\ufffd"), (), answer.reasoning)
+        before, text = self._decoded([], prompt), answer.unreasoned.rstrip("\ufffd")
         try:
             events = self._tokenizer.get_response_parser(self.template, prefix=before, tools=tools).feed(text)
         except _MALFORMED:
-            return ""
+            return Reply("")
         chunks = (
             event for event in events if event["type"] == "region_chunk" and event["field"] == "content"
         )
-        return "".join(chunk["text"] for chunk in chunks).strip()
+        return Reply(self._after_block("".join(chunk["text"] for chunk in chunks)), (), answer.reasoning)
 
-    def _parse(self, template: Any, before: str, text: str, tools: Tools, stopped: bool = True) -> Reply:
+    def _after_block(self, content: str) -> str:
+        """A response template may not know the tags of reasoning, and then leaves them in the content."""
+        return re.sub(rf"\A{self._renderer.reasoning.empty_block}", "", content).strip()
+
+    def _parse(self, template: Any, before: str, text: str, tools: Tools) -> Reply:
         message = self._tokenizer.parse_response(text, template, prefix=before, tools=tools)
         functions = [call["function"] for call in message.get("tool_calls") or []]
         calls = [ToolCall(function["name"], function.get("arguments") or {}) for function in functions]
         if not all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls):
             raise ValueError("A call is malformed.")
         json.dumps(functions, ensure_ascii=False).encode()  # which refuses half of a surrogate pair
-        reasoning = message.get("reasoning_content") or message.get("thinking")
-        return Reply((message.get("content") or "").strip(), calls, reasoning, stopped)
+        return Reply((message.get("content") or "").strip(), calls)
 
     def _decoded(self, before: list[int], ids: list[int]) -> str:
         return decode_continuation(self._tokenizer, before, ids, keeps_special=True)
@@ -148,16 +164,21 @@ class ResponseReader:
         yield from compat.response_templates_of_trl()
 
     def _derived(self, prompt: str, written: str) -> dict[str, Any] | None:
-        """Describes the two commonest forms: a JSON object between tags, and a name before JSON arguments."""
+        """Describes the commonest forms: a JSON list or object between tags, and a name before JSON."""
         stops = sorted(self._tokenizer.decode([token]) for token in self._renderer.stops)
         call_json, arguments = (re.escape(json.dumps(value)) for value in (vars(_SAMPLE), _SAMPLE.arguments))
-        if tags := re.search(rf"(\S+)\s*{call_json}\s*(\S+?[>\]])", written):
+        form: dict[str, Any]
+        if tags := re.search(rf"(\S+>)\s*\[{call_json}\]\s*(\S+?>)", written):
+            form = {"open": tags[1], "close": tags[2], "repeats": False, "transform_each": True}
+            function: Any = {"name": "{name}", "arguments": "{arguments}"}
+        elif tags := re.search(rf"(\S+)\s*{call_json}\s*(\S+?[>\]])", written):
             form = {"open_pattern": rf"\s*{re.escape(tags[1])}", "close": tags[2]}
-            function: Any = "{content}"
+            function = "{content}"
         elif tags := re.match(rf"(\S+){_SAMPLE.name}(\S+){arguments}", written):
             opening, ends = re.escape(tags[1]), "|".join(map(re.escape, stops))
+            before_arguments = re.escape(tags[2]).replace(CALL["tool_calls"][0]["id"], r"\w+")
             form = {
-                "open_pattern": rf"{opening}(?P<name>\S+?){re.escape(tags[2])}",
+                "open_pattern": rf"{opening}(?P<name>\S+?){before_arguments}",
                 "close_pattern": f"(?={opening})|{ends}",
             }
             function = {"name": "{name}", "arguments": "{content}"}
@@ -169,12 +190,13 @@ class ResponseReader:
             QUESTION["content"]: prompt,
             RESULT["content"]: self._renderer.text(answered, add_generation_prompt=True),
         }
-        anchors = sorted({text.rpartition(last)[2].partition("<think>")[0] for last, text in prompts.items()})
+        opening, closing = self._renderer.reasoning.opening.strip(), self._renderer.reasoning.closing.strip()
+        anchors = sorted({text.rpartition(last)[2].partition(opening)[0] for last, text in prompts.items()})
         fields = {
-            "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*"},
+            "reasoning_content": {"open": opening, "close_pattern": rf"{re.escape(closing)}\s*"},
             "tool_calls": {
-                **form,
                 "repeats": True,
+                **form,
                 "content": "json",
                 "transform": {"type": "function", "function": function},
             },

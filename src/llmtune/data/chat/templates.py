@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune.core.config.data_options import ChatOptions
 from llmtune.core.config.yaml_files import TEMPLATES
-from llmtune.data.chat.rendering import is_option, prints_date
+from llmtune.data.chat.applying import is_option, prints_date
+from llmtune.data.chat.switches import ENABLE_THINKING, as_default, find_switch
 from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.layouts import CHAT_COLUMNS, PROMPT_COLUMNS, RARE_PROMPT_COLUMNS
 from llmtune.data.formats.messages import read_transcript
@@ -30,7 +31,6 @@ _SAMPLE = [
     {"role": "assistant", "content": "Hello"},
     {"role": "user", "content": "Bye"},
 ]
-_THINKS = "enable_thinking"
 
 
 def built_in_names() -> list[str]:
@@ -46,14 +46,17 @@ def apply_template_options(
 ) -> str:
     """Installs the template with its options, and returns a description of it."""
     template = install_template(tokenizer, options.template, first_record)
-    implied = {_THINKS: False} if (options.template or "").endswith("_nothink") else {}
-    values = implied | options.chat_template_kwargs
-    if _THINKS in values and not is_option(str(tokenizer.chat_template), _THINKS):
-        if not values.pop(_THINKS) and _always_thinks(tokenizer):
+    implied = {ENABLE_THINKING: False} if (options.template or "").endswith("_nothink") else {}
+    values, source = implied | options.chat_template_kwargs, str(tokenizer.chat_template)
+    if ENABLE_THINKING in values and not is_option(source, ENABLE_THINKING):
+        if switch := find_switch(source, lambda options: _sample(tokenizer, **options)):
+            values = switch.translated(values)
+        elif not values.pop(ENABLE_THINKING) and _always_thinks(tokenizer):
             raise UsageError(
                 "This model's template always opens its reasoning, and cannot be told not to think."
             )
-        logger.info("The template has no switch for thinking, and needs none.")
+        else:
+            logger.info("The template has no switch for thinking, and needs none.")
     set_template_defaults(tokenizer, values)
     if options.template_date and not prints_date(tokenizer):
         raise UsageError("--template_date has no effect: the template prints no date.")
@@ -108,19 +111,19 @@ def set_template_defaults(tokenizer: PreTrainedTokenizerBase, values: Mapping[st
             raise UsageError(
                 f"{name} in --chat_template_kwargs has no effect: it is no option of this template."
             )
-        opening += (
-            f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}{{{{- '' }}}}"
-        )
+        opening += as_default(name, value)
     if isinstance(templates, dict):
         tokenizer.chat_template = {name: opening + text for name, text in templates.items()}
     else:
         tokenizer.chat_template = opening + templates
 
 
-def _sample(tokenizer: PreTrainedTokenizerBase) -> str:
+def _sample(tokenizer: PreTrainedTokenizerBase, **options: Any) -> str:
     """Renders a short chat. The text is empty if there is no template, or if that refuses the chat."""
     try:
-        return str(tokenizer.apply_chat_template(_SAMPLE, add_generation_prompt=True, tokenize=False))
+        return str(
+            tokenizer.apply_chat_template(_SAMPLE, add_generation_prompt=True, tokenize=False, **options)
+        )
     except Exception:  # a template is a program, and can fail in any way
         return ""
 

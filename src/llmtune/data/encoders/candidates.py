@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Comparison, Example, TokenSequence
 from llmtune.data.formats.layouts import Chat, read_chat, read_context
@@ -28,10 +29,12 @@ class CandidateEncoder(Encoder):
 
     tokenize: Callable[[Chat, Record, Report], list[int]]
     only_pairs: bool
+    preprocessor: ChatPreprocessor | None  # if the model has a template
 
     def encode(self, index: int, record: Record, report: Report) -> Example | None:
         def sequences(chats: list[Chat], columns: list[str]) -> list[TokenSequence]:
             report.note_columns(columns, record)
+            chats = self.preprocessor.with_thinking(chats, record, report) if self.preprocessor else chats
             return [TokenSequence.unlabelled(self.tokenize(chat, record, report)) for chat in chats]
 
         if not (self.only_pairs or has_ranking(record.fields)):

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmtune.data.chat.preprocessing import ChatPreprocessor, is_written
-from llmtune.data.chat.reasoning import has_reasoning
+from llmtune.data.chat.preprocessing import THINKING_IS_OFF, ChatPreprocessor, is_written
 from llmtune.data.chat.rendering import Turn
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.masking import completion_mask, read_masked
 from llmtune.data.encoders.prompts import PromptWithReference, calls_in
 from llmtune.data.examples import Example, TokenSequence, shared_length
-from llmtune.data.formats.layouts import LABEL_COLUMNS, Chat, UnknownLayout, read_chat
+from llmtune.data.formats.layouts import LABEL_COLUMNS, TOOL_COLUMNS, Chat, UnknownLayout, read_chat
 from llmtune.data.formats.media import IMAGE_COLUMNS, without_marks
 from llmtune.data.readers.records import Record
 from llmtune.data.report import Report
@@ -56,7 +55,9 @@ class ChatEncoder(Encoder):
             report.note_columns(masked[1], record)
             return Example(index, fitted) if (fitted := self._fit([masked[0]], record, report)) else None
         report.note_columns([*columns, *_verdict_columns(record.fields)], record)
-        completion = None if columns[-1] in IMAGE_COLUMNS else record.fields.get(columns[-1])
+        completion = (
+            None if columns[-1] in (*IMAGE_COLUMNS, *TOOL_COLUMNS) else record.fields.get(columns[-1])
+        )
         if isinstance(completion, list) and completion and isinstance(completion[0], str):
             report.note(
                 "have a list as their completion, which is trained as JSON; a ranking is for rm or dpo",
@@ -112,15 +113,20 @@ class ChatEncoder(Encoder):
                 for earlier in chat.messages[start:index]
                 if earlier["role"] != "assistant"
             ]
-            new.append(renderer.without_end_token(chat.messages[index]))
-            if not all(is_written(written["content"], turn.text) for written in new):
-                report.note("have text that the chat template changes or leaves out", record)
-            if renderer.reasoning(chat.options).is_opened and not has_reasoning(chat.messages[index]):
+            message = chat.messages[index]
+            if turn.drops_reasoning:
+                report.note(THINKING_IS_OFF, record)
+                message = renderer.reasoning.removed(message)
+            if turn.has_empty_block:
                 report.note(
-                    "have no reasoning for the block that the prompt opens; the completion is still trained",
+                    "have no reasoning for the block that the prompt opens, so the model learns to close it "
+                    "at once; the completion is still trained",
                     record,
                 )
-            is_past_cutoff, message = len(turn.prompt) >= self.cutoff_len, chat.messages[index]
+            new.append(renderer.without_end_token(message))
+            if not all(is_written(written["content"], turn.text) for written in new):
+                report.note("have text that the chat template changes or leaves out", record)
+            is_past_cutoff = len(turn.prompt) >= self.cutoff_len
             if is_past_cutoff:  # its completion may be clipped away, with the parts that are marked
                 message = {key: value for key, value in message.items() if key != "untrained"}
             if mask := completion_mask(renderer.tokenizer, turn.completion, message):

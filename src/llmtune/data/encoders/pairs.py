@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from llmtune.data.chat.preprocessing import ChatPreprocessor
-from llmtune.data.chat.reasoning import has_reasoning
+from llmtune.data.chat.preprocessing import ChatPreprocessor, is_written
+from llmtune.data.chat.reasoning import REASONING
 from llmtune.data.encoders.chats import ChatEncoder, join_turns
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Comparison, TokenSequence, shared_length
@@ -32,9 +32,8 @@ class PairEncoder(Encoder):
     def encode(self, index: int, record: Record, report: Report) -> Comparison | None:
         ranking, limit = self._read(record), self.cutoff_len
         report.note_columns(ranking.columns, record)
-        chats = [
-            chat for side in ranking.chats if (chat := self.preprocessor.preprocess(side, record, report))
-        ]
+        sides = self.preprocessor.with_thinking(ranking.chats, record, report)  # so that they share a prompt
+        chats = [chat for side in sides if (chat := self.preprocessor.preprocess(side, record, report))]
         if len(chats) < len(ranking.chats):
             return None
         uncut = self._sequences(chats, record, report)
@@ -69,7 +68,8 @@ class PairEncoder(Encoder):
 
     def _ids(self, chat: Chat, record: Record, report: Report) -> list[int]:
         renderer, most, limit = self.preprocessor.renderer, self.preprocessor.most_target, self.cutoff_len
-        if renderer.reasoning(chat.options).is_stripped and has_reasoning(chat.messages[-1]):
+        reasoning = renderer.reasoning.extracted(chat.messages[-1]).get(REASONING)
+        if reasoning and not is_written(reasoning, renderer.text(chat)):
             report.note("have reasoning that the chat template leaves out, so it is not scored", record)
         if most and len((turn := renderer.turn(chat, len(chat.messages) - 1, limit)).completion) > most:
             report.note_cut(f"were cut at --max_target_length {most}, and are scored there", record)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -99,6 +100,7 @@ class PromptEncoder(Encoder):
             if read.messages[-1]["role"] == "assistant":
                 raise UsageError("the prompt ends in an assistant's message, which cannot go with tools.")
             read = replace(read, tools=self.tools)
+        read = self._with_thinking(read, record, report)
         is_empty = not any(message["content"].strip() for message in read.messages)
         passed = [plain_name(name) for name in record.original if self.passed is None or name in self.passed]
         # A column that only `**kwargs` takes may still be a misspelt one.
@@ -129,6 +131,14 @@ class PromptEncoder(Encoder):
                 uninstructed=None if question == chat else question.messages,
             )
         return None
+
+    def _with_thinking(self, prompt: Chat, record: Record, report: Report) -> Chat:
+        """Reasoning in the record's completion turns thinking on, as it does in training."""
+        switch, chats = self.preprocessor.renderer.reasoning.switch, [prompt]
+        if switch and switch.is_off_by_default:
+            with suppress(UsageError):  # from a record that has no completion
+                chats.append(read_chat(record.fields)[0])
+        return self.preprocessor.with_thinking(chats, record, report)[0]
 
     def _read(self, record: Record) -> tuple[Chat, list[str]]:
         if self.may_be_empty and not read_context(record.fields):

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from llmtune.data.chat.preprocessing import ChatPreprocessor
-from llmtune.data.chat.rendering import COMPLETION, MARK, QUESTION, ChatRenderer
+from llmtune.data.chat.reasoning import REASONING
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.samples import COMPLETION, MARK, QUESTION
 from llmtune.data.chat.tokenizing import encode_continuation
 from llmtune.data.encoders.chats import ChatEncoder
 from llmtune.data.encoders.encoder import Encoder
@@ -90,7 +92,10 @@ class TeacherEncoder(Encoder):
             ids: list[int] = []
             loss_mask: list[bool] = []
             for completion in group:
-                prompt = self._prompt(teacher_chat.of(teacher_chat.messages[: completion.message + offset]))
+                prompt = self._prompt(
+                    teacher_chat.of(teacher_chat.messages[: completion.message + offset]),
+                    preprocessor.renderer.reasoning.has_reasoning(chat.messages[completion.message]),
+                )
                 if prompt[: len(ids)] != ids:
                     yield TokenSequence(ids, loss_mask)
                     loss_mask = []
@@ -100,14 +105,23 @@ class TeacherEncoder(Encoder):
                     ids[-1] = end_id
             yield TokenSequence(ids, loss_mask)
 
-    def _prompt(self, chat: Chat) -> list[int]:
-        """Adds any opening that only the teacher would write, such as an empty block of reasoning."""
-        teacher = self.teacher.renderer
-        opening, students = _opening(teacher, chat), _opening(self.student.preprocessor.renderer, chat)
-        extra = opening.removesuffix(students) if opening.endswith(students) else ""
-        if not extra.strip() or chat.messages[-1]["role"] == "assistant":
-            return teacher.prompt(chat)
-        return teacher.prompt(chat) + encode_continuation(teacher.tokenizer, extra)
+    def _prompt(self, chat: Chat, has_reasoning: bool = False) -> list[int]:
+        """Leads the teacher to where the student's completion begins.
+
+        It adds an opening that only the teacher would write, such as an empty block of reasoning, and takes
+        off one that the student writes itself.
+        """
+        teacher, prompt = self.teacher.renderer, self.teacher.renderer.prompt(chat)
+        opening = _opening(teacher, chat, has_reasoning)
+        students = _opening(self.student.preprocessor.renderer, chat, has_reasoning)
+        if chat.messages[-1]["role"] == "assistant":
+            return prompt
+        if opening.endswith(students) and (extra := opening.removesuffix(students)).strip():
+            return prompt + encode_continuation(teacher.tokenizer, extra)
+        tag = teacher.reasoning.opening.strip()
+        if students.lstrip().startswith(tag) and teacher.reasoning.opens(text := teacher.text(chat, True)):
+            return prompt[: -len(encode_continuation(teacher.tokenizer, text[text.rindex(tag) :]))]
+        return prompt
 
 
 class _Completion(NamedTuple):
@@ -139,7 +153,8 @@ def _completions(chat: Chat, renderer: ChatRenderer, example: Example) -> Iterat
         )
 
 
-def _opening(renderer: ChatRenderer, chat: Chat) -> str:
-    """Returns the text that the template has a model write before an answer."""
-    completion = renderer.turn(Chat([QUESTION, COMPLETION], None, chat.options), 1).completion
+def _opening(renderer: ChatRenderer, chat: Chat, has_reasoning: bool) -> str:
+    """Returns what the template has a model write before its reasoning, or else before its answer."""
+    message = COMPLETION | {REASONING: MARK} if has_reasoning else COMPLETION
+    completion = renderer.turn(Chat([QUESTION, message], None, chat.options), 1).completion
     return renderer.tokenizer.decode(completion).partition(MARK)[0]

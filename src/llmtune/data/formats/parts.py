@@ -56,7 +56,13 @@ class Body:
             self._add_text(name, as_text(text, field if name == "content" else f"{field}.{name}"), mark)
             self._unknown |= {f"{name}.{key}": value for key, value in part.items() if key not in _KNOWN_KEYS}
         elif self._role == "assistant" and kind in _REASONING:
-            self._add_text("reasoning_content", as_text(text, str(kind)), mark)
+            if isinstance(text, list):  # Mistral's API nests text parts in it
+                text = "".join(
+                    as_text(item.get("text") if isinstance(item, dict) else item, kind) for item in text
+                )
+            self._add_text("reasoning_content", as_text(text, kind), mark)
+        elif self._role == "system" and kind == "thinking":  # as in the system prompts of Mistral's models
+            self._add_text(name, f"[THINK]{as_text(text, kind)}[/THINK]", mark)
         elif self._role == "assistant" and kind in _CALL:
             if mark is False:
                 raise UsageError(f"{field} marks a tool call as not trained. Mark the whole message.")

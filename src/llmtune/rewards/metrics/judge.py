@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llmtune.core.config.stage_options import MetricOptions
+from llmtune.data.chat.reasoning import REASONING
 from llmtune.data.chat.responses import ResponseReader
 from llmtune.data.encoders.prompts import Reference
 from llmtune.errors import RewardError, UsageError, first_line
@@ -68,7 +69,10 @@ class Judge(Metric):
         answer, target = without_reasoning(completion.text), without_reasoning(reference.text)
         first = second = "tie"
         if answer != target:
-            messages = completion.prompt.question.messages
+            messages = [
+                {key: value for key, value in message.items() if key != REASONING}
+                for message in completion.prompt.question.messages
+            ]
             first, second = self._ask(messages, answer, target), self._ask(messages, target, answer)
         points = [{"a": 1, "b": 0}.get(first, 0.5), {"a": 0, "b": 1}.get(second, 0.5)]
         unread = [first, second].count("") / 2
