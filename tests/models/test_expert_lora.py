@@ -1,16 +1,23 @@
 import json
 import math
+import re
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from bitsandbytes.nn import Params4bit
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import ParamWrapper
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file
 from torch._subclasses import FakeTensorMode
 
 from llmtune import UsageError
 from llmtune.apps.cli.main import main
 from llmtune.models.experts import compute_from_factors
 from llmtune.models.modules import count_parameters
+from llmtune.models.weights import adapter_of
+from llmtune.rl.vllm_experts import for_vllm
 from mishaps import Crash
 from processes import as_flags
 from reference import PROMPT, adapted, assert_same, load_plain, logits
@@ -18,6 +25,7 @@ from sweeps import sweep
 from tiny import FAMILIES, WITH_SHARED_EXPERTS, make_model, save_model
 
 SEVEN = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
+BOTH = ("gate_up_proj", "down_proj")
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURES = {
     "qwen3_moe": {},
@@ -31,7 +39,10 @@ MIXTURES = {
     "mixtral": {"num_local_experts": 4},
     "granitemoe": {"num_local_experts": 4},
     "nemotron_h": ROUTED
-    | {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 16},
+    | {
+        "layer_types": ["linear_attention", "moe", "full_attention"],
+        "moe_shared_expert_intermediate_size": 16,
+    },
     "gemma4_text": {
         "enable_moe_block": True,
         "num_experts": 4,
@@ -54,6 +65,7 @@ def with_random_lora(family, rank=3, **changes):
         if name.endswith("proj_bias"):
             torch.nn.init.normal_(weight)
     tensors = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+    assert tensors
     lora = LoraConfig(r=rank, target_modules=["o_proj"], target_parameters=tensors, init_lora_weights=False)
     return get_peft_model(model, lora)
 
@@ -125,6 +137,50 @@ def test_the_backward_pass_keeps_hardly_more_than_for_frozen_experts():
     assert saved_bytes(model) - frozen_bytes < 0.01 * experts_bytes
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("double", [True, False])
+def test_one_token_dequantizes_only_its_own_experts(double, device, monkeypatch):
+    model = with_random_lora("gpt_oss", num_local_experts=16, hidden_size=64, intermediate_size=64).to(device)
+    layer = model.base_model.model.model.layers[0].mlp.experts
+    experts, packed, sizes = layer.get_base_layer(), {}, []
+    for name in BOTH:
+        weight = getattr(experts, name)
+        data, state = quantize_4bit(weight.data, quant_type="nf4", compress_statistics=double)
+        weight.data = dequantize_4bit(data, state)
+        packed[name] = Params4bit(data, quant_state=state, bnb_quantized=True)
+    inputs = [tensor.to(device) for tensor in (torch.randn(1, 64), torch.tensor([[9, 2]]), torch.rand(1, 2))]
+    expected = layer(*inputs)
+
+    def watched(data, state):
+        sizes.append(state.shape[0])
+        return dequantize_4bit(data, state)
+
+    monkeypatch.setattr("bitsandbytes.functional.dequantize_4bit", watched)
+    for name, value in (packed | {"compute_dtype": torch.float32}).items():
+        setattr(experts, name, value)
+    compute_from_factors(layer)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(*inputs), expected, atol=1e-4, rtol=1e-4)
+    assert sizes == [2, 2]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "nemotron_h"])
+def test_vllm_gets_an_update_for_each_matrix_of_the_checkpoint(family, tmp_path):
+    make_model(family, **MIXTURES[family]).save_pretrained(tmp_path / "base")
+    model = with_random_lora(family)
+    lora, weights = for_vllm(model, *adapter_of(model, None))
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    base, merged = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "merged"))
+    matrices = [key.removesuffix(".weight") for key in base if re.search(r"experts\.\d", key)]
+    assert len(matrices) == sum(".experts." in key for key in weights) / 2 > 0
+    for name in matrices:
+        prefix = f"base_model.model.{name.replace('backbone', 'model')}"
+        a, b = (weights[f"{prefix}.lora_{side}.weight"] for side in "AB")
+        pattern = get_pattern_key(lora.rank_pattern, name)
+        update = b @ a * lora.alpha_pattern[pattern] / lora.rank_pattern[pattern]
+        torch.testing.assert_close(base[f"{name}.weight"] + update, merged[f"{name}.weight"])
+
+
 def test_no_shape_depends_on_the_routing():
     layer = with_random_lora("gpt_oss").base_model.model.model.layers[0].mlp.experts.bfloat16()
     compute_from_factors(layer)
@@ -146,9 +202,6 @@ def test_the_seven_names_train_the_experts_and_peft_loads_them(family, bits, tra
     assert_same(load_plain(export(result)), result.model, atol=1e-3)
     if not bits:
         assert_same(load_plain(result.output_dir), result.model)
-
-
-BOTH = ("gate_up_proj", "down_proj")
 
 
 @pytest.mark.parametrize(
@@ -218,3 +271,11 @@ def test_a_stage_on_pefts_own_adapter_resumes(moe, train, tmp_path):
     assert_same(reloaded, unbroken.model)
     unbroken.model.base_model.set_adapter("earlier1")
     assert_same(unbroken.model, earlier)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", ["down_proj", f"{SEVEN},gate"])
+def test_other_tensors_than_the_earlier_adapters_go_on_a_merged_base(targets, moe, train):
+    result = train(model_name_or_path=train(model_name_or_path=moe).output_dir, lora_target=targets)
+    assert (result.output_dir / "base").exists()
+    assert_same(load_plain(result.output_dir), result.model)

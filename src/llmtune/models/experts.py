@@ -13,6 +13,8 @@ from llmtune.errors import UsageError
 from llmtune.models.kernels.experts import adapter_forward, experts_forward, is_supported
 from llmtune.models.loading.layered import skeleton
 
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk")
+
 
 def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the fused tensors by name. Most libraries miss them, because they are not linear layers."""
@@ -36,7 +38,7 @@ def expert_sizes(config: PreTrainedConfig) -> list[int]:
 def experts_per_token(config: PreTrainedConfig) -> int:
     """Returns 0 for a model that is no mixture."""
     text = config.get_text_config()
-    count = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 0
+    count = next(filter(None, (getattr(text, name, None) for name in _TOP_K_NAMES)), 0)
     return max(count) if isinstance(count, list) else count
 
 

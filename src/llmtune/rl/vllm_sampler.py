@@ -31,6 +31,7 @@ from llmtune.models.methods.stacking import is_stackable
 from llmtune.models.weights import adapter_of
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.user_code.time_limit import TimeLimit
+from llmtune.rl.vllm_experts import for_vllm
 from llmtune.training.trainer import Trainer
 
 Result = TypeVar("Result")
@@ -140,7 +141,7 @@ class VllmSampler:
         """Each adapter has a new name, because a server caches prompts by it, and may serve other runs."""
         parent = Path(trainer.args.output_dir, SENT_ADAPTERS).resolve()
         folder = parent / f"llmtune-{trainer.state.global_step}-{secrets.token_hex(4)}"
-        config, weights = adapter_of(policy.lm, self._nesting)
+        config, weights = for_vllm(policy.lm, *adapter_of(policy.lm, self._nesting))
         with atomic.saving(parent.parent):
             if not self._adapters:
                 shutil.rmtree(parent, ignore_errors=True)  # a run that was killed leaves it

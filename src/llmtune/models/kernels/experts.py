@@ -21,6 +21,7 @@ from llmtune.core import compat
 from llmtune.models.kernels.lora import active_adapters
 
 _BLOCK_RANK, _ALIGNMENT = 32, 8  # the rows of a grouped product's operands must be multiples of 16 bytes
+_MOST_BYTES_GATHERED = 100_000_000
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -112,14 +113,53 @@ def _project(
     weight = getattr(experts, name)
     state = getattr(weight, "quant_state", None)
     dtype = experts.compute_dtype if state else weight.dtype
-    bounds = torch.arange(1, experts.num_experts + 1, device=ids.device, dtype=ids.dtype)
-    groups = _Groups(ids, torch.searchsorted(ids, bounds, out_int32=True))
-    blocks = _in_blocks(factors[name], ids, dtype) if name in factors else (None, None, None)
-    projection = _Projection(groups, to_rows, state, dtype, is_transposed(experts))
-    output = _GroupedLora.apply(projection, source, weight, *blocks)
+    if _are_few(ids, weight, experts.num_experts):
+        output = _row_by_row(experts, weight, factors.get(name), ids, to_rows(source).to(dtype))
+    else:
+        bounds = torch.arange(1, experts.num_experts + 1, device=ids.device, dtype=ids.dtype)
+        ends = torch.searchsorted(ids, bounds, out_int32=True)
+        blocks = _in_blocks(factors[name], ids, dtype) if name in factors else (None, None, None)
+        projection = _Projection(ends, to_rows, state, dtype, is_transposed(experts))
+        output = _GroupedLora.apply(projection, source, weight, *blocks)
     if getattr(experts, "has_bias", False):
         output = output.add_(getattr(experts, f"{name}_bias")[ids])
     return output
+
+
+def _are_few(ids: Tensor, weight: Tensor, experts: int) -> bool:
+    """Tells whether a decoding step is quicker with just its rows' matrices, as it is for a single chat.
+
+    That spares dequantizing the others. Before Hopper, it also spares a loop on the host, and allows a graph.
+    """
+    if torch.is_grad_enabled() or 4 * len(ids) > experts:
+        return False
+    is_small = len(ids) * weight.nbytes <= experts * _MOST_BYTES_GATHERED
+    return hasattr(weight, "quant_state") or (weight.is_cuda and is_small)
+
+
+def _row_by_row(
+    experts: Any, weight: Tensor, factors: ExpertFactors | None, ids: Tensor, rows: Tensor
+) -> Tensor:
+    matrices = _dequantized(weight, ids).to(rows.dtype) if hasattr(weight, "quant_state") else weight[ids]
+    output = rows[:, None] @ (matrices if is_transposed(experts) else matrices.mT)
+    if factors:
+        down, up = (part[ids].to(rows.dtype) for part in factors)
+        output += rows[:, None] @ down.mT @ up
+    return output[:, 0]
+
+
+def _dequantized(weight: Any, ids: Tensor) -> Tensor:
+    """Dequantizes the matrices of these experts."""
+    from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+    state = weight.quant_state
+    count, *shape = state.shape
+    if state.shape[1:].numel() % state.blocksize:  # experts share their scales
+        return dequantize_4bit(weight.data, state)[ids]
+    scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    data, scales = (tensor.view(count, -1)[ids].flatten() for tensor in (weight.data, scales))
+    settings = {"blocksize": state.blocksize, "quant_type": state.quant_type, "dtype": state.dtype}
+    return dequantize_4bit(data[:, None], QuantState(scales, torch.Size([len(ids), *shape]), **settings))
 
 
 def _in_blocks(factors: ExpertFactors, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -135,31 +175,16 @@ def _in_blocks(factors: ExpertFactors, ids: Tensor, dtype: torch.dtype) -> tuple
     return down.contiguous(), up.contiguous(), owners == ids[:, None] % size
 
 
-class _Groups(NamedTuple):
-    ids: Tensor  # [rows], sorted
-    ends: Tensor  # [groups], the row at which each ends
-
-    def joined(self, count: int) -> "_Groups":
-        """Returns `count` larger groups."""
-        size = len(self.ends) // count
-        return _Groups(self.ids // size, self.ends[size - 1 :: size].contiguous())
-
-    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Multiplies [rows, in] by [groups, in, out]."""
-        return grouped_mm(rows, matrices, offs=self.ends)
-
-    def outer(self, left: Tensor, right: Tensor) -> Tensor:
-        """Sums the outer products of [rows, m] and [rows, n] into [groups, m, n]."""
-        return grouped_mm(left.T, right, offs=self.ends)
-
-
 @dataclass(frozen=True)
 class _Projection:
-    groups: _Groups
+    ends: Tensor  # [experts], the row at which each ends
     to_rows: Callable[[Tensor], Tensor]
     quant_state: Any
     dtype: torch.dtype
     is_transposed: bool
+
+    def block_ends(self, blocks: int) -> Tensor:
+        return self.ends.view(blocks, -1)[:, -1].contiguous()
 
     def matrices(self, weight: Tensor) -> Tensor:
         """Returns W [experts, in, out]."""
@@ -184,11 +209,11 @@ class _GroupedLora(torch.autograd.Function):
         mask: Tensor,
     ) -> Tensor:
         rows, low = projection.to_rows(source).to(projection.dtype), None
-        output = projection.groups.product(rows, projection.matrices(weight))
+        output = grouped_mm(rows, projection.matrices(weight), offs=projection.ends)
         if down is not None:
-            blocks = projection.groups.joined(len(down))
-            low = blocks.product(rows, down.mT).mul_(mask)
-            output += blocks.product(low, up)
+            by_block = partial(grouped_mm, offs=projection.block_ends(len(down)))
+            low = by_block(rows, down.mT).mul_(mask)
+            output += by_block(low, up)
         ctx.projection = projection
         ctx.save_for_backward(source, weight, down, up, mask, low)
         return output
@@ -200,14 +225,14 @@ class _GroupedLora(torch.autograd.Function):
         source = source.detach().requires_grad_()
         with torch.enable_grad():
             rows = projection.to_rows(source).to(projection.dtype)
-        to_rows = projection.groups.product(gradient, projection.matrices(weight).mT)
+        to_rows = grouped_mm(gradient, projection.matrices(weight).mT, offs=projection.ends)
         to_weight = to_down = to_up = None
         if ctx.needs_input_grad[2]:
-            to_weight = projection.groups.outer(rows, gradient)
+            to_weight = grouped_mm(rows.T, gradient, offs=projection.ends)
             to_weight = to_weight if projection.is_transposed else to_weight.mT
         if down is not None:
-            blocks = projection.groups.joined(len(down))
-            to_low = blocks.product(gradient, up.mT).mul_(mask)
-            to_down, to_up = blocks.outer(to_low, rows), blocks.outer(low, gradient)
-            to_rows += blocks.product(to_low, down)
+            by_block = partial(grouped_mm, offs=projection.block_ends(len(down)))
+            to_low = by_block(gradient, up.mT).mul_(mask)
+            to_down, to_up = by_block(to_low.T, rows), by_block(low.T, gradient)
+            to_rows += by_block(to_low, down)
         return None, *torch.autograd.grad(rows, source, to_rows), to_weight, to_down, to_up, None

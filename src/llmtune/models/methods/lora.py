@@ -157,7 +157,8 @@ class Lora(Method):
             names = {name.rpartition(".")[2] for name in config.lora_target}
             is_one_tensor = names.isdisjoint(UP_NAMES) != names.isdisjoint(DOWN_NAMES)
             picks_layers = config.lora_config or any(re.search(r"\.\d", name) for name in config.lora_target)
-            if is_one_tensor or picks_layers or continued_its_adapter(self.source.options.resumed_run):
+            has_other_tensors = is_one_tensor or picks_layers or "gate" in names  # which is the router's
+            if has_other_tensors or continued_its_adapter(self.source.options.resumed_run):
                 return False
         more = (
             config.use_dora
