@@ -14,6 +14,7 @@ import torch
 from accelerate.utils import FullyShardedDataParallelPlugin, save_fsdp_model, save_fsdp_optimizer
 from torch import distributed
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import TrainerCallback
 
 import llmtune
@@ -34,7 +35,7 @@ REDUCE = next(
 
 class Watch(TrainerCallback):
     def __init__(self, mishaps):
-        self.mishaps, self.is_training = mishaps, False
+        self.mishaps, self.is_training, self.copies = mishaps, False, []
         self.seen = {"wrappers": [], "sharded_on_loading": False, "steps": [], "most_gathered": 0.0}
 
     def on_train_begin(self, args, state, control, model, optimizer, **_):
@@ -42,6 +43,9 @@ class Watch(TrainerCallback):
         self.seen["optimizer"] = type(inner).__name__
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
         self.seen["dtensors"] = all(isinstance(weight, DTensor) for weight in weights)
+        self.seen["share_of_weights"] = sum(sharding.local_shard(weight).numel() for weight in weights) / sum(
+            map(sharding.size_of, weights)
+        )
         self.seen["divides_gradients"] = getattr(inner, "partition_gradients", None)
         self.seen["offloads"] = bool(
             getattr(inner, "cpu_offload", getattr(inner, "offload_optimizer", False))
@@ -71,6 +75,7 @@ class Watch(TrainerCallback):
             layers = [weight for name, weight in self.trained.named_parameters() if ".layers." in name]
             share = sum(weight.is_contiguous() and weight.numel() > 0 for weight in layers) / len(layers)
             self.seen["most_gathered"] = max(self.seen["most_gathered"], share)
+            self.seen["tokens_scored"] = self.seen.get("tokens_scored", 0) + inputs[0].shape[1]
         elif name.endswith("MLP") and limit and inputs[0].shape[1] > limit:
             torch.empty(2**60, dtype=torch.uint8)
 
@@ -78,6 +83,13 @@ class Watch(TrainerCallback):
         model = load(plan)
         self.trained = model.lm  # callbacks get the engine's tree of modules, which evaluation does not use
         return model
+
+    def full_copy(self, weight, full_copy=sharding._full_copy):
+        """Counts the whole weights that are alive at once while a model is saved."""
+        self.copies.append(StorageWeakRef((full := full_copy(weight)).untyped_storage()))
+        alive = sum(not storage.expired() for storage in self.copies)
+        self.seen["most_copied"] = max(self.seen.get("most_copied", 0), alive)
+        return full
 
     def reduce(self, output, input, reduce=getattr(distributed, REDUCE), **options):  # noqa: B008
         self.seen["reduced_in"] = sorted({str(input.dtype), *self.seen.get("reduced_in", [])})
@@ -123,6 +135,8 @@ def train(job):
         torch.nn.modules.module.register_module_forward_pre_hook(watch.before_module),
         patch.object(distributed, REDUCE, watch.reduce) if job.get("fsdp") else nullcontext(),
         patch.object(llmtune.training.run, "load_model", watch.load_model),
+        patch.object(sharding, "_full_copy", watch.full_copy),
+        patch.dict(os.environ, watch.mishaps.get("environment", {})),
         patch.object(digests, "_of_file", watch.hash_file),
         patch.object(sampling, "sample_tokens", sampler),
         saving_as_version_1(kind) if (kind := watch.mishaps.get("saves_as_version_1")) else nullcontext(),

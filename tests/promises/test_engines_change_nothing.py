@@ -133,6 +133,7 @@ FSDP_CASES = {
     | {"quantization_bit": 4, "reward_model_quantization_bit": 4, "critic": "separate"},
     "4-bit-experts": EXPERTS | {"quantization_bit": 4},
     "4-bit-teacher": STAGES["distill"] | {"teacher_model_quantization_bit": 4},
+    "replicated": STAGES["dpo"] | FULL | {"fsdp": "hybrid_shard"},
     "8-bit": {"quantization_bit": 8},
     "pissa": {"lora_config": {"init_lora_weights": "pissa"}},
     "whole-mlp": {"additional_target": "mlp"},
@@ -168,6 +169,7 @@ COVERING = {
         "sft-lora",
         "pt-full",
         "rm-lora",
+        "rm-full",
         "ppo-lora",
         "ppo-full-separate-critic",
         "ppo-by-layer",
@@ -191,6 +193,14 @@ COVERING = {
         "sft-lora-bf16",
         "sft-full-bf16",
         "dpo-full-bf16",
+        "dpo-full",
+        "replicated",
+        "grpo-full",
+        "ppo-full-separate-critic",
+        "ppo-by-layer",
+        "ppo-4-bit",
+        "4-bit-experts",
+        "pissa",
     ],
 }
 
@@ -242,9 +252,11 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run, vision_model):
         flags = {name: made.get(str(value), value) for name, value in flags.items()}
         flags |= {"output_dir": folder / f"{engine}-{case}-{variant}", "cache_dir": folder / "cache"}
         if engine == "alone":
-            unset = dict.fromkeys(("ds3_gather_for_generation", "fsdp_config"))
+            unset = dict.fromkeys(("ds3_gather_for_generation", "fsdp", "fsdp_config"))
             return flags | {"per_device_train_batch_size": 4} | unset
-        flags |= {"fsdp": True} if engine == "fsdp" else {"deepspeed": ENGINES[engine]}
+        flags = ({"fsdp": True} if engine == "fsdp" else {"deepspeed": ENGINES[engine]}) | flags
+        if case == "replicated":
+            flags["mishaps"] = {"environment": {"LOCAL_WORLD_SIZE": "1"}}
         return flags | {"per_device_train_batch_size": 2, "save_steps": 3}
 
     return make
@@ -274,7 +286,8 @@ def assert_engine(engine, seen):
     assert "error" not in seen
     assert seen["dtensors"] == (engine == "fsdp")
     if engine == "fsdp":
-        assert seen["wrappers"] == [] and seen["reduced_in"] == ["torch.float32"]
+        assert seen["wrappers"] == []
+        assert seen["share_of_weights"] == 1 or seen["reduced_in"] == ["torch.float32"]
         return
     assert seen["wrappers"] == ["DistributedDataParallel" if engine == "ddp" else "DeepSpeedEngine"]
     assert seen["optimizer"].endswith("Stage3") == seen["sharded_on_loading"] == engine.startswith("zero3")
@@ -313,9 +326,15 @@ def test_two_ranks_equal_one_process(engine, case, job):
         answers = [read_records(job["output_dir"] / "rollouts.jsonl") for job in (together, alone)]
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
     if engine == "fsdp":
-        assert seen_by_worker(together)["sharded_on_loading"] == (case != "8-bit")
-    if engine == "fsdp" and case == "focal":  # no micro-batch leaves a layer's gradient unsharded
         seen = seen_by_worker(together)
+        assert seen["sharded_on_loading"] == (case != "8-bit")
+        assert seen["share_of_weights"] == pytest.approx(1 if case == "replicated" else 0.5, abs=0.02)
+    if engine == "fsdp" and case == "dpo-full":  # the ranks score different examples
+        scored = [seen_by_worker(together, rank)["tokens_scored"] for rank in (0, 1)]
+        assert scored[0] != scored[1]
+    if engine in ("zero3", "fsdp") and case in ("dpo-full", "ppo-full-separate-critic"):
+        assert seen_by_worker(together)["most_copied"] == 9  # the weights of one layer
+    if engine == "fsdp" and case == "focal":  # no micro-batch leaves a layer's gradient unsharded
         assert seen["reductions"] == seen["layers_trained"] > 2 * len(seen["steps"])
     if engine in ("zero3", "fsdp") and case in ("ppo-lora", "ppo-by-layer", "sft-lora"):
         assert seen_by_worker(together)["most_gathered"] == (1 if case == "ppo-lora" else 0.5)

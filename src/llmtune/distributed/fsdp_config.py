@@ -14,7 +14,8 @@ from llmtune.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
 
-_USED = ("version", "reshard_after_forward", "cpu_offload", "hybrid_shard", "state_dict_type")
+_USED = ("version", "reshard_after_forward", "cpu_offload", "hybrid_shard")
+_NEEDLESS = ("cpu_ram_efficient_loading", "state_dict_type")  # no process ever holds the whole model
 # The words of `--fsdp`, which are also FSDP1's values of `sharding_strategy` and `reshard_after_forward`.
 _WORDS: dict[str, dict[str, bool]] = {
     "full_shard": {},
@@ -44,7 +45,6 @@ def with_fsdp(flags: dict[str, Any]) -> dict[str, Any]:
         raise UsageError("version in --fsdp_config must be 2: llmtune runs only FSDP2.")
     if _is_on(settings.get("xla")):
         raise UsageError("xla in --fsdp_config is not supported: llmtune does not run on TPUs.")
-    settings.pop("cpu_ram_efficient_loading", None)  # no process ever holds the whole model
     words = flags["fsdp"].split() if isinstance(flags["fsdp"], str) else flags["fsdp"]
     for word in (*([] if words is True else words), *_take_strategies(settings)):
         if word.lower() not in _WORDS:
@@ -55,7 +55,9 @@ def with_fsdp(flags: dict[str, Any]) -> dict[str, Any]:
         if flags.get("activation_checkpointing") is False:
             raise UsageError("--activation_checkpointing is false, and true in --fsdp_config. Give one.")
         flags["activation_checkpointing"] = True
-    if unused := [name for name, value in settings.items() if name not in _USED and _is_on(value)]:
+    if unused := [
+        name for name, value in settings.items() if name not in _USED + _NEEDLESS and _is_on(value)
+    ]:
         logger.warning(
             "No effect in --fsdp_config: %s. llmtune lays out the shards itself.", ", ".join(unused)
         )

@@ -7,6 +7,7 @@ can adapt it, several models can share it, and it can be in 4 bits, none of whic
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from llmtune.distributed.mesh import mesh
 _VALUE_PROPERTIES = ("data", "T", "mT")
 # `state_dict` detaches every weight, and would otherwise hold them all.
 _NEED_NO_VALUES = ("detach", "dim", "element_size", "is_floating_point", "numel", "requires_grad_", "size")
+_NUMBERS_AT_ONCE = 2**24
 _numbers = itertools.count()
 
 
@@ -58,32 +60,29 @@ class WeightShard:
         self._split(weight)
         weight.fsdp_shard = self
 
-    def full(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """Gathers the weight's values. Every rank must call this."""
-        stored = self.tensor.detach()
-        if is_4_bit(weight):
-            return as_packed(stored.to(self.layout.device).full_tensor(), weight).to(weight.device)
-        return stored.to(self.layout.device, dtype).full_tensor().to(weight.device)
+    def full(self, weight: Tensor) -> Tensor:
+        """Returns the weight's values. Every rank must call this."""
+        return self._gather(weight, self._new_buffer(self.tensor.dtype)).to(weight.device)
 
     @contextmanager
     def for_pass(self, weight: Tensor) -> Iterator[None]:
         """Fills the same storage each time, so that a view which autograd has saved holds no memory."""
-        placeholder, full = weight.data, self.full(weight, self.layout.dtype)
-        self._buffer = torch.empty_like(full) if self._buffer is None else self._buffer
-        self._buffer.untyped_storage().resize_(full.nbytes)
-        self.is_absent, weight.data = False, self._buffer.copy_(full)
-        del full
+        if self._buffer is None:
+            self._buffer = self._new_buffer(self.layout.dtype)
+        placeholder, storage = weight.data, self._buffer.untyped_storage()
+        storage.resize_(self._buffer.nbytes)
+        self.is_absent, weight.data = False, self._gather(weight, self._buffer)
         try:
             yield
         finally:
             weight.data, self.is_absent = placeholder, True
-            self._buffer.untyped_storage().resize_(0)
+            storage.resize_(0)
 
     @contextmanager
     def for_change(self, weight: Tensor) -> Iterator[None]:
         """All ranks must make the same change, and before training starts."""
         self.is_absent = False
-        weight.data = self.full(weight, weight.dtype)
+        weight.data = self.full(weight)
         try:
             yield
         finally:
@@ -91,7 +90,7 @@ class WeightShard:
 
     def remove(self, weight: Any) -> None:
         del weight.fsdp_shard
-        weight.data = self.full(weight, weight.dtype)
+        weight.data = self.full(weight)
 
     def cast(self, weight: Tensor, dtype: torch.dtype) -> None:
         self.tensor = nn.Parameter(self.tensor.detach().to(dtype), requires_grad=False)
@@ -104,18 +103,34 @@ class WeightShard:
         shard.tensor, shard._buffer = nn.Parameter(self.tensor.detach().clone(), requires_grad=False), None  # noqa: SLF001
         return twin
 
+    def _new_buffer(self, dtype: torch.dtype) -> Tensor:
+        """Returns [ranks, numbers], with room for each rank's shard."""
+        ranks, (rows, *others) = self.layout.device_mesh.shape[-1], self.tensor.shape
+        shape = ranks, math.ceil(rows / ranks) * math.prod(others)
+        return torch.empty(shape, dtype=dtype, device=self.layout.device)
+
+    @torch.no_grad()
+    def _gather(self, weight: Tensor, buffer: Tensor) -> Tensor:
+        """Gathers in pieces, because a collective holds a second copy of all that it gathers."""
+        group, local = self.layout.device_mesh.get_group("shard"), self.tensor.to_local().flatten()
+        buffer[group.rank(), : len(local)] = local
+        for piece in buffer.split(_NUMBERS_AT_ONCE // len(buffer), 1):
+            distributed.all_gather(list(piece), piece[group.rank()], group)
+        values = buffer.flatten()[: self.tensor.numel()]
+        return as_packed(values, weight) if is_4_bit(weight) else values.view(weight.shape)
+
     def _split(self, weight: Tensor) -> None:
         device_mesh, full = self.layout.device_mesh, weight.data
         if is_4_bit(weight):  # FSDP takes only floats, and leaves the bits of this type alone
             full = full.flatten().view(self.layout.dtype)
-        rows = -(-len(full) // device_mesh.shape[-1])
+        rows = math.ceil(len(full) / device_mesh.shape[-1])
         first = rows * device_mesh.get_local_rank("shard")
         local = full[first : first + rows].clone(memory_format=torch.contiguous_format)
         placements = [dtensor.Replicate()] * (device_mesh.ndim - 1) + [dtensor.Shard(0)]
         stride = torch.empty(full.shape, device="meta").stride()
         tensor = dtensor.DTensor.from_local(local, device_mesh, placements, shape=full.shape, stride=stride)
         self.tensor = nn.Parameter(tensor.cpu() if self.layout.cpu_offload else tensor, False)
-        weight.data, self.is_absent = _placeholder(weight, weight.dtype), True
+        weight.data, self.is_absent, self._buffer = _placeholder(weight, weight.dtype), True, None
 
 
 def shard_of(weight: object) -> WeightShard | None:

@@ -252,6 +252,6 @@ def _number(weight: Any) -> int:
 
 def _full_copy(weight: Tensor) -> nn.Parameter:
     if shard := shard_of(weight):
-        return nn.Parameter(shard.full(weight, weight.dtype), weight.requires_grad)
+        return nn.Parameter(shard.full(weight), weight.requires_grad)
     with gathered([weight]):
         return nn.Parameter(weight.data.clone(), weight.requires_grad)

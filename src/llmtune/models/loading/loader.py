@@ -94,7 +94,7 @@ def load_base(
             key for key in loading["unexpected_keys"] if not REWARD_HEAD.fullmatch(key)
         ]
     _require_complete(model, loading, supplied, name)
-    if placement.zero3 and source.images:
+    if placement.zero3:
         files = (file for file in weight_files(source.base, options) if file.suffix != ".json")
         compat.note_stored_names(model, (key for file in files for key in load_state_dict(str(file), "meta")))
     if source.is_mxfp4:
