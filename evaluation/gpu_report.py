@@ -15,7 +15,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.job import LORA_RANK, REWARD_FUNCTION, Job, JobProcess
@@ -114,7 +114,13 @@ WORKLOADS = {
         timed_rounds=3,
     ),
 }
-PARTS = ["correctness", *WORKLOADS, "decoding"]
+DEFAULT_PARTS = ["correctness", *WORKLOADS, "decoding"]
+# trl pads here, because its flattened batches need fla and causal_conv1d to keep the states apart.
+WORKLOADS["hybrid-sft"] = replace(
+    WORKLOADS["sft"], model="hybrid", peers=micro_batches(8, 16, **IN_ORDER), targets={"speed": 1.25}
+)
+WORKLOADS["hybrid-grpo"] = replace(WORKLOADS["grpo"], model="hybrid", peers=WORKLOADS["grpo"].peers[:1])
+PARTS = [*DEFAULT_PARTS, "hybrid-sft", "hybrid-grpo"]
 
 
 def llmtune_flags(part: str, args: argparse.Namespace, machine: dict) -> dict:
@@ -308,7 +314,7 @@ def run_parts(args: argparse.Namespace) -> dict[str, dict]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", default=DEFAULT_PARTS, help=f"default: {' '.join(DEFAULT_PARTS)}")
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--out", type=Path, default=Path("build/gpu-report"))
     parser.add_argument(
