@@ -21,11 +21,11 @@ from llmtune.rl.vllm_experts import for_vllm
 from mishaps import Crash
 from processes import as_flags
 from reference import PROMPT, adapted, assert_same, load_plain, logits
-from sweeps import sweep
 from tiny import FAMILIES, WITH_SHARED_EXPERTS, make_model, save_model
 
 SEVEN = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 BOTH = ("gate_up_proj", "down_proj")
+IN_CI = ("deepseek_v3", "llama4_text", "nemotron_h")
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURES = {
     "qwen3_moe": {},
@@ -190,8 +190,11 @@ def test_no_shape_depends_on_the_routing():
         assert torch.autograd.grad(output.sum(), hidden)[0].shape == hidden.shape
 
 
-@pytest.mark.parametrize("bits", sweep([0, 4], quick=[0]))
-@pytest.mark.parametrize("family", sweep(list(MIXTURES)[:-1], quick=["deepseek_v3", "llama4_text"]))
+@pytest.mark.parametrize("bits", [0, pytest.param(4, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name in IN_CI else pytest.mark.matrix) for name in list(MIXTURES)[:-1]],
+)
 def test_the_seven_names_train_the_experts_and_peft_loads_them(family, bits, train, export, tmp_path):
     base = save_model(tmp_path / family, family, **MIXTURES[family])
     result = train(model_name_or_path=base, lora_target=SEVEN, quantization_bit=bits)
@@ -258,6 +261,7 @@ def test_a_rank_that_cannot_take_effect_is_refused(moe, train):
             train(model_name_or_path=moe, lora_expert_rank=2, **flags)
 
 
+@pytest.mark.slow
 def test_a_stage_on_pefts_own_adapter_resumes(moe, train, tmp_path):
     lora = LoraConfig(r=2, target_modules=SEVEN.split(","), init_lora_weights=False, task_type="CAUSAL_LM")
     (earlier := get_peft_model(load_plain(moe), lora)).save_pretrained(tmp_path / "peft")
