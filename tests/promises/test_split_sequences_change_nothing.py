@@ -56,12 +56,13 @@ CASES = {
     "smoothed-checkpointed": {"label_smoothing_factor": 0.1, "activation_checkpointing": True} | FULL,
     "sinks": {"model_name_or_path": "@sinks", "moe_aux_loss_coef": 0} | FULL,
     "adapted-head": {"lora_target": "q_proj,lm_head"},
-    "dpo-bf16": STAGES["dpo"] | BF16,
+    "dpo-bf16": STAGES["dpo"] | BF16 | {"num_train_epochs": 2, "save_strategy": "steps"},
+    "resumed": STAGES["rm"] | {"save_strategy": "steps", "save_steps": 1},
 }
 COVERING = [
     ("ddp", "rloo-lora", 4),
     ("ddp", "smoothed-checkpointed", 2),
-    ("zero2", "rm-lora", 4),
+    ("zero2", "resumed", 4),
     ("zero3", "ppo-critic", 2),
     ("fsdp", "dpo-full", 2),
     ("fsdp", "distill-lora", 4),
@@ -103,8 +104,13 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run):
 def ranks(job, request, tmp_path_factory):
     """One launch runs all the selected tests of this file, and returns what each rank saw."""
     items = [item for item in request.session.items if item.originalname == "test_a_run_equals_one_process"]
-    file = tmp_path_factory.mktemp("launch") / "jobs.json"
-    file.write_text(json.dumps([job(**item.callspec.params) for item in items], default=str))
+    file, jobs = tmp_path_factory.mktemp("launch") / "jobs.json", []
+    for item in items:
+        flags = job(**item.callspec.params)
+        if item.callspec.params["case"] == "resumed":  # its first step is not split
+            jobs.append(flags | {"sequence_parallel_size": 1, "mishaps": {"crash_at": 2}})
+        jobs.append(flags)
+    file.write_text(json.dumps(jobs, default=str))
     done = finish(start("-m", "split_worker", file), seconds=300 + 30 * len(items))
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
     return [json.loads(file.with_name(f"passes.rank{rank}.json").read_text()) for rank in range(RANKS)]
@@ -123,7 +129,8 @@ def test_a_pass_has_the_loss_and_gradient_of_stock_transformers(name, ranks):
 @pytest.mark.parametrize(("engine", "case", "size"), RUNS)
 def test_a_run_equals_one_process(engine, case, size, job, ranks):
     split, alone = job(engine, case, size), job("alone", case, 1)
-    assert "error" not in seen_by_worker(split)
+    assert "error" not in (seen := seen_by_worker(split))
+    assert seen["steps"][0] == (2 if case == "resumed" else 1)
     assert all(set(rank["splits"][split["output_dir"].name]) == {size} for rank in ranks)
     if not alone["output_dir"].exists():
         llmtune.train(**alone)

@@ -42,7 +42,7 @@ def split_sequences(model: ModelWrapper, auxiliary_models: Sequence[nn.Module], 
         if problem := _turn_on(trained, text, model.placement.device):
             raise _refusal(trained.config, problem)
     for frozen in auxiliary_models:
-        problem: str | None = "it is not a language model"
+        problem = "it is not a language model"
         if isinstance(frozen, ModelWrapper):
             problem = _turn_on(frozen, text, model.placement.device)
         if problem:
