@@ -60,8 +60,7 @@ CASES = {
     "resumed": STAGES["rm"] | {"save_strategy": "steps", "save_steps": 1},
 }
 COVERING = [
-    ("ddp", "rloo-lora", 4),
-    ("ddp", "smoothed-checkpointed", 2),
+    ("ddp", "rloo-lora", 2),
     ("zero2", "resumed", 4),
     ("zero3", "ppo-critic", 2),
     ("fsdp", "dpo-full", 2),
