@@ -78,7 +78,7 @@ def runs(request, tmp_path_factory, chat_model, sft_run, rm_run):
     shared["dataset"] = write_records(folder / "chats.jsonl", CHATS + CHATS[:3])
     jobs = {}
     for item in request.session.items:
-        if item.module is request.module:
+        if item.module is request.module and "runs" in item.fixturenames:
             engine, case = item.callspec.params.values()
             flags = {name: made.get(str(value), value) for name, value in CASES[case].items()}
             jobs[engine, case] = shared | flags | {"output_dir": folder / f"{engine}-{case}"}
@@ -118,3 +118,15 @@ def test_the_same_flags_end_on_the_weights_of_one_unbroken_process(engine, case,
     for name in ("loss", "learning_rate", "reward", "kl", "eval_loss", *norm):
         assert curve(history(resumed), name) == pytest.approx(curve(history(unbroken), name), abs=1e-4)
     torch.testing.assert_close(saved_weights(resumed), saved_weights(unbroken), atol=1e-5, rtol=0)
+
+
+@pytest.mark.matrix
+def test_a_quantized_optimizer_is_refused_on_other_processes_and_resumes_on_the_same(settings, tmp_path):
+    job = settings(deepspeed="zero2", optim="adamw_bnb_8bit", cache_dir=tmp_path, **COMMON | FULL)
+    with forks() as server:
+        for launch, (ranks, crash_at) in enumerate([(2, 7), (1, None), (2, None)]):
+            logs = tmp_path / f"logs{launch}"
+            pids = server.start("in_rank:train_each", [job | {"crash_at": crash_at}], logs, ranks)
+            assert server.wait(pids) == [0] * ranks, printed(logs)
+    _, refusal, steps = read_records(Path(f"{job['output_dir']}.rank0"))
+    assert "a quantized --optim" in refusal and "on 2 processes" in refusal and steps == [7]

@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -40,6 +41,7 @@ class Mesh:
     def __init__(self) -> None:
         self._data: Axis | None = None
         self.sequence = ALONE
+        self._launch_id = ""
 
     @property
     def rank(self) -> int:
@@ -132,12 +134,16 @@ class Mesh:
 
         return self.gather(work_and_wait)
 
+    def begin_launch(self) -> None:
+        """Agrees on new keys in the store, which outlives an attempt that torchrun restarts."""
+        self._launch_id = self.gather(lambda: uuid.uuid4().hex)[0]
+
     def barrier_without_limit(self) -> None:
         """Counts arrivals in the rendezvous store, because a collective gives up after `--ddp_timeout`."""
         if self.size == 1:
             return
         store = compat.rendezvous_store()
-        key = f"llmtune/arrivals/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        key = f"llmtune/arrivals/{self._launch_id}"
         everyone = math.ceil(store.add(key, 1) / self.size) * self.size
         while store.add(key, 0) < everyone:
             time.sleep(0.02)

@@ -135,6 +135,8 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     if not dry:
         _join(config.trainer, on_cpu)
     args = build_arguments(config, flags, dry)
+    if not dry:
+        mesh.begin_launch()
     mesh.linger_at_exit()
     if gpus > 1 and mesh.size == 1 and not (config.device_map or config.num_processes):
         logger.warning("Using one of %d GPUs. To use them all, add --num_processes %d.", gpus, gpus)

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from llmtune.core.file_names import RESULTS
+from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import size_of
 from llmtune.errors import UsageError
 from llmtune.models.weights import saved_parameters
@@ -24,9 +25,10 @@ def require_room(run: Path, model: ModelWrapper, launch: Launch) -> None:
         return
     size = sum(size_of(weight) * weight.element_size() for weight in weights)
     if not (args.save_only_model or args.save_strategy == "no"):
-        size += sum(
+        state = sum(
             size_of(weight) * _state_bytes(weight, launch) for weight in weights if weight.requires_grad
         )
+        size += round(state * _share_of_node(launch))
     count = 1 if args.save_strategy == "no" else 3 if args.metric_for_best_model else 2  # the best one stays
     if count * size > (room := _room(run)):
         needs = "its weights" if count == 1 else f"{count} checkpoints"
@@ -54,9 +56,16 @@ def _room(run: Path) -> int:
     return shutil.disk_usage(run).free + sum(checkpoint.size for checkpoint in replaceable)
 
 
+def _share_of_node(launch: Launch) -> float:
+    """A node with a disk of its own saves only the shards of its ranks."""
+    if not (launch.sharding and launch.args.save_on_each_node):
+        return 1
+    return mesh.local_size * (launch.placement.fsdp.replicas if launch.placement.fsdp else 1) / mesh.size
+
+
 def _state_bytes(weight: nn.Parameter, launch: Launch) -> int:
     """Counts what resuming needs for each trained number. An optimizer of unknown size counts as nothing."""
-    if launch.zero:  # the number itself, a master copy in fp32, and Adam's moments in fp32
-        return weight.element_size() + 12
+    if launch.zero:  # a master copy and Adam's moments, all in fp32
+        return 12
     moments = 2 if launch.args.optim.value.startswith("adamw_torch") and "bit" not in launch.args.optim else 0
     return weight.element_size() * (moments + bool(launch.sharding))
