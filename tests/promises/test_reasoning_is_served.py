@@ -50,9 +50,11 @@ OPEN = "|".join(re.escape(opening) for opening, _ in BLOCKS)
 CLOSE = "|".join(re.escape(closing) for _, closing in BLOCKS)
 # Their prompts differ from their history outside the block too, so only the end of the turn can be compared.
 INCONSISTENT = {"Apriel-1.6-15b-Thinker-fixed", "Bielik-11B-v3.0-Instruct"}
-# They make a second turn of text beside a call, so their chats have none.
-WITHOUT_REMARKS = {"diffusion_gemma", "NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"}
+WITHOUT_REMARKS = {"NVIDIA-Nemotron-Nano-v2"}  # which makes a second turn of text beside a call
 NOT_COMPARED = {
+    "deepseekv3": "it writes no header before a chat's second call",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "it writes no header before a chat's second call",
+    "diffusion_gemma": "its prompt and its history open a turn differently after a tool's result",
     "Apertus-8B-Instruct": "it takes reasoning only as its own kind of content",
     "meetkai-functionary-medium-v3.2": "inline reasoning follows the recipient's name, and is not read back",
     "MiniMax-M1": "several calls in one turn are not read back",
@@ -114,7 +116,7 @@ def trained_turns(example):
 
 def compare_turn(stock, messages, form, context, completion, options):
     """Returns how the turn was compared. `messages` end in the trained one."""
-    *before, message = in_form(messages, form)
+    before, [message] = in_form(messages[:-1], form), in_form(messages[-1:], stock.form)
     thought, answer = messages[-1].get("thought", ""), messages[-1]["content"]
     prompt, through = stock.text(before, **options), stock.text([*before, message], **options)
     assert stock.tokenizer.decode(context) == prompt

@@ -17,7 +17,7 @@ from transformers import (
 
 from llmtune.core.config.model_options import ImageOptions, LoaderConfig
 from llmtune.core.file_names import EXPORT_RECORD, PROCESSOR_FILES
-from llmtune.data.chat.rendering import QUESTION
+from llmtune.data.chat.samples import QUESTION
 from llmtune.data.chat.tokenizing import opening_ids
 from llmtune.data.formats.media import as_parts
 from llmtune.data.images.reader import ImageReader

@@ -11,7 +11,8 @@ from llmtune.commands.inference.model import Model
 from llmtune.core import console
 from llmtune.core.config.command_options import Request
 from llmtune.data.chat.preprocessing import TemplateSupport, instructed
-from llmtune.data.chat.rendering import COMPLETION, QUESTION, ChatRenderer
+from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.data.chat.samples import COMPLETION, QUESTION
 from llmtune.data.chat.tokenizing import encode
 from llmtune.data.formats.layouts import Chat
 from llmtune.errors import UsageError
