@@ -61,6 +61,7 @@ class FrozenHeadLogProbs(torch.autograd.Function):
 
 # On a CPU a slice of logits should stay in cache; a GPU wants fewer, larger products.
 _CPU_SLICE, _GPU_SLICE = 2048, 16384
+_CPU_TARGETS = 4096  # at once, as in trl's kernel
 
 
 class HeadWeights(NamedTuple):
@@ -110,7 +111,12 @@ class ChunkedHead:
         # A GPU keeps trl's Triton kernel, which passes over each slice of logits only once.
         if is_frozen and hidden.requires_grad and is_cpu and not (self.softcap or entropy):
             scale = self.scale / temperature
-            logprobs, is_top = FrozenHeadLogProbs.apply(hidden, head.weight, bias, targets, scale, width)
+            chunks = zip(hidden.split(_CPU_TARGETS), targets.split(_CPU_TARGETS), strict=True)
+            parts = [
+                FrozenHeadLogProbs.apply(states, head.weight, bias, ids, scale, width)
+                for states, ids in chunks
+            ]
+            logprobs, is_top = map(torch.cat, zip(*parts, strict=True))
             return logprobs, is_top, logprobs.new_zeros(0)
         outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
         logprobs, entropies, _, _, is_top, *_ = ChunkedLogProbFunction.apply(
