@@ -73,8 +73,8 @@ def test_python_gets_the_result_and_its_callbacks_see_and_cancel_the_run(train, 
     assert not any(psutil.pid_exists(int((tmp_path / f"rank{rank}").read_text())) for rank in (0, 1))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(number, settings, tmp_path):
     flags = settings(max_steps=10_000, logging_steps=1, cache_dir=tmp_path, **TWO)
     command, started = start_training(flags)

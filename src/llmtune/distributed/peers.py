@@ -9,6 +9,7 @@ import logging
 import os
 import selectors
 import socket
+import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_PROBES, _PROBES = 10, 5  # so a node is lost after a minute of silence
 _SECONDS_TO_END = 30  # as a rank will by itself, unless it waits for the lost one
+_SECONDS_FOR_TORCHRUN = 45  # more than it may spend on ending the other ranks
 _SECONDS_TO_CONNECT, _SECONDS_FOR_CAUSE = 20, 2
 _REMEDY = "The same command resumes the run from its last checkpoint."
 
@@ -77,6 +79,8 @@ class _Watch:
             return
         if mesh.rank == 0:
             self.tell(self.cause)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _kill_torchrun_if_stuck()
         self.has_cause.set()
         if not self._has_ended.wait(_SECONDS_TO_END):  # no exception can interrupt a collective
             os.write(2, f"llmtune (rank {mesh.rank}): error: {self.cause}\n{_REMEDY}\n".encode())
@@ -90,6 +94,23 @@ class _Watch:
         except OSError:
             return f"{self._peers[peer]} no longer answers: its machine or its network is down."
         return line.strip() if line else f"{self._peers[peer]} was killed."
+
+
+def _kill_torchrun_if_stuck() -> None:
+    """torchrun hangs if the lost node had its rendezvous store. It then leaves this process a zombie."""
+    script = f"""
+        read line
+        for second in $(seq {_SECONDS_FOR_TORCHRUN}); do kill -0 {os.getpid()} || exit; sleep 1; done
+        kill -KILL {os.getppid()}
+    """
+    until_exit, _ = os.pipe()  # the kernel closes the other end with this process
+    subprocess.Popen(
+        ["/bin/sh", "-c", script],
+        stdin=until_exit,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def _connect(name: str, sockets: ExitStack) -> dict[socket.socket, str]:
