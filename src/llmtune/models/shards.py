@@ -27,30 +27,40 @@ _TYPES = {
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int8: "I8",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_SPARE = "spare"  # stands among the layers' prefixes
 _ALIGNMENT = 8
 _SHARD_BYTES = 50e9  # as in transformers
 
 
 def save_whole(
-    model: PreTrainedModel, folder: Path, dtype: torch.dtype, weights: Mapping[str, Tensor] | None = None
+    model: PreTrainedModel,
+    folder: Path,
+    dtype: torch.dtype,
+    spare: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor] | None = None,
 ) -> dict[str, str]:
     """Saves what `save_pretrained` does, and returns the weights' digests, taken as they are written.
 
     Sharded weights are fetched a layer at a time, because some models' files join several of a layer.
+    The `spare` weights of the base have their stored names already.
     """
     layers = defaultdict[str, dict[str, Tensor]](dict)
     for name, weight in compat.without_tied_copies(model, weights).items():
         layers[match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""][name] = weight
 
     def as_stored(layer: str, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        if layer == _SPARE:
+            return dict(spare)
         return revert_weight_conversion(model, {name: read(weight) for name, weight in layers[layer].items()})
 
-    planned = {layer: as_stored(layer, sharding.as_meta) for layer in layers}
+    planned = {layer: as_stored(layer, sharding.as_meta) for layer in (_SPARE, *layers)}
     layer_of = {name: layer for layer, tensors in planned.items() for name in tensors}
 
     def write(tensors: Mapping[str, Tensor], file: BinaryIO) -> None:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -47,10 +47,12 @@ def save_weights(
     base: Location | None,
     earlier: Sequence[Adapter],
     nesting: Nesting | None,
+    spare: Mapping[str, torch.Tensor],
 ) -> dict[str, str]:
     """Saves the trained weights, and returns the digests of any large files.
 
-    An adapter records its `base`, and the `earlier` adapters that it holds.
+    An adapter records its `base`, and the `earlier` adapters that it holds. A whole model gets the
+    base's `spare` weights.
     """
     if model.value_head:
         model.value_head.save(folder)
@@ -60,7 +62,7 @@ def save_weights(
     if not isinstance(lm, PeftModel):
         # Layers that are trained in fp32 must not load in the frozen ones' type.
         is_fp32 = any(weight.dtype == torch.float32 and weight.requires_grad for weight in lm.parameters())
-        return save_whole(lm, folder, torch.float32 if is_fp32 else lm.dtype)
+        return save_whole(lm, folder, torch.float32 if is_fp32 else lm.dtype, spare)
     assert base is not None
     lora, weights = adapter_of(lm, nesting)
     if has_prefix(lm):

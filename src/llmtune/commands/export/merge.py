@@ -1,6 +1,7 @@
 """Merges a run's adapters into its base, and saves the result. A reward run becomes a standard classifier."""
 
 import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,14 +12,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
 from llmtune.commands.export.outputs import CHATS
-from llmtune.commands.export.tokenizer_files import save_tokenizer
+from llmtune.commands.export.tokenizer_files import ancestors, save_tokenizer
 from llmtune.commands.export.trained import Trained
 from llmtune.core import compat, console
+from llmtune.core.file_names import PROCESSOR_FILES
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.distributed.precision import cast
 from llmtune.errors import UsageError
 from llmtune.models.loading.adapters import merge_layer, merged
+from llmtune.models.loading.locations import find_file
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.spare import spare_weights, stored_weights
 from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config
 from llmtune.models.shards import Shards, save_configs
 
@@ -37,26 +41,34 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     # The layers have other paths in a classifier.
     paths = {module: path for path, module in model.named_modules()}
 
+    # Buffers stay as they are: a router's bias needs fp32, and a limit may be infinite.
+    buffers = {name for name, _ in model.named_buffers()}
+    stored = stored_weights(source)
+    wider = _wider_than_the_rest(stored, dtype, trained.stored_dtype)
+
     def as_stored(state: Mapping[str, Tensor], layer: nn.Module | None = None) -> dict[str, Tensor]:
         prefix = f"{paths[layer]}." if layer else ""
-        typed = {
-            prefix + name: tensor.to(dtype) if tensor.is_floating_point() else tensor
-            for name, tensor in state.items()
-        }
-        return revert_weight_conversion(model, typed)
+        typed = {prefix + name: tensor for name, tensor in state.items()}
+        for name in sorted(typed.keys() - buffers):
+            typed[name] = _rounded(name, typed[name], dtype)
+        renamed = revert_weight_conversion(model, typed)
+        return renamed | {name: _unrounded(renamed[name], wider[name]) for name in renamed.keys() & wider}
 
     def write(tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            _require_finite(name, tensor)
             shards.write(name, tensor)
             advance(tensor.nbytes / shards.size)
 
-    plan = as_stored({name: tensor.to("meta") for name, tensor in outside.items()})
+    prefixes = _quantized_towers(model, source)
+    towers = as_stored({name: outside.pop(name) for name in list(outside) if name.startswith(prefixes)})
+    towers |= {name: stored[name].to(towers[name].dtype) for name in towers.keys() & stored}
+    unchanged = towers | ({} if source.gives_scores else spare_weights(source))
+    plan = unchanged | as_stored({name: tensor.to("meta") for name, tensor in outside.items()})
     for path, layer in layered.layers.items():
         plan |= as_stored(layered.shapes[path], layer)
     shards = Shards(folder, plan, trained.config.export_size * 1e9)
     with console.task("Merging and writing the weights") as advance:
-        write(as_stored(outside))
+        write(unchanged | as_stored(outside))
         for path in layered.layers:
             with layered.holding(path) as layer:
                 merge_layer(layer)
@@ -67,11 +79,39 @@ def save_merged(trained: Trained, dtype: torch.dtype, folder: Path) -> None:
     save_processor(source, folder)
 
 
-def _require_finite(name: str, tensor: Tensor) -> None:
-    """The extremes tell, and need no second tensor of that size."""
-    if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-        kind = str(tensor.dtype).removeprefix("torch.")
+def _wider_than_the_rest(stored: Mapping[str, Tensor], *dtypes: torch.dtype) -> dict[str, Tensor]:
+    """Returns the few weights that a 16-bit base keeps in fp32, such as the decay rates of Qwen3.5."""
+    floats = {name: weight for name, weight in stored.items() if weight.is_floating_point()}
+    largest = max(floats.values(), key=Tensor.numel, default=torch.empty(0))
+    width = max(dtype.itemsize for dtype in (*dtypes, largest.dtype))
+    return {name: weight for name, weight in floats.items() if weight.dtype.itemsize > width}
+
+
+def _unrounded(weight: Tensor, stored: Tensor) -> Tensor:
+    """Returns the stored weight, if only rounding has changed it."""
+    is_untrained = not weight.is_meta and stored.to(weight).equal(weight)
+    return stored if is_untrained else weight.to(stored.dtype)
+
+
+def _quantized_towers(model: PreTrainedModel, source: ModelSource) -> tuple[str, ...]:
+    """Returns the prefixes of the parts beside the language model that were quantized, and not trained."""
+    if not (source.quantization and source.images):
+        return ()
+    base, trained = model.base_model, [key for adapter in source.adapters for key in adapter.keys]
+    parts = (name for name, part in base.named_children() if part is not base.get_decoder())
+    prefixes = (f"{model.base_model_prefix}.{name}." for name in parts)
+    return tuple(prefix for prefix in prefixes if not any(prefix in key for key in trained))
+
+
+def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Refuses a weight that is not finite. The extremes tell, and need no second tensor of that size."""
+    if not weight.is_floating_point():
+        return weight
+    weight = weight.to(dtype)
+    if weight.numel() and not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
+        kind = str(dtype).removeprefix("torch.")
         raise UsageError(f"The export is not kept: {name} is not finite in {kind}.")
+    return weight
 
 
 def _ready_to_save(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
@@ -86,7 +126,11 @@ def _ready_to_save(model: PreTrainedModel, trained: Trained, dtype: torch.dtype)
 
 
 def save_processor(source: ModelSource, folder: Path) -> None:
-    if not (images := source.images):
+    if not (images := source.images):  # a model may have one all the same, as Phi-4-multimodal does
+        for name in () if source.nesting else PROCESSOR_FILES:
+            files = (find_file(at, name, source.options) for at in ancestors(source))
+            if file := next(filter(None, files), None):
+                shutil.copyfile(file, folder / name)
         return
     images.save(folder)
     if images.scales_first:

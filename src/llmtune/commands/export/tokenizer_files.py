@@ -31,7 +31,7 @@ _ADDED_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "spe
 
 def save_tokenizer(source: ModelSource, folder: Path) -> None:
     """The folder must have the model's config.json, by which transformers chooses the tokenizer's class."""
-    tokenizer, locations = source.tokenizer, list(_ancestors(source))
+    tokenizer, locations = source.tokenizer, list(ancestors(source))
     tokenizer.save_pretrained(folder)
     # Converters read the added tokens here, and `transformers serve` reads how to parse tool calls.
     added = tokenizer.added_tokens_decoder.items()
@@ -73,7 +73,7 @@ def _response_template(source: ModelSource) -> Any:
     return None
 
 
-def _ancestors(source: ModelSource) -> Iterator[Location]:
+def ancestors(source: ModelSource) -> Iterator[Location]:
     """Yields the places that the tokenizer may have come from, newest first, as far as they still exist."""
     options, at, seen = source.options, source.base, set()
     yield from (adapter.at for adapter in reversed(source.adapters))

@@ -22,7 +22,7 @@ from llmtune.models.loading.loader import frozen, load_base, load_classifier
 from llmtune.models.loading.locations import weight_files
 from llmtune.models.loading.quantization import dequantize
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.loading.vocabulary import fit_vocabulary
+from llmtune.models.loading.vocabulary import fit_vocabulary, routing_tables
 from llmtune.models.methods.stacking import rewrites_base
 from llmtune.models.placement import Placement
 from llmtune.models.value_head import ValueHead, find_value_head
@@ -94,6 +94,9 @@ class Trained:
         )
         kind = self.exported_kind if source.is_classifier else source.kind
         bare = None if is_whole else skeleton(kind, source.config, self.config.trust_remote_code)
+        size = source.config.get_text_config().vocab_size
+        if bare and len(source.tokenizer) > size and routing_tables(bare, size):
+            bare = None  # its layers grow too
         layered = LayeredModel(self._load_base, bare, self.spool)
         fit_vocabulary(layered.model, source.tokenizer)
         return layered, frozen(load_all(layered.model, adapters))

@@ -30,6 +30,10 @@ class LeftOut(nn.Module):
         super().__init__()
         self.layer = lambda: layer
 
+    def __getattr__(self, name: str) -> Any:
+        """Gemma 4 looks into its layers as it is built."""
+        return getattr(self.layer(), name)
+
 
 def without_left_out(model: nn.Module, keys: Collection[str]) -> list[str]:
     """Drops the keys of the layers that are left out. Files may have them without the model's prefix."""

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from llmtune.errors import UsageError
+from llmtune.models.loading.vocabulary import per_layer_tables
 from llmtune.models.methods.method import Method
 from llmtune.models.modules import decoder_layers, select, text_modules
 
@@ -50,6 +51,7 @@ class Freeze(Method):
         if token_ids:
             logger.info("The embeddings and lm_head are trained too, since they have tokens to learn.")
             trained += [model.get_input_embeddings(), model.get_output_embeddings()]
+            trained += per_layer_tables(model).values()
         return _train_only(self, model, trained)
 
     def describe(self, model: PreTrainedModel) -> str:

@@ -20,6 +20,7 @@ from llmtune.models.experts import adapting_experts, compute_from_factors, fused
 from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.vocabulary import per_layer_tables
 from llmtune.models.methods.expert_targets import (
     DOWN_NAMES,
     UP_NAMES,
@@ -343,5 +344,10 @@ def _train_embeddings(
         to_save, lora.ensure_weight_tying = to_save | embeddings, True
     lora.modules_to_save = briefly(model, to_save) or None
     rows: Any = {name: list(token_ids) for name in embeddings if name not in to_save}
-    if token_ids and rows:
-        lora.trainable_token_indices = list(token_ids) if is_tied else rows  # peft ties a list's rows
+    per_layer = {
+        name: [token for token in token_ids if token < table.num_embeddings]
+        for name, table in per_layer_tables(model).items()
+        if name not in to_save
+    }
+    if token_ids and (rows or per_layer):  # peft ties a list's rows, and those that a dict repeats
+        lora.trainable_token_indices = list(token_ids) if is_tied and not per_layer else rows | per_layer

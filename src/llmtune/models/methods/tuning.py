@@ -18,7 +18,13 @@ from llmtune.models.loading.hub_kernels import refuse_hub_kernels, use_hub_kerne
 from llmtune.models.loading.loader import load_base, switch_off_dropout
 from llmtune.models.loading.quantization import avoid_repacking, upcast_norms
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.loading.vocabulary import fit_vocabulary, generation_config, seed_end_token, seed_tokens
+from llmtune.models.loading.vocabulary import (
+    fit_vocabulary,
+    generation_config,
+    look_up_trained_rows,
+    seed_end_token,
+    seed_tokens,
+)
 from llmtune.models.methods import stacking
 from llmtune.models.methods.freeze import Freeze, Full
 from llmtune.models.methods.lora import Lora
@@ -86,6 +92,7 @@ class Tuning:
             self._warn_of_untrained_tokens(grown, tokens)
             model = self.method.apply(model) if self.is_new_adapter else self.method.resume(model)
         stack_under(model, start.stacked)
+        look_up_trained_rows(model)
         cast((weight for weight in model.parameters() if weight.requires_grad), placement.precision.master)
         if config.upcast_layernorm:
             upcast_norms(model)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from peft import PeftModel
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmtune.core import atomic
@@ -23,6 +24,7 @@ from llmtune.models.loading.lineage import Adapter
 from llmtune.models.loading.locations import Location, read_json
 from llmtune.models.loading.nesting import Nesting
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.spare import spare_weights
 from llmtune.models.weights import save_weights, small_parameters
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.store import checkpoints, files, logs, parents
@@ -48,6 +50,7 @@ class RunDirectory:
         self._base_stamps: provenance.Stamps = {}
         self._adapters: Sequence[Adapter] = ()
         self.nesting: Nesting | None = None  # of the adapter's base
+        self._spare: dict[str, Tensor] = {}
         self._images: ImageReader | None = None
         self._first_model: dict[str, Any] | None = None
         foreign = mesh.gather(lambda: [] if is_run(self.path) else files.written(self.path))
@@ -136,13 +139,15 @@ class RunDirectory:
                 self._base, "config.json", source.options
             )
             self.nesting = source.nesting if is_nested else None
+        elif self.writes:
+            self._spare = spare_weights(source)
 
     def save_model(self, folder: Path, model: ModelWrapper, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
         with whole_on_host(model, small_parameters(model), self.writes):
             if self.writes:
                 folder.mkdir(parents=True, exist_ok=True)
-                written = save_weights(model, folder, self._base, self._adapters, self.nesting)
+                written = save_weights(model, folder, self._base, self._adapters, self.nesting, self._spare)
                 tokenizer.save_pretrained(folder)
                 if self._images:
                     self._images.save(folder)

@@ -14,6 +14,7 @@ from llmtune.distributed.sharding import whole_on_host
 from llmtune.models.loading.adapters import base_weights
 from llmtune.models.loading.locations import Location, weight_files
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.spare import spare_weights
 from llmtune.models.shards import save_whole
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def settle_base(run: Path, model: PeftModel, source: ModelSource, is_changed: bo
     if is_changed:
         with whole_on_host(model, [], writes):
             if writes:
-                save_whole(base, staged, base.dtype, base_weights(model))
+                save_whole(base, staged, base.dtype, spare_weights(source), base_weights(model))
     elif source.in_memory is not None:  # it may be quantized, and every process has held it whole before
         with whole_on_host(model, list(model.parameters()) if mesh.all_reduce_max(writes) else [], writes):
             if writes:
