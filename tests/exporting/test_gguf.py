@@ -1,43 +1,25 @@
 """GGUF exports, in real llama.cpp and real Ollama."""
 
 import shutil
-import subprocess
 
 import pytest
 from transformers import AutoTokenizer
 
 import llmtune
 from legacy import save_with_sentencepiece
-from llmtune.commands.export.gguf import llama_cpp, writer
-from llmtune.commands.export.gguf.modelfile import Modelfile
-from llmtune.data.chat.rendering import ChatRenderer
+from llmtune.commands.export.gguf import converters, llama_cpp, writer
 from llmtune.data.chat.templates import built_in
 from llmtune.errors import UsageError
-from tiny import CHATS, chat, make_tokenizer
+from tiny import CHATS, chat
 from trained_by_heart import PUBLISHED, TICKETS, as_object
 
-LLAMA_CPP = pytest.mark.servers("llama-quantize", "llama-server")
 OLLAMA, HUB = pytest.mark.servers("ollama"), pytest.mark.hub(PUBLISHED)
-CPU = {"use_cpu": True, "bf16": False}
 
 
-@pytest.fixture
-def ollama(ollama_server):
-    """Creates a model from an export, and returns a function that sends it a chat."""
-
-    def ask(messages, **further):
-        response = ollama_server.request(
-            "/api/chat", {"model": "own", "messages": messages, "stream": False, **further}
-        )
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def create(folder):
-        done = subprocess.run(["ollama", "create", "own", "-f", folder / "Modelfile"], capture_output=True)
-        assert done.returncode == 0, done.stderr
-        return ask
-
-    return create
+def with_llama_cpp(test):
+    return pytest.mark.usefixtures("forked_converter")(
+        pytest.mark.servers("llama-quantize", "llama-server")(test)
+    )
 
 
 def assert_same_prompts(ask, run):
@@ -54,7 +36,7 @@ def assert_same_prompts(ask, run):
         assert ask(row["messages"], options={"num_predict": 1})["prompt_eval_count"] == len(ids)
 
 
-@LLAMA_CPP
+@with_llama_cpp
 @OLLAMA
 @HUB
 @pytest.mark.parametrize("kind", ["q4_k_m", "f16"])
@@ -75,7 +57,7 @@ def test_ollama_answers_as_the_run_does(kind, served_router, export, ollama, cap
         llmtune.load(folder)
 
 
-@LLAMA_CPP
+@with_llama_cpp
 @OLLAMA
 @HUB
 @pytest.mark.parametrize("template", ["llama3", "default"])
@@ -88,12 +70,9 @@ def test_another_template_and_awkward_instructions_reach_ollama(
     assert_same_prompts(ollama(export(run, export_format="gguf")), run)
 
 
-@LLAMA_CPP
+@with_llama_cpp
 @pytest.mark.parametrize("family", ["gemma2", "phi3"])
-def test_a_fully_tuned_sentencepiece_model_converts_and_agrees(
-    family, train, export, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # as in a job of the web app
+def test_a_fully_tuned_sentencepiece_model_converts_and_agrees(family, train, export, tmp_path, capsys):
     base = save_with_sentencepiece(tmp_path / "base", family)
     export(
         train(
@@ -111,7 +90,7 @@ def test_a_fully_tuned_sentencepiece_model_converts_and_agrees(
     )
 
 
-@LLAMA_CPP
+@with_llama_cpp
 @HUB
 def test_a_file_that_builds_other_prompts_is_not_kept(served_router, export, monkeypatch, tmp_path):
     monkeypatch.setattr(writer, "_tokenizer_switches", lambda *_: {"add_bos_token": True})
@@ -124,7 +103,7 @@ def test_a_file_that_builds_other_prompts_is_not_kept(served_router, export, mon
     assert not (tmp_path / "out").exists()
 
 
-@LLAMA_CPP
+@with_llama_cpp
 @HUB
 def test_a_file_with_other_weights_is_not_kept(served_router, export, monkeypatch):
     monkeypatch.setattr("llmtune.models.loading.adapters._add_update", lambda layer: None)
@@ -134,16 +113,16 @@ def test_a_file_with_other_weights_is_not_kept(served_router, export, monkeypatc
         export(served_router, gguf_type="f16")
 
 
-@LLAMA_CPP
+@with_llama_cpp
 def test_a_tokenizer_that_llama_cpp_does_not_know_is_refused_before_merging(sft_run, export, monkeypatch):
     monkeypatch.setattr("llmtune.commands.export.export.save_merged", None)
     with pytest.raises(UsageError, match=r"(?s)converter failed.*pre-tokenizer was not recognized"):
         export(sft_run, gguf_type="q8_0")
 
 
-@LLAMA_CPP
+@with_llama_cpp
 def test_a_download_with_another_hash_is_not_used(sft_run, export, monkeypatch, tmp_path):
-    monkeypatch.setattr(llama_cpp, "SHA256", "0" * 64)
+    monkeypatch.setattr(converters, "CONVERTERS", (converters.CONVERTERS[0]._replace(sha256="0" * 64),))
     with pytest.raises(UsageError, match=r"(?s)pip failed.*--llama_cpp_dir"):
         export(sft_run, gguf_type="q8_0", cache_dir=tmp_path / "cache")
     assert {path.name for path in (tmp_path / "cache" / "llmtune").iterdir() if path.is_dir()} <= {"digests"}
@@ -160,7 +139,9 @@ def test_what_to_install_is_said_before_the_model_is_opened(export, monkeypatch,
 
 
 def test_the_converter_of_a_checkout_is_used_and_nothing_is_fetched(sft_run, export, tmp_path, monkeypatch):
-    (tmp_path / llama_cpp.CONVERTER).write_text("raise SystemExit('This is the checkout.')")
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # as in a job of the web app
+    (tmp_path / llama_cpp.CONVERTER).write_text("import beside_it")
+    (tmp_path / "beside_it.py").write_text("raise SystemExit('This is the checkout.')")
     (tmp_path / "llama-quantize").touch(0o755)
     monkeypatch.setattr(llama_cpp, "_fetch", None)
     with pytest.raises(UsageError, match="This is the checkout"):
@@ -185,7 +166,20 @@ def test_a_mistake_is_named(flags, message, export, rm_run, tmp_path, monkeypatc
         export(rm_run, **flags)
 
 
-@pytest.mark.parametrize(("template", "differs"), [("chatml", False), ("llama2", False), ("chatglm2", True)])
-def test_a_template_that_a_modelfile_cannot_follow_is_pointed_out(template, differs):
-    """ChatGLM2 numbers its rounds."""
-    assert Modelfile(ChatRenderer(make_tokenizer(built_in(template)), [3])).differs == differs
+@pytest.mark.parametrize(
+    ("printed", "package", "releases"),
+    [
+        ("version: 9600 (abc1234)", None, ["0.3.28", "0.3.31"]),
+        ("version: 8064 (Debian)", None, ["0.3.23"]),
+        ("version: 0.5.2-dev (build 11100, commit abc1234)", None, ["0.3.36", "0.3.38"]),
+        ("version: 1 (3c585b3)", "llama.cpp-9222-cpu_mkl_h261e0c4_0.json", ["0.3.23", "0.3.24"]),
+        ("version: 0 (unknown)", None, ["0.3.38"]),
+    ],
+)
+def test_the_converter_is_of_the_programs_version(printed, package, releases, tmp_path):
+    for name in ("bin/llama-quantize", "bin/llama-server", f"conda-meta/{package}"):
+        (file := tmp_path / name).parent.mkdir(exist_ok=True)
+        file.write_text(f"#!/bin/sh\necho '{printed}' >&2")
+        file.chmod(0o755)
+    version = llama_cpp.LlamaCpp(str(tmp_path), None).version
+    assert [converter.release for converter in converters.converters_for(version)] == releases

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import httpx2
 
-from llmtune.commands.export.gguf.llama_cpp import last_lines
+from llmtune.commands.export.gguf.llama_cpp import NO_BACKTRACE, LlamaCpp, last_lines
 from llmtune.commands.export.outputs import CHATS
 from llmtune.commands.export.trained import Trained
 from llmtune.commands.inference.inputs import Inputs, dataset_names
@@ -65,19 +66,27 @@ def sample_prompts(source: ModelSource, config: ExportConfig) -> tuple[list[Chat
     return _BUILT_IN_CHATS, "built-in prompts"
 
 
-def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], origin: str) -> dict[str, str]:
+def verify(
+    llama_cpp: LlamaCpp, file: Path, trained: Trained, chats: Sequence[Chat], origin: str
+) -> dict[str, str]:
     """Refuses a file that builds other prompts or does not stop, and describes how far its outputs agree."""
     renderer, positions = trained.renderer, trained.source.positions or _LONGEST_PROMPT + _NEW_TOKENS
     prompts = [renderer.prompt(chat) for chat in chats]
-    with _llama_server(program, file, max(map(len, prompts)) + 2 * _NEW_TOKENS) as server:
-        plain = [
-            chat
-            for chat in chats
-            if not (chat.tools or chat.options or chat.messages[-1]["role"] == "assistant")
+    with _llama_server(llama_cpp, file, max(map(len, prompts)) + 2 * _NEW_TOKENS) as server:
+        plain = [chat for chat in chats if not chat.options and _has_only_texts(chat)]
+        compared = [
+            *_BUILT_IN_CHATS,
+            *(chat for chat in plain if not (chat.tools or chat in _BUILT_IN_CHATS)),
         ]
-        compared = [*_BUILT_IN_CHATS, *(chat for chat in plain if chat not in _BUILT_IN_CHATS)]
         for chat in compared:
-            _require_same_ids(server, chat, renderer)
+            if departure := _other_ids(server, chat, renderer):
+                raise UsageError(
+                    f"The export is not kept: llama.cpp builds another prompt than the run does. {departure} "
+                    f"{_REMEDY}"
+                )
+        departures = (_other_ids(server, chat, renderer) for chat in plain if chat.tools)
+        if departure := next(filter(None, departures), None):  # it drops the fields that it does not know
+            logger.warning("llama.cpp lists the tools otherwise than the run does. %s", departure)
         _require_stop(server, prompts[0], renderer)
         completions = [
             _complete(server, ids, min(_NEW_TOKENS, positions - len(ids)))["tokens"] for ids in prompts
@@ -104,18 +113,27 @@ def verify(program: str, file: Path, trained: Trained, chats: Sequence[Chat], or
     }
 
 
+def _has_only_texts(chat: Chat) -> bool:
+    is_text = all(message.keys() == {"role", "content"} for message in chat.messages)
+    return is_text and chat.messages[-1]["role"] != "assistant"
+
+
 @contextmanager
-def _llama_server(program: str, file: Path, context: int) -> Iterator[servers.Address]:
+def _llama_server(llama_cpp: LlamaCpp, file: Path, context: int) -> Iterator[servers.Address]:
+    [program] = llama_cpp.programs("llama-server")
     address, log = servers.free_address(), file.with_suffix(".log")
     command = [program, "--model", str(file), "--host", address.host, "--port", str(address.port)]
     command += ["--jinja", "--ctx-size", str(context), "--parallel", "1"]
     try:
-        with log.open("wb") as output, servers.running(command, address, stdout=output, stderr=output):
+        with (
+            log.open("wb") as output,
+            servers.running(command, address, stdout=output, stderr=output, env=os.environ | NO_BACKTRACE),
+        ):
             yield address
     except httpx2.TransportError:
         raise UsageError(
             f"The export is not kept, because llama-server cannot run it:\n{last_lines(log.read_bytes())}\n"
-            f"A newer llama.cpp may know this model. {_REMEDY}"
+            f"{llama_cpp.remedy} {_REMEDY}"
         ) from None
     finally:
         log.unlink(missing_ok=True)
@@ -131,22 +149,26 @@ def _post(server: servers.Address, path: str, **body: Any) -> Any:
 
 def _complete(server: servers.Address, ids: list[int], tokens: int, **options: Any) -> Any:
     options |= {"temperature": 0, "repeat_penalty": 1, "return_tokens": True}
-    return _post(server, "/completion", prompt=ids, n_predict=tokens, **options)
+    options["cache_prompt"] = False  # b9222 aborts when a model with recurrent layers gets a prompt twice
+    try:
+        return _post(server, "/completion", prompt=ids, n_predict=tokens, **options)
+    except UsageError as error:
+        if tokens == 1 or "Failed to parse" not in str(error):
+            raise
+    return _complete(server, ids, tokens // 2, **options)  # llama-server refuses a text that is not UTF-8
 
 
-def _require_same_ids(server: servers.Address, chat: Chat, renderer: ChatRenderer) -> None:
-    text = _post(server, "/apply-template", messages=chat.messages)["prompt"]
+def _other_ids(server: servers.Address, chat: Chat, renderer: ChatRenderer) -> str | None:
+    """Says where llama.cpp's prompt departs from the run's, if it does."""
+    text = _post(server, "/apply-template", messages=chat.messages, tools=chat.tools or [])["prompt"]
     found = _post(server, "/tokenize", content=text, add_special=True)["tokens"]
-    wanted = renderer.prompt(chat)
-    if found != wanted:
-        start = max(shared_length(found, wanted) - 2, 0)
-        ours, theirs = (
-            renderer.tokenizer.convert_ids_to_tokens(ids[start : start + 8]) for ids in (wanted, found)
-        )
-        raise UsageError(
-            f"The export is not kept: llama.cpp builds another prompt than the run does. From token {start} "
-            f"on, the run has {ours}, and llama.cpp has {theirs}. {_REMEDY}"
-        )
+    if found == (wanted := renderer.prompt(chat)):
+        return None
+    start = max(shared_length(found, wanted) - 2, 0)
+    ours, theirs = (
+        renderer.tokenizer.convert_ids_to_tokens(ids[start : start + 8]) for ids in (wanted, found)
+    )
+    return f"From token {start} on, the run has {ours}, and llama.cpp has {theirs}."
 
 
 def _require_stop(server: servers.Address, ids: list[int], renderer: ChatRenderer) -> None:

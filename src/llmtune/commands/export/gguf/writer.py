@@ -13,14 +13,14 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune.commands.export import tokenizer_files
 from llmtune.commands.export.gguf import agreement, modelfile
+from llmtune.commands.export.gguf.adapting import adapt
 from llmtune.commands.export.gguf.llama_cpp import LlamaCpp
 from llmtune.commands.export.trained import Trained
 from llmtune.core.config.command_options import ExportConfig
-from llmtune.data.chat.responses import ResponseReader
 from llmtune.data.chat.templates import install_template
 from llmtune.data.chat.tokenizing import encode
 from llmtune.errors import UsageError
-from llmtune.models.loading.source import ModelSource
+from llmtune.models.loading.spare import spare_weights
 from llmtune.models.loading.vocabulary import generation_config
 
 logger = logging.getLogger(__name__)
@@ -60,19 +60,17 @@ def save_gguf(
         install_template(source.tokenizer, "plain")
         logger.info("The model has no chat template, so the export simply continues the prompt's text.")
     chats, origin = agreement.sample_prompts(source, config) if config.verify_gguf else ([], "")
-    for_ollama, kind = modelfile.Modelfile(trained.renderer), config.gguf_type or DEFAULT_TYPE
+    for_ollama = modelfile.Modelfile(trained.renderer, source.config.get_text_config().model_type)
+    kind = config.gguf_type or DEFAULT_TYPE
     file = folder / f"{name}-{kind}.gguf"
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         merged, unquantized = Path(scratch, name), Path(scratch, "whole.gguf")
-        _try_converter(source, llama_cpp, Path(scratch, "trial.d"))
+        llama_cpp.choose_converter(_without_weights(trained, Path(scratch, "trial.d")))
         logger.info("Merging the model, and converting it to %s.", kind)
         merged.mkdir()
         summary = merge(merged, _UNQUANTIZED.get(kind))
-        if "eos_token" not in trained.renderer.template:  # llama.cpp stops at EOS, and at some tokens by name
-            tokenizer_files.update_config(
-                merged, {"eos_token": source.tokenizer.convert_ids_to_tokens(trained.renderer.end_id)}
-            )
+        adapt(merged, trained.renderer, source.config, bool(spare_weights(source)))
         stored = next(key for key, dtype in _UNQUANTIZED.items() if str(dtype) == f"torch.{summary['type']}")
         llama_cpp.convert(merged, unquantized, "--outtype", stored)
         shutil.rmtree(merged)
@@ -83,25 +81,23 @@ def save_gguf(
     summary["merging"] = summary.pop("difference")
     if config.verify_gguf:
         logger.info("Checking %s in llama-server.", file.name)
-        summary |= agreement.verify(llama_cpp.programs("llama-server")[0], file, trained, chats, origin)
+        summary |= agreement.verify(llama_cpp, file, trained, chats, origin)
     else:
         summary["agreement"] = "not checked, because of --verify_gguf false"
     text = for_ollama.text(file.name, generation_config(source, []), source.run.get("cutoff_len", 0))
     (folder / modelfile.FILE).write_text(text, encoding="utf-8")
-    limits = ["It lays out chats of several turns otherwise than in training."] if for_ollama.differs else []
-    if ResponseReader(trained.renderer).written_call:
-        limits.append("It takes no tools. For those, use llama-server.")
-    return summary | ({"Modelfile": " ".join(limits)} if limits else {})
+    return summary | ({"Modelfile": " ".join(for_ollama.limits)} if for_ollama.limits else {})
 
 
-def _try_converter(source: ModelSource, llama_cpp: LlamaCpp, folder: Path) -> None:
-    """Converts only the vocabulary, which refuses an unknown architecture or tokenizer within seconds."""
-    config = copy.deepcopy(source.config)
+def _without_weights(trained: Trained, folder: Path) -> Path:
+    """Saves the rest of the model, to try the converter on."""
+    source, config = trained.source, copy.deepcopy(trained.source.config)
     text = config.get_text_config()
     text.vocab_size = max(text.vocab_size, len(source.tokenizer))
     config.save_pretrained(folder)
     tokenizer_files.save_tokenizer(source, folder)
-    llama_cpp.convert(folder, folder / "vocabulary.gguf", "--vocab-only", "--outtype", "f16")
+    adapt(folder, trained.renderer, config, has_draft_weights=False)
+    return folder
 
 
 def _tokenizer_switches(tokenizer: PreTrainedTokenizerBase, adds_bos: bool) -> dict[str, bool]:
