@@ -137,6 +137,7 @@ def train(job):
         patch.object(llmtune.training.run, "load_model", watch.load_model),
         patch.object(sharding, "_full_copy", watch.full_copy),
         patch.dict(os.environ, watch.mishaps.get("environment", {})),
+        patch("llmtune.training.memory.budget._FEWEST_TILE_TOKENS", 8),
         patch.object(digests, "_of_file", watch.hash_file),
         patch.object(sampling, "sample_tokens", sampler),
         saving_as_version_1(kind) if (kind := watch.mishaps.get("saves_as_version_1")) else nullcontext(),

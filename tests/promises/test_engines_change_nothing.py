@@ -133,7 +133,7 @@ FSDP_CASES = {
     "4-bit-dora": {"quantization_bit": 4, "use_dora": True, "activation_checkpointing": True},
     "ppo-4-bit": STAGES["ppo"]
     | {"quantization_bit": 4, "reward_model_quantization_bit": 4, "critic": "separate"},
-    "4-bit-experts": EXPERTS | {"quantization_bit": 4},
+    "4-bit-experts": EXPERTS | {"quantization_bit": 4, "activation_offloading": True, "tiled_mlp": True},
     "4-bit-teacher": STAGES["distill"] | {"teacher_model_quantization_bit": 4},
     "replicated": STAGES["dpo"] | FULL | {"fsdp": "hybrid_shard"},
     "8-bit": {"quantization_bit": 8},
