@@ -71,12 +71,9 @@ def load_base(
     report = logging.getLogger("transformers.modeling_utils")
     report.addFilter(_is_no_report)
     try:
-        # Under ZeRO-3 some towers draw random numbers as they are built, which would change a new adapter.
-        devices = [] if placement.device.type == "cpu" else [placement.device]
-        with (
-            sharding.while_loading(placement.zero3, placement.fsdp),
-            torch.random.fork_rng(devices, bool(placement.zero3)),
-        ):
+        # Some layers draw random numbers when built, more under ZeRO-3, which would change a new adapter.
+        devices = [placement.device] if placement.device.type == "cuda" else []
+        with sharding.while_loading(placement.zero3, placement.fsdp), torch.random.fork_rng(devices):
             settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
             model, loading = from_pretrained(
                 kind.from_pretrained, "weights", source.base, options, **settings
