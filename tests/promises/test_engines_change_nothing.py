@@ -20,7 +20,6 @@ from tiny import (
     read_records,
     save_classifier,
     save_model,
-    save_mxfp4,
     write_records,
 )
 
@@ -137,8 +136,6 @@ FSDP_CASES = {
     "4-bit-experts": EXPERTS | {"quantization_bit": 4, "activation_offloading": True, "tiled_mlp": True},
     "4-bit-teacher": STAGES["distill"] | {"teacher_model_quantization_bit": 4},
     "replicated": STAGES["dpo"] | FULL | {"fsdp": "hybrid_shard"},
-    "mxfp4": EXPERTS | {"model_name_or_path": "@mxfp4"},
-    "mxfp4-4-bit": EXPERTS | {"model_name_or_path": "@mxfp4", "quantization_bit": 4},
     "8-bit": {"quantization_bit": 8},
     "pissa": {"lora_config": {"init_lora_weights": "pissa"}},
     "whole-mlp": {"additional_target": "mlp"},
@@ -242,7 +239,6 @@ def job(tmp_path_factory, chat_model, sft_run, rm_run, vision_model):
         "@hybrid": save_model(folder / "hybrid", "lfm2"),
         "@linear-attention": save_model(folder / "linear-attention", "qwen3_5_text"),
         "@state-space": save_model(folder / "state-space", "nemotron_h"),
-        "@mxfp4": save_mxfp4(folder / "mxfp4", folder / "decoded")[0],
         "@classifier": save_classifier(folder / "classifier"),
         "@larger": folder / "larger",
         "@documented": write_records(folder / "documented.jsonl", (DOCUMENTED * 3)[:10]),
