@@ -108,3 +108,12 @@ def test_a_run_that_does_not_fit_gets_flags_that_do(gpus, flags, count, expected
     enough = f"{advice['gpus']}x{gpus.rpartition('x')[2]}"
     assert main(["check", *as_flags(job | remaining), *words, "--gpus", enough, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["memory"]["estimate_bytes"] == advice["estimate_bytes"]
+
+
+def test_a_vllm_on_the_same_gpu_is_counted_asleep_and_awake(job):
+    flags = job | {"stage": "grpo", "dataset": [{"prompt": "Well?"}] * 8, "max_new_tokens": 64}
+    flags |= {"reward_function": lambda completions: [0] * len(completions), "rollout_engine": "vllm"}
+    result = llmtune.check(**flags, gpus="1x32GB")
+    parts = result.findings["memory"]["parts"]
+    assert parts["sleeping vLLM"] > 0 and parts["vLLM awake, at least"] > 2 * PARAMETERS
+    assert result.memory_bytes > 4 * PARAMETERS and not result.fits

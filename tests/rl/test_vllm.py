@@ -1,23 +1,32 @@
 """Rollouts on a real vLLM server."""
 
+import json
 import os
+import re
+import shutil
 import signal
 import socket
 import statistics
+import sys
 import threading
+import time
 from contextlib import ExitStack
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import llmtune
 import trained_by_heart
 from llmtune import UsageError
 from llmtune.core.servers import free_address, running
 from llmtune.rl.losses import importance_weights
+from llmtune.rl.vllm_launcher import TAKING_ALL_WEIGHTS, command_for, divide_gpus, environment
 from mishaps import AtStep
+from processes import as_flags, finish, run_jobs, start
 from reference import curve, saved_weights
 from tiny import make_tokenizer, save_model, write_records
 from trained_by_heart import CALLS, rain
@@ -30,6 +39,7 @@ GRPO = {
 }
 ROUNDING = 1e-3
 real = pytest.mark.servers("vllm")
+starts_vllm = pytest.mark.skipif(not shutil.which("vllm"), reason="needs vllm")
 
 
 def vowels(completions, **_):
@@ -41,22 +51,11 @@ class Vllm:
         self.model, self.address, self._log, self._stack = model, free_address(), log, ExitStack()
 
     def start(self, mode="processed_logprobs"):
-        flags = [
-            "--dtype=float32",
-            "--enforce-eager",
-            "--max-model-len=700",
-            "--enable-lora",
-            "--max-lora-rank=16",
-        ]
-        flags += ["--logprobs-mode", mode, "--host", self.address.host, "--port", str(self.address.port)]
-        variables = {
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-            "VLLM_NO_USAGE_STATS": "1",
-        }
+        flags = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+        flags |= {"max_model_len": 700, "enable_lora": True, "max_lora_rank": 16, "logprobs_mode": mode}
+        command = command_for("vllm", self.model, flags | TAKING_ALL_WEIGHTS | self.address._asdict())
         with self._log.open("ab") as log:
-            command = ["vllm", "serve", str(self.model), *flags]
-            server = running(command, self.address, env=os.environ | variables, stdout=log, stderr=log)
+            server = running(command, self.address, env=environment(), stdout=log, stderr=log)
             self.process = self._stack.enter_context(server)
         assert self.process.poll() is None, self._log.read_text()
 
@@ -68,6 +67,17 @@ class Vllm:
 
     def adapters(self):
         return self.address.request("/v1/models").json()["data"][1:]
+
+    def is_sleeping(self):
+        return self.address.request("/is_sleeping").json()["is_sleeping"]
+
+    def restore(self):
+        self.address.request("/wake_up", {}).raise_for_status()
+        self.address.request("/collective_rpc", {"method": "reload_weights"}).raise_for_status()
+        self.address.request("/update_weight_version", {"new_version": "default"}).raise_for_status()
+        self.address.request("/reset_prefix_cache", {}).raise_for_status()
+        for adapter in self.adapters():
+            self.address.request("/v1/unload_lora_adapter", {"lora_name": adapter["id"]})
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +97,36 @@ def vllm(tmp_path_factory):
 def flags(vllm):
     remote = {"rollout_engine": "vllm", "vllm_server_url": vllm.address.url}
     return GRPO | remote | {"model_name_or_path": vllm.model, "reward_function": vowels}
+
+
+@pytest.fixture
+def restored(vllm):
+    yield
+    vllm.restore()
+
+
+def install_as_vllm(script, folder, monkeypatch):
+    (program := folder / "vllm").write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture
+def relayed(flags, vllm, restored, tmp_path, monkeypatch):
+    """Lets a run start its server at no cost. Returns the notes of each start, by process id."""
+    (notes := tmp_path / "starts").mkdir()
+    install_as_vllm(
+        f'exec {sys.executable} {Path(__file__).parent}/vllm_relay.py "$@"', tmp_path, monkeypatch
+    )
+    monkeypatch.setenv("RELAY_NOTES", str(notes))
+    monkeypatch.setenv("RELAY_PORT", str(vllm.address.port))
+    del flags["vllm_server_url"]
+    return lambda: {int(file.stem): json.loads(file.read_text()) for file in notes.iterdir()}
+
+
+def gaps_of(run):
+    history = json.loads((run / "trainer_state.json").read_text())["log_history"]
+    return curve(history, "sampling_logp_difference")
 
 
 @pytest.fixture(params=["grpo", "ppo"])
@@ -166,16 +206,120 @@ def test_episodes_keep_the_servers_log_probabilities_of_every_turn(train, flags)
 
 
 @real
-def test_two_sharded_ranks_on_two_urls_train_as_one_process(train, launch, flags, vllm, tmp_path):
-    flags |= {"dataset": write_records(tmp_path / "asked.jsonl", PROMPTS * 4), "overlap_rollouts": True}
+def test_the_runs_own_server_sleeps_during_each_step_and_ends_with_the_run(train, flags, relayed, vllm):
+    sleeping = []
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            sleeping.append(vllm.is_sleeping())
+
+    result = train([Watch()], **flags, lora_rank=12, val_size=2, vllm_config={"max-num-seqs": 7})
+    assert sleeping == [True] * 3 and max(gaps_of(result.output_dir)) < ROUNDING
+    ((pid, notes),) = relayed().items()
+    assert notes["words"][:2] == ["serve", str(vllm.model)] and notes["words"][-3] == "127.0.0.1"
+    assert {"--max-lora-rank=16", "--max-model-len=508", "--max-num-seqs=7"} <= set(notes["words"])
+    tokenizer = next(word for word in notes["words"] if word.startswith("--tokenizer="))
+    assert not psutil.pid_exists(pid) and not Path(tokenizer.partition("=")[2]).parent.exists()
+
+
+@real
+def test_a_run_whose_own_server_dies_saves_at_once(train, flags, relayed):
+    with pytest.raises(UsageError, match=r"(?s)has failed.*server-0-0\.log.*Step 2 is saved"):
+        train([AtStep(2, lambda: os.kill(*relayed(), signal.SIGKILL))], **flags)
+
+
+@real
+@pytest.mark.parametrize(
+    "method",
+    [{"finetuning_type": "full"}, {"use_dora": True}, {"new_special_tokens": ["e"], "learning_rate": 3e-2}],
+)
+def test_the_server_follows_a_policy_that_is_more_than_a_lora(train, flags, relayed, method):
+    gaps = gaps_of(train(**flags | method, val_size=2).output_dir)
+    assert len(gaps) == 3 and max(gaps) < ROUNDING
+    assert all("--load-format=dummy" in notes["words"] for notes in relayed().values())
+
+
+@real
+def test_the_users_server_takes_all_weights_and_is_then_no_base(train, flags, restored):
+    """With overlap, the server must be exactly one step behind, as it is with an adapter."""
+    full = flags | {"finetuning_type": "full", "overlap_rollouts": True, "max_new_tokens": 40}
+    run = train(**full).output_dir
+    first, second = gaps_of(run), gaps_of(train(**full).output_dir)
+    assert first[0] < ROUNDING < first[1] and first == pytest.approx(second, abs=ROUNDING)
+    assert not (run / ".vllm").exists()
+    with pytest.raises(UsageError, match="has the weights that an earlier run sent it"):
+        train(**flags)
+
+
+@real
+def test_a_server_that_loses_the_weights_stops_the_run(train, flags, vllm, restored):
+    evaluates_first = {"finetuning_type": "full", "val_size": 2, "eval_strategy": "steps", "eval_steps": 1}
+
+    class Restore(TrainerCallback):
+        def on_evaluate(self, *_, **__):
+            vllm.restore()
+
+    with pytest.raises(UsageError, match=r"(?s)has lost the policy's weights.*Step 1 is saved"):
+        train([Restore()], **flags | evaluates_first)
+
+
+@real
+def test_sharded_ranks_send_an_adapter_or_their_layers(settings, train, flags, relayed, vllm, tmp_path):
+    """On two URLs, they train as one process does. Without any, they share one server of their own."""
+    flags |= {"dataset": write_records(tmp_path / "asked.jsonl", PROMPTS * 4)}
     flags |= {"reward_function": f"{__file__}:vowels", "adam_epsilon": 1e-3}
-    unbroken = train(**flags).output_dir
-    flags |= {
-        "vllm_server_url": f"{vllm.address.url},{vllm.address.url}/v1",
-        "per_device_train_batch_size": 2,
-    }
-    run = launch(**flags, deepspeed="zero3")
-    torch.testing.assert_close(saved_weights(run), saved_weights(unbroken), atol=1e-4, rtol=1e-3)
+    url, zero3, fsdp = vllm.address.url, {"deepspeed": "zero3"}, {"fsdp": True}
+    unbroken = train(**flags, overlap_rollouts=True, vllm_server_url=url).output_dir
+    flags |= {"per_device_train_batch_size": 2}
+    on_urls = settings(**flags | zero3, overlap_rollouts=True, vllm_server_url=f"{url},{url}/v1")
+    full, dora, tokens = {"finetuning_type": "full"}, {"use_dora": True}, {"new_special_tokens": ["e"]}
+    methods = [zero3 | full, zero3 | dora, zero3 | tokens, fsdp | full, fsdp | dora | tokens]
+    jobs = [settings(**flags | method | {"max_steps": 2}) for method in methods]
+    done = run_jobs([on_urls, *jobs], tmp_path)
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(
+        saved_weights(on_urls["output_dir"]), saved_weights(unbroken), atol=1e-4, rtol=1e-3
+    )
+    assert all(max(gaps_of(job["output_dir"])) < ROUNDING for job in jobs)
+    assert len(starts := relayed()) == len(jobs) and not any(map(psutil.pid_exists, starts))
+    assert not {"RANK", "MASTER_PORT", "TORCHELASTIC_RUN_ID"} & {*starts[min(starts)]["variables"]}
+
+
+@pytest.mark.matrix
+@starts_vllm
+def test_each_machine_starts_its_own_server(settings, flags, relayed, tmp_path):
+    flags |= {"dataset": write_records(tmp_path / "asked.jsonl", PROMPTS * 4)}
+    job = settings(**flags | {"reward_function": f"{__file__}:vowels"})
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_address().port}"]
+    nodes = [
+        start(*torchrun, f"--node-rank={node}", "-m", "--", "llmtune", *as_flags(job)) for node in (0, 1)
+    ]
+    for done in list(map(finish, nodes)):
+        assert done.returncode == 0, done.stderr
+    assert len(relayed()) == 2 and max(gaps_of(job["output_dir"])) < ROUNDING
+
+
+@pytest.mark.matrix
+@starts_vllm
+def test_vllm_starts_on_a_grown_vocabulary_and_ends_after_sigkill(settings, tmp_path):
+    base = save_model(tmp_path / "base", initializer_range=0.05, tie_word_embeddings=True, **SIZES)
+    flags = GRPO | {"model_name_or_path": base, "dataset": write_records(tmp_path / "asked.jsonl", PROMPTS)}
+    flags |= {"rollout_engine": "vllm", "reward_function": f"{__file__}:vowels", "max_steps": 10_000}
+    job = settings(**flags, new_special_tokens=",".join(f"<new{number}>" for number in range(70)))
+    log, gaps = job["output_dir"] / "metrics.jsonl", []
+    with start("-m", "llmtune", *as_flags(job)) as process:
+        while len(gaps) < 4 and process.poll() is None:
+            time.sleep(1)
+            gaps = re.findall(
+                r'"sampling_logp_difference": ?([^,}]+)', log.read_text() if log.exists() else ""
+            )
+        assert process.poll() is None, process.stderr.read()
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert len(children) > 3 and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert max(map(float, gaps)) < ROUNDING
 
 
 @real
@@ -190,7 +334,6 @@ def test_a_server_that_does_not_fit_is_refused(train, flags, tmp_path):
         ({"model_name_or_path": retokenized}, "which has another tokenizer"),
         ({"cutoff_len": 693}, "takes 700 tokens, and a prompt with its completion may have 701"),
         ({"lora_rank": 32}, "(?s)does not load the adapter.*max_lora_rank 16"),
-        ({"lora_config": {"bias": "none", "init_lora_weights": "pissa"}}, "this run changes the base"),
     ]:
         with pytest.raises(UsageError, match=message):
             train(**flags | changes)
@@ -252,19 +395,39 @@ def test_a_server_that_is_down_is_named_without_its_login(train):
     assert "secret" not in str(caught.value)
 
 
+def test_a_server_that_cannot_start_has_its_first_error_quoted(train, tmp_path, monkeypatch):
+    script = "echo '(Worker) ValueError: No room.'; echo 'RuntimeError: See above.'; exit 1"
+    install_as_vllm(script, tmp_path, monkeypatch)
+    with pytest.raises(UsageError, match=r"before it was ready.\nValueError: No room.\nIts log is"):
+        train(**GRPO, reward_function=vowels, rollout_engine="vllm")
+
+
+def test_servers_get_the_training_gpus_or_the_last_ones():
+    visible = ["7", "5", "3", "1", "0"]
+    assert divide_gpus(visible, training=4, dedicated=0, size=2) == [["7", "5"], ["3", "1"]]
+    assert divide_gpus(visible, training=2, dedicated=2, size=1) == [["1"], ["0"]]
+    with pytest.raises(UsageError, match="needs 6 GPUs with those that train, and the run has 5"):
+        divide_gpus(visible, training=4, dedicated=2, size=1)
+    with pytest.raises(UsageError, match="size 2 must divide --vllm_gpus, which is 3"):
+        divide_gpus(visible, training=2, dedicated=3, size=2)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"rollout_engine": "native"}, "has no effect without --rollout_engine vllm"),
-        ({"vllm_server_url": []}, "needs --vllm_server_url"),
+        ({"vllm_server_url": [], "overlap_rollouts": True}, "--overlap_rollouts needs --vllm_gpus"),
+        ({"vllm_server_url": [], "vllm_config": {"host": "0.0.0.0"}}, "cannot have host"),
+        ({"vllm_server_url": [], "vllm_gpus": 1}, "--vllm_gpus 1 needs 2 GPUs"),
+        ({"vllm_gpus": 1}, "--vllm_gpus has no effect with --vllm_server_url"),
         ({"vllm_server_url": "server:8000"}, "must start with http://"),
-        ({"finetuning_type": "full"}, "cannot go with --finetuning_type full"),
-        ({"use_dora": True}, "--use_dora cannot go with --rollout_engine vllm"),
+        ({"finetuning_type": "prefix"}, "cannot go with --finetuning_type prefix"),
         ({"generation_batch_size": 2}, "--generation_batch_size has no effect with --rollout_engine vllm"),
         ({"overlap_rollouts": True, "tools": [rain]}, "--overlap_rollouts cannot go with --tools"),
     ],
 )
-def test_settings_that_cannot_work_are_refused(train, changes, message):
+def test_settings_that_cannot_work_are_refused(train, changes, message, tmp_path, monkeypatch):
+    install_as_vllm("exit 1", tmp_path, monkeypatch)
     remote = {"rollout_engine": "vllm", "vllm_server_url": free_address().url, "vllm_server_timeout": 0.1}
     with pytest.raises(UsageError, match=message):
         train(**GRPO | remote | changes, reward_function=vowels)

@@ -61,11 +61,24 @@ def find_program(name: str, first: Sequence[Path] = ()) -> str | None:
 @contextmanager
 def running(command: Sequence[str], address: Address, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Yields the process once its /health answers, or once it has ended. `options` are Popen's."""
+    with started(command, **options) as process:
+        wait_until_ready(process, address)
+        yield process
+
+
+def wait_until_ready(process: subprocess.Popen[bytes], address: Address) -> bool:
+    """Returns false if the process has ended instead."""
+    while process.poll() is None and not _is_healthy(address):
+        time.sleep(_TICK)
+    return process.poll() is None
+
+
+@contextmanager
+def started(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields the process at once. When the block ends, it is asked to stop before it is killed."""
     with processes.child(command, **options) as process:
         group = os.getpgid(process.pid)
         try:
-            while process.poll() is None and not _is_healthy(address):
-                time.sleep(_TICK)
             yield process
         finally:  # a second Ctrl-C cuts this short
             process.send_signal(signal.SIGINT)

@@ -1,10 +1,12 @@
-"""Speaks to one stock vLLM server through its public API, with token ids in and out."""
+"""Speaks to one vLLM server through its API, with token ids in and out."""
 
 import asyncio
 import logging
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from llmtune.generation.sampling import SampledTokens
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server reads
+VERSION_PREFIX = "llmtune-"
 _AT_ONCE, _SECONDS_BETWEEN_TRIES, _SECONDS_BETWEEN_LOOKS = 256, 1, 10
 # What a request leaves out, the server takes from the model's generation settings.
 _WHOLE_DISTRIBUTION = {
@@ -32,32 +35,69 @@ class CompletionRequest(NamedTuple):
     limit: int  # the most tokens to sample
 
 
+class Version(NamedTuple):
+    """Names the policy's weights at one step, by the folder that they go through."""
+
+    folder: Path
+    is_adapter: bool  # or they replace all of the server's weights
+
+
 class _Unavailable(Exception):
     """The server may be restarting, so it is worth asking again."""
 
 
 class VllmServer:
-    """An adapter is named after its folder, and is sent whenever the server does not list it."""
+    """An adapter is sent whenever the server does not list it.
 
-    def __init__(self, url: str, stops: Collection[int], temperature: float, patience: float) -> None:
+    A server with a `log` is the run's own. Nobody will restart it, so it is not waited for.
+    """
+
+    def __init__(
+        self, url: str, stops: Collection[int], temperature: float, patience: float, log: Path | None = None
+    ) -> None:
         self._url, self.name = url.rstrip("/").removesuffix("/v1"), f"The vLLM server at {redact(url)}"
         self._stops, self._temperature, self._patience = stops, temperature, patience
-        self._base: dict[str, Any] = {}
+        self._log, self._base = log, dict[str, Any]()
 
     async def check(self, text: str, ids: list[int], longest: int) -> None:
         """Refuses a server that gives `text` other ids, or that cannot sample as the run must."""
         await self._retrying(lambda session: self._check(session, text, ids, longest))
 
-    async def sample(self, adapter: Path, requests: Sequence[CompletionRequest]) -> list[SampledTokens]:
+    async def command(self, path: str, **body: object) -> None:
+        """Posts to one of the endpoints that pause the server, put it to sleep or update its weights."""
+        try:
+            async with self._session() as session:
+                await self._request(session, path, body, self._patience)
+        except (_Unavailable, RolloutError) as error:
+            if self._log:
+                raise self._failure(error) from None
+            raise RolloutError(
+                f"{self.name} does not take the policy's weights. Start it anew, with the settings of "
+                f"docs/vllm.md for all weights.\n{error}"
+            ) from None
+
+    async def require_original_weights(self) -> None:
+        version = ""
+        with suppress(_Unavailable, RolloutError):  # only a server that takes all weights has this endpoint
+            async with self._session() as session:
+                version = await self._version(session)
+        if version.startswith(VERSION_PREFIX):
+            raise RolloutError(f"{self.name} has the weights that an earlier run sent it. Restart it.")
+
+    async def sample(self, version: Version, requests: Sequence[CompletionRequest]) -> list[SampledTokens]:
         done: dict[CompletionRequest, SampledTokens] = {}  # which a restart does not lose
         slots = asyncio.Semaphore(_AT_ONCE)
 
         async def sample_one(session: aiohttp.ClientSession, request: CompletionRequest) -> None:
+            model = version.folder.name if version.is_adapter else self._base["id"]
             async with slots:
-                done[request] = await self._complete(session, adapter.name, request)
+                done[request] = await self._complete(session, model, request)
 
         async def sample_the_rest(session: aiohttp.ClientSession) -> None:
-            await self._send(session, adapter)
+            if version.is_adapter:
+                await self._send(session, version.folder)
+            else:
+                await self._require_version(session, version)
             remaining = [request for request in requests if request not in done]
             tasks = [asyncio.create_task(sample_one(session, request)) for request in remaining]
             try:
@@ -72,6 +112,8 @@ class VllmServer:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
+            if not version.is_adapter:
+                await self._require_version(session, version)
 
         await self._retrying(sample_the_rest, progress=lambda: len(done))
         return [done[request] for request in requests]
@@ -117,6 +159,14 @@ class VllmServer:
             raise RolloutError(f"{self.name} served {self._base['root']}, and now serves {base['root']}.")
         return {model["id"] for model in models}
 
+    async def _version(self, session: aiohttp.ClientSession) -> str:
+        return str((await self._request(session, "/weight_info", None, self._patience))["weight_version"])
+
+    async def _require_version(self, session: aiohttp.ClientSession, version: Version) -> None:
+        await self._models(session)
+        if await self._version(session) != version.folder.name:
+            raise RolloutError(f"{self.name} has lost the policy's weights, to a restart or to another run.")
+
     async def _send(self, session: aiohttp.ClientSession, adapter: Path) -> None:
         if adapter.name in await self._models(session):
             return
@@ -124,12 +174,15 @@ class VllmServer:
             body = {"lora_name": adapter.name, "lora_path": str(adapter)}
             await self._request(session, "/v1/load_lora_adapter", body, self._patience)
         except (RolloutError, _Unavailable) as error:
-            if adapter.name not in await self._models(session):  # or another rank was faster
-                raise RolloutError(
-                    f"{self.name} does not load the adapter. It needs --enable-lora, a --max-lora-rank that "
-                    "is high enough and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and it must be able to read "
-                    f"{adapter.parent}.\n{error}"
-                ) from None
+            if adapter.name in await self._models(session):  # another rank was faster
+                return
+            if self._log:
+                raise self._failure(error) from None
+            raise RolloutError(
+                f"{self.name} does not load the adapter. It needs --enable-lora, a --max-lora-rank that "
+                "is high enough and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and it must be able to read "
+                f"{adapter.parent}.\n{error}"
+            ) from None
 
     async def _complete(
         self, session: aiohttp.ClientSession, model: str, request: CompletionRequest
@@ -159,6 +212,8 @@ class VllmServer:
                 async with self._session() as session:
                     return await work(session)
             except _Unavailable as error:
+                if self._log:
+                    raise self._failure(error) from None
                 if progress() != reached:
                     deadline, reached = time.monotonic() + self._patience, progress()
                     logger.warning(
@@ -170,6 +225,10 @@ class VllmServer:
                     ) from None
             await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
 
+    def _failure(self, error: Exception) -> RolloutError:
+        assert self._log is not None
+        return RolloutError(f"{self.name} has failed: {error}\n{first_error_in(self._log)}")
+
     def _session(self) -> aiohttp.ClientSession:
         key = os.environ.get(KEY_VARIABLE)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -178,7 +237,7 @@ class VllmServer:
     async def _request(
         self, session: aiohttp.ClientSession, path: str, body: object, seconds: float | None
     ) -> Any:
-        method, timeout = "POST" if body else "GET", aiohttp.ClientTimeout(seconds)
+        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
         try:
             async with session.request(method, self._url + path, json=body, timeout=timeout) as response:
                 if response.ok:
@@ -191,3 +250,9 @@ class VllmServer:
             raise _Unavailable(f"{path} gave {status}: {text}")
         hint = f" Set {KEY_VARIABLE}." if status == HTTPStatus.UNAUTHORIZED else ""
         raise RolloutError(f"{self.name} answered {path} with {status}: {text}{hint}")
+
+
+def first_error_in(log: Path) -> str:
+    """Quotes the cause of a server's failure. The log's last lines say only that its engine has died."""
+    cause = re.search(r"(\b\w+(Error|Exception)|\berror): .*", log.read_text(errors="replace"))
+    return f"{cause[0][:500]}\nIts log is {log}." if cause else f"Its log is {log}."

@@ -83,6 +83,5 @@ def of_servers(max_logp_difference: float) -> AlertRule:
         "sampling_logp_difference",
         lambda _, now: now["sampling_logp_difference"] > max_logp_difference,
         "The servers sample from another distribution than the policy's. Check that vLLM supports LoRA on "
-        "all "
-        "the adapted layers. With --overlap_rollouts, lower --learning_rate.",
+        "all the adapted layers. With --overlap_rollouts, lower --learning_rate.",
     )

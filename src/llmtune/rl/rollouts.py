@@ -86,6 +86,7 @@ class ScoredCompletion:
             "kl": self.kl,
             "stopped": self.completion.stopped,
         }
+        entry |= {"reasoning": self.completion.reasoning} if self.completion.reasoning else {}
         entry |= {"episode": self.completion.messages} if self.completion.messages else {}
         entry |= {"rewards": dict(self.rewards)} if len(self.rewards) > 1 else {}
         return entry | {name: value for name, value in self.completion.notes.items() if name not in entry}
@@ -131,11 +132,10 @@ class RolloutSampler:
         def by_prompt(items: list[Item]) -> list[list[Item]]:
             return [items[start : start + len(seeds[0])] for start in range(0, len(items), len(seeds[0]))]
 
-        if self._servers:
-            self._servers.update(self._policy, trainer)
         # Each rank samples on its own. The models then read the samples as training does, split if it is.
         with nullcontext() if self._servers else trainer.generating():
-            groups = trainer.map_and_gather(sample_groups, prompts)
+            with self._servers.serving(trainer) if self._servers else nullcontext():
+                groups = trainer.map_and_gather(sample_groups, prompts)
             samples_of = dict(zip(map(id, prompts), groups, strict=True))
             scores = trainer.map_and_gather(score_groups, prompts, split=True)
         return [list(map(self._join, *group)) for group in zip(groups, scores, strict=True)]
@@ -143,7 +143,7 @@ class RolloutSampler:
     def start(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], trainer: Trainer) -> None:
         """Has the servers start on what `collect` will ask for, with the policy as it is now."""
         assert self._servers is not None
-        self._servers.update(self._policy, trainer)
+        self._servers.update(trainer)
         shard = share_of_rank(prompts, trainer.mesh.rank, trainer.mesh.size)
         repeated, shard_seeds = _repeated(shard, prompts, seeds)
         self._servers.sample_ahead([prompt.ids for prompt in repeated], shard_seeds)

@@ -1,48 +1,59 @@
-"""Samples the policy's completions on vLLM servers, which read its adapter from the run's directory."""
+"""Samples the policy's completions on vLLM servers, which are sent its adapter or all of its weights."""
 
 import asyncio
 import functools
 import os
+import re
 import secrets
 import shutil
 import threading
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from accelerate.utils.memory import clear_device_cache
+from peft import PeftModel
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 
-from llmtune.core import atomic
+from llmtune.core import atomic, out_of_memory
 from llmtune.core.config.stage_options import OnlineConfig
 from llmtune.core.file_names import SENT_ADAPTERS
+from llmtune.core.text import counted
 from llmtune.data.chat.rendering import ChatRenderer
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import gathered
-from llmtune.errors import RolloutError, UsageError
+from llmtune.errors import RolloutError, Stopped, UsageError
 from llmtune.generation.sampling import Decoding, SampledTokens
-from llmtune.generation.vllm_server import CompletionRequest, VllmServer
+from llmtune.generation.vllm_server import VERSION_PREFIX, CompletionRequest, Version, VllmServer
 from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
+from llmtune.models.merged_layers import MergedLayers
 from llmtune.models.methods.stacking import is_stackable
 from llmtune.models.weights import adapter_of
-from llmtune.models.wrapper import ModelWrapper
 from llmtune.rewards.user_code.time_limit import TimeLimit
 from llmtune.rl.vllm_experts import for_vllm
+from llmtune.rl.vllm_launcher import VllmLauncher
 from llmtune.training.trainer import Trainer
 
 Result = TypeVar("Result")
 
 # The mean difference of log-probabilities that rounding can explain, in nats a token.
 _MAX_DIFFERENCE, _MAX_QUANTIZED_DIFFERENCE = 0.15, 0.5
+_SLEEP = "/sleep?level=1"  # which moves the weights to the host, and drops the cache
 _PROBE, _PROBES, _PROBE_TOKENS = "Once upon a time, 12,345 naïve cafés\n\tin 北京 said:", 4, 32
 
 
 class VllmSampler:
-    """Every rank asks the servers for its own completions, and the first one writes the adapter."""
+    """Every rank asks the servers for its own completions.
+
+    The ranks that share servers are a machine's, or all if the servers are the user's. The first of them
+    commands the servers and writes the adapter. All of them take turns to send a layer of a whole model.
+    """
 
     def __init__(
         self,
@@ -53,34 +64,81 @@ class VllmSampler:
         new_tokens: int,
     ) -> None:
         self.decoding, longest = Decoding(new_tokens, config.temperature), longest_prompt + new_tokens
-        self._servers = [
-            VllmServer(url, renderer.stops, config.temperature, config.vllm_server_timeout)
-            for url in config.vllm_server_url
-        ]
+        self._config, self._longest = config, longest
+        self._connect = functools.partial(
+            VllmServer,
+            stops=renderer.stops,
+            temperature=config.temperature,
+            patience=config.vllm_server_timeout,
+        )
+        self._servers = list(map(self._connect, config.vllm_server_url))
+        self._launcher = launcher = None if self._servers else VllmLauncher(config)
+        self._rank, self._ranks = (
+            (launcher.local_rank, launcher.local_size) if launcher else (mesh.rank, mesh.size)
+        )
         self._probe = renderer.tokenizer.encode(_PROBE, add_special_tokens=False)
-        self._longest, self._overlaps = longest, config.overlap_rollouts
-        self._nesting = source.nesting
         self.max_logp_difference = _MAX_QUANTIZED_DIFFERENCE if source.is_quantized else _MAX_DIFFERENCE
-        self._adapters: dict[int, Path] = {}  # by the step whose weights each has; the last is the current
-        self._ahead: tuple[list[CompletionRequest], Future[list[SampledTokens]], Path] | None = None
+        self._versions: dict[int, Version] = {}  # by the step whose weights each has; the last is the current
+        self._ahead: tuple[list[CompletionRequest], Future[list[SampledTokens]], Version] | None = None
+        self._folder: Path | None = None  # that the weights go through
         _wait(_start(_all(server.check(_PROBE, self._probe, longest) for server in self._servers)))
 
     def __str__(self) -> str:
-        count = len(self._servers)
-        return f"on {count} vLLM server{'s' * (count > 1)}" + ", one step ahead" * self._overlaps
+        config = self._config
+        if config.vllm_shares_gpus:
+            return "on vLLM, which sleeps while the model trains"
+        if config.vllm_gpus:
+            where = f"vLLM, with {counted(config.vllm_gpus, 'GPU')} of each machine"
+        else:
+            where = counted(len(self._servers), "vLLM server")
+        return f"on {where}" + ", one step ahead" * config.overlap_rollouts
 
-    def update(self, policy: ModelWrapper, trainer: Trainer) -> None:
+    def attach(self, policy: Policy) -> None:
+        """Decides whether the adapter is enough to send. The run's own servers read the base from disk."""
+        source, self._policy = policy.source, policy
+        is_on_disk = source.in_memory is None and not (
+            source.is_rescaled or source.options.train_from_scratch
+        )
+        self._sends_adapter = _is_plain_lora(policy) and (is_on_disk or not self._launcher)
+        if not self._sends_adapter and source.quantization and source.quantization.experts:
+            raise UsageError(
+                "vLLM needs all of this run's weights, and 4-bit experts cannot be sent. Export the model "
+                "and train a plain LoRA on that, or add --quantize_experts false."
+            )
+
+    @contextmanager
+    def serving(self, trainer: Trainer) -> Iterator[None]:
+        """Has the servers awake for the block, with the policy as it is now. Every rank must enter it."""
+        sleeps = self._config.vllm_shares_gpus
+        try:
+            self.update(trainer)
+            yield
+        except (UsageError, Stopped):
+            if sleeps and not self._rank:  # saving needs the memory
+                with suppress(RolloutError):
+                    _start(_all(server.command(_SLEEP) for server in self._servers)).result()
+            raise
+        if sleeps:
+            self._command(_SLEEP)
+
+    def update(self, trainer: Trainer) -> None:
         """Has the completions that follow come from the policy as it is now. Every rank must call this."""
-        step, is_first = trainer.state.global_step, not self._adapters
-        if step in self._adapters:
-            return
-        with gathered(weight for name, weight in policy.lm.named_parameters() if ".lora_" in name):
-            adapter = mesh.gather(lambda: None if mesh.rank else self._write(policy, trainer))[0]
-        assert adapter is not None
-        self._drop(keep=self._ahead[2] if self._ahead else None)
-        self._adapters[step] = adapter
+        step, is_first, sleeps = trainer.state.global_step, not self._versions, self._config.vllm_shares_gpus
+        if self._folder is None:
+            self._folder = self._open(trainer)
+        if sleeps:  # the cache wakes last, which leaves room for the weights on their way
+            self._wake("weights")
+        if step not in self._versions:
+            # Each version has a new name, because a server caches prompts by it, and may serve other runs.
+            name = mesh.gather(lambda: f"{VERSION_PREFIX}{step}-{secrets.token_hex(4)}")[0]
+            version = Version(self._folder / name, self._sends_adapter)
+            (self._write_adapter if version.is_adapter else self._send_all_weights)(version.folder)
+            self._drop(keep=self._ahead[2] if self._ahead else None)
+            self._versions[step] = version
+        if sleeps:
+            self._wake("kv_cache")
         if is_first:
-            self._require_same_base(policy, trainer)
+            self._require_same_model(trainer)
 
     def sample(
         self,
@@ -104,14 +162,41 @@ class VllmSampler:
     def close(self) -> None:
         if self._ahead:
             self._ahead[1].cancel()
-        folders = {adapter.parent for adapter in self._adapters.values() if not mesh.rank}
-        self._drop()
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
+        if self._launcher:
+            self._launcher.close()
+        elif self._folder and not self._rank:
+            self._drop()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
-    def _current(self) -> Path:
-        return self._adapters[max(self._adapters)]
+    def _current(self) -> Version:
+        return self._versions[max(self._versions)]
+
+    def _open(self, trainer: Trainer) -> Path:
+        """Makes the servers ready for the first weights, and returns the folder that these go through."""
+        if self._launcher:
+            machine = self._launcher.start(trainer.plan, self._policy, self._sends_adapter, self._longest)
+            self._servers = [self._connect(url, log=log) for url, log in machine.logs.items()]
+            if self._config.vllm_shares_gpus:
+                self._command(_SLEEP)
+            return machine.scratch
+        folder = Path(trainer.args.output_dir, SENT_ADAPTERS).resolve()
+        mesh.gather(lambda: None if self._rank else shutil.rmtree(folder, ignore_errors=True))  # after a kill
+        if self._sends_adapter:
+            self._on_first_rank(VllmServer.require_original_weights)
+        return folder
+
+    def _on_first_rank(self, action: Callable[[VllmServer], Coroutine[Any, Any, None]]) -> None:
+        """Returns on every rank once all servers have done it."""
+        mesh.gather(lambda: None if self._rank else _start(_all(map(action, self._servers))).result())
+
+    def _command(self, path: str, **body: object) -> None:
+        self._on_first_rank(lambda server: server.command(path, **body))
+
+    def _wake(self, part: str) -> None:
+        clear_device_cache(garbage_collection=False)
+        mesh.barrier()
+        self._command(f"/wake_up?tags={part}")
 
     def _requests(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], limits: Sequence[int] | None
@@ -121,77 +206,116 @@ class VllmSampler:
             CompletionRequest(*request) for request in zip(map(tuple, prompts), seeds, limits, strict=True)
         ]
 
-    async def _sample(self, adapter: Path, requests: list[CompletionRequest]) -> list[SampledTokens]:
+    async def _sample(self, version: Version, requests: list[CompletionRequest]) -> list[SampledTokens]:
         """A prompt's completions go to one server, which then reads that prompt once."""
+        servers = self._servers
+        if self._config.vllm_shares_gpus:  # another rank's GPU may be busy waiting for this one
+            servers = [servers[self._rank * len(servers) // self._ranks]]
         indices = {
             prompt: index
             for index, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))
         }
         shares: dict[VllmServer, list[CompletionRequest]] = {}
         for request in requests:
-            server = self._servers[(indices[request.prompt] + mesh.rank) % len(self._servers)]
+            server = servers[(indices[request.prompt] + self._rank) % len(servers)]
             shares.setdefault(server, []).append(request)
         by_request: dict[CompletionRequest, SampledTokens] = {}
-        results = await _all(server.sample(adapter, share) for server, share in shares.items())
+        results = await _all(server.sample(version, share) for server, share in shares.items())
         for share, sampled in zip(shares.values(), results, strict=True):
             by_request.update(zip(share, sampled, strict=True))
         return [by_request[request] for request in requests]
 
-    def _write(self, policy: ModelWrapper, trainer: Trainer) -> Path:
-        """Each adapter has a new name, because a server caches prompts by it, and may serve other runs."""
-        parent = Path(trainer.args.output_dir, SENT_ADAPTERS).resolve()
-        folder = parent / f"llmtune-{trainer.state.global_step}-{secrets.token_hex(4)}"
-        config, weights = for_vllm(policy.lm, *adapter_of(policy.lm, self._nesting))
-        with atomic.saving(parent.parent):
-            if not self._adapters:
-                shutil.rmtree(parent, ignore_errors=True)  # a run that was killed leaves it
-            config.save_pretrained(folder)
-            save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME)
-        return folder
+    def _write_adapter(self, folder: Path) -> None:
+        lm = self._policy.model.lm
 
-    def _drop(self, keep: Path | None = None) -> None:
-        for step, adapter in list(self._adapters.items()):
-            if adapter != keep:
-                del self._adapters[step]
-                if not mesh.rank:
-                    _start(_all(server.forget(adapter) for server in self._servers)).result()
-                    shutil.rmtree(adapter, ignore_errors=True)
+        def write() -> None:
+            config, weights = for_vllm(lm, *adapter_of(lm, self._policy.source.nesting))
+            with atomic.saving(folder.parent.parent):
+                config.save_pretrained(folder)
+                save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME)
 
-    def _require_same_base(self, policy: ModelWrapper, trainer: Trainer) -> None:
+        with gathered(weight for name, weight in lm.named_parameters() if ".lora_" in name):
+            mesh.gather(lambda: None if self._rank else write())
+
+    def _send_all_weights(self, folder: Path) -> None:
+        """A rank sends one layer while the next ones are gathered, so it holds at most two."""
+        model, is_awake = self._policy.model, not self._config.vllm_shares_gpus
+        mesh.gather(self._finish_ahead)
+        if is_awake:
+            self._command("/pause")  # which also empties the cache of prompts
+        self._command("/start_weight_update")
+        sending: Future[None] = Future()
+        sending.set_result(None)
+        with out_of_memory.advising("Lower gpu_memory_utilization in --vllm_config, or add --vllm_gpus."):
+            for number, read in enumerate(MergedLayers(model.lm, model.placement.precision.compute)):
+                if number % self._ranks == self._rank:
+                    tensors = read()
+                    if not sending.exception():  # an error waits, since the other ranks go on gathering
+                        sending = _start(self._send_layer(tensors, Path(f"{folder}-{number}.safetensors")))
+        mesh.gather(sending.result)
+        self._command("/finish_weight_update", weight_version=folder.name)
+        if is_awake:
+            self._command("/resume")
+
+    def _finish_ahead(self) -> None:
+        """Lets completions end on the weights that they began with. An error still waits for `sample`."""
+        if self._ahead:
+            TimeLimit(None).run(self._ahead[1].exception)
+
+    async def _send_layer(self, tensors: dict[str, torch.Tensor], file: Path) -> None:
+        with atomic.saving(file.parent.parent):
+            file.parent.mkdir(exist_ok=True)
+            await asyncio.to_thread(save_file, tensors, file)
+        update = {"file": str(file)}
+        await _all(server.command("/update_weights", update_info=update) for server in self._servers)
+        file.unlink()
+
+    def _drop(self, keep: Version | None = None) -> None:
+        for step, version in list(self._versions.items()):
+            if version != keep:
+                del self._versions[step]
+                if version.is_adapter and not self._rank:
+                    _start(_all(server.forget(version.folder) for server in self._servers)).result()
+                    shutil.rmtree(version.folder, ignore_errors=True)
+
+    def _require_same_model(self, trainer: Trainer) -> None:
         """Compares what the models do, because the same base may have another name on each machine."""
         limit = min(_PROBE_TOKENS, self._longest - 1)
         prompt = self._probe[: self._longest - limit]
         requests = [CompletionRequest(tuple(prompt), seed, limit) for seed in range(_PROBES)]
 
-        def ask() -> list[list[SampledTokens]]:
+        def ask() -> dict[str, list[SampledTokens]]:
             servers = [] if mesh.rank else self._servers
-            return _wait(_start(_all(server.sample(self._current, requests) for server in servers)))
+            results = _wait(_start(_all(server.sample(self._current, requests) for server in servers)))
+            return {server.name: sampled for server, sampled in zip(servers, results, strict=True)}
 
-        for server, sampled in zip(self._servers, mesh.gather(ask)[0], strict=True):
+        remedy = "Serve the base of the run, with the same RoPE settings."
+        if self._launcher:
+            remedy = "vLLM does not compute this model as transformers does, so use --rollout_engine native."
+        for name, sampled in mesh.gather(ask)[0].items():
             masks = ([False] * len(prompt) + [True] * len(tokens.ids) for tokens in sampled)
             sequences = map(TokenSequence, (prompt + tokens.ids for tokens in sampled), masks)
-            policy_logprobs = trainer.infer(policy, [Example(0, list(sequences))])[0].logprobs
+            policy_logprobs = trainer.infer(self._policy.model, [Example(0, list(sequences))])[0].logprobs
             server_logprobs = torch.tensor([logprob for tokens in sampled for logprob in tokens.logprobs])
             if (
                 not (difference := (policy_logprobs - server_logprobs).abs().mean().item())
                 <= self.max_logp_difference
             ):
                 raise RolloutError(
-                    f"{server.name} has another model: its log-probabilities differ from the policy's by "
-                    f"{difference:.2g} a token. Serve the base of the run, with the same RoPE settings."
+                    f"{name} has another model: its log-probabilities differ from the policy's by "
+                    f"{difference:.2g} a token. {remedy}"
                 )
 
 
-def require_plain_lora(policy: Policy) -> None:
+def _is_plain_lora(policy: Policy) -> bool:
     lm = policy.model.lm
-    trained = {name for name, weight in lm.named_parameters() if weight.requires_grad}
-    others = [name for name in trained if ".lora_A." not in name and ".lora_B." not in name]
-    if others or policy.has_merged or not is_stackable(lm.active_peft_config, ()):
-        what = f"also trains {min(others)}" if others else "changes the base"
-        raise UsageError(
-            f"--rollout_engine vllm can send only a plain LoRA, and this run {what}. If that comes from an "
-            "earlier run, export that run, and start both llmtune and vLLM from the export."
-        )
+    trained = (name for name, weight in lm.named_parameters() if weight.requires_grad)
+    return (
+        isinstance(lm, PeftModel)
+        and all(re.search(r"\.lora_[AB]\.\w+\.weight$", name) for name in trained)
+        and is_stackable(lm.active_peft_config, ())
+        and not policy.has_merged
+    )
 
 
 async def _all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:

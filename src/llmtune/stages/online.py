@@ -13,7 +13,7 @@ from transformers import TrainerState
 
 from llmtune.core.config.stage_options import OnlineConfig
 from llmtune.core.file_names import ROLLOUTS
-from llmtune.data.chat.rendering import COMPLETION, QUESTION
+from llmtune.data.chat.samples import COMPLETION, QUESTION
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.encoders.prompts import Prompt
 from llmtune.data.formats.layouts import Chat
@@ -36,7 +36,7 @@ from llmtune.rl.reference import ReferenceModel
 from llmtune.rl.rollouts import RolloutSampler, ScoredCompletion, summarise
 from llmtune.rl.toolbox import Toolbox
 from llmtune.rl.trajectories import Group, RolloutBuffer, joined
-from llmtune.rl.vllm_sampler import VllmSampler, require_plain_lora
+from llmtune.rl.vllm_sampler import VllmSampler
 from llmtune.runs.store import logs
 from llmtune.training.loss import Evaluation, Metrics
 from llmtune.training.monitor.alerts import AlertRule
@@ -119,14 +119,14 @@ class OnlineStage(Stage):
             logger.info("The adapter's dropout is off, so that completions are scored as they were sampled.")
         model = model.variant(temperature=self.config.temperature)
         policy = Policy(model, self.source, has_merged=self.method.start.changes_base)
-        if self._servers:
-            require_plain_lora(policy)
         ref_model = self._reference.load(model) if self._reference else None
         self.rewards = self.reward_sources.load(policy)
         self.auxiliary_models += [reward.module for reward in self.rewards.models]
         self.summary["reward"] = str(self.rewards)
 
         model = self.with_critic(policy)
+        if self._servers:
+            self._servers.attach(replace(policy, model=model))
         # Only the temperature shapes the distribution, because the loss must know the true probabilities.
         decoding = Decoding(self.schedule.new_tokens, model.temperature)
         generator = Generator(model, self.renderer.stops, decoding, self.config.generation_batch_size)

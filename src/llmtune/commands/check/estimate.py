@@ -8,7 +8,7 @@ from llmtune.core.config.options import Config
 from llmtune.generation.generator import SHARE_FOR_CACHE
 from llmtune.training.memory.budget import ALLOCATOR_SLACK, Budget, BudgetSearch, program_bytes
 from llmtune.training.memory.deployment import GPUS_OF_A_NODE, Deployment
-from llmtune.training.memory.state import State, optimizer_bytes
+from llmtune.training.memory.state import VLLM_SPARE_SHARE, State, optimizer_bytes
 from llmtune.training.memory.trace import Trace, Tracer
 from llmtune.training.plan import Plan
 
@@ -45,6 +45,8 @@ class Estimate:
             "auxiliary models": self.state.auxiliary_models,
             "KV cache": self.completion_bytes * self.completions_at_once,
             "weights for generation": self._gathered_for_generation,
+            "sleeping vLLM": self.state.sleeping_vllm,
+            "vLLM awake, at least": self._awake_vllm,
             "program": program_bytes(self.deployment),
         }
         return {name: size for name, size in parts.items() if size}
@@ -53,7 +55,7 @@ class Estimate:
     def peak(self) -> int:
         """A rollout and an update take turns, so only the larger of the two counts."""
         parts = self.parts
-        generation = parts.get("KV cache", 0) + parts.get("weights for generation", 0)
+        generation = parts.get("KV cache", 0) + parts.get("weights for generation", 0) + self._awake_vllm
         return sum(parts.values()) - min(generation, parts.get("activations", 0))
 
     @property
@@ -103,6 +105,14 @@ class Estimate:
         taken = self.state.on_device + self._gathered_for_generation + program_bytes(deployment)
         fitting = int(SHARE_FOR_CACHE * (deployment.capacity - taken) / max(self.completion_bytes, 1))
         return min(self.completions, config.generation_batch_size or max(fitting, 1))
+
+    @property
+    def _awake_vllm(self) -> int:
+        """A server on the same device needs its weights, and the cache of one completion."""
+        if not self.state.vllm_weights:
+            return 0
+        cache = self.completion_bytes // self.plan.config.vllm_tensor_parallel_size
+        return self.state.vllm_weights + cache + int(VLLM_SPARE_SHARE * self.deployment.capacity)
 
     @property
     def _gathered_for_generation(self) -> int:

@@ -42,6 +42,7 @@ _OF_TRAINING = (
 _LACKING = {
     "use_kt|kt_.*": "it needs KTransformers. For a model that does not fit, use --deepspeed zero3-offload",
     "ray_.*|resources_per_worker": "it needs Ray. Use --num_processes instead",
+    "(context|(ulysses_)?sequence)_parallel(_size)?": "split contexts with --sequence_parallel_size",
     ".*_parallel(_size)?|overlap_(grad_reduce|param_gather)|use_distributed_optimizer|.*_fusion|recompute_.*"
     "|moe_(grouped_gemm|token_dispatcher_type)": "it needs Megatron. Use --deepspeed zero3 instead",
     "fp8(_.*)?": "llmtune does not train in FP8. Use --bf16",
@@ -51,7 +52,6 @@ _LACKING = {
     "mixture_of_depths": "llmtune does not rebuild a model's layers. Remove it",
     "image_do_pan_and_scan|crop_to_patches": "give the processor's own setting in --processor_kwargs",
     "export_quantization_.*": "only --gguf_type quantizes an export. Apply GPTQ to the export afterwards",
-    "use_vllm|vllm_mode": "start `vllm serve`, and give --rollout_engine vllm with --vllm_server_url",
     "accelerate_config": "give it to `accelerate launch -m llmtune`",
     "ms_hub_token": "set MODELSCOPE_API_TOKEN instead",
     "env": "set those variables in the shell",
@@ -78,6 +78,7 @@ def for_training(settings: Mapping[str, Any], refusals: Refusals) -> Settings:
         _read_low_rank,
         _read_trl_data,
         _read_trl_switches,
+        _read_trl_vllm,
     ):
         with refusals.collecting():
             step(flags)
@@ -194,6 +195,18 @@ def _read_trl_data(flags: Settings) -> None:
             set_flag(flags, "dataset_test_split", "eval_dataset", spec(name, subset, test or "test"))
     elif subset or train or test:
         raise UsageError("--dataset_config and the splits need --dataset_name. Or write NAME:SUBSET@SPLIT.")
+
+
+def _read_trl_vllm(flags: Settings) -> None:
+    mode, share = _take(flags, "vllm_mode", str), _take(flags, "vllm_gpu_memory_utilization", float)
+    if _take(flags, "use_vllm", bool):
+        set_flag(flags, "use_vllm", "rollout_engine", "vllm")
+        if mode == "server" and not (flags.get("vllm_server_url") or flags.get("vllm_gpus")):
+            raise UsageError("--vllm_mode server needs --vllm_gpus, or your own server's --vllm_server_url.")
+    if share:
+        further = _take(flags, "vllm_config", JsonObject, {})
+        set_flag(further, "vllm_gpu_memory_utilization", "gpu_memory_utilization", share)
+        flags["vllm_config"] = further
 
 
 def _read_trl_switches(flags: Settings) -> None:

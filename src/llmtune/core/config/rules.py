@@ -148,19 +148,21 @@ def _refuse_for_vllm(config: Config) -> None:
     if config.rollout_engine != "vllm":
         refuse_idle(flags & VllmOptions.model_fields.keys(), "without --rollout_engine vllm")
         return
-    if not config.vllm_server_url:
-        raise UsageError("--rollout_engine vllm needs --vllm_server_url, such as http://127.0.0.1:8000.")
+    if config.vllm_server_url:
+        refuse_idle(
+            flags & {"vllm_gpus", "vllm_tensor_parallel_size", "vllm_config"}, "with --vllm_server_url"
+        )
+    elif config.device_map:
+        raise UsageError("--device_map takes all the GPUs, so it needs a --vllm_server_url on others.")
+    if config.overlap_rollouts and config.vllm_shares_gpus:
+        raise UsageError("--overlap_rollouts needs --vllm_gpus: on shared GPUs, vLLM sleeps during a step.")
     for url in config.vllm_server_url:
         if not re.match(r"https?://[^/]", url):
             raise UsageError(f"--vllm_server_url must start with http:// or https://, unlike {url}.")
-    if config.finetuning_type != "lora":
+    if config.finetuning_type in ("prefix", "hypernet"):
         raise UsageError(
-            f"--rollout_engine vllm cannot go with --finetuning_type {config.finetuning_type}: it sends only "
-            "LoRA adapters. Use lora, or the native engine."
-        )
-    if beyond := flags & {"use_dora", "additional_target", "new_special_tokens"}:
-        raise UsageError(
-            f"--{min(beyond)} cannot go with --rollout_engine vllm: vLLM takes only a plain LoRA."
+            f"--rollout_engine vllm cannot go with --finetuning_type {config.finetuning_type}, which does "
+            "not merge into the weights."
         )
     idle = config.model_fields_set & {"generation_batch_size", "ds3_gather_for_generation"}
     refuse_idle(idle, "with --rollout_engine vllm")

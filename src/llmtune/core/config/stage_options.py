@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from llmtune.core.config.data_options import ChatConfig
 from llmtune.core.config.declaration import Markers, Needs, Options, Resume, Saved, Use
@@ -11,6 +11,7 @@ from llmtune.core.config.types import (
     Bits,
     Callables,
     Functions,
+    JsonObject,
     Location,
     Locations,
     Names,
@@ -141,15 +142,25 @@ class VllmOptions(Options):
     markers: ClassVar[Markers] = (Saved.IF_GIVEN,)
 
     rollout_engine: Annotated[Literal["native", "vllm"], Resume.FREE] = "native"
-    """native samples in the training processes, and vllm on the servers of --vllm_server_url."""
+    """native samples in the training processes, and vllm on vLLM servers, which the run starts and ends."""
+    vllm_gpus: Annotated[NonNegativeInt, Resume.FREE] = 0
+    """Number of each machine's GPUs that are for vLLM alone. With 0, it takes turns with training on all."""
+    vllm_tensor_parallel_size: Annotated[PositiveInt, Resume.FREE] = 1
+    """Number of GPUs that one server divides the model among."""
+    vllm_config: Annotated[JsonObject, Resume.FREE] = {}
+    """More flags of `vllm serve`, as JSON, such as {"gpu_memory_utilization": 0.4}."""
     vllm_server_url: Annotated[Names, Resume.FREE] = []
-    """The URL of a vLLM server that has the run's base model; or several, separated by commas."""
+    """The URL of a vLLM server that you run yourself; or several, separated by commas."""
     vllm_server_timeout: Annotated[PositiveFloat, Resume.FREE] = 600
     """The run saves and stops once a server has been unavailable for this many seconds."""
     vllm_importance_sampling_cap: Annotated[float, Field(ge=1), Resume.ADJUSTABLE] = 2.0
     """A token's loss is weighted by the trainer's probability over the server's, up to this value."""
     overlap_rollouts: Annotated[bool, Resume.FREE] = False
     """Sample the next rollout during the step before it, with weights that are one step old."""
+
+    @property
+    def vllm_shares_gpus(self) -> bool:
+        return self.rollout_engine == "vllm" and not (self.vllm_server_url or self.vllm_gpus)
 
 
 class ToolOptions(Options):

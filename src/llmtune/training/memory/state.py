@@ -16,6 +16,8 @@ from llmtune.training.plan import Plan
 
 # Each pattern has the bytes of state for a trained number. Any other optimizer keeps Adam's two moments.
 _STATE_BYTES = {"^sgd|lomo|adafactor": 0, "4bit|lion.*8bit": 1, "8bit|bnb": 2, "lion|rmsprop|adagrad": 4}
+VLLM_SPARE_SHARE = 0.1  # of a GPU that it shares: for the trainer's program, and a layer on its way
+_SLEEPING_VLLM = 3_000_000_000  # an allowance for its CUDA context, graphs and communication buffers
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class State:
     weights: int  # with those that are gathered for a pass
     optimizer: int  # with the gradients
     auxiliary_models: int
+    sleeping_vllm: int
+    vllm_weights: int  # of a server on the same device, while it is awake
     on_host: int  # what the engine offloads, for this one process
     model: int  # all of the trained model's weights, on any device
     gathered_model: int  # the same, in the type that a pass computes in
@@ -33,7 +37,7 @@ class State:
 
     @property
     def on_device(self) -> int:
-        return self.weights + self.optimizer + self.auxiliary_models
+        return self.weights + self.optimizer + self.auxiliary_models + self.sleeping_vllm
 
 
 def state_of(plan: Plan, lm: PreTrainedModel | PeftModel, deployment: Deployment) -> State:
@@ -66,11 +70,16 @@ def state_of(plan: Plan, lm: PreTrainedModel | PeftModel, deployment: Deployment
     if sharding.gathers:
         gathered, their_gradients = _gathered(lm, deployment)
         weights, gradients = weights + gathered, gradients + their_gradients
+    vllm_weights = 0
+    if plan.config.vllm_shares_gpus and deployment.device.type == "cuda":  # it does not quantize
+        vllm_weights = parameters * precision.compute.itemsize // plan.config.vllm_tensor_parallel_size
     return State(
         weights=int(weights),
         optimizer=int(gradients + optimizer),
         auxiliary_models=int(auxiliary),
-        on_host=int(on_host),
+        sleeping_vllm=_SLEEPING_VLLM if vllm_weights else 0,
+        vllm_weights=vllm_weights,
+        on_host=int(on_host + vllm_weights),
         model=int(model),
         gathered_model=int(model - trained_bytes + trained * precision.compute.itemsize),
         trained=models * trained,

@@ -1,0 +1,1 @@
+"""Holds the one module that a vLLM server imports. It needs nothing else of llmtune."""
