@@ -172,7 +172,7 @@ def test_a_function_is_called_like_a_reward_and_needs_no_references(run, evaluat
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"metric": "accuracy"}, "it must be FILE.py:NAME, or one of json, label"),
+        ({"metric": "accuracy"}, "it must be FILE.py:NAME, MODULE.NAME, or one of json, label"),
         ({"metric": "json", "dataset": [chat("Hi", "Ho")]}, "record 1: the reference is not a JSON object"),
         ({"metric": "label", "dataset": [{"prompt": "Hi"}]}, "no completion"),
         ({"metric": "json,json"}, "two results that are called json_exact"),

@@ -1,4 +1,4 @@
-"""Uses a Python function as the reward, and calls it as trl does."""
+"""Uses a Python function as the reward, and calls it as trl or verl does."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ from llmtune.data.readers.records import plain_name
 from llmtune.errors import RewardError
 from llmtune.generation.completion import Completion
 from llmtune.result import Reply
-from llmtune.rewards.user_code import calling
+from llmtune.rewards.user_code import calling, verl
 from llmtune.rewards.user_code.host import Host, Namespace, WorkerDied
 from llmtune.rewards.user_code.tags import mentions_think_tag
 
@@ -41,13 +41,16 @@ class _Function:
     timeout: float | None
 
     def load(self, namespace: Namespace) -> Callable[..., Any]:
-        return calling.load(self.code, namespace.modules, self.flag)
+        function = calling.load(self.code, namespace.modules, self.flag)
+        return verl.as_trl_reward(function) if verl.is_for_verl(function) else function
 
     def keywords(self, namespace: Namespace) -> tuple[str, ...] | None:
         return calling.keywords_of(self.load(namespace))
 
     def reads_tags(self, namespace: Namespace) -> bool:
-        return mentions_think_tag(self.load(namespace))
+        """verl gives a function all of the text."""
+        function = self.load(namespace)
+        return getattr(function, "__module__", None) == verl.__name__ or mentions_think_tag(function)
 
     def score(
         self, namespace: Namespace, arguments: dict[str, Any], environments: Sequence[int | None]

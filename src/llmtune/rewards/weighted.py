@@ -24,6 +24,7 @@ from llmtune.rewards.function import RewardFunction
 from llmtune.rewards.metric import MetricReward
 from llmtune.rewards.metrics.built_in import METRICS, ReferenceCheck, is_built_in
 from llmtune.rewards.reward_model import RewardModel
+from llmtune.rewards.user_code.calling import label_of
 from llmtune.rewards.user_code.host import Host
 
 
@@ -41,7 +42,7 @@ class Rewards:
     def labels(self) -> list[str]:
         """Names each source for the log, by its function or by the last part of its path."""
         names = [Path(model.name).name for model in self.models]
-        names += [function.name.rpartition(":")[2] for function in self.functions]
+        names += [label_of(function.name) for function in self.functions]
         return [
             name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)
         ]

@@ -124,7 +124,7 @@ class RewardOptions(Options):
     reward_model_device: Annotated[str | None, Needs("reward_model"), Resume.FREE, Use.COMPLETING] = None
     """Another device for the reward model, such as cpu or cuda:1."""
     reward_function: Annotated[Functions, Use.COMPLETING] = []
-    """FILE.py:NAME, or the metric json, label, tool_call, math, judge or text; or several, with commas."""
+    """FILE.py:NAME, MODULE.NAME, a reward of trl, or a metric such as math; or several, with commas."""
     reward_weights: Annotated[list[float], BeforeValidator(comma_list), Use.COMPLETING] = []
     """A weight for each reward model and then each function. The reward is their sum. Default: 1 each."""
 

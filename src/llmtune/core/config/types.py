@@ -13,6 +13,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from llmtune.core import limits
 
+_TRL_REWARDS = (
+    "accuracy_reward",
+    "reasoning_accuracy_reward",
+    "think_format_reward",
+    "get_soft_overlong_punishment",
+)
 METRIC_NAMES = ("json", "label", "tool_call", "math", "judge", "text")  # of the built-in metrics
 
 
@@ -66,11 +72,19 @@ def _named_sources(value: Any) -> dict[str, Any]:
     return named
 
 
+def is_import_path(spec: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)+", spec)) and not spec.endswith(".py")
+
+
 def _function(value: Any) -> Any:
-    if not isinstance(value, str) or ":" in value:
+    if not isinstance(value, str) or ":" in value or is_import_path(value):
         return value
+    if value in _TRL_REWARDS:
+        return f"trl.rewards.{value}"
     if value.lower() not in METRIC_NAMES:
-        raise ValueError(f"it must be FILE.py:NAME, or one of {', '.join(METRIC_NAMES)}")
+        raise ValueError(
+            f"it must be FILE.py:NAME, MODULE.NAME, or one of {', '.join([*METRIC_NAMES, *_TRL_REWARDS])}"
+        )
     return value.lower()
 
 

@@ -13,11 +13,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from llmtune.core.config.types import is_import_path
 from llmtune.distributed import signals
 from llmtune.errors import RewardError, Stopped, UsageError, did_you_mean
 from llmtune.rewards.user_code.time_limit import TimedOut, TimeLimit, on_side_thread
 
-CodeSpec = str | Callable[..., Any]  # FILE.py:NAME, or the thing itself
+CodeSpec = str | Callable[..., Any]  # FILE.py:NAME, MODULE.NAME, or the thing itself
 Modules = dict[Path, ModuleType]  # the files that have been imported, so that none runs twice
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
@@ -26,21 +27,20 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 def label_of(spec: CodeSpec) -> str:
     """Names a function or a class in logs and results."""
     if isinstance(spec, str):
-        return spec.rpartition(":")[2]
+        return spec.rpartition("." if is_import_path(spec) else ":")[2]
     return getattr(spec, "__name__", type(spec).__name__)
 
 
 def load(spec: CodeSpec, modules: Modules, flag: str) -> Callable[..., Any]:
     if not isinstance(spec, str):
         return spec
+    if is_import_path(spec):
+        return _import(spec, flag)
     file, _, name = spec.rpartition(":")
     if (path := Path(file).resolve()) not in modules:
         with importing_beside([spec]):
             modules[path] = _run_file(file, spec, flag)
-    if not callable(found := getattr(modules[path], name, None)):
-        hint = did_you_mean(name, vars(modules[path]))
-        raise UsageError(f"{flag}: {file} has no class or function {name}.{hint}")
-    return found
+    return _member(modules[path], name, f"{flag}: {file}")
 
 
 def keywords_of(function: Callable[..., Any]) -> tuple[str, ...] | None:
@@ -53,7 +53,8 @@ def keywords_of(function: Callable[..., Any]) -> tuple[str, ...] | None:
 @contextmanager
 def importing_beside(code: Iterable[CodeSpec | None]) -> Iterator[None]:
     """Lets the user's files import those beside them, but only while their code runs."""
-    added = [str(Path(spec.rpartition(":")[0]).resolve().parent) for spec in code if isinstance(spec, str)]
+    files = [spec.rpartition(":")[0] for spec in code if isinstance(spec, str)]
+    added = [str(Path(file).resolve().parent if file else Path.cwd()) for file in files]
     sys.path.extend(added)
     try:
         yield
@@ -120,17 +121,40 @@ def line_of(error: BaseException) -> str:
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
 
 
+def _member(module: ModuleType, name: str, origin: str) -> Callable[..., Any]:
+    if not callable(found := getattr(module, name, None)):
+        raise UsageError(f"{origin} has no class or function {name}.{did_you_mean(name, dir(module))}")
+    return found
+
+
+def _import(spec: str, flag: str) -> Callable[..., Any]:
+    """As in trl, the module may also be in the working directory."""
+    path, _, name = spec.rpartition(".")
+    with importing_beside([spec]), _importing(path, flag):
+        module = importlib.import_module(path)
+    found = _member(module, name, f"{flag}: {path}")
+    if spec == "trl.rewards.get_soft_overlong_punishment":  # which makes the reward, here as `trl grpo` does
+        return found(max_completion_len=1280, soft_punish_cache=256)
+    return found
+
+
+@contextmanager
+def _importing(name: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if is_ctrl_c(error):
+            raise
+        raise UsageError(f"{flag} cannot import {name}: {describe(error)}") from error
+
+
 def _run_file(file: str, spec: str, flag: str) -> ModuleType:
     found = importlib.util.spec_from_file_location(f"llmtune_reward_{Path(file).stem}", file)
     if not (found and found.loader and Path(file).is_file()):
         raise UsageError(f"{flag} {spec} must be FILE.py:NAME, with a file that exists.")
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    try:
+    with _importing(file, flag):
         found.loader.exec_module(module)
-    except BaseException as error:
-        if is_ctrl_c(error):
-            raise
-        raise UsageError(f"{flag} cannot import {file}: {describe(error)}") from error
     return module
 
 
