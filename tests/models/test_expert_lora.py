@@ -193,7 +193,7 @@ def test_no_shape_depends_on_the_routing():
 @pytest.mark.parametrize("bits", [0, pytest.param(4, marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=() if name in IN_CI else pytest.mark.matrix) for name in list(MIXTURES)[:-1]],
+    [pytest.param(name, marks=() if name in IN_CI else pytest.mark.matrix) for name in list(MIXTURES)],
 )
 def test_the_seven_names_train_the_experts_and_peft_loads_them(family, bits, train, export, tmp_path):
     base = save_model(tmp_path / family, family, **MIXTURES[family])

@@ -106,6 +106,12 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError(f"{flag} needs data to evaluate on. Add --val_size or --eval_dataset.")
     if config.shift_attn and not config.packing:
         raise UsageError("--shift_attn needs packing. Remove --packing false.")
+    if config.activation_offloading and (
+        config.finetuning_type == "prefix" or config.trainer.get("activation_checkpointing") is False
+    ):
+        raise UsageError("--activation_offloading needs activation checkpointing, which this run rules out.")
+    if config.tiled_mlp and config.finetuning_type == "hypernet":
+        raise UsageError("--tiled_mlp cannot go with a hypernetwork, which gives each token its own weights.")
     if config.finetuning_type == "prefix" and config.trainer.get("activation_checkpointing"):
         raise UsageError(
             "--activation_checkpointing cannot go with --finetuning_type prefix: it would drop the prefix."
@@ -216,6 +222,10 @@ def check_engine(config: Config) -> None:
     for name in ("target_parameters", "init_lora_weights"):
         if zero3 and config.lora_config.get(name, True) not in (True, False, "gaussian"):
             raise UsageError(f"{name} in --lora_config cannot go with ZeRO-3, which shards what it reads.")
+    if zero3 and config.tiled_mlp:
+        raise UsageError(
+            "--tiled_mlp cannot go with ZeRO-3, where all ranks must make the same calls. Use --fsdp."
+        )
     if engines and config.pure_bf16:
         raise UsageError(f"--pure_bf16 cannot go with --{engines[0]}, which keeps fp32 weights. Use --bf16.")
     if engines and config.upcast_layernorm:
