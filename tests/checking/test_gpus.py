@@ -81,6 +81,27 @@ def test_a_rollout_has_a_kv_cache(job):
     assert found["memory"]["parts"]["KV cache"] == 8 * (prompt_tokens + 500) * 32 * 2 * 8 * 128 * 2
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"sequence_parallel_size": 4}, "needs a multiple of 4 processes, and this run has 2"),
+        (
+            {"stage": "grpo", "reward_function": "text", "rollout_engine": "vllm", "vllm_gpus": 2},
+            "leaves none",
+        ),
+        ({"tiled_mlp": True, "deepspeed": "zero3"}, "cannot go with ZeRO-3"),
+        (
+            {"activation_offloading": True, "activation_checkpointing": False},
+            "needs activation checkpointing",
+        ),
+        ({"trial": True}, "cannot go with --gpus"),
+    ],
+)
+def test_what_those_gpus_cannot_do_is_refused(flags, message, job):
+    with pytest.raises(llmtune.UsageError, match=message):
+        llmtune.check(**job, **flags, gpus="2xH100")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "flags", "count", "expected"),

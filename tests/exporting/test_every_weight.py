@@ -113,10 +113,7 @@ def test_every_table_gets_a_new_tokens_row(family, method, train, export, tmp_pa
             "index_n_heads": 2,
         }
         save_model(base, family, **PER_LAYER if family == "gemma4_text" else sizes)
-    targets = {"lora_target": "q_a_proj"} if family == "deepseek_v4" else {}
-    run = train(
-        model_name_or_path=base, finetuning_type=method, max_steps=2, **NEW_TOKEN, **targets
-    ).output_dir
+    run = train(model_name_or_path=base, finetuning_type=method, max_steps=2, **NEW_TOKEN).output_dir
     exported, before = weights_of(folder := export(run)), weights_of(base)
     tables = [name for name, weight in before.items() if weight.shape[:1] == (VOCABULARY,)]
     assert len(tables) > 1 and all(len(exported[name]) == VOCABULARY + 1 for name in tables)

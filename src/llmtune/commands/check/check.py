@@ -14,7 +14,7 @@ from llmtune.commands.check.costs import cost_findings, costs_in_words
 from llmtune.commands.check.dataset_stats import examples_of
 from llmtune.commands.check.estimate import Estimate
 from llmtune.commands.check.findings import findings, in_words
-from llmtune.commands.check.other_gpus import as_run_here, deployment_on
+from llmtune.commands.check.other_gpus import as_run_here, deployment_on, for_training
 from llmtune.commands.check.trial import trial
 from llmtune.commands.output_file import OutputFile
 from llmtune.core import console
@@ -46,10 +46,15 @@ def run(
     stage: type[Stage], config: Config, dump: str | None, with_trial: bool, gpus: str | None
 ) -> CheckResult:
     """Prints the findings, and returns them."""
-    rented = None if gpus is None else Gpus.parse(str(gpus))
+    rented = None if gpus is None else for_training(Gpus.parse(str(gpus)), config)
     if rented and with_trial:
         raise UsageError("--trial measures this machine, so it cannot go with --gpus.")
     with launching(stage, as_run_here(config, rented) if rented else config, dry=True) as launch:
+        if launch.processes % (size := config.sequence_parallel_size):
+            raise UsageError(
+                f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
+                f"{launch.processes}. Set --num_processes or --gpus."
+            )
         plan = make_plan(stage, launch, Events([]))
         deployment = deployment_on(rented, plan, config) if rented else Deployment.of(plan)
         tracer = Tracer(plan)

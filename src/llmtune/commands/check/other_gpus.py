@@ -1,5 +1,6 @@
 """Lets a run be planned on this machine for the GPUs of another."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -8,16 +9,22 @@ from llmtune.core.config.options import Config
 from llmtune.core.gpus import Gpus
 from llmtune.distributed.precision import Precision
 from llmtune.errors import UsageError
-from llmtune.training.memory.deployment import Deployment, sharding_of
+from llmtune.training.memory.deployment import GPUS_OF_A_NODE, Deployment, sharding_of
 from llmtune.training.plan import Plan
 
 _OF_THE_DEVICE = ("use_cpu", "bf16", "fp16", "tf32", "ddp_backend")
 
 
+def for_training(gpus: Gpus, config: Config) -> Gpus:
+    """Leaves out the GPUs of each node that are for vLLM alone."""
+    count = gpus.count - config.vllm_gpus * math.ceil(gpus.count / GPUS_OF_A_NODE)
+    if count < 1:
+        raise UsageError(f"--vllm_gpus {config.vllm_gpus} leaves none of {gpus} for training.")
+    return gpus._replace(count=count)
+
+
 def as_run_here(config: Config, gpus: Gpus) -> Config:
     """Returns the settings for as many processes as GPUs, without those that this machine might refuse."""
-    if gpus.count % config.sequence_parallel_size:
-        raise UsageError(f"--sequence_parallel_size {config.sequence_parallel_size} does not divide {gpus}.")
     changes = {name: "cpu" for name, value in config if name.endswith("_model_device") and value}
     changes |= {"flash_attn": "auto"} if config.flash_attn == "fa2" else {}
     trainer = {name: value for name, value in config.trainer.items() if name not in _OF_THE_DEVICE}

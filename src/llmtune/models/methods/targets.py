@@ -96,7 +96,8 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     called = set()
 
     def note_call(layer: nn.Module, _: object, output: object) -> None:
-        if isinstance(output, Tensor):  # a router may subclass Linear, and return more
+        # A router may subclass Linear and return more, and a grouped layer has narrower outputs.
+        if isinstance(output, Tensor) and getattr(layer, "out_features", None) in (None, output.shape[-1]):
             called.add(kinds[layer][1])
 
     with torch.no_grad(), runnable(model), ExitStack() as hooks:
