@@ -1,6 +1,7 @@
 """`llmtune check --gpus`, on models of real size that have a config and a tokenizer, but no weights."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -74,6 +75,17 @@ def test_fsdp_divides_the_weights_and_the_reference(job):
     assert parts["weights"] == pytest.approx(4 * PARAMETERS / 8 + gathered, rel=0.001)
 
 
+def test_fsdp_keeps_8_bit_weights_whole(job):
+    parts = llmtune.check(**job, quantization_bit=8, fsdp=True, gpus="8xH100").findings["memory"]["parts"]
+    assert parts["weights"] > IN_LAYERS
+
+
+def test_deepspeeds_batch_size_is_that_of_all_the_gpus(job):
+    deepspeed = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
+    parts = llmtune.check(**job, deepspeed=deepspeed, gpus="4xH100").findings["memory"]["parts"]
+    assert parts["gradients and optimizer"] == (2 + 12) * LORA_PARAMETERS / 4
+
+
 def test_a_rollout_has_a_kv_cache(job):
     flags = {"stage": "grpo", "reward_function": "text", "max_new_tokens": 500, "num_generations": 4}
     found = llmtune.check(**job, **flags, gpus="H100").findings
@@ -113,7 +125,12 @@ def test_what_those_gpus_cannot_do_is_refused(flags, message, job):
             1,
             {"activation_checkpointing": None},
         ),
-        ("A10", {"finetuning_type": "full"}, 2, {"fsdp": True, "fsdp_config": {"cpu_offload": True}}),
+        (
+            "A10",
+            {"finetuning_type": "full", "deepspeed": "zero2"},
+            2,
+            {"deepspeed": None, "fsdp": True, "fsdp_config": {"cpu_offload": True}, "num_processes": 2},
+        ),
     ],
     ids=str,
 )
@@ -124,7 +141,9 @@ def test_a_run_that_does_not_fit_gets_flags_that_do(gpus, flags, count, expected
     assert (advice["flags"], advice["gpus"]) == (expected, count)
     assert ("CHANGES the result" in printed.err) == ("quantization_bit" in advice["flags"])
 
-    words = shlex.split(advice["text"].partition(" with ")[2].partition(", in ")[0])
+    words = shlex.split(
+        re.search(r"(?: with (.*?))?(?: and| without|, in )", advice["text"].split("It fits")[1])[1] or ""
+    )
     remaining = {name: value for name, value in flags.items() if name not in advice["flags"]}
     enough = f"{advice['gpus']}x{gpus.rpartition('x')[2]}"
     assert main(["check", *as_flags(job | remaining), *words, "--gpus", enough, "--json"]) == 0

@@ -123,10 +123,10 @@ def test_checkpointing_starts_when_a_pair_would_not_fit(deep_model, train, setti
     records = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in pairs]
     flags = {"stage": "rm", "model_name_or_path": deep_model}
     room(1.4 * llmtune.check(**settings(dataset=records[:1], **flags)).memory_bytes)
-    for record in records:
-        run = train(dataset=[record], **flags).output_dir
+    for record, packing in ((records[0], True), (records[1], True), (records[0], False)):
+        run = train(dataset=[record], packing=packing, **flags).output_dir
         found.append(yaml.safe_load((run / "llmtune.yaml").read_text())["activation_checkpointing"])
-    assert found == [False, True]
+    assert found == [False, True, True]
 
 
 def test_a_model_that_cannot_be_traced_still_trains(train, room, caplog):
@@ -136,7 +136,7 @@ def test_a_model_that_cannot_be_traced_still_trains(train, room, caplog):
 
     room(1e6)
     with torch.nn.modules.module.register_module_forward_pre_hook(read_values):
-        assert train().steps
+        assert train().model.get_decoder().layers[-1].gradient_checkpointing
     assert caplog.text.count("cannot be traced") == 1
 
 

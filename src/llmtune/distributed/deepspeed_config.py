@@ -41,7 +41,7 @@ def presets() -> list[str]:
     return sorted(path.stem for path in TEMPLATES.glob("zero*.json"))
 
 
-def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
+def with_deepspeed(flags: dict[str, Any], on_cpu: bool, processes: int | None = None) -> dict[str, Any]:
     """Returns the flags, in which `deepspeed` is the JSON itself, joined by what only the JSON said."""
     flags, spec = dict(flags), flags.get("deepspeed")
     if not spec and not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
@@ -75,7 +75,7 @@ def with_deepspeed(flags: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
     if "optimizer" in settings:
         _settle_betas(settings["optimizer"]["params"], flags)
 
-    step = examples_per_process(flags) * int(os.environ.get("WORLD_SIZE", 1))
+    step = examples_per_process(flags) * (processes or int(os.environ.get("WORLD_SIZE", 1)))
     if (size := settings.get("train_batch_size", "auto")) not in ("auto", step):
         raise UsageError(
             f'train_batch_size in --deepspeed is {size}, and the flags give {step}. Make it "auto".'

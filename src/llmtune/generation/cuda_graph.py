@@ -1,5 +1,7 @@
 """Decodes with fixed shapes, so that a GPU replays each step as a CUDA graph and does not wait for Python."""
 
+import functools
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,8 @@ from llmtune.generation.kv_cache import Input, KVCache, StepOutput
 from llmtune.generation.layout import Row
 from llmtune.models.wrapper import ModelWrapper
 
+logger = logging.getLogger(__name__)
+
 # Below these, a smaller step would save less time than its graph takes to capture.
 _FEWEST_SEQUENCES, _FEWEST_SLOTS = 64, 1024
 
@@ -27,6 +31,7 @@ def may_replay(model: ModelWrapper) -> bool:
 class _Capture:
     inputs: Tensor
     output: StepOutput
+    can_replay: bool
     graph: torch.cuda.CUDAGraph | None = None
 
 
@@ -58,10 +63,15 @@ class ReplayedCache(KVCache):
 
     def _replay(self, inputs: Tensor, height: int, width: int) -> StepOutput:
         capture = self.captures.get((height, width))
-        if capture is None or not inputs.is_cuda:  # a shape's first step compiles and allocates
-            with _never_waiting(self._device):
-                capture = self.captures[height, width] = _Capture(inputs, self.decode(inputs, height, width))
-            return capture.output
+        if capture is None:  # a shape's first step compiles and allocates
+            with _noting_waits(self._device) as waits:
+                output = self.decode(inputs, height, width)
+            if waits:
+                _warn_of_waits()
+            self.captures[height, width] = _Capture(inputs, output, can_replay=inputs.is_cuda and not waits)
+            return output
+        if not capture.can_replay:
+            return self.decode(inputs, height, width)
         capture.inputs.copy_(inputs)
         if capture.graph is None:
             capture.graph = torch.cuda.CUDAGraph()
@@ -76,16 +86,25 @@ def _power_of_two(minimum: int) -> int:
 
 
 @contextmanager
-def _never_waiting(device: torch.device) -> Iterator[None]:
-    """Raises where the host would wait for the GPU. Such code would break a graph's capture beyond repair."""
+def _noting_waits(device: torch.device) -> Iterator[list[str]]:
+    """Lists the host's waits for the GPU, any of which would break a graph's capture beyond repair.
+
+    They may depend on the step's shape, as they do in a mixture of experts before Hopper.
+    """
+    waits: list[str] = []
     if device.type != "cuda":
-        yield
+        yield waits
         return
     previous_mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(previous_mode)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(previous_mode)
+    waits += [text for warning in caught or () if "called a synchronizing" in (text := str(warning.message))]
+
+
+@functools.cache
+def _warn_of_waits() -> None:
+    logger.warning("This model generates without a CUDA graph, which is slower: its step waits for the GPU.")

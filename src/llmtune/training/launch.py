@@ -123,7 +123,9 @@ def launching(stage: type[Stage], config: Config, dry: bool = False) -> Iterator
 def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     began, deepspeed_file = time.time(), config.trainer.get("deepspeed")
     on_cpu = runs_on_cpu(config.for_hardware())
-    config = config.replace(trainer=with_deepspeed(_with_launcher_flags(config.trainer), on_cpu))
+    config = config.replace(
+        trainer=with_deepspeed(_with_launcher_flags(config.trainer), on_cpu, config.num_processes)
+    )
     check_engine(config)
     stage.check_settings(config)
     config = config.replace(trainer=with_fsdp(config.trainer))

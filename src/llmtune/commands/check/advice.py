@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from llmtune.commands.check.estimate import Estimate
 from llmtune.commands.check.timing import run_seconds
 from llmtune.core import console
@@ -30,14 +32,21 @@ class Advice(NamedTuple):
 def advise(tracer: Tracer, failed: Estimate, gpu: Gpu) -> Advice | None:
     """Doubles the GPUs until some set-up fits. Each GPU keeps its examples, so a step grows with them."""
     plan, deployment = _with_free_budget(failed.plan), failed.deployment
+    # No candidate has DeepSpeed or --device_map, so each trains fp32 weights, with a process for each GPU.
+    precision = (
+        replace(deployment.precision, master=torch.float32) if plan.launch.zero else deployment.precision
+    )
+    deployment = replace(
+        deployment, precision=precision, processes=max(deployment.processes, deployment.sharding.shards)
+    )
     sources = [deployment.source, *_in_4_bits(plan)]
     while deployment.processes <= MOST_GPUS:
+        plan = plan.on_processes(deployment.processes)
         found = (_first_that_fits(tracer, plan, replace(deployment, source=source)) for source in sources)
         if estimates := [estimate for estimates in found for estimate in estimates]:
             fastest = min(estimates, key=lambda estimate: sum(run_seconds(estimate, gpu)))
             return Advice(fastest, _flags(failed, fastest))
         deployment = replace(deployment, processes=2 * deployment.processes)
-        plan = plan.on_processes(deployment.processes)
     return None
 
 
@@ -113,6 +122,8 @@ def _flags(failed: Estimate, fitting: Estimate) -> dict[str, Any]:
         flags |= {"device_map": None} if config.device_map else {}
         flags |= {"fsdp": True} if sharding.gathers else {}
         flags |= {"fsdp_config": {"cpu_offload": True}} if sharding.offloads_weights else {}
+    if deployment.processes != before.processes or flags.get("fsdp"):
+        flags["num_processes"] = deployment.processes
     if deployment.sequence_size != before.sequence_size:
         flags["sequence_parallel_size"] = deployment.sequence_size
     if deployment.source is not before.source:

@@ -32,6 +32,7 @@ def cost_findings(tracer: Tracer, estimate: Estimate, gpus: Gpus | None) -> dict
             "estimate_bytes": estimate.peak,
             "available_bytes": deployment.capacity,
             "fits": estimate.fits,
+            "counts_activations": not tracer.has_failed,
             "parts": estimate.parts,
             "host_bytes": estimate.host_bytes,
         },
@@ -51,7 +52,8 @@ def costs_in_words(findings: dict[str, Any]) -> dict[str, str]:
     memory = findings["memory"]
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory["parts"].items())
     where = f"on each GPU of {findings['gpus']}" if findings["gpus"] else "here"
-    verdict = "fits" if memory["fits"] else "does NOT fit"
+    verdict = "fits" if memory["counts_activations"] else "unknown, because the activations are missing"
+    verdict = verdict if memory["fits"] else "does NOT fit"
     needed, available = memory["estimate_bytes"] / 1e9, memory["available_bytes"] / 1e9
     lines = {"memory": f"{verdict}: about {needed:.1f} GB of the {available:.1f} {where} ({parts})"}
     lines |= findings["costs"]

@@ -43,6 +43,7 @@ def deployment_on(gpus: Gpus, plan: Plan, config: Config) -> Deployment:
         Deployment.of(plan),
         device=torch.device("cuda"),
         capacity=gpus.gpu.capacity,
+        host_capacity=math.inf,  # the findings say how much the run needs
         precision=Precision(compute, master),
         sharding=sharding_of(plan, gpus.count),
     )

@@ -151,7 +151,13 @@ class ModelSource:
         if not self.stays_as_stored:
             return 0
         stored = self.config.to_dict()["quantization_config"]
-        return stored.get("bits", 8 if stored.get("load_in_8bit") else 4)
+        groups = [group.get("weights") or {} for group in (stored.get("config_groups") or {}).values()]
+        named = stored.get("bits") or next((group.get("num_bits") for group in groups), None)
+        return named or (4 if stored.get("load_in_4bit") else 8)
+
+    @property
+    def is_of_bitsandbytes(self) -> bool:
+        return bool(self.quantization) or stored_format(self.config) == "bitsandbytes"
 
     @property
     def stops(self) -> list[int]:

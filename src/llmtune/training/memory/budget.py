@@ -10,6 +10,7 @@ from llmtune.models.experts import experts_per_token
 from llmtune.models.modules import count_parameters, decoder_layers
 from llmtune.models.wrapper import ModelWrapper
 from llmtune.training.memory.deployment import Deployment
+from llmtune.training.memory.meter import pinned_size
 from llmtune.training.memory.savings import Savings
 from llmtune.training.memory.state import State, state_of
 from llmtune.training.memory.trace import Tracer
@@ -70,13 +71,10 @@ def stronger_savings(plan: Plan, deployment: Deployment, savings: Savings, layer
     config = plan.config
     if plan.requested_checkpointing is None and savings.checkpointed_layers < layers:
         yield (savings := savings._replace(checkpointed_layers=layers))
-    has_host = deployment.device.type == "cuda"  # other devices share its memory
-    if (
-        config.activation_offloading is None
-        and has_host
-        and savings.checkpointed_layers
-        and not savings.offloads
-    ):
+    may_offload = (
+        config.activation_offloading is None and savings.checkpointed_layers and not savings.offloads
+    )
+    if may_offload and _host_has_room(plan, deployment, layers):
         yield (savings := savings._replace(offloads=True))
     # ZeRO-3 needs the same calls on every rank, and a hypernetwork gives each token its own weights.
     is_tileable = (deployment.sharding.engine, deployment.sharding.stage) != ("ZeRO", 3)
@@ -97,10 +95,14 @@ class BudgetSearch:
         """Returns the fastest budget that fits, or else the one that comes nearest."""
         plan, deployment, layers, room = self.plan, self.deployment, self.tracer.layers, self._room
         tokens, savings = preferred = preferred_budget(plan, deployment, layers)
-        least = deployment.per_process(plan.undivided_tokens)
+        least = self._least_tokens
         step = math.ceil(plan.steps.size / deployment.processes) * plan.most_example_tokens
         most = max(min(tokens, step), least)
-        if (peak := self._peak(most, savings)) <= room:
+        peak = self._peak(most, savings)
+        if self.tracer.has_failed:  # so be safe rather than fast
+            safer = next(stronger_savings(plan, deployment, savings, layers), savings)
+            return Budget(plan.config.micro_batch_tokens or deployment.per_process(plan.longest), safer)
+        if peak <= room:
             return preferred
 
         if not plan.config.micro_batch_tokens:
@@ -126,8 +128,15 @@ class BudgetSearch:
         plan, deployment, layers = self.plan, self.deployment, self.tracer.layers
         savings = preferred_budget(plan, deployment, layers).savings
         *_, strongest = savings, *stronger_savings(plan, deployment, savings, layers)
-        least = deployment.per_process(plan.undivided_tokens)
-        return self._room > 0 and self._peak(least, strongest) <= self._room * _SAFETY
+        return self._room > 0 and self._peak(self._least_tokens, strongest) <= self._room * _SAFETY
+
+    @property
+    def _least_tokens(self) -> int:
+        """Padding repeats a pair's prompt, and makes both sequences as long as the longer."""
+        plan = self.plan
+        if self.tracer.packs or plan.stage.schedule.new_tokens:
+            return self.deployment.per_process(plan.undivided_tokens)
+        return plan.longest * max(len(part.sequences) for part in plan.largest_example().parts())
 
     @property
     def _room(self) -> float:
@@ -145,6 +154,13 @@ class BudgetSearch:
             for token in range(count)
         ]
         return self.tracer.trace([Example(0, sequences)], self.deployment, savings).total.peak
+
+
+def _host_has_room(plan: Plan, deployment: Deployment, layers: int) -> bool:
+    """Pinned memory cannot be swapped. Devices other than CUDA's share the host's memory anyway."""
+    width = getattr(deployment.source.config.get_text_config(), "hidden_size", 0)
+    states = deployment.per_process(plan.undivided_tokens) * width * deployment.precision.compute.itemsize
+    return deployment.device.type == "cuda" and layers * pinned_size(states) <= deployment.host_capacity
 
 
 def _enough_tokens(deployment: Deployment) -> int:

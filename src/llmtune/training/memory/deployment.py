@@ -41,6 +41,7 @@ class Deployment:
 
     device: torch.device
     capacity: int  # bytes of one device
+    host_capacity: float  # bytes for one process
     processes: int
     precision: Precision
     sharding: Sharding
@@ -56,6 +57,7 @@ class Deployment:
         return cls(
             placement.device,
             device_memory(placement.device) // sharers,
+            device_memory(torch.device("cpu")) * mesh.size // plan.launch.processes,
             plan.launch.processes,
             placement.precision,
             sharding_of(plan, max(plan.launch.processes, spread)),

@@ -70,7 +70,7 @@ class Meter(TorchDispatchMode):
             return operator(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
             pinned = operator(*args, **kwargs)
-            self.usage.offloaded += 1 << (pinned.nbytes - 1).bit_length()  # as torch's host allocator rounds
+            self.usage.offloaded += pinned_size(pinned.nbytes)
             return pinned
         if guess := _GUESSES.get(kind.__name__):
             self.usage.waits += 1
@@ -108,6 +108,11 @@ class Meter(TorchDispatchMode):
             self.use_workspace(weight.nbytes)
             self.usage.moved += weight.nbytes
             self.usage.launches += _UNPACKING_LAUNCHES
+
+
+def pinned_size(size: int) -> int:
+    """torch's host allocator rounds up to a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.modules import decoder_layers
-from llmtune.training.memory.deployment import Deployment
+from llmtune.training.memory.deployment import Deployment, Sharding
 from llmtune.training.memory.weightless import frozen_model, packed_weights, weight_sizes
 from llmtune.training.plan import Plan
 
@@ -52,12 +52,11 @@ def state_of(plan: Plan, lm: PreTrainedModel | PeftModel, deployment: Deployment
     copies_policy = plan.stage.copies_policy and not plan.config.ref_model
 
     # A reference and a critic have the policy's frozen weights, and their own copy of the others.
-    weights = (model + (models - 1) * trained_bytes) * sharding.share(3)
-    if quantization := deployment.source.quantization:  # its scales are not sharded
-        packed = sum(weight.numel() for weight in packed_weights(lm, deployment.source))
-        weights += packed * (quantization.bytes_per_weight - quantization.bits / 8) * (1 - sharding.share(3))
+    weights = _on_device(lm, deployment.source, sizes, sharding) + (
+        models - 1
+    ) * trained_bytes * sharding.share(3)
     copy_type = precision.compute if sharding.engine == "FSDP" else precision.master
-    auxiliary = (copies_policy * trained * copy_type.itemsize + separate_bytes) * sharding.share(3)
+    auxiliary = separate_bytes + copies_policy * trained * copy_type.itemsize * sharding.share(3)
     gradients = models * trained_bytes * sharding.share(2)
     optimizer = models * trained * optimizer_bytes(plan, deployment) * sharding.share(1)
 
@@ -98,6 +97,16 @@ def optimizer_bytes(plan: Plan, deployment: Deployment) -> int:
     return size + 4 * is_widened
 
 
+def _on_device(
+    lm: PreTrainedModel | PeftModel, source: ModelSource, sizes: dict[nn.Parameter, float], sharding: Sharding
+) -> float:
+    """Of quantized weights, FSDP shards only the 4 bits of bitsandbytes, without their scales."""
+    packed = packed_weights(lm, source) if sharding.engine == "FSDP" else set()
+    sharded_size = 0.5 if source.bits == 4 and source.is_of_bitsandbytes else 0
+    undivided = sum(sizes[weight] - sharded_size * weight.numel() for weight in packed)
+    return undivided + (sum(sizes.values()) - undivided) * sharding.share(3)
+
+
 def _gathered(lm: PreTrainedModel | PeftModel, deployment: Deployment) -> tuple[float, float]:
     """Returns the bytes of the units that are whole at one time, and of their gradients before the exchange.
 
@@ -117,10 +126,10 @@ def _auxiliary_models(plan: Plan, deployment: Deployment) -> tuple[float, int]:
     """Returns the bytes that the models of other flags add to a device, and the parameters of them all."""
     dtype, added, parameters = deployment.precision.compute, 0.0, 0
     for flag, source in plan.stage.auxiliary_sources:
-        sizes = weight_sizes(frozen_model(source), source, dtype, dtype)
+        sizes = weight_sizes(model := frozen_model(source), source, dtype, dtype)
         parameters += sum(weight.numel() for weight in sizes)
         if not (getattr(plan.config, f"{flag}_device", None) or _shares_base(flag, source, plan, deployment)):
-            added += sum(sizes.values())
+            added += _on_device(model, source, sizes, deployment.sharding)
     return added, parameters
 
 

@@ -46,7 +46,7 @@ class Tracer:
     def __init__(self, plan: Plan, paths: FastPaths | None = None) -> None:
         self.plan, self.lm, self._paths = plan, trained_model(plan), paths
         self._sampler, self._mode = LayerSampler(self.lm), compat.fake_tensor_mode()
-        self.layers, self._has_failed = len(decoder_layers(self.lm)), False
+        self.layers, self.has_failed = len(decoder_layers(self.lm)), False
         compat.set_attention_implementation(self.lm.config.get_text_config(), self._stock_attention())
 
     @property
@@ -66,11 +66,11 @@ class Tracer:
 
     def trace(self, examples: Sequence[Example], deployment: Deployment, savings: Savings) -> Trace:
         """A model whose code depends on its tensors' values may fail here, and still train."""
-        if not self._has_failed:
+        if not self.has_failed:
             try:
                 return self._trace(examples, deployment, savings)
             except Exception as error:
-                self._has_failed, cause = True, first_line(error)
+                self.has_failed, cause = True, first_line(error)
                 logger.warning("This model cannot be traced, so its activations are not counted: %s", cause)
         return Trace(sum(example.tokens for example in examples), Usage(), Usage())
 

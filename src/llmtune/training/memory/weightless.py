@@ -18,6 +18,8 @@ from llmtune.models.methods.targets import is_linear
 from llmtune.models.modules import without_peft
 from llmtune.training.plan import Plan
 
+_STORED_SCALES = 1 / 16  # bytes for each weight of a quantized checkpoint, at most
+
 
 @collector.paused()
 def trained_model(plan: Plan) -> PreTrainedModel | PeftModel:
@@ -63,7 +65,9 @@ def weight_sizes(
 ) -> dict[nn.Parameter, float]:
     """Returns each weight's bytes."""
     packed = packed_weights(model, source)
-    packed_size = source.quantization.bytes_per_weight if source.quantization else source.bits / 8
+    packed_size = (
+        source.quantization.bytes_per_weight if source.quantization else source.bits / 8 + _STORED_SCALES
+    )
 
     def item_size(weight: nn.Parameter) -> float:
         return packed_size if weight in packed else (trained if weight.requires_grad else frozen).itemsize
