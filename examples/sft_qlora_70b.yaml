@@ -1,5 +1,5 @@
 # QLoRA on Llama 3.3 70B, on two GPUs of 48 GB. Each holds half of the 4-bit weights.
-# It needs access to the model, and: pip install '.[quantization]'
+# It needs access to the model, torch 2.13 or later, and: pip install '.[quantization]'
 stage: sft
 model_name_or_path: meta-llama/Llama-3.3-70B-Instruct
 dataset: examples/data/keeper_chats.jsonl

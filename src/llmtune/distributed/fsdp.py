@@ -1,5 +1,6 @@
 """Trains under FSDP2."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from llmtune.distributed import fsdp_weights, sharding
 from llmtune.distributed.engine import Engine, Model, Workload
 from llmtune.distributed.fsdp_weights import FsdpLayout, shard_of
 from llmtune.distributed.precision import cast
+from llmtune.errors import UsageError
 
 # The output has views of lm_head's weights, and its `anchor` starts FSDP's backward pass in any case.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPModelWrapper\) returned a view")
@@ -48,7 +50,12 @@ def shard_model(model: Model, layers: Sequence[nn.Module], layout: FsdpLayout) -
     FSDP's hooks need every rank to make the same calls. Evaluation and rollouts do not, and so they run on
     the first tree. Each of the `layers` is a unit, and the rest is one, which keeps a tied lm_head tied.
     """
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and re.search(r"experts\.\d", name):
+            raise UsageError(
+                f"--fsdp cannot train {name}: the ranks would each have the gradients of other experts. "
+                "Use --deepspeed zero2."
+            )
         fsdp_weights.shard(weight, layout)
     twin = sharding.copy_tree(model, keep=[*model.parameters(), *model.buffers()])
     paths = {module: path for path, module in model.named_modules()}

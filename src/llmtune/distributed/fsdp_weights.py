@@ -27,6 +27,7 @@ _VALUE_PROPERTIES = ("data", "T", "mT")
 # `state_dict` detaches every weight, and would otherwise hold them all.
 _NEED_NO_VALUES = ("detach", "dim", "element_size", "is_floating_point", "numel", "requires_grad_", "size")
 _NUMBERS_AT_ONCE = 2**24
+SHARDS_4_BITS = torch.__version__ >= "2.13"  # before that, FSDP takes only floats
 _numbers = itertools.count()
 
 
@@ -68,7 +69,7 @@ class WeightShard:
     def for_pass(self, weight: Tensor) -> Iterator[None]:
         """Fills the same storage each time, so that a view which autograd has saved holds no memory."""
         if self._buffer is None:
-            self._buffer = self._new_buffer(self.layout.dtype)
+            self._buffer = self._new_buffer(torch.uint8 if is_4_bit(weight) else self.layout.dtype)
         placeholder, storage = weight.data, self._buffer.untyped_storage()
         storage.resize_(self._buffer.nbytes)
         self.is_absent, weight.data = False, self._gather(weight, self._buffer)
@@ -121,8 +122,8 @@ class WeightShard:
 
     def _split(self, weight: Tensor) -> None:
         device_mesh, full = self.layout.device_mesh, weight.data
-        if is_4_bit(weight):  # FSDP takes only floats, and leaves the bits of this type alone
-            full = full.flatten().view(self.layout.dtype)
+        if is_4_bit(weight):  # as floats, CUDA's copies would change the bits that look like a NaN
+            full = full.flatten().view(torch.uint8)
         rows = math.ceil(len(full) / device_mesh.shape[-1])
         first = rows * device_mesh.get_local_rank("shard")
         local = full[first : first + rows].clone(memory_format=torch.contiguous_format)
@@ -140,7 +141,7 @@ def shard_of(weight: object) -> WeightShard | None:
 def shard(weight: Tensor, layout: FsdpLayout) -> None:
     """Shards a weight, unless it is sharded already, or is quantized to anything but bitsandbytes' 4 bits."""
     if is_4_bit(weight):
-        is_supported = weight.nbytes % layout.dtype.itemsize == 0
+        is_supported = SHARDS_4_BITS
     else:
         is_plain = type(weight.data) in (Tensor, type(weight)) and weight.is_floating_point()
         is_supported = is_plain and weight.element_size() > 1 and weight.ndim > 0
@@ -152,8 +153,8 @@ def is_4_bit(weight: Tensor) -> bool:
     return getattr(weight, "quant_state", None) is not None
 
 
-def as_packed(floats: Tensor, weight: Tensor) -> Tensor:
-    return floats.view(weight.dtype).view(weight.shape)
+def as_packed(raw: Tensor, weight: Tensor) -> Tensor:
+    return raw.view(weight.dtype).view(weight.shape)
 
 
 @contextmanager

@@ -53,7 +53,8 @@ class Mesh:
 
     @property
     def local_size(self) -> int:
-        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        """torchrun and DeepSpeed's launcher name this differently."""
+        return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
     @property
     def data(self) -> Axis:

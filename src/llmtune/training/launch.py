@@ -140,8 +140,12 @@ def _launch(stage: type[Stage], config: Config, dry: bool) -> Launch:
     if not dry:
         mesh.begin_launch()
     mesh.linger_at_exit()
-    if gpus > 1 and mesh.size == 1 and not (config.device_map or config.num_processes):
-        logger.warning("Using one of %d GPUs. To use them all, add --num_processes %d.", gpus, gpus)
+    if (
+        (free := gpus - config.vllm_gpus) > 1
+        and mesh.size == 1
+        and not (config.device_map or config.num_processes)
+    ):
+        logger.warning("Using one of %d GPUs. To use them all, add --num_processes %d.", free, free)
     transformers.logging.set_verbosity(args.get_process_log_level())
 
     if hardware.use_liger_kernel and not liger.runs_on(args.device):

@@ -8,6 +8,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from llmtune.distributed.fsdp_weights import SHARDS_4_BITS
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.modules import decoder_layers
 from llmtune.training.memory.deployment import Deployment, Sharding
@@ -102,7 +103,7 @@ def _on_device(
 ) -> float:
     """Of quantized weights, FSDP shards only the 4 bits of bitsandbytes, without their scales."""
     packed = packed_weights(lm, source) if sharding.engine == "FSDP" else set()
-    sharded_size = 0.5 if source.bits == 4 and source.is_of_bitsandbytes else 0
+    sharded_size = 0.5 if source.bits == 4 and source.is_of_bitsandbytes and SHARDS_4_BITS else 0
     undivided = sum(sizes[weight] - sharded_size * weight.numel() for weight in packed)
     return undivided + (sum(sizes.values()) - undivided) * sharding.share(3)
 
