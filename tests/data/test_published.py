@@ -116,6 +116,44 @@ def test_a_named_completion_is_all_that_is_trained(dump):
     assert dump([row], response_column="answer") == dump([chat(Q, A)])
 
 
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"solution": "see p. 4 of the book"},
+        {"solution": 3},
+        {"solution": False, "problem": "p1"},
+        {"model_answer": WORSE, "model_reasoning": WHY},
+        {"reasoning": "yes"},
+        {"thinking": "high"},
+        {"reasoning": "The reply is right.", "score": 5},
+        {"metadata": '{"tools": a hammer'},
+    ],
+    ids=str,
+)
+def test_other_columns_leave_an_answer_alone(others):
+    assert read_chat(fields_of({"question": Q, "answer": A} | others))[0].messages == [ASK, RIGHT]
+
+
+def test_a_passage_is_no_completion():
+    row = {"question": Q, "content": "A passage.", "reasoning_content": WHY, "answer": A}
+    assert read_chat(fields_of(row))[0].messages == [ASK, THOUGHT_OUT]
+
+
+def test_lines_beside_a_completion_are_no_chat():
+    with pytest.raises(UsageError, match="conversation"):
+        read_chat(fields_of({"conversation": ["Ann: hi", "Bob: yo"], "output": "They greet."}))
+
+
+def test_a_template_without_reasoning_trains_a_block_and_each_choice_is_reported(dump, caplog):
+    rows = [CHATS[name][0] for name in ("medical-o1", "s1K", "NuminaMath 1.5")]
+    lines = dump(rows, template=PUBLISHED / "qwen2_5.jinja", cutoff_len=4000)
+    trained = [TOKENIZER.decode([label for label in line["labels"] if label != -100]) for line in lines]
+    assert trained == [f"<think>\n{WHY}\n</think>\n\n{A}{END}"] * 2 + [A + END]
+    assert "'complex_cot', which is read as the model's reasoning" in caplog.text
+    assert "train 'attempt' and not 'solution'" in caplog.text
+    assert "train 'solution' and not 'answer'" in caplog.text
+
+
 def test_a_tree_gives_its_best_ranked_replies():
     nodes = [
         ("q", None, "prompter", Q, {}),
@@ -193,7 +231,8 @@ TOOL_CHATS = {
         {
             "system": "Be brief.\nHere is a list of functions in JSON format that you can invoke:\n"
             + json.dumps([TIDE | {"parameters": TIDE["parameters"] | {"type": "dict"}, "required": None}])
-            + ". \nPut it in the format of [func1(name=value...), func2(params)]\n\nNO other text. \n",
+            + ". \nPut it in the format of [func1(name=value...), func2(params)]\n\n"
+            + "NO other text MUST be included. \n",
             "conversations": sharegpt(
                 ("user", Q),
                 ("assistant", f"[{', '.join(PYTHON_CALLS)}]"),
@@ -340,6 +379,20 @@ def test_text_about_calls_is_no_call(row):
     assert messages[:-1] == row["messages"][:-1] and "tool_calls" not in messages[-1]
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "You are a bank agent. Use <tool_call> only after the user confirms payment.",
+        "Never use the following tools: rm, dd.",
+        "Greet the user, with NO other text. Of the available tools: prefer the cheapest.",
+        'For Rye, send <tool_call>{"name": "tide"}</tool_call> twice.',
+    ],
+)
+def test_a_system_message_keeps_the_users_own_sentences(words):
+    row = chat(Q, tagged("tool_call", CALLS), system=f"{words}\n<tools>{json.dumps(TOOLS)}</tools>")
+    assert read_chat(fields_of(row))[0].messages == [BRIEF | {"content": words}, ASK, called()]
+
+
 def test_python_types_become_a_json_schema():
     parameters = {
         "type": {"type": "List[List[int]]"},
@@ -412,6 +465,10 @@ PAIRS = {
         {"question": {"full_text": Q}, "score_0": 1 - best, "score_1": best}
         | sides("answer_0", "answer_1", texts)
     ),
+    "a winner and its strength": lambda texts, best: (
+        {"prompt": Q, "preference": "helpful", "winner": "ab"[best], "preference_strength": 2}
+        | sides("response_a", "response_b", texts)
+    ),
     "an index": lambda texts, best: {"prompt": Q, "responses": list(texts), "chosen_idx": best},
     "rewards": lambda texts, best: {"prompt": Q, "responses": list(texts), "rewards": [1 - best, best]},
 }
@@ -424,6 +481,37 @@ def test_the_better_completion_is_chosen(name, best):
     ranking = read_ranking(fields)
     pairs = [[ranking.chats[index].messages for index in pair] for pair in ranking.pairs]
     assert pairs == [[[ASK, RIGHT], [ASK, WRONG]]] and read_prompt(fields)[0].messages == [ASK]
+
+
+def test_a_list_has_its_best_first_and_each_choice_is_reported(dump, caplog):
+    ignored = [
+        {"label": 1},
+        {"preference": "helpful"},
+        {"choice": "A"},
+        {"chosen_id": 1234},
+        {"chosen_id": 1},
+    ]
+    objects = [{"answer": "a", "rating": "good"}, {"answer": "b", "rating": "poor"}]
+    rows = [
+        *({"responses": [A, WORSE]} | others for others in ignored),
+        {"responses": [WORSE, A], "best_index": 1},
+        {"responses": [{"answer": WORSE, "score": 1}, {"answer": A, "score": 2}]},
+        {"response_0": WORSE, "response_1": A, "label": 1},
+        {"response_1": WORSE, "response_2": A, "preference_strength": 2},
+        {"responses": objects},
+    ]
+    lines = dump([{"prompt": Q} | row for row in rows], stage="dpo")
+    trained = [TOKENIZER.decode([label for label in line["labels"] if label != -100]) for line in lines]
+    assert trained == [text + END for text in [A, WORSE] * 9 + list(map(json.dumps, objects))]
+    for remark in (
+        "with the best first, and not by 'label'",
+        "ranked by 'best_index'",
+        "only the 'answer' of each object in 'responses', ranked by its 'score'",
+        "'label' that is read as the suffix",
+        "'preference_strength' as in HelpSteer",
+        "each object in 'responses' as JSON",
+    ):
+        assert remark in caplog.text
 
 
 def test_rated_rows_of_one_prompt_are_a_ranking():
@@ -460,7 +548,6 @@ def test_a_tie_is_counted_and_dropped(dump, caplog):
             "'label' must name .* as a, b or tie",
         ),
         ({"prompt": Q, "responses": [A, WORSE], "winner": 2}, "as 0, 1 or tie"),
-        ({"prompt": Q, "responses": [{"text": A, "stars": 1}, {"text": WORSE, "stars": 5}]}, "one of score"),
     ],
 )
 def test_an_unclear_verdict_is_refused(row, error):
@@ -476,6 +563,7 @@ def test_an_unclear_verdict_is_refused(row, error):
         (chat("What is this?", "A <ref-object>."), "<ref-object>"),
         (chat("Who is in <image 1>?", "Ann.") | {"image_1": "a.png"}, "<image 1>"),
         (chat("Who are you?", "I am {{name}}, by {{author}}."), "{{name}}"),
+        (chat("Who made you?", "I was developed by {{AUTHOR}}."), "{{AUTHOR}}"),
         (chat("<video>\nWho is this?", "Ann."), "<video>"),
         (XLAM | {"answers": "[]"}, "lists no call"),
     ],
@@ -490,6 +578,8 @@ def test_a_placeholder_is_never_trained(row, error):
     [
         chat("Answer in <bbox> tags.", "<bbox>1, 2, 3, 4</bbox>") | {"bbox": [1, 2, 3, 4]},
         chat("<video> will not play.", "Add controls."),
+        chat("Write a thank-you mail.", "Dear {{NAME}}, thanks."),
+        chat("Write a byline.", "A story by {{author}}."),
         chat("How do I crop?", "Pass --crop <bbox> to it."),
         chat("Show a byline in Vue.", "Write `{{author}}`."),
     ],

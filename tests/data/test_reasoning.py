@@ -6,7 +6,7 @@ import re
 import pytest
 from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
-from trl.rewards import think_format_reward
+from trl.rewards import accuracy_reward, think_format_reward
 
 import llmtune
 from llmtune.core.config.data_options import ChatConfig
@@ -187,7 +187,43 @@ def test_the_answer_is_what_follows_a_finished_block(name, text, answer, reasoni
 FORMAT = re.compile(r"<think>.*<\/think>")
 
 
-def test_a_format_reward_still_sees_the_tags():
+TAG_LIST, TAG_DICT = ["<think>", "</think>"], {"opening": "<think>"}
+
+
+class Tagged:
+    opening = "<think>"
+
+    def __call__(self, text):
+        return self.opening in text
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda text: all(tag in text for tag in TAG_LIST),
+        lambda text: TAG_DICT["opening"] in text,
+        lambda text: Tagged.opening in text,
+        Tagged(),
+        Tagged().__call__,
+        lambda text: all(f"<{tag}>" in text for tag in ("think", "answer")),
+        lambda text: re.findall(r"<(think|answer)>", text),
+        lambda text: re.findall(r"</?(?:answer|think)>", text),
+        functools.cache(lambda text: think_format_reward(text)),
+    ],
+)
+def test_the_tags_are_found_wherever_a_function_keeps_them(function):
+    assert mentions_think_tag(function)
+
+
+def test_neither_prose_nor_a_tokenizer_makes_a_format_reward():
+    tokenizer, _ = tokenizer_for("qwen3")
+    assert not mentions_think_tag(lambda text: re.match("I think so", text) and tokenizer.encode(text))
+    assert not mentions_think_tag(accuracy_reward)
+
+
+def test_a_format_reward_still_sees_the_tags(caplog):
+    caplog.set_level("INFO", "llmtune")
+
     def by_pattern(completions):
         return [bool(FORMAT.match(completion[0]["content"])) for completion in completions]
 
@@ -197,6 +233,8 @@ def test_a_format_reward_still_sees_the_tags():
     completion = completion_of("qwen3", "<think>Hives.</think>Honey.<|im_end|>")
     for function in (think_format_reward, by_pattern, is_honey):
         assert RewardFunction(function, Host([function]), None)([completion], None, 0) == [1]
+    assert "by_pattern gets whole completions" in caplog.text
+    assert "is_honey gets the answers without any reasoning" in caplog.text
     assert mentions_think_tag(functools.partial(lambda completions: by_pattern(completions)))
 
 

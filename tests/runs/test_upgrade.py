@@ -8,7 +8,11 @@ import yaml
 
 import llmtune
 from llmtune.apps.ui.history import History
+from llmtune.core.config.options import Config
+from llmtune.core.upgrade.checkpoints import upgrade_record
 from llmtune.runs.store import logs
+from llmtune.runs.store.checkpoints import Checkpoint
+from llmtune.training.checkpoint.resume import _compare
 from tiny import CHATS, save_model, write_records
 
 
@@ -38,6 +42,18 @@ def stored_run(folder, logged, version=2, **settings):
 def test_only_llmtunes_former_names_are_changed(settings, stored, expected, tmp_path):
     run = stored_run(tmp_path, dict.fromkeys(stored.split(), 0.5), **settings)
     assert logs.read_state(run).log_history == [dict.fromkeys(expected.split(), 0.5)]
+
+
+def test_a_release_that_read_the_data_otherwise_is_named_and_its_run_resumes_on_request(tmp_path, caplog):
+    record = {"format_version": 2, "step": 1, "has_optimizer": True, "overwrote": False}
+    record |= {"identity": {"stage": "sft", "sharding": "whole", "dataset": ["old"]}}
+    record |= {"progress": {"budget": 64, "objective": {}}}
+    checkpoint = Checkpoint(path=tmp_path, **upgrade_record(record, stored_run(tmp_path, {}, stage="sft")))
+    arguments = checkpoint, {"dataset": ["new"]}, Config.model_construct()
+    with pytest.raises(llmtune.UsageError, match=r"(?s)An earlier release.*add --resume_from_checkpoint"):
+        _compare(*arguments, is_requested=False)
+    _compare(*arguments, is_requested=True)
+    assert "From step 1 on: --dataset gives other examples" in caplog.text
 
 
 def test_settings_logs_results_and_evaluations_are_read_under_todays_names(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel, Field
 
 from llmtune.core.text import counted
+from llmtune.data.formats.layouts import describe_choices
 from llmtune.data.formats.unknown import doubts
 from llmtune.data.readers.records import Record
 from llmtune.errors import UsageError
@@ -67,6 +68,8 @@ class Report(BaseModel):
             self.note(what, record)
 
     def note_columns(self, used: Sequence[str], record: Record, has_loss: bool = True) -> None:
+        for choice in describe_choices(record.fields, used) if has_loss else ():
+            self.note(choice, record)
         used = [
             column
             for name in (*used, *record.read_apart)

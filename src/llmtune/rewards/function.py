@@ -103,13 +103,14 @@ class RewardFunction:
         self._host, self._function = host, self._kind(code, flag, title, timeout)
         self.keywords: tuple[str, ...] | None = self._ask(self._function.keywords)
         self._reads_tags: bool = self._ask(self._function.reads_tags)
-        if self._reads_tags:
-            logger.info("%s looks for the tags of reasoning, so its completions keep them.", title)
+        self._has_named_text = False
 
     def __call__(
         self, completions: Sequence[Completion], state: TrainerState, budget: int
     ) -> list[float | None]:
         arguments = _only(self.keywords, _arguments(completions, state, self._reads_tags))
+        if "completions" in arguments:
+            self._name_text(completions)
         environments = [completion.environment for completion in completions]
         scores: _Scores = self._ask(self._function.score, arguments, environments)
         if len(scores.rewards) != len(completions):
@@ -121,6 +122,19 @@ class RewardFunction:
             completion.notes.update(notes)
             completion.metrics.update(scores.metrics)
         return scores.rewards
+
+    def _name_text(self, completions: Sequence[Completion]) -> None:
+        """Says once which text the function gets, if the template's reasoning makes that a choice."""
+        if self._has_named_text or all(completion.has_own_tags for completion in completions):
+            return
+        self._has_named_text = True
+        if self._reads_tags:
+            logger.info("%s gets whole completions, with any reasoning and its tags.", self._function.title)
+        else:
+            logger.info(
+                "%s gets the answers without any reasoning, because its code does not mention <think>.",
+                self._function.title,
+            )
 
     def _ask(self, job: Callable[..., Any], *arguments: Any) -> Any:
         try:

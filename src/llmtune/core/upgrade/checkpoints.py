@@ -31,15 +31,24 @@ def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     if version >= 3:
         return record
     if version == 1:
-        # That release read some records wrongly, so the same file may now give other examples.
-        record = record | {"progress": _progress_of_version_1(record["progress"]), "adjustable": ["dataset"]}
+        record = record | {"progress": _progress_of_version_1(record["progress"])}
     run = read_settings(folder / MANIFEST)
     changed_defaults = ("learning_rate", "max_new_tokens", "lora_expert_rank", *unrecorded_defaults(run))
     return record | {
         "identity": _identity(record["identity"], run),
         "progress": _progress(record["progress"], run, folder),
+        "adjustable": ["dataset", "eval_dataset"],
         "defaults": {name: run[name] for name in changed_defaults if name in run},
     }
+
+
+def describe_changed_data(flag: str) -> str:
+    """A checkpoint has a digest of its examples and none of its files, so the causes look alike."""
+    return (
+        f"--{flag} gives other examples than before. An earlier release saved this checkpoint, and this one "
+        "reads some records differently, so the files may be untouched. `llmtune check` shows today's "
+        "examples, and only that release can finish the run on the old ones."
+    )
 
 
 def damaged_without_digests(folder: Path, names: Iterable[str]) -> list[str]:

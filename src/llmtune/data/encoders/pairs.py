@@ -32,6 +32,8 @@ class PairEncoder(Encoder):
     def encode(self, index: int, record: Record, report: Report) -> Comparison | None:
         ranking, limit = self._read(record), self.cutoff_len
         report.note_columns(ranking.columns, record)
+        for remark in ranking.remarks:
+            report.note(remark, record)
         sides = self.preprocessor.with_thinking(ranking.chats, record, report)  # so that they share a prompt
         chats = [chat for side in sides if (chat := self.preprocessor.preprocess(side, record, report))]
         if len(chats) < len(ranking.chats):

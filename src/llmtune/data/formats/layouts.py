@@ -1,7 +1,7 @@
 """Recognises a record's layout from its fields, and reads it as a chat."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -36,10 +36,14 @@ _ATTEMPT_COLUMNS = {
     "deepseek_attempt": "deepseek_thinking_trajectory",  # s1K-1.1
     "attempt": "thinking_trajectories",  # s1K
     "deepseek_solution": "deepseek_reasoning",  # OpenThoughts
+}
+# Other data has these names too, so they count only where a record has no other completion.
+_RARE_ATTEMPT_COLUMNS = {
     "model_answer": "model_reasoning",  # GeneralThought
     "content": "reasoning_content",  # DeepSeek's API
 }
-_SWITCHES = ("", "on", "off", "true", "false")  # Nemotron's `reasoning` tells only whether there is any
+_SETTING = re.compile(r"[\w/-]*", re.ASCII)  # one word, such as Nemotron's "on" or an effort of "high"
+_OF_A_RATER = re.compile(r"(.*_)?(score|rating|rater|grade|verdict|judge|judge?ment|label|kto_tag)")
 # One object as JSON text is far more often a structured reply than a message.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*\{\s*["']|\{')(role|content|from|value)["']""")
 
@@ -126,13 +130,32 @@ def _choose_completion(
     rare = _first_of(RARE_COMPLETION_COLUMNS, fields)
     if is_reference and (key := standard or _first_of(("expected_answer",), fields) or rare):
         return key, None
-    if standard in (None, "answer"):
-        for attempt, reasoning in _ATTEMPT_COLUMNS.items():
+    if not standard:
+        for attempt, reasoning in (_ATTEMPT_COLUMNS | ({} if rare else _RARE_ATTEMPT_COLUMNS)).items():
             if attempt in fields and reasoning in fields:
                 return attempt, reasoning if _reasoning_in(fields, reasoning) else None
-        if rare and rare.endswith("solution") and fields[rare] != "":
-            standard = rare
-    return standard or rare, next((name for name in REASONING_COLUMNS if _reasoning_in(fields, name)), None)
+    if standard == "answer" and _has_worked_solution(fields):
+        standard = "solution"
+    is_rated = any(map(_OF_A_RATER.fullmatch, fields))  # and so `reasoning` may explain the rating
+    names = (name for name in REASONING_COLUMNS if not (is_rated and name == "reasoning"))
+    return standard or rare, next((name for name in names if _reasoning_in(fields, name)), None)
+
+
+def _has_worked_solution(fields: Mapping[str, Any]) -> bool:
+    """MATH and NuminaMath have a `problem`, its `solution`, and the short `answer` that this arrives at."""
+    solution = fields.get("solution")
+    return "problem" in fields and isinstance(solution, str) and len(solution) > len(str(fields["answer"]))
+
+
+def describe_choices(fields: Mapping[str, Any], columns: Sequence[str]) -> Iterator[str]:
+    """Yields a warning for each of a chat's `columns` that might have been meant otherwise."""
+    attempts = _ATTEMPT_COLUMNS | _RARE_ATTEMPT_COLUMNS
+    for column in columns:
+        rival = "answer" if column == "solution" else "solution" if column in attempts else None
+        if rival and fields.get(rival, "") != "":
+            yield f"train {column!r} and not {rival!r}; --response_column chooses"
+        if column in (*REASONING_COLUMNS, *attempts.values()):
+            yield f"have {column!r}, which is read as the model's reasoning; --response_column leaves it out"
 
 
 def _reasoning_in(fields: Mapping[str, Any], column: str) -> str:
@@ -141,7 +164,7 @@ def _reasoning_in(fields: Mapping[str, Any], column: str) -> str:
         step for step in (value if isinstance(value, list) else [value]) if isinstance(step, str)
     )
     text = text.strip().removeprefix("<think>").removesuffix("</think>").strip()
-    return "" if text.lower() in _SWITCHES else text
+    return "" if _SETTING.fullmatch(text) else text
 
 
 def read_tagged_context(fields: Mapping[str, Any]) -> tuple[Chat, list[str]] | None:

@@ -13,7 +13,11 @@ from llmtune.errors import UsageError
 
 _NUMBERED_IMAGE = re.compile(r"<image[ _](\d+)>")
 _MEDIA = re.compile(r"\A<(?:image|video|audio)>(?! )|(?<=\n)<(?:image|video|audio)>\Z")
-_IDENTITY = re.compile(r"\{\{(author|AUTHOR|NAME)\}\}|((?<=I am )|(?<=I'm ))\{\{name\}\}")
+# Only where the model speaks of itself, since a template for a letter has such names too.
+_IDENTITY = re.compile(
+    r"(?:\bI am|\bI'm|我是|我叫) ?(\{\{name\}\})|(?:(?:developed|trained) by|由) ?(\{\{author\}\})",
+    re.IGNORECASE,
+)
 
 
 def refuse_placeholders(messages: list[Message], fields: Mapping[str, Any]) -> None:
@@ -34,7 +38,9 @@ def refuse_placeholders(messages: list[Message], fields: Mapping[str, Any]) -> N
             )
         name = _IDENTITY.search(text) if is_completion and not any(sign in text for sign in "\n`<") else None
         if name and not any("{{" in other["content"] for other in messages if other["role"] != "assistant"):
-            raise UsageError(f"a completion has the placeholder {name[0]}. Put the real name in its place.")
+            raise UsageError(
+                f"a completion has the placeholder {name[1] or name[2]}. Put the real name in its place."
+            )
 
 
 def _find_grounding(text: str, is_completion: bool, fields: Mapping[str, Any]) -> str | None:

@@ -6,6 +6,7 @@ Each rule returns the fields that it makes, and nothing for a record of another 
 import itertools
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from llmtune.data.formats.layouts import (
     CHAT_COLUMNS,
     COMPLETION_COLUMNS,
     PROMPT_COLUMNS,
+    RARE_COMPLETION_COLUMNS,
     RARE_PROMPT_COLUMNS,
     SYSTEM_COLUMNS,
     TOOL_COLUMNS,
@@ -33,6 +35,7 @@ _CALLS_AS_TEXT = re.compile(r"""\s*\[\s*(\]|\{\s*["'](name|arguments)["'])""")
 class Field(NamedTuple):
     value: Any
     columns: list[str]  # that it was made of, and replaces
+    remark: str | None = None  # for the report
 
 
 Fields = dict[str, Field]
@@ -54,6 +57,8 @@ def _with_fields(record: Record, new_fields: Fields) -> Record:
     names, built_from = dict(record.names), dict(record.built_from)
     for name, field in new_fields.items():
         fields[name] = field.value
+        if field.remark:
+            record = record.remarking(field.remark)
         built_from[name] = [
             source
             for column in field.columns
@@ -90,7 +95,9 @@ def _without_source(turn: Any) -> Any:
 
 
 def _alternating_texts(fields: Mapping[str, Any]) -> Fields:
-    """LIMA and UltraChat list the turns without their roles."""
+    """LIMA and UltraChat list the turns without their roles. Beside a completion, they are a text's lines."""
+    if not fields.keys().isdisjoint((*COMPLETION_COLUMNS, *RARE_COMPLETION_COLUMNS, "summary")):
+        return {}
     for column in CHAT_COLUMNS:
         texts = fields.get(column)
         if isinstance(texts, list) and len(texts) > 1 and all(isinstance(text, str) for text in texts):
@@ -120,7 +127,8 @@ def _tools_in_metadata(fields: Mapping[str, Any]) -> Fields:
     if not metadata or not fields.keys().isdisjoint(TOOL_COLUMNS):
         return {}
     if isinstance(metadata, str) and metadata.startswith("{") and '"tools":' in metadata:
-        metadata = parse_field(metadata, "metadata")
+        with suppress(UsageError):  # other sets keep any text there
+            metadata = parse_field(metadata, "metadata")
     tools = metadata.get("tools") if isinstance(metadata, dict) else None
     are_schemas = isinstance(tools, list) and tools and isinstance(tools[0], dict) and "function" in tools[0]
     return {"tools": Field(tools, ["metadata"])} if are_schemas else {}
@@ -193,7 +201,7 @@ def _sides_with_a_verdict(fields: Mapping[str, Any]) -> Fields:
     if not verdict.lead:
         return prompt | {"responses": Field(sides, columns), "scores": Field([0, 0], columns)}
     chosen, rejected = sides if verdict.lead > 0 else reversed(sides)
-    return prompt | {"chosen": Field(chosen, columns), "rejected": Field(rejected, columns)}
+    return prompt | {"chosen": Field(chosen, columns, verdict.remark), "rejected": Field(rejected, columns)}
 
 
 _RULES = (

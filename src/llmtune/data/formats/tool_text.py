@@ -30,11 +30,15 @@ _EXAMPLE = re.compile(rf"<({_CALL_TAGS})>{_GAP}[\[{{](?:(?!<\1>).)*?</\1>", re.D
 _SENTENCE = re.compile(r".+?(?:\.(?=\s|[A-Z])|$)\s*|\s+", re.MULTILINE)
 # The published prompts' words on the format, which would contradict the template's.
 _ABOUT_THE_FORMAT = re.compile(
-    rf"<(tools|functions|tool_response|{_CALL_TAGS})>|^# Tools|available tools:|the following tools:"
-    r"|functions in JSON format|schema for each tool call|example format is|empty list '\[\]'|\[func\w*1\("
-    r"|NO other text|NOT include any other text|Should you decide to return|in tools call sections"
-    r"|You may call one or more functions to assist"
+    r"provided with function (signatures|results) within <|\A# Tools\s*\Z"
+    r"|\AFor each function call,? return a|\AEach function call should be enclosed within <"
+    r"|\AOutput any function calls within <|\AYou may call one or more functions to assist"
+    r"|\AHere is a list of functions in JSON format|json schema for each tool call"
+    r"|\AThe example format is as follows|make the tool calls an empty list|format of \[func\w*1\("
+    r"|NO other text MUST be included|SHOULD NOT include any other text in the response"
+    r"|\AShould you decide to return the function call|return the function calls? in tools call sections"
 )
+_LEAD_IN = re.compile(r"(Here are the available|You have (access to )?the following) tools:\s*\Z")
 _QUOTED_ARGUMENTS = re.compile(r"""\A(\{[^{]*"arguments": )'(\{.*\})'""", re.DOTALL)  # Glaive's
 _STRING = r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?"""
 
@@ -57,7 +61,8 @@ def untag(messages: list[Message], tools: list[Tool] | None) -> tuple[list[Messa
     turns = _with_calls(messages[1:], declaration.tools, is_strict=True)
     if not (tools or _KNOWN_FORMAT.search(system) or any("tool_calls" in turn for turn in turns)):
         return _with_results(messages), None  # the prompt teaches a format of its own
-    instructions = "\n".join(filter(None, map(_without_format, (declaration.before, declaration.after))))
+    around = (_LEAD_IN.sub("", declaration.before), declaration.after)
+    instructions = "\n".join(filter(None, map(_without_format, around)))
     opening = [messages[0] | {"content": instructions}] if instructions or not turns else []
     return opening + _with_results(turns), declaration.tools or None
 
@@ -112,6 +117,8 @@ def _parse_values(text: str, field: str) -> list[Any]:
 
 
 def _without_format(text: str) -> str:
+    if not any(map(_ABOUT_THE_FORMAT.search, _SENTENCE.findall(text))):
+        return text.strip()  # any example in it is the user's
     sentences = _SENTENCE.findall(_EXAMPLE.sub("", text))
     return "".join(sentence for sentence in sentences if not _ABOUT_THE_FORMAT.search(sentence)).strip()
 

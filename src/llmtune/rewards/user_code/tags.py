@@ -3,42 +3,86 @@
 import functools
 import inspect
 import re
+import sys
+import sysconfig
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
-_THINK_TAG = re.compile(r"think\\?[>\]]", re.IGNORECASE)
-_DEPTH = 8
+# The tag, a pattern that has it among alternatives, or the bare name from which a tag is built.
+_THINK_TAG = re.compile(r"think\\?[>\]]|[(|:]think[|)]|\A/?think(\||\Z)|\|think\Z", re.IGNORECASE)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def mentions_think_tag(value: Any, depth: int = _DEPTH) -> bool:
-    """Searches a function's constants and defaults, and the texts, patterns and functions that it names."""
-    if isinstance(value, str | re.Pattern):
-        return bool(_THINK_TAG.search(str(getattr(value, "pattern", value))))
-    return depth > 0 and any(mentions_think_tag(part, depth - 1) for part in _parts_of(value, depth))
+def mentions_think_tag(function: Any) -> bool:
+    """Searches the texts and patterns that a function can reach through its names, containers and classes."""
+    package = _package_of(getattr(function, "func", function))
+    pending, seen = [function, type(function).__call__], {}
+    while pending:
+        if isinstance(value := pending.pop(), str | re.Pattern):
+            if _THINK_TAG.search(str(getattr(value, "pattern", value))):
+                return True
+        elif id(value) not in seen:
+            seen[id(value)] = value  # which keeps its id from being used again
+            pending += _parts_of(value, package)
+    return False
 
 
-def _parts_of(value: Any, depth: int) -> list[Any]:
+def _parts_of(value: Any, package: str) -> list[Any]:
     if isinstance(value, CodeType):
         return list(value.co_consts)
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list | set | frozenset):
         return list(value)
+    if isinstance(value, dict):
+        return [*value, *value.values()]
     if isinstance(value, functools.partial):
-        return [value.func, *value.keywords.values()]
+        return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
-        return [value.__func__, *getattr(value.__self__, "__dict__", {}).values()]
-    if not inspect.isfunction(value):
-        return [value.__call__] if depth == _DEPTH else []
-    named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
-    with suppress(ValueError):  # from a variable that is not bound yet
-        named += [cell.cell_contents for cell in value.__closure__ or ()]
-    # Following other modules' functions would search whole libraries.
-    nearby = [part for part in named if not inspect.isfunction(part) or _is_near(part, value, depth)]
-    return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *nearby]
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if inspect.isfunction(value):
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_named_by(value, package)]
+    attributes = getattr(value, "__dict__", {})
+    # A library's objects stay closed: a tokenizer has the tag, whatever the function does with it.
+    if isinstance(value, type):
+        return [*attributes.values(), *value.__bases__] if _is_users(value, package) else []
+    if isinstance(value, SimpleNamespace) or _is_users(type(value), package):
+        slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+        return [type(value), *attributes.values(), *(getattr(value, name, None) for name, _ in slots)]
+    return [attributes.get("__wrapped__")]  # of a cached function
 
 
-def _is_near(function: Any, caller: Any, depth: int) -> bool:
-    return depth == _DEPTH or function.__module__ == caller.__module__
+def _named_by(function: Any, package: str) -> list[Any]:
+    names = _names_in(function.__code__)
+    named = [function.__globals__.get(name) for name in names]
+    if _is_users(function, package):
+        named += [vars(module).get(name) for module in filter(inspect.ismodule, named) for name in names]
+    else:  # a library's imports and caches, such as that of `re`, say nothing about this function
+        named = [
+            part
+            for part in named
+            if isinstance(part, str | re.Pattern)
+            or (inspect.isfunction(part) and part.__module__ == function.__module__)
+        ]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # from a variable that is not bound yet
+            named.append(cell.cell_contents)
+    return named
+
+
+def _is_users(code: Any, package: str) -> bool:
+    """Tells the user's function or class from a library's. The reward's own package may be installed too."""
+    if _package_of(code) in ("llmtune", *sys.builtin_module_names):
+        return False
+    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    return _package_of(code) == package or not file.startswith(_LIBRARIES)
+
+
+def _package_of(code: Any) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def _names_in(code: CodeType) -> set[str]:

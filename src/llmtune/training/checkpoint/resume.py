@@ -15,6 +15,7 @@ from llmtune.core.config.options import Config
 from llmtune.core.config.trainer_flags import RESUME_CRITICAL
 from llmtune.core.config.yaml_files import is_run, read_mapping
 from llmtune.core.file_names import KEPT_BASE
+from llmtune.core.upgrade.checkpoints import describe_changed_data
 from llmtune.data.chat.instructions import bare_template
 from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
@@ -195,7 +196,9 @@ def _require_same_base(checkpoint: Checkpoint, plan: Plan) -> None:
 def _changes(checkpoint: Checkpoint, identity: dict[str, Any], config: Config) -> dict[str, str]:
     """Describes each changed setting. One that only one side has is newer, or belongs to another stage."""
     return {
-        name: _describe(name, was, identity[name], config)
+        name: describe_changed_data(name)
+        if name in checkpoint.adjustable
+        else _describe(name, was, identity[name], config)
         for name, was in checkpoint.identity.items()
         if name in identity and identity[name] != was
     }
