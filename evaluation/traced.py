@@ -19,7 +19,7 @@ import llmtune
 from harness import synthetic
 from harness.commands import print_table
 from llmtune.data.batches import AttentionPlan
-from llmtune.training.memory.budget import ALLOCATOR_SLACK
+from llmtune.training.memory.budget import GPU_SLACK
 from llmtune.training.memory.fake_gpu import visible_pairs
 from published_shapes import PUBLISHED
 from traced_stock import StockModel
@@ -133,7 +133,7 @@ def trace_stock(job: Job, memory: dict) -> dict:
     length, sequences = job.tokens, job.sequences
     for size, checkpoints in dict.fromkeys([(sequences, False), (1, False), (sequences, True), (1, True)]):
         usage = model.trace(size, length, checkpoints)
-        if (peak := resident + usage.peak * ALLOCATOR_SLACK) <= memory["available_bytes"]:
+        if (peak := resident + usage.peak * GPU_SLACK) <= memory["available_bytes"]:
             break
     return {
         "stock's peak, GiB": peak / GIB,

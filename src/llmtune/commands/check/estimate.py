@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llmtune.commands.check.micro_batches import MicroBatches, sample_micro_batches
 from llmtune.core.config.options import Config
 from llmtune.generation.generator import SHARE_FOR_CACHE
-from llmtune.training.memory.budget import ALLOCATOR_SLACK, Budget, BudgetSearch, program_bytes
+from llmtune.training.memory.budget import Budget, BudgetSearch, allocator_slack, program_bytes
 from llmtune.training.memory.deployment import GPUS_OF_A_NODE, Deployment
 from llmtune.training.memory.state import VLLM_SPARE_SHARE, State, optimizer_bytes
 from llmtune.training.memory.trace import Trace, Tracer
@@ -41,7 +41,7 @@ class Estimate:
         parts = {
             "weights": self.state.weights,
             "gradients and optimizer": self.state.optimizer,
-            "activations": int(self.largest.total.peak * ALLOCATOR_SLACK),
+            "activations": int(self.largest.total.peak * allocator_slack(self.deployment)),
             "auxiliary models": self.state.auxiliary_models,
             "KV cache": self.completion_bytes * self.completions_at_once,
             "weights for generation": self._gathered_for_generation,

@@ -26,7 +26,7 @@ _MOST_TARGETS = 16384  # with more, lm_head is slow to trace, and the layers dec
 _TILES, _FEWEST_TILE_TOKENS = 16, 512
 
 # A trace counts tensors. Beside them are the gaps in an allocator's blocks, and the program itself.
-ALLOCATOR_SLACK = 1.1
+GPU_SLACK, _GLIBC_SLACK = 1.1, 1.4
 _SAFETY = 1.1
 _CUDA_BYTES, _NCCL_BYTES = 600_000_000, 800_000_000
 _PYTHON_BYTES, _GLOO_BYTES = 900_000_000, 200_000_000
@@ -46,6 +46,10 @@ def choose_budget(plan: Plan, deployment: Deployment, model: ModelWrapper) -> Bu
         return preferred
     tracer = Tracer(plan, model.paths)
     return BudgetSearch(tracer, plan, deployment, state_of(plan, tracer.lm, deployment)).choose()
+
+
+def allocator_slack(deployment: Deployment) -> float:
+    return _GLIBC_SLACK if deployment.device.type == "cpu" else GPU_SLACK
 
 
 def program_bytes(deployment: Deployment) -> int:
@@ -141,7 +145,7 @@ class BudgetSearch:
     @property
     def _room(self) -> float:
         free = self.deployment.capacity - self.state.on_device - program_bytes(self.deployment)
-        return free / (ALLOCATOR_SLACK * _SAFETY)
+        return free / (allocator_slack(self.deployment) * _SAFETY)
 
     def _peak(self, tokens: int, savings: Savings) -> int:
         """Traces a micro-batch of the longest sequences, in which nearly every token is a target."""
