@@ -4,6 +4,7 @@ BIN := .venv/bin
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 SIZE ?= full
 KILLS ?= 100
+OLDEST ?=
 REPORT ?= build/gpu-report
 SERVERS := $(CURDIR)/build/llama.cpp/bin:$(CURDIR)/build/ollama/bin:$(CURDIR)/build/vllm/program
 
@@ -44,7 +45,7 @@ build/oldest/installed: pyproject.toml
 	touch $@
 
 test-oldest: build/oldest/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet --numprocesses 2 --dist loadfile tests/promises
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet --numprocesses 2 --dist loadfile $(OLDEST) tests/promises
 
 # Fake CUDA tensors need a CUDA build of torch, which that environment has, but no GPU.
 # Its Triton has an interpreter that fails with a new numpy, so Liger is left to `make test`.

@@ -199,11 +199,10 @@ def test_a_multimodal_checkpoint_is_tuned_on_text(family, flags, train, export, 
     assert_same(load_plain(export(result)), result.model)
 
 
-def test_fused_experts_stay_frozen_unless_they_are_named(train, export, tmp_path, caplog):
-    caplog.set_level("INFO", "llmtune")
+def test_fused_experts_stay_frozen_at_rank_0_and_may_be_named_alone(train, export, tmp_path):
     model = save_model(tmp_path / "model", "qwen3_moe")
-    assert adapted(train(model_name_or_path=model).model) == {"q_proj", "k_proj", "v_proj", "o_proj"}
-    assert "fused experts and their router stay frozen" in caplog.text
+    frozen = train(model_name_or_path=model, lora_expert_rank=0)
+    assert adapted(frozen.model) == {"q_proj", "k_proj", "v_proj", "o_proj"}
     result = train(model_name_or_path=model, lora_config={"target_parameters": ["experts.down_proj"]})
     assert "experts" in adapted(result.model)
     assert_same(load_plain(export(result)), result.model)

@@ -66,7 +66,7 @@ def decode_continuation(
     """Decodes ids that follow others. It needs the context, because SentencePiece drops a leading space."""
     options = {"skip_special_tokens": not keeps_special, "clean_up_tokenization_spaces": False}
     context = without_images(before[-_TOKENS_OF_CONTEXT:])
-    start, text = (tokenizer.decode(tokens, **options) for tokens in (context, context + ids))
+    start, text = (tokenizer.decode(tokens, **options) for tokens in (context, context + without_images(ids)))
     return text[shared_length(start, text) :]
 
 
