@@ -75,6 +75,11 @@ def test_fsdp_divides_the_weights_and_the_reference(job):
     assert parts["weights"] == pytest.approx(4 * PARAMETERS / 8 + gathered, rel=0.001)
 
 
+def test_checkpointed_layers_keep_no_copy_of_their_trained_weights(job):
+    found = llmtune.check(**job, finetuning_type="full", activation_checkpointing=True, gpus="B200").findings
+    assert found["memory"]["parts"]["activations"] < IN_LAYERS  # a copy would take two bytes for each
+
+
 def test_fsdp_keeps_8_bit_weights_whole(job):
     parts = llmtune.check(**job, quantization_bit=8, fsdp=True, gpus="8xH100").findings["memory"]["parts"]
     assert parts["weights"] > IN_LAYERS

@@ -19,9 +19,11 @@ class Precision:
     compute: torch.dtype  # of matrix products and frozen weights
     master: torch.dtype  # of trained weights and optimizer state
 
-    def autocast(self, device: torch.device) -> torch.autocast:
+    def autocast(self, device: torch.device, caches: bool = True) -> torch.autocast:
         mixed = self.compute != torch.float32
-        return torch.autocast(device.type, self.compute if mixed else None, enabled=mixed)
+        return torch.autocast(
+            device.type, self.compute if mixed else None, enabled=mixed, cache_enabled=caches
+        )
 
     def __str__(self) -> str:
         master = f" with {_NAMES[self.master]} master weights" if self.master != self.compute else ""

@@ -207,7 +207,9 @@ class ModelWrapper(nn.Module):
 
     def forward(self, batch: TokenBatch, entropy: bool = False, with_logprobs: bool = False) -> Output:
         assert self._in_pass, "outside fast_paths(), packed sequences would see each other"
-        with self.autocast():  # DeepSpeed would leave it off, and so score differently from `infer`
+        # DeepSpeed would leave autocast off, and so score differently from `infer`. Its cache would hold
+        # every trained weight in 16 bits until the pass ends, even in checkpointed layers.
+        with self.placement.precision.autocast(self.placement.device, caches=False):
             output = self._output(batch, entropy, with_logprobs)
         output = output.gathered(batch.split) if batch.split else output
         return output._replace(values=self.critic(batch).values) if self.critic else output
