@@ -50,10 +50,11 @@ def run(
     if rented and with_trial:
         raise UsageError("--trial measures this machine, so it cannot go with --gpus.")
     with launching(stage, as_run_here(config, rented) if rented else config, dry=True) as launch:
-        if launch.processes % (size := config.sequence_parallel_size):
+        # Without a count, the job may yet be started by a launcher.
+        if config.num_processes and launch.processes % (size := config.sequence_parallel_size):
             raise UsageError(
                 f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
-                f"{launch.processes}. Set --num_processes or --gpus."
+                f"{launch.processes}."
             )
         plan = make_plan(stage, launch, Events([]))
         deployment = deployment_on(rented, plan, config) if rented else Deployment.of(plan)
