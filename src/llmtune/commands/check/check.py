@@ -51,7 +51,7 @@ def run(
         raise UsageError("--trial measures this machine, so it cannot go with --gpus.")
     with launching(stage, as_run_here(config, rented) if rented else config, dry=True) as launch:
         # Without a count, the job may yet be started by a launcher.
-        if config.num_processes and launch.processes % (size := config.sequence_parallel_size):
+        if launch.config.num_processes and launch.processes % (size := config.sequence_parallel_size):
             raise UsageError(
                 f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
                 f"{launch.processes}."
