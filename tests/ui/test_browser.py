@@ -161,6 +161,10 @@ def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
     expect(page.locator(".code").first).to_contain_text("--max_steps 3")
     page.reload()  # which loses nothing
     expect(page.get_by_label("--max_steps")).to_have_value("3")
+    enter(page, "Estimate for other GPUs", "8xH100")
+    expect(page.get_by_text(re.compile(r"GB of the 84.9 GB on each GPU of 8xH100"))).to_be_visible()
+    expect(page.get_by_text("calculated, not measured")).to_be_visible()
+    enter(page, "Estimate for other GPUs", "")
     enter(page, "Processes", 2)
     expect(page.locator(".code").first).to_contain_text("--num_processes 2")
     expect(page.get_by_text(re.compile(r"about [\d.]+ GB of the [\d.]+ GB here"))).to_be_visible()
