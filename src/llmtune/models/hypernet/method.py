@@ -12,13 +12,13 @@ from llmtune.data.encoders.contexts import ContextEncoder, ContextReader
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.errors import UsageError
 from llmtune.models.hypernet.adapter import HypernetAdapter
-from llmtune.models.hypernet.network import Hypernet, HypernetShape, count_weights
+from llmtune.models.hypernet.network import Hypernet, HypernetShape
 from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.methods.method import Method
 from llmtune.models.methods.targets import are_adapted, briefly, is_linear, linear_layers, means_all
-from llmtune.models.modules import select, text_modules
+from llmtune.models.modules import select
 
 _USAGE = """This is a hypernetwork, which turns a document into an adapter.
 By itself, peft finds only a blank adapter here.
@@ -88,16 +88,6 @@ class HypernetMethod(Method):
                 "--lora_target has no effect: the hypernetwork that is trained on has other targets."
             )
         return adapted
-
-    def count_added(self, skeleton: PreTrainedModel) -> int:
-        layers: dict[str, Any] = (
-            text_modules(skeleton) if means_all(self.config.lora_target) else self._named(skeleton)
-        )
-        head = skeleton.get_output_embeddings()
-        shapes = [
-            tuple(layer.weight.shape) for layer in layers.values() if is_linear(layer) and layer is not head
-        ]
-        return count_weights(shapes, self.config.lora_rank, self._shape.size)
 
     def describe(self, model: PeftModel) -> str:
         rank = model.active_peft_config.r

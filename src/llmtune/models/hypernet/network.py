@@ -6,7 +6,7 @@ adapted, at what rank and scale, so a run is stored and found as any adapter is.
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -157,11 +157,6 @@ class Hypernet(TrainedExtension):
         low = args[0].flatten(0, -2).to(down.dtype) @ down.T * self.scale
         low = low if self._mask is None else low * self._mask.to(low.device)
         return output + (low @ up).view(output.shape)
-
-
-def count_weights(targets: Sequence[tuple[int, int]], rank: int, size: int) -> int:
-    """Counts the weights of the heads for layers with these inputs and outputs, which are nearly all."""
-    return sum(size * (inputs + outputs) + rank * inputs for inputs, outputs in targets)
 
 
 class _Block(nn.Module):

@@ -16,7 +16,7 @@ from llmtune.core.config.tuning_options import LoraOptions, TuningConfig
 from llmtune.core.upgrade.models import continued_its_adapter, targets_with_experts
 from llmtune.distributed.sharding import while_adapting
 from llmtune.errors import UsageError, did_you_mean, first_line
-from llmtune.models.experts import adapting_experts, compute_from_factors, fused_experts, shape_of
+from llmtune.models.experts import adapting_experts, compute_from_factors, fused_experts
 from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.loading.source import ModelSource
@@ -35,13 +35,12 @@ from llmtune.models.methods.targets import (
     EXPERT_LAYERS,
     are_adapted,
     briefly,
-    is_linear,
     linear_layers,
     means_all,
     named_layers,
     tower_layers,
 )
-from llmtune.models.modules import select, text_modules
+from llmtune.models.modules import select
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +75,6 @@ class Lora(Method):
     def __init__(self, config: TuningConfig, source: ModelSource) -> None:
         super().__init__(config, source)
         self.rewrites_base = rewrites_base(_settings(config))
-        self.is_fusable = means_all(config.lora_target) and not (config.use_dora or config.lora_dropout)
 
     def plan_start(self, adapters: Sequence[Adapter]) -> Start:
         config, last = self.config, adapters[-1]
@@ -127,21 +125,6 @@ class Lora(Method):
         layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
         parts = (part for layer in layers for part in (layer.lora_B, layer.lora_magnitude_vector))
         return {nn.ModuleList(parts): ratio * rate}
-
-    def count_added(self, skeleton: PreTrainedModel) -> int:
-        named, to_save = _named_targets(skeleton, self.config)
-        linear = set(filter(is_linear, text_modules(skeleton).values())) - {skeleton.get_output_embeddings()}
-        tower, projector = self.trained_image_parts(skeleton)
-        is_all = means_all(self.config.lora_target)
-        layers = [] if self.config.freeze_language_model else list(linear if is_all else named.values())
-        layers += tower_layers(tower, self.config.lora_target).values()
-        matrices = (weight for layer in layers for weight in layer.parameters() if weight.ndim > 1)
-        copied = sum(
-            weight.numel() for module in (to_save | projector).values() for weight in module.parameters()
-        )
-        shapes = map(shape_of, _expert_targets(skeleton, self.config, to_save).values())
-        on_experts = expert_rank(self.config, skeleton.config) * sum(n * (a + b) for n, a, b in shapes)
-        return self.config.lora_rank * sum(sum(weight.shape) for weight in matrices) + on_experts + copied
 
     def describe(self, model: PeftModel) -> str:
         lora = model.active_peft_config

@@ -27,7 +27,6 @@ class Method(ABC):
     contexts: ContextReader | None = None  # if the model reads a record's context apart from its chat
     rewrites_base = False
     prefix_length = 0  # positions that it puts before the text, which rule out packing and checkpointing
-    is_fusable = False  # it is plain LoRA on every linear layer, for which there are fused layers
 
     def __init__(self, config: TuningConfig, source: ModelSource) -> None:
         self.config, self.source = config, source
@@ -50,11 +49,6 @@ class Method(ABC):
     def resume(self, model: PreTrainedModel | PeftModel) -> PeftModel:
         """Makes an earlier adapter trainable, if `plan_start` chose to continue one."""
         raise NotImplementedError
-
-    def count_added(self, skeleton: PreTrainedModel) -> int:
-        """Marks the trained weights of a model on the meta device, and counts those that it would gain."""
-        self.apply(skeleton, self.source.tokenizer.convert_tokens_to_ids(self.config.new_special_tokens))
-        return 0
 
     def trained_image_parts(
         self, model: PreTrainedModel

@@ -9,8 +9,8 @@ from llmtune.errors import UsageError, first_line
 from llmtune.models.loading.adapters import load_adapter
 from llmtune.models.loading.lineage import Adapter, Start
 from llmtune.models.methods.method import Method
-from llmtune.models.methods.targets import are_adapted, briefly, is_linear, linear_layers, means_all
-from llmtune.models.modules import select, text_modules
+from llmtune.models.methods.targets import are_adapted, briefly, linear_layers, means_all
+from llmtune.models.modules import select
 
 
 class Oft(Method):
@@ -48,12 +48,6 @@ class Oft(Method):
         ):
             raise UsageError("--oft_target has no effect: the adapter that is trained on has other targets.")
         return adapted
-
-    def count_added(self, skeleton: PreTrainedModel) -> int:
-        inputs = (
-            getattr(layer, "in_features", 0) for layer in text_modules(skeleton).values() if is_linear(layer)
-        )
-        return sum(inputs) * (self.config.oft_block_size - 1) // 2
 
     def describe(self, model: PeftModel) -> str:
         return f"OFT in blocks of {model.active_peft_config.oft_block_size}"

@@ -50,9 +50,6 @@ class Prefix(Method):
         assert self.start.continued is not None
         return _add_prefix(model, self.start.continued.weights()["prompt_embeddings"], self.config)
 
-    def count_added(self, skeleton: PreTrainedModel) -> int:
-        return 0  # a prefix is too small to matter
-
     def describe(self, model: PeftModel) -> str:
         return f"a prefix of {self.prefix_length}{', projected' if self.config.prefix_projection else ''}"
 
