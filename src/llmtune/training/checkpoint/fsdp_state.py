@@ -1,6 +1,5 @@
 """Saves FSDP's trained weights and moments as a distributed checkpoint, which loads on any ranks."""
 
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,10 +34,14 @@ def save(engine: Engine[Any], folder: Path) -> dict[str, str]:
     device_mesh = next(weight.device_mesh for weight in weights if isinstance(weight, DTensor))
     group = device_mesh.get_group(device_mesh.ndim - 1) if engine.args.save_on_each_node else None
     with _raising_cause():
-        metadata = dcp.save(tensors, checkpoint_id=folder / _SHARDS, process_group=group)
+        dcp.save(tensors, checkpoint_id=folder / _SHARDS, process_group=group)
+    # Only the group's first rank has written this. What torch 2.11 returns of it lacks the files' names.
+    metadata_file = folder / _SHARDS / ".metadata"
+    metadata = [metadata_file.read_bytes() if torch.distributed.get_rank(group) == 0 else b""]
+    torch.distributed.broadcast_object_list(metadata, group=group, group_src=0)
     if engine.args.should_save:
         torch.save(outline, folder / _OUTLINE)
-        (folder / _SHARDS / ".metadata").write_bytes(pickle.dumps(metadata))  # only the first node has it
+        metadata_file.write_bytes(metadata[0])
     files = sorted(folder.glob(f"{_SHARDS}/__{torch.distributed.get_rank(group)}_*"))
     return dict(zip((f"{_SHARDS}/{file.name}" for file in files), digests.of_files(files), strict=True))
 
