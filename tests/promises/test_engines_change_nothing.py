@@ -7,6 +7,7 @@ import torch
 
 import llmtune
 import tiny_vision
+from llmtune.distributed.fsdp_weights import SHARDS_4_BITS
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
 from rounding import BF16, assert_same_in_bf16
@@ -331,7 +332,8 @@ def test_two_ranks_equal_one_process(engine, case, job):
         assert [line["answer"] for line in answers[0]] == [line["answer"] for line in answers[1]]
     if engine == "fsdp":
         seen = seen_by_worker(together)
-        assert seen["sharded_on_loading"] == (case != "8-bit")
+        stays_whole = case == "8-bit" or (case in ("4-bit", "4-bit-dora", "ppo-4-bit") and not SHARDS_4_BITS)
+        assert seen["sharded_on_loading"] != stays_whole
         assert seen["share_of_weights"] == pytest.approx(1 if case == "replicated" else 0.5, abs=0.02)
     if engine == "fsdp" and case == "dpo-full":  # the ranks score different examples
         scored = [seen_by_worker(together, rank)["tokens_scored"] for rank in (0, 1)]
