@@ -64,11 +64,7 @@ class Mesh:
         """Groups neighbouring ranks, which have the fastest links. With a size of 1, each is on its own."""
         if size == 1:
             return self.with_axes(None, ALONE)
-        if self.size % size:
-            raise UsageError(
-                f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
-                f"{self.size}. Set --num_processes."
-            )
+        check_sequence_size(size, self.size)
 
         def axis(groups: list[range]) -> Axis:
             group, _ = distributed.new_subgroups_by_enumeration(list(map(list, groups)), timeout)
@@ -157,6 +153,14 @@ class Mesh:
         if distributed.is_initialized() and "gloo" in distributed.get_backend():
             atexit.unregister(_linger)
             atexit.register(_linger)
+
+
+def check_sequence_size(size: int, processes: int) -> None:
+    if processes % size:
+        raise UsageError(
+            f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
+            f"{processes}. Set --num_processes."
+        )
 
 
 def _linger() -> None:

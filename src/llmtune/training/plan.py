@@ -248,6 +248,7 @@ class Plan:
             summary["schedule"] += f"; up to {schedule.new_tokens:,} new tokens"
         return summary
 
+    @cached_property
     def largest_example(self) -> Example:
         data = self.data.train
         return from_row(data[int(data.with_format("numpy")["length"][:].argmax())])
@@ -258,14 +259,14 @@ class Plan:
     @cached_property
     def most_example_tokens(self) -> int:
         """Counts the tokens of the largest example, with all of its completions."""
-        return max(self.longest * self.stage.schedule.completions, self.largest_example().tokens)
+        return max(self.longest * self.stage.schedule.completions, self.largest_example.tokens)
 
     @cached_property
     def undivided_tokens(self) -> int:
         """Counts the most tokens that must go into one micro-batch, such as a pair with its prompt once."""
         if self.stage.schedule.new_tokens:
             return self.longest
-        parts = self.largest_example().parts()
+        parts = self.largest_example.parts()
         return max(self.longest, *(pack(part.sequences).input_ids.numel() for part in parts))
 
     @cached_property

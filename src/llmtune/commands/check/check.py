@@ -24,7 +24,7 @@ from llmtune.data.examples import from_row
 from llmtune.data.images.ids import keys_in, with_placeholder
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.readers.sources import open_source
-from llmtune.distributed.mesh import mesh
+from llmtune.distributed.mesh import check_sequence_size, mesh
 from llmtune.errors import UsageError
 from llmtune.models.loading.locations import weight_files
 from llmtune.result import CheckResult, Sample
@@ -50,12 +50,8 @@ def run(
     if rented and with_trial:
         raise UsageError("--trial measures this machine, so it cannot go with --gpus.")
     with launching(stage, as_run_here(config, rented) if rented else config, dry=True) as launch:
-        # Without a count, the job may yet be started by a launcher.
-        if launch.config.num_processes and launch.processes % (size := config.sequence_parallel_size):
-            raise UsageError(
-                f"--sequence_parallel_size {size} needs a multiple of {size} processes, and this run has "
-                f"{launch.processes}."
-            )
+        if launch.config.num_processes:  # or the job may yet be started by a launcher
+            check_sequence_size(config.sequence_parallel_size, launch.processes)
         plan = make_plan(stage, launch, Events([]))
         deployment = deployment_on(rented, plan, config) if rented else Deployment.of(plan)
         tracer = Tracer(plan)

@@ -47,7 +47,7 @@ def sample_micro_batches(plan: Plan, deployment: Deployment, budget: int, packs:
     running = list(itertools.accumulate(size for size, _ in batches))
     typical_tokens, typical = batches[bisect.bisect_left(running, running[-1] / 2)]
     largest_tokens, largest = max(
-        [batches[-1], *batches_of([plan.largest_example()])], key=lambda batch: batch[0]
+        [batches[-1], *batches_of([plan.largest_example])], key=lambda batch: batch[0]
     )
     unshared = sum(example.tokens for _, group in batches for example in group)
     return MicroBatches(

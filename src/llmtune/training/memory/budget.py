@@ -140,7 +140,7 @@ class BudgetSearch:
         plan = self.plan
         if self.tracer.packs or plan.stage.schedule.new_tokens:
             return self.deployment.per_process(plan.undivided_tokens)
-        return plan.longest * max(len(part.sequences) for part in plan.largest_example().parts())
+        return plan.longest * max(len(part.sequences) for part in plan.largest_example.parts())
 
     @property
     def _room(self) -> float:
@@ -150,7 +150,7 @@ class BudgetSearch:
     def _peak(self, tokens: int, savings: Savings) -> int:
         """Traces a micro-batch of the longest sequences, in which nearly every token is a target."""
         plan, ranks = self.plan, self.deployment.sequence_size
-        count, context = math.ceil(tokens * ranks / plan.longest), plan.largest_example().sequences[0].context
+        count, context = math.ceil(tokens * ranks / plan.longest), plan.largest_example.sequences[0].context
         length = max(math.ceil(tokens * ranks / count), 2)
         start = max(length - _MOST_TARGETS * ranks // count, 1)
         sequences = [
