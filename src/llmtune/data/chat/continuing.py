@@ -37,9 +37,9 @@ class Continuer:
         if is_continued and (not is_open or style.closing.strip() in through[len(prompt) :]):
             return through[len(prompt) :]
         if reasoning:
-            own_prompt, turn = self._from_seam(before, message)
-            is_continued = turn.startswith(own_prompt)
-            return turn[len(own_prompt) :] if is_continued else self._with_reasoning(before, prompt, message)
+            seam_prompt, turn = self._from_seam(before, message)
+            is_continued = turn.startswith(seam_prompt)
+            return turn[len(seam_prompt) :] if is_continued else self._with_reasoning(before, prompt, message)
         return self._after_seam(before, style.removed(message))
 
     def _writes_reasoning(self, before: Chat, message: Message) -> bool:

@@ -111,8 +111,8 @@ class ReasoningFormat:
         return message | {"content": text if isinstance(content, str) else [parts[0] | {"text": text}]}
 
     def _find_block(self, content: str) -> re.Match[str] | None:
-        own_tags = [] if self.is_channel else [(self.opening.strip(), self.closing.strip(), "")]
-        for tags in (*_TAGS_IN_DATA, *own_tags):
+        template_tags = [] if self.is_channel else [(self.opening.strip(), self.closing.strip(), "")]
+        for tags in (*_TAGS_IN_DATA, *template_tags):
             if content.lstrip().startswith(tags[0]):
                 opening, closing, end = (r"\s*".join(map(re.escape, tag.split())) for tag in tags)
                 answer = rf"(.*?)\s*{end}\s*" if end else "(.*)"
