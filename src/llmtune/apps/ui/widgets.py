@@ -50,9 +50,23 @@ def address(page: str, **query: Any) -> str:
     return f"{page}?{urlencode(query, doseq=True)}" if query else page
 
 
-def button(label: str, action: Callable[[], Any], icon: str | None = None, kind: str = "plain") -> ui.button:
-    """`kind` is primary, plain, danger or bare. A bare button shows only its icon."""
-    element = ui.button("" if kind == "bare" else label, on_click=reporting(action), icon=icon, color=None)
+def button(
+    label: str, action: Callable[[], Any], icon: str | None = None, kind: str = "plain", repeats: bool = False
+) -> ui.button:
+    """`kind` is primary, plain, danger or bare. A bare button shows only its icon.
+
+    Unless it `repeats`, a button ignores clicks while its action runs. It also ignores the second half of a
+    double click, whose first half may have been meant for a button that was in its place.
+    """
+    running = asyncio.Lock()
+
+    async def on_click() -> None:
+        if repeats or not running.locked():
+            async with running:
+                await reporting(action)()
+
+    element = ui.button("" if kind == "bare" else label, icon=icon, color=None)
+    element.on("click", on_click, js_handler="() => emit()" if repeats else "e => e.detail > 1 || emit()")
     element.props["aria-label"] = label
     return element.props("unelevated no-caps").classes(kind)
 
@@ -225,7 +239,7 @@ def log_view(content: str) -> None:
 
 
 async def confirm(title: str, consequence: str, action: str) -> bool:
-    with ui.dialog() as dialog, card(title, classes="dialog"):
+    with ui.dialog().props("no-backdrop-dismiss") as dialog, card(title, classes="dialog"):
         text(consequence, "lines")
         with box("actions end"):
             button("Cancel", lambda: dialog.submit(False)).props("autofocus")

@@ -212,13 +212,13 @@ class DataPage:
                         text("coloured tokens", tag="mark")
                         text(".", tag="span")
                 with box("actions pager"):
-                    button("Previous example", turn(-1), "chevron_left", "bare")
+                    button("Previous example", turn(-1), "chevron_left", "bare", repeats=True)
                     self._number = ui.number(
                         value=1, min=1, precision=0, on_change=reporting(self._show_example)
                     )
                     self._number.props("outlined dense debounce=200 aria-label=Example")
                     self._total = text("", "faint")
-                    button("Next example", turn(1), "chevron_right", "bare")
+                    button("Next example", turn(1), "chevron_right", "bare", repeats=True)
             self._example = Region()
 
     async def _show_example(self) -> None:
