@@ -1,6 +1,5 @@
-"""Drives the app in Chromium, with real tiny runs. A page may load nothing from elsewhere."""
+"""Drives the app in Chromium, with real tiny runs."""
 
-import os
 import re
 import shlex
 import shutil
@@ -12,117 +11,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import llmtune
+from browsing import GRPO, MARKUP, choose, enter, expect, field, has_status, load_form, press, upload, visit
 from llmtune.apps.cli.main import main
 from llmtune.runs.store import lock
 from processes import as_flags, finish, start
-from tiny import CHATS, read_records, write_records
+from tiny import read_records, write_records
 from tiny_vision import RECORDS, picture, with_files
-from web import App, eventually
+from web import eventually
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect, pytestmark = playwright.expect, pytest.mark.browser
-
-MARKUP = "<img src=x onerror=\"document.title='ran'\"> ${1+1} {{ 7*7 }} `</script>"
-# It holds a run back for as long as the file `slow` is there.
-REWARD = """\
-import pathlib, time
-
-def length(completions, trainer_state, **_):
-    if pathlib.Path("broken").exists() and trainer_state.global_step:
-        raise KeyError("no such answer")
-    time.sleep(3 * (trainer_state.global_step > 1 and pathlib.Path("slow").exists()))
-    return [len(str(each)) for each in completions]
-"""
-GRPO = {
-    "stage": "grpo",
-    "model_name_or_path": "tiny",
-    "dataset": "chats.jsonl",
-    "reward_function": "reward.py:length",
-}
-GRPO |= {
-    "max_steps": 40,
-    "max_new_tokens": 4,
-    "num_generations": 2,
-    "per_device_train_batch_size": 2,
-    "bf16": False,
-}
-
-
-@pytest.fixture(scope="module")
-def app(tmp_path_factory, chat_model):
-    shutil.copytree(chat_model, (folder := tmp_path_factory.mktemp("ui") / "folder") / "tiny")
-    write_records(folder / "chats.jsonl", CHATS)
-    (folder / "reward.py").write_text(REWARD)
-    app = App(folder).start()
-    yield app
-    app.close()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")  # or else Playwright's own
-    flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    expect.set_options(timeout=120_000)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=flags, chromium_sandbox=os.geteuid() != 0)
-
-
-@pytest.fixture
-def page(browser, app):
-    context, problems = browser.new_context(viewport={"width": 1280, "height": 900}), []
-    context.set_default_timeout(120_000)
-    page = context.new_page()
-    page.on("pageerror", problems.append)
-    page.on(
-        "request",
-        lambda sent: re.match("(blob:)?http://127.0.0.1:|data:", sent.url) or problems.append(sent.url),
-    )
-    page.goto(app.link)
-    yield page
-    assert not problems and page.title() != "ran"
-    context.close()
-
-
-def visit(page, app, path):
-    page.goto(app.url + path)
-    page.wait_for_function("window.socket?.connected")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def enter(page, label, value):
-    page.get_by_label(label, exact=True).fill(str(value))
-    page.get_by_label(label, exact=True).press("Enter")
-
-
-def field(page, label):
-    return page.locator(".q-field", has=page.get_by_text(label, exact=True))
-
-
-def choose(page, label, option):
-    field(page, label).click()
-    page.get_by_role("option", name=option, exact=True).click()
-
-
-def upload(page, button, name, text):
-    with page.expect_file_chooser() as chooser:
-        press(page, button)
-    chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": text.encode()})
-
-
-def load_form(page, app, settings):
-    visit(page, app, "/new")
-    with page.expect_navigation():
-        upload(
-            page, "Load YAML", "form.yaml", "".join(f"{name}: {value}\n" for name, value in settings.items())
-        )
-    expect(page.get_by_role("button", name="Start")).to_be_enabled()
-
-
-def has_status(page, word):
-    expect(page.locator(".titled .pill")).to_have_text(word)
+pytestmark = pytest.mark.browser
 
 
 def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
@@ -245,22 +142,6 @@ def test_a_run_from_a_terminal_is_shown_stopped_and_resumed(page, app, monkeypat
     has_status(page, "failed")
     expect(page.get_by_role("alert")).to_contain_text("killed")
     (app.folder / "slow").unlink()
-
-
-@pytest.fixture(scope="module")
-def trained(app):
-    """The first run knows its replies by heart."""
-    rows = [
-        {"prompt": prompt, "completion": reply} for prompt, reply in (("Hi", "Aye"), ("Code", MARKUP[:24]))
-    ]
-    flags = {
-        "model": app.folder / "tiny",
-        "dataset": write_records(app.folder / "heart.jsonl", rows),
-        "bf16": False,
-    }
-    flags |= {"finetuning_type": "full", "learning_rate": 1e-2, "cache_dir": app.folder.parent / "cache"}
-    for name, steps in {"good": 80, "weak": 2}.items():
-        llmtune.train(**flags, max_steps=steps, output_dir=app.folder / "runs" / name)
 
 
 def test_runs_are_compared_and_evaluated(page, app, trained):

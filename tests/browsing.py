@@ -1,0 +1,70 @@
+"""Does what a user of the web app does in a browser."""
+
+from playwright.sync_api import expect
+
+MARKUP = "<img src=x onerror=\"document.title='ran'\"> ${1+1} {{ 7*7 }} `</script>"
+# It holds a run back for as long as the file `slow` is there.
+REWARD = """\
+import pathlib, time
+
+def length(completions, trainer_state, **_):
+    if pathlib.Path("broken").exists() and trainer_state.global_step:
+        raise KeyError("no such answer")
+    time.sleep(3 * (trainer_state.global_step > 1 and pathlib.Path("slow").exists()))
+    return [len(str(each)) for each in completions]
+"""
+GRPO = {
+    "stage": "grpo",
+    "model_name_or_path": "tiny",
+    "dataset": "chats.jsonl",
+    "reward_function": "reward.py:length",
+}
+GRPO |= {
+    "max_steps": 40,
+    "max_new_tokens": 4,
+    "num_generations": 2,
+    "per_device_train_batch_size": 2,
+    "bf16": False,
+}
+
+
+def visit(page, app, path):
+    page.goto(app.url + path)
+    page.wait_for_function("window.socket?.connected")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def enter(page, label, value):
+    page.get_by_label(label, exact=True).fill(str(value))
+    page.get_by_label(label, exact=True).press("Enter")
+
+
+def field(page, label):
+    return page.locator(".q-field", has=page.get_by_text(label, exact=True))
+
+
+def choose(page, label, option):
+    field(page, label).click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def upload(page, button, name, text):
+    with page.expect_file_chooser() as chooser:
+        press(page, button)
+    chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": text.encode()})
+
+
+def load_form(page, app, settings):
+    visit(page, app, "/new")
+    with page.expect_navigation():
+        upload(
+            page, "Load YAML", "form.yaml", "".join(f"{name}: {value}\n" for name, value in settings.items())
+        )
+    expect(page.get_by_role("button", name="Start")).to_be_enabled()
+
+
+def has_status(page, word):
+    expect(page.locator(".titled .pill")).to_have_text(word)
