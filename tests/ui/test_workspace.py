@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import pytest
 
 import llmtune
-from llmtune.apps.ui import devices
 from llmtune.apps.ui.conversation import Conversation, Exchange
 from llmtune.apps.ui.history import History
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.data.formats.recognition import recognise
+from llmtune.runs import devices
 from llmtune.runs.store import lock
 from llmtune.stages.registry import STAGE_FOR
 from reference import curve

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from llmtune.apps.ui import devices
 from llmtune.apps.ui.jobs import Job, State
 from llmtune.apps.ui.workspace import Workspace
+from llmtune.runs import devices
 
 _TICK = 0.3  # seconds
 

@@ -18,7 +18,6 @@ from transformers import TrainingArguments
 import llmtune
 import llmtune.commands.check.check  # these imports are the reason to have a warm process
 import llmtune.stages.sft
-from llmtune.apps.ui import devices
 from llmtune.apps.ui.settings import Option, Settings, as_text
 from llmtune.commands.inference.loaded import LoadedModel
 from llmtune.core.config.trainer_flags import CHECKPOINTING, choices_of, is_fixed
@@ -28,6 +27,7 @@ from llmtune.data.images.decoding import thumbnail
 from llmtune.data.readers.sources import open_source
 from llmtune.errors import UsageError, first_line
 from llmtune.result import CheckResult, Reply, Sample
+from llmtune.runs import devices
 from llmtune.stages.options import BuiltInConfig
 from llmtune.stages.registry import STAGE_FOR
 from llmtune.stages.settings import parse_settings

@@ -9,7 +9,6 @@ from nicegui import ui
 from nicegui.elements.mixins.text_element import TextElement
 from starlette.datastructures import QueryParams
 
-from llmtune.apps.ui import devices
 from llmtune.apps.ui.conversation import Conversation, Exchange
 from llmtune.apps.ui.form import Form
 from llmtune.apps.ui.jobs import FOLDER
@@ -40,6 +39,7 @@ from llmtune.core.config.requests import parse_request
 from llmtune.core.file_names import PROCESSOR_FILES
 from llmtune.data.images import decoding
 from llmtune.errors import UsageError
+from llmtune.runs import devices
 
 FEEDBACK = f"{DATA}/feedback.jsonl"
 _FINAL, _IDLE_SECONDS = "final", 600

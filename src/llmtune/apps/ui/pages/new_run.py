@@ -9,7 +9,7 @@ from nicegui import ui
 from starlette.datastructures import QueryParams
 
 from llmtune.apps.field_types import takes_text
-from llmtune.apps.ui import devices, job_view
+from llmtune.apps.ui import job_view
 from llmtune.apps.ui.form import Form
 from llmtune.apps.ui.jobs import Job
 from llmtune.apps.ui.pages import findings
@@ -48,6 +48,7 @@ from llmtune.core.config.aliases import ALIASES, RENAMED
 from llmtune.core.config.types import METRIC_NAMES
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.errors import UsageError
+from llmtune.runs import devices
 from llmtune.stages.options import GROUPS
 from llmtune.stages.registry import BUILT_IN, DEFAULT_STAGE, STAGE_ALIASES, STAGE_FOR
 

@@ -13,7 +13,7 @@ import psutil
 from nicegui import ui
 from starlette.datastructures import QueryParams
 
-from llmtune.apps.ui import devices, job_view
+from llmtune.apps.ui import job_view
 from llmtune.apps.ui.charts import Charts
 from llmtune.apps.ui.history import history_of
 from llmtune.apps.ui.pages.evaluation import recorded_evaluations
@@ -42,6 +42,7 @@ from llmtune.apps.ui.widgets import (
 )
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.core.file_names import METRICS, ROLLOUTS
+from llmtune.runs import devices
 from llmtune.runs.report.charts import Chart
 from llmtune.runs.store import lock, logs, parents
 
