@@ -44,6 +44,13 @@ def test_a_shell_and_the_yaml_both_give_what_was_typed(tmp_path):
     assert list(tmp_path.iterdir()) == [file]
 
 
+@pytest.mark.parametrize("text", ["true", "false", "null", "NaN"])
+@pytest.mark.parametrize("name", ["learning_rate", "lora_rank", "cutoff_len"])
+def test_a_word_that_json_knows_is_no_number(name, text):
+    with pytest.raises(llmtune.UsageError, match=f"--{name} cannot be"):
+        parse_settings({"model": "a", "dataset": "b", name: from_text(text, name)})
+
+
 def test_several_processes_or_an_engine_get_a_launcher():
     words = shlex.split(as_command("train", {"stage": "sft"}, 4).replace("\\\n", ""))
     assert words == ["llmtune", "--stage", "sft", "--num_processes", "4"]

@@ -95,7 +95,7 @@ def as_text(value: Any, name: str = "") -> str:
 
 def from_text(text: str, name: str) -> Any:
     """Reads a number or a switch, so that the YAML has it without quotes. The command checks all values."""
-    if not takes_text(name) and list not in kinds_of(name):
+    if text != "null" and not takes_text(name) and list not in kinds_of(name):
         with suppress(ValueError, RecursionError):
             return json.loads(text)
     return text

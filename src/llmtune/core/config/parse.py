@@ -10,7 +10,7 @@ from llmtune.core.config import recipes
 from llmtune.core.config.aliases import OLD_NAMES, current_name, translate
 from llmtune.core.config.command_options import AgreementOptions, ExportConfig, GgufOptions, ServeConfig
 from llmtune.core.config.declaration import Needs, Options, Use
-from llmtune.core.config.values import explain, refuse_idle
+from llmtune.core.config.values import explain, refuse_idle, refuse_switch_as_number
 from llmtune.core.redaction import keep_secret
 from llmtune.errors import Refusals, UsageError, did_you_mean
 
@@ -85,6 +85,8 @@ def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
         config = kind(**values)
     except ValidationError as error:
         raise explain(error) from None
+    for name in (name for name in values if not _is_choice(kind, name)):
+        refuse_switch_as_number(name, values[name], getattr(config, name))
     for name, needs in kind.marked(Needs).items():
         if name in values and not getattr(config, needs.other):
             raise UsageError(f"--{name} has no effect without --{needs.other}.")

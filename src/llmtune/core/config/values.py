@@ -19,9 +19,17 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         except ValueError as error:
             raise UsageError(f"--{name} is not valid JSON: {error}.") from None
     try:
-        return TypeAdapter(annotation, config=_RULES).validate_python(value)
+        parsed = TypeAdapter(annotation, config=_RULES).validate_python(value)
     except ValidationError as error:
         raise explain(error, name) from None
+    refuse_switch_as_number(name, value, parsed)
+    return parsed
+
+
+def refuse_switch_as_number(name: str, value: Any, parsed: Any) -> None:
+    """pydantic reads true as 1, and false as 0."""
+    if isinstance(value, bool) and type(parsed) in (int, float):
+        raise UsageError(f"--{name} cannot be {str(value).lower()}: it should be a number.")
 
 
 def refuse_idle(flags: Collection[str], reason: str) -> None:
