@@ -33,6 +33,14 @@ def test_a_failure_to_write_names_the_disk_and_gives_back_the_space(writer, tmp_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("writer", ["python", "safetensors", "tokenizers"])
+def test_a_failure_of_another_cause_does_not_blame_the_disk(writer, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="Not a directory") as caught, atomic.saving(tmp_path):
+        WRITERS[writer](tmp_path / "file/inside")
+    assert "free" not in str(caught.value) and "room" not in str(caught.value)
+
+
 def test_a_writer_that_refuses_its_input_keeps_its_own_error(tmp_path):
     weight = torch.zeros(4)
     with pytest.raises(RuntimeError, match="share memory"), atomic.saving(tmp_path):

@@ -1,5 +1,6 @@
 """Changes files so that a kill, a full disk or a power cut cannot leave the change half done."""
 
+import errno
 import os
 import re
 import shutil
@@ -14,7 +15,8 @@ from llmtune.errors import UsageError, first_line
 # This folder is beside the target, so that a rename never crosses file systems. Its leftovers are useless.
 SCRATCH = ".partial"
 # No OSError comes from safetensors and tokenizers, which quote Rust's, or from torch's archive writer.
-_WRITE_FAILED = re.compile(r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error")
+_WRITE_FAILED = re.compile(r"\(os error (\d+)\)|inline_container\.cc|PytorchStreamWriter|iostream error")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -28,13 +30,18 @@ def saving(run: Path) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        if not (isinstance(error, OSError) or _WRITE_FAILED.search(str(error))):
+        if isinstance(error, OSError):
+            code = error.errno
+        elif quoted := _WRITE_FAILED.search(str(error)):
+            code = int(quoted[1] or 0)  # torch does not say why
+        else:
             raise
-        free = shutil.disk_usage(run).free / 1e9
+        may_be_full = code in _NO_ROOM or not code
+        room = f", whose disk has {shutil.disk_usage(run).free / 1e9:.1f} GB free" if may_be_full else ""
         shutil.rmtree(run / SCRATCH, ignore_errors=True)
         raise UsageError(
-            f"Cannot write to {run}, whose disk has {free:.1f} GB free: {first_line(error)}\n"
-            "Earlier checkpoints are intact. Make room, and run the same command again."
+            f"Cannot write to {run}{room}: {first_line(error)}\nEarlier checkpoints are intact. "
+            f"{'Make room' if code in _NO_ROOM else 'Mend that'}, and run the same command again."
         ) from error
 
 
