@@ -17,8 +17,9 @@ from llmtune.apps.cli.argv import Parser
 from llmtune.core.config.parse import parse_serve_settings
 from llmtune.core.config.requests import parse_request
 from llmtune.core.config.values import convert
+from llmtune.core.processes import handling_signals
 from llmtune.core.text import printable
-from llmtune.errors import UsageError
+from llmtune.errors import Stopped, UsageError
 
 
 def train(settings: dict[str, Any]) -> None:
@@ -65,6 +66,16 @@ def evaluate(settings: dict[str, Any]) -> None:
     _run_and_print(lambda: api.evaluate(**settings).as_json(), as_json)
 
 
+def export(settings: dict[str, Any]) -> None:
+    def unwind(number: int, _: object) -> None:
+        """Lets the export remove its unfinished files. A repeated signal does not break that off."""
+        if not isinstance(sys.exception(), KeyboardInterrupt | SystemExit):
+            raise Stopped(number).as_exit()
+
+    with handling_signals(unwind):
+        api.export(**settings)
+
+
 def serve(settings: dict[str, Any]) -> None:
     config = parse_serve_settings(settings)
     from llmtune.commands.serve import serve
@@ -78,7 +89,7 @@ WITH_SETTINGS: dict[str, Callable[[dict[str, Any]], object]] = {
     "chat": chat,
     "predict": predict,
     "eval": evaluate,
-    "export": lambda settings: api.export(**settings),
+    "export": export,
     "serve": serve,
 }
 

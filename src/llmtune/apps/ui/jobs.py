@@ -10,7 +10,9 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+from filelock import FileLock
 
 from llmtune.apps.ui.settings import as_yaml, command_words
 from llmtune.core import atomic
@@ -20,8 +22,9 @@ from llmtune.runs.store.lock import is_locked
 
 FOLDER = "llmtune_ui"
 Command = Literal["train", "eval", "export"]
-Wish = Literal["start", "stop", "kill"]
+Wish = Literal["kill", "stop", "start"]  # each overrules those after it
 KILLED = "The process was killed, by a person, a restart or a lack of memory."
+_NOUNS = {"train": "The training", "eval": "An evaluation", "export": "An export"}
 _LOG_BYTES = 60_000
 # What follows a process's own message is its launcher's, which starts with a level and a date.
 _MESSAGE = re.compile(r"^llmtune(?: \(rank \d+\))?: error: (.*?)(?=^[WE]\d{4} |\Z)", re.M | re.S)
@@ -53,14 +56,18 @@ class Job:
         return file_inside(self.run, Path(FOLDER, self.command, name))
 
     def submit(self, settings: Mapping[str, Any], root: Path, processes: int = 1) -> None:
-        if (state := self.state()) and state.is_active:
-            raise UsageError(f"`llmtune {self.command}` is already under way for {self.run.name}.")
-        log = self.file("log.txt")
-        with atomic.saving(root):
+        """Of several tabs or apps that submit at once, one starts the job and the others are refused."""
+        with FileLock(self.file("submitting")):
+            if (state := self._saved()) and state.is_active and is_locked(self.file("lock")):
+                raise UsageError(f"{_NOUNS[self.command]} of {self.run.name} is already under way.")
             atomic.write(self.file("settings.yaml"), as_yaml(settings))
-            self.file("wish").unlink(missing_ok=True)
-            log.touch()
+            for wish in get_args(Wish):
+                self.file(wish).unlink(missing_ok=True)
+            (log := self.file("log.txt")).touch()
             self.save(State("queued", str(root), processes, time.time_ns(), log.stat().st_size))
+            self._start_runner(log)
+
+    def _start_runner(self, log: Path) -> None:
         with log.open("ab") as errors:
             runner = subprocess.Popen(
                 [sys.executable, "-m", "llmtune.apps.ui.runner", self.run, self.command],
@@ -71,15 +78,19 @@ class Job:
             )
         assert runner.stdout
         with runner.stdout:
-            runner.stdout.readline()  # it now has its place in the queue
+            runner.stdout.readline()  # it now has the job's lock, and its place in the queue
         threading.Thread(target=runner.wait, daemon=True).start()
 
     def state(self) -> State | None:
-        if not self.file("state.json").exists():
-            return None
-        is_alive = is_locked(self.file("lock"))  # first, because a runner saves its last state and then ends
-        state = State(**read_mapping(self.file("state.json")))
-        return replace(state, status="killed") if state.is_active and not is_alive else state
+        state = self._saved()
+        locks = map(self.file, ("submitting", "lock"))  # in the order in which they are taken
+        if not state or not state.is_active or any(map(is_locked, locks)):
+            return state
+        last = self._saved()  # a runner saves its last state, and then ends
+        return replace(state, status="killed") if last == state else last
+
+    def _saved(self) -> State | None:
+        return State(**read_mapping(file)) if (file := self.file("state.json")).exists() else None
 
     def save(self, state: State) -> None:
         atomic.write(self.file("state.json"), json.dumps(asdict(state), indent=2))
@@ -92,10 +103,10 @@ class Job:
         return ["-m", *command_words(self.command, self.settings(), processes, self.file("settings.yaml"))]
 
     def ask(self, wish: Wish) -> None:
-        atomic.write(self.file("wish"), wish)
+        self.file(wish).touch()
 
-    def wish(self) -> str | None:
-        return self.file("wish").read_text() if self.file("wish").exists() else None
+    def wish(self) -> Wish | None:
+        return next((wish for wish in get_args(Wish) if self.file(wish).exists()), None)
 
     def log(self, start: int = 0) -> str:
         """Returns the end of the command's output."""

@@ -21,6 +21,7 @@ from llmtune.runs.store import lock, logs
 from llmtune.stages.registry import DEFAULT_STAGE
 
 ACTIVE = ("queued", "starting", "training", "stopping")
+RESUMABLE = ("stopped", "cancelled", "failed", "killed")
 _TELLING = ("eval_reward", "eval_accuracy", "eval_loss", "last_reward", "reward")
 _WEIGHTS = ("adapter_config.json", "config.json")  # a run's final save moves these in last
 
@@ -101,6 +102,9 @@ class Run:
             raise UsageError(f"{self.name} is not running here. Stop it on the machine where it was started.")
 
     def resume(self, root: Path) -> None:
+        now = read_run(self.path, self.name)  # the page may be behind
+        if not now or now.status not in RESUMABLE:
+            raise UsageError(f"{self.name} is {now.status if now else 'deleted'}, and so is not resumed.")
         settings = self.submitted_settings() | {"output_dir": self.name}
         if "model_name_or_path" not in settings or "dataset" not in settings:
             raise UsageError(f"{self.name} was given objects in memory. Run its program again to resume it.")

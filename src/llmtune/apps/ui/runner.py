@@ -53,16 +53,17 @@ def _run(job: Job, state: State) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or the command might inherit an ignored one
     words = job.words(state.processes)
     variables = os.environ | devices.environment(state.devices) | {"PYTHONUNBUFFERED": "1"}
-    log, granted = sys.stderr, None
+    log, is_stopping = sys.stderr, False
     command = subprocess.Popen(
         [sys.executable, *words], cwd=state.root, env=variables, stdout=log, stderr=log
     )
     while command.poll() is None:
-        if (wish := job.wish()) in ("stop", "kill") and wish != granted:
-            # Training saves on SIGTERM, and the other commands clean up on Ctrl-C.
-            gentle = signal.SIGTERM if job.command == "train" else signal.SIGINT
-            command.send_signal(signal.SIGKILL if wish == "kill" else gentle)
-            granted = wish
+        if (wish := job.wish()) == "kill":
+            command.kill()
+        elif wish == "stop" and not is_stopping:
+            command.terminate()
+            # An export ends by an exception, which a library may swallow, and so is asked until it has ended.
+            is_stopping = job.command != "export"
         time.sleep(_TICK)
     return command.returncode
 

@@ -124,8 +124,7 @@ class Workspace:
         return read_mapping(self.inside(_DRAFT)) if self.inside(_DRAFT).exists() else {}
 
     def save_draft(self, settings: Settings) -> None:
-        with atomic.saving(self.root):
-            atomic.write(self.inside(_DRAFT), as_yaml(settings))
+        atomic.write(self.inside(_DRAFT), as_yaml(settings))
 
     def _scan(self) -> Contents:
         found = Contents()

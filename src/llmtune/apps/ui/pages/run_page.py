@@ -17,7 +17,7 @@ from llmtune.apps.ui import job_view
 from llmtune.apps.ui.charts import Charts
 from llmtune.apps.ui.history import history_of
 from llmtune.apps.ui.pages.evaluation import recorded_evaluations
-from llmtune.apps.ui.run_state import Run
+from llmtune.apps.ui.run_state import RESUMABLE, Run
 from llmtune.apps.ui.settings import as_command, as_text, without_defaults
 from llmtune.apps.ui.widgets import (
     Region,
@@ -47,7 +47,6 @@ from llmtune.runs.report.charts import Chart
 from llmtune.runs.store import lock, logs, parents
 
 _CHARTS_FIRST, _RESULTS_SHOWN, _SAMPLES_READ, _LOGS_SHOWN = 3, 3, 1000, 200
-_RESUMABLE = ("stopped", "cancelled", "failed", "killed")
 _DOING = {"starting": "Loading the model and preparing the data…", "stopping": "Saving after this step…"}
 
 
@@ -178,7 +177,7 @@ class RunPage:
             button("Stop without saving", functools.partial(self._stop, False), "stop", "danger")
         elif run.is_active:
             button("Stop", functools.partial(self._stop, True), "stop")
-        elif word in _RESUMABLE:
+        elif word in RESUMABLE:
             button("Resume", self._resume, "play_arrow", "primary")
         if not run.gives_scores and (has_model or has_checkpoint):
             button("Chat", lambda: ui.navigate.to(address("/chat", run=run.name)), "forum")
@@ -265,7 +264,7 @@ def _state(word: str, error: str, checkpoint: str | None) -> None:
         notice("error", error, "This run cannot be read")
     elif error:
         notice("error", f"{error}\n\n{resuming} To change a setting, clone the run.", "This run has failed")
-    elif word in _RESUMABLE:
+    elif word in RESUMABLE:
         notice("info", resuming, "This run is not finished")
 
 
