@@ -111,11 +111,12 @@ def serve(model_name_or_path: str | os.PathLike[str] | None = None, **settings: 
         yield server
 
 
-def list_runs(*folders: str | os.PathLike[str]) -> list[RunSummary]:
-    """Finds the runs in these folders, at any depth."""
-    from llmtune.commands.runs import find_runs
+def list_runs(*folders: str | os.PathLike[str], sort: str | None = None) -> list[RunSummary]:
+    """Finds the runs in these folders, at any depth. `sort` names a metric, by which the best comes first."""
+    from llmtune.commands.runs import find_runs, sort_runs
 
-    return find_runs([Path(folder).expanduser() for folder in folders or ["."]])
+    runs = find_runs([Path(folder).expanduser() for folder in folders or ["."]])
+    return sort_runs(runs, sort) if sort else runs
 
 
 def _with_model(model: object, settings: dict[str, Any]) -> dict[str, Any]:

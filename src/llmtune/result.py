@@ -200,3 +200,50 @@ class RunSummary:
     settings: dict[str, Any] = field(repr=False)
     metrics: dict[str, float]  # the results, or the latest logs if it is not finished
     evaluations: dict[str, dict[str, float]]  # the metrics of each `llmtune eval`, by its data
+    costs: dict[str, float] = field(default_factory=dict, repr=False)  # such as train_runtime
+
+    @property
+    def all_metrics(self) -> dict[str, float]:
+        """Returns every metric by the name that `llmtune runs` shows. Those of `eval` are DATA:METRIC."""
+        evaluated = {
+            f"{data}:{name}": value
+            for data, metrics in self.evaluations.items()
+            for name, value in metrics.items()
+        }
+        return self.metrics | evaluated | self.costs
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial is one run of a sweep."""
+
+    path: Path
+    values: dict[str, Any]  # of the varied settings
+    status: str  # as a run's, or pruned, or waiting if it has not begun to train
+    step: int = 0
+    max_steps: int = 0
+    score: float | None = None  # the sweep's metric: the result, or the latest if it is not finished
+    error: str | None = None
+    # How far it is behind the winner. If the interval holds 0, that is within the noise.
+    behind: Difference | None = None
+
+    @property
+    def is_within_noise(self) -> bool:
+        """Tells whether the held-out set fails to show that this finished trial is worse than the winner."""
+        return self.behind is not None and (self.behind.interval is None or self.behind.interval[0] <= 0)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    output_dir: Path
+    metric: str
+    greater_is_better: bool
+    trials: list[Trial]  # the finished ones first, and the best of those first
+
+    @property
+    def winner(self) -> Trial | None:
+        finished = (trial for trial in self.trials if trial.status == "finished" and trial.score is not None)
+        return next(finished, None)

@@ -157,6 +157,22 @@ def test_runs_are_tabulated_by_what_differs(train, chats, tmp_path, capsys, monk
     assert json.loads(capsys.readouterr().out)[0]["metrics"] == {"train_loss": slow.metrics["train_loss"]}
     assert main(["runs", "nowhere"]) == 2
 
+    def names(sort):
+        return [run.path.name for run in llmtune.list_runs("all", sort=sort) if run.stage == "sft"]
+
+    assert fast.metrics["train_loss"] < slow.metrics["train_loss"]
+    assert names("train_loss") == ["fast", "slow", "half"]  # the cancelled run has none
+    llmtune.evaluate(slow, task="loss", dataset=chats, use_cpu=True)
+    accuracy = {run.path.name: run.evaluations.get("loss-chats") for run in llmtune.list_runs("all")}
+    first, second, _ = names("loss-chats:token_accuracy")
+    assert accuracy[first]["token_accuracy"] > accuracy[second]["token_accuracy"]
+    capsys.readouterr()
+    assert main(["runs", "all/slow", "all/deep", "--sort", "loss-chats:perplexity"]) == 0
+    header, best, _ = capsys.readouterr().out.splitlines()
+    assert "loss-chats:perplexity" in header and best.startswith("all/deep/fast")
+    assert main(["runs", "all", "--sort", "train_los"]) == 2
+    assert "Did you mean train_loss?" in capsys.readouterr().err
+
 
 def test_a_killed_run_is_told_from_a_live_one_and_a_damaged_one_is_named(train, tmp_path, caplog):
     run = train([CancelAt(1)], max_steps=2, logging_steps=1).output_dir

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 from llmtune.core.config.yaml_files import is_run, read_settings
 from llmtune.core.file_names import MANIFEST, METRICS, RESULTS
 from llmtune.core.text import table
-from llmtune.errors import UsageError
-from llmtune.result import RunSummary
+from llmtune.errors import UsageError, did_you_mean
+from llmtune.result import RunSummary, Trial
 from llmtune.runs.store import lock, logs
-from llmtune.runs.store.outcome import evaluations_of, results_in
+from llmtune.runs.store.outcome import costs_in, evaluations_of, is_greater_better, results_in
 from llmtune.stages.registry import DEFAULT_STAGE
 
 logger = logging.getLogger(__name__)
@@ -37,10 +38,37 @@ def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
     return runs
 
 
-def tables(runs: Sequence[RunSummary]) -> str:
+def sort_runs(runs: Sequence[RunSummary], sort: str) -> list[RunSummary]:
+    """Puts the best run first, and those that lack the metric last."""
+    if not runs:
+        return []
+    metric = _metric_named(sort, runs)
+    picked_by_it = (run.settings for run in runs if run.settings.get("metric_for_best_model") == metric)
+    greater_is_better = next(picked_by_it, {}).get("greater_is_better", is_greater_better(metric))
+    return sorted(runs, key=lambda run: best_first(run.all_metrics.get(metric), greater_is_better))
+
+
+def best_first(score: float | None, greater_is_better: bool) -> float:
+    """Returns the key to sort a score by."""
+    if score is None or math.isnan(score):
+        return math.inf
+    return -score if greater_is_better else score
+
+
+def tables(runs: Sequence[RunSummary], sort: str | None = None) -> str:
     """Makes a table for each stage, because stages share few settings and results."""
+    metric = _metric_named(sort, runs) if sort and runs else None
     by_stage = itertools.groupby(sorted(runs, key=lambda run: run.stage), lambda run: run.stage)
-    return "\n\n".join(_table(stage, list(stage_runs)) for stage, stage_runs in by_stage)
+    return "\n\n".join(_table(stage, list(stage_runs), metric) for stage, stage_runs in by_stage)
+
+
+def _metric_named(name: str, runs: Sequence[RunSummary]) -> str:
+    """As in `--metric_for_best_model`, a held-out metric may go without its prefix."""
+    known = dict.fromkeys(metric for run in runs for metric in run.all_metrics)
+    if metric := next((metric for metric in (f"eval_{name}", name) if metric in known), None):
+        return metric
+    choices = f" They have: {', '.join(known)}." if known else ""
+    raise UsageError(f"--sort {name} is no metric of these runs.{did_you_mean(name, known)}{choices}")
 
 
 def _candidates(folder: Path) -> Iterator[Path]:
@@ -77,6 +105,7 @@ def summarise(path: Path) -> RunSummary:
         settings,
         results_in(metrics),
         evaluations,
+        costs_in(metrics),
     )
 
 
@@ -87,34 +116,30 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: column for name, column in values.items() if column.count(column[0]) < len(column)}
 
 
-def _table(stage: str, runs: list[RunSummary]) -> str:
-    columns = {stage: [str(run.path) for run in runs], "status": list(map(_status, runs))}
-    columns |= {name: _cells(values) for name, values in differing([run.settings for run in runs]).items()}
+def _table(stage: str, runs: list[RunSummary], sorted_by: str | None) -> str:
+    columns = {stage: [str(run.path) for run in runs], "status": list(map(status_of, runs))}
+    columns |= {name: cells(values) for name, values in differing([run.settings for run in runs]).items()}
 
-    results = [_results(run) for run in runs]
-    for name in dict.fromkeys(name for row in results for name in row):
-        found = (row.get(name, run.metrics.get(name)) for row, run in zip(results, runs, strict=True))
-        columns[name] = ["-" if value is None else f"{value:.4g}" for value in found]
+    results = [run.all_metrics for run in runs]
+    for name in dict.fromkeys([sorted_by, *(name for run in runs for name in _main_metrics(run))]):
+        if name and any(name in metrics for metrics in results):
+            columns[name] = [f"{metrics[name]:.4g}" if name in metrics else "-" for metrics in results]
     return table(list(columns), zip(*columns.values(), strict=True))
 
 
-def _status(run: RunSummary) -> str:
-    return run.status if run.status == "finished" else f"{run.status} at {run.step}/{run.max_steps}"
+def status_of(run: RunSummary | Trial) -> str:
+    is_cut_short = run.status != "finished" or run.step < run.max_steps
+    return f"{run.status} at {run.step}/{run.max_steps}" if is_cut_short and run.max_steps else run.status
 
 
-def _results(run: RunSummary) -> dict[str, float]:
+def _main_metrics(run: RunSummary) -> list[str | None]:
     """Picks the first metric of each evaluation, and the run's own first results."""
-    evaluated = {
-        f"{name}:{key}": value
-        for name, metrics in run.evaluations.items()
-        for key, value in [*metrics.items()][:1]
-    }
+    evaluated = [f"{data}:{name}" for data, metrics in run.evaluations.items() for name in [*metrics][:1]]
     best = run.settings.get("metric_for_best_model")
-    first_names = [best, *list(run.metrics)[:_RESULTS_SHOWN], "train_loss"]
-    return evaluated | {name: run.metrics[name] for name in first_names if name in run.metrics}
+    return [*evaluated, best, *list(run.metrics)[:_RESULTS_SHOWN], "train_loss"]
 
 
-def _cells(values: Sequence[Any]) -> list[str]:
+def cells(values: Sequence[Any]) -> list[str]:
     """Leaves out the start that long values share, such as their folder, so that the difference shows."""
     texts = list(map(_as_text, values))
     present = [text for text, value in zip(texts, values, strict=True) if value is not None]

@@ -4,6 +4,7 @@ import re
 
 MANIFEST = "llmtune.yaml"
 RESULTS = "train_results.json"  # written last, so it marks a run as finished
+SWEEP = "llmtune_sweep.json"  # marks a folder as a sweep, whose trials are the runs in it
 EXPORT_RECORD = "llmtune_export.json"
 DIGESTS = "llmtune_digests.json"
 TRAINER_STATE = "trainer_state.json"
@@ -20,6 +21,7 @@ REWARD_HEAD = re.compile(
 )
 
 METRICS = "metrics.jsonl"
+JACKKNIFE = "eval_jackknife.json"
 ROLLOUTS = "rollouts.jsonl"
 WARNINGS = "llmtune_warnings.json"
 SAMPLES = "samples.txt"

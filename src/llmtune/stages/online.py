@@ -184,7 +184,7 @@ class OnlineStage(Stage):
                 prompts, _seeds(noise, len(prompts), 1), trainer, with_logprobs=True
             )
         _log(groups, trainer, "eval")
-        return Evaluation(summarise(groups))
+        return Evaluation(summarise(groups), jackknife=trainer.jackknife(groups, summarise))
 
     def finish(self, metrics: Mapping[str, float], trainer: Trainer) -> Metrics:
         last = self.buffer.metrics

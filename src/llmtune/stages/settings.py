@@ -51,6 +51,8 @@ def parse_settings(settings: Mapping[str, Any]) -> tuple["type[Stage]", BuiltInC
         config = build(
             kind, _with_implied(options) | {"trainer": trainer_flags, "stage_options": stage_options}
         )
+        if config.early_stopping_steps:
+            config = config.replace(trainer={"load_best_model_at_end": True} | config.trainer)
         _refuse_those_of_other_stages(config, refusals)
         check_options(config, refusals)
     refusals.raise_any()

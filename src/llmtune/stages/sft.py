@@ -67,7 +67,9 @@ class SFT(NextTokenStage):
         batches = list(batches)
         questions = [example for batch in batches for example in batch if isinstance(example, Question)]
         grades = self._generate_and_grade([question.as_prompt() for question in questions], trainer)
-        return Evaluation(grades | super().evaluate(batches, trainer).metrics)
+        losses = super().evaluate(batches, trainer)
+        jackknife = {**trainer.jackknife(grades, self._summarise), **losses.jackknife}
+        return Evaluation(self._summarise(grades) | losses.metrics, jackknife=jackknife)
 
     def dry_run(self, example: Any) -> dict[str, str]:
         """Grades a record's own completion, which calls each function of `--metric`."""
@@ -82,7 +84,7 @@ class SFT(NextTokenStage):
     def next_stage(self, run: str) -> list[str]:
         return ["--stage", "rm", "--model_name_or_path", run, "--dataset", "PAIRS"]
 
-    def _generate_and_grade(self, prompts: list[PromptWithReference], trainer: Trainer) -> Metrics:
+    def _generate_and_grade(self, prompts: list[PromptWithReference], trainer: Trainer) -> list[Metrics]:
         def grade(shard: list[PromptWithReference]) -> list[dict[str, float]]:
             ids, contexts = [prompt.ids for prompt in shard], [prompt.context for prompt in shard]
             with out_of_memory.advising(out_of_memory.for_generation(self._generator.largest_batch)):
@@ -94,4 +96,7 @@ class SFT(NextTokenStage):
 
         self._suite.fit([prompt.wanted for prompt in prompts])
         with trainer.generating():
-            return self._suite.summarise(add_up(trainer.map_and_gather(grade, prompts)))
+            return trainer.map_and_gather(grade, prompts)
+
+    def _summarise(self, grades: list[Metrics]) -> Metrics:
+        return self._suite.summarise(add_up(grades))

@@ -17,6 +17,7 @@ from llmtune.data.splits import eval_set_names
 from llmtune.distributed.precision import Precision, runs_on_cpu
 from llmtune.errors import UsageError, did_you_mean, first_line
 from llmtune.models.kernels.fusing import Compiler
+from llmtune.runs.store.outcome import is_greater_better
 from llmtune.training.stage import Stage
 
 # llmtune acts on these itself.
@@ -42,6 +43,8 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
     """Returns the flags of `TrainingArguments` for this run, as they are saved with it."""
     flags = stage.defaults(config) | config.trainer
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
+    if config.early_stopping_steps:
+        flags.setdefault("metric_for_best_model", stage.evaluated(config)[0])
     _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config))
     _check_trackers(flags.get("report_to", []))
     if flags.get("activation_checkpointing_kwargs"):
@@ -57,9 +60,11 @@ def build_arguments(config: Config, flags: dict[str, Any], dry: bool) -> Trainin
     passed |= {"per_device_train_batch_size": examples_per_process(flags), "gradient_accumulation_steps": 1}
     passed |= {"output_dir": config.output_dir, "use_cpu": runs_on_cpu(config.for_hardware())}
     try:
-        args = TrainingArguments(**passed)
+        # Each new best model is saved, so transformers' rule that saves must match evaluations is not needed.
+        args = TrainingArguments(**passed | {"load_best_model_at_end": False})
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
+    args.load_best_model_at_end = flags.get("load_best_model_at_end", False)
     unset_hf_deepspeed_config()  # the loader says which models are sharded
     compat.use_one_gpu(args)
     return args
@@ -108,7 +113,7 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
         raise UsageError(f"--eval_steps has no effect with --eval_strategy {flags['eval_strategy']}.")
     if picks_best:  # only a model that was saved when it was evaluated can be the best
         flags.setdefault("save_strategy", flags["eval_strategy"])
-        if flags["save_strategy"] == "no":
+        if "no" in (flags["save_strategy"], flags["eval_strategy"]):
             raise UsageError("--load_best_model_at_end needs a --save_strategy and an --eval_strategy.")
         if by_steps and flags["eval_strategy"] == "steps":
             flags.setdefault("save_steps", flags.setdefault("eval_steps", flags.get("save_steps")))
@@ -121,7 +126,7 @@ def _resolve_evaluation(flags: dict[str, Any], set_names: list[str], metric_name
         if metric not in choices:
             raise UsageError(f"--metric_for_best_model must be one of: {', '.join(choices)}.")
         flags["metric_for_best_model"] = metric
-        flags.setdefault("greater_is_better", not metric.endswith(("loss", "perplexity", "kl")))
+        flags.setdefault("greater_is_better", is_greater_better(metric))
 
 
 def _check_trackers(names: list[str]) -> None:

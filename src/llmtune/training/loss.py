@@ -42,6 +42,7 @@ class Loss:
 class Evaluation(NamedTuple):
     metrics: Metrics
     pair_scores: Sequence[list[float]] = ()
+    jackknife: Mapping[str, list[float]] = {}  # from `Trainer.jackknife`
 
 
 class LossSums:
@@ -83,11 +84,14 @@ class LossSums:
         self.scores = [scores.cpu() for scores in self.scores]
         return self
 
-    def extend(self, others: Iterable["LossSums"]) -> None:
-        for other in others:
-            self.names = other.names or self.names
-            self.sums += other.sums
-            self.scores += other.scores
+    @classmethod
+    def joined(cls, parts: Iterable["LossSums"]) -> "LossSums":
+        total = cls()
+        for part in parts:
+            total.names = part.names or total.names
+            total.sums += part.sums
+            total.scores += part.scores
+        return total
 
     @property
     def objective(self) -> Tensor:

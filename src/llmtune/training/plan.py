@@ -77,9 +77,22 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     intervals = {"logging_steps": logging_steps(stage, steps.total)}
     if args.eval_strategy == "steps":  # left out, it would follow `logging_steps`
         intervals["eval_steps"] = args.eval_steps
-    return Plan(
-        config, launch.with_defaults(defaults | intervals), source, tuning, stage, data, steps, defaults
-    )
+    launch = launch.with_defaults(defaults | intervals)
+    _check_patience(config, launch.args, steps)
+    return Plan(config, launch, source, tuning, stage, data, steps, defaults)
+
+
+def _check_patience(config: Config, args: TrainingArguments, steps: Steps) -> None:
+    if not (patience := config.early_stopping_steps):
+        return
+    interval = args.eval_steps if args.eval_strategy == "steps" else steps.per_epoch
+    interval = math.ceil(steps.total * interval) if interval < 1 else interval
+    if (patience + 1) * interval >= steps.total:
+        logger.warning(
+            "The run has only %s, too few for --early_stopping_steps %d to end it. Lower --eval_steps.",
+            counted(math.ceil(steps.total / interval), "evaluation"),
+            patience,
+        )
 
 
 def _open_model(config: Config, stage_type: type[Stage]) -> tuple[Config, ModelSource]:

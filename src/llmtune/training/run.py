@@ -110,7 +110,7 @@ def _train(plan: Plan, checkpointer: Checkpointer, events: Events) -> TrainResul
         raise stop.as_exit() from None
 
     state = monitor.state
-    display.say_outcome(plan, metrics, state.global_step, events.cancelled, monitor.alerts.grave_warning)
+    display.say_outcome(plan, metrics, monitor, events.cancelled)
     lm = None if plan.launch.placement.is_sharded else model.for_inference()
     tokenizer = plan.source.tokenizer
     return TrainResult(
@@ -210,11 +210,14 @@ def _train_and_report(trainer: Trainer) -> Metrics:
 def _save(trainer: Trainer, metrics: Metrics, is_finished: bool) -> None:
     plan, monitor, directory = trainer.plan, trainer.monitor, trainer.checkpointer.directory
     staged, results = directory.path / atomic.SCRATCH / "final", metrics if is_finished else None
+    if ending := display.describe_ending(monitor):
+        monitor.report.summary["ending"] = ending
 
     def write() -> None:
         directory.save_model(staged, trainer.model, plan.source.tokenizer)
         if directory.writes:
             monitor.save_state(staged)
+            monitor.save_jackknife(staged)
             if plan.config.plot_loss:
                 charts.plot_loss(monitor.state.log_history, staged)
             sections = {"Results": card.as_text(metrics), "Training": monitor.report.summary}
@@ -224,7 +227,8 @@ def _save(trainer: Trainer, metrics: Metrics, is_finished: bool) -> None:
 
     directory.on_every_rank(write)
     directory.on_every_rank(directory.move_in)
-    monitor.log_file.add("finished" if is_finished else "cancelled", metrics)
+    reason = {"stop_reason": monitor.stop_reason} if monitor.stop_reason else {}
+    monitor.log_file.add("finished" if is_finished else "cancelled", {**metrics, **reason})
     directory.end_publishing()
     if directory.writes and is_finished:
         trainer.checkpointer.keep_only_best()

@@ -29,6 +29,8 @@ from llmtune.training.schedule import evaluation_batches
 Item = TypeVar("Item", bound=Example)
 Result = TypeVar("Result")
 
+_FOLDS = 50
+
 
 class Trainer:
     """Every rank has a trainer, and each gets every batch whole. A stage may use its public members."""
@@ -112,7 +114,7 @@ class Trainer:
     def evaluate_loss(self, batches: Iterable[Sequence[Example]]) -> Evaluation:
         """Returns the stage's metrics over these prepared batches."""
 
-        def on_shard(shard: list[Example]) -> LossSums:
+        def on_shard(shard: Sequence[Example]) -> LossSums:
             sums = LossSums()
             with self.model.eval().fast_paths():
                 for examples in self.model.group(shard, self.micro_batch_tokens) if shard else []:
@@ -121,12 +123,35 @@ class Trainer:
                     sums.add(examples, output.detach(), loss, count, loss.value)
             return sums.on_host()
 
-        sums = LossSums()
+        def by_example(shard: list[Example]) -> list[LossSums]:
+            return [on_shard(example.parts()) for example in shard]
+
+        def summarise(sums: Sequence[LossSums]) -> Metrics:
+            return self.stage.metrics(LossSums.joined(sums).means())
+
+        sums: list[LossSums] = []
         for batch in batches:
-            parts = [part for example in batch for part in example.parts()]
-            by_rank = self._gather_shards(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
-            sums.extend(by_rank)
-        return Evaluation(self.stage.metrics(sums.means()), sums.pair_scores())
+            if self.plan.config.eval_jackknife:  # a loss gives only the sums of a whole micro-batch
+                sums += self.map_and_gather(by_example, batch, split=True)
+            else:
+                parts = [part for example in batch for part in example.parts()]
+                sums += self._gather_shards(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
+        pair_scores = LossSums.joined(sums).pair_scores()
+        return Evaluation(summarise(sums), pair_scores, self.jackknife(sums, summarise))
+
+    def jackknife(
+        self, results: Sequence[Result], summarise: Callable[[list[Result]], Metrics]
+    ) -> dict[str, list[float]]:
+        """With `--eval_jackknife`, returns the metrics with each fold of the examples' results left out."""
+        count = min(len(results), _FOLDS)
+        if count < 2 or not self.plan.config.eval_jackknife:
+            return {}
+        replicates = [
+            summarise([result for index, result in enumerate(results) if index % count != fold])
+            for fold in range(count)
+        ]
+        names = [name for name in replicates[0] if all(name in metrics for metrics in replicates)]
+        return {name: [metrics[name] for metrics in replicates] for name in names}
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -230,7 +255,7 @@ class Trainer:
     def _end(self) -> Metrics:
         with self._saving_on_error():
             metrics = self.monitor.log_summary()
-            step = self.checkpointer.settle_on_best(self)
+            step = self.monitor.final_step = self.checkpointer.settle_on_best(self)
             if self.plan.data.evaluation:
                 metrics |= self.monitor.evaluation_at(step) or self.evaluate()
         self.monitor.fire("on_train_end")

@@ -97,15 +97,16 @@ WITH_SETTINGS: dict[str, Callable[[dict[str, Any]], object]] = {
 def runs(words: Sequence[str]) -> None:
     from llmtune.commands.runs import tables
 
-    parser = Parser("`llmtune runs` takes folders, and --json.")
+    parser = Parser("`llmtune runs` takes folders, --sort and --json.")
     parser.add_argument("folders", nargs="*", default=[os.curdir])
+    parser.add_argument("--sort")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(words)
-    summaries = api.list_runs(*args.folders)
+    summaries = api.list_runs(*args.folders, sort=args.sort)
     if args.json:
         print(json.dumps(list(map(asdict, summaries)), indent=2, default=str))
     else:
-        print(printable(tables(summaries) or f"There is no run in {', '.join(args.folders)}."))
+        print(printable(tables(summaries, args.sort) or f"There is no run in {', '.join(args.folders)}."))
 
 
 def ui(words: Sequence[str]) -> None:

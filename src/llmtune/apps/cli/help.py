@@ -63,9 +63,10 @@ usage: llmtune serve --model_name_or_path RUN [--port N] [--engine NAME] ... [--
 
 Starts transformers' server, vLLM or llama-server on a run or an export, with an OpenAI-compatible URL.""",
     "runs": """\
-usage: llmtune runs [FOLDER ...] [--json]
+usage: llmtune runs [FOLDER ...] [--sort METRIC] [--json]
 
-Tabulates the runs in the folders, at any depth, by the settings that differ and by their results.""",
+Tabulates the runs in the folders, at any depth, by the settings that differ and by their results. --sort
+puts the best first, by a metric such as eval_loss.""",
     "ui": """\
 usage: llmtune ui [FOLDER] [--port N]
 

@@ -57,6 +57,10 @@ class RunOptions(Options):
     """Start this many processes on this machine through torchrun, one for each GPU."""
     save_minutes: Annotated[NonNegativeFloat | None, Resume.FREE] = None
     """Also save a checkpoint after this many minutes without one. 0 turns that off. Default: 15."""
+    early_stopping_steps: Annotated[PositiveInt | None, Resume.ADJUSTABLE] = None
+    """End the run after this many evaluations in a row without a new best. It keeps the best model."""
+    eval_jackknife: Annotated[bool, Saved.IF_GIVEN] = False
+    """Also save the held-out metrics with each part of the set left out, from which sweeps judge noise."""
     micro_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Use.INFERENCE] = None
     """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
     packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True

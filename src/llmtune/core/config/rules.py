@@ -101,9 +101,12 @@ def _refuse_contradictions(config: Config) -> None:
         )
     if config.metric and not config.predict_with_generate:
         raise UsageError("--metric has no effect with --predict_with_generate false.")
-    if config.predict_with_generate and not (config.val_size or config.eval_dataset):
-        flag = "--metric" if config.metric else "--predict_with_generate"
-        raise UsageError(f"{flag} needs data to evaluate on. Add --val_size or --eval_dataset.")
+    for name in ("metric", "predict_with_generate", "early_stopping_steps", "eval_jackknife"):
+        if getattr(config, name) and not (config.val_size or config.eval_dataset):
+            raise UsageError(f"--{name} needs data to evaluate on. Add --val_size or --eval_dataset.")
+    for name in ("eval_strategy", "save_strategy"):
+        if config.early_stopping_steps and config.trainer.get(name) == "no":
+            raise UsageError(f"--early_stopping_steps cannot go with --{name} no. Remove one of them.")
     if config.shift_attn and not config.packing:
         raise UsageError("--shift_attn needs packing. Remove --packing false.")
     if config.activation_offloading and (

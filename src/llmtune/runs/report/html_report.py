@@ -57,7 +57,7 @@ class PairScores:
 class RunReport:
     directory: RunDirectory
     state: TrainerState
-    summary: Mapping[str, str]
+    summary: dict[str, str]
     warnings: Sequence[str]  # about the data
     progress_metrics: Sequence[str]  # the metrics to chart first
     pair_scores: PairScores

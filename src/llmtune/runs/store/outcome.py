@@ -15,6 +15,12 @@ from llmtune.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _COST = re.compile(r"(runtime|_per_second|flos|epoch|tokens_seen|_(mem|cpu|gpu)_\w+|before_init_mem_\w+)$")
+_LOWER_IS_BETTER = ("loss", "perplexity", "kl", "judge_no_verdict", "bits_per_byte", "_runtime")
+
+
+def is_greater_better(metric: str) -> bool:
+    """Returns the default of `--greater_is_better`, which goes by the metric's name."""
+    return not metric.endswith(_LOWER_IS_BETTER)
 
 
 def results_in(metrics: Mapping[str, float]) -> dict[str, float]:

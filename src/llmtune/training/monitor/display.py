@@ -24,6 +24,7 @@ from llmtune.distributed.mesh import mesh
 from llmtune.errors import Stopped
 from llmtune.runs.store.manifest import has_objects
 from llmtune.runs.store.outcome import results_in
+from llmtune.training.monitor.monitor import Monitor
 from llmtune.training.monitor.next_commands import next_commands
 from llmtune.training.plan import Plan
 
@@ -34,15 +35,23 @@ def in_one_line(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in results_in(metrics).items())
 
 
-def say_outcome(
-    plan: Plan, metrics: Mapping[str, float], step: int, is_cancelled: bool, grave_warning: str | None
-) -> None:
+def describe_ending(monitor: Monitor) -> str | None:
+    """Says why the run has ended early, and whose weights it saves if not the last step's."""
+    state, sentences = monitor.state, []
+    if reason := monitor.stop_reason:
+        sentences.append(f"The run ended at step {state.global_step} of {state.max_steps}: {reason}.")
+    if monitor.final_step != state.global_step:
+        sentences.append(f"The saved weights are those of step {monitor.final_step}, the best.")
+    return " ".join(sentences) or None
+
+
+def say_outcome(plan: Plan, metrics: Mapping[str, float], monitor: Monitor, is_cancelled: bool) -> None:
     for report in plan.data.train_reports if plan.data.stream else []:
         for warning in report.warnings():
             logger.warning("In all, %s", warning)
-    if plan.stage.stop_reason:
-        logger.warning("The run ended at step %d: %s.", step, plan.stage.stop_reason)
-    if grave_warning:
+    if ending := describe_ending(monitor):
+        logger.log(logging.WARNING if monitor.stop_reason else logging.INFO, "%s", ending)
+    if grave_warning := monitor.alerts.grave_warning:
         logger.warning("%s", grave_warning)
     outcome = (
         "Cancelled" if is_cancelled else "Ended, but learned next to nothing" if grave_warning else "Done"

@@ -1,5 +1,6 @@
 """Tells callbacks and trackers what the trainer does, and keeps its logs and its report."""
 
+import json
 import math
 import statistics
 import time
@@ -14,7 +15,8 @@ from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, T
 from transformers.trainer_callback import CallbackHandler, ExportableState
 from transformers.trainer_utils import TrainerMemoryTracker, speed_metrics
 
-from llmtune.core.file_names import TRAINER_STATE
+from llmtune.core.file_names import JACKKNIFE, TRAINER_STATE
+from llmtune.core.text import counted
 from llmtune.data.examples import Example
 from llmtune.distributed.engine import Engine
 from llmtune.models.wrapper import ModelWrapper
@@ -47,7 +49,7 @@ class Monitor:
     """
 
     def __init__(
-        self, plan: Plan, directory: RunDirectory, summary: Mapping[str, str], start: Checkpoint | None
+        self, plan: Plan, directory: RunDirectory, summary: dict[str, str], start: Checkpoint | None
     ) -> None:
         self._plan, self._args, self._stage = plan, plan.args, plan.stage
         self._memory = TrainerMemoryTracker(plan.args.skip_memory_metrics)
@@ -64,6 +66,9 @@ class Monitor:
         # A checkpoint may come before an evaluation that its step asked for, or before the epoch's end.
         self._owed = saved.get("owed", {})
         self._ended_epoch_at = saved.get("ended_epoch_at", state.global_step)
+        self._evaluations_since_best = saved.get("evaluations_since_best", 0)
+        self._jackknives = saved.get("jackknives", {})  # of the best step and the latest, as JSON's keys
+        self.final_step: int | None = None  # whose weights the run ends on
         updates = plan.stage.schedule.updates_per_rollout
         self.alerts = Alerts(plan.stage.alert_rules, state.max_steps, updates, saved.get("alerts", {}))
         data_reports = plan.data.train_reports + plan.data.eval_reports
@@ -89,7 +94,16 @@ class Monitor:
 
     @property
     def _is_complete(self) -> bool:
-        return self.state.global_step >= self.state.max_steps or bool(self._stage.stop_reason)
+        return self.state.global_step >= self.state.max_steps or bool(self.stop_reason)
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Says why the run is finished before its last step, if it is."""
+        state, patience = self.state, self._plan.config.early_stopping_steps
+        if patience and self._evaluations_since_best >= patience and state.global_step < state.max_steps:
+            metric, evaluations = self._args.metric_for_best_model, self._evaluations_since_best
+            return f"{metric} has not improved in {counted(evaluations, 'evaluation')}"
+        return self._stage.stop_reason
 
     def attach(self, engine: Engine[ModelWrapper]) -> None:
         """Callbacks get the language model itself, as they would from transformers."""
@@ -198,9 +212,12 @@ class Monitor:
 
     def end_evaluation(self, set_name: str, evaluation: Evaluation, examples: int) -> Metrics:
         prefix, steps = metric_prefix(set_name), len(self._handler.eval_dataloader)
-        metrics = {f"{prefix}_{name}": value for name, value in evaluation.metrics.items()}
+        metrics = _prefixed(prefix, evaluation.metrics)
         metrics |= speed_metrics(prefix, self._evaluation_began, num_samples=examples, num_steps=steps)
         self.report.pair_scores.add_held_out(list(evaluation.pair_scores), self.state.global_step)
+        best, latest = str(self.state.best_global_step), str(self.state.global_step)
+        self._jackknives = {step: self._jackknives.get(step, {}) for step in (best, latest)}
+        self._jackknives[latest] |= _prefixed(prefix, evaluation.jackknife)
         self._log(logs := dict(metrics))
         self.fire("on_evaluate", logs)
         return metrics
@@ -213,11 +230,14 @@ class Monitor:
         """Keeps track of the step at which `--metric_for_best_model` was best."""
         args, state, sign = self._args, self.state, 1 if self._args.greater_is_better else -1
         is_best = sign * metric > (-math.inf if state.best_metric is None else sign * state.best_metric)
+        self._evaluations_since_best = 0 if is_best else self._evaluations_since_best + 1
         if is_best:
             state.best_metric = metric
             state.best_global_step = None if args.save_strategy == "no" else state.global_step
         if args.save_strategy == "best":
             self.control.should_save = is_best
+        elif is_best and args.load_best_model_at_end:
+            self.control.should_save = True
 
     def state_dict(self) -> dict[str, Any]:
         evaluates = self.control.should_evaluate
@@ -227,6 +247,8 @@ class Monitor:
             "interval": vars(self._interval),
             "owed": {"should_evaluate": evaluates, "should_save": evaluates and self.control.should_save},
             "ended_epoch_at": self._ended_epoch_at,
+            "evaluations_since_best": self._evaluations_since_best,
+            "jackknives": self._jackknives,
             "alerts": self.alerts.state_dict(),
         }
 
@@ -238,6 +260,10 @@ class Monitor:
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
         self.state.save_to_json(folder / TRAINER_STATE)
 
+    def save_jackknife(self, folder: Path) -> None:
+        if jackknife := self._jackknives.get(str(self.final_step)):
+            (folder / JACKKNIFE).write_text(json.dumps(jackknife))
+
     def _log(self, logs: Metrics) -> None:
         logs["epoch"] = self.state.epoch
         if self._args.include_num_input_tokens_seen != "no":
@@ -245,6 +271,10 @@ class Monitor:
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.log_file.add("training", logs)
         self.fire("on_log", logs)
+
+
+def _prefixed(prefix: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
 
 def _starting_state(plan: Plan, start: Checkpoint | None) -> TrainerState:
