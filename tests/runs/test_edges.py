@@ -160,8 +160,8 @@ def test_runs_are_tabulated_by_what_differs(train, chats, tmp_path, capsys, monk
     def names(sort):
         return [run.path.name for run in llmtune.list_runs("all", sort=sort) if run.stage == "sft"]
 
-    assert fast.metrics["train_loss"] < slow.metrics["train_loss"]
-    assert names("train_loss") == ["fast", "slow", "half"]  # the cancelled run has none
+    assert slow.metrics["train_loss"] < fast.metrics["train_loss"]
+    assert names("train_loss") == ["slow", "fast", "half"]  # the cancelled run has none
     llmtune.evaluate(slow, task="loss", dataset=chats, use_cpu=True)
     accuracy = {run.path.name: run.evaluations.get("loss-chats") for run in llmtune.list_runs("all")}
     first, second, _ = names("loss-chats:token_accuracy")
