@@ -44,6 +44,10 @@ def curve(history, name="loss"):
 
 
 @torch.no_grad()
+def answers(lines):
+    return [line["prediction"] for line in lines]
+
+
 def plain_scores(run, chats, **options):
     """A reward run's score for each list of messages, one at a time."""
     # In training mode, which is the same here, bitsandbytes uses no CPU kernel that needs larger layers.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -121,14 +121,29 @@ class Prediction:
     chosen_score: float | None = None
     rejected_score: float | None = None
     reasoning: str | None = None  # which came before the prediction
+    # Its line of the output file. With `keep`, that is a record to train on, which alone has the completions.
+    record: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> Prediction:
+        values = {name: record[name] for name in PREDICTION_KEYS if name in record}
+        if calls := values.get("tool_calls"):
+            values["tool_calls"] = [ToolCall(**call) for call in calls]
+        return cls(**values, record=record)
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the fields that apply, apart from `row`."""
-        return {name: value for name, value in asdict(self).items() if value is not None and name != "row"}
+        """Returns the fields that apply, apart from `row` and `record`."""
+        values = asdict(replace(self, record={}))
+        return {name: values[name] for name in PREDICTION_KEYS[1:] if values[name] is not None}
 
     def __repr__(self) -> str:
-        fields = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
-        return f"Prediction({', '.join(fields)})"
+        parts = (
+            f"{name}={value!r}" for name in PREDICTION_KEYS if (value := getattr(self, name)) is not None
+        )
+        return f"Prediction({', '.join(parts)})"
+
+
+PREDICTION_KEYS = tuple(key.name for key in fields(Prediction) if key.compare)
 
 
 class Difference(NamedTuple):

@@ -6,6 +6,7 @@ import pandas
 import pytest
 
 from llmtune.errors import UsageError
+from reference import answers
 from tiny import write_records
 
 TICKETS = [
@@ -116,9 +117,9 @@ def test_a_run_and_its_export_build_prompts_as_it_was_trained(train, export, pre
     unlabelled = [{"subject": row["subject"], "body": row["body"]} for row in TICKETS]
     spelt = [{"prompt": f"{row['subject']}: {row['body']}"} for row in TICKETS]
     for model in (run.output_dir, export(run)):
-        wanted = predict(model, spelt, max_new_tokens=6)
-        assert predict(model, unlabelled, max_new_tokens=6) == wanted
-        assert predict(model, unlabelled, max_new_tokens=6, prompt_column="body") != wanted
+        wanted = answers(predict(model, spelt, max_new_tokens=6))
+        assert answers(predict(model, unlabelled, max_new_tokens=6)) == wanted
+        assert answers(predict(model, unlabelled, max_new_tokens=6, prompt_column="body")) != wanted
 
 
 def test_a_completion_may_quote_its_prompts_columns_and_a_built_prompt_is_the_whole_prompt(dump):

@@ -5,7 +5,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from reference import load_plain, plain_answer, plain_scores
+from reference import answers, load_plain, plain_answer, plain_scores
 from tiny import (
     CHATS,
     PAIRS,
@@ -19,10 +19,6 @@ from tiny import (
 )
 
 ASKED = [row["messages"][:-1] for row in CHATS]
-
-
-def answers(lines):
-    return [line["prediction"] for line in lines]
 
 
 def test_a_run_its_checkpoint_and_its_export_answer_as_plain_peft_in_any_batch(predict, sft_run, export):
@@ -49,7 +45,7 @@ def test_the_trained_template_system_prompt_and_stop_are_used(predict, train, ba
         "num_train_epochs": 25,
     }
     result = train(model_name_or_path=base_model, dataset=CHATS[:1], **flags)
-    expected = [{"row": 0, "prediction": "Blue.", "stopped": True}]
+    expected = [{"row": 0, "prompt": "Name a colour.", "prediction": "Blue.", "stopped": True}]
     assert predict(result.output_dir, [{"prompt": "Name a colour."}]) == expected
 
     result = train(system_prompt="Be brief.")

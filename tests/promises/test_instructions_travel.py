@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 import llmtune
 from llmtune.data.chat.instructions import instructions_of, set_instructions
 from mishaps import Crash
+from reference import answers
 from tiny import CHATS, PAIRS, ROOT, TEMPLATE, chat, make_tokenizer, read_records, write_records
 
 SYSTEM, PREFIX = 'Say "{{ 7 * 7 }}" %} #}\\n\n海😀\t', "Ticket: "
@@ -142,7 +143,8 @@ def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dum
         output_dir=tmp_path / "again",
     )
     for model in (run, export(later)):
-        assert predict(model, tickets, max_new_tokens=3) == predict(model, standard, max_new_tokens=3)
+        by_run, usual = (answers(predict(model, rows, max_new_tokens=3)) for rows in (tickets, standard))
+        assert by_run == usual
         assert evaluate(model, "loss", tickets)["metrics"] == evaluate(model, "loss", standard)["metrics"]
         assert dump([tickets[0] | {"question": None}], model_name_or_path=model) == dump(standard)
     caplog.clear()
@@ -151,4 +153,4 @@ def test_the_columns_names_are_not_retyped(train, export, predict, evaluate, dum
     compared = evaluate(run, "loss", tickets, compare=export(train()))["compared"]
     assert compared["metrics"] == evaluate(compared["model"], "loss", standard)["metrics"]
     by_column = predict(run, tickets, prompt_column="body", max_new_tokens=3)
-    assert by_column == predict(run, [{"prompt": "Again."}], max_new_tokens=3)
+    assert answers(by_column) == answers(predict(run, [{"prompt": "Again."}], max_new_tokens=3))

@@ -5,16 +5,19 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
+from llmtune.data.examples import as_json_text
 from llmtune.errors import UsageError
+
+Line = dict[str, Any]
 
 
 class OutputFile:
     """An output is checked before the work starts, and replaced only once there is something to write."""
 
     def __init__(self, name: str, data: Iterable[Path], flag: str = "--output_file") -> None:
-        self._path = path = Path(name)
+        self.path = path = Path(name)
         self._flag = flag
         if path.exists() and any(map(path.samefile, data)):
             raise UsageError(f"{flag} {name} would overwrite the data. Choose another file.")
@@ -24,17 +27,17 @@ class OutputFile:
             raise UsageError(f"{flag} {name} is a folder, or cannot be written.")
 
     @contextmanager
-    def writing(self) -> Iterator[TextIO]:
+    def writing(self, mode: Literal["w", "a"] = "w") -> Iterator[TextIO]:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open(mode, encoding="utf-8", errors="backslashreplace", buffering=1) as file:
                 yield file
         except OSError as error:
-            raise UsageError(f"Cannot write {self._flag} {self._path}: {error.strerror}.") from None
+            raise UsageError(f"Cannot write {self._flag} {self.path}: {error.strerror}.") from None
 
 
 def as_line(value: Any) -> str:
     """Returns a JSON line. It escapes only the characters that some readers take as the end of a line."""
-    return json.dumps(value, ensure_ascii=False).translate(
+    return json.dumps(value, ensure_ascii=False, default=as_json_text).translate(
         {end: f"\\u{end:04x}" for end in (0x85, 0x2028, 0x2029)}
     )

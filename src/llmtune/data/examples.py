@@ -99,10 +99,10 @@ def _further_fields(example: Example, only_compared: bool = False) -> str:
         for field in fields(example)[2:]
         if (value := getattr(example, field.name)) != field.default and (field.compare or not only_compared)
     }
-    return json.dumps(values, default=_as_text)
+    return json.dumps(values, default=as_json_text)
 
 
-def _as_text(value: Any) -> str:
+def as_json_text(value: Any) -> str:
     """An image in a record's columns is named by its kind alone, because it is kept elsewhere."""
     return type(value).__name__ if isinstance(value, bytes) or hasattr(value, "getexif") else str(value)
 

@@ -1,32 +1,35 @@
 """Speaks to one vLLM server through its API, with token ids in and out."""
 
 import asyncio
+import functools
 import logging
 import os
 import re
+import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
 from llmtune.core.redaction import redact
 from llmtune.errors import RolloutError, first_line
-from llmtune.generation.sampling import SampledTokens
+from llmtune.generation.sampling import Decoding, SampledTokens
 
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server reads
 VERSION_PREFIX = "llmtune-"
-_AT_ONCE, _SECONDS_BETWEEN_TRIES, _SECONDS_BETWEEN_LOOKS = 256, 1, 10
+AT_ONCE, _SECONDS_BETWEEN_TRIES, _SECONDS_BETWEEN_LOOKS = 256, 1, 10
 # What a request leaves out, the server takes from the model's generation settings.
-_WHOLE_DISTRIBUTION = {
-    **{"top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True},
-    **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-}
+_NEUTRAL = {"ignore_eos": True, "presence_penalty": 0, "frequency_penalty": 0}
+_OF_DECODING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+Result = TypeVar("Result")
 
 
 class CompletionRequest(NamedTuple):
@@ -53,10 +56,10 @@ class VllmServer:
     """
 
     def __init__(
-        self, url: str, stops: Collection[int], temperature: float, patience: float, log: Path | None = None
+        self, url: str, stops: Collection[int], decoding: Decoding, patience: float, log: Path | None = None
     ) -> None:
         self._url, self.name = url.rstrip("/").removesuffix("/v1"), f"The vLLM server at {redact(url)}"
-        self._stops, self._temperature, self._patience = stops, temperature, patience
+        self._stops, self._decoding, self._patience = stops, decoding, patience
         self._log, self._base = log, dict[str, Any]()
 
     async def check(self, text: str, ids: list[int], longest: int) -> None:
@@ -84,17 +87,20 @@ class VllmServer:
         if version.startswith(VERSION_PREFIX):
             raise RolloutError(f"{self.name} has the weights that an earlier run sent it. Restart it.")
 
-    async def sample(self, version: Version, requests: Sequence[CompletionRequest]) -> list[SampledTokens]:
+    async def sample(
+        self, version: Version | None, requests: Sequence[CompletionRequest]
+    ) -> list[SampledTokens]:
+        """Without a `version`, it samples the model that the server was started on."""
         done: dict[CompletionRequest, SampledTokens] = {}  # which a restart does not lose
-        slots = asyncio.Semaphore(_AT_ONCE)
+        slots = asyncio.Semaphore(AT_ONCE)
 
         async def sample_one(session: aiohttp.ClientSession, request: CompletionRequest) -> None:
-            model = version.folder.name if version.is_adapter else self._base["id"]
+            model = version.folder.name if version and version.is_adapter else self._base["id"]
             async with slots:
                 done[request] = await self._complete(session, model, request)
 
         async def sample_the_rest(session: aiohttp.ClientSession) -> None:
-            if version.is_adapter:
+            if version and version.is_adapter:
                 await self._send(session, version.folder)
             else:
                 await self._require_version(session, version)
@@ -112,7 +118,7 @@ class VllmServer:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-            if not version.is_adapter:
+            if not (version and version.is_adapter):
                 await self._require_version(session, version)
 
         await self._retrying(sample_the_rest, progress=lambda: len(done))
@@ -138,7 +144,7 @@ class VllmServer:
         body = {"model": base, "prompt": text, "add_special_tokens": False}
         if (await self._request(session, "/tokenize", body, self._patience))["tokens"] != ids:
             raise RolloutError(f"{self.name} serves {self._base['root']}, which has another tokenizer.")
-        if self._temperature != 1:
+        if self._decoding.temperature != 1:
             body = {"model": base, "prompt": ids[:1], "max_tokens": 1, "logprobs": 1, "top_k": 1}
             reply = await self._request(session, "/v1/completions", body | {"temperature": 1}, None)
             if reply["choices"][0]["logprobs"]["token_logprobs"][0] != 0:  # top-k has left one token
@@ -162,9 +168,9 @@ class VllmServer:
     async def _version(self, session: aiohttp.ClientSession) -> str:
         return str((await self._request(session, "/weight_info", None, self._patience))["weight_version"])
 
-    async def _require_version(self, session: aiohttp.ClientSession, version: Version) -> None:
+    async def _require_version(self, session: aiohttp.ClientSession, version: Version | None) -> None:
         await self._models(session)
-        if await self._version(session) != version.folder.name:
+        if version and await self._version(session) != version.folder.name:
             raise RolloutError(f"{self.name} has lost the policy's weights, to a restart or to another run.")
 
     async def _send(self, session: aiohttp.ClientSession, adapter: Path) -> None:
@@ -187,9 +193,10 @@ class VllmServer:
     async def _complete(
         self, session: aiohttp.ClientSession, model: str, request: CompletionRequest
     ) -> SampledTokens:
-        body = _WHOLE_DISTRIBUTION | {
+        body = _NEUTRAL | {
             **{"model": model, "prompt": request.prompt, "seed": request.seed, "max_tokens": request.limit},
-            **{"temperature": self._temperature, "stop_token_ids": list(self._stops)},
+            **{name: getattr(self._decoding, name) for name in _OF_DECODING},
+            "stop_token_ids": list(self._stops),
             **{"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True},
         }
         choice = (await self._request(session, "/v1/completions", body, None))["choices"][0]
@@ -250,6 +257,43 @@ class VllmServer:
             raise _Unavailable(f"{path} gave {status}: {text}")
         hint = f" Set {KEY_VARIABLE}." if status == HTTPStatus.UNAUTHORIZED else ""
         raise RolloutError(f"{self.name} answered {path} with {status}: {text}{hint}")
+
+
+async def sample_on(
+    servers: Sequence[VllmServer], version: Version | None, requests: list[CompletionRequest], first: int = 0
+) -> list[SampledTokens]:
+    """A prompt's completions go to one server, which then reads that prompt once."""
+    prompts = dict.fromkeys(request.prompt for request in requests)
+    server_of = {prompt: servers[index % len(servers)] for index, prompt in enumerate(prompts, first)}
+    shares: dict[VllmServer, list[CompletionRequest]] = {}
+    for request in requests:
+        shares.setdefault(server_of[request.prompt], []).append(request)
+    by_request: dict[CompletionRequest, SampledTokens] = {}
+    results = await all_of(server.sample(version, share) for server, share in shares.items())
+    for share, sampled in zip(shares.values(), results, strict=True):
+        by_request.update(zip(share, sampled, strict=True))
+    return [by_request[request] for request in requests]
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def in_background(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop(os.getpid()))
+
+
+@functools.cache
+def _background_loop(process: int) -> asyncio.AbstractEventLoop:
+    """It keeps running while the main thread trains or scores."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def first_error_in(log: Path) -> str:

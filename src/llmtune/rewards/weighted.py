@@ -16,7 +16,7 @@ from llmtune.generation.completion import Completion
 from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.opening import open_other
 from llmtune.models.loading.source import ModelSource
-from llmtune.models.placement import check_device
+from llmtune.models.placement import Placement, check_device
 from llmtune.models.value_head import MeanStd
 from llmtune.rewards.base import LoadedRewardModel, Reward
 from llmtune.rewards.classifier import Classifier
@@ -132,8 +132,9 @@ class RewardSources:
             options["check"] = ReferenceCheck(metrics)
         return (kind or QuestionEncoder)(preprocessor, limit, passed, **options)
 
-    def load(self, policy: Policy) -> Rewards:
-        placement = policy.model.placement.moved(self._device)
+    def load(self, placement: Placement, policy: Policy | None = None) -> Rewards:
+        """A reward model may share the weights of a `policy` that is in this process."""
+        placement = placement.moved(self._device)
         return Rewards([model.load(placement, policy) for model in self.models], self.functions, self.weights)
 
 

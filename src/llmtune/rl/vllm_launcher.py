@@ -15,6 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from peft import PeftModel
 
 from llmtune.core import atomic, processes, servers
+from llmtune.core.config.options import Config
 from llmtune.core.file_names import SENT_ADAPTERS
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.precision import runs_on_cpu
@@ -24,6 +25,7 @@ from llmtune.generation.vllm_server import first_error_in
 from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.locations import need_file
 from llmtune.models.merged_layers import MergedLayers
+from llmtune.models.placement import Placement
 from llmtune.rewards.user_code.time_limit import TimeLimit
 from llmtune.training.memory.deployment import Deployment
 from llmtune.training.memory.state import VLLM_SPARE_SHARE, state_of
@@ -62,17 +64,13 @@ class VllmLauncher:
 
     def __init__(self, config: Any) -> None:
         self._config, self._stack = config, ExitStack()
-        self._overrides = {
-            name.lstrip("-").replace("-", "_"): value for name, value in config.vllm_config.items()
-        }
-        if reserved := self._overrides.keys() & _RESERVED:
-            raise UsageError(f"--vllm_config cannot have {min(reserved)}, which the run sets itself.")
+        self._overrides = read_overrides(config.vllm_config)
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if mesh.size > 1 else 0
         self._first_rank = mesh.rank - self.local_rank
         self.local_size = mesh.gather(lambda: self._first_rank).count(self._first_rank)
         # A check starts no processes, and may be about another machine. `start` refuses the same.
         if not runs_on_cpu(config.for_hardware()) and (mesh.size > 1 or not config.num_processes):
-            mesh.gather(_find_program)
+            mesh.gather(find_program)
             mesh.gather(lambda: self._gpus(torch.cuda.device_count()))
 
     def _gpus(self, count: int) -> list[list[str]]:
@@ -80,19 +78,15 @@ class VllmLauncher:
         config = self._config
         if not (count or config.vllm_gpus or config.vllm_tensor_parallel_size > 1):
             return [[]]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+        visible = visible_gpus(count)
         return divide_gpus(visible, self.local_size, config.vllm_gpus, config.vllm_tensor_parallel_size)
 
     def start(self, plan: Plan, policy: Policy, sends_adapter: bool, longest: int) -> Machine:
         """Every rank must call this. It returns once the servers of all machines answer."""
         is_on_gpu = plan.args.device.type == "cuda"
         gpus = mesh.gather(lambda: self._gpus(torch.cuda.device_count() if is_on_gpu else 0))[mesh.rank]
-        flags: dict[str, Any] = {"max_model_len": longest, "trust_remote_code": plan.config.trust_remote_code}
-        flags["dtype"] = str(policy.model.placement.precision.compute).removeprefix("torch.")
-        flags["tensor_parallel_size"] = self._config.vllm_tensor_parallel_size
-        if not is_on_gpu:
-            flags |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
-        elif self._config.vllm_shares_gpus:
+        flags = flags_for(plan.config, policy.model.placement, longest)
+        if is_on_gpu and self._config.vllm_shares_gpus:
             flags["enable_sleep_mode"] = True
             clear_device_cache(garbage_collection=True)
             if "gpu_memory_utilization" not in self._overrides:
@@ -102,8 +96,11 @@ class VllmLauncher:
         def start_all() -> Machine:
             scratch = self._stack.enter_context(_scratch_folder())
             model, model_flags = _prepare_model(policy, sends_adapter, scratch / "model")
-            command = command_for(_find_program(), model, flags | model_flags | self._overrides)
-            return self._start(command, gpus, scratch, Path(plan.args.output_dir).resolve())
+            command = command_for(find_program(), model, flags | model_flags | self._overrides)
+            folder = Path(plan.args.output_dir, SENT_ADAPTERS).resolve()
+            folder.mkdir(parents=True, exist_ok=True)
+            logs = [folder / f"server-{mesh.rank}-{number}.log" for number in range(len(gpus))]
+            return Machine(start_servers(self._stack, command, gpus, logs), scratch)
 
         machine = mesh.gather_without_limit(lambda: None if self.local_rank else start_all())[
             self._first_rank
@@ -113,29 +110,6 @@ class VllmLauncher:
 
     def close(self) -> None:
         self._stack.close()
-
-    def _start(self, command: list[str], gpus: list[list[str]], scratch: Path, run: Path) -> Machine:
-        addresses: set[servers.Address] = set()
-        while len(addresses) < len(gpus):  # a port stays free until its server is up
-            addresses.add(servers.free_address())
-        logs = [run / SENT_ADAPTERS / f"server-{mesh.rank}-{number}.log" for number in range(len(gpus))]
-        logs[0].parent.mkdir(parents=True, exist_ok=True)
-        logger.info("Starting vLLM, which can take minutes. Its log is %s.", logs[0])
-        started = []
-        for address, names, log in zip(addresses, gpus, logs, strict=True):
-            variables = environment() | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
-            listening = ["--host", address.host, "--port", str(address.port)]
-            with log.open("wb") as file:
-                server = servers.started([*command, *listening], env=variables, stdout=file, stderr=file)
-                started.append(self._stack.enter_context(server))
-
-        def wait() -> None:
-            for process, address, log in zip(started, addresses, logs, strict=True):
-                if not servers.wait_until_ready(process, address):
-                    raise RolloutError(f"vLLM has ended before it was ready.\n{first_error_in(log)}")
-
-        TimeLimit(None).run(wait)  # which a signal interrupts
-        return Machine({address.url: log for address, log in zip(addresses, logs, strict=True)}, scratch)
 
     def _share_of_gpu(self, plan: Plan) -> float:
         """Gives vLLM what training leaves between steps, once the optimizer has its state too."""
@@ -150,6 +124,51 @@ class VllmLauncher:
                 "--rollout_engine native."
             )
         return round(room / total, 3)
+
+
+def read_overrides(vllm_config: Mapping[str, Any]) -> dict[str, Any]:
+    overrides = {name.lstrip("-").replace("-", "_"): value for name, value in vllm_config.items()}
+    if reserved := overrides.keys() & _RESERVED:
+        raise UsageError(f"--vllm_config cannot have {min(reserved)}, which llmtune sets itself.")
+    return overrides
+
+
+def flags_for(config: Config, placement: Placement, longest: int) -> dict[str, Any]:
+    flags: dict[str, Any] = {"max_model_len": longest, "trust_remote_code": config.trust_remote_code}
+    flags["dtype"] = str(placement.precision.compute).removeprefix("torch.")
+    flags["tensor_parallel_size"] = config.vllm_tensor_parallel_size
+    if placement.device.type != "cuda":
+        flags |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+    return flags
+
+
+def start_servers(
+    stack: ExitStack, command: list[str], gpus: list[list[str]], logs: list[Path]
+) -> dict[str, Path]:
+    """Returns each server's log by its URL, once all of them answer. They end with the `stack`."""
+    addresses: set[servers.Address] = set()
+    while len(addresses) < len(gpus):  # a port stays free until its server is up
+        addresses.add(servers.free_address())
+    logger.info("Starting vLLM, which can take minutes. Its log is %s.", logs[0])
+    started = []
+    for address, names, log in zip(addresses, gpus, logs, strict=True):
+        variables = environment() | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+        listening = ["--host", address.host, "--port", str(address.port)]
+        with log.open("wb") as file:
+            server = servers.started([*command, *listening], env=variables, stdout=file, stderr=file)
+            started.append(stack.enter_context(server))
+
+    def wait() -> None:
+        for process, address, log in zip(started, addresses, logs, strict=True):
+            if not servers.wait_until_ready(process, address):
+                raise RolloutError(f"vLLM has ended before it was ready.\n{first_error_in(log)}")
+
+    TimeLimit(None).run(wait)  # which a signal interrupts
+    return {address.url: log for address, log in zip(addresses, logs, strict=True)}
+
+
+def visible_gpus(count: int) -> list[str]:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
 
 
 def divide_gpus(visible: Sequence[str], training: int, dedicated: int, size: int) -> list[list[str]]:
@@ -184,7 +203,7 @@ def environment() -> dict[str, str]:
     return variables | _VARIABLES | {"PYTHONPATH": os.pathsep.join(folders)}
 
 
-def _find_program() -> str:
+def find_program() -> str:
     if not (program := servers.find_program("vllm")):
         raise UsageError(
             "--rollout_engine vllm needs the program vllm: pip install vllm. It may be in an environment of "

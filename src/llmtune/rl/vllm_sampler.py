@@ -2,12 +2,10 @@
 
 import asyncio
 import functools
-import os
 import re
 import secrets
 import shutil
-import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,7 +27,15 @@ from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import gathered
 from llmtune.errors import RolloutError, Stopped, UsageError
 from llmtune.generation.sampling import Decoding, SampledTokens
-from llmtune.generation.vllm_server import VERSION_PREFIX, CompletionRequest, Version, VllmServer
+from llmtune.generation.vllm_server import (
+    VERSION_PREFIX,
+    CompletionRequest,
+    Version,
+    VllmServer,
+    all_of,
+    in_background,
+    sample_on,
+)
 from llmtune.models.auxiliary import Policy
 from llmtune.models.loading.source import ModelSource
 from llmtune.models.merged_layers import MergedLayers
@@ -68,7 +74,7 @@ class VllmSampler:
         self._connect = functools.partial(
             VllmServer,
             stops=renderer.stops,
-            temperature=config.temperature,
+            decoding=self.decoding,
             patience=config.vllm_server_timeout,
         )
         self._servers = list(map(self._connect, config.vllm_server_url))
@@ -81,7 +87,7 @@ class VllmSampler:
         self._versions: dict[int, Version] = {}  # by the step whose weights each has; the last is the current
         self._ahead: tuple[list[CompletionRequest], Future[list[SampledTokens]], Version] | None = None
         self._folder: Path | None = None  # that the weights go through
-        _wait(_start(_all(server.check(_PROBE, self._probe, longest) for server in self._servers)))
+        _wait(in_background(all_of(server.check(_PROBE, self._probe, longest) for server in self._servers)))
 
     def __str__(self) -> str:
         config = self._config
@@ -116,7 +122,7 @@ class VllmSampler:
         except (UsageError, Stopped):
             if sleeps and not self._rank:  # saving needs the memory
                 with suppress(RolloutError):
-                    _start(_all(server.command(_SLEEP) for server in self._servers)).result()
+                    in_background(all_of(server.command(_SLEEP) for server in self._servers)).result()
             raise
         if sleeps:
             self._command(_SLEEP)
@@ -152,12 +158,12 @@ class VllmSampler:
         if self._ahead and self._ahead[0] == requests:
             future, self._ahead = self._ahead[1], None
             return _wait(future)
-        return _wait(_start(self._sample(self._current, requests)))
+        return _wait(in_background(self._sample(self._current, requests)))
 
     def sample_ahead(self, prompts: Sequence[list[int]], seeds: Sequence[int]) -> None:
         """Starts on completions that a later `sample` will ask for. An error waits for that call."""
         requests = self._requests(prompts, seeds, None)
-        self._ahead = requests, _start(self._sample(self._current, requests)), self._current
+        self._ahead = requests, in_background(self._sample(self._current, requests)), self._current
 
     def close(self) -> None:
         if self._ahead:
@@ -188,7 +194,9 @@ class VllmSampler:
 
     def _on_first_rank(self, action: Callable[[VllmServer], Coroutine[Any, Any, None]]) -> None:
         """Returns on every rank once all servers have done it."""
-        mesh.gather(lambda: None if self._rank else _start(_all(map(action, self._servers))).result())
+        mesh.gather(
+            lambda: None if self._rank else in_background(all_of(map(action, self._servers))).result()
+        )
 
     def _command(self, path: str, **body: object) -> None:
         self._on_first_rank(lambda server: server.command(path, **body))
@@ -207,23 +215,10 @@ class VllmSampler:
         ]
 
     async def _sample(self, version: Version, requests: list[CompletionRequest]) -> list[SampledTokens]:
-        """A prompt's completions go to one server, which then reads that prompt once."""
         servers = self._servers
         if self._config.vllm_shares_gpus:  # another rank's GPU may be busy waiting for this one
             servers = [servers[self._rank * len(servers) // self._ranks]]
-        indices = {
-            prompt: index
-            for index, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))
-        }
-        shares: dict[VllmServer, list[CompletionRequest]] = {}
-        for request in requests:
-            server = servers[(indices[request.prompt] + self._rank) % len(servers)]
-            shares.setdefault(server, []).append(request)
-        by_request: dict[CompletionRequest, SampledTokens] = {}
-        results = await _all(server.sample(version, share) for server, share in shares.items())
-        for share, sampled in zip(shares.values(), results, strict=True):
-            by_request.update(zip(share, sampled, strict=True))
-        return [by_request[request] for request in requests]
+        return await sample_on(servers, version, requests, first=self._rank)
 
     def _write_adapter(self, folder: Path) -> None:
         lm = self._policy.model.lm
@@ -251,7 +246,9 @@ class VllmSampler:
                 if number % self._ranks == self._rank:
                     tensors = read()
                     if not sending.exception():  # an error waits, since the other ranks go on gathering
-                        sending = _start(self._send_layer(tensors, Path(f"{folder}-{number}.safetensors")))
+                        sending = in_background(
+                            self._send_layer(tensors, Path(f"{folder}-{number}.safetensors"))
+                        )
         mesh.gather(sending.result)
         self._command("/finish_weight_update", weight_version=folder.name)
         if is_awake:
@@ -267,7 +264,7 @@ class VllmSampler:
             file.parent.mkdir(exist_ok=True)
             await asyncio.to_thread(save_file, tensors, file)
         update = {"file": str(file)}
-        await _all(server.command("/update_weights", update_info=update) for server in self._servers)
+        await all_of(server.command("/update_weights", update_info=update) for server in self._servers)
         file.unlink()
 
     def _drop(self, keep: Version | None = None) -> None:
@@ -275,7 +272,7 @@ class VllmSampler:
             if version != keep:
                 del self._versions[step]
                 if version.is_adapter and not self._rank:
-                    _start(_all(server.forget(version.folder) for server in self._servers)).result()
+                    in_background(all_of(server.forget(version.folder) for server in self._servers)).result()
                     shutil.rmtree(version.folder, ignore_errors=True)
 
     def _require_same_model(self, trainer: Trainer) -> None:
@@ -286,7 +283,9 @@ class VllmSampler:
 
         def ask() -> dict[str, list[SampledTokens]]:
             servers = [] if mesh.rank else self._servers
-            results = _wait(_start(_all(server.sample(self._current, requests) for server in servers)))
+            results = _wait(
+                in_background(all_of(server.sample(self._current, requests) for server in servers))
+            )
             return {server.name: sampled for server, sampled in zip(servers, results, strict=True)}
 
         remedy = "Serve the base of the run, with the same RoPE settings."
@@ -318,29 +317,8 @@ def _is_plain_lora(policy: Policy) -> bool:
     )
 
 
-async def _all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-def _start(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
-    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop(os.getpid()))
-
-
 def _wait(future: Future[Result]) -> Result:
     try:
         return TimeLimit(None).run(future.result)
     finally:
         future.cancel()
-
-
-@functools.cache
-def _background_loop(process: int) -> asyncio.AbstractEventLoop:
-    """It keeps running while the main thread trains."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

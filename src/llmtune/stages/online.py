@@ -120,7 +120,7 @@ class OnlineStage(Stage):
         model = model.variant(temperature=self.config.temperature)
         policy = Policy(model, self.source, has_merged=self.method.start.changes_base)
         ref_model = self._reference.load(model) if self._reference else None
-        self.rewards = self.reward_sources.load(policy)
+        self.rewards = self.reward_sources.load(model.placement, policy)
         self.auxiliary_models += [reward.module for reward in self.rewards.models]
         self.summary["reward"] = str(self.rewards)
 

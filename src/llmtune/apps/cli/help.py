@@ -10,6 +10,7 @@ from llmtune.core.config.command_options import (
     DecodingOptions,
     ExportOptions,
     GgufOptions,
+    SelectionOptions,
     ServeOptions,
 )
 from llmtune.core.config.declaration import Methods, Options, Use
@@ -26,7 +27,7 @@ usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --datase
 Trains one stage. `llmtune --stage STAGE --help` shows only that stage's options. The other commands are:
   check     prepares the data and shows what would be trained, without loading weights
   chat      talks with a model
-  predict   completes or scores each record of a file
+  predict   completes or scores each record of a file, or makes training data
   eval      evaluates a model, or several side by side
   export    merges a run into a standalone model, or a GGUF file for llama.cpp and Ollama
   serve     gives a model an OpenAI-compatible URL
@@ -49,7 +50,8 @@ Talks with a model in the terminal, or replies to one prompt.""",
     "predict": """\
 usage: llmtune predict --model_name_or_path MODEL --dataset DATA --output_file FILE ...
 
-Writes a JSON line for each record, with a language model's completion or a reward model's score.""",
+Writes a JSON line for each record, with a language model's completion or a reward model's score. With
+--keep, it writes data to train on. The same command continues a job that was stopped.""",
     "eval": """\
 usage: llmtune eval --model_name_or_path MODEL --dataset DATA [--metric NAME] [--compare MODELS] [--json] ...
 
@@ -116,6 +118,7 @@ def option_groups(command: str, stage: str | None = None) -> dict[str, dict[str,
         GgufOptions,
         AgreementOptions,
         CommandOptions,
+        SelectionOptions,
         DecodingOptions,
     ]
     for group in (*of_commands, *GROUPS):

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from llmtune.core.config.command_options import Request
+from llmtune.errors import UsageError
 from llmtune.generation.sampling import Decoding
 
 OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -18,6 +19,13 @@ def choose_decoding(request: Request, defaults: GenerationConfig | None = None) 
         if (value := getattr(request, name)) is not None
     }
     samples = request.do_sample
+    if request.num_generations > 1:
+        if samples is False or request.temperature == 0 or request.top_k == 1:
+            raise UsageError(
+                f"Greedy decoding would give {request.num_generations} equal completions of each prompt. "
+                "Remove --do_sample false, --temperature 0 or --top_k 1, or give --num_generations 1."
+            )
+        samples = True
     if request.temperature == 0:
         request.refuse([*OF_SAMPLING[1:], *(["do_sample"] if samples else [])], "with --temperature 0")
         samples = False

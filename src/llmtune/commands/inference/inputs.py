@@ -11,7 +11,7 @@ from typing import Any
 from llmtune.core import console
 from llmtune.core.config.data_options import DataConfig
 from llmtune.data.encoders.encoder import Encoder, encode_all
-from llmtune.data.examples import Example
+from llmtune.data.examples import Example, digest
 from llmtune.data.readers.sources import Source, open_source
 from llmtune.data.report import Report
 from llmtune.data.splits import require_named_columns
@@ -30,15 +30,16 @@ class Inputs:
         self._reports = [
             Report(name=source.name, skips_bad_records=config.skip_bad_rows) for source in self._sources
         ]
+        self.digest = ""
         for source, report in zip(self._sources, self._reports, strict=True):
-            for _ in self._encode(source, report):
-                pass
+            self.digest = digest(self._encode(source, report), self.digest)
             report.require_examples()
             for warning in report.warnings():
                 logger.warning("%s", warning)
         require_named_columns(config, self._reports)
         self.count = sum(report.records for report in self._reports)  # including those that gave no example
         self._examples = sum(report.examples for report in self._reports)
+        self.longest = max(report.longest for report in self._reports)
         self.has_images = any(report.with_images for report in self._reports)
         self.files = [path for source in self._sources for path in source.paths]
 
@@ -50,13 +51,16 @@ class Inputs:
                 yield replace(example, index=first + example.index)
             first += report.records
 
-    def batches(self, size: int, shows_progress: bool = True) -> Iterator[list[Any]]:
+    def batches(self, size: int, start: int = 0, shows_progress: bool = True) -> Iterator[list[Any]]:
+        """Leaves out the records before the index `start`."""
         examples = console.counting(self, self._examples) if shows_progress else iter(self)
+        examples = itertools.dropwhile(lambda example: example.index < start, examples)
         return iter(lambda: list(itertools.islice(examples, size)), [])
 
-    def start_progress(self) -> Callable[[], object]:
-        """Shows a progress bar, and returns a function that counts one more example as done."""
-        advance = partial(next, console.counting(range(self._examples), self._examples), None)
+    def start_progress(self, start: int, repeats: int) -> Callable[[], object]:
+        """Shows a progress bar, and returns a function to call `repeats` times for each example."""
+        total = repeats * min(self._examples, self.count - start)
+        advance = partial(next, console.counting(range(total), total), None)
         advance()
         return advance
 

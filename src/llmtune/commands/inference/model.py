@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,9 @@ class Model:
                 + self.source.if_a_policy
             )
 
-    def use_template(self, first_record: Mapping[str, Any] | None = None) -> ChatPreprocessor:
+    def use_template(
+        self, first_record: Mapping[str, Any] | None = None, today: date | None = None
+    ) -> ChatPreprocessor:
         tokenizer = self.source.tokenizer
         # The data decides only for a model that has no template of its own.
         preprocessor = open_preprocessor(
@@ -120,7 +123,8 @@ class Model:
             self.source.stops,
             self.chat,
             None if tokenizer.chat_template else first_record,
-            images=self.source.images,
+            today,
+            self.source.images,
         )
         self.summary |= preprocessor.summary
         return preprocessor

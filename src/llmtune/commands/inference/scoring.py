@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from llmtune.commands.inference.inputs import Inputs
 from llmtune.commands.inference.model import Model
-from llmtune.core.config.command_options import DecodingOptions, Request
+from llmtune.core.config.command_options import DecodingOptions, Request, SelectionOptions
 from llmtune.core.config.requests import TEMPLATE
 from llmtune.core.config.stage_options import RewardConfig
 from llmtune.data.encoders.candidates import CandidateEncoder
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _OF_A_POLICY = {
     *DecodingOptions.model_fields,
     *RewardConfig.model_fields,
+    *SelectionOptions.model_fields,
+    "rollout_engine",
     "metric",
     "tools",
     *TEMPLATE,
@@ -60,10 +62,10 @@ class Scoring:
         self._takes_images = with_images
         return self
 
-    def batches(self, inputs: Inputs) -> Iterator[list[Scored]]:
+    def batches(self, inputs: Inputs, start: int = 0) -> Iterator[list[Scored]]:
         """Yields the records in order. It holds the weights only while it runs."""
         loaded = self._reward_model.load(self._model.placement, with_images=inputs.has_images)
-        for batch in inputs.batches(self._size):
+        for batch in inputs.batches(self._size, start):
             chats = [sequence.ids for example in batch for sequence in example.sequences]
             scores = iter(loaded.score(chats, self._model.budget))
             yield [(example, list(itertools.islice(scores, len(example.sequences)))) for example in batch]

@@ -76,13 +76,7 @@ def as_transformers(config: ServeConfig, folder: Path) -> Prepared:
             f"{config.model_name_or_path} is a reward model, which gives no text. Use llmtune.load or "
             f"`llmtune predict`.{source.if_a_policy}"
         )
-    folder.mkdir()
-    if source.adapters or source.conversion or source.quantization:
-        settings = config.part(ExportConfig, export_dir=str(folder), export_dtype=dtype)
-        export.require_exportable(source, settings)
-        export.save_model(source, settings, folder)
-    else:
-        _link(source, folder)
+    save_for_server(source, config.part(ExportConfig, export_dir=str(folder), export_dtype=dtype))
 
     generation = generation_config(source, [])
     if generation.repetition_penalty not in (None, 1):  # servers apply it even to greedy decoding
@@ -96,6 +90,15 @@ def as_transformers(config: ServeConfig, folder: Path) -> Prepared:
             folder, dtype, ResponseReader(ChatRenderer(source.tokenizer, source.stops)).written_call or ""
         )
     return Prepared(folder, dtype)
+
+
+def save_for_server(source: ModelSource, config: ExportConfig) -> None:
+    (folder := Path(config.export_dir)).mkdir()
+    if source.adapters or source.conversion or source.quantization:
+        export.require_exportable(source, config)
+        export.save_model(source, config, folder)
+    else:
+        _link(source, folder)
 
 
 def _link(source: ModelSource, folder: Path) -> None:

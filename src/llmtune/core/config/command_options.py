@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from llmtune.core.config.declaration import Markers, Options, Use
+from llmtune.core.config.declaration import Markers, Options, Resume, Use
 from llmtune.core.config.model_options import HubOptions, ModelOptions
 from llmtune.core.config.options import Config
 from llmtune.core.config.types import Location, Locations, Names, Share, Source, Sources, Words
@@ -56,8 +56,21 @@ class DecodingOptions(Options):
     """Above 1, tokens that are in the prompt or the completion already become less likely."""
     seed: NonNegativeInt | None = None
     """The seed for sampling. Default: 42, and a random one in chat."""
-    generation_batch_size: Annotated[PositiveInt | None, Use.COMPLETING | Use.HARNESS] = None
+    generation_batch_size: Annotated[PositiveInt | None, Resume.FREE, Use.COMPLETING | Use.HARNESS] = None
     """Number of completions to generate at once. Default: what fits in the free memory."""
+
+
+class SelectionOptions(Options):
+    """Making training data"""
+
+    markers: ClassVar[Markers] = (Use.PREDICT,)
+
+    num_generations: PositiveInt = 1
+    """Number of completions to sample for each prompt. --keep best and --keep pairs make the default 8."""
+    keep: Literal["best", "pairs", "all"] | None = None
+    """Write data to train on: the best completion or all of them for sft, or pairs of the best and worst."""
+    min_reward: float | None = None
+    """Keep only completions with at least this reward. Without --keep, it implies --keep all."""
 
 
 class CommandOptions(Options):
@@ -71,7 +84,7 @@ class CommandOptions(Options):
     """A text file, which the model's hypernetwork turns into an adapter."""
     tools: Annotated[Source, Use.CHAT] = None
     """The tools that the model may call: a JSON list of their schemas, or a file that holds one."""
-    output_file: Annotated[Location | None, Use.PREDICT | Use.EVAL] = None
+    output_file: Annotated[Location | None, Resume.FREE, Use.PREDICT | Use.EVAL] = None
     """Where predict writes a JSON line for each record, and eval writes its results with every item."""
     report_file: Annotated[Location | None, Use.EVAL] = None
     """Where eval writes its HTML page. Default: beside --output_file, or else in llmtune_eval/."""
@@ -98,7 +111,7 @@ class SharedConfig(Config):
     reward_label: str | None = None  # the model itself may be the reward model
 
 
-class Request(DecodingOptions, CommandOptions):
+class Request(DecodingOptions, SelectionOptions, CommandOptions):
     """Holds every setting of `chat`, `predict` or `eval`."""
 
     shared: SharedConfig

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmtune.core.config import recipes
-from llmtune.core.config.command_options import CommandOptions, DecodingOptions, Request, SharedConfig
+from llmtune.core.config.command_options import Request, SharedConfig
 from llmtune.core.config.data_options import COLUMN_SUFFIXES, ChatOptions
 from llmtune.core.config.declaration import Use
 from llmtune.core.config.options import Config
@@ -19,6 +19,7 @@ _TASKS = {"loss": Use.LOSS, "generation": Use.GENERATION, "preference": Use.PREF
 _TASKS |= dict.fromkeys(CHOICE_TASKS, Use.CHOICE)
 BUILT_IN_TASKS = tuple(_TASKS)
 _COMMANDS = {"chat": Use.CHAT, "load": Use.CHAT, "predict": Use.PREDICT}
+_GENERATIONS_TO_COMPARE = 8
 
 TEMPLATE = {"template", "chat_template_kwargs", "template_date"}
 COLUMN_FLAGS = {name for name in ChatOptions.model_fields if name.endswith(COLUMN_SUFFIXES)}
@@ -47,8 +48,7 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
 
     tasks = convert("task", flags.get("task", []), Names)
     use = _use_of_tasks(tasks) if command == "eval" else _COMMANDS[command]
-    fields = {name: value for name, value in flags.items() if name in DecodingOptions.model_fields}
-    fields |= {name: value for name, value in flags.items() if name in CommandOptions.model_fields}
+    fields = {name: value for name, value in flags.items() if name in Request.model_fields}
     shared = {name: value for name, value in flags.items() if name not in (*fields, *SWITCHES)}
     shared["trainer"] = {name: convert(name, flags[name], bool) for name in SWITCHES if name in flags}
     fields |= {"shared": build(SharedConfig, shared), "flags_set": set(flags), "takes": _options_of(use)}
@@ -63,7 +63,23 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
         raise UsageError(f"--dataset is required.{others}")
     check_metrics(request.shared, has_default=Use.GENERATION in use)
     check_records(request.shared)
-    return request
+    if request.shared.rollout_engine == "vllm":
+        request.refuse(["generation_batch_size", "device_map"], "with --rollout_engine vllm")
+    else:
+        request.refuse(["vllm_tensor_parallel_size", "vllm_config"], "without --rollout_engine vllm")
+    return _with_selection(request)
+
+
+def _with_selection(request: Request) -> Request:
+    has_minimum, compares = request.min_reward is not None, request.keep in ("best", "pairs")
+    if (compares or has_minimum) and not (request.shared.reward_model or request.shared.reward_function):
+        flag = f"--keep {request.keep}" if compares else "--min_reward"
+        raise UsageError(f"{flag} needs --reward_model or --reward_function.")
+    if compares and "num_generations" not in request.flags_set:
+        request = request.replace(num_generations=_GENERATIONS_TO_COMPARE)
+    if request.keep == "pairs" and request.num_generations < 2:
+        raise UsageError("--keep pairs needs --num_generations 2 or more.")
+    return request.replace(keep="all") if has_minimum and not request.keep else request
 
 
 def _options_of(use: Use) -> set[str]:

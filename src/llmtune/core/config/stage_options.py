@@ -141,13 +141,13 @@ class VllmOptions(Options):
 
     markers: ClassVar[Markers] = (Saved.IF_GIVEN,)
 
-    rollout_engine: Annotated[Literal["native", "vllm"], Resume.FREE] = "native"
-    """native samples in the training processes, and vllm on vLLM servers, which the run starts and ends."""
+    rollout_engine: Annotated[Literal["native", "vllm"], Resume.FREE, Use.PREDICT] = "native"
+    """native samples in llmtune's own processes, and vllm on vLLM servers, which it starts and ends."""
     vllm_gpus: Annotated[NonNegativeInt, Resume.FREE] = 0
     """Number of each machine's GPUs that are for vLLM alone. With 0, it takes turns with training on all."""
-    vllm_tensor_parallel_size: Annotated[PositiveInt, Resume.FREE] = 1
+    vllm_tensor_parallel_size: Annotated[PositiveInt, Resume.FREE, Use.PREDICT] = 1
     """Number of GPUs that one server divides the model among."""
-    vllm_config: Annotated[JsonObject, Resume.FREE] = {}
+    vllm_config: Annotated[JsonObject, Resume.FREE, Use.PREDICT] = {}
     """More flags of `vllm serve`, as JSON, such as {"gpu_memory_utilization": 0.4}."""
     vllm_server_url: Annotated[Names, Resume.FREE] = []
     """The URL of a vLLM server that you run yourself; or several, separated by commas."""

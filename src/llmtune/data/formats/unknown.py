@@ -4,11 +4,14 @@ import difflib
 import functools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from llmtune.data.formats.columns import STANDARD_COLUMNS
 from llmtune.data.formats.layouts import Chat
 from llmtune.data.formats.messages import REASONING_FIELDS
-from llmtune.data.readers.records import Record
+from llmtune.data.readers.records import Record, texts_in
+
+SET_ASIDE = "original_"
 
 _OF_A_MESSAGE = {
     "role",
@@ -49,8 +52,17 @@ def doubts(record: Record, used: list[str], has_loss: bool) -> Iterator[str]:
             continue
         if (standard := _meant(name)) and standard not in record.fields:
             yield f"have the column {name!r}, which is not read, and looks like {standard!r}"
-        elif _may_matter(name, has_loss):
+        elif _may_matter(name, has_loss) and not _is_set_aside(name, value, record, used):
             yield f"have the column {name!r}, which is not read, and may be meant to change what is trained"
+
+
+def _is_set_aside(name: str, value: Any, record: Record, used: list[str]) -> bool:
+    """A line of `predict` keeps the columns that its chat is made of, and renames any that clash."""
+    if "row" not in record.fields:
+        return False
+    chats = "\n".join(texts_in([record.fields.get(column) for column in used]))
+    texts = list(texts_in(value))
+    return name.startswith(SET_ASIDE) or (bool(texts) and all(text in chats for text in texts))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -42,18 +42,16 @@ def holder(run: Path) -> psutil.Process | None:
 
 
 @contextmanager
-def holding(run: Path) -> Iterator[None]:
+def holding(run: Path, flag: str = "--output_dir") -> Iterator[None]:
     """Holds an OS lock, which ends with its process. New folders that stay unused are removed afterwards."""
     new_folders = [folder for folder in (run, *run.parents) if not folder.exists()]
     lock = FileLock(run / _FILE, timeout=_SECONDS_FOR_A_LOOK)
     try:
         lock.acquire()
     except Timeout:
-        raise UsageError(
-            f"Another run is writing to {run}. Stop it, or choose another --output_dir."
-        ) from None
+        raise UsageError(f"Another run is writing to {run}. Stop it, or choose another {flag}.") from None
     except OSError as error:
-        raise UsageError(f"Cannot save to --output_dir {run}: {error.strerror}.") from None
+        raise UsageError(f"Cannot save to {flag} {run}: {error.strerror}.") from None
     try:
         shutil.rmtree(run / SCRATCH, ignore_errors=True)
         yield
