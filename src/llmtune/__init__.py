@@ -9,6 +9,7 @@ from llmtune.errors import UsageError
 from llmtune.result import (
     CheckResult,
     EvalResult,
+    Match,
     Prediction,
     Reply,
     RunSummary,
@@ -38,6 +39,7 @@ __all__ = [
     "CheckResult",
     "EvalResult",
     "Loss",
+    "Match",
     "Options",
     "Output",
     "ParameterCounts",

@@ -46,6 +46,15 @@ class Sample(NamedTuple):
     images: Sequence[Any] = ()  # as PIL images, before the model's processor
 
 
+class Match(NamedTuple):
+    """A match names a record, and a training record that is like it."""
+
+    record: str  # such as "chats.jsonl, line 7"
+    other: str
+    kind: str  # "same" apart from letter case, spacing and punctuation; "near"; or only the "prompt"
+    text: str  # the start of the record
+
+
 @dataclass(frozen=True)
 class CheckResult:
     examples: int
@@ -60,6 +69,8 @@ class CheckResult:
     findings: dict[str, Any] = field(repr=False)  # all that `llmtune check --json` prints
     # It decodes the training example with this index. A pair has two samples.
     example: Callable[[int], list[Sample]] | None = field(default=None, repr=False, compare=False)
+    duplicates: list[Match] = field(default_factory=list, repr=False)  # training records
+    leaks: list[Match] = field(default_factory=list, repr=False)  # evaluation records
 
     @property
     def fits(self) -> bool:
