@@ -285,6 +285,17 @@ def launch(settings, tmp_path):
 
 
 @pytest.fixture
+def four_gpus(tmp_path, monkeypatch):
+    """A script stands in for nvidia-smi. Another program has most of GPU 1."""
+    lines = "".join(f"{index}, GPU-{index}, {60000 if index == 1 else index}, 81559\\n" for index in range(4))
+    (script := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{lines}'\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
 def ollama_server(tmp_path, monkeypatch):
     """Starts an Ollama with a store of its own, and points the `ollama` command at it."""
     address, quiet = free_address(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

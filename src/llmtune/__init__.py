@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from llmtune.api import check, evaluate, export, list_runs, load, predict, serve, train
+from llmtune.api import check, evaluate, export, list_runs, load, predict, serve, sweep, train
 from llmtune.callbacks import Callback, Cancel, ParameterCounts, Status
 from llmtune.errors import UsageError
 from llmtune.result import (
@@ -15,8 +15,10 @@ from llmtune.result import (
     RunSummary,
     Sample,
     Server,
+    SweepResult,
     ToolCall,
     TrainResult,
+    Trial,
 )
 
 if TYPE_CHECKING:
@@ -50,8 +52,10 @@ __all__ = [
     "Server",
     "Stage",
     "Status",
+    "SweepResult",
     "ToolCall",
     "TrainResult",
+    "Trial",
     "UsageError",
     "check",
     "evaluate",
@@ -60,6 +64,7 @@ __all__ = [
     "load",
     "predict",
     "serve",
+    "sweep",
     "train",
 ]
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from llmtune.callbacks import Callback
 from llmtune.core import collector
-from llmtune.result import CheckResult, EvalResult, Prediction, RunSummary, Server, TrainResult
+from llmtune.result import CheckResult, EvalResult, Prediction, RunSummary, Server, SweepResult, TrainResult
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -55,6 +55,19 @@ def check(
 
     with console.showing_notices():
         return run(*parse_settings(settings), os.fspath(dump) if dump else None, trial, gpus)
+
+
+def sweep(
+    *, vary: Any = None, num_trials: int | None = None, prune: bool = True, **settings: Any
+) -> SweepResult:
+    """Trains a run in `output_dir` for each choice of the settings in `vary`, and ranks them.
+
+    `vary` maps a setting's name to a list of values, or to a range such as "1e-5..1e-3".
+    Each trial has its own process, which gets a copy of any data and functions in memory.
+    """
+    from llmtune.commands.sweep.sweep import run
+
+    return run(train, {"vary": vary, "num_trials": num_trials, "prune": prune} | settings)
 
 
 def load(

@@ -7,6 +7,7 @@ import torch
 
 import llmtune
 from llmtune import UsageError
+from llmtune.core.config.yaml_files import read_mapping
 from llmtune.runs.store.checkpoints import read_checkpoint
 from processes import run_jobs, seen_by_worker
 from reference import curve, load_plain, saved_weights
@@ -16,6 +17,9 @@ pytestmark = pytest.mark.slow
 
 FLAGS = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 0.1}
 ZERO3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+# The loss falls, so with this direction the first evaluation stays the best.
+IMPATIENT = {"early_stopping_steps": 2, "eval_steps": 1, "greater_is_better": True, "eval_jackknife": True}
+IMPATIENT |= {"eval_dataset": CHATS[:3]}
 OWN_OPTIMIZER = {
     "zero_optimization": {"stage": 2},
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "torch_adam": True}},
@@ -32,6 +36,8 @@ def jobs(tmp_path_factory, chat_model, chats, sft_run, rm_run):
     diverging = {"finetuning_type": "full", "learning_rate": 1e30, "save_steps": 1}
     cases = {
         "alone": {"per_device_train_batch_size": 4},
+        "impatient": IMPATIENT,
+        "impatient-zero3": IMPATIENT | {"deepspeed": ZERO3},
         "terminated": {"mishaps": {"terminate_last_rank_at": 3}},
         "terminated-zero2": {"mishaps": {"terminate_last_rank_at": 3}, "deepspeed": "zero2"},
         "short-of-memory": {"mishaps": {"tokens_that_fit": [None, 70]}, "auto_find_batch_size": True},
@@ -66,6 +72,16 @@ def history(job):
 
 def assert_same_weights(one, other):
     torch.testing.assert_close(saved_weights(one["output_dir"]), saved_weights(other["output_dir"]))
+
+
+@pytest.mark.parametrize("name", ["impatient", "impatient-zero3"])
+def test_ranks_stop_early_together_and_keep_the_best_step(name, jobs, tmp_path):
+    alone = jobs["alone"] | IMPATIENT | {"output_dir": tmp_path}
+    assert llmtune.train(**alone).steps == 3
+    assert [seen_by_worker(jobs[name], rank)["steps"] for rank in (0, 1)] == [[1, 2, 3]] * 2
+    assert_same_weights(jobs[name], alone)
+    ours, theirs = (read_mapping(job["output_dir"] / "eval_jackknife.json") for job in (jobs[name], alone))
+    assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], abs=1e-4)
 
 
 def test_a_signal_to_one_rank_saves_all_and_one_process_can_go_on(jobs):

@@ -137,17 +137,6 @@ def test_each_sample_is_recognised_as_something_that_its_stage_takes(workspace, 
     assert {"sft", "dpo"} <= {*stages.values()} and recognise({"title": "", "body": ""}) is None
 
 
-@pytest.fixture
-def four_gpus(tmp_path, monkeypatch):
-    """A script stands in for nvidia-smi. Another program has most of GPU 1."""
-    lines = "".join(f"{index}, GPU-{index}, {60000 if index == 1 else index}, 81559\\n" for index in range(4))
-    (script := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{lines}'\n")
-    script.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-
 def test_jobs_get_free_gpus_in_the_order_in_which_they_came(four_gpus, monkeypatch):
     first, second, third = (
         devices.Ticket(number, count, False, bool) for number, count in enumerate((2, 2, 1))

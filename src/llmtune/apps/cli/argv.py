@@ -18,7 +18,7 @@ from llmtune.core.config.values import convert
 from llmtune.core.config.yaml_files import read_settings
 from llmtune.errors import UsageError, did_you_mean
 
-COMMANDS = ("train", "check", "chat", "predict", "eval", "export", "serve", "runs", "ui")
+COMMANDS = ("train", "check", "sweep", "chat", "predict", "eval", "export", "serve", "runs", "ui")
 _FLAG = re.compile(r"--([^\W\d][\w.-]*)(=|\Z)")
 _ESCAPE = "\0"  # no argument of a process can hold it
 
@@ -69,6 +69,8 @@ def _value(name: str, uses: list[list[str]], setting: str) -> Any:
     """A flag alone is true. A list that is given several times is joined; any other flag may only repeat."""
     if [] in uses and takes_text(name):
         raise UsageError(f"--{name} needs a value. Write one that looks like a flag as --{name}=VALUE.")
+    if name == "vary":  # each of its words has commas of its own
+        return list(itertools.chain(*uses))
     values = uses[0]
     has_weights = takes_list(setting) and float in kinds_of(setting)  # which may be equal
     if any(other != values or has_weights for other in uses[1:]):

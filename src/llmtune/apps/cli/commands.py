@@ -86,6 +86,7 @@ def serve(settings: dict[str, Any]) -> None:
 WITH_SETTINGS: dict[str, Callable[[dict[str, Any]], object]] = {
     "train": train,
     "check": check,
+    "sweep": lambda settings: api.sweep(**settings),
     "chat": chat,
     "predict": predict,
     "eval": evaluate,

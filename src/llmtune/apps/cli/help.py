@@ -26,6 +26,7 @@ usage: llmtune [SETTINGS.yaml] --stage STAGE --model_name_or_path MODEL --datase
 
 Trains one stage. `llmtune --stage STAGE --help` shows only that stage's options. The other commands are:
   check     prepares the data and shows what would be trained, without loading weights
+  sweep     trains a run for each choice of some settings, and names the best
   chat      talks with a model
   predict   completes or scores each record of a file, or makes training data
   eval      evaluates a model, or several side by side
@@ -43,6 +44,14 @@ Prepares the data and shows what would be trained, without loading weights. It t
   --json        Print the findings as JSON.
   --gpus GPUS   Estimate memory and time for other GPUs than this machine's, such as 8xH100 or 2x48GB.
   --trial       Load the model, and measure the memory and time of the largest micro-batch.""",
+    "sweep": """\
+usage: llmtune sweep [SETTINGS.yaml] [the options of training] --vary NAME=VALUES ... --output_dir DIR
+
+Trains a run for each choice of the varied settings, on the free GPUs, and ranks them by the held-out
+--metric_for_best_model. It takes every option that `llmtune --help` lists, and these:
+  --vary NAME=VALUES  Values with commas or as a JSON list, or a range such as 1e-5..1e-3. It may be repeated.
+  --num_trials N      Number of trials, which Optuna chooses. Default: every combination, or 12 with a range.
+  --prune false       Run poor trials to their end too.""",
     "chat": """\
 usage: llmtune chat --model_name_or_path MODEL [--prompt TEXT] ...
 
@@ -94,7 +103,7 @@ def help_text(command: str = "train", stage: str | None = None) -> str:
     sections = [_USAGES[command], _SYNTAX]
     if command in ("runs", "ui"):
         return sections[0]
-    if command == "check":
+    if command in ("check", "sweep"):
         return "\n\n".join(sections)
     for heading, options in option_groups(command, stage).items():
         entries = (

@@ -42,7 +42,8 @@ def launch(
 ) -> TrainResult:
     """Calls `train` in each of `count` processes, none of which outlives this call or this process."""
     watchers = [callback for callback in callbacks if isinstance(callback, Callback)]
-    call = _pickled(train, settings, [other for other in callbacks if not isinstance(other, Callback)])
+    trainer_callbacks = [other for other in callbacks if not isinstance(other, Callback)]
+    call = pickled((train, trainer_callbacks), settings, "--num_processes")
     with ExitStack() as stack:
         folder = tempfile.mkdtemp(prefix="llmtune-")  # only this user can reach the socket in it
         stack.enter_context(processes.finally_running("rm", "-rf", folder))
@@ -116,19 +117,22 @@ class _Ranks:
         return None
 
 
-def _pickled(train: Callable[..., TrainResult], settings: Mapping[str, Any], callbacks: list[Any]) -> bytes:
-    """cloudpickle also takes what a script or a notebook defines, so the ranks need not run that again."""
+def pickled(call: object, settings: Mapping[str, Any], subject: str) -> bytes:
+    """Packs a call and its settings for another process. An error's message begins with the `subject`.
+
+    cloudpickle also takes what a script or a notebook defines, so the process need not run that again.
+    """
     settings = {
         name: os.fspath(value) if isinstance(value, TrainResult) else value
         for name, value in settings.items()
     }
     if not isinstance(settings.get("model_name_or_path", settings.get("model", "")), str | os.PathLike):
-        raise UsageError("--num_processes cannot train a model in memory. Save it, and give its folder.")
+        raise UsageError(f"{subject} cannot train a model in memory. Save it, and give its folder.")
     try:
-        return cloudpickle.dumps((train, settings, callbacks))
+        return cloudpickle.dumps((call, settings))
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
-            f"--num_processes copies the objects that you gave to each process, and failed: "
+            f"{subject} copies the objects that you gave to each process, and failed: "
             f"{first_line(error)}. Give a function as FILE.py:NAME, and data as a file."
         ) from None
 

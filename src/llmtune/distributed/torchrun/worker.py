@@ -41,7 +41,7 @@ def _train(parent: Connection) -> Any:
     rank = int(os.environ["RANK"])
     sys.path[:], is_watched, call = parent.recv()
     try:
-        train, settings, callbacks = pickle.loads(call)
+        (train, callbacks), settings = pickle.loads(call)
         if is_watched:  # ranks agree on whether to cancel only if each has a callback
             callbacks.append(Relay(parent) if rank == 0 else Callback())
         return replace(train(callbacks=callbacks, **settings), model=None, tokenizer=None)

@@ -198,7 +198,7 @@ def _changes(checkpoint: Checkpoint, identity: dict[str, Any], config: Config) -
     return {
         name: describe_changed_data(name)
         if name in checkpoint.adjustable
-        else _describe(name, was, identity[name], config)
+        else describe_change(name, was, identity[name], config)
         for name, was in checkpoint.identity.items()
         if name in identity and identity[name] != was
     }
@@ -218,9 +218,11 @@ def _compare(checkpoint: Checkpoint, identity: dict[str, Any], config: Config, i
         logger.warning("From step %d on: %s", checkpoint.step, text)
 
 
-def _describe(name: str, was: Any, now: Any, config: Config) -> str:
+def describe_change(
+    name: str, was: Any, now: Any, config: Config, since: str = "the checkpoint was saved"
+) -> str:
     if name in _marked(config, Resume.BY_CONTENT) or name == "deepspeed":
-        return f"--{name} has changed since the checkpoint was saved."
+        return f"--{name} has changed since {since}."
     if name == "reward_tokenizer":
         return "The tokenizer or the chat template of --reward_model has changed."
     if name == "step_size":
