@@ -1,64 +1,200 @@
 """Keeps a chat with a run and its base, and saves what the user prefers as training data."""
 
 import json
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+from pydantic import TypeAdapter
+
 from llmtune.commands.output_file import as_line
 from llmtune.core import atomic
+from llmtune.core.upgrade.chats import upgrade_chat
 from llmtune.errors import UsageError
 
 Message = dict[str, Any]
+STOPPED = "Stopped."
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = ""
+    is_whole: bool = False
+    note: str = ""  # why it ended early
+    error: str = ""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass
 class Exchange:
-    """Its lists have the run's reply and then the base's."""
-
     prompt: str
-    replies: list[str] = field(default_factory=lambda: ["", ""])
-    is_whole: list[bool] = field(default_factory=lambda: [False, False])
-    chosen: str | None = None
     images: list[str] = field(default_factory=list)  # paths from the folder of the feedback file
+    # The run's reply comes first, and then the base's.
+    replies: list[Answer] = field(default_factory=lambda: [Answer(note=STOPPED)] * 2)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    chosen: str | None = None
+    continued: str | None = None  # the reply that the later turns saw, which no vote changes afterwards
+    is_prompt_known: bool = True
 
     def question(self, folder: Path) -> Message:
         images = {"images": [str(folder / image) for image in self.images]} if self.images else {}
         return {"role": "user", "content": self.prompt, **images}
 
+    def worse_than(self, better: str) -> list[str]:
+        return [reply.text for reply in self.replies if reply.text.strip() not in ("", better.strip())]
+
+    def can_win(self, side: int) -> bool:
+        """sft would learn to end where an unfinished reply was cut."""
+        reply = self.replies[side]
+        return reply.is_whole and bool(reply.text.strip() and self.worse_than(reply.text))
+
+
+@dataclass
+class Transcript:
+    turns: list[Exchange] = field(default_factory=list)
+    cleared: list[Exchange] = field(default_factory=list)  # they can come back until the next message
+    decoding: dict[str, Any] = field(default_factory=dict)
+
+
+_TRANSCRIPT = TypeAdapter(Transcript)
+
 
 class Conversation:
-    """Both models see one history, or a vote would compare replies to different chats."""
+    """Both models see one history, or a vote would compare replies to different chats.
 
-    def __init__(self, file: Path, feedback: Path) -> None:
-        self._file, self._feedback = file, feedback
-        self.turns = [Exchange(**fields) for fields in json.loads(file.read_bytes())] if file.exists() else []
+    Every change starts from the file, so that it cannot erase one that was made elsewhere.
+    """
+
+    def __init__(self, file: Path, feedback: Path, on_change: Callable[[], None] = lambda: None) -> None:
+        self._file, self._feedback, self._on_change = file, feedback, on_change
+        self.read()
+
+    def read(self) -> None:
+        try:
+            stored = json.loads(self._file.read_bytes()) if self._file.exists() else {}
+            self.transcript = _TRANSCRIPT.validate_python(upgrade_chat(stored))
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(f"{self._file} is damaged. Remove it to start a new chat.") from None
 
     def messages(self, turn: Exchange, folder: Path = Path()) -> list[Message]:
-        """Returns the prompt of a turn. The chat went on from each chosen reply, or else from the run's."""
+        """Returns the prompt of a turn, as the models saw it."""
         messages = []
-        for earlier in self.turns[: next(index for index, other in enumerate(self.turns) if other is turn)]:
-            if reply := earlier.chosen or earlier.replies[0]:
-                messages += [
-                    earlier.question(folder),
-                    {"role": "assistant", "content": reply},
-                ]
+        for earlier in self.transcript.turns[: self._index(turn)]:
+            if earlier.continued:
+                messages += [earlier.question(folder), *_as_completion(earlier.continued)]
         return [*messages, turn.question(folder)]
 
-    def prefer(self, turn: Exchange, chosen: str) -> None:
-        """Saves a vote or a correction. dpo and kto read the record's pair, and sft its completion."""
-        if not chosen.strip():
-            raise UsageError("The better reply cannot be empty.")
-        worse = [reply for reply in turn.replies if reply.strip() not in ("", chosen.strip())]
-        if not worse:
-            raise UsageError("That is what the models have said, so there is no worse reply to learn from.")
-        better, rejected = ([{"role": "assistant", "content": reply}] for reply in (chosen, worse[0]))
-        record = {"prompt": self.messages(turn), "chosen": better, "rejected": rejected, "completion": better}
-        self._feedback.parent.mkdir(parents=True, exist_ok=True)
-        with self._feedback.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            print(as_line(record), file=file)
-        turn.chosen = chosen
-        self.save()
+    def add(self, turn: Exchange) -> None:
+        """The chat goes on from the chosen reply, or else from the run's."""
+        with self._editing() as transcript:
+            for last in transcript.turns[-1:]:
+                last.continued = last.chosen or last.replies[0].text
+            transcript.turns.append(turn)
+            transcript.cleared = []
 
-    def save(self) -> None:
-        atomic.write(self._file, json.dumps(list(map(asdict, self.turns)), indent=2))
+    def save_replies(self, turn: Exchange) -> None:
+        with self._editing() as transcript:
+            for stored in (*transcript.turns, *transcript.cleared):
+                if stored.id == turn.id:
+                    stored.replies = turn.replies
+
+    def save_decoding(self, name: str, value: Any) -> None:
+        with self._editing() as transcript:
+            transcript.decoding[name] = value
+            if value is None:
+                del transcript.decoding[name]
+
+    def clear(self) -> None:
+        with self._editing() as transcript:
+            transcript.cleared, transcript.turns = transcript.turns or transcript.cleared, []
+
+    def restore(self) -> None:
+        with self._editing() as transcript:
+            transcript.turns, transcript.cleared = transcript.turns or transcript.cleared, []
+
+    def vote(self, turn: Exchange, side: int) -> None:
+        if not turn.can_win(side):
+            raise UsageError("A vote needs a finished reply, and another that differs from it.")
+        self._prefer(turn, turn.replies[side].text)
+
+    def correct(self, turn: Exchange, better: str) -> None:
+        if not better.strip():
+            raise UsageError("The better reply cannot be empty.")
+        for reply in turn.replies:
+            if reply.is_whole and reply.text.strip() == better.strip():
+                raise UsageError("A model has said that already. Change it, or vote for it.")
+            if not reply.is_whole and reply.text.split() == better.split():
+                raise UsageError("That reply was cut off, and a model would learn to stop there. Finish it.")
+        self._prefer(turn, better)
+
+    def take_back(self, turn: Exchange) -> bool:
+        """Returns false if the record is not in the feedback file, because someone has edited that."""
+        with self._editing() as transcript:
+            turn = transcript.turns[self._index(turn)]
+            if turn.chosen is None:
+                return True
+            record, lines = self._record(turn, turn.chosen), _read_lines(self._feedback)
+            matches = [index for index, line in enumerate(lines) if _holds(line, record)]
+            if matches:
+                del lines[matches[-1]]
+                _write_lines(self._feedback, lines)
+            turn.chosen = None
+        return bool(matches)
+
+    def _prefer(self, turn: Exchange, better: str) -> None:
+        with self._editing() as transcript:
+            turn = transcript.turns[self._index(turn)]
+            if turn.chosen is not None:
+                raise UsageError("This turn has a vote or a correction already. Take that back first.")
+            line = as_line(self._record(turn, better)).encode(errors="backslashreplace")
+            _write_lines(self._feedback, [*_read_lines(self._feedback), line])
+            turn.chosen = better
+
+    def _record(self, turn: Exchange, better: str) -> dict[str, Any]:
+        """dpo and kto read the record's pair, and sft its completion."""
+        chosen, rejected = _as_completion(better), _as_completion(turn.worse_than(better)[0])
+        return {"prompt": self.messages(turn), "chosen": chosen, "rejected": rejected, "completion": chosen}
+
+    def _index(self, turn: Exchange) -> int:
+        ids = [stored.id for stored in self.transcript.turns]
+        if turn.id not in ids:
+            raise UsageError("That turn is gone, because the chat has been cleared.")
+        return ids.index(turn.id)
+
+    @contextmanager
+    def _editing(self) -> Iterator[Transcript]:
+        if not self._file.parents[1].exists():  # saving would bring its folder back
+            raise UsageError("The run of this chat has been deleted.")
+        try:
+            with FileLock(self._feedback.with_name(f".{self._feedback.name}.lock")):
+                self.read()
+                yield self.transcript
+                atomic.write(self._file, json.dumps(asdict(self.transcript), indent=2))
+        except OSError:
+            self.read()  # so that no tab shows what was not saved
+            raise
+        finally:
+            self._on_change()
+
+
+def _as_completion(text: str) -> list[Message]:
+    return [{"role": "assistant", "content": text}]
+
+
+def _read_lines(file: Path) -> list[bytes]:
+    return file.read_bytes().splitlines(keepends=True) if file.exists() else []
+
+
+def _write_lines(file: Path, lines: Sequence[bytes]) -> None:
+    """An editor may have left the last line without its end."""
+    atomic.write(file, b"".join(line if line.endswith(b"\n") else line + b"\n" for line in lines))
+
+
+def _holds(line: bytes, record: dict[str, Any]) -> bool:
+    with suppress(ValueError):
+        return json.loads(line) == record
+    return False
