@@ -6,9 +6,13 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
+import yaml
+from filelock import FileLock
+
+from llmtune.apps.ui.jobs import Job, State
 
 
 class App:
@@ -57,3 +61,13 @@ def eventually(look, seconds=120):
         assert time.monotonic() < deadline, "It did not happen."
         time.sleep(0.1)
     return found
+
+
+@contextmanager
+def waiting_job(root, run, command, settings):
+    """Holds a job in the queue, as its runner would."""
+    job = Job(root / run, command)
+    job.save(State("queued", str(root), 1, time.time_ns(), 0))
+    job.file("settings.yaml").write_text(yaml.safe_dump(settings))
+    with FileLock(job.file("lock")):
+        yield

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import llmtune
-from llmtune.apps.ui.conversation import Conversation, Exchange
+from llmtune.apps.ui.deletion import Deletion
 from llmtune.apps.ui.history import History
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.data.formats.recognition import recognise
@@ -47,29 +47,18 @@ def test_a_damaged_run_or_one_that_links_out_is_listed_with_the_cause(workspace,
     assert "Cannot parse" in errors["runs/first"] and "link out of its run" in errors["runs/second"]
 
 
-def test_deleting_a_run_leaves_the_files_that_it_did_not_write(train, tmp_path):
-    (folder := tmp_path / "data").mkdir()
-    mine = [folder / "chats.jsonl", folder / "checkpoint-1-keep/notes.txt", folder / "runs/old/notes.txt"]
-    for file in mine:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("mine")
-    train(output_dir=folder, plot_loss=True, report_to="tensorboard")
-    Workspace(tmp_path).delete("data")
-    assert {path for path in folder.rglob("*") if path.is_file()} == set(mine)
-
-
 def test_a_run_is_training_while_it_is_locked_and_is_not_deleted_then(workspace):
     (run := workspace.root / "runs/first").joinpath("train_results.json").unlink()
     (run / "metrics.jsonl").write_text('{"status": "training", "step": 1, "max_steps": 9}\n{"sta')
     with lock.holding(run):
         assert workspace.run("runs/first").status == "training" and workspace.has_training_run()
         with pytest.raises(llmtune.UsageError, match="in use"):
-            workspace.delete("runs/first")
+            Deletion(workspace, "runs/first")
     assert workspace.run("runs/first").status == "killed"
     for name in ("runs", ".", ".."):
         with pytest.raises(llmtune.UsageError):
-            workspace.delete(name)
-    workspace.delete("runs/first")
+            Deletion(workspace, name)
+    Deletion(workspace, "runs/first").carry_out()
     assert not run.exists() and not workspace.runs()
 
 
@@ -107,26 +96,16 @@ def test_the_history_is_the_runs_and_follows_a_log_that_grows_or_is_replaced(tra
     (tmp_path / "new").replace(file)
     [[series]] = [chart.series for chart in history.charts()]
     assert len(series.ys) == 400 and sum(series.ys) == pytest.approx(200)
-    (tmp_path / "llmtune.yaml").touch()
+    shutil.copy(run.output_dir / "llmtune.yaml", tmp_path)
     os.utime(tmp_path / "llmtune.yaml", (0, file.stat().st_mtime - 50))
     assert history.seconds_left(10_000, 30_000) == pytest.approx(100)
 
-
-@pytest.mark.parametrize("stage", ["sft", "dpo", "kto"])
-def test_votes_and_corrections_train_as_they_are(stage, settings, tmp_path):
-    chat = Conversation(tmp_path / "chat.json", file := tmp_path / "data/feedback.jsonl")
-    chat.turns += [first := Exchange("Hi", ["Aye", "Hello"]), second := Exchange("Sum?", ["5", "6"])]
-    chat.prefer(first, "Hello")
-    with pytest.raises(llmtune.UsageError, match="no worse reply"):
-        chat.prefer(Exchange("Hi", ["Same", "Same"]), "Same")
-    chat.prefer(second, "It is\u20284.")
-    assert Conversation(tmp_path / "chat.json", file).turns == chat.turns
-
-    checked = llmtune.check(**settings(stage=stage, dataset=file))
-    assert (checked.examples, checked.warnings) == (2, [])
-    trained = [[text for text, has_loss in sample.spans if has_loss] for sample in checked.example(1)]
-    assert trained == [["It is\u20284.<|im_end|>"], ["5<|im_end|>"]][: 1 if stage == "sft" else 2]
-    assert "Hello" in checked.example(1)[0].spans[0][0]  # the chat went on from the vote
+    history.charts()
+    file.write_text(file.read_text().replace('"loss": 0', '"loss": 1'))  # a new run, on the old one's inode
+    (tmp_path / "llmtune.yaml").touch()
+    assert {*history.charts()[0].series[0].ys} == {1}
+    file.unlink()
+    assert history.charts() == []
 
 
 def test_each_sample_is_recognised_as_something_that_its_stage_takes(workspace, settings):

@@ -7,6 +7,7 @@ RESULTS = "train_results.json"  # written last, so it marks a run as finished
 SWEEP = "llmtune_sweep.json"  # marks a folder as a sweep, whose trials are the runs in it
 EXPORT_RECORD = "llmtune_export.json"
 DIGESTS = "llmtune_digests.json"
+CHECKPOINT_RECORD = "checkpoint.json"
 TRAINER_STATE = "trainer_state.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -32,5 +33,6 @@ EVALUATIONS = "llmtune_eval"
 PARENTS = ".parents"  # links to the runs that this one reads, so that it can resume without them
 CHILDREN = ".children"  # lists the runs that read this one
 SENT_ADAPTERS = ".vllm"  # for the servers that sample to read, while the run trains
+LOCK = ".llmtune.lock"  # a process holds it while it writes to the run
 FINAL = ".final"  # the final files are complete once they are in here, and then move out one at a time
 REPLACED = ".replaced"  # a finished run waits in here until its replacement has saved

@@ -24,11 +24,14 @@ class History:
         """Reads what is new. The same list comes back for as long as nothing is."""
         with self._lock:
             if not self._path.exists():
-                return self._charts
+                return []
             with self._path.open("rb") as file:
                 # A run that resumes replaces the file, without the steps after its checkpoint.
-                if (status := self._path.stat()).st_ino != self._file or status.st_size < self._read:
-                    self._restart(status.st_ino)
+                # A run that takes a deleted one's name may also get its inode, but it has newer settings.
+                status, manifest = self._path.stat(), self._path.with_name(MANIFEST)
+                identity = status.st_ino, manifest.stat().st_mtime_ns if manifest.exists() else 0
+                if identity != self._file or status.st_size < self._read:
+                    self._restart(identity)
                 known = file.seek(self._read)
                 while lines := [line for line in file.readlines(_BLOCK_BYTES) if line.endswith(b"\n")]:
                     self._add(lines)
@@ -44,7 +47,7 @@ class History:
         spent = self._path.stat().st_mtime - self._path.with_name(MANIFEST).stat().st_mtime
         return spent / (step - self._first_step) * (max_steps - step)
 
-    def _restart(self, file: int | None) -> None:
+    def _restart(self, file: tuple[int, int] | None) -> None:
         self._file, self._read, self._first_step = file, 0, 0
         self._curves, self._charts = Curves(), list[Chart]()
 

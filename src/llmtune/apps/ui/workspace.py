@@ -16,11 +16,11 @@ from llmtune.apps.ui.run_state import Run, is_run_or_job, read_run
 from llmtune.apps.ui.settings import Settings, as_yaml
 from llmtune.core import atomic
 from llmtune.core.config.yaml_files import SAMPLES, read_mapping
-from llmtune.core.file_names import EXPORT_RECORD, MANIFEST
+from llmtune.core.file_names import EXPORT_RECORD, MANIFEST, SWEEP
 from llmtune.data.images.decoding import as_png, decode
 from llmtune.data.readers.file_names import KINDS, is_data
 from llmtune.errors import UsageError
-from llmtune.runs.store import files, lock, parents
+from llmtune.runs.store import lock
 
 DATA, RUNS, EXPORTS = "data", "runs", "exports"
 _DRAFT = f".{jobs.FOLDER}/draft.yaml"
@@ -36,6 +36,7 @@ class Contents:
     models: list[str] = field(default_factory=list)
     reward_models: list[str] = field(default_factory=list)
     exports: list[str] = field(default_factory=list)
+    sweeps: list[str] = field(default_factory=list)
 
 
 class Workspace:
@@ -74,19 +75,6 @@ class Workspace:
 
     def has_training_run(self) -> bool:
         return any(lock.is_held(self.root / name) for name in self.contents().runs)
-
-    def delete(self, name: str) -> None:
-        run = self.run(name)
-        self.forget()
-        if run.path == self.root:
-            raise UsageError(f"{name} is the app's folder, and so is not deleted.")
-        if run.is_active or run.has_other_job:
-            raise UsageError(f"{name} is in use. Stop what is running first.")
-        parents.refuse_to_orphan(run.path)
-        for folder in run.path.glob(jobs.FOLDER):
-            shutil.rmtree(folder)
-        files.delete(run.path)
-        self.forget()
 
     def unused(self, name: str) -> str:
         """Returns the name, with a number if it is taken."""
@@ -135,6 +123,8 @@ class Workspace:
                 children[:] = [
                     child for child in children if not child.startswith(("checkpoint-", "llmtune_", "base"))
                 ]
+            elif SWEEP in names:
+                found.sweeps.append(name)
             elif EXPORT_RECORD in names:
                 found.exports.append(name)
             elif {"config.json", "adapter_config.json"} & {*names} and any(map(_is_weights, names)):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from safetensors.torch import load_file
 
 from llmtune.core import atomic, digests
-from llmtune.core.file_names import MANIFEST
+from llmtune.core.file_names import CHECKPOINT_RECORD, MANIFEST
 from llmtune.core.upgrade import FORMAT_VERSION
 from llmtune.core.upgrade.checkpoints import damaged_without_digests, upgrade_record
 from llmtune.errors import UsageError
@@ -19,7 +19,7 @@ from llmtune.runs.store import files
 
 logger = logging.getLogger(__name__)
 
-RECORD, OBJECTIVE = "checkpoint.json", "objective.safetensors"
+RECORD, OBJECTIVE = CHECKPOINT_RECORD, "objective.safetensors"
 _RECORD_DIGEST = "record_digest"
 
 

@@ -1,26 +1,24 @@
 """Tells which files in a run directory are llmtune's. It needs no torch, so that the web app can ask."""
 
 import re
-import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
-from llmtune.core import atomic
 from llmtune.core import file_names as names
-from llmtune.core.config.yaml_files import is_run, read_mapping
+from llmtune.core.config.yaml_files import read_mapping
 
 WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors")
 _CHECKPOINTS = "checkpoint-[0-9]*"
-# An upload sends these: no checkpoint, and nothing that quotes the data.
-_SHAREABLE = (
-    names.RESULTS,
+MODEL = (
     *WEIGHTS,
     *("model.safetensors.index.json", "config.json", "generation_config.json", "adapter_config.json"),
-    *(names.VALUE_HEAD, names.HYPERNET, names.KEPT_BASE, "README.md", names.TRAINER_STATE, names.PLOT),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates", *names.PROCESSOR_FILES),
-    names.DIGESTS,
+)
+# An upload sends these: no checkpoint, and nothing that quotes the data.
+_SHAREABLE = (
+    *(names.RESULTS, *MODEL, names.VALUE_HEAD, names.HYPERNET, names.KEPT_BASE),
+    *("README.md", names.TRAINER_STATE, names.PLOT, names.DIGESTS),
 )
 _PRIVATE = (
     *(names.CRITIC, names.PREFIX_ENCODER, _CHECKPOINTS, names.SAMPLES, names.REPORT, names.ROLLOUTS),
@@ -52,15 +50,3 @@ def shareable(run: Path) -> list[Path]:
 def written(run: Path) -> list[Path]:
     """Lists all that training wrote. The manifest is last, so that a half-cleared folder is still a run."""
     return list(dict.fromkeys([*run.glob(names.RESULTS), *find(run, _PRIVATE), *shareable(run)]))
-
-
-def delete(run: Path) -> None:
-    """Removes a run, and leaves any file that llmtune did not write."""
-    if is_run(run):  # else it failed before it wrote anything, and a README.md here is the user's
-        for path in [*find(run, [names.EVALUATIONS, names.REPLACED, names.CHILDREN]), *written(run)]:
-            atomic.remove(path)
-    for scratch in run.glob(atomic.SCRATCH):
-        shutil.rmtree(scratch)
-    for folder in [*run.glob("runs/*/"), run / "runs", run]:
-        with suppress(OSError):  # it is not empty
-            folder.rmdir()

@@ -10,15 +10,15 @@ import psutil
 from filelock import FileLock, Timeout
 
 from llmtune.core.atomic import SCRATCH
+from llmtune.core.file_names import LOCK
 from llmtune.errors import UsageError
 
-_FILE = ".llmtune.lock"
 _SECONDS_FOR_A_LOOK = 0.3  # `is_held` takes the lock for a moment
 
 
 def is_held(run: Path) -> bool:
     """Tells whether a process is writing to the run."""
-    return is_locked(run / _FILE)
+    return is_locked(run / LOCK)
 
 
 def is_locked(file: Path) -> bool:
@@ -33,7 +33,7 @@ def is_locked(file: Path) -> bool:
 
 def holder(run: Path) -> psutil.Process | None:
     """Finds the process that writes to the run, if it is on this machine and is this user's."""
-    file = str(run.resolve() / _FILE)
+    file = str(run.resolve() / LOCK)
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.pid != os.getpid() and any(opened.path == file for opened in process.open_files()):
@@ -45,7 +45,7 @@ def holder(run: Path) -> psutil.Process | None:
 def holding(run: Path, flag: str = "--output_dir") -> Iterator[None]:
     """Holds an OS lock, which ends with its process. New folders that stay unused are removed afterwards."""
     new_folders = [folder for folder in (run, *run.parents) if not folder.exists()]
-    lock = FileLock(run / _FILE, timeout=_SECONDS_FOR_A_LOOK)
+    lock = FileLock(run / LOCK, timeout=_SECONDS_FOR_A_LOOK)
     try:
         lock.acquire()
     except Timeout:
@@ -58,7 +58,7 @@ def holding(run: Path, flag: str = "--output_dir") -> Iterator[None]:
     finally:
         shutil.rmtree(run / SCRATCH, ignore_errors=True)
         with suppress(OSError):
-            (run / _FILE).unlink()
+            (run / LOCK).unlink()
         lock.release()
         with suppress(OSError):
             for folder in new_folders:

@@ -18,7 +18,7 @@ from llmtune.runs.store import files
 
 logger = logging.getLogger(__name__)
 
-_FLAGS = (
+MODEL_FLAGS = (
     *("model_name_or_path", "adapter_name_or_path", "tokenizer_name_or_path"),
     *("ref_model", "reward_model", "teacher_model"),
 )
@@ -101,11 +101,11 @@ def _with_models(settings: dict[str, Any], replacement: Callable[[Path], Path | 
             return list(map(replaced, value))
         return str(replacement(Path(value)) or value) if isinstance(value, str) else value
 
-    return {flag: new for flag in _FLAGS if (new := replaced(settings.get(flag))) != settings.get(flag)}
+    return {flag: new for flag in MODEL_FLAGS if (new := replaced(settings.get(flag))) != settings.get(flag)}
 
 
 def _models_of(run: Path) -> list[Path]:
-    values = map(read_settings(run / MANIFEST).get, _FLAGS)
+    values = map(read_settings(run / MANIFEST).get, MODEL_FLAGS)
     return [
         Path(name) for value in values if value for name in (value if isinstance(value, list) else [value])
     ]

@@ -15,9 +15,10 @@ from starlette.datastructures import QueryParams
 
 from llmtune.apps.ui import job_view
 from llmtune.apps.ui.charts import Charts
+from llmtune.apps.ui.deletion import Deletion
 from llmtune.apps.ui.history import history_of
 from llmtune.apps.ui.pages.evaluation import recorded_evaluations
-from llmtune.apps.ui.run_state import RESUMABLE, Run
+from llmtune.apps.ui.run_state import RESUMABLE, Run, is_run_or_job
 from llmtune.apps.ui.settings import as_command, as_text, without_defaults
 from llmtune.apps.ui.widgets import (
     Region,
@@ -44,7 +45,7 @@ from llmtune.apps.ui.workspace import Workspace
 from llmtune.core.file_names import METRICS, ROLLOUTS
 from llmtune.runs import devices
 from llmtune.runs.report.charts import Chart
-from llmtune.runs.store import lock, logs, parents
+from llmtune.runs.store import lock, logs
 
 _CHARTS_FIRST, _RESULTS_SHOWN, _SAMPLES_READ, _LOGS_SHOWN = 3, 3, 1000, 200
 _DOING = {"starting": "Loading the model and preparing the data…", "stopping": "Saving after this step…"}
@@ -126,6 +127,10 @@ class RunPage:
     def _show(self, look: _Look | str) -> None:
         if isinstance(look, str):
             self._figures.show(notice, "error", look)
+            if not is_run_or_job(self._run.path):  # it has been deleted
+                self._title.show(text, self._run.name, "", "h1")
+                self._actions.show()
+                self._state.show()
             return
         self._look, self._run, run = look, look.run, look.run
         self._title.show(
@@ -215,14 +220,9 @@ class RunPage:
         ui.navigate.to(address("/new", processes=self._run.processes()))
 
     async def _delete(self) -> None:
-        consequence = (
-            f"This removes the weights, checkpoints and logs in {self._run.path}, and cannot be undone. "
-            "Files that llmtune did not write stay."
-        )
-        if children := parents.children(self._run.path):
-            consequence += f" These runs began from it: {', '.join(map(str, children))}."
-        if await confirm(f"Delete {self._run.name}?", consequence, "Delete the run"):
-            await asyncio.to_thread(self._workspace.delete, self._run.name)
+        deletion = await asyncio.to_thread(Deletion, self._workspace, self._run.name)
+        if await confirm(f"Delete {self._run.name}?", deletion.consequences(), "Delete the run"):
+            await asyncio.to_thread(deletion.carry_out)
             ui.navigate.to("/")
 
 
