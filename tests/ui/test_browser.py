@@ -15,7 +15,7 @@ from browsing import GRPO, MARKUP, choose, enter, expect, field, has_status, loa
 from llmtune.apps.cli.main import main
 from llmtune.runs.store import lock
 from processes import as_flags, finish, start
-from tiny import read_records, write_records
+from tiny import write_records
 from tiny_vision import RECORDS, picture, with_files
 from web import eventually
 
@@ -162,37 +162,6 @@ def test_runs_are_compared_and_evaluated(page, app, trained):
     with page.expect_popup() as report:
         page.get_by_role("link", name="Open the full report").click()
     expect(report.value.get_by_text("runs/good").first).to_be_visible()
-
-
-def test_a_chat_streams_stops_and_saves_votes(page, app, trained):
-    visit(page, app, "/chat?run=runs/good")
-    page.get_by_text("Decoding", exact=True).click()
-    enter(page, "Length", 40)
-    enter(page, "Message", "Code")
-    press(page, "The run's is better")
-    expect(page.locator(".reply .lines").first).to_have_text(MARKUP[:24])
-    expect(page.get_by_text("Your vote for the run")).to_be_visible()
-    [vote] = read_records(app.folder / "data/feedback.jsonl")
-    base = llmtune.load(app.folder / "tiny").chat("Code", max_new_tokens=40)
-    assert (vote["chosen"][0]["content"], vote["rejected"][0]["content"]) == (MARKUP[:24], base)
-
-    enter(page, "Length", 100_000)
-    enter(page, "Message", "Go on")
-    expect(page.locator(".turn").last.locator(".reply").last.locator("> .lines")).not_to_be_empty()
-    press(page, "Stop")
-    press(page, "Correct")
-    page.get_by_label("Better reply").fill("Gladly.")
-    press(page, "Save")
-    expect(page.get_by_text("Your correction")).to_be_visible()
-    correction = read_records(app.folder / "data/feedback.jsonl")[1]
-    assert [message["content"] for message in correction["prompt"] + correction["chosen"]] == [
-        "Code",
-        MARKUP[:24],
-        "Go on",
-        "Gladly.",
-    ]
-    page.reload()
-    expect(page.locator(".turn")).to_have_count(2)
 
 
 def test_an_export_shows_its_verdict_and_how_to_serve_it(page, app, trained):

@@ -72,13 +72,18 @@ def read_sweep(folder: Path) -> SweepResult:
 
 
 def as_table(sweep: SweepResult) -> str:
+    columns = as_columns(sweep)
+    return table(list(columns), zip(*columns.values(), strict=True))
+
+
+def as_columns(sweep: SweepResult) -> dict[str, list[str]]:
     trials = sweep.trials
     columns = {"trial": [trial.path.name for trial in trials], "status": list(map(status_of, trials))}
     columns |= {name: cells([trial.values[name] for trial in trials]) for name in trials[0].values}
     columns[sweep.metric] = ["-" if trial.score is None else f"{trial.score:.4g}" for trial in trials]
     columns["behind"] = [_with_margin(trial.behind) if trial.behind else "" for trial in trials]
     columns[""] = ["within the noise" if trial.is_within_noise else "" for trial in trials]
-    return table(list(columns), zip(*columns.values(), strict=True))
+    return columns
 
 
 def verdict(sweep: SweepResult) -> str:
