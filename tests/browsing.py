@@ -37,9 +37,13 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def text_field(page, label):
+    return page.get_by_label(label, exact=True).and_(page.locator("input, textarea"))
+
+
 def enter(page, label, value):
-    page.get_by_label(label, exact=True).fill(str(value))
-    page.get_by_label(label, exact=True).press("Enter")
+    text_field(page, label).fill(str(value))
+    text_field(page, label).press("Enter")
 
 
 def field(page, label):
@@ -63,7 +67,11 @@ def load_form(page, app, settings):
         upload(
             page, "Load YAML", "form.yaml", "".join(f"{name}: {value}\n" for name, value in settings.items())
         )
-    expect(page.get_by_role("button", name="Start")).to_be_enabled()
+    is_checked(page)
+
+
+def is_checked(page):
+    expect(page.get_by_text("What llmtune has chosen")).to_be_visible()
 
 
 def has_status(page, word):

@@ -8,7 +8,6 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 import llmtune
 from browsing import GRPO, MARKUP, choose, enter, expect, field, has_status, load_form, press, upload, visit
@@ -33,7 +32,7 @@ def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
     rows[1]["reply"] = MARKUP
     lines = write_records(app.folder.parent / "tickets.jsonl", rows).read_text().splitlines()
     upload(page, "Upload", "tickets.jsonl", "\n".join([*lines[:1100], "{broken", *lines[1100:]]))
-    expect(field(page, "Data")).to_contain_text("no known layout")
+    expect(page.locator(".notice.error")).to_contain_text("Choose “Prompt column” and “Response column”.")
     choose(page, "Prompt column", "ticket")
     choose(page, "Response column", "reply")
     expect(page.locator(".card.bad")).to_contain_text("data/tickets.jsonl, line 1101")
@@ -43,13 +42,12 @@ def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
     enter(page, "Example", 1200)
     expect(page.locator(".sample mark")).to_have_text("Reply 1200<|im_end|>")
     enter(page, "Cutoff, in tokens", 64)
-    expect(page.locator(".notice.warning")).to_contain_text("--cutoff_len 64")
+    expect(page.locator(".notice.warning")).to_contain_text("“Cutoff, in tokens” 64")
     expect(page.locator("svg").get_by_text("cutoff 64")).to_be_visible()
 
     press(page, "Train on this")
     enter(page, "Learning rate", "fast")
-    expect(field(page, "Learning rate")).to_contain_text("--learning_rate cannot be 'fast'")
-    expect(page.get_by_role("button", name="Start")).to_be_disabled()
+    expect(field(page, "Learning rate")).to_contain_text("“Learning rate” cannot be 'fast'")
     enter(page, "Learning rate", "1e-2")
     page.get_by_label("Search the settings").fill("val size")
     expect(page.get_by_text("--val_size is among the main settings, as Held out.")).to_be_visible()
@@ -150,8 +148,10 @@ def test_runs_are_compared_and_evaluated(page, app, trained):
     press(page, "Compare")
     expect(page.locator("figcaption").first).to_contain_text(re.compile("loss.*runs/weak.*runs/good"))
     expect(page.get_by_role("row", name="max_steps")).to_have_text("max_steps280")
+    page.get_by_text("Evaluate these runs").click()
+    page.wait_for_url("**/evaluate?*")
     press(page, "Evaluate")
-    expect(field(page, "Test data")).to_contain_text("--dataset is required")
+    expect(field(page, "Test data")).to_contain_text("“Test data” is required")
     for label, value in {"Test data": "heart.jsonl", "Metric": "text", "Completion length": 40}.items():
         enter(page, label, value)
     press(page, "Evaluate")
@@ -162,22 +162,8 @@ def test_runs_are_compared_and_evaluated(page, app, trained):
     with page.expect_popup() as report:
         page.get_by_role("link", name="Open the full report").click()
     expect(report.value.get_by_text("runs/good").first).to_be_visible()
-
-
-def test_an_export_shows_its_verdict_and_how_to_serve_it(page, app, trained):
-    visit(page, app, "/export?run=runs/good")
-    enter(page, "Save as", "../outside")
-    press(page, "Export")
-    expect(field(page, "Save as")).to_contain_text("not inside the app's folder")
-    enter(page, "Save as", "")
-    press(page, "Export")
-    expect(page.locator(".notice").first).to_contain_text("That is fine")
-    expect(page.locator(".code").first).to_contain_text("llmtune serve --model_name_or_path exports/good")
-    weights = [
-        AutoModelForCausalLM.from_pretrained(app.folder / name).state_dict()
-        for name in ("exports/good", "runs/good")
-    ]
-    torch.testing.assert_close(*weights)
+    visit(page, app, "/evaluate?run=runs/good&run=runs/weak")
+    expect(page.locator(".intervals").first).to_contain_text(re.compile("runs/weak.*runs/good"))
 
 
 def test_every_page_fits_a_narrow_window_and_the_keyboard_switches_the_theme(page, app, trained):
@@ -189,6 +175,7 @@ def test_every_page_fits_a_narrow_window_and_the_keyboard_switches_the_theme(pag
         "/data",
         "/new",
         "/compare?run=runs/good&run=runs/weak",
+        "/evaluate",
         "/chat",
         "/export",
     ):

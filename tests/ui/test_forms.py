@@ -1,14 +1,17 @@
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import llmtune
 from llmtune.apps.cli.argv import read_arguments
+from llmtune.apps.ui.messages import blame, reword
+from llmtune.apps.ui.probes import unreadable
+from llmtune.apps.ui.review import review
 from llmtune.apps.ui.settings import (
     as_command,
     as_yaml,
-    blame,
     from_text,
     options_of,
     training_options,
@@ -92,4 +95,40 @@ def test_a_real_error_goes_to_the_fields_that_it_is_about(changes, fields, setti
         llmtune.check(**run_settings)
     assert (
         blame(str(caught.value), {*run_settings, "lora_rank", "reward_model"}, run_settings).keys() == fields
+    )
+
+
+def reviewed(settings, deliberate=()):
+    settings = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
+    *_, result = review(settings, lambda remaining: llmtune.check(**remaining), unreadable, deliberate)
+    return result, {name for error in result.errors for name in blame(error, settings, settings)}
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"learning_rate": "fast", "model_name_or_path": "./absent", "dataset": "absent.jsonl"},
+        {"lora_rank": 0, "val_size": 1.5, "template": "absent", "eval_dataset": "a=absent.jsonl"},
+        {"stage": "grpo", "num_generations": 1, "reward_function": "absent.py:f", "reward_model": "./absent"},
+    ],
+)
+def test_a_review_finds_the_mistakes_that_the_first_one_hides(wrong, settings):
+    result, blamed = reviewed(settings(**wrong))
+    assert blamed == wrong.keys() - {"stage"} and result.findings is None
+
+
+def test_settings_of_another_stage_method_or_data_set_are_left_out_unless_just_typed(settings):
+    old = {"reward_function": "math", "answer_pattern": "=(.*)", "max_new_tokens": 9, "lora_rank": 4}
+    old |= {"context_column": "ticket"}
+    result, _ = reviewed(settings(finetuning_type="full", **old))
+    assert {*result.left_out} == old.keys() and result.findings.examples
+    assert reviewed(settings(finetuning_type="full", **old), ["lora_rank"])[1] == {"lora_rank"}
+
+
+def test_a_message_names_fields_and_says_a_thing_once():
+    records = "".join(
+        f"\n  a.csv, line {number}: it is '--raw'.\nSet --raw or --other." for number in range(20)
+    )
+    assert reword(f"All are bad:{records}", {"raw": "Raw text"}.get) == (
+        "All are bad:\n  a.csv, line 0: it is '--raw'.\nSet “Raw text” or --other."
     )

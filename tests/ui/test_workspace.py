@@ -6,8 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 import llmtune
+from llmtune.apps.ui import uploads
 from llmtune.apps.ui.deletion import Deletion
 from llmtune.apps.ui.history import History
+from llmtune.apps.ui.run_state import is_run_or_job
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.data.formats.recognition import recognise
 from llmtune.runs import devices
@@ -32,10 +34,54 @@ def test_it_lists_runs_models_and_data_but_nothing_through_a_link(workspace, cha
     samples = workspace.add_samples()
     found = workspace.contents()
     assert (found.runs, found.models, found.data) == (["runs/first"], ["tiny"], samples)
-    assert workspace.upload_name("new.jsonl.gz") == "data/new.jsonl.gz"
     assert workspace.unused(samples[0]) == samples[0].replace(".jsonl", "-2.jsonl")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        ".",
+        "data",
+        "runs/",
+        "exports",
+        "data/new",
+        "rewards/new",
+        ".llmtune_ui",
+        "notes/a.txt",
+        "notes/a.txt/new",
+        "notes",
+        "runs/first/checkpoint-1",
+        "runs/../data",
+        "../outside",
+    ],
+)
+def test_a_result_is_not_saved_among_other_files(name, workspace):
+    (workspace.root / "notes").mkdir()
+    (workspace.root / "notes/a.txt").touch()
+    with pytest.raises(llmtune.UsageError):
+        workspace.output_folder("output_dir", name, is_run_or_job)
+    for usable in ("runs/new", "runs/first", "notes/new"):
+        assert workspace.output_folder("output_dir", usable, is_run_or_job) == workspace.root / usable
+
+
+def test_an_upload_that_cannot_be_parsed_replaces_nothing_and_a_link_is_not_followed(workspace, tmp_path):
+    assert uploads.name_for("new.jsonl.gz") == "data/new.jsonl.gz"
     with pytest.raises(llmtune.UsageError, match="no data file"):
-        workspace.upload_name("rewards.py")
+        uploads.name_for("model.bin")
+    for file_name, content in {
+        "score.py": "def score(): ...\ndef _helper(): ...",
+        "dataset_info.json": "{}",
+    }.items():
+        (target := workspace.root / uploads.name_for(file_name)).parent.mkdir()
+        target.write_text(content)
+        (received := tmp_path / file_name).write_text("{ broken")
+        with pytest.raises(llmtune.UsageError, match="line 1"):
+            uploads.keep(workspace, received, uploads.name_for(file_name))
+        assert target.read_text() == content
+    assert uploads.functions_in(workspace, "rewards/score.py") == ["rewards/score.py:score"]
+    (workspace.root / "data/link.json").symlink_to(target)
+    uploads.remove(workspace, "data/link.json")
+    assert uploads.listed(workspace) == ["rewards/score.py", "data/dataset_info.json"]
 
 
 def test_a_damaged_run_or_one_that_links_out_is_listed_with_the_cause(workspace, chats):

@@ -1,106 +1,212 @@
 """Builds fields from the options' declarations, and shows each mistake beside its field."""
 
+import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nicegui import ui
+from nicegui import background_tasks, ui
 
-from llmtune.apps.ui.settings import Option, Settings, as_text, blame, from_text
-from llmtune.apps.ui.widgets import box, clean, reporting, text
+from llmtune.apps.ui import messages
+from llmtune.apps.ui.settings import Option, Settings, as_text, from_text
+from llmtune.apps.ui.widgets import Region, box, clean, reporting, text
+from llmtune.errors import UsageError
 
-_MOST_SUGGESTED = 300
+Field = ui.input | ui.select
+Suggestions = Callable[[], Sequence[str]]
+_MOST_SUGGESTED, _MOST_ERROR_LINES = 300, 3
 
 
 class Form:
-    """`values` holds only what the user has set, so everything else keeps the command's own default."""
+    """`values` holds only what the user has set, so everything else keeps the command's own default.
 
-    def __init__(self, values: Settings, on_change: Callable[[str], Any]) -> None:
-        self.values, self._on_change = values, on_change
-        self._fields: dict[str, ui.input | ui.select] = {}
-        self._error = ""
+    It follows every key, and so does `on_edit`, which saves it. `on_change` gets a setting's name only once
+    the user has left its field, since a check may download the model that is named.
+    """
+
+    def __init__(
+        self,
+        values: Settings,
+        on_change: Callable[[str], Any],
+        on_edit: Callable[[Settings], object] = lambda _: None,
+    ) -> None:
+        self.values, self._on_change, self._on_edit = values, on_change, on_edit
+        self.labels: dict[str, str] = {}
+        self._client = ui.context.client
+        self._fields: dict[Field, str] = {}
+        self._menus: list[Callable[[], None]] = []
+        self._further: tuple[Mapping[str, Option], ui.element] | None = None
+        self._errors: Sequence[str] = ()
+        self._texts_before: dict[str, str] = {}  # of the edits that `on_change` does not know yet
+        self._edits = 0
+        self._reaction: asyncio.Task[None] | None = None
 
     def field(
-        self, option: Option, label: str = "", suggestions: Sequence[str] = (), hint: str | None = None
-    ) -> ui.input | ui.select:
+        self, option: Option, label: str = "", suggestions: Suggestions | None = None, hint: str | None = None
+    ) -> Field:
         """A field without a `label` is called by its flag."""
-        name, value = option.name, as_text(self.values.get(option.name), option.name)
-        widget: ui.input | ui.select
+        name = option.name
+        widget: Field
         if option.choices:
-            choices = list(dict.fromkeys([*option.choices, *filter(None, [value])]))
-            widget = ui.select(choices, label=label or f"--{name}", value=value or None, clearable=True)
-            widget.on_value_change(reporting(lambda: self.set(name, widget.value)))
+            widget = ui.select(list(option.choices), label=label or f"--{name}", clearable=True)
         else:
-            widget = ui.input(label or f"--{name}", value=value).props("spellcheck=false autocomplete=off")
-            # Not at each key, since a check may download the model that is named.
+            widget = ui.input(label or f"--{name}").props("spellcheck=false autocomplete=off")
             for event in ("blur", "keydown.enter"):
-                widget.on(event, reporting(lambda: self.set(name, widget.value)))
-            self._suggest(widget, name, suggestions)
+                widget.on(event, reporting(self._commit))
+            if suggestions:
+                self._suggest(widget, name, suggestions)
         widget.props("outlined dense stack-label hide-bottom-space no-error-icon").classes(
             "" if label else "flag"
         )
-        self._fields[name] = widget
+        self._fields[widget] = name
+        if label:
+            self.labels[name] = label
         if words := option.help if hint is None else hint:
             widget.props["hint"] = words
+        _display(widget, self._text(name))
         self.show_default(name, option.default)
         widget.error = self._blame().get(name)
+        enter = self.set if option.choices else self._edit
+        widget.on_value_change(reporting(lambda: enter(name, widget.value, widget)))
         return widget
 
-    def set(self, name: str, entered: str | None) -> Any:
-        entered = entered or ""
-        if name not in ("system_prompt", "source_prefix"):
-            entered = entered.strip()
-        if entered == as_text(self.values.get(name), name):
-            return None
-        if entered:
-            self.values[name] = from_text(entered, name)
-        else:
+    def further_fields(self, options: Mapping[str, Option]) -> None:
+        """Any of these options gets a field here once it is set, or a message names it."""
+        self._further = options, box("region fields")
+        self._offer(list(self.values))
+
+    def set(self, name: str, entered: str | None, source: Field | None = None) -> None:
+        self._edit(name, entered, source)
+        self._commit()
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Empties fields, without a call of `on_change`."""
+        for name in self.values.keys() & names:
             del self.values[name]
-        if field := self._visible().get(name):
-            field.value = entered or (None if isinstance(field, ui.select) else "")
-            if isinstance(field, ui.select):
-                self._show_placeholder(field)
-        return self._on_change(name)
+            for field in self._fields_of(name):
+                _display(field, "")
+            self._on_edit(self.values)
+
+    def refresh(self, name: str = "") -> None:
+        """Calls `on_change`, which gets no name if the change is outside the fields."""
+        reaction = reporting(functools.partial(self._on_change, name))
+        self._reaction = background_tasks.create(reaction(), context=self._client)
+
+    async def settle(self) -> None:
+        """An action calls this first, to wait until the page has dealt with all that the fields show."""
+        edits = self._edits
+        self._commit()
+        if not self._reaction:
+            self.refresh()
+        while self._reaction and not self._reaction.done():
+            await asyncio.wait([self._reaction])
+        if edits != self._edits:
+            raise UsageError("The form has changed since you pressed the button. Press it again.")
 
     def show_default(self, name: str, default: str) -> None:
-        if (field := self._visible().get(name)) and default:
+        for field in self._fields_of(name) if default else ():
             field.props["placeholder"] = default
             if isinstance(field, ui.select):
-                self._show_placeholder(field)
+                _display(field, self._text(name))
 
-    def show_error(self, error: str = "") -> bool:
-        """Returns whether a field has taken any of it."""
-        self._error = error
+    def show_error(self, *errors: str) -> bool:
+        """Returns whether a field has taken any of them."""
+        self._errors = errors
+        self._offer(messages.flags_in("\n".join(errors)))
         blamed = self._blame()
-        for name, field in self._visible().items():
+        for field, name in self._visible().items():
             field.error = blamed.get(name)
         return bool(blamed)
 
-    def _blame(self) -> Mapping[str, str]:
-        return blame(clean(self._error), self._visible(), self.values)
+    def marked(self) -> list[str]:
+        return list(self._blame())
 
-    def _visible(self) -> dict[str, ui.input | ui.select]:
-        return {name: field for name, field in self._fields.items() if not field.is_deleted}
+    def reword(self, message: str) -> str:
+        """Returns the message with labels for its flags, and draws the fields for them that were missing."""
+        self._offer(messages.flags_in(message))
+        return messages.reword(message, self._label)
 
-    def _show_placeholder(self, field: ui.select) -> None:
-        """A select has no placeholder of its own."""
-        field.props["display-value"] = field.value or field.props.get("placeholder", "")
-        field.classes(remove="unset") if field.value else field.classes("unset")
+    def suggest_anew(self) -> None:
+        for fill in self._menus:
+            fill()
 
-    def _suggest(self, field: ui.input, name: str, suggestions: Sequence[str]) -> None:
-        if not suggestions:
+    def _text(self, name: str) -> str:
+        return as_text(self.values.get(name), name)
+
+    def _edit(self, name: str, entered: str | None, source: Field | None) -> None:
+        entered, before = entered or "", self._text(name)
+        if name not in ("system_prompt", "source_prefix"):
+            entered = entered.strip()
+        value = from_text(entered, name)
+        if (name in self.values) == bool(entered) and before in (entered, as_text(value, name)):
             return
+        if entered:
+            self.values[name] = value
+        else:
+            del self.values[name]
+        self._texts_before.setdefault(name, before)
+        self._edits += 1
+        for field in self._fields_of(name):
+            if field is not source or isinstance(field, ui.select):
+                _display(field, entered)
+        self._on_edit(self.values)
+
+    def _commit(self) -> None:
+        while self._texts_before:
+            name, before = self._texts_before.popitem()
+            if before != self._text(name):
+                self.refresh(name)
+
+    def _label(self, name: str) -> str | None:
+        return self.labels.get(name) or (name.replace("_", " ").capitalize() if self._further else None)
+
+    def _offer(self, names: Iterable[str]) -> None:
+        if self._further:
+            options, container = self._further
+            with container:
+                for name in (name for name in names if name in options and name not in self.labels):
+                    self.field(options[name], self._label(name) or "")
+
+    def _blame(self) -> dict[str, str]:
+        names, blamed = {*self._visible().values()}, dict[str, str]()
+        for error in reversed(self._errors):
+            blamed |= messages.blame(clean(error), names, self.values)
+        return {
+            name: "\n".join(messages.reword(error, self._label).splitlines()[:_MOST_ERROR_LINES])
+            for name, error in blamed.items()
+        }
+
+    def _visible(self) -> dict[Field, str]:
+        return {field: name for field, name in self._fields.items() if not field.is_deleted}
+
+    def _fields_of(self, name: str) -> list[Field]:
+        return [field for field, option in self._visible().items() if option == name]
+
+    def _suggest(self, field: ui.input, name: str, suggestions: Suggestions) -> None:
+        def draw(names: Sequence[str]) -> None:
+            for suggestion in names[:_MOST_SUGGESTED]:
+                choose = functools.partial(self.set, name, suggestion)
+                ui.menu_item(clean(suggestion), reporting(choose)).props("dense")
+            if len(names) > _MOST_SUGGESTED:
+                text(f"Type the name of any of the {len(names) - _MOST_SUGGESTED:,} others.", "faint")
+            opener.visible = bool(names)
+
         with (
             field.add_slot("append"),
             ui.button(icon="expand_more", color=None).props("flat dense") as opener,
         ):
             opener.props["aria-label"] = f"Choose the {str(field.label).lower()}"
-            with ui.menu().props('anchor="bottom right" self="top right"'), box("menu"):
-                for suggestion in suggestions[:_MOST_SUGGESTED]:
-                    ui.menu_item(
-                        clean(suggestion), reporting(functools.partial(self.set, name, suggestion))
-                    ).props("dense")
-                if len(suggestions) > _MOST_SUGGESTED:
-                    text(
-                        f"Type the name of any of the {len(suggestions) - _MOST_SUGGESTED:,} others.", "faint"
-                    )
+            with ui.menu().props('anchor="bottom right" self="top right"'):
+                menu = Region("menu")
+        self._menus.append(fill := lambda: menu.show(draw, suggestions()))
+        fill()
+
+
+def _display(field: Field, entered: str) -> None:
+    if isinstance(field, ui.input):
+        field.value = entered
+        return
+    field.set_options(list(dict.fromkeys([*field.options, *filter(None, [entered])])), value=entered or None)
+    # A select has no placeholder of its own.
+    field.props["display-value"] = entered or field.props.get("placeholder", "")
+    field.classes(remove="unset") if entered else field.classes("unset")

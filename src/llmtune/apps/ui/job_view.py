@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from nicegui import ui
 
@@ -19,14 +20,25 @@ async def start(workspace: Workspace, submit: Callable[[], None]) -> None:
     workspace.forget()
 
 
-def watch(job: Job, doing: str, show_result: Callable[[Job], None]) -> Callable[[], object]:
-    """Shows the job as it goes, and then its result. Returns a way to look now."""
+def watch(
+    job: Job,
+    doing: str,
+    show_result: Callable[[Job], None],
+    explain: Callable[[str], str],
+    concerns_the_page: Callable[[Job], bool] = bool,
+) -> Callable[[], Any]:
+    """Shows the job as it goes, and then its result or its explained error. Returns a way to look now."""
 
-    def look() -> tuple[State | None, str]:
-        return (state := job.state()), job.log(state.log_start) if state else ""
+    def look() -> tuple[State | None, bool, str]:
+        if (state := job.state()) and concerns_the_page(job):
+            return state, job.wish() == "stop", job.log(state.log_start)
+        return None, False, ""
 
-    def draw(state: State) -> None:
-        if state.is_active:
+    def draw(state: State, is_stopping: bool) -> None:
+        if state.is_active and is_stopping:
+            with box("card"):
+                waiting("Stopping…")
+        elif state.is_active:
             with box("card spread"):
                 waiting(f"{doing}…" if state.status == "running" else f"Queued. {QUEUED}")
                 with box("actions"):
@@ -38,11 +50,11 @@ def watch(job: Job, doing: str, show_result: Callable[[Job], None]) -> Callable[
         elif state.status == "stopped":
             notice("info", "It was stopped before its end.")
         else:
-            notice("error", job.error(state), "It failed")
+            notice("error", explain(job.error(state)), "It failed")
 
-    def show(found: tuple[State | None, str]) -> None:
-        state, printed = found
-        outcome.show(draw if state else None, state)
+    def show(found: tuple[State | None, bool, str]) -> None:
+        state, is_stopping, printed = found
+        outcome.show(draw if state else None, state, is_stopping)
         details.visible = bool(printed)
         log.show(log_view, printed)
 

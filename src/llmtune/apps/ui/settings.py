@@ -1,11 +1,10 @@
 """Describes options for a form, and writes a form's values as the command and the YAML that repeat it."""
 
 import json
-import re
 import shlex
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +16,9 @@ from llmtune.apps.field_types import kinds_of, takes_text
 from llmtune.core.config.declaration import Methods, Options, Saved
 from llmtune.core.config.options import CommonOptions
 from llmtune.stages.options import GROUPS, BuiltInConfig
-from llmtune.stages.registry import stages_with
+from llmtune.stages.registry import DEFAULT_STAGE, STAGE_ALIASES, stages_with
 
 Settings = dict[str, Any]
-# An error that quotes one of these values is about that option.
-_NAMES = ("eval_dataset", "dataset", "reward_model", "teacher_model", "ref_model", "reward_function")
-_NAMES_LAST = ("output_dir", "export_dir", "model_name_or_path")
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,11 @@ def _members(annotation: Any) -> list[Any]:
     if typing.get_origin(annotation) in (typing.Union, types.UnionType, typing.Annotated):
         return [member for part in typing.get_args(annotation) for member in _members(part)]
     return [annotation]
+
+
+def stage_of(settings: Mapping[str, Any]) -> str:
+    stage = str(settings.get("stage", DEFAULT_STAGE))
+    return STAGE_ALIASES.get(stage, stage)
 
 
 def training_options(stage: str, method: str) -> dict[str, Option]:
@@ -124,19 +125,3 @@ def as_command(command: str, settings: Mapping[str, Any], processes: int = 1) ->
     words = command_words(command, settings, processes)
     breaks = (" \\\n  " if word.startswith("--") else " " for word in words)
     return "".join(gap + shlex.quote(word) for gap, word in zip(breaks, words, strict=True)).lstrip()
-
-
-def blame(error: str, visible: Collection[str], values: Mapping[str, Any]) -> dict[str, str]:
-    """Gives each line of an error to the field that it is about. A line that names none goes on the last."""
-    found: dict[str, str] = {}
-    texts = {name: as_text(values.get(name), name) for name in (*_NAMES, *_NAMES_LAST) if name in visible}
-    name = None
-    for line in error.splitlines():
-        flags = [flag for flag in re.findall(r"--(\w+)", line) if flag in visible and flag != "stage"]
-        quoted = [
-            option for option, text in texts.items() if text and any(part in line for part in text.split(","))
-        ]
-        leads = [flag for flag in flags if line.startswith((f"--{flag} ", f"There is no option --{flag}."))]
-        if name := next(iter([*leads, *quoted, *([] if name else flags)]), name):
-            found[name] = f"{found.get(name, '')}\n{line}".strip()
-    return found

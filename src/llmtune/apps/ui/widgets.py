@@ -1,10 +1,13 @@
 """Draws the parts that pages share. Whatever they are given is set as text, and never read as markup."""
 
 import asyncio
+import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlencode
 
@@ -63,10 +66,16 @@ def button(
     async def on_click() -> None:
         if repeats or not running.locked():
             async with running:
-                await reporting(action)()
+                element.props["loading"] = kind == "primary"
+                try:
+                    await reporting(action)()
+                finally:
+                    element.props["loading"] = False
 
     element = ui.button("" if kind == "bare" else label, icon=icon, color=None)
     element.on("click", on_click, js_handler="() => emit()" if repeats else "e => e.detail > 1 || emit()")
+    # A field that lost the focus would start a check, which can move the button before the mouse comes up.
+    element.on("mousedown", js_handler="e => e.preventDefault()")
     element.props["aria-label"] = label
     return element.props("unelevated no-caps").classes(kind)
 
@@ -85,6 +94,18 @@ def file_button(
     button(label, lambda: None, icon, kind).on(
         "click", js_handler=f"() => runMethod({upload.id}, 'pickFiles', [])"
     )
+
+
+@asynccontextmanager
+async def received(file: ui.upload.FileUpload, folder: Path) -> AsyncIterator[Path]:
+    """Has the upload in a hidden place within the folder. An error calls it by the user's name for it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        await file.save(path := Path(scratch, file.name))
+        try:
+            yield path
+        except UsageError as error:
+            raise UsageError(str(error).replace(str(path), file.name)) from None
 
 
 def reporting(action: Callable[..., Any]) -> Callable[..., Any]:
@@ -238,15 +259,21 @@ def log_view(content: str) -> None:
         text(content or "Nothing has been printed yet.", tag="pre")
 
 
-async def confirm(title: str, consequence: str, action: str) -> bool:
+async def choose(title: str, consequence: str, actions: Mapping[str, str]) -> str | None:
+    """`actions` has each button's label and kind. Returns the label that is pressed, or None for Cancel."""
     with ui.dialog().props("no-backdrop-dismiss") as dialog, card(title, classes="dialog"):
         text(consequence, "lines")
         with box("actions end"):
-            button("Cancel", lambda: dialog.submit(False)).props("autofocus")
-            button(action, lambda: dialog.submit(True), kind="danger")
-    is_confirmed = await dialog
+            button("Cancel", lambda: dialog.submit(None)).props("autofocus")
+            for label, kind in actions.items():
+                button(label, functools.partial(dialog.submit, label), kind=kind)
+    answer = await dialog
     dialog.delete()
-    return bool(is_confirmed)
+    return answer
+
+
+async def confirm(title: str, consequence: str, action: str) -> bool:
+    return bool(await choose(title, consequence, {action: "danger"}))
 
 
 def gigabytes(size: float) -> str:

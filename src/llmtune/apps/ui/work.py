@@ -1,13 +1,12 @@
 """Does the app's work that needs torch, in a worker's process. All that it sends back is plain data."""
 
 import dataclasses
-import itertools
 import json
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -18,19 +17,20 @@ from transformers import TrainingArguments
 import llmtune
 import llmtune.commands.check.check  # these imports are the reason to have a warm process
 import llmtune.stages.sft
+from llmtune.apps.ui import probes
+from llmtune.apps.ui.review import Peek, review
 from llmtune.apps.ui.settings import Option, Settings, as_text
 from llmtune.commands.inference.loaded import LoadedModel
+from llmtune.core.config.requests import parse_request
 from llmtune.core.config.trainer_flags import CHECKPOINTING, choices_of, is_fixed
 from llmtune.core.redaction import redact
 from llmtune.data.formats.recognition import recognise
 from llmtune.data.images.decoding import thumbnail
-from llmtune.data.readers.sources import open_source
 from llmtune.errors import UsageError, first_line
 from llmtune.result import CheckResult, Reply, Sample
 from llmtune.runs import devices
 from llmtune.stages.options import BuiltInConfig
 from llmtune.stages.registry import STAGE_FOR
-from llmtune.stages.settings import parse_settings
 
 _RECORDS_SHOWN, _LONGEST_CELL = 5, 300
 
@@ -62,22 +62,39 @@ class Work:
         words = "Recompute activations in the backward pass, to save memory."
         return options + [Option(name, "Training", words, "", ("true", "false")) for name in lacking]
 
-    def peek(self, settings: Settings) -> dict[str, Any]:
+    def peek(self, settings: Settings, are_documents: bool) -> Peek:
         """Reads the first records of the data, and names their format."""
-        config = parse_settings({"model_name_or_path": "none", **settings})[1].for_data()
-        read = open_source(config.dataset[0], config).records(by_line=True)
-        records = list(itertools.islice((record for record in read if record.original), _RECORDS_SHOWN))
+        records = []
+        with suppress(UsageError):  # which the check reports, along with the other mistakes
+            records = probes.first_records(settings, _RECORDS_SHOWN, are_documents)
         columns = list(dict.fromkeys(name for record in records for name in record.original))
-        return {
-            "columns": list(map(str, columns)),
-            "rows": [[_cell(record.original.get(name)) for name in columns] for record in records],
-            "format": recognise(max((record.fields for record in records), key=len, default={})),
-        }
+        rows = [[_cell(record.original.get(name)) for name in columns] for record in records]
+        recognised = recognise(max((record.fields for record in records), key=len, default={}))
+        return Peek(list(map(str, columns)), rows, *recognised or ())
 
-    def check(self, settings: Settings, is_preview: bool = False) -> dict[str, Any]:
+    def review_run(self, settings: Settings, deliberate: set[str]) -> None:
+        self._review(settings, self._check, deliberate)
+
+    def review_data(self, settings: Settings, deliberate: set[str]) -> None:
         """A preview of prompts needs no reward."""
-        if is_preview and settings["stage"] == STAGE_FOR["prompts"]:
-            settings["reward_function"] = _no_reward
+        reward = {"reward_function": _no_reward} if settings["stage"] == STAGE_FOR["prompts"] else {}
+        self._review(settings, lambda remaining: self._check(remaining | reward), deliberate)
+
+    def review_evaluation(self, settings: Settings, deliberate: set[str]) -> None:
+        def check(remaining: Settings) -> Settings:
+            parse_request("eval", remaining)
+            if problem := next(probes.unreadable(remaining), None):
+                raise UsageError(problem[1])
+            return remaining
+
+        self._review(settings, check, deliberate)
+
+    def _review(self, settings: Settings, check: Callable[[Settings], Any], deliberate: set[str]) -> None:
+        """Sends each stage of the review as a piece."""
+        for result in review(settings, check, probes.unreadable, deliberate):
+            self._connection.send(("piece", result))
+
+    def _check(self, settings: Settings) -> dict[str, Any]:
         self._checked = llmtune.check(**settings)
         return self._checked.findings
 

@@ -64,7 +64,7 @@ class Worker:
                             raise Superseded
                         case "piece", piece if on_piece:
                             on_piece(piece)
-                        case "warning", text:
+                        case "warning", text if text not in self.warnings:
                             self.warnings.append(text)
                         case "error", text:
                             raise UsageError(text)

@@ -5,25 +5,25 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from llmtune.apps.ui import jobs
+from llmtune.apps.ui.drafts import Draft
 from llmtune.apps.ui.reward_models import is_reward_model
 from llmtune.apps.ui.run_state import Run, is_run_or_job, read_run
-from llmtune.apps.ui.settings import Settings, as_yaml
-from llmtune.core import atomic
 from llmtune.core.config.yaml_files import SAMPLES, read_mapping
 from llmtune.core.file_names import EXPORT_RECORD, MANIFEST, SWEEP
 from llmtune.data.images.decoding import as_png, decode
-from llmtune.data.readers.file_names import KINDS, is_data
+from llmtune.data.readers.file_names import is_data
 from llmtune.errors import UsageError
 from llmtune.runs.store import lock
 
-DATA, RUNS, EXPORTS = "data", "runs", "exports"
-_DRAFT = f".{jobs.FOLDER}/draft.yaml"
+DATA, REWARDS, RUNS, EXPORTS = "data", "rewards", "runs", "exports"
+DATASET_INFO = f"{DATA}/dataset_info.json"  # where training looks for it
 _PATIENCE = 20  # a scan holds for this many times as long as it took, so that a huge folder costs little
 
 
@@ -84,10 +84,33 @@ class Workspace:
         candidates = itertools.chain([path], numbered)
         return next(path for path in candidates if not os.path.lexists(self.root / path)).as_posix()
 
-    def upload_name(self, file_name: str) -> str:
-        if not is_data(Path(file_name)) or file_name.startswith("."):
-            raise UsageError(f"{file_name} is no data file. Its name must end in one of {', '.join(KINDS)}.")
-        return self.unused(f"{DATA}/{file_name}")
+    def output_folder(self, flag: str, name: str, is_earlier_result: Callable[[Path], bool]) -> Path:
+        """Refuses to save where that would mix a result with other files."""
+        path = self.inside(name)
+        parts = path.relative_to(self.root).parts
+        folders = [self.root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+        if parts in ((), (RUNS,), (EXPORTS,)) or parts[0] in (DATA, REWARDS):
+            problem = "is where the app keeps other things"
+        elif any(part.startswith(".") for part in parts):
+            problem = "is hidden, so the app would not list it"
+        elif any(folder.is_file() for folder in folders):
+            problem = "is a file" if path.is_file() else "has a file in its path"
+        elif any(is_run_or_job(folder) or is_export(folder) for folder in folders[:-1]):
+            problem = "is inside a run or an export"
+        elif any(path.glob("*")) and not is_earlier_result(path):
+            problem = "holds other files"
+        else:
+            return path
+        raise UsageError(f"--{flag} {name} {problem}. Name a new folder.")
+
+    def named_data(self) -> dict[str, Any]:
+        """Returns the entries of dataset_info.json. A check reports one that cannot be read."""
+        with suppress(UsageError):
+            return read_mapping(self.inside(DATASET_INFO))
+        return {}
+
+    def data_names(self) -> list[str]:
+        return [*self.named_data(), *self.contents().data]
 
     def add_image(self, content: bytes, file_name: str) -> str:
         """Keeps an uploaded image, and returns its path from the data folder."""
@@ -107,12 +130,9 @@ class Workspace:
         self.forget()
         return list(names)
 
-    def draft(self) -> Settings:
-        """Returns the form for a new run as it was left."""
-        return read_mapping(self.inside(_DRAFT)) if self.inside(_DRAFT).exists() else {}
-
-    def save_draft(self, settings: Settings) -> None:
-        atomic.write(self.inside(_DRAFT), as_yaml(settings))
+    def draft(self, name: str = "draft") -> Draft:
+        """By default, it is the form for a new run."""
+        return Draft(self.inside(f".{jobs.FOLDER}/{name}.yaml"))
 
     def _scan(self) -> Contents:
         found = Contents()
@@ -143,6 +163,10 @@ class Workspace:
             is_environment = "pyvenv.cfg" in names
             children[:] = [] if is_environment else sorted(child for child in children if child[0] != ".")
             yield Path(parent), children, names
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / EXPORT_RECORD).exists()
 
 
 def _is_weights(name: str) -> bool:

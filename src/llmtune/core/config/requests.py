@@ -38,7 +38,7 @@ INFERENCE_ALIASES = {
 
 
 def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
-    names = _options_of(Use.INFERENCE)
+    names = options_for(Use.INFERENCE)
     settings = recipes.for_inference(settings, command == "predict")
     flags = known_settings(settings, {*names, *INFERENCE_ALIASES})
     for other in sorted(flags.keys() & INFERENCE_ALIASES.keys()):
@@ -51,7 +51,7 @@ def parse_request(command: str, settings: Mapping[str, Any]) -> Request:
     fields = {name: value for name, value in flags.items() if name in Request.model_fields}
     shared = {name: value for name, value in flags.items() if name not in (*fields, *SWITCHES)}
     shared["trainer"] = {name: convert(name, flags[name], bool) for name in SWITCHES if name in flags}
-    fields |= {"shared": build(SharedConfig, shared), "flags_set": set(flags), "takes": _options_of(use)}
+    fields |= {"shared": build(SharedConfig, shared), "flags_set": set(flags), "takes": options_for(use)}
     request = build(Request, fields)
 
     where = f"with --task {','.join(tasks)}" if tasks and command == "eval" else f"in `llmtune {command}`"
@@ -82,7 +82,7 @@ def _with_selection(request: Request) -> Request:
     return request.replace(keep="all") if has_minimum and not request.keep else request
 
 
-def _options_of(use: Use) -> set[str]:
+def options_for(use: Use) -> set[str]:
     marked = Config.marked(Use) | Request.marked(Use)
     return {*SWITCHES, *(name for name, uses in marked.items() if uses & use)}
 

@@ -139,8 +139,8 @@ class _Comparison:
         evaluation.recorded_evaluations(self._runs)
 
     def _draw_evaluation(self, _: object) -> None:
-        if trained := [run for run in self._runs if run.has_model]:
-            evaluation.draw(self._workspace, trained)
+        if trained := [run.name for run in self._runs if run.has_model]:
+            link("Evaluate these runs", "/evaluate", run=trained)
         if untrained := [run.name for run in self._runs if not run.has_model]:
             notice("info", f"Only a finished run can be evaluated, which leaves out {', '.join(untrained)}.")
 

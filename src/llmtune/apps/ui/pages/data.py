@@ -1,6 +1,5 @@
 """Shows a data set as a model will see it."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +8,18 @@ from starlette.datastructures import QueryParams
 
 from llmtune.apps.ui import charts
 from llmtune.apps.ui.form import Form
-from llmtune.apps.ui.guard import UPLOAD_BYTES
 from llmtune.apps.ui.pages import findings
+from llmtune.apps.ui.pages.checking import ALL_COLUMNS, COLUMNS, Checker, kind_of
 from llmtune.apps.ui.pages.choices import FIRST_MODEL, models_in
-from llmtune.apps.ui.settings import Option, Settings, options_of, training_options
+from llmtune.apps.ui.pages.upload_box import UploadBox
+from llmtune.apps.ui.settings import Settings, options_of
 from llmtune.apps.ui.widgets import (
     Region,
     box,
     button,
     card,
     empty,
-    file_button,
     heading,
-    notice,
     notices,
     reporting,
     table,
@@ -32,162 +30,143 @@ from llmtune.apps.ui.widgets import (
 from llmtune.apps.ui.workers import Worker
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.core.text import counted
-from llmtune.errors import UsageError
 from llmtune.result import Sample
 from llmtune.stages.options import GROUPS
-from llmtune.stages.registry import BUILT_IN, DEFAULT_STAGE, STAGE_FOR
+from llmtune.stages.registry import STAGE_FOR
 
 _PURPOSES = {
-    STAGE_FOR["chats"]: "Chats",
-    STAGE_FOR["preferences"]: "Preferences",
-    STAGE_FOR["ratings"]: "Thumbs up and down",
-    STAGE_FOR["prompts"]: "Prompts",
-    STAGE_FOR["documents"]: "Documents",
+    "chats": "Chats",
+    "preferences": "Preferences",
+    "ratings": "Thumbs up and down",
+    "prompts": "Prompts",
+    "documents": "Documents",
 }
-_SHOWN_AS = {name: STAGE_FOR[stage.reads] for name, stage in BUILT_IN.items()}
-_COLUMNS = {
-    STAGE_FOR["chats"]: ("prompt", "response", "context", "system", "history", "images"),
-    STAGE_FOR["preferences"]: ("prompt", "chosen", "rejected", "system", "images"),
-    STAGE_FOR["ratings"]: ("prompt", "response", "label", "system", "images"),
-    STAGE_FOR["prompts"]: ("prompt", "context", "system", "images"),
-    STAGE_FOR["documents"]: ("text",),
-}
-_OF_THE_FILE = {f"{name}_column" for names in _COLUMNS.values() for name in names} | {"encoding"}
+# A stage that reads the first kind of data also takes the others.
+_ALSO_TAKES = {"prompts": ("chats",), "ratings": ("preferences",)}
 _OF_IMAGES = {
     "image_max_pixels": "Most pixels",
     "processor_kwargs": "Processor settings",
     "fetch_image_urls": "Download URLs",
 }
-_DATA_SETTINGS = {"dataset", "model_name_or_path", "cutoff_len", "template", *_OF_IMAGES, *_OF_THE_FILE}
+_DATA_SETTINGS = {
+    *(
+        "dataset",
+        "dataset_dir",
+        "encoding",
+        "model_name_or_path",
+        "trust_remote_code",
+        "cutoff_len",
+        "template",
+    ),
+    *("prompt_jinja", "response_jinja", *_OF_IMAGES, *ALL_COLUMNS),
+}
 _FIRST_RECORDS = 1000  # are shown while a long file is still being read
 _OPTIONS = options_of(*GROUPS)
+_FURTHER = _OPTIONS.keys() - {"stage", "skip_bad_rows", "hub_token", *ALL_COLUMNS}
 
 
 class DataPage:
-    """It edits the data's part of the form for a new run."""
+    """It has a form of its own. Only Train on this changes the one for a new run."""
 
     def __init__(self, workspace: Workspace, _: QueryParams) -> None:
-        self._workspace, draft = workspace, workspace.draft()
-        values = {name: draft[name] for name in draft if name in _DATA_SETTINGS}
-        values = {"model_name_or_path": FIRST_MODEL} | values
-        self._form, self._workers = Form(values, self._on_change), list[Worker]()
-        self._stage: str | None = _SHOWN_AS.get(draft.get("stage", ""))
+        self._workspace, draft = workspace, workspace.draft("data")
+        values, of_the_run = draft.read(), workspace.draft().read()
+        self._kind_of_the_run = kind_of(of_the_run)
+        if workspace.draft().changed > draft.changed:
+            values = {} if "dataset" in of_the_run else values
+            values |= {name: of_the_run[name] for name in of_the_run if name in _DATA_SETTINGS}
+            values |= {"kind": self._kind_of_the_run} if "dataset" in of_the_run else {}
+        self._form = Form({"model_name_or_path": FIRST_MODEL} | values, self._inspect, draft.save)
+        self._form.labels["stage"] = "Read as"
         self._checked: Worker | None = None
-        self._format: str | None = None
-        self._has_bad_records = False
         with heading("Data", "See your records as the model will, before any time goes into training."):
-            self._go_on = button("Train on this", self._train, "arrow_forward", "primary")
+            button("Train on this", self._train, "arrow_forward", "primary")
         with box("columns"):
             with box("stack"):
-                self._source, self._mapping = Region(), Region()
+                self._draw_source()
             with box("stack"):
-                self._problem = Region()
-                self._counts = Region()
-                self._examples = Region()
-                self._records = Region()
-        self._source.show(self._draw_source, workspace.contents().data)
-        ui.context.client.on_delete(self._close_workers)
-        ui.timer(0, reporting(self._inspect), once=True)
+                self._checker = Checker(self._form, "This data cannot be trained on yet")
+                self._draw_mapping()
+                self._counts, self._examples, self._records = Region(), Region(), Region()
 
-    def _draw_source(self, files: list[str]) -> None:
+    def _draw_source(self) -> None:
+        form, workspace = self._form, self._workspace
         with card("File"):
-            self._form.field(
-                _OPTIONS["dataset"], "Data", files, "A file in this folder, or any path or Hub name."
-            )
-            with box("actions"):
-                file_button("Upload", "upload", self._on_upload, UPLOAD_BYTES)
+            hint = "A file in this folder, or any path or Hub name."
+            form.field(_OPTIONS["dataset"], "Data", workspace.data_names, hint)
+            with UploadBox(workspace, form).actions:
                 button("Add sample data", self._add_samples, "auto_stories")
-            text(
-                f"JSON, CSV, Excel, Parquet or text, up to {UPLOAD_BYTES / 1e9:g} GB.",
-                "faint small",
-            )
+            form.field(_OPTIONS["encoding"], "Encoding", hint="")
+            form.show_default("encoding", "utf-8")
         with card("Model"):
             hint = "Its tokenizer and chat template make the examples. No weights are loaded."
-            self._form.field(_OPTIONS["model_name_or_path"], "Model", models_in(self._workspace), hint)
-            self._form.field(_OPTIONS["cutoff_len"], "Cutoff, in tokens", hint="")
-            self._form.field(_OPTIONS["template"], "Chat template", hint="By default, the model's own.")
-            with (
-                ui.expansion("Images", value=not _OF_IMAGES.keys().isdisjoint(self._form.values)).classes(
-                    "fold"
-                ),
-                box("stack"),
-            ):
+            form.field(_OPTIONS["model_name_or_path"], "Model", lambda: models_in(workspace), hint)
+            form.field(_OPTIONS["cutoff_len"], "Cutoff, in tokens", hint="")
+            form.field(_OPTIONS["template"], "Chat template", hint="By default, the model's own.")
+            has_images = not _OF_IMAGES.keys().isdisjoint(form.values)
+            with ui.expansion("Images", value=has_images).classes("fold"), box("stack"):
                 for name, label in _OF_IMAGES.items():
-                    self._form.field(_OPTIONS[name], label)
+                    form.field(_OPTIONS[name], label)
+            form.further_fields({name: _OPTIONS[name] for name in _FURTHER})
 
-    def _draw_mapping(self, stage: str, columns: list[str]) -> None:
-        with card("Columns", "Name one only if it is not found by itself."):
-            purpose = ui.select(_PURPOSES, label="Read as", value=stage).props("outlined dense")
-            purpose.on_value_change(reporting(lambda: self._read_as(purpose.value)))
-            for role in _COLUMNS[stage]:
-                option = Option(f"{role}_column", "", "", "automatic", tuple(columns))
-                self._form.field(option, f"{role.capitalize()} column")
-            self._form.field(_OPTIONS["encoding"], "Encoding", hint="")
-            self._form.show_default("encoding", "utf-8")
+    def _draw_mapping(self) -> None:
+        def choose() -> None:
+            if self._purpose.value != self._checker.kind:
+                self._form.set("kind", self._purpose.value)
 
-    async def _on_change(self, name: str) -> None:
-        if name == "dataset":
-            self._stage = None
-            self._forget(_OF_THE_FILE)
-        await self._inspect()
+        with card() as self._mapping:
+            with box("spread"):
+                with box():
+                    text("Columns", tag="h2")
+                    text("Name one only if it is not found by itself.", "faint", "p")
+                self._purpose = ui.select(_PURPOSES, label="Read as", on_change=reporting(choose))
+                self._purpose.props("outlined dense").classes("purpose")
+            self._checker.draw_pickers(is_folded=False)
+        self._mapping.visible = False
 
-    async def _read_as(self, stage: str) -> None:
-        self._stage = stage
-        self._forget(_OF_THE_FILE - {"encoding", *(f"{name}_column" for name in _COLUMNS[stage])})
-        await self._inspect()
-
-    def _forget(self, names: set[str]) -> None:
-        self._mapping.show()
-        for name in names:
-            self._form.values.pop(name, None)
-
-    async def _inspect(self) -> None:
-        self._close_workers()
-        self._form.show_error()
-        self._go_on.enabled = False
-        for region in (self._problem, self._examples):
-            region.show()
-        if "dataset" not in self._form.values:
+    async def _inspect(self, changed: str) -> None:
+        form, checker = self._form, self._checker
+        if changed == "dataset":
+            form.forget(["kind"])
+        if has_data := "dataset" in form.values:
+            self._counts.show(waiting, "Reading the data…")
+        else:
             self._counts.show(self._draw_welcome)
-            self._records.show()
+            self._mapping.visible = False
+        for region in (self._examples, self._records):
+            region.show()
+        await checker.begin(changed, form.values.get("kind"))
+        if not has_data:
             return
-        self._counts.show(waiting, "Reading the data…")
-        try:
-            await self._peek(first := self._new_worker())
-            self._save()
-            settings = self._settings() | {"skip_bad_rows": True}
-            found = await first.call("check", settings | {"max_samples": _FIRST_RECORDS}, True)
-            if is_long := any(report["rows"] >= _FIRST_RECORDS for report in found["data"]):
-                await self._show(first, found, is_partial=True)
-            worker = self._new_worker() if is_long else first
-            await self._show(worker, await worker.call("check", settings, True) if is_long else found)
-            self._go_on.enabled = True
-        except UsageError as error:
-            self._form.show_error(str(error))
+        checker.read_as(form.values.get("kind") or self._guess())
+        if checker.peeked.columns:  # or the guess would change with each column that is chosen
+            form.values["kind"] = checker.kind
+        if changed in ("dataset", "kind"):
+            form.forget(ALL_COLUMNS - {*COLUMNS[checker.kind]})
+        self._purpose.value, self._mapping.visible = checker.kind, True
+        self._records.show(_first_records, checker.peeked.columns, checker.peeked.rows)
+
+        settings = self._settings() | {"stage": STAGE_FOR[checker.kind], "skip_bad_rows": True}
+        found = await checker.check("review_data", settings | {"max_samples": _FIRST_RECORDS})
+        if found and any(report["rows"] >= _FIRST_RECORDS for report in found["data"]):
+            await self._show(found, is_partial=True)
+            checker.add_worker()  # the first goes on showing examples
+            found = await checker.check("review_data", settings)
+        if found:
+            await self._show(found)
+        else:
             self._counts.show()
-            self._problem.show(notice, "error", str(error), "This data cannot be trained on yet")
 
-    async def _peek(self, worker: Worker) -> None:
-        self._records.show()
-        of_file = {
-            name: value for name, value in self._form.values.items() if name in ("dataset", "encoding")
-        }
-        settings = self._settings() if self._stage else of_file
-        try:
-            peeked = await worker.call("peek", settings)
-        except UsageError:
-            self._mapping.show(self._draw_mapping, self._stage or DEFAULT_STAGE, [])  # for its encoding
-            raise
-        self._format, content = peeked["format"] or (None, "chats")
-        self._stage = self._stage or STAGE_FOR[content]
-        self._mapping.show(self._draw_mapping, self._stage, peeked["columns"])
-        self._records.show(_first_records, peeked["columns"], peeked["rows"])
+    def _guess(self) -> str:
+        """Prefers what the form for a new run is set up for, if the data can serve that."""
+        wanted, found = self._kind_of_the_run, self._checker.peeked.kind
+        return wanted if not found or found in _ALSO_TAKES.get(wanted, ()) else found
 
-    async def _show(self, worker: Worker, found: findings.Findings, is_partial: bool = False) -> None:
-        self._form.show_default("cutoff_len", str(found["cutoff_len"]))
-        self._has_bad_records = any(report["bad"] for report in found["data"])
-        warnings = [warning for warning in worker.warnings if "are bad, and were skipped" not in warning]
-        self._counts.show(_counts, found, warnings, self._format, is_partial)
+    async def _show(self, found: findings.Findings, is_partial: bool = False) -> None:
+        form, worker = self._form, self._checker.worker
+        form.show_default("cutoff_len", str(found["cutoff_len"]))
+        warnings = [form.reword(line) for line in worker.warnings if "are bad, and were skipped" not in line]
+        self._counts.show(_counts, found, warnings, self._checker.peeked.format, is_partial, form.reword)
         earlier, self._checked = self._checked, worker
         if is_new := not earlier or earlier.is_closed:
             self._examples.show(self._draw_examples)
@@ -231,48 +210,34 @@ class DataPage:
         ):
             button("Try the sample data", self._add_samples, "auto_stories", "primary")
 
-    async def _add_samples(self) -> None:
-        await self._choose(next(name for name in self._workspace.add_samples() if "chats" in name))
-
-    async def _on_upload(self, file: ui.upload.FileUpload) -> None:
-        name = self._workspace.upload_name(file.name)
-        await file.save(self._workspace.inside(name))
-        self._workspace.forget()
-        await self._choose(name)
-
-    async def _choose(self, name: str) -> None:
-        self._source.show(self._draw_source, (await asyncio.to_thread(self._workspace.contents)).data)
-        if inspecting := self._form.set("dataset", name):
-            await inspecting
+    def _add_samples(self) -> None:
+        self._form.set("dataset", next(name for name in self._workspace.add_samples() if "chats" in name))
+        self._form.suggest_anew()
 
     def _settings(self) -> Settings:
-        applying = training_options(stage := self._stage or DEFAULT_STAGE, "lora")
-        return {"stage": stage} | {
-            name: value for name, value in self._form.values.items() if name in applying
-        }
+        return {name: value for name, value in self._form.values.items() if name != "kind"}
 
-    def _save(self, **further: Any) -> None:
-        """Keeps the rest of the form for a new run, unless that is for another kind of data."""
-        draft, settings = self._workspace.draft(), self._settings()
-        if _SHOWN_AS.get(draft.get("stage", "")) == self._stage:
-            others = {name: value for name, value in draft.items() if name not in _DATA_SETTINGS}
-            settings = settings | others
-        self._workspace.save_draft(settings | further)
-
-    def _train(self) -> None:
-        self._save(**{"skip_bad_rows": True} if self._has_bad_records else {})
+    async def _train(self) -> None:
+        """Keeps the rest of the form for a new run, and also its stage if that reads such data."""
+        if not await self._checker.passes():
+            return
+        draft, kind = self._workspace.draft(), self._checker.kind
+        settings = {name: value for name, value in draft.read().items() if name not in _DATA_SETTINGS}
+        if kind_of(settings) != kind:
+            settings["stage"] = STAGE_FOR[kind]
+        if any(report["bad"] for report in self._checker.review.findings["data"]):
+            settings["skip_bad_rows"] = True
+        draft.replace(settings | self._settings())
         ui.navigate.to("/new")
 
-    def _new_worker(self) -> Worker:
-        self._workers.append(worker := Worker())
-        return worker
 
-    def _close_workers(self) -> None:
-        while self._workers:
-            self._workers.pop().close()
-
-
-def _counts(found: findings.Findings, warnings: list[str], name: str | None, is_partial: bool) -> None:
+def _counts(
+    found: findings.Findings,
+    warnings: list[str],
+    name: str,
+    is_partial: bool,
+    reword: Callable[[str], str],
+) -> None:
     def total(key: str) -> str:
         return f"{sum(report[key] for report in found['data']):,}"
 
@@ -297,7 +262,7 @@ def _counts(found: findings.Findings, warnings: list[str], name: str | None, is_
             f"Mend them, or a run from here leaves them out.{listed}",
             "bad",
         ):
-            text("\n".join(report["bad_rows"]), "sample limited").props("tabindex=0")
+            text(reword("\n".join(report["bad_rows"])), "sample limited").props("tabindex=0")
 
 
 def _example(samples: list[Sample]) -> None:

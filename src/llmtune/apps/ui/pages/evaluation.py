@@ -1,84 +1,20 @@
-"""Evaluates runs side by side, and shows the results with their intervals and failures."""
+"""Shows evaluations' results, with their intervals and failures."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nicegui import ui
 
-from llmtune.apps.ui import job_view
-from llmtune.apps.ui.form import Form
 from llmtune.apps.ui.jobs import FOLDER, Job
-from llmtune.apps.ui.pages.choices import models_in
 from llmtune.apps.ui.run_state import Run
-from llmtune.apps.ui.settings import as_command, options_of
-from llmtune.apps.ui.widgets import Region, box, button, card, code, link, table, text
-from llmtune.apps.ui.workspace import Workspace
-from llmtune.core.config.command_options import CommandOptions, DecodingOptions
-from llmtune.core.config.requests import parse_request
-from llmtune.core.config.types import METRIC_NAMES
+from llmtune.apps.ui.settings import as_command
+from llmtune.apps.ui.widgets import Region, box, card, code, link, table, text
 from llmtune.core.config.yaml_files import read_mapping
 from llmtune.core.file_names import EVALUATIONS
-from llmtune.errors import UsageError
 from llmtune.runs.report.charts import COLOURS
 from llmtune.runs.store.outcome import evaluations_of
-from llmtune.stages.options import GROUPS
 
-_OPTIONS = options_of(CommandOptions, DecodingOptions, *GROUPS)
 _METRICS_SHOWN, _FAILURES_ON_A_PAGE = 8, 5
-
-
-def draw(workspace: Workspace, runs: Sequence[Run]) -> None:
-    """The evaluation is kept in the first of the runs."""
-    first, job = runs[0], Job(runs[0].path, "eval")
-    earlier = job.settings() if job.state() else {}
-    held_out = next(iter(first.summary.settings.get("eval_dataset", {}).values()), None)
-    fixed = ("model_name_or_path", "compare", "output_file")
-    form = Form(
-        {name: earlier[name] for name in earlier if name not in fixed}
-        or ({"dataset": held_out} if held_out else {}),
-        lambda _: form.show_error(),
-    )
-
-    async def evaluate() -> None:
-        others = [run.name for run in runs[1:]] + (["base"] if with_base.value else [])
-        settings = {"model_name_or_path": first.name, **form.values} | ({"compare": others} if others else {})
-        settings["output_file"] = f"{first.name}/{FOLDER}/eval/result.json"
-        try:
-            parse_request("eval", settings)
-        except UsageError as error:
-            if form.show_error(str(error)):
-                return
-            raise
-        await job_view.start(workspace, functools.partial(job.submit, settings, workspace.root))
-        await refresh()
-
-    with card(
-        "Evaluate", "Every model answers the same records, which none of them should have been trained on."
-    ):
-        with box("fields"):
-            form.field(_OPTIONS["dataset"], "Test data", workspace.contents().data, "")
-            form.field(_OPTIONS["metric"], "Metric", METRIC_NAMES, "By default, the one that suits the data.")
-            form.field(
-                _OPTIONS["task"],
-                "Task",
-                ("generation", "loss", "preference"),
-                "By default, the one that suits the model.",
-            )
-            form.field(
-                _OPTIONS["reward_model"],
-                "Reward model",
-                models_in(workspace, gives_scores=True),
-                "It also scores the completions.",
-            )
-            form.field(_OPTIONS["max_samples"], "Records", hint="By default, all of them.")
-            form.field(_OPTIONS["max_new_tokens"], "Completion length", hint="")
-            form.show_default("max_new_tokens", str(DecodingOptions.model_fields["max_new_tokens"].default))
-        with box("spread"):
-            has_base = not first.gives_scores and not first.summary.settings.get("train_from_scratch")
-            with_base = ui.checkbox("Also the base model", value=has_base).set_enabled(has_base)
-            button("Evaluate", evaluate, "fact_check", "primary")
-    refresh: Any = job_view.watch(job, "Evaluating", functools.partial(_result, first.name))
 
 
 def recorded_evaluations(runs: Sequence[Run]) -> None:
@@ -107,7 +43,7 @@ def recorded_evaluations(runs: Sequence[Run]) -> None:
                     )
 
 
-def _result(run: str, job: Job) -> None:
+def results(run: str, job: Job) -> None:
     result = read_mapping(job.file("result.json"))
     models = [result, *result.get("comparisons", [])]
     with card(

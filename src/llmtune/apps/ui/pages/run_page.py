@@ -187,7 +187,7 @@ class RunPage:
         if not run.gives_scores and (has_model or has_checkpoint):
             button("Chat", lambda: ui.navigate.to(address("/chat", run=run.name)), "forum")
         if has_model:
-            button("Evaluate", lambda: ui.navigate.to(address("/compare", run=run.name)), "fact_check")
+            button("Evaluate", lambda: ui.navigate.to(address("/evaluate", run=run.name)), "fact_check")
             button("Export", lambda: ui.navigate.to(address("/export", run=run.name)), "ios_share")
         button("Clone", self._clone, "content_copy")
         if not run.is_active:
@@ -216,7 +216,7 @@ class RunPage:
         await self._refresh()
 
     def _clone(self) -> None:
-        self._workspace.save_draft(without_defaults(self._run.submitted_settings()))
+        self._workspace.draft().replace(without_defaults(self._run.submitted_settings()))
         ui.navigate.to(address("/new", processes=self._run.processes()))
 
     async def _delete(self) -> None:

@@ -1,0 +1,88 @@
+"""Lets a form's user upload, replace and remove files."""
+
+import asyncio
+import functools
+from pathlib import Path
+
+from nicegui import ui
+
+from llmtune.apps.ui import uploads
+from llmtune.apps.ui.form import Form
+from llmtune.apps.ui.guard import UPLOAD_BYTES
+from llmtune.apps.ui.widgets import Region, box, button, choose, confirm, file_button, received, text
+from llmtune.apps.ui.workspace import DATASET_INFO, Workspace
+
+_MOST_LISTED = 100
+
+
+class UploadBox:
+    """Data goes into the form's `dataset`, and a reward file's only function into `code_option`."""
+
+    def __init__(self, workspace: Workspace, form: Form, code_option: str = "") -> None:
+        self._workspace, self._form, self._code_option = workspace, form, code_option
+        with box("actions") as self.actions:
+            file_button("Upload", "upload", self._upload, UPLOAD_BYTES)
+        text(
+            f"JSON, CSV, Excel, Parquet or text of up to {UPLOAD_BYTES / 1e9:g} GB, a dataset_info.json, "
+            "or a reward file in Python. To replace a file, upload one of the same name.",
+            "faint small",
+        )
+        with ui.expansion("Uploaded files").classes("fold") as self._fold:
+            self._files = Region("stack tight")
+        self._list()
+
+    def _list(self) -> None:
+        names = uploads.listed(self._workspace)
+        self._fold.visible = bool(names)
+        self._files.show(self._draw_files, names)
+
+    def _draw_files(self, names: list[str]) -> None:
+        for name in names[:_MOST_LISTED]:
+            with box("spread file"):
+                text(name, "grow lines")
+                button(f"Remove {name}", functools.partial(self._remove, name), "delete_outline", "bare")
+        if names[_MOST_LISTED:]:
+            text(f"There are {len(names) - _MOST_LISTED:,} more.", "faint")
+
+    async def _upload(self, file: ui.upload.FileUpload) -> None:
+        name = uploads.name_for(file.name)
+        if name in uploads.listed(self._workspace):
+            actions = (
+                {"Replace": "danger"} if name == DATASET_INFO else {"Keep both": "plain", "Replace": "danger"}
+            )
+            if not (answer := await choose(f"Replace {name}?", self._loss(name), actions)):
+                return
+            name = name if answer == "Replace" else self._workspace.unused(name)
+        async with received(file, self._workspace.inside(Path(name).parent)) as path:
+            await asyncio.to_thread(uploads.keep, self._workspace, path, name)
+        self._use(name)
+        self._show_change()
+
+    def _use(self, name: str) -> None:
+        if name == DATASET_INFO:
+            ui.notify(f"The data sets in {name} are now among the choices of data.")
+        elif not uploads.is_code(name):
+            self._form.set("dataset", name)
+        else:
+            ui.notify(f"The functions in {name} are now among the choices of reward and metric.")
+            functions, option = uploads.functions_in(self._workspace, name), self._code_option
+            if len(functions) == 1 and option in self._form.labels and option not in self._form.values:
+                self._form.set(option, functions[0])
+
+    async def _remove(self, name: str) -> None:
+        if await confirm(f"Remove {name}?", self._loss(name), "Remove the file"):
+            uploads.remove(self._workspace, name)
+            if self._form.values.get("dataset") == name:
+                self._form.set("dataset", "")
+            self._show_change()
+
+    def _loss(self, name: str) -> str:
+        loss = "The file that is there now is deleted, and that cannot be undone."
+        if runs := uploads.readers(self._workspace, name):
+            loss += f" These unfinished runs read it, and may not resume without it: {', '.join(runs)}."
+        return loss
+
+    def _show_change(self) -> None:
+        self._list()
+        self._form.suggest_anew()
+        self._form.refresh()

@@ -1,0 +1,171 @@
+"""Uses the forms as someone in a hurry does."""
+
+import json
+import re
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from transformers import AutoModelForCausalLM
+
+import llmtune
+from browsing import (
+    REWARD,
+    choose,
+    enter,
+    field,
+    has_status,
+    is_checked,
+    load_form,
+    press,
+    text_field,
+    upload,
+    visit,
+)
+
+pytestmark = pytest.mark.browser
+
+TICKETS = "Body text;Team, assigned\n" + "".join(f"Ticket {number};Billing\n" for number in range(30))
+
+
+def type_in(page, label, text):
+    """Unlike `enter`, it leaves the field unconfirmed."""
+    text_field(page, label).fill(text)
+
+
+def holds(page, label, text):
+    expect(text_field(page, label)).to_have_value(text)
+
+
+def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app):
+    visit(page, app, "/new")
+    enter(page, "Model", "tiny")
+    page.get_by_role("radio", name="grpo").click()
+    expect(field(page, "Reward function")).to_be_visible()
+    upload(page, "Upload", "score.py", REWARD)
+    holds(page, "Reward function", "rewards/score.py:length")
+    type_in(page, "Learning rate", "3e-5")
+    page.get_by_role("link", name="Look at the data first").click()
+    form = (draft := app.folder / ".llmtune_ui/draft.yaml").read_text()
+    press(page, "Try the sample data")
+    enter(page, "Data", "data/samples/sums.jsonl")
+    expect(page.get_by_role("heading", name="Prompts and completions")).to_be_visible()
+    expect(field(page, "Read as")).to_contain_text("Prompts")
+    assert draft.read_text() == form
+
+    press(page, "Train on this")
+    is_checked(page)
+    command = page.locator(".code").first
+    expect(command).to_contain_text(re.compile("grpo.*sums.jsonl.*score.py:length.*3e-05", re.S))
+    page.get_by_role("radio", name="sft").click()
+    expect(page.locator(".notice.info")).to_contain_text("“Reward function”")
+    is_checked(page)
+    expect(command).not_to_contain_text("score.py")
+    page.get_by_role("radio", name="grpo").click()
+    expect(command).to_contain_text("score.py")
+    press(page, "Reset")
+    expect(field(page, "Reward function")).to_have_count(0)
+    press(page, "Previous form")
+    holds(page, "Reward function", "rewards/score.py:length")
+
+
+def test_every_mistake_is_marked_and_start_takes_what_was_just_typed_and_asks_before_replacing(page, app):
+    flags = {"model": app.folder / "tiny", "bf16": False, "cache_dir": app.folder.parent / "cache"}
+    llmtune.train(
+        **flags, dataset=app.folder / "chats.jsonl", max_steps=1, output_dir=app.folder / "runs/old"
+    )
+    recipe = {"model_name_or_path": "tiny", "dataset": "chats.jsonl", "max_steps": 2, "bf16": False}
+    load_form(page, app, recipe | {"output_dir": "runs/old", "overwrite_output_dir": True})
+    expect(page.locator(".notice.warning")).to_contain_text("replaces the finished run runs/old")
+    expect(page.locator(".notice.good")).to_have_count(0)
+
+    wrong = {"Model": "./absent", "Save as": "data", "Learning rate": "true", "Epochs": "null"}
+    for label, text in wrong.items():
+        type_in(page, label, text)
+    press(page, "Start")
+    expect(page.locator(".q-field--error .q-field__label")).to_have_text(list(wrong))
+    press(page, "Empty the marked settings")
+    holds(page, "Epochs", "")
+
+    for label, text in {"Model": "tiny", "Save as": "runs/old", "Learning rate": "0.003"}.items():
+        type_in(page, label, text)
+    page.get_by_role("button", name="Start").click(click_count=2, delay=100)
+    expect(page.get_by_role("heading", name="Replace runs/old?")).to_be_visible()
+    assert not (app.folder / "runs/old/llmtune_ui").exists()
+    press(page, "Replace the run")
+    has_status(page, "finished")
+    [run] = llmtune.list_runs(app.folder / "runs/old")
+    assert (run.step, run.settings["learning_rate"]) == (2, 0.003)
+
+
+def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app):
+    visit(page, app, "/new")
+    with page.expect_navigation():
+        press(page, "Reset")
+    visit(page, app, "/data")
+    enter(page, "Model", "tiny")
+    upload(page, "Upload", "tickets.csv", TICKETS)
+    expect(page.locator(".notice.error .lines")).to_have_text("Choose “Prompt column” and “Response column”.")
+    expect(field(page, "Response column")).to_be_in_viewport()
+    choose(page, "Prompt column", "Body text")
+    choose(page, "Response column", "Team, assigned")
+    expect(page.locator(".sample mark")).to_have_text("Billing<|im_end|>")
+
+    upload(page, "Upload", "tickets.csv", TICKETS.replace("Billing", "Sales"))
+    press(page, "Replace")
+    expect(page.locator(".sample mark")).to_have_text("Sales<|im_end|>")
+    enter(page, "Data", "chats.jsonl")  # which has other columns
+    expect(page.get_by_role("heading", name="Chat messages")).to_be_visible()
+
+    entry = {"file_name": "tickets.csv", "columns": {"prompt": "Team, assigned", "response": "Body text"}}
+    upload(page, "Upload", "dataset_info.json", json.dumps({"reversed": entry}))
+    press(page, "Choose the data")
+    page.locator(".q-menu").get_by_text("reversed").click()
+    expect(page.locator(".sample mark")).to_have_text("Ticket 0<|im_end|>")
+
+    page.get_by_text("Uploaded files").click()
+    press(page, "Remove data/tickets.csv")
+    press(page, "Remove the file")
+    expect(page.locator(".notice.error")).to_contain_text("There is no data file data/tickets.csv")
+
+
+def test_an_evaluation_asks_for_columns_and_draws_the_fields_that_its_errors_name(page, app, trained):
+    visit(page, app, "/run?name=runs/good")
+    press(page, "Evaluate")
+    page.wait_for_url("**/evaluate?*")
+    upload(page, "Upload", "test.csv", TICKETS)
+    holds(page, "Test data", "data/test.csv")
+    enter(page, "Metric", "judge")
+    expect(field(page, "Judge url")).to_be_visible()
+    enter(page, "Metric", "text")
+    type_in(page, "Completion length", "2")
+    expect(field(page, "Prompt column")).to_contain_text("Choose “Prompt column” and “Response column”.")
+    choose(page, "Prompt column", "Body text")
+    choose(page, "Response column", "Team, assigned")
+    type_in(page, "Records", "3")
+    press(page, "Evaluate")
+    expect(page.get_by_text("3 items. A bar is")).to_be_visible()
+
+
+def test_an_export_takes_the_typed_name_starts_once_and_can_be_stopped(page, app, trained):
+    visit(page, app, "/export?run=runs/good")
+    type_in(page, "Save as", "chats.jsonl")
+    page.get_by_role("button", name="Export").dispatch_event("click")  # as a tap, it leaves the focus
+    expect(field(page, "Save as")).to_contain_text("“Save as” chats.jsonl is a file")
+    type_in(page, "Save as", "exports/typed")
+    page.get_by_role("button", name="Export").dblclick()
+    expect(page.locator(".notice").first).to_contain_text("That is fine")
+    expect(page.locator(".code").first).to_contain_text("llmtune serve --model_name_or_path exports/typed")
+    assert (app.folder / "runs/good/llmtune_ui/export/log.txt").read_text().count("Saved in") == 1
+    weights = [
+        AutoModelForCausalLM.from_pretrained(app.folder / name).state_dict()
+        for name in ("exports/typed", "runs/good")
+    ]
+    torch.testing.assert_close(*weights)
+
+    press(page, "Export")
+    press(page, "Replace the export")
+    expect(page.get_by_text("Exporting and checking")).to_be_visible()
+    press(page, "Stop")
+    expect(page.get_by_text("It was stopped before its end.")).to_be_visible()
+    assert [path.name for path in (app.folder / "exports").iterdir()] == ["typed"]
