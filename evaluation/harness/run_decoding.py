@@ -6,12 +6,14 @@ The peers get the adapter merged beforehand, and that is not timed. All three sa
 import copy
 import itertools
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -28,8 +30,8 @@ from harness.device import DEVICE
 from harness.job import LORA_RANK, receive_job, write_result
 from harness.shapes import SIZES
 from llmtune.distributed.precision import Precision
-from llmtune.generation.generator import Generator
-from llmtune.generation.sampling import Decoding
+from llmtune.generation.generator import SHARE_FOR_CACHE, Generator
+from llmtune.generation.sampling import Decoding, PartialCompletion
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.wrapper import ModelWrapper
@@ -40,6 +42,7 @@ _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 _TIMEOUT = 300  # seconds
 _CPU_CACHE_SHARE = 0.15  # the default of continuous batching takes most of the host's memory
 _SAMPLES = 8  # of each prompt in a group
+_PROMPT_TOKENS, _BYTES_A_LOGIT = 48, 24
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,7 @@ def synthetic_workload(model: str, size_name: str) -> Workload:
 
 def compare(base: PreTrainedModel, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:
     """Yields each engine's generated tokens a second, as medians over the rounds."""
-    torch.manual_seed(0)
-    model = get_peft_model(base, LoraConfig(r=LORA_RANK, target_modules="all-linear")).eval()
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.005)
+    model = _with_lora(base)
     merged = copy.deepcopy(model).merge_and_unload()
     merged.generation_config = GenerationConfig(
         do_sample=True,
@@ -111,6 +110,62 @@ def compare(base: PreTrainedModel, workload: Workload) -> Iterator[tuple[str, di
         yield "continuous batching", measure(engine)
 
 
+def uneven(
+    base: PreTrainedModel, count: int, limit: int, memory: float
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Times completions of `limit` / 10 to `limit` tokens, whose cache gets that share of their full size.
+
+    The lengths are spread evenly on a log scale, and the generator learns each only when it is reached.
+    """
+    rng, config, wrapper = random.Random(0), base.config, _wrapped(_with_lora(base))
+    lengths = rng.sample([round(limit * 0.1 ** (index / (count - 1))) for index in range(count)], count)
+
+    class Uneven(Generator):
+        def _start(self, prompt: list[int], seed: int, max_new_tokens: int) -> PartialCompletion:
+            completion = super()._start(prompt, seed, max_new_tokens)
+            completion.stops = _StopAfter(completion.ids, lengths[seed])
+            return completion
+
+    token_bytes = (
+        2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * base.dtype.itemsize
+    )
+    room = count * (memory * (_PROMPT_TOKENS + limit) * token_bytes + config.vocab_size * _BYTES_A_LOGIT)
+    prompts = [rng.choices(range(100, 10_000), k=_PROMPT_TOKENS) for _ in range(count)]
+    generator, budget = Uneven(wrapper, (), Decoding(limit, 1.0)), _MICRO_BATCH_TOKENS[base.device.type]
+    generator.sample(prompts[:2], range(2), budget, limits=[min(limit, 16)] * 2)  # to warm up
+    for name, batch in (
+        (f"{_SAMPLES} samples a prompt", prompts[::_SAMPLES] * _SAMPLES),
+        ("distinct prompts", prompts),
+    ):
+        began, began_on_cpu = time.perf_counter(), time.process_time()
+        with patch("llmtune.generation.generator.free_memory", lambda _: room / SHARE_FOR_CACHE):
+            completions = generator.generate(batch, range(count), budget)
+        seconds = {
+            "tokens/s": time.perf_counter() - began,
+            "tokens/CPU s": time.process_time() - began_on_cpu,
+        }
+        assert list(map(len, completions)) == lengths
+        yield name, {column: sum(lengths) / value for column, value in seconds.items()}
+
+
+@dataclass
+class _StopAfter:
+    ids: list[int]
+    length: int
+
+    def __contains__(self, _: object) -> bool:
+        return len(self.ids) == self.length
+
+
+def _with_lora(base: PreTrainedModel) -> PeftModel:
+    torch.manual_seed(0)
+    model = get_peft_model(base, LoraConfig(r=LORA_RANK, target_modules="all-linear")).eval()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.005)
+    return model
+
+
 def _tokens_per_second(engine: Engine, prompts: Prompts) -> float:
     began = time.perf_counter()
     completions = engine(prompts)
@@ -118,12 +173,15 @@ def _tokens_per_second(engine: Engine, prompts: Prompts) -> float:
     return sum(map(len, completions)) / (time.perf_counter() - began)
 
 
-def _llmtune(model: PeftModel, workload: Workload) -> Engine:
+def _wrapped(model: PeftModel) -> ModelWrapper:
     """Uses llmtune's internals, because its public interface cannot time a batch apart from loading."""
     placement = Placement(model.device, Precision(model.dtype, torch.float32))
-    wrapper = ModelWrapper(model, placement, choose_paths(model, placement, range(100, 124)))
+    return ModelWrapper(model, placement, choose_paths(model, placement, range(100, 124)))
+
+
+def _llmtune(model: PeftModel, workload: Workload) -> Engine:
     generator = Generator(
-        wrapper, set(workload.stops), Decoding(workload.new_tokens, 1.0), workload.batch_size
+        _wrapped(model), set(workload.stops), Decoding(workload.new_tokens, 1.0), workload.batch_size
     )
     seeds, budget = itertools.count(), _MICRO_BATCH_TOKENS[model.device.type]
     return lambda prompts: generator.generate(prompts, [next(seeds) for _ in prompts], budget)
@@ -171,13 +229,14 @@ def _continuous(model: PreTrainedModel, batch_size: int) -> Iterator[Engine]:
 def main() -> None:
     job, rates = receive_job(), {}
     name, dtype = job.flags["model_name_or_path"], torch.bfloat16 if job.flags["bf16"] else torch.float32
+    workload = None
     if "dataset" in job.flags:
         workload = alpaca_workload(name, job.flags["dataset"])
-    else:
+    elif "size" in job.options:
         workload = synthetic_workload(name, job.options["size"])
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
-    for engine, columns in compare(model, workload):
-        rates[engine] = columns
+    for row, columns in compare(model, workload) if workload else uneven(model, **job.options):
+        rates[row] = columns
         write_result(rates)
 
 

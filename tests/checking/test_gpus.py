@@ -92,10 +92,10 @@ def test_deepspeeds_batch_size_is_that_of_all_the_gpus(job):
 
 
 def test_a_rollout_has_a_kv_cache(job):
-    flags = {"stage": "grpo", "reward_function": "text", "max_new_tokens": 500, "num_generations": 4}
+    flags = {"stage": "grpo", "reward_function": "text", "max_new_tokens": 600, "num_generations": 4}
     found = llmtune.check(**job, **flags, gpus="H100").findings
-    prompt_tokens = found["data"][0]["longest"]
-    assert found["memory"]["parts"]["KV cache"] == 8 * (prompt_tokens + 500) * 32 * 2 * 8 * 128 * 2
+    assert 512 < found["data"][0]["longest"] + 600 <= 768  # three pages
+    assert found["memory"]["parts"]["KV cache"] == 8 * 768 * 32 * 2 * 8 * 128 * 2
 
 
 @pytest.mark.parametrize(

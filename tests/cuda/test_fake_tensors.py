@@ -14,8 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from llmtune.distributed.precision import Precision, cast
 from llmtune.generation.cuda_graph import ReplayedCache
-from llmtune.generation.layout import in_rows
 from llmtune.generation.sampling import PartialCompletion
+from llmtune.generation.scheduler import Scheduler
+from llmtune.models.kernels import paged_attention
 from llmtune.models.kernels.attention import SDPA, TORCH_FLASH
 from llmtune.training.loss import LossSums
 from llmtune.training.trainer import Trainer
@@ -104,7 +105,14 @@ def test_a_stages_loss_stays_on_the_gpu(stage, kernel, train, pinned, monkeypatc
     assert loss.value.requires_grad and len(pinned) >= 7
 
 
-def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
+@pytest.mark.parametrize("kernel", ["BlockTable", "FlashByPage", "Portable"])
+def test_a_replayed_step_reads_nothing_on_the_host(kernel, train, pinned, monkeypatch):
+    if kernel == "BlockTable" and torch.__version__ < "2.13":
+        pytest.skip("this torch takes no block table")
+    monkeypatch.setattr(
+        "llmtune.models.kernels.cached_attention.proven_flash_kernel",
+        lambda *_: getattr(paged_attention, kernel),
+    )
     for name in (
         "get_sync_debug_mode",
         "set_sync_debug_mode",
@@ -126,7 +134,7 @@ def test_a_replayed_step_reads_nothing_on_the_host(train, pinned, monkeypatch):
                 for sequence in going:
                     sequence.ids.append(4)
 
-            ReplayedCache(wrapper, in_rows(completions, 2), 2, micro_batch_tokens=64).run(add_tokens)
+            ReplayedCache(wrapper, Scheduler(completions, 2, 256, 8), micro_batch_tokens=64).run(add_tokens)
     assert [(tensor.device, tensor.dtype, len(tensor)) for tensor in seen] == [
         (CUDA, torch.bfloat16, n) for n in (2, 1)
     ]

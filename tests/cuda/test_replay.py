@@ -1,5 +1,7 @@
 """Decoding with fixed shapes, which a GPU replays as a graph, against the model on whole sequences."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -17,7 +19,7 @@ PROMPTS = [[*SHARED, 5, 6], [0], [0, 40, 41], [*SHARED, 7], [*SHARED, 5, 6]]
 
 @pytest.fixture
 def generator(device, monkeypatch):
-    monkeypatch.setattr("llmtune.generation.generator.may_replay", lambda wrapper: True)
+    monkeypatch.setattr("llmtune.generation.generator._GRAPH_DEVICES", [device.type])
     dtype = torch.float32 if device.type == "cpu" else torch.float16
 
     def make(model, batch_size=8):
@@ -43,13 +45,13 @@ def test_each_token_is_the_likeliest_while_others_finish(
 ):
     made, batches = generator(model := make_model(family, **changes), batch_size), []
     if batch_size == 2:  # the step then has several shapes
-        monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SEQUENCES", 1)
+        monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SLOTS_IN_ALL", 1)
         monkeypatch.setattr("llmtune.generation.cuda_graph._FEWEST_SLOTS", 1)
 
     class Counted(ReplayedCache):
-        def _step(self, inputs, *shape):
-            prediction = super()._step(inputs, *shape)
-            batches.append((len(inputs), any(capture.graph for capture in self.captures.values())))
+        def _step(self, running):
+            prediction = super()._step(running)
+            batches.append((len(running), any(capture.graph for capture in self.captures.values())))
             return prediction
 
     monkeypatch.setattr("llmtune.generation.generator.ReplayedCache", Counted)
@@ -78,7 +80,23 @@ def test_a_step_compiles_once_and_whole_while_prompts_come_and_go(room, monkeypa
     torch.compiler.reset()
     monkeypatch.setattr("llmtune.generation.generator.KVCache", Compiled)
     assert made.generate(PROMPTS * 2, range(10), 16) == expected and len(set(map(len, expected))) > 2
-    assert len(graphs) == 1 and len(steps) >= max(map(len, expected))
+    assert len(graphs) == 1 and len(steps) >= max(map(len, expected)) - 1  # the first needs no step
+
+
+def test_gathered_weights_are_merged_and_replayed_under_zero3(generator, monkeypatch):
+    model = get_peft_model(make_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    made, steps, adapter_calls = generator(model), [], []
+    expected = made.generate(PROMPTS, [0] * 5, 16)
+    made.model = made.model.variant(placement=replace(made.model.placement, zero3={"stage": 3}))
+    replay = ReplayedCache._replay
+    monkeypatch.setattr(ReplayedCache, "_replay", lambda *arguments: steps.append(1) or replay(*arguments))
+    adapter = model.base_model.model.model.layers[0].mlp.up_proj.lora_A.default
+    adapter.register_forward_hook(lambda *_: adapter_calls.append(1))
+    assert made.generate(PROMPTS, [0] * 5, 16) == expected and steps and not adapter_calls
+
+    steps.clear()  # and a later call, in which they are not gathered, must do neither
+    monkeypatch.setattr("llmtune.generation.generator.is_whole", lambda model: False)
+    assert all(made.generate(PROMPTS, [0] * 5, 16)) and adapter_calls and not steps
 
 
 @pytest.mark.cuda

@@ -8,6 +8,7 @@ from llmtune.distributed.precision import Precision
 from llmtune.generation.generator import Generator
 from llmtune.generation.kv_cache import KVCache
 from llmtune.generation.sampling import Decoding, PartialCompletion, sample_tokens
+from llmtune.generation.scheduler import Scheduler
 from llmtune.models.placement import Placement
 from llmtune.models.probe import choose_paths
 from llmtune.models.wrapper import ModelWrapper
@@ -98,19 +99,19 @@ def test_rounding_in_bf16_does_not_fail_the_probe(device, caplog):
 def test_new_prompts_take_the_places_of_finished_ones(family, copies, caplog):
     model, decoding = make_model(family), Decoding(25, temperature=1.0)
     distinct = [[first, *range(4, 12 + first % 3)] for first in range(36 // copies)]
-    prompts, seeds, passes = distinct * copies, range(36), []
+    prompts, seeds, steps = distinct * copies, range(36), []
     made = generator(model, decoding, batch_size=6)
     made.generate(prompts[:1], [0], 64)  # its first call also probes
 
-    def note(_, args, keywords, output):
-        passes.append((0 in keywords["position_ids"], output.logits.shape[1]))
+    def note(_, args, keywords):
+        if 0 not in keywords["position_ids"]:
+            steps.append(keywords["input_ids"].shape[1])
 
-    with model.register_forward_hook(note, with_kwargs=True):
+    with model.register_forward_pre_hook(note, with_kwargs=True):
         answers = made.generate(prompts, seeds, 512)
     assert answers == generator(model, decoding, batch_size=1, pack=False).generate(prompts, seeds, 64)
-    assert max(size for _, size in passes) <= 6 and not caplog.text
-    if copies == 1:  # a step has more completions than the pass before it had prompts
-        assert any(is_prompt and size < after for (is_prompt, size), (_, after) in itertools.pairwise(passes))
+    # The batch is full for as long as any completion waits.
+    assert steps[0] == 6 and steps == sorted(steps, reverse=True) and not caplog.text
 
 
 def caches_of(made, prompts, monkeypatch):
@@ -126,20 +127,41 @@ def caches_of(made, prompts, monkeypatch):
 
 
 def test_a_prompt_is_stored_once_for_all_its_samples(monkeypatch):
-    prompts = [[first, *range(5, 104)] for first in (0, 1, 2) for _ in range(8)]
+    prompts = [[*range(5, 37), middle, *range(5, 72)] for middle in (0, 1, 2) for _ in range(8)]
     _, cache = caches_of(generator(make_model(), Decoding(4, 1.0), None), prompts, monkeypatch)
-    assert cache.store.shape == (3, 128)  # 100 tokens of a prompt and 8 x 3 of its completions, rounded up
+    # All share a page of 32 tokens, a prompt's samples two more, and each has its last one to itself.
+    assert cache.scheduler.pool.highest == 1 + 3 * 2 + 24
 
 
-def test_the_batch_follows_the_free_memory_unless_it_is_given(monkeypatch):
+def test_the_cache_follows_the_free_memory(monkeypatch):
     prompts, found = [[first, *range(5, 104)] for first in range(64)], {}
     for size, free in [(None, 1e9), (None, 1e6), (None, 0), (64, 0)]:
         monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device, free=free: free)
         answers, cache = caches_of(generator(make_model(), Decoding(4, 1.0), size), prompts, monkeypatch)
-        found[size, free] = cache.store.shape[0], sum(buffer.nbytes for buffer in cache.store.buffers())
+        found[size, free] = cache.scheduler.pool.count, sum(buffer.nbytes for buffer in cache.store.buffers())
         assert answers == found.setdefault("answers", answers)
-    assert [found[case][0] for case in [(None, 1e9), (None, 0), (64, 0)]] == [64, 1, 64]
-    assert 2e5 < found[None, 1e6][1] < 6e5
+    assert [found[case][0] for case in [(None, 1e9), (None, 0), (64, 0)]] == [64 * 4, 4, 4]
+    assert 3e5 <= found[None, 1e6][1] < 6e5
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+def test_a_completion_that_loses_its_pages_goes_on_as_if_it_had_not(family, monkeypatch, caplog):
+    monkeypatch.setattr("llmtune.models.kernels.cached_attention.PORTABLE_PAGE", 4)
+    monkeypatch.setattr(
+        "llmtune.generation.generator.Scheduler", lambda *arguments: Scheduler(*arguments[:3], max_pages=20)
+    )
+    made, starts, streamed, ends = generator(model := make_model(family), Decoding(24, 1.0)), [], [], []
+    made.stops = range(200, 208)
+    made.generate(PROMPTS[:1], [0], 64)  # its first call also probes
+    prefill = KVCache._prefill
+    monkeypatch.setattr(
+        KVCache, "_prefill", lambda *arguments: starts.extend(arguments[2]) or prefill(*arguments)
+    )
+    answers = made.generate(PROMPTS * 2, range(10), 32, streamed.append, lambda: ends.append(1))
+    alone = generator(model, made.decoding, batch_size=1, pack=False)
+    alone.stops = made.stops
+    assert answers == alone.generate(PROMPTS * 2, range(10), 64) and not caplog.text
+    assert len(starts) > len(ends) == 10 and sorted(streamed) == sorted(itertools.chain(*answers))
 
 
 def test_each_seed_and_each_token_has_noise_of_its_own():

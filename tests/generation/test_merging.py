@@ -45,10 +45,10 @@ def operators_a_token(model, batch):
     return counts[2] - counts[1]
 
 
-def test_a_token_takes_the_bases_operators_and_one_attention_call_a_layer_in_any_batch():
+def test_a_token_takes_the_bases_operators_and_two_reads_of_the_cache_a_layer_in_any_batch():
     base = operators_a_token(make_model().requires_grad_(False), 2)
     assert operators_a_token(adapted(), 2) == operators_a_token(adapted(), 32) == base
-    assert base["_scaled_dot_product_flash_attention_for_cpu"] == 2
+    assert base["_embedding_bag_forward_only"] == 2 * 2
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])

@@ -12,6 +12,7 @@ from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.generator import Generator
 from llmtune.generation.kv_cache import KVCache
 from llmtune.generation.sampling import Decoding
+from llmtune.generation.scheduler import Scheduler
 from llmtune.models.kernels import recurrent
 from llmtune.training.memory.savings import Savings
 from reference import mean_loss
@@ -137,7 +138,11 @@ def test_a_gpu_packs_with_the_kernels_that_are_installed(family, caplog):
     [*itertools.product(PACKED, [KVCache]), *itertools.product(KINDS, [ReplayedCache])],
 )
 def test_sampled_tokens_have_the_probabilities_that_stock_gives_them(family, cache_type, monkeypatch, caplog):
-    """Twelve completions pass through six slots, so states are copied, moved and replaced."""
+    """Twelve completions pass through a batch of six and few pages, so states are moved and read again."""
+    monkeypatch.setattr("llmtune.models.kernels.cached_attention.PORTABLE_PAGE", 4)
+    monkeypatch.setattr(
+        "llmtune.generation.generator.Scheduler", lambda *arguments: Scheduler(*arguments[:3], max_pages=24)
+    )
     monkeypatch.setattr("llmtune.generation.generator.KVCache", cache_type)
     model = with_long_memory(family)
     prompts = [[0], STEM[:9], STEM[:10], STEM, tokens(20, 1), STEM[:9] + tokens(2, 2)] * 2
@@ -158,6 +163,6 @@ def test_a_prompt_is_read_once_and_the_states_count_against_the_free_memory(monk
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     generator.generate([STEM] * 8, range(8), 512)
     state_bytes = 4 * 128 * 128 * 4
-    monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device: 10 * state_bytes)
+    monkeypatch.setattr("llmtune.generation.generator.free_memory", lambda device: 30 * state_bytes)
     generator.generate([STEM] * 8, range(8), 512)
     assert widths == [70, 8, 70, 4, 70, 4]

@@ -77,6 +77,36 @@ def triton_replaced_by(launch: Callable[..., None]) -> Iterator[None]:
         yield
 
 
+def flash_attention_over_ranges(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    query_bounds: torch.Tensor,
+    key_starts: torch.Tensor,
+    key_counts: torch.Tensor,
+    longest: tuple[int, int],
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attends from each segment of queries to any range of the keys, as torch 2.11's `varlen_attn` cannot.
+
+    Returns the output, and the logarithms of the softmax's sums [heads, queries].
+    """
+    output, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        query_bounds,
+        key_starts,
+        *longest,
+        0.0,
+        False,
+        False,
+        scale=scale,
+        seqused_k=key_counts,
+    )
+    return output, log_sums
+
+
 def supports_sdpa(model: PreTrainedModel) -> bool:
     return model._supports_sdpa
 

@@ -3,28 +3,22 @@
 import functools
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from llmtune.data.batches import to_device
-from llmtune.distributed.sharding import is_whole
-from llmtune.generation.kv_cache import Input, KVCache, StepOutput
-from llmtune.generation.layout import Row
+from llmtune.generation.kv_cache import KVCache, StepOutput
+from llmtune.generation.scheduler import CacheEntry, Scheduler
 from llmtune.models.wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
 
 # Below these, a smaller step would save less time than its graph takes to capture.
-_FEWEST_SEQUENCES, _FEWEST_SLOTS = 64, 1024
-
-
-def may_replay(model: ModelWrapper) -> bool:
-    """Tells whether a graph can work, for which the weights must not move."""
-    return model.placement.device.type == "cuda" and model.placement.allows_fusing and is_whole(model.lm)
+_FEWEST_SLOTS, _FEWEST_SLOTS_IN_ALL = 1024, 64 * 1024
 
 
 @dataclass
@@ -36,47 +30,38 @@ class _Capture:
 
 
 class ReplayedCache(KVCache):
-    """Every step reads full rows, padded where need be. A large cache has a shape for each power of two."""
+    """Pads a step's completions and their pages to powers of two, and keeps a graph for each such shape."""
 
-    def __init__(
-        self, model: ModelWrapper, rows: Sequence[Row], height: int, micro_batch_tokens: int
-    ) -> None:
-        super().__init__(model, rows, height, micro_batch_tokens)
-        self.captures: dict[tuple[int, int], _Capture] = {}
+    def __init__(self, model: ModelWrapper, scheduler: Scheduler, micro_batch_tokens: int) -> None:
+        super().__init__(model, scheduler, micro_batch_tokens)
+        self.captures: dict[tuple[int, ...], _Capture] = {}
+        self._memory: Any = None  # which the graphs share, as only one runs at a time
 
-    def _step(self, inputs: list[Input], height: int, width: int) -> StepOutput:
-        height = min(_power_of_two(max(height, _FEWEST_SEQUENCES // self._per_row)), self._height)
-        width = min(_power_of_two(max(width, _FEWEST_SLOTS)), self._width)
-        self.store.clear_up_to(width)
-        # Padding writes to the spare slot and sees it, because a query without keys would give NaN.
-        padded = [
-            Input(0, 0, row, sequence, width - 1)
-            for row in range(height)
-            for sequence in range(self._per_row)
-        ]
-        indices = [token.row * self._per_row + token.sequence for token in inputs]
-        for index, token in zip(indices, inputs, strict=True):
-            padded[index] = token
-        output = self._replay(to_device(torch.tensor(padded), self._device), height, width)
-        unpadded = to_device(torch.tensor(indices), self._device)
-        return StepOutput(*(tensor[unpadded] for tensor in output))
+    def _step(self, running: list[CacheEntry]) -> StepOutput:
+        scheduler, pages = self.scheduler, max(len(entry.pages) for entry in running)
+        width = min(_power_of_two(max(pages, _FEWEST_SLOTS // scheduler.page_size)), scheduler.most_pages)
+        fewest = _FEWEST_SLOTS_IN_ALL // max(width * scheduler.page_size, _FEWEST_SLOTS)
+        height = min(_power_of_two(max(len(running), fewest)), scheduler.batch_size)
+        output = self._replay(self._inputs(running, height, width))
+        return StepOutput(*(tensor[: len(running)] for tensor in output))
 
-    def _replay(self, inputs: Tensor, height: int, width: int) -> StepOutput:
-        capture = self.captures.get((height, width))
+    def _replay(self, inputs: Tensor) -> StepOutput:
+        capture = self.captures.get(inputs.shape)
         if capture is None:  # a shape's first step compiles and allocates
             with _noting_waits(self._device) as waits:
-                output = self.decode(inputs, height, width)
+                output = self.decode(inputs)
             if waits:
                 _warn_of_waits()
-            self.captures[height, width] = _Capture(inputs, output, can_replay=inputs.is_cuda and not waits)
+            self.captures[inputs.shape] = _Capture(inputs, output, can_replay=inputs.is_cuda and not waits)
             return output
         if not capture.can_replay:
-            return self.decode(inputs, height, width)
+            return self.decode(inputs)
         capture.inputs.copy_(inputs)
         if capture.graph is None:
             capture.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(capture.graph, capture_error_mode="thread_local"):
-                capture.output = self.decode(capture.inputs, height, width)
+            with torch.cuda.graph(capture.graph, self._memory, capture_error_mode="thread_local"):
+                capture.output = self.decode(capture.inputs)
+            self._memory = capture.graph.pool()
         capture.graph.replay()
         return capture.output
 

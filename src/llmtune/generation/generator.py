@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,11 +17,12 @@ from llmtune.data.examples import Context, TokenSequence
 from llmtune.data.images.ids import without_images
 from llmtune.distributed.memory import free_memory
 from llmtune.distributed.sharding import is_whole
-from llmtune.generation.cuda_graph import ReplayedCache, may_replay
+from llmtune.generation.cuda_graph import ReplayedCache
 from llmtune.generation.kv_cache import KVCache, StepOutput
-from llmtune.generation.layout import Row, in_rows, sequences_per_row
 from llmtune.generation.padded import generate_padded
 from llmtune.generation.sampling import Decoding, PartialCompletion, SampledTokens, extend
+from llmtune.generation.scheduler import Scheduler
+from llmtune.models.kernels.cached_attention import page_size_for
 from llmtune.models.kernels.comparison import TOLERANCE, problem_of
 from llmtune.models.kernels.few_tokens import in_blocks
 from llmtune.models.kernels.logprobs import from_logits
@@ -34,11 +36,16 @@ from llmtune.models.wrapper import ModelWrapper
 logger = logging.getLogger(__name__)
 
 _TOKENS_WORTH_A_GRAPH, _PROBE_STEPS = 16, 3
+_GRAPH_DEVICES = ("cuda",)
 # Beyond these, a step's matrix products gain little speed. The size of a padded batch's cache is unknown.
 _CPU_BATCH, _GPU_BATCH, _PADDED_BATCH = 64, 256, 32
 # These are shares of the free memory. The rest is for reading prompts, and for the allocator.
 _SHARE_FOR_MERGING, SHARE_FOR_CACHE = 0.25, 0.6
-_BYTES_A_LOGIT, _BYTES_A_MASK_ENTRY = 24, 32  # with the copies that sampling and attention make
+_BYTES_A_LOGIT = 24  # with the copies that sampling makes
+
+
+def default_batch_size(device: torch.device) -> int:
+    return _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
 
 
 @dataclass
@@ -48,15 +55,15 @@ class Generator:
     model: ModelWrapper
     stops: Collection[int]
     decoding: Decoding
-    batch_size: int | None = None  # by default it follows the free memory
+    batch_size: int | None = None  # the most completions in a step; fewer if the memory is short
     longest: int | None = None  # tokens of a prompt and completion together; by default the model's limit
     _probes: list[list[int]] = field(default_factory=list, init=False)  # prompts to compare fast paths on
-    _slot_bytes: int = field(default=0, init=False)  # a token's share of the cache, which the probe measures
+    _page_bytes: int = field(default=0, init=False)  # in all layers, as the probe measures it
     _state_bytes: int = field(default=0, init=False)  # a sequence's, in recurrent layers
 
     @property
     def largest_batch(self) -> int:
-        return self.batch_size or (_CPU_BATCH if self.model.placement.device.type == "cpu" else _GPU_BATCH)
+        return self.batch_size or default_batch_size(self.model.placement.device)
 
     def generate(
         self,
@@ -139,33 +146,37 @@ class Generator:
                         vision_of(self.model.paths),
                     )
                 return
-            cache_type = ReplayedCache if steps >= _TOKENS_WORTH_A_GRAPH and self._replays else KVCache
+            replays = steps >= _TOKENS_WORTH_A_GRAPH and self._weights_stay and self._replays
+            cache_type = ReplayedCache if replays else KVCache
             with self._decoding_layers(steps), self.model.fast_paths():
-                cache_type(self.model, *self._fit_rows(waiting), micro_batch_tokens).run(add_tokens)
+                cache_type(self.model, self._schedule(waiting), micro_batch_tokens).run(add_tokens)
+
+    @property
+    def _weights_stay(self) -> bool:
+        """Tells whether all weights are on the device for this call, as sharded ones are once gathered."""
+        return not self.model.placement.over_devices and is_whole(self.model.lm)
 
     @contextmanager
     def _decoding_layers(self, steps: int) -> Iterator[None]:
         lm, placement = self.model.lm, self.model.placement
         with ExitStack() as stack:
-            if placement.allows_fusing and is_whole(lm):
+            if self._weights_stay:
                 room = _SHARE_FOR_MERGING * free_memory(placement.device)
                 stack.enter_context(merging(lm, placement.precision.compute, steps, room))
                 stack.enter_context(in_blocks(lm))
             yield
 
-    def _fit_rows(self, completions: list[PartialCompletion]) -> tuple[list[Row], int]:
-        """Returns the cache's rows, and how many it holds at once. Halving keeps that number steady."""
+    def _schedule(self, completions: list[PartialCompletion]) -> Scheduler:
+        """Leaves at least half of the room to the pages. Halving keeps the batch's size steady."""
         size, room = self.largest_batch, SHARE_FOR_CACHE * free_memory(self.model.placement.device)
         vocabulary = self.model.config.get_text_config().vocab_size
-        while True:
-            rows = in_rows(completions, size)
-            per_row, width = sequences_per_row(rows), rows[0].width
-            height = min(size // per_row, len(rows))
-            sequence_bytes = width * _BYTES_A_MASK_ENTRY + vocabulary * _BYTES_A_LOGIT + self._state_bytes
-            row_bytes = width * self._slot_bytes + per_row * sequence_bytes
-            if self.batch_size or size == 1 or height * row_bytes <= room:
-                return rows, height
+        # Up to as many completions again have their prompts read ahead.
+        completion_bytes = vocabulary * _BYTES_A_LOGIT + 2 * self._state_bytes
+        while not self.batch_size and size > 1 and min(size, len(completions)) * completion_bytes > room / 2:
             size //= 2
+        room -= min(size, len(completions)) * completion_bytes
+        pages = room / self._page_bytes if self._page_bytes else math.inf
+        return Scheduler(completions, size, page_size_for(self.model.paths.kernels), pages)
 
     def _keep_outputs(self, completions: list[PartialCompletion], step: StepOutput, tokens: Tensor) -> None:
         model = self.model
@@ -206,7 +217,7 @@ class Generator:
     @functools.cached_property
     def _replays(self) -> bool:
         """Tells whether steps that are replayed as a CUDA graph give the model's own results."""
-        if not may_replay(self.model):
+        if self.model.placement.device.type not in _GRAPH_DEVICES:
             return False
         if problem := problem_of(functools.partial(self._check, ReplayedCache)):
             logger.warning("This model generates without a CUDA graph, which is slower: %s.", problem)
@@ -228,13 +239,14 @@ class Generator:
                 completion.ids.append(forced[id(completion)][len(completion.ids)])
                 last_logits[id(completion)] = logits
 
-        cache = cache_type(
-            self.model, in_rows(completions, len(completions)), len(completions), micro_batch_tokens=64
+        scheduler = Scheduler(
+            completions, len(completions), page_size_for(self.model.paths.kernels), math.inf
         )
+        cache = cache_type(self.model, scheduler, micro_batch_tokens=64)
         with self.model.fast_paths():
             cache.run(force)
-        self._slot_bytes = sum(buffer[0, 0].nbytes for buffer in cache.store.buffers())
-        self._state_bytes = sum(buffer[0, 0].nbytes for buffer in cache.states.buffers)
+        self._page_bytes = sum(buffer[0].nbytes for buffer in cache.store.buffers())
+        self._state_bytes = sum(buffer[0].nbytes for buffer in cache.states.buffers)
         self._compare(self._probes, torch.stack([last_logits[id(completion)] for completion in completions]))
 
     def _compare(self, sequences: Sequence[list[int]], logits: Tensor) -> None:

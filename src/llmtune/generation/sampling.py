@@ -83,6 +83,10 @@ class PartialCompletion:
     placeholder: int | None = None  # is never sampled, because a model reads it as a part of an image
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.ids)
+
+    @property
     def is_open(self) -> bool:
         return len(self.ids) < self.limit and not (self.ids and self.ids[-1] in self.stops)
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from llmtune.commands.check.micro_batches import MicroBatches, sample_micro_batches
 from llmtune.core.config.options import Config
-from llmtune.generation.generator import SHARE_FOR_CACHE
+from llmtune.generation.generator import SHARE_FOR_CACHE, default_batch_size
+from llmtune.generation.scheduler import capacity_for
+from llmtune.models.kernels.paged_attention import FLASH_PAGE, PORTABLE_PAGE
 from llmtune.training.memory.budget import Budget, BudgetSearch, allocator_slack, program_bytes
 from llmtune.training.memory.deployment import GPUS_OF_A_NODE, Deployment
 from llmtune.training.memory.state import VLLM_SPARE_SHARE, State, optimizer_bytes
@@ -43,7 +45,7 @@ class Estimate:
             "gradients and optimizer": self.state.optimizer,
             "activations": int(self.largest.total.peak * allocator_slack(self.deployment)),
             "auxiliary models": self.state.auxiliary_models,
-            "KV cache": self.completion_bytes * self.completions_at_once,
+            "KV cache": self._cache_bytes,
             "weights for generation": self._gathered_for_generation,
             "sleeping vLLM": self.state.sleeping_vllm,
             "vLLM awake, at least": self._awake_vllm,
@@ -94,17 +96,27 @@ class Estimate:
     @property
     def completion_bytes(self) -> int:
         token_bytes = self.largest.forward.cached * self.deployment.sequence_size  # a rank has some heads
-        return token_bytes * self.plan.longest // self.plan.stage.trained_models
+        page = FLASH_PAGE if self.deployment.device.type == "cuda" else PORTABLE_PAGE
+        return token_bytes * page * math.ceil(self.plan.longest / page) // self.plan.stage.trained_models
 
     @property
     def completions_at_once(self) -> int:
-        """The generator takes as many as the free memory holds."""
-        config, deployment = self.plan.config, self.deployment
+        """Counts those that fit at their full length. Shorter ones leave their pages to others."""
+        return min(self._cache_bytes // max(self.completion_bytes, 1), self._generation_batch_size)
+
+    @property
+    def _generation_batch_size(self) -> int:
+        return self.plan.config.generation_batch_size or default_batch_size(self.deployment.device)
+
+    @property
+    def _cache_bytes(self) -> int:
+        """The cache takes what its completions could fill, within the free memory. One always fits."""
         if not _samples_natively(self.plan.config, self.completions):
             return 0
-        taken = self.state.on_device + self._gathered_for_generation + program_bytes(deployment)
-        fitting = int(SHARE_FOR_CACHE * (deployment.capacity - taken) / max(self.completion_bytes, 1))
-        return min(self.completions, config.generation_batch_size or max(fitting, 1))
+        capacity = capacity_for(self._generation_batch_size, self.plan.stage.schedule.completions)
+        taken = self.state.on_device + self._gathered_for_generation + program_bytes(self.deployment)
+        room = max(int(SHARE_FOR_CACHE * (self.deployment.capacity - taken)), self.completion_bytes)
+        return min(min(self.completions, capacity) * self.completion_bytes, room)
 
     @property
     def _awake_vllm(self) -> int:

@@ -57,7 +57,7 @@ class DecodingOptions(Options):
     seed: NonNegativeInt | None = None
     """The seed for sampling. Default: 42, and a random one in chat."""
     generation_batch_size: Annotated[PositiveInt | None, Resume.FREE, Use.COMPLETING | Use.HARNESS] = None
-    """Number of completions to generate at once. Default: what fits in the free memory."""
+    """The most completions to generate at once. Default: 256 on a GPU, and 64 on a CPU."""
 
 
 class SelectionOptions(Options):

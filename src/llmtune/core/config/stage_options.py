@@ -182,7 +182,7 @@ class GenerationOptions(Options):
     max_new_tokens: PositiveInt = 1024
     """Maximum tokens of a completion. The default is 4096 with reasoning, and at most half the context."""
     generation_batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
-    """Number of completions that a process generates at once. Default: what fits in the free memory."""
+    """The most completions that a process generates at once. Default: 256 on a GPU, and 64 on a CPU."""
     ds3_gather_for_generation: Annotated[bool, Resume.FREE, Saved.IF_GIVEN] = True
     """Under ZeRO-3 and FSDP, gather the whole model to generate. With false, gather one layer at a time."""
 

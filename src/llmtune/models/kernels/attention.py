@@ -54,6 +54,10 @@ class LayerKind(NamedTuple):
     value_dim: int
     features: frozenset[str]
 
+    @classmethod
+    def of(cls, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> "LayerKind":
+        return cls(query.shape[1], key.shape[1], key.shape[2], value.shape[2], frozenset(variant.features))
+
     def __str__(self) -> str:
         sizes = f"{self.dim}" if self.dim == self.value_dim else f"{self.dim} and {self.value_dim}"
         return ", ".join([f"heads of size {sizes}", *sorted(self.features)])
@@ -188,21 +192,18 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, varian
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, variant: Variant) -> Tensor:
     mask = _mask(query, key.shape[2], plan, variant.window)
-    sinks = None if variant.sinks is None else variant.sinks[:, None]
-    return plain_attention(query, repeat_heads(key, query), repeat_heads(value, query), mask, variant, sinks)
+    weights = attention_weights(query @ repeat_heads(key, query).mT * variant.scale, mask, variant)
+    return dropout(weights.to(value.dtype), variant.dropout) @ repeat_heads(value, query)
 
 
-def plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: Variant, sinks: Tensor | None
-) -> Tensor:
-    """Takes states [batch, heads, tokens, dim], an additive mask, and any sinks as [heads, queries]."""
-    logits = query @ key.mT * variant.scale
+def attention_weights(logits: Tensor, mask: Tensor | float, variant: Variant) -> Tensor:
+    """Takes scaled logits [batch, heads, queries, keys] and an additive mask, and returns weights in fp32."""
     if variant.softcap is not None:
         logits = torch.tanh(logits / variant.softcap) * variant.softcap
-    logits = logits.float() + mask
-    if sinks is not None:
-        logits = torch.cat([logits, sinks.float()[..., None].expand(*logits.shape[:3], 1)], dim=-1)
-    return dropout(logits.softmax(-1)[..., : key.shape[2]].to(value.dtype), variant.dropout) @ value
+    logits, keys = logits.float() + mask, logits.shape[3]
+    if variant.sinks is not None:
+        logits = torch.cat([logits, variant.sinks.float()[:, None, None].expand(*logits.shape[:3], 1)], dim=3)
+    return logits.softmax(3)[..., :keys]
 
 
 def repeat_heads(states: Tensor, query: Tensor) -> Tensor:

@@ -1,47 +1,51 @@
-"""Computes attention while generating: it fills the KV cache, and reads it in place with one call a layer.
+"""Computes attention while generating: it fills the KV cache's pages, and has a kernel read them in place."""
 
-The cache has rows of slots. Several sequences share one row, and a mask shows each its own keys.
-"""
+from collections.abc import Sequence
 
-import math
-
-import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from llmtune.models.kernels.attention import Variant, plain_attention
+from llmtune.models.kernels.attention import TORCH_FLASH, Kernel, LayerKind, Variant
 from llmtune.models.kernels.packed_attention import Packing
+from llmtune.models.kernels.paged_attention import (
+    FLASH_PAGE,
+    PORTABLE_PAGE,
+    LayerPages,
+    PagedKernel,
+    Portable,
+    proven_flash_kernel,
+)
 
-HIDDEN = 2**30  # as a key's position, this lies in every query's future
+
+def page_size_for(kernels: Sequence[Kernel]) -> int:
+    return FLASH_PAGE if _allow_flash(kernels) else PORTABLE_PAGE
+
+
+def _allow_flash(kernels: Sequence[Kernel]) -> bool:
+    return any(kernel.name == TORCH_FLASH.name for kernel in kernels)
 
 
 class Store:
-    """Holds the keys and values [rows, slots, key heads, dim] of each attention call in a pass."""
+    """Holds the pages of each attention call in a pass."""
 
-    def __init__(self, rows: int, slots: int) -> None:
-        self.shape, self.layers = (rows, slots), list[list[Tensor]]()
-        self._cleared = 0
+    def __init__(self, pages: int, page_size: int, kernels: Sequence[Kernel]) -> None:
+        self.pages, self.page_size, self.layers = pages, page_size, list[LayerPages]()
+        self._allows_flash, self._cleared = _allow_flash(kernels), 0
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        if index == len(self.layers):
-            self.layers.append([states.new_empty(*self.shape, *states.shape[1:]) for states in (key, value)])
-            for buffer in self.layers[index]:
-                buffer[:, : self._cleared] = 0
-        return self.layers[index]
+    def add_layer(self, kind: LayerKind, like: Tensor) -> None:
+        flash = proven_flash_kernel(kind, like.device, like.dtype) if self._allows_flash else None
+        self.layers.append(layer := LayerPages(flash or Portable, kind, self.pages, self.page_size, like))
+        layer.keys[: self._cleared] = layer.values[: self._cleared] = 0
 
-    def clear_up_to(self, width: int) -> None:
-        """A hidden key must still be finite. Slots are cleared late, because a host lends memory on use."""
-        if width > self._cleared:
+    def clear_up_to(self, page: int) -> None:
+        """A hidden key must still be finite. Pages are cleared late, because a host lends memory on use."""
+        if page >= self._cleared:
+            end = page + page // 4 + 1
             for buffer in self.buffers():
-                buffer[:, self._cleared : width] = 0
-            self._cleared = width
-
-    def move(self, source: int, target: int) -> None:
-        for buffer in self.buffers():
-            buffer[target, : self._cleared] = buffer[source, : self._cleared]
+                buffer[self._cleared : end] = 0
+            self._cleared = end
 
     def buffers(self) -> list[Tensor]:
-        return [buffer for layer in self.layers for buffer in layer]
+        return [buffer for layer in self.layers for buffer in (layer.keys, layer.values)]
 
 
 # These two are no dataclasses, because FSDP would give each layer a copy, with its own count of the calls.
@@ -49,13 +53,14 @@ class Prefill:
     """Attends as in any packed micro-batch, and copies some tokens' keys and values into the store."""
 
     def __init__(self, packing: Packing, store: Store, indices: Tensor) -> None:
-        """`indices` [3, copies] has each copy's token, row and slot."""
+        """`indices` [3, copies] has each copy's token, page and slot."""
         self.packing, self.store, self.indices, self.calls = packing, store, indices, 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        tokens, rows, slots = self.indices.to(key.device)
-        for buffer, states in zip(self.store.layer(self.calls, key, value), (key, value), strict=True):
-            buffer[rows, slots] = states[tokens]
+        if self.calls == len(self.store.layers):
+            self.store.add_layer(LayerKind.of(query, key, value, variant), key)
+        tokens, pages, slots = self.indices.to(key.device)
+        self.store.layers[self.calls].write(pages, slots, key[tokens], value[tokens])
         self.calls += 1
         return self.packing.attend(query, key, value, variant)
 
@@ -63,45 +68,19 @@ class Prefill:
 class Step:
     """Attends from one new token of each sequence."""
 
-    def __init__(
-        self,
-        store: Store,
-        indices: tuple[Tensor, Tensor, Tensor],  # each new token's row, sequence and slot
-        tokens: Tensor,  # [rows * sequences], the index of each sequence's new token
-        distances: Tensor,  # [rows, sequences, slots], how far each key lies before the sequence's query
-        uses_sdpa: bool,
-    ) -> None:
-        self.store, self.indices, self.tokens, self.distances = store, indices, tokens, distances
-        self.uses_sdpa, self.calls = uses_sdpa, 0
-        self._masks: dict[tuple[object, ...], Tensor] = {}
+    def __init__(self, store: Store, table: Tensor, positions: Tensor) -> None:
+        """`table` [sequences, pages] has each sequence's pages, and `positions` its new token's index."""
+        self.store, self.table, self.lengths, self.calls = store, table, positions + 1, 0
+        self._pages = table.gather(1, positions[:, None] // store.page_size)[:, 0]
+        self._slots = positions % store.page_size
+        self._kernels: dict[tuple[object, ...], PagedKernel] = {}  # all layers of a kind share the indices
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        rows, sequences, slots = (index.to(key.device) for index in self.indices)
-        (height, count, width), key_heads = self.distances.shape, key.shape[1]
-        buffers, self.calls = self.store.layers[self.calls], self.calls + 1
-        for buffer, states in zip(buffers, (key, value), strict=True):
-            buffer[rows, slots] = states
-        key, value = (buffer[:height, :width].transpose(1, 2) for buffer in buffers)
-
-        # A row's sequences, and the heads that share a key head, all stand in for queries of that key head.
-        grouped = (
-            query.unflatten(1, (key_heads, -1)).transpose(0, 1).index_select(1, self.tokens.to(key.device))
-        )
-        query = grouped.view(key_heads, height, -1, query.shape[2]).transpose(0, 1)
-        mask = self._mask(query, variant.window)
-        if self.uses_sdpa and variant.features <= {"window"}:
-            output = scaled_dot_product_attention(query, key, value, mask, scale=variant.scale)
-        else:
-            sinks = None if variant.sinks is None else variant.sinks.view(key_heads, -1).repeat(1, count)
-            output = plain_attention(query, key, value, mask, variant, sinks)
-        return output.unflatten(2, (count, -1))[rows, :, sequences].flatten(1, 2)
-
-    def _mask(self, query: Tensor, window: int | None) -> Tensor:
-        """Returns an additive mask [rows, 1, queries, slots], which all layers of a kind share."""
-        kind = (window, query.shape[2], query.dtype, query.device)
-        if kind not in self._masks:
-            distances = self.distances.to(query.device)
-            is_hidden = (distances < 0) | (distances >= (window or HIDDEN))
-            mask = torch.zeros_like(distances, dtype=query.dtype).masked_fill_(is_hidden, -math.inf)
-            self._masks[kind] = mask.repeat_interleave(query.shape[2] // mask.shape[1], dim=1)[:, None]
-        return self._masks[kind]
+        layer, device = self.store.layers[self.calls], key.device
+        self.calls += 1
+        layer.write(self._pages.to(device), self._slots.to(device), key, value)
+        if (kind := (layer.kind, variant.window, device)) not in self._kernels:
+            self._kernels[kind] = layer.kernel(
+                layer, self.table.to(device), self.lengths.to(device), variant.window
+            )
+        return self._kernels[kind].attend(query, layer, variant)

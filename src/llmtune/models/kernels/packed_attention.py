@@ -49,9 +49,7 @@ class Packing:
 
     @torch.compiler.disable  # the segments differ in every micro-batch
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        kind = LayerKind(
-            query.shape[1], key.shape[1], key.shape[2], value.shape[2], frozenset(variant.features)
-        )
+        kind = LayerKind.of(query, key, value, variant)
         if (kernel := best_kernel(self.kernels, kind)) is None:
             raise CannotPack(f"the kernel that was asked for lacks {' or '.join(sorted(variant.features))}")
         self.used.setdefault(kernel.name, set()).add(kind)
