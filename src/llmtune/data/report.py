@@ -13,6 +13,10 @@ from llmtune.errors import UsageError
 PLACES_KEPT, BAD_RECORDS_KEPT, _BAD_RECORDS_SHOWN, _KINDS_KEPT = 3, 1000, 20, 50
 
 
+class TooLong(Exception):
+    """Stops the encoding of a record that would be cut, where such records are dropped."""
+
+
 class Note(BaseModel):
     records: int = Field(default=0, serialization_alias="rows")
     places: list[str] = []

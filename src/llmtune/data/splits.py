@@ -172,6 +172,7 @@ def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None
         flag = f"--{standard}_jinja" if standard in config.jinja else f"--{standard}_column"
         if standard in builders and named.get(standard) not in found:
             names, columns = builders[standard].names, builders[standard].found_in(found)
+            names = [name for name in names if name != "input"]  # Alpaca's is optional
         else:
             names, columns = (
                 [named[standard]],

@@ -69,7 +69,10 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
         stage.preprocessor.keep_thinking_on(source.tokenizer, data.train_reports)
     if config.sequence_parallel_size > 1:
         check_splitting(source.config, data.has_images)
-    steps = Steps(data, stage.schedule, args, step_size(launch))
+    if tokens := config.per_device_train_batch_tokens:
+        size = max(round(tokens / data.train.with_format("numpy")["length"][:].mean()), 1)
+        launch = launch.with_defaults({"per_device_train_batch_size": size})
+    steps = Steps(data, stage.schedule, launch.args, step_size(launch))
     if not steps.per_epoch:
         raise UsageError("--dataloader_drop_last would drop every example: they do not fill one batch.")
 

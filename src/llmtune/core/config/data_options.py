@@ -25,7 +25,7 @@ class DataOptions(Options):
     """Data"""
 
     dataset: Annotated[Sources, Field(min_length=1), Resume.BY_CONTENT, Use.RECORDS | Use.CHOICE]
-    """Files, folders, globs or Hub names (NAME:SUBSET@SPLIT), separated by commas."""
+    """Files, folders, globs or Hub names (NAME:SUBSET@SPLIT), with commas. SOURCE#N draws N records."""
     dataset_dir: Annotated[Location | None, Resume.FREE, Use.RECORDS] = None
     """A folder of data files, or with LLaMA-Factory's dataset_info.json. Default: data, if it has that."""
     mix_strategy: Literal["concat", "interleave_under", "interleave_over"] | None = None
@@ -64,7 +64,7 @@ class ChatOptions(Options):
     """Chats"""
 
     template: Annotated[Location | None, Resume.BY_CONTENT, Use.INFERENCE] = None
-    """A built-in template, a Jinja file, or a LLaMA-Factory name. Default: the model's own template."""
+    """A built-in template, Jinja text or its file, or a LLaMA-Factory name. Default: the model's own."""
     chat_template_kwargs: Annotated[JsonObject, Use.INFERENCE] = {}
     """The template's options as JSON, such as {"enable_thinking": false}. They are saved into it."""
     template_date: Annotated[date | None, Use.INFERENCE] = None
@@ -93,6 +93,8 @@ class ChatOptions(Options):
     """Maximum length of a prompt, in tokens. Old turns are dropped first, and then the last one is cut."""
     max_target_length: Annotated[PositiveInt | None, Use.LOSS] = None
     """Maximum length of a completion, in tokens. A completion that is cut gets no end token."""
+    drop_long_records: Annotated[bool, Resume.FREE] = False
+    """Drop the records that --cutoff_len or another limit would cut."""
 
 
 class DataConfig(DataOptions):

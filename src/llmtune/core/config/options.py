@@ -61,6 +61,8 @@ class RunOptions(Options):
     """End the run after this many evaluations in a row without a new best. It keeps the best model."""
     eval_jackknife: Annotated[bool, Saved.IF_GIVEN] = False
     """Also save the held-out metrics with each part of the set left out, from which sweeps judge noise."""
+    per_device_train_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Saved.NEVER] = None
+    """Choose the batch size that gives each process this many tokens in an average step."""
     micro_batch_tokens: Annotated[PositiveInt | None, Resume.FREE, Use.INFERENCE] = None
     """Tokens in one forward pass. It affects memory, never the result. Default: chosen for the hardware."""
     packing: Annotated[bool, Resume.FREE, Use.INFERENCE] = True

@@ -28,6 +28,10 @@ def check_rules(config: Config) -> None:
         _refuse_for_streaming(config)
     if config.sequence_parallel_size > 1:
         _refuse_for_split_sequences(config)
+    if config.samples and config.per_device_train_batch_tokens:
+        raise UsageError(
+            "--per_device_train_batch_tokens cannot count completions that are yet to be sampled."
+        )
     if config.samples and config.max_target_length:
         raise UsageError(
             f"--max_target_length has no effect with --stage {config.stage}. Use --max_new_tokens."
@@ -208,6 +212,9 @@ def check_engine(config: Config) -> None:
         raise UsageError(f"--{spreads[0]} and --{spreads[1]} exclude each other. Give one.")
     if config.device_map and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("--device_map spreads one process over the GPUs. Run it without a launcher.")
+    sizes = flags.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}  # or DeepSpeed's
+    if config.per_device_train_batch_tokens and sizes:
+        raise UsageError(f"--per_device_train_batch_tokens and --{min(sizes)} exclude each other. Give one.")
     if flags.get("fsdp_config") and not flags.get("fsdp"):
         raise UsageError("--fsdp_config has no effect without --fsdp.")
     if "ds3_gather_for_generation" in config.model_fields_set and not (zero3 or flags.get("fsdp")):

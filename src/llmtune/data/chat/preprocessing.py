@@ -33,7 +33,7 @@ from llmtune.data.formats.unknown import unknown_keys
 from llmtune.data.formats.values import as_text
 from llmtune.data.images.reader import ImageReader
 from llmtune.data.readers.records import Record, texts_in
-from llmtune.data.report import Report
+from llmtune.data.report import Report, TooLong
 from llmtune.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ def _marked(message: Message, mark: Callable[[str], str]) -> Message:
     return marked
 
 
-_FLAGS = ("system_prompt", "source_prefix", "max_source_length", "max_target_length")
+_FLAGS = ("system_prompt", "source_prefix", "max_source_length", "max_target_length", "drop_long_records")
 
 
 def open_preprocessor(
@@ -196,6 +196,11 @@ class ChatPreprocessor:
             if text
         }
         return {"template": self.description, **previews}
+
+    def note_cut(self, what: str, record: Record, report: Report) -> None:
+        if self.config.drop_long_records:
+            raise TooLong
+        report.note_cut(what, record)
 
     def formatted(self, chat: Chat) -> Chat:
         """Adds the model's instructions, gathers each message's reasoning, and sets the thinking switch."""
@@ -310,7 +315,7 @@ class ChatPreprocessor:
         if not end or fits(messages[:end]):
             return chat
         if shorter := _shortened(messages[:end], fits):
-            report.note_cut(f"had their prompt cut to --max_source_length {limit}", record)
+            self.note_cut(f"had their prompt cut to --max_source_length {limit}", record, report)
             return chat.of(shorter + messages[end:])
         report.note(f"were dropped: no question fits in --max_source_length {limit}", record)
         return None

@@ -70,6 +70,9 @@ def install_template(
     name, reason = (choice, "") if choice else _default(bool(tokenizer.chat_template), first_record or {})
     if name is None:
         return "the model's own"
+    if "{{" in name:
+        tokenizer.chat_template = name
+        return "the Jinja text of --template"
     names = built_in_names()
     if name in names:
         # Servers add no special tokens to a rendered chat, so the template must write the model's BOS.

@@ -132,8 +132,10 @@ class ChatEncoder(Encoder):
             if mask := completion_mask(renderer.tokenizer, turn.completion, message):
                 turn = replace(turn, loss_mask=mask)
             if most and len(turn.completion) > most:
-                report.note_cut(
-                    f"were cut at --max_target_length {most}; a cut completion has no end token", record
+                self.preprocessor.note_cut(
+                    f"were cut at --max_target_length {most}; a cut completion has no end token",
+                    record,
+                    report,
                 )
                 turn = replace(
                     turn, completion=turn.completion[:most], trailer=[], loss_mask=mask and mask[:most]
@@ -165,7 +167,9 @@ class ChatEncoder(Encoder):
         if not fitted:
             report.note(f"were dropped: the prompt alone fills --cutoff_len {limit}", record)
         elif any(any(sequence.loss_mask[limit:]) for sequence in sequences):
-            report.note_cut(f"were cut at --cutoff_len {limit}; a cut completion has no end token", record)
+            self.preprocessor.note_cut(
+                f"were cut at --cutoff_len {limit}; a cut completion has no end token", record, report
+            )
         return fitted
 
 

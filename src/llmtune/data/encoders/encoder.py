@@ -15,7 +15,7 @@ from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import UnknownLayout
 from llmtune.data.formats.tool_text import AS_TEXT, declares_tools
 from llmtune.data.readers.records import Record, texts_in
-from llmtune.data.report import Report
+from llmtune.data.report import Report, TooLong
 from llmtune.errors import UsageError, did_you_mean
 
 _RECORDS_PER_TASK, _CHARACTERS_PER_TASK = 256, 1_000_000
@@ -70,6 +70,8 @@ def _encode(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Rep
         report.records += record.is_counted
         try:
             example = _encode_one(encoder, index, record, report)
+        except TooLong:
+            report.note("were dropped: they are too long, and --drop_long_records is on", record)
         except UsageError as error:
             problem = _in_own_names(error, record)
             if not report.skips_bad_records:
@@ -110,7 +112,7 @@ def _encode_one(encoder: Encoder, index: int, record: Record, report: Report) ->
 def _any_is_good(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report) -> bool:
     with suppress(UsageError):  # from a file that cannot be read any further
         for index, record in itertools.islice(records, _RECORDS_TRIED):
-            with suppress(UsageError):
+            with suppress(UsageError, TooLong):
                 if _encode_one(encoder, index, record, report):
                     return True
     return False

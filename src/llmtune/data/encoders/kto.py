@@ -65,7 +65,9 @@ class KTOEncoder(Encoder):
             report.note(f"were dropped: the prompt alone fills --cutoff_len {self.cutoff_len}", record)
             return None
         if any(uncut.loss_mask[self.cutoff_len :]):
-            report.note_cut(f"were cut at --cutoff_len {self.cutoff_len}, and are scored there", record)
+            self.preprocessor.note_cut(
+                f"were cut at --cutoff_len {self.cutoff_len}, and are scored there", record, report
+            )
         return KTOExample(index, [sequence], [verdict])
 
     def _from_ranking(self, index: int, record: Record, report: Report) -> KTOExample | None:

@@ -55,7 +55,9 @@ class PairEncoder(Encoder):
         if not pairs:
             return None
         if cut != uncut:
-            report.note_cut(f"were cut at --cutoff_len {limit}, and are scored there", record)
+            self.preprocessor.note_cut(
+                f"were cut at --cutoff_len {limit}, and are scored there", record, report
+            )
 
         distinct = list({tuple(sequence.ids): sequence for pair in pairs for sequence in pair}.values())
         ids = [sequence.ids for sequence in distinct]
@@ -74,7 +76,9 @@ class PairEncoder(Encoder):
         if reasoning and not is_written(reasoning, renderer.text(chat)):
             report.note("have reasoning that the chat template leaves out, so it is not scored", record)
         if most and len((turn := renderer.turn(chat, len(chat.messages) - 1, limit)).completion) > most:
-            report.note_cut(f"were cut at --max_target_length {most}, and are scored there", record)
+            self.preprocessor.note_cut(
+                f"were cut at --max_target_length {most}, and are scored there", record, report
+            )
             return turn.prompt + turn.completion[:most]
         return renderer.ended(chat, limit)
 

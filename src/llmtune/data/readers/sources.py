@@ -33,7 +33,10 @@ logger = logging.getLogger(__name__)
 
 TRAIN_SPLITS = ("train", "train_sft", "train_prefs")
 EVAL_SPLITS = ("validation", "test", "test_sft", "test_prefs")
-_HUB_NAME = re.compile(r"(?P<location>\w[\w.-]*(/[\w.-]+)?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?")
+_HUB_NAME = re.compile(
+    r"(?P<location>\w[\w.-]*(/[\w.-]+)?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+(\[[\d%:-]+\])?))?"
+)
+SAMPLED = re.compile(r"(?P<source>.+)#(?P<count>[1-9]\d*)")
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,8 @@ def is_in_data_folder(spec: str, config: DataConfig) -> bool:
 def _find_entry(spec: str, config: DataConfig) -> dataset_info.Entry:
     if config.dataset_dir and not Path(config.dataset_dir).is_dir():
         raise UsageError(f"--dataset_dir {config.dataset_dir} is not a folder.")
+    if not files_matching(spec) and (sampled := SAMPLED.fullmatch(spec)):
+        return replace(_find_entry(sampled["source"], config), samples=int(sampled["count"]))
     if (folder := data_folder(config)) and is_in_data_folder(spec, config):
         is_registered = spec in dataset_info.registered(folder)
         return (
@@ -189,14 +194,18 @@ def _open_named(
         if files := modelscope.listed_splits(snapshot, name, entry.subset):
             split = _choose_split(name, files, splits)
             return Source(f"{name} ({split})", [files[split]])
+    sliced = entry.split if "[" in (entry.split or "") else None
     try:
-        loaded = datasets.load_dataset(location, name=entry.subset, data_dir=entry.folder, **access)
+        loaded = datasets.load_dataset(
+            location, name=entry.subset, data_dir=entry.folder, split=sliced, **access
+        )
     except Exception as error:  # datasets and its HTTP client share no base class
         known = dataset_info.registered(folder) if (folder := data_folder(config)) else []
         raise UsageError(
             f"{name} is not a file or folder, and loading it from the Hub failed: {first_line(error)}"
             + did_you_mean(name, known)
         ) from None
+    loaded = datasets.DatasetDict({sliced: loaded}) if sliced else loaded
     return _open_object(loaded, splits, streaming, ":".join(filter(None, (name, entry.subset))))
 
 

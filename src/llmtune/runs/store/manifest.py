@@ -1,6 +1,7 @@
 """Resolves the settings that a run saves, so that they run again from any directory."""
 
 import glob
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from llmtune.core.config.trainer_flags import NEVER_SAVED
 from llmtune.core.config.tuning_options import LoraOptions, VisionOptions
 from llmtune.data import modelscope
 from llmtune.data.chat.templates import built_in_names
-from llmtune.data.readers.sources import data_folder, is_in_data_folder
+from llmtune.data.readers.sources import SAMPLED, data_folder, is_in_data_folder
 from llmtune.models.loading.expert_bits import quantizes_experts, uses_4_bits
 from llmtune.models.loading.source import ModelSource
 from llmtune.runs.store import parents
@@ -104,10 +105,12 @@ def _lasting_function(spec: Any) -> str | None:
 def _lasting_data(spec: Any, config: DataConfig) -> str | None:
     if isinstance(spec, str) and is_in_data_folder(spec, config):
         return spec
+    if isinstance(spec, str) and (sampled := SAMPLED.fullmatch(spec)):
+        return f"{_lasting_data(sampled['source'], config)}#{sampled['count']}"
     return str(Path(spec).absolute()) if isinstance(spec, str) and glob.has_magic(spec) else _lasting(spec)
 
 
 def _lasting(spec: Any) -> str | None:
     if not isinstance(spec, str):
         return None
-    return str(Path(spec).resolve()) if Path(spec).exists() else spec
+    return str(Path(spec).resolve()) if os.path.exists(spec) else spec  # noqa: PTH110 (it may be long text)
