@@ -20,9 +20,10 @@ import trained_by_heart
 from llmtune.apps.cli.main import main
 from llmtune.core.servers import free_address
 from llmtune.rewards.user_code.host import Host
+from llmtune.runs.report import charts
 from llmtune.runs.report.html_report import RunReport
 from processes import TORCHRUN, as_flags, finish, start
-from reference import curve
+from reference import blank_charts, curve
 from tiny import CHATS, EOS, PAIRS, make_model, read_records, save_model, write_records
 from tiny_vision import save_vision_model, without_video
 
@@ -93,9 +94,11 @@ def _no_fsync():
 
 @pytest.fixture(autouse=True)
 def _blank_report(request, monkeypatch):
-    """Drawing it takes a third of a tiny run."""
-    if request.config.option.quick and not request.node.get_closest_marker("report"):
-        monkeypatch.setattr(RunReport, "_render", lambda *_: "")
+    """Its charts take much of a tiny run. A failure to draw them is only a warning, so it fails no test."""
+    if not request.node.get_closest_marker("report"):
+        monkeypatch.setattr(charts, "as_svg", blank_charts)
+        if request.config.option.quick:
+            monkeypatch.setattr(RunReport, "_render", lambda *_: "")
 
 
 @pytest.fixture

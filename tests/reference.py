@@ -80,3 +80,8 @@ def sample_as_released(completions, logits):
         generator = vars(completion).setdefault("generator", torch.Generator().manual_seed(completion.seed))
         row.uniform_(generator=generator)
     return (logits - uniform.log_().neg_().log_()).argmax(1)
+
+
+def blank_charts(charts):
+    """Stands in for `as_svg`, in a test that does not look at the report's charts."""
+    return ("",) * len(charts)

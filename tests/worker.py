@@ -23,8 +23,9 @@ import llmtune.training.run
 from llmtune.core import digests
 from llmtune.distributed import sharding
 from llmtune.generation import sampling
+from llmtune.runs.report import charts
 from llmtune.training.checkpoint import fsdp_state
-from reference import sample_as_released
+from reference import blank_charts, sample_as_released
 
 RANK = int(os.environ.get("RANK", 0))
 # What FSDP sums gradients with, under its newer and its older name.
@@ -159,6 +160,7 @@ def train_in_a_fork(job):
         print(json.dumps([child.exitcode, left]), file=file)
 
 
-gc.freeze()  # as in conftest.py
+gc.freeze()  # this and the next are as in conftest.py
+charts.as_svg = blank_charts
 for job in json.loads(Path(sys.argv[1]).read_text()):
     (train if "RANK" in os.environ else train_in_a_fork)(job)
