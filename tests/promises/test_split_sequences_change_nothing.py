@@ -39,7 +39,7 @@ STAGES = {
     "rm": {"stage": "rm", "dataset": "@pairs"},
     "dpo": {"stage": "dpo", "dataset": "@pairs", "pref_ftx": 0.1},
     "kto": {"stage": "kto", "dataset": "@pairs"},
-    "distill": {"stage": "distill", "teacher_model": "@sft"},
+    "distill": {"stage": "distill", "teacher_model": "@sft", "eval_jackknife": True},
     "ppo": ONLINE | {"stage": "ppo", "ppo_buffer_size": 1, "ppo_epochs": 1},
     "grpo": ONLINE | {"stage": "grpo", "num_generations": 2, "grpo_kl_coef": 0.1},
     "rloo": ONLINE | {"stage": f"{ROOT}/examples/rloo.py:RLOO"},
@@ -143,6 +143,9 @@ def test_a_run_equals_one_process(engine, case, size, job, ranks):
     for name in ("loss", "grad_norm", *(("reward", "kl", "eval_reward") if is_online else ("eval_loss",))):
         assert curve(found, name) == pytest.approx(curve(expected, name), abs=1e-4) != []
     torch.testing.assert_close(*map(saved_weights, folders), atol=1e-5, rtol=0)
+    if "eval_jackknife" in alone:
+        replicates = [json.loads((run / "eval_jackknife.json").read_text())["eval_loss"] for run in folders]
+        assert replicates[0] == pytest.approx(replicates[1], abs=1e-4)
     if is_online:
         answers = [[line["answer"] for line in read_records(run / "rollouts.jsonl")] for run in folders]
         assert answers[0] == answers[1]

@@ -162,6 +162,7 @@ def test_runs_are_tabulated_by_what_differs(train, chats, tmp_path, capsys, monk
 
     assert slow.metrics["train_loss"] < fast.metrics["train_loss"]
     assert names("train_loss") == ["slow", "fast", "half"]  # the cancelled run has none
+    assert [name for name in names("total_flos") if name != "half"] == ["fast", "slow"]  # of a lower rank
     llmtune.evaluate(slow, task="loss", dataset=chats, use_cpu=True)
     accuracy = {run.path.name: run.evaluations.get("loss-chats") for run in llmtune.list_runs("all")}
     first, second, _ = names("loss-chats:token_accuracy")

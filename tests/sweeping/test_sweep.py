@@ -2,6 +2,7 @@ import json
 import math
 import os
 import random
+import shlex
 import signal
 import sys
 import time
@@ -17,12 +18,15 @@ import yaml
 from scipy import stats
 
 import llmtune
+import sweeps
 from llmtune import Trial, UsageError
+from llmtune.apps.cli.argv import read_arguments
 from llmtune.apps.cli.main import main
-from llmtune.commands.sweep import process
+from llmtune.commands.sweep import planning, process, results
 from llmtune.commands.sweep.results import SweepRecord, TrialRecord, read_sweep, verdict
 from llmtune.commands.sweep.space import Space
-from llmtune.runs.report.html_report import RunReport
+from llmtune.commands.sweep.trials import Scheduler, Setup, SweepRequest
+from llmtune.stages.options import BuiltInConfig
 from processes import as_flags, finish, start
 from reference import curve, load_plain, mean_loss, saved_weights
 from tiny import CHATS, PAIRS, chat, read_records, write_records
@@ -33,9 +37,8 @@ HELD_OUT = [chat(f"Count to {number}.", " ".join(map(str, range(number)))) for n
 
 
 @pytest.fixture(autouse=True)
-def _private_queue_and_blank_reports(tmp_path, monkeypatch):
+def _private_queue(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(RunReport, "_render", lambda *_: "")
 
 
 @pytest.fixture
@@ -123,9 +126,39 @@ def test_a_reward_is_maximised_over_a_range(flags, calls):
     assert all(1e-3 <= trial.values["learning_rate"] <= 1e-1 for trial in sweep.trials)
 
 
-def test_a_sweep_in_which_every_trial_fails_says_why(flags, calls):
+def test_a_sweep_in_which_every_trial_fails_says_why_and_can_be_mended(flags, calls):
     with pytest.raises(UsageError, match=r"No trial has finished.*\ntrial-1: .*not finite"):
         llmtune.sweep(vary="learning_rate=1e30", finetuning_type="full", **flags)
+    assert llmtune.sweep(vary="lora_rank=2", **flags).winner.values == {"lora_rank": "2"}
+
+
+def test_a_killed_trial_ends_alone_and_ctrl_c_ends_all(tmp_path):
+    def train(callbacks, output_dir, seed):
+        """Stands in for training, so that the real processes need not import torch."""
+        if seed == "1":
+            signal.raise_signal(signal.SIGKILL)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("It has saved."))
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(60)
+
+    request = SweepRequest(tmp_path, Space.parse("seed=1,2,3"), 3, prunes=False, earlier=None)
+    record = SweepRecord(metric="eval_loss", greater_is_better=False, baseline={}, identity={})
+    with pytest.raises(KeyboardInterrupt):
+        Scheduler(request, Setup({}, record, gpus=0, runs_alone=False), train, {}).run()
+    killed, stopped = read_sweep(tmp_path).trials
+    assert "perhaps for lack of memory" in killed.error and stopped.error is None
+    assert (tmp_path / "trial-2.log").read_text() == "It has saved.\n"
+
+
+def test_the_settings_that_define_a_metric_exist():
+    groups = [*planning._DEFINED_BY.values(), planning._SAMPLING, planning._GRADING, planning._PROMPTING]
+    assert set().union(*groups) <= {*BuiltInConfig.option_names()}
+
+
+def test_a_trials_values_can_be_pasted_into_a_command():
+    values = {"system_prompt": "Say 'hi' $HOME, " * 9, "lora_alpha": None, "learning_rate": 0.5}
+    words = shlex.split(results.as_flags(Trial(Path(), values, "finished")))
+    assert read_arguments(words) == values | {"learning_rate": "0.5"}
 
 
 @pytest.mark.parametrize(
@@ -210,6 +243,19 @@ def test_the_jackknife_is_the_stock_loss_without_each_example(train, dump):
     saved = json.loads((result.output_dir / "eval_jackknife.json").read_text())
     assert saved["eval_loss"] == pytest.approx(expected, abs=1e-5)
     assert result.metrics["eval_loss"] == pytest.approx(mean_loss(model, sequences).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("stage", sweeps.sweep(["sft", "rm", "dpo", "distill"], quick=["distill"]))
+def test_a_replicate_is_the_evaluation_without_that_example(stage, train, sft_run):
+    records = PAIRS if stage in ("rm", "dpo") else CHATS
+    flags = {"sft": {"label_smoothing_factor": 0.1}, "distill": {"teacher_model": sft_run}}.get(stage, {})
+    flags |= {"stage": stage, "dataset": records, "max_steps": 2}
+    run = train(eval_dataset=records[:4], eval_jackknife=True, **flags).output_dir
+    expected = train(eval_dataset=records[:1] + records[2:4], **flags).metrics
+    saved = json.loads((run / "eval_jackknife.json").read_text())
+    assert "eval_loss" in saved
+    for name, replicates in saved.items():
+        assert replicates[1] == pytest.approx(expected[name], rel=1e-4, abs=1e-5)
 
 
 def sweep_of(losses, folder):

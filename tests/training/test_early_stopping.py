@@ -1,3 +1,4 @@
+import math
 import signal
 from contextlib import suppress
 
@@ -8,8 +9,9 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 import llmtune
 from llmtune import UsageError
 from llmtune.apps.cli.main import main
+from llmtune.runs.report import charts
 from mishaps import AtStep, Crash
-from reference import curve, saved_weights
+from reference import blank_charts, curve, saved_weights
 from sweeps import sweep
 from tiny import CHATS, PAIRS, THUMBS, chat, read_records, save_model
 
@@ -27,7 +29,10 @@ def overfitting(tmp_path_factory):
 
 
 @pytest.mark.report
-def test_it_stops_where_transformers_callback_does_and_keeps_the_best(overfitting, train, caplog, capsys):
+def test_it_stops_where_transformers_callback_does_and_keeps_the_best(
+    overfitting, train, caplog, capsys, monkeypatch
+):
+    monkeypatch.setattr(charts, "as_svg", blank_charts)  # which each of its many checkpoints would draw
     peer = train([EarlyStoppingCallback(3)], load_best_model_at_end=True, **overfitting)
     # No scheduled checkpoint falls on the best step, which is saved all the same.
     result = train(early_stopping_steps=3, save_strategy="epoch", save_total_limit=1, **overfitting)
@@ -114,7 +119,16 @@ def test_early_stopping_that_cannot_work_is_refused(flags, error, train):
         train(early_stopping_steps=2, **flags)
 
 
+def test_a_single_epoch_is_evaluated_often_enough_to_stop(overfitting, train, capsys):
+    flags = {name: overfitting[name] for name in ("model_name_or_path", "eval_dataset")}
+    result = train(early_stopping_steps=1, dataset=CHATS * 5, per_device_train_batch_size=1, **flags)
+    evaluated = [entry["step"] for entry in result.history if "eval_loss" in entry]
+    interval = math.ceil(len(CHATS) * 5 / 20)
+    assert evaluated == list(range(interval, result.steps + 1, interval)) and result.steps < len(CHATS) * 5
+    assert f"without a better eval_loss, with one every {interval} steps" in capsys.readouterr().out
+
+
 def test_a_run_that_cannot_run_out_of_patience_says_so(train, caplog):
-    train(early_stopping_steps=2, val_size=2, num_train_epochs=3)
+    train(early_stopping_steps=2, val_size=2, num_train_epochs=3, eval_strategy="epoch")
     assert "only 3 evaluations, too few for --early_stopping_steps 2" in caplog.text
     assert "The run ended at" not in caplog.text

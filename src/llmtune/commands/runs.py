@@ -44,7 +44,9 @@ def sort_runs(runs: Sequence[RunSummary], sort: str) -> list[RunSummary]:
         return []
     metric = _metric_named(sort, runs)
     picked_by_it = (run.settings for run in runs if run.settings.get("metric_for_best_model") == metric)
-    greater_is_better = next(picked_by_it, {}).get("greater_is_better", is_greater_better(metric))
+    is_cost = any(metric in run.costs for run in runs) and not metric.endswith("_per_second")
+    by_name = is_greater_better(metric) and not is_cost
+    greater_is_better = next(picked_by_it, {}).get("greater_is_better", by_name)
     return sorted(runs, key=lambda run: best_first(run.all_metrics.get(metric), greater_is_better))
 
 

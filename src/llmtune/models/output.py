@@ -107,15 +107,29 @@ class Output(NamedTuple):
         """Returns the tensors alone, which hold no activations and no weights."""
         return Output.of(tensor.detach() for tensor in self._tensors())
 
-    def by_example(self, examples: Sequence[Example]) -> list["Output"]:
-        """Splits the output into copies on the CPU, which can be kept or sent to other ranks."""
+    def split(self, examples: Sequence[Example]) -> list["Output"]:
+        """Returns a view for each example. Logits that are divided among ranks cannot be split."""
+        if len(examples) == 1:
+            return [self]
         targets = [example.targets for example in examples]
         sequences = [len(example.sequences) for example in examples]
         columns = [
-            tensor.cpu().split(sizes) if len(tensor) else [tensor.cpu()] * len(examples)
+            tensor.split(sizes) if len(tensor) else [tensor] * len(examples)
             for tensor, sizes in zip(self._tensors(), [*[targets] * 4, sequences], strict=True)
         ]
-        return [Output.of(part.clone() for part in parts) for parts in zip(*columns, strict=True)]
+        outputs = list(map(Output.of, zip(*columns, strict=True)))
+        if not (logits := self.logits):
+            return outputs
+        parts = zip(outputs, logits.states.split(targets), logits.targets.split(targets), strict=True)
+        return [
+            output._replace(logits=replace(logits, states=states, targets=ids))
+            for output, states, ids in parts
+        ]
+
+    def by_example(self, examples: Sequence[Example]) -> list["Output"]:
+        """Splits the output into copies on the CPU, which can be kept or sent to other ranks."""
+        on_host = Output.of(tensor.cpu() for tensor in self._tensors())
+        return [Output.of(tensor.clone() for tensor in view[:5]) for view in on_host.split(examples)]
 
     def is_finite(self) -> bool:
         return all(tensor.isfinite().all() for tensor in (self.logprobs, self.values, self.end_values))

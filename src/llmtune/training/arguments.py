@@ -20,6 +20,7 @@ from llmtune.models.kernels.fusing import Compiler
 from llmtune.runs.store.outcome import is_greater_better
 from llmtune.training.stage import Stage
 
+_EVALUATIONS = 20  # under early stopping, for which one in each of a few epochs would be too few
 # llmtune acts on these itself.
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 _HANDLED = {"auto_find_batch_size", "enable_jit_checkpoint", "use_liger_kernel", *_COMPILING, *CHECKPOINTING}
@@ -45,6 +46,9 @@ def resolve_flags(config: Config, stage: type[Stage], precision: Precision) -> d
     flags |= {"bf16": precision.compute == torch.bfloat16, "fp16": precision.compute == torch.float16}
     if config.early_stopping_steps:
         flags.setdefault("metric_for_best_model", stage.evaluated(config)[0])
+        has_many_epochs = flags.get("num_train_epochs", 0) >= _EVALUATIONS and flags.get("max_steps", 0) < 1
+        if not (has_many_epochs or flags.keys() & {"eval_strategy", "eval_steps", "save_steps"}):
+            flags["eval_steps"] = 1 / _EVALUATIONS
     _resolve_evaluation(flags, eval_set_names(config.for_data()), stage.evaluated(config))
     _check_trackers(flags.get("report_to", []))
     if flags.get("activation_checkpointing_kwargs"):

@@ -85,15 +85,18 @@ def make_plan(stage_type: type[Stage], launch: Launch, events: Events) -> "Plan"
     return Plan(config, launch, source, tuning, stage, data, steps, defaults)
 
 
+def _steps_between_evaluations(args: TrainingArguments, steps: Steps) -> int:
+    interval = args.eval_steps if args.eval_strategy == "steps" else steps.per_epoch
+    return math.ceil(steps.total * interval if interval < 1 else interval)
+
+
 def _check_patience(config: Config, args: TrainingArguments, steps: Steps) -> None:
     if not (patience := config.early_stopping_steps):
         return
-    interval = args.eval_steps if args.eval_strategy == "steps" else steps.per_epoch
-    interval = math.ceil(steps.total * interval) if interval < 1 else interval
-    if (patience + 1) * interval >= steps.total:
+    if (evaluations := math.ceil(steps.total / _steps_between_evaluations(args, steps))) <= patience + 1:
         logger.warning(
             "The run has only %s, too few for --early_stopping_steps %d to end it. Lower --eval_steps.",
-            counted(math.ceil(steps.total / interval), "evaluation"),
+            counted(evaluations, "evaluation"),
             patience,
         )
 
@@ -262,6 +265,12 @@ class Plan:
                 f"; a rollout of {rollout} feeds {counted(schedule.updates_per_rollout, 'step')}"
             )
             summary["schedule"] += f"; up to {schedule.new_tokens:,} new tokens"
+        if patience := self.config.early_stopping_steps:
+            interval = counted(_steps_between_evaluations(self.args, self.steps), "step")
+            summary["early stopping"] = (
+                f"after {counted(patience, 'evaluation')} without a better "
+                f"{self.args.metric_for_best_model}, with one every {interval}"
+            )
         return summary
 
     @cached_property

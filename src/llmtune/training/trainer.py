@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from accelerate.utils.memory import clear_device_cache
@@ -114,28 +114,14 @@ class Trainer:
     def evaluate_loss(self, batches: Iterable[Sequence[Example]]) -> Evaluation:
         """Returns the stage's metrics over these prepared batches."""
 
-        def on_shard(shard: Sequence[Example]) -> LossSums:
-            sums = LossSums()
-            with self.model.eval().fast_paths():
-                for examples in self.model.group(shard, self.micro_batch_tokens) if shard else []:
-                    output = self.model(self.model.collate(examples))
-                    loss, count = self.stage.loss(output, examples), sum(map(self.stage.count, examples))
-                    sums.add(examples, output.detach(), loss, count, loss.value)
-            return sums.on_host()
-
-        def by_example(shard: list[Example]) -> list[LossSums]:
-            return [on_shard(example.parts()) for example in shard]
-
         def summarise(sums: Sequence[LossSums]) -> Metrics:
             return self.stage.metrics(LossSums.joined(sums).means())
 
-        sums: list[LossSums] = []
+        sums: list[LossSums] = []  # of each example
         for batch in batches:
-            if self.plan.config.eval_jackknife:  # a loss gives only the sums of a whole micro-batch
-                sums += self.map_and_gather(by_example, batch, split=True)
-            else:
-                parts = [part for example in batch for part in example.parts()]
-                sums += self._gather_shards(lambda parts=parts: self._on_shard(on_shard, parts)[1])  # type: ignore[misc]
+            parts = [example.parts() for example in batch]
+            by_part = iter(self.map_and_gather(self._evaluate_shard, [*itertools.chain(*parts)], split=True))
+            sums += [LossSums.joined(next(by_part) for _ in of_example) for of_example in parts]
         pair_scores = LossSums.joined(sums).pair_scores()
         return Evaluation(summarise(sums), pair_scores, self.jackknife(sums, summarise))
 
@@ -189,6 +175,28 @@ class Trainer:
         remedy = "Add --ds3_gather_for_generation false, so that the model need not fit on one device."
         with out_of_memory.advising(remedy), gathered(weights):
             yield
+
+    def _evaluate_shard(self, shard: list[Example]) -> list[LossSums]:
+        """Only the jackknife needs each example's loss. Without it, a micro-batch's first has all of it."""
+        model, stage, by_example = self.model.eval(), self.stage, self.plan.config.eval_jackknife
+        sums = {id(example): LossSums() for example in shard}
+
+        def add(examples: list[Example], output: Output) -> None:
+            loss, count = stage.loss(output, examples), sum(map(stage.count, examples))
+            sums[id(examples[0])].add(examples, output.detach(), loss, count, loss.value)
+
+        micro_batches = model.group(shard, self.micro_batch_tokens)
+        if by_example and mesh.sequence.size > 1:  # whose logits cannot be split by example
+            micro_batches = [[example] for example in shard]
+        with model.fast_paths():
+            for examples in micro_batches:
+                output = model(model.collate(examples))
+                if by_example:
+                    for example, part in zip(examples, output.split(examples), strict=True):
+                        add([example], part)
+                else:
+                    add(examples, output)
+        return [total.on_host() for total in sums.values()]
 
     def _batches(self, epoch: int, done: int) -> Iterator[Sequence[Example]]:
         """Yields an epoch's batches after the first `done`. The run can save and stop between any two."""
@@ -288,14 +296,9 @@ class Trainer:
         self, work: Callable[[list[Item]], list[Result]], examples: Sequence[Item]
     ) -> dict[int, Result]:
         indices = {id(example): index for index, example in enumerate(examples)}
-        shard, results = self._on_shard(lambda shard: work(shard) if shard else [], examples)
-        return {indices[id(example)]: result for example, result in zip(shard, results, strict=True)}
-
-    def _on_shard(
-        self, work: Callable[[list[Item]], Any], examples: Sequence[Item]
-    ) -> tuple[list[Item], Any]:
         shard = share_of_rank(examples, mesh.data.rank, mesh.data.size)
         # In a split pass, the others wait inside a layer. A rank without memory cannot tell them, and exits.
         advising = self._advising() if mesh.sequence.size == 1 else nullcontext()
         with runnable(self.model, *self.stage.auxiliary_models), advising:
-            return shard, work(shard)
+            results = work(shard) if shard else []
+        return {indices[id(example)]: result for example, result in zip(shard, results, strict=True)}

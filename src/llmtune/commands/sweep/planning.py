@@ -25,12 +25,14 @@ _OF_THE_SWEEP = {"stage", "metric_for_best_model", "greater_is_better", "use_cpu
 
 _SAMPLING = {"max_new_tokens", "temperature", "tools", "environment", "max_turns"}
 _GRADING = {"metric", "answer_pattern", "judge_url", "judge_model", "judge_criteria"}
-_REWARD = {"reward_model", "reward_label", "reward_function", "reward_weights"}
+_REWARD = {
+    *("reward_model", "reward_model_quantization_bit", "reward_label", "reward_function", "reward_weights"),
+}
 _IMPLICIT_REWARD = {"pref_beta", "pref_loss", "ref_model"}
 _LOSS = {
     *("label_smoothing_factor", "use_dft_loss", "center_rewards_coefficient", "pref_ftx", "simpo_gamma"),
     *("dpo_label_smoothing", "kto_chosen_weight", "kto_rejected_weight"),
-    *("teacher_model", "distill_loss", "distill_on"),
+    *("teacher_model", "teacher_model_quantization_bit", "distill_loss", "distill_on"),
 }
 # These settings are part of a metric's definition, so they change it for one and the same model.
 _DEFINED_BY = {

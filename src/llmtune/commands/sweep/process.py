@@ -9,7 +9,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -30,14 +30,15 @@ class Call:
         """Waits for the function's result, or raises its error."""
         status = self.process.wait()
         self.file.seek(0)
-        kind, content = pickle.load(self.file) if os.fstat(self.file.fileno()).st_size else ("call", None)
-        if kind == "call" and status == -signal.SIGKILL:
+        with suppress(EOFError, pickle.UnpicklingError):  # it was killed as it wrote
+            kind, content = pickle.load(self.file)
+            if kind == "error":
+                raise content
+            if kind == "result":
+                return content
+        if status == -signal.SIGKILL:
             raise ProcessLost("The process was killed, perhaps for lack of memory.")
-        if kind == "call":
-            raise ProcessLost(f"The process ended with status {status}.")
-        if kind == "error":
-            raise content
-        return content
+        raise ProcessLost(f"The process ended with status {status}.")
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def calling(function: Callable[..., Any], settings: Mapping[str, Any], **options
     """Starts `function(**settings)`. `options` are Popen's."""
     with tempfile.TemporaryFile(buffering=0) as file:  # it has no name, since the settings may hold a token
         pickle.dump(("call", (sys.path, pickled(function, settings, "A sweep"))), file)
-        command = [sys.executable, "-u", "-m", __name__, str(file.fileno())]
+        command = [sys.executable, "-Pu", "-m", __name__, str(file.fileno())]
         with processes.child(command, pass_fds=[file.fileno()], **options) as process:
             yield Call(process, file)
 

@@ -1,6 +1,8 @@
 """Reads a sweep's folder, ranks its trials and tests the winner's lead. It needs neither torch nor Optuna."""
 
+import json
 import math
+import shlex
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -54,8 +56,8 @@ class SweepRecord(BaseModel):
         if is_run(path):
             run = summarise(path)
             status = "pruned" if run.status == "cancelled" else run.status
-            score = run.metrics.get(self.metric, math.nan)
-            score = score if math.isfinite(score) else None
+            value = run.all_metrics.get(self.metric, math.nan)
+            score = value if math.isfinite(value) else None
             trial = Trial(path, record.values, status, run.step, run.max_steps, score)
         has_failed = record.error and trial.status != "finished"
         return replace(trial, status="failed", error=record.error) if has_failed else trial
@@ -105,7 +107,9 @@ def verdict(sweep: SweepResult) -> str:
 
 
 def as_flags(trial: Trial) -> str:
-    return " ".join(f"--{name} {cells([value])[0]}" for name, value in trial.values.items())
+    """Writes the trial's values so that they can be pasted into a command."""
+    texts = (value if isinstance(value, str) else json.dumps(value) for value in trial.values.values())
+    return " ".join(f"--{name} {shlex.quote(text)}" for name, text in zip(trial.values, texts, strict=True))
 
 
 def _behind(trial: Trial, sweep: SweepResult) -> Difference | None:

@@ -18,7 +18,7 @@ from llmtune.core.config.aliases import current_name
 from llmtune.core.config.types import Location
 from llmtune.core.config.values import convert
 from llmtune.core.config.yaml_files import is_run
-from llmtune.core.file_names import SWEEP
+from llmtune.core.file_names import RESULTS, SWEEP
 from llmtune.core.text import counted
 from llmtune.errors import UsageError
 from llmtune.result import SweepResult
@@ -58,12 +58,12 @@ def run(train: Callable[..., object], settings: Mapping[str, Any]) -> SweepResul
         sweep = read_sweep(folder)
 
     console.say(f"\n{as_table(sweep)}\n")
-    errors = [f"{trial.path.name}: {trial.error}" for trial in sweep.trials if trial.error]
     if not sweep.winner:
+        errors = [f"{trial.path.name}: {trial.error}" for trial in sweep.trials if trial.error]
         raise UsageError("\n".join([f"No trial has finished with a finite {sweep.metric}.", *errors[:1]]))
     console.say(verdict(sweep), "bold")
-    if errors:
-        console.say(f"The same command runs the {counted(len(errors), 'failed trial')} again.")
+    if failed := [trial for trial in sweep.trials if trial.error and trial.values in space]:
+        console.say(f"The same command runs the {counted(len(failed), 'failed trial')} again.")
     return sweep
 
 
@@ -79,6 +79,8 @@ def _earlier_record(folder: Path, space: Space) -> SweepRecord | None:
         if is_run(folder) or any(folder.glob("trial-[0-9]*")):
             raise UsageError(f"{folder} is no sweep, and holds a run already. Choose another --output_dir.")
         return None
+    if not any(any(folder.glob(f"trial-*/{saved}")) for saved in (RESULTS, "checkpoint-*")):
+        return None  # no work would be lost, and the settings that made every trial fail must be mendable
     record = SweepRecord.read(folder)
     if record.baseline.keys() != space.axes.keys():
         raise UsageError(

@@ -15,7 +15,7 @@ from llmtune.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _COST = re.compile(r"(runtime|_per_second|flos|epoch|tokens_seen|_(mem|cpu|gpu)_\w+|before_init_mem_\w+)$")
-_LOWER_IS_BETTER = ("loss", "perplexity", "kl", "judge_no_verdict", "bits_per_byte", "_runtime")
+_LOWER_IS_BETTER = ("loss", "perplexity", "kl", "judge_no_verdict", "bits_per_byte")
 
 
 def is_greater_better(metric: str) -> bool:
