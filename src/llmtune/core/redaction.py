@@ -1,5 +1,6 @@
 """Keeps tokens and keys out of what a run prints, saves or hands to a tracker."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -19,8 +20,13 @@ def keep_secret(value: object) -> None:
     _secrets.add(str(value))
 
 
+@functools.cache  # a page redacts each of its texts
+def _names_secret(variable: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(variable))
+
+
 def redact(text: str) -> str:
-    known = _secrets | {value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    known = _secrets | {os.environ.get(name, "") for name in filter(_names_secret, os.environ)}
     for secret in known:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "***")

@@ -1,5 +1,6 @@
 """Renders an HTML page that has no script and no outside file, and in which all text is escaped."""
 
+import functools
 from typing import Any
 
 import jinja2
@@ -12,14 +13,18 @@ _MOST_CHARACTERS = 20_000
 
 
 def render(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(
+    return _environment().get_template(template).render(values)
+
+
+@functools.cache  # it keeps the compiled templates
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         finalize=lambda value: _shown(value) if type(value) is str else value,
     )
-    return environment.get_template(template).render(values)
 
 
 def _shown(text: str) -> str:
