@@ -90,6 +90,8 @@ def test_a_grid_ranks_ordinary_runs_and_is_continued(flags, calls, train, tmp_pa
     alone = train(**flags | {"lora_rank": 2, "learning_rate": 2e-2})
     torch.testing.assert_close(saved_weights(sweep.winner.path), saved_weights(alone.output_dir))
     assert sweep.winner.score == pytest.approx(alone.metrics["eval_loss"], abs=1e-5)
+    models = (llmtune.load(run, use_cpu=True, bf16=False) for run in (sweep.winner, alone))
+    assert len({str(model.chat("Hi", max_new_tokens=3, do_sample=False)) for model in models}) == 1
 
     calls.clear()
     assert main([*command, "--vary", "learning_rate=0.0001,0.02,1e-3"]) == 0
@@ -108,6 +110,7 @@ def test_a_poor_trial_is_pruned_and_can_be_continued(flags, calls):
     outcomes = {trial.values["learning_rate"]: (trial.status, trial.step) for trial in sweep.trials}
     assert outcomes.pop(0) == ("pruned", 2) and set(outcomes.values()) == {("finished", 6)}
     assert "A test of it needs 10 held-out examples" in verdict(sweep)
+    assert results.as_table(sweep).count("not tested") == 3
 
     calls.clear()
     assert llmtune.sweep(vary=vary, **flags) == sweep and len(calls) == 1

@@ -84,7 +84,7 @@ def as_columns(sweep: SweepResult) -> dict[str, list[str]]:
     columns |= {name: cells([trial.values[name] for trial in trials]) for name in trials[0].values}
     columns[sweep.metric] = ["-" if trial.score is None else f"{trial.score:.4g}" for trial in trials]
     columns["behind"] = [_with_margin(trial.behind) if trial.behind else "" for trial in trials]
-    columns[""] = ["within the noise" if trial.is_within_noise else "" for trial in trials]
+    columns[""] = list(map(_remark, trials))
     return columns
 
 
@@ -141,6 +141,12 @@ def _behind(trial: Trial, sweep: SweepResult) -> Difference | None:
 
 def _jackknife(run: Path) -> dict[str, list[float]]:
     return read_mapping(run / JACKKNIFE) if (run / JACKKNIFE).exists() else {}
+
+
+def _remark(trial: Trial) -> str:
+    if trial.behind and not trial.behind.interval:
+        return "not tested"
+    return "within the noise" if trial.is_within_noise else ""
 
 
 def _with_margin(gap: Difference) -> str:
