@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from llmtune.core.config import recipes
+from llmtune.core.config import dialects, recipes
 from llmtune.core.config.aliases import current_name
 from llmtune.core.config.declaration import Options
 from llmtune.core.config.parse import build, filter_known
@@ -32,14 +32,16 @@ _TRL_USUAL_LOSSES = {"sft": ["nll", "chunked_nll"], "kto": ["kto"]}
 def parse_settings(settings: Mapping[str, Any]) -> tuple["type[Stage]", BuiltInConfig]:
     settings = {str(name).replace("-", "_"): value for name, value in settings.items()}
     settings.pop("gives_scores", None)  # a run's llmtune.yaml records it of its stage
+    settings = dialects.translate(settings, refusals := Refusals())
     stage = _take_stage(settings)
     stage_options = options_of(stage)
     kind = config_type(stage_options)
     # These keep their meaning, even if another tool has a flag of the same name.
     added = {name: settings.pop(name) for name in kind.added_names() & settings.keys()}
-    _read_trl_names(settings, {name for options in stage_options for name in options.model_fields})
+    with refusals.collecting():
+        _read_trl_names(settings, {name for options in stage_options for name in options.model_fields})
 
-    refusals, trainer_flags, option_names = Refusals(), {}, kind.option_names()
+    trainer_flags, option_names = {}, kind.option_names()
     settings = filter_known(
         recipes.for_training(settings, refusals), {*option_names, *flag_types()}, refusals
     )

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from llmtune.apps.field_types import kinds_of, takes_list, takes_text
 from llmtune.core.config.aliases import current_name
+from llmtune.core.config.dialects import with_format
 from llmtune.core.config.types import names_in
 from llmtune.core.config.values import convert
 from llmtune.core.config.yaml_files import read_settings
@@ -109,4 +110,5 @@ def _read_file(words: list[str]) -> dict[str, Any]:
         raise UsageError(f"{words[0]} is neither a command nor a YAML or JSON file.{hint}")
     if len(words) > 1:
         raise UsageError(f"Unexpected {words[1]} after the settings file. Write a flag as --name value.")
-    return {str(name): value for name, value in read_settings(Path(words[0]), takes_text).items()}
+    settings = read_settings(Path(words[0]), takes_text)
+    return with_format({str(name): value for name, value in settings.items()})

@@ -6,9 +6,10 @@ from pathlib import Path
 from llmtune.apps.field_types import takes_text
 from llmtune.apps.ui.settings import Settings, as_yaml, without_defaults
 from llmtune.core import atomic
+from llmtune.core.config import dialects
 from llmtune.core.config.aliases import ALIASES, RENAMED
 from llmtune.core.config.yaml_files import read_mapping, read_settings
-from llmtune.errors import UsageError
+from llmtune.errors import Refusals, UsageError
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Draft:
 
 def read_recipe(path: Path) -> Settings:
     """Reads a YAML file as a form's values."""
-    loaded = read_settings(path, takes_text)
+    loaded = dialects.translate(read_settings(path, takes_text), refusals := Refusals())
+    refusals.raise_any()
     names = {key: str(key).replace("-", "_") for key in loaded if loaded[key] is not None}
     settings = {(ALIASES | RENAMED).get(name, name): loaded[key] for key, name in names.items()}
     if "hub_token" in settings:

@@ -71,6 +71,8 @@ class ChatOptions(Options):
     """The date that a template prints as today's. Default: the day on which the run began."""
     prompt_column: Annotated[str | None, Use.RECORDS] = None
     """The column that holds the prompt, or a list of messages."""
+    messages_column: Annotated[str | None, Use.RECORDS] = None
+    """The column that holds the whole chat, where a record has several that could."""
     context_column: Annotated[str | None, Use.RECORDS] = None
     """The column whose text follows the prompt."""
     history_column: Annotated[str | None, Use.RECORDS] = None

@@ -1,7 +1,9 @@
 """Turns flat settings into a checked config, and parses those of `export` and `serve`."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
+from difflib import SequenceMatcher
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -67,13 +69,22 @@ def filter_known(settings: Mapping[str, Any], names: Collection[str], refusals: 
     for name, value in values.items():
         if name not in names and not recipes.refuse_lacking(name, value, refusals):
             candidates = [*names, *(old for old in OLD_NAMES if current_name(old) in names)]
-            hint = did_you_mean(name, candidates, prefix="--")
+            hint = did_you_mean(name, (flag for flag in candidates if _is_misspelt(name, flag)), prefix="--")
             refusals.add(f"There is no option --{name}.{hint or ' See `llmtune --help`.'}")
     return {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in values.items()
         if name in names and value is not None
     }
+
+
+def _is_misspelt(name: str, flag: str) -> bool:
+    """Allows for one wrong letter. Another word, initial or number makes it another setting."""
+    name, flag = name.lower().replace("_", ""), flag.replace("_", "")
+    if name[:1] != flag[:1] or re.findall(r"\d", name) != re.findall(r"\d", flag):
+        return False
+    shared = sum(block.size for block in SequenceMatcher(None, name, flag).get_matching_blocks())
+    return max(len(name), len(flag)) - shared <= 1
 
 
 def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:

@@ -14,15 +14,14 @@ logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
+OWN_KERNELS = "llmtune chooses its own kernels and use of memory"
 _OF_OTHER_MEDIA = "(video|audio)_.*"
 # These say only how the other tool goes about its work. A notice says what llmtune does instead.
 _HARMLESS = {
     "neat_packing|packing_strategy|padding_free|pad_to_multiple_of|eval_packing": (
         "packed examples never see each other, and the batch size counts examples"
     ),
-    "use_(reentrant|unsloth)_gc|use_v1_kernels|low_cpu_mem_usage|ignore_bias_buffers": (
-        "llmtune chooses its own kernels and use of memory"
-    ),
+    "use_(reentrant|unsloth)_gc|use_v1_kernels|low_cpu_mem_usage|ignore_bias_buffers": OWN_KERNELS,
     "fsdp_transformer_layer_cls_to_wrap": "FSDP wraps each decoder layer",
     "(galore|apollo)_layerwise": "the update waits for the whole gradient, which takes more memory",
     "pissa_convert": "the run keeps the base that PiSSA has rewritten, and loads with it",
@@ -41,7 +40,7 @@ _OF_TRAINING = (
 # These ask for something that llmtune lacks, unless they are off.
 _LACKING = {
     "use_kt|kt_.*": "it needs KTransformers. For a model that does not fit, use --deepspeed zero3-offload",
-    "ray_.*|resources_per_worker": "it needs Ray. Use --num_processes instead",
+    "use_ray|ray_.*|resources_per_worker": "it needs Ray. Use --num_processes instead",
     "(context|(ulysses_)?sequence)_parallel(_size)?": "split contexts with --sequence_parallel_size",
     ".*_parallel(_size)?|overlap_(grad_reduce|param_gather)|use_distributed_optimizer|.*_fusion|recompute_.*"
     "|moe_(grouped_gemm|token_dispatcher_type)": "it needs Megatron. Use --deepspeed zero3 instead",
@@ -82,26 +81,30 @@ def for_training(settings: Mapping[str, Any], refusals: Refusals) -> Settings:
     ):
         with refusals.collecting():
             step(flags)
-    return _without(flags, _HARMLESS)
+    return without(flags, _HARMLESS)
 
 
 def for_inference(settings: Mapping[str, Any], writes_predictions: bool = False) -> Settings:
     """Takes a recipe for chat, predictions or an export, which repeats some settings of training."""
     flags = _with_underscores(settings)
+    if tool := flags.get("recipe_format"):
+        raise UsageError(
+            f"This is a training recipe of {tool}. Give its run as --model_name_or_path instead."
+        )
     if writes_predictions and (folder := flags.pop("output_dir", None)):
         set_flag(flags, "output_dir", "output_file", str(Path(folder, "generated_predictions.jsonl")))
     if (backend := flags.pop("infer_backend", None)) not in (None, "huggingface"):
         raise UsageError(
             f"--infer_backend {backend} is not supported here. Use `llmtune serve --engine vllm`."
         )
-    return _without(
+    return without(
         flags, {_OF_TRAINING: "this command trains nothing", _OF_OTHER_MEDIA: _HARMLESS[_OF_OTHER_MEDIA]}
     )
 
 
 def refuse_lacking(name: str, value: Any, refusals: Refusals) -> bool:
     """Tells whether the key is one of those that llmtune lacks, and refuses it unless it is off."""
-    reason = _reason(name, _LACKING)
+    reason = reason_for(name, _LACKING)
     if reason and str(value).lower() not in ("none", "false"):
         refusals.add(f"--{name} is not supported: {reason}.")
     return bool(reason)
@@ -112,13 +115,13 @@ def _with_underscores(settings: Mapping[str, Any]) -> Settings:
     return flags if len(flags) == len(settings) else dict(settings)  # `translate` names the repeated key
 
 
-def _reason(name: str, reasons: Mapping[str, str]) -> str | None:
+def reason_for(name: str, reasons: Mapping[str, str]) -> str | None:
     return next((reason for pattern, reason in reasons.items() if re.fullmatch(pattern, name)), None)
 
 
-def _without(flags: Settings, reasons: Mapping[str, str]) -> Settings:
+def without(flags: Settings, reasons: Mapping[str, str]) -> Settings:
     for name in list(flags):
-        if (reason := _reason(name, reasons)) and flags.pop(name) is not None:
+        if (reason := reason_for(name, reasons)) and flags.pop(name) is not None:
             logger.info("--%s is not needed: %s.", name, reason)
     return flags
 
@@ -174,10 +177,11 @@ def _read_low_rank(flags: Settings) -> None:
             raise UsageError(f"--{kind}_target has no effect without --{switch}.")
 
 
-def _read_trl_data(flags: Settings) -> None:
-    def spec(path: Any, subset: Any, split: Any) -> str:
-        return f"{path}{f':{subset}' if subset else ''}{f'@{split}' if split else ''}"
+def data_spec(path: Any, subset: Any, split: Any) -> str:
+    return f"{path}{f':{subset}' if subset else ''}{f'@{split}' if split else ''}"
 
+
+def _read_trl_data(flags: Settings) -> None:
     subset, train, test = (
         _take(flags, f"dataset_{suffix}", str) for suffix in ("config", "train_split", "test_split")
     )
@@ -186,13 +190,13 @@ def _read_trl_data(flags: Settings) -> None:
             raise UsageError(
                 f"{min(others)} in --datasets is not supported. Each takes path, name and split."
             )
-        specs = [spec(*map(entry.get, ("path", "name", "split"))) for entry in mixture]
+        specs = [data_spec(*map(entry.get, ("path", "name", "split"))) for entry in mixture]
         set_flag(flags, "datasets", "dataset", specs)
     if name := flags.get("dataset_name"):
-        flags["dataset_name"] = spec(name, subset, train)
+        flags["dataset_name"] = data_spec(name, subset, train)
         evaluates = str(flags.get("eval_strategy")).lower() in ("steps", "epoch")
         if evaluates and not (flags.get("eval_dataset") or flags.get("val_size")):
-            set_flag(flags, "dataset_test_split", "eval_dataset", spec(name, subset, test or "test"))
+            set_flag(flags, "dataset_test_split", "eval_dataset", data_spec(name, subset, test or "test"))
     elif subset or train or test:
         raise UsageError("--dataset_config and the splits need --dataset_name. Or write NAME:SUBSET@SPLIT.")
 

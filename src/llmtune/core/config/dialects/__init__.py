@@ -1,0 +1,41 @@
+"""Reads the settings of tools whose defaults, and some of whose keys, mean something else than llmtune's."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from llmtune.core.config.dialects import axolotl, open_r1, swift
+from llmtune.core.config.dialects.recipe import Recipe
+from llmtune.core.config.recipes import without
+from llmtune.errors import Refusals, UsageError
+
+logger = logging.getLogger(__name__)
+
+FORMAT = "recipe_format"
+_DIALECTS = {"axolotl": axolotl, "ms-swift": swift, "open-r1": open_r1}
+# In these tools' files, this deletes nothing. As a flag, it keeps its meaning.
+_INERT = {"overwrite_output_dir": "the same command resumes. To replace the run, give it as a flag"}
+
+
+def with_format(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Names the tool that the settings are for. Call it before flags replace the keys that tell."""
+    tool = next((name for name, dialect in _DIALECTS.items() if dialect.recognises(settings)), None)
+    if FORMAT in settings or not tool:
+        return dict(settings)
+    return without({FORMAT: tool, **settings}, _INERT)
+
+
+def translate(settings: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
+    """Returns flags that give the same training. Keys that every tool shares are left as they are."""
+    settings = with_format(settings)
+    if (tool := settings.pop(FORMAT, None)) is None:
+        return settings
+    if str(tool) not in _DIALECTS:
+        raise UsageError(f"--{FORMAT} cannot be {tool!r}. Choose from: {', '.join(_DIALECTS)}.")
+    recipe = Recipe(settings, refusals)
+    _DIALECTS[tool].read(recipe)
+    recipe.drop_idle_schedules()
+    implied = recipe.implied_flags()
+    lines = "".join(f"\n  --{name} {value!r:.100}" for name, value in implied.items())
+    logger.info("Reading the settings as those of %s. Its keys and defaults give:%s", tool, lines)
+    return implied | recipe.keys
