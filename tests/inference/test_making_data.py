@@ -136,6 +136,7 @@ def test_the_file_trains_as_it_is_whatever_the_records_columns(keep, stage, make
         alpaca | {"system": RULES, "Score": "high", "original_score": 1, "row": "B"},
         CHATS[2] | {"label": False, "margin": 9},
         {"prompt": "Why?", "chosen": "So.", "rejected": "No.", "reasoning": "It is why."},
+        {"message_tree_id": 1, "message_id": 1, "role": "prompter", "text": "How?"},
     ]
     lines = make(dataset=records, keep=keep, num_generations=12, system_prompt="Be brief.")
     assert lines[0].items() >= (alpaca | {"row": 0, "original_row": "B", "original_score": 1}).items()
@@ -143,7 +144,7 @@ def test_the_file_trains_as_it_is_whatever_the_records_columns(keep, stage, make
     prompts = [
         chat("Hi", "Yes?", "Add.\n1, 2", system=RULES)["messages"],
         CHATS[2]["messages"][:-1],
-        chat("Why?", system="Be brief.")["messages"],
+        *(chat(question, system="Be brief.")["messages"] for question in ("Why?", "How?")),
     ]
     sides = ["messages"] if keep == "best" else ["chosen", "rejected"]
     expected = [(prompts[line["row"]], line[side][-1]) for line in lines for side in sides]

@@ -24,6 +24,8 @@ def _joined(key: tuple[str, Any] | None, group: Iterator[Record]) -> Iterable[Re
 
 
 def _group_of(record: Record) -> tuple[str, Any] | None:
+    if record.fields.keys() & {"messages", "chosen"}:  # a line of `predict` still has its row's columns
+        return None
     if record.fields.keys() >= _OF_A_NODE:
         return "tree", record.fields["message_tree_id"]
     is_rated = record.fields.keys() >= _OF_A_RATING and str(record.fields["helpfulness"]).isdecimal()
