@@ -152,7 +152,7 @@ def _as_prediction(completion: Completion) -> Line:
     fields = {
         "prediction": completion.text,
         "stopped": completion.stopped,
-        "tool_calls": calls and list(map(asdict, calls)),
+        "tool_calls": None if calls is None else [asdict(call) for call in calls],
         "score": completion.metrics.get("reward"),
         "reasoning": completion.reasoning,
     }

@@ -74,7 +74,8 @@ class LineWriter:
         self.progress, self._output, self._digest = progress, output, xxhash.xxh3_128()
         is_file = output and (output.path.is_file() or not output.path.exists())
         self._folder = _folder_of(output.path) if output and is_file else None
-        self._stack, self._file = ExitStack(), None
+        self._stack = ExitStack()
+        self._file: BinaryIO | None = None
 
     @contextmanager
     def claiming(self) -> Iterator[None]:
