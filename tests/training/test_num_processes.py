@@ -86,6 +86,29 @@ def test_a_signal_saves_and_stops(number, settings, tmp_path):
 
 
 @pytest.mark.matrix
+def test_a_rank_that_is_killed_before_it_has_saved_is_no_clean_stop(settings, tmp_path):
+    command, started = start_training(settings(max_steps=10_000, logging_steps=1, cache_dir=tmp_path, **TWO))
+    rank = next(process for process in started if process.environ().get("RANK") == "1")
+    rank.suspend()
+    command.terminate()
+    time.sleep(1)
+    rank.kill()
+    done = finish(command, seconds=60)
+    assert done.returncode == 1 and "error: Rank 1 was killed" in done.stderr
+
+
+@pytest.mark.matrix
+def test_a_signal_before_training_is_a_clean_stop(train):
+    class Signalling(llmtune.Callback):
+        def on_status(self, status):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as stop:
+        train([Signalling()], dataset=CHATS, **TWO)
+    assert stop.value.code == 128 + signal.SIGTERM
+
+
+@pytest.mark.matrix
 def test_a_mistake_is_printed_once_and_ends_with_2(settings):
     done = finish(start("-m", "llmtune", *as_flags(settings(dataset="absent.jsonl", **TWO))))
     assert done.returncode == 2

@@ -101,8 +101,6 @@ class _Ranks:
         try:
             kind, content = worker.recv()
         except (EOFError, ConnectionError):
-            if self._signal:  # it came before training, when there is nothing to save
-                raise Stopped(self._signal).as_exit() from None
             return ProcessLost(f"Rank {self._running[worker]} was killed. torchrun names the signal above.")
         if kind == "outcome":
             return content

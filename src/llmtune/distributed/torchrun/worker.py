@@ -12,7 +12,7 @@ from typing import Any
 
 from llmtune.callbacks import Callback, Cancel, ParameterCounts, Status
 from llmtune.core.redaction import redact
-from llmtune.errors import ProcessLost, UsageError
+from llmtune.errors import ProcessLost, Stopped, UsageError
 
 
 class Relay(Callback):
@@ -39,8 +39,9 @@ class Relay(Callback):
 def _train(parent: Connection) -> Any:
     """Returns the result, or the error that the parent is to raise."""
     rank = int(os.environ["RANK"])
-    sys.path[:], is_watched, call = parent.recv()
     try:
+        parent.send((rank, os.getpid()))
+        sys.path[:], is_watched, call = parent.recv()
         (train, callbacks), settings = pickle.loads(call)
         if is_watched:  # ranks agree on whether to cancel only if each has a callback
             callbacks.append(Relay(parent) if rank == 0 else Callback())
@@ -51,12 +52,19 @@ def _train(parent: Connection) -> Any:
         return RuntimeError(redact(f"Rank {rank} failed.\n{traceback.format_exc()}"))
 
 
+def _stop(number: int, _: object) -> None:
+    """Makes a signal outside training an outcome too, so a rank that ends without one was killed."""
+    raise Stopped(number).as_exit()
+
+
 def main(address: str) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it ignored
+    numbers = (signal.SIGINT, signal.SIGTERM)
     with Client(address) as parent:
-        parent.send((int(os.environ["RANK"]), os.getpid()))
+        for number in numbers:
+            signal.signal(number, _stop)
         outcome = _train(parent)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
         parent.send(("outcome", outcome))
 
 
