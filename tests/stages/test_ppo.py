@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig, Tr
 
 from llmtune import UsageError
 from llmtune.apps.cli.main import main
+from llmtune.rl import advantages
 from reference import curve, load_plain, logits, plain_scores, saved_weights
 from sweeps import sweep
 from tiny import (
@@ -71,6 +72,16 @@ def test_the_reward_rises(flags, ppo):
     torch.testing.assert_close(logits(load_plain(result.output_dir)), logits(result.model), atol=1e-4, rtol=0)
 
 
+def test_by_default_an_untrained_critic_does_not_weaken_the_score_at_early_tokens(ppo, monkeypatch):
+    """If it did, the first tokens of a long completion would learn nothing, and short ones would be favoured."""
+    estimates, whiten = [], advantages.whiten
+    monkeypatch.setattr(advantages, "whiten", lambda parts: estimates.extend(parts) or whiten(parts))
+    ppo(**FUNCTION, max_steps=1, max_new_tokens=16)
+    assert any(len(estimate) > 8 and estimate[-1] for estimate in estimates)
+    for estimate in estimates:
+        torch.testing.assert_close(estimate, estimate[-1].expand_as(estimate))
+
+
 def test_the_first_update_equals_a_plain_loop(ppo, sft_run, chat_model):
     """The reference is the base here, so that the KL term is not zero."""
     seen = []
@@ -109,7 +120,7 @@ def test_the_first_update_equals_a_plain_loop(ppo, sft_run, chat_model):
     )
     head = torch.zeros(32, requires_grad=True)
     scores = [score for *_, score in seen]
-    logprobs, values, advantages, kls, entropies = [], [], [], [], []
+    logprobs, values, estimates, kls, entropies = [], [], [], [], []
     for messages, answer, score in seen:
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         ids, places = torch.tensor([prompt + answer]), slice(len(prompt) - 1, -1)
@@ -125,9 +136,9 @@ def test_the_first_update_equals_a_plain_loop(ppo, sft_run, chat_model):
         score = min(max((score - statistics.fmean(scores)) / statistics.pstdev(scores), -1.2), 1.2)
         rewards = [-0.3 * token_kl for token_kl in kl]
         rewards[-1] += score - 0.5 * (answer[-1] != tokenizer.eos_token_id)
-        advantages += [sum(0.72**k * gain for k, gain in enumerate(rewards[t:])) for t in range(len(answer))]
+        estimates += [sum(0.72**k * gain for k, gain in enumerate(rewards[t:])) for t in range(len(answer))]
         kls.append(sum(kl))
-    returns, logprobs = torch.tensor(advantages), torch.cat(logprobs)  # the values start at zero
+    returns, logprobs = torch.tensor(estimates), torch.cat(logprobs)  # the values start at zero
     whitened = (returns - returns.mean()) / returns.std(correction=0)
     loss = (
         -whitened * (logprobs - logprobs.detach()).exp() + 0.4 * (torch.cat(values) - returns) ** 2 / 2

@@ -105,8 +105,8 @@ class PpoOptions(Options):
     """Subtract this from the score of an unfinished completion. Default: 1, or 0 with the plain template."""
     ppo_gamma: Share = 1.0
     """Discount factor per token."""
-    ppo_lambda: Share = 0.95
-    """The lambda of generalised advantage estimation."""
+    ppo_lambda: Share = 1.0
+    """The lambda of GAE. Below 1, early tokens learn of the score only through the critic."""
     ppo_clip: PositiveFloat = 0.2
     """Clip range of the probability ratio."""
     ppo_value_clip: PositiveFloat = 0.2

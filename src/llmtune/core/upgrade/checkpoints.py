@@ -16,6 +16,7 @@ from llmtune.core.file_names import MANIFEST
 from llmtune.core.upgrade.metrics import metrics_upgrade
 from llmtune.core.upgrade.settings import current_metric_name, unrecorded_defaults, with_current_names
 
+_CHANGED_DEFAULTS = ("learning_rate", "max_new_tokens", "lora_expert_rank", "ppo_lambda")
 _PPO_COLUMNS = ("old_logprobs", "old_values", "advantages", "returns")
 _GRPO_COLUMNS = {
     "advantage": "advantages",
@@ -33,7 +34,7 @@ def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     if version == 1:
         record = record | {"progress": _progress_of_version_1(record["progress"])}
     run = read_settings(folder / MANIFEST)
-    changed_defaults = ("learning_rate", "max_new_tokens", "lora_expert_rank", *unrecorded_defaults(run))
+    changed_defaults = (*_CHANGED_DEFAULTS, *unrecorded_defaults(run))
     return record | {
         "identity": _identity(record["identity"], run),
         "progress": _progress(record["progress"], run, folder),
