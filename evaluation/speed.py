@@ -122,6 +122,8 @@ def prepare(name: str, args: argparse.Namespace, parameters: dict[str, int]) -> 
         "learning_rate": 2e-4,
         **workload.flags,
     }
+    if "max_new_tokens" in flags:
+        flags["max_new_tokens"] = args.max_new_tokens
     if flags["stage"] == "ppo":
         reward_model = train_once(
             folder / "rm", **shared, stage="rm", dataset=args.data / PAIRS, max_samples=1
@@ -208,6 +210,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["sft", "rm", "dpo"])
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--max_new_tokens", type=int, default=SAMPLING["max_new_tokens"])
     parser.add_argument("--decoding", action="store_true", help="instead, time sampling beside transformers")
     parser.add_argument(
         "--model",
@@ -215,9 +218,10 @@ def main() -> None:
         help="or hybrid, a Qwen3.5 with random weights",
     )
     parser.add_argument("--fp32", action="store_false", dest="bf16", help="instead of bf16")
-    parser.add_argument("--work_dir", type=Path, help="default: one under build/ for this model and type")
+    parser.add_argument("--work_dir", type=Path, help="default: one under build/ for these settings")
     args = parser.parse_args()
-    default = Path("build", f"speed-{Path(args.model).name}-{'bf16' if args.bf16 else 'fp32'}")
+    dtype = "bf16" if args.bf16 else "fp32"
+    default = Path("build", f"speed-{Path(args.model).name}-{dtype}-{args.max_new_tokens}")
     args.work_dir = (args.work_dir or default).resolve()
     args.work_dir.mkdir(parents=True, exist_ok=True)
     if args.decoding:
