@@ -73,7 +73,7 @@ def test_the_reward_rises(flags, ppo):
 
 
 def test_by_default_an_untrained_critic_does_not_weaken_the_score_at_early_tokens(ppo, monkeypatch):
-    """If it did, the first tokens of a long completion would learn nothing, and short ones would be favoured."""
+    """If it did, a long completion's first tokens would learn nothing, which favours short ones."""
     estimates, whiten = [], advantages.whiten
     monkeypatch.setattr(advantages, "whiten", lambda parts: estimates.extend(parts) or whiten(parts))
     ppo(**FUNCTION, max_steps=1, max_new_tokens=16)
