@@ -191,6 +191,8 @@ def saved(settings, folder):
                 "per_device_train_batch_size": 4,
             },
         ),
+        (SWIFT | {"rlhf_type": "dpo", "adapters": ["a"]}, {"ref_model": "org/Qwen3-8B"}),
+        (SWIFT | {"rlhf_type": "dpo", "adapters": ["a"], "ref_adapters": ["a"]}, {"ref_model": None}),
         ({"model": "m", "dataset": "d", "recipe_format": "ms-swift", "max_length": 9}, {"adam_beta2": 0.95}),
         (
             {"base_model": "m", "dataset": "d", "num_epochs": 2},
@@ -239,6 +241,9 @@ def test_a_recipe_gives_the_flags_that_mean_the_same(theirs, ours):
             SWIFT | {"rlhf_type": "grpo", "reward_funcs": ["format"], "per_device_train_batch_size": 8},
             ["--reward_funcs format", "truncation_strategy"],
         ),
+        (SWIFT | {"rlhf_type": "dpo", "adapters": ["a"], "ref_adapters": ["b"]}, ["--ref_adapters"]),
+        (OPEN_R1 | {"max_length": None}, ["--max_length null"]),
+        (OPEN_R1 | {"reward_function": "math", "max_prompt_length": None}, ["--max_prompt_length null"]),
         (sets({"type": "completion"}), ["Add --stage pt"]),
         (sets({"path": __file__, "split": "train[:9]"}), ["A split"]),
         (
@@ -282,10 +287,14 @@ def test_flags_override_a_recipe_and_leave_its_defaults(tmp_path):
     assert [flags[name] for name in names] == ["other", ["mine"], 2, 7, "full"]
 
 
-def test_only_a_flag_makes_an_open_r1_recipe_replace_its_run(tmp_path):
-    recipe = saved(OPEN_R1 | {"overwrite_output_dir": True}, tmp_path)
-    assert not flags_of(read_arguments([recipe]))["overwrite_output_dir"]
-    assert flags_of(read_arguments([recipe, "--overwrite_output_dir"]))["overwrite_output_dir"]
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [({}, []), ({"recipe_format": "open-r1"}, []), ({"hub_strategy": None}, ["--recipe_format=open-r1"])],
+)
+def test_only_a_flag_makes_an_open_r1_recipe_replace_its_run(keys, flags, tmp_path):
+    words = [saved(OPEN_R1 | keys | {"overwrite_output_dir": True}, tmp_path), *flags]
+    assert not flags_of(read_arguments(words))["overwrite_output_dir"]
+    assert flags_of(read_arguments([*words, "--overwrite_output_dir"]))["overwrite_output_dir"]
 
 
 def test_the_web_app_reads_a_recipe_as_the_command_does(tmp_path):

@@ -99,6 +99,8 @@ def test_a_grid_ranks_ordinary_runs_and_is_continued(flags, calls, train, tmp_pa
     assert [trial.path.name[-1] for trial in read_sweep(folder).trials] == ["3", "4", "1", "2"]
     assert main([*command, "--vary", "learning_rate=1e-4", "--weight_decay", "0.1"]) == 2
     assert "--weight_decay was 0.0, and is now 0.1" in capsys.readouterr().err
+    assert main([*command, "--vary", "learning_rate=1e-4", "--load_best_model_at_end"]) == 2
+    assert "--load_best_model_at_end was false" in capsys.readouterr().err
     assert main([*command, "--vary", "weight_decay=0,1"]) == 2
     assert "varies lora_rank, learning_rate" in capsys.readouterr().err
 

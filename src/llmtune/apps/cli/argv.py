@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from llmtune.apps.field_types import kinds_of, takes_list, takes_text
 from llmtune.core.config.aliases import current_name
-from llmtune.core.config.dialects import with_format
+from llmtune.core.config.dialects import FORMAT, with_format
 from llmtune.core.config.types import names_in
 from llmtune.core.config.values import convert
 from llmtune.core.config.yaml_files import read_settings
@@ -49,7 +49,8 @@ def read_arguments(words: Sequence[str], aliases: Mapping[str, str] | None = Non
     parsed, positional = parser.parse_known_args(words)
     flags = {name: _value(name, uses, setting_of(name)) for name, uses in vars(parsed).items()}
     flags.pop("local_rank", None)
-    return _overriding(_read_file(list(map(_unescaped, positional))), flags, setting_of)
+    stored = with_format(_read_file(list(map(_unescaped, positional))), flags.get(FORMAT))
+    return _overriding(stored, flags, setting_of)
 
 
 def _escaped(words: Sequence[str]) -> Iterator[str]:
@@ -111,4 +112,4 @@ def _read_file(words: list[str]) -> dict[str, Any]:
     if len(words) > 1:
         raise UsageError(f"Unexpected {words[1]} after the settings file. Write a flag as --name value.")
     settings = read_settings(Path(words[0]), takes_text)
-    return with_format({str(name): value for name, value in settings.items()})
+    return {str(name): value for name, value in settings.items()}

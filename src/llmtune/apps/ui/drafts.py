@@ -39,7 +39,7 @@ class Draft:
 
 def read_recipe(path: Path) -> Settings:
     """Reads a YAML file as a form's values."""
-    loaded = dialects.translate(read_settings(path, takes_text), refusals := Refusals())
+    loaded = dialects.translate(dialects.with_format(read_settings(path, takes_text)), refusals := Refusals())
     refusals.raise_any()
     names = {key: str(key).replace("-", "_") for key in loaded if loaded[key] is not None}
     settings = {(ALIASES | RENAMED).get(name, name): loaded[key] for key, name in names.items()}

@@ -61,6 +61,7 @@ def plan_sweep(request: SweepRequest, settings: Values) -> Setup:
 
     with closing(_plan(with_values(settings, baseline))) as first:
         shared, identity = _shared_settings(first, request.prunes), identify(first)
+        identity["load_best_model_at_end"] = first.args.load_best_model_at_end  # it picks a trial's score
         gpus, days = _count_gpus(first.config), {first.chosen.get("template_date")}
         for name, change in space.changes_from(baseline):
             changed = with_values(settings, baseline | {name: change, "overwrite_cache": False})

@@ -221,6 +221,8 @@ def _compare(checkpoint: Checkpoint, identity: dict[str, Any], config: Config, i
 def describe_change(
     name: str, was: Any, now: Any, config: Config, since: str = "the checkpoint was saved"
 ) -> str:
+    if name == "eval_dataset" and not (was and now):
+        return f"The run {'no longer' if was else 'now'} picks its best model, as early stopping does."
     if name in _marked(config, Resume.BY_CONTENT) or name == "deepspeed":
         return f"--{name} has changed since {since}."
     if name == "reward_tokenizer":

@@ -17,17 +17,16 @@ _DIALECTS = {"axolotl": axolotl, "ms-swift": swift, "open-r1": open_r1}
 _INERT = {"overwrite_output_dir": "the same command resumes. To replace the run, give it as a flag"}
 
 
-def with_format(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Names the tool that the settings are for. Call it before flags replace the keys that tell."""
-    tool = next((name for name, dialect in _DIALECTS.items() if dialect.recognises(settings)), None)
-    if FORMAT in settings or not tool:
-        return dict(settings)
-    return without({FORMAT: tool, **settings}, _INERT)
+def with_format(settings: Mapping[str, Any], named: str | None = None) -> dict[str, Any]:
+    """Names the tool that a file is for. Call it before flags replace the keys that tell."""
+    recognised = (name for name, dialect in _DIALECTS.items() if dialect.recognises(settings))
+    tool = named or settings.get(FORMAT) or next(recognised, None)
+    return without({**settings, FORMAT: tool}, _INERT) if tool else dict(settings)
 
 
 def translate(settings: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
     """Returns flags that give the same training. Keys that every tool shares are left as they are."""
-    settings = with_format(settings)
+    settings = dict(settings) if FORMAT in settings else with_format(settings)
     if (tool := settings.pop(FORMAT, None)) is None:
         return settings
     if str(tool) not in _DIALECTS:

@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 _WARMUP_SHARE, _MOST_WARMUP_STEPS = 0.03, 100
 _DEFAULTS = {
     "finetuning_type": "full",
-    "cutoff_len": 512,
     "per_device_train_batch_size": 1,
     "num_train_epochs": 1,
     "lr_scheduler_type": "cosine",
@@ -119,6 +118,8 @@ def recognises(settings: Mapping[str, Any]) -> bool:
 def read(recipe: Recipe) -> None:
     recipe.imply(**_DEFAULTS)
     recipe.choose(_CHOICES)
+    if recipe.stage != "grpo":  # whose prompts have no limit there
+        recipe.imply(cutoff_len=512)
     recipe.choose(_FURTHER_VALUES, leaves_others=True)
     recipe.rename(_RENAMED)
     recipe.sift(_HARMLESS, _LACKING)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from llmtune.core.config.aliases import current_name
 from llmtune.core.config.dialects.recipe import Choices, Recipe
 from llmtune.core.config.recipes import OWN_KERNELS
 
@@ -55,6 +56,9 @@ def read(recipe: Recipe) -> None:
     elif recipe.stage == "sft":
         is_masked = any(recipe.get(key, bool) for key in ("assistant_only_loss", "completion_only_loss"))
         recipe.imply(learning_rate=2e-5, cutoff_len=1024, train_on_prompt=not is_masked)
+    key = "max_prompt_length" if recipe.stage == "grpo" else "max_length"
+    if (limit := current_name(key)) in recipe.nulls and limit not in map(current_name, recipe.keys):
+        recipe.refuse(f"--{key} null", "llmtune needs a limit. Give one that your longest record fits")
     recipe.read_batch(is_packed=recipe.take("packing", bool, False))
 
 

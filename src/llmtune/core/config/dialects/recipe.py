@@ -26,6 +26,7 @@ class Recipe:
 
     def __init__(self, settings: Mapping[str, Any], refusals: Refusals) -> None:
         self.keys = {name: value for name, value in settings.items() if value is not None}
+        self.nulls = {current_name(name) for name in settings.keys() - self.keys.keys()}
         self._refusals = refusals
         self._implied: Settings = {}
 

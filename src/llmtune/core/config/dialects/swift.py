@@ -115,6 +115,18 @@ def read(recipe: Recipe) -> None:
             recipe.refuse(
                 "Cutting the start of long prompts", "give truncation_strategy: delete to drop them"
             )
+    _read_reference(recipe)
+
+
+def _read_reference(recipe: Recipe) -> None:
+    """ms-swift's reference lacks the policy's adapters, unless `ref_adapters` names them."""
+    adapters, of_reference = recipe.get("adapter_name_or_path", Names), recipe.take("ref_adapters", Names)
+    has_reference = recipe.stage in ("dpo", "kto") or recipe.get("grpo_kl_coef", float)
+    if of_reference and of_reference != adapters:
+        recipe.refuse("--ref_adapters that differ from --adapters", "give that run as --ref_model")
+    elif adapters and has_reference and not of_reference:
+        base, bits = recipe.get("model_name_or_path"), recipe.get("quantization_bit")
+        recipe.imply(ref_model=base, ref_model_quantization_bit=bits)
 
 
 def _read_batch(recipe: Recipe) -> None:
