@@ -6,6 +6,7 @@ The peers get the adapter merged beforehand, and that is not timed. All three sa
 import copy
 import itertools
 import json
+import math
 import random
 import statistics
 import time
@@ -108,6 +109,11 @@ def compare(base: PreTrainedModel, workload: Workload) -> Iterator[tuple[str, di
     yield "generate", measure(_padded(merged, workload.batch_size))
     with _continuous(merged, workload.batch_size) as engine:
         yield "continuous batching", measure(engine)
+        if base.device.type == "cpu":
+            from llmtune.models.kernels.few_tokens import prepacking  # `uneven` also runs on older code
+
+            with prepacking(merged.requires_grad_(False), base.dtype, workload.new_tokens, math.inf):
+                yield "continuous batching, on llmtune's prepacked weights", measure(engine)
 
 
 def uneven(

@@ -45,6 +45,7 @@ def test_each_layer_reads_its_pages_with_the_best_kernel(
 ):
     if not has_table:
         monkeypatch.setattr(paged_attention, "varlen_attn", lambda query: None)
+        monkeypatch.setattr(paged_attention, "_MOST_SEGMENTS", 5)  # so that a step takes several launches
     elif device.type == "cuda" and torch.__version__ < "2.13":
         pytest.skip("this torch takes no block table")
     expected = {"gpt_oss": FlashByPage, "gemma2": Portable}.get(

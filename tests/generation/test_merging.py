@@ -1,6 +1,8 @@
-"""An adapter that is merged into copies of the weights, against peft's own layers."""
+"""Copies of the weights that are merged or prepacked, and oneDNN's products, against peft's own layers."""
 
+import math
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,17 +10,20 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forest import probed
+from llmtune.distributed.precision import has_fast_bf16
 from llmtune.generation.generator import Generator
 from llmtune.generation.sampling import Decoding
-from llmtune.models.kernels.few_tokens import in_blocks
+from llmtune.models.kernels import few_tokens, onednn
+from llmtune.models.kernels.few_tokens import prepacking
+from llmtune.models.kernels.fusing import Fusion
 from llmtune.models.kernels.merging import merging
 from tiny import make_model
 
 IDS = torch.tensor([[0, 5, 6, 7, 8]])
 
 
-def adapted(family="llama", dtype=torch.float32, size=1.0, **changes):
-    config = LoraConfig(target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2")
+def adapted(family="llama", dtype=torch.float32, size=1.0, targets="all-linear", **changes):
+    config = LoraConfig(target_modules=targets, init_lora_weights=False, fan_in_fan_out=family == "gpt2")
     model = get_peft_model(make_model(family, **changes).to(dtype), config).eval()
     for name, weight in model.named_parameters():
         weight.data *= size if "lora_B" in name else 1
@@ -61,7 +66,7 @@ def test_merged_copies_give_pefts_logits_and_leave_the_weights_alone(family):
         model(IDS).logits,
         {name: weight.clone() for name, weight in model.state_dict().items()},
     )
-    with merging(model, torch.float32, steps=9, room=1e9), in_blocks(model):
+    with merging(model, torch.float32, steps=9, room=1e9):
         torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     with model.disable_adapter():
@@ -90,10 +95,71 @@ def test_an_adapter_is_merged_only_where_that_is_sound_and_pays(dtype, size, lim
     assert bool(calls) != merges
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 7), (3, 2), (0,), (65,)], ids=str)
-def test_a_product_in_blocks_is_the_layers_own(shape):
-    layer, inputs = torch.nn.Linear(10, 192), torch.randn(*shape, 10)
-    expected = layer(inputs)
-    with in_blocks(layer), Operators() as operators:
-        torch.testing.assert_close(layer(inputs), expected)
-    assert operators.seen["bmm"] == (shape not in [(0,), (65,)])
+@pytest.fixture
+def onednn_at_any_size(monkeypatch):
+    if not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("needs an x86 processor")
+    monkeypatch.setattr(onednn, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(onednn, "_BEATS_MKL", True)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "merges", "products"),
+    [
+        ("llama", "all-linear", True, 4),
+        ("llama", "all-linear", False, 8),
+        ("qwen2", ["q_proj", "v_proj"], True, 5),
+        ("phi3", ["o_proj"], False, 5),
+    ],
+)
+@torch.no_grad()
+def test_prepacked_copies_give_pefts_logits_in_few_products(
+    family, targets, merges, products, onednn_at_any_size, monkeypatch
+):
+    if not merges:
+        monkeypatch.setattr(few_tokens, "_MERGED_TYPES", ())
+    model = adapted(family, targets=targets)
+    for name, weight in model.named_parameters():
+        weight += name.endswith("bias") * torch.randn_like(weight)
+    expected = model(IDS).logits
+    for limits, count in [({}, 2 * products + 1), ({"steps": 2}, 0), ({"room": 1e4}, 0)]:
+        with prepacking(model, torch.float32, **{"steps": 99, "room": 1e9} | limits), Operators() as used:
+            torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+        assert used.seen["_linear_pointwise"] == count
+
+
+@torch.no_grad()
+def test_prepacking_keeps_an_update_that_merging_would_round_away(onednn_at_any_size):
+    if not has_fast_bf16(on_cpu=True):
+        pytest.skip("needs bf16")
+    model = adapted(dtype=torch.bfloat16, size=1e-3)
+    layer, inputs = model.get_decoder().layers[0].mlp.up_proj, torch.ones(1, 32)
+    layer.weight.copy_(torch.tensor([1, -1]).repeat(16))  # it gives 0, and the update is all that is left
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = layer(inputs).float()
+        with prepacking(model, torch.bfloat16, steps=99, room=1e9), Operators() as used:
+            found = layer(inputs).float()
+    assert (found - expected).norm() < 0.02 * expected.norm() and used.seen["_linear_pointwise"] == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "deepseek_v3", "lfm2"])
+def test_a_generator_samples_the_same_from_prepacked_copies(family, onednn_at_any_size, monkeypatch):
+    made = Generator(probed(adapted(family))[0], (), Decoding(32, 1.0))
+    with Operators() as used:
+        found = made.generate([[0, 5, 6], [0, 7]], [1, 2], 64)
+    with Operators() as used_alone:
+        assert made.generate([[0, 7]], [2], 64) == found[1:] and not used_alone.seen["_reorder_linear_weight"]
+    monkeypatch.setattr(onednn, "SMALLEST_WEIGHT", math.inf)
+    assert found == made.generate([[0, 5, 6], [0, 7]], [1, 2], 64) and used.seen["_reorder_linear_weight"]
+
+
+def test_onednn_gives_loras_gradient_and_leaves_other_gradients_to_torch(onednn_at_any_size):
+    model, results = adapted("qwen2", targets=["q_proj", "down_proj"]), []
+    for paths in (nullcontext(), Fusion(model).applied()):
+        with paths, Operators() as used:
+            loss = model(IDS, labels=IDS).loss
+            results.append(
+                [loss, *torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad])]
+            )
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    assert used.seen["_linear_pointwise"] == 4 + 3  # the first layer's input needs no gradient

@@ -107,6 +107,16 @@ def flash_attention_over_ranges(
     return output, log_sums
 
 
+def onednn_prepacked(weight: torch.Tensor) -> torch.Tensor:
+    """Copies a weight [out, in] into the layout in which oneDNN reads it for a few tokens."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+
+
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Calls the operator that torch's compiler uses on a CPU."""
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
 def supports_sdpa(model: PreTrainedModel) -> bool:
     return model._supports_sdpa
 

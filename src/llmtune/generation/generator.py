@@ -24,7 +24,7 @@ from llmtune.generation.sampling import Decoding, PartialCompletion, SampledToke
 from llmtune.generation.scheduler import Scheduler
 from llmtune.models.kernels.cached_attention import page_size_for
 from llmtune.models.kernels.comparison import TOLERANCE, problem_of
-from llmtune.models.kernels.few_tokens import in_blocks
+from llmtune.models.kernels.few_tokens import prepacking
 from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.kernels.merging import merging
 from llmtune.models.loading.rope import positions, rope_of
@@ -40,7 +40,7 @@ _GRAPH_DEVICES = ("cuda",)
 # Beyond these, a step's matrix products gain little speed. The size of a padded batch's cache is unknown.
 _CPU_BATCH, _GPU_BATCH, _PADDED_BATCH = 64, 256, 32
 # These are shares of the free memory. The rest is for reading prompts, and for the allocator.
-_SHARE_FOR_MERGING, SHARE_FOR_CACHE = 0.25, 0.6
+_SHARE_FOR_COPIES, SHARE_FOR_CACHE = 0.25, 0.6
 _BYTES_A_LOGIT = 24  # with the copies that sampling makes
 
 
@@ -137,7 +137,7 @@ class Generator:
         steps = max(completion.limit for completion in waiting)
         with self.model.autocast():
             if not self._can_pack:
-                with self._decoding_layers(steps), self.model.fast_layers():
+                with self._decoding_layers(steps, len(waiting)), self.model.fast_layers():
                     generate_padded(
                         self.model.lm,
                         waiting,
@@ -148,7 +148,7 @@ class Generator:
                 return
             replays = steps >= _TOKENS_WORTH_A_GRAPH and self._weights_stay and self._replays
             cache_type = ReplayedCache if replays else KVCache
-            with self._decoding_layers(steps), self.model.fast_paths():
+            with self._decoding_layers(steps, len(waiting)), self.model.fast_paths():
                 cache_type(self.model, self._schedule(waiting), micro_batch_tokens).run(add_tokens)
 
     @property
@@ -157,13 +157,14 @@ class Generator:
         return not self.model.placement.over_devices and is_whole(self.model.lm)
 
     @contextmanager
-    def _decoding_layers(self, steps: int) -> Iterator[None]:
+    def _decoding_layers(self, steps: int, completions: int) -> Iterator[None]:
         lm, placement = self.model.lm, self.model.placement
         with ExitStack() as stack:
             if self._weights_stay:
-                room = _SHARE_FOR_MERGING * free_memory(placement.device)
-                stack.enter_context(merging(lm, placement.precision.compute, steps, room))
-                stack.enter_context(in_blocks(lm))
+                room = _SHARE_FOR_COPIES * free_memory(placement.device)
+                if min(completions, self.largest_batch) > 1:  # one token's product reads a weight as it lies
+                    stack.enter_context(prepacking(lm, placement.precision.compute, steps, room))
+                stack.enter_context(merging(lm, placement.precision.compute, steps, room))  # what is left
             yield
 
     def _schedule(self, completions: list[PartialCompletion]) -> Scheduler:

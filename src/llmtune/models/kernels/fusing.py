@@ -13,7 +13,7 @@ from torch import nn
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from llmtune.models.kernels import liger, lora
+from llmtune.models.kernels import liger, lora, onednn
 from llmtune.models.kernels.formulas import formula_of, is_swiglu
 from llmtune.models.kernels.norm import frozen_norm_forward
 
@@ -60,9 +60,12 @@ class Fusion:
     def _plan(self) -> tuple[Forwards, list[lora.LoraGroup]]:
         forwards: Forwards = {}
         groups = {}
-        for layers in _lora_groups(self._modules) if self._by_hand else ():
+        for layers in same_input_groups(self._modules, lora.is_plain_lora) if self._by_hand else ():
             group = groups[layers[0]] = lora.LoraGroup(layers)
             forwards |= {layer: partial(lora.layer_forward, group, i) for i, layer in enumerate(layers)}
+        for module in self._modules if self._by_hand else ():
+            if type(module) is nn.Linear and onednn.suits(module.weight):
+                forwards[module] = onednn.linear_forward
         for module in filter(formula_of, self._modules):
             if forward := self._forward_of(module, groups):
                 forwards[module] = forward
@@ -86,10 +89,10 @@ def _state_of(layer: Any) -> tuple[object, ...]:
     return *switches, *layer.active_adapters, *layer.scaling.values()
 
 
-def _lora_groups(modules: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
-    """Yields the plain LoRA layers. Those that read the same input come together."""
-    for parent in modules:
-        layers = {name: child for name, child in parent.named_children() if lora.is_plain_lora(child)}
+def same_input_groups(parents: Iterable[nn.Module], suits: Callable[[Any], bool]) -> Iterator[list[Any]]:
+    """Yields the children that suit. Those that read the same input come together."""
+    for parent in parents:
+        layers = {name: child for name, child in parent.named_children() if suits(child)}
         for names in _SAME_INPUT:
             if len({layers[name].in_features for name in names if name in layers}) == 1:
                 yield [layers.pop(name) for name in names if name in layers]

@@ -8,11 +8,11 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 from trl.kernels import ChunkedLogProbFunction
 
 from llmtune.models.families import quirks_of
+from llmtune.models.kernels.onednn import product
 
 
 class FrozenHeadLogProbs(torch.autograd.Function):
@@ -36,7 +36,7 @@ class FrozenHeadLogProbs(torch.autograd.Function):
         )  # relative to top
         for start in range(0, len(weight), width):
             part = slice(start, start + width)
-            logits = linear(hidden, weight[part], None if bias is None else bias[part]).float()
+            logits = product(hidden, weight[part], None if bias is None else bias[part]).float()
             if scale != 1:
                 logits *= scale
             (here,) = torch.where(targets // width == start // width)
@@ -46,7 +46,7 @@ class FrozenHeadLogProbs(torch.autograd.Function):
             earlier_top, top = top, torch.maximum(top, logits.amax(1))
             shares, decay = logits.sub_(top[:, None]).exp_(), (earlier_top - top).exp_()
             mass = mass * decay + shares.sum(1)
-            rows.mul_(decay[:, None]).add_(shares @ weight[part])
+            rows.mul_(decay[:, None]).add_(product(shares, weight[part].T))
 
         others_log_odds = top + mass.log() - target_logits
         grad = scale * others_log_odds.sigmoid()[:, None] * (weight[targets] - rows / mass[:, None])
@@ -130,5 +130,7 @@ def from_logits(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Computes what `ChunkedHead` does, from whole logits [targets, vocabulary]."""
     logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
-    entropies = torch.special.entr(logprobs.exp()).sum(-1) if entropy else logprobs.new_zeros(0)
+    entropies = logprobs.new_zeros(0)
+    if entropy:  # `torch.special.entr` takes four times as long
+        entropies = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
     return logprobs.gather(1, targets[:, None]).squeeze(1), logits.argmax(-1) == targets, entropies

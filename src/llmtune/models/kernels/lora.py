@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.pytorch_utils import Conv1D
 
-from llmtune.models.kernels import liger
+from llmtune.models.kernels import liger, onednn
 
 
 class Factors(NamedTuple):
@@ -24,35 +24,47 @@ class Factors(NamedTuple):
         return [len(up) for up in self.ups]
 
 
-class LoraGroup:
+class SameInput:
     """Holds layers that read the same input, such as q_proj, k_proj and v_proj, and computes them at once."""
 
-    def __init__(self, layers: Sequence[LoraLayer]) -> None:
-        self._bases = [layer.base_layer for layer in layers]
-        adapters = [(layer, name) for layer in layers for name in active_adapters(layer)]
-        self._downs = [layer.lora_A[name] for layer, name in adapters]
-        self._scales = [layer.scaling[name] for layer, name in adapters]
-        self._ups = [[layer.lora_B[name] for name in active_adapters(layer)] for layer in layers]
-        self._row_scales = self._make_row_scales()
+    def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
         """Forgets all that was computed from the weights. Call this before they change."""
-        self._factors: Factors | None = None
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
 
     def output(self, index: int, inputs: Tensor) -> Tensor:
         """Returns one layer's output. The others' are kept until the model calls them on the same input."""
         if index not in self._unclaimed or inputs is not self._inputs:
-            if torch.is_grad_enabled():
-                outputs = _Lora.apply(self, inputs, *self.weights())
-            else:
-                outputs = self.forward(inputs.to(compute_type(inputs)))[0]
-            self._unclaimed = dict(enumerate(outputs))
+            self._unclaimed = dict(enumerate(self._outputs(inputs)))
         output = self._unclaimed.pop(index)
         self._inputs = inputs if self._unclaimed else None
         return output
+
+    def _outputs(self, inputs: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+
+class LoraGroup(SameInput):
+    def __init__(self, layers: Sequence[LoraLayer]) -> None:
+        super().__init__()
+        self._bases = [layer.base_layer for layer in layers]
+        adapters = [(layer, name) for layer in layers for name in active_adapters(layer)]
+        self._downs = [layer.lora_A[name] for layer, name in adapters]
+        self._scales = [layer.scaling[name] for layer, name in adapters]
+        self._ups = [[layer.lora_B[name] for name in active_adapters(layer)] for layer in layers]
+        self._row_scales = self._make_row_scales()
+
+    def clear(self) -> None:
+        super().clear()
+        self._factors: Factors | None = None
+
+    def _outputs(self, inputs: Tensor) -> Sequence[Tensor]:
+        if torch.is_grad_enabled():
+            return _Lora.apply(self, inputs, *self.weights())
+        return self.forward(inputs.to(compute_type(inputs)))[0]
 
     def weights(self) -> list[Tensor]:
         return [down.weight for down in self._downs] + [up.weight for ups in self._ups for up in ups]
@@ -61,10 +73,10 @@ class LoraGroup:
     def factors(self, dtype: torch.dtype) -> Factors:
         """Prepares the factors once for all micro-batches of a step, or all generated tokens."""
         if self._factors is None or self._factors.down.dtype != dtype:
-            down = _joined([down.weight for down in self._downs])
+            down = joined([down.weight for down in self._downs])
             self._row_scales = self._row_scales.to(down.device)  # FSDP may keep the weights on the host
             down = torch.mul(down, self._row_scales, out=torch.empty_like(down, dtype=dtype))
-            ups = [_joined([up.weight.T for up in ups]) for ups in self._ups]
+            ups = [joined([up.weight.T for up in ups]) for ups in self._ups]
             self._factors = Factors(down, [up.new_empty(up.shape, dtype=dtype).copy_(up) for up in ups])
         return self._factors
 
@@ -82,7 +94,7 @@ class LoraGroup:
     ) -> tuple[Tensor | None, list[Tensor]]:
         """Returns the gradient of the inputs, if it is wanted, and those of `weights()`."""
         gradients = [gradient.flatten(0, -2) for gradient in gradients]
-        low_gradient = _joined([grad @ up.T for grad, up in zip(gradients, factors.ups, strict=True)], 1)
+        low_gradient = joined([grad @ up.T for grad, up in zip(gradients, factors.ups, strict=True)], 1)
         down_gradient = (low_gradient.T @ inputs.flatten(0, -2)) * self._row_scales
         weight_gradients = list(down_gradient.split([down.out_features for down in self._downs]))
         for part, gradient, ups in zip(low.split(factors.ranks, 1), gradients, self._ups, strict=True):
@@ -91,18 +103,18 @@ class LoraGroup:
             return None, weight_gradients
         input_gradient = low_gradient @ factors.down
         for gradient, base in zip(gradients, self._bases, strict=True):
-            input_gradient.addmm_(gradient, _dense_weight(base).to(gradient.dtype))
+            onednn.add_product(input_gradient, gradient, _dense_weight(base).to(gradient.dtype))
         return input_gradient.view(inputs.shape), weight_gradients
 
     def _make_row_scales(self) -> Tensor:
         """Returns [ranks, 1] in fp32, so that one product scales all the adapters and changes their type."""
         pairs, device = zip(self._downs, self._scales, strict=True), self._downs[0].weight.device
-        return _joined(
+        return joined(
             [torch.full((down.out_features, 1), float(scale), device=device) for down, scale in pairs]
         )
 
 
-def _joined(tensors: list[Tensor], dim: int = 0) -> Tensor:
+def joined(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 

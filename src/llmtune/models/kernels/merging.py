@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from llmtune.models.kernels.few_tokens import blocked_linear
 from llmtune.models.kernels.fusing import replacing
 from llmtune.models.kernels.lora import LoraGroup, is_plain_lora
+from llmtune.models.kernels.onednn import product
 
 # Copying this many bytes takes about half as long as a layer's adapter takes in one step.
 _CPU_BYTES_A_STEP, _GPU_BYTES_A_STEP = 64_000, 2_000_000
@@ -35,7 +35,7 @@ def merging(model: nn.Module, dtype: torch.dtype, steps: int, room: float) -> It
 
 
 def _forward(layer: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-    return blocked_linear(inputs, weight, layer.base_layer.bias)
+    return product(inputs, weight, layer.base_layer.bias)
 
 
 def _parts(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

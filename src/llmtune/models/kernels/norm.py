@@ -4,26 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 
 def frozen_norm_forward(norm: Any, inputs: Tensor) -> Tensor:
     if not inputs.requires_grad:  # in a decoding step, autograd's wrapper takes longer than the norm
-        return _normed(inputs, norm.weight, norm.variance_epsilon)[0]
+        return norm.weight * rms_norm(inputs, inputs.shape[-1:], eps=norm.variance_epsilon).to(inputs.dtype)
     return _FrozenNorm.apply(inputs, norm.weight, norm.variance_epsilon)
-
-
-def _normed(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    wide = inputs.float()
-    scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    return weight * (wide * scale).to(inputs.dtype), scale
 
 
 class _FrozenNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, scale = _normed(inputs, weight, epsilon)
+        wide = inputs.float()
+        scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
         ctx.save_for_backward(inputs, weight, scale)
-        return output
+        return weight * (wide * scale).to(inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

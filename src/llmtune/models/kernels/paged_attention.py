@@ -12,10 +12,12 @@ from torch.nn.functional import embedding_bag, pad
 from llmtune.core import compat
 from llmtune.models.kernels.attention import TORCH_FLASH, LayerKind, Variant, attention_weights
 from llmtune.models.kernels.comparison import TOLERANCE, problem_of
+from llmtune.models.kernels.lora import joined
 
 logger = logging.getLogger(__name__)
 
 FLASH_PAGE, PORTABLE_PAGE = 256, 32  # tokens; the flash kernel takes no smaller page
+_MOST_SEGMENTS = 2**16 - 1  # in one launch, which has them along a grid's second axis
 
 
 class LayerPages:
@@ -32,6 +34,9 @@ class LayerPages:
             )
             for dim, order in ((kind.dim, kernel.key_order), (value_dim, kernel.value_order))
         )
+        # These are the same tensors as tables, with the last axis in memory along their rows.
+        self.key_rows = self.keys.permute(kernel.key_order).flatten(0, 2)
+        self.value_rows = self.values.permute(kernel.value_order).flatten(0, 2)
 
     def write(self, pages: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
         self.keys[pages, slots] = key
@@ -101,18 +106,28 @@ class FlashByPage(PagedKernel):
     name = "the flash kernel by page"
 
     def _prepare(self, layer: LayerPages) -> None:
-        group, counts = layer.kind.heads // layer.kind.key_heads, self.ends - self.starts
-        key_starts = pad((self.table * layer.page_size + self.starts).flatten(), (0, 1))
-        query_bounds = self._bounds(len(key_starts), group)
-        self._segments = query_bounds, key_starts.int(), counts.flatten().int(), (group, layer.page_size)
+        self._group, counts = layer.kind.heads // layer.kind.key_heads, self.ends - self.starts
+        ranges = torch.stack([self.table * layer.page_size + self.starts, counts]).flatten(1).int()
+        self._launches = [
+            (self._bounds(len(sizes) + 1, self._group), pad(starts, (0, 1)), sizes)
+            for starts, sizes in ranges.split(_MOST_SEGMENTS, dim=1)
+        ]
         self._is_empty = (counts == 0)[:, None, None]
 
     def attend(self, query: Tensor, layer: LayerPages, variant: Variant) -> Tensor:
         (count, width), key_heads = self.table.shape, layer.kind.key_heads
         # The heads that share a key head stand in for its queries: [sequences, pages, group, key heads, dim].
         grouped = query.unflatten(1, (key_heads, -1)).transpose(1, 2)[:, None].repeat(1, width, 1, 1, 1)
-        states = grouped.flatten(0, 2), layer.keys.flatten(0, 1), layer.values.flatten(0, 1)
-        outputs, log_sums = compat.flash_attention_over_ranges(*states, *self._segments, variant.scale)
+        states, longest = (
+            (layer.keys.flatten(0, 1), layer.values.flatten(0, 1)),
+            (self._group, layer.page_size),
+        )
+        queries = grouped.flatten(0, 2).split(_MOST_SEGMENTS * self._group)
+        parts = [
+            compat.flash_attention_over_ranges(part, *states, *segments, longest, variant.scale)
+            for part, segments in zip(queries, self._launches, strict=True)
+        ]
+        outputs, log_sums = joined([part[0] for part in parts]), joined([part[1] for part in parts], 1)
         log_sums = log_sums.view(key_heads, count, width, -1).permute(1, 0, 3, 2).reshape(count, -1, 1, width)
         shares = attention_weights(log_sums.masked_fill(self._is_empty, -math.inf), 0.0, variant)
         outputs = outputs.view(grouped.shape).permute(0, 3, 2, 1, 4)[..., : layer.kind.value_dim]
@@ -149,17 +164,15 @@ class Portable(PagedKernel):
     def attend(self, query: Tensor, layer: LayerPages, variant: Variant) -> Tensor:
         count, heads, dim = query.shape
         queries = (query * variant.scale).reshape(-1, dim).index_select(0, self._queries)
-        logits = self._sums(layer.keys.permute(self.key_order), queries).view(count, heads, 1, -1)
+        logits = self._sums(layer.key_rows, queries).view(count, heads, 1, -1)
         weights = attention_weights(logits, self._mask, variant).to(query.dtype)
         weights = weights.reshape(-1, layer.page_size).index_select(0, self._bags)
-        outputs = self._sums(layer.values.permute(self.value_order), weights)
+        outputs = self._sums(layer.value_rows, weights)
         return outputs.view(count, heads, -1, outputs.shape[1]).sum(2).to(query.dtype)
 
-    def _sums(self, blocks: Tensor, weights: Tensor) -> Tensor:
+    def _sums(self, table: Tensor, weights: Tensor) -> Tensor:
         rows, offsets = self._rows[weights.shape[1]]
-        return embedding_bag(
-            rows, blocks.flatten(0, 2), offsets, mode="sum", per_sample_weights=weights.flatten()
-        )
+        return embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights.flatten())
 
 
 @functools.cache
