@@ -162,6 +162,19 @@ class Difference(NamedTuple):
     interval: tuple[float, float] | None
 
 
+class Overlap(NamedTuple):
+    """An overlap counts the evaluation records that a run, or a run before it, was trained on."""
+
+    records: int
+    in_training: int
+    prompt_in_training: int  # these include the others
+
+    def __str__(self) -> str:
+        counts = f"{self.in_training:,} of these {self.records:,} records"
+        more = self.prompt_in_training - self.in_training
+        return f"{counts}, and the prompts of {more:,} more" if more else counts
+
+
 @dataclass(frozen=True)
 class EvalResult:
     """Each model of `compare` has a result of its own in `compared`, and only those have `differences`."""
@@ -176,6 +189,7 @@ class EvalResult:
     differences: dict[str, Difference] = field(default_factory=dict, repr=False)
     compared: list[EvalResult] = field(default_factory=list)
     report: Path | None = None  # the HTML page
+    overlap: Overlap | None = None  # if it is known what the model was trained on
 
     @property
     def failures(self) -> list[dict[str, Any]]:
@@ -195,6 +209,8 @@ class EvalResult:
             "confidence": CONFIDENCE,
             "confusion": self.confusion,
         }
+        if self.overlap:
+            found["overlap"] = self.overlap._asdict()
         if self.differences:
             found["differences"] = {
                 name: {"difference": difference.value, "interval": difference.interval}

@@ -53,11 +53,19 @@ CASES = {
     },
     "grpo": {"stage": "grpo", **ONLINE, "num_generations": 2, "grpo_epochs": 2, "grpo_kl_coef": 0.1},
     "streaming": {"streaming": True, "buffer_size": 3},
+    "weighted-stream": {
+        "dataset": "@sets",
+        "streaming": True,
+        "buffer_size": 3,
+        "interleave_probs": "1,2",
+        "interleave_by": "tokens",
+        "val_size": 2,
+    },
     "experts": {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0, **FULL},
     "best": {"val_size": 2, "load_best_model_at_end": True, "greater_is_better": True, **FULL},
     "bf16": BF16 | FULL | {"save_steps": 1, "val_size": 2},
 }
-COVERING = [("zero2-3-1", "ppo"), ("fsdp", "rm")]
+COVERING = [("zero2-3-1", "ppo"), ("fsdp", "rm"), ("ddp", "weighted-stream")]
 MATRIX = [
     *((engine, case) for engine in ("zero2", "zero3", "fsdp") for case in CASES),
     *((engine, "rm") for engine in ENGINES if engine != "fp32-sums"),
@@ -76,6 +84,7 @@ def runs(request, tmp_path_factory, chat_model, sft_run, rm_run):
         "cache_dir": folder,
     }
     shared["dataset"] = write_records(folder / "chats.jsonl", CHATS + CHATS[:3])
+    made["@sets"] = [shared["dataset"], write_records(folder / "few.jsonl", CHATS[4:])]
     jobs = {}
     for item in request.session.items:
         if item.module is request.module and "runs" in item.fixturenames:

@@ -29,6 +29,7 @@ def test_what_a_run_holds(train):
         "llmtune_digests.json",
         "report.html",
         "samples.txt",
+        "trained_records.npy",
         "tokenizer.json",
         "tokenizer_config.json",
         "train_results.json",

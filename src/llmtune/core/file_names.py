@@ -25,6 +25,7 @@ METRICS = "metrics.jsonl"
 JACKKNIFE = "eval_jackknife.json"
 ROLLOUTS = "rollouts.jsonl"
 WARNINGS = "llmtune_warnings.json"
+TRAINED_RECORDS = "trained_records.npy"  # hashes of them, for `llmtune eval`
 SAMPLES = "samples.txt"
 REPORT = "report.html"
 PLOT = "training_loss.png"

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune.core import atomic, compat
 from llmtune.core.config.data_options import DataConfig
+from llmtune.data.duplicates.matches import Member, find_members
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import SCHEMA, digest, to_batch
 from llmtune.data.images.ids import keys_in
@@ -37,7 +39,7 @@ class Cache:
         began: float,
         images: ImageStore | None = None,
     ) -> None:
-        self._encoder, self._config, self._images = encoder, config, images
+        self._encoder, self._config, self._images, self._began = encoder, config, images, began
         is_built_in = type(encoder).__module__.startswith("llmtune.")  # the key has only llmtune's own code
         self._stale_before = began if config.overwrite_cache or not is_built_in else 0
         self._folder = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE) / "llmtune"
@@ -47,21 +49,28 @@ class Cache:
         """Returns the source's examples, mapped from disk. It tokenizes them first if they are not cached."""
         # The same records name other images in another folder.
         folders = [str(path.parent.resolve()) for path in source.paths or [Path("here")] if self._images]
-        ingredients = json.dumps(
-            [*self._recipe, source.name, source.fingerprint(), self._config.skip_bad_rows, folders],
-            default=repr,
+        table = self._path(
+            ".arrow", source.name, source.fingerprint(), self._config.skip_bad_rows, folders, *self._recipe
         )
-        table = self._folder / f"{hashlib.sha256(ingredients.encode()).hexdigest()[:32]}.arrow"
-        if not self._has(table):
-            try:
-                # The first process to come tokenizes. The others wait here, where no time limit runs.
-                with FileLock(table.with_suffix(".lock")):
-                    if not self._has(table):
-                        self._make(source, table)
-            except OSError as error:
-                raise UsageError(f"Cannot write the data cache: {error}. Set --cache_dir.") from None
+        _make_once(table, lambda: self._has(table), lambda: self._make(source, table))
         report = Report.model_validate_json(table.with_suffix(".json").read_bytes())
         return datasets.Dataset.from_file(str(table)), report
+
+    def members(self, sources: Sequence[Source], by_prompt: bool) -> list[Member]:
+        """Returns the records that are alike. Images may have changed, so with those each job searches."""
+        by_line, stale_before = self._encoder.by_line, self._began if self._images else self._stale_before
+        contents = [(source.name, source.fingerprint(), source.is_text) for source in sources]
+        file = self._path(".json", contents, by_line, by_prompt, _code_version())
+        _make_once(
+            file,
+            lambda: file.is_file() and file.stat().st_mtime >= stale_before,
+            lambda: atomic.write(file, json.dumps(find_members(sources, by_line, by_prompt))),
+        )
+        return [Member(*member) for member in json.loads(file.read_bytes())]
+
+    def _path(self, suffix: str, *ingredients: Any) -> Path:
+        name = hashlib.sha256(json.dumps(ingredients, default=repr).encode()).hexdigest()[:32]
+        return self._folder / f"{name}{suffix}"
 
     def _has(self, table: Path) -> bool:
         report = table.with_suffix(".json")
@@ -92,6 +101,17 @@ class Cache:
             atomic.write(table.with_suffix(".json"), report.model_dump_json())
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def _make_once(file: Path, exists: Callable[[], bool], make: Callable[[], object]) -> None:
+    """The first process to come makes the file. The others wait here, where no time limit runs."""
+    try:
+        if not exists():
+            with FileLock(file.with_suffix(".lock")):
+                if not exists():
+                    make()
+    except OSError as error:
+        raise UsageError(f"Cannot write the data cache: {error}. Set --cache_dir.") from None
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 import datasets
@@ -54,6 +54,8 @@ class Example:
 
     index: int  # of the record that it came from or starts in, counted from 0
     sequences: list[TokenSequence]
+    # For each record that starts in it, a hash of that record and one of its prompt.
+    record_keys: Sequence[Sequence[int]] = field(default=(), kw_only=True, compare=False, repr=False)
     is_divisible: ClassVar[bool] = False  # no loss needs the fields that a subclass adds
 
     def __init_subclass__(cls) -> None:
@@ -70,6 +72,11 @@ class Example:
     @property
     def targets(self) -> int:
         return sum(sum(sequence.loss_mask) for sequence in self.sequences)
+
+    @property
+    def trained_length(self) -> int:
+        """Counts the tokens that it weighs in a mixture: its targets, or all if it has no labels."""
+        return self.targets or self.tokens
 
     def parts(self) -> Sequence["Example"]:
         """Returns the parts that may go into different micro-batches. A loss sees each part whole."""
@@ -95,9 +102,9 @@ class Comparison(Example):
 def _further_fields(example: Example, only_compared: bool = False) -> str:
     """Leaves out a field at its default, so that adding a field to a class changes no digest."""
     values = {
-        field.name: value
-        for field in fields(example)[2:]
-        if (value := getattr(example, field.name)) != field.default and (field.compare or not only_compared)
+        spec.name: value
+        for spec in fields(example)[2:]
+        if (value := getattr(example, spec.name)) != spec.default and (spec.compare or not only_compared)
     }
     return json.dumps(values, default=as_json_text)
 
@@ -136,6 +143,7 @@ SCHEMA = pyarrow.schema(
         "kind": pyarrow.string(),
         "index": pyarrow.int64(),
         "length": pyarrow.int64(),
+        "trained_length": pyarrow.int64(),
         "ids": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "loss_mask": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
         "context": pyarrow.list_(pyarrow.list_(pyarrow.int32())),  # an example's sequences have the same one
@@ -155,6 +163,7 @@ def to_row(example: Example) -> dict[str, Any]:
         "kind": type(example).__name__,
         "index": example.index,
         "length": example.tokens,
+        "trained_length": example.trained_length,
         "ids": ids,
         "loss_mask": [sequence.loss_mask for sequence in example.sequences],
         "context": example.sequences[0].context,

@@ -1,11 +1,15 @@
 """Prepares the training and evaluation sets of a run."""
 
+import functools
 import itertools
 import logging
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -14,15 +18,18 @@ from transformers import PreTrainedTokenizerBase
 
 from llmtune.core.config.data_options import DataConfig
 from llmtune.data.cache import Cache
+from llmtune.data.duplicates.matches import Matches, Member, find_members
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import digest, to_dataset
 from llmtune.data.formats.builders import builders_of
 from llmtune.data.formats.columns import named_columns
 from llmtune.data.images.ids import without_images
 from llmtune.data.images.store import ImageStore
+from llmtune.data.mixing import Rows, Supply, mix
 from llmtune.data.readers.sources import Source, open_source
 from llmtune.data.report import Report
 from llmtune.data.stream import Stream
+from llmtune.data.weighted_stream import WeightedStream
 from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError, did_you_mean
 
@@ -33,49 +40,41 @@ _RECORDS_SEEN = 8  # so that one record with a missing field does not decide for
 
 
 def hold_out(
-    sets: Sequence[datasets.Dataset], size: float, seed: int
-) -> tuple[list[datasets.Dataset], datasets.Dataset]:
-    """Splits off the held-out examples. Call it before any is repeated, or one could be on both sides."""
-    total = sum(map(len, sets))
-    count = int(size) if size >= 1 else max(math.ceil(round(size * total, 6)), 1)
-    if count >= total:
+    sets: Sequence[datasets.Dataset], size: float, seed: int, alike: Sequence[Member] = ()
+) -> tuple[list[Rows], list[datasets.Dataset]]:
+    """Returns each set's training rows, and its held-out examples. Records that are `alike` stay together.
+
+    Call it before any example is repeated, or one could be on both sides.
+    """
+    total, together = sum(map(len, sets)), _positions_of_clusters(sets, alike)
+    count, chosen = int(size) if size >= 1 else max(math.ceil(round(size * total, 6)), 1), set[int]()
+    for position in random.Random(seed).sample(range(total), min(count, total)):
+        if len(chosen) < count:
+            chosen.update(together.get(position, [position]))
+    if len(chosen) == total:
         raise UsageError(f"--val_size {size:g} would leave none of the {total} examples to train on.")
     is_held = numpy.zeros(total, bool)
-    is_held[random.Random(seed).sample(range(total), count)] = True
+    is_held[list(chosen)] = True
     masks = numpy.split(is_held, list(itertools.accumulate(map(len, sets)))[:-1])
-    remaining = [
-        examples.select(numpy.flatnonzero(~mask), keep_in_memory=True)
+    held_out = [
+        examples.select(numpy.flatnonzero(mask), keep_in_memory=True)
         for examples, mask in zip(sets, masks, strict=True)
     ]
-    joined = datasets.concatenate_datasets(list(sets))
-    return remaining, joined.select(numpy.flatnonzero(is_held), keep_in_memory=True)
+    return [numpy.flatnonzero(~mask) for mask in masks], held_out
 
 
-def mix(
-    sets: Sequence[datasets.Dataset], names: Sequence[str], config: DataConfig, seed: int
-) -> datasets.Dataset:
-    """Joins the sets. When interleaved, each has exactly its share, spread evenly over an epoch."""
-    joined = datasets.concatenate_datasets([examples for examples in sets if len(examples)])
-    if not config.interleaves:
-        return joined
-    if not all(map(len, sets)):
-        raise UsageError("--val_size leaves one of the sets no example to interleave. Lower it.")
-    weights = config.interleave_probs or [1.0] * len(sets)
-    pick = min if config.mix_strategy == "interleave_under" else max
-    scale = pick(len(examples) / weight for examples, weight in zip(sets, weights, strict=True))
-    generator, first, indices, times = numpy.random.default_rng(seed), 0, [], []
-    for examples, name, weight in zip(sets, names, weights, strict=True):
-        count = max(round(scale * weight), 1)
-        level = logging.WARNING if count < len(examples) else logging.INFO
-        logger.log(
-            level, "Interleaving takes %d examples an epoch from the %d of %s.", count, len(examples), name
-        )
-        indices.append(first + numpy.resize(generator.permutation(len(examples)), count))
-        times.append((numpy.arange(count) + 0.5) / count)
-        first += len(examples)
-    return joined.select(
-        numpy.concatenate(indices)[numpy.concatenate(times).argsort(kind="stable")], keep_in_memory=True
-    )
+def _positions_of_clusters(sets: Sequence[datasets.Dataset], alike: Sequence[Member]) -> dict[int, list[int]]:
+    """Maps an example's position in the joined sets to the positions of all in its cluster."""
+    sizes = Counter(member.cluster for member in alike)
+    clusters = {
+        (member.source, member.record): member.cluster for member in alike if sizes[member.cluster] > 1
+    }
+    records = ((source, index) for source, examples in enumerate(sets) for index in examples["index"][:])
+    positions = defaultdict(list)
+    for position, record in enumerate(records if clusters else ()):
+        if record in clusters:
+            positions[clusters[record]].append(position)
+    return {position: cluster for cluster in positions.values() for position in cluster}
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,9 @@ class Splits:
     train_reports: list[Report]
     eval_reports: list[Report]
     digests: list[str]  # of the training examples
+    held_out: list[datasets.Dataset]  # from each training set. Joined, they are the first evaluation set.
+    supplies: list[Supply]
+    matches: Callable[[], Matches]  # searches the records, or reads the result from the cache
     stream: Stream | None = None  # then `train` is only the start of it
 
     @property
@@ -97,8 +99,22 @@ class Splits:
         return without_images(self.train[0]["ids"][0])
 
     @property
+    def held_out_sizes(self) -> dict[str, int]:
+        """Counts the held-out examples of each of several training sets, under a name for its metrics."""
+        names = [_metric_name(report.name) for report in self.train_reports]
+        if len(set(names)) < len(names):
+            names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
+        return dict(zip(names, map(len, self.held_out), strict=True)) if len(self.held_out) > 1 else {}
+
+    @property
     def longest(self) -> int:
         return max(report.longest for report in self.train_reports + self.eval_reports)
+
+
+def _metric_name(source: str) -> str:
+    """A file goes by its stem, and a glob by its folder."""
+    stems = ("_".join(re.findall(r"\w+", part.partition(".")[0])) for part in reversed(Path(source).parts))
+    return next(filter(None, stems), "set")
 
 
 def eval_set_names(config: DataConfig) -> list[str]:
@@ -130,38 +146,64 @@ def prepare_splits(
     train_sources = [open_source(spec, config) for spec in config.dataset]
     eval_sources = [open_source(spec, config, for_training=False) for spec in config.eval_dataset.values()]
     cache = Cache(encoder, tokenizer, config, began, images)
-    training = [cache.load(source) for source in train_sources if not config.streaming]
+    by_prompt = bool(config.val_size or eval_sources)
+
+    @functools.cache
+    def matches() -> Matches:
+        if not stream:
+            return Matches(cache.members([*train_sources, *eval_sources], by_prompt), len(train_sources))
+        starts = [
+            replace(source, max_records=report.records + held_out)
+            for source, report, held_out in zip(train_sources, stream.reports, stream.held_out, strict=True)
+        ]
+        return Matches(find_members([*starts, *eval_sources], encoder.by_line, by_prompt), len(starts))
+
+    stream: Stream | None = None
+    dropped = matches().dropped() if config.deduplicate else [{}] * len(train_sources)
+    cleaned = [
+        replace(source, dropped=reasons) for source, reasons in zip(train_sources, dropped, strict=True)
+    ]
+    training = [cache.load(source) for source in cleaned if not config.streaming]
     evaluation = [cache.load(source) for source in eval_sources]
     mesh.barrier_without_limit()
     for _, report in training + evaluation:
         for warning in report.warnings():
             logger.warning("%s", warning)
 
-    stream, held_out = None, None
+    held_out: list[datasets.Dataset] = []
     if config.streaming:
         stream, held_out = _start_stream(train_sources, encoder, config, seed, images)
         train, reports, digests = to_dataset(stream.window), stream.reports, [digest(stream.window)]
+        supplies = stream.supplies
     else:
         sets, reports = [examples for examples, _ in training], [report for _, report in training]
+        rows = [numpy.arange(len(examples)) for examples in sets]
         if config.val_size:
-            sets, held_out = hold_out(sets, config.val_size, seed)
-        sets = [_repeated(*arguments, seed) for arguments in zip(sets, train_sources, reports, strict=True)]
-        train = mix(sets, [report.name for report in reports], config, seed)
+            alike = matches().remaining() if config.deduplicate else []
+            rows, held_out = hold_out(sets, config.val_size, seed, alike)
+        rows = [_repeated(*arguments, seed) for arguments in zip(rows, train_sources, reports, strict=True)]
+        train, supplies = mix(sets, rows, [report.name for report in reports], config, seed)
         digests = [report.digest for report in reports]
-    require_named_columns(config, [*reports, *(report for _, report in evaluation)])
-    eval_sets = ([held_out] if config.val_size else []) + [examples for examples, _ in evaluation]
+    eval_reports, eval_sets = [report for _, report in evaluation], [examples for examples, _ in evaluation]
+    require_named_columns(config, [*reports, *eval_reports])
+    if held_out:
+        eval_sets.insert(0, datasets.concatenate_datasets([part for part in held_out if len(part)]))
+    for part, report in zip(held_out, reports, strict=False):
+        if not len(part):
+            logger.warning(
+                "--val_size holds out nothing of %s, so that set has no evaluation loss.", report.name
+            )
     named = dict(zip(eval_set_names(config), eval_sets, strict=True))
-    return Splits(train, named, reports, [report for _, report in evaluation], digests, stream)
+    return Splits(train, named, reports, eval_reports, digests, held_out, supplies, matches, stream)
 
 
-def _repeated(examples: datasets.Dataset, source: Source, report: Report, seed: int) -> datasets.Dataset:
+def _repeated(rows: Rows, source: Source, report: Report, seed: int) -> Rows:
     """Repeats a set that has fewer records than its `num_samples`, each example about equally often."""
     wanted = min(source.samples or 0, source.max_records or math.inf)
-    if wanted <= report.records or not len(examples):
-        return examples
-    report.repeated_to = count = round(len(examples) * wanted / report.records)
-    order = numpy.random.default_rng(seed).permutation(len(examples))
-    return examples.select(numpy.sort(numpy.resize(order, count)), keep_in_memory=True)
+    if wanted <= report.records or not len(rows):
+        return rows
+    report.repeated_to = count = round(len(rows) * wanted / report.records)
+    return numpy.sort(numpy.resize(numpy.random.default_rng(seed).permutation(rows), count))
 
 
 def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None:
@@ -189,18 +231,25 @@ def require_named_columns(config: DataConfig, reports: Sequence[Report]) -> None
 
 def _start_stream(
     sources: list[Source], encoder: Encoder, config: DataConfig, seed: int, images: ImageStore | None
-) -> tuple[Stream, datasets.Dataset | None]:
+) -> tuple[Stream, list[datasets.Dataset]]:
     """Opens the stream. It holds out the first records, because a random choice would need all the data."""
-    count, held_out = int(config.val_size), None
+    total, sharers = int(config.val_size), len(sources) if config.interleaves else 1
+    counts = [len(range(source, total, sharers)) if source < sharers else 0 for source in range(len(sources))]
     scratch = images.open_scratch() if images else None
-    if count:
-        report = Report(
-            name=f"The held-out start of {sources[0].name}", skips_bad_records=config.skip_bad_rows
-        )
-        records = itertools.islice(sources[0].records(encoder.by_line), count)
-        held_out = to_dataset(list(encode_all(encoder, records, report)))
-        report.require_examples()
-        for warning in report.warnings():
-            logger.warning("%s", warning)
+    held_out = [_start_of(*pair, encoder, config) for pair in zip(sources, counts, strict=True) if total]
     order = None if config.keeps_order else seed
-    return Stream(sources, encoder, config.buffer_size, order, count, config.skip_bad_rows, scratch), held_out
+    arguments = sources, encoder, config.buffer_size, order, counts, config.skip_bad_rows, scratch
+    if config.interleaves:
+        by_tokens = config.interleave_by == "tokens"
+        return WeightedStream(*arguments, weights=config.weights, by_tokens=by_tokens), held_out
+    return Stream(*arguments), held_out
+
+
+def _start_of(source: Source, count: int, encoder: Encoder, config: DataConfig) -> datasets.Dataset:
+    report = Report(name=f"The held-out start of {source.name}", skips_bad_records=config.skip_bad_rows)
+    examples = list(encode_all(encoder, itertools.islice(source.records(encoder.by_line), count), report))
+    if count:
+        report.require_examples()
+    for warning in report.warnings():
+        logger.warning("%s", warning)
+    return to_dataset(examples)

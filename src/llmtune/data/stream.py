@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from llmtune.data.encoders.encoder import Encoder, encode_all
 from llmtune.data.examples import Example, digest, from_row, to_row
 from llmtune.data.images.scratch import Scratch
+from llmtune.data.mixing import Supply
 from llmtune.data.readers.records import Record
 from llmtune.data.readers.sources import Source
 from llmtune.data.report import Report
@@ -29,6 +30,7 @@ class Position(NamedTuple):
     passes: int
     records: list[int]  # read from each source in this pass
     examples: int  # made in all passes
+    cursors: list[list[int]] | None = None  # of a weighted stream's sources
 
 
 class Window(NamedTuple):
@@ -36,7 +38,7 @@ class Window(NamedTuple):
 
     start: Position
     examples: list[Example]
-    images: Path | None  # the scratch folder
+    images: set[Path]  # the scratch folders
 
     @property
     def end(self) -> int:
@@ -57,7 +59,7 @@ class Stream:
     encoder: Encoder
     window_records: int
     seed: int | None  # None keeps the order
-    held_out: int  # records at the start of the first source
+    held_out: list[int]  # records at the start of each source
     skips_bad_records: bool
     scratch: Scratch | None = None  # if the model reads images
 
@@ -66,12 +68,19 @@ class Stream:
         self.reports = [
             Report(name=source.name, skips_bad_records=self.skips_bad_records) for source in self.sources
         ]
-        self._start = Position(0, [self.held_out] + [0] * (len(self.sources) - 1), 0)
         self._open = deque[Window]()
-        self._seek(self._start)
-        for report in self.reports[1 if self.held_out else 0 :]:  # the first may be held out whole
-            if not report.records:
+        self._seek(Position(0, self.held_out, 0))
+        for report, held_out in zip(self.reports, self.held_out, strict=True):
+            if not (report.records or held_out):  # one may be held out whole
                 report.require_examples()
+
+    @property
+    def supplies(self) -> list[Supply]:
+        """Call this before the first step."""
+        return [
+            Supply(report.name, report.examples, report.targets or report.tokens, None)
+            for report in self.reports
+        ]
 
     @property
     def window(self) -> list[Example]:
@@ -114,25 +123,38 @@ class Stream:
         while True:
             readers = [self._chunks(source, first) for source, first in enumerate(at.records)]
             while chunks := [chunk for reader in readers for chunk in self._share_of_window(reader)]:
-                if self.scratch and at.examples:
-                    self.scratch.add_folder()
-                examples = self._encode(chunks, is_first_pass=not at.passes)
-                if self.scratch:  # every rank has joined in the encoding, and so is done with closed windows
-                    self.scratch.keep_only([window.images for window in self._open])
-                if examples:
-                    if self.seed is not None:
-                        random.Random(f"{self.seed} {at.examples}").shuffle(examples)
-                    yield Window(at, examples, self.scratch.folders[-1] if self.scratch else None)
+                self._open_image_folder(at)
+                encoded = self._encode(chunks, is_first_pass=not at.passes)
+                window = self._window(at, list(itertools.chain(*encoded)), set())
+                if window.examples:
+                    yield window
                 ends = {chunk.source: chunk.first_record + len(chunk.records) for chunk in chunks}
                 read = [ends.get(source, first) for source, first in enumerate(at.records)]
-                at = Position(at.passes, read, at.examples + len(examples))
-            if not at.examples:
-                if self.held_out and not self.reports[0].records:
-                    raise UsageError(f"--val_size {self.held_out} holds out all of {self.sources[0].name}.")
-                self.reports[0].require_examples()
-            if at.records == self._start.records:
-                raise UsageError("--dataset has no records when it is read a second time.")
-            at = Position(at.passes + 1, self._start.records, at.examples)
+                at = Position(at.passes, read, window.end)
+            if not at.examples or at.records == self.held_out:
+                self._refuse_empty(0)
+            at = Position(at.passes + 1, self.held_out, at.examples)
+
+    def _refuse_empty(self, source: int) -> NoReturn:
+        if self.held_out[source] and not self.reports[source].records:
+            raise UsageError(f"--val_size {sum(self.held_out)} holds out all of {self.sources[source].name}.")
+        self.reports[source].require_examples()
+        raise UsageError("--dataset has no records when it is read a second time.")
+
+    def _open_image_folder(self, at: Position) -> None:
+        if self.scratch and at.examples:
+            self.scratch.add_folder()
+
+    def _newest_image_folder(self) -> set[Path]:
+        return set(self.scratch.folders[-1:] if self.scratch else ())
+
+    def _window(self, at: Position, examples: list[Example], earlier_images: set[Path]) -> Window:
+        """Call this once every rank has joined in the encoding, and so is done with closed windows."""
+        if self.scratch:
+            self.scratch.keep_only(earlier_images.union(*(window.images for window in self._open)))
+        if self.seed is not None:
+            random.Random(f"{self.seed} {at.examples}").shuffle(examples)
+        return Window(at, examples, earlier_images | self._newest_image_folder())
 
     def _chunks(self, source: int, first: int) -> Iterator[_Chunk]:
         records = itertools.islice(self.sources[source].records(self.encoder.by_line), first, None)
@@ -154,7 +176,9 @@ class Stream:
             if (records := records + len(chunk.records)) * sources >= self.window_records:
                 return
 
-    def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[Example]:
+    def _encode(self, chunks: list[_Chunk], is_first_pass: bool) -> list[list[Example]]:
+        """Returns the examples of each chunk."""
+
         def encode(chunk: _Chunk) -> tuple[list[Example], Report]:
             report = self.reports[chunk.source].blank()
             encoded = encode_all(self.encoder, chunk.records, report)
@@ -164,7 +188,7 @@ class Stream:
         examples = []
         for index, chunk in enumerate(chunks):
             encoded, report = shares[index % len(shares)][index // len(shares)]
-            examples += encoded
+            examples.append(encoded)
             if is_first_pass:
                 for warning in self.reports[chunk.source].absorb(report):
                     logger.warning("So far, %s", warning)

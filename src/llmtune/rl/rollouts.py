@@ -59,7 +59,7 @@ class ScoredCompletion:
             ref_logprobs=self.ref_logprobs,
             old_values=self.policy.values,
             server_logprobs=torch.tensor(completion.server_logprobs),
-            **per_token,
+            **per_token,  # type: ignore[arg-type]
         )
 
     def metrics(self) -> dict[str, float]:

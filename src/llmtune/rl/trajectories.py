@@ -57,7 +57,7 @@ def joined(trajectories: Sequence[Trajectory], device: torch.device) -> Trajecto
         for name in _PER_TOKEN
     }
     sequences = [trajectory.sequences[0] for trajectory in trajectories]
-    return Trajectory(trajectories[0].index, sequences, **tensors)
+    return Trajectory(trajectories[0].index, sequences, **tensors)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -103,7 +103,7 @@ def _from_tensors(saved: Mapping[str, Tensor]) -> list[Group]:
         Trajectory(
             index,
             [TokenSequence(ids[row].tolist(), masks[row].tolist())],
-            **{name: columns[name][row] if name in columns else _nothing() for name in _PER_TOKEN},
+            **{name: columns[name][row] if name in columns else _nothing() for name in _PER_TOKEN},  # type: ignore[arg-type]
         )
         for row, index in enumerate(indices.tolist())
     )

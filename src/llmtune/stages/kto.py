@@ -136,7 +136,9 @@ class KTO(Stage):
 
     def evaluate(self, batches: Iterable[list[KTOExample]], trainer: Trainer) -> Evaluation:
         """One KL is estimated for the whole set, so that the batch size does not change the loss."""
-        return super().evaluate([[example for batch in batches for example in batch]], trainer)
+        batches = list(batches)
+        scored = iter(self.prepare(list(itertools.chain(*batches)), trainer))
+        return trainer.evaluate_loss([next(scored) for _ in batch] for batch in batches)
 
     def _mismatched(self, examples: Sequence[KTOExample]) -> list[Example]:
         """Gives each record's prompts the completions of the record before it."""

@@ -178,13 +178,14 @@ class OnlineStage(Stage):
 
     def evaluate(self, batches: Iterable[list[Prompt]], trainer: Trainer) -> Evaluation:
         """Every evaluation samples with the same noise, so that only the policy differs."""
-        noise, groups = random.Random(f"{trainer.args.seed} evaluation"), []
-        for prompts in batches:
-            groups += self._sampler.collect(
-                prompts, _seeds(noise, len(prompts), 1), trainer, with_logprobs=True
-            )
+        noise = random.Random(f"{trainer.args.seed} evaluation")
+        by_batch = [
+            self._sampler.collect(prompts, _seeds(noise, len(prompts), 1), trainer, with_logprobs=True)
+            for prompts in batches
+        ]
+        groups = [group for batch in by_batch for group in batch]
         _log(groups, trainer, "eval")
-        return Evaluation(summarise(groups), jackknife=trainer.jackknife(groups, summarise))
+        return Evaluation(summarise(groups), (), trainer.jackknife(groups, summarise), by_batch, summarise)
 
     def finish(self, metrics: Mapping[str, float], trainer: Trainer) -> Metrics:
         last = self.buffer.metrics

@@ -69,7 +69,7 @@ class SFT(NextTokenStage):
         grades = self._generate_and_grade([question.as_prompt() for question in questions], trainer)
         losses = super().evaluate(batches, trainer)
         jackknife = {**trainer.jackknife(grades, self._summarise), **losses.jackknife}
-        return Evaluation(self._summarise(grades) | losses.metrics, jackknife=jackknife)
+        return losses._replace(metrics=self._summarise(grades) | losses.metrics, jackknife=jackknife)
 
     def dry_run(self, example: Any) -> dict[str, str]:
         """Grades a record's own completion, which calls each function of `--metric`."""

@@ -1,7 +1,7 @@
 """Defines what a stage's loss returns, and adds those up over micro-batches and ranks."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,6 +43,17 @@ class Evaluation(NamedTuple):
     metrics: Metrics
     pair_scores: Sequence[list[float]] = ()
     jackknife: Mapping[str, list[float]] = {}  # from `Trainer.jackknife`
+    by_batch: Sequence[Sequence[Any]] = ()  # the results of each batch,
+    summarise: Callable[[list[Any]], Metrics] = dict  # and what turns any of those into metrics
+
+    def with_sets(self, spans: Mapping[str, slice], batches: int) -> "Evaluation":
+        """Adds the loss, or else the reward, of each set. A span says which of the batches are that set's."""
+        metrics, metric = dict(self.metrics), "loss" if "loss" in self.metrics else "reward"
+        for name, span in spans.items() if len(self.by_batch) == batches else ():
+            of_set = self.summarise([result for results in self.by_batch[span] for result in results])
+            label = f"{name}_set" if f"{name}_{metric}" in self.metrics else name  # as sft_loss may be
+            metrics[f"{label}_{metric}"] = of_set[metric]
+        return self._replace(metrics=metrics)
 
 
 class LossSums:

@@ -22,6 +22,7 @@ from llmtune.data.chat.preprocessing import ChatPreprocessor
 from llmtune.data.encoders.encoder import Encoder
 from llmtune.data.examples import Example, from_row, shared_length, to_examples
 from llmtune.data.images.reader import ImageReader
+from llmtune.data.mixing import Share, shares_of
 from llmtune.data.splits import Splits, prepare_splits
 from llmtune.errors import UsageError
 from llmtune.models.families import quirks_of
@@ -235,6 +236,10 @@ class Plan:
         size = self.args.per_device_train_batch_size * count
         return replace(self, launch=launch, steps=Steps(self.data, self.stage.schedule, self.args, size))
 
+    @property
+    def shares(self) -> list[Share]:
+        return shares_of(self.data.supplies, self.steps.examples)
+
     def summary(self) -> dict[str, str]:
         name, stage, data = self.config.model_name_or_path, self.stage, self.data
         summary = {
@@ -247,6 +252,10 @@ class Plan:
         }
         if data.stream:
             summary["data"] = f"streamed; so far:\n{summary['data']}"
+        if len(shares := self.shares) > 1:
+            tokens = "trained tokens" if any(report.targets for report in data.train_reports) else "tokens"
+            heading = ["in the first window:"] if data.stream else []
+            summary["mixture"] = "\n".join([*heading, *(share.describe(tokens) for share in shares)])
         evaluation = [report.summary() for report in data.eval_reports]
         if self.config.val_size:
             held_out = next(iter(data.evaluation.values()))

@@ -1,7 +1,7 @@
 """Decides which examples each step trains on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from llmtune.data.splits import Splits
 from llmtune.data.stream import Stream
 from llmtune.distributed.mesh import mesh
 from llmtune.errors import UsageError
+
+OnTaken = Callable[[list[Example]], None]
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,10 @@ class RolloutSchedule:
 class EpochData:
     """Yields what is left of an epoch: a batch of examples at a time, or the prompts of a rollout."""
 
-    def __init__(self, loader: DataLoader, updates_per_rollout: int, done: int, global_step: int) -> None:
-        self._items, self._updates = iter(loader), updates_per_rollout
+    def __init__(
+        self, loader: DataLoader, updates_per_rollout: int, done: int, global_step: int, on_taken: OnTaken
+    ) -> None:
+        self._items, self._updates, self._on_taken = iter(loader), updates_per_rollout, on_taken
         self._upcoming: list[Example] | None = None
         self._taken = done // updates_per_rollout
         self._epoch_began_at = global_step - done
@@ -49,6 +53,7 @@ class EpochData:
     def __iter__(self) -> Iterator[list[Any]]:
         while examples := self._upcoming or next(self._items, None):
             self._upcoming, self._taken = None, self._taken + 1
+            self._on_taken(examples)
             yield examples
 
     @property
@@ -90,10 +95,18 @@ class Steps(Sampler[Sequence[int]]):
         else:
             self.loader = _loader(data.train, self, args)
 
-    def epoch(self, number: int, done: int, global_step: int) -> EpochData:
+    @property
+    def examples(self) -> float:
+        """Counts the examples that the whole run takes from the data, with their repeats."""
+        if self._data.stream or self._args.dataloader_drop_last:
+            return self.total * self.size / self._schedule.epochs
+        epochs, steps = divmod(self.total, self.per_epoch)
+        return epochs * len(self._data.train) + steps * self.size / self._schedule.epochs
+
+    def epoch(self, number: int, done: int, global_step: int, on_taken: OnTaken) -> EpochData:
         """Returns an epoch's data, from the examples that its step number `done` trains on."""
         self._epoch, self._done = number, done
-        return EpochData(self.loader, self._schedule.updates_per_rollout, done, global_step)
+        return EpochData(self.loader, self._schedule.updates_per_rollout, done, global_step, on_taken)
 
     def __iter__(self) -> Iterator[Sequence[int]]:
         order, size = self._order(), self.size * self._schedule.minibatches
@@ -124,9 +137,18 @@ class _Streamed:
         return self.stream.take(indices[0], len(indices))
 
 
-def evaluation_batches(examples: datasets.Dataset, args: TrainingArguments) -> DataLoader:
-    size = args.per_device_eval_batch_size * mesh.size
-    return _loader(examples, BatchSampler(range(len(examples)), size, drop_last=False), args)
+def evaluation_batches(
+    examples: datasets.Dataset, sizes: Mapping[str, int], args: TrainingArguments
+) -> tuple[DataLoader, dict[str, slice]]:
+    """If the examples are of several sets, with these `sizes`, it also returns each one's batches."""
+    size, batches, spans, start = args.per_device_eval_batch_size * mesh.size, list[list[int]](), {}, 0
+    for name, count in (sizes or {"": len(examples)}).items():
+        first = len(batches)
+        batches += BatchSampler(range(start, start + count), size, drop_last=False)
+        start += count
+        if sizes and count:
+            spans[name] = slice(first, len(batches))
+    return _loader(examples, batches, args), spans
 
 
 def data_seed(args: TrainingArguments) -> int:

@@ -104,10 +104,14 @@ class Trainer:
         """Evaluates on each held-out set in turn, and returns the metrics of all."""
         self.engine.set_mode(training=False)
         metrics: Metrics = {}
-        for name, examples in self.plan.data.evaluation.items():
-            batches = evaluation_batches(examples, self.args)
+        for index, (name, examples) in enumerate(self.plan.data.evaluation.items()):
+            batches, spans = evaluation_batches(
+                examples, {} if index else self.plan.data.held_out_sizes, self.args
+            )
             evaluation = self.stage.evaluate(self.monitor.begin_evaluation(batches), self)
-            metrics |= self.monitor.end_evaluation(name, evaluation, len(examples))
+            metrics |= self.monitor.end_evaluation(
+                name, evaluation.with_sets(spans, len(batches)), len(examples)
+            )
         return metrics
 
     @torch.no_grad()
@@ -117,13 +121,14 @@ class Trainer:
         def summarise(sums: Sequence[LossSums]) -> Metrics:
             return self.stage.metrics(LossSums.joined(sums).means())
 
-        sums: list[LossSums] = []  # of each example
+        by_batch: list[list[LossSums]] = []  # of each example
         for batch in batches:
             parts = [example.parts() for example in batch]
             by_part = iter(self.map_and_gather(self._evaluate_shard, [*itertools.chain(*parts)], split=True))
-            sums += [LossSums.joined(next(by_part) for _ in of_example) for of_example in parts]
+            by_batch.append([LossSums.joined(next(by_part) for _ in of_example) for of_example in parts])
+        sums = list(itertools.chain(*by_batch))
         pair_scores = LossSums.joined(sums).pair_scores()
-        return Evaluation(summarise(sums), pair_scores, self.jackknife(sums, summarise))
+        return Evaluation(summarise(sums), pair_scores, self.jackknife(sums, summarise), by_batch, summarise)
 
     def jackknife(
         self, results: Sequence[Result], summarise: Callable[[list[Result]], Metrics]
@@ -200,7 +205,9 @@ class Trainer:
 
     def _batches(self, epoch: int, done: int) -> Iterator[Sequence[Example]]:
         """Yields an epoch's batches after the first `done`. The run can save and stop between any two."""
-        data = self.plan.steps.epoch(epoch, done, self.state.global_step)
+        data = self.plan.steps.epoch(
+            epoch, done, self.state.global_step, self.checkpointer.directory.note_trained
+        )
         batches = iter(self.stage.batches(data, self))
         with self._saving_on_error():
             self.is_replaying = True  # so that the stage reuses the rollout in its buffer

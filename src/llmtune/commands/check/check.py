@@ -27,7 +27,7 @@ from llmtune.data.readers.sources import open_source
 from llmtune.distributed.mesh import check_sequence_size, mesh
 from llmtune.errors import UsageError
 from llmtune.models.loading.locations import weight_files
-from llmtune.result import CheckResult, Sample
+from llmtune.result import CheckResult, Match, Sample
 from llmtune.runs.report import samples
 from llmtune.runs.store.directory import RunDirectory
 from llmtune.training.checkpoint.resume import choose_checkpoint, identify
@@ -78,6 +78,8 @@ def run(
         available_bytes=deployment.capacity,
         findings=found,
         example=functools.partial(_example, plan.data.train, plan.source.tokenizer, plan.images),
+        duplicates=[Match(**duplicate) for duplicate in found["duplicate_records"]],
+        leaks=[Match(**leak) for leak in found["leaks"]],
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from llmtune.commands.check.dataset_stats import dataset_stats
+from llmtune.commands.check.duplicates import duplicate_findings, duplicates_in_words
 from llmtune.data.report import Report
 from llmtune.models.loading.vocabulary import saved_stops
 from llmtune.training.plan import Plan
@@ -21,7 +22,9 @@ def findings(plan: Plan) -> dict[str, Any]:
         "summary": plan.summary(),
         "data": list(map(_report_as_json, plan.data.train_reports)),
         "evaluation_data": list(map(_report_as_json, plan.data.eval_reports)),
+        "mixture": [share._asdict() for share in plan.shares],
         **counts,
+        **duplicate_findings(plan.data, plan.config.deduplicate),
         "end_token": {
             "token": None if end is None else tokenizer.decode([end]),
             "is_trained": trains_end,
@@ -50,13 +53,7 @@ def in_words(results: dict[str, Any]) -> dict[str, str]:
         f"{results['tokens']:,}, of which {results['trained_tokens']:,} have a label; "
         f"sharing prefixes saves {results['share_saved_by_sharing']:.0%}"
     )
-    lines["duplicates"] = f"{results['duplicates']:,} of {results['examples']:,} examples repeat another"
-    if results["overlap"]:
-        lines["overlap"] = "\n".join(
-            f"{name}: {counts['in_training']:,} of {counts['examples']:,} examples are also trained on, "
-            f"and {counts['prompt_in_training']:,} have a trained example's prompt"
-            for name, counts in results["overlap"].items()
-        )
+    lines |= duplicates_in_words(results)
     if results["pairs"]:
         share = results["longer_wins"] / results["pairs"]
         lines["pairs"] = f"the longer completion wins {share:.0%} of {results['pairs']:,}"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmtune.commands.evaluation import tables
+from llmtune.commands.evaluation.leaks import overlap_with
 from llmtune.commands.evaluation.report import EvalReport
 from llmtune.commands.evaluation.tasks.choice import ChoiceTask
 from llmtune.commands.evaluation.tasks.generation import GenerationTask
@@ -20,7 +21,7 @@ from llmtune.core.config.command_options import Request
 from llmtune.core.config.requests import CHOICE_TASKS
 from llmtune.core.config.stage_options import PairOptions
 from llmtune.errors import UsageError
-from llmtune.result import Difference, EvalResult
+from llmtune.result import Difference, EvalResult, Overlap
 from llmtune.rewards.items import Item, confusion, intervals
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def run(request: Request) -> EvalResult:
     tasks += [_task(request, other, tasks[0]) for other in models[1:]]
     output = request.output_file and OutputFile(request.output_file, tasks[0].files)
     report = EvalReport(request, first, tasks[0].files)
+    overlaps = [overlap_with(model.source, task.examples) for model, task in zip(models, tasks, strict=True)]
 
     done: list[list[Item]] = [[] for _ in models]
     order = list(range(len(models)))
@@ -52,7 +54,7 @@ def run(request: Request) -> EvalResult:
             done[index] = list(tasks[index].run())
         console.say("")
     done = _common(done)
-    result, *others = (_measure(request, *args) for args in zip(models, tasks, done, strict=True))
+    result, *others = (_measure(request, *args) for args in zip(models, tasks, done, overlaps, strict=True))
     compared = [
         replace(other, differences=_differences(result, other, intervals(done[0], items, tasks[0].summarise)))
         for other, items in zip(others, done[1:], strict=True)
@@ -87,7 +89,9 @@ def _task(request: Request, model: Model, first: Task | None = None) -> Task:
     return tasks.get(name, HarnessTask)(request, model)
 
 
-def _measure(request: Request, model: Model, task: Task, items: Sequence[Item]) -> EvalResult:
+def _measure(
+    request: Request, model: Model, task: Task, items: Sequence[Item], overlap: Overlap | None
+) -> EvalResult:
     return EvalResult(
         task=",".join(request.task),
         model=model.name,
@@ -96,6 +100,7 @@ def _measure(request: Request, model: Model, task: Task, items: Sequence[Item]) 
         intervals=intervals(items, None, task.summarise),
         confusion=confusion(items),
         items=[item.as_json() for item in items],
+        overlap=overlap,
     )
 
 

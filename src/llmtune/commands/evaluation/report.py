@@ -118,6 +118,7 @@ class EvalReport:
             intervals={name: list(result.intervals[name]) for name in names if name in result.intervals},
             flags={name: _as_flag(values[name]) for name in sorted(request.flags_set - _NOT_RECORDED)},
             base=compared[BASE].metrics if BASE in compared else {},
+            trained_on=str(result.overlap) if result.overlap and result.overlap.prompt_in_training else None,
         )
 
 

@@ -22,6 +22,8 @@ def describe(result: EvalResult, names: Sequence[str]) -> str:
         rows = ([name, value, _span(result.intervals.get(name), ".4f")] for name, value in values.items())
         tables.append(table([*heading, _INTERVAL], rows))
     tables += [_confusion(name, confusion) for name, confusion in result.confusion.items()]
+    models = (model for model in (result, *result.compared) if model.overlap)
+    tables.append("\n".join(f"{model.model} was trained on {model.overlap}." for model in models))
     return "\n\n".join(filter(None, tables))
 
 

@@ -32,6 +32,10 @@ class DataOptions(Options):
     """concat (the default), interleave_under (until one set is used up) or interleave_over (all are)."""
     interleave_probs: Annotated[list[PositiveFloat], BeforeValidator(comma_list)] = []
     """A weight for each set, separated by commas. Weights imply interleave_over."""
+    interleave_by: Literal["examples", "tokens"] = "examples"
+    """What the weights are shares of. With tokens and no weights, the sets supply equally many."""
+    deduplicate: bool = False
+    """Drop training records that repeat another, exactly or nearly, or that match the evaluation data."""
     eval_dataset: Annotated[NamedSources, Resume.BY_CONTENT] = {}
     """Evaluation sets, separated by commas. NAME=FILE names one."""
     val_size: NonNegativeFloat = 0
@@ -57,7 +61,12 @@ class DataOptions(Options):
 
     @property
     def interleaves(self) -> bool:
-        return bool(self.interleave_probs) or self.mix_strategy not in (None, "concat")
+        is_weighted = bool(self.interleave_probs) or self.interleave_by == "tokens"
+        return is_weighted or self.mix_strategy not in (None, "concat")
+
+    @property
+    def weights(self) -> list[float]:
+        return self.interleave_probs or [1.0] * len(self.dataset)
 
 
 class ChatOptions(Options):

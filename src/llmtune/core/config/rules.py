@@ -103,6 +103,10 @@ def _refuse_contradictions(config: Config) -> None:
         raise UsageError(
             "--interleave_probs needs a weight for each --dataset, and no --mix_strategy concat."
         )
+    if config.interleave_by == "tokens" and config.mix_strategy == "concat":
+        raise UsageError("--interleave_by tokens has no effect with --mix_strategy concat.")
+    if config.interleave_by == "tokens" and config.samples:
+        raise UsageError("--interleave_by tokens cannot count completions that the run has yet to sample.")
     if config.metric and not config.predict_with_generate:
         raise UsageError("--metric has no effect with --predict_with_generate false.")
     for name in ("metric", "predict_with_generate", "early_stopping_steps", "eval_jackknife"):
@@ -133,13 +137,15 @@ def _refuse_for_streaming(config: Config) -> None:
         raise UsageError("--streaming cannot take a fraction of the data. Give --val_size a number.")
     if flags.get("train_sampling_strategy") == "group_by_length":
         raise UsageError("--train_sampling_strategy group_by_length has no effect with --streaming.")
-    for name in (
-        "dataloader_num_workers",
-        "ignore_data_skip",
-        "preprocessing_num_workers",
-        "mix_strategy",
-        "interleave_probs",
-    ):
+    if config.deduplicate:
+        raise UsageError(
+            "--deduplicate must read all the data before training, so it cannot go with --streaming."
+        )
+    if config.mix_strategy == "interleave_under":
+        raise UsageError("--streaming repeats a set that ends. Use --mix_strategy interleave_over.")
+    if config.mix_strategy == "concat":
+        raise UsageError("--mix_strategy concat has no effect with --streaming.")
+    for name in ("dataloader_num_workers", "ignore_data_skip", "preprocessing_num_workers"):
         if flags.get(name) or getattr(config, name, None):
             raise UsageError(f"--{name} has no effect with --streaming.")
 

@@ -1,6 +1,7 @@
 """Encodes documents, and joins them into blocks for pretraining."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -56,19 +57,28 @@ class DocumentEncoder(Encoder):
         length = self.block_length
         ids: list[int] = []
         indices: list[int] = []
+        keys: deque[tuple[int, Sequence[Sequence[int]]]] = deque()  # of the documents that no block has begun
+
+        def block(start: int, end: int | None = None) -> Example:
+            last, record_keys = indices[start:end][-1], list[Sequence[int]]()
+            while keys and keys[0][0] <= last:
+                record_keys += keys.popleft()[1]
+            return Example(indices[start], [TokenSequence.labelled(ids[start:end])], record_keys=record_keys)
+
         for document in examples:
+            keys.append((document.index, document.record_keys))
             ids += document.sequences[0].ids
             indices += [document.index] * document.tokens
             # Two tokens stay behind, because a last block of one would have nothing to predict.
             ready = max(len(ids) - 2, 0) // length * length
             for start in range(0, ready, length):
-                yield _block(indices[start], ids[start : start + length])
+                yield block(start, start + length)
             del ids[:ready], indices[:ready]
         if len(ids) > length:
-            yield _block(indices[0], ids[: max(length - 1, 2)])
+            yield block(0, max(length - 1, 2))
             ids, indices = ids[-2:], indices[-2:]
         if len(ids) > 1:
-            yield _block(indices[0], ids)
+            yield block(0)
 
 
 def _text(record: Record, report: Report) -> str:
@@ -79,7 +89,3 @@ def _text(record: Record, report: Report) -> str:
     if isinstance(text := record.fields.get("text"), list) and len(text) == 1:  # ms-swift's layout
         return read_messages(text, "text")[0]["content"]
     return as_text(record.fields.get("text", ""), record.names.get("text", "text"))
-
-
-def _block(index: int, ids: list[int]) -> Example:
-    return Example(index, [TokenSequence.labelled(ids)])

@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 import torch
 from torch.utils.data import DataLoader
 
+from llmtune.data.duplicates.content import content_of
 from llmtune.data.examples import Example
 from llmtune.data.formats.layouts import UnknownLayout
 from llmtune.data.formats.tool_text import AS_TEXT, declares_tools
-from llmtune.data.readers.records import Record, texts_in
+from llmtune.data.readers.records import Record, numbered, texts_in
 from llmtune.data.report import Report, TooLong
 from llmtune.errors import UsageError, did_you_mean
 
@@ -44,11 +45,9 @@ class Encoder(ABC):
 def encode_all(
     encoder: Encoder, records: Iterable[Record], report: Report, workers: int = 1
 ) -> Iterator[Example]:
-    numbered = _numbered(records)
+    indexed = numbered(records)
     examples = (
-        _in_processes(encoder, numbered, report, workers)
-        if workers > 1
-        else _encode(encoder, numbered, report)
+        _in_processes(encoder, indexed, report, workers) if workers > 1 else _encode(encoder, indexed, report)
     )
     for example in encoder.arrange(examples):
         report.examples += 1
@@ -57,12 +56,6 @@ def encode_all(
         report.with_images += example.has_images
         report.longest = max(report.longest, *(len(sequence.ids) for sequence in example.sequences))
         yield example
-
-
-def _numbered(records: Iterable[Record]) -> Iterator[tuple[int, Record]]:
-    index = -1
-    for record in records:
-        yield (index := index + record.is_counted), record
 
 
 def _encode(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Report) -> Iterator[Example]:
@@ -85,7 +78,8 @@ def _encode(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Rep
             if example:
                 report.kept += record.is_counted
                 report.cut += report.last_cut == record.where
-                yield example
+                content = content_of(record)
+                yield replace(example, record_keys=[[content.key, content.prompt_key]])
 
 
 def _encode_one(encoder: Encoder, index: int, record: Record, report: Report) -> Example | None:

@@ -40,7 +40,7 @@ class Scratch:
         """Starts the folder that new images go into."""
         self.folders.append(self._root / str(next(self._numbers)))
 
-    def keep_only(self, needed: Collection[Path | None]) -> None:
+    def keep_only(self, needed: Collection[Path]) -> None:
         """Deletes the other folders between the first and the newest. No rank may still be reading them."""
         for folder in [folder for folder in self.folders[1:-1] if folder not in needed]:
             self.folders.remove(folder)

@@ -7,6 +7,7 @@ import os
 import secrets
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,30 +48,9 @@ class ImageStore:
 
     def file_for(self, image: Any, folder: Path) -> Path:
         """Returns the file of an image, however a record gives it. A relative path starts at `folder`."""
-        if isinstance(image, dict):  # as the datasets library or OpenAI's API has it
-            image = next((image[key] for key in ("bytes", "path", "url") if image.get(key)), image)
-        if isinstance(image, os.PathLike):
-            image = os.fspath(image)
-        if hasattr(image, "getexif"):  # one of Pillow's, which a run on text must not import
-            return self._keep(decoding.as_png(decoding.in_rgb(image, "the image")))
-        if isinstance(image, bytes):
-            return self._keep(image)
-        if not isinstance(image, str):
-            raise UsageError(f"an image must be a path, a URL, bytes or a PIL image, not {image!r:.60}.")
-        if (scheme := image[:8].lower()).startswith(("http://", "https://")):
-            return self._written(_digest(image.encode()), lambda: self._fetch(image))
-        if scheme.startswith("data:"):
-            try:
-                return self._keep(base64.b64decode(image.partition(",")[2]))
-            except ValueError as error:
-                raise UsageError(f"the data: URL of an image is not valid base64: {error}.") from None
-        if len(image) > _LONGEST_PATH:
-            raise UsageError(
-                "an image is too long for a path. Base64 needs data:image/png;base64, before it."
-            )
-        if scheme.startswith("file://"):
-            image = urllib.request.url2pathname(urlsplit(image).path)
-        return (folder / image.strip()).absolute()
+        if isinstance(found := _locate(image, folder), str):
+            return self._written(_digest(found.encode()), lambda: self._fetch(found))
+        return self._keep(found) if isinstance(found, bytes) else found
 
     def add(self, file: Path) -> tuple[int, "Image"]:
         """Checks an image by decoding it, and returns its key with it."""
@@ -143,6 +123,43 @@ class ImageStore:
             scratch.replace(file)
         except OSError as error:
             raise UsageError(f"cannot write the data cache: {error}. Set --cache_dir.") from None
+
+
+def image_digest(image: Any, folder: Path) -> str:
+    """Identifies an image by its content. One that is a URL, or cannot be read, goes by its name."""
+    with suppress(UsageError, OSError, ValueError):
+        if isinstance(found := _locate(image, folder), bytes):
+            return _digest(found)
+        if isinstance(found, Path) and found.is_file():
+            with found.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return str(image)
+
+
+def _locate(image: Any, folder: Path) -> bytes | Path | str:
+    """Returns an image's content, its file or its URL."""
+    if isinstance(image, dict):  # as the datasets library or OpenAI's API has it
+        image = next((image[key] for key in ("bytes", "path", "url") if image.get(key)), image)
+    if isinstance(image, os.PathLike):
+        image = os.fspath(image)
+    if hasattr(image, "getexif"):  # one of Pillow's, which a run on text must not import
+        return decoding.as_png(decoding.in_rgb(image, "the image"))
+    if isinstance(image, bytes):
+        return image
+    if not isinstance(image, str):
+        raise UsageError(f"an image must be a path, a URL, bytes or a PIL image, not {image!r:.60}.")
+    if (scheme := image[:8].lower()).startswith(("http://", "https://")):
+        return image
+    if scheme.startswith("data:"):
+        try:
+            return base64.b64decode(image.partition(",")[2])
+        except ValueError as error:
+            raise UsageError(f"the data: URL of an image is not valid base64: {error}.") from None
+    if len(image) > _LONGEST_PATH:
+        raise UsageError("an image is too long for a path. Base64 needs data:image/png;base64, before it.")
+    if scheme.startswith("file://"):
+        image = urllib.request.url2pathname(urlsplit(image).path)
+    return (folder / image.strip()).absolute()
 
 
 def _entry(folder: Path, key: int) -> Path:

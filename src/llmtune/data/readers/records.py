@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
@@ -28,6 +28,7 @@ class Record:
     opens: bool = True  # false for all but the first piece of a text file
     closes: bool = True
     is_counted: bool = True  # the pieces of a text file count as one record, unless they are streamed
+    is_document: bool = False  # rather than a chat
     read_apart: tuple[str, ...] = ()  # the fields that were taken out of it, to be read elsewhere
     folder: Path = Path()  # at which the paths of its images start
 
@@ -70,6 +71,13 @@ def make_record(where: str, original: Any, remark: str | None = None) -> Record:
 def from_arrow(where: str, fields: dict[str, Any]) -> Record:
     """Nested nulls are removed, because Arrow fills each object with the keys of other records."""
     return make_record(where, {name: _without_nulls(value) for name, value in fields.items()})
+
+
+def numbered(records: Iterable[Record]) -> Iterator[tuple[int, Record]]:
+    """Gives each record its index, which the pieces of a text file share."""
+    index = -1
+    for record in records:
+        yield (index := index + record.is_counted), record
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -26,7 +26,7 @@ from llmtune.data.readers import dataset_info
 from llmtune.data.readers.data_files import IMAGES_AT_ONCE, Reading, read_file
 from llmtune.data.readers.file_names import KINDS, is_data, suffix_of
 from llmtune.data.readers.groups import join_groups
-from llmtune.data.readers.records import Record, from_arrow, make_record, plain_name
+from llmtune.data.readers.records import Record, from_arrow, make_record, numbered, plain_name
 from llmtune.errors import UsageError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
@@ -49,11 +49,12 @@ class Source:
     max_records: int | None = None
     samples: int | None = None  # records to draw at random. If there are fewer, training repeats them.
     is_text: bool = False  # documents, rather than chats
+    dropped: Mapping[int, str] = field(default_factory=dict)  # the reason for each, by its index
 
     def records(self, by_line: bool = False) -> Iterator[Record]:
         """Yields the records. If the first document has only one column, that column is the text."""
         naming, is_first = self.naming, True
-        for record in self._chosen(by_line):
+        for index, record in numbered(self._chosen(by_line)):
             if (
                 is_first
                 and self.is_text
@@ -62,22 +63,26 @@ class Source:
             ):
                 naming = Naming({"text": record.columns[0]})
             is_first = is_first and not record.original
-            yield naming.apply(record) if self.is_text else standardise(naming.apply(record))
+            if index in self.dropped:
+                yield Record(record.where, {}, {}, remark=self.dropped[index])
+            elif self.is_text:
+                yield replace(naming.apply(record), is_document=True)
+            else:
+                yield standardise(naming.apply(record))
 
     def fingerprint(self) -> str:
         """Returns a hash that changes whenever the records do."""
-        rules = [self.reading.encoding, repr(self.naming), self.max_records, self.samples]
+        rules = [self.reading.encoding, repr(self.naming), self.max_records, self.samples, str(self.dropped)]
         return Hasher.hash([*rules, list(map(_digest, self.paths)), compat.fingerprint_or_self(self.items)])
 
     def _chosen(self, by_line: bool) -> Iterator[Record]:
-        drawn, index, taken = None, -1, 0
+        drawn, taken = None, 0
         if (
             self.samples
             and (total := sum(record.is_counted for record in self._read(by_line))) > self.samples
         ):
             drawn = set(random.Random(0).sample(range(total), self.samples))
-        for record in self._read(by_line):
-            index += record.is_counted
+        for index, record in numbered(self._read(by_line)):
             if drawn is None or index in drawn:
                 yield record
                 taken += record.closes or self.reading.streaming

@@ -15,6 +15,7 @@ from llmtune.core import atomic
 from llmtune.core.config.yaml_files import as_manifest, is_run, read_settings
 from llmtune.core.file_names import EVALUATIONS, FINAL, MANIFEST, REPLACED, RESULTS, SAMPLES
 from llmtune.core.redaction import redact, without_credentials
+from llmtune.data.examples import Example
 from llmtune.data.images.reader import ImageReader
 from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import whole_on_host
@@ -30,6 +31,7 @@ from llmtune.models.wrapper import ModelWrapper
 from llmtune.runs.store import checkpoints, files, logs, parents
 from llmtune.runs.store.checkpoints import Checkpoint
 from llmtune.runs.store.kept_base import settle_base
+from llmtune.runs.store.trained_records import TrainedRecords
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class RunDirectory:
         self._spare: dict[str, Tensor] = {}
         self._images: ImageReader | None = None
         self._first_model: dict[str, Any] | None = None
+        self._trained_records = TrainedRecords()
         foreign = mesh.gather(lambda: [] if is_run(self.path) else files.written(self.path))
         if found := next(filter(None, foreign), None):
             raise UsageError(
@@ -114,6 +117,7 @@ class RunDirectory:
         parents.keep(self.path)
         atomic.write(self.path / SAMPLES, redact(samples))
         if start:
+            self._trained_records.resume(start.path)
             logs.rewind_rollouts(self.path, start.step, is_evaluated)
 
     def _set_aside(self) -> None:
@@ -131,6 +135,8 @@ class RunDirectory:
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
         self._adapters, self._images = source.adapters, source.images
         self._first_model = provenance.first_model(source.location, source.origin, source.options)
+        if self.writes and not source.options.train_from_scratch:
+            self._trained_records.add_model(source)
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
             self._base_stamps = provenance.stamp_base(self._base, source.options) if self.writes else {}
@@ -142,6 +148,10 @@ class RunDirectory:
         elif self.writes:
             self._spare = spare_weights(source)
 
+    def note_trained(self, examples: Sequence[Example]) -> None:
+        if self.writes:
+            self._trained_records.add(examples)
+
     def save_model(self, folder: Path, model: ModelWrapper, tokenizer: PreTrainedTokenizerBase) -> None:
         """Saves the model. Every rank must call this, because the weights may be sharded."""
         with whole_on_host(model, small_parameters(model), self.writes):
@@ -152,6 +162,7 @@ class RunDirectory:
                 if self._images:
                     self._images.save(folder)
                 provenance.write_record(folder, self._base_stamps, written, self._first_model)
+                self._trained_records.save(folder)
                 if folder.resolve() != self.path:
                     shutil.copy(self.path / MANIFEST, folder)
 

@@ -23,7 +23,7 @@ _SHAREABLE = (
 _PRIVATE = (
     *(names.CRITIC, names.PREFIX_ENCODER, _CHECKPOINTS, names.SAMPLES, names.REPORT, names.ROLLOUTS),
     *(names.METRICS, names.WARNINGS, names.SENT_ADAPTERS, names.FINAL, names.PARENTS),
-    names.JACKKNIFE,
+    *(names.JACKKNIFE, names.TRAINED_RECORDS),
     "runs/*/events.out.tfevents.*",
 )
 

@@ -45,12 +45,14 @@ class EvalRecord:
     intervals: dict[str, list[float]]
     flags: dict[str, str]  # those that were given, and that may change the result
     base: dict[str, float]  # the metrics of the base model, if it was compared
+    trained_on: str | None = None  # how many of the records, if any
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"
 
     def lines(self) -> dict[str, str]:
         lines = {"data": f"{self.data}, {self.count:,} items, --task {self.task}", **self.flags}
+        lines |= {"trained on": self.trained_on} if self.trained_on else {}
         for name, value in self.metrics.items():
             interval = (
                 " (95% interval {:.4g} to {:.4g})".format(*self.intervals[name])

@@ -48,6 +48,7 @@ class GenerationTask(Task):
                 f"--compare {model.name} cannot be graded by the same metric. Name one with --metric."
             )
         self.files, self.minor = self._work.inputs.files, suite.minor
+        self.examples = self._work.inputs
         self.graded_by: str = str(suite)
         self.runs_baseline_first = may_borrow and None in prompts
         self.baseline: dict[int, str] = first.baseline if first else {}  # stands in for missing references

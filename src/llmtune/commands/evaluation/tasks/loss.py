@@ -37,6 +37,7 @@ class LossTask(Task):
             )
         self._inputs, self._by_record = model.read(encoder, data), isinstance(encoder, ChatEncoder)
         self.files, model.summary["data"] = self._inputs.files, str(self._inputs)
+        self.examples = self._inputs
 
     def run(self) -> Iterator[Item]:
         model, blocks = self._model.load(self._inputs.has_images).model, 0

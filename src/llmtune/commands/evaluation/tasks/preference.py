@@ -19,6 +19,7 @@ class PreferenceTask(Task):
         self._work = Scoring(request, model)
         self._inputs = self._work.read_inputs(only_pairs=True)
         self.files, self._tokenizer = self._inputs.files, model.source.tokenizer
+        self.examples = self._inputs
 
     def run(self) -> Iterator[Item]:
         for example, scores in itertools.chain.from_iterable(self._work.batches(self._inputs)):

@@ -1,9 +1,10 @@
 """Defines what `llmtune eval` asks of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from llmtune.data.examples import Example
 from llmtune.rewards import items
 from llmtune.rewards.items import Item
 
@@ -12,6 +13,7 @@ class Task(ABC):
     """A task is built for one model before any weights are loaded, so it refuses bad data at once."""
 
     files: Sequence[Path] = ()  # the files that it reads
+    examples: Iterable[Example] = ()  # unless it is a benchmark
     minor: Sequence[str] = ()  # the metrics that only the JSON has, because they would mislead
     runs_baseline_first = False  # the first model of `--compare`
 

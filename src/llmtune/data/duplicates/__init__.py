@@ -1,0 +1,1 @@
+"""Finds the records that are alike, within the training data and between it and the evaluation data."""

@@ -1,0 +1,131 @@
+"""Reduces a record to its words, so that its layout, letter case, spacing and punctuation do not count."""
+
+import functools
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import xxhash
+
+from llmtune.data.chat.reasoning import REASONING
+from llmtune.data.examples import shared_length
+from llmtune.data.formats.layouts import (
+    CHAT_COLUMNS,
+    CONTEXT_COLUMNS,
+    LABEL_COLUMNS,
+    Chat,
+    read_chat,
+    read_context,
+)
+from llmtune.data.formats.media import images_in
+from llmtune.data.formats.messages import Message
+from llmtune.data.formats.preferences import has_ranking, read_ranking
+from llmtune.data.images.store import image_digest
+from llmtune.data.readers.records import Record
+from llmtune.errors import UsageError
+
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # these scripts have no spaces, so each character is a word
+_IGNORED = "\\s.,;:!?\"'`\xab\xbb\xad\u2018-\u201f\u3001\u3002\u200b-\u200f\u2060\ufeff"
+# Any other symbol is a word, because 2+3 is not 2*3. So is a hyphen, unless it joins two letters.
+_WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?: |(?<=[^\W\d])-(?=[^\W\d]))?")
+_SYSTEM_ROLES = ("system", "developer")
+_ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
+
+
+class Content(NamedTuple):
+    """Each text is words with a space between them. A document is a completion without a prompt."""
+
+    system: str  # with the tools
+    prompt: str
+    completions: list[str]
+    images: list[str]  # their digests
+    labels: str  # whatever else is learned from, such as a verdict or a reward's columns
+    opening: str  # as it was written
+
+    @property
+    def key(self) -> int:
+        return key_of(self.system, self.prompt, *self.images, self.labels, *self.completions)
+
+    @property
+    def prompt_key(self) -> int:
+        """Returns 0 if there is no prompt."""
+        return key_of(self.system, self.prompt, *self.images) if self.prompt else 0
+
+
+def key_of(*texts: str) -> int:
+    return xxhash.xxh3_64_intdigest("\n".join(texts).encode(errors="replace"))
+
+
+def content_of(record: Record) -> Content:
+    """Takes any record, and leaves it to the stage's encoder to refuse a bad one."""
+    if record.is_document:
+        text = str(record.fields.get("text", ""))
+        return Content("", "", [_words(text)], [], "", text)
+    labels = {name: str(record.fields[name]).lower() for name in LABEL_COLUMNS if name in record.fields}
+    chats, columns = _read(record, labels)
+    if not chats:
+        text = str(record.fields.get("text", ""))
+        others = {name: value for name, value in record.fields.items() if name != "text"}
+        return Content("", "", [_words(text)], [], _words(_as_json(others)), text or _as_json(others))
+
+    first = chats[0].messages
+    end = len(first) - (first[-1]["role"] == "assistant")
+    end = min([end, *(shared_length(first, chat.messages) for chat in chats[1:])])
+    system = [message for message in first[:end] if message["role"] in _SYSTEM_ROLES]
+    prompt = [message for message in first[:end] if message["role"] not in _SYSTEM_ROLES]
+    completions = [_words(_text(chat.messages[end:])) for chat in chats if len(chat.messages) > end]
+    opening = _text(prompt)
+    if record.fields.keys() & CHAT_COLUMNS:  # beside messages, a context is for a hypernetwork
+        opening += "".join(f"\n{record.fields[name]}" for name in CONTEXT_COLUMNS if record.fields.get(name))
+    labels |= chats[0].options
+    if not completions:  # then rewards may tell it from the others by any column
+        labels |= {
+            name: record.fields[name] for name in sorted(record.fields.keys() - {*columns, *_ID_COLUMNS})
+        }
+    return Content(
+        _cached_words(_text(system) + _as_json(chats[0].tools)),
+        _words(opening),
+        completions,
+        [image_digest(image, record.folder) for image in images_in(first)],
+        _as_json(labels),
+        opening or _text(first),
+    )
+
+
+def _read(record: Record, labels: dict[str, Any]) -> tuple[list[Chat], list[str]]:
+    """Returns every chat that some stage could read in the record, and adds any ranking to the labels."""
+    chats, columns = list[Chat](), list[str]()
+    with suppress(UsageError):
+        chat, columns = read_chat(record.fields)
+        chats.append(chat)
+    with suppress(UsageError):
+        if has_ranking(record.fields):
+            ranking = read_ranking(record.fields)
+            chats += ranking.chats
+            labels["pairs"] = ranking.pairs
+        elif not chats and (context := read_context(record.fields)):
+            chats, columns = [context[0]], context[1]
+    return chats, columns
+
+
+def _text(messages: Sequence[Message]) -> str:
+    parts = []
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        parts += [_as_json(calls), message.get(REASONING), message["content"]]
+    return "\n".join(filter(None, parts))
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True) if value else ""
+
+
+def _words(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join(_WORD.findall(text) or text.split())
+
+
+_cached_words = functools.lru_cache(maxsize=16)(_words)

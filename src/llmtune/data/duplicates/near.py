@@ -1,0 +1,124 @@
+"""Groups near duplicates. MinHash proposes pairs, and each pair is then compared exactly.
+
+A shingle is three words in a row. One that many records have belongs to a template, and is no evidence that
+two records are alike. Leaving those out of the signatures also bounds the pairs for each record, so the
+time is linear.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from llmtune.data.duplicates.content import key_of
+
+SIMILARITY = 0.7  # the share of their shingles that near duplicates have in common
+_BANDS, _ROWS = 16, 4  # these propose 99% of the pairs that are so similar
+_FEWEST_USES, _MOST_USES = 4, 20
+_LABEL_SHARE = 0.001  # of the records
+_PASSAGE = 4  # shingles, which two words in a row change
+_NUMBER = re.compile(
+    r".*\d.*|[-+*/=<>^%\xd7\xf7\u2212]|[〇一二三四五六七八九十百千万]|zero|one|two|three|four|five|six|seven|eight"
+    r"|nine|ten|eleven|twelve|(thir|four|for|fif|six|seven|eigh|nine|twen)(teen|ty)|hundred|thousand|half|twice"
+)
+_ODD_FACTORS = numpy.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D], numpy.uint32)
+
+Hashes = NDArray[numpy.uint32]
+NOTHING: Hashes = numpy.empty(0, numpy.uint32)
+
+
+class Sketch(NamedTuple):
+    exact: int  # a hash of all that must not differ, such as numbers and labels
+    prompt: Hashes  # of its shingles, in order
+    completion: Hashes = NOTHING
+
+    def distinct(self) -> Hashes:
+        return numpy.unique(numpy.concatenate([self.prompt, self.completion]))
+
+
+def template_uses(records: int) -> int:
+    """Returns how many of the records may share a text before it counts as a template."""
+    return min(max(records // 10, _FEWEST_USES), _MOST_USES)
+
+
+def shingles(words: str, part: int) -> tuple[Hashes, str]:
+    """Hashes a text's shingles, differently for each part of a record. Also returns a key of its numbers."""
+    if not words:
+        return NOTHING, ""
+    hashes = numpy.array([0, 0, *map(_hash, words.split(" ")), 0, 0], numpy.uint32)
+    triples = numpy.convolve(hashes, _ODD_FACTORS, "valid") ^ part
+    return triples.astype(numpy.uint32, copy=False), str(hashes[hashes & 1 == 1].tolist())
+
+
+@functools.lru_cache(maxsize=2**17)
+def _hash(word: str) -> int:
+    """The lowest bit marks a number or an operator."""
+    return key_of(word) & 0xFFFFFFFE | bool(_NUMBER.fullmatch(word))
+
+
+def near_pairs(sketches: Sequence[Sketch]) -> Iterator[tuple[int, int]]:
+    """Yields the indices of each two sketches that are near duplicates."""
+    from datasketch import MinHash, MinHashLSH  # which takes long to import
+
+    repeated, uses = _repeated_shingles(sketches)
+    if not len(repeated):
+        return
+    most_uses = template_uses(len(sketches))
+    template = set(repeated[uses > most_uses].tolist())
+    frequent = set(repeated[uses > max(most_uses, _LABEL_SHARE * len(sketches))].tolist())
+
+    blank = MinHash(_BANDS * _ROWS, hashfunc=int)
+    index = MinHashLSH(num_perm=_BANDS * _ROWS, params=(_BANDS, _ROWS))
+    for number, sketch in enumerate(sketches):
+        distinct = sketch.distinct()
+        positions = repeated.searchsorted(distinct).clip(max=len(repeated) - 1)
+        counts = numpy.where(repeated[positions] == distinct, uses[positions], 1)
+        rare = distinct[counts <= most_uses]
+        if not len(rare) or numpy.count_nonzero(counts == 1) > (1 - SIMILARITY) * len(rare):
+            continue  # as most do, it has too much that no other record has
+        signature = blank.copy()
+        signature.update_batch((rare ^ (sketch.exact & 0xFFFFFFFF)).tolist())
+        for other in index.query(signature):
+            if _are_near(sketches[other], sketch, template, frequent):
+                yield other, number
+        index.insert(number, signature)
+
+
+def _repeated_shingles(sketches: Sequence[Sketch]) -> tuple[Hashes, NDArray[numpy.int64]]:
+    """Returns the shingles that several sketches have, and how many do. To save memory, it sorts in place."""
+    buffer = bytearray()
+    for sketch in sketches:
+        buffer += sketch.distinct().tobytes()
+    (hashes := numpy.frombuffer(buffer, numpy.uint32)).sort()
+    repeated, repeats = numpy.unique(hashes[1:][hashes[1:] == hashes[:-1]], return_counts=True)
+    return repeated, repeats + 1
+
+
+def _are_near(first: Sketch, second: Sketch, template: set[int], frequent: set[int]) -> bool:
+    def is_similar(one: set[int], other: set[int]) -> bool:
+        shared, different = len((one & other) - template), len((one ^ other) - frequent)
+        # Where each has frequent words that the other lacks, those are labels or instructions.
+        has_labels = (one - other) & frequent and (other - one) & frequent
+        return not has_labels and shared >= SIMILARITY * (shared + different)
+
+    ordered = first.prompt.tolist(), second.prompt.tolist()
+    prompts = set(ordered[0]), set(ordered[1])
+    # Two questions about one long passage are different records, however much they share.
+    if _has_passages(ordered[0], prompts[1]) and _has_passages(ordered[1], prompts[0]):
+        return False
+    completions = set(first.completion.tolist()), set(second.completion.tolist())
+    return (
+        first.exact == second.exact
+        and is_similar(*completions)
+        and is_similar(prompts[0] | completions[0], prompts[1] | completions[1])
+    )
+
+
+def _has_passages(text: list[int], other: set[int]) -> bool:
+    """Tells whether what the other lacks of a text is passages, rather than single words."""
+    is_shared = bytes(map(other.__contains__, text))
+    passages = (b"\1" + is_shared).count(b"\1\0")
+    return is_shared.count(0) >= _PASSAGE * passages > 0
