@@ -223,6 +223,33 @@ def test_the_runs_own_server_sleeps_during_each_step_and_ends_with_the_run(train
 
 
 @real
+def test_predict_decodes_as_the_native_engine_and_makes_pairs(relayed, vllm, tmp_path):
+    native = {"model": vllm.model, "dataset": PROMPTS, "max_new_tokens": 60, "use_cpu": True, "bf16": False}
+    native |= {"repetition_penalty": 3}
+    flags = native | {"rollout_engine": "vllm", "cache_dir": tmp_path}
+    greedy = llmtune.predict(**native)
+    assert greedy != llmtune.predict(**native | {"repetition_penalty": 1})
+    assert llmtune.predict(**flags, temperature=2, top_k=1) == greedy
+    pairs = llmtune.predict(**flags, keep="pairs", reward_function=vowels)
+    for pair in pairs:
+        scores = vowels([pair.record[side][-1]["content"] for side in ("chosen", "rejected")])
+        assert scores == [pair.chosen_score, pair.rejected_score] and scores[0] > scores[1]
+    assert pairs and len(relayed()) == 2 and not any(map(psutil.pid_exists, relayed()))
+
+
+@pytest.mark.matrix
+@starts_vllm
+def test_predict_starts_vllm_on_a_lora_run(train, tmp_path):
+    run = train(model_name_or_path=save_model(tmp_path / "base", **SIZES))
+    prompts = [{"prompt": f"{number} and so" * 12} for number in range(300)]  # more than vLLM takes at once
+    flags = {"dataset": prompts, "max_new_tokens": 2, "use_cpu": True, "bf16": False}
+    flags |= {"temperature": 2, "top_k": 1}  # which is greedy, but draws from each request's seed
+    native = llmtune.predict(run, **flags)
+    assert llmtune.predict(run, **flags, rollout_engine="vllm", cache_dir=tmp_path) == native
+    assert native[:4] != llmtune.predict(tmp_path / "base", **flags, max_samples=4)
+
+
+@real
 def test_a_run_whose_own_server_dies_saves_at_once(train, flags, relayed):
     with pytest.raises(UsageError, match=r"(?s)has failed.*server-0-0\.log.*Step 2 is saved"):
         train([AtStep(2, lambda: os.kill(*relayed(), signal.SIGKILL))], **flags)
@@ -396,7 +423,8 @@ def test_a_server_that_is_down_is_named_without_its_login(train):
 
 
 def test_a_server_that_cannot_start_has_its_first_error_quoted(train, tmp_path, monkeypatch):
-    script = "echo '(Worker) ValueError: No room.'; echo 'RuntimeError: See above.'; exit 1"
+    script = "echo '(APIServer pid=7) WARNING 01-03 This can cause `OSError: Too many open files`.'; "
+    script += "echo '(Worker) ValueError: No room.'; echo 'RuntimeError: See above.'; exit 1"
     install_as_vllm(script, tmp_path, monkeypatch)
     with pytest.raises(UsageError, match=r"before it was ready.\nValueError: No room.\nIts log is"):
         train(**GRPO, reward_function=vowels, rollout_engine="vllm")

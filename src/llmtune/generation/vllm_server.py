@@ -298,5 +298,6 @@ def _background_loop(process: int) -> asyncio.AbstractEventLoop:
 
 def first_error_in(log: Path) -> str:
     """Quotes the cause of a server's failure. The log's last lines say only that its engine has died."""
-    cause = re.search(r"(\b\w+(Error|Exception)|\berror): .*", log.read_text(errors="replace"))
+    text = re.sub(r"(?m)^(\(.*?\) )?(INFO|WARNING) .*", "", log.read_text(errors="replace"))  # may name one
+    cause = re.search(r"(\b\w+(Error|Exception)|\berror): .*", text)
     return f"{cause[0][:500]}\nIts log is {log}." if cause else f"Its log is {log}."

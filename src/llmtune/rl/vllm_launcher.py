@@ -139,6 +139,8 @@ def flags_for(config: Config, placement: Placement, longest: int) -> dict[str, A
     flags["tensor_parallel_size"] = config.vllm_tensor_parallel_size
     if placement.device.type != "cuda":
         flags |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        # The CPU build crashes once it splits a seeded prompt. A hybrid's prefix cache needs such splits.
+        flags |= {"enable_chunked_prefill": False, "enable_prefix_caching": False}
     return flags
 
 
