@@ -10,6 +10,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import llmtune
+from llmtune.runs.store import removal
 from processes import run_jobs, seen_by_worker
 from reference import (
     assert_same,
@@ -264,3 +265,28 @@ def test_a_parent_that_was_retrained_is_named(commit, chat_model, chats, train, 
     train(model_name_or_path=other_base, output_dir=parent, overwrite_output_dir=True)
     with pytest.raises(llmtune.UsageError, match=f"began from {parent}, which has changed"):
         llmtune.evaluate(child, task="loss", dataset=CHATS, compare="base")
+
+
+@pytest.mark.parametrize("commit", [VERSION_1, VERSION_2])
+def test_a_deletion_removes_all_of_a_run_and_nothing_else(commit, chat_model, chats, tmp_path):
+    folder = tmp_path / "runs"
+    shared = {"model_name_or_path": chat_model, "dataset": chats, "cache_dir": tmp_path, "max_steps": 1}
+    shared |= {"per_device_train_batch_size": 2, "save_steps": 1, "bf16": False, "use_cpu": True}
+    cases = {
+        "full": {"finetuning_type": "full", "plot_loss": True, "report_to": "tensorboard"},
+        "child": {"model_name_or_path": folder / "full"},
+        "ppo": ALONE["ppo-critic"],
+    }
+    jobs = [shared | flags | {"output_dir": folder / name} for name, flags in cases.items()]
+    (checkout := tmp_path / "released").mkdir()
+    done = run_jobs(jobs, tmp_path, 1, checkout=check_out(commit, checkout))
+    assert done.returncode == 0, done.stderr[-9000:]
+
+    removal.delete(folder / "full")
+    llmtune.load(folder / "child").chat("Hi", max_new_tokens=1)
+    merged = {folder / "child" / name for name in ("config.json", "model.safetensors")}  # by its user
+    for file in merged:
+        file.write_text("{}")
+    removal.delete(folder / "child")
+    removal.delete(folder / "ppo")
+    assert {*folder.glob("*/*")} == merged

@@ -38,10 +38,23 @@ def test_a_deletion_names_and_leaves_the_files_that_are_not_the_runs(train, chat
     assert files_in(folder) == mine
 
 
+@pytest.mark.parametrize(
+    ("method", "others"),
+    [("lora", ["config.json", "model.safetensors"]), ("full", ["adapter_config.json"])],
+)
+def test_a_run_without_a_list_of_its_files_owns_only_what_its_settings_save(method, others, train, tmp_path):
+    run = train(finetuning_type=method, max_steps=1, output_dir=tmp_path / "folder/run").output_dir
+    (run / "llmtune_digests.json").unlink()
+    mine = put(run, *others, "training_loss.png", "base/config.json", "base/model.safetensors", "base/a.py")
+    Deletion(Workspace(run.parent), "run").carry_out()
+    assert files_in(run) == mine
+
+
 def test_an_unfinished_run_leaves_a_readme_and_a_run_named_base(train, sft_run, tmp_path):
     with pytest.raises(ConnectionAbortedError):
         train([Crash(2)], output_dir=(folder := tmp_path / "runs"), max_steps=3, save_steps=1)
-    mine = put(folder, "README.md", "tokenizer.json") | files_in(shutil.copytree(sft_run, folder / "base"))
+    mine = put(folder, "README.md", "adapter_model.safetensors")
+    mine |= files_in(shutil.copytree(sft_run, folder / "base"))
     (folder / ".llmtune.lock").touch()  # as after a kill
     Deletion(Workspace(tmp_path), "runs").carry_out()
     assert files_in(folder) == mine
@@ -65,6 +78,12 @@ def test_a_deletion_names_every_reader_and_waits_for_those_that_have_yet_to_load
         pytest.raises(llmtune.UsageError, match="being evaluated"),
     ):
         Deletion(workspace, "parent")
+
+    results = (root / "unlisted/train_results.json").rename(tmp_path / "results")
+    shutil.rmtree(root / "unlisted/.parents")  # that release kept no links either
+    with pytest.raises(llmtune.UsageError, match="unlisted could not resume"):
+        Deletion(workspace, "parent")
+    results.rename(root / "unlisted/train_results.json")
 
     deletion = Deletion(workspace, "parent")
     assert f"depend on it: queued, unlisted, {tmp_path / 'outside'}." in deletion.consequences()

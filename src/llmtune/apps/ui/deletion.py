@@ -24,9 +24,8 @@ class Deletion:
         self._path = path = workspace.inside(name)
         self._models = {path, path / KEPT_BASE, *files.checkpoint_folders(path)}
         self._refuse_if_needed()
-        # A run's own list lacks the readers that have not begun, but has those outside the app's folder.
-        readers = {run.path for run in workspace.runs() if self._depends(run)} - {path}
-        self.dependents = sorted({*readers, *parents.children(path)})
+        # A run's own list lacks some readers, but has those outside the app's folder.
+        self.dependents = sorted({*(run.path for run in self._readers()), *parents.children(path)})
         self.spared = removal.foreign(path, [*removal.owned(path), path / FOLDER])
 
     def consequences(self) -> str:
@@ -58,16 +57,19 @@ class Deletion:
         if run.is_active or run.has_other_job:
             raise UsageError(f"{name} is in use. Stop what is running first.")
         self._workspace.forget()
+        for reader in (readers := self._readers()):
+            if reader.status in ("queued", "starting"):  # one that trains has its own links to what it reads
+                raise UsageError(f"{reader.name} needs {name} to start. Stop it, or wait until it trains.")
         for other in self._workspace.runs():
-            # A run that is training has its own links to what it reads.
-            if other.status in ("queued", "starting") and self._depends(other):
-                raise UsageError(f"{other.name} needs {name} to start. Stop it, or wait until it trains.")
             if other.status != "unreadable" and self._is_evaluating(Job(other.path, "eval")):
                 raise UsageError(f"{name} is being evaluated beside {other.name}. Stop that first.")
-        parents.refuse_to_orphan(run.path)
+        parents.refuse_to_orphan(run.path, [reader.path for reader in readers])
 
-    def _depends(self, run: Run) -> bool:
-        return self._reads(run.summary.settings) or self._reads(run.submitted_settings())
+    def _readers(self) -> list[Run]:
+        others = (run for run in self._workspace.runs() if run.path != self._path)
+        return [
+            run for run in others if any(map(self._reads, (run.summary.settings, run.submitted_settings())))
+        ]
 
     def _is_evaluating(self, job: Job) -> bool:
         return bool((state := job.state()) and state.is_active and self._reads(job.settings()))

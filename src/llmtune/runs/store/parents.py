@@ -5,7 +5,7 @@ The child keeps hard links to its parent's model, under the parent's own absolut
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -72,14 +72,15 @@ def originals(settings: dict[str, Any]) -> dict[str, Any]:
     return _with_models(settings, original)
 
 
-def children(parent: Path) -> list[Path]:
+def children(parent: Path, unlisted: Iterable[Path] = ()) -> list[Path]:
     """Lists the runs that read this run, one of its checkpoints, or this export."""
-    return [child for child in _listed_children(parent) if is_run(child) and _read_in(parent, child)]
+    candidates = dict.fromkeys([*_listed_children(parent), *unlisted])
+    return [child for child in candidates if is_run(child) and _read_in(parent, child)]
 
 
-def refuse_to_orphan(parent: Path) -> None:
-    """Call this before a run or an export is replaced or deleted."""
-    readers = children(parent)
+def refuse_to_orphan(parent: Path, unlisted: Iterable[Path] = ()) -> None:
+    """Call this before a run or an export is replaced or deleted, with any readers that it may not list."""
+    readers = children(parent, unlisted)
     stranded = [
         str(child)
         for child in readers

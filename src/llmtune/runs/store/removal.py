@@ -7,11 +7,13 @@ from pathlib import Path
 
 from llmtune.core import atomic
 from llmtune.core import file_names as names
-from llmtune.core.config.yaml_files import is_run, read_mapping
+from llmtune.core.config.yaml_files import is_run, read_mapping, read_settings
 from llmtune.errors import UsageError
 from llmtune.runs.store import files
 from llmtune.runs.store.outcome import evaluations_of
 
+_OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_OF_A_WHOLE_MODEL = ("config.json", "model*")
 _OF_A_BASE = (*files.MODEL, "*.safetensors", "pytorch_model*", "*.py")
 
 
@@ -28,7 +30,7 @@ def owned(run: Path) -> list[Path]:
         if path in checkpoints and not path.is_symlink():
             paths += _of_checkpoint(path)
         elif path.name == names.KEPT_BASE:
-            paths += _of_base(path)
+            paths += _of_base(run)
         elif path not in unsaved:
             paths.append(path)
     return paths
@@ -58,11 +60,18 @@ def _folders(run: Path, paths: Collection[Path]) -> set[Path]:
 
 
 def _unsaved(run: Path) -> list[Path]:
-    """Lists the files that have the name of a model's, but are not of the model that the run saved."""
+    """Lists the files that a final save could have written, but that this run's did not."""
     model, record = files.find(run, files.MODEL), run / names.DIGESTS
+    plot = [] if read_settings(run / names.MANIFEST).get("plot_loss") else [run / names.PLOT]
     if record.exists() and (saved := read_mapping(record).get("files")):
-        return [path for path in model if path.name not in saved]
-    return [] if files.find(run, files.WEIGHTS) else [*model, run / "README.md"]
+        return [*plot, *(path for path in model if path.name not in saved)]
+    if (run / names.TRAINER_STATE).exists():  # it has saved, but has no list of the files
+        return [*plot, *files.find(run, _OF_A_WHOLE_MODEL if _has_adapter(run) else _OF_AN_ADAPTER)]
+    return [run / names.PLOT, run / "README.md", *model]
+
+
+def _has_adapter(run: Path) -> bool:
+    return read_settings(run / names.MANIFEST).get("finetuning_type") not in ("full", "freeze")
 
 
 def _of_checkpoint(folder: Path) -> list[Path]:
@@ -73,8 +82,13 @@ def _of_checkpoint(folder: Path) -> list[Path]:
     return []
 
 
-def _of_base(folder: Path) -> list[Path]:
-    """A kept base has no tokenizer and no settings. Another run or a user's model has."""
+def _of_base(run: Path) -> list[Path]:
+    """A kept base has no tokenizer and no settings, and any adapter that the run has saved names it."""
+    folder = run / names.KEPT_BASE
     if folder.is_symlink() or files.find(folder, ["tokenizer_config.json", names.MANIFEST]):
+        return []
+    configs = files.find(run, ["adapter_config.json", "checkpoint-*/adapter_config.json"])
+    bases = {Path(read_mapping(config).get("base_model_name_or_path") or "").name for config in configs}
+    if not _has_adapter(run) or (bases and names.KEPT_BASE not in bases):
         return []
     return list(dict.fromkeys(files.find(folder, _OF_A_BASE)))
