@@ -172,7 +172,9 @@ def _differences(runs: list[Run], root: Path) -> list[list[str]]:
     """
     columns = [_comparable(run.summary.settings, root) for run in runs]
     has_begun = [(run.path / MANIFEST).exists() for run in runs]
-    known = {*differing(list(itertools.compress(columns, has_begun)))}
+    # A default is no difference from a run that has no use for the setting, or is older than it.
+    begun = itertools.compress(runs, has_begun)
+    known = {*differing([without_defaults(run.summary.settings) for run in begun])}
     for run, is_complete in zip(runs, has_begun, strict=True):
         if not is_complete:
             known.update(run.summary.settings)
