@@ -51,9 +51,8 @@ def page(browser, app):
 @pytest.fixture(scope="module")
 def trained(app):
     """The first run knows its replies by heart."""
-    rows = [
-        {"prompt": prompt, "completion": reply} for prompt, reply in (("Hi", "Aye"), ("Code", MARKUP[:24]))
-    ]
+    replies = {"Hi": "Aye", "Code": MARKUP[:24], "Why": "<think>Hm</think>So"}
+    rows = [{"prompt": prompt, "completion": reply} for prompt, reply in replies.items()]
     flags = {
         "model": app.folder / "tiny",
         "dataset": write_records(app.folder / "heart.jsonl", rows),

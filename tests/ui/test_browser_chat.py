@@ -38,7 +38,7 @@ def test_two_tabs_share_a_chat_whose_votes_are_what_the_models_saw(page, app, ru
     enter(page, "Length", 40)
     enter(page, "Message", "Code")
     press(page, "The run's is better")
-    expect(page.locator(".reply .lines").first).to_have_text(MARKUP[:24])
+    expect(page.locator(".reply > .lines").first).to_have_text(MARKUP[:24])
     expect(other.get_by_text("Your vote for the run")).to_be_visible()
     expect(other.get_by_role("button", name="is better")).to_have_count(0)
     expect(page.get_by_label("Message")).to_be_focused()
@@ -72,6 +72,31 @@ def test_two_tabs_share_a_chat_whose_votes_are_what_the_models_saw(page, app, ru
     other.reload()
     press(other, "Bring the chat back")
     expect(page.get_by_text("Your correction")).to_have_count(2)
+    enter(page, "Length", 1)
+    enter(page, "Message", "Code")
+    expect(page.locator(".turn").nth(2)).to_contain_text(re.compile("cut off after 1 .* See “Length”"))
+
+
+def test_reasoning_is_shown_and_saved_and_a_correction_can_be_revised(page, app, run):
+    def saved_choice():
+        expect(page.get_by_role("button", name="Take back")).to_be_visible()
+        [[message]] = (record["chosen"] for record in read_records(app.folder / "data/feedback.jsonl"))
+        return message["reasoning_content"], message["content"]
+
+    visit(page, app, f"/chat?run={run}")
+    page.get_by_text("Decoding", exact=True).click()
+    enter(page, "Length", 40)
+    enter(page, "Message", "Why")
+    press(page, "The run's is better")
+    assert saved_choice() == ("Hm", "So")
+    page.get_by_text("Reasoning", exact=True).first.click()
+    expect(page.get_by_text("Hm", exact=True)).to_be_visible()
+    for label, typed, expected in (("Better reply", "Thus", "Hm"), ("Reasoning", "Well", "Well")):
+        press(page, "Take back")
+        press(page, "Correct")
+        page.get_by_role("dialog").get_by_label(label).fill(typed)
+        press(page, "Save")
+        assert saved_choice() == (expected, "Thus")
 
 
 def test_a_long_chat_follows_its_reply_and_survives_a_reload(page, app, trained):
@@ -112,8 +137,9 @@ def test_errors_and_decoding_settings_survive_a_reload(page, app, run):
     (app.folder / run / "model.safetensors").write_text("damaged")
     visit(page, app, f"/chat?run={run}")
     page.get_by_text("Decoding", exact=True).click()
-    enter(page, "Length", 3)
-    enter(page, "Message", "Hi")
+    page.get_by_label("Message").fill("Hi")
+    page.get_by_label("Length", exact=True).fill("3")
+    press(page, "Send")
     expect(page.locator(".reply").first).to_contain_text("damaged")
     expect(page.get_by_role("button", name="Send")).to_be_visible()
     enter(page, "Temperature", "hot")
@@ -150,6 +176,14 @@ def test_compare_follows_a_run_from_the_queue_to_its_deletion(page, app, trained
     assert list(notes.parent.iterdir()) == [notes]
 
 
+def test_compare_leaves_out_the_defaults_that_a_run_has_no_use_for(page, app, trained):
+    flags = {"dataset": app.folder / "heart.jsonl", "max_steps": 2, "cache_dir": app.folder.parent / "cache"}
+    llmtune.train(model=app.folder / "tiny", output_dir=app.folder / "runs/lora", lora_rank=2, **flags)
+    visit(page, app, "/compare?run=runs/weak&run=runs/lora")
+    expect(page.get_by_role("row", name="lora_rank")).to_have_text("lora_rank-2")
+    expect(page.get_by_role("row", name="use_dora")).to_have_count(0)
+
+
 def test_compare_ranks_a_sweeps_trials_as_they_end(page, app, trained):
     folder = app.folder / "runs/sweep"
     trials = [TrialRecord(values={"max_steps": steps}) for steps in (2, 80, 5)]
@@ -159,6 +193,7 @@ def test_compare_ranks_a_sweeps_trials_as_they_end(page, app, trained):
         folder
     )
     visit(page, app, "/compare")
+    assert field(page, "Runs").bounding_box()["width"] > 300
     page.get_by_role("link", name="The trials of runs/sweep").click()
     expect(page.get_by_role("row", name="trial-2")).to_contain_text("waiting")
     expect(page.get_by_role("alert")).to_contain_text(f"trial-3: {MARKUP}")

@@ -47,6 +47,32 @@ def test_votes_and_corrections_train_as_they_are(stage, settings, chat, file, fe
     assert "Hello" in checked.example(1)[0].spans[0][0]  # the chat went on from the vote
 
 
+@pytest.mark.parametrize("stage", ["sft", "dpo", "kto"])
+def test_reasoning_is_trained_and_never_counts_against_a_reply(stage, settings, chat, feedback):
+    replies = [Answer("4", True, reasoning="Add."), Answer("5", True, reasoning="Guess.")]
+    for prompt in ("Sum?", "Again?"):
+        chat.add(Exchange(prompt, replies=replies))
+    first, second = chat.transcript.turns
+    chat.vote(first, 0)
+    chat.correct(second, "Four")
+
+    checked = llmtune.check(**settings(stage=stage, dataset=feedback))
+    trained = [
+        " ".join(text for text, has_loss in sample.spans if has_loss).split()
+        for index in range(2)
+        for sample in checked.example(index)
+    ]
+    expected = [
+        ["<think>", "Add.", "</think>", "4<|im_end|>"],
+        ["<think>", "Guess.", "</think>", "5<|im_end|>"],
+        ["Four<|im_end|>"],
+        ["4<|im_end|>"],
+    ]
+    assert trained == expected[:: 2 if stage == "sft" else 1]
+    assert "Add." not in str(read_records(feedback)[1])  # the models saw no earlier reasoning
+    assert chat.take_back(first) and len(read_records(feedback)) == 1
+
+
 def test_no_cut_or_unchanged_text_becomes_a_target(chat, feedback):
     cut, same = ask(chat, "Hi", "It\r\nis", "Well", is_whole=False), ask(chat, "Hi", "Same", "Same")
     for text in ("It\r\nis", "It\nis ", "Well"):
@@ -86,6 +112,11 @@ def test_a_vote_is_one_line_that_can_be_taken_back(chat, file, feedback):
     chat.vote(turn, 1)
     feedback.write_bytes(earlier)
     assert not chat.take_back(turn) and feedback.read_bytes() == earlier
+
+    feedback.write_bytes(wide := '{"prompt": "mine"}\r\n'.encode("utf-16"))
+    with pytest.raises(UsageError, match="UTF-16"):
+        chat.vote(turn, 0)
+    assert feedback.read_bytes() == wide and chat.transcript.turns[0].chosen is None
 
 
 def test_no_change_erases_one_from_another_app(chat, file, feedback):

@@ -1,13 +1,11 @@
 """Opens the file that a command writes its results to."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from llmtune.data.examples import as_json_text
 from llmtune.errors import UsageError
 
 Line = dict[str, Any]
@@ -34,10 +32,3 @@ class OutputFile:
                 yield file
         except OSError as error:
             raise UsageError(f"Cannot write {self._flag} {self.path}: {error.strerror}.") from None
-
-
-def as_line(value: Any) -> str:
-    """Returns a JSON line. It escapes only the characters that some readers take as the end of a line."""
-    return json.dumps(value, ensure_ascii=False, default=as_json_text).translate(
-        {end: f"\\u{end:04x}" for end in (0x85, 0x2028, 0x2029)}
-    )

@@ -1,8 +1,10 @@
-"""Formats text for a terminal."""
+"""Formats text for a terminal or a file."""
 
 import io
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -17,6 +19,13 @@ def counted(number: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Spells out the characters that a terminal would take as commands."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def as_line(value: Any, default: Callable[[Any], str] | None = None) -> str:
+    """Returns a JSON line. It escapes only the characters that some readers take as the end of a line."""
+    return json.dumps(value, ensure_ascii=False, default=default).translate(
+        {end: f"\\u{end:04x}" for end in (0x85, 0x2028, 0x2029)}
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -70,8 +70,9 @@ class ChatSession:
             self.conversation.save_replies(turn)
 
     async def _reply(self, turn: Exchange, side: int, *request: Any) -> None:
-        def on_piece(piece: str) -> None:
-            turn.replies[side] = Answer(turn.replies[side].text + piece)
+        def on_piece(piece: tuple[str, str]) -> None:
+            so_far, (text, reasoning) = turn.replies[side], piece
+            turn.replies[side] = Answer(so_far.text + text, reasoning=so_far.reasoning + reasoning)
             self._tell_tabs()
 
         try:
@@ -79,9 +80,9 @@ class ChatSession:
             if self._is_stopped:
                 raise Superseded
             self._set_activity(side, _REPLYING)
-            text, is_whole = await worker.call("reply", *request, on_piece=on_piece)
-            note = STOPPED if self._is_stopped and not is_whole else ""
-            turn.replies[side] = Answer(text, is_whole, note, warnings=tuple(worker.warnings))
+            if not (ending := await worker.call("reply", *request, on_piece=on_piece)):
+                raise Superseded
+            turn.replies[side] = Answer(**ending, warnings=tuple(worker.warnings))
         except UsageError as error:
             turn.replies[side] = replace(turn.replies[side], error=str(error))
         except Superseded:

@@ -1,5 +1,6 @@
 """Keeps a chat with a run and its base, and saves what the user prefers as training data."""
 
+import codecs
 import json
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-from llmtune.commands.output_file import as_line
 from llmtune.core import atomic
+from llmtune.core.text import as_line
 from llmtune.core.upgrade.chats import upgrade_chat
 from llmtune.errors import UsageError
+from llmtune.result import Reply
 
 Message = dict[str, Any]
 STOPPED = "Stopped."
@@ -27,6 +29,7 @@ class Answer:
     note: str = ""  # why it ended early
     error: str = ""
     warnings: tuple[str, ...] = ()
+    reasoning: str = ""
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Exchange:
     replies: list[Answer] = field(default_factory=lambda: [Answer(note=STOPPED)] * 2)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     chosen: str | None = None
+    chosen_reasoning: str = ""
     continued: str | None = None  # the reply that the later turns saw, which no vote changes afterwards
     is_prompt_known: bool = True
 
@@ -44,8 +48,8 @@ class Exchange:
         images = {"images": [str(folder / image) for image in self.images]} if self.images else {}
         return {"role": "user", "content": self.prompt, **images}
 
-    def worse_than(self, better: str) -> list[str]:
-        return [reply.text for reply in self.replies if reply.text.strip() not in ("", better.strip())]
+    def worse_than(self, better: str) -> list[Answer]:
+        return [reply for reply in self.replies if reply.text.strip() not in ("", better.strip())]
 
     def can_win(self, side: int) -> bool:
         """sft would learn to end where an unfinished reply was cut."""
@@ -102,11 +106,9 @@ class Conversation:
                 if stored.id == turn.id:
                     stored.replies = turn.replies
 
-    def save_decoding(self, name: str, value: Any) -> None:
+    def save_decoding(self, decoding: dict[str, Any]) -> None:
         with self._editing() as transcript:
-            transcript.decoding[name] = value
-            if value is None:
-                del transcript.decoding[name]
+            transcript.decoding = dict(decoding)
 
     def clear(self) -> None:
         with self._editing() as transcript:
@@ -119,9 +121,9 @@ class Conversation:
     def vote(self, turn: Exchange, side: int) -> None:
         if not turn.can_win(side):
             raise UsageError("A vote needs a finished reply, and another that differs from it.")
-        self._prefer(turn, turn.replies[side].text)
+        self._prefer(turn, turn.replies[side].text, turn.replies[side].reasoning)
 
-    def correct(self, turn: Exchange, better: str) -> None:
+    def correct(self, turn: Exchange, better: str, reasoning: str = "") -> None:
         if not better.strip():
             raise UsageError("The better reply cannot be empty.")
         for reply in turn.replies:
@@ -129,7 +131,7 @@ class Conversation:
                 raise UsageError("A model has said that already. Change it, or vote for it.")
             if not reply.is_whole and reply.text.split() == better.split():
                 raise UsageError("That reply was cut off, and a model would learn to stop there. Finish it.")
-        self._prefer(turn, better)
+        self._prefer(turn, better, reasoning.strip())
 
     def take_back(self, turn: Exchange) -> bool:
         """Returns false if the record is not in the feedback file, because someone has edited that."""
@@ -137,26 +139,30 @@ class Conversation:
             turn = transcript.turns[self._index(turn)]
             if turn.chosen is None:
                 return True
-            record, lines = self._record(turn, turn.chosen), _read_lines(self._feedback)
+            record, lines = self._record(turn), _read_lines(self._feedback)
             matches = [index for index, line in enumerate(lines) if _holds(line, record)]
             if matches:
                 del lines[matches[-1]]
                 _write_lines(self._feedback, lines)
-            turn.chosen = None
+            turn.chosen, turn.chosen_reasoning = None, ""
         return bool(matches)
 
-    def _prefer(self, turn: Exchange, better: str) -> None:
+    def _prefer(self, turn: Exchange, better: str, reasoning: str) -> None:
         with self._editing() as transcript:
             turn = transcript.turns[self._index(turn)]
             if turn.chosen is not None:
                 raise UsageError("This turn has a vote or a correction already. Take that back first.")
-            line = as_line(self._record(turn, better)).encode(errors="backslashreplace")
-            _write_lines(self._feedback, [*_read_lines(self._feedback), line])
-            turn.chosen = better
+            lines = _read_lines(self._feedback)
+            turn.chosen, turn.chosen_reasoning = better, reasoning
+            line = as_line(self._record(turn)).encode(errors="backslashreplace")
+            _write_lines(self._feedback, [*lines, line])
 
-    def _record(self, turn: Exchange, better: str) -> dict[str, Any]:
+    def _record(self, turn: Exchange) -> dict[str, Any]:
         """dpo and kto read the record's pair, and sft its completion."""
-        chosen, rejected = _as_completion(better), _as_completion(turn.worse_than(better)[0])
+        assert turn.chosen is not None
+        chosen, worse = _as_completion(turn.chosen, turn.chosen_reasoning), turn.worse_than(turn.chosen)[0]
+        # Reasoning on the worse side alone would teach that it is worse to reason.
+        rejected = _as_completion(worse.text, worse.reasoning if turn.chosen_reasoning else "")
         return {"prompt": self.messages(turn), "chosen": chosen, "rejected": rejected, "completion": chosen}
 
     def _index(self, turn: Exchange) -> int:
@@ -181,12 +187,15 @@ class Conversation:
             self._on_change()
 
 
-def _as_completion(text: str) -> list[Message]:
-    return [{"role": "assistant", "content": text}]
+def _as_completion(text: str, reasoning: str = "") -> list[Message]:
+    return [Reply(text, reasoning=reasoning).message]
 
 
 def _read_lines(file: Path) -> list[bytes]:
-    return file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    content = file.read_bytes() if file.exists() else b""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{file} is in UTF-16, and so is left as it is. Save it as UTF-8.")
+    return content.splitlines(keepends=True)
 
 
 def _write_lines(file: Path, lines: Sequence[bytes]) -> None:

@@ -70,7 +70,8 @@ def button(
                 try:
                     await reporting(action)()
                 finally:
-                    element.props["loading"] = False
+                    if not element.is_deleted:
+                        element.props["loading"] = False
 
     element = ui.button("" if kind == "bare" else label, icon=icon, color=None)
     element.on("click", on_click, js_handler="() => emit()" if repeats else "e => e.detail > 1 || emit()")

@@ -6,8 +6,9 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,7 +28,7 @@ from llmtune.core.redaction import redact
 from llmtune.data.formats.recognition import recognise
 from llmtune.data.images.decoding import thumbnail
 from llmtune.errors import UsageError, first_line
-from llmtune.result import CheckResult, Reply, Sample
+from llmtune.result import CheckResult, Sample
 from llmtune.runs import devices
 from llmtune.stages.options import BuiltInConfig
 from llmtune.stages.registry import STAGE_FOR
@@ -110,22 +111,21 @@ class Work:
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # another model replies beside this one
         self._model = llmtune.load(name, base=base)
 
-    def reply(self, messages: list[dict[str, Any]], decoding: Settings) -> tuple[str, bool]:
-        """Streams a reply until the app interrupts. Returns its text, and whether it came to its end."""
+    def reply(self, messages: list[dict[str, Any]], decoding: Settings) -> dict[str, Any] | None:
+        """Streams a reply's text and its reasoning. Returns the reply, unless the app interrupts."""
+
+        def send(text: str = "", reasoning: str = "") -> None:
+            if text or reasoning:
+                self._connection.send(("piece", (text, reasoning)))
+            if self._connection.poll():
+                raise CancelledError
+
         assert self._model
-        texts: list[str] = []
-        replies: list[Reply] = []
-
-        def pieces(model: LoadedModel) -> Iterator[Any]:
-            replies.append((yield from model.stream(messages, **decoding)))
-
-        with closing(pieces(self._model)) as stream:  # type: ignore[type-var]
-            for piece in stream:
-                texts.append(str(piece))
-                self._connection.send(("piece", str(piece)))
-                if self._connection.poll():
-                    return "".join(texts), False
-        return str(replies[0]), replies[0].stopped
+        try:
+            reply = self._model.prepare(messages, None, decoding)(send, lambda piece: send(reasoning=piece))
+        except CancelledError:
+            return None
+        return {"text": str(reply), "reasoning": reply.reasoning or "", "is_whole": reply.stopped}
 
 
 def serve(connection: Connection) -> None:

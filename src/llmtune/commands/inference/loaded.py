@@ -40,11 +40,11 @@ class LoadedModel:
         `decoding` takes the flags of `llmtune chat`, such as `temperature` and `max_new_tokens`.
         """
         with console.showing_notices():
-            return self._prepare(prompt, tools, decoding)(None)
+            return self.prepare(prompt, tools, decoding)()
 
     def stream(self, prompt: TextOrChat, tools: Any = None, **decoding: Any) -> ReplyStream:
         """Yields the text piece by piece, then any tool calls, and returns the `Reply`. Closing stops it."""
-        return _streamed(self._prepare(prompt, tools, decoding))
+        return _streamed(self.prepare(prompt, tools, decoding))
 
     def score(self, prompt: TextOrChat, completion: str | None = None) -> float:
         """Returns a reward model's score for a completion, or for a chat that ends in one."""
@@ -62,8 +62,8 @@ class LoadedModel:
     def __repr__(self) -> str:
         return f"LoadedModel({self._model.name!r})"
 
-    def _prepare(self, prompt: TextOrChat, tools: Any, decoding: Mapping[str, Any]) -> Callable[[Any], Reply]:
-        """Checks the arguments, and returns a function that generates."""
+    def prepare(self, prompt: TextOrChat, tools: Any, decoding: Mapping[str, Any]) -> Callable[..., Reply]:
+        """Checks the arguments. Returns a function that generates, with `Assistant.reply`'s callbacks."""
         self._model.require_language_model("a chat")
         assistant = self._assistant
         assert assistant is not None
@@ -81,9 +81,10 @@ class LoadedModel:
         }
         chat, _ = read_prompt(fields, may_prefill=True)
 
-        def generate(on_text: Callable[[str], None] | None) -> Reply:
+        def generate(*callbacks: Callable[[str], None]) -> Reply:
+            seed = request.seed if "seed" in overrides else None
             with self._running():
-                return assistant.reply(chat, request, request.seed if "seed" in overrides else None, on_text)
+                return assistant.reply(chat, request, seed, *callbacks)
 
         return generate
 

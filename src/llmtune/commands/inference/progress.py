@@ -16,9 +16,10 @@ from typing import Any, BinaryIO
 import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
-from llmtune.commands.output_file import Line, OutputFile, as_line
+from llmtune.commands.output_file import Line, OutputFile
 from llmtune.core import atomic
-from llmtune.core.text import counted
+from llmtune.core.text import as_line, counted
+from llmtune.data.examples import as_json_text
 from llmtune.errors import UsageError
 from llmtune.runs.store import lock
 
@@ -102,7 +103,8 @@ class LineWriter:
         if self._output:
             file = self._file = self._file or self._open(self._output)
             for line in lines:
-                self._digest.update(data := f"{as_line(line)}\n".encode(errors="backslashreplace"))
+                data = f"{as_line(line, as_json_text)}\n".encode(errors="backslashreplace")
+                self._digest.update(data)
                 progress.size += file.write(data)
             file.flush()
         progress.records, progress.lines = records, progress.lines + len(lines)

@@ -8,7 +8,7 @@ from starlette.datastructures import QueryParams
 from llmtune.apps.ui.chat_session import FEEDBACK, FINAL, ChatSession, session_for
 from llmtune.apps.ui.conversation import Exchange
 from llmtune.apps.ui.form import Form
-from llmtune.apps.ui.pages.chat_turn import TurnView, draw_images
+from llmtune.apps.ui.pages.chat_turn import DECODING_LABELS, TurnView, draw_images
 from llmtune.apps.ui.pages.choices import choose_run, no_model_yet
 from llmtune.apps.ui.run_state import Run
 from llmtune.apps.ui.settings import options_of
@@ -32,14 +32,6 @@ from llmtune.core.file_names import PROCESSOR_FILES
 from llmtune.data.images import decoding
 from llmtune.errors import UsageError
 
-_DECODING = {
-    "max_new_tokens": "Length",
-    "temperature": "Temperature",
-    "top_p": "Top p",
-    "top_k": "Top k",
-    "repetition_penalty": "Repetition penalty",
-    "seed": "Seed",
-}
 # The page stays at its end as it grows, unless the user has scrolled up from there.
 _FOLLOW_THE_END = """{
 history.scrollRestoration = "manual";
@@ -81,7 +73,8 @@ class _Chat:
         self._workspace, self._session, self._conversation = workspace, session, session.conversation
         self._images: list[str] = []  # for the next message
         self._views: dict[str, TurnView] = {}  # by the turn's id
-        self._form = Form(dict(self._conversation.transcript.decoding), self._on_decoding)
+        values = dict(self._conversation.transcript.decoding)
+        self._form = Form(values, lambda _: self._check_decoding(), self._conversation.save_decoding)
         with box("pair names"):
             text(session.model, tag="h2")
             text("Base model", tag="h2")
@@ -113,7 +106,7 @@ class _Chat:
             self._stopping = button("Stop", self._stop, "stop")
             self._clearing = button("Clear the chat", self._clear, "delete_sweep", "bare")
         with ui.expansion("Decoding").classes("fold") as self._decoding, box("fields"):
-            for name, label in _DECODING.items():
+            for name, label in DECODING_LABELS.items():
                 self._form.field(options_of(DecodingOptions)[name], label)
 
     def _show(self) -> None:
@@ -138,10 +131,6 @@ class _Chat:
 
     def _focus(self) -> None:
         self._input.run_method("focus")
-
-    def _on_decoding(self, name: str) -> None:
-        self._conversation.save_decoding(name, self._form.values.get(name))
-        self._check_decoding()
 
     def _check_decoding(self) -> bool:
         try:

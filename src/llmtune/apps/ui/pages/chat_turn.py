@@ -9,10 +9,20 @@ from nicegui import ui
 
 from llmtune.apps.ui.chat_session import FEEDBACK, ChatSession
 from llmtune.apps.ui.conversation import Answer, Exchange
+from llmtune.apps.ui.messages import reword
 from llmtune.apps.ui.widgets import Region, box, button, card, clean, notice, notices, pictures, text, waiting
 from llmtune.apps.ui.workspace import DATA, Workspace
 from llmtune.data.images import decoding
 from llmtune.errors import UsageError
+
+DECODING_LABELS = {
+    "max_new_tokens": "Length",
+    "temperature": "Temperature",
+    "top_p": "Top p",
+    "top_k": "Top k",
+    "repetition_penalty": "Repetition penalty",
+    "seed": "Seed",
+}
 
 
 class TurnView:
@@ -22,6 +32,7 @@ class TurnView:
         self._session, self._turn, self._focus_message = session, turn, focus_message
         self._state: tuple[Any, ...] = ()
         self._sides = []
+        self._draft: tuple[str, str] | None = None  # of a correction, with its reasoning
         with box("turn"):
             draw_images(workspace, turn.images)
             text(turn.prompt, "asked lines")
@@ -29,7 +40,9 @@ class TurnView:
                 for owner in (session.model, "Base model"):
                     with box("card reply"):
                         text(owner, "faint small narrow-only")
-                        self._sides.append((text("", "lines"), Region("stack tight")))
+                        with ui.expansion("Reasoning").classes("fold") as fold:
+                            reasoning = text("", "faint lines")
+                        self._sides.append((fold, reasoning, text("", "lines"), Region("stack tight")))
             self._votes = Region("actions").props("tabindex=-1")
 
     def show(self, turn: Exchange) -> None:
@@ -38,8 +51,10 @@ class TurnView:
         if (state := (*turn.replies, *activities, is_pending, turn.chosen, turn.continued)) == self._state:
             return
         self._turn, self._state = turn, state
-        for (label, below), reply, activity in zip(self._sides, turn.replies, activities, strict=True):
-            label.text = clean(reply.text)
+        for side, reply, activity in zip(self._sides, turn.replies, activities, strict=True):
+            fold, reasoning, answer, below = side
+            answer.text, reasoning.text = clean(reply.text), clean(reply.reasoning)
+            fold.visible = bool(reply.reasoning)
             if activity:
                 below.show(None if reply.text else waiting, activity)
             else:
@@ -73,6 +88,8 @@ class TurnView:
         self._refocus()
 
     def _take_back(self) -> None:
+        if (chosen := self._turn.chosen) and all(chosen != reply.text for reply in self._turn.replies):
+            self._draft = chosen, self._turn.chosen_reasoning
         if not self._session.conversation.take_back(self._turn):
             ui.notify(f"{FEEDBACK} no longer has that record, and is left as it is.")
         self._refocus()
@@ -80,23 +97,27 @@ class TurnView:
     async def _correct(self) -> None:
         def save() -> None:
             try:
-                self._session.conversation.correct(self._turn, better.value)
+                self._session.conversation.correct(self._turn, better.value, reasoning.value)
             except UsageError as error:
                 better.error = clean(error)
             else:
                 dialog.close()
 
+        run = self._turn.replies[0]
+        draft, draft_reasoning = self._draft or (run.text, run.reasoning)
         with (
             ui.dialog().props("persistent no-refocus") as dialog,
             card("Correct the reply", "Write what the model should have said.", "dialog"),
         ):
-            better = ui.textarea(value=self._turn.replies[0].text)
-            better.props('outlined autogrow autofocus aria-label="Better reply"')
+            reasoning = ui.textarea("Reasoning", value=draft_reasoning).props("outlined autogrow")
+            reasoning.visible = any(reply.reasoning for reply in self._turn.replies)
+            better = ui.textarea("Better reply", value=draft).props("outlined autogrow autofocus")
             with box("actions end"):
                 button("Cancel", dialog.close)
                 button("Save", save, kind="primary")
         await dialog
         if not dialog.is_deleted:  # as it is with its tab
+            self._draft = better.value, reasoning.value
             dialog.delete()
             self._refocus()
 
@@ -117,5 +138,5 @@ def _draw_ending(reply: Answer) -> None:
     if reply.note:
         text(reply.note, "faint small")
     if reply.error:
-        notice("error", reply.error)
-    notices("warning", reply.warnings)
+        notice("error", reword(reply.error, DECODING_LABELS.get))
+    notices("warning", (reword(warning, DECODING_LABELS.get) for warning in reply.warnings))
