@@ -8,6 +8,7 @@ import pytest
 
 import llmtune
 from browsing import MARKUP, enter, expect, field, press, visit
+from llmtune.apps.ui.conversation import Answer, Conversation, Exchange
 from llmtune.commands.sweep.results import SweepRecord, TrialRecord
 from tiny import read_records
 from web import waiting_job
@@ -131,6 +132,25 @@ def test_a_long_chat_follows_its_reply_and_survives_a_reload(page, app, trained)
     press(page, "Save")
     expect(page.get_by_role("dialog").get_by_text("cut off")).to_be_in_viewport()
     assert "Go on" not in str(feedback(app))
+
+
+def test_a_correction_lacks_the_turns_that_the_models_had_no_room_for(page, app, run):
+    config = app.folder / run / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 200}))
+    chat = Conversation(app.folder / run / "llmtune_ui/chat-final.json", app.folder / "data/feedback.jsonl")
+    for prompt in ("Far too long. " * 200, "Hi"):
+        chat.add(Exchange(prompt, replies=[Answer("Aye", True), Answer("No", True)]))
+    visit(page, app, f"/chat?run={run}")
+    page.get_by_text("Decoding", exact=True).click()
+    enter(page, "Length", 4)
+    enter(page, "Message", "Code")
+    last = page.locator(".turn").nth(2)
+    expect(last).to_contain_text("the first 1 exchanges are left out")
+    last.get_by_role("button", name="Correct").click()
+    page.get_by_label("Better reply").fill("Print it.")
+    press(page, "Save")
+    expect(last).to_contain_text("Your correction")
+    assert feedback(app) == [["Hi", "Aye", "Code", "Print it."]]
 
 
 def test_errors_and_decoding_settings_survive_a_reload(page, app, run):

@@ -84,6 +84,9 @@ def test_no_cut_or_unchanged_text_becomes_a_target(chat, feedback):
     for turn in (cut, same):
         with pytest.raises(UsageError, match="finished reply"):
             chat.vote(turn, 0)
+    chat.add(thinking := Exchange("Sum?", replies=[Answer(reasoning="Two and"), Answer("5", True)]))
+    with pytest.raises(UsageError, match="reasoning was cut off"):
+        chat.correct(thinking, "4", "Two and")
     assert not feedback.exists()
 
 

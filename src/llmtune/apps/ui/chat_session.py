@@ -56,8 +56,10 @@ class ChatSession:
     def stop(self) -> None:
         self._is_stopped = True
         for worker, activity in zip(self._workers, self.activities, strict=True):
-            if worker and activity:
-                worker.interrupt() if activity == _REPLYING else worker.close()
+            if worker and activity == _REPLYING:
+                worker.interrupt()
+            elif worker and activity:
+                worker.close()
 
     async def _answer(self, turn: Exchange, *request: Any) -> None:
         if self._idle:
@@ -70,9 +72,9 @@ class ChatSession:
             self.conversation.save_replies(turn)
 
     async def _reply(self, turn: Exchange, side: int, *request: Any) -> None:
-        def on_piece(piece: tuple[str, str]) -> None:
-            so_far, (text, reasoning) = turn.replies[side], piece
-            turn.replies[side] = Answer(so_far.text + text, reasoning=so_far.reasoning + reasoning)
+        def on_piece(piece: tuple[str, Any]) -> None:
+            so_far, (field, addition) = turn.replies[side], piece
+            turn.replies[side] = replace(so_far, **{field: getattr(so_far, field) + addition})
             self._tell_tabs()
 
         try:
@@ -82,7 +84,7 @@ class ChatSession:
             self._set_activity(side, _REPLYING)
             if not (ending := await worker.call("reply", *request, on_piece=on_piece)):
                 raise Superseded
-            turn.replies[side] = Answer(**ending, warnings=tuple(worker.warnings))
+            turn.replies[side] = replace(turn.replies[side], **ending, warnings=tuple(worker.warnings))
         except UsageError as error:
             turn.replies[side] = replace(turn.replies[side], error=str(error))
         except Superseded:

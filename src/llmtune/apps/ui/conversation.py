@@ -30,6 +30,7 @@ class Answer:
     error: str = ""
     warnings: tuple[str, ...] = ()
     reasoning: str = ""
+    dropped: int = 0  # the oldest exchanges, for which the model's context had no room
 
 
 @dataclass
@@ -85,12 +86,13 @@ class Conversation:
             raise UsageError(f"{self._file} is damaged. Remove it to start a new chat.") from None
 
     def messages(self, turn: Exchange, folder: Path = Path()) -> list[Message]:
-        """Returns the prompt of a turn, as the models saw it."""
+        """Returns the prompt of a turn, as both models saw it."""
         messages = []
         for earlier in self.transcript.turns[: self._index(turn)]:
             if earlier.continued:
                 messages += [earlier.question(folder), *_as_completion(earlier.continued)]
-        return [*messages, turn.question(folder)]
+        dropped = max(reply.dropped for reply in turn.replies)
+        return [*messages[2 * dropped :], turn.question(folder)]
 
     def add(self, turn: Exchange) -> None:
         """The chat goes on from the chosen reply, or else from the run's."""
@@ -129,8 +131,13 @@ class Conversation:
         for reply in turn.replies:
             if reply.is_whole and reply.text.strip() == better.strip():
                 raise UsageError("A model has said that already. Change it, or vote for it.")
-            if not reply.is_whole and reply.text.split() == better.split():
-                raise UsageError("That reply was cut off, and a model would learn to stop there. Finish it.")
+            # A reply that has no text yet was cut in its reasoning.
+            cut, typed = (reply.text, better) if reply.text.strip() else (reply.reasoning, reasoning)
+            if not reply.is_whole and cut.strip() and cut.split() == typed.split():
+                part = "reply" if reply.text.strip() else "reasoning"
+                raise UsageError(
+                    f"That {part} was cut off, and a model would learn to stop there. Finish it."
+                )
         self._prefer(turn, better, reasoning.strip())
 
     def take_back(self, turn: Exchange) -> bool:

@@ -1,6 +1,7 @@
 """Does the app's work that needs torch, in a worker's process. All that it sends back is plain data."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -112,17 +113,18 @@ class Work:
         self._model = llmtune.load(name, base=base)
 
     def reply(self, messages: list[dict[str, Any]], decoding: Settings) -> dict[str, Any] | None:
-        """Streams a reply's text and its reasoning. Returns the reply, unless the app interrupts."""
+        """Streams additions to the fields of an `Answer`. Returns its ending, unless the app interrupts."""
 
-        def send(text: str = "", reasoning: str = "") -> None:
-            if text or reasoning:
-                self._connection.send(("piece", (text, reasoning)))
+        def send(field: str, addition: str | int) -> None:
+            if addition:
+                self._connection.send(("piece", (field, addition)))
             if self._connection.poll():
                 raise CancelledError
 
         assert self._model
+        callbacks = (functools.partial(send, field) for field in ("text", "reasoning", "dropped"))
         try:
-            reply = self._model.prepare(messages, None, decoding)(send, lambda piece: send(reasoning=piece))
+            reply = self._model.prepare(messages, None, decoding)(*callbacks)
         except CancelledError:
             return None
         return {"text": str(reply), "reasoning": reply.reasoning or "", "is_whole": reply.stopped}

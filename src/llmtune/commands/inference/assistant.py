@@ -67,11 +67,17 @@ class Assistant:
         seed: int | None = None,
         on_text: Callable[[str], None] | None = None,
         on_reasoning: Callable[[str], None] | None = None,
+        on_dropped: Callable[[int], None] | None = None,
     ) -> Reply:
-        """Calls `on_text` after each token with the answer's new text, which may be empty."""
+        """Calls `on_text` after each token with the answer's new text, which may be empty.
+
+        `on_dropped` first gets the number of exchanges that the prompt has no room for.
+        """
         self._generator.decoding = decoding = choose_decoding(request, self._model.source.generation)
-        prompt, ids = self._prompt_for(chat, decoding.max_new_tokens), list[int]()
-        answer, reasoning = _Stream(on_text), _Stream(on_reasoning)
+        prompt, dropped = self._prompt_for(chat, decoding.max_new_tokens)
+        if on_dropped:
+            on_dropped(dropped)
+        ids, answer, reasoning = list[int](), _Stream(on_text), _Stream(on_reasoning)
         if has_images(prompt) and not vision_of((model := self._generator.model).paths):
             self._generator = replace(self._generator, model=self._model.wrap(model.lm, with_images=True))
 
@@ -97,8 +103,8 @@ class Assistant:
             )
         return reply
 
-    def _prompt_for(self, chat: Chat, completion_tokens: int) -> list[int]:
-        """Builds the prompt. It drops the oldest exchanges, with a warning, to leave room for the reply."""
+    def _prompt_for(self, chat: Chat, completion_tokens: int) -> tuple[list[int], int]:
+        """Returns the prompt, and how many of the oldest exchanges it drops to leave room for the reply."""
         if chat.tools:
             self._reader.require("A chat with tools")
         limit, messages = self._longest, chat.messages
@@ -126,7 +132,7 @@ class Assistant:
             logger.warning("To fit in %d tokens, the first %d exchanges are left out.", limit, dropped)
         for note in report.notes:
             logger.warning("Messages %s.", note)
-        return ids
+        return ids, dropped
 
 
 def _open_context(request: Request, model: Model) -> list[Context]:

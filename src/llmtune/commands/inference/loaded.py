@@ -81,7 +81,7 @@ class LoadedModel:
         }
         chat, _ = read_prompt(fields, may_prefill=True)
 
-        def generate(*callbacks: Callable[[str], None]) -> Reply:
+        def generate(*callbacks: Callable[[Any], None]) -> Reply:
             seed = request.seed if "seed" in overrides else None
             with self._running():
                 return assistant.reply(chat, request, seed, *callbacks)
