@@ -8,6 +8,7 @@ import pytest
 
 import llmtune
 from browsing import MARKUP, enter, expect, field, press, visit
+from llmtune.apps.ui.chat_session import FEEDBACK
 from llmtune.apps.ui.conversation import Answer, Conversation, Exchange
 from llmtune.commands.sweep.results import SweepRecord, TrialRecord
 from tiny import read_records
@@ -134,12 +135,13 @@ def test_a_long_chat_follows_its_reply_and_survives_a_reload(page, app, trained)
     assert "Go on" not in str(feedback(app))
 
 
-def test_a_correction_lacks_the_turns_that_the_models_had_no_room_for(page, app, run):
+def test_a_correction_gets_its_own_line_and_only_the_turns_that_the_models_had_room_for(page, app, run):
     config = app.folder / run / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 200}))
-    chat = Conversation(app.folder / run / "llmtune_ui/chat-final.json", app.folder / "data/feedback.jsonl")
+    chat = Conversation(app.folder / run / "llmtune_ui/chat-final.json", file := app.folder / FEEDBACK)
     for prompt in ("Far too long. " * 200, "Hi"):
         chat.add(Exchange(prompt, replies=[Answer("Aye", True), Answer("No", True)]))
+    file.write_text('{"prompt": [], "chosen": [{"content": "No newline"}]}')
     visit(page, app, f"/chat?run={run}")
     page.get_by_text("Decoding", exact=True).click()
     enter(page, "Length", 4)
@@ -150,7 +152,7 @@ def test_a_correction_lacks_the_turns_that_the_models_had_no_room_for(page, app,
     page.get_by_label("Better reply").fill("Print it.")
     press(page, "Save")
     expect(last).to_contain_text("Your correction")
-    assert feedback(app) == [["Hi", "Aye", "Code", "Print it."]]
+    assert feedback(app) == [["No newline"], ["Hi", "Aye", "Code", "Print it."]]
 
 
 def test_errors_and_decoding_settings_survive_a_reload(page, app, run):
@@ -222,3 +224,6 @@ def test_compare_ranks_a_sweeps_trials_as_they_end(page, app, trained):
     expect(page.get_by_text("The winner is runs/sweep/trial-2")).to_be_visible()
     expect(page.locator("tbody td:first-child")).to_have_text(["trial-2", "trial-1", "trial-3"])
     expect(page.locator("figcaption").first).to_contain_text(re.compile("trial-1.*trial-2"))
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.get_by_role("row", name="trial-2").bounding_box()["height"] < 40  # one line
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380

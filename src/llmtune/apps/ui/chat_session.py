@@ -17,6 +17,7 @@ from llmtune.runs import devices
 
 FEEDBACK, FINAL = f"{DATA}/feedback.jsonl", "final"
 _IDLE_SECONDS = 600
+_SECONDS_BETWEEN_DRAWS = 0.2  # a draw for each token would leave a browser far behind a fast model
 _LOADING, _REPLYING = "Loading the model…", "Replying…"
 
 
@@ -64,8 +65,12 @@ class ChatSession:
     async def _answer(self, turn: Exchange, *request: Any) -> None:
         if self._idle:
             self._idle.cancel()
+        replies = asyncio.gather(self._reply(turn, 0, *request), self._reply(turn, 1, *request))
         try:
-            await asyncio.gather(self._reply(turn, 0, *request), self._reply(turn, 1, *request))
+            while not replies.done():
+                await asyncio.wait([replies], timeout=_SECONDS_BETWEEN_DRAWS)
+                self._tell_tabs()
+            await replies
         finally:
             self.pending = None
             self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._unload)
@@ -75,7 +80,6 @@ class ChatSession:
         def on_piece(piece: tuple[str, Any]) -> None:
             so_far, (field, addition) = turn.replies[side], piece
             turn.replies[side] = replace(so_far, **{field: getattr(so_far, field) + addition})
-            self._tell_tabs()
 
         try:
             worker = await self._loaded(side)

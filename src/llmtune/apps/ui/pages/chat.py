@@ -90,9 +90,7 @@ class _Chat:
     def _draw_composer(self) -> None:
         self._attached = Region()
         with box("spread nowrap"):
-            self._input = ui.textarea(
-                placeholder="Write a message. Enter sends it, and Shift+Enter starts a line."
-            )
+            self._input = ui.textarea(placeholder="Write a message. Shift+Enter starts a line.")
             self._input.props("outlined dense autogrow autofocus aria-label=Message").classes("grow")
             self._input.on(
                 "keydown.enter.exact",

@@ -124,7 +124,7 @@ class _Comparison:
                 text(_within(self._workspace.root, verdict(sweep)), "lines")
                 if sweep.trials:
                     columns = as_columns(sweep)
-                    table(list(columns), zip(*columns.values(), strict=True))
+                    table(list(columns), zip(*columns.values(), strict=True), "ranking")
                 notices(
                     "error", (f"{trial.path.name}: {trial.error}" for trial in sweep.trials if trial.error)
                 )
