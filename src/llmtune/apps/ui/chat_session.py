@@ -101,7 +101,7 @@ class ChatSession:
             return worker
         self._workers[side] = worker = Worker(has_weights=True)
         free = await asyncio.to_thread(devices.free_gpus)
-        if not free and await asyncio.to_thread(devices.gpus):
+        if not free and len(await asyncio.to_thread(devices.gpus)) > 0:
             self._set_activity(side, "Loading the model on the CPU, because the GPUs are taken…")
         try:
             await worker.call("load", self.model, side == 1, free[side % len(free)] if free else None)
