@@ -55,6 +55,15 @@ def choose(page, label, option):
     page.get_by_role("option", name=option, exact=True).click()
 
 
+def pick(page, label, suggestion):
+    press(page, f"Choose the {label.lower()}")
+    page.locator(".q-menu").get_by_text(suggestion, exact=True).click()
+
+
+def unfold(page, title):
+    press(page, f'Expand "{title}"')
+
+
 def upload(page, button, name, text):
     with page.expect_file_chooser() as chooser:
         press(page, button)

@@ -10,7 +10,20 @@ import torch
 from safetensors.torch import load_file
 
 import llmtune
-from browsing import GRPO, MARKUP, choose, enter, expect, field, has_status, load_form, press, upload, visit
+from browsing import (
+    GRPO,
+    MARKUP,
+    choose,
+    enter,
+    expect,
+    field,
+    has_status,
+    load_form,
+    press,
+    unfold,
+    upload,
+    visit,
+)
 from llmtune.apps.cli.main import main
 from llmtune.runs.store import lock
 from processes import as_flags, finish, start
@@ -60,7 +73,11 @@ def test_a_newcomer_goes_from_an_upload_to_a_finished_run(page, app):
     expect(page.get_by_text(re.compile(r"GB of the 84.9 GB on each GPU of 8xH100"))).to_be_visible()
     expect(page.get_by_text("calculated, not measured")).to_be_visible()
     enter(page, "Estimate for other GPUs", "")
+    enter(page, "Processes", "two")
+    expect(field(page, "Processes")).to_contain_text("must be a whole number")
     enter(page, "Processes", 2)
+    expect(page.locator(".code").first).to_contain_text("--num_processes 2")
+    page.reload()
     expect(page.locator(".code").first).to_contain_text("--num_processes 2")
     expect(page.get_by_text(re.compile(r"about [\d.]+ GB of the [\d.]+ GB here"))).to_be_visible()
     press(page, "Start")
@@ -148,21 +165,21 @@ def test_runs_are_compared_and_evaluated(page, app, trained):
     press(page, "Compare")
     expect(page.locator("figcaption").first).to_contain_text(re.compile("loss.*runs/weak.*runs/good"))
     expect(page.get_by_role("row", name="max_steps")).to_have_text("max_steps280")
-    page.get_by_text("Evaluate these runs").click()
-    page.wait_for_url("**/evaluate?*")
-    press(page, "Evaluate")
+    unfold(page, "Evaluate")
+    press(page, "Start the evaluation")
     expect(field(page, "Test data")).to_contain_text("“Test data” is required")
     for label, value in {"Test data": "heart.jsonl", "Metric": "text", "Completion length": 40}.items():
         enter(page, label, value)
-    press(page, "Evaluate")
+    press(page, "Start the evaluation")
     expect(page.locator(".intervals").first).to_contain_text(
         re.compile(r"runs/weak0 \(0 to 0\)runs/good100 \(100 to 100\).*tiny")
     )
+    unfold(page, "Failing examples")
     expect(page.locator(".exchange", has_text="Code")).to_contain_text(f"runs/good{MARKUP[:24]}")
     with page.expect_popup() as report:
         page.get_by_role("link", name="Open the full report").click()
     expect(report.value.get_by_text("runs/good").first).to_be_visible()
-    visit(page, app, "/evaluate?run=runs/good&run=runs/weak")
+    visit(page, app, "/compare?run=runs/good&run=runs/weak")
     expect(page.locator(".intervals").first).to_contain_text(re.compile("runs/weak.*runs/good"))
 
 
@@ -175,7 +192,6 @@ def test_every_page_fits_a_narrow_window_and_the_keyboard_switches_the_theme(pag
         "/data",
         "/new",
         "/compare?run=runs/good&run=runs/weak",
-        "/evaluate",
         "/chat",
         "/export",
     ):

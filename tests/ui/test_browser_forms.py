@@ -17,8 +17,10 @@ from browsing import (
     has_status,
     is_checked,
     load_form,
+    pick,
     press,
     text_field,
+    unfold,
     upload,
     visit,
 )
@@ -42,8 +44,10 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     enter(page, "Model", "tiny")
     page.get_by_role("radio", name="grpo").click()
     expect(field(page, "Reward function")).to_be_visible()
-    upload(page, "Upload", "score.py", REWARD)
-    holds(page, "Reward function", "rewards/score.py:length")
+    upload(page, "Upload", "score.py", f"{REWARD}\npathlib.Path('imported').touch()\n")
+    expect(page.get_by_text("Choosing it runs its code.")).to_be_visible()
+    holds(page, "Reward function", "")
+    pick(page, "Reward function", "rewards/score.py:length")
     type_in(page, "Learning rate", "3e-5")
     page.get_by_role("link", name="Look at the data first").click()
     form = (draft := app.folder / ".llmtune_ui/draft.yaml").read_text()
@@ -51,7 +55,7 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     enter(page, "Data", "data/samples/sums.jsonl")
     expect(page.get_by_role("heading", name="Prompts and completions")).to_be_visible()
     expect(field(page, "Read as")).to_contain_text("Prompts")
-    assert draft.read_text() == form
+    assert draft.read_text() == form and not (app.folder / "imported").exists()
 
     press(page, "Train on this")
     is_checked(page)
@@ -119,8 +123,7 @@ def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app)
 
     entry = {"file_name": "tickets.csv", "columns": {"prompt": "Team, assigned", "response": "Body text"}}
     upload(page, "Upload", "dataset_info.json", json.dumps({"reversed": entry}))
-    press(page, "Choose the data")
-    page.locator(".q-menu").get_by_text("reversed").click()
+    pick(page, "Data", "reversed")
     expect(page.locator(".sample mark")).to_have_text("Ticket 0<|im_end|>")
 
     page.get_by_text("Uploaded files").click()
@@ -131,10 +134,10 @@ def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app)
 
 def test_an_evaluation_asks_for_columns_and_draws_the_fields_that_its_errors_name(page, app, trained):
     visit(page, app, "/run?name=runs/good")
-    press(page, "Evaluate")
-    page.wait_for_url("**/evaluate?*")
-    upload(page, "Upload", "test.csv", TICKETS)
-    holds(page, "Test data", "data/test.csv")
+    unfold(page, "Evaluate")
+    expect(field(page, "Test data")).to_be_in_viewport()
+    upload(page, "Upload", "test, final.csv", TICKETS)
+    holds(page, "Test data", "data/test, final.csv")
     enter(page, "Metric", "judge")
     expect(field(page, "Judge url")).to_be_visible()
     enter(page, "Metric", "text")
@@ -143,7 +146,7 @@ def test_an_evaluation_asks_for_columns_and_draws_the_fields_that_its_errors_nam
     choose(page, "Prompt column", "Body text")
     choose(page, "Response column", "Team, assigned")
     type_in(page, "Records", "3")
-    press(page, "Evaluate")
+    press(page, "Start the evaluation")
     expect(page.get_by_text("3 items. A bar is")).to_be_visible()
 
 
@@ -152,6 +155,11 @@ def test_an_export_takes_the_typed_name_starts_once_and_can_be_stopped(page, app
     type_in(page, "Save as", "chats.jsonl")
     page.get_by_role("button", name="Export").dispatch_event("click")  # as a tap, it leaves the focus
     expect(field(page, "Save as")).to_contain_text("“Save as” chats.jsonl is a file")
+    type_in(page, "Save as", "data/")
+    composing = {"text": "出力", "selectionStart": 2, "selectionEnd": 2}
+    page.context.new_cdp_session(page).send("Input.imeSetComposition", composing)
+    press(page, "Export")
+    expect(field(page, "Save as")).to_contain_text("data/出力 is where the app keeps other things")
     type_in(page, "Save as", "exports/typed")
     page.get_by_role("button", name="Export").dblclick()
     expect(page.locator(".notice").first).to_contain_text("That is fine")

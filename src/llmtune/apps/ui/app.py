@@ -15,7 +15,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from llmtune.apps.ui import workers
 from llmtune.apps.ui.guard import Guard
-from llmtune.apps.ui.pages import chat, compare, data, evaluate, export, new_run, run_page, runs
+from llmtune.apps.ui.pages import chat, compare, data, export, new_run, run_page, runs
 from llmtune.apps.ui.widgets import box, button, empty, link, text
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.core.servers import LOOPBACK
@@ -29,7 +29,6 @@ _PAGES: dict[str, tuple[str, Page]] = {
     "/data": ("Data", data.DataPage),
     "/new": ("New run", new_run.NewRunPage),
     "/compare": ("Compare", compare.draw),
-    "/evaluate": ("Evaluate", evaluate.draw),
     "/chat": ("Chat", chat.draw),
     "/export": ("Export", export.draw),
 }

@@ -25,6 +25,11 @@ _ICONS = {
     "good": "check_circle_outline",
     "info": "info_outline",
 }
+# Text that an input method is still composing reaches the app only when its field loses the focus.
+_CLICK = """e => {
+if (document.activeElement.qComposing) document.activeElement.blur();
+if (!(e.detail > 1)) emit();
+}"""
 _MOST_CHARACTERS = 100_000
 SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -74,7 +79,7 @@ def button(
                         element.props["loading"] = False
 
     element = ui.button("" if kind == "bare" else label, icon=icon, color=None)
-    element.on("click", on_click, js_handler="() => emit()" if repeats else "e => e.detail > 1 || emit()")
+    element.on("click", on_click, js_handler="() => emit()" if repeats else _CLICK)
     # A field that lost the focus would start a check, which can move the button before the mouse comes up.
     element.on("mousedown", js_handler="e => e.preventDefault()")
     element.props["aria-label"] = label

@@ -34,7 +34,7 @@ from llmtune.runs import devices
 from llmtune.stages.options import BuiltInConfig
 from llmtune.stages.registry import STAGE_FOR
 
-_RECORDS_SHOWN, _LONGEST_CELL = 5, 300
+_RECORDS_SHOWN, _MATCHES_SHOWN, _LONGEST_CELL = 5, 50, 300
 
 
 class Work:
@@ -97,8 +97,12 @@ class Work:
             self._connection.send(("piece", result))
 
     def _check(self, settings: Settings) -> dict[str, Any]:
-        self._checked = llmtune.check(**settings)
-        return self._checked.findings
+        """Of the duplicates and the leaks, which may be millions, it returns the number and the first."""
+        self._checked = checked = llmtune.check(**settings)
+        matches = {"duplicate_records": checked.duplicates, "leaks": checked.leaks}
+        return checked.findings | {
+            name: (len(found), found[:_MATCHES_SHOWN]) for name, found in matches.items()
+        }
 
     def example(self, index: int) -> list[Sample]:
         assert self._checked and self._checked.example

@@ -13,6 +13,7 @@ from starlette.datastructures import QueryParams
 from llmtune.apps.ui.charts import Charts
 from llmtune.apps.ui.history import history_of
 from llmtune.apps.ui.pages import evaluation
+from llmtune.apps.ui.pages.evaluate import Evaluation
 from llmtune.apps.ui.run_state import Run
 from llmtune.apps.ui.settings import Settings, as_text, from_text, without_defaults
 from llmtune.apps.ui.widgets import (
@@ -76,8 +77,8 @@ class _Comparison:
 
     def __init__(self, workspace: Workspace, names: list[str]) -> None:
         self._workspace, self._names, self._runs = workspace, names, list[Run]()
-        self._problems, self._sweeps, self._charts = Region(), Region(), Charts()
-        self._differences, self._recorded, self._evaluation = Region(), Region(), Region()
+        self._problems, self._sweeps, self._evaluation = Region(), Region(), Region()
+        self._charts, self._differences, self._recorded = Charts(), Region(), Region()
         keep_up(self._read, self._show)
 
     def _read(self) -> _Look:
@@ -139,8 +140,8 @@ class _Comparison:
         evaluation.recorded_evaluations(self._runs)
 
     def _draw_evaluation(self, _: object) -> None:
-        if trained := [run.name for run in self._runs if run.has_model]:
-            link("Evaluate these runs", "/evaluate", run=trained)
+        if trained := [run for run in self._runs if run.has_model]:
+            Evaluation(self._workspace, trained)
         if untrained := [run.name for run in self._runs if not run.has_model]:
             notice("info", f"Only a finished run can be evaluated, which leaves out {', '.join(untrained)}.")
 

@@ -49,15 +49,8 @@ _OF_IMAGES = {
     "fetch_image_urls": "Download URLs",
 }
 _DATA_SETTINGS = {
-    *(
-        "dataset",
-        "dataset_dir",
-        "encoding",
-        "model_name_or_path",
-        "trust_remote_code",
-        "cutoff_len",
-        "template",
-    ),
+    *("dataset", "eval_dataset", "dataset_dir", "encoding"),
+    *("model_name_or_path", "trust_remote_code", "cutoff_len", "template"),
     *("prompt_jinja", "response_jinja", *_OF_IMAGES, *ALL_COLUMNS),
 }
 _FIRST_RECORDS = 1000  # are shown while a long file is still being read
@@ -94,10 +87,15 @@ class DataPage:
         with card("File"):
             hint = "A file in this folder, or any path or Hub name."
             form.field(_OPTIONS["dataset"], "Data", workspace.data_names, hint)
-            with UploadBox(workspace, form).actions:
+            with (upload_box := UploadBox(workspace, form)).actions:
                 button("Add sample data", self._add_samples, "auto_stories")
             form.field(_OPTIONS["encoding"], "Encoding", hint="")
             form.show_default("encoding", "utf-8")
+        with card("Duplicates and leaks"):
+            hint = "Its records are looked for in the training data."
+            form.field(_OPTIONS["eval_dataset"], "Test data", workspace.data_names, hint)
+            with box("actions"):
+                upload_box.draw_button("Upload test data", "eval_dataset")
         with card("Model"):
             hint = "Its tokenizer and chat template make the examples. No weights are loaded."
             form.field(_OPTIONS["model_name_or_path"], "Model", lambda: models_in(workspace), hint)
@@ -250,10 +248,14 @@ def _counts(
             if is_partial:
                 waiting(f"These are the first {_FIRST_RECORDS:,} records. Reading the rest…")
         counts = {"Records": total("rows"), "Dropped": total("dropped"), "Cut": total("cut")}
-        counts |= {"Repeats": f"{found['duplicates']:,}", "Tokens": f"{found['tokens']:,}"}
+        counts["Duplicates"] = f"{found['duplicate_records'][0]:,}"
+        counts |= {"Leaks": f"{found['leaks'][0]:,}"} if found["overlap"] else {}
+        counts["Tokens"] = f"{found['tokens']:,}"
         tiles([*counts.items(), ("Longest", f"{max(report['longest'] for report in found['data']):,}")])
         charts.lengths(found["lengths"], found["cutoff_len"])
     notices("warning", warnings)
+    findings.matches("leak", "Test records that are trained on make a model look better.", *found["leaks"])
+    findings.matches("duplicate", "Each repeats an earlier record.", *found["duplicate_records"])
     for report in (report for report in found["data"] if report["bad"]):
         count = len(report["bad_rows"])
         listed = "" if count == report["bad"] else f" These are the first {count:,}."

@@ -1,9 +1,8 @@
-"""Evaluates a run, or several side by side."""
+"""Evaluates a run on its page, or several side by side on Compare."""
 
 import functools
 
 from nicegui import ui
-from starlette.datastructures import QueryParams
 
 from llmtune.apps.ui import job_view, uploads
 from llmtune.apps.ui.drafts import Draft
@@ -11,11 +10,11 @@ from llmtune.apps.ui.form import Form
 from llmtune.apps.ui.jobs import FOLDER, Job
 from llmtune.apps.ui.pages import evaluation
 from llmtune.apps.ui.pages.checking import COLUMNS, Checker, kind_of
-from llmtune.apps.ui.pages.choices import choose_run, models_in, no_model_yet
+from llmtune.apps.ui.pages.choices import models_in
 from llmtune.apps.ui.pages.upload_box import UploadBox
 from llmtune.apps.ui.run_state import Run
 from llmtune.apps.ui.settings import Settings, options_of
-from llmtune.apps.ui.widgets import box, button, card, heading
+from llmtune.apps.ui.widgets import box, button, text
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.core.config.command_options import CommandOptions, DecodingOptions
 from llmtune.core.config.data_options import COLUMN_SUFFIXES
@@ -28,17 +27,7 @@ _FIXED = ("model_name_or_path", "compare", "output_file")
 _TASKS = ("generation", "loss", "preference")
 
 
-def draw(workspace: Workspace, query: QueryParams) -> None:
-    names = list(dict.fromkeys(query.getlist("run")))
-    with heading("Evaluate", "Every model answers the same records, which none should have been trained on."):
-        first = choose_run(workspace, "/evaluate", next(iter(names), None), lambda run: run.has_model)
-    if first:
-        _Evaluation(workspace, [first, *map(workspace.run, names[1:])])
-    else:
-        no_model_yet("fact_check", "evaluate it")
-
-
-class _Evaluation:
+class Evaluation:
     """An evaluation is kept in the first of its runs, so the one that has the latest of them comes first."""
 
     def __init__(self, workspace: Workspace, runs: list[Run]) -> None:
@@ -49,13 +38,15 @@ class _Evaluation:
         self._kind = "preferences" if first.gives_scores else "documents" if is_pretrained else "chats"
         draft = Draft(self._job.file("draft.yaml"))
         self._form = Form(draft.read() or self._first_values(), self._check, draft.save)
-        with card(" beside ".join(self._names)):
+        with ui.expansion("Evaluate", icon="fact_check").classes("card fold task") as self._fold:
+            text(f"Score {', '.join(self._names)} on records that were not trained on.", "faint", "p")
             self._checker = Checker(self._form, "This evaluation would not start")
             self._draw_fields()
             with box("spread"):
                 has_base = not first.gives_scores and not first.summary.settings.get("train_from_scratch")
                 self._with_base = ui.checkbox("Also the base model", value=has_base).set_enabled(has_base)
-                button("Evaluate", self._evaluate, "fact_check", "primary")
+                button("Start the evaluation", self._evaluate, "play_arrow", "primary")
+        self._fold.on_value_change(lambda: self._form.refresh())
         results = functools.partial(evaluation.results, first.name)
         self._refresh = job_view.watch(self._job, "Evaluating", results, self._checker.explain, self._covers)
 
@@ -90,7 +81,7 @@ class _Evaluation:
         further = (options_for(Use.EVAL) & _OPTIONS.keys()) - {*_FIXED, "hub_token", *COLUMNS[self._kind]}
         form.further_fields({name: _OPTIONS[name] for name in further})
         self._checker.draw_pickers()
-        UploadBox(workspace, form, "metric")
+        UploadBox(workspace, form)
 
     def _settings(self) -> Settings:
         name = self._first.name
@@ -101,6 +92,8 @@ class _Evaluation:
         return settings | {"output_file": f"{name}/{FOLDER}/eval/result.json"}
 
     async def _check(self, changed: str) -> None:
+        if not self._fold.value:  # a check imports the metric's file, which a look at a run should not do
+            return
         await self._checker.begin(changed, self._kind)
         if self._form.values.keys() & {"dataset", "task"}:
             await self._checker.check("review_evaluation", self._settings())

@@ -59,9 +59,8 @@ def results(run: str, job: Job) -> None:
             code(as_command("eval", job.settings()), "the command")
     if failures := [item for item in result["items"] if "failure" in item]:
         others = [(model["model"], {item["item"]: item for item in model["items"]}) for model in models[1:]]
-        with card(
-            "Failing examples", f"{result['model']} fails {len(failures):,} of {result['count']:,} items."
-        ):
+        with ui.expansion("Failing examples").classes("card fold"):
+            text(f"{result['model']} fails {len(failures):,} of {result['count']:,} items.", "faint", "p")
             region = Region()
 
             def turn_to(page: int) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from llmtune.apps.ui.widgets import box, gigabytes, meter, notice, pictures, table, text
-from llmtune.result import Sample
+from llmtune.apps.ui.widgets import box, card, gigabytes, meter, notice, pictures, table, text
+from llmtune.core.text import counted
+from llmtune.result import Match, Sample
 
 Findings = dict[str, Any]
+_LIKENESS = {"same": "the same", "near": "nearly the same", "prompt": "the same prompt"}
 
 
 def memory(found: Findings) -> None:
@@ -23,6 +25,15 @@ def memory(found: Findings) -> None:
         table([], found["costs"].items(), "flags")
     if advice := found.get("advice"):
         notice("warning", advice["text"], "It does not fit")
+
+
+def matches(noun: str, consequence: str, count: int, first: list[Match]) -> None:
+    """Lists records that are like a training record."""
+    if count:
+        listed = f" These are the first {len(first):,}." if len(first) < count else ""
+        with card(counted(count, noun), consequence + listed, "matches"):
+            rows = ([match.record, _LIKENESS[match.kind], match.other, match.text] for match in first)
+            table(["Record", "Likeness", "Training record", "Its start"], rows, "records")
 
 
 def sample(sequence: Sample, label: str = "") -> None:

@@ -17,7 +17,7 @@ from llmtune.apps.ui.pages.choices import FIRST_MODEL, models_in
 from llmtune.apps.ui.pages.run_fields import FIRST, RunFields
 from llmtune.apps.ui.pages.upload_box import UploadBox
 from llmtune.apps.ui.run_state import is_run_or_job, read_run
-from llmtune.apps.ui.settings import Settings, as_command, as_text, as_yaml, options_of
+from llmtune.apps.ui.settings import Option, Settings, as_command, as_text, as_yaml, options_of
 from llmtune.apps.ui.widgets import (
     Region,
     address,
@@ -46,12 +46,14 @@ from llmtune.runs.store import parents
 from llmtune.stages.options import GROUPS
 from llmtune.stages.registry import BUILT_IN, DEFAULT_STAGE, STAGE_FOR
 
-_SETTINGS_BYTES = 1_000_000
+_SETTINGS_BYTES, _MOST_PROCESSES = 1_000_000, 1024
+_HARDWARE = ("gpus", "num_processes")
 
 
 class NewRunPage:
-    def __init__(self, workspace: Workspace, query: QueryParams) -> None:
+    def __init__(self, workspace: Workspace, _: QueryParams) -> None:
         self._workspace, self._gpus, self._draft = workspace, devices.gpus(), workspace.draft()
+        self._most_processes = len(self._gpus) or _MOST_PROCESSES
         values = {"stage": DEFAULT_STAGE, "model_name_or_path": FIRST_MODEL} | self._draft.read()
         self._form = Form(values, self._check, self._draft.save)
         with heading(
@@ -64,7 +66,7 @@ class NewRunPage:
         with box("columns wide-first"):
             left = box("stack")
             with box("stack sticky"):
-                self._draw_start(query.get("processes", ""))
+                self._draw_start()
                 self._command = Region()
             with left:
                 self._draw_basics()
@@ -86,31 +88,21 @@ class NewRunPage:
             form.field(options["model_name_or_path"], "Model", lambda: models_in(workspace))
             form.field(options["dataset"], "Data", workspace.data_names)
             self._checker.draw_pickers()
-            UploadBox(workspace, form, "reward_function")
+            UploadBox(workspace, form)
             form.field(options["output_dir"], "Save as", hint="A folder inside the app's folder.")
 
-    def _draw_start(self, processes: str) -> None:
-        most, count = len(self._gpus) or None, int(processes) if processes.isdecimal() else 1
-        labels = {"gpus": "Estimate for other GPUs", "num_processes": "GPUs" if most else "Processes"}
-        self._form.labels |= labels
+    def _draw_start(self) -> None:
         with card("Before you start"):
             self._checker = Checker(self._form, "This run would not start")
             self._verdict = Region()
-            self._other_gpus = ui.input(labels["gpus"], placeholder="8xH100 or 2x48GB").props("debounce=600")
+            self._form.field(Option("gpus", "", "", "8xH100 or 2x48GB"), "Estimate for other GPUs")
             with box("spread"):
-                self._processes = ui.number(
-                    labels["num_processes"],
-                    value=max(min(count, most or count), 1),
-                    min=1,
-                    max=most,
-                    precision=0,
-                ).classes("short")
+                label = "GPUs" if self._gpus else "Processes"
+                self._form.field(Option("num_processes", "", "", "1"), label).classes("short")
                 self._start = button("Start", self._submit, "play_arrow", "primary")
-            for field in (self._other_gpus, self._processes):
-                field.props("outlined dense").on_value_change(lambda: self._form.refresh())
 
     def _settings(self) -> Settings:
-        values = self._form.values
+        values = {name: value for name, value in self._form.values.items() if name not in _HARDWARE}
         data = Path(as_text(values.get("dataset")).partition(",")[0]).name.partition(".")[0]
         name = self._workspace.unused(
             f"{RUNS}/" + re.sub(r"[^\w-]+", "-", f"{values.get('stage', DEFAULT_STAGE)}-{data}").strip("-")
@@ -120,7 +112,7 @@ class NewRunPage:
         return {name: settings[name] for name in dict.fromkeys([*FIRST, *settings]) if name in settings}
 
     def _show_settings(self) -> None:
-        self._fields.show([*COLUMNS[kind_of(self._form.values)], *self._checker.review.left_out])
+        self._fields.show([*COLUMNS[kind_of(self._form.values)], *_HARDWARE, *self._checker.review.left_out])
         self._command.show(_equivalents, self._checker.applying(self._settings()), self._count())
 
     async def _check(self, changed: str) -> None:
@@ -138,6 +130,8 @@ class NewRunPage:
         except UsageError as error:
             errors.append(str(error))
             del settings["output_dir"]
+        if as_text(self._form.values.get("num_processes", 1)) != str(self._count()):
+            errors.append(f"--num_processes must be a whole number from 1 to {self._most_processes}.")
         found = await self._checker.check("review_run", settings | self._hardware(), errors)
         self._checker.close()
         self._show_settings()
@@ -184,11 +178,12 @@ class NewRunPage:
         return f"{loss} These runs began from it: {children}." if children else loss
 
     def _count(self) -> int:
-        return max(min(int(self._processes.value or 1), len(self._gpus) or 1 << 10), 1)
+        count = self._form.values.get("num_processes")
+        return count if type(count) is int and 1 <= count <= self._most_processes else 1
 
     def _hardware(self) -> Settings:
         """The other GPUs are only asked about. A run starts on this machine."""
-        gpus = (self._other_gpus.value or "").strip()
+        gpus = as_text(self._form.values.get("gpus"))
         return {"gpus": gpus} if gpus else {"num_processes": self._count()}
 
     async def _submit(self) -> None:
@@ -215,9 +210,8 @@ class NewRunPage:
             self._replace(read_recipe(path))
 
     def _replace(self, settings: Settings) -> None:
-        processes = settings.pop("num_processes", None)
         self._draft.replace(settings)
-        ui.navigate.to(address("/new", processes=processes) if processes else "/new")
+        ui.navigate.to("/new")
 
 
 def _no_data() -> None:

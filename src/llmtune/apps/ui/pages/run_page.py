@@ -17,6 +17,7 @@ from llmtune.apps.ui import job_view
 from llmtune.apps.ui.charts import Charts
 from llmtune.apps.ui.deletion import Deletion
 from llmtune.apps.ui.history import history_of
+from llmtune.apps.ui.pages.evaluate import Evaluation
 from llmtune.apps.ui.pages.evaluation import recorded_evaluations
 from llmtune.apps.ui.run_state import RESUMABLE, Run, is_run_or_job
 from llmtune.apps.ui.settings import as_command, as_text, without_defaults
@@ -71,11 +72,11 @@ class RunPage:
             self._title, self._actions = Region(""), Region("actions")
         self._state, self._warnings, self._figures = Region(), Region(), Region()
         self._figures.show(waiting, "Reading the run…")
-        self._charts = Charts()
+        self._evaluation, self._charts = Region(), Charts()
         with ui.expansion("More curves", on_value_change=self._show_more).classes("fold") as self._more:
             self._more_charts = Charts()
         self._more.visible = False
-        self._evaluations = Region()
+        self._recorded = Region()
         with box("card flush"):
             with ui.tabs().props("no-caps align=left narrow-indicator") as tabs:
                 names = [ui.tab(name) for name in ("Samples", "Log", "Settings")]
@@ -144,10 +145,11 @@ class RunPage:
             look.figures,
             run.summary.step / max(run.summary.max_steps, 1),
         )
+        self._evaluation.show(self._draw_evaluation if run.has_model else None)
         self._charts.show(look.charts[:_CHARTS_FIRST])
         self._more.visible = len(look.charts) > _CHARTS_FIRST
         self._show_more()
-        self._evaluations.show(self._draw_evaluations, run.summary.evaluations)
+        self._recorded.show(self._draw_recorded, run.summary.evaluations)
         self._log.show(log_view, look.log)
         self._settings.show(self._draw_settings, run.summary.settings)
         steps = list(dict.fromkeys(entry["step"] for entry in look.rollouts))
@@ -187,13 +189,15 @@ class RunPage:
         if not run.gives_scores and (has_model or has_checkpoint):
             button("Chat", lambda: ui.navigate.to(address("/chat", run=run.name)), "forum")
         if has_model:
-            button("Evaluate", lambda: ui.navigate.to(address("/evaluate", run=run.name)), "fact_check")
             button("Export", lambda: ui.navigate.to(address("/export", run=run.name)), "ios_share")
         button("Clone", self._clone, "content_copy")
         if not run.is_active:
             button("Delete", self._delete, "delete_outline", "bare")
 
-    def _draw_evaluations(self, _: object) -> None:
+    def _draw_evaluation(self) -> None:
+        Evaluation(self._workspace, [self._run])
+
+    def _draw_recorded(self, _: object) -> None:
         recorded_evaluations([self._run])
 
     def _draw_settings(self, settings: dict[str, Any]) -> None:
@@ -216,8 +220,9 @@ class RunPage:
         await self._refresh()
 
     def _clone(self) -> None:
-        self._workspace.draft().replace(without_defaults(self._run.submitted_settings()))
-        ui.navigate.to(address("/new", processes=self._run.processes()))
+        processes = {"num_processes": count} if (count := self._run.processes()) > 1 else {}
+        self._workspace.draft().replace(without_defaults(self._run.submitted_settings()) | processes)
+        ui.navigate.to("/new")
 
     async def _delete(self) -> None:
         deletion = await asyncio.to_thread(Deletion, self._workspace, self._run.name)

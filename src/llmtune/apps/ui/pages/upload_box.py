@@ -16,12 +16,12 @@ _MOST_LISTED = 100
 
 
 class UploadBox:
-    """Data goes into the form's `dataset`, and a reward file's only function into `code_option`."""
+    """Data goes into the form. A reward file does not, because a form's check runs the code that it names."""
 
-    def __init__(self, workspace: Workspace, form: Form, code_option: str = "") -> None:
-        self._workspace, self._form, self._code_option = workspace, form, code_option
+    def __init__(self, workspace: Workspace, form: Form) -> None:
+        self._workspace, self._form = workspace, form
         with box("actions") as self.actions:
-            file_button("Upload", "upload", self._upload, UPLOAD_BYTES)
+            self.draw_button("Upload", "dataset")
         text(
             f"JSON, CSV, Excel, Parquet or text of up to {UPLOAD_BYTES / 1e9:g} GB, a dataset_info.json, "
             "or a reward file in Python. To replace a file, upload one of the same name.",
@@ -30,6 +30,9 @@ class UploadBox:
         with ui.expansion("Uploaded files").classes("fold") as self._fold:
             self._files = Region("stack tight")
         self._list()
+
+    def draw_button(self, label: str, option: str) -> None:
+        file_button(label, "upload", functools.partial(self._upload, option), UPLOAD_BYTES)
 
     def _list(self) -> None:
         names = uploads.listed(self._workspace)
@@ -44,7 +47,7 @@ class UploadBox:
         if names[_MOST_LISTED:]:
             text(f"There are {len(names) - _MOST_LISTED:,} more.", "faint")
 
-    async def _upload(self, file: ui.upload.FileUpload) -> None:
+    async def _upload(self, option: str, file: ui.upload.FileUpload) -> None:
         name = uploads.name_for(file.name)
         if name in uploads.listed(self._workspace):
             actions = (
@@ -55,25 +58,19 @@ class UploadBox:
             name = name if answer == "Replace" else self._workspace.unused(name)
         async with received(file, self._workspace.inside(Path(name).parent)) as path:
             await asyncio.to_thread(uploads.keep, self._workspace, path, name)
-        self._use(name)
-        self._show_change()
-
-    def _use(self, name: str) -> None:
         if name == DATASET_INFO:
             ui.notify(f"The data sets in {name} are now among the choices of data.")
-        elif not uploads.is_code(name):
-            self._form.set("dataset", name)
+        elif uploads.is_code(name):
+            ui.notify(f"{name} is now among the choices of reward and metric. Choosing it runs its code.")
         else:
-            ui.notify(f"The functions in {name} are now among the choices of reward and metric.")
-            functions, option = uploads.functions_in(self._workspace, name), self._code_option
-            if len(functions) == 1 and option in self._form.labels and option not in self._form.values:
-                self._form.set(option, functions[0])
+            self._form.set(option, name)
+        self._show_change()
 
     async def _remove(self, name: str) -> None:
         if await confirm(f"Remove {name}?", self._loss(name), "Remove the file"):
             uploads.remove(self._workspace, name)
-            if self._form.values.get("dataset") == name:
-                self._form.set("dataset", "")
+            for option in [option for option, value in self._form.values.items() if value == name]:
+                self._form.set(option, "")
             self._show_change()
 
     def _loss(self, name: str) -> str:
