@@ -46,7 +46,11 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     expect(field(page, "Reward function")).to_be_visible()
     upload(page, "Upload", "score.py", f"{REWARD}\npathlib.Path('imported').touch()\n")
     expect(page.get_by_text("Choosing it runs its code.")).to_be_visible()
-    holds(page, "Reward function", "")
+    type_in(page, "Learning rate", "fast")
+    press(page, "Start")
+    for label in ("Data", "Learning rate"):
+        expect(field(page, label)).to_contain_class("q-field--error")
+    assert not (app.folder / "imported").exists()
     pick(page, "Reward function", "rewards/score.py:length")
     type_in(page, "Learning rate", "3e-5")
     page.get_by_role("link", name="Look at the data first").click()
@@ -55,10 +59,11 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     enter(page, "Data", "data/samples/sums.jsonl")
     expect(page.get_by_role("heading", name="Prompts and completions")).to_be_visible()
     expect(field(page, "Read as")).to_contain_text("Prompts")
-    assert draft.read_text() == form and not (app.folder / "imported").exists()
+    assert draft.read_text() == form
 
     press(page, "Train on this")
     is_checked(page)
+    assert (app.folder / "imported").exists()
     command = page.locator(".code").first
     expect(command).to_contain_text(re.compile("grpo.*sums.jsonl.*score.py:length.*3e-05", re.S))
     page.get_by_role("radio", name="sft").click()

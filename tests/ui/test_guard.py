@@ -67,6 +67,13 @@ def test_the_websocket_has_the_same_guard(app):
     assert status(Origin=app.url) == status(Cookie=app.cookie, Origin="http://other.example") == 403
 
 
+def test_only_the_apps_own_pages_may_upload(app):
+    path = "/_nicegui/client/any/upload/1"
+    assert app.ask(path, "POST").status == 403
+    assert app.ask(path, "POST", Cookie=app.cookie, Origin="http://other.example").status == 403
+    assert app.ask(path, "POST", Cookie=app.cookie, Origin=app.url).status == 404
+
+
 def test_an_upload_over_the_limit_is_refused_before_it_is_read(app):
     response = app.ask("/", "POST", Cookie=app.cookie, Content_Length=str(2 * UPLOAD_BYTES))
     assert response.status == 413 and "1 GB" in response.text

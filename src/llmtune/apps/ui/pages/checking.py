@@ -1,5 +1,6 @@
 """Checks a form that names data after each change, and asks for the columns that are not found."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ _ROLES = {
 }
 COLUMNS = {kind: [f"{role}_column" for group in roles for role in group] for kind, roles in _ROLES.items()}
 ALL_COLUMNS = {name for names in COLUMNS.values() for name in names}
+_NO_DATA = re.compile(r"^--dataset is required.*", re.M)  # which is no mistake until a button is pressed
 _DECISIVE = ("stage", "finetuning_type", "task", "dataset", "kind")  # for which other settings apply
 
 
@@ -84,9 +86,8 @@ class Checker:
         """Returns the findings, or None once the mistakes are marked. The page may add `errors`."""
 
         def show(review: Review) -> None:
-            self._show(
-                Review(None if errors else review.findings, [*errors, *review.errors], review.left_out)
-            )
+            found = filter(None, (_NO_DATA.sub("", error).strip() for error in review.errors))
+            self._show(Review(None if errors else review.findings, [*errors, *found], review.left_out))
 
         try:
             await self.worker.call(method, settings, self._deliberate, on_piece=show)
@@ -100,8 +101,8 @@ class Checker:
             self._form.refresh()
         await self._form.settle()
         if self.review.findings is None:
-            if not self.review.errors and "dataset" not in self._form.values:
-                self.explain("--dataset is required.")
+            if self._form.values.keys().isdisjoint(["dataset", "task"]):
+                self.explain(*self.review.errors, "--dataset is required.")
             ui.run_javascript("document.querySelector('.q-field--error')?.scrollIntoView({block: 'center'})")
         return self.review.findings is not None
 

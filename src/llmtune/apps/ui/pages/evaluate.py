@@ -95,8 +95,7 @@ class Evaluation:
         if not self._fold.value:  # a check imports the metric's file, which a look at a run should not do
             return
         await self._checker.begin(changed, self._kind)
-        if self._form.values.keys() & {"dataset", "task"}:
-            await self._checker.check("review_evaluation", self._settings())
+        await self._checker.check("review_evaluation", self._settings())
         self._checker.close()
         # Only the job finds out for certain, but it may wait long for its device.
         peeked, settings = self._checker.peeked, self._first.summary.settings | self._form.values

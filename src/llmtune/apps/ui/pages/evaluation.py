@@ -14,7 +14,7 @@ from llmtune.core.file_names import EVALUATIONS
 from llmtune.runs.report.charts import COLOURS
 from llmtune.runs.store.outcome import evaluations_of
 
-_METRICS_SHOWN, _FAILURES_ON_A_PAGE = 8, 5
+_METRICS_FIRST, _METRICS_SHOWN, _FAILURES_ON_A_PAGE = 2, 12, 5
 
 
 def recorded_evaluations(runs: Sequence[Run]) -> None:
@@ -50,8 +50,13 @@ def results(run: str, job: Job) -> None:
         "Results",
         f"{result['count']:,} items. A bar is a 95% interval, and a difference is taken item by item.",
     ):
-        for metric in list(result["metrics"])[:_METRICS_SHOWN]:
-            _intervals(metric, [model for model in models if metric in model["metrics"]])
+        metrics = list(result["metrics"])
+        for metric in metrics[:_METRICS_FIRST]:
+            _intervals(metric, models)
+        if further := metrics[_METRICS_FIRST:_METRICS_SHOWN]:
+            with ui.expansion("More metrics").classes("fold"):
+                for metric in further:
+                    _intervals(metric, models)
         link("Open the full report", "/report", name=f"{run}/{FOLDER}/eval/result.eval.html").props(
             "target=_blank"
         )
@@ -75,6 +80,7 @@ def results(run: str, job: Job) -> None:
 
 
 def _intervals(metric: str, models: Sequence[Mapping[str, Any]]) -> None:
+    models = [model for model in models if metric in model["metrics"]]
     spans = [model["intervals"].get(metric) or [model["metrics"][metric]] * 2 for model in models]
     low, high = min(0, *(span[0] for span in spans)), max(1, *(span[1] for span in spans))
 

@@ -47,6 +47,7 @@ from llmtune.stages.options import GROUPS
 from llmtune.stages.registry import BUILT_IN, DEFAULT_STAGE, STAGE_FOR
 
 _SETTINGS_BYTES, _MOST_PROCESSES = 1_000_000, 1024
+_BLANK = {"stage": DEFAULT_STAGE, "model_name_or_path": FIRST_MODEL}
 _HARDWARE = ("gpus", "num_processes")
 
 
@@ -54,8 +55,7 @@ class NewRunPage:
     def __init__(self, workspace: Workspace, _: QueryParams) -> None:
         self._workspace, self._gpus, self._draft = workspace, devices.gpus(), workspace.draft()
         self._most_processes = len(self._gpus) or _MOST_PROCESSES
-        values = {"stage": DEFAULT_STAGE, "model_name_or_path": FIRST_MODEL} | self._draft.read()
-        self._form = Form(values, self._check, self._draft.save)
+        self._form = Form(_BLANK | self._draft.read(), self._check, self._draft.save)
         with heading(
             "New run", "Anything that you leave empty keeps its default. The form is saved as you go."
         ):
@@ -120,9 +120,9 @@ class NewRunPage:
         if has_data := "dataset" in self._form.values:
             self._verdict.show(waiting, "Checking the settings and the data…")
         else:
-            self._verdict.show(_no_data)
+            self._verdict.show(self._draw_emptying, set(), has_data)
         await self._checker.begin(changed, kind_of(self._form.values))
-        if not has_data:
+        if self._form.values == _BLANK:  # a check would download a model that was not asked for
             return
         settings, errors, loss = self._settings(), [], ""
         try:
@@ -136,23 +136,24 @@ class NewRunPage:
         self._checker.close()
         self._show_settings()
         if found is None:
-            self._verdict.show(
-                self._draw_emptying, [name for name in self._form.marked() if name in settings]
-            )
+            marked = {*self._form.marked()} & (settings.keys() - {*FIRST})
+            self._verdict.show(self._draw_emptying, marked, has_data)
             return
         for name in ("learning_rate", "num_train_epochs"):
             self._form.show_default(name, "" if name in settings else f"{found[name]:g}")
         warnings = [*filter(None, [loss]), *map(self._form.reword, self._checker.worker.warnings)]
         self._verdict.show(_ready, found, warnings)
 
-    def _draw_emptying(self, marked: list[str]) -> None:
+    def _draw_emptying(self, marked: set[str], has_data: bool) -> None:
         def empty() -> None:
-            self._form.forget(optional)
+            self._form.forget(marked)
             self._form.refresh()
 
-        if len(optional := {*marked} - {*FIRST}) > 1:
+        if marked:
             with box("actions"):
                 button("Empty the marked settings", empty, "backspace")
+        if not has_data:
+            _no_data()
 
     def _output_path(self, settings: Settings) -> Path:
         name = as_text(settings["output_dir"])
