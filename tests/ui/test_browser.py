@@ -133,7 +133,7 @@ def test_a_run_outlives_the_app_holds_up_the_next_and_resumes_to_the_commands_we
         (app.folder / name).unlink()
 
     visit(page, app, "/run?name=runs/long")
-    press(page, "Resume")
+    page.get_by_role("button", name="Resume").dblclick()
     monkeypatch.chdir(app.folder)
     assert main([word.replace("runs/long", "runs/typed") for word in command[1:]]) == 0
     has_status(page, "finished")

@@ -147,7 +147,7 @@ def test_an_evaluation_asks_for_columns_and_draws_the_fields_that_its_errors_nam
     expect(field(page, "Judge url")).to_be_visible()
     enter(page, "Metric", "text")
     type_in(page, "Completion length", "2")
-    expect(field(page, "Prompt column")).to_contain_text("Choose “Prompt column” and “Response column”.")
+    expect(page.locator(".q-field--error .q-field__label")).to_have_text(["Prompt column", "Response column"])
     choose(page, "Prompt column", "Body text")
     choose(page, "Response column", "Team, assigned")
     type_in(page, "Records", "3")

@@ -111,20 +111,22 @@ class Checker:
 
     def explain(self, *errors: str) -> str:
         """Marks the errors' fields, and returns the errors in the page's words."""
-        errors = tuple(self.ask_for_columns() if _lacks_columns(error) else error for error in errors)
+        if any(map(_lacks_columns, errors)):
+            return self.ask_for_columns(*(error for error in errors if not _lacks_columns(error)))
         self._form.show_error(*errors)
         return self._form.reword("\n".join(errors))
 
-    def ask_for_columns(self) -> str:
-        """Brings the pickers into sight, and returns the one line that asks for them."""
+    def ask_for_columns(self, *other_errors: str) -> str:
+        """Brings the pickers into sight, marks them, and asks for them in one line."""
         if self._fold:
             self._fold.open()
         needed = [f"{role}_column" for role in _ROLES[self.kind][0]]
-        missing = [name for name in needed if name not in self._form.values] or needed
-        question = f"Choose {' and '.join(f'--{name}' for name in missing)}"
-        name, content = self.peeked.format, self.peeked.kind or self.kind
-        has_other_use = content != self.kind and "stage" in self._form.labels
-        return f"{question}, or change --stage to suit {name.lower()}." if has_other_use else f"{question}."
+        flags = [f"--{name}" for name in [name for name in needed if name not in self._form.values] or needed]
+        question = f"Choose {' and '.join(flags)}"
+        if (self.peeked.kind or self.kind) != self.kind and "stage" in self._form.labels:
+            question += f", or change --stage to suit {self.peeked.format.lower()}"
+        self._form.show_error(*(f"{flag} is needed." for flag in flags), *other_errors)
+        return self._form.reword("\n".join([f"{question}.", *other_errors]))
 
     def add_worker(self) -> None:
         self._workers.append(Worker())

@@ -75,14 +75,15 @@ class DataPage:
         with heading("Data", "See your records as the model will, before any time goes into training."):
             button("Train on this", self._train, "arrow_forward", "primary")
         with box("columns"):
-            with box("stack"):
-                self._draw_source()
-            with box("stack"):
+            upload_box = self._draw_source()
+            with box("stack tall"):
                 self._checker = Checker(self._form, "This data cannot be trained on yet")
                 self._draw_mapping()
                 self._counts, self._examples, self._records = Region(), Region(), Region()
+            with box("stack"):
+                self._draw_settings(upload_box)
 
-    def _draw_source(self) -> None:
+    def _draw_source(self) -> UploadBox:
         form, workspace = self._form, self._workspace
         with card("File"):
             hint = "A file in this folder, or any path or Hub name."
@@ -91,6 +92,10 @@ class DataPage:
                 button("Add sample data", self._add_samples, "auto_stories")
             form.field(_OPTIONS["encoding"], "Encoding", hint="")
             form.show_default("encoding", "utf-8")
+        return upload_box
+
+    def _draw_settings(self, upload_box: UploadBox) -> None:
+        form, workspace = self._form, self._workspace
         with card("Duplicates and leaks"):
             hint = "Its records are looked for in the training data."
             form.field(_OPTIONS["eval_dataset"], "Test data", workspace.data_names, hint)

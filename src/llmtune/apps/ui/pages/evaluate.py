@@ -101,7 +101,7 @@ class Evaluation:
         peeked, settings = self._checker.peeked, self._first.summary.settings | self._form.values
         has_names = any(value for name, value in settings.items() if name.endswith(COLUMN_SUFFIXES))
         if self._checker.review.findings and peeked.columns and not (peeked.format or has_names):
-            self._checker.explain(self._checker.ask_for_columns())
+            self._checker.ask_for_columns()
 
     async def _evaluate(self) -> None:
         if await self._checker.passes():

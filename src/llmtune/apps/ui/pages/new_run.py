@@ -87,8 +87,8 @@ class NewRunPage:
         with card("Model and data"):
             form.field(options["model_name_or_path"], "Model", lambda: models_in(workspace))
             form.field(options["dataset"], "Data", workspace.data_names)
-            self._checker.draw_pickers()
             UploadBox(workspace, form)
+            self._checker.draw_pickers()
             form.field(options["output_dir"], "Save as", hint="A folder inside the app's folder.")
 
     def _draw_start(self) -> None:
