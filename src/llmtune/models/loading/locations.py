@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import (
     GatedRepoError,
+    HFValidationError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
     StrictDataclassError,
@@ -69,6 +70,8 @@ def locate(name: str, revision: str | None, options: ModelOptions) -> Location:
         reason = f"the Hub does not give it: {first_line(error).rstrip('.')}"
         if isinstance(error.__cause__, RepositoryNotFoundError):
             reason = f"the Hub has no model of that name. If it is private, {_LOG_IN}"
+        elif isinstance(error.__cause__ or error, HFValidationError):
+            reason = "is no Hub name"
     hint = did_you_mean(name, map(str, path.parent.glob("*")))
     raise UsageError(f"The model {name} is not a folder here, and {reason}.{hint}")
 
