@@ -53,6 +53,7 @@ def test_it_lists_runs_models_and_data_but_nothing_through_a_link(workspace, cha
         "runs/first/checkpoint-1",
         "runs/../data",
         "../outside",
+        pytest.param("runs/" + "é" * 150, id="too long"),
     ],
 )
 def test_a_result_is_not_saved_among_other_files(name, workspace):

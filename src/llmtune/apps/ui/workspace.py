@@ -24,6 +24,7 @@ from llmtune.runs.store import lock
 
 DATA, REWARDS, RUNS, EXPORTS = "data", "rewards", "runs", "exports"
 DATASET_INFO = f"{DATA}/dataset_info.json"  # where training looks for it
+_LONGEST_NAME = 230  # of the 255 bytes that file systems allow, a staged copy's name needs the rest
 _PATIENCE = 20  # a scan holds for this many times as long as it took, so that a huge folder costs little
 
 
@@ -93,6 +94,8 @@ class Workspace:
             problem = "is where the app keeps other things"
         elif any(part.startswith(".") for part in parts):
             problem = "is hidden, so the app would not list it"
+        elif any(len(os.fsencode(part)) > _LONGEST_NAME for part in parts):
+            problem = "is too long"
         elif any(folder.is_file() for folder in folders):
             problem = "is a file" if path.is_file() else "has a file in its path"
         elif any(is_run_or_job(folder) or is_export(folder) for folder in folders[:-1]):
