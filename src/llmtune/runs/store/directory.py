@@ -210,17 +210,18 @@ def restore_replaced(run: Path) -> None:
     """Puts back a run whose replacement has saved nothing. After a kill, this may be called again."""
     if not (replaced := run / REPLACED).exists():
         return
-    if (replaced / _WHOLE).exists():
-        if checkpoints.complete_checkpoints(run) or (run / FINAL).exists():
-            atomic.remove(replaced)
-            return
-        for path in files.written(run):
-            atomic.remove(path)
-        (replaced / _WHOLE).unlink()
-    for path in reversed([*replaced.glob(EVALUATIONS), *files.written(replaced)]):
-        (target := run / path.relative_to(replaced)).parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)
-    atomic.remove(replaced)
+    with atomic.saving(run):
+        if (replaced / _WHOLE).exists():
+            if checkpoints.complete_checkpoints(run) or (run / FINAL).exists():
+                atomic.remove(replaced)
+                return
+            for path in files.written(run):
+                atomic.remove(path)
+            (replaced / _WHOLE).unlink()
+        for path in reversed([*replaced.glob(EVALUATIONS), *files.written(replaced)]):
+            (target := run / path.relative_to(replaced)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+        atomic.remove(replaced)
     logger.warning("The run that was to replace %s saved nothing, so the earlier one is back.", run)
 
 

@@ -43,7 +43,7 @@ from llmtune.apps.ui.widgets import (
     waiting,
 )
 from llmtune.apps.ui.workspace import Workspace
-from llmtune.core.file_names import METRICS, ROLLOUTS
+from llmtune.core.file_names import METRICS, RESULTS, ROLLOUTS
 from llmtune.runs import devices
 from llmtune.runs.report.charts import Chart
 from llmtune.runs.store import lock, logs
@@ -138,7 +138,7 @@ class RunPage:
             _title, run.name, run.status, run.summary.stage, run.summary.settings.get("model_name_or_path")
         )
         self._actions.show(self._draw_actions, run.status, run.has_model, bool(run.checkpoints()))
-        self._state.show(_state, run.status, run.error, next(iter(run.checkpoints()), None))
+        self._state.show(_state, run.status, run.error, _effect_of_resume(run))
         self._warnings.show(notices, "warning", look.warnings)
         self._figures.show(
             _progress if run.summary.max_steps else None,
@@ -259,8 +259,15 @@ def _title(name: str, word: str, stage: str, model: object) -> None:
     text(f"{stage} of {model or 'a model in memory'}", "faint", "p")
 
 
-def _state(word: str, error: str, checkpoint: str | None) -> None:
-    resuming = f"Resume goes on from {checkpoint}." if checkpoint else "Resume starts it from the beginning."
+def _effect_of_resume(run: Run) -> str:
+    if (run.path / RESULTS).exists():
+        return "The finished run that it was to replace is still here. Resume tries again to replace that."
+    if checkpoints := run.checkpoints():
+        return f"Resume goes on from {checkpoints[0]}."
+    return "Resume starts it from the beginning."
+
+
+def _state(word: str, error: str, resuming: str) -> None:
     if word == "queued":
         notice("info", job_view.QUEUED, "This run is queued")
     elif word in _DOING:
