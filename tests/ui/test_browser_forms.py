@@ -24,6 +24,7 @@ from browsing import (
     upload,
     visit,
 )
+from llmtune.core.atomic import SCRATCH
 
 pytestmark = pytest.mark.browser
 
@@ -65,7 +66,7 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     is_checked(page)
     assert (app.folder / "imported").exists()
     command = page.locator(".code").first
-    expect(command).to_contain_text(re.compile("grpo.*sums.jsonl.*score.py:length.*3e-05", re.S))
+    expect(command).to_contain_text(re.compile("grpo.*sums.jsonl.*3e-05.*score.py:length", re.S))
     page.get_by_role("radio", name="sft").click()
     expect(page.locator(".notice.info")).to_contain_text("“Reward function”")
     is_checked(page)
@@ -93,6 +94,7 @@ def test_every_mistake_is_marked_and_start_takes_what_was_just_typed_and_asks_be
         type_in(page, label, text)
     press(page, "Start")
     expect(page.locator(".q-field--error .q-field__label")).to_have_text(list(wrong))
+    expect(field(page, "Model")).to_contain_text("is not a folder here, and is no Hub name.")
     press(page, "Empty the marked settings")
     holds(page, "Epochs", "")
 
@@ -101,7 +103,13 @@ def test_every_mistake_is_marked_and_start_takes_what_was_just_typed_and_asks_be
     page.get_by_role("button", name="Start").click(click_count=2, delay=100)
     expect(page.get_by_role("heading", name="Replace runs/old?")).to_be_visible()
     assert not (app.folder / "runs/old/llmtune_ui").exists()
+    (obstacle := app.folder / "runs/old" / SCRATCH).touch()
     press(page, "Replace the run")
+    cause = re.compile("Cannot write to .*runs/old: .*File exists.*was to replace is still here", re.S)
+    expect(page.get_by_role("alert")).to_contain_text(cause)
+    expect(page.get_by_role("alert")).not_to_contain_text(re.compile("disk|room"))
+    obstacle.unlink()
+    page.get_by_role("button", name="Resume").dblclick()
     has_status(page, "finished")
     [run] = llmtune.list_runs(app.folder / "runs/old")
     assert (run.step, run.settings["learning_rate"]) == (2, 0.003)
@@ -137,6 +145,26 @@ def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app)
     expect(page.locator(".notice.error")).to_contain_text("There is no data file data/tickets.csv")
 
 
+def test_data_lists_duplicates_and_leaks_by_their_lines(page, app):
+    header, rows = "prompt,completion\n", ["Name a tree.,Oak", "Add 2 and 3.,5", "NAME A TREE,oak"]
+    visit(page, app, "/data")
+    enter(page, "Model", "tiny")
+    upload(page, "Upload", "train.csv", header + "\n".join(rows))
+    expect(page.locator(".matches td")).to_have_text(
+        ["data/train.csv, line 4", "the same", "data/train.csv, line 2", re.compile("NAME A TREE")]
+    )
+    upload(page, "Upload test data", "test.csv", f"{header}Name a fish.,Cod\nAdd 2 and 3.,Five")
+    expect(page.locator(".matches", has_text="1 leak").locator("td")).to_have_text(
+        ["data/test.csv, line 3", "the same prompt", "data/train.csv, line 3", re.compile("Add 2 and 3")]
+    )
+    expect(page.locator(".tiles")).to_contain_text("Duplicates1Leaks1")
+    choose(page, "Deduplicate", "true")
+    expect(page.locator(".pager")).to_contain_text("of 1")
+    press(page, "Train on this")
+    is_checked(page)
+    expect(page.locator(".tiles")).to_contain_text("Examples1Tokens")
+
+
 def test_an_evaluation_asks_for_columns_and_draws_the_fields_that_its_errors_name(page, app, trained):
     visit(page, app, "/run?name=runs/good")
     unfold(page, "Evaluate")
@@ -160,6 +188,9 @@ def test_an_export_takes_the_typed_name_starts_once_and_can_be_stopped(page, app
     type_in(page, "Save as", "chats.jsonl")
     page.get_by_role("button", name="Export").dispatch_event("click")  # as a tap, it leaves the focus
     expect(field(page, "Save as")).to_contain_text("“Save as” chats.jsonl is a file")
+    type_in(page, "Save as", "runs")
+    press(page, "Export")
+    expect(field(page, "Save as")).to_contain_text("runs is where the app keeps other things")
     type_in(page, "Save as", "data/")
     composing = {"text": "出力", "selectionStart": 2, "selectionEnd": 2}
     page.context.new_cdp_session(page).send("Input.imeSetComposition", composing)

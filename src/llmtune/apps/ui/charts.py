@@ -74,7 +74,7 @@ def lengths(counts: Mapping[int, int], cutoff: int) -> None:
     mark = {
         "symbol": "none",
         "lineStyle": {"color": COLOURS[4]},
-        "label": {"formatter": f"cutoff {cutoff:,}", "color": _INK, "position": "end", "distance": 0},
+        "label": {"formatter": f"cutoff {cutoff:,}", "color": _INK, "align": "right", "distance": 0},
         "data": [{"xAxis": last}],
     }
     options = {

@@ -49,7 +49,7 @@ _OF_IMAGES = {
     "fetch_image_urls": "Download URLs",
 }
 _DATA_SETTINGS = {
-    *("dataset", "eval_dataset", "dataset_dir", "encoding"),
+    *("dataset", "eval_dataset", "dataset_dir", "encoding", "deduplicate"),
     *("model_name_or_path", "trust_remote_code", "cutoff_len", "template"),
     *("prompt_jinja", "response_jinja", *_OF_IMAGES, *ALL_COLUMNS),
 }
@@ -101,6 +101,7 @@ class DataPage:
             form.field(_OPTIONS["eval_dataset"], "Test data", workspace.data_names, hint)
             with box("actions"):
                 upload_box.draw_button("Upload test data", "eval_dataset")
+            form.field(_OPTIONS["deduplicate"], "Deduplicate")
         with card("Model"):
             hint = "Its tokenizer and chat template make the examples. No weights are loaded."
             form.field(_OPTIONS["model_name_or_path"], "Model", lambda: models_in(workspace), hint)
@@ -259,8 +260,10 @@ def _counts(
         tiles([*counts.items(), ("Longest", f"{max(report['longest'] for report in found['data']):,}")])
         charts.lengths(found["lengths"], found["cutoff_len"])
     notices("warning", warnings)
-    findings.matches("leak", "Test records that are trained on make a model look better.", *found["leaks"])
-    findings.matches("duplicate", "Each repeats an earlier record.", *found["duplicate_records"])
+    drops = reword(f"--deduplicate {'has dropped' if found['deduplicate'] else 'would drop'}")
+    leaks = f"A leak makes a model look better than it is. {drops} the training records."
+    findings.matches("leak", leaks, *found["leaks"])
+    findings.matches("duplicate", f"{drops} the later records.", *found["duplicate_records"])
     for report in (report for report in found["data"] if report["bad"]):
         count = len(report["bad_rows"])
         listed = "" if count == report["bad"] else f" These are the first {count:,}."

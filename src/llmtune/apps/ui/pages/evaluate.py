@@ -80,8 +80,8 @@ class Evaluation:
             form.show_default("max_new_tokens", str(DecodingOptions.model_fields["max_new_tokens"].default))
         further = (options_for(Use.EVAL) & _OPTIONS.keys()) - {*_FIXED, "hub_token", *COLUMNS[self._kind]}
         form.further_fields({name: _OPTIONS[name] for name in further})
-        self._checker.draw_pickers()
         UploadBox(workspace, form)
+        self._checker.draw_pickers()
 
     def _settings(self) -> Settings:
         name = self._first.name
