@@ -25,10 +25,10 @@ _ICONS = {
     "good": "check_circle_outline",
     "info": "info_outline",
 }
-# Text that an input method is still composing reaches the app only when its field loses the focus.
+# Text that an input method is still composing is sent only a tick after its field has lost the focus.
 _CLICK = """e => {
 if (document.activeElement.qComposing) document.activeElement.blur();
-if (!(e.detail > 1)) emit();
+if (!(e.detail > 1)) setTimeout(emit);
 }"""
 _MOST_CHARACTERS = 100_000
 SECONDS_BETWEEN_LOOKS = 1.0
