@@ -151,6 +151,7 @@ def main() -> None:
 
     settings = {
         "ppo": {
+            "ppo_lambda": 0.95,
             "reward_model": reward_run,
             "dataset": prompts,
             "max_new_tokens": NEW_TOKENS,
