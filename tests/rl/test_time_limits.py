@@ -113,7 +113,7 @@ def test_a_reward_that_no_signal_reaches_saves_and_resumes_to_the_unbroken_run(t
     assert curve(resumed, "reward") == curve(unbroken, "reward") and curve(unbroken, "calls") == [1, 2]
 
 
-def test_the_worker_flushes_its_files_and_ends_with_its_subprocesses(tmp_path):
+def test_the_worker_flushes_its_files_and_ends_quietly_with_its_subprocesses(tmp_path, capfd):
     (tmp_path / "tools.py").write_text(
         "import subprocess\n"
         "log = open(__file__ + '.log', 'w')\n"
@@ -127,4 +127,4 @@ def test_the_worker_flushes_its_files_and_ends_with_its_subprocesses(tmp_path):
     del toolbox
     psutil.wait_procs([sleeper], timeout=2)
     assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
-    assert (tmp_path / "tools.py.log").read_text() == "started"
+    assert (tmp_path / "tools.py.log").read_text() == "started" and not capfd.readouterr().err

@@ -1,5 +1,6 @@
 """Keeps the user's code in a worker process, so that the run outlives whatever that code does."""
 
+import atexit
 import gc
 import json
 import os
@@ -109,7 +110,8 @@ def _close(connection: Connection, process: subprocess.Popen[bytes], stack: Exit
 
 def serve() -> None:
     """Is the worker's main function."""
-    gc.freeze()  # collecting the libraries' objects would slow both its start and its exit
+    gc.freeze()  # collecting the libraries' objects would slow its start
+    atexit.register(gc.unfreeze)  # or Triton would print its objects as leaked
     gc.enable()
     connection = Connection(int(sys.argv[2]))
     os.set_inheritable(connection.fileno(), False)  # or a tool's subprocess would hide the worker's end
