@@ -88,8 +88,8 @@ def confusion(items: Sequence[Item]) -> dict[str, dict[str, dict[str, int]]]:
 
 def _bootstrap(sides: Sequence[Sequence[Item]], summary: Summary) -> dict[str, tuple[float, float]]:
     """Runs a percentile bootstrap. It resamples indices into both sides, which keeps their items paired."""
-    from scipy.sparse import csr_array  # type: ignore[import-untyped]
-    from scipy.stats import bootstrap  # type: ignore[import-untyped]
+    from scipy.sparse import csr_array
+    from scipy.stats import bootstrap
 
     count = len(sides[0])
 

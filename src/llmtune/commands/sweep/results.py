@@ -120,7 +120,7 @@ def _behind(trial: Trial, sweep: SweepResult) -> Difference | None:
     n - 1 degrees of freedom (Kott, 2001). The winner was picked from all the trials, so Bonferroni's
     correction divides the error rate among its rivals.
     """
-    from scipy.special import stdtrit  # type: ignore[import-untyped]
+    from scipy.special import stdtrit
 
     winner = sweep.winner
     if not winner or winner.score is None or trial is winner:
