@@ -26,6 +26,15 @@ def edited(text):
     return " ".join([*words[:9], "changed", *words[10:]])
 
 
+def mistyped(text):
+    words = text.split()
+    return " ".join([*words[:9], f"{words[9]}s", *words[10:]])
+
+
+def asking(question, answer="Yes"):
+    return chat(f"{prose(1, 80)} {question}", answer)
+
+
 def found(training, evaluation=(), is_text=False):
     """Gives the duplicates, or with `evaluation` the leaks, as the two records' indices and the kind."""
     sources = [Source("", items=rows, is_text=is_text) for rows in (training, evaluation)]
@@ -46,6 +55,22 @@ def calling(city):
     return {"messages": [{"role": "user", "content": prose(1)}, {"role": "assistant", "tool_calls": [call]}]}
 
 
+def trace(name="read_file", path="notes", remark="Looking."):
+    call = {"type": "function", "function": {"name": name, "arguments": {"path": path}}}
+    messages = [
+        {"role": "user", "content": prose(1)},
+        {"role": "assistant", "content": remark, "tool_calls": [call]},
+        {"role": "tool", "content": "ok"},
+        {"role": "assistant", "content": prose(2)},
+    ]
+    return {"messages": messages}
+
+
+def reasoned(label):
+    turn = {"role": "assistant", "reasoning_content": prose(2), "content": label}
+    return {"messages": [{"role": "user", "content": prose(1)}, turn]}
+
+
 CHINESE = "灯塔守护人每天傍晚都会爬上高高的台阶点亮那盏灯然后在日志里写下风向和海浪的情况"
 FORM = dict(zip(WORDS[:12], WORDS[12:24], strict=True))
 
@@ -61,10 +86,25 @@ FORM = dict(zip(WORDS[:12], WORDS[12:24], strict=True))
         ),
         (chat("2+3", "5"), {"instruction": "2 + 3", "input": "", "output": "5", "id": 7}, "same"),
         ({"prompt": "Go.", "id": 1}, {"prompt": "go", "id": 2}, "same"),
-        (chat(prose(1), "billing"), chat(edited(prose(1)), "billing"), "near"),
+        (chat(prose(1), "billing"), chat(mistyped(prose(1)), "billing"), "near"),
+        (asking("Is the data set grey?"), asking("Is teh dataset grey?"), "near"),
+        (asking("Which colour arrived?"), asking("Which color arrivad?"), "near"),
+        (asking("Explain it.", prose(2)), asking("Describe it.", edited(prose(2))), "near"),
+        (trace(remark=prose(3)), trace(remark=edited(prose(3))), "near"),
         (chat(prose(1), "billing"), chat(f"{prose(1)} Many thanks in advance.", "billing"), "near"),
         (chat("Go on.", prose(1)), chat("Please go on.", edited(prose(1))), "near"),
-        (chat(CHINESE, "好"), chat(CHINESE.replace("傍晚", "夜晚"), "好"), "near"),
+        (chat("写", CHINESE), chat("写", CHINESE.replace("傍晚", "夜晚")), "near"),
+        (chat(CHINESE, "好"), chat(f"请问{CHINESE}", "好"), "near"),
+        (chat(CHINESE, "好"), chat(CHINESE.replace("傍晚", "夜晚"), "好"), None),
+        (trace(), trace(name="delete_file"), None),
+        (trace(), trace(path="notes/old"), None),
+        (trace(remark="Safe."), trace(remark="Risky."), None),
+        (reasoned("guilty"), reasoned("innocent"), None),
+        (
+            chat(prose(1), f'{prose(2)} <tool_call>{{"name": "read"}}</tool_call>'),
+            chat(prose(1), f'{prose(2)} <tool_call>{{"name": "delete"}}</tool_call>'),
+            None,
+        ),
         (pair(prose(2), prose(3)), pair(edited(prose(2)), prose(3)), "near"),
         (chat("2+3", "5"), chat("2*3", "5"), None),
         (chat("Round 1.5", "2"), chat("Round 15", "2"), None),
@@ -92,6 +132,39 @@ def test_two_records_are_duplicates_or_not(first, second, kind):
     assert found([first, second]) == ([(1, 0, kind)] if kind else [])
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("Is Alice older than Bob?", "Is Alice taller than Bob?"),
+        ("Is Alice older than Bob?", "Is Bob older than Alice?"),
+        ("Is it older?", "Is it colder?"),
+        ("Is it in Iran?", "Is it in Iraq?"),
+        ("Did it increase?", "Did it decrease?"),
+        ("Where was she born?", "When was she born?"),
+        ("Which is true?", "Which is not true?"),
+        ("Which is true?", "Which isn't true?"),
+        ("Summarize.", "Translate."),
+    ],
+)
+def test_another_question_about_a_passage_is_no_duplicate_and_no_leak(first, second):
+    for passage in (prose(1, 80), f"{prose(1, 80)} {first} {prose(2)} {second} {prose(3)}"):
+        prompts = f"{passage} {first}", f"{passage} {second}"
+        assert found([chat(prompt, "Yes") for prompt in prompts]) == []
+        assert found([{"prompt": prompt} for prompt in prompts]) == []
+        assert found([chat(prompts[0], "Oslo")], [chat(prompts[1], "In May")]) == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        *(("3 million", "3 billion"), ("third", "fifth"), ("两", "零"), ("$5", "€5")),
+        *(("x ≤ y", "x ≥ y"), ("x & y", "x | y"), ("x != y", "x y")),
+    ],
+)
+def test_another_number_or_operator_is_no_light_edit(first, second):
+    assert found([chat(prose(1), f"{prose(2)} {text}") for text in (first, second)]) == []
+
+
 def test_images_count_by_their_content(tmp_path):
     for name, content in {"a": b"sea", "b": b"sky", "c": b"sea"}.items():
         (tmp_path / name).write_bytes(content)
@@ -108,7 +181,7 @@ def test_documents_count_by_their_text_alone():
 def test_a_template_hides_no_duplicate_makes_none_and_causes_no_comparisons(monkeypatch):
     compared, are_near = [], near._are_near
     monkeypatch.setattr(near, "_are_near", lambda *args: compared.append(1) or are_near(*args))
-    texts = [prose(number, 30) for number in range(300)] + [edited(prose(7, 30))]
+    texts = [prose(number, 30) for number in range(300)] + [mistyped(prose(7, 30))]
     rows = [chat(f"{prose(-1, 300)} {text} {prose(-2)}", prose(-3), system=prose(-4, 300)) for text in texts]
     assert found(rows) == [(300, 7, "near")] and len(compared) == 1
 
@@ -127,7 +200,7 @@ def test_a_leak_may_have_another_completion_or_lack_the_shared_system_prompt():
     training += [chat("Write a poem.", prose(number)) for number in range(100, 110)]
     evaluation = [
         {"question": prose(3)},
-        chat(edited(prose(4)), "4"),
+        chat(mistyped(prose(4)), "4"),
         chat("Write a poem.", "No."),
         training[-1],
     ]
@@ -137,7 +210,7 @@ def test_a_leak_may_have_another_completion_or_lack_the_shared_system_prompt():
 @pytest.fixture
 def leaky(tmp_path):
     rows = [chat(prose(number, 20), "Yes") for number in range(6)]
-    training = [*rows, chat(prose(0, 20).upper(), "yes "), chat(edited(prose(1, 20)), "Yes")]
+    training = [*rows, chat(prose(0, 20).upper(), "yes "), chat(mistyped(prose(1, 20)), "Yes")]
     evaluation = [chat(f"{prose(2, 20)} ", "YES"), chat(prose(3, 20), "No"), chat("New?", "Yes")]
     return {
         "dataset": write_records(tmp_path / "train.jsonl", training),
@@ -215,6 +288,35 @@ def test_a_run_that_an_earlier_release_began_reports_no_count(train, tmp_path, m
         patch.setattr(TrainedRecords, "save", lambda *_: None)
         train([Crash(2)], **flags)
     assert overlap(train(**flags).output_dir, CHATS) is None
+
+
+def test_eval_finds_a_record_that_was_trained_under_a_system_prompt(train):
+    run = train(dataset=[chat(word, "Yes", system="Be brief.") for word in WORDS[:4]]).output_dir
+    assert overlap(run, [{"question": word, "answer": "Yes"} for word in WORDS[1:6]]) == (5, 3, 3)
+    assert overlap(run, [chat(word, "Yes", system="Is it rude?") for word in WORDS[1:6]]) == (5, 0, 3)
+
+
+@pytest.mark.parametrize("kind", ["run", "export", "earlier release", "in memory"])
+def test_eval_counts_all_that_a_parent_was_trained_on_or_nothing(kind, train, export, tmp_path):
+    rows = [chat(word, "Yes") for word in WORDS[:4]]
+    result = train(dataset=rows, finetuning_type="full")
+    if kind == "earlier release":
+        (result.output_dir / "trained_records.npy").unlink()
+    parent = (
+        export(result) if kind == "export" else result.model if kind == "in memory" else result.output_dir
+    )
+    run = train(model_name_or_path=parent, finetuning_type="lora").output_dir
+    assert overlap(run, rows) == ((4, 4, 4) if kind == "run" else None)
+
+
+def test_a_count_survives_a_resume_without_the_parent(train, tmp_path):
+    rows = [chat(word, "Yes") for word in WORDS[:4]]
+    parent = train(dataset=rows, finetuning_type="full").output_dir
+    flags = {"model_name_or_path": parent, "finetuning_type": "full", "output_dir": tmp_path / "child"}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(2)], save_steps=1, **flags)
+    shutil.rmtree(parent)
+    assert overlap(train(save_steps=1, **flags).output_dir, rows) == (4, 4, 4)
 
 
 def test_eval_counts_through_a_deleted_parent(train, command, chat_model, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def first_experts(model):
 
 def as_released(run):
     """Takes out of a run what earlier releases did not record, and gives it their version."""
-    unrecorded = "quantize_experts", "lora_expert_rank"
+    unrecorded = "quantize_experts", "lora_expert_rank", "interleave_by", "deduplicate"
     for file in run.glob("**/llmtune.yaml"):
         lines = file.read_text().replace("format_version: 3", "format_version: 2").splitlines(keepends=True)
         file.write_text("".join(line for line in lines if not line.startswith(unrecorded)))
@@ -222,6 +222,10 @@ def test_a_released_run_keeps_its_16_bit_experts(overwrite, moe, train, export, 
             train(quantize_experts=True, **command)
         with pytest.raises(UsageError, match="--lora_expert_rank was 0"):
             train(lora_expert_rank=2, **command)
+        with pytest.raises(UsageError, match="--deduplicate was false"):
+            train(deduplicate=True, **command)
+        with pytest.raises(UsageError, match='--interleave_by was "examples"'):
+            train(interleave_by="tokens", **command)
     with pytest.raises(ConnectionAbortedError):
         train([Crash(4)], **command)
     assert_same(train(**command).model, unbroken.model)

@@ -54,7 +54,7 @@ class Example:
 
     index: int  # of the record that it came from or starts in, counted from 0
     sequences: list[TokenSequence]
-    # For each record that starts in it, a hash of that record and one of its prompt.
+    # For each record that starts in it, hashes of that record, its prompt, and it without its system prompt.
     record_keys: Sequence[Sequence[int]] = field(default=(), kw_only=True, compare=False, repr=False)
     is_divisible: ClassVar[bool] = False  # no loss needs the fields that a subclass adds
 

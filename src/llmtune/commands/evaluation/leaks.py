@@ -12,14 +12,16 @@ from llmtune.runs.store.trained_records import TrainedRecords
 
 
 def overlap_with(source: ModelSource, examples: Iterable[Example]) -> Overlap | None:
-    """Returns None if the model keeps no account of its training data, or the task has no records."""
+    """Returns None if the model has no full account of its training data, or the task has no records."""
     trained = TrainedRecords()
     trained.add_model(source)
-    if not (trained and (pairs := [keys for example in examples for keys in example.record_keys])):
+    if not (trained and trained.is_complete):
         return None
-    keys, prompt_keys = numpy.array(pairs, numpy.uint64).T
+    if not (records := [keys for example in examples for keys in example.record_keys]):
+        return None
+    keys, prompt_keys, _ = numpy.array(records, numpy.uint64).T
     trained_keys, trained_prompts = trained.distinct().T
     prompts, completions = numpy.unique(trained_prompts[trained_prompts != 0], return_counts=True)
     is_trained = numpy.isin(keys, trained_keys)
-    has_prompt = numpy.isin(prompt_keys, prompts[completions <= most_completions(len(trained_keys))])
-    return Overlap(len(pairs), int(is_trained.sum()), int((is_trained | has_prompt).sum()))
+    has_prompt = numpy.isin(prompt_keys, prompts[completions <= most_completions(completions.sum())])
+    return Overlap(len(records), int(is_trained.sum()), int((is_trained | has_prompt).sum()))

@@ -66,6 +66,7 @@ def _identity(stored: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, An
     identity = with_current_names(stored, run)
     identity["sharding"] = re.sub(r"(-[123])? on \d+ processes$", "", identity["sharding"])
     implied = unrecorded_defaults(identity) | {"quantize_experts": False}
+    implied |= {"interleave_by": "examples", "deduplicate": False}
     implied |= {name: run[name] for name in run.keys() & {"lora_expert_rank"}}
     return identity | {name: value for name, value in implied.items() if identity.get(name) is None}
 

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -31,6 +31,9 @@ _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # these scripts have no spaces, so e
 _IGNORED = "\\s.,;:!?\"'`\xab\xbb\xad\u2018-\u201f\u3001\u3002\u200b-\u200f\u2060\ufeff"
 # Any other symbol is a word, because 2+3 is not 2*3. So is a hyphen, unless it joins two letters.
 _WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?: |(?<=[^\W\d])-(?=[^\W\d]))?")
+_JSON_OBJECT = re.compile(r'\{\s*"')
+_SHORTEST_PROSE = 15  # words. A shorter completion is a label.
+_PROSE_SAMPLE = 200  # characters, which are enough to hold those words
 _SYSTEM_ROLES = ("system", "developer")
 _ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
 
@@ -44,6 +47,7 @@ class Content(NamedTuple):
     images: list[str]  # their digests
     labels: str  # whatever else is learned from, such as a verdict or a reward's columns
     opening: str  # as it was written
+    turns: Sequence[Message] = ()  # all of the assistant's, also those within the prompt
 
     @property
     def key(self) -> int:
@@ -51,8 +55,21 @@ class Content(NamedTuple):
 
     @property
     def prompt_key(self) -> int:
-        """Returns 0 if there is no prompt."""
-        return key_of(self.system, self.prompt, *self.images) if self.prompt else 0
+        """Leaves out the system prompt, which evaluation data often lacks. It is 0 without a prompt."""
+        return key_of(self.prompt, *self.images) if self.prompt else 0
+
+    def decisions(self) -> Iterator[str]:
+        """Yields the tool calls, labels and JSON of every turn. In those, any edit teaches something else."""
+        for turn in self.turns:
+            text = turn["content"] or ""
+            if is_prose(_words(text[:_PROSE_SAMPLE])):
+                text = text[start.start() : text.rfind("}")] if (start := _JSON_OBJECT.search(text)) else ""
+            if words := _words(_calls(turn) + text):
+                yield words
+
+
+def is_prose(words: str) -> bool:
+    return words.count(" ") + 1 >= _SHORTEST_PROSE and not words.startswith(("{", "[", "json {"))
 
 
 def key_of(*texts: str) -> int:
@@ -92,6 +109,7 @@ def content_of(record: Record) -> Content:
         [image_digest(image, record.folder) for image in images_in(first)],
         _as_json(labels),
         opening or _text(first),
+        [message for chat in chats for message in chat.messages if message["role"] == "assistant"],
     )
 
 
@@ -114,9 +132,12 @@ def _read(record: Record, labels: dict[str, Any]) -> tuple[list[Chat], list[str]
 def _text(messages: Sequence[Message]) -> str:
     parts = []
     for message in messages:
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        parts += [_as_json(calls), message.get(REASONING), message["content"]]
+        parts += [_calls(message), message.get(REASONING), message["content"]]
     return "\n".join(filter(None, parts))
+
+
+def _calls(message: Message) -> str:
+    return _as_json([call["function"] for call in message.get("tool_calls", ())])
 
 
 def _as_json(value: Any) -> str:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy
 
-from llmtune.data.duplicates.content import Content, content_of, key_of
+from llmtune.data.duplicates.content import Content, content_of, is_prose, key_of
 from llmtune.data.duplicates.near import NOTHING, Sketch, near_pairs, shingles, template_uses
 from llmtune.data.readers.records import numbered
 from llmtune.data.readers.sources import Source
 from llmtune.result import Match
 
 _EXCERPT = 80  # characters
-_SHORTEST_PROSE = 15  # words. A shorter completion is a label.
 _REPEATS = "were dropped by --deduplicate: they repeat an earlier record"
 _LEAKS = "were dropped by --deduplicate: they match the evaluation data"
 
@@ -50,9 +49,7 @@ def find_members(sources: Sequence[Source], by_line: bool, by_prompt: bool) -> l
             if key not in sketches:
                 sketches[key], prompt = _sketch(content)
                 if by_prompt and content.prompt:
-                    prompts[key] = _Prompt(
-                        key_of(content.prompt, *content.images), key_of(content.system), prompt
-                    )
+                    prompts[key] = _Prompt(content.prompt_key, key_of(content.system), prompt)
 
     keys = list(sketches)
     near = [(keys[first], keys[second]) for first, second in near_pairs(list(sketches.values()))]
@@ -68,15 +65,15 @@ def find_members(sources: Sequence[Source], by_line: bool, by_prompt: bool) -> l
 def _sketch(content: Content) -> tuple[Sketch, Sketch]:
     """Returns the sketches of the record and of its prompt."""
     prompt, prompt_numbers = shingles(content.prompt, 0)
-    exact, completions = [content.system, prompt_numbers, *content.images, content.labels], [NOTHING]
+    exact = [content.system, prompt_numbers, *content.images, content.labels, *content.decisions()]
+    completions = [NOTHING]
     for part, words in enumerate(content.completions, 1):
         hashes, numbers = shingles(words, part)
-        is_prose = words.count(" ") + 1 >= _SHORTEST_PROSE and not words.startswith(("{", "[", "json {"))
-        exact.append(numbers if is_prose else words)
+        exact.append(numbers if is_prose(words) else words)
         completions.append(hashes)
     return (
-        Sketch(key_of(*exact), prompt, numpy.concatenate(completions)),
-        Sketch(key_of(prompt_numbers, *content.images), prompt),
+        Sketch(key_of(*exact), content.prompt, prompt, numpy.concatenate(completions)),
+        Sketch(key_of(prompt_numbers, *content.images), content.prompt, prompt),
     )
 
 

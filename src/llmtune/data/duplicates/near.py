@@ -7,6 +7,7 @@ time is linear.
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,16 +15,20 @@ import numpy
 from numpy.typing import NDArray
 
 from llmtune.data.duplicates.content import key_of
+from llmtune.data.duplicates.edits import asks_the_same
 
 SIMILARITY = 0.7  # the share of their shingles that near duplicates have in common
 _BANDS, _ROWS = 16, 4  # these propose 99% of the pairs that are so similar
 _FEWEST_USES, _MOST_USES = 4, 20
 _LABEL_SHARE = 0.001  # of the records
-_PASSAGE = 4  # shingles, which two words in a row change
+_LONG_COMPLETION = 30  # shingles. Two different questions do not get so many in common by chance.
 _NUMBER = re.compile(
-    r".*\d.*|[-+*/=<>^%\xd7\xf7\u2212]|[〇一二三四五六七八九十百千万]|zero|one|two|three|four|five|six|seven|eight"
-    r"|nine|ten|eleven|twelve|(thir|four|for|fif|six|seven|eigh|nine|twen)(teen|ty)|hundred|thousand|half|twice"
+    r".*\d.*|[-*/^%&]|!=|[〇零一二两三四五六七八九十百千万亿半]|zero|one|two|three|four|five|six|seven|eight|nine|ten"
+    r"|eleven|twelve|first|second|third|(four|fif|six|seven|eigh|nin|ten|eleven|twelf)th"
+    r"|(thir|four|for|fif|six|seven|eigh|nine|twen)(teen|ty|teenth|tieth)"
+    r"|(dozen|hundred|thousand|(m|b|tr)illion)(th)?s?|half|quarter|twice|thrice|double|triple"
 )
+_SYMBOL_CATEGORIES = ("Sm", "Sc")  # of mathematics and currencies
 _ODD_FACTORS = numpy.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D], numpy.uint32)
 
 Hashes = NDArray[numpy.uint32]
@@ -32,7 +37,8 @@ NOTHING: Hashes = numpy.empty(0, numpy.uint32)
 
 class Sketch(NamedTuple):
     exact: int  # a hash of all that must not differ, such as numbers and labels
-    prompt: Hashes  # of its shingles, in order
+    prompt_words: str
+    prompt: Hashes  # of its shingles
     completion: Hashes = NOTHING
 
     def distinct(self) -> Hashes:
@@ -56,7 +62,8 @@ def shingles(words: str, part: int) -> tuple[Hashes, str]:
 @functools.lru_cache(maxsize=2**17)
 def _hash(word: str) -> int:
     """The lowest bit marks a number or an operator."""
-    return key_of(word) & 0xFFFFFFFE | bool(_NUMBER.fullmatch(word))
+    is_symbol = unicodedata.category(word[0]) in _SYMBOL_CATEGORIES
+    return key_of(word) & 0xFFFFFFFE | bool(is_symbol or _NUMBER.fullmatch(word))
 
 
 def near_pairs(sketches: Sequence[Sketch]) -> Iterator[tuple[int, int]]:
@@ -104,21 +111,13 @@ def _are_near(first: Sketch, second: Sketch, template: set[int], frequent: set[i
         has_labels = (one - other) & frequent and (other - one) & frequent
         return not has_labels and shared >= SIMILARITY * (shared + different)
 
-    ordered = first.prompt.tolist(), second.prompt.tolist()
-    prompts = set(ordered[0]), set(ordered[1])
-    # Two questions about one long passage are different records, however much they share.
-    if _has_passages(ordered[0], prompts[1]) and _has_passages(ordered[1], prompts[0]):
-        return False
+    prompts = set(first.prompt.tolist()), set(second.prompt.tolist())
     completions = set(first.completion.tolist()), set(second.completion.tolist())
+    is_confirmed = len((completions[0] & completions[1]) - template) >= _LONG_COMPLETION
     return (
         first.exact == second.exact
         and is_similar(*completions)
         and is_similar(prompts[0] | completions[0], prompts[1] | completions[1])
+        # Two questions about one long passage are different records, however much they share.
+        and asks_the_same(first.prompt_words, second.prompt_words, allows_synonyms=is_confirmed)
     )
-
-
-def _has_passages(text: list[int], other: set[int]) -> bool:
-    """Tells whether what the other lacks of a text is passages, rather than single words."""
-    is_shared = bytes(map(other.__contains__, text))
-    passages = (b"\1" + is_shared).count(b"\1\0")
-    return is_shared.count(0) >= _PASSAGE * passages > 0

@@ -79,7 +79,8 @@ def _encode(encoder: Encoder, records: Iterator[tuple[int, Record]], report: Rep
                 report.kept += record.is_counted
                 report.cut += report.last_cut == record.where
                 content = content_of(record)
-                yield replace(example, record_keys=[[content.key, content.prompt_key]])
+                keys = [content.key, content.prompt_key, content._replace(system="").key]
+                yield replace(example, record_keys=[keys])
 
 
 def _encode_one(encoder: Encoder, index: int, record: Record, report: Report) -> Example | None:

@@ -135,7 +135,8 @@ class RunDirectory:
     def settle_base(self, model: PreTrainedModel | PeftModel, source: ModelSource, is_changed: bool) -> None:
         self._adapters, self._images = source.adapters, source.images
         self._first_model = provenance.first_model(source.location, source.origin, source.options)
-        if self.writes and not source.options.train_from_scratch:
+        is_resumed = bool(self._trained_records)  # then its parents count already, and may be gone
+        if self.writes and not (source.options.train_from_scratch or is_resumed):
             self._trained_records.add_model(source)
         if isinstance(model, PeftModel):
             self._base = settle_base(self.path, model, source, is_changed, self.writes)
