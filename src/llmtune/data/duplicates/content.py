@@ -31,11 +31,11 @@ _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # these scripts have no spaces, so e
 _IGNORED = "\\s.,;:!?\"'`\xab\xbb\xad\u2018-\u201f\u3001\u3002\u200b-\u200f\u2060\ufeff"
 # Any other symbol is a word, because 2+3 is not 2*3. So is a hyphen, unless it joins two letters.
 _WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?: |(?<=[^\W\d])-(?=[^\W\d]))?")
+_SYSTEM_ROLES = ("system", "developer")
+_ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
 _JSON_OBJECT = re.compile(r'\{\s*"')
 _SHORTEST_PROSE = 15  # words. A shorter completion is a label.
 _PROSE_SAMPLE = 200  # characters, which are enough to hold those words
-_SYSTEM_ROLES = ("system", "developer")
-_ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
 
 
 class Content(NamedTuple):
