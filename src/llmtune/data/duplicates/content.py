@@ -30,7 +30,8 @@ from llmtune.errors import UsageError
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # these scripts have no spaces, so each character is a word
 _IGNORED = "\\s.,;:!?\"'`\xab\xbb\xad\u2018-\u201f\u3001\u3002\u200b-\u200f\u2060\ufeff"
 # Any other symbol is a word, because 2+3 is not 2*3. So is a hyphen, unless it joins two letters.
-_WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?: |(?<=[^\W\d])-(?=[^\W\d]))?")
+_WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?:(?<=[^\W\d])-(?=[^\W\d]))?")
+_LONGEST_CACHED = 24  # characters between two spaces
 _SYSTEM_ROLES = ("system", "developer")
 _ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
 _JSON_OBJECT = re.compile(r'\{\s*"')
@@ -145,8 +146,14 @@ def _as_json(value: Any) -> str:
 
 
 def _words(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join(_WORD.findall(text) or text.split())
+    pieces = unicodedata.normalize("NFKC", text).casefold().split()
+    words = [_cached_split(piece) if len(piece) <= _LONGEST_CACHED else _split(piece) for piece in pieces]
+    return " ".join(filter(None, words)) or " ".join(pieces)
 
 
+def _split(piece: str) -> str:
+    return " ".join(_WORD.findall(piece))
+
+
+_cached_split = functools.lru_cache(maxsize=2**15)(_split)  # most pieces recur
 _cached_words = functools.lru_cache(maxsize=16)(_words)
