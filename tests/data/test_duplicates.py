@@ -158,7 +158,7 @@ def test_another_question_about_a_passage_is_no_duplicate_and_no_leak(first, sec
     ("first", "second"),
     [
         *(("3 million", "3 billion"), ("third", "fifth"), ("两", "零"), ("$5", "€5")),
-        *(("x ≤ y", "x ≥ y"), ("x & y", "x | y"), ("x != y", "x y")),
+        *(("x ≤ y", "x ≥ y"), ("x & y", "x | y"), ("x != y", "x y"), ("10²", "102"), ("2¹⁰", "210")),
     ],
 )
 def test_another_number_or_operator_is_no_light_edit(first, second):

@@ -31,6 +31,7 @@ _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # these scripts have no spaces, so e
 _IGNORED = "\\s.,;:!?\"'`\xab\xbb\xad\u2018-\u201f\u3001\u3002\u200b-\u200f\u2060\ufeff"
 # Any other symbol is a word, because 2+3 is not 2*3. So is a hyphen, unless it joins two letters.
 _WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?:(?<=[^\W\d])-(?=[^\W\d]))?")
+_EXPONENT = re.compile("[\xb2\xb3\xb9\u2070-\u207f]+")
 _LONGEST_CACHED = 24  # characters between two spaces
 _SYSTEM_ROLES = ("system", "developer")
 _ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
@@ -146,6 +147,8 @@ def _as_json(value: Any) -> str:
 
 
 def _words(text: str) -> str:
+    if not text.isascii():
+        text = _EXPONENT.sub(r"^\g<0>", text)  # or NFKC would make 10² the same as 102
     pieces = unicodedata.normalize("NFKC", text).casefold().split()
     words = [_cached_split(piece) if len(piece) <= _LONGEST_CACHED else _split(piece) for piece in pieces]
     return " ".join(filter(None, words)) or " ".join(pieces)
