@@ -137,6 +137,7 @@ def test_a_run_outlives_the_app_holds_up_the_next_and_resumes_to_the_commands_we
     monkeypatch.chdir(app.folder)
     assert main([word.replace("runs/long", "runs/typed") for word in command[1:]]) == 0
     has_status(page, "finished")
+    assert (app.folder / "runs/long/llmtune_ui/train/log.txt").read_text().count("Resuming from") == 1
     weights = [load_file(f"runs/{name}/adapter_model.safetensors") for name in ("long", "typed")]
     torch.testing.assert_close(*weights)
 

@@ -157,15 +157,16 @@ def test_a_correction_gets_its_own_line_and_only_the_turns_that_the_models_had_r
 
 def test_errors_and_decoding_settings_survive_a_reload(page, app, run):
     (app.folder / run / "model.safetensors").write_text("damaged")
-    visit(page, app, f"/chat?run={run}")
-    page.get_by_text("Decoding", exact=True).click()
+    for tab in (other := page.context.new_page(), page):
+        visit(tab, app, f"/chat?run={run}")
+        tab.get_by_text("Decoding", exact=True).click()
     page.get_by_label("Message").fill("Hi")
     page.get_by_label("Length", exact=True).fill("3")
     press(page, "Send")
     expect(page.locator(".reply").first).to_contain_text("damaged")
     expect(page.get_by_role("button", name="Send")).to_be_visible()
-    enter(page, "Temperature", "hot")
-    expect(field(page, "Temperature")).to_contain_text("cannot be 'hot'")
+    enter(other, "Temperature", "hot")
+    expect(field(other, "Temperature")).to_contain_text("cannot be 'hot'")
     page.reload()
     expect(page.locator(".reply").first).to_contain_text("damaged")
     expect(field(page, "Temperature")).to_contain_text("cannot be 'hot'")

@@ -25,6 +25,7 @@ from browsing import (
     visit,
 )
 from llmtune.core.atomic import SCRATCH
+from web import waiting_job
 
 pytestmark = pytest.mark.browser
 
@@ -41,7 +42,8 @@ def holds(page, label, text):
 
 
 def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app):
-    visit(page, app, "/new")
+    for tab in (other := page.context.new_page(), page):
+        visit(tab, app, "/new")
     enter(page, "Model", "tiny")
     page.get_by_role("radio", name="grpo").click()
     expect(field(page, "Reward function")).to_be_visible()
@@ -54,6 +56,9 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     assert not (app.folder / "imported").exists()
     pick(page, "Reward function", "rewards/score.py:length")
     type_in(page, "Learning rate", "3e-5")
+    enter(other, "Epochs", 2)  # in a tab that has seen none of that
+    expect(other.locator(".code").first).to_contain_text("--num_train_epochs 2")
+    other.close()
     page.get_by_role("link", name="Look at the data first").click()
     form = (draft := app.folder / ".llmtune_ui/draft.yaml").read_text()
     press(page, "Try the sample data")
@@ -71,6 +76,7 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     expect(page.locator(".notice.info")).to_contain_text("“Reward function”")
     is_checked(page)
     expect(command).not_to_contain_text("score.py")
+    holds(page, "Epochs", "2")
     page.get_by_role("radio", name="grpo").click()
     expect(command).to_contain_text("score.py")
     press(page, "Reset")
@@ -103,12 +109,20 @@ def test_every_mistake_is_marked_and_start_takes_what_was_just_typed_and_asks_be
     page.get_by_role("button", name="Start").click(click_count=2, delay=100)
     expect(page.get_by_role("heading", name="Replace runs/old?")).to_be_visible()
     assert not (app.folder / "runs/old/llmtune_ui").exists()
+    with waiting_job(app.folder, "runs/old", "export", {}):
+        press(page, "Replace the run")
+        expect(page.locator(".q-notification")).to_contain_text("runs/old is in use")
+    press(page, "Close")
+    press(page, "Start")
     (obstacle := app.folder / "runs/old" / SCRATCH).touch()
     press(page, "Replace the run")
     cause = re.compile("Cannot write to .*runs/old: .*File exists.*was to replace is still here", re.S)
     expect(page.get_by_role("alert")).to_contain_text(cause)
     expect(page.get_by_role("alert")).not_to_contain_text(re.compile("disk|room"))
     obstacle.unlink()
+    with waiting_job(app.folder, "runs/old", "eval", {}):
+        press(page, "Resume")
+        expect(page.locator(".q-notification")).to_contain_text("runs/old is in use")
     page.get_by_role("button", name="Resume").dblclick()
     has_status(page, "finished")
     [run] = llmtune.list_runs(app.folder / "runs/old")
@@ -121,6 +135,7 @@ def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app)
         press(page, "Reset")
     visit(page, app, "/data")
     enter(page, "Model", "tiny")
+    type_in(page, "Encoding", "cp1252")
     upload(page, "Upload", "tickets.csv", TICKETS)
     expect(page.locator(".notice.error .lines")).to_have_text("Choose “Prompt column” and “Response column”.")
     expect(field(page, "Response column")).to_be_in_viewport()
@@ -131,13 +146,24 @@ def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app)
     upload(page, "Upload", "tickets.csv", TICKETS.replace("Billing", "Sales"))
     press(page, "Replace")
     expect(page.locator(".sample mark")).to_have_text("Sales<|im_end|>")
+    holds(page, "Encoding", "cp1252")
     enter(page, "Data", "chats.jsonl")  # which has other columns
+    expect(page.get_by_text("“Encoding” cp1252 was for the earlier data")).to_be_visible()
+    holds(page, "Encoding", "")
+    press(page, "Close")
     expect(page.get_by_role("heading", name="Chat messages")).to_be_visible()
 
     entry = {"file_name": "tickets.csv", "columns": {"prompt": "Team, assigned", "response": "Body text"}}
     upload(page, "Upload", "dataset_info.json", json.dumps({"reversed": entry}))
     pick(page, "Data", "reversed")
     expect(page.locator(".sample mark")).to_have_text("Ticket 0<|im_end|>")
+
+    (shard := app.folder / "data/shards.jsonl/1.jsonl").parent.mkdir()
+    shard.touch()
+    upload(page, "Upload", "shards.jsonl", "{}")
+    expect(page.get_by_text("data/shards.jsonl is a folder")).to_be_visible()
+    assert shard.exists()
+    press(page, "Close")
 
     page.get_by_text("Uploaded files").click()
     press(page, "Remove data/tickets.csv")
@@ -163,6 +189,18 @@ def test_data_lists_duplicates_and_leaks_by_their_lines(page, app):
     press(page, "Train on this")
     is_checked(page)
     expect(page.locator(".tiles")).to_contain_text("Examples1Tokens")
+
+    other = page.context.new_page()
+    visit(other, app, "/data")
+    enter(other, "Data", "chats.jsonl")
+    expect(other.get_by_role("heading", name="Chat messages")).to_be_visible()
+    for label, text, shown in (("Epochs", "7", "chats.jsonl"), ("Data", "data/test.csv", "data/test.csv")):
+        enter(page, label, text)
+        expect(page.locator(".code").first).to_contain_text(re.compile(f"(epochs|--dataset) {text}"))
+        visit(other, app, "/data")
+        holds(other, "Data", shown)
+    press(other, "Previous form")
+    holds(other, "Data", "chats.jsonl")
 
 
 def test_an_evaluation_asks_for_columns_and_draws_the_fields_that_its_errors_name(page, app, trained):

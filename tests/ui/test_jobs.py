@@ -1,3 +1,5 @@
+import json
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -9,6 +11,7 @@ from llmtune.apps.cli.main import main
 from llmtune.apps.ui.jobs import Job
 from llmtune.apps.ui.workspace import Workspace
 from llmtune.runs import devices
+from mishaps import Crash
 from web import eventually
 
 
@@ -40,6 +43,28 @@ def test_a_page_that_is_behind_does_not_resume_a_finished_run(sft_run):
     with pytest.raises(llmtune.UsageError, match="is finished"):
         run.resume(sft_run.parent)
     assert not run.job.state()
+
+
+def test_resume_keeps_the_checkpoints_of_a_replacing_run_whose_data_has_changed(
+    settings, train, chats, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(Job, "_start_runner", lambda *_: None)  # the job's command runs in this process
+    data, job = shutil.copy(chats, tmp_path / "changing.jsonl"), Job(tmp_path / "run", "train")
+    flags = {"dataset": data, "output_dir": job.run, "overwrite_output_dir": True}
+    flags |= {"max_steps": 3, "save_steps": 1}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(3)], **flags)
+    job.submit(json.loads(json.dumps(settings(**flags), default=str)), tmp_path)
+    saved = {file: file.stat().st_mtime_ns for file in job.run.glob("checkpoint-*/*.safetensors")}
+    data.write_text("\n".join(chats.read_text().splitlines()[1:]))
+
+    monkeypatch.chdir(tmp_path)
+    Workspace(tmp_path).run("run").resume(tmp_path)
+    assert main(job.words(1)[2:]) != 0 and "--dataset has changed" in capsys.readouterr().err
+    shutil.copy(chats, data)
+    Workspace(tmp_path).run("run").resume(tmp_path)
+    assert main(job.words(1)[2:]) == 0
+    assert saved and all(file.stat().st_mtime_ns == stamp for file, stamp in saved.items())
 
 
 def test_an_export_ends_on_a_repeated_sigterm_and_a_further_one_spares_its_cleanup(monkeypatch):

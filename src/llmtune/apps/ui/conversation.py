@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from llmtune.apps.ui.settings import with_edit
 from llmtune.core import atomic
 from llmtune.core.text import as_line
 from llmtune.core.upgrade.chats import upgrade_chat
@@ -108,9 +109,9 @@ class Conversation:
                 if stored.id == turn.id:
                     stored.replies = turn.replies
 
-    def save_decoding(self, decoding: dict[str, Any]) -> None:
+    def save_decoding(self, decoding: dict[str, Any], name: str) -> None:
         with self._editing() as transcript:
-            transcript.decoding = dict(decoding)
+            transcript.decoding = with_edit(transcript.decoding, decoding, name)
 
     def clear(self) -> None:
         with self._editing() as transcript:

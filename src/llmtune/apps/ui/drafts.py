@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmtune.apps.field_types import takes_text
-from llmtune.apps.ui.settings import Settings, as_yaml, without_defaults
+from llmtune.apps.ui.settings import Settings, as_yaml, with_edit, without_defaults
 from llmtune.core import atomic
 from llmtune.core.config import dialects
 from llmtune.core.config.aliases import ALIASES, RENAMED
@@ -30,6 +30,10 @@ class Draft:
 
     def save(self, settings: Settings) -> None:
         atomic.write(self.file, as_yaml(settings))
+
+    def update(self, settings: Settings, name: str) -> None:
+        """Saves one of a form's settings. Another tab may have changed the others since it was opened."""
+        self.save(with_edit(self.read() or settings, settings, name))
 
     def replace(self, settings: Settings) -> None:
         if (current := self.read()) and current != settings:

@@ -28,7 +28,7 @@ class Form:
         self,
         values: Settings,
         on_change: Callable[[str], Any],
-        on_edit: Callable[[Settings], object] = lambda _: None,
+        on_edit: Callable[[Settings, str], object] = lambda *_: None,
     ) -> None:
         self.values, self._on_change, self._on_edit = values, on_change, on_edit
         self.labels: dict[str, str] = {}
@@ -72,7 +72,8 @@ class Form:
 
     def further_fields(self, options: Mapping[str, Option]) -> None:
         """Any of these options gets a field here once it is set, or a message names it."""
-        self._further = options, box("region fields")
+        offered = {name: options[name] for name in options if name != "hub_token"}  # a form is saved to disk
+        self._further = offered, box("region fields")
         self._offer(list(self.values))
 
     def set(self, name: str, entered: str | None, source: Field | None = None) -> None:
@@ -85,7 +86,7 @@ class Form:
             del self.values[name]
             for field in self._fields_of(name):
                 _display(field, "")
-            self._on_edit(self.values)
+            self._on_edit(self.values, name)
 
     def refresh(self, name: str = "") -> None:
         """Calls `on_change`, which gets no name if the change is outside the fields."""
@@ -149,7 +150,7 @@ class Form:
         for field in self._fields_of(name):
             if field is not source or isinstance(field, ui.select):
                 _display(field, entered)
-        self._on_edit(self.values)
+        self._on_edit(self.values, name)
 
     def _commit(self) -> None:
         while self._texts_before:

@@ -64,6 +64,11 @@ class Run:
         return any((self.path / name).exists() for name in _WEIGHTS)
 
     @property
+    def has_yet_to_replace(self) -> bool:
+        """Tells whether its folder still holds the finished run that it was started over."""
+        return self.status != "finished" and (self.path / RESULTS).exists()
+
+    @property
     def results(self) -> dict[str, float]:
         """Returns the results, with the most telling ones first."""
         metrics = self.summary.metrics
@@ -108,6 +113,8 @@ class Run:
         settings = self.submitted_settings() | {"output_dir": self.name}
         if "model_name_or_path" not in settings or "dataset" not in settings:
             raise UsageError(f"{self.name} was given objects in memory. Run its program again to resume it.")
+        if not now.has_yet_to_replace and (now.has_model or now.checkpoints()):
+            settings.pop("overwrite_output_dir", None)  # with it, a change of the data would erase them
         self.job.submit(settings, root, self.processes())
 
 

@@ -83,6 +83,13 @@ def without_defaults(settings: Mapping[str, Any]) -> Settings:
     }
 
 
+def with_edit(saved: Settings, edited: Settings, name: str) -> Settings:
+    """Returns the saved settings, with that one as it is in `edited`, or without it."""
+    if name in edited:
+        return saved | {name: edited[name]}
+    return {key: value for key, value in saved.items() if key != name}
+
+
 def as_text(value: Any, name: str = "") -> str:
     """Writes a value as its flag takes it."""
     if name == "eval_dataset" and isinstance(value, dict):

@@ -33,11 +33,13 @@ def listed(workspace: Workspace) -> list[str]:
 
 def keep(workspace: Workspace, received: Path, name: str) -> None:
     """Moves a file to its name in one step. One that cannot be parsed replaces nothing."""
+    if (target := _path(workspace, name)).is_dir():
+        raise UsageError(f"{name} is a folder, which an upload does not replace. Rename one of them.")
     if name == DATASET_INFO:
         read_mapping(received)
     elif is_code(name):
         _functions_in(received)
-    atomic.publish(received, _path(workspace, name))
+    atomic.publish(received, target)
     workspace.forget()
 
 

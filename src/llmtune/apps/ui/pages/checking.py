@@ -42,6 +42,7 @@ class Checker:
         self.peeked = Peek()
         self._workers: list[Worker] = []
         self._data = form.values.get("dataset")  # that the columns were chosen for
+        self._last_named = self._data  # which may not have been readable
         self._deliberate: set[str] = set()
         self._fold: ui.expansion | None = None
         self._pickers: Region | None = None
@@ -64,9 +65,12 @@ class Checker:
         self.add_worker()
         self._show(Review(left_out=self.review.left_out))
         self._deliberate = set() if changed in _DECISIVE else self._deliberate | {changed}
-        if changed == "dataset":
-            self._form.forget(["encoding"])  # a wrong one can garble a file without an error
         values, data = self._form.values, self._form.values.get("dataset")
+        if self._last_named not in (None, data) and "encoding" in values:  # it can garble another file
+            words = f"--encoding {values['encoding']} was for the earlier data, and has been emptied."
+            ui.notify(self._form.reword(words), timeout=0, close_button="Close")
+            self._form.forget(["encoding"])
+        self._last_named = data
         self.peeked = await self.worker.call("peek", values, kind == "documents") if data else Peek()
         if (columns := {*self.peeked.columns}) and data != self._data:
             self._data = data

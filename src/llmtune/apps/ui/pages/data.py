@@ -53,26 +53,26 @@ _DATA_SETTINGS = {
     *("model_name_or_path", "trust_remote_code", "cutoff_len", "template"),
     *("prompt_jinja", "response_jinja", *_OF_IMAGES, *ALL_COLUMNS),
 }
+_BLANK = {"model_name_or_path": FIRST_MODEL}
 _FIRST_RECORDS = 1000  # are shown while a long file is still being read
 _OPTIONS = options_of(*GROUPS)
-_FURTHER = _OPTIONS.keys() - {"stage", "skip_bad_rows", "hub_token", *ALL_COLUMNS}
+_FURTHER = _OPTIONS.keys() - {"stage", "skip_bad_rows", *ALL_COLUMNS}
 
 
 class DataPage:
     """It has a form of its own. Only Train on this changes the one for a new run."""
 
     def __init__(self, workspace: Workspace, _: QueryParams) -> None:
-        self._workspace, draft = workspace, workspace.draft("data")
-        values, of_the_run = draft.read(), workspace.draft().read()
+        self._workspace, self._draft = workspace, workspace.draft("data")
+        of_the_run = workspace.draft().read()
         self._kind_of_the_run = kind_of(of_the_run)
-        if workspace.draft().changed > draft.changed:
-            values = {} if "dataset" in of_the_run else values
-            values |= {name: of_the_run[name] for name in of_the_run if name in _DATA_SETTINGS}
-            values |= {"kind": self._kind_of_the_run} if "dataset" in of_the_run else {}
-        self._form = Form({"model_name_or_path": FIRST_MODEL} | values, self._inspect, draft.save)
+        self._follow({name: of_the_run[name] for name in of_the_run if name in _DATA_SETTINGS})
+        self._form = Form(_BLANK | self._draft.read(), self._inspect, self._draft.update)
         self._form.labels["stage"] = "Read as"
         self._checked: Worker | None = None
         with heading("Data", "See your records as the model will, before any time goes into training."):
+            if self._draft.previous.changed:
+                button("Previous form", self._bring_back, "undo")
             button("Train on this", self._train, "arrow_forward", "primary")
         with box("columns"):
             upload_box = self._draw_source()
@@ -82,6 +82,26 @@ class DataPage:
                 self._counts, self._examples, self._records = Region(), Region(), Region()
             with box("stack"):
                 self._draw_settings(upload_box)
+
+    def _follow(self, of_the_run: Settings) -> None:
+        """Takes a new run's data settings, if they have changed since they were last taken."""
+        taken = self._workspace.draft("data-taken")
+        if "dataset" in of_the_run:
+            of_the_run = of_the_run | {"kind": self._kind_of_the_run}
+        if of_the_run == (before := taken.read()):
+            return
+        if "dataset" in of_the_run:
+            self._draft.replace(of_the_run)
+        else:
+            changed = {
+                name: value for name, value in of_the_run.items() if value != (_BLANK | before).get(name)
+            }
+            self._draft.save(self._draft.read() | changed)
+        taken.save(of_the_run)
+
+    def _bring_back(self) -> None:
+        self._draft.replace(self._draft.previous.read())
+        ui.navigate.to("/data")
 
     def _draw_source(self) -> UploadBox:
         form, workspace = self._form, self._workspace
@@ -145,6 +165,7 @@ class DataPage:
         checker.read_as(form.values.get("kind") or self._guess())
         if checker.peeked.columns:  # or the guess would change with each column that is chosen
             form.values["kind"] = checker.kind
+            self._draft.update(form.values, "kind")
         if changed in ("dataset", "kind"):
             form.forget(ALL_COLUMNS - {*COLUMNS[checker.kind]})
         self._purpose.value, self._mapping.visible = checker.kind, True

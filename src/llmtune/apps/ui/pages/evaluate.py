@@ -37,7 +37,7 @@ class Evaluation:
         is_pretrained = kind_of(first.summary.settings) == "documents"
         self._kind = "preferences" if first.gives_scores else "documents" if is_pretrained else "chats"
         draft = Draft(self._job.file("draft.yaml"))
-        self._form = Form(draft.read() or self._first_values(), self._check, draft.save)
+        self._form = Form(draft.read() or self._first_values(), self._check, draft.update)
         with ui.expansion("Evaluate", icon="fact_check").classes("card fold task") as self._fold:
             text(f"Score {', '.join(self._names)} on records that were not trained on.", "faint", "p")
             self._checker = Checker(self._form, "This evaluation would not start")
@@ -78,7 +78,7 @@ class Evaluation:
             form.field(_OPTIONS["max_samples"], "Records", hint="By default, all of them.")
             form.field(_OPTIONS["max_new_tokens"], "Completion length", hint="")
             form.show_default("max_new_tokens", str(DecodingOptions.model_fields["max_new_tokens"].default))
-        further = (options_for(Use.EVAL) & _OPTIONS.keys()) - {*_FIXED, "hub_token", *COLUMNS[self._kind]}
+        further = (options_for(Use.EVAL) & _OPTIONS.keys()) - {*_FIXED, *COLUMNS[self._kind]}
         form.further_fields({name: _OPTIONS[name] for name in further})
         UploadBox(workspace, form)
         self._checker.draw_pickers()

@@ -72,7 +72,7 @@ class _ExportForm:
         self._workspace, self._run, self._job = workspace, run, Job(run.path, "export")
         draft = Draft(self._job.file("draft.yaml"))
         self._form = form = Form(
-            {"export_format": "transformers"} | draft.read(), self._on_change, draft.save
+            {"export_format": "transformers"} | draft.read(), self._on_change, draft.update
         )
         form.labels |= {"export_format": "Format", "model_name_or_path": "Run"}
         form.labels |= {name: label for fields in _FIELDS.values() for name, label in fields.items()}
@@ -83,7 +83,7 @@ class _ExportForm:
                 choice.on_value_change(reporting(lambda: form.set("export_format", choice.value)))
                 self._fields = Region("fields")
                 form.field(_OPTIONS["export_dir"], "Save as", hint="A folder inside the app's folder.")
-                form.further_fields({name: _OPTIONS[name] for name in _OPTIONS if name != "hub_token"})
+                form.further_fields(_OPTIONS)
                 with box("actions end"):
                     button("Export", self._export, "ios_share", "primary")
             self._refresh = job_view.watch(

@@ -16,6 +16,7 @@ from llmtune.apps.ui.pages.checking import COLUMNS, Checker, kind_of
 from llmtune.apps.ui.pages.choices import FIRST_MODEL, models_in
 from llmtune.apps.ui.pages.run_fields import FIRST, RunFields
 from llmtune.apps.ui.pages.upload_box import UploadBox
+from llmtune.apps.ui.readers import Readers
 from llmtune.apps.ui.run_state import is_run_or_job, read_run
 from llmtune.apps.ui.settings import Option, Settings, as_command, as_text, as_yaml, options_of
 from llmtune.apps.ui.widgets import (
@@ -55,7 +56,7 @@ class NewRunPage:
     def __init__(self, workspace: Workspace, _: QueryParams) -> None:
         self._workspace, self._gpus, self._draft = workspace, devices.gpus(), workspace.draft()
         self._most_processes = len(self._gpus) or _MOST_PROCESSES
-        self._form = Form(_BLANK | self._draft.read(), self._check, self._draft.save)
+        self._form = Form(_BLANK | self._draft.read(), self._check, self._draft.update)
         with heading(
             "New run", "Anything that you leave empty keeps its default. The form is saved as you go."
         ):
@@ -164,6 +165,11 @@ class NewRunPage:
             raise UsageError(
                 f"--output_dir {name} holds a finished run. Choose another, or set --overwrite_output_dir."
             )
+        if run and self._overwrites():
+            try:
+                Readers(self._workspace, name).refuse_if_needed()
+            except UsageError as error:
+                raise UsageError(f"--output_dir cannot be replaced yet. {error}") from None
         return path
 
     def _overwrites(self) -> bool:
@@ -199,6 +205,7 @@ class NewRunPage:
         name = path.relative_to(root).as_posix()
         if (loss := self._loss(path)) and not await confirm(f"Replace {name}?", loss, "Replace the run"):
             return
+        self._output_path(settings)  # a job may have started since the question
         await job_view.start(
             self._workspace, functools.partial(Job(path, "train").submit, settings, root, self._count())
         )

@@ -19,6 +19,7 @@ from llmtune.apps.ui.deletion import Deletion
 from llmtune.apps.ui.history import history_of
 from llmtune.apps.ui.pages.evaluate import Evaluation
 from llmtune.apps.ui.pages.evaluation import recorded_evaluations
+from llmtune.apps.ui.readers import Readers
 from llmtune.apps.ui.run_state import RESUMABLE, Run, is_run_or_job
 from llmtune.apps.ui.settings import as_command, as_text, without_defaults
 from llmtune.apps.ui.widgets import (
@@ -43,7 +44,7 @@ from llmtune.apps.ui.widgets import (
     waiting,
 )
 from llmtune.apps.ui.workspace import Workspace
-from llmtune.core.file_names import METRICS, RESULTS, ROLLOUTS
+from llmtune.core.file_names import METRICS, ROLLOUTS
 from llmtune.runs import devices
 from llmtune.runs.report.charts import Chart
 from llmtune.runs.store import lock, logs
@@ -216,6 +217,8 @@ class RunPage:
         await self._refresh()
 
     async def _resume(self) -> None:
+        if self._run.has_yet_to_replace:
+            await asyncio.to_thread(Readers(self._workspace, self._run.name).refuse_if_needed)
         await job_view.start(self._workspace, functools.partial(self._run.resume, self._workspace.root))
         await self._refresh()
 
@@ -260,7 +263,7 @@ def _title(name: str, word: str, stage: str, model: object) -> None:
 
 
 def _effect_of_resume(run: Run) -> str:
-    if (run.path / RESULTS).exists():
+    if run.has_yet_to_replace:
         return "The finished run that it was to replace is still here. Resume tries again to replace that."
     if checkpoints := run.checkpoints():
         return f"Resume goes on from {checkpoints[0]}."

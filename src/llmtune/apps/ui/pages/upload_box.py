@@ -49,13 +49,14 @@ class UploadBox:
 
     async def _upload(self, option: str, file: ui.upload.FileUpload) -> None:
         name = uploads.name_for(file.name)
-        if name in uploads.listed(self._workspace):
+        unused = self._workspace.unused(name)  # the disk decides, since some ignore the case of a name
+        if unused != name and not (self._workspace.root / name).is_dir():  # `keep` refuses a folder
             actions = (
                 {"Replace": "danger"} if name == DATASET_INFO else {"Keep both": "plain", "Replace": "danger"}
             )
             if not (answer := await choose(f"Replace {name}?", self._loss(name), actions)):
                 return
-            name = name if answer == "Replace" else self._workspace.unused(name)
+            name = name if answer == "Replace" else unused
         async with received(file, self._workspace.inside(Path(name).parent)) as path:
             await asyncio.to_thread(uploads.keep, self._workspace, path, name)
         if name == DATASET_INFO:
