@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,25 @@ def test_resume_keeps_the_checkpoints_of_a_replacing_run_whose_data_has_changed(
     Workspace(tmp_path).run("run").resume(tmp_path)
     assert main(job.words(1)[2:]) == 0
     assert saved and all(file.stat().st_mtime_ns == stamp for file, stamp in saved.items())
+
+
+def test_resume_goes_on_from_the_latest_checkpoint_of_a_run_that_began_from_another(
+    settings, train, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(Job, "_start_runner", lambda *_: None)
+    job, flags = Job(tmp_path / "run", "train"), {"max_steps": 4, "save_steps": 1}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(2)], output_dir=tmp_path / "first", **flags)
+    flags |= {"output_dir": job.run, "resume_from_checkpoint": str(tmp_path / "first/checkpoint-1")}
+    with pytest.raises(ConnectionAbortedError):
+        train([Crash(4)], **flags)
+    job.submit(json.loads(json.dumps(settings(**flags), default=str)), tmp_path)
+    capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    Workspace(tmp_path).run("run").resume(tmp_path)
+    assert main(job.words(1)[2:]) == 0
+    assert re.findall(r"step (\d)/4", capsys.readouterr().out) == ["4"]
 
 
 def test_an_export_ends_on_a_repeated_sigterm_and_a_further_one_spares_its_cleanup(monkeypatch):

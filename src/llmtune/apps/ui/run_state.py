@@ -115,6 +115,8 @@ class Run:
             raise UsageError(f"{self.name} was given objects in memory. Run its program again to resume it.")
         if not now.has_yet_to_replace and (now.has_model or now.checkpoints()):
             settings.pop("overwrite_output_dir", None)  # with it, a change of the data would erase them
+            if now.checkpoints() and settings.get("resume_from_checkpoint") is not None:
+                settings["resume_from_checkpoint"] = True  # its own latest, and not the one it began from
         self.job.submit(settings, root, self.processes())
 
 
