@@ -134,6 +134,7 @@ def test_uploads_get_their_columns_and_are_named_replaced_and_removed(page, app)
     with page.expect_navigation():
         press(page, "Reset")
     visit(page, app, "/data")
+    enter(page, "Data", "")  # or the encoding would be taken for an earlier test's file
     enter(page, "Model", "tiny")
     type_in(page, "Encoding", "cp1252")
     upload(page, "Upload", "tickets.csv", TICKETS)

@@ -106,6 +106,7 @@ def _add_routes(workspace: Workspace) -> None:
 
 def _framed(workspace: Workspace, current: str, page: Page) -> Callable[[Request], None]:
     def draw(request: Request) -> None:
+        workspace.forget()  # a page's choices are drawn only once, so they need a new scan
         ui.dark_mode({"true": True, "false": False}.get(request.cookies.get("llmtune-dark", "")))
         with box("top", "header"):
             link("llmtune", "/", "brand")
