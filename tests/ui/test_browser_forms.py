@@ -25,7 +25,7 @@ from browsing import (
     visit,
 )
 from llmtune.core.atomic import SCRATCH
-from web import waiting_job
+from web import eventually, waiting_job
 
 pytestmark = pytest.mark.browser
 
@@ -252,3 +252,15 @@ def test_an_export_takes_the_typed_name_starts_once_and_can_be_stopped(page, app
     press(page, "Stop")
     expect(page.get_by_text("It was stopped before its end.")).to_be_visible()
     assert [path.name for path in (app.folder / "exports").iterdir()] == ["typed"]
+
+
+def test_text_that_is_typed_before_the_page_has_connected_is_kept(page, app):
+    load_form(page, app, {"model_name_or_path": "tiny", "dataset": "chats.jsonl", "num_train_epochs": 2})
+    sockets = []
+    (slow := page.context.new_page()).route_web_socket(re.compile(""), lambda socket: sockets.append(socket))
+    slow.goto(f"{app.url}/new")
+    enter(slow, "Epochs", 7)
+    eventually(lambda: slow.title() and sockets)[-1].connect_to_server()
+    is_checked(slow)
+    holds(slow, "Epochs", "7")
+    expect(slow.locator(".code").first).to_contain_text("epochs 7")

@@ -50,7 +50,9 @@ class Form:
         if option.choices:
             widget = ui.select(list(option.choices), label=label or f"--{name}", clearable=True)
         else:
-            widget = ui.input(label or f"--{name}").props("spellcheck=false autocomplete=off")
+            # A value that is set later is sent again on connecting, over what has been typed by then.
+            widget = ui.input(label or f"--{name}", value=self._text(name))
+            widget.props("spellcheck=false autocomplete=off")
             for event in ("blur", "keydown.enter"):
                 widget.on(event, reporting(self._commit))
             if suggestions:
