@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from harness import synthetic
 
-BETA, LAMBDA, TEMPERATURE = 0.1, 0.95, 0.2
+BETA, TEMPERATURE = 0.1, 0.2
 
 
 def logprobs(model: PeftModel, prompt: list[int], completion: list[int], temperature: float = 1.0) -> Tensor:
@@ -73,14 +73,11 @@ def grpo_advantages(rollout: list[dict]) -> list[list[float]]:
 
 
 def ppo_advantages(rollout: list[dict]) -> list[list[float]]:
-    """The values and the KL are zero, so a token's advantage is the discounted reward, whitened."""
-    discounted = [
-        [sample["reward"] * LAMBDA**distance for distance in reversed(range(len(sample["ids"])))]
-        for sample in rollout
-    ]
-    flat = [reward for rewards in discounted for reward in rewards]
+    """The values and the KL are zero, and lambda is 1, so a token's advantage is the reward, whitened."""
+    returns = [[sample["reward"]] * len(sample["ids"]) for sample in rollout]
+    flat = [reward for rewards in returns for reward in rewards]
     mean, deviation = statistics.fmean(flat), statistics.pstdev(flat)
-    return [[(reward - mean) / deviation for reward in rewards] for rewards in discounted]
+    return [[(reward - mean) / deviation for reward in rewards] for rewards in returns]
 
 
 @torch.no_grad()
