@@ -22,6 +22,8 @@ def overlap_with(source: ModelSource, examples: Iterable[Example]) -> Overlap | 
     keys, prompt_keys, _ = numpy.array(records, numpy.uint64).T
     trained_keys, trained_prompts = trained.distinct().T
     prompts, completions = numpy.unique(trained_prompts[trained_prompts != 0], return_counts=True)
-    is_trained = numpy.isin(keys, trained_keys)
-    has_prompt = numpy.isin(prompt_keys, prompts[completions <= most_completions(completions.sum())])
+    identifying = prompts[completions <= most_completions(completions.sum())]
+    # The other kind overflows on 64-bit keys in older releases of numpy.
+    is_trained = numpy.isin(keys, trained_keys, kind="sort")
+    has_prompt = numpy.isin(prompt_keys, identifying, kind="sort")
     return Overlap(len(records), int(is_trained.sum()), int((is_trained | has_prompt).sum()))
