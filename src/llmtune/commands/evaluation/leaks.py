@@ -23,7 +23,7 @@ def overlap_with(source: ModelSource, examples: Iterable[Example]) -> Overlap | 
     trained_keys, trained_prompts = trained.distinct().T
     prompts, completions = numpy.unique(trained_prompts[trained_prompts != 0], return_counts=True)
     identifying = prompts[completions <= most_completions(completions.sum())]
-    # The other kind overflows on 64-bit keys in older releases of numpy.
+    # An older numpy may choose a lookup table, which overflows on 64-bit keys.
     is_trained = numpy.isin(keys, trained_keys, kind="sort")
     has_prompt = numpy.isin(prompt_keys, identifying, kind="sort")
     return Overlap(len(records), int(is_trained.sum()), int((is_trained | has_prompt).sum()))
