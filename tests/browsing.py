@@ -53,11 +53,18 @@ def field(page, label):
 def choose(page, label, option):
     field(page, label).click()
     page.get_by_role("option", name=option, exact=True).click()
+    menus_are_closed(page)
 
 
 def pick(page, label, suggestion):
     press(page, f"Choose the {label.lower()}")
     page.locator(".q-menu").get_by_text(suggestion, exact=True).click()
+    menus_are_closed(page)
+
+
+def menus_are_closed(page):
+    """A menu fades out, and meanwhile its items would be found beside the next menu's."""
+    expect(page.locator(".q-menu")).to_have_count(0)
 
 
 def unfold(page, title):
