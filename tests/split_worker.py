@@ -54,7 +54,10 @@ PASSES = {
     "sinks": {"family": "gpt_oss", "num_attention_heads": 6, "num_key_value_heads": 2},
     "latent attention": {"family": "deepseek_v3", "v_head_dim": 4},
     "learned positions": {"family": "gpt2"},
-    "longrope": {"rope_parameters": LONGROPE, "sequences": [TokenSequence.labelled(TEXT[:25])]},
+    "longrope": {
+        "rope_parameters": LONGROPE,
+        "sequences": [TokenSequence.labelled(TEXT[:end]) for end in (24, 25)],
+    },
     "checkpointing": {"checkpoints": True},
     "router loss": {"family": "qwen3_moe", "router_weight": 1.0, "checkpoints": True},
 }
@@ -90,9 +93,10 @@ def compare_pass(sequences=FOREST, checkpoints=False, router_weight=0.0, **archi
     model = wrap(lm, router_weight=router_weight).train()
     examples = [Example(index, [sequence]) for index, sequence in enumerate(sequences)]
     expected = sum(stock_loss(lm, sequence) for sequence in sequences)
-    with model.fast_paths():  # the router loss is over a micro-batch, and here it is the model's own
-        expected = expected + model(model.collate(examples)).router_loss
-        expected_gradient = gradient_of(expected, lm)
+    for sequence in sequences if router_weight else ():
+        stock = lm(input_ids=torch.tensor([sequence.ids]), output_router_logits=True)
+        expected = expected + router_weight * stock.aux_loss
+    expected_gradient = gradient_of(expected, lm)
 
     split_sequences(model, [], TEXT)
     if checkpoints:
@@ -100,7 +104,7 @@ def compare_pass(sequences=FOREST, checkpoints=False, router_weight=0.0, **archi
     with model.train().fast_paths():
         output, counts = model(batch := model.collate(examples)), [example.targets for example in examples]
         parts = output.logprobs.split(counts), output.entropy.split(counts)
-        loss = sum(map(sequence_loss, *parts)) + output.router_loss
+        loss = sum(map(sequence_loss, *parts)) + output.router_loss(examples, [1] * len(examples))
         gradient = gradient_of(loss, lm)
     distributed.all_reduce(gradient)
     return {
@@ -121,14 +125,11 @@ def unfit_models():
     """Each passes the checks of its config, and would give other results if it were split."""
     mixing = wrap(make_model())
     mixing.lm.model.norm.register_forward_hook(lambda _, __, states: states + states.roll(1, 1))
-    routed = wrap(make_model("qwen3_moe"), router_weight=1.0)
-    routed.lm.num_experts_per_tok = 1
     padded, frozen = wrap(make_model()), wrap(make_model())
     padded.paths = replace(padded.paths, kernels=())
     split_sequences(wrap(make_model()), [padded, frozen], TEXT)
     return {
         "mixing": refusal_of(mixing),
-        "routed": refusal_of(routed),
         "padded": refusal_of(padded),
         "frozen": [model.sequence_axis.size for model in (padded, frozen)],
     }

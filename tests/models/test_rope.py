@@ -32,12 +32,11 @@ def far(model):
 
 @pytest.mark.parametrize("method", sweep(["lora", "full"], quick=["lora"]))
 @pytest.mark.parametrize("kind", FURTHER)
-def test_scaling_keeps_theta_and_travels(kind, method, short, train, export, caplog):
+def test_scaling_keeps_theta_and_travels(kind, method, short, train, export):
     flags = {"model_name_or_path": short, "rope_scaling": kind, "cutoff_len": 64, "finetuning_type": method}
     stock = load_plain(short, rope_parameters=THETA | {"rope_type": kind, "factor": 2.0} | FURTHER[kind])
     torch.testing.assert_close(far(train(**flags, learning_rate=0).model), far(stock))
     assert not torch.allclose(far(stock), far(load_plain(short)), atol=1e-2)
-    assert ("batching changes the result" in caplog.text) == (kind == "dynamic")
     result = train(**flags)
     child = train(model_name_or_path=result.output_dir / "checkpoint-2", learning_rate=0)
     for model in (load_plain(result.output_dir), load_plain(export(result)), child.model):

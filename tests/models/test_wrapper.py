@@ -1,5 +1,7 @@
 """The packed path and its padded fallback, held against stock transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -98,18 +100,38 @@ def test_the_head_sees_no_unlabelled_position_and_shared_tokens_run_once():
     assert seen == {"model.embed_tokens": 12 + 9 + 7 + 11 + 4 + 19 + 2, "lm_head": 0}
 
 
-def test_the_router_loss_is_the_one_that_transformers_adds():
-    model = make_model("qwen3_moe", router_aux_loss_coef=0.5).train()
-    ids = torch.tensor([tokens(30, 0)])
-    expected = model(input_ids=ids, labels=ids, output_router_logits=True).loss
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_router_loss_is_the_one_that_transformers_adds_to_each_sequence_alone(family, pack):
+    model = make_model(family, router_aux_loss_coef=0.5).train()
+    counts = [tree.targets for tree in FOREST]
+    expected = sum(
+        count * model(torch.tensor([ids]), labels=torch.tensor([labels]), output_router_logits=True).loss
+        for count, (ids, labels) in zip(counts, SEQUENCES, strict=True)
+    ) / sum(counts)
     expected_gradients = gradients(model, expected)
-    wrapper, _ = probed(model)
-    wrapper = wrapper.variant(router_weight=router_weight(model, "auto", True))
-    output = score(wrapper, [example(ids[0].tolist(), 1)])
-    loss = -output.logprobs.mean() + output.router_loss
-    assert output.router_loss > 0.1
+    wrapper = probed(model, pack=pack)[0].variant(router_weight=router_weight(model, "auto", True))
+    output = score(wrapper, FOREST)
+    loss = -output.logprobs.mean() + output.router_loss(FOREST, counts) / sum(counts)
+    assert output.router_losses.min() > 0.1
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(model, loss), expected_gradients, atol=2e-5, rtol=1e-3)
+
+
+def test_a_pooled_router_loss_is_the_one_that_transformers_adds_to_a_padded_batch():
+    model = make_model("qwen3_moe").train()
+    wrapper = probed(model, pack=False)[0].variant(router_weight=1.0, pools_router_loss=True)
+    batch = wrapper.collate(FOREST)
+    stock = model(batch.input_ids, attention_mask=batch.attention_mask, output_router_logits=True)
+    torch.testing.assert_close(score(wrapper, FOREST).router_losses, stock.aux_loss.expand(len(FOREST)))
+
+
+def test_a_router_loss_with_another_formula_is_refused():
+    model = make_model("qwen3_moe")
+    model.register_forward_hook(lambda _, __, output: replace(output, aux_loss=output.aux_loss * 2))
+    with pytest.raises(UsageError, match=r"another formula\. Add --moe_aux_loss_coef 0"):
+        router_weight(model, "auto", True)
+    assert router_weight(model, 0, True) == 0
 
 
 def test_the_model_is_stock_again_after_a_pass():

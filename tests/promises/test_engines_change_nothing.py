@@ -59,7 +59,7 @@ GRPO = {"stage": "grpo", "max_new_tokens": 4, "num_generations": 2, "grpo_kl_coe
 FULL = {"finetuning_type": "full"}
 # Two of these seven records have no image, so some ranks and micro-batches get none.
 IMAGES = {"model_name_or_path": "@seeing", "dataset": "@seen", "val_size": 1}
-EXPERTS = {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0}
+EXPERTS = {"model_name_or_path": "@experts"}
 HYPERNET = {"finetuning_type": "hypernet", "dataset": "@documented", "hypernet_chunk_len": 16}
 STAGES = {
     "pt": {"stage": "pt", "dataset": "@text", "cutoff_len": 32},

@@ -36,7 +36,6 @@ def test_packing_checkpointing_and_resuming_change_nothing(family, stage, train,
     flags = (
         SGD | STAGES[stage] | {"stage": stage, "model_name_or_path": save_model(tmp_path / "model", family)}
     )
-    flags |= {"moe_aux_loss_coef": 0} if "moe" in family else {}
     padded = train(**flags, packing=False)
     flags |= {"activation_checkpointing": True, "save_steps": 1, "output_dir": tmp_path / "packed"}
     with pytest.raises(ConnectionAbortedError):

@@ -61,7 +61,7 @@ CASES = {
         "interleave_by": "tokens",
         "val_size": 2,
     },
-    "experts": {"model_name_or_path": "@experts", "moe_aux_loss_coef": 0, **FULL},
+    "experts": {"model_name_or_path": "@experts", **FULL},
     "best": {"val_size": 2, "load_best_model_at_end": True, "greater_is_better": True, **FULL},
     "bf16": BF16 | FULL | {"save_steps": 1, "val_size": 2},
 }

@@ -54,7 +54,7 @@ CASES = {
     "distill-samples": STAGES["distill"] | {"distill_on": "samples", "max_new_tokens": 4},
     "generated-metrics": {"predict_with_generate": True, "max_new_tokens": 4},
     "smoothed-checkpointed": {"label_smoothing_factor": 0.1, "activation_checkpointing": True} | FULL,
-    "sinks": {"model_name_or_path": "@sinks", "moe_aux_loss_coef": 0} | FULL,
+    "sinks": {"model_name_or_path": "@sinks"} | FULL,
     "adapted-head": {"lora_target": "q_proj,lm_head"},
     "dpo-bf16": STAGES["dpo"] | BF16 | {"num_train_epochs": 2, "save_strategy": "steps"},
     "resumed": STAGES["rm"] | {"save_strategy": "steps", "save_steps": 1},
@@ -155,7 +155,6 @@ def test_a_run_equals_one_process(engine, case, size, job, ranks):
 def test_a_model_that_splitting_would_change_is_refused_or_stays_whole(ranks):
     for rank in ranks:
         assert "this llama model: split and whole sequences gave different results" in rank["mixing"]
-        assert "this qwen3_moe model: its router loss has another formula" in rank["routed"]
         assert "its sequences cannot be packed" in rank["padded"]
         assert rank["frozen"] == [1, RANKS]
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -64,12 +64,13 @@ class TokenBatch:
     positions: Tensor  # [targets]
     targets: Tensor  # [targets]
     ends: Tensor  # [sequences], the place of each one's last token
+    token_indices: Sequence[Sequence[int]]  # the places of all of each one's tokens
     position_ids: Tensor | None = None  # packed only
     plan: AttentionPlan | None = None  # packed only
     shifted_plan: AttentionPlan | None = None  # for the second half of the heads, in shifted attention
     attention_mask: Tensor | None = None  # padded only
     contexts: "Contexts | None" = None
-    split: Split | None = None  # with one, the tensors are this rank's part, and only the plan is whole
+    split: Split | None = None  # with one, the tensors are this rank's part, and the rest is whole
 
     def to(self, device: torch.device) -> "TokenBatch":
         return _moved(self, device)
@@ -87,9 +88,8 @@ class Contexts:
     @classmethod
     def of(cls, contexts: Sequence[Context], collate: "Collate", of_tokens: Sequence[int] = ()) -> "Contexts":
         chunks = [TokenSequence.labelled(list(chunk)) for context in contexts for chunk in context]
-        batch = collate(chunks)  # with every token a target, its positions say where each one went
-        starts = batch.positions.split([len(chunk.ids) - 1 for chunk in chunks])
-        token_indices = [torch.cat([start, end[None]]) for start, end in zip(starts, batch.ends, strict=True)]
+        batch = collate(chunks)
+        token_indices = [torch.tensor(indices) for indices in batch.token_indices]
         owners = [number for number, context in enumerate(contexts) for _ in context]
         return cls(
             batch, pad_sequence(token_indices, True, -1), torch.tensor(owners), torch.tensor(of_tokens)
@@ -100,19 +100,25 @@ class Contexts:
 
 
 Collate = Callable[[Sequence[TokenSequence]], TokenBatch]
+Span = Callable[[int], int]  # of a sequence's length. RoPE differs between sequences that differ in it.
 
 
-def pack(sequences: Sequence[TokenSequence], axis: Axis = ALONE) -> TokenBatch:
+def one_span(_: int) -> int:
+    return 0
+
+
+def pack(sequences: Sequence[TokenSequence], axis: Axis = ALONE, span: Span = one_span) -> TokenBatch:
     """Lays the sequences out as a forest, in which a shared prefix is one segment. An `axis` splits it."""
     tokens: list[int] = []
     position_ids: list[int] = []
     token_indices: list[list[int]] = [[] for _ in sequences]  # where each sequence's tokens end up
     query_lengths, keys, parents = [], [], list[int | None]()
 
-    # Under another context the same tokens have other keys, so each context starts trees of its own.
-    ordered = sorted(range(len(sequences)), key=lambda index: _order(sequences[index]))
-    by_context = itertools.groupby(ordered, lambda index: sequences[index].context)
-    pending: list[tuple[int | None, int, list[int]]] = [(None, 0, list(alike)) for _, alike in by_context]
+    # Under another context or span the same tokens have other keys, so each starts trees of its own.
+    orders = [_order(sequence, span) for sequence in sequences]
+    ordered = sorted(range(len(sequences)), key=orders.__getitem__)
+    forests = itertools.groupby(ordered, lambda index: orders[index][:2])
+    pending: list[tuple[int | None, int, list[int]]] = [(None, 0, list(alike)) for _, alike in forests]
     while pending:
         parent, start, members = pending.pop()  # in order, and all with the same first `start` tokens
         openings = {index: sequences[index].ids[start : start + MIN_SHARED] for index in members}
@@ -137,13 +143,13 @@ def pack(sequences: Sequence[TokenSequence], axis: Axis = ALONE) -> TokenBatch:
         positions, targets, ends = _mark_lists(sequences, token_indices)
         split = Split(len(tokens), positions, ends, axis)
         marks = split.targets.indices, split.targets.shard(_as_ids(targets)), split.ends.indices
-        # Padding has the highest position, from which some kinds of RoPE take their frequencies.
-        local_positions = split.shard(position_ids, padding=max(position_ids))
-        return TokenBatch(split.shard(tokens, padding=0), *marks, local_positions, plan, split=split)
+        return TokenBatch(
+            split.shard(tokens), *marks, token_indices, split.shard(position_ids), plan, split=split
+        )
     batch = TokenBatch(
         torch.tensor([tokens]), *_marks(sequences, token_indices), torch.tensor([position_ids]), plan
     )
-    return _with_contexts(batch, sequences, token_indices, pack)
+    return _with_contexts(batch, sequences, partial(pack, span=span))
 
 
 def pack_shifted(sequences: Sequence[TokenSequence]) -> TokenBatch:
@@ -176,23 +182,18 @@ def pad(sequences: Sequence[TokenSequence]) -> TokenBatch:
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     token_indices = [range(index * width, index * width + length) for index, length in enumerate(lengths)]
     batch = TokenBatch(input_ids, *_marks(sequences, token_indices), attention_mask=mask.long())
-    return _with_contexts(batch, sequences, token_indices, pad)
+    return _with_contexts(batch, sequences, pad)
 
 
-def _order(sequence: TokenSequence) -> tuple[Context, list[int]]:
-    return sequence.context, sequence.ids
+def _order(sequence: TokenSequence, span: Span) -> tuple[Context, int, list[int]]:
+    return sequence.context, span(len(sequence.ids)), sequence.ids
 
 
-def _with_contexts(
-    batch: TokenBatch,
-    sequences: Sequence[TokenSequence],
-    token_indices: Sequence[Sequence[int]],
-    collate: Collate,
-) -> TokenBatch:
+def _with_contexts(batch: TokenBatch, sequences: Sequence[TokenSequence], collate: Collate) -> TokenBatch:
     if not any(sequence.context for sequence in sequences):
         return batch
     numbers, of_tokens = dict[Context, int](), [-1] * batch.input_ids.numel()
-    for sequence, indices in zip(sequences, token_indices, strict=True):
+    for sequence, indices in zip(sequences, batch.token_indices, strict=True):
         number = numbers.setdefault(sequence.context, len(numbers))
         for index in indices:
             of_tokens[index] = number
@@ -201,9 +202,9 @@ def _with_contexts(
 
 def _marks(
     sequences: Sequence[TokenSequence], token_indices: Sequence[Sequence[int]]
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Sequence[Sequence[int]]]:
     positions, targets, ends = map(_as_ids, _mark_lists(sequences, token_indices))
-    return positions, targets, ends
+    return positions, targets, ends, token_indices
 
 
 def _mark_lists(
@@ -265,16 +266,20 @@ def share_of_rank(examples: Sequence[Item], rank: int, world_size: int) -> list[
     return share
 
 
-def group_for_packing(examples: Sequence[Example], budget: int, sharing: bool = True) -> list[list[Example]]:
+def group_for_packing(
+    examples: Sequence[Example], budget: int, sharing: bool = True, span: Span = one_span
+) -> list[list[Example]]:
     """Groups whole examples into packed micro-batches. One that exceeds the budget gets its own.
 
     The micro-batches are as even as their number allows, because a small one costs nearly a large one's time.
     """
     # Sorting makes neighbours of the examples that start alike.
-    ordered = sorted(examples, key=lambda example: _order(example.sequences[0]))
+    ordered = sorted(examples, key=lambda example: _order(example.sequences[0], span))
     nothing = TokenSequence([], [])
-    alone = [_cost(example, nothing, sharing) for example in ordered]
-    added = [_cost(example, before.sequences[-1], sharing) for before, example in itertools.pairwise(ordered)]
+    alone = [_cost(example, nothing, sharing, span) for example in ordered]
+    added = [
+        _cost(example, before.sequences[-1], sharing, span) for before, example in itertools.pairwise(ordered)
+    ]
 
     def grouped(limit: int) -> list[list[Example]]:
         groups, used = [ordered[:1]], alone[0]
@@ -310,12 +315,13 @@ def _width(example: Example) -> int:
     return max(len(sequence.ids) for sequence in example.sequences)
 
 
-def _cost(example: Example, after: TokenSequence, sharing: bool) -> float:
+def _cost(example: Example, after: TokenSequence, sharing: bool, span: Span) -> float:
     """Returns an upper bound on the tokens that the example adds to a micro-batch that holds `after`."""
     cost = 0.0
     for sequence in example.sequences:
         # A micro-batch may leave the last few tokens of a common prefix unshared.
-        shared = max(shared_length(after.ids, sequence.ids) - (MIN_SHARED - 1), 0) * sharing
+        shared = max(shared_length(after.ids, sequence.ids) - (MIN_SHARED - 1), 0)
+        shared *= sharing and span(len(after.ids)) == span(len(sequence.ids))
         if sequence.context != after.context:
             shared, cost = 0, cost + _CONTEXT_COST * sum(map(len, sequence.context))
         cost += len(sequence.ids) - shared * (1 - GATHERED_KEY_COST)

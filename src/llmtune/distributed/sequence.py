@@ -76,10 +76,9 @@ class Split:
     def __init__(self, tokens: int, positions: Sequence[int], ends: Sequence[int], axis: Axis) -> None:
         self.tokens, self.axis = tokens, axis
         self.targets, self.ends = Selection(positions, axis), Selection(ends, axis)
-        self.local_tokens = len(range(axis.rank, tokens, axis.size))  # without the padding
 
-    def shard(self, values: list[int], padding: int) -> Tensor:
+    def shard(self, values: list[int]) -> Tensor:
         """Takes a value for each token, and returns this rank's as [1, rows]. The last is always padding."""
         rows = -(-self.tokens // self.axis.size) + 1
         local = values[self.axis.rank :: self.axis.size]
-        return torch.tensor([local + [padding] * (rows - len(local))])
+        return torch.tensor([local + [0] * (rows - len(local))])

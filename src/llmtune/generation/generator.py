@@ -27,7 +27,7 @@ from llmtune.models.kernels.comparison import TOLERANCE, problem_of
 from llmtune.models.kernels.few_tokens import prepacking
 from llmtune.models.kernels.logprobs import from_logits
 from llmtune.models.kernels.merging import merging
-from llmtune.models.loading.rope import positions, rope_of
+from llmtune.models.loading.rope import positions
 from llmtune.models.modules import prefix_length
 from llmtune.models.output import Output
 from llmtune.models.vision.inputs import vision_of
@@ -177,7 +177,9 @@ class Generator:
             size //= 2
         room -= min(size, len(completions)) * completion_bytes
         pages = room / self._page_bytes if self._page_bytes else math.inf
-        return Scheduler(completions, size, page_size_for(self.model.paths.kernels), pages)
+        return Scheduler(
+            completions, size, page_size_for(self.model.paths.kernels), pages, self.model.adaptive_rope
+        )
 
     def _keep_outputs(self, completions: list[PartialCompletion], step: StepOutput, tokens: Tensor) -> None:
         model = self.model
@@ -201,8 +203,8 @@ class Generator:
             # In bf16 and fp16, a token read alone rounds differently from one in a whole sequence.
             model.placement.precision.compute == torch.float32
             and not getattr(model.lm, "is_quantized", False)
-            # These rotate a cached key by the length that its sequence had at the time.
-            and rope_of(model.config).get("rope_type") not in ("dynamic", "longrope")
+            # This rotates a cached key by the length that its sequence had at the time.
+            and not model.adaptive_rope
             and not model.critic
         )
 

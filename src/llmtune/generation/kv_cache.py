@@ -11,6 +11,7 @@ from llmtune.data.batches import group_for_packing, pack, to_device
 from llmtune.data.examples import Example, TokenSequence
 from llmtune.generation.sampling import PartialCompletion
 from llmtune.generation.scheduler import SPARE_PAGE, CacheEntry, Scheduler
+from llmtune.models.kernels import adaptive_rope
 from llmtune.models.kernels.cached_attention import Prefill, Step, Store
 from llmtune.models.kernels.cached_states import StatePrefill, States, StateStep
 from llmtune.models.wrapper import ModelWrapper
@@ -53,22 +54,22 @@ class KVCache:
         self.store.clear_up_to(self.scheduler.pool.highest)
         entries = self.scheduler.entries
         firsts = [entries[group[0]].completion for group in groups]
-        # With every token a target, a micro-batch's positions say where each one went.
         examples = [
-            Example(number, [TokenSequence.labelled(completion.prompt + completion.ids)])
+            Example(number, [TokenSequence.unlabelled(completion.prompt + completion.ids)])
             for number, completion in enumerate(firsts)
         ]
-        for prompts in group_for_packing(examples, self._micro_batch_tokens):
+        for prompts in group_for_packing(examples, self._micro_batch_tokens, span=self._model.span):
             indices = [index for prompt in prompts for index in groups[prompt.index]]
             owners = [number for number, prompt in enumerate(prompts) for _ in groups[prompt.index]]
             extend([entries[index].completion for index in indices], self._prefill(prompts, indices, owners))
 
     def _prefill(self, prompts: list[Example], indices: list[int], owners: list[int]) -> StepOutput:
         """Fills the entries at `indices`, each from the prompt that `owners` names."""
-        batch, page_size = pack([prompt.sequences[0] for prompt in prompts]), self.scheduler.page_size
-        starts, copies = batch.positions.split([prompt.targets for prompt in prompts]), []
+        batch = pack([prompt.sequences[0] for prompt in prompts], span=self._model.span)
+        token_indices = [torch.tensor(places) for places in batch.token_indices]
+        page_size, copies = self.scheduler.page_size, []
         for index, owner in zip(indices, owners, strict=True):
-            entry, tokens = self.scheduler.entries[index], torch.cat([starts[owner], batch.ends[owner, None]])
+            entry, tokens = self.scheduler.entries[index], token_indices[owner]
             new = torch.arange(entry.shared, len(tokens))
             pages = torch.tensor(entry.pages)[new // page_size]
             copies.append(torch.stack([tokens[new], pages, new % page_size]))
@@ -102,6 +103,8 @@ class KVCache:
         keywords = {"input_ids": tokens[None], "position_ids": (positions + shifts)[None], "packing": step}
         if self.states.buffers:
             keywords["recurrence"] = StateStep(self.states)
+        if self._model.adaptive_rope:
+            keywords[adaptive_rope.KEYWORD] = positions[None] + 1
         return self._predict(keywords, None)
 
     def _predict(self, inputs: dict[str, object], ends: Tensor | None) -> StepOutput:

@@ -7,7 +7,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from llmtune.data.batches import Span, one_span
 from llmtune.generation.sampling import PartialCompletion
+from llmtune.models.kernels.adaptive_rope import AdaptiveRope
 
 SPARE_PAGE = 0  # is never lent, so that padding can refer to it
 _READ_AHEAD = 0.25  # of a batch, because reading prompts is a pass of its own
@@ -24,12 +26,12 @@ def capacity_for(batch_size: int, samples: int) -> int:
 class PagePool:
     """Lends pages 1 to `count`. A full page is shared by all sequences that are alike up to its end."""
 
-    def __init__(self, count: int, page_size: int) -> None:
-        self.count, self.page_size = count, page_size
+    def __init__(self, count: int, page_size: int, span: Span) -> None:
+        self.count, self.page_size, self._span = count, page_size, span
         self.free = list(range(count, SPARE_PAGE, -1))
         self.highest = SPARE_PAGE  # of all that have been lent
         self._holders = Counter[int]()
-        self._by_content: dict[tuple[int, ...], int] = {}  # by the page before it, and its tokens
+        self._by_content: dict[tuple[int, ...], int] = {}  # by the page before it, its span and its tokens
         self._contents: dict[int, tuple[int, ...]] = {}
 
     def find(self, tokens: list[int]) -> list[int]:
@@ -65,7 +67,8 @@ class PagePool:
 
     def _content(self, earlier: list[int], tokens: list[int]) -> tuple[int, ...]:
         start = len(earlier) * self.page_size
-        return (earlier[-1] if earlier else SPARE_PAGE, *tokens[start : start + self.page_size])
+        before = earlier[-1] if earlier else SPARE_PAGE
+        return (before, self._span(len(tokens)), *tokens[start : start + self.page_size])
 
 
 @dataclass
@@ -84,7 +87,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, completions: Sequence[PartialCompletion], batch_size: int, page_size: int, max_pages: float
+        self,
+        completions: Sequence[PartialCompletion],
+        batch_size: int,
+        page_size: int,
+        max_pages: float,
+        rope: AdaptiveRope | None = None,
     ) -> None:
         # Prompts of similar length make even steps, and among those, neighbours share the longest prefixes.
         ordered = sorted(completions, key=lambda waiting: (-len(waiting.prompt).bit_length(), waiting.prompt))
@@ -94,7 +102,8 @@ class Scheduler:
         self.capacity = min(capacity_for(batch_size, max(map(len, self.waiting))), len(completions))
         needs = heapq.nlargest(self.capacity, (self._pages(waiting, share=1) for waiting in completions))
         self.most_pages = needs[0]  # of one completion
-        self.pool = PagePool(max(int(min(sum(needs), max_pages)), self.most_pages), page_size)
+        count, self._rope = max(int(min(sum(needs), max_pages)), self.most_pages), rope
+        self.pool = PagePool(count, page_size, rope.span if rope else one_span)
 
     def admit(self) -> list[list[int]]:
         """Gives pages to waiting completions. Returns their indices, in groups that have the same tokens."""
@@ -134,9 +143,12 @@ class Scheduler:
         return running
 
     def release_finished(self, move: Move) -> None:
+        """Also sends back to wait those whose keys must be computed again."""
         for index in reversed(range(len(self.entries))):
-            if not self.entries[index].completion.is_open:
+            if not (completion := self.entries[index].completion).is_open:
                 self._remove(index, move)
+            elif self._rope and self._rope.outdates_keys(completion.length):
+                self.waiting.appendleft([self._remove(index, move)])
 
     def _remove(self, index: int, move: Move) -> PartialCompletion:
         """Gives the index to the last entry, so that a step never passes over gaps."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from llmtune.data.batches import to_device
+from llmtune.data.batches import tensor_like, to_device
 from llmtune.data.examples import Example
 from llmtune.distributed.sequence import Selection, Split
 from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights
@@ -67,7 +67,7 @@ class Output(NamedTuple):
     known_entropy: Tensor  # [targets], if it was asked for
     values: Tensor  # [targets], the value head where each target is predicted
     end_values: Tensor  # [sequences], the value head at each last token: a reward model's score
-    router_loss: Tensor | float = 0.0  # a mixture of experts' weighted balancing loss, while training
+    router_losses: Tensor | None = None  # [sequences], a mixture's weighted balancing loss, while training
     logits: LazyLogits | None = None
     # ZeRO-3 and FSDP prepare the backward pass when a gradient reaches a tensor that they saw in the output.
     anchor: Tensor | float = 0.0
@@ -96,12 +96,20 @@ class Output(NamedTuple):
         anchor = self.anchor.to(states.dtype) if isinstance(self.anchor, Tensor) else self.anchor
         return self.logits.map(function, states + anchor, per_target)
 
+    def router_loss(self, examples: Sequence[Example], counts: Sequence[int]) -> Tensor | float:
+        """Returns a sum like a stage's loss, in which an example's sequences share its count."""
+        if self.router_losses is None:
+            return 0.0
+        pairs = zip(examples, counts, strict=True)
+        weights = [count / len(example.sequences) for example, count in pairs for _ in example.sequences]
+        return self.router_losses[: len(weights)] @ tensor_like(weights, self.router_losses)  # fillers follow
+
     def gathered(self, split: Split) -> "Output":
         """Joins the ranks' parts, so that each computes the whole loss. The logits stay where they are."""
         *per_target, end_values = self._tensors()
         output = Output.of([*map(split.targets.gather, per_target), split.ends.gather(end_values)])
         logits = self.logits and replace(self.logits, selection=split.targets)
-        return output._replace(router_loss=self.router_loss, logits=logits, anchor=self.anchor)
+        return output._replace(router_losses=self.router_losses, logits=logits, anchor=self.anchor)
 
     def detach(self) -> "Output":
         """Returns the tensors alone, which hold no activations and no weights."""

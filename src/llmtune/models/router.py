@@ -1,14 +1,19 @@
 """Chooses the weight of a mixture of experts' balancing loss, which transformers drops by default."""
 
 import logging
+import math
 
 import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from llmtune.data.batches import pad
+from llmtune.data.examples import TokenSequence
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
 from llmtune.models.families import quirks_of
+from llmtune.models.kernels.balancing import balancing_losses
+from llmtune.models.kernels.comparison import TOLERANCE, problem_of
 from llmtune.models.modules import has_prefix
 
 logger = logging.getLogger(__name__)
@@ -40,8 +45,20 @@ def _trains_router(lm: PreTrainedModel | PeftModel) -> bool:
 
 @torch.no_grad()
 def _computes_router_loss(lm: PreTrainedModel | PeftModel) -> bool:
-    """Some models declare a weight, but compute no such loss."""
+    """Some models declare a weight, but compute no such loss. One with another formula is refused."""
     with runnable(lm):
-        ids = torch.arange(4, device=lm.device)[None]
-        output = lm(input_ids=ids, use_cache=False, output_router_logits=True)
-    return getattr(output, "aux_loss", None) is not None
+        batch = pad([TokenSequence.unlabelled([0, 1, 2, 3])]).to(lm.device)
+        output = lm(input_ids=batch.input_ids, use_cache=False, output_router_logits=True)
+    if getattr(output, "aux_loss", None) is None:
+        return False
+
+    def compare() -> None:
+        [loss] = balancing_losses(lm, output.router_logits, batch).tolist()
+        if not math.isclose(loss, output.aux_loss, rel_tol=TOLERANCE[output.router_logits[0].dtype]):
+            raise ArithmeticError("it has another formula")
+
+    if problem := problem_of(compare):
+        raise UsageError(
+            f"llmtune cannot compute this model's router loss: {problem}. Add --moe_aux_loss_coef 0."
+        )
+    return True

@@ -15,9 +15,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from llmtune.core import compat
 from llmtune.data.batches import (
     Collate,
+    Span,
     TokenBatch,
     group_for_packing,
     group_for_padding,
+    one_span,
     pack,
     pack_shifted,
     pad,
@@ -25,8 +27,9 @@ from llmtune.data.batches import (
 from llmtune.data.examples import Example
 from llmtune.distributed.mesh import ALONE, Axis, mesh
 from llmtune.models.extension import Extension, trained_extension
+from llmtune.models.kernels.adaptive_rope import AdaptiveRope
 from llmtune.models.kernels.attention import Kernel, LayerKind
-from llmtune.models.kernels.balancing import balancing_loss
+from llmtune.models.kernels.balancing import balancing_losses
 from llmtune.models.kernels.fusing import Fusion, compiling
 from llmtune.models.kernels.logprobs import ChunkedHead, HeadWeights, from_logits
 from llmtune.models.kernels.packed_attention import Packing, packed_attention_on, text_configs
@@ -74,6 +77,7 @@ class ModelWrapper(nn.Module):
         gives: Literal["logprobs", "logits"] | None = "logprobs",  # the first includes the second
         temperature: float = 1.0,
         router_weight: float = 0.0,
+        pools_router_loss: bool = False,  # over a micro-batch, and not each sequence
         shifts_attention: bool = False,  # in training
     ) -> None:
         super().__init__()
@@ -81,13 +85,13 @@ class ModelWrapper(nn.Module):
         self.placement, self.paths = placement, paths
         self.value_head, self.critic, self.gives = value_head, critic, gives
         self.temperature, self.router_weight = temperature, router_weight
-        self.shifts_attention = shifts_attention
+        self.pools_router_loss, self.shifts_attention = pools_router_loss, shifts_attention
         self.tile_tokens = 0  # the most that go through an MLP at once, or 0 for all
         self._in_pass, self._has_mode = False, False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other modules, and finds their fast paths for itself."""
-        found = {"_fusion", "_text_configs", "_recurrent_layers"}
+        found = {"_fusion", "_text_configs", "_recurrent_layers", "adaptive_rope"}
         return {name: value for name, value in super().__getstate__().items() if name not in found}
 
     @property
@@ -132,12 +136,12 @@ class ModelWrapper(nn.Module):
         budget *= self.sequence_axis.size
         if not self.paths.kernels:
             return group_for_padding(examples, budget)
-        return group_for_packing(examples, budget, sharing=not (self.shifts_attention and self.training))
+        return group_for_packing(examples, budget, not (self.shifts_attention and self.training), self.span)
 
     def collate(self, examples: Sequence[Example]) -> TokenBatch:
         sequences = [sequence for example in examples for sequence in example.sequences]
         shifts = self.shifts_attention and self.training
-        packed: Collate = pack_shifted if shifts else partial(pack, axis=self.sequence_axis)
+        packed: Collate = pack_shifted if shifts else partial(pack, axis=self.sequence_axis, span=self.span)
         fillers = [sequence for extension in self.extensions for sequence in extension.filler(examples)]
         batch = (packed if self.paths.kernels else pad)(sequences + fillers)
         if fillers:
@@ -161,6 +165,14 @@ class ModelWrapper(nn.Module):
     def _recurrent_layers(self) -> RecurrentLayers:
         return RecurrentLayers(self.lm)
 
+    @cached_property
+    def adaptive_rope(self) -> AdaptiveRope | None:
+        return AdaptiveRope.of(self.lm)
+
+    @property
+    def span(self) -> Span:
+        return self.adaptive_rope.span if self.adaptive_rope else one_span
+
     @contextmanager
     def fast_paths(self) -> Iterator[None]:
         """Turns the fast paths on. Keep them on for the backward pass, which may run layers again."""
@@ -169,6 +181,8 @@ class ModelWrapper(nn.Module):
                 stack.enter_context(packed_attention_on(self._text_configs))
                 stack.enter_context(self._recurrent_layers.packed())
             stack.enter_context(self.fast_layers())
+            if self.adaptive_rope:
+                stack.enter_context(self.adaptive_rope.applied())
             if self.tile_tokens:
                 stack.enter_context(tiling(decoder_layers(self.lm), self.tile_tokens))
             if self.critic:
@@ -225,6 +239,8 @@ class ModelWrapper(nn.Module):
             inputs |= {"position_ids": batch.position_ids, "packing": packing}
             if self._recurrent_layers.sources:
                 inputs["recurrence"] = Segments(batch.plan)
+        if self.adaptive_rope:
+            inputs |= self.adaptive_rope.inputs(batch)
         for extension in self.extensions:
             inputs |= extension.inputs(self, batch)
         return inputs
@@ -251,9 +267,12 @@ class ModelWrapper(nn.Module):
         logprobs = is_top = entropies = values = end_values = hidden.new_zeros(0, dtype=torch.float32)
         if self.value_head and not self.critic:
             values, end_values = self.value_head(hidden), self.value_head(last_hidden)
-        router_loss = self.router_weight * self._router_loss(result, batch) if balance else 0.0
+        router_losses = None
+        if balance:
+            losses = balancing_losses(self.lm, result.router_logits, batch, self.pools_router_loss)
+            router_losses = self.router_weight * losses
         if not self.gives:
-            return Output(logprobs, is_top, entropies, values, end_values, router_loss)
+            return Output(logprobs, is_top, entropies, values, end_values, router_losses)
 
         states, compute, lazy_head = result.logits[0], from_logits, None
         if form:
@@ -263,10 +282,6 @@ class ModelWrapper(nn.Module):
         if self.gives == "logprobs" or with_logprobs:
             logprobs, is_top, entropies = compute(states, batch.targets, self.temperature, entropy)
         logits = LazyLogits(states, batch.targets, lazy_head, self.temperature, self.autocast)
-        return Output(logprobs, is_top, entropies, values, end_values, router_loss, logits, states[:0].sum())
-
-    def _router_loss(self, result: Any, batch: TokenBatch) -> Tensor:
-        """The model's own loss covers only the tokens that this rank has."""
-        if batch.split:
-            return balancing_loss(result.router_logits, self.config, batch.split)
-        return result.aux_loss
+        return Output(
+            logprobs, is_top, entropies, values, end_values, router_losses, logits, states[:0].sum()
+        )

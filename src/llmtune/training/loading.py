@@ -20,7 +20,14 @@ def load_model(plan: Plan) -> ModelWrapper:
     paths = choose_paths(lm, placement, plan.data.first_text, plan.images)
     if config.shift_attn and not paths.kernels:
         raise UsageError("--shift_attn needs packing, which this model cannot take.")
-    model = ModelWrapper(lm, placement, paths, router_weight=weight, shifts_attention=config.shift_attn)
+    model = ModelWrapper(
+        lm,
+        placement,
+        paths,
+        router_weight=weight,
+        pools_router_loss=config.moe_aux_loss_scope == "micro_batch",
+        shifts_attention=config.shift_attn,
+    )
     if not isinstance(model := stage.setup(model), ModelWrapper):
         raise UsageError("A stage's `setup` must return the model to train.")
     return model

@@ -121,11 +121,6 @@ def _check_models(stage: Stage, encoder: Encoder, launch: Launch) -> None:
             raise UsageError(f"--{flag} is quantized, and ZeRO-3 cannot shard quantized weights. Use zero2.")
         if source is not stage.source and source.contexts:
             raise UsageError(f"--{flag} is a hypernetwork. Give its export for a --context.")
-    if config.rope_scaling == "dynamic":
-        logger.warning(
-            "Dynamic RoPE scaling follows the longest sequence of a micro-batch, so batching changes the "
-            "result. It is meant for inference; linear or yarn suit training."
-        )
 
 
 def _check_images(config: Config, source: ModelSource, stage: Stage, data: Splits) -> None:

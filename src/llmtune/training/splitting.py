@@ -16,8 +16,7 @@ from llmtune.distributed.mesh import mesh
 from llmtune.distributed.sharding import runnable
 from llmtune.errors import UsageError
 from llmtune.models.families import quirks_of
-from llmtune.models.kernels.balancing import balancing_loss
-from llmtune.models.kernels.comparison import TOLERANCE, logprobs_agree, problem_of
+from llmtune.models.kernels.comparison import logprobs_agree, problem_of
 from llmtune.models.wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
@@ -98,16 +97,3 @@ def _compare(model: ModelWrapper, example: Example) -> None:
     expected, found = (version.infer([example], example.tokens)[0].logprobs for version in (whole, split))
     if not logprobs_agree(found, expected, dtype):
         raise ArithmeticError("split and whole sequences gave different results")
-    if not model.router_weight:
-        return
-
-    with whole.fast_paths(), whole.autocast():
-        output = model.lm(
-            **whole.inputs(whole.collate([example])), use_cache=False, output_router_logits=True
-        )
-    layout, axis = split.collate([example]).split, mesh.sequence
-    assert layout is not None
-    local_logits = [logits[axis.rank :: axis.size] for logits in output.router_logits]
-    loss = balancing_loss(local_logits, model.config, layout)
-    if not torch.allclose(loss, output.aux_loss.float(), rtol=TOLERANCE[dtype]):
-        raise ArithmeticError("its router loss has another formula. Set --moe_aux_loss_coef 0")

@@ -83,11 +83,12 @@ class Trainer:
                 examples, weight = micro_batch.examples, 0.0 if micro_batch.is_filler else scale
                 with self.packer.running(micro_batch):
                     output = engine.module_for(micro_batch.is_last)(micro_batch.tokens)
-                    loss, count = stage.loss(output, examples), sum(map(stage.count, examples))
-                    objective = weight * (loss.value + count * output.router_loss)
+                    loss, counts = stage.loss(output, examples), list(map(stage.count, examples))
+                    objective = weight * (loss.value + output.router_loss(examples, counts))
                     output = output.detach()  # or ZeRO-3 would hold lm_head twice in the backward pass
                     engine.backward(objective, micro_batch.is_last)
-                sums.add(examples, output, loss, count, objective / mesh.data.size, micro_batch.is_filler)
+                objective = objective / mesh.data.size
+                sums.add(examples, output, loss, sum(counts), objective, micro_batch.is_filler)
 
         sums.all_reduce()
         grad_norm = engine.clip()

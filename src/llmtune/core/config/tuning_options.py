@@ -34,6 +34,8 @@ class TuningOptions(Options):
     """Switch off the model's own dropout, so that batching cannot change the result."""
     moe_aux_loss_coef: NonNegativeFloat | Literal["auto", "config"] = "auto"
     """Weight of the router loss. config is the model's own, which auto takes if pt or sft trains routers."""
+    moe_aux_loss_scope: Literal["sequence", "micro_batch"] = "sequence"
+    """What the router loss balances. With micro_batch, as in transformers, batching changes the result."""
 
 
 class VisionOptions(Options):

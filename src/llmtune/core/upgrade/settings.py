@@ -29,7 +29,8 @@ def upgrade_settings(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
 def unrecorded_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what a run of version 1 or 2 did wherever its settings say nothing."""
     of_value_head = {"critic_learning_rate": 3e-4} if settings.get("critic") == "shared" else {}
-    return {"warmup_steps": 0, "save_total_limit": 0, "moe_aux_loss_coef": "config", **of_value_head}
+    of_router = {"moe_aux_loss_coef": "config", "moe_aux_loss_scope": "micro_batch"}
+    return {"warmup_steps": 0, "save_total_limit": 0, **of_router, **of_value_head}
 
 
 def with_current_names(stored: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
