@@ -62,6 +62,7 @@ def test_a_grpo_form_survives_a_look_at_data_another_stage_and_a_reset(page, app
     page.get_by_role("link", name="Look at the data first").click()
     form = (draft := app.folder / ".llmtune_ui/draft.yaml").read_text()
     press(page, "Try the sample data")
+    holds(page, "Data", "data/samples/keeper_chats.jsonl")
     enter(page, "Data", "data/samples/sums.jsonl")
     expect(page.get_by_role("heading", name="Prompts and completions")).to_be_visible()
     expect(field(page, "Read as")).to_contain_text("Prompts")
