@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ _IGNORED = "\\s.,;:!?\"'`\xab\xbb\xad\u2018-\u201f\u3001\u3002\u200b-\u200f\u206
 _WORD = re.compile(rf"([^\W\d{_IDEOGRAPHS}]+|\d*\.?\d+!?|!=|[^{_IGNORED}])(?:(?<=[^\W\d])-(?=[^\W\d]))?")
 _EXPONENT = re.compile("[\xb2\xb3\xb9\u2070-\u207f]+")
 _LONGEST_CACHED = 24  # characters between two spaces
+_MOST_CACHED = 2**17
 _SYSTEM_ROLES = ("system", "developer")
 _ID_COLUMNS = ("id", "idx", "index", "row", "uid", "uuid")
 _JSON_OBJECT = re.compile(r'\{\s*"')
@@ -150,13 +151,23 @@ def _words(text: str) -> str:
     if not text.isascii():
         text = _EXPONENT.sub(r"^\g<0>", text)  # or NFKC would make 10² the same as 102
     pieces = unicodedata.normalize("NFKC", text).casefold().split()
-    words = [_cached_split(piece) if len(piece) <= _LONGEST_CACHED else _split(piece) for piece in pieces]
-    return " ".join(filter(None, words)) or " ".join(pieces)
+    return " ".join(filter(None, map(_SPLIT.__getitem__, pieces))) or " ".join(pieces)
 
 
-def _split(piece: str) -> str:
-    return " ".join(_WORD.findall(piece))
+class Memo(dict[str, Any]):
+    """Remembers a function's results for short texts. A hit is faster than in `lru_cache`."""
+
+    def __init__(self, function: Callable[[str], Any]) -> None:
+        self._function = function
+
+    def __missing__(self, text: str) -> Any:
+        result = self._function(text)
+        if len(self) >= _MOST_CACHED:
+            self.clear()
+        if len(text) <= _LONGEST_CACHED:
+            self[text] = result
+        return result
 
 
-_cached_split = functools.lru_cache(maxsize=2**15)(_split)  # most pieces recur
+_SPLIT = Memo(lambda piece: " ".join(_WORD.findall(piece)))  # most pieces recur
 _cached_words = functools.lru_cache(maxsize=16)(_words)

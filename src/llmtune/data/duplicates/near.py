@@ -5,7 +5,6 @@ two records are alike. Leaving those out of the signatures also bounds the pairs
 time is linear.
 """
 
-import functools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from llmtune.data.duplicates.content import key_of
+from llmtune.data.duplicates.content import Memo, key_of
 from llmtune.data.duplicates.edits import asks_the_same
 
 SIMILARITY = 0.7  # the share of their shingles that near duplicates have in common
@@ -42,7 +41,9 @@ class Sketch(NamedTuple):
     completion: Hashes = NOTHING
 
     def distinct(self) -> Hashes:
-        return numpy.unique(numpy.concatenate([self.prompt, self.completion]))
+        """Sorts, because `numpy.unique` takes several times as long on so few."""
+        (hashes := numpy.concatenate([self.prompt, self.completion])).sort()
+        return numpy.concatenate([hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]]])
 
 
 def template_uses(records: int) -> int:
@@ -54,16 +55,18 @@ def shingles(words: str, part: int) -> tuple[Hashes, str]:
     """Hashes a text's shingles, differently for each part of a record. Also returns a key of its numbers."""
     if not words:
         return NOTHING, ""
-    hashes = numpy.array([0, 0, *map(_hash, words.split(" ")), 0, 0], numpy.uint32)
+    hashes = numpy.array([0, 0, *map(_HASHES.__getitem__, words.split(" ")), 0, 0], numpy.uint32)
     triples = numpy.convolve(hashes, _ODD_FACTORS, "valid") ^ part
     return triples.astype(numpy.uint32, copy=False), str(hashes[hashes & 1 == 1].tolist())
 
 
-@functools.lru_cache(maxsize=2**17)
 def _hash(word: str) -> int:
     """The lowest bit marks a number or an operator."""
     is_symbol = unicodedata.category(word[0]) in _SYMBOL_CATEGORIES
     return key_of(word) & 0xFFFFFFFE | bool(is_symbol or _NUMBER.fullmatch(word))
+
+
+_HASHES = Memo(_hash)
 
 
 def near_pairs(sketches: Sequence[Sketch]) -> Iterator[tuple[int, int]]:

@@ -137,7 +137,7 @@ def _choose_completion(
     if standard == "answer" and _has_worked_solution(fields):
         standard = "solution"
     is_rated = any(map(_OF_A_RATER.fullmatch, fields))  # and so `reasoning` may explain the rating
-    names = (name for name in REASONING_COLUMNS if not (is_rated and name == "reasoning"))
+    names = (name for name in REASONING_COLUMNS if name in fields and not (is_rated and name == "reasoning"))
     return standard or rare, next((name for name in names if _reasoning_in(fields, name)), None)
 
 

@@ -23,6 +23,8 @@ _IDENTITY = re.compile(
 def refuse_placeholders(messages: list[Message], fields: Mapping[str, Any]) -> None:
     for message in messages:
         text, is_completion = message["content"], message["role"] == "assistant"
+        if "<" not in text and "{{" not in text:  # the patterns are slow to find nothing
+            continue
         if placeholder := _find_grounding(text, is_completion, fields):
             raise UsageError(
                 f"the text has the placeholder {placeholder}, which ms-swift fills from 'objects'. "
