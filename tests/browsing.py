@@ -30,7 +30,7 @@ GRPO |= {
 
 def visit(page, app, path):
     page.goto(app.url + path)
-    page.wait_for_function("window.socket?.connected")
+    page.wait_for_function("window.did_handshake")
 
 
 def press(page, name):

@@ -260,8 +260,9 @@ def test_text_that_is_typed_before_the_page_has_connected_is_kept(page, app):
     sockets = []
     (slow := page.context.new_page()).route_web_socket(re.compile(""), lambda socket: sockets.append(socket))
     slow.goto(f"{app.url}/new")
-    enter(slow, "Epochs", 7)
+    type_in(slow, "Epochs", "")
+    text_field(slow, "Epochs").press_sequentially("7.0123456789", delay=3)
     eventually(lambda: slow.title() and sockets)[-1].connect_to_server()
     is_checked(slow)
-    holds(slow, "Epochs", "7")
-    expect(slow.locator(".code").first).to_contain_text("epochs 7")
+    holds(slow, "Epochs", "7.0123456789")
+    expect(slow.locator(".code").first).to_contain_text("epochs 7.0123456789")

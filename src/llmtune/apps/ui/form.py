@@ -15,6 +15,11 @@ from llmtune.errors import UsageError
 Field = ui.input | ui.select
 Suggestions = Callable[[], Sequence[str]]
 _MOST_SUGGESTED, _MOST_ERROR_LINES = 300, 3
+# NiceGUI sends the keys that were typed without a connection in any order, so the whole text follows them.
+_ONCE_CONNECTED = """() => {
+const wait = () => setTimeout(window.did_handshake ? () => emit(getElement(ID).inputValue) : wait, 50);
+if (!window.did_handshake) wait();
+}"""
 
 
 class Form:
@@ -55,6 +60,11 @@ class Form:
             widget.props("spellcheck=false autocomplete=off")
             for event in ("blur", "keydown.enter"):
                 widget.on(event, reporting(self._commit))
+            widget.on(
+                "update:value",
+                lambda event: reporting(lambda: self.set(name, event.args, widget))(),
+                js_handler=_ONCE_CONNECTED.replace("ID", str(widget.id)),
+            )
             if suggestions:
                 self._suggest(widget, name, suggestions)
         widget.props("outlined dense stack-label hide-bottom-space no-error-icon").classes(

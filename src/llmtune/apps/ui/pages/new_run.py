@@ -93,14 +93,15 @@ class NewRunPage:
             form.field(options["output_dir"], "Save as", hint="A folder inside the app's folder.")
 
     def _draw_start(self) -> None:
+        # The button is above the verdict, which would move it from under the mouse as a check ends.
+        with card(), box("spread"):
+            label = "GPUs" if self._gpus else "Processes"
+            self._form.field(Option("num_processes", "", "", "1"), label).classes("short")
+            self._start = button("Start", self._submit, "play_arrow", "primary")
         with card("Before you start"):
             self._checker = Checker(self._form, "This run would not start")
             self._verdict = Region()
             self._form.field(Option("gpus", "", "", "8xH100 or 2x48GB"), "Estimate for other GPUs")
-            with box("spread"):
-                label = "GPUs" if self._gpus else "Processes"
-                self._form.field(Option("num_processes", "", "", "1"), label).classes("short")
-                self._start = button("Start", self._submit, "play_arrow", "primary")
 
     def _settings(self) -> Settings:
         values = {name: value for name, value in self._form.values.items() if name not in _HARDWARE}
