@@ -20,6 +20,7 @@ import torch
 from tokenizers import Tokenizer, decoders, normalizers
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 from transformers import (
     GenerationConfig,
     LlamaForCausalLM,

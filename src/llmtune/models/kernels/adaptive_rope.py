@@ -12,9 +12,9 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
+from llmtune.core.compat import tree_map
 from llmtune.data.batches import TokenBatch, to_device
 from llmtune.models.loading.rope import rope_of
 from llmtune.models.modules import prefix_length, text_modules, without_peft
