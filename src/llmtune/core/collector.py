@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector while a run starts."""
+"""Pauses Python's garbage collector while much is built and little is thrown away."""
 
 import gc
 from collections.abc import Iterator

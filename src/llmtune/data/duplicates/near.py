@@ -5,14 +5,17 @@ two records are alike. Leaving those out of the signatures also bounds the pairs
 time is linear.
 """
 
+import itertools
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
 from numpy.typing import NDArray
 
+from llmtune.core import collector
 from llmtune.data.duplicates.content import Memo, key_of
 from llmtune.data.duplicates.edits import asks_the_same
 
@@ -71,7 +74,7 @@ _HASHES = Memo(_hash)
 
 def near_pairs(sketches: Sequence[Sketch]) -> Iterator[tuple[int, int]]:
     """Yields the indices of each two sketches that are near duplicates."""
-    from datasketch import MinHash, MinHashLSH  # which takes long to import
+    from datasketch import MinHash  # which takes long to import
 
     repeated, uses = _repeated_shingles(sketches)
     if not len(repeated):
@@ -80,8 +83,7 @@ def near_pairs(sketches: Sequence[Sketch]) -> Iterator[tuple[int, int]]:
     template = set(repeated[uses > most_uses].tolist())
     frequent = set(repeated[uses > max(most_uses, _LABEL_SHARE * len(sketches))].tolist())
 
-    blank = MinHash(_BANDS * _ROWS, hashfunc=int)
-    index = MinHashLSH(num_perm=_BANDS * _ROWS, params=(_BANDS, _ROWS))
+    minhash, signatures = MinHash(_BANDS * _ROWS, hashfunc=int), dict[int, bytes]()
     for number, sketch in enumerate(sketches):
         distinct = sketch.distinct()
         positions = repeated.searchsorted(distinct).clip(max=len(repeated) - 1)
@@ -89,12 +91,25 @@ def near_pairs(sketches: Sequence[Sketch]) -> Iterator[tuple[int, int]]:
         rare = distinct[counts <= most_uses]
         if not len(rare) or numpy.count_nonzero(counts == 1) > (1 - SIMILARITY) * len(rare):
             continue  # as most do, it has too much that no other record has
-        signature = blank.copy()
-        signature.update_batch((rare ^ (sketch.exact & 0xFFFFFFFF)).tolist())
-        for other in index.query(signature):
-            if _are_near(sketches[other], sketch, template, frequent):
-                yield other, number
-        index.insert(number, signature)
+        minhash.clear()
+        minhash.update_batch((rare ^ (sketch.exact & 0xFFFFFFFF)).tolist())
+        signatures[number] = minhash.digest().tobytes()
+    for first, second in _sharing_a_band(signatures):
+        if _are_near(sketches[first], sketches[second], template, frequent):
+            yield first, second
+
+
+@collector.paused()
+def _sharing_a_band(signatures: dict[int, bytes]) -> list[tuple[int, int]]:
+    """Holds one band at a time. datasketch's index holds them all, and is several times slower."""
+    pairs, width = set[tuple[int, int]](), len(next(iter(signatures.values()), b"")) // _BANDS
+    for band in range(_BANDS):
+        buckets = defaultdict[bytes, list[int]](list)
+        for number, signature in signatures.items():
+            buckets[signature[band * width : (band + 1) * width]].append(number)
+        for bucket in buckets.values():
+            pairs.update(itertools.combinations(bucket, 2))
+    return sorted(pairs)
 
 
 def _repeated_shingles(sketches: Sequence[Sketch]) -> tuple[Hashes, NDArray[numpy.int64]]:
