@@ -78,7 +78,6 @@ class AdaptiveRope:
         self, rotary: nn.Module, lengths: Tensor, x: Tensor, position_ids: Tensor, *args: Any, **keywords: Any
     ) -> Any:
         """Has the model compute its tables [..., tokens, size] for each span, and picks each token's row."""
-
         spans = (self.span(lengths) * (lengths > 0)).to(position_ids.device)  # padding has none
 
         def tables_for(span: int) -> Any:
