@@ -85,6 +85,17 @@ def test_completions_on_both_sides_of_the_original_length_are_those_of_each_prom
     assert generator._can_pack
 
 
+def test_a_padded_batch_gives_each_prompt_the_completion_that_it_gets_alone():
+    model = scaled("longrope")
+    prompts = [SYSTEM[:3], *(SYSTEM + tokens(count, count) for count in (0, 5, 16))]
+    expected = [
+        model.generate(torch.tensor([ids]), max_new_tokens=8, eos_token_id=None)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    generator = Generator(probed(model, pack=False)[0], [], Decoding(8))
+    assert generator.generate(prompts, [0] * len(prompts), 64) == expected
+
+
 def test_a_longrope_model_is_traced_and_trains_alike_on_any_token_budget(train, tmp_path, caplog):
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, **KINDS["longrope"]}
     flags = {"model_name_or_path": save_model(tmp_path / "model", rope_parameters=rope), "stage": "dpo"}

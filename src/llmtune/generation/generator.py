@@ -144,6 +144,7 @@ class Generator:
                         self.decoding,
                         self.batch_size or _PADDED_BATCH,
                         vision_of(self.model.paths),
+                        self.model.span,
                     )
                 return
             replays = steps >= _TOKENS_WORTH_A_GRAPH and self._weights_stay and self._replays

@@ -8,6 +8,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
+from llmtune.data.batches import Span
 from llmtune.generation.sampling import Decoding, PartialCompletion, extend
 from llmtune.models.modules import has_prefix, without_peft
 from llmtune.models.vision.inputs import Vision
@@ -18,13 +19,19 @@ def generate_padded(
     completions: Sequence[PartialCompletion],
     decoding: Decoding,
     batch_size: int,
-    vision: Vision | None = None,
+    vision: Vision | None,
+    span: Span,
 ) -> None:
+    def kind(completion: PartialCompletion) -> tuple[int, int]:
+        """One that may outgrow RoPE's original length goes alone, or it would change the others."""
+        may_outgrow = span(len(completion.prompt) + completion.limit) > span(1)
+        return completion.limit, id(completion) if may_outgrow else 0
+
     waiting = sorted(completions, key=lambda completion: (len(completion.prompt), completion.prompt))
     for start in range(0, len(waiting), batch_size):
         # A finished completion stays in its batch, and must not run out of positions.
         batch = waiting[start : start + batch_size]
-        for _, group in itertools.groupby(batch, key=lambda completion: completion.limit):
+        for _, group in itertools.groupby(batch, key=kind):
             _generate_batch(lm, list(group), decoding, vision)
 
 
