@@ -87,7 +87,7 @@ class Contexts:
 
     @classmethod
     def of(cls, contexts: Sequence[Context], collate: "Collate", of_tokens: Sequence[int] = ()) -> "Contexts":
-        chunks = [TokenSequence.labelled(list(chunk)) for context in contexts for chunk in context]
+        chunks = [TokenSequence.unlabelled(list(chunk)) for context in contexts for chunk in context]
         batch = collate(chunks)
         token_indices = [torch.tensor(indices) for indices in batch.token_indices]
         owners = [number for number, context in enumerate(contexts) for _ in context]

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
 from llmtune.core.file_names import HYPERNET
-from llmtune.data.batches import Contexts, TokenBatch, pack, pad
+from llmtune.data.batches import Collate, Contexts, TokenBatch, pack, pad
 from llmtune.data.examples import Context
 from llmtune.models.extension import TrainedExtension
 from llmtune.models.modules import decoder_layers, without_peft
@@ -110,7 +110,8 @@ class Hypernet(TrainedExtension):
 
     @contextmanager
     def conditioned_on(self, model: ModelWrapper, context: Context) -> Iterator[None]:
-        contexts = Contexts.of([context], pack if model.paths.kernels else pad).to(model.placement.device)
+        collate: Collate = partial(pack, span=model.span) if model.paths.kernels else pad
+        contexts = Contexts.of([context], collate).to(model.placement.device)
         with torch.no_grad(), model.eval().fast_paths(), model.autocast():
             self._adapters = self._read(model.lm, contexts, model.inputs(contexts.chunks))
         self._mask, self._is_conditioned = None, True
